@@ -1,0 +1,103 @@
+"""Show what a slow phase is doing: a progress bar on a terminal, and elsewhere a line every few seconds."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_SECONDS_BETWEEN_LINES = 5.0
+_MOST_SECONDS_BETWEEN_LINES = 60.0
+_SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_FRAMES = 0.5, 0.2
+
+
+@dataclass(eq=False)
+class _Phase:
+    title: str
+    total: float | None
+    done: float = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def reach(self, done: float) -> None:
+        self.done = done
+
+    def status(self) -> str:
+        elapsed = time.monotonic() - self.started
+        if not (self.total and self.done):
+            return f"{timedelta(seconds=round(elapsed))} so far"
+        share = min(1.0, self.done / self.total)
+        return f"{share:.0%}, {timedelta(seconds=round(elapsed * (1 - share) / share))} left"
+
+    def __rich__(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_row(Text(self.title), ProgressBar(self.total, self.done, width=30), Text(self.status()))
+        return row
+
+
+_consoles: list[Console] = []  # of the commands that are running
+_phases: list[_Phase] = []  # from the outermost to the innermost
+
+
+@contextmanager
+def progress_on(console: Console) -> Iterator[None]:
+    """Send all progress within this context to a command's console."""
+    _consoles.append(console)
+    try:
+        yield
+    finally:
+        _consoles.pop()
+
+
+@contextmanager
+def progress(title: str, total: float | None = None, *, announce: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with how much of `total` is done. Without a total, the time so far is shown.
+
+    A phase that ends quickly shows nothing, unless `announce` prints its title at once. Outside `progress_on`, rank 0
+    writes to standard error.
+    """
+    silent = os.environ.get("RANK", "0") != "0"
+    console = _consoles[-1] if _consoles else Console(stderr=True, quiet=silent)
+    phase, ended = _Phase(title, total), threading.Event()
+    if announce:
+        _print(console, f"{title} ...")
+    show = _show_bar if console.is_interactive else _show_lines
+    thread = threading.Thread(target=show, args=(console, phase, ended), name="fullpipe-progress", daemon=True)
+    _phases.append(phase)
+    thread.start()
+    try:
+        yield phase.reach
+    finally:
+        ended.set()
+        thread.join()
+        _phases.remove(phase)
+
+
+def _show_bar(console: Console, phase: _Phase, ended: threading.Event) -> None:
+    if ended.wait(_SECONDS_BEFORE_BAR):
+        return
+    plain = {"redirect_stdout": False, "redirect_stderr": False}
+    with Live(phase, console=console, transient=True, auto_refresh=False, **plain) as live:  # type: ignore[arg-type]
+        console.show_cursor()  # a rank that is killed could not bring a hidden cursor back
+        while not ended.wait(_SECONDS_BETWEEN_FRAMES):
+            live.refresh()
+
+
+def _show_lines(console: Console, phase: _Phase, ended: threading.Event) -> None:
+    """The lines grow rarer, so that a phase of hours does not fill a log."""
+    pause = _SECONDS_BETWEEN_LINES
+    while not ended.wait(pause):
+        if _phases[-1] is phase:
+            _print(console, f"{phase.title}: {phase.status()}")
+        pause = min(_MOST_SECONDS_BETWEEN_LINES, max(pause, (time.monotonic() - phase.started) / 10))
+
+
+def _print(console: Console, line: str) -> None:
+    console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
