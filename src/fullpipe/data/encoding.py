@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, groupby, takewhile
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -32,6 +32,7 @@ class Document(NamedTuple):
     overflows: str = ""  # "cut" or "split", said once for each row that is too long
     notes: Sequence[str] = ()  # what of the row was dropped or goes unused, said once for each row
     stop_tokens: Sequence[int] = ()  # on which its labelled answers end
+    is_text: bool = False  # it is a part of a plain text, which `Encoder.split` has yet to divide into sequences
 
     @property
     def labels(self) -> int:
@@ -65,27 +66,52 @@ class Encoder:
         self._eos = np.array([] if eos is None else [eos | LEARNED], np.uint32)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
-        waiting, done = self._bos[:0], 0
-        width = self.seq_len - len(self._bos)
+        return self.split(self.tokenise(rows))
+
+    def tokenise(self, rows: Iterable[Row]) -> Iterator[Document]:
+        """Rows that cannot be split are cut at `seq_len`. Plain text comes in parts that do not depend on it."""
+        starts_row = True
         for part, tokens, offsets in self._encoded(part for row in rows for part in self._parts(row)):
             if not isinstance(part.row, Text):
                 yield self._whole(part, tokens, offsets)
                 continue
             self._check(tokens, part)
             tokens |= LEARNED
-            if not done and not len(waiting) and self._opens(tokens):
+            if starts_row and self._opens(tokens):
                 tokens = tokens[len(self._bos) :]  # the text spells out its own BOS
-            waiting = np.concatenate([waiting, self._closed(tokens, part) if part.last else tokens])
-            while len(waiting) > width or (part.last and len(waiting)):
-                piece, waiting = self._finished(np.concatenate([self._bos, waiting[:width]]), part), waiting[width:]
-                overflows = "split" if not done and len(waiting) else ""
-                notes, stops = () if done else part.row.notes, (self._eos % FIRST).tolist()
-                yield Document(
-                    part.row.where, piece, not done, not done or part.row.whole_file, overflows, notes, stops
+            tokens = self._closed(tokens, part) if part.last else tokens
+            if len(tokens):
+                self._check(np.concatenate([self._bos, tokens[-1:]]), part)
+                if starts_row and not len(self._bos):
+                    tokens[0] %= FIRST
+                row, stops = part.row, (self._eos % FIRST).tolist()
+                yield Document(row.where, tokens, starts_row, row.whole_file, "", row.notes, stops, is_text=True)
+            starts_row = part.last or (starts_row and not len(tokens))
+
+    def split(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """Divides the plain text that `tokenise` gave into documents of `seq_len` tokens, each with its BOS."""
+        width, rows = self.seq_len - len(self._bos), 0
+
+        def row_number(document: Document) -> int:
+            nonlocal rows
+            rows += document.starts_row
+            return rows
+
+        for _, row in groupby(documents, row_number):
+            first = next(row)
+            parts = chain([first], row)  # noqa: B031
+            if not first.is_text:
+                yield from parts
+                continue
+            for number, (tokens, is_last) in enumerate(_runs((part.tokens for part in parts), width)):
+                yield first._replace(
+                    tokens=_started(np.concatenate([self._bos, tokens])),
+                    starts_row=not number,
+                    stands_alone=not number or first.stands_alone,
+                    overflows="" if number or is_last else "split",
+                    notes=() if number else first.notes,
+                    is_text=False,
                 )
-                done += 1
-            if part.last:
-                done = 0
 
     def _whole(self, part: _Part, tokens: Tokens, offsets: _Offsets) -> Document:
         row, notes, stops = part.row, [*part.row.notes, *part.notes], set[int]()
@@ -106,7 +132,8 @@ class Encoder:
             if any(row.learned) and not stops and len(tokens) <= self.seq_len:
                 notes.append("no stop token is labelled, and none is added to input_ids")
         cut = "cut" if len(tokens) > self.seq_len else ""
-        tokens = self._finished(tokens[: self.seq_len].copy(), part)
+        tokens = _started(tokens[: self.seq_len].copy())
+        self._check(tokens, part)
         return Document(row.where, tokens, True, True, cut, list(dict.fromkeys(notes)), sorted(stops))
 
     def _places(self, part: _Part, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
@@ -137,12 +164,6 @@ class Encoder:
     def _closed(self, tokens: Tokens, part: _Part) -> Tokens:
         closed = not len(self._eos) or part.text.rstrip().endswith(self._tokenizer.eos_token)
         return tokens if closed else np.concatenate([tokens, self._eos])
-
-    def _finished(self, tokens: Tokens, part: _Part) -> Tokens:
-        self._check(tokens, part)
-        # Nothing in its own document comes before the first token, so nothing may predict it.
-        tokens[:1] = tokens[:1] % FIRST | FIRST
-        return tokens
 
     def _check(self, tokens: Tokens, part: _Part) -> None:
         ids = tokens % FIRST
@@ -205,6 +226,23 @@ class Encoder:
 
     def _count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _started(tokens: Tokens) -> Tokens:
+    """Marks the start of a document. Nothing in it comes before the first token, so nothing may predict that."""
+    tokens[:1] = tokens[:1] % FIRST | FIRST
+    return tokens
+
+
+def _runs(parts: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
+    """The parts' tokens in runs of `width`, each with whether it is the last."""
+    waiting = np.zeros(0, np.uint32)
+    for part in parts:
+        waiting = np.concatenate([waiting, part])
+        while len(waiting) > width:
+            yield waiting[:width], False
+            waiting = waiting[width:]
+    yield waiting, True
 
 
 def _text_parts(row: Text) -> Iterator[_Part]:

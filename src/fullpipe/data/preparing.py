@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from transformers import PreTrainedTokenizerBase
@@ -18,6 +18,7 @@ from fullpipe.data.encoding import Document, Encode, Encoder
 from fullpipe.data.files.arrow import download
 from fullpipe.data.files.readers import read_rows
 from fullpipe.data.files.sources import Hub, format_of, locate, walk
+from fullpipe.data.fitting import round_length, spool, spooled
 from fullpipe.data.packing import Packer
 from fullpipe.data.preferences import Kind, example_documents, to_example
 from fullpipe.data.progress import progress, say
@@ -34,6 +35,36 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _Source = tuple[str, list[Path]]  # its name and its files
 
 
+class _Group(NamedTuple):
+    """Sources that are packed together, into one entry of the cache."""
+
+    sources: list[_Source]
+    contents: list[Any]  # of each source, the formats and digests of its files
+    holdout: float
+
+    @classmethod
+    def of(cls, sources: list[_Source], holdout: float) -> "_Group":
+        return cls(sources, [_contents(files) for _, files in sources], float(holdout))
+
+    @property
+    def key(self) -> list[Any]:
+        return [self.contents, self.holdout]
+
+    def check_unchanged(self) -> None:
+        for (name, files), before in zip(self.sources, self.contents, strict=True):
+            if _contents(files) != before:
+                raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
+
+    def write(self, documents: Iterator[Document], folder: Path, seq_len: int, pack: bool) -> dict[str, Counter[str]]:
+        counts = _write(documents, folder, seq_len, pack, self.holdout)
+        if not counts[_TRAINING]["sequences"]:
+            raise FullpipeError(
+                f"{' with '.join(name for name, _ in self.sources)} is too short: "
+                f"holding out {self.holdout} leaves nothing to train on; give more data."
+            )
+        return counts
+
+
 def prepare(
     source: str | Sequence[str],
     tokenizer: PreTrainedTokenizerBase,
@@ -47,36 +78,54 @@ def prepare(
     stop_tokens: Sequence[int] = (),
     preferences: Kind | None = None,
     weights: Sequence[Fraction] = (),
+    fit_length: bool = False,
+    also_fit: str | Sequence[str] = (),
 ) -> tuple[Corpus, Corpus | None]:
     """The training sequences, and those of the share `holdout` of the rows. Any number of processes may call it.
 
     Several sources are read one after another, or with `weights` each on its own. `stop_tokens` are those on which
     the model stops already.
     With `preferences`, which are not packed, a sequence is one example of that kind.
+    With `fit_length`, `seq_len` is only an upper limit. The length is then the smallest round one that holds each row
+    that cannot be split, of `source` and of `also_fit`, and the result is what that length gives when it is passed.
+    `also_fit` is cached too, for a later call with that length.
     """
-    encoder = Encoder(tokenizer, seq_len, vocabulary, stop_tokens)
+    encoder_at = partial(Encoder, tokenizer, vocabulary=vocabulary, stop_tokens=stop_tokens)
+    encode_rows = partial(encode, encoder_at(seq_len))
     if not 0 <= holdout < 1:
         raise FullpipeError(f"the held-out share is {holdout}; give one from 0 to below 1, such as 0.01.")
-    sources, encode_rows = _sources(source, console), partial(encode, encoder)
-    key = [identity(tokenizer), seq_len, pack, vocabulary, float(holdout), sorted(set(stop_tokens))]
+    sources = _sources(source, console)
+    groups = [_Group.of(some, holdout) for some in ([[one] for one in sources] if weights else [sources])]
+    settings = [identity(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
-    def build(sources: list[_Source], contents: list[Any], folder: Path) -> dict[str, Counter[str]]:
-        counts = _write(_documents(sources, encode_rows, seq_len, console, preferences), folder, seq_len, pack, holdout)
-        if not counts[_TRAINING]["sequences"]:
-            raise FullpipeError(
-                f"{' with '.join(name for name, _ in sources)} is too short: "
-                f"holding out {holdout} leaves nothing to train on; give more data."
-            )
-        for (name, files), before in zip(sources, contents, strict=True):
-            if _contents(files) != before:
-                raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
-        return counts
+    def tokenised(group: _Group) -> Iterator[Document]:
+        yield from _documents(group.sources, encode_rows, seq_len, console, preferences)
+        group.check_unchanged()
 
-    entries = []
-    for group in [[one] for one in sources] if weights else [sources]:
-        contents = [_contents(files) for _, files in group]
-        own_key = [contents, *key, *filter(None, [preferences])]
-        entries.append((group[0][0], *cached(cache, own_key, partial(build, group, contents))))
+    def entry(group: _Group, length: int, found: Iterator[Document]) -> tuple[Path, dict[str, Any]]:
+        """`found` is read only if the cache lacks the entry."""
+        return cached(
+            cache,
+            [group.key, length, settings],
+            lambda folder: group.write(encoder_at(length).split(found), folder, length, pack),
+        )
+
+    def fit(measured: list[_Group], folder: Path) -> int:
+        """Builds each group's entry before the other processes learn the length, so that none tokenises again."""
+        paths = [folder / f"{number}.spool" for number in range(len(measured))]
+        needs = [spool(tokenised(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)]
+        length = round_length(max(needs), seq_len, pack)
+        for group, path in zip(measured, paths, strict=True):
+            entry(group, length, spooled(path))
+            path.unlink()
+        return length
+
+    if fit_length:
+        measured = [*groups, _Group.of(_sources(also_fit, console), 0)] if also_fit else groups
+        key = ["length", [group.key for group in measured], seq_len, settings]
+        seq_len = cached(cache, key, partial(fit, measured))[1]["facts"]
+        encode_rows = partial(encode, encoder_at(seq_len))
+    entries = [(group.sources[0][0], *entry(group, seq_len, tokenised(group))) for group in groups]
 
     def parts(side: str) -> list[Part]:
         return [Part(name, folder / side, manifest) for name, folder, manifest in entries]
@@ -98,8 +147,8 @@ def documents(
 ) -> Iterator[Document]:
     """The documents that `prepare` would write, read only as far as they are taken, and not cached."""
     encoder = Encoder(tokenizer, seq_len, vocabulary, stop_tokens)
-    found = _documents(_sources(source, console), encoder.documents, seq_len, None, preferences)
-    return (document for document in found if document.labels)
+    found = _documents(_sources(source, console), encoder.tokenise, seq_len, None, preferences)
+    return (document for document in encoder.split(found) if document.labels)
 
 
 def _sources(source: str | Sequence[str], console: Console | None) -> list[_Source]:

@@ -27,10 +27,10 @@ _encoder: Encoder  # a worker's
 
 
 def encode(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Document]:
-    """What `encoder.documents` gives."""
+    """What `encoder.tokenise` gives."""
     workers = min(cores(), _MOST_WORKERS)
     if workers == 1 or multiprocessing.current_process().daemon:  # which may have no children
-        yield from encoder.documents(rows)
+        yield from encoder.tokenise(rows)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (encoder,))
     running: deque[Future[list[Document]]] = deque()
@@ -40,11 +40,11 @@ def encode(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Document]:
             while len(running) > 2 * workers * is_sent:
                 yield from running.popleft().result()
             if not isinstance(task, list):
-                yield from encoder.documents([task])
+                yield from encoder.tokenise([task])
             elif is_sent:
                 running.append(pool.submit(_work, task))
             else:
-                yield from encoder.documents(map(pickle.loads, task))
+                yield from encoder.tokenise(map(pickle.loads, task))
         while running:
             yield from running.popleft().result()
     finally:
@@ -84,4 +84,4 @@ def _start(encoder: Encoder) -> None:
 
 
 def _work(task: list[bytes]) -> list[Document]:
-    return list(_encoder.documents(map(pickle.loads, task)))
+    return list(_encoder.tokenise(map(pickle.loads, task)))
