@@ -1,6 +1,7 @@
 """From a model and `Pipeline`'s options to this rank's engine."""
 
 import warnings
+from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -26,12 +27,13 @@ from fullpipe.models.inspection.experts import find_stacks
 from fullpipe.models.inspection.plain import check_attention_runs
 from fullpipe.models.inspection.tensor_plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quantized.matrix import require_bitsandbytes
 from fullpipe.options import LoraSettings, PipelineOptions, optimizer_features
 from fullpipe.planner.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.pricing.prices import Prices
-from fullpipe.profiling.estimate import estimate, flops_per_token, warn_of_idle_offload, warn_of_overflow
+from fullpipe.profiling.estimate import estimate, flops_per_token, overflow_of, warn_of_idle_offload, warn_of_overflow
 from fullpipe.profiling.machine import capacity
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.formats import Classified, batch_format_of
@@ -43,6 +45,9 @@ from fullpipe.unsupported import Features, check_features
 from fullpipe.vocabulary.choice import choose_layout
 from fullpipe.vocabulary.trial import Split
 from fullpipe.vocabulary.work import Vocabulary
+
+# 128, 160, 192, 224, 256, 320 and so on: four lengths in each doubling.
+_ROUND_LENGTHS = [step << shift for shift in range(5, 23) for step in range(4, 8)]
 
 
 class Built(NamedTuple):
@@ -76,7 +81,12 @@ def build_engine(options: PipelineOptions) -> Built:
     if mesh.rank == 0:
         warn_of_overflow(layout)
         warn_of_idle_offload(layout)
-    if len(set(mesh.gather((layout.partition, layout.schedule, boundaries, layout.prices.grid.reshard)))) > 1:
+    settled = layout.partition, layout.schedule, boundaries, layout.prices.grid.reshard
+    dtypes, layouts = zip(*mesh.gather((meta_model.dtype, settled)), strict=True)
+    if len(set(dtypes)) > 1:
+        found = " and ".join(dict.fromkeys(map(str, dtypes)))
+        raise FullpipeError(f"the ranks would compute in {found}; give each the same dtype, one that all GPUs have.")
+    if len(set(layouts)) > 1:
         raise FullpipeError("the ranks were given different models or options; build the same Pipeline on each.")
     local_model, vocabulary, dispatcher = _load(meta_model, layout, plan, split, mesh, backend)
     if isinstance(batch_format, Classified):
@@ -92,30 +102,64 @@ def build_engine(options: PipelineOptions) -> Built:
 
 def settle_layout(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, TensorPlan, Layout, Split | None]:
     """How the model is split, cut and scheduled, and how its vocabulary is if it is spread. This reads no weight."""
+    room, device = _hardware(options, mesh)
+    with mesh.together():
+        meta_model, plan = _inspect(options, mesh)
+        return meta_model, plan, *_layout(meta_model, plan, mesh, options, room, device)
+
+
+def longest_row_that_fits(options: PipelineOptions, mesh: Mesh) -> int | None:
+    """The longest row, up to the length in `options.microbatch_shape`, with which every rank is predicted to fit.
+
+    It is None if not even a short row fits. All ranks call this together and get the same answer. No weight is read.
+    """
+    assert options.microbatch_shape is not None
+    rows, wanted = options.microbatch_shape
+    room, device = _hardware(options, mesh)
+    with mesh.together():
+        meta_model, plan = _inspect(options, mesh)
+
+        def overflows(length: int) -> bool:
+            shaped = replace(options, microbatch_shape=(rows, length))
+            return overflow_of(_layout(meta_model, plan, mesh, shaped, room, device)[0]) is not None
+
+        longest = wanted
+        if overflows(wanted):
+            shorter = [length for length in _ROUND_LENGTHS if length < wanted]
+            fitting = bisect_left(shorter, True, key=overflows)
+            longest = shorter[fitting - 1] if fitting else 0
+    return min(mesh.gather(longest)) or None
+
+
+def _hardware(options: PipelineOptions, mesh: Mesh) -> tuple[int, str]:
+    """The least memory that any rank has, and the name of the preset by which a GPU is priced. Collective."""
     room = min(mesh.gather(capacity(mesh.local_size)))
     # Which activations can travel depends on how fast the card computes beside its link to the host.
     card = (
         preset_for(torch.cuda.get_device_name(mesh.device)) if options.offload and torch.cuda.is_available() else None
     )
-    device = mesh.gather(card)[0] or DEFAULT_DEVICE
-    with mesh.together():
-        if options.attention.lower() == "flex_attention" and mesh.device.type == "cpu" and not options.inference:
-            raise FullpipeError("attention='flex_attention' has no backward pass on a CPU; use 'auto'.")
-        check_features({**options.features, "a classifier": options.num_labels is not None})
-        meta_model = _meta_model(options)
-        check_features(_features_of(meta_model, options))
-        if meta_model.quantize:
-            _check_quantized(meta_model, options, announce=mesh.rank == 0)
-        check_attention_runs(meta_model.model, mesh.device)
-        if not _slicer(meta_model, options):
-            choose_attention(meta_model)
-        plan = with_experts_spread(tensor_plan(meta_model.model, mesh.tp), meta_model.model, options.ep)
-        if options.sequence_parallel:
-            plan = with_sequence_split(plan, meta_model.model, meta_model.structure.blocks_name)
-        _biases(meta_model, options)
-        if mesh.fsdp:
-            check_shardable(meta_model.model)
-        return meta_model, plan, *_layout(meta_model, plan, mesh, options, room, device)
+    return room, mesh.gather(card)[0] or DEFAULT_DEVICE
+
+
+def _inspect(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, TensorPlan]:
+    """The model without its weights, and how it is split within a stage. Refuses a model that the options rule out."""
+    if options.attention.lower() == "flex_attention" and mesh.device.type == "cpu" and not options.inference:
+        raise FullpipeError("attention='flex_attention' has no backward pass on a CPU; use 'auto'.")
+    check_features({**options.features, "a classifier": options.num_labels is not None})
+    meta_model = _meta_model(options, mesh.device)
+    check_features(_features_of(meta_model, options))
+    if meta_model.quantize:
+        _check_quantized(meta_model, options, announce=mesh.rank == 0)
+    check_attention_runs(meta_model.model, mesh.device)
+    if not _slicer(meta_model, options):
+        choose_attention(meta_model)
+    plan = with_experts_spread(tensor_plan(meta_model.model, mesh.tp), meta_model.model, options.ep)
+    if options.sequence_parallel:
+        plan = with_sequence_split(plan, meta_model.model, meta_model.structure.blocks_name)
+    _biases(meta_model, options)
+    if mesh.fsdp:
+        check_shardable(meta_model.model)
+    return meta_model, plan
 
 
 def _features_of(meta_model: MetaModel, options: PipelineOptions) -> Features:
@@ -145,7 +189,7 @@ def _check_quantized(meta_model: MetaModel, options: PipelineOptions, announce: 
         warnings.warn(
             f"quantize leaves this model's experts whole, {experts:,} values: "
             "like transformers, fullpipe holds only linear layers in 4 bits.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -153,10 +197,17 @@ def _slicer(meta_model: MetaModel, options: PipelineOptions) -> Slicer | None:
     return choose_slicer(meta_model, options.slices, bool(options.compile)) if options.slices > 1 else None
 
 
-def _meta_model(options: PipelineOptions) -> MetaModel:
+def compute_dtype(options: PipelineOptions, device: torch.device) -> torch.dtype | None:
+    """The type that a pipeline computes in. None leaves the weights of a model object in the types that they have."""
+    if options.dtype is not None or isinstance(options.model, nn.Module):
+        return options.dtype
+    return choose_dtype(None, device)
+
+
+def _meta_model(options: PipelineOptions, device: torch.device) -> MetaModel:
     return MetaModel(
         options.model,
-        options.dtype,
+        compute_dtype(options, device),
         options.loss_fn,
         options.balance_loss,
         options.lora_rank,

@@ -38,6 +38,25 @@ def test_packed_and_padded_steps(kind, slices, dtype):
     assert log.kernels == attention | (set() if exact else {"mm", "addmm"})
 
 
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_without_a_dtype_a_name_or_config_gets_bf16_where_the_gpu_has_it(tmp_path, monkeypatch, has_bf16):
+    def computed_in(pipe):
+        return {weight.dtype for weight in pipe._local_model.model.parameters()}
+
+    model, batch = tiny(blocks=1), make_batch(2)
+    model.save_pretrained(tmp_path)
+    expected = reference_step(copy.deepcopy(model), batch).item()
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    on_the_host = [fullpipe.Pipeline(source) for source in (tmp_path, model.config, model)]
+    assert [computed_in(pipe) for pipe in on_the_host] == [{torch.float32}] * 3
+    with fake_device(CUDA):
+        named, fresh, kept = (fullpipe.Pipeline(source) for source in (tmp_path, model.config, model))
+        loss = named.train_step(batch)
+    assert computed_in(named) == computed_in(fresh) == {torch.bfloat16 if has_bf16 else torch.float32}
+    assert computed_in(kept) == {weight.grad.dtype for weight in named.parameters()} == {torch.float32}
+    assert loss.item() == pytest.approx(expected, rel=1e-2 if has_bf16 else 1e-5)
+
+
 def test_the_optimizer_on_the_host_mixes_no_devices():
     model, batch = tiny(blocks=2), make_batch(4)
     reference_step(reference := copy.deepcopy(model), batch)

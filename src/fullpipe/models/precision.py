@@ -17,10 +17,11 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _MASTER = "fullpipe_master"
 
 
-def choose_dtype(name: str | None) -> torch.dtype:
-    """By default bf16 on GPUs that have it, and fp32 elsewhere."""
+def choose_dtype(name: str | None, device: torch.device | None = None) -> torch.dtype:
+    """By default bf16 on GPUs that have it, and fp32 elsewhere. Without a `device`, it is the one that a rank gets."""
     if name is None:
-        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        on_gpu = device.type == "cuda" if device else torch.cuda.is_available()
+        native = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
     if name not in DTYPES:
         raise FullpipeError(f"dtype {name!r} is not supported; use {' or '.join(DTYPES)}.")

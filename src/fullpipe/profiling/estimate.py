@@ -71,15 +71,21 @@ def flops_per_token(meta_model: MetaModel, prices: Prices, shape: tuple[int, int
     return profile.flops / math.prod(shape)
 
 
+def overflow_of(layout: Layout) -> tuple[int, int] | None:
+    """The pipeline rank that needs the most memory and its peak in bytes, if that is more than it has."""
+    peaks = [sum(memory) for memory in layout.memory()]
+    return (peaks.index(max(peaks)), max(peaks)) if max(peaks) > layout.capacity else None
+
+
 def warn_of_overflow(layout: Layout) -> None:
-    peaks, capacity = [sum(memory) for memory in layout.memory()], layout.capacity
-    if max(peaks) > capacity:
+    if overflow := overflow_of(layout):
+        rank, peak = overflow
         profile, optimizer = layout.prices.profile, layout.prices.grid.optimizer.replace("adamw", "AdamW")
         known = "" if profile.boundary else " before any activations"
         known += f" to train with {optimizer}" if any(weight.trained for weight in profile.weights) else ""
         warnings.warn(
-            f"pipeline rank {peaks.index(max(peaks))} will need about {size(max(peaks))}{known}, "
-            f"and has {size(capacity)}; use more ranks, fsdp, recompute, LoRA or more micro-batches. "
+            f"pipeline rank {rank} will need about {size(peak)}{known}, "
+            f"and has {size(layout.capacity)}; use more ranks, fsdp, recompute, LoRA or more micro-batches. "
             "`fullpipe plan` finds a layout that fits.",
             stacklevel=4,
         )
