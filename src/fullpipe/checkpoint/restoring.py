@@ -16,7 +16,7 @@ from fullpipe.models.adapters.lora import base_name
 
 def load_checkpoint(
     path: str | os.PathLike[str], state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any
-) -> tuple[tuple[int, int], dict[str, Any]]:
+) -> tuple[tuple[int, ...], dict[str, Any]]:
     """Collective. Returns the randomness and the `extra` that were saved."""
     background.wait()
     mesh = state_shard.mesh
@@ -43,8 +43,7 @@ def load_checkpoint(
             f"{base_name(min(new).partition('.lora_')[0])}; theirs start from zero, with no optimizer state.",
             stacklevel=3,
         )
-    seed, step = metadata["randomness"]
-    return (seed, step), metadata["extra"]
+    return tuple(metadata["randomness"]), metadata["extra"]
 
 
 def _locate(path: Path, mesh: Mesh) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fullpipe.errors import FullpipeError
+from fullpipe.models.adapters.provenance import Provenance
 from fullpipe.models.adapters.saved import Adapted, base_revision, named_base
 from fullpipe.models.loading.files import Pinned
 from fullpipe.models.loading.source import pin_source
@@ -39,3 +40,12 @@ def commits_in(model: object) -> dict[str, str]:
     """The commit of each hub name in what `pin` gave."""
     parts = (model.base, model.adapter) if isinstance(model, Adapted) else (model, getattr(model, "base", None))
     return {str(part): part.commit for part in parts if isinstance(part, Pinned) and part.commit}
+
+
+def quantize_for(model: object, asked: str | None) -> str | None:
+    """The `quantize` option for what `pin` gave. By default an adapter's base is held as it was in training."""
+    is_adapter = isinstance(model, Pinned) and model.base
+    adapter: Any = model.adapter if isinstance(model, Adapted) else model if is_adapter else None
+    if asked is None and adapter and Provenance.of_adapter(adapter).quantize == "nf4":
+        return "nf4"
+    return asked
