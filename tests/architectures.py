@@ -5,7 +5,6 @@ import re
 import tempfile
 import warnings
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fullpipe
 from fullpipe.checking.batches import LENGTH, padded_batch
-from fullpipe.checking.trial import run_trial, slicer_of, unsplit_step
+from fullpipe.checking.trial import run_trial, unsplit_step
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.files import one_line
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, depth
@@ -91,14 +90,12 @@ def try_type(model_type, variant="plain"):
                 source = gather(folder)[0]
                 tiny_copy = AutoModelForCausalLM.from_pretrained(source).train()
             attention = tiny_copy.config._attn_implementation if "attention" in variant else "auto"
-            unsplit = partial(unsplit_step, tiny_copy, batch, MICROBATCHES, dtype, other_attention=attention == "auto")
-            expected = unsplit()
+            expected = unsplit_step(tiny_copy, batch, MICROBATCHES, dtype, other_attention=attention == "auto")
             options = {"dtype": dtype, "partition": spread(tiny_copy), "recompute": variant == "recompute"}
             options |= {"vocab_parallel": variant == "vocabulary", "slices": slices}
             pipe = fullpipe.Pipeline(
                 source, pp=PP, schedule="zbv", microbatches=MICROBATCHES, attention=attention, **options
             )
-            expected = unsplit(slicer=slicer_of(pipe)) if slices > 1 else expected
         except FullpipeError as error:
             reason = (str(error).partition(": ")[2] or str(error)).partition("; give a partition")[0]
             return Result(

@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.slices.balance import unsplit_loss
 
 VOCABULARY = 97
 TOLERANCE = 1e-4
@@ -48,11 +47,11 @@ def make_packed_batch(rows=4, length=24, seed=0):
     return {key: torch.cat([one[key] for one in documents], 1).view(rows, length) for key in documents[0]}, documents
 
 
-def reference_step(model, batch, slicer=None):
-    """The loss of the unsplit model, with its gradients added to `.grad`. A `slicer` matters to a balance loss."""
+def reference_step(model, batch):
+    """The loss of the unsplit model, with its gradients added to `.grad`."""
     parts = batch if isinstance(batch, list) else [batch]
     counts = [(part["labels"][:, 1:] != -100).sum() for part in parts]
-    losses = (unsplit_loss(model, p, slicer.columns(p)) if slicer else model(**p, use_cache=False).loss for p in parts)
+    losses = (model(**part, use_cache=False).loss for part in parts)
     loss = sum(loss * n / sum(counts) for loss, n in zip(losses, counts, strict=True))
     loss.backward()
     return loss.detach()

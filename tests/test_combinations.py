@@ -14,7 +14,7 @@ import torch
 import fullpipe
 from fullpipe import schedules
 from fullpipe.checking.compare import Outcome, compare
-from fullpipe.checking.trial import rounded_like, slicer_of
+from fullpipe.checking.trial import rounded_like
 from fullpipe.declaring import declared
 from fullpipe.head import chunks
 from fullpipe.models.adapters.lora import add_adapter
@@ -84,7 +84,7 @@ def draw(seed):
     options |= draw_stages(random, schedule, pp, blocks)
     options["lora_rank"] = 2 if trained == "lora_rank" else None
     options["balance_loss"] = random.choice([None, BALANCE]) if model in WITH_EXPERTS else None
-    options["microbatch_shape"] = random.choice([None, None, None, (2, 8)])
+    options["microbatch_shape"] = random.choice([None, None, None, (2, 10)])
     # By a generator of its own, so that each seed keeps its other choices.
     options["attention"] = Random(-seed).choice(["auto", "auto", "eager", "auto" if model == "opt" else "fullpipe"])
     options["vocab_parallel"] = Random(f"vocabulary {seed}").random() < 0.5
@@ -224,10 +224,10 @@ def by_row(log_probs, rows):
     return (log_probs.sum(1) / 20).square().sum() / 10
 
 
-def unsplit_step(case, model, batches, max_norm, slicer):
+def unsplit_step(case, model, batches, max_norm):
     """A step's loss and gradients, and their norm."""
     model.zero_grad()
-    step = partial(objective_step, objective=by_row) if case.objective else partial(reference_step, slicer=slicer)
+    step = partial(objective_step, objective=by_row) if case.objective else reference_step
     loss = sum(float(step(model, unsplit_parts(case, replicas))) for replicas in batches)
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm))
     return Outcome(loss, {name: weight.grad for name, weight in model.named_parameters()}), norm
@@ -296,7 +296,7 @@ def run(case, folder):
         ):
             if record and not (case.objective or case.options["loss_fn"]):
                 assert_same_accuracy(record, reference, unsplit_parts(case, batches[0]))
-            expected, expected_norm = unsplit_step(case, reference, batches, max_norm, slicer_of(pipe))
+            expected, expected_norm = unsplit_step(case, reference, batches, max_norm)
             expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in rounded})
             grads = joined(pipe, seen)
             own = {name: w.detach().clone() for name, w in joined(pipe, dict(pipe.named_parameters())).items()}

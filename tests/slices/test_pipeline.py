@@ -85,17 +85,6 @@ def test_shift_labels_are_the_targets():
     torch.testing.assert_close(fullpipe.Pipeline(model, slices=3).eval_step(batch), wanted)
 
 
-def test_a_balance_loss_is_taken_within_each_slice():
-    """Every token is its own document here, so that each slice can be run as a batch of its own."""
-    model = tiny("mixtral", 2, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
-    ids = make_batch(1, 12, padded=False)["input_ids"]
-    batch = {"input_ids": ids, "position_ids": torch.zeros_like(ids), "labels": ids}
-    parts = [{key: value[:, span] for key, value in batch.items()} for span in (slice(6), slice(6, 12))]
-    first, second, whole = (model(**part, use_cache=False) for part in (*parts, batch))
-    wanted = whole.loss - whole.aux_loss + (6 * first.aux_loss + 5 * second.aux_loss) / 11
-    torch.testing.assert_close(fullpipe.Pipeline(model, slices=2).eval_step(batch), wanted)
-
-
 def test_dropout_is_the_same_when_recomputed_and_has_the_gradient_of_its_loss():
     model, batch = tiny("gpt2", 2, attn_pdrop=0.3, resid_pdrop=0.2).double(), make_batch(1, 20, padded=False)
     name = "transformer.h.0.attn.c_attn.weight"

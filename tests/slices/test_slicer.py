@@ -44,7 +44,8 @@ def test_each_label_is_scored_once_after_the_token_before_it(sizes, count, recur
 def test_slices_cost_the_same_to_within_two_tokens(sizes, count):
     slicer = Slicer(count, EFFORT, Boundaries(True), Method())
     work = [100 + 10 * (seen < size) + seen + 2 * min(seen, 50) for size in sizes for seen in range(1, size + 1)]
-    costs = [sum(work[span.start : span.stop]) for span in slicer.columns(packed(sizes))]
+    spans = [piece.slice.columns for piece in slicer(packed(sizes))]
+    costs = [sum(work[span.start : span.stop]) for span in spans]
     assert max(costs) - min(costs) <= 2 * max(work)
 
 

@@ -12,7 +12,7 @@ from fullpipe.building import settle_layout
 from fullpipe.checking.batches import replica_batches
 from fullpipe.checking.compare import Comparison
 from fullpipe.checking.objectives import for_preferences
-from fullpipe.checking.trial import rounded_like, run_trial, slicer_of, unsplit_step
+from fullpipe.checking.trial import rounded_like, run_trial, unsplit_step
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.isolation import isolation
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
@@ -63,12 +63,9 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
             tiny_copy = add_adapter(tiny_copy, options.lora_rank, options.seed, settings=_lora_of(options))
         stir(tiny_copy, options.seed)
         batches = replica_batches(options.dp, schedule.microbatches, options.seed)
-        name, unchecked = _objective(options, real), []
+        name = _objective(options, real)
         arguments = step_arguments(name, options.beta) if name else {}
         batches = for_preferences(batches) if name else batches
-        balance = options.balance_loss
-        if name and options.slices > 1 and real.structure.routers:
-            balance, unchecked = 0.0, ["not used  the balance loss, which is checked in slices only under sft"]
     settled = replace(
         wanted,
         schedule=schedule,
@@ -76,7 +73,6 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         microbatches=None,
         chunks=None,
         memory_limit=None,
-        balance_loss=balance,
         vocab_parallel=split is not None,
     )
     built_in: dict[str, Any] = dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
@@ -84,12 +80,11 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     pipe = Pipeline(**vars(replace(tiny, quantize="nf4" if real.quantize else None)))
     with mesh.together():
         tiny_copy, rounded = rounded_like(pipe, tiny_copy, dtype)
-        method = balance, mesh.device, real.own_attention, slicer_of(pipe), arguments
+        method = options.balance_loss, mesh.device, real.own_attention, arguments
         expected = unsplit_step(tiny_copy, batches, schedule.microbatches, dtype, *method)
     expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in rounded})
     comparison = run_trial(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
     notes = [
-        *unchecked,
         *unread,
         f"model     {config.model_type}, {real.structure.blocks} blocks cut as {list(layout.partition)}: "
         "the guards pass",

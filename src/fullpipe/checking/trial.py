@@ -23,8 +23,6 @@ from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.pipeline import Pipeline
 from fullpipe.runtime.batching import grouped
 from fullpipe.runtime.formats import IGNORED
-from fullpipe.slices.balance import unsplit_loss
-from fullpipe.slices.slicer import Slicer
 
 Batch = Mapping[str, Tensor]
 
@@ -37,7 +35,6 @@ def unsplit_step(
     balance_loss: float | None = None,
     device: torch.device | str = "cpu",
     other_attention: bool = False,
-    slicer: Slicer | None = None,
     arguments: Mapping[str, Any] | None = None,
 ) -> Outcome:
     """The tiny copy's own forward and backward, on a copy and with no stage in it. A list has one batch a replica.
@@ -45,7 +42,7 @@ def unsplit_step(
     In fp32 the batch is taken whole. A balance loss depends on which tokens run together, and so does bf16's rounding,
     which can send a token to another expert. Both are therefore run micro-batch by micro-batch, weighted by labels.
     For a pipeline with `other_attention` than the model's, bf16's weights also run in fp32, to show its rounding.
-    A `slicer` says within which slices the balance loss is taken. `arguments` name an objective.
+    `arguments` name an objective.
     """
     model: Any = copy.deepcopy(tiny_copy).to(device)
     if balance_loss is not None:
@@ -58,7 +55,8 @@ def unsplit_step(
         inputs = {key: value.to(device, copy=True) for key, value in part.items()}
         if arguments:
             return unsplit_part(arguments["objective"], model, inputs, share)
-        return unsplit_loss(model, inputs, slicer.columns(dict(part)) if slicer else ()) * share
+        loss: Tensor = model(**inputs, use_cache=False).loss
+        return loss * share
 
     if balanced or arguments or dtype != torch.float32:
         parts = [part for rows in batches for part in grouped(dict(rows), microbatches, group)]
@@ -102,10 +100,6 @@ def rounded_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> tu
         weight = layer.weight.data.t() if isinstance(layer, Conv1D) else layer.weight.data
         weight.copy_(Matrix.of(weight.to(dtype), pipe.device).dequantized(dtype))
     return model, names
-
-
-def slicer_of(pipe: Pipeline) -> Slicer | None:
-    return getattr(pipe._engine._batch_format, "slicer", None)
 
 
 def run_trial(pipe: Pipeline, batch: Batch, expected: Outcome, dtype: torch.dtype, **arguments: Any) -> Comparison:

@@ -4,11 +4,15 @@ transformers multiplies averages taken over the routers of all blocks, so the lo
 stage therefore hands its routers' logits on with the hidden state, and the model's own head computes the loss from all.
 """
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
+from fullpipe.models.classifiers import core_of
+
+_COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 def router_logits(output: Any) -> list[Tensor]:
@@ -16,21 +20,43 @@ def router_logits(output: Any) -> list[Tensor]:
     return [logits for logits in getattr(output, "router_logits", None) or () if isinstance(logits, Tensor)]
 
 
+def has_balance_loss(model: nn.Module) -> bool:
+    """Whether the model's code can compute one. Llama 4's config has a coefficient that its code never reads."""
+    sources = (inspect.getmodule(kind) for kind in type(core_of(model)).__mro__)
+    return bool(_coefficients(model)) and any(hasattr(source, "load_balancing_loss_func") for source in sources)
+
+
 def set_balance_loss(model: nn.Module, coefficient: float) -> None:
     if not 0 <= coefficient < float("inf"):
         raise FullpipeError(f"balance_loss={coefficient} must be a finite number, 0 or more, such as 0.01.")
     config: Any = model.config
-    text = config.get_text_config()
-    if not hasattr(text, "router_aux_loss_coef"):
+    if not _coefficients(model) or (coefficient and not has_balance_loss(model)):
         raise FullpipeError(f"transformers gives {config.model_type} models no balance loss; leave balance_loss out.")
-    text.output_router_logits, text.router_aux_loss_coef = coefficient > 0, coefficient
-    for module in model.modules():
-        if "router_aux_loss_coef" in vars(module):
-            vars(module)["router_aux_loss_coef"] = coefficient
+    config.get_text_config().output_router_logits = coefficient > 0
+    for holder, name in _coefficients(model):
+        setattr(holder, name, coefficient)
+
+
+def balance_coefficient(model: nn.Module) -> float:
+    holder, name = _coefficients(model)[0]
+    return float(getattr(holder, name))
+
+
+def experts_per_token(model: nn.Module) -> int:
+    """How many of each token's experts the balance loss counts."""
+    core = core_of(model)
+    return int(vars(core).get("num_experts_per_tok") or core.config.get_text_config().num_experts_per_tok)
 
 
 def scaled_balance_loss(model: nn.Module, output: Any) -> Tensor | float:
     """What the model would have added to its own loss."""
-    config: Any = model.config
     loss = getattr(output, "aux_loss", None)
-    return 0.0 if loss is None else config.get_text_config().router_aux_loss_coef * loss
+    return 0.0 if loss is None else balance_coefficient(model) * loss
+
+
+def _coefficients(model: nn.Module) -> list[tuple[Any, str]]:
+    """Each object that holds the coefficient, with its name there. The model's own copy of its config's comes first."""
+    core = core_of(model)
+    text = core.config.get_text_config()
+    holders = (core, text, getattr(text, "ffn_config", None))
+    return [(holder, name) for holder in holders for name in _COEFFICIENT_NAMES if hasattr(holder, name)]

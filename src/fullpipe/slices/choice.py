@@ -5,6 +5,7 @@ from collections import Counter
 from fullpipe.attention.boundaries import Boundaries
 from fullpipe.attention.choice import insisted_boundaries
 from fullpipe.errors import FullpipeError
+from fullpipe.models.balance import has_balance_loss
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.planner.pricing.slicing import Effort
@@ -28,7 +29,9 @@ def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> 
             "compiled graph; leave out compile or slices."
         )
     meta_model.own_attention = True
-    return Slicer(count, effort_of(meta_model), *found, routed=bool(structure.routers))
+    return Slicer(
+        count, effort_of(meta_model), *found, routed=bool(structure.routers) and has_balance_loss(meta_model.model)
+    )
 
 
 def _exact_way(meta_model: MetaModel) -> tuple[Boundaries, Method] | str:

@@ -17,7 +17,9 @@ import torch
 
 from fullpipe.attention.boundaries import IGNORED, Boundaries, Lengths, host_columns
 from fullpipe.attention.carry import Link, Slice
-from fullpipe.planner.pricing.slicing import SHORTEST, Array, Effort
+from fullpipe.limits import MIN_SLICE_TOKENS
+from fullpipe.planner.pricing.slicing import Array, Effort
+from fullpipe.stages.balance import BalancedSlice, SlicedBalanceLoss
 
 
 class Piece(NamedTuple):
@@ -42,7 +44,7 @@ class Slicer:
     effort: Effort
     boundaries: Boundaries
     method: Method
-    routed: bool = False  # whether a balance loss needs to be told what is padding
+    routed: bool = False  # whether the model has a balance loss, which needs to be told what is padding
 
     def __call__(self, part: dict[str, Any]) -> list[Piece]:
         inputs, lengths = self.boundaries.find(part)
@@ -50,12 +52,12 @@ class Slicer:
         masked = self.routed or inputs.get("attention_mask") is not None
         rows = self._rows(inputs, lengths)
         real = rows["attention_mask"] == 1
-        earliest = int(np.where(real.any(1), real.argmax(1), real.shape[1]).argmin())
-        first = int(real[earliest].argmax()) + 1
-        rows = _widened(rows, max(first, SHORTEST) + SHORTEST * (self.count - 1))
+        first = int(real.any(0).argmax()) + 1
+        rows = _widened(rows, max(first, MIN_SLICE_TOKENS) + MIN_SLICE_TOKENS * (self.count - 1))
         seen = np.where(rows["attention_mask"], np.arange(rows["start"].shape[1]) - rows["start"] + 1, 0)
         cuts = self.effort.cuts(seen, rows["targets"] != IGNORED, self.count, first)
         latest: dict[int, Link] = {}
+        balance = SlicedBalanceLoss()
         pieces = []
         for start, stop in pairwise(cuts):
             own = {name: column[:, start:stop].copy() for name, column in rows.items()}
@@ -63,17 +65,13 @@ class Slicer:
                 own["start"][:, 0].tolist(), own["stop"][:, 0].tolist(), own["attention_mask"][:, 0], strict=True
             )
             documents = tuple(range(begin, end) if real else range(0) for begin, end, real in spans)
-            slice = Slice(range(start, stop), documents, stop == cuts[-1], self.method.recurrent, latest)
+            facts = range(start, stop), documents, stop == cuts[-1], self.method.recurrent, latest
+            slice = BalancedSlice(*facts, balance) if self.routed else Slice(*facts)
             weight, own_lengths = int((own["targets"] != IGNORED).sum()), self._lengths(own)
-            # A mean over nothing is NaN, even at a weight of 0. The row that began first has ended, if none is real.
+            # A mean over nothing is NaN, even at a weight of 0.
             own["targets"][0, 0] = own["targets"][0, 0] if weight else rows["targets"].max()
-            own["attention_mask"][earliest, 0] |= not own["attention_mask"].any()
             pieces.append(Piece(self._inputs(own, rows["position_ids"].max(), masked), weight, own_lengths, slice))
         return pieces
-
-    def columns(self, part: dict[str, Any]) -> list[range]:
-        """Where the part is cut, if it is not repacked."""
-        return [piece.slice.columns for piece in self(part) if piece.slice]
 
     def _rows(self, inputs: dict[str, Any], lengths: Lengths) -> dict[str, Array]:
         """For each token: what the model takes, its target, and the columns where its document starts and stops."""

@@ -10,12 +10,13 @@ from fullpipe.attention.boundaries import Boundaries
 from fullpipe.attention.interface import OwnAttention
 from fullpipe.attention.kernels import Documents
 from fullpipe.attention.trial import POSITIONS, packed_rows, padded_rows, sharpened
+from fullpipe.models.balance import has_balance_loss, router_logits
 from fullpipe.models.blocks import GatedBlocks, find_blocks
 from fullpipe.models.guard import gradients, gradients_differ, on_tiny_copy, random_ids
 from fullpipe.models.loading.files import one_line
 from fullpipe.planner.pricing.slicing import Effort
-from fullpipe.slices.balance import unsplit_loss
 from fullpipe.slices.slicer import Method, Piece, Slicer
+from fullpipe.stages.balance import BalancedSlice
 
 _SLICES = 3
 _METHODS = (Method(), Method(counts_positions=True), Method(recurrent=True))
@@ -31,7 +32,7 @@ def _trial(model: Any, shifts_labels: bool) -> Method | str:
     if "'dynamic'" in repr(getattr(model.config.get_text_config(), "rope_parameters", None)):
         ids = random_ids(model, 1, 2 * POSITIONS)
         batches["rows beyond its positions"] = {"input_ids": ids, "labels": ids}
-    routed = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+    routed = getattr(model.config.get_text_config(), "output_router_logits", False) and has_balance_loss(model)
     faults = []
     for method in _METHODS:
         slicer = Slicer(_SLICES, Effort(1, 0), Boundaries(shifts_labels, repacking=False), method, routed)
@@ -43,7 +44,7 @@ def _trial(model: Any, shifts_labels: bool) -> Method | str:
 
 
 def _fault(model: Any, slicer: Slicer, kind: str, batch: dict[str, Tensor]) -> str:
-    loss = unsplit_loss(model, batch, slicer.columns(batch), slicer.boundaries.shifts_labels)
+    loss = model(**batch, use_cache=False).loss
     wanted = gradients(model, loss)
     try:
         found = _step(model, slicer(batch))
@@ -59,14 +60,22 @@ def _step(model: Any, pieces: list[Piece]) -> Tensor:
     def run(piece: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return piece.slice.carrying(index, blocks[index])(*args, **kwargs)
 
+    def take_routers(output: Any) -> None:
+        if isinstance(piece.slice, BalancedSlice):
+            routers[:], output.router_logits = router_logits(output), None
+
     name, total, losses = find_blocks(model), sum(piece.weight for piece in pieces), []
-    blocks = list(model.get_submodule(name))
+    blocks, routers, balance_loss = list(model.get_submodule(name)), list[Tensor](), torch.zeros(())
     model.zero_grad()
     for piece in pieces:
-        with GatedBlocks(model, name, partial(run, piece)).gated(after=lambda output: None):
+        with GatedBlocks(model, name, partial(run, piece)).gated(after=take_routers):
             documents = Documents.of(piece.lengths or (), "cpu")
-            output = OwnAttention(model).call(documents, model, **piece.inputs, use_cache=False)
-        losses.append(output.loss * piece.weight / total)
+            loss = OwnAttention(model).call(documents, model, **piece.inputs, use_cache=False).loss
+        if routers and isinstance(piece.slice, BalancedSlice):
+            balance, mask = piece.slice.balance, piece.inputs["attention_mask"]
+            loss = loss + balance.add(model, routers, mask, piece.weight / total, piece.slice.last)
+            balance_loss += sum(value * weight for value, weight in balance.take_finished())
+        losses.append(loss * piece.weight / total)
     for loss in reversed(losses):
         loss.backward()
-    return torch.stack(losses).sum().detach()
+    return torch.stack(losses).sum().detach() + balance_loss

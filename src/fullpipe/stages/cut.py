@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fullpipe.attention.carry import Slice
@@ -28,6 +29,7 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import Spec, Structure
 from fullpipe.models.nested import tensors_in
 from fullpipe.models.randomness import reseed
+from fullpipe.stages.balance import BalancedSlice
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section
 
@@ -63,6 +65,7 @@ class _Progress:
     returned: Any = None  # what the model was last handed
     split: SequenceSplit | None = None
     length: int = 0
+    balanced: bool = True  # whether the pass takes its routers' logits
 
 
 class LanguageModelCut:
@@ -113,6 +116,8 @@ class LanguageModelCut:
         labels = arguments.pop("labels", None) if section.loss_fn or microbatch.objective else None
         if microbatch.objective:
             arguments.pop("shift_labels", None)
+        if self.last and self._structure.routers and not torch.is_grad_enabled():
+            arguments["output_router_logits"] = now.balanced = False  # an evaluation's loss is the language loss alone
         try:
             with self._list.gated(after=self._after_blocks), lazy.expecting(microbatch.loss_weight) as forecast:
                 output = self._attention.call(
@@ -125,11 +130,19 @@ class LanguageModelCut:
         if not self.last or now.due != self._structure.blocks:
             raise self._strayed(now.due)
         if microbatch.objective:
-            return [microbatch.objective(output.logits) + scaled_balance_loss(self._model, output)]
+            loss = microbatch.objective(output.logits) + scaled_balance_loss(self._model, output)
+            return [self._with_sliced_balance(loss, now, microbatch)]
         if section.loss_fn is None:
-            return [lazy.settled(output.loss, forecast)]
+            return [lazy.settled(self._with_sliced_balance(output.loss, now, microbatch), forecast)]
         logits = output.logits.full_tensor() if hasattr(output.logits, "full_tensor") else output.logits
         return [section.loss_fn(logits.float(), labels) + scaled_balance_loss(self._model, output)]
+
+    def _with_sliced_balance(self, loss: Tensor, now: _Progress, microbatch: Microbatch) -> Tensor:
+        if not (now.balanced and isinstance(now.slice, BalancedSlice)):
+            return loss
+        mask, weight = microbatch.inputs["attention_mask"], microbatch.loss_weight
+        term = now.slice.balance.add(self._model, now.routers, mask, weight, now.slice.last)
+        return loss + now.enter_head(term).to(loss.dtype)  # the head goes backward at once, and this must wait for B
 
     def hidden_spec(self, rows: int, length: int, output: bool) -> Spec:
         blocks = self._section.blocks
@@ -207,12 +220,16 @@ class LanguageModelCut:
 
     def _after_blocks(self, output: Any) -> None:
         now = self._now
+        if not now.balanced:
+            return
         now.routers += router_logits(output)
         if len(now.routers) != len(self._structure.crossing(self._section.blocks.stop)) - 1:
             raise FullpipeError("the balance loss was turned on or off after the pipeline was built; build a new one.")
         if not self.last:
             raise _Stop
-        if now.routers:
+        if isinstance(now.slice, BalancedSlice):
+            output.router_logits = None  # or the model would add a loss for this slice alone
+        elif now.routers:
             output.router_logits = tuple(map(now.enter_head, now.routers))
 
     def _strayed(self, due: int) -> FullpipeError:

@@ -27,6 +27,8 @@ from fullpipe.stages.sequential import SequentialCut
 from fullpipe.stages.stage import Cut
 from fullpipe.stages.weight_store import WeightStore
 
+_Z_LOSS = "z_loss_coefficient"
+
 
 class LocalModel:
     """`rank` is the pipeline rank. Under tensor parallelism the weights are the slices of `tp_rank`.
@@ -118,11 +120,17 @@ class LocalModel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Within this the model has no dropout, and adds no z-loss of its logits to its loss, as Bamba would."""
         modes = {module: module.training for module in self.model.modules()}
+        z_losses = {module: vars(module)[_Z_LOSS] for module in modes if _Z_LOSS in vars(module)}
         self.model.eval()
+        for module in z_losses:
+            setattr(module, _Z_LOSS, 0.0)
         try:
             yield
         finally:
+            for module, coefficient in z_losses.items():
+                setattr(module, _Z_LOSS, coefficient)
             for module, mode in modes.items():
                 module.training = mode
 

@@ -13,6 +13,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.head import accuracy, labelled
 from fullpipe.models import compat
 from fullpipe.models.inspection.structure import Spec
+from fullpipe.stages.balance import BalancedSlice
 from fullpipe.stages.microbatch import Microbatch
 
 _ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record `_Enter`; it never gets a gradient
@@ -102,6 +103,8 @@ class Stage:
             outputs = self.cut(inputs, microbatch, held.enter_head)
         if training:
             self._passes[index] = held
+        if isinstance(microbatch.slice, BalancedSlice):
+            self.losses += microbatch.slice.balance.take_finished()
         if not self.cut.last:
             held.edges = [_edge(output) for output in outputs]
             return [output.detach() for output in outputs]

@@ -11,7 +11,7 @@ _LARGEST_EXPONENT = 700
 
 
 def evaluate(steps: Steps, mesh: Mesh, corpus: Corpus, batch_size: int) -> dict[str, float]:
-    """Means over all labelled tokens, so they depend on neither the batch size nor the layout."""
+    """Means over all labelled tokens, with no balance loss, so they depend on neither the batch size nor the layout."""
     pipe, sums, counts = steps.pipe, [], []
     for batch in steps.of(corpus, batch_size, None, 0, len(corpus)):
         pipe.eval_step(batch)

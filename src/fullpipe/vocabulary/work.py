@@ -84,7 +84,7 @@ class _Work(StageWork):
 
     @property
     def losses(self) -> list[tuple[Tensor, float]]:
-        return self._losses
+        return [*self._losses, *super().losses]  # a stage has only the balance losses of sliced micro-batches
 
     @property
     def accuracies(self) -> list[tuple[Tensor, float]]:

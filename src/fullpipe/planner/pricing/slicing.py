@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Array = Any
+from fullpipe.limits import MIN_SLICE_TOKENS
 
-SHORTEST = 2  # tokens in a slice: given a single one, recurrent layers take a path that has no backward
+Array = Any
 
 
 class Shares(NamedTuple):
@@ -38,13 +38,15 @@ class Effort:
         length, work = seen.shape[1], (self.token + self.label * labelled + self.attention(seen)).sum(0)
         middles, cuts = work.cumsum() - work / 2, [0]
         for index, even in enumerate(middles.searchsorted(work.sum() * np.arange(1, slices) / slices), start=1):
-            cuts.append(min(max(int(even), cuts[-1] + SHORTEST, first), length - SHORTEST * (slices - index)))
+            cuts.append(
+                min(max(int(even), cuts[-1] + MIN_SLICE_TOKENS, first), length - MIN_SLICE_TOKENS * (slices - index))
+            )
         return [*cuts, length]
 
     @lru_cache(maxsize=64)  # noqa: B019  a planner has one
     def shares(self, length: int, document: int, slices: int) -> Shares:
         """For a row of like documents. Attention takes twice as long in B as in F, and has no part in W."""
-        seen = 1 + np.arange(length := max(length, SHORTEST * slices))[None] % max(1, document)
+        seen = 1 + np.arange(length := max(length, MIN_SLICE_TOKENS * slices))[None] % max(1, document)
         cuts = self.cuts(seen, np.ones(seen.shape), slices)
         linear, attention = (
             np.diff(cuts) * (self.token + self.label),
