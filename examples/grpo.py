@@ -30,7 +30,7 @@ def policy_gradient(log_probs, rows):
 for step in range(STEPS):
     chats = [[{"role": "user", "content": f"Tell me about {TOPICS[(3 * step + n) % len(TOPICS)]}."}] for n in range(3)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    answers = pipe.generate(prompts, LONGEST, temperature=1.0, seed=step, n=ANSWERS)
+    answers = pipe.generate(prompts, LONGEST, temperature=1.0, n=ANSWERS)
     rewards = torch.tensor(list(map(reward, tokenizer.batch_decode(answers, skip_special_tokens=True))))
     groups = rewards.view(-1, ANSWERS)
     pairs = [(prompts[index // ANSWERS], answer) for index, answer in enumerate(answers)]

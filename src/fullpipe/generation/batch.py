@@ -1,6 +1,7 @@
 """Generate for a list of prompts that is known at the start."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.decoder import Decoder
 from fullpipe.generation.requests import Arrivals, Request, Sampling, Token, token_ids
 from fullpipe.generation.text import TextStream, stop_strings
+from fullpipe.limits import MAX_ANSWERS
 from fullpipe.models.randomness import derive
 
 
@@ -49,18 +51,36 @@ def make_requests(
     check_count("n", samples)
     if samples > 1 and not sampling.temperature:
         raise FullpipeError(f"n={samples} greedy answers would all be the same; give a temperature above 0.")
-    others = [replace(sampling, seed=derive(sampling.seed, turn)) for turn in range(1, samples)]
+    prompts = list(prompts)
+    if len(prompts) * samples > MAX_ANSWERS:
+        raise FullpipeError(
+            f"{len(prompts):,} prompts with n={samples} make {len(prompts) * samples:,} answers, and the most is "
+            f"{MAX_ANSWERS:,}; ask for them in several calls."
+        )
+    if not sampling.temperature:  # the ranks compare their requests, and need not agree on a seed that nothing reads
+        sampling = replace(sampling, seed=0)
+    elif decoder.replica:
+        sampling = replace(sampling, seed=derive(sampling.seed, "replica", decoder.replica))
     ends = decoder.stop_tokens if stop_tokens is None else frozenset(token_ids("stop_tokens", stop_tokens))
     requests: list[Request] = []
     for number, prompt in enumerate(prompts):
         ids = token_ids(f"prompts[{number}]", prompt)
-        for own in (sampling, *others):
-            requests.append(Request(len(requests), ids, max_new_tokens, own, ends))
+        for _ in range(samples):
+            requests.append(Request(len(requests), ids, max_new_tokens, sampling, ends))
         try:
             decoder.check(requests[-1])
         except FullpipeError as error:
             raise FullpipeError(f"prompts[{number}]: {error}") from None
-    return requests
+    return list(with_distinct_seeds(requests))
+
+
+def with_distinct_seeds(requests: Iterable[Request]) -> Iterator[Request]:
+    """Give each repetition of a prompt a seed of its own, since whoever repeats one wants another sample of it."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    for request in requests:
+        sampling, repeats = request.sampling, seen[request.prompt]
+        seen[request.prompt] += 1
+        yield replace(request, sampling=replace(sampling, seed=derive(sampling.seed, repeats))) if repeats else request
 
 
 def complete(decoder: Decoder, mesh: Mesh, batch: Prompts) -> list[list[int]]:

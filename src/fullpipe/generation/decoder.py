@@ -24,9 +24,9 @@ from fullpipe.generation.sequence import pages_for
 from fullpipe.generation.turn import Drawn, Turn
 from fullpipe.generation.worker import Worker
 from fullpipe.launch import watchdog
+from fullpipe.limits import MAX_IN_FLIGHT
 
 CACHE_TOKENS = 32768
-_MOST_MICROBATCHES = 1024
 _NAP = 0.02  # the least time between two idle polls
 _IDLE, _CLOSED = "idle", "closed"
 
@@ -42,10 +42,11 @@ class Decoder:
         with mesh.together():
             check_count("microbatches", 1 if microbatches is None else microbatches)
             check_count("cache_tokens", self.cache_tokens)
-            if (microbatches or 1) > _MOST_MICROBATCHES:
-                raise FullpipeError(f"microbatches={microbatches} is too many; {mesh.pp} keep every rank busy.")
+            if (microbatches or 1) > MAX_IN_FLIGHT:
+                raise FullpipeError(f"microbatches={microbatches} is too large; {mesh.pp} keep every rank busy.")
         self.stop_tokens, self.positions = model.stop_tokens, model.positions
         self.vocabulary, self.model_type = model.vocabulary, model.name
+        self.replica = mesh.dp_rank
         self.load = Load()  # known only to the leader
         self._host, self._chunk = host, chunk
         # Refuses a request that could never run. Any thread may call it.

@@ -23,7 +23,7 @@ class Model:
         self.name, self.device = model.config.model_type, device
         self.vocabulary: int = config.vocab_size
         self.positions = min(_position_limits(config), default=None)
-        self.stop_tokens = _stop_tokens(model, config)
+        self._model = model
         self._accepted = set(inspect.signature(model.forward).parameters)
         self.layers = self._blank_layers(model.config)
         if not (names := [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]):
@@ -42,6 +42,15 @@ class Model:
             self.needs.recurrent or getattr(config, "kv_lora_rank", None)
         )
         self.packs = False
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The model's end-of-sequence ids as they are now. Loading data or a checkpoint may add to them."""
+        config = self._model.config.get_text_config(decoder=True)
+        for settings in (getattr(self._model, "generation_config", None), config):
+            if (ids := getattr(settings, "eos_token_id", None)) is not None:
+                return frozenset([ids] if isinstance(ids, int) else ids)
+        return frozenset()
 
     def ways(self, own_attention: bool) -> Iterator[None]:
         """Take on each way to run a turn, the fastest first."""
@@ -85,10 +94,3 @@ def _position_limits(config: Any) -> Iterator[int]:
         if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
             limits.append(kind.get("original_max_position_embeddings"))
     return (limit for limit in limits if isinstance(limit, int) and limit > 0)
-
-
-def _stop_tokens(model: Any, config: Any) -> frozenset[int]:
-    for settings in (getattr(model, "generation_config", None), config):
-        if (ids := getattr(settings, "eos_token_id", None)) is not None:
-            return frozenset([ids] if isinstance(ids, int) else ids)
-    return frozenset()

@@ -1,8 +1,6 @@
 """Answer a list of prompts, and write each answer as soon as those before it are done."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -10,8 +8,8 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.distributed.joining import join_ranks
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.batch import with_distinct_seeds
 from fullpipe.generation.requests import Arrivals, Request, Token
-from fullpipe.models.randomness import derive
 from fullpipe.serving.loading import find_model, load_decoder, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.prompts import Prompt
@@ -31,7 +29,8 @@ def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt
         requests = [_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
     decoder = load_decoder(found, model)
     requests = [
-        replace(request, stop_tokens=request.stop_tokens | decoder.stop_tokens) for request in _varied(requests)
+        replace(request, stop_tokens=request.stop_tokens | decoder.stop_tokens)
+        for request in with_distinct_seeds(requests)
     ]
     with mesh.together():
         for prompt, request in zip(prompts, requests, strict=True):
@@ -52,15 +51,6 @@ def _request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, opt
         raise FullpipeError(f"{prompt.where}: {error}") from None
     stop_tokens = options.stop_tokens | end_of_turn(tokenizer, content)
     return Request(index, tokens, options.max_new_tokens, options.sampling, stop_tokens)
-
-
-def _varied(requests: list[Request]) -> Iterator[Request]:
-    """Whoever repeats a prompt wants another sample of it."""
-    seen: Counter[tuple[int, ...]] = Counter()
-    for request in requests:
-        sampling, repeats = request.sampling, seen[request.prompt]
-        seen[request.prompt] += 1
-        yield replace(request, sampling=replace(sampling, seed=derive(sampling.seed, repeats))) if repeats else request
 
 
 class _Batch:
