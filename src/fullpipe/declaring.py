@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, get_args
 
 from fullpipe.errors import FullpipeError
+from fullpipe.limits import excess
+from fullpipe.schedules.limits import check_size, check_slices
 
 # The panels of `--help`, in their order.
 PANELS = GENERAL, DATA, OPTIMIZER, LORA, EVALUATION, LONG_RUNS, SERVER, METHOD, LAYOUT, TUNING = (
@@ -24,6 +27,7 @@ PANELS = GENERAL, DATA, OPTIMIZER, LORA, EVALUATION, LONG_RUNS, SERVER, METHOD, 
 Use = Literal["serve", "plan", "plan file"]
 PLANNED: tuple[Use, ...] = ("plan", "plan file")
 EVERYWHERE: tuple[Use, ...] = ("serve", *PLANNED)
+_NUMBERS = {int: (Integral, "a whole number"), float: (Real, "a number")}
 
 
 class Check(NamedTuple):
@@ -92,7 +96,33 @@ def as_typed(name: str, value: Any) -> list[str]:
 
 
 def check_flags(options: Mapping[str, Option], values: Mapping[str, Any]) -> None:
+    """Refuse a command's values by their options' checks and by the table of limits."""
     for name, one in options.items():
         check, value = one.flag_check or one.check, values.get(name)
         if check and value is not None and (fault := check.fault_of(value)):
             raise FullpipeError(f"{flag(name)} {value} {fault}.")
+    check_limits(values, lambda name, value: f"{flag(name)} {value}")
+
+
+def check_arguments(options: Mapping[str, Option], values: Mapping[str, Any]) -> None:
+    """As `check_flags`, for the arguments of a call, whose types nothing has checked yet."""
+    for name, one in options.items():
+        if (value := values[name]) is None:
+            continue
+        kind, wanted = _NUMBERS.get(one.kind, (None, ""))
+        if kind and (isinstance(value, bool) or not isinstance(value, kind)):
+            raise FullpipeError(f"{name}={value!r} must be {wanted}.")
+        if one.check and (fault := one.check.fault_of(value)):
+            raise FullpipeError(f"{name}={value!r} {fault}.")
+    check_limits(values, lambda name, value: f"{name}={value!r}")
+
+
+def check_limits(values: Mapping[str, Any], spell: Callable[[str, Any], str]) -> None:
+    """Refuse sizes that are over their limits, alone or together. `spell` writes one as the user gave it."""
+    for name, value in values.items():
+        if fault := excess(name, value):
+            raise FullpipeError(f"{spell(name, value)} {fault}.")
+    pp, microbatches, chunks, slices = (values.get(name) or 1 for name in ("pp", "microbatches", "chunks", "slices"))
+    if seq_len := values.get("seq_len"):
+        check_slices(slices, seq_len, spell("slices", slices))
+    check_size(pp, microbatches, chunks, slices)

@@ -21,6 +21,7 @@ from fullpipe.declaring import (
     Option,
     Use,
     at_least,
+    check_arguments,
     check_flags,
     declared,
     listed,
@@ -28,9 +29,11 @@ from fullpipe.declaring import (
     within,
 )
 from fullpipe.errors import FullpipeError
+from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
 from fullpipe.program import STALE
 from fullpipe.schedules import ALL_NAMES
 from fullpipe.schedules.custom import ScheduleLike, spelled
+from fullpipe.schedules.limits import check_slices
 from fullpipe.unsupported import Feature, Features
 
 if TYPE_CHECKING:
@@ -41,8 +44,7 @@ if TYPE_CHECKING:
 
 OptimizerName = Literal["adamw", "adamw-8bit", "adafactor", "muon"]
 OPTIMIZERS: tuple[str, ...] = get_args(OptimizerName)
-# Far beyond any run that is known, and near enough that a slip of the finger is refused before it fills the memory.
-MOST_ROWS, MOST_TOKENS, MOST_RANKS = 1 << 20, 1 << 24, 1 << 20  # in a step, in a row, and in a job
+MOST_ROWS, MOST_TOKENS = LIMITS["batch_size"], LIMITS["seq_len"]
 
 
 class LoraSettings(NamedTuple):
@@ -75,15 +77,15 @@ class PipelineOptions:
     """The arguments of `Pipeline`, in their order. A new one goes last."""
 
     model: "ModelLike"
-    pp: int = option(1, "Pipeline ranks.", LAYOUT, at_least(1, 1024), also=EVERYWHERE)
+    pp: int = option(1, "Pipeline ranks.", LAYOUT, at_least(1), also=EVERYWHERE)
     tp: int = option(
-        1, "Ranks that split each stage's heads, MLPs and vocabulary.", LAYOUT, at_least(1, 1024), also=EVERYWHERE
+        1, "Ranks that split each stage's heads, MLPs and vocabulary.", LAYOUT, at_least(1), also=EVERYWHERE
     )
     dp: int = option(
         1,
         "Replicas of the pipeline, which divide each batch.",
         LAYOUT,
-        at_least(1, MOST_RANKS),
+        at_least(1),
         also=PLANNED,
         doc="Replicas of the pipeline, each of which passes its own batch. The world size is pp × tp × dp.",
     )
@@ -162,7 +164,7 @@ class PipelineOptions:
         None,
         "Freeze the model and train a LoRA adapter of this rank.",
         LORA,
-        flag_check=at_least(1, 1 << 16),
+        flag_check=at_least(1),
         also=PLANNED,
     )
     microbatch_shape: tuple[int, int] | None = option(
@@ -303,9 +305,15 @@ class PipelineOptions:
                 object.__setattr__(self, name, value.strip().lower())
 
     def check(self) -> None:
-        for name, one in declared(PipelineOptions).items():
-            if one.check and (value := getattr(self, name)) is not None and (fault := one.check.fault_of(value)):
-                raise FullpipeError(f"{name}={value!r} {fault}.")
+        check_arguments(declared(PipelineOptions), vars(self))
+        match self.microbatch_shape:
+            case (int(rows), int(length)) if min(rows, length) > 0:  # any other is refused where it is priced
+                if rows > LIMITS["batch_size"] or length > LIMITS["seq_len"] or rows * length > MAX_STEP_TOKENS:
+                    raise FullpipeError(
+                        f"microbatch_shape={self.microbatch_shape} is too large; use at most {LIMITS['batch_size']:,} "
+                        f"rows, a length of {LIMITS['seq_len']:,}, and {MAX_STEP_TOKENS:,} tokens in all."
+                    )
+                check_slices(self.slices, length, f"slices={self.slices}")
 
     @property
     def ranks(self) -> int:

@@ -39,7 +39,7 @@ def test_placements():
         (("1f1b", 2, 4, 2), "chunks=2 .* use chunks=1"),
         (("zbv", 2, 4, 3), "chunks=3 .* use chunks=2"),
         (("auto", 2, 4, 0), "chunks=0"),
-        (("auto", 10**9, 4), "the most is 1,000,000"),
+        (("auto", 10**9, 4), "pp=1000000000 is too large"),
         (("1f1b", 64, 10**6), "keep their product at 333,333 or less"),
         (("auto", 2, 4, None, priced(-1, 1, 1)), "forward cost is -1"),
         (("zbv", 2, 4, None, priced(1, nan, 1)), "backward cost is nan"),

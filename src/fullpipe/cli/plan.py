@@ -10,7 +10,7 @@ from fullpipe.cli.files import check_outputs
 from fullpipe.cli.options import JOB_FLAGS, MODEL_HELP, given_flags, parse_partition, takes_flags
 from fullpipe.declaring import GENERAL, LORA, METHOD, at_least, check_flags, declared
 from fullpipe.errors import FullpipeError
-from fullpipe.options import MOST_RANKS, used_by
+from fullpipe.options import used_by
 from fullpipe.planner.hardware.cluster_file import ClusterSpec, read_cluster
 from fullpipe.planner.hardware.devices import DEFAULT_DEVICE, NAMES
 from fullpipe.planner.plan import Pins
@@ -100,10 +100,10 @@ def plan(
         flags["recompute"] = planning.pinned_recompute(flags["recompute"], flags.pop("recompute_blocks"))
         flags |= {"document_length": document_length, "labelled_share": labelled_share}
         given: dict[str, Any] = {"batch_size": TrainOptions.batch_size} | given_flags(flags)
-        check_flags(declared(TrainOptions) | _FLAGS, given)
+        check_flags(declared(TrainOptions) | _FLAGS, given | {"gpus": gpus})
         pins = Pins(balance=balance, **{name: value for name, value in given.items() if hasattr(Pins, name)})
         job = {name: value for name, value in given.items() if not hasattr(Pins, name)}
-        if gpus is not None and (fault := at_least(1, MOST_RANKS).fault_of(gpus)):
+        if gpus is not None and (fault := at_least(1).fault_of(gpus)):
             raise FullpipeError(f"--gpus {gpus} {fault}.")
         if inference and out:
             raise FullpipeError("--out writes a plan for train; with --inference, use the printed command or --json.")

@@ -9,8 +9,10 @@ from typer import Option
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.cli.files import check_outputs
 from fullpipe.cli.options import JOB_FLAGS
+from fullpipe.declaring import check_flags
 from fullpipe.errors import FullpipeError
 from fullpipe.schedules import custom
+from fullpipe.schedules.limits import check_size
 
 EXAMPLE = "Example: fullpipe simulate --schedule zbv --pp 4 --microbatches 8 --html zbv.html"
 
@@ -65,6 +67,7 @@ def simulate(
         for flag, count in (("--steps", steps), ("--slices", slices)):
             if count < 1:
                 raise FullpipeError(f"{flag} {count} is too small; use 1 or more.")
+        check_flags({}, {"pp": pp, "chunks": chunks, "slices": slices})
         names = list(dict.fromkeys(map(custom.spelled, schedule or ())))
         # Sizes that are not given come from the first CSV, if there is one.
         own = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.is_fixed(name))
@@ -73,6 +76,7 @@ def simulate(
             pp = fixed.pp if fixed else _DEFAULT_PP
         if microbatches is None:
             microbatches = fixed.microbatches if fixed else custom.DEFAULT_MICROBATCHES
+        check_size(pp, microbatches, chunks or 1, slices, steps)
         vocab_parallel = (vocab_parallel and pp > 1) or bool(fixed and fixed.vocab_parallel)
         times = simulation.parse_costs(costs)
         setting = Setting(pp, microbatches, chunks, times, w_memory, memory_limit, steps, head, vocab_parallel, slices)

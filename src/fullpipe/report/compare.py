@@ -55,7 +55,7 @@ def evaluate(name: str, setting: Setting) -> Outcome:
     own = custom.is_custom(name)
     if limit is None and not own:
         limit = schedules.default_limit(name, pp, microbatches, setting.price, setting.chunks, setting.slices)
-    check_size(pp, microbatches * setting.steps, schedule.stages // pp, setting.slices)
+    check_size(pp, microbatches, schedule.stages // pp, setting.slices, setting.steps)
     view = View(schedule.name if own else name, simulate_steps(schedule, costs, setting.steps), costs)
     if limit is not None and schedule.vocab_parallel:  # its passes may add one to a schedule's own limit
         limit = max(limit, *peak_memory(schedule, costs))

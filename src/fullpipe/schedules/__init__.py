@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.limits import MAX_OPS
 from fullpipe.program import STALE, Costs, Schedule, peak_memory
 from fullpipe.schedules import auto, limits
 from fullpipe.schedules.families import EXACT, FAMILIES, Fixed, family_of
-from fullpipe.schedules.limits import MAX_OPS, Priced, Pricing
+from fullpipe.schedules.limits import Priced, Pricing
 from fullpipe.schedules.search.bound import lower_bound
 from fullpipe.schedules.search.problem import Problem
 from fullpipe.schedules.search.shortest import search

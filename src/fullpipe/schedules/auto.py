@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from fullpipe.limits import MAX_OPS
 from fullpipe.program import Schedule, peak_memory, simulate
 from fullpipe.schedules.families import EXACT, Fixed, Searched
-from fullpipe.schedules.limits import MAX_OPS, Priced, holding
+from fullpipe.schedules.limits import Priced, holding
 from fullpipe.schedules.placements import looped, v_shaped
 from fullpipe.schedules.search.bound import lower_bound
 from fullpipe.schedules.search.problem import SLACK, Found, Orders, Problem

@@ -4,22 +4,27 @@ import math
 from collections.abc import Callable, Mapping
 
 from fullpipe.errors import FullpipeError
+from fullpipe.limits import MAX_OPS, MIN_SLICE_TOKENS
 from fullpipe.program import Costs
 from fullpipe.schedules.placements import sum_by_rank
 
 Pricing = Callable[[tuple[int, ...]], Costs | None]  # the stages' costs under a placement; None rules it out
 Priced = Mapping[tuple[int, ...], Costs]
 
-MAX_OPS = 1_000_000  # counted as 3 × stages × micro-batches
 
-
-def check_size(pp: int, microbatches: int, chunks: int, slices: int = 1) -> None:
-    if (ops := 3 * pp * chunks * microbatches * slices) > MAX_OPS:
-        sliced = f", slices={slices}" * (slices > 1)
+def check_size(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
+    if (ops := 3 * pp * chunks * microbatches * slices * steps) > MAX_OPS:
+        others = f", slices={slices}" * (slices > 1) + f", steps={steps}" * (steps > 1)
         raise FullpipeError(
-            f"pp={pp}, chunks={chunks}{sliced} and microbatches={microbatches} make {ops:,} ops, and the most is "
+            f"pp={pp}, chunks={chunks}{others} and microbatches={microbatches} make {ops:,} ops, and the most is "
             f"{MAX_OPS:,}; keep their product at {MAX_OPS // 3:,} or less."
         )
+
+
+def check_slices(slices: int, seq_len: int, typed: str) -> None:
+    """`typed` is the option with its value, as the user gave it."""
+    if slices > (most := max(1, seq_len // MIN_SLICE_TOKENS)):
+        raise FullpipeError(f"{typed} is more than a row of {seq_len} tokens has; use {most} or less.")
 
 
 def check_costs(costs: Costs, stages: int, microbatches: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, field
 from fullpipe.declaring import GENERAL, LAYOUT, SERVER, at_least, check_flags, declared, option, within
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Sampling
+from fullpipe.limits import MAX_IN_FLIGHT
 from fullpipe.options import CommandOptions
 
 
@@ -24,6 +25,8 @@ class ModelOptions(CommandOptions):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dp", self.ep)  # the replicas that share experts answer together
+        if (self.microbatches or 1) > MAX_IN_FLIGHT:
+            raise FullpipeError(f"--microbatches {self.microbatches} is too large; use {MAX_IN_FLIGHT:,} or less.")
         super().__post_init__()
 
 
@@ -38,6 +41,7 @@ class GenerateOptions:
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise FullpipeError(f"--max-new-tokens {self.max_new_tokens} is too small; use 1 or more.")
+        check_flags({}, vars(self))
         if "" in self.stop:
             raise FullpipeError("--stop '' would end every answer at once; give some text.")
         if (least := min(self.stop_tokens, default=0)) < 0:

@@ -7,13 +7,12 @@ from fullpipe.errors import FullpipeError
 from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.partition import check_partition, even
 from fullpipe.planner.plan import Answer, Job, Pins
-from fullpipe.planner.pricing.slicing import SHORTEST
 from fullpipe.planner.search.advice import dropped, fewest_gpus, smallest_change
 from fullpipe.planner.search.savings import with_savings
 from fullpipe.planner.search.searcher import OPS, SHOWN, Model, Searcher, is_stale
 from fullpipe.schedules import placement
 from fullpipe.schedules.custom import is_custom, is_fixed, resolve
-from fullpipe.schedules.limits import check_size
+from fullpipe.schedules.limits import check_size, check_slices
 from fullpipe.unsupported import check_features
 
 _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for each
@@ -22,8 +21,8 @@ _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for eac
 def _check_sizes(job: Job, pins: Pins, blocks: int) -> None:
     if (pp := pins.pp or 1) > max(_MOST_IDLE, blocks + 2):
         raise FullpipeError(f"--pp {pp} leaves most ranks none of this model's {blocks} blocks; use {blocks} or less.")
-    if (slices := pins.slices or 1) > (most := max(1, job.seq_len // SHORTEST)):
-        raise FullpipeError(f"--slices {slices} is more than a row of {job.seq_len} tokens has; use {most} or less.")
+    slices = pins.slices or 1
+    check_slices(slices, job.seq_len, f"--slices {slices}")
     check_size(pp, pins.microbatches or 1, pins.chunks or 1, slices)
 
 
