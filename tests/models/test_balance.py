@@ -83,9 +83,8 @@ def in_slices(**options):
     for weight in [*pipe.parameters(), *reference.parameters()]:
         weight.grad = None
     labels = torch.tensor([(part["labels"][:, 1:] != -100).sum() for part in batch])
-    balance = (
-        0.7 * torch.stack([reference(**part, use_cache=False).aux_loss for part in batch]) @ (labels / labels.sum())
-    )
+    terms = torch.stack([reference(**part, use_cache=False).aux_loss for part in batch])
+    balance = 0.7 * terms @ (labels / labels.sum())
     balance.backward()
     wanted = objective_step(reference, batch, likelihood) + balance.detach()
     torch.testing.assert_close(pipe.train_step(replica_part(batch, pipe), likelihood), wanted)

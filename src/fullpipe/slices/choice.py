@@ -29,9 +29,8 @@ def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> 
             "compiled graph; leave out compile or slices."
         )
     meta_model.own_attention = True
-    return Slicer(
-        count, effort_of(meta_model), *found, routed=bool(structure.routers) and has_balance_loss(meta_model.model)
-    )
+    routed = bool(structure.routers) and has_balance_loss(meta_model.model)
+    return Slicer(count, effort_of(meta_model), *found, routed=routed)
 
 
 def _exact_way(meta_model: MetaModel) -> tuple[Boundaries, Method] | str:

@@ -38,9 +38,8 @@ class Effort:
         length, work = seen.shape[1], (self.token + self.label * labelled + self.attention(seen)).sum(0)
         middles, cuts = work.cumsum() - work / 2, [0]
         for index, even in enumerate(middles.searchsorted(work.sum() * np.arange(1, slices) / slices), start=1):
-            cuts.append(
-                min(max(int(even), cuts[-1] + MIN_SLICE_TOKENS, first), length - MIN_SLICE_TOKENS * (slices - index))
-            )
+            earliest, latest = max(cuts[-1] + MIN_SLICE_TOKENS, first), length - MIN_SLICE_TOKENS * (slices - index)
+            cuts.append(min(max(int(even), earliest), latest))
         return [*cuts, length]
 
     @lru_cache(maxsize=64)  # noqa: B019  a planner has one
