@@ -25,7 +25,8 @@ METHODS = {
     "resize_embeddings=None, attention='auto', revision=None, trust_remote_code=False, labelled_share=1.0, "
     "document_length=None, vocab_parallel=False, slices=1, num_labels=None, quantize=None, offload=False, "
     "offload_optimizer=False, reshard=False, optimizer='adamw', ep=1, sequence_parallel=False, "
-    "router_bias_rate=None, lora_alpha=None, lora_dropout=None, lora_targets=None, modules_to_save=None)",
+    "router_bias_rate=None, lora_alpha=None, lora_dropout=None, lora_targets=None, modules_to_save=None, "
+    "trainable_tokens=None)",
     "named_parameters": "()",
     "parameters": "()",
     "train_step": "(batch, objective=None, group_size=1)",

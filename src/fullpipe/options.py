@@ -136,8 +136,8 @@ class PipelineOptions:
         also=EVERYWHERE,
         kind=Literal["fp32", "bf16"],
         shown="bf16 on GPUs that have it, else fp32",
-        doc="The type to compute in; under bf16, weights and gradients stay fp32. None keeps the weights of a model "
-        "object as they are, and loads others in fp32.",
+        doc="The type to compute in; under bf16, weights and gradients stay fp32. None is bf16 on GPUs that have it "
+        "and fp32 elsewhere, but keeps the weights of a model object as they are.",
     )
     seed: int = option(
         0, "Seed of everything random.", GENERAL, flag_check=within(lambda v: 0 <= v < 2**32, f"0 to {2**32 - 1}")
@@ -296,6 +296,14 @@ class PipelineOptions:
     )
     modules_to_save: str | Sequence[str] | None = option(
         None, "Layers to train whole beside the adapter, such as lm_head.", LORA, _NAMES, also=PLANNED, kind=str
+    )
+    trainable_tokens: Sequence[int] | None = option(
+        None,
+        "Ids of tokens whose rows of the embedding and the head an adapter trains too, such as a new stop token.",
+        check=Check(
+            lambda v: isinstance(v, list | tuple) and all(type(token) is int and token >= 0 for token in v),
+            "is no list of token ids; write it like [2, 16]",
+        ),
     )
 
     def __post_init__(self) -> None:

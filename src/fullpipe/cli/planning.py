@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,10 @@ def ask(job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple
         model = _pinned_model(job)
         seq_len = _sequence_length(model, job.get("seq_len"))
         cluster, gpus, dtype = _hardware(job.get("gpus"), job.get("dtype"), spec, pins, refresh)
+        from fullpipe.models.adapters.pinning import quantize_for
         from fullpipe.profiling.planning import make_plan
 
+        pins = replace(pins, quantize=quantize_for(model, pins.quantize))
         settled: dict[str, Any] = {**job, "model": model, "gpus": gpus, "seq_len": seq_len, "dtype": dtype}
         return make_plan(Job(**settled), cluster, pins, cuts, report)
 
