@@ -194,9 +194,10 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             vars(layer)["_disable_adapters"] = before
 
 
-def fp32_patterns(model: object) -> list[str]:
-    """Regular expressions for the weights that the model keeps in fp32 when the others are in bf16."""
-    return [pattern.replace("*", ".*") for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ()]
+def fp32_patterns(model: object, dtype: torch.dtype = torch.bfloat16) -> list[str]:
+    """Regular expressions for the weights that transformers keeps in fp32 when the others are in `dtype`."""
+    names = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    return [pattern.replace("*", ".*") for name in names for pattern in getattr(model, name, None) or ()]
 
 
 def compiler_settings(most_graphs: int) -> Any:

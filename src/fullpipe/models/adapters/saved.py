@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -17,6 +17,7 @@ from torch import Tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import attach_adapter, can_tie, import_peft
 from fullpipe.models.adapters.names import PREFIX, find_towers, mount, renamed, renamed_config
+from fullpipe.models.adapters.provenance import find_local_base
 from fullpipe.models.copies import state_names
 from fullpipe.models.loading.files import (
     GENERATION_CONFIG,
@@ -104,7 +105,12 @@ def named_base(model: object, advice: str | None = None, commits: Mapping[str, s
         return None
     fields = read_json(path)
     base, revision = fields.get("base_model_name_or_path"), fields.get("revision")
-    advice = advice or f"mend base_model_name_or_path in {path}, or generate with --model BASE --adapter {model}"
+    advice = advice or (
+        f"give its place with `fullpipe export {model} --base FOLDER --out NEW` or as base_model_name_or_path in "
+        f"{path}, or generate with --model BASE --adapter {model}"
+    )
+    if local := find_local_base(cast(str, model), fields, advice):
+        return pin_source(local, None, is_trusted(model))
     with suppress(FullpipeError):
         if isinstance(base, str) and base:
             revision = None if ModelFiles(base).folder else (commits or {}).get(base, revision)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.source import end_names
 from fullpipe.models.loading.tensors import load_tensors
@@ -24,6 +25,8 @@ def prepare_model(model: Any, tokenizer: PreTrainedTokenizerBase, tokens: Sequen
     """Make it stop on `tokens`. A classifier scores the last token that is not its padding token, so it gets one."""
     if is_classifier(model):
         config = model.config.get_text_config()
+        if is_peft(model) and config.pad_token_id in range(len(tokenizer)):
+            return  # plain peft opens an adapter with its base's padding token
         choices = tokenizer.pad_token_id, config.pad_token_id, tokenizer.eos_token_id, 0
         config.pad_token_id = next(token for token in choices if token is not None)
     elif new := [token for token in tokens if token not in stop_tokens(model)]:
