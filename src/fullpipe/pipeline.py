@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from inspect import signature
 from itertools import starmap
-from typing import Any, Concatenate, ParamSpec, get_type_hints
+from typing import Any, Concatenate, Literal, ParamSpec, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -238,7 +238,7 @@ class Pipeline:
         *,
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
         stop: threading.Event | None = None,
-        post_validation: bool | None = None,
+        post_validation: bool | Literal["auto"] | None = None,
         objective: ObjectiveFunction | None = None,
         group_size: int = 1,
     ) -> Iterator[StepRecord]:
@@ -247,11 +247,15 @@ class Pipeline:
         A step that is not finite is skipped on all ranks. The loop ends when every replica's batches have, or after the
         step in which any rank's `stop` was set. Between two records you may evaluate, generate and save.
 
-        With `post_validation` a rank starts the next step without waiting for the gradient norm; the result is the
-        same. None uses it where the simulator says that it gains. It reads two batches ahead of the latest record.
+        A batch is read only once the record before it has been taken, so it may depend on the weights. With
+        `post_validation=True` a rank starts the next step without waiting for the gradient norm, and "auto" does so
+        where the simulator says that it gains. The updates are the same, but batches are then read two steps ahead.
         `objective` and `group_size` are as in `train_step`.
         """
-        check_features({**self._features, "fit": True, "post_validation": bool(post_validation)})
+        if post_validation not in (None, False, True, "auto"):
+            raise FullpipeError(f"post_validation={post_validation!r} is not supported; use True, False or 'auto'.")
+        automatic = post_validation == "auto"
+        check_features({**self._features, "fit": True, "post_validation": bool(post_validation) and not automatic})
         rule = Rule(
             optimizer,
             math.inf if max_grad_norm is None else max_grad_norm,
@@ -260,9 +264,9 @@ class Pipeline:
             self._objective(objective, group_size),
         )
         check_max_norm(rule.max_grad_norm)
-        free = post_validation is None and not self._features.get("router_bias_rate")
-        pays = overlap(self._engine.layout) is not None if free else bool(post_validation)
-        return fit(self._engine, rule, batches, pays)
+        if automatic:
+            post_validation = not self._features.get("router_bias_rate") and overlap(self._engine.layout) is not None
+        return fit(self._engine, rule, batches, bool(post_validation))
 
     @watchdog.watched("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
