@@ -36,7 +36,7 @@ METHODS = {
     "clip_grad_norm_": "(max_norm)",
     "fit": "(batches, optimizer, max_grad_norm=None, *, scheduler=None, stop=None, post_validation=None, "
     "objective=None, group_size=1)",
-    "generate": "(prompts, max_new_tokens=64, *, temperature=0.0, top_k=0, top_p=1.0, seed=0, stop_tokens=None, "
+    "generate": "(prompts, max_new_tokens=64, *, temperature=0.0, top_k=0, top_p=1.0, seed=None, stop_tokens=None, "
     "stop=(), tokenizer=None, microbatches=None, cache_tokens=None, n=1)",
     "save_pretrained": "(path, overwrite=False, *, dtype=None)",
     "save_checkpoint": "(path, optimizer=None, *, scheduler=None, extra=None, background=False, overwrite=False)",

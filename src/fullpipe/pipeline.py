@@ -15,7 +15,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, get_type_hints
 import torch
 from torch import Tensor, nn
 
-from fullpipe.building import build_engine
+from fullpipe.building import build_engine, compute_dtype
 from fullpipe.checkpoint.pretrained.model import save_pretrained
 from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
@@ -31,6 +31,7 @@ from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.loading.origin import ModelLike
 from fullpipe.models.meta_model import LossFunction
+from fullpipe.models.randomness import derive
 from fullpipe.objectives.objective import Objective, ObjectiveFunction
 from fullpipe.options import PipelineOptions
 from fullpipe.planner.overlap import overlap
@@ -78,10 +79,11 @@ class Pipeline:
             self._engine, self._features, self._flops_per_token, model = build_engine(options)
         self._mesh, self._local_model, self._weights = self._engine.mesh, self._engine.local_model, self._engine.weights
         with self._mesh.together():  # no rank goes on, and perhaps deletes the source, while another looks at it
-            self._source, self._dtype = source_of(model), options.dtype
+            self._source, self._dtype = source_of(model), compute_dtype(options, self.device)
             self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, self._source)
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._placeholder = nn.Parameter(torch.empty(0, device=self.device))
+        self._sampling_calls = 0  # calls of `generate` that sampled without a seed of their own
 
     @property
     def rank(self) -> int:
@@ -156,7 +158,7 @@ class Pipeline:
 
     @watchdog.watched("eval_step")
     def eval_step(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> Tensor:
-        """The batch's loss, with no dropout and no gradients."""
+        """The batch's loss, with no dropout, no gradients and no auxiliary loss, such as the experts' balance loss."""
         with self._local_model.evaluating():
             return self._engine.whole_step(batch, False, self._objective(objective, group_size))
 
@@ -198,7 +200,7 @@ class Pipeline:
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         stop_tokens: Sequence[int] | None = None,
         stop: Sequence[str] = (),
         tokenizer: Any = None,
@@ -209,7 +211,9 @@ class Pipeline:
         """The new tokens of each of this replica's prompts, up to and with the one that stopped it.
 
         Args:
-            temperature: 0 is greedy. A sample depends on the prompt, these options and `seed`, not on the batching.
+            temperature: 0 is greedy. Equal prompts get different samples, and so do replicas.
+            seed: the same call with the same seed gives the same samples. None gives new ones in each call, which
+                follow from the pipeline's seed.
             stop_tokens: None takes the model's end-of-sequence ids.
             stop: strings that end a text. They need `tokenizer`.
             microbatches: how many are in flight. None is as many as keep every rank busy.
@@ -217,10 +221,14 @@ class Pipeline:
             n: how many samples each prompt gets. They follow each other in the result.
         """
         decoder, mesh = self._decoder(microbatches, cache_tokens), self._mesh
+        fresh = derive(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
         with mesh.together():
-            sampling = Sampling(temperature, top_k, top_p, seed)
+            sampling = Sampling(temperature, top_k, top_p, fresh if seed is None else seed)
             source = Prompts(make_requests(decoder, prompts, max_new_tokens, sampling, stop_tokens, n), stop, tokenizer)
-        return complete(decoder, mesh, source)
+        outputs = complete(decoder, mesh, source)
+        if seed is None and temperature:  # counted only now, since a call that one rank refuses must count on none
+            self._sampling_calls += 1
+        return outputs
 
     def _decoder(self, microbatches: int | None = None, cache_tokens: int | None = None) -> Decoder:
         check_features({**self._features, "generate": True})
@@ -315,14 +323,15 @@ class Pipeline:
         With `background`, the state is copied and a thread writes it; the future's `result()` waits and raises a
         failure. Without, this call does both.
         """
-        randomness = (self._engine.seed, self._engine.step)
+        randomness = (self._engine.seed, self._engine.step, self._sampling_calls)
         return save_checkpoint(path, self._state_shard, optimizer, scheduler, randomness, extra, background, overwrite)
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None, *, scheduler: Any = None
     ) -> dict[str, Any]:
         """Go on from a checkpoint, or from the newest whole one in a run's folder. Returns its `extra`."""
-        (self._engine.seed, self._engine.step), extra = load_checkpoint(path, self._state_shard, optimizer, scheduler)
+        randomness, extra = load_checkpoint(path, self._state_shard, optimizer, scheduler)
+        self._engine.seed, self._engine.step, self._sampling_calls = (*randomness, 0)[:3]  # older checkpoints hold two
         return extra
 
     def timeline(self) -> Timeline:

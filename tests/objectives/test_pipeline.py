@@ -218,7 +218,7 @@ def test_a_dpo_step_takes_the_memory_of_a_plain_one():
 
 def test_several_samples_of_a_prompt_differ_and_the_first_is_the_usual_one():
     pipe, prompts = fullpipe.Pipeline(tiny()), [[5, 6, 7], [8, 9]]
-    sample = partial(pipe.generate, max_new_tokens=6, temperature=1.0, stop_tokens=[])
+    sample = partial(pipe.generate, max_new_tokens=6, temperature=1.0, seed=0, stop_tokens=[])
     answers = sample(prompts, n=3)
     assert len(set(map(tuple, answers))) == 6 and answers[::3] == sample(prompts)
     assert answers[3:] == sample(prompts[1:], n=3)

@@ -40,7 +40,7 @@ def save_checkpoint(
     state_shard: StateShard,
     optimizer: Optimizer | None,
     scheduler: Any,
-    randomness: tuple[int, int],
+    randomness: tuple[int, ...],
     extra: Mapping[str, Any] | None,
     background: bool,
     overwrite: bool,

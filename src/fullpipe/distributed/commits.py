@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.pinning import commits_in, pin
+from fullpipe.models.adapters.pinning import commits_in, pin, quantize_for
 from fullpipe.options import PipelineOptions
 
 Options = TypeVar("Options", bound=PipelineOptions)
@@ -25,4 +25,5 @@ def pin_together(options: Options, mesh: Mesh, recorded: Mapping[str, str] | Non
     with mesh.together():
         if mesh.rank > 0:
             model = pin(model, revision, trusted, commits[0])
-    return replace(options, model=model, revision=None)
+        quantize = quantize_for(model, options.quantize)
+    return replace(options, model=model, revision=None, quantize=quantize)
