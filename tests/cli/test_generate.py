@@ -66,11 +66,11 @@ def test_chat_and_stops(generate, tiny):
 
 
 def test_a_seed_repeats_samples_which_differ_by_prompt(generate):
-    first, again, other = (
+    first, again, *others = (
         [record["text"] for record in generate("--prompt=a", "--prompt=a", "--temperature=2", *flags)[2]]
-        for flags in (["--seed=1"], ["--seed=1", "--microbatches=1"], ["--seed=2"])
+        for flags in (["--seed=1"], ["--seed=1", "--microbatches=1"], ["--seed=2"], [], [])
     )
-    assert first == again and len({*first, *other}) == 4
+    assert first == again and len({text for texts in (first, *others) for text in texts}) == 8
 
 
 @pytest.mark.parametrize("layout", ["--pp=2", "--tp=2"])

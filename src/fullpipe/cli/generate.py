@@ -1,13 +1,14 @@
 """`fullpipe generate`"""
 
 import os
+import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from fullpipe.cli.errors import one_line_errors
-from fullpipe.cli.options import JOB_FLAGS, MODEL_FLAGS, ServedModel, model_options, takes_flags
+from fullpipe.cli.options import MODEL_FLAGS, ServedModel, model_options, takes_flags
 
 EXAMPLE = (
     'Example: fullpipe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --chat --prompt "Name a fruit."'
@@ -45,7 +46,9 @@ def generate(
     temperature: Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)] = 0.0,
     top_k: Annotated[int, Option(help="Sample from so many tokens; 0 is all.", rich_help_panel=_SAMPLING)] = 0,
     top_p: Annotated[float, Option(help="Sample from this share of the mass.", rich_help_panel=_SAMPLING)] = 1.0,
-    seed: Annotated[int, Option(help=JOB_FLAGS["seed"].help, rich_help_panel=_SAMPLING)] = 0,
+    seed: Annotated[
+        int | None, Option(help="Seed of the samples.", show_default="a new one in each run", rich_help_panel=_SAMPLING)
+    ] = None,
     stop: Annotated[
         list[str] | None, Option(help="End an answer before this text. May be repeated.", rich_help_panel=_SAMPLING)
     ] = None,
@@ -63,7 +66,7 @@ def generate(
 
     with one_line_errors():
         layout = model_options(model, flags)
-        sampling = Sampling(temperature, top_k, top_p, seed)
+        sampling = Sampling(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed)
         options = GenerateOptions(max_new_tokens, sampling, tuple(stop or ()), frozenset(stop_token or ()), chat)
         # torchrun's ranks share one standard input.
         first = os.environ.get("RANK", "0") == "0"
