@@ -23,7 +23,7 @@ class Model:
         self.name, self.device = model.config.model_type, device
         self.vocabulary: int = config.vocab_size
         self.positions = min(_position_limits(config), default=None)
-        self._model = model
+        self._model, self.config = model, model.config
         self._accepted = set(inspect.signature(model.forward).parameters)
         self.layers = self._blank_layers(model.config)
         if not (names := [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]):
@@ -46,7 +46,7 @@ class Model:
     @property
     def stop_tokens(self) -> frozenset[int]:
         """The model's end-of-sequence ids as they are now. Loading data or a checkpoint may add to them."""
-        config = self._model.config.get_text_config(decoder=True)
+        config = self.config.get_text_config(decoder=True)
         for settings in (getattr(self._model, "generation_config", None), config):
             if (ids := getattr(settings, "eos_token_id", None)) is not None:
                 return frozenset([ids] if isinstance(ids, int) else ids)

@@ -1,8 +1,12 @@
 """Try a stage with the cache against the same stage without, so that no model is wrong in silence.
 
 Three rows of different lengths are read, one of them in two chunks, and then decode together. Every output must be that
-of the model's plain forward over the row alone.
+of the model's plain forward over the row alone. The rounding of bf16 hides all but gross faults, so a model that
+computes in it is also tried as a tiny copy in fp32.
 """
+
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +17,12 @@ from fullpipe.generation.cache.store import Store
 from fullpipe.generation.model import Model
 from fullpipe.generation.parts import parts_of
 from fullpipe.generation.turn import Row, Turn
+from fullpipe.models.guard import on_tiny_copy
 from fullpipe.models.loading.files import one_line
+from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.stages.cut import LanguageModelCut
+from fullpipe.stages.section import Section
 
 _LENGTH, _ROWS = 8, 3  # each row has one page
 # For each turn its rows, as (key, start, stop).
@@ -25,6 +33,31 @@ _TOLERANCE, _ROUGH_TOLERANCE = 3e-4, 0.1
 
 def try_stage(model: Model, cut: LanguageModelCut, first: bool, rough: bool) -> None:
     """`rough` says that the model computes in less than fp32."""
+    _check(model, _error_size(model, cut, first, rough), _ROUGH_TOLERANCE if rough else _TOLERANCE)
+    if rough and first:
+        with suppress(NoTinyCopyError):
+            error_size = on_tiny_copy(model.config, _error_of_tiny_copy, model.packs, model.needs.whole_prompts)
+            _check(model, error_size, _TOLERANCE)
+
+
+def _check(model: Model, error_size: float, tolerance: float) -> None:
+    if not error_size <= tolerance:
+        raise model.refusal(f"with a cache and padded rows its results differ from its plain ones by {error_size:.2g}")
+
+
+def _error_of_tiny_copy(tiny_copy: Any, packs: bool, whole_prompts: bool) -> float:
+    """Run as one stage, in the same way as the model itself."""
+    device, structure = torch.device("cpu"), MetaModel(tiny_copy.eval(), None).structure
+    model = Model(tiny_copy, device)
+    model.packs, model.needs = packs, model.needs._replace(whole_prompts=whole_prompts)
+    section = Section(
+        range(structure.blocks), first=True, last=True, device=device, recomputed=frozenset(), loss_fn=None
+    )
+    with torch.no_grad():
+        return _error_size(model, LanguageModelCut(tiny_copy, section, structure), first=True, rough=False)
+
+
+def _error_size(model: Model, cut: LanguageModelCut, first: bool, rough: bool) -> float:
     generator, device = torch.Generator().manual_seed(0), model.device
     low = min(model.vocabulary // 2, 1000)  # away from both ends, where special tokens are
     ids = torch.randint(low, low + (low + 1) // 2, (_ROWS, _LENGTH), generator=generator)
@@ -40,9 +73,7 @@ def try_stage(model: Model, cut: LanguageModelCut, first: bool, rough: bool) -> 
     if not all(row.isfinite().all() for row in expected):
         raise FullpipeError(f"this {model.name} model gives NaN or infinity; load weights that have not diverged.")
     # In bf16 a router may well choose another expert for a token or two.
-    error_size = float(errors.quantile(0.75) if rough else errors.max())
-    if not error_size <= (_ROUGH_TOLERANCE if rough else _TOLERANCE):
-        raise model.refusal(f"with a cache and padded rows its results differ from its plain ones by {error_size:.2g}")
+    return float(errors.quantile(0.75) if rough else errors.max())
 
 
 def _plain(cut: LanguageModelCut, ids: Tensor, hidden: Tensor | None) -> Tensor:
