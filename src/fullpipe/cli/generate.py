@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from fullpipe.cli.errors import one_line_errors
-from fullpipe.cli.options import MODEL_FLAGS, ServedModel, model_options, takes_flags
+from fullpipe.cli.options import JOB_FLAGS, MODEL_FLAGS, ServedModel, model_options, takes_flags
 
 EXAMPLE = (
     'Example: fullpipe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --chat --prompt "Name a fruit."'
@@ -47,7 +47,7 @@ def generate(
     top_k: Annotated[int, Option(help="Sample from so many tokens; 0 is all.", rich_help_panel=_SAMPLING)] = 0,
     top_p: Annotated[float, Option(help="Sample from this share of the mass.", rich_help_panel=_SAMPLING)] = 1.0,
     seed: Annotated[
-        int | None, Option(help="Seed of the samples.", show_default="a new one in each run", rich_help_panel=_SAMPLING)
+        int | None, Option(help=JOB_FLAGS["seed"].help, show_default="a new one in each run", rich_help_panel=_SAMPLING)
     ] = None,
     stop: Annotated[
         list[str] | None, Option(help="End an answer before this text. May be repeated.", rich_help_panel=_SAMPLING)
