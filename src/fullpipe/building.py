@@ -22,6 +22,7 @@ from fullpipe.distributed.tensor.collectives import TensorGroup
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_whole_layers
+from fullpipe.models.adapters.token_rows import head_rows
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.inspection.experts import find_stacks
 from fullpipe.models.inspection.plain import check_attention_runs
@@ -81,7 +82,8 @@ def build_engine(options: PipelineOptions) -> Built:
     if mesh.rank == 0:
         warn_of_overflow(layout)
         warn_of_idle_offload(layout)
-    settled = layout.partition, layout.schedule, boundaries, layout.prices.grid.reshard
+    tokens = frozenset(options.trainable_tokens or ())
+    settled = tokens, layout.partition, layout.schedule, boundaries, layout.prices.grid.reshard
     dtypes, layouts = zip(*mesh.gather((meta_model.dtype, settled)), strict=True)
     if len(set(dtypes)) > 1:
         found = " and ".join(dict.fromkeys(map(str, dtypes)))
@@ -218,6 +220,7 @@ def _meta_model(options: PipelineOptions, device: torch.device) -> MetaModel:
         labels=options.num_labels,
         quantize=options.quantize == "nf4",
         lora=LoraSettings.of(options),
+        trainable_tokens=options.trainable_tokens or (),
     )
 
 
@@ -261,6 +264,8 @@ def _load(
         local_model = LocalModel(
             meta_model, layout, mesh.pp_rank, mesh.device, plan, mesh.tp_rank, private, backend, spread, mesh.ep_rank
         )
+        if split and (rows := head_rows(local_model.model.get_submodule(split.ends.head))):
+            rows.frozen_rows = meta_model.rows(split.ends.matrices[0], rows.tokens).to(mesh.device)
     group = TensorGroup(mesh.axis("tp")) if mesh.tp > 1 else None
     if group and (sequence := layers.install(local_model.model, plan, group, local_model.state.keys() - spread)):
         for cut in local_model.cuts.values():

@@ -14,19 +14,19 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.head.chunks import Forecast, Group, Recipe
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
-from fullpipe.models.inspection.tensor_layers import base_of, is_linear
+from fullpipe.models.adapters.token_rows import head_rows
+from fullpipe.models.inspection.tensor_layers import base_of, is_linear, is_plainly_adapted
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
 _forecast: ContextVar[Forecast | None] = ContextVar("forecast", default=None)
 
 
 def install(model: Any) -> None:
-    """A head that is more than a linear layer with plain LoRA may mix its rows, so it stays as it is."""
+    """A head that is more than a linear layer with a plain adapter may mix its rows, so it stays as it is."""
     head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for layer in (head.original_module, *head.modules_to_save.values()) if hasattr(head, "modules_to_save") else [head]:
         base = base_of(layer)
-        plain = base is layer or (hasattr(layer, "lora_A") and not layer.lora_variant)
-        if layer is not None and plain and is_linear(layer):
+        if layer is not None and is_plainly_adapted(layer) and is_linear(layer):
             wrap(layer, _Head(base.weight.shape[isinstance(base, Conv1D)]))
 
 
@@ -34,6 +34,8 @@ def split(layer: nn.Module, vocabulary: int, group: Group) -> None:
     """The layer holds only this rank's part of the vocabulary."""
     head = find_wrapper(layer, _Head) or wrap(layer, _Head(vocabulary))
     head.vocabulary, head.group = vocabulary, group
+    if rows := head_rows(layer):
+        rows.split(*group.window(vocabulary), group.replicate)
 
 
 @contextmanager
@@ -88,7 +90,7 @@ class _Head(Wrapper):
             dtype=cast_dtype if cast else input.dtype,
             autocast=partial(torch.autocast, kind, cast_dtype, cast),
             differentiable=trained and torch.is_grad_enabled(),
-            temporaries=base_of(self.module) is not self.module,
+            temporaries=hasattr(self.module, "lora_A"),
             labelled=self.labelled,
         )
         return LazyLogits.of(input, recipe, forecast or Forecast())

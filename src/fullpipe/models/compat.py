@@ -182,9 +182,8 @@ def has_own_loss(module: nn.Module) -> bool:
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """As peft's `disable_adapter`, which would also change which weights require gradients."""
-    layers = {
-        layer: vars(layer).get("_disable_adapters", False) for layer in model.modules() if hasattr(layer, "lora_A")
-    }
+    adapted = (one for one in model.modules() if hasattr(one, "lora_A") or hasattr(one, "trainable_tokens_delta"))
+    layers = {layer: vars(layer).get("_disable_adapters", False) for layer in adapted}
     for layer in layers:
         vars(layer)["_disable_adapters"] = True
     try:

@@ -10,7 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
+from fullpipe.models.adapters import token_rows
 from fullpipe.models.adapters.saved import Adapted
+from fullpipe.models.adapters.trainable_tokens import is_rows
 from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.copies import copy_with, state_tensors
 from fullpipe.models.inspection.probe import probe
@@ -18,6 +20,7 @@ from fullpipe.models.inspection.sequential import sequential_structure
 from fullpipe.models.inspection.structure import Structure
 from fullpipe.models.loading.files import one_line
 from fullpipe.models.loading.origin import ModelLike, Origin
+from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.window import WHOLE, Windows
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.quantized.matrix import Matrix
@@ -43,6 +46,7 @@ class MetaModel:
         labels: int | None = None,
         quantize: bool = False,
         lora: LoraSettings = PLAIN_LORA,
+        trainable_tokens: Sequence[int] = (),
     ) -> None:
         self.sequential = isinstance(model, nn.Sequential)
         if not (self.sequential or _is_language_model(model)):
@@ -52,13 +56,16 @@ class MetaModel:
         if not callable(loss_fn) and (self.sequential or loss_fn is not None):
             raise FullpipeError(f"loss_fn={loss_fn!r} cannot be called; pass a function of (outputs, targets).")
         self.dtype, self.loss_fn = dtype, loss_fn
-        self._origin = Origin(model, lora_rank, seed, tokens, labels, lora)
+        self._origin = Origin(model, lora_rank, seed, tokens, labels, lora, trainable_tokens)
         self.model: Any = self._origin.model
         self.state = state_tensors(self.model)
         self.quantize = quantize or self._origin.four_bits is not None
         whole = not (frozen or hasattr(self.model, "peft_config"))
         check_features({"quantize": self.quantize, "training without an adapter": whole})
         self.quantized = self._origin.quantized() if self.quantize else frozenset()  # the weights held in 4 bits
+        if any(map(is_rows, self.state)):
+            self.model = copy_with(self.model, self.state)  # the user's own layers stay as they are
+            token_rows.install(self.model)
         if balance_loss is not None:
             self.model = copy_with(self.model, self.state)  # the user's own config stays as it is
             set_balance_loss(self.model, balance_loss)
@@ -80,11 +87,15 @@ class MetaModel:
 
     @property
     def vocabulary(self) -> int:
-        return len(self.model.get_input_embeddings().weight)
+        return vocabulary(self.model)
 
     def read(self, names: Sequence[str], windows: Windows = WHOLE) -> Mapping[str, Tensor]:
         """These weights. Of one that has a window (dim, start, length), only that slice, in memory of its own."""
         return self._origin.read({name: self.kept_dtypes[name] for name in names}, windows)
+
+    def rows(self, name: str, tokens: Sequence[int]) -> Tensor:
+        """Some tokens' rows of the embedding or the head, in the type in which they are used."""
+        return self._origin.rows(name, tokens, self.used_dtypes[name])
 
     def matrices(self, names: Sequence[str], device: torch.device) -> dict[str, Matrix]:
         return dict(self._origin.matrices({name: self.used_dtypes[name] for name in names}, device))

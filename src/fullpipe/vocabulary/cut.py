@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fullpipe.head.chunks import Forecast, Recipe
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
+from fullpipe.models.adapters.token_rows import head_rows
 from fullpipe.models.inspection.structure import Spec
 from fullpipe.models.inspection.tensor_layers import base_of
 from fullpipe.models.inspection.vocabulary import Ends, unsplittable
@@ -102,6 +103,8 @@ class Head(Wrapper):
             self.features.append(
                 (narrow * layer.scaling[name] * (not layer.disable_adapters)).to(layer.lora_B[name].weight.dtype)
             )
+        if token_rows := head_rows(layer):
+            self.features.append(token_rows.corrections(self.features[0]).to(self.features[0].dtype))
         return torch.full((), self.loss, dtype=recipe.dtype, device=hidden.device)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fullpipe.backward.lookup import add_rows
 from fullpipe.head.chunks import Group
+from fullpipe.models.adapters.token_rows import head_rows
 from fullpipe.models.inspection.structure import Spec
 from fullpipe.program import VOCABULARY, Dataflow, Kind, Message, Op
 from fullpipe.stages.local_model import LocalModel
@@ -30,7 +31,10 @@ class Vocabulary:
         table, head = install(local_model.model, ends)
         self.table, self.padding = working[ends.table_weight], table.module.padding_idx
         bias = working[ends.bias] if ends.bias else None
-        self.head = softmax.Part([working[name] for name in ends.matrices], bias, steps, group)
+        matrices = [working[name] for name in ends.matrices]
+        if (rows := head_rows(head.module)) and (window := local_model.window(ends.matrices[0])):
+            matrices.append(rows.one_hot(window[1], matrices[0]))
+        self.head = softmax.Part(matrices, bias, steps, group)
         self.cuts = dict(local_model.cuts)
         for stage in self.cuts.keys() & {0, self.last}:
             self.cuts[stage] = EndCut(self.cuts[stage], None if stage else table, head if stage else None)

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import copy
 from importlib.util import find_spec
 from types import ModuleType
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fullpipe.errors import FullpipeError
 from fullpipe.extras import require
 from fullpipe.models.adapters.targets import choose_saved, choose_targets, is_named
+from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows, rows_origin
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.copies import copy_with, set_tensor, state_names
 from fullpipe.models.loading.files import one_line
@@ -61,18 +62,24 @@ def check_adapter(model: Any) -> None:
 def trains_whole_layers(model: Any) -> bool:
     """Whether a PEFT model trains an embedding, a head over the vocabulary or experts, and not only their adapters."""
     ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    whole = {weight for end in ends for name, weight in end.named_parameters() if "lora_" not in name}
+    weights = (named for end in ends for named in end.named_parameters())
+    whole = {weight for name, weight in weights if "lora_" not in name and not is_rows(name)}
     return any(weight.requires_grad and (weight in whole or weight.ndim == 3) for weight in model.parameters())
 
 
 def add_adapter(
-    model: Any, rank: int, seed: int, new_tokens: range | None = None, settings: LoraSettings = PLAIN_LORA
+    model: Any,
+    rank: int,
+    seed: int,
+    new_tokens: range | None = None,
+    settings: LoraSettings = PLAIN_LORA,
+    trainable_tokens: Sequence[int] = (),
 ) -> Any:
     """A PEFT model with LoRA on the layers that `choose_targets` names, over frozen views of the weights of `model`.
 
     `model` is left as it is. The adapters of layers on the meta device are there too; see `initial_adapter`.
     With `new_tokens` the adapter also trains copies of the embedding and the head, which start as the `base_name`'s
-    values. They are whole, since peft's trainable tokens can neither be split by vocabulary nor give lazy logits.
+    values. Where it has no such copy, it trains the rows of `trainable_tokens`.
     """
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise FullpipeError(f"lora_rank={rank!r} is not a rank; use a whole number from 1 up, such as 16.")
@@ -95,6 +102,7 @@ def add_adapter(
         ensure_weight_tying=all(is_named(name, saved) for name in ends) and can_tie(model),
         task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
     )
+    add_tokens(model, config, trainable_tokens)
     try:
         adapted = attach_adapter(model, config)
     except ValueError as error:
@@ -104,7 +112,10 @@ def add_adapter(
         ) from error
     warn_of_unadapted(model, targets.skipped)
     for name, weight in list(adapted.named_parameters()):
-        if base_name(name) is None:
+        if is_rows(name):
+            frozen, tokens = rows_origin(adapted, name)
+            set_tensor(adapted, name, nn.Parameter(adapted.get_parameter(frozen)[tokens].float()))
+        elif base_name(name) is None:
             device = next(adapted.get_submodule(name.partition(".lora_")[0]).get_base_layer().parameters()).device
             value = weight if device.type == "meta" else initial_adapter(name, weight, seed)
             set_tensor(adapted, name, nn.Parameter(value.detach().to(device, torch.float32)))
@@ -139,8 +150,11 @@ def warn_of_unadapted(model: Any, layers: Collection[str]) -> None:
 
 
 def base_name(name: str) -> str | None:
-    """What a weight, or the one of which it is a trainable copy, was called before `add_adapter`. None for A and B."""
-    if ".lora_A." in name or ".lora_B." in name:
+    """What a weight, or the one of which it is a trainable copy, was called before `add_adapter`.
+
+    It is None for the adapter's own weights: A, B and the rows of trainable tokens.
+    """
+    if ".lora_A." in name or ".lora_B." in name or is_rows(name):
         return None
     parts = re.sub(r"\.modules_to_save\.[^.]+", "", name).removeprefix("base_model.model.").split(".")
     return ".".join(part for part in parts if part not in ("base_layer", "original_module", "token_adapter"))

@@ -1,8 +1,9 @@
 """A LoRA adapter that peft saved, over a base model that is not loaded. Each rank reads only its own part of both."""
 
 import os
+import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,9 +16,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import attach_adapter, can_tie, import_peft
+from fullpipe.models.adapters.lora import attach_adapter, base_name, can_tie, import_peft
 from fullpipe.models.adapters.names import PREFIX, find_towers, mount, renamed, renamed_config
 from fullpipe.models.adapters.provenance import find_local_base
+from fullpipe.models.adapters.targets import is_named
+from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows
+from fullpipe.models.classifiers import head_names, names_classifier
 from fullpipe.models.copies import state_names
 from fullpipe.models.loading.files import (
     GENERATION_CONFIG,
@@ -35,6 +39,7 @@ from fullpipe.models.loading.source import (
     end_names,
     original_names,
     pin_source,
+    read_config,
     read_generation_config,
     skeleton,
 )
@@ -71,12 +76,13 @@ class BaseChanges:
 
 
 def beyond_lora(model: Any) -> str:
-    """What sets a PEFT model apart from its base even with LoRA's matrices turned off, if anything does."""
+    """What sets a PEFT model apart from its base even with LoRA and trainable tokens off, if anything does."""
     config, adapter, changed = model.active_peft_config, model.active_adapters[0], BaseChanges.of(model).weights
     if (start := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
         return f"init_lora_weights={start!r} has changed its weights"
     for name, weight in model.named_parameters():
-        if ".lora_" not in name and (weight.requires_grad or adapter in name.split(".") or name in changed):
+        turns_off = ".lora_" in name or is_rows(name)
+        if not turns_off and (weight.requires_grad or adapter in name.split(".") or name in changed):
             return f"the adapter has {name} too"
     return "the adapter has its biases too" if getattr(config, "bias", "none") != "none" else ""
 
@@ -160,9 +166,18 @@ class SavedAdapter:
 
     Their weights are on the meta device. If `tokens` are more than the adapter has, it gains trainable copies of the
     embedding and the head, as a new one would. With `towers`, which is for merging, it may change a vision tower too.
+    It gains the rows of `trainable_tokens` that it lacks. With `labels`, a language model's adapter becomes a
+    classifier's: it loses what it had on the head over the vocabulary, and gains a new head.
     """
 
-    def __init__(self, adapted: Adapted, tokens: int = 0, towers: bool = False) -> None:
+    def __init__(
+        self,
+        adapted: Adapted,
+        tokens: int = 0,
+        towers: bool = False,
+        trainable_tokens: Sequence[int] = (),
+        labels: int | None = None,
+    ) -> None:
         self._source, files = adapted.adapter, ModelFiles(adapted.adapter)
         path = files.fetch(ADAPTER_CONFIG)
         weights = next(filter(None, map(files.fetch, ADAPTER_WEIGHTS)), None)
@@ -172,7 +187,16 @@ class SavedAdapter:
                 "give a folder that `fullpipe train --lora-rank` or peft's save_pretrained wrote."
             )
         config, tensors = _read_config(path, files.name), _map_file(weights)
-        self.original = skeleton(adapted.base, _labels(config, tensors))
+        own_labels = _labels(config, tensors)
+        self.original = skeleton(adapted.base, own_labels or labels)
+        self._new_head: list[str] = []
+        self._advice = "use the base model that it was trained on."
+        if labels and not (own_labels or names_classifier(read_config(adapted.base))):
+            self._new_head, tensors = head_names(self.original), _for_classifier(config, tensors, adapted.base)
+            self._advice = (
+                f"merge it first, with `fullpipe export {shlex.quote(adapted.adapter)} --merge --out merged`, "
+                "and make the classifier from that folder."
+            )
         if (
             weights.suffix != ".bin"
             and (padding := (safe_open(weights, "pt").metadata() or {}).get(PADDING, "")).isdecimal()
@@ -193,20 +217,31 @@ class SavedAdapter:
             by_row = config.trainable_token_indices or any(".lora_" in k and self._grows(k) for k in tensors)
             check_features({"resize_embeddings": tokens, "an adapter on the embeddings": bool(by_row)})
             _train_ends(self.base, config)
-        self.model: Any = _attach(self.base, config, files.name)
+        add_tokens(self.base, config, trainable_tokens)
+        self._gains_rows = bool(trainable_tokens)
+        self.model: Any = self._attach(self.base, config)
         self._tensors = self._match(tensors)
         state = state_names(self.model)
-        self._shapes = {name: state[name][0].shape for name in self._tensors}
+        self._shapes = {name: (t if is_rows(name) else state[name][0]).shape for name, t in self._tensors.items()}
         BaseChanges(names, frozenset(n for n in self._tensors if not state[n][0].requires_grad)).attach(self.model)
 
     def holds(self, name: str) -> bool:
         return name in self._tensors
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Of trainable tokens' rows it gives those that were saved, which come before any that were gained."""
         return grown(self._tensors[name], self._shapes[name]).to(dtype, copy=True)
 
     def _grows(self, key: str) -> bool:
-        return _module_of(key) in self._growing
+        return self._gains_rows if is_rows(key) else _module_of(key) in self._growing
+
+    def _attach(self, base: Any, config: Any) -> Any:
+        try:
+            return attach_adapter(base, config)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise FullpipeError(
+                f"peft cannot put {self._source} on this model ({one_line(error)}); {self._advice}"
+            ) from error
 
     def _in_todays_layout(self, config: Any, tensors: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
         """peft converts an adapter from before transformers fused a model's experts or renamed its modules."""
@@ -215,7 +250,7 @@ class SavedAdapter:
             return tensors
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
-        model = _attach(self.original, deepcopy(config), self._source)
+        model = self._attach(self.original, deepcopy(config))
         try:
             return dict(convert_peft_adapter_state_dict_for_transformers(model, model.active_peft_config, tensors))
         except (ValueError, KeyError, RuntimeError) as error:
@@ -244,7 +279,7 @@ class SavedAdapter:
         state = state_names(self.model)
         names = {alias: name for name, (_, aliases) in state.items() for alias in aliases} | _peft_keys(self.model)
         misfit = f"the adapter {self._source} does not fit this model"
-        advice = "use the base model that it was trained on."
+        advice = self._advice
         for key, tensor in tensors.items():
             if key not in names:
                 raise FullpipeError(f"{misfit}, which has no {key}; {advice}")
@@ -252,7 +287,8 @@ class SavedAdapter:
             if tensor.shape[self._grows(key) :] != wanted[self._grows(key) :]:
                 raise FullpipeError(f"{misfit}: {key} is {list(tensor.shape)}, not {list(wanted)}; {advice}")
         found = {names[key]: tensor for key, tensor in tensors.items()}
-        if absent := [n for n in state if "default" in n.split(".") and n not in found and not self._grows(n)]:
+        own = (name for name in state if "default" in name.split(".") and base_name(name) not in self._new_head)
+        if absent := [name for name in own if name not in found and not self._grows(name)]:
             raise FullpipeError(f"{misfit}: it lacks {absent[0]}; {advice}")
         return found
 
@@ -286,6 +322,22 @@ def _train_ends(base: Any, config: Any) -> None:
     config.modules_to_save = [*saved, *new]
     if len(new) == 2:
         config.ensure_weight_tying = can_tie(base)
+
+
+def _for_classifier(config: Any, tensors: dict[str, Tensor], base: str) -> dict[str, Tensor]:
+    """Take the head over the vocabulary out of a language model's adapter. The config is changed in place."""
+    head = end_names(skeleton(base))[-1]
+
+    def others(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not is_named(head, [name])]
+
+    config.task_type, config.ensure_weight_tying = "SEQ_CLS", False
+    config.modules_to_save = others(config.modules_to_save or ()) or None
+    if config.target_modules and not isinstance(config.target_modules, str):
+        config.target_modules = set(others(config.target_modules))
+    if isinstance(rows := config.trainable_token_indices, dict):
+        config.trainable_token_indices = {name: rows[name] for name in others(rows)} or None
+    return {key: tensor for key, tensor in tensors.items() if _module_of(key) != head}
 
 
 def _labels(config: Any, tensors: dict[str, Tensor]) -> int | None:
@@ -323,15 +375,6 @@ def _read_config(path: Path, source: str) -> Any:
         raise FullpipeError(f"peft rejects {path} ({one_line(error)}); mend that value.") from error
     config.init_lora_weights, config.inference_mode = True, False
     return config
-
-
-def _attach(base: Any, config: Any, source: str) -> Any:
-    try:
-        return attach_adapter(base, config)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise FullpipeError(
-            f"peft cannot put {source} on this model ({one_line(error)}); use the base model that it was trained on."
-        ) from error
 
 
 def _peft_keys(model: Any) -> dict[str, str]:

@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
+from fullpipe.models.adapters.token_rows import token_rows
 
 
 class Style(Enum):
@@ -35,6 +36,8 @@ class Layer:
 
 def base_of(layer: Any) -> Any:
     """The layer under an adapter, or the layer itself."""
+    if rows := token_rows(layer):
+        return rows.base
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
@@ -44,10 +47,15 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def is_plain_table(layer: Any) -> bool:
-    """Whether it only looks rows up, with at most plain LoRA beside that."""
+    """Whether it only looks rows up, with at most plain LoRA or trainable tokens beside that."""
     table = base_of(layer)
     plain = isinstance(table, nn.Embedding) and table.max_norm is None and not table.scale_grad_by_freq
-    return plain and (table is layer or (hasattr(layer, "lora_A") and not layer.lora_variant))
+    return plain and is_plainly_adapted(layer)
+
+
+def is_plainly_adapted(layer: Any) -> bool:
+    """Whether a layer has no adapter, or one that treats each token alone: plain LoRA, or trainable tokens."""
+    return base_of(layer) is layer or bool(token_rows(layer)) or (hasattr(layer, "lora_A") and not layer.lora_variant)
 
 
 def divide(name: str, layer: Any, style: Style) -> tuple[list[tuple[nn.Parameter, int]], list[nn.Parameter]]:
@@ -56,7 +64,7 @@ def divide(name: str, layer: Any, style: Style) -> tuple[list[tuple[nn.Parameter
     split = [(base.weight, int(style.splits_input != isinstance(base, Conv1D)))]
     if style is not Style.EMBEDDING and not style.splits_input and base.bias is not None:
         split.append((base.bias, 0))
-    if base is layer:
+    if base is layer or token_rows(layer):  # every rank has all trainable rows, and their whole gradient
         return split, []
     if not hasattr(layer, "lora_A") or layer.lora_variant or any(layer.lora_bias.values()):
         raise FullpipeError(f"the adapter on {name} cannot be split, as it is not plain LoRA; use plain LoRA, or tp=1.")

@@ -7,6 +7,7 @@ from torch import nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import is_peft
+from fullpipe.models.adapters.token_rows import head_rows
 from fullpipe.models.copies import state_names
 from fullpipe.models.inspection.tensor_layers import base_of, is_linear, is_plain_table
 
@@ -18,7 +19,7 @@ class Ends:
     """The embedding and the head, by the names of their modules and weights.
 
     The logits are a sum of products of a feature and a matrix: the hidden state with the head's own, and for each
-    LoRA adapter what its A makes of that with its B.
+    LoRA adapter what its A makes of that with its B. Trainable tokens add one more, whose matrix is one-hot.
     """
 
     table: str
@@ -51,6 +52,8 @@ def find_ends(model: Any) -> Ends:
         raise unsplittable(f"its embedding is a {type(table).__name__}, which is more than a table")
     adapted = hasattr(head, "lora_A")
     plain = not (head.lora_variant or any(head.lora_bias.values())) if adapted else base_of(head) is head
+    if rows := head_rows(head):
+        plain = not rows.base.weight.requires_grad
     if not (plain and isinstance(base := base_of(head), nn.Linear) and is_linear(head)):
         raise unsplittable(f"its head is a {type(head).__name__}, which is more than a linear layer with plain LoRA")
     in_use = adapted and not (head.disable_adapters or head.merged)

@@ -102,6 +102,13 @@ class ModelFiles:
             unknown = (name for name, path in cached.items() if path is None)
             return found or next((name for name in unknown if self._on_hub(name)), None)
 
+    def remote_keys(self, filename: str) -> list[str] | None:
+        """The keys in a safetensors file that only the hub has. None if the file is here, or its header is refused."""
+        if self.folder is None and not hub.try_to_load_from_cache(self.name, filename, revision=self.commit):
+            with suppress(FullpipeError), self._hub_errors():
+                return list(hub.parse_safetensors_file_metadata(self.name, filename, revision=self.commit).tensors)
+        return None
+
     def names(self) -> list[str]:
         """All of the model's files, those in subfolders too."""
         if self.folder is not None:

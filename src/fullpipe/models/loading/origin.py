@@ -1,7 +1,7 @@
 """Where a model's weights come from: an object, a checkpoint, or the model's own initialisation."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,18 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters import lora
 from fullpipe.models.adapters.saved import Adapted, BaseChanges, SavedAdapter, absolute, other_names, with_base
+from fullpipe.models.adapters.trainable_tokens import check_tokens_are_trained, is_rows, rows_origin
 from fullpipe.models.classifiers import check_labels, head_names, is_classifier, names_classifier
-from fullpipe.models.copies import state_tensors
+from fullpipe.models.copies import state_names, state_tensors
 from fullpipe.models.loading.files import commit_of
 from fullpipe.models.loading.initial import initial_tensors
 from fullpipe.models.loading.resizing import grown, resized, vocabulary
 from fullpipe.models.loading.source import is_config_only, read_config, skeleton
 from fullpipe.models.loading.tensors import Loader, load_tensors
-from fullpipe.models.loading.window import WHOLE, Windows, cut
+from fullpipe.models.loading.window import WHOLE, Windows, cut, read_rows
 from fullpipe.models.quantized.layers import check_adapters, quantized_weights
 from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.quantized.stored import four_bit_settings
+from fullpipe.models.quantized.stored import four_bit_settings, stored_in_four_bits
 from fullpipe.options import PLAIN_LORA, LoraSettings
 from fullpipe.unsupported import check_features
 
@@ -40,12 +41,15 @@ class Origin:
         tokens: int | None = None,
         labels: int | None = None,
         settings: LoraSettings = PLAIN_LORA,
+        trainable_tokens: Sequence[int] = (),
     ) -> None:
         """The model gets embeddings for at least `tokens`. With `labels` it is a classifier."""
         if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1):
             raise FullpipeError(f"resize_embeddings={tokens!r} is not a number of tokens; pass len(tokenizer).")
         given: Any = with_base(source)
-        self._saved = SavedAdapter(given, tokens or 0) if isinstance(given, Adapted) else None
+        self._saved = None
+        if isinstance(given, Adapted):
+            self._saved = SavedAdapter(given, tokens or 0, trainable_tokens=trainable_tokens, labels=labels)
         self._source, self._seed = given.base if self._saved else given, seed
         self._fresh = not isinstance(source, nn.Module) and is_config_only(self._source)
         self._base: Any
@@ -56,8 +60,8 @@ class Origin:
         if labels is not None:
             if not is_classifier(model):
                 raise FullpipeError(
-                    f"num_labels={labels} cannot give a new head to a model object or an adapter; "
-                    "pass the name or folder of a whole model."
+                    f"num_labels={labels} cannot give a new head to a model object; "
+                    "pass the name or folder of the model or of its adapter."
                 )
             check_labels(model.config, labels)
         read = not isinstance(source, nn.Module)
@@ -82,7 +86,10 @@ class Origin:
             check_features({"lora_rank": lora_rank, "an adapter of another rank": rank != lora_rank and rank})
         elif lora_rank is not None:
             new_tokens = range(vocabulary(model), tokens or 0)
-            self.model, self._adapted = lora.add_adapter(self.model, lora_rank, seed, new_tokens, settings), True
+            self.model = lora.add_adapter(self.model, lora_rank, seed, new_tokens, settings, trainable_tokens)
+            self._adapted = True
+        if trainable_tokens and not self._adapted:
+            check_tokens_are_trained(self.model, trainable_tokens)
         self._state = state_tensors(self.model)
         if lora.is_peft(self.model):
             lora.check_adapter(self.model)
@@ -98,7 +105,9 @@ class Origin:
         # A trainable copy is read apart from its original, so that they share no memory.
         alike: dict[tuple[torch.dtype, bool], dict[str, str]] = {}
         for name, dtype in dtypes.items():
-            if self._saved and self._saved.holds(name):
+            if is_rows(name):
+                values[name] = cut(self._token_rows(name, dtype), windows.get(name))
+            elif self._saved and self._saved.holds(name):
                 values[name] = cut(self._saved.read(name, dtype), windows.get(name))
             elif (stored := self._base_name(name)) is None:
                 values[name] = cut(lora.initial_adapter(name, self._state[name], self._seed), windows.get(name))
@@ -114,12 +123,29 @@ class Origin:
             values |= {name: loaded[stored] for name, stored in names.items()}
         return values
 
+    def rows(self, name: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Some tokens' rows of the embedding or the head."""
+        return read_rows(lambda window: self.read({name: dtype}, {name: window})[name], tokens).to(dtype)
+
+    def _token_rows(self, name: str, dtype: torch.dtype) -> Tensor:
+        """An adapter's trainable rows. Those that it has not saved start as the frozen ones."""
+        frozen, tokens = rows_origin(self.model, name)
+        frozen = next(first for first, (_, names) in state_names(self.model).items() if frozen in names)
+        parts = [self._saved.read(name, dtype)] if self._saved and self._saved.holds(name) else []
+        if gained := tokens[sum(map(len, parts)) :]:
+            parts.append(self.rows(frozen, gained, dtype))
+        return torch.cat(parts)
+
     def quantized(self) -> frozenset[str]:
-        """The weights to hold in 4 bits. Those that an adapter trains or brings with it stay whole."""
+        """The weights to hold in 4 bits.
+
+        Those that an adapter trains or brings with it stay whole, and so do those that a 4-bit checkpoint stores whole.
+        """
         base, changed = self._base, BaseChanges.of(self.model).weights
         if lora.is_peft(base):  # an object, whose layers are wrapped
             base = skeleton(base.get_base_model().config)
-        wanted, adapted = quantized_weights(base, self.four_bits or {}), lora.is_peft(self.model)
+        stored = stored_in_four_bits(self._source, base) if self.four_bits and not self._fresh else None
+        wanted, adapted = quantized_weights(base, self.four_bits or {}, stored), lora.is_peft(self.model)
         names = frozenset(
             name
             for name, weight in self._state.items()
@@ -143,6 +169,8 @@ class Origin:
                 if matrix := loaders[dtype].matrix(stored):
                     yield name, matrix.to(device)
                     continue
+                if self.four_bits:  # its list of tensors was out of reach when the layout was settled
+                    raise FullpipeError(f"{self._source} could not be read in full; check the connection and retry.")
                 weight = loaders[dtype].load([stored])[stored]
             transposed = isinstance(self.model.get_submodule(name.removesuffix(".weight")), Conv1D)
             yield name, Matrix.of(weight.t() if transposed else weight, device)

@@ -14,7 +14,9 @@ _ROWS_AT_ONCE = 4096
 
 
 def vocabulary(model: Any) -> int:
-    return len(model.get_input_embeddings().weight)
+    table = model.get_input_embeddings()
+    # Under trainable tokens, `weight` would be a new copy of the whole table.
+    return len((table.original_module if hasattr(table, "token_adapter") else table).weight)
 
 
 def resized(model: Any, tokens: int) -> Any:

@@ -146,6 +146,12 @@ class Shards:
         return self._headers[shard]
 
 
+def checkpoint_keys(files: ModelFiles) -> frozenset[str]:
+    """The keys of a checkpoint's tensors. No weights are downloaded for them, if the hub gives a file's header."""
+    single = files.first((WEIGHTS, INDEX)) == WEIGHTS
+    return frozenset((single and files.remote_keys(WEIGHTS)) or Shards(files))
+
+
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """A model's config, and the model without its weights, from a hub name, a folder or a config."""
 
 import os
+import shlex
 from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
@@ -104,8 +105,8 @@ def read_config(source: Source) -> PreTrainedConfig:
     if no_model and (adapter := files.optional(ADAPTER_CONFIG)):
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         raise FullpipeError(
-            f"{files.name} holds only an adapter for {base}; merge the two with peft's merge_and_unload(), "
-            "or in Python pass PeftModel.from_pretrained(base, adapter, is_trainable=True)."
+            f"{files.name} holds only an adapter for {base}; merge the two first, "
+            f"with `fullpipe export {shlex.quote(files.name)} --merge --out merged`."
         )
     if path is None:
         raise FullpipeError(f"{files.name} has no config.json; pass a folder written by save_pretrained or a hub name.")
@@ -178,8 +179,8 @@ def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, s
     if source is None or (original := _original(model, read_config(source))) is None:
         return {name: name for name in names}
     # The decoder is the module that holds the embedding.
-    (embedding, head), (their_embedding, their_head) = end_names(model), end_names(original)
-    moved = {head: their_head, embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
+    (embedding, *head), (their_embedding, their_head) = end_names(model), end_names(original)  # a classifier has none
+    moved = dict.fromkeys(head, their_head) | {embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
 
     def rename(name: str) -> str:
         root = next((root for root in moved if f"{name}.".startswith(f"{root}.")), None)

@@ -20,8 +20,12 @@ from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.models.wrapping import Wrapper, wrap
 
 
-def quantized_weights(base: Any, settings: Mapping[str, Any]) -> frozenset[str]:
-    """By their names in `base`, which has no adapter. `settings` is the checkpoint's `quantization_config`."""
+def quantized_weights(base: Any, settings: Mapping[str, Any], stored: Collection[str] | None = None) -> frozenset[str]:
+    """By their names in `base`, which has no adapter. `settings` is the checkpoint's `quantization_config`.
+
+    `stored` are the weights that the checkpoint has in 4 bits. Where they are known they decide, since the config's
+    list of skipped modules has the names of whichever class and release of transformers wrote it.
+    """
     patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.never_quantized(base)]
     in_fp32, read = compat.fp32_patterns(base), frozenset[str]()
     with suppress(NoTinyCopyError):
@@ -29,7 +33,7 @@ def quantized_weights(base: Any, settings: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(
         f"{name}.weight"
         for name in _linear_layers(base)
-        if compat.is_converted(name, patterns)
+        if (compat.is_converted(name, patterns) if stored is None else f"{name}.weight" in stored)
         and not any(re.search(pattern, f"{name}.weight") for pattern in in_fp32)
         and not (is_bypassed(base, name) or name_in_block(name) in read)
     )

@@ -1,6 +1,6 @@
 """Weights that bitsandbytes quantised before they were saved."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.loading.shards import Shards
+from fullpipe.models import compat
+from fullpipe.models.loading.files import ModelFiles, NameOrFolder, one_line
+from fullpipe.models.loading.shards import Shards, checkpoint_keys
 from fullpipe.models.loading.window import Window, cut
 from fullpipe.models.quantized.matrix import Matrix, import_bitsandbytes
 
@@ -24,7 +25,19 @@ def four_bit_settings(config: Any) -> Mapping[str, Any] | None:
     return settings if settings.get("load_in_4bit") else None
 
 
-def is_stored_in_four_bits(shards: Shards, key: str) -> bool:
+def stored_in_four_bits(source: NameOrFolder, model: Any) -> frozenset[str] | None:
+    """The weights of `model` that are each one 4-bit matrix in a checkpoint. None if its keys are out of reach."""
+    try:
+        keys = checkpoint_keys(ModelFiles(source))
+    except FullpipeError:
+        return None
+    conversions = compat.plan_conversions(model, model.state_dict(), keys).items()
+    return frozenset(
+        name for name, one in conversions if not one.converter and is_stored_in_four_bits(keys, one.keys[0])
+    )
+
+
+def is_stored_in_four_bits(shards: Container[str], key: str) -> bool:
     return any(f"{key}.{state}" in shards for state in _STATES)
 
 
