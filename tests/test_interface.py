@@ -87,7 +87,8 @@ FLAGS = {
         --between-latency --refresh --compare --json --out --html --force --document-length --labelled-share""",
     "simulate": """--schedule --pp --microbatches --chunks --steps --costs --memory-limit --w-memory --json --html --svg
         --trace --csv --force --head --vocab-parallel --slices""",
-    "export": "--checkpoint --out --dtype --merge --best --force --base --trust-remote-code --no-trust-remote-code",
+    "export": "--checkpoint --out --dtype --merge --best --force --base --trust-remote-code --no-trust-remote-code "
+    "--without-source",
     "generate": f"""{INFERENCE} --prompt --prompts --format --chat --temperature --top-k --top-p --seed --stop
         --stop-token""",
     "serve": f"{INFERENCE} --host --port --api-key --name --max-requests --max-body-bytes",

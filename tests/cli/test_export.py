@@ -72,7 +72,7 @@ def test_merging_asks_for_the_bases_weights_a_fixed_number_of_times(tmp_path):
     train(tmp_path, tmp_path / "base", lora_rank=2)
     with mock.patch.object(ModelFiles, "fetch", autospec=True, side_effect=ModelFiles.fetch) as fetch:
         assert export(tmp_path, "--out", tmp_path / "merged", "--merge").exit_code == 0
-    assert [call.args[1] for call in fetch.call_args_list].count("model.safetensors") == 2  # to read, and to copy
+    assert [call.args[1] for call in fetch.call_args_list].count("model.safetensors") == 3  # to compare, read and copy
 
 
 def test_a_peft_object_merges_with_its_saved_modules(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fullpipe.checkpoint import background, folder, optimizers, storage
+from fullpipe.checkpoint.adapter_base import check_same_base
 from fullpipe.checkpoint.retargeting import retarget
 from fullpipe.checkpoint.state_shard import StateShard, check_same_model
 from fullpipe.distributed.mesh import Mesh
@@ -24,9 +25,9 @@ def load_checkpoint(
     with mesh.together():
         optimizers.check_arguments(state_shard, optimizer, scheduler)
         metadata = folder.read_metadata(found)
-        state_shard.check_same_base(found, metadata["model"])
         shapes, names = retarget(found, metadata, state_shard.shapes)
         check_same_model(found, shapes, state_shard.shapes)
+        check_same_base(found, metadata, state_shard)
         new = state_shard.shapes.keys() - names.keys()
         restoration = optimizer and optimizers.Restoration(found, metadata, state_shard, optimizer, scheduler, new)
         folder.verify(found, mesh.rank, mesh.size)
@@ -35,6 +36,7 @@ def load_checkpoint(
         pieces = state_shard.to_load(tensors, names)
         storage.read(found, tensors, pieces | (restoration.allocate() if restoration else {}))
         state_shard.refresh_buffers()
+        state_shard.restore_special_tokens(metadata["model"])
         if restoration:
             restoration.finish()
     if new and mesh.rank == 0:

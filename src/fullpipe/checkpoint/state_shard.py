@@ -2,25 +2,32 @@
 
 import json
 import os
-import warnings
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from fullpipe.checkpoint.pretrained.inventory import Inventory
+from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer
 from fullpipe.checkpoint.storage import Piece
-from fullpipe.checkpoint.values import decode, encode
+from fullpipe.checkpoint.values import encode
 from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models import precision
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.saved import Adapted, BaseChanges, absolute, with_base
+from fullpipe.models.adapters.provenance import Provenance
+from fullpipe.models.adapters.saved import Adapted, BaseChanges, absolute, find_adapter, has_tokenizer, with_base
 from fullpipe.models.classifiers import core_of, is_classifier
-from fullpipe.models.loading.files import commit_of
+from fullpipe.models.loading.digests import tensors_digest
+from fullpipe.models.loading.files import Pinned, commit_of, is_trusted, read_json
 from fullpipe.models.loading.source import is_config_only
+from fullpipe.models.loading.stop_tokens import add_stop_tokens, token_list
 from fullpipe.stages.local_model import LocalModel
 
 _OLDER = "older/"  # the keys of the weights from before the latest update, where the weight store keeps those
@@ -30,23 +37,67 @@ def weight_key(name: str) -> str:
     return f"model/{name}"
 
 
-def source_of(model: object) -> str | None:
-    """The hub name or the absolute path that a model, or an adapter's base, was read from. None for an object."""
-    model = with_base(model)
-    model = model.base if isinstance(model, Adapted) else model
-    return absolute(model) if isinstance(model, str | os.PathLike) else None
+class Source(Pinned):
+    """The hub name or the absolute path that a model, or an adapter's base, was read from."""
+
+    given: str  # as the user or the adapter spelled it
+    tokenizer_home: str | None = None  # the adapter, if it has a tokenizer of its own
+
+
+def source_of(model: object) -> Source | None:
+    """None for an object."""
+    found = with_base(model)
+    base = found.base if isinstance(found, Adapted) else found
+    if not isinstance(base, str | os.PathLike):
+        return None
+    source = Source(str(absolute(base)), commit_of(base), is_trusted(base))
+    config = find_adapter(model) if found is not model else None
+    source.given = read_json(config)["base_model_name_or_path"] if config else str(os.fspath(base))
+    if isinstance(found, Adapted) and has_tokenizer(found.adapter):
+        source.tokenizer_home = absolute(found.adapter)
+    return source
 
 
 class StateShard:
-    """`parameters` are those that the optimizer sees. `source` is where a frozen base can be read again."""
+    """`parameters` are those that the optimizer sees. `source` is where a frozen base can be read again.
+
+    The source may move or change during training, so rank 0 notes now what a save will need to know of it.
+    """
 
     def __init__(
-        self, mesh: Mesh, local_model: LocalModel, parameters: Mapping[str, nn.Parameter], source: str | None
+        self, mesh: Mesh, local_model: LocalModel, parameters: Mapping[str, nn.Parameter], source: Source | None
     ) -> None:
-        self.mesh, self.parameters, self._local_model, self._source = mesh, parameters, local_model, source
+        self.mesh, self.parameters, self._local_model, self.source = mesh, parameters, local_model, source
+        self.model: Any = local_model.model
         self.had_weights = source is not None and not is_config_only(source)
+        self.inventory: Inventory | None = None
+        self.take_inventory()
+        self.provenance = self._provenance() if is_peft(self.model) else Provenance()
+        self.tokenizer = self._adapters_tokenizer() if is_peft(self.model) and mesh.rank == 0 else None
         self.buffers = {name: tensor for name, tensor in local_model.state.items() if name not in parameters}
         self.shapes = {name: list(shape) for name, shape in local_model.shapes.items()}
+
+    def take_inventory(self) -> None:
+        if self.source and self.mesh.rank == 0 and not (is_peft(self.model) or self._local_model.quantized):
+            self.inventory = Inventory.take(self.source, self.model)
+
+    def _provenance(self) -> Provenance:
+        name = self.source.given if self.source else self.model.active_peft_config.base_model_name_or_path
+        place = self.source or name
+        digest = tensors_digest(place) if place and self.mesh.rank == 0 else None
+        quantize = "nf4" if self._local_model.quantized else "none"
+        return Provenance(name or None, digest, quantize, "bfloat16" if self._computes_in_bf16() else "float32")
+
+    def _adapters_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The one to save with the adapter: that which it came with, or for a classifier one that can pad its rows."""
+        if self.source and any(weight.requires_grad for weight in self.model.parameters()):
+            with suppress(FullpipeError):
+                if self.source.tokenizer_home or is_classifier(self.model):
+                    return find_tokenizer(self.source.tokenizer_home or self.source)
+        return None
+
+    def _computes_in_bf16(self) -> bool:
+        return any(weight.dtype == torch.bfloat16 for weight in self.model.parameters())
 
     def piece(self, name: str, tensor: Tensor) -> Piece:
         """This rank's part of a weight, or of a tensor that is split like it. Shares its memory."""
@@ -97,23 +148,20 @@ class StateShard:
     def in_source(self, name: str) -> bool:
         """Whether a weight is part of the frozen base under an adapter, and so need not be stored."""
         frozen = name in self.parameters and not self.parameters[name].requires_grad
-        if not frozen or self._source is None or not is_peft(model := self._local_model.model):
+        if not frozen or self.source is None or not is_peft(model := self.model):
             return False
         return model.active_adapters[0] not in name.split(".") and name not in BaseChanges.of(model).weights
 
-    def check_same_base(self, path: Path, facts: Mapping[str, Any]) -> None:
-        """A checkpoint of an adapter lacks the frozen base, so that must come from the commit that it was on."""
-        was, now = facts.get("commit"), commit_of(self._source)
-        if facts["adapter"] and was and now and was != now:
-            raise FullpipeError(
-                f"{path} is an adapter for commit {was} of {facts['source']}, but this pipeline has commit {now} of "
-                f"{self._source}; build it with revision={was!r}."
-            )
-        if facts["adapter"] and is_peft(model := self._local_model.model) and self.mesh.rank == 0:
-            configs = decode(facts["adapter"]["config"]), model.active_peft_config.to_dict()
-            was, now = (config.get("lora_alpha") for config in configs)
-            if was != now:
-                warnings.warn(f"{path} was trained with lora_alpha={was}, and is now scaled by {now}.", stacklevel=4)
+    def restore_special_tokens(self, facts: Mapping[str, Any]) -> None:
+        """The weights have learned to stop on the checkpoint's stop tokens, or to score rows by its padding token."""
+        if facts["config"] is None or isinstance(self.model, nn.Sequential):
+            return
+        if is_classifier(self.model):
+            saved = facts["config"].get("text_config") or facts["config"]
+            if saved.get("pad_token_id") is not None:
+                self.model.config.get_text_config().pad_token_id = saved["pad_token_id"]
+        elif facts["generation_config"] and self.model.can_generate():
+            add_stop_tokens(self.model, token_list(facts["generation_config"].get("eos_token_id")))
 
     def refresh_buffers(self) -> None:
         """Parameters' working copies are renewed by the next step, but under FSDP those of buffers are not."""
@@ -122,9 +170,9 @@ class StateShard:
 
     def describe(self) -> dict[str, Any]:
         """Enough to tell another model from this one, and to build it again without its weights."""
-        model = self._local_model.model
-        facts: dict[str, Any] = {"shapes": self.shapes, "source": self._source, "commit": commit_of(self._source)}
-        facts["had_weights"] = self.had_weights
+        model, source = self.model, self.source
+        facts: dict[str, Any] = {"shapes": self.shapes, "source": source, "commit": commit_of(source)}
+        facts |= {"had_weights": self.had_weights, "inventory": self.inventory and asdict(self.inventory)}
         facts |= dict.fromkeys(("config", "generation_config", "adapter"))
         if not isinstance(model, nn.Sequential):
             facts["config"] = json.loads(model.config.to_json_string(use_diff=False))
@@ -132,12 +180,15 @@ class StateShard:
                 facts["config"]["architectures"] = [type(core_of(model)).__name__]
             if model.can_generate():
                 facts["generation_config"] = json.loads(model.generation_config.to_json_string())
-        facts["bf16"] = any(weight.dtype == torch.bfloat16 for weight in model.parameters())  # what it computes in
+        facts["bf16"] = self._computes_in_bf16()
         if is_peft(model):
             config = encode(model.active_peft_config.to_dict(), "the adapter's config")
             facts["adapter"] = {"name": model.active_adapters[0], "config": config}
             changes = BaseChanges.of(model)
             facts["adapter"] |= {"original_names": changes.names, "changed": sorted(changes.weights)}
+            facts["adapter"]["base"] = asdict(self.provenance)
+            if source and source.tokenizer_home:
+                facts["adapter"]["tokenizer"] = [source.tokenizer_home, commit_of(source.tokenizer_home)]
         return facts
 
 

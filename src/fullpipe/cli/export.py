@@ -10,6 +10,7 @@ from fullpipe.cli.errors import one_line_errors
 from fullpipe.declaring import declared
 from fullpipe.errors import FullpipeError
 from fullpipe.options import PipelineOptions
+from fullpipe.progress import progress
 
 EXAMPLE = "Example: fullpipe export runs/first --out my-model --dtype bf16"
 
@@ -33,18 +34,23 @@ def export(
     merge: Annotated[bool, Option("--merge", help="Fold a LoRA adapter into its base model.")] = False,
     best: Annotated[bool, Option("--best", help="Take the checkpoint that train --keep-best kept.")] = False,
     base: Annotated[
-        str | None, Option(help="Where the base model is now, if it has moved.", show_default=False)
+        str | None, Option(help="Where the base model is now, or other weights to merge into.", show_default=False)
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace a model that is in --out.")] = False,
     trust_remote_code: Annotated[bool, Option(help=declared(PipelineOptions)["trust_remote_code"].help)] = False,
+    without_source: Annotated[
+        bool, Option("--without-source", help="Write the trained weights alone, if the source model is gone for good.")
+    ] = False,
 ) -> None:
     """Turn a run, a checkpoint or an adapter into a Hugging Face folder, in one process."""
     with one_line_errors():
         chosen = path or checkpoint
         if chosen is None or (checkpoint and checkpoint != chosen):
             raise FullpipeError("name one checkpoint, as in `fullpipe export runs/first --out my-model`.")
-        from fullpipe.checkpoint.pretrained.export import best_of
-        from fullpipe.checkpoint.pretrained.export import export as write
+        with progress("importing torch and transformers"):
+            from fullpipe.checkpoint.pretrained.export import best_of
+            from fullpipe.checkpoint.pretrained.export import export as write
 
         chosen = best_of(chosen) if best else chosen
-        typer.echo("\n".join(write(chosen, out, dtype and dtype.lower(), merge, force, base, trust_remote_code)))
+        lines = write(chosen, out, dtype and dtype.lower(), merge, force, base, trust_remote_code, without_source)
+        typer.echo("\n".join(lines))

@@ -83,22 +83,6 @@ def test_a_finished_run_gives_its_final_model_and_a_stopped_one_its_checkpoint(b
         assert second == loss(with_peft(base, exported(run, tmp_path / "adapter")))
 
 
-def test_a_base_is_recorded_by_its_absolute_path_and_may_move(base, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pipe = Pipeline("base", lora_rank=2, **SIMPLE)
-    expected = step(pipe)
-    monkeypatch.chdir(base)
-    pipe.save_pretrained(tmp_path / "adapter")
-    pipe.save_checkpoint(tmp_path / "checkpoint")
-    assert named_base(tmp_path / "adapter") == str(base)
-    monkeypatch.chdir(tmp_path)
-    base.rename("moved")
-    for name in ("adapter", "checkpoint"):
-        assert "--base" in export(name, "--merge", "--out", f"{name}-merged").output
-        merged = exported(name, tmp_path / f"{name}-merged", "--merge", "--base", "moved")
-        assert expected == loss(AutoModelForCausalLM.from_pretrained(merged))
-
-
 def test_an_adapter_on_the_hub_merges(base, tmp_path, monkeypatch):
     reference = save_adapter(base, tmp_path / "adapter")
     monkeypatch.chdir(base)

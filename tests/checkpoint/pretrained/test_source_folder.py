@@ -13,10 +13,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 
 from fullpipe import Pipeline
 from fullpipe.checkpoint.pretrained.configs import patched
+from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.model import save_pretrained
-from fullpipe.checkpoint.pretrained.side_files import choose
+from fullpipe.checkpoint.pretrained.own_files import own_files
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.source import original_names, skeleton
+from fullpipe.models.tiny import build_tiny_copy
+from tests.architectures import default_config
 from tests.oracle import make_batch, reference_step, tiny, world_size
 from tests.vision_language import TYPES, tiny_vision_language
 
@@ -222,7 +225,8 @@ def test_tensors_outside_the_index_are_kept_unless_they_are_old_weights(source, 
     save_file({"draft.weight": torch.ones(2)}, source / "draft.safetensors")
     save_file({"output.weight": torch.ones(2)}, source / "consolidated.safetensors")
     shutil.copy(source / "model.safetensors", source / "ema.safetensors")
-    with pytest.warns(UserWarning, match=r": consolidated\.safetensors, ema\.safetensors\.$"):
+    save_file({"log_probs": torch.ones(2)}, source / "private.safetensors")
+    with pytest.warns(UserWarning, match=r": consolidated\.safetensors, ema\.safetensors, private\.safetensors\.$"):
         Pipeline(source).save_pretrained(tmp_path / "out")
     assert (tmp_path / "out" / "draft.safetensors").read_bytes() == (source / "draft.safetensors").read_bytes()
 
@@ -245,12 +249,93 @@ def test_saving_over_the_source(source):
     assert_equal(stored(source), before | dict(pipe.named_parameters()))
 
 
-def test_a_source_that_is_gone_is_said_and_the_weights_saved(source, tmp_path):
-    pipe = trained(source)
-    shutil.rmtree(source)
-    with pytest.warns(UserWarning, match="has the trained weights, but not the other tensors and files"):
+def save_after_a_move(source, moved, out):
+    pipe = trained(source, pp=world_size())
+    if pipe.rank == 0:
+        source.rename(moved)
+    loss = pipe.eval_step(BATCH).item()
+    with pytest.raises(FullpipeError, match=r"not be a whole model.* kept in .*out-checkpoint.* --base FOLDER"):
+        pipe.save_pretrained(out)
+    return loss
+
+
+def test_a_source_that_has_moved_leaves_a_checkpoint_and_no_incomplete_model(ranks, tmp_path):
+    source, moved, out, kept = (tmp_path / name for name in ("in", "moved", "out", "out-checkpoint"))
+    tiny_vision_language("qwen3_5").save_pretrained(source)
+    put(source, "LICENSE")
+    loss, _ = ranks(2).run(save_after_a_move, source, moved, out)
+    with pytest.raises(FullpipeError, match="--base, or add --without-source"):
+        export(kept, out)
+    assert not out.exists()
+    export(kept, out, base=str(moved))
+    assert files(out) >= {"LICENSE"} and stored(out).keys() == stored(moved).keys()
+    assert AutoModelForImageTextToText.from_pretrained(out)(**BATCH).loss.item() == pytest.approx(loss, rel=1e-5)
+    assert "lacks what only" in export(kept, tmp_path / "text", without_source=True)[0]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "text")(**BATCH).loss.item() == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_source_that_has_lost_a_file_or_changed_an_untrained_tensor_is_refused(source, tmp_path):
+    put(source, "LICENSE")
+    pipe = Pipeline(source)
+    (source / "LICENSE").unlink()
+    with pytest.raises(FullpipeError, match=r"it lacks LICENSE.* kept in .*out-checkpoint;"):
+        pipe.save_pretrained(tmp_path / "out")
+    put(source, "LICENSE")
+    restore(source, stored(source) | {"mtp.steps": torch.ones(3)})
+    with pytest.raises(FullpipeError, match=r"such as mtp\..* have changed.* kept in .*out-checkpoint-2;"):
+        pipe.save_pretrained(tmp_path / "out")
+
+
+def test_a_source_that_had_only_the_loaded_weights_may_go(tmp_path):
+    tiny(blocks=1).save_pretrained(tmp_path / "in")
+    pipe = trained(tmp_path / "in")
+    shutil.rmtree(tmp_path / "in")
+    with pytest.warns(UserWarning, match="has the names and types that transformers gives"):
         pipe.save_pretrained(tmp_path / "out")
     assert_equal(stored(tmp_path / "out"), dict(pipe.named_parameters()))
+
+
+def test_only_a_models_own_files_are_copied_and_without_paths_or_tokens(source, tmp_path):
+    put(source, "LICENSE.txt", "vocab.json")
+    (source / "config.json").write_text(json.dumps(fields(source) | {"_name_or_path": "/home/me/base"}))
+    settings = {"model_max_length": 9, "name_or_path": "/home/me/base", "vocab_file": "/home/me/v", "token": "hf_abc"}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    own = files(source)
+    put(source, "train.jsonl", "notes/keys.txt", "api_tokens.json", "train.py", "LICENSE_KEY.txt", "vocab.csv")
+    for name, options in (("whole", {}), ("adapter", {"lora_rank": 2})):
+        Pipeline(source, **options).save_checkpoint(tmp_path / name)
+        export(tmp_path / name, tmp_path / f"{name}-out", merge=bool(options))
+    with pytest.warns(UserWarning, match=r"no part of the model: .*notes/, train\.jsonl"):
+        Pipeline(source).save_pretrained(tmp_path / "saved")
+    for out in (tmp_path / name for name in ("saved", "whole-out", "adapter-out")):
+        assert files(out) == own and "_name_or_path" not in fields(out)
+        assert fields(out, "tokenizer_config.json") == {"model_max_length": 9}
+
+
+@pytest.mark.parametrize("source_dtype", [torch.float32, torch.bfloat16])
+def test_what_transformers_keeps_in_fp32_is_not_rounded(tmp_path, source_dtype):
+    source, biases = tmp_path / "in", 1 + torch.arange(8) / 1000
+    model = build_tiny_copy(default_config("glm4_moe"), 2, 0)
+    model.to(source_dtype).save_pretrained(source)
+    (key, *_) = (key for key in stored(source) if key.endswith("e_score_correction_bias"))
+    biases = biases[: len(stored(source)[key])]
+    restore(source, stored(source) | {key: biases, "mtp.gate.e_score_correction_bias": biases.clone()})
+    theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    Pipeline(theirs.from_pretrained(source, dtype=torch.float32)).save_pretrained(
+        tmp_path / "object", dtype=torch.bfloat16
+    )
+    pipe = Pipeline(source)
+    pipe.save_pretrained(tmp_path / "saved", dtype=torch.bfloat16)
+    pipe.save_checkpoint(tmp_path / "whole")
+    Pipeline(source, lora_rank=2).save_checkpoint(tmp_path / "adapter")
+    export(tmp_path / "whole", tmp_path / "exported", "bf16")
+    export(tmp_path / "adapter", tmp_path / "merged", "bf16", merge=True)
+    theirs.save_pretrained(tmp_path / "theirs")
+    for name in ("object", "saved", "exported", "merged"):
+        tensors = stored(tmp_path / name)
+        assert_equal([tensors[key], tensors.pop("mtp.gate.e_score_correction_bias", biases)], [biases, biases])
+        assert layout(tensors) == layout(stored(tmp_path / "theirs")), name
+        assert fields(tmp_path / name)["dtype"] == "bfloat16"
 
 
 def test_a_config_file_brings_only_its_tokenizer(tmp_path):
@@ -299,6 +384,15 @@ def test_a_patch_changes_what_differs_and_nothing_else(stored, defaults, changes
     assert patched(wrap(stored), {"text_config": old}, {"text_config": old | changes}) == wrap(expected)
 
 
-def test_a_runs_own_files_stay_behind():
-    names = ["run.json", "metrics.jsonl", "tokenizer/tokenizer.json", "model/README.md", "tokenizer.json", "a/b.png"]
-    assert choose(names)[0] == ["a/b.png", "tokenizer.json"]
+def test_a_models_own_code_is_what_its_configs_name_and_that_imports(tmp_path):
+    texts = {
+        "config.json": '{"auto_map": {"AutoConfig": "configuration.Config"}}',
+        "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["tokenization.Tokenizer", null]}}',
+        "configuration.py": "from .layers import x\nfrom . import kernels",
+        "tokenization.py": "FILES = {'vocab_file': 'pieces.model', 'example': 'train.jsonl'}",
+    }
+    texts |= dict.fromkeys(("layers.py", "kernels.py", "pieces.model", "NOTICE", "LICENSE-MODEL", "USE_POLICY.md"), "")
+    others = ["train.py", "train.jsonl", "run.json", "tokenizer/tokenizer.json", "model/README.md", "a/b.tiktoken"]
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    assert own_files([*texts, *others], tmp_path.joinpath) == sorted(texts.keys() - {"config.json"})

@@ -12,33 +12,47 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fullpipe.checkpoint.pretrained.casting import Casting
 from fullpipe.checkpoint.pretrained.gathering import gathering
-from fullpipe.checkpoint.pretrained.source_weights import cast
 from fullpipe.checkpoint.pretrained.staging import Staging, weight_files, write_weights
 from fullpipe.distributed.dtensors import local
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import import_peft
+from fullpipe.models.adapters.lora import base_name, import_peft
 from fullpipe.models.adapters.names import renamed, renamed_config
-from fullpipe.models.adapters.saved import PADDING, BaseChanges, absolute
+from fullpipe.models.adapters.provenance import ADAPTER_FILE, Provenance
+from fullpipe.models.adapters.saved import PADDING, BaseChanges
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.copies import state_names
 from fullpipe.models.loading.files import GENERATION_CONFIG
 
 
 def save_adapter(
-    staging: Staging, model: Any, tensors: dict[str, Tensor], dtype: torch.dtype | None, overwrite: bool, writer: bool
+    staging: Staging,
+    model: Any,
+    tensors: dict[str, Tensor],
+    cast: Casting,
+    overwrite: bool,
+    writer: bool,
+    base: Provenance,
 ) -> None:
     """Write the active adapter, and any base weight that is trained. Collective: all ranks return, or all raise."""
     wanted = staging.on_first(lambda: adapter_names(model))
     own = {name: tensor for name, tensor in tensors.items() if name in wanted or tensor.requires_grad}
-    if dtype is not None:
-        # One rank's slice may overflow where no other does.
-        staging.on_all(lambda: len([cast(name, local(t.detach()), dtype) for name, t in own.items()]))
-        own = {name: t.detach().to(dtype) if t.is_floating_point() else t for name, t in own.items()}
+    if cast.dtype is not None:
+        # Each rank tries its own slices first, since one may overflow where no other does.
+        dtypes: dict[str, torch.dtype] = {}
+        staging.on_all(
+            lambda: dtypes.update({name: _dtype_for(cast, name, local(t.detach())) for name, t in own.items()})
+        )
+        own = {name: tensor.detach().to(dtypes[name]) for name, tensor in own.items()}
     staging.on_first(lambda: _check_folder(staging.folder))
     with staging.writing(overwrite):
         staging.on_all(lambda: _write_part(staging, own, writer))
-        staging.on_first(lambda: _join(staging.path, model))
+        staging.on_first(lambda: _join(staging.path, model, base))
+
+
+def _dtype_for(cast: Casting, name: str, tensor: Tensor) -> torch.dtype:
+    return cast(name, tensor, names=[base_name(name) or name]).dtype
 
 
 def _check_folder(folder: Path) -> None:
@@ -81,7 +95,7 @@ def _write_part(staging: Staging, tensors: dict[str, Tensor], writer: bool) -> N
             )
 
 
-def _join(staging: Path, model: Any) -> None:
+def _join(staging: Path, model: Any, base: Provenance) -> None:
     values: dict[str, Tensor] = {}
     for part in list(staging.glob("*.part")):
         values |= {name: tensor.clone() for name, tensor in load_file(part).items()}
@@ -99,9 +113,10 @@ def _join(staging: Path, model: Any) -> None:
         config = renamed_config(config, entries, names)
         entries = {renamed(key, names): tensor for key, tensor in entries.items()}
     padding = model.config.get_text_config().pad_token_id if is_classifier(model) else None
-    write_weights(staging / "adapter_model.safetensors", entries, **{} if padding is None else {PADDING: str(padding)})
+    metadata = base.to_metadata() | ({} if padding is None else {PADDING: str(padding)})
+    write_weights(staging / ADAPTER_FILE, entries, **metadata)
     config.inference_mode = True
-    config.base_model_name_or_path = str(absolute(config.base_model_name_or_path or "")) or None
+    config.base_model_name_or_path = base.name or config.base_model_name_or_path or None
     config.save_pretrained(staging)
     if model.can_generate():
         model.generation_config.to_json_file(staging / GENERATION_CONFIG)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from fullpipe.checkpoint.pretrained.private import remove_private, without_private
 from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG
 from fullpipe.models.loading.remote_code import save_code
 
@@ -24,6 +25,7 @@ def write_own_configs(folder: Path, model: PreTrainedModel, dtype: torch.dtype) 
     _set_dtype(config, dtype)
     save_code(model, folder, config)
     config.save_pretrained(folder)
+    remove_private(folder / CONFIG)
     if model.can_generate():
         # Its own save_pretrained refuses harmless settings that many published models have, such as an unused top_p.
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
@@ -32,7 +34,7 @@ def write_own_configs(folder: Path, model: PreTrainedModel, dtype: torch.dtype) 
 def write_configs(folder: Path, config: Fields, generation: Fields | None) -> None:
     for name, fields in ((CONFIG, config), (GENERATION_CONFIG, generation)):
         if fields is not None:
-            (folder / name).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+            (folder / name).write_text(json.dumps(without_private(fields), indent=2) + "\n", encoding="utf-8")
 
 
 def changed_config(stored: Fields, before: PreTrainedConfig, after: PreTrainedConfig, text_only: bool) -> Fields:

@@ -4,6 +4,7 @@ import json
 import shutil
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -13,15 +14,21 @@ from transformers import AutoTokenizer
 
 from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.pretrained.adapter import adapter_names
+from fullpipe.checkpoint.pretrained.casting import Casting
+from fullpipe.checkpoint.pretrained.inventory import SourceLostError
 from fullpipe.checkpoint.pretrained.merging import Merged
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
-from fullpipe.checkpoint.pretrained.source_weights import cast
+from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches, own_files
 from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel
+from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer, finish_tokenizer, tokenizer_files
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS, absolute, find_adapter, has_tokenizer
+from fullpipe.models.adapters.lora import base_name
+from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS, absolute, find_adapter
 from fullpipe.models.copies import state_tensors
-from fullpipe.models.loading.files import INDEX, WEIGHTS, Pinned, is_trusted, one_line
-from fullpipe.models.loading.source import home, read_config, read_tokenizer
+from fullpipe.models.loading.digests import tensors_digest, weights_differ
+from fullpipe.models.loading.files import INDEX, WEIGHTS, ModelFiles, Pinned, commit_of, one_line
+from fullpipe.models.loading.source import read_config
+from fullpipe.progress import progress
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A shard is held until it is written, so all but small models go out in at least this many.
@@ -36,16 +43,18 @@ def export(
     force: bool = False,
     base: str | None = None,
     trusted: bool = False,
+    without_source: bool = False,
 ) -> list[str]:
     """Returns the lines to tell the user."""
     if dtype is not None and dtype not in _DTYPES:
         raise FullpipeError(f"--dtype {dtype!r} is not supported; use {', '.join(_DTYPES)}.")
     out = out.expanduser()
     _check_out(out, force)
-    if base is not None:
-        base = str(absolute(base))
-        read_config(Pinned(base, None, trusted))
-    found, stored, notes = _open(path.expanduser(), base, trusted)
+    place = None if base is None else str(absolute(base))
+    if place is not None:
+        read_config(Pinned(place, None, trusted))
+    with progress(f"reading {path}"):
+        found, stored, notes = _open(path.expanduser(), place, trusted)
     adapted, stored_as = stored.model is not stored.base, _DTYPES.get(dtype or stored.save_dtype or "")
     if merge and not adapted:
         raise FullpipeError(f"{found} holds a whole model, with no adapter to merge; leave --merge out.")
@@ -53,16 +62,26 @@ def export(
         raise FullpipeError(f"{out} is the folder that is being exported; use another --out.")
     if adapted and stored.source and out.resolve() == Path(stored.source):
         raise FullpipeError(f"{out} is the base model that the adapter needs; use another folder.")
+    if without_source and (adapted or base or isinstance(stored, SavedModel)):
+        raise FullpipeError("--without-source is for a whole model's checkpoint, and not with --base; leave it out.")
+    if adapted:
+        notes += _settle_base(found, stored, base, merge)
+    what = "merged model" if merge else "adapter" if adapted else "model"
+    in_place = stored.source is not None and out.resolve() == Path(stored.source)
+    earlier = {} if in_place else {file: _stamp(file) for file in tokenizer_files(out)}
     if adapted and not merge:
         _write_adapter(stored, out, stored_as)
     else:
-        notes += _write_model(stored, out, stored_as)
+        notes += _write_model(found, stored, out, stored_as, without_source)
     template = _template(out)
-    tokenizer = _add_tokenizer(found, stored.source, out, has_side_files=merge or not adapted)
+    try:
+        notes.append(_add_tokenizer(found, stored, out, earlier))
+        finish_tokenizer(out, stored.model, trusted)
+    except OSError as error:
+        raise FullpipeError(f"cannot add the tokenizer to {out} ({one_line(error)}); export again.") from error
     if template != _template(out):
         (out / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
-    what = "merged model" if merge else "adapter" if adapted else "model"
-    return [*notes, tokenizer, f"wrote the {what} of {found} to {out}"]
+    return [*notes, f"wrote the {what} of {found} to {out}"]
 
 
 def best_of(run: Path) -> Path:
@@ -116,32 +135,80 @@ def _check_out(out: Path, force: bool) -> None:
         raise FullpipeError(f"cannot read --out {out} ({error.strerror}); use another folder.") from error
 
 
-def _read(source: StoredModel | Merged, name: str, dtype: torch.dtype | None) -> Tensor:
-    return cast(name, source.read(name), dtype, advice="use --dtype")
+def _settle_base(found: Path, stored: StoredModel, base: str | None, merge: bool) -> list[str]:
+    """Refuse a base that has changed, and choose whether it is rounded to 4 bits. Returns what to tell the user.
+
+    `--base` names weights that are taken as they are, unless it only says where the trained base has moved to.
+    """
+    source, trained_on = stored.source, stored.provenance
+    if source is None or _is_gone(source):  # merging says so when it reads the base
+        return []
+    known = stored.holds_base or (base is None and commit_of(source))
+    differs = not known and weights_differ(source, trained_on.digest)
+    if differs and base is None and merge:
+        raise FullpipeError(
+            f"{source} has other weights than {found} was trained on; name those with --base, "
+            "or give --base this folder to merge into it all the same."
+        )
+    notes = [f"{base} has other weights than the adapter was trained on"] if differs and base else []
+    if merge and trained_on.quantize == "nf4":
+        if base is None or not (differs or stored.base_is_in_place()):
+            stored.round_as_trained()
+            notes.append("merged into the dequantised 4-bit weights that the adapter was trained on")
+        else:
+            notes.append(f"merged into {base} as it is stored, though the adapter was trained on 4-bit weights")
+    if base is not None and not merge:
+        stored.provenance = replace(trained_on, name=base, digest=tensors_digest(source))
+    return notes
 
 
-def _write_model(stored: StoredModel, out: Path, dtype: torch.dtype | None) -> list[str]:
-    """Merges the adapter, if there is one. Returns what could not be kept."""
+def _write_model(
+    found: Path, stored: StoredModel, out: Path, dtype: torch.dtype | None, without_source: bool
+) -> list[str]:
+    """Merges the adapter, if there is one. Returns what was left out."""
     merged = Merged(stored) if stored.model is not stored.base else None
     model = merged.model if merged else stored.base
     shard = min(MAX_SHARD_BYTES, max(_SMALL_BYTES, sum(4 * prod(s) for s in stored.shapes.values()) // _SHARDS))
-    with warnings.catch_warnings(record=True) as caught:
+    blanks, cast, done = state_tensors(model), Casting(model, dtype, "use --dtype"), 0
+    inventory = stored.inventory
+    if inventory and _runs_tokenizer(found):
+        inventory = replace(inventory, files=[name for name in inventory.files if not matches(name, TOKENIZER)])
+
+    def read(name: str) -> Tensor:
+        nonlocal done
+        tensor = cast(name, (merged or stored).read(name))
+        done += tensor.numel()
+        reached(done)
+        return tensor
+
+    title, total = "merging the adapter" if merged else "writing the model", sum(map(Tensor.numel, blanks.values()))
+    with warnings.catch_warnings(record=True) as caught, progress(title, total, announce=True) as reached:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", module="fullpipe")
-        save_pretrained(
-            out,
-            model,
-            state_tensors(model),
-            None,
-            overwrite=True,
-            max_shard_bytes=shard,
-            read=lambda name: _read(merged or stored, name, dtype),
-            source=stored.source,
-            dtype=dtype,
-            source_dtypes=stored.in_source_dtypes or merged is not None,
-            had_weights=stored.had_weights,
-        )
+        try:
+            save_pretrained(
+                out,
+                model,
+                blanks,
+                None,
+                overwrite=True,
+                max_shard_bytes=shard,
+                read=read,
+                source=None if without_source else stored.source,
+                dtype=dtype,
+                source_dtypes=stored.in_source_dtypes or merged is not None,
+                had_weights=stored.had_weights,
+                inventory=None if merged else inventory,
+            )
+        except SourceLostError as error:
+            if merged:
+                raise FullpipeError(f"{found} needs its base model, and {error} Name its place with --base.") from error
+            raise FullpipeError(
+                f"{error} Name its place with --base, or add --without-source for the trained weights alone."
+            ) from error
     notes = [str(warning.message) for warning in caught]
+    if without_source and stored.source:
+        notes.append(f"{out} lacks what only {stored.source} had, such as a vision tower or a licence")
     if merged and merged.untied:
         notes.append(f"the adapter sets {' and '.join(merged.untied[:2])} apart, so they are no longer tied")
     return notes
@@ -149,37 +216,56 @@ def _write_model(stored: StoredModel, out: Path, dtype: torch.dtype | None) -> l
 
 def _write_adapter(stored: StoredModel, out: Path, dtype: torch.dtype | None) -> None:
     names = sorted(adapter_names(stored.model) | stored.trained)
-    tensors = {name: _read(stored, name, dtype).requires_grad_(name in stored.trained) for name in names}
-    save_pretrained(out, stored.model, tensors, None, overwrite=True)
+    cast = Casting(stored.base, dtype, "use --dtype")
+    tensors: dict[str, Tensor] = {}
+    with progress("writing the adapter", len(names), announce=True) as reached:
+        for name in names:
+            tensor = cast(name, stored.read(name), names=[base_name(name) or name])
+            tensors[name] = tensor.requires_grad_(name in stored.trained)
+            reached(len(tensors))
+        save_pretrained(out, stored.model, tensors, None, overwrite=True, provenance=stored.provenance)
 
 
-def _add_tokenizer(checkpoint: Path, source: str | None, out: Path, has_side_files: bool) -> str:
-    """The run's or the adapter's own, or else the source's. `has_side_files` says that `out` has the source's files."""
-    beside = checkpoint.resolve().parent.parent / "tokenizer"
+def _runs_tokenizer(checkpoint: Path) -> Path | None:
+    checkpoints = checkpoint.resolve().parent
+    beside = checkpoints.parent / "tokenizer"
+    return beside if checkpoints.name == "checkpoints" and beside.is_dir() else None
+
+
+def _add_tokenizer(checkpoint: Path, stored: StoredModel, out: Path, earlier: dict[Path, tuple[int, int]]) -> str:
+    """The run's or the adapter's own, or else the source's. `earlier` are the tokenizer files that `out` had before."""
+    # transformers would prefer some of another tokenizer's files to those of the one that is written now.
+    stale = [file for file, stamp in earlier.items() if _stamp(file) == stamp]
+    templates = [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]
+    if beside := _runs_tokenizer(checkpoint):
+        if beside != out.resolve():
+            _remove([*stale, *templates])
+            files = ModelFiles(beside)
+            for name in own_files(files.names(), files.fetch):
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(beside / name, out / name)
+        return f"copied the tokenizer from {beside}"
+    source = stored.tokenizer_home or stored.source
+    if source is None:
+        return _no_tokenizer("the checkpoint names no folder or hub model to take one from")
+    if _is_gone(source):
+        if stored.tokenizer_home:  # the base's may have another template
+            _remove([file for file in tokenizer_files(out) if file not in stale])
+        return _no_tokenizer(f"{source} no longer exists")
     try:
-        if checkpoint.resolve().parent.name == "checkpoints" and beside.is_dir():
-            if beside != out.resolve():
-                _remove_templates(out)
-                shutil.copytree(beside, out, dirs_exist_ok=True)
-            return f"copied the tokenizer from {beside}"
-        if find_adapter(str(checkpoint)) and has_tokenizer(str(checkpoint)):
-            source, has_side_files = Pinned(str(checkpoint), None, is_trusted(source)), False
-        if source is None:
-            return _no_tokenizer("the checkpoint names no folder or hub model to take one from")
-        if _is_gone(source):
-            return _no_tokenizer(f"{source} no longer exists")
-        try:
-            tokenizer = read_tokenizer(home(source))
-        except Exception as error:  # each tokenizer backend has its own kinds, plain Exception among them
-            return _no_tokenizer(f"that of {source} does not load ({one_line(error)})")
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one up
-            return _no_tokenizer(f"{source} has none")
-        if not (has_side_files and (out / "tokenizer_config.json").exists()):
-            _remove_templates(out)
-            tokenizer.save_pretrained(out)
-    except OSError as error:
-        raise FullpipeError(f"cannot add the tokenizer to {out} ({one_line(error)}); export again.") from error
+        tokenizer = find_tokenizer(source)
+    except FullpipeError as error:
+        return _no_tokenizer(str(error))
+    _remove(stale)
+    if stored.tokenizer_home or not (out / "tokenizer_config.json").exists():
+        _remove(templates)
+        tokenizer.save_pretrained(out)
     return f"copied the tokenizer from {source}"
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    """Changes when the file is replaced."""
+    return file.stat().st_ino, file.stat().st_mtime_ns
 
 
 def _template(out: Path) -> object:
@@ -189,10 +275,9 @@ def _template(out: Path) -> object:
     return None
 
 
-def _remove_templates(out: Path) -> None:
-    """transformers would prefer them to those of the tokenizer that is about to be written."""
-    for path in [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]:
-        path.unlink()
+def _remove(files: list[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def _no_tokenizer(reason: str) -> str:

@@ -20,14 +20,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fullpipe.checkpoint.pretrained.adapter import save_adapter
+from fullpipe.checkpoint.pretrained.casting import Casting
 from fullpipe.checkpoint.pretrained.configs import write_own_configs
 from fullpipe.checkpoint.pretrained.gathering import any_sliced, gathering
+from fullpipe.checkpoint.pretrained.inventory import Inventory, SourceLostError
 from fullpipe.checkpoint.pretrained.source_folder import SourceFolder
-from fullpipe.checkpoint.pretrained.source_weights import SourceWeights, cast
+from fullpipe.checkpoint.pretrained.source_weights import SourceWeights
 from fullpipe.checkpoint.pretrained.staging import Staging, write_weights
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft
+from fullpipe.models.adapters.provenance import Provenance
 from fullpipe.models.loading.files import INDEX, WEIGHTS
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.tensors import tied_names
@@ -64,6 +67,8 @@ def save_pretrained(
     source_dtypes: bool = False,
     keep_side_files: bool = False,
     had_weights: bool = False,
+    inventory: Inventory | None = None,
+    provenance: Provenance | None = None,
 ) -> None:
     """Write this rank's entries of the state dict. Collective over `group`: all ranks return, or all raise.
 
@@ -74,14 +79,16 @@ def save_pretrained(
     weights are asked for by name as they are written.
 
     `source` is the hub name or folder that the model was read from. With `source_dtypes` each tensor gets the type that
-    it has there, and `dtype` overrides all types. With `keep_side_files` none that `path` already has is replaced.
-    `had_weights` says that the source was more than a config when the model was read.
+    it has there, and `dtype` overrides those types. With `keep_side_files` none that `path` already has is replaced.
+    `had_weights` says that the source was more than a config when the model was read, and rank 0's `inventory` what it
+    had then: a source that has lost any of that is a `SourceLostError`. An adapter records rank 0's `provenance`.
     """
     staging = Staging(Path(path).expanduser(), group)
     if dtype is not None and dtype not in _DTYPES:
         raise FullpipeError(f"a model cannot be saved in dtype={dtype!r}; use {', '.join(map(str, _DTYPES))} or None.")
+    cast = Casting(model, dtype)
     if is_peft(model):
-        return save_adapter(staging, model, tensors, dtype, overwrite, writer)
+        return save_adapter(staging, model, tensors, cast, overwrite, writer, provenance or Provenance())
     held = staging.on_all(lambda: {name: (t.dtype, t.numel()) for name, t in tensors.items()} if writer else {})
     names = [name for part in held for name in part]
     _check_whole(model, names)
@@ -99,30 +106,26 @@ def save_pretrained(
                 whole = ((key, read(name_of[id(blank)])) for block in blocks for key, blank in block.items())
             # A block at a time, because conversions copy.
             parts = ({key: tensor.cpu() for key, tensor in islice(whole, len(block))} for block in blocks)
-            entries = (
-                chain.from_iterable(compat.to_checkpoint_layout(model, part).items() for part in parts)
-                if weights is None
-                else weights.entries(parts, _untrained(model, tensors), as_stored)
-            )
-            return _write_shards(staging, ((key, cast(key, t, dtype)) for key, t in entries), max_shard_bytes)
+            if weights is not None:
+                entries = weights.entries(parts, _untrained(model, tensors), cast, as_stored)
+            else:
+                parts = ({key: cast(key, tensor) for key, tensor in part.items()} for part in parts)
+                entries = chain.from_iterable(compat.to_checkpoint_layout(model, part).items() for part in parts)
+            return _write_shards(staging, entries, max_shard_bytes)
 
     def describe(shards: list[_Shard]) -> None:
         _name_shards(staging.path, shards)
         stored = sum((shard.elements for shard in shards), Counter[torch.dtype]())
         if beside is None:
-            return write_own_configs(staging.path, model, stored.most_common(1)[0][0])
+            return write_own_configs(staging.path, model, dtype or stored.most_common(1)[0][0])
         main = dtype or (stored.most_common(1)[0][0] if as_stored else _main_dtype(held))
         mixed = set(stored) != {main}
         beside.write(staging.path, main, retyped=not as_stored, mixed=mixed, replace=not keep_side_files)
 
+    opened = (None, None, []) if source is None else _open(source, model, held, staging, had_weights, inventory)
+    weights, beside, notes = opened
+    as_stored = source_dtypes and dtype is None and weights is not None
     with staging.writing(overwrite):
-        weights, beside, notes = (None, None, []) if source is None else _open(source, model, held, staging)
-        if had_weights and beside is not None and weights is None:
-            notes.append(
-                f"{source} has lost its weight files since the model was read, so {staging.folder} has the trained "
-                "weights, but not the source's other tensors, nor its names and types."
-            )
-        as_stored = source_dtypes and dtype is None and weights is not None
         shards = [shard for shards in staging.on_all(write) for shard in shards]
         staging.on_first(lambda: describe(shards))
     for note in notes if staging.rank == 0 else ():
@@ -130,26 +133,36 @@ def save_pretrained(
 
 
 def _open(
-    source: str, model: PreTrainedModel, held: _Held, staging: Staging
+    source: str, model: PreTrainedModel, held: _Held, staging: Staging, had_weights: bool, inventory: Inventory | None
 ) -> tuple[SourceWeights | None, SourceFolder | None, list[str]]:
-    """Collective. Trained weights are worth more than their layout, so a source that is gone does not stop a save."""
+    """Collective. A source that cannot be read stops the save, unless it had nothing that the model lacks."""
     rank, folder = staging.rank, staging.folder
     weights, beside = None, None
 
     def attempt() -> str | None:
         nonlocal weights, beside
         try:
+            if inventory is not None:
+                inventory.check(source)
             if not is_config_only(source):
                 first = rank == next(index for index, part in enumerate(held) if part)
                 weights = SourceWeights(source, model, {name for part in held for name in part}, held[rank], first)
+            elif had_weights and rank == 0 and inventory is None:
+                return "it has lost its weight files."
             beside = SourceFolder(source, model, folder) if rank == 0 else None
         except FullpipeError as error:
             return str(error)
         return None
 
+    as_transformers = f"{folder} has the names and types that transformers gives, since {source}"
     if reason := next(filter(None, staging.on_all(attempt)), None):
-        lost = f"the other tensors and files of {source}, nor its names and types"
-        return None, None, [f"{folder} has the trained weights, but not {lost}: {reason}"]
+        if staging.on_first(lambda: inventory is not None and inventory.is_empty):
+            return None, None, [f"{as_transformers} cannot be read: {reason}"]
+        raise SourceLostError(
+            f"{folder} would not be a whole model without the other files and tensors of {source}: {reason}"
+        )
+    if beside and had_weights and weights is None:
+        beside.notes.append(f"{as_transformers} has lost its weight files.")
     return weights, beside, beside.notes if beside else []
 
 

@@ -12,6 +12,7 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, ModelFiles, read_json
 from fullpipe.models.loading.remote_code import save_code
 from fullpipe.models.loading.source import config_file, home, is_config_only, read_config, skeleton
+from fullpipe.models.quantized.stored import four_bit_settings
 from fullpipe.models.towers import tower_names
 
 
@@ -26,6 +27,8 @@ class SourceFolder:
         self._side_files, self.notes = fetch_side_files(source, target)
         self._fresh, text_only = is_config_only(source), type(whole) is not type(before.config)
         stored = read_json(config_file(source) or files.fetch(CONFIG) or Path(CONFIG))
+        if four_bit_settings(whole):  # the saved weights are whole
+            stored.pop("quantization_config", None)
         if self._fresh:
             if whole.get_text_config() is not whole and not tower_names(before):
                 self.notes.append(

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import INDEX, WEIGHTS, one_line
+from fullpipe.models.loading.files import GENERATION_CONFIG, INDEX, WEIGHTS, one_line
 from fullpipe.models.loading.source import ADAPTER_CONFIG
 
 T = TypeVar("T")
@@ -98,6 +98,8 @@ def _prepare(staging: Path, folder: Path, overwrite: bool) -> None:
 
 
 def _swap_in(staging: Path, folder: Path) -> None:
+    if weight_files(folder) and not (staging / GENERATION_CONFIG).exists():
+        (folder / GENERATION_CONFIG).unlink(missing_ok=True)  # it has the stop tokens of the model that is replaced
     # The file that loaders start from goes first and comes back last, so old and new shards never load as one model.
     for file in sorted(weight_files(folder), key=lambda file: file.suffix != ".json"):
         file.unlink()

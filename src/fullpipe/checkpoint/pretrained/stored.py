@@ -3,18 +3,23 @@
 import json
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from fullpipe.checkpoint import folder, storage
+from fullpipe.checkpoint.adapter_base import provenance_of, provenance_of_run
+from fullpipe.checkpoint.pretrained.inventory import Inventory
 from fullpipe.checkpoint.state_shard import check_same_model, weight_key
 from fullpipe.checkpoint.values import decode, dtype_named
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import attach_adapter, base_name, import_peft
+from fullpipe.models.adapters.provenance import Provenance
 from fullpipe.models.adapters.saved import (
     Adapted,
     BaseChanges,
@@ -22,14 +27,19 @@ from fullpipe.models.adapters.saved import (
     absolute,
     base_revision,
     find_adapter,
+    has_tokenizer,
     named_base,
     other_names,
 )
 from fullpipe.models.copies import state_names
-from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, Pinned, commit_of, one_line
+from fullpipe.models.loading.digests import weights_differ
+from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, Pinned, commit_of, one_line, read_json
 from fullpipe.models.loading.resizing import grown
-from fullpipe.models.loading.source import parse_config, pin_source, read_generation_config, skeleton
+from fullpipe.models.loading.source import parse_config, pin_source, read_config, read_generation_config, skeleton
 from fullpipe.models.loading.tensors import Loader
+from fullpipe.models.quantized.layers import quantized_weights
+from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.quantized.stored import four_bit_settings
 
 
 class StoredModel:
@@ -37,6 +47,10 @@ class StoredModel:
 
     save_dtype: str | None = None  # as the run was asked to save it
     had_weights = False  # whether the source had any when the run began
+    inventory: Inventory | None = None
+    tokenizer_home: str | None = None  # an adapter with a tokenizer of its own
+    holds_base = False  # whether the frozen base under the adapter is stored with it
+    _rounded: frozenset[str] = frozenset()
 
     def __init__(self, path: Path, source: str | None = None, trusted: bool = False) -> None:
         metadata = folder.read_metadata(path)
@@ -44,11 +58,14 @@ class StoredModel:
         if facts["config"] is None:
             raise FullpipeError(f"{path} holds an nn.Sequential, not a transformers model; use load_checkpoint().")
         self._path, self._tensors = path, metadata["tensors"]
-        self.source: str | None = None
+        self._recorded = Pinned(facts["source"], facts.get("commit"), trusted) if facts["source"] else None
+        self.source: str | None = self._recorded
         if source and source != facts["source"]:
             self.source = pin_source(source, None, trusted)
-        elif facts["source"]:
-            self.source = Pinned(facts["source"], facts.get("commit"), trusted)
+        self.provenance, self.inventory = provenance_of(metadata), _inventory(metadata)
+        self.holds_base = facts["source"] is None and self.provenance.quantize != "nf4"
+        if tokenizer := (facts["adapter"] or {}).get("tokenizer"):
+            self.tokenizer_home = Pinned(tokenizer[0], tokenizer[1], trusted)
         self.had_weights = facts.get("had_weights", False)
         self.in_source_dtypes: bool = facts.get("bf16", False)
         self.trained = set(metadata["trained"])
@@ -67,34 +84,59 @@ class StoredModel:
         storage.read(self._path, self._tensors, {weight_key(name): storage.Piece.whole(tensor)})
         return tensor
 
+    def base_is_in_place(self) -> bool:
+        """Whether the base is still where the adapter records it, with the weights that it had."""
+        with suppress(FullpipeError):
+            if base := self._recorded_base():
+                read_config(base)
+                return bool(commit_of(base)) or not weights_differ(base, self.provenance.digest)
+        return False
+
+    def round_as_trained(self) -> None:
+        """From now on, the base's matrices are read as training saw them: quantised to nf4, then dequantised."""
+        if self.source and not four_bit_settings(read_config(self.source)):
+            self._rounded = quantized_weights(self._original, {})
+
+    def _recorded_base(self) -> str | None:
+        return self._recorded
+
+    def _round(self, name: str, weight: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if self.provenance.dtype == "bfloat16" else torch.float32
+        transposed = isinstance(self._original.get_submodule(name.removesuffix(".weight")), Conv1D)
+        matrix = Matrix.of((weight.t() if transposed else weight).to(dtype), torch.device("cpu"))
+        rounded = matrix.dequantized(dtype).float()
+        return rounded.t().contiguous() if transposed else rounded
+
     @cached_property
     def _base_weights(self) -> Loader:
-        return Loader(self.source or "", self._original)
+        return Loader(self.source or "", self._original, four_bits=True)
 
     def _read_from_source(self, name: str) -> Tensor:
         if self.source is None:
             raise FullpipeError(f"{self._path} lacks {name}, which was held in 4 bits; name the base with --base.")
         try:
-            return self._base_weights.load([name])[name]
+            weight = self._base_weights.load([name])[name]
         except FullpipeError as error:
             raise FullpipeError(
-                f"{self._path} needs its base model, {self.source}, but {error} "
-                "If it has moved, or is stored in 4 bits, name a whole copy with --base."
+                f"{self._path} needs its base model, {self.source}, but {error} If it has moved, name it with --base."
             ) from error
+        return self._round(name, weight) if name in self._rounded else weight
 
 
 class SavedModel(StoredModel):
     """From a folder or a hub name that holds a whole model, or an adapter for `source`."""
 
     def __init__(self, name: str, source: str | None = None, trusted: bool = False) -> None:
-        name = pin_source(name, None, trusted)
+        self._name = name = pin_source(name, None, trusted)
         if source and find_adapter(name):
             source = pin_source(source, base_revision(name, source), trusted)
         else:
-            source = named_base(name, "say where it is with --base.")
+            source = named_base(name, "name the weights to use with --base.")
         self._path, self.source, self.in_source_dtypes = Path(name), absolute(source or name), True
         self._adapter = SavedAdapter(Adapted(self.source, name), towers=True) if source else None
+        self.provenance = _provenance_of_adapter(name) if source else Provenance()
         if self._adapter:
+            self.tokenizer_home = name if has_tokenizer(name) else None
             self._original, self.base, self.model = self._adapter.original, self._adapter.base, self._adapter.model
             self.model.active_peft_config.revision = commit_of(source)
         else:
@@ -107,6 +149,33 @@ class SavedModel(StoredModel):
         if self._adapter and self._adapter.holds(name):
             return self._adapter.read(name, torch.float32)
         return grown(self._read_from_source(base_name(name) or name), self.shapes[name])
+
+    def _recorded_base(self) -> str | None:
+        return named_base(self._name)
+
+
+def _provenance_of_adapter(adapter: str) -> Provenance:
+    """One from an earlier release records nothing, but may still lie in the folder of its run."""
+    found, run = Provenance.of_adapter(adapter), Path(adapter).absolute().parent / "run.json"
+    named = read_json(find_adapter(adapter) or Path(adapter)).get("base_model_name_or_path")
+    if found == Provenance() and Path(adapter).absolute().name == "model" and run.is_file():
+        state = read_json(run)
+        in_bf16 = any(launch["options"].get("dtype") == "bf16" for launch in state.get("launches", []))
+        found = replace(provenance_of_run(state.get("identity")), dtype="bfloat16" if in_bf16 else "float32")
+        return replace(found, name=found.name or named)
+    # A base that the user has written into the config since is theirs to choose.
+    return found if found.name == named else replace(found, name=named, digest=None)
+
+
+def _inventory(metadata: dict[str, Any]) -> Inventory | None:
+    """A checkpoint from an earlier release has none. Its model is taken to need its source only for a vision tower."""
+    facts = metadata["model"]
+    if "inventory" in facts:
+        return Inventory(**facts["inventory"]) if facts["inventory"] else None
+    configs = [facts["config"]]
+    with suppress(KeyError, TypeError):
+        configs.append(metadata["extra"]["identity"]["model"]["config"])
+    return None if any("vision_config" in config for config in configs) else Inventory()
 
 
 def _build(facts: dict[str, Any], source: str | None, checkpoint: Path) -> Any:

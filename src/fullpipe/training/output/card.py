@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from huggingface_hub import ModelCardData, metadata_load
 
 from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.files import ModelFiles, commit_of
-from fullpipe.models.loading.source import is_config_only
 from fullpipe.training.options import TrainOptions
 
 _INHERITED = ("license", "license_name", "license_link", "language")
@@ -32,7 +32,7 @@ _RESULTS = ("step", "epoch", "loss", "token_accuracy", "eval_loss", "eval_token_
 
 def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[str, Any], adapter: bool) -> str:
     """`last` is the last line of the metrics."""
-    base, scratch = named_base(options.model) or options.model, is_config_only(options.model)
+    base, scratch = named_base(options.model) or options.model, launch["model"]["weights"] == "from scratch"
     commit = None if scratch else commit_of(base)
     data = ModelCardData(
         base_model=str(base) if commit else None,  # the hub takes no other name there
@@ -41,14 +41,14 @@ def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[s
         tags=["fullpipe", options.objective, *["lora"] * adapter],
         **{} if scratch else _inherited(base),
     )
-    start = f"{_code(_public(base))}{f' at commit {_code(commit)}' if commit else ''}"
+    start = f"{_code(base if commit else _public(base))}{f' at commit {_code(commit)}' if commit else ''}"
     what = "trained from scratch in the shape of" if scratch else "a LoRA adapter for" if adapter else "fine-tuned from"
     versions = ", ".join(f"{name} {version}" for name, version in launch["versions"].items())
     settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_OF_ADAPTERS, "data_weights", "seed")]
     return "\n\n".join(
         [
             f"---\n{data.to_yaml()}\n---",
-            f"# {_code(options.out.resolve().name)}",
+            f"# {_code(_public(str(options.out)))}",
             f"This model is {what} {start}. Its data was {', '.join(_code(_public(name)) for name in options.data)}.",
             _table("Setting", settings),
             _table("At the end", ((name, last.get(name)) for name in _RESULTS)),
@@ -66,8 +66,13 @@ def _inherited(base: str) -> dict[str, Any]:
 
 
 def _public(name: str) -> str:
+    """A hub name as it is. Of a path, a pattern or a URL, which may hold a password or a token, only the last part."""
+    if "://" in name:
+        return Path(urlsplit(name).path).name or "a URL"
     path = Path(name).expanduser()
-    return path.resolve().name if path.exists() else name
+    if re.fullmatch(r"\w[\w.-]*/\w[^/*?]*", name) and not Path(path.parts[0]).exists():
+        return name
+    return "a local folder" if path.name in ("", "..") or path == Path.home() else path.name
 
 
 def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:

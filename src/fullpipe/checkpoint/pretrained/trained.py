@@ -1,0 +1,78 @@
+"""Save what a pipeline has trained. If that cannot be a whole model, it is kept as a checkpoint."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fullpipe.checkpoint.pretrained.inventory import SourceLostError
+from fullpipe.checkpoint.pretrained.model import save_pretrained
+from fullpipe.checkpoint.pretrained.staging import Staging
+from fullpipe.checkpoint.pretrained.tokenizer_files import finish_tokenizer, tokenizer_files
+from fullpipe.checkpoint.state_shard import StateShard
+from fullpipe.distributed.mesh import Mesh
+from fullpipe.errors import FullpipeError
+from fullpipe.models.loading.files import is_trusted
+
+
+def save_trained(
+    path: str | os.PathLike[str],
+    state_shard: StateShard,
+    tensors: dict[str, Tensor],
+    overwrite: bool,
+    dtype: torch.dtype | None,
+    source_dtypes: bool,
+) -> None:
+    """Collective. `tensors` are those that this rank holds the first copy of."""
+    mesh, source, folder = state_shard.mesh, state_shard.source, Path(path).expanduser()
+    save_pretrained(
+        folder,
+        state_shard.model,
+        tensors,
+        mesh.control,
+        overwrite=overwrite,
+        writer=mesh.dp_rank == mesh.tp_rank == 0,
+        source=source,
+        dtype=dtype,
+        source_dtypes=source_dtypes,
+        keep_side_files=True,
+        had_weights=state_shard.had_weights,
+        inventory=state_shard.inventory,
+        provenance=state_shard.provenance,
+    )
+
+    def finish() -> None:
+        if source and folder.resolve() == Path(source):  # its tensors may have another type now
+            state_shard.take_inventory()
+            return
+        if state_shard.tokenizer is not None and not tokenizer_files(folder):
+            state_shard.tokenizer.save_pretrained(folder)
+        finish_tokenizer(folder, state_shard.model, is_trusted(source))
+
+    Staging(folder, mesh.control).on_first(finish)
+
+
+@contextmanager
+def keeping_the_training(
+    path: str | os.PathLike[str], mesh: Mesh, save_checkpoint: Callable[[Path], object]
+) -> Iterator[None]:
+    """Collective. An error that ends a script takes its weights with it, so they are saved beside `path` first."""
+    try:
+        yield
+    except SourceLostError as error:
+        folder = Path(path).expanduser().resolve()
+        names = (f"{folder}-checkpoint{f'-{number}' * (number > 1)}" for number in count(1))
+        checkpoint = mesh.gather(next(name for name in names if not os.path.lexists(name)))[0]
+        try:
+            save_checkpoint(Path(checkpoint))
+        except FullpipeError as second:
+            raise FullpipeError(f"{error} Nor could a checkpoint be saved: {second}") from second
+        command = shlex.join(["fullpipe", "export", checkpoint, "--out", os.fspath(path), "--base", "FOLDER"])
+        raise SourceLostError(
+            f"{error} The trained weights are kept in {checkpoint}; give the source's new place with `{command}`."
+        ) from None
