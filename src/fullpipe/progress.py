@@ -1,10 +1,11 @@
 """Show what a slow phase is doing: a progress bar on a terminal, and elsewhere a line every few seconds."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -78,6 +79,11 @@ def progress(title: str, total: float | None = None, *, announce: bool = False) 
         ended.set()
         thread.join()
         _phases.remove(phase)
+
+
+def importing() -> AbstractContextManager[object]:
+    """Go around a command's first import of torch, which takes seconds, and minutes on a network file system."""
+    return progress("importing torch and transformers", announce="torch" not in sys.modules)
 
 
 def _show_bar(console: Console, phase: _Phase, ended: threading.Event) -> None:

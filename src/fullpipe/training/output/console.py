@@ -13,8 +13,16 @@ def run_console(quiet: bool) -> Console:
     return Console(file=file, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def leaders_console() -> Console:
+    """A console that prints on rank 0 alone, for use before the ranks have met."""
+    return run_console(quiet=os.environ.get("RANK", "0") != "0")
+
+
 class _Forgiving:
-    """A stream that leads nowhere after a failed write: its pipe was closed, its terminal is gone or its disk full."""
+    """A stream that leads nowhere after a failed write: its pipe was closed, its terminal is gone or its disk full.
+
+    Characters that its encoding lacks are written as escapes.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -23,7 +31,8 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> None:
-        self._attempt(lambda: self._stream.write(text))
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._attempt(lambda: self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding)))
 
     def flush(self) -> None:
         self._attempt(self._stream.flush)
