@@ -5,15 +5,16 @@ from typing import Annotated
 import typer
 
 from fullpipe.cli import check, export, generate, plan, serve, simulate, train
+from fullpipe.cli.foreign_flags import NamingOurFlags
 from fullpipe.cli.help import Grouped
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=Grouped, epilog=check.EXAMPLE, no_args_is_help=True)(check.check)
-app.command(epilog=export.EXAMPLE, no_args_is_help=True)(export.export)
-app.command(epilog=generate.EXAMPLE, no_args_is_help=True)(generate.generate)
-app.command(epilog=plan.EXAMPLE, no_args_is_help=True)(plan.plan)
-app.command(epilog=serve.EXAMPLE, no_args_is_help=True)(serve.serve)
-app.command(epilog=simulate.EXAMPLE)(simulate.simulate)
+app.command(cls=NamingOurFlags, epilog=export.EXAMPLE, no_args_is_help=True)(export.export)
+app.command(cls=NamingOurFlags, epilog=generate.EXAMPLE, no_args_is_help=True)(generate.generate)
+app.command(cls=NamingOurFlags, epilog=plan.EXAMPLE, no_args_is_help=True)(plan.plan)
+app.command(cls=NamingOurFlags, epilog=serve.EXAMPLE, no_args_is_help=True)(serve.serve)
+app.command(cls=NamingOurFlags, epilog=simulate.EXAMPLE)(simulate.simulate)
 app.command(cls=Grouped, epilog=train.EXAMPLE, no_args_is_help=True)(train.train)
 
 

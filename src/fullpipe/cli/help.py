@@ -6,15 +6,15 @@ from shutil import get_terminal_size
 from typing import Any, Literal, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand
 
+from fullpipe.cli.foreign_flags import NamingOurFlags
 from fullpipe.cli.options import JOB_FLAGS
 
 _WIDEST = 120
 _VALUES = {bool: "", int: " N", float: " X", Path: " PATH"}
 
 
-class Grouped(TyperCommand):
+class Grouped(NamingOurFlags):
     def format_help(self, ctx: Any, unused: Any) -> None:
         """It prints the text itself, as typer's own does."""
         formatter = ctx.make_formatter()

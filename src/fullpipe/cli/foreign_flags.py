@@ -1,0 +1,84 @@
+"""What other trainers and servers call fullpipe's flags, so that an error can name the right one."""
+
+from collections.abc import Collection
+from typing import Any
+
+from typer.core import TyperCommand
+
+from fullpipe.cli.errors import one_line_errors
+from fullpipe.declaring import flag
+from fullpipe.errors import FullpipeError
+
+_WHOLE_STEP = ", which counts the sequences of a whole step; --microbatches splits them to save memory"
+# Our option, what to add about it, and its names in transformers, TRL, Axolotl, Megatron-LM and vLLM.
+_NAMES = (
+    ("model", "", "model_name_or_path model_name model_path base_model"),
+    ("revision", "", "model_revision"),
+    ("data", "", "dataset dataset_name datasets train_file data_path"),
+    ("eval_data", "", "eval_dataset validation_file valid_data_path"),
+    ("holdout", "", "val_set_size val_size"),
+    ("out", "", "output_dir output save"),
+    ("lr", "", "learning_rate"),
+    ("seq_len", "", "max_length max_seq_length max_seq_len sequence_len seq_length cutoff_len block_size"),
+    ("batch_size", "", "global_batch_size"),
+    ("batch_size", _WHOLE_STEP, "gradient_accumulation_steps per_device_train_batch_size micro_batch_size"),
+    ("recompute", "", "gradient_checkpointing activation_checkpointing recompute_activations recompute_granularity"),
+    ("epochs", "", "num_train_epochs num_epochs"),
+    ("steps", "", "max_steps train_iters"),
+    ("warmup", "", "warmup_steps warmup_ratio lr_warmup_iters lr_warmup_fraction"),
+    ("decay", "", "lr_scheduler_type lr_scheduler lr_decay_style"),
+    ("decay_floor", ", which is a share of --lr", "min_lr"),
+    ("optimizer", "", "optim"),
+    ("betas", "", "adam_beta1 adam_beta2"),
+    ("max_grad_norm", "", "clip_grad"),
+    ("save_every", "", "save_steps save_interval save_strategy"),
+    ("keep", "", "save_total_limit"),
+    ("keep_best", "", "load_best_model_at_end"),
+    ("eval_every", "", "eval_steps eval_interval eval_strategy"),
+    ("resume", "", "resume_from_checkpoint"),
+    ("force", "", "overwrite_output_dir"),
+    ("dtype", "", "bf16 torch_dtype"),
+    ("pack", "", "packing sample_packing"),
+    ("chat_template", "", "chat_template_path"),
+    ("compile", "", "torch_compile"),
+    ("attention", "", "attn_implementation"),
+    ("lora_rank", "", "lora_r use_peft"),
+    ("lora_targets", "", "lora_target_modules target_modules"),
+    ("modules_to_save", "", "lora_modules_to_save"),
+    ("quantize", " nf4", "load_in_4bit quantization"),
+    ("balance_loss", "", "router_aux_loss_coef moe_aux_loss_coeff"),
+    ("report_to", " tensorboard", "tensorboard"),
+    ("pp", "", "pipeline_parallel_size pipeline_model_parallel_size"),
+    ("tp", "", "tensor_parallel_size tensor_model_parallel_size"),
+    ("dp", "", "data_parallel_size"),
+    ("ep", "", "expert_parallel_size expert_model_parallel_size"),
+    ("name", "", "served_model_name"),
+    ("max_new_tokens", "", "max_tokens"),
+)
+_OURS = {name: (ours, remark) for ours, remark, names in _NAMES for name in names.split()}
+
+
+def our_flag(name: str, options: Collection[str]) -> str | None:
+    """The flag, with any remark, for the one of `options` that has this name elsewhere. `name` has underscores."""
+    ours, remark = _OURS.get(name, (name, ""))
+    return flag(ours) + remark if ours in options else None
+
+
+class NamingOurFlags(TyperCommand):
+    """A command that answers another tool's flag with its own."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # typer has its own copy of click's NoSuchOption in some releases only
+            typed = getattr(error, "option_name", "")
+            flags = {spelling for one in self.params for spelling in (*one.opts, *one.secondary_opts)}
+            ours = typed not in flags and our_flag(_as_name(typed).removeprefix("no_"), set(map(_as_name, flags)))
+            if ours:
+                with one_line_errors():
+                    raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {ours}.") from None
+            raise
+
+
+def _as_name(typed: str) -> str:
+    return typed.lstrip("-").lower().replace("-", "_")
