@@ -2,17 +2,17 @@
 
 import os
 import socket
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from fullpipe.errors import FullpipeError
 
 # A run that was just killed takes a moment to go.
 _PATIENCE_SECONDS = 2.0
+_LEASE_SECONDS = 30.0
 
 
 @contextmanager
@@ -20,19 +20,17 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be, and removes it again if nothing was put there."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     file = folder / ".lock"
-    lock = FileLock(file, _PATIENCE_SECONDS, on_acquired=_sign)
+    lock: BaseFileLock = FileLock(file, _PATIENCE_SECONDS, on_acquired=_sign)
     try:
         with suppress(FileNotFoundError):  # the run that held it took its empty folder with it
             lock.acquire()
         lock.acquire()
     except Timeout:
-        raise FullpipeError(
-            f"{folder} is in use by a run ({_holder(file)}); stop that, or choose another --out."
-        ) from None
+        raise _in_use(folder, _holder(file)) from None
     except OSError as error:
         if error.filename:  # it is the file that cannot be made
             raise
-        warnings.warn(f"cannot lock {file} ({error.strerror}), so a second run there would go unnoticed.", stacklevel=1)
+        lock = _leased(folder)
     try:
         yield
     finally:
@@ -42,6 +40,20 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+def _leased(folder: Path) -> BaseFileLock:
+    """On a file system without locks, take a lease that a thread renews. That of a killed run expires."""
+    lease = SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS)
+    try:
+        lease.acquire(_LEASE_SECONDS + _PATIENCE_SECONDS)
+    except Timeout:
+        raise _in_use(folder, "another process") from None
+    return lease
+
+
+def _in_use(folder: Path, holder: str) -> FullpipeError:
+    return FullpipeError(f"{folder} is in use by a run ({holder}); stop that, or choose another --out.")
 
 
 def _sign(descriptor: int) -> None:
