@@ -71,7 +71,7 @@ SOURCE = "--revision --trust-remote-code --no-trust-remote-code"
 JOB = f"""{LAYOUT} {SOURCE} --attention
     --model --data --out --job --plan --seed --batch-size --seq-len --pack --no-pack --cache --eval-data
     --holdout --eval-every --steps --epochs --lr --warmup --decay --decay-floor --weight-decay --max-grad-norm
-    --save-every --keep --resume --no-resume --force --no-force --timeout --tensorboard --no-tensorboard
+    --save-every --keep --resume --no-resume --force --no-force --timeout --save-minutes
     --balance-loss --chat-template --resize-embeddings --no-resize-embeddings --preview --no-preview
     --save-dtype --objective --beta --betas --router-bias-rate --lora-alpha --data-weights --eval-on-start
     --no-eval-on-start --keep-best --no-keep-best --report-to --layout"""

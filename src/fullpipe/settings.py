@@ -1,7 +1,7 @@
 """Read settings from a TOML file, and answer a misspelt name with the nearest valid one."""
 
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,13 @@ def nearest(name: str, valid: Collection[str]) -> str:
     return f" (did you mean {matches[0]!r}?)" if matches else ""
 
 
-def read_table(path: Path, keys: Collection[str]) -> dict[str, Any]:
-    """The file's values under `keys`. Case is ignored, and `a-b`, `a.b` and `b` under `[a]` all stand for `a_b`."""
+def read_table(
+    path: Path, keys: Collection[str], former: Collection[str] = (), hint: Callable[[str], str | None] | None = None
+) -> dict[str, Any]:
+    """The file's values under `keys`. Case is ignored, and `a-b`, `a.b` and `b` under `[a]` all stand for `a_b`.
+
+    `former` keys are read for the caller to migrate, but never suggested. `hint` may know what an unknown key means.
+    """
     try:
         table = tomllib.loads(read_text(path))
     except FullpipeError:
@@ -29,7 +34,9 @@ def read_table(path: Path, keys: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, value in _flatten(table):
         key = written.lower().replace("-", "_").replace(".", "_")
-        if key not in keys:
+        if key not in keys and key not in former:
+            if advice := hint and hint(key):
+                raise FullpipeError(f"{path}: unknown key {written!r}; {advice}.")
             raise FullpipeError(f"{path}: unknown key {written!r}{nearest(key, keys)}; use {', '.join(keys)}.")
         if key in values:
             raise FullpipeError(f"{path} sets {key} twice, to {values[key]!r} and {value!r}; keep one.")

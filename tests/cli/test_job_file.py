@@ -1,4 +1,5 @@
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +31,8 @@ def load(folder, text, **flags):
 
 def test_every_option_has_a_flag():
     of_scripts = {"loss_fn", "microbatch_shape", "inference", "labelled_share", "document_length", "num_labels"}
-    names = {field.name for field in fields(TrainOptions)} - of_scripts - {"command", "given"}
+    of_scripts.add("trainable_tokens")
+    names = {field.name for field in fields(TrainOptions)} - of_scripts - {"command", "given", "kept", "job_ids"}
     assert names == JOB_FLAGS.keys() - {"job", "plan", "recompute_blocks"}
 
 
@@ -52,9 +54,29 @@ def test_flags_win_and_displace_their_rivals(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("lines", "trackers"),
+    [
+        ("tensorboard = true", ["tensorboard"]),
+        ('tensorboard = true\nreport_to = ["wandb"]', ["wandb", "tensorboard"]),
+        ("tensorboard = false", []),
+    ],
+)
+def test_the_former_tensorboard_key_is_migrated(tmp_path, lines, trackers):
+    assert load(tmp_path, f"{lines}\n{JOB}").trackers == trackers
+
+
+def test_a_models_path_stays_as_short_as_it_was_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jobs/base").mkdir(parents=True)
+    assert load(Path("jobs"), JOB.replace("owner/name", "base")).model == "jobs/base"
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("save_evry = 2", "did you mean 'save_every'"),
+        ("learning-rate = 2", "unknown key 'learning-rate'; use the key of --lr"),
+        ('tensorboard = "yes"', "true or false"),
         ("version = 2", "reads version = 1"),
         ("steps = true", "steps = True is not valid; use a whole number"),
         ("steps = 1.5", "a whole number"),

@@ -122,7 +122,7 @@ def test_every_layout_follows_a_plain_loop(ranks, inputs, tmp_path, size, flags,
     paths += ["--cache", str(inputs / "cache")]
     arguments = [*paths, *f"--steps {STEPS} --batch-size {batch_size} --lr 1e-2 {flags}".split()]
     (code, output), *others = ranks(size).run(run_here, *arguments, command="train")
-    assert code == 0 and layout in output.splitlines()[0], output
+    assert code == 0 and layout in output, output
     assert set(others) == {(0, "")}
     records = assert_follows(tmp_path, plain_loop(inputs, batch_size))
     assert max(record["tokens"] for record in records) == batch_size * 32

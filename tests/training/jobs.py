@@ -1,22 +1,26 @@
 """A tiny job, and ways to run it and to read what it wrote."""
 
 import json
+import math
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from fullpipe.data.batches import batches
 from fullpipe.data.preparing import prepare
+from fullpipe.runtime.engine import Engine
+from tests.cli.test_check import run_here
 from tests.training.tiny import byte_tokenizer
 
 SEQ_LEN = 32
 
 
-def write_inputs(folder, dropout=0.0, seed=0, blocks=4):
+def write_inputs(folder, dropout=0.0, seed=0, blocks=4, positions=SEQ_LEN):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": blocks, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=257, max_position_embeddings=SEQ_LEN, attention_dropout=dropout, **sizes)
+    config = LlamaConfig(vocab_size=257, max_position_embeddings=positions, attention_dropout=dropout, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder / "model")
     byte_tokenizer().save_pretrained(folder / "model")
     (folder / "book.txt").write_text("".join(f"{number} squared is {number**2}.\n" for number in range(100)))
@@ -28,6 +32,22 @@ def arguments(inputs, out, flags):
     if "--data" in flags.split():
         del paths["data"]
     return [*(f"--{name}={path}" for name, path in paths.items()), "--batch-size=4", "--lr=1e-2", *flags.split()]
+
+
+def train_with_spoiled_steps(steps, *flags):
+    """The command, with an infinite gradient in the steps of these numbers, counted within this launch."""
+    run, calls = Engine.run, []
+
+    def spoiled(engine, *args, **kwargs):
+        loss = run(engine, *args, **kwargs)
+        calls.append(None)
+        if len(calls) in steps and engine.mesh.rank == 1:
+            next(iter(engine.weights.parameters.values())).grad.fill_(math.inf)
+        return loss
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "run", spoiled)
+        return run_here(*flags, command="train")
 
 
 def corpus_of(inputs, name="book.txt", **options):

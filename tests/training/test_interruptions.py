@@ -18,7 +18,7 @@ from fullpipe.checkpoint.folder import MANIFEST, fault, newest_whole, step_path
 from tests.cli.test_check import run_here
 from tests.training.jobs import arguments, assert_same_run, write_inputs
 
-FLAGS = "--pp 2 --schedule zbv --microbatches 2 --warmup 3 --decay cosine --weight-decay 0.1 --resume"
+FLAGS = "--pp 2 --schedule zbv --microbatches 2 --warmup 3 --decay cosine --weight-decay 0.1"
 STEPS = 40
 LIMIT = 120
 
@@ -32,7 +32,7 @@ def inputs(tmp_path_factory):
 def finish(ranks, inputs):
     def run(out, flags=""):
         code, output = ranks(2).run(
-            run_here, *arguments(inputs, out, f"{FLAGS} --steps {STEPS} {flags}"), command="train"
+            run_here, *arguments(inputs, out, f"{FLAGS} --resume --steps {STEPS} {flags}"), command="train"
         )[0]
         assert code == 0, output
         return output
@@ -48,14 +48,14 @@ def whole(finish, tmp_path_factory):
 
 
 @contextmanager
-def started(inputs, out, flags, launcher=()):
+def started(inputs, out, flags, launcher=(), mode="--resume"):
     command = [
         sys.executable,
         *launcher,
         "-m",
         "fullpipe",
         "train",
-        *arguments(inputs, out, f"{FLAGS} --steps {STEPS} {flags}"),
+        *arguments(inputs, out, f"{FLAGS} {mode} --steps {STEPS} {flags}"),
     ]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -151,13 +151,13 @@ def test_a_full_disk(inputs, finish, whole, tmp_path):
 
 
 @pytest.mark.sweep
-def test_torchrun_heals_a_job_by_itself(inputs, whole, tmp_path):
+def test_torchrun_heals_a_job_by_itself_even_under_force(inputs, whole, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = (
         f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 2 --master-addr 127.0.0.1 --master-port {port}"
     )
-    with started(inputs, tmp_path, "--save-every 2", torchrun.split()) as job:
+    with started(inputs, tmp_path, "--save-every 2", torchrun.split(), mode="--force") as job:
         await_steps(job, 5)
         kill([rank for rank in job.children() if rank.environ().get("RANK") == "1"])
         output = job.communicate(timeout=LIMIT)[0]

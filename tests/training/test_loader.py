@@ -43,7 +43,9 @@ def test_a_script_gets_the_losses_of_the_command_in_any_layout(ranks, inputs, tm
     assert code == 0 and "rows.jsonl is 75.0% of the mix" in output, output
     expected = pytest.approx([line["loss"] for line in metrics(tmp_path)], rel=1e-5)
     assert ranks(2).run(own_loop, inputs, {"pp": 2}, None)[0] == expected
-    assert ranks(2).run(own_loop, inputs, {"dp": 2}, mean_loss)[0] == expected
+    code, output = ranks(2).run(run_here, *flags, "--no-pack", f"--out={tmp_path / 'rows'}", command="train")[0]
+    unpacked = pytest.approx([line["loss"] for line in metrics(tmp_path / "rows")], rel=1e-5)
+    assert ranks(2).run(own_loop, inputs, {"dp": 2}, mean_loss)[0] == unpacked != expected.expected
     code, output = ranks(2).run(run_here, *flags, "--resume", "--data-weights=1,2", command="train")[0]
     assert code == 2 and "--data-weights was 1/4,3/4 and is now 1/3,2/3" in output, output
 

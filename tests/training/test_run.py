@@ -12,7 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from fullpipe.data.batches import batches
 from fullpipe.runtime.engine import Engine
 from tests.cli.test_check import run_here
-from tests.training.jobs import arguments, assert_same_run, corpus_of, metrics, plain_run, weights, write_inputs
+from tests.training.jobs import (
+    arguments,
+    assert_same_run,
+    corpus_of,
+    metrics,
+    plain_run,
+    train_with_spoiled_steps,
+    weights,
+    write_inputs,
+)
 
 SAVING = "--schedule 1f1b --microbatches 2 --save-every 2"
 
@@ -175,7 +184,7 @@ def test_a_resume_takes_new_settings_and_loses_no_sequence(train, inputs, copy):
 def test_schedule_decay_evaluation_and_tensorboard_follow_a_plain_loop(train, tmp_path):
     inputs, out = write_inputs(tmp_path), tmp_path / "run"
     (inputs / "eval.jsonl").write_text("".join(f'{{"text": "{"word " * size}"}}\n' for size in range(1, 14)))
-    flags = "--dp 2 --steps 5 --warmup 2 --decay cosine --decay-floor 0.1 --weight-decay 0.5 --tensorboard"
+    flags = "--dp 2 --steps 5 --warmup 2 --decay cosine --decay-floor 0.1 --weight-decay 0.5 --report-to tensorboard"
     train(out, f"{flags} --eval-data {inputs}/eval.jsonl --eval-every 3", inputs=inputs)
     rates, records = [5e-3, 1e-2, 1e-2, 7.75e-3, 3.25e-3], metrics(out)
     losses, model = plain_run(inputs, 5, 4, rates.__getitem__, weight_decay=0.5)
@@ -196,24 +205,9 @@ def test_schedule_decay_evaluation_and_tensorboard_follow_a_plain_loop(train, tm
     assert {"mfu", "bubble", "lr", "grad_norm", "eval_loss", "peak_memory/rank_1"} <= set(events.Tags()["scalars"])
 
 
-def train_with_a_spoiled_second_step(*flags):
-    run, calls = Engine.run, []
-
-    def spoiled(engine, *args, **kwargs):
-        loss = run(engine, *args, **kwargs)
-        calls.append(None)
-        if len(calls) == 2 and engine.mesh.rank == 1:
-            next(iter(engine.weights.parameters.values())).grad.fill_(math.inf)
-        return loss
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "run", spoiled)
-        return run_here(*flags, command="train")
-
-
 def test_a_step_that_is_not_finite_is_logged(ranks, inputs, tmp_path):
     flags = arguments(inputs, tmp_path, "--steps 3 --schedule 1f1b --no-pack --holdout 0.2")
-    code, output = ranks(2).run(train_with_a_spoiled_second_step, *flags)[0]
+    code, output = ranks(2).run(train_with_spoiled_steps, [2], *flags)[0]
     assert code == 0 and "skipped: not finite" in output and "1 of 3 steps" in output, output
     assert [(r["skipped"], r["grad_norm"] is None) for r in metrics(tmp_path)] == [(n == 1, n == 1) for n in range(3)]
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())

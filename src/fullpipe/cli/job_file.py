@@ -5,6 +5,7 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any, get_args
 
+from fullpipe.cli.foreign_flags import our_flag
 from fullpipe.cli.options import JOB_FLAGS, LISTS, given_flags, parse_partition, parse_recompute
 from fullpipe.cli.planned import train_options
 from fullpipe.declaring import flag
@@ -12,7 +13,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.schedules.custom import is_custom
 from fullpipe.settings import nearest, read_table
 from fullpipe.text import expand_user
-from fullpipe.training.options import RIVALS, TrainOptions
+from fullpipe.training.options import RIVALS, TrainOptions, without_tensorboard_switch
 
 VERSION = 1
 
@@ -57,14 +58,21 @@ def command_line(flags: dict[str, Any]) -> str:
 
 def read_job(path: Path) -> dict[str, Any]:
     """The file's options, as their flags would give them."""
-    table = read_table(path, _KEYS)
+    table = read_table(path, _KEYS, former=["tensorboard"], hint=_hint)
+    _typed(path, "tensorboard", table.get("tensorboard", False), bool)
+    table = without_tensorboard_switch(table)
     version = _typed(path, "version", table.pop("version", VERSION), int)
     if version != VERSION:
         raise FullpipeError(
             f"{path} has version = {version!r}, but this fullpipe reads version = {VERSION}; "
             "correct it, or upgrade fullpipe."
         )
-    return {key: _anchored(key, _typed(path, key, value), path.absolute().parent) for key, value in table.items()}
+    return {key: _anchored(key, _typed(path, key, value), path.parent) for key, value in table.items()}
+
+
+def _hint(key: str) -> str | None:
+    ours = our_flag(key, _KEYS)
+    return ours and f"use the key of {ours}"
 
 
 def _typed(path: Path, key: str, value: Any, kind: Any = None) -> Any:
@@ -95,6 +103,10 @@ def _typed(path: Path, key: str, value: Any, kind: Any = None) -> Any:
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
     """Paths start at the file's folder, and never at the working directory. Hub names stay as they are."""
+    if key == "model" and (value.startswith("~") or lexists(folder / value)):
+        # A saved adapter names its base, and must not show more of the path than the user gave.
+        return value if value.startswith("~") else str(folder / value)
+    folder = folder.absolute()
     if isinstance(value, list):
         return [_anchored(key, each, folder) for each in value]
     if JOB_FLAGS[key].kind is Path:

@@ -49,6 +49,7 @@ def _planned(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions
         typer.echo(f"note: the step time in {path} is that with --compile.", err=True)
     # The order was searched under the limit already, with the planner's prices.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
+    fixed["given"] = frozenset([*given.get("given", ()), *plan.pinned])  # a resumed run's own do not displace these
     revision = plan.job.revision if given.get("model", plan.job.model) == plan.job.model else None
     return TrainOptions(**{"model": plan.job.model, "revision": revision, **given, **fixed})
 

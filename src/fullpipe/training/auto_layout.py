@@ -14,7 +14,7 @@ from fullpipe.distributed.joining import join_ranks
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
 from fullpipe.launch.watchdog import doing
-from fullpipe.models.adapters.pinning import pin
+from fullpipe.models.adapters.pinning import pin, quantize_for
 from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.source import end_names, positions_of, read_config, skeleton
 from fullpipe.models.precision import choose_dtype
@@ -57,12 +57,14 @@ def _changes(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
 
 def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, console: Console) -> TrainOptions:
     model = pin(options.model, options.revision, options.trust_remote_code, commits)
+    options = replace(options, quantize=quantize_for(model, options.quantize))
     base = named_base(model) or model
     config = read_config(base)
     seq_len = options.sequence_length(positions_of(config))
     labelled, document, alone, saved = 1.0, None, False, options.modules_to_save
     if options.data:  # `check` may have none
         inputs = Reader(replace(options, model=model)).read(console)
+        seq_len = inputs.corpus.seq_len
         (labelled, document), alone = typical(inputs.corpus), inputs.isolation.rows == "alone"
     if options.resize_embeddings and options.lora_rank and base == model:  # new tokens make both ends train whole
         saved = [*listed(saved), *end_names(skeleton(base))]
@@ -94,7 +96,7 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
         chosen["schedule"] = options.schedule
     if options.objective == "reward":  # the cuts were made for a head over the vocabulary
         chosen["partition"] = options.partition
-    return replace(options, layout=None, **chosen)
+    return replace(options, layout=None, seq_len=seq_len, **chosen)
 
 
 def _ranks(options: TrainOptions) -> int:

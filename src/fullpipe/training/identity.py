@@ -1,6 +1,5 @@
 """What makes a run the same run: its model, data, seed and kind of optimizer. Its layout and settings do not."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import ModelFiles, commit_of
+from fullpipe.models.loading.digests import files_digest
+from fullpipe.models.loading.files import commit_of
 from fullpipe.models.loading.remote_code import has_own_code
-from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.quantized.stored import four_bit_settings
 from fullpipe.options import LoraSettings
 from fullpipe.training.options import TrainOptions
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache")
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MOST_SHOWN = 4
 # What a run that does not record an option was trained with.
 _AT_FIRST = dict.fromkeys(("--quantize", "--lora-alpha", "--lora-targets", "--modules-to-save", "--data-weights"))
@@ -26,7 +24,7 @@ _AT_FIRST |= {"--optimizer": "adamw", "--objective": "sft"}
 
 def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: Mapping[str, Any]) -> dict[str, Any]:
     """`names` are only for messages, so that a model's folder or a data file may move."""
-    adapter = _weights(options.model) if base != options.model else None
+    adapter = files_digest(options.model) if base != options.model else None
     lora = LoraSettings.of(options)
     identity = {
         "names": {"model": options.model, "data": ", ".join(options.data)},
@@ -34,7 +32,7 @@ def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: M
             "commit": commit_of(base),
             "adapter's commit": commit_of(options.model) if adapter else None,
             "config": _essential(config.to_dict()),
-            "weights": _weights(base),
+            "weights": files_digest(base),
             "adapter": adapter,
         },
         "data": data,
@@ -93,19 +91,3 @@ def _names(names: Iterable[str]) -> str | None:
 
 def _essential(config: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _essential(v) if isinstance(v, dict) else v for k, v in config.items() if k not in _INCIDENTAL}
-
-
-def _weights(model: str) -> str:
-    """Samples tell two models of one shape apart, and reading all of a large one would take minutes."""
-    if is_config_only(model):
-        return "from scratch"
-    if (folder := ModelFiles(model).folder) is None:
-        return model
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return f"digest {digest.hexdigest()[:12]}"

@@ -1,43 +1,68 @@
 """Start a training job. What can be refused without torch is refused before any rank starts."""
 
-from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from fullpipe.data.files.sources import locate
 from fullpipe.extras import require
 from fullpipe.launch.launcher import joined_world_size, launch
+from fullpipe.launch.restarts import job_ids
+from fullpipe.progress import importing, progress_on
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.output.console import leaders_console
 from fullpipe.training.output.folder import RunFolder
+from fullpipe.training.resuming import as_resumed
 
 
 def run_job(options: TrainOptions) -> int | None:
     """Returns the number of the signal that stopped the run early, if one did."""
     for name in options.trackers:
-        require(name, "--tensorboard" if options.tensorboard and name == "tensorboard" else f"--report-to {name}", name)
+        require(name, f"--report-to {name}", name)
     if options.lora_rank:
         require("lora", "LoRA", "peft")
     for source in (*options.data, *options.eval_data):
         locate(source)
+    if joined_world_size() is not None and not options.preview:
+        return launch(partial(_join_job, options), options.ranks, graceful=True)
+    options = as_resumed(options, [job_ids(options.command)])
     if options.preview:
-        from fullpipe.training.data.preview import preview
-
-        preview(options)
+        with progress_on(leaders_console()):
+            with importing():
+                from fullpipe.training.data.preview import preview
+            preview(options)
         return None
-    joined = joined_world_size() is not None  # among torchrun's ranks, the folder is rank 0's to claim
-    with nullcontext() if joined else RunFolder(options.out).claim(options):
-        if options.layout:
-            from fullpipe.training.auto_layout import choose_layout
-
-            options = choose_layout(options, RunFolder(options.out).commits(options))
-        return launch(partial(_run_rank, options, claimed=not joined), options.ranks, graceful=True)
+    with RunFolder(options.out).claim(options):
+        with progress_on(leaders_console()):
+            options = _with_layout(options)
+        return launch(partial(_run_rank, options), options.ranks, graceful=True)
 
 
-def _run_rank(options: TrainOptions, claimed: bool) -> int | None:
-    from fullpipe.distributed.commits import pin_together
-    from fullpipe.distributed.joining import join_ranks
-    from fullpipe.training.trainer import train
+def _with_layout(options: TrainOptions) -> TrainOptions:
+    if not options.layout:
+        return options
+    with importing():
+        from fullpipe.training.auto_layout import choose_layout
+    return choose_layout(options, RunFolder(options.out).commits(options))
 
-    mesh = join_ranks(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
-    with mesh.together():
-        recorded = RunFolder(options.out).commits(options) if mesh.rank == 0 else None
-    return train(pin_together(options, mesh, recorded), claimed)
+
+def _run_rank(options: TrainOptions) -> int | None:
+    """Train as a rank of our launcher, which has settled the options and holds the folder."""
+    with progress_on(console := leaders_console()):
+        with importing():
+            from fullpipe.training.trainer import train
+        return train(options, console, claimed=True)
+
+
+def _join_job(options: TrainOptions) -> int | None:
+    """Train as one of torchrun's ranks, of which rank 0 reads the folder for all and claims it."""
+    with progress_on(console := leaders_console()):
+        with importing():
+            from fullpipe.distributed.joining import join_ranks
+            from fullpipe.training.trainer import train
+        mesh = join_ranks(options.timeout, joined_world_size() or 1, 1)
+        ids = mesh.gather(job_ids(options.command))
+        with mesh.together():
+            resumed = as_resumed(options, ids) if mesh.rank == 0 else options
+        changes = {name: value for name, value in vars(resumed).items() if value != vars(options)[name]}
+        options = _with_layout(replace(options, **mesh.gather(changes)[0]))
+        return train(options, console, claimed=False)

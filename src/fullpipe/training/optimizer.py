@@ -12,12 +12,13 @@ from transformers.optimization import Adafactor
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.planner.pricing.optimizers import is_decayed, is_hidden_matrix
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.progress import Progress
 
 
-def lr_factor(options: TrainOptions, steps: int, done: int) -> float:
+def lr_factor(options: TrainOptions, steps: int, done: float) -> float:
     """The share of `--lr` for the step that follows `done` others. No step is wasted at a rate of 0."""
     if done < (warmup := options.warmup_steps(steps)):
-        return (done + 1) / warmup
+        return min(1.0, (done + 1) / warmup)
     progress = min(1.0, (done - warmup) / max(1, steps - warmup))
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[options.decay]
     return options.decay_floor + (1 - options.decay_floor) * left
@@ -37,7 +38,7 @@ class MuonAndAdamW(Optimizer):
 
 
 def make_optimizer(
-    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, steps: int
+    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, progress: Progress
 ) -> tuple[Optimizer, LambdaLR]:
     """Every rank has the same groups, even where one is empty. The last has no weight decay."""
     hidden, decayed, others = groups = [{"params": [], "weight_decay": options.weight_decay} for _ in range(3)]
@@ -48,11 +49,11 @@ def make_optimizer(
             group: Any = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else others
             group["params"].append(weight)
     optimizer = _build(groups, options)
-    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, steps, done))
+    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *progress.on_schedule(done)))
 
 
 def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
-    lr, betas = options.lr, options.adam_betas
+    lr, betas = options.learning_rate(), options.adam_betas
     optimizer: Optimizer
     if options.optimizer == "adamw-8bit":
         optimizer = import_bitsandbytes().optim.AdamW8bit(groups[1:], lr=lr, betas=betas)
@@ -67,10 +68,10 @@ def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
 
 def retune(scheduler: LambdaLR, options: TrainOptions) -> None:
     """A checkpoint brings back the settings that it was saved with, but today's options must win."""
-    groups = scheduler.optimizer.param_groups
-    scheduler.base_lrs = [options.lr] * len(groups)
+    groups, lr = scheduler.optimizer.param_groups, options.learning_rate()
+    scheduler.base_lrs = [lr] * len(groups)
     for group, share in zip(groups, scheduler.lr_lambdas, strict=True):
-        group.update(initial_lr=options.lr, lr=options.lr * share(scheduler.last_epoch))
+        group.update(initial_lr=lr, lr=lr * share(scheduler.last_epoch))
         if "betas" in group:
             group["betas"] = options.adam_betas
     for group in groups[:-1]:

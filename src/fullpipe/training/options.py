@@ -2,11 +2,12 @@
 
 # ruff: noqa: RUF009  `option` makes a field
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fullpipe.declaring import (
     DATA,
@@ -25,12 +26,16 @@ from fullpipe.declaring import (
 )
 from fullpipe.errors import FullpipeError
 from fullpipe.extras import require
-from fullpipe.options import MOST_ROWS, MOST_TOKENS, CommandOptions
+from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
+from fullpipe.options import CommandOptions
 from fullpipe.settings import nearest
 from fullpipe.unsupported import Features, check_features
 
 DEFAULT_SEQ_LEN, DEFAULT_BETA, DEFAULT_BETAS = 512, 0.1, (0.9, 0.999)
-_MOST_STEP_TOKENS = 1 << 28  # four times the largest published batch. Every rank holds its replica's part.
+DEFAULT_SAVE_MINUTES = 15.0
+# For a whole model and for LoRA. The first are the defaults of TRL 1.20's trainers. Its guide to PEFT advises ten
+# times as much for an adapter.
+_LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5), "kto": (1e-6, 1e-5), "reward": (1e-4, 1e-3)}
 TRACKERS = ("tensorboard", "wandb", "trackio", "mlflow")
 
 # Pairs of options of which a job has at most one.
@@ -54,12 +59,10 @@ class TrainOptions(CommandOptions, _Required):
     """The flags of `fullpipe train`. Whether a layout suits the model is for `Pipeline` to say."""
 
     batch_size: int = option(
-        8, "Sequences in a step, over all replicas; pairs under dpo and reward.", DATA, at_least(1, MOST_ROWS)
+        8, "Sequences in a step, over all replicas; pairs under dpo and reward.", DATA, at_least(1)
     )
     # A sequence needs a second token to have anything to predict.
-    seq_len: int | None = option(
-        None, "Tokens in a sequence.", DATA, at_least(2, MOST_TOKENS), shown=f"{DEFAULT_SEQ_LEN}, or the model's limit"
-    )
+    seq_len: int | None = option(None, "Tokens in a sequence.", DATA, at_least(2), shown="what holds the longest row")
     data_weights: str | None = option(
         None, "Each --data's share of the sequences, such as 3,1.", DATA, shown="by their sizes"
     )
@@ -85,7 +88,6 @@ class TrainOptions(CommandOptions, _Required):
     eval_on_start: bool = option(False, "Also evaluate before the first step.", EVALUATION)
     keep_best: bool = option(False, "Keep a checkpoint of the lowest held-out loss, for export --best.", EVALUATION)
     report_to: str | None = option(None, f"Also log to some of {', '.join(TRACKERS)}.", EVALUATION, kind=list[str])
-    tensorboard: bool = option(False, "The same as --report-to tensorboard.", EVALUATION)
 
     steps: int | None = option(None, "Optimizer steps.", OPTIMIZER, at_least(1))
     epochs: float | None = option(
@@ -95,11 +97,12 @@ class TrainOptions(CommandOptions, _Required):
         within(lambda v: 0 < v < 1e9, "a number above 0, such as 3 or 0.5"),
         shown="1, without --steps",
     )
-    lr: float = option(
-        2e-5,
+    lr: float | None = option(
+        None,
         "The highest learning rate.",
         OPTIMIZER,
         within(lambda v: 0 <= v < math.inf, "a finite number from 0 up, such as 2e-5"),
+        shown="by --objective, and ten times that with LoRA",
     )
     warmup: float = option(
         0,
@@ -135,8 +138,13 @@ class TrainOptions(CommandOptions, _Required):
         within(lambda v: v >= 0, "a number above 0, or 0 for no clipping"),
     )
 
-    save_every: int | None = option(
-        None, "Steps between checkpoints.", LONG_RUNS, at_least(1), shown="only when stopped"
+    save_every: int | None = option(None, "Steps between checkpoints.", LONG_RUNS, at_least(1))
+    save_minutes: float | None = option(
+        None,
+        "Minutes between checkpoints; 0 saves none by time.",
+        LONG_RUNS,
+        within(lambda v: 0 <= v < math.inf, "a number of minutes, or 0 for none"),
+        shown=f"{DEFAULT_SAVE_MINUTES:g}, without --save-every",
     )
     save_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
         None, "The type of the saved weights.", LONG_RUNS, shown="the source's under bf16"
@@ -163,6 +171,8 @@ class TrainOptions(CommandOptions, _Required):
 
     command: str = ""  # for the record
     given: frozenset[str] = frozenset()  # the options that were not left to their defaults
+    kept: frozenset[str] = frozenset()  # those that a resumed run has brought along
+    job_ids: frozenset[str] = frozenset()  # by which a restart of this job will know its run
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -224,8 +234,17 @@ class TrainOptions(CommandOptions, _Required):
 
     @property
     def trackers(self) -> list[str]:
-        names = [name.lower() for name in listed(self.report_to)] + ["tensorboard"] * self.tensorboard
+        names = [name.lower() for name in listed(self.report_to)]
         return [] if names == ["none"] else list(dict.fromkeys(names))
+
+    def learning_rate(self, adapter: bool = False) -> float:
+        """`adapter` says that the model is one already, so that LoRA is trained without --lora-rank."""
+        return _LEARNING_RATES[self.objective][adapter or bool(self.lora_rank)] if self.lr is None else self.lr
+
+    @property
+    def checkpoint_minutes(self) -> float:
+        """The time between checkpoints, or 0 if none is saved by time."""
+        return (0.0 if self.save_every else DEFAULT_SAVE_MINUTES) if self.save_minutes is None else self.save_minutes
 
     def warmup_steps(self, steps: int) -> int:
         return math.ceil(Fraction(str(self.warmup)) * (steps if self.warmup < 1 else 1))
@@ -264,16 +283,30 @@ class TrainOptions(CommandOptions, _Required):
         fsdp = " with FSDP" + " block by block" * self.reshard
         return f"pp={self.pp}{tp}{dp}{fsdp if self.fsdp and dp else ''}"
 
+    def longest_sequence(self, positions: int | None) -> int:
+        """The most that the data may ask for, from a model that has this many positions, or no limit."""
+        most = min(positions or LIMITS["seq_len"], LIMITS["seq_len"], MAX_STEP_TOKENS // self.batch_size)
+        return self.sequence_length(positions) if self.seq_len else most
+
     def sequence_length(self, positions: int | None) -> int:
-        """The length to train at, for a model that has this many positions, or no limit."""
+        """The length where no data has been read, for a model that has this many positions, or no limit."""
         length = self.seq_len or min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
         if positions and length > positions:
             raise FullpipeError(
                 f"--seq-len {self.seq_len} is beyond this model's {positions} positions; use {positions} or less."
             )
-        if self.batch_size * length > _MOST_STEP_TOKENS:
+        if self.batch_size * length > MAX_STEP_TOKENS:
             raise FullpipeError(
                 f"--batch-size {self.batch_size} at --seq-len {length} makes {self.batch_size * length:,} tokens a "
-                f"step, and the most is {_MOST_STEP_TOKENS:,}; use --batch-size {_MOST_STEP_TOKENS // length} or less."
+                f"step, and the most is {MAX_STEP_TOKENS:,}; use --batch-size {MAX_STEP_TOKENS // length} or less."
             )
         return length
+
+
+def without_tensorboard_switch(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrate the options of a job file or a run from the former `tensorboard` switch to `report_to`."""
+    options = {name: value for name, value in stored.items() if name != "tensorboard"}
+    if stored.get("tensorboard"):
+        others = [name for name in listed(stored.get("report_to")) if name.lower() not in ("none", "tensorboard")]
+        options["report_to"] = ",".join([*others, "tensorboard"])
+    return options

@@ -24,6 +24,8 @@ class Progress:
     checkpoint: Path | None = None
     finished: bool = False
     best: dict[str, Any] | None = None  # under --keep-best: its step, its held-out loss, and that data's checksum
+    # In a run whose length is given in passes, the learning rate's schedule counts steps of this size: the run's first.
+    schedule_batch: int | None = None
 
     @property
     def steps(self) -> int:
@@ -31,6 +33,14 @@ class Progress:
 
     def position_after(self, step: int) -> int:
         return min(self.end_position, self.position + (step - self.step) * self.batch_size)
+
+    def on_schedule(self, step: int) -> tuple[int, float]:
+        """The length of the learning rate's schedule, and the place in it after `step`, whatever the batch size."""
+        if self.schedule_batch is None:
+            return self.steps, step
+        return math.ceil(self.end_position / self.schedule_batch), max(
+            0, self.position_after(step)
+        ) / self.schedule_batch
 
 
 def find_progress(
@@ -84,6 +94,18 @@ def _progress(
             f"{options.out} is at step {step}, after {position / sequences:.2f} passes, which is beyond {asked}; "
             f"use --steps {step} or more."
         )
+    size = options.batch_size
+    first_size = done.get("schedule_batch") or (
+        size if step == math.ceil(position / size) else math.ceil(position / step)
+    )
     return Progress(
-        options.batch_size, end, step, position, done.get("skipped", 0), checkpoint, finished, done.get("best")
+        size,
+        end,
+        step,
+        position,
+        skipped=done.get("skipped", 0),
+        checkpoint=checkpoint,
+        finished=finished,
+        best=done.get("best"),
+        schedule_batch=None if options.steps else first_size,
     )

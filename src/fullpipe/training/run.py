@@ -4,7 +4,7 @@ import math
 import shlex
 import signal
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,7 @@ from fullpipe.launch.watchdog import doing
 from fullpipe.models.precision import DTYPES
 from fullpipe.pipeline import Pipeline
 from fullpipe.program import Costs, Timeline
+from fullpipe.progress import progress as showing
 from fullpipe.runtime.record import StepRecord
 from fullpipe.training.data.inputs import Inputs
 from fullpipe.training.data.steps import Steps
@@ -26,6 +27,7 @@ from fullpipe.training.optimizer import make_optimizer, retune
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.display import describe_evaluation, show_progress
 from fullpipe.training.output.folder import RunFolder
+from fullpipe.training.output.interval import SaveInterval
 from fullpipe.training.output.recorder import Recorder
 from fullpipe.training.output.saver import Saver
 from fullpipe.training.preferences import Preferences
@@ -49,11 +51,11 @@ class Run:
         self._options, self._mesh, self._pipe, self._inputs, self._progress = options, mesh, pipe, inputs, progress
         self._console, self._recorder, self._peak_flops = console, recorder, peak_flops
         self._folder, self._leader = RunFolder(options.out), mesh.rank == 0
-        self._optimizer, self._scheduler = make_optimizer(pipe.named_parameters(), options, progress.steps)
+        self._optimizer, self._scheduler = make_optimizer(pipe.named_parameters(), options, progress)
         self._saver = Saver(pipe, mesh, self._scheduler, self._folder, options.keep, console, progress)
         self._steps, self._best = Steps(pipe, inputs.isolation), progress.best
         self._step, self._skipped = progress.step, progress.skipped
-        self._last_finite = progress.step
+        self._last_finite, self._last_loss = progress.step, math.inf
         self._preferences = Preferences(options, pipe, mesh, inputs) if options.preferences else None
         self._timed: dict[int, tuple[Timeline, Timeline, Costs]] = {}
 
@@ -61,10 +63,10 @@ class Run:
         """Returns the signal that stopped the run before its end, if one did."""
         if self._preferences:  # before a checkpoint takes the place of the first weights
             end, resumed = self._progress.end_position, self._progress.checkpoint and self._folder.reference
-            positions = range(min(self._progress.position, max(0, end - self._options.batch_size)), end)
+            positions = range(max(0, self._progress.position - self._options.batch_size), end)
             self._preferences.find_reference(positions, resumed, self._console)
         if self._progress.checkpoint is not None:
-            with doing("loading the checkpoint"):
+            with doing("loading the checkpoint"), showing("loading the checkpoint", announce=True):
                 self._pipe.load_checkpoint(self._progress.checkpoint, self._optimizer, scheduler=self._scheduler)
             retune(self._scheduler, self._options)
         with signals.stoppable():
@@ -82,8 +84,15 @@ class Run:
         options, progress = self._options, self._progress
         limit = options.max_grad_norm or None
         before = self._evaluate() if options.eval_on_start and not self._step else {}
-        records = self._fit(progress.position, max_grad_norm=limit, scheduler=self._scheduler, stop=signals.STOP)
-        due = False
+        records = self._fit(
+            range(progress.position, progress.end_position),
+            self._optimizer,
+            max_grad_norm=limit,
+            scheduler=self._scheduler,
+            post_validation="auto",  # batches that do not depend on the weights may be read ahead
+            stop=signals.STOP,
+        )
+        interval, due = SaveInterval(options.checkpoint_minutes, self._mesh, progress.step), False
         for record in show_progress(records, progress.steps, self._epoch, self._console):
             if self._step == progress.step:
                 self._begin(before)
@@ -93,14 +102,18 @@ class Run:
             due = (options.keep_best and not record.skipped and self._is_best(values)) or due
             due = due or bool(options.save_every and record.step % options.save_every == 0)
             if not record.skipped:
-                self._last_finite = record.step
+                self._last_finite, self._last_loss = record.step, record.loss
                 self._saver.vouch()
             self._saver.poll()
-            if self._has_diverged():
-                self._give_up()
-            if due and not record.skipped:
+            if self._step - self._last_finite >= _MOST_SKIPPED:
+                break
+            if not record.skipped and (due or interval.is_over(record.step, self._saver.is_saving)):
                 self._save()
+                interval.restart(record.step)
                 due = False
+        records.close()
+        if self._last_finite < self._step:
+            self._end_on_skipped_steps()
 
     def _is_best(self, values: dict[str, Any]) -> bool:
         """Notes it if so. A loss on other held-out data does not count."""
@@ -113,38 +126,58 @@ class Run:
     def _epoch(self, step: int) -> float:
         return self._progress.position_after(step) / len(self._inputs.corpus)
 
-    def _has_diverged(self) -> bool:
-        """One bad batch is only skipped. At the run's end, no later step can show that it was the batch."""
-        skipped, taken = self._step - self._last_finite, self._step - self._progress.step
-        at_the_end = self._step == self._progress.steps and skipped >= max(1, min(2, taken - 1))
-        return at_the_end or skipped >= _MOST_SKIPPED
+    def _end_on_skipped_steps(self) -> None:
+        """Skipped steps change no weight. So either their batches were bad, or the update before them was.
 
-    def _give_up(self) -> None:
-        self._saver.wait()
+        The last finite step's batch tells which. Weights that still do well on it are saved like any others.
+        """
+        skipped, last = self._step - self._last_finite, self._last_finite
+        cause = f"no step after step {last} had a finite loss and gradient, so the run was stopped at step {self._step}"
+        replayed = self._replay(last) if last else None
+        if replayed and not replayed.skipped and replayed.loss <= self._last_loss + max(1, abs(self._last_loss)):
+            if skipped < _MOST_SKIPPED or self._step == self._progress.steps:
+                return
+            self._save_last()
+            problem = (
+                f"{cause}. The weights of step {last} are sound, and are kept in {self._folder.checkpoints}: "
+                f"`fullpipe export {shlex.quote(str(self._folder.path))}` writes them, and --resume goes on after "
+                "those batches, perhaps with a lower --lr."
+            )
+        else:
+            if last and self._saver.doubtful is None:
+                self._save()  # to be put aside: the user may still have a use for it
+            self._saver.wait()
+            problem = None
         with self._mesh.together():
             if self._leader:
-                raise FullpipeError(
-                    f"no step after step {self._last_finite} had a finite loss and gradient, so the run was stopped at "
-                    f"step {self._step} and no model was saved; {self._way_back()}."
-                )
+                raise FullpipeError(problem or f"{cause} and no model was saved; {self._way_back()}.")
 
     def _way_back(self) -> str:
         good, aside = self._saver.fall_back()
+        spoiled = f". The weights that diverged are in {aside}" if aside else ""
         if good is not None:
-            spoiled = f". No finite step followed from the next one, which is now {aside}" if aside else ""
             return f"the last good checkpoint is {good}; add --resume and a lower --lr{spoiled}"
         if not self._last_finite:
             return f"check {self._options.model}, or try --dtype fp32"
-        return "start again with --force and a lower --lr, or with clipping by --max-grad-norm"
+        return f"start again with --force and a lower --lr, or with clipping by --max-grad-norm{spoiled}"
 
-    def _fit(self, start: int, **arguments: Any) -> Iterator[StepRecord]:
-        options, inputs, pipe, stop = self._options, self._inputs, self._pipe, self._progress.end_position
+    def _fit(self, positions: range, optimizer: torch.optim.Optimizer, **arguments: Any) -> Generator[StepRecord]:
+        """Take steps on these positions in the data."""
+        options, pipe, start, stop = self._options, self._pipe, positions.start, positions.stop
         if self._preferences:
-            return pipe.fit(
-                self._preferences.batches(start, stop), self._optimizer, **arguments, **self._preferences.for_fit
-            )
-        batches = self._steps.of(inputs.corpus, options.batch_size, options.seed, start, stop)
-        return pipe.fit(batches, self._optimizer, **arguments)
+            batches, arguments = self._preferences.batches(start, stop), arguments | self._preferences.for_fit
+        else:
+            batches = self._steps.of(self._inputs.corpus, options.batch_size, options.seed, start, stop)
+        yield from pipe.fit(batches, optimizer, **arguments)
+
+    def _replay(self, step: int) -> StepRecord:
+        """Run the batch of a step that has been taken once more, on the weights as they are, and leave them so."""
+        stop, counter = self._progress.position_after(step), self._pipe._engine.step
+        start = max(0, min(stop - 1, self._progress.position_after(step - 1)))
+        with showing(f"running the batch of step {step} again"):
+            (record,) = self._fit(range(start, stop), torch.optim.SGD(self._pipe.parameters(), lr=0))
+        self._pipe._engine.step = counter
+        return record
 
     def _begin(self, evaluation: dict[str, float] | None = None) -> None:
         """`evaluation` is that from before the first step."""
@@ -175,15 +208,18 @@ class Run:
     def _evaluate(self) -> dict[str, float]:
         held_out = self._inputs.held_out
         assert held_out is not None
-        if self._preferences:
-            found = self._preferences.evaluate(held_out)
-        else:
-            found = evaluate(self._steps, self._mesh, held_out, self._options.batch_size)
+        with showing("evaluating"):
+            if self._preferences:
+                found = self._preferences.evaluate(held_out)
+            else:
+                found = evaluate(self._steps, self._mesh, held_out, self._options.batch_size)
         self._console.print(describe_evaluation(found))
         return found
 
-    def _done(self) -> dict[str, int]:
-        return {"step": self._step, "position": self._progress.position_after(self._step), "skipped": self._skipped}
+    def _done(self) -> dict[str, Any]:
+        progress = self._progress
+        done = {"step": self._step, "position": progress.position_after(self._step), "skipped": self._skipped}
+        return done | ({"schedule_batch": progress.schedule_batch} if progress.schedule_batch else {})
 
     def _save(self) -> None:
         if self._step in (self._saver.step, self._progress.step):
@@ -196,16 +232,16 @@ class Run:
         self._saver.start(self._step, self._done() | facts)
 
     def _save_last(self) -> None:
-        """No step will follow to vouch for this checkpoint, so the step before it has to."""
-        self._save()
-        if self._last_finite == self._step:
+        """No step will follow to vouch for this checkpoint, so the step before it, or its replay, has to."""
+        is_new = self._step not in (self._saver.step, self._progress.step)
+        with doing("saving a checkpoint"), showing("saving a checkpoint", announce=is_new):
+            self._save()
             self._saver.vouch()
-        self._saver.wait()
+            self._saver.wait()
 
     def _stop(self) -> int:
         number = next(filter(None, self._mesh.gather(signals.received())), signal.SIGTERM)
-        with doing("saving a checkpoint"):
-            self._save_last()
+        self._save_last()
         if self._step > self._progress.step:
             self._report()
         how = "with --resume in place of --force" if self._options.force else "with --resume"
@@ -217,8 +253,8 @@ class Run:
 
     def _finish(self) -> None:
         options, folder = self._options, self._folder
-        with doing("saving a checkpoint"):
-            self._save_last() if options.save_every else self._saver.wait()
+        if options.save_every or self._saver.step or self._progress.checkpoint:  # the newest must not be a stale one
+            self._save_last()
         with self._recorder.adding_card(self._inputs.adapter):
             self._save_model()
         if self._skipped:
@@ -232,8 +268,8 @@ class Run:
                 f"the held-out loss was lowest at step {self._best['step']}, at {self._best['eval_loss']:.4f}; "
                 f"`fullpipe export {shlex.quote(str(folder.path))} --best --out FOLDER` writes that {saved}"
             )
-        if self._step == self._progress.step:  # the report needs a measured step; its update is not saved
-            list(self._fit(max(0, self._progress.end_position - options.batch_size)))
+        if self._step == self._progress.step:  # the report needs a measured step
+            self._replay(self._step)
         self._report()
         with self._mesh.together():
             if self._leader:
@@ -243,11 +279,11 @@ class Run:
         options, folder = self._options, self._folder
         dtype = {**DTYPES, "fp16": torch.float16}.get(options.save_dtype or "")
         try:
-            with doing("saving the model"), warnings.catch_warnings(record=True) as unkept:
+            saving = showing(f"saving the {'adapter' if self._inputs.adapter else 'model'}", announce=True)
+            with doing("saving the model"), saving, warnings.catch_warnings(record=True) as unkept:
                 self._pipe.save_pretrained(folder.model, overwrite=options.resume or options.force, dtype=dtype)
         except FullpipeError as error:
-            with doing("saving a checkpoint"):
-                self._save_last()
+            self._save_last()
             raise FullpipeError(f"{error} The run is kept in {folder.checkpoints}; add --resume.") from None
         for warning in unkept:
             self._console.print(f"warning: {warning.message}")

@@ -2,103 +2,111 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
+from rich.console import Console
 
+from fullpipe.building import longest_row_that_fits
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.dealing import typical
+from fullpipe.distributed.commits import pin_together
 from fullpipe.distributed.joining import join_ranks
+from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.watchdog import doing
-from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.precision import choose_dtype
 from fullpipe.options import PipelineOptions
 from fullpipe.pipeline import Pipeline
-from fullpipe.report.numbers import counted
+from fullpipe.progress import progress as showing
 from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
 from fullpipe.training.data.inputs import Inputs, Reader
 from fullpipe.training.data.stopping import prepare_model
-from fullpipe.training.options import TrainOptions
-from fullpipe.training.output.console import run_console
+from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.launches import describe_launch
 from fullpipe.training.output.recorder import Recorder
+from fullpipe.training.output.room import check_room, saved_bytes
 from fullpipe.training.output.trackers import Trackers
 from fullpipe.training.peak import peak_flops
-from fullpipe.training.progress import Progress, find_progress
+from fullpipe.training.progress import find_progress
 from fullpipe.training.run import Run
+from fullpipe.training.summary import SPREAD as SPREAD
+from fullpipe.training.summary import describe_layout, summary
+from fullpipe.training.summary import in_slices as in_slices
 
-SPREAD = ", vocabulary parallel"
 
-
-def train(options: TrainOptions, claimed: bool) -> int | None:
+def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
     """`claimed` says that the launcher holds the folder. Returns the signal that stopped the run, if one did."""
     mesh = join_ranks(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    with mesh.together():
+        recorded = RunFolder(options.out).commits(options) if mesh.rank == 0 else None
+    with showing("looking up the model"):
+        options = pin_together(options, mesh, recorded)
     folder, leader = RunFolder(options.out), mesh.rank == 0
-    console = run_console(quiet=not leader)
     with ExitStack() as stack:
         with mesh.together():
             if leader and not claimed:
                 stack.enter_context(folder.claim(options))
             dtype = choose_dtype(options.dtype)
-        with mesh.together():
-            reader = Reader(options)
-        with doing("preparing the data"), mesh.together():
-            inputs = reader.read(console)
-        with doing("looking for a checkpoint"), mesh.together():
+        inputs = _read_inputs(options, mesh, console)
+        with doing("looking for a checkpoint"), showing("verifying the checkpoint"), mesh.together():
             found = find_progress(options, folder, inputs.identity, len(inputs.corpus)) if leader else None
         progress, notes = next(filter(None, mesh.gather(found)))
         if progress.finished:
             console.print(f"{folder.path} has finished its {progress.step:,} steps; ask for more to go on with it")
             return None
+        options = replace(
+            options,
+            seq_len=inputs.corpus.seq_len,
+            lr=options.learning_rate(inputs.adapter),
+            dtype="bf16" if dtype == torch.bfloat16 else "fp32",
+            save_minutes=options.save_minutes if options.save_every else options.checkpoint_minutes,
+        )
         trackers = Trackers(console)
         with mesh.together():
             known = folder.state().get("trackers", {}) if leader and progress.checkpoint else {}
             stack.enter_context(trackers.opened(options.trackers if leader else (), options.out, known))
 
-        corpus, alone = inputs.corpus, inputs.isolation.rows == "alone"
-        pipe = Pipeline(**vars(pipeline_options(options, corpus.seq_len, alone, len(inputs.tokenizer), corpus)))
-        prepare_model(pipe._local_model.model, inputs.tokenizer, corpus.stop_tokens)
+        with showing(f"loading {options.model}", announce=True):
+            pipe = Pipeline(**vars(_options_for(options, inputs)))
+        prepare_model(pipe._local_model.model, inputs.tokenizer, inputs.corpus.stop_tokens)
+        saved = saved_bytes(pipe, mesh, options, bf16=dtype == torch.bfloat16)
+        with mesh.together(), folder.writing():
+            if leader:
+                check_room(folder, options, saved, progress.steps - progress.step)
         peaks = mesh.gather(peak_flops(pipe.device, dtype, mesh.local_size))
-        peak, precision = sum(flops for flops, _ in peaks), "bf16" if dtype == torch.bfloat16 else "fp32"
-        layout = _layout(options, pipe, precision)
-        objective = f", by {options.objective}," * bool(options.preferences)
-        bits = " in 4 bits" * bool(pipe._features["quantize"])
-        lines = [f"{options.model}{bits}{_method(options, inputs)}{objective} on {layout}", *inputs.notes]
-        lines += [*_length(options, progress, len(corpus)), *corpus.mix(range(progress.end_position), options.seed)]
-        lines.append(f"MFU is of {peaks[0][1]}: {peak / 1e12:.3g} TFLOP/s")
-        console.print("\n".join([*lines, *notes]))
-        settled = {"seq_len": corpus.seq_len, "dtype": precision, "steps": progress.steps}
-        launch = describe_launch(options, pipe, inputs.identity, layout, progress.step, settled)
+        peak = sum(flops for flops, _ in peaks)
+        lines = summary(options, pipe, inputs, progress, saved)
+        console.print("\n".join([*lines, f"MFU is of {peaks[0][1]}: {peak / 1e12:.3g} TFLOP/s", *notes]))
+        launch = describe_launch(options, pipe, inputs.identity, describe_layout(options, pipe), progress)
         recorder = Recorder(options, mesh, launch, trackers, console)
         return Run(options, mesh, pipe, inputs, progress, console, recorder, peak).train()
 
 
-def _length(options: TrainOptions, progress: Progress, sequences: int) -> list[str]:
-    lines = [f"{progress.steps:,} steps of {options.batch_size} make {progress.end_position / sequences:.2f} passes"]
-    if options.warmup > progress.steps:
-        lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
-    return lines
+def _read_inputs(options: TrainOptions, mesh: Mesh, console: Console) -> Inputs:
+    """Tokenise the data. A length that the data asks for is lowered to what the layout is predicted to fit."""
+
+    def read(options: TrainOptions) -> Inputs:
+        with showing("reading the model's config and tokenizer"), mesh.together():
+            reader = Reader(options)
+        with doing("preparing the data"), showing("preparing the data"), mesh.together():
+            return reader.read(console)
+
+    inputs = read(options)
+    if options.seq_len or (wanted := inputs.corpus.seq_len) <= DEFAULT_SEQ_LEN:
+        return inputs
+    with showing("predicting the memory"):
+        longest = longest_row_that_fits(_options_for(options, inputs), mesh) or wanted
+    if longest >= wanted:
+        return inputs
+    reason = f"the most that is predicted to fit the memory; --recompute, --slices or more ranks may fit {wanted}"
+    return replace(read(replace(options, seq_len=max(longest, DEFAULT_SEQ_LEN))), length_reason=reason)
 
 
-def _layout(options: TrainOptions, pipe: Pipeline, precision: str) -> str:
-    microbatches = min(pipe.schedule.microbatches, options.rows)
-    return (
-        f"{pipe.device.type} in {precision}: {options.grid}{SPREAD * pipe.schedule.vocab_parallel}, "
-        f"schedule {pipe.schedule.name}, "
-        f"{counted(microbatches, 'micro-batch')}{' a replica' if options.dp > 1 else ''}{in_slices(options.slices)}, "
-        f"blocks per stage {list(pipe.partition)}"
-    )
-
-
-def in_slices(count: int) -> str:
-    return f" in {count} slices" * (count > 1)
-
-
-def _method(options: TrainOptions, inputs: Inputs) -> str:
-    if inputs.adapter:
-        return f" with LoRA of rank {options.lora_rank}" if options.lora_rank else " (an adapter)"
-    return " from scratch (a config without weights)" if is_config_only(options.model) else ""
+def _options_for(options: TrainOptions, inputs: Inputs) -> PipelineOptions:
+    corpus, alone = inputs.corpus, inputs.isolation.rows == "alone"
+    return pipeline_options(options, corpus.seq_len, alone, len(inputs.tokenizer), corpus)
 
 
 def pipeline_options(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -69,9 +70,13 @@ def test_a_run_waits_for_one_that_is_just_ending(tmp_path):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, number):
-    with mock.patch("fcntl.flock", side_effect=OSError(number, "no")), pytest.warns(match="go unnoticed"):
-        assert claim(tmp_path / "run") and not list(tmp_path.iterdir())
+def test_a_file_system_without_locks_refuses_a_second_run_too(tmp_path, monkeypatch, number):
+    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.6)
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(number, "no")))
+    with lock.locked(tmp_path / "run"), ThreadPoolExecutor() as other, pytest.raises(FullpipeError, match="in use"):
+        other.submit(claim, tmp_path / "run").result()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_claim_leaves_nothing(tmp_path):
@@ -116,7 +121,7 @@ def test_inputs_and_outputs_stay_apart(tmp_path):
 def test_a_missing_tensorboard_names_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(FullpipeError, match=r"`pip install tensorboard`, or `pip install '.\[tensorboard\]'`"):
-        run_job(TrainOptions("model", ("book.txt",), tmp_path, tensorboard=True))
+        run_job(TrainOptions("model", ("book.txt",), tmp_path, report_to="tensorboard"))
 
 
 def test_force_removes_the_side_files_that_the_run_copied_and_no_others(tmp_path):

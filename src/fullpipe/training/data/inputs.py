@@ -1,11 +1,11 @@
 """A job's tokenizer and data, made ready before the model is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from rich.console import Console
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.isolation import Isolation, isolation
@@ -21,7 +21,7 @@ from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import end_names, is_config_only, positions_of, read_config, skeleton
 from fullpipe.training.data.stopping import stop_tokens, untrained_notes
 from fullpipe.training.identity import identify
-from fullpipe.training.options import TrainOptions
+from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
 
 _WHY_NOT_PACKED = {
     "padded": "this model would let packed documents see each other, so rows are padded instead",
@@ -38,6 +38,7 @@ class Inputs:
     identity: dict[str, Any]
     adapter: bool  # whether an adapter is trained, and not the whole model
     notes: list[str]
+    length_reason: str  # why the corpus has its length, if that was not given
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,28 @@ class Encoding:
     """What a model needs of its tokens."""
 
     tokenizer: PreTrainedTokenizerBase
-    seq_len: int
+    seq_len: int  # the limit, where the options leave the length to the data
     vocabulary: int
     stop_tokens: list[int]
 
-    def read(self, options: TrainOptions, found: Isolation, console: Console) -> tuple[Corpus, Corpus | None]:
-        """The data to train on, and that to evaluate on."""
+    def read(
+        self, options: TrainOptions, config: PreTrainedConfig, console: Console
+    ) -> tuple[Corpus, Corpus | None, Isolation]:
+        """The data to train on, that to evaluate on, and how the model of `config` needs their rows batched."""
+
+        def isolation_at(length: int) -> Isolation:
+            return Isolation("padded") if options.objective == "reward" else isolation(config, length)
+
+        first_guess = options.seq_len or min(self.seq_len, DEFAULT_SEQ_LEN)
+        found = isolation_at(first_guess)
         pack, kind = options.pack and found.rows == "packed" and not options.preferences, options.preferences
         tokenise = partial(prepare, **vars(self), preferences=kind, pack=pack, cache=options.cache, console=console)
-        corpus, held_out = tokenise(source=options.data, holdout=options.holdout, weights=options.weights)
-        return corpus, tokenise(source=options.eval_data)[0] if options.eval_data else held_out
+        fitting: dict[str, Any] = {} if options.seq_len else {"fit_length": True, "also_fit": options.eval_data}
+        corpus, held_out = tokenise(source=options.data, holdout=options.holdout, weights=options.weights, **fitting)
+        length = corpus.seq_len
+        if length != first_guess and isolation_at(length) != found:  # as under rotary scaling that follows the length
+            return replace(self, seq_len=length).read(replace(options, seq_len=length), config, console)
+        return corpus, tokenise(source=options.eval_data, seq_len=length)[0] if options.eval_data else held_out, found
 
 
 class Reader:
@@ -66,21 +79,20 @@ class Reader:
         saved = SavedAdapter(Adapted(base, options.model)) if base else None  # it has its own tokens and stop tokens
         self._config, self._model = read_config(self._base), saved.original if saved else skeleton(self._base)
         text_config = self._config.get_text_config()
-        self._seq_len = options.sequence_length(positions_of(self._config))
+        self._seq_len = options.longest_sequence(positions_of(self._config))
         self.tokenizer = load_tokenizer(
             tokenizer_home(options.model, self._base), options.chat_template, options.resize_embeddings
         )
         rewarding = options.objective == "reward"
         if is_classifier(self._model) and not rewarding:
             raise FullpipeError(f"{options.model} is a classifier; add --objective reward, or train it from Python.")
-        self.isolation = Isolation("padded") if rewarding else isolation(self._config, self._seq_len)
         grown = len(self.tokenizer) if options.resize_embeddings else 0
         tokens = max(text_config.vocab_size, grown, vocabulary(saved.base) if saved else 0)
         self.encoding = Encoding(self.tokenizer, self._seq_len, tokens, stop_tokens(self._model))
 
     def read(self, console: Console) -> Inputs:
-        options, found = self._options, self.isolation
-        corpus, held_out = self.encoding.read(options, found, console)
+        options = self._options
+        corpus, held_out, found = self.encoding.read(options, self._config, console)
         labels = {"labels": "next token" if found.shifts_labels else "shifted for the model", **corpus.fingerprint}
         identity = identify(options, self._base, self._config, labels)
         notes = [str(corpus.summary), *([f"evaluating on {held_out.summary}"] if held_out is not None else [])]
@@ -91,7 +103,9 @@ class Reader:
             notes.append(_WHY_NOT_PACKED[found.rows])
         if self._adapter and not (is_config_only(self._base) or options.objective == "reward" or self._trains_head()):
             notes += untrained_notes(self._base, self._model, corpus.stop_tokens, self.tokenizer)
-        return Inputs(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes)
+        at_limit = not options.seq_len and corpus.seq_len == self._seq_len
+        reason = "the most that this model and batch size allow" if at_limit else "chosen to hold the longest row"
+        return Inputs(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes, reason)
 
     def _trains_head(self) -> bool:
         return is_named(end_names(self._model)[-1].lower(), map(str.lower, listed(self._options.modules_to_save)))

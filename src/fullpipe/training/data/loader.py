@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.isolation import Isolation, isolation
 from fullpipe.data.store import LEARNED
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
 from fullpipe.errors import FullpipeError, check_count
@@ -18,6 +17,7 @@ from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import positions_of, read_config
 from fullpipe.pipeline import Pipeline
+from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import Encoding
 from fullpipe.training.data.steps import Microbatch, Steps, examples
 from fullpipe.training.data.stopping import prepare_model, stop_tokens
@@ -86,7 +86,8 @@ def load_batches(
         seed: None is the stored order, as for evaluating.
         pairs: read `chosen` and `rejected`, each pair as two rows in turn. Use them with `group_size=2`.
         for_objective: add the columns `step_size` and `step_labels`: the whole step's sequences or pairs, and its
-            labelled tokens, over all replicas. Pairs always have them.
+            labelled tokens, over all replicas. Pairs always have them. An objective works row by row, so rows are
+            not packed.
         tokenizer: in place of the model's own.
     """
     if not isinstance(pipe, Pipeline):
@@ -119,19 +120,18 @@ def load_batches(
         seq_len=seq_len,
         steps=steps,
         epochs=epochs,
-        pack=pack,
+        pack=pack and not for_objective,
         data_weights=None if data_weights is None else ",".join(map(str, data_weights)),
         cache=None if cache is None else Path(cache),
         objective="reward" if scores else "dpo" if pairs else "sft",
     )
     model, config = pipe._local_model.model, read_config(pipe._source) if pipe._source else pipe.config
-    length = options.sequence_length(positions_of(config))
-    found = Isolation("padded") if scores else isolation(config, length)
+    length = options.longest_sequence(positions_of(config))
     encoding = Encoding(
         _tokenizer(pipe) if tokenizer is None else tokenizer, length, vocabulary(model), stop_tokens(model)
     )
-    console = run_console(quiet=pipe.rank > 0)
-    corpus, _ = encoding.read(options, found, console)
+    with progress_on(console := run_console(quiet=pipe.rank > 0)):
+        corpus, _, found = encoding.read(options, config, console)
     prepare_model(model, encoding.tokenizer, corpus.stop_tokens)
     stop = options.end_position(len(corpus))
     console.print("\n".join([corpus.summary, *corpus.mix(range(stop), seed or 0)]))

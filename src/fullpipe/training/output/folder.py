@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ from fullpipe.data.cache import digest
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.text import expand_user
-from fullpipe.training.options import TrainOptions
+from fullpipe.training.options import TrainOptions, without_tensorboard_switch
 from fullpipe.training.output.lock import locked
 
 VERSION = 1  # of the folder, in run.json
@@ -89,6 +90,8 @@ class RunFolder:
                 f"{self._state} has version {version}, but this fullpipe reads up to {VERSION}; "
                 "upgrade fullpipe, or choose another --out."
             )
+        for launch in state.get("launches", ()):
+            _migrate(launch)
         return state if isinstance(state["identity"], dict) else {}
 
     def commits(self, options: TrainOptions) -> dict[str, str]:
@@ -99,7 +102,7 @@ class RunFolder:
     def has_model(self) -> bool:
         return any(any(self.model.glob(pattern)) for pattern in _WEIGHTS)
 
-    def note_checkpoint(self, step: int, best: dict[str, Any] | None = None) -> None:
+    def note_checkpoint(self, step: int | None, best: dict[str, Any] | None = None) -> None:
         """Record that a save has finished, so that losing its files cannot pass for never having saved."""
         self._write_state({**self.state(), "checkpoint": step, "best": best})
 
@@ -239,6 +242,15 @@ class RunFolder:
                     f"--out {self.path} is within {flag(name)} {value}, so the run's files would become data; "
                     "choose an --out outside it."
                 )
+
+
+def _migrate(launch: dict[str, Any]) -> None:
+    """Rewrite a launch that recorded the former --tensorboard, so that it can be typed again."""
+    if "tensorboard" not in launch.get("options", ()):
+        return
+    launch["options"] = without_tensorboard_switch(launch["options"])
+    spelled = {"--tensorboard": ["--report-to", "tensorboard"], "--no-tensorboard": []}
+    launch["command"] = shlex.join(new for word in shlex.split(launch["command"]) for new in spelled.get(word, [word]))
 
 
 def _commits(identity: dict[str, Any]) -> dict[str, str]:

@@ -13,22 +13,24 @@ import torch
 from fullpipe.declaring import declared
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.progress import Progress
 
 _LIBRARIES = ("fullpipe", "torch", "transformers", "tokenizers", "safetensors", "peft", "bitsandbytes", "datasets")
 
 
 def describe_launch(
-    options: TrainOptions, pipe: Pipeline, identity: Mapping[str, Any], layout: str, step: int, settled: dict[str, Any]
+    options: TrainOptions, pipe: Pipeline, identity: Mapping[str, Any], layout: str, progress: Progress
 ) -> dict[str, Any]:
-    """`step` is the number of those that were done before. `settled` are options whose default has become a value."""
+    """`options` are the settled ones, in which each default has become a value."""
     schedule, model = pipe.schedule, identity["model"]
     values = {name: getattr(options, name) for name, one in declared(TrainOptions).items() if one.panel}
     values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
-    values |= {"partition": pipe.partition, "vocab_parallel": schedule.vocab_parallel, **settled}
+    values |= {"partition": pipe.partition, "vocab_parallel": schedule.vocab_parallel, "steps": progress.steps}
     launch = {
-        "step": step,
+        "step": progress.step,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": options.command,
+        "job_ids": sorted(options.job_ids),
         "model": {"name": options.model, **{key: model[key] for key in ("commit", "weights", "adapter's commit")}},
         "layout": layout,
         "device": torch.cuda.get_device_name(pipe.device) if pipe.device.type == "cuda" else platform.machine(),

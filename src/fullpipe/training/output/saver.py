@@ -4,18 +4,26 @@ Weights can be finite and yet ruined, so a checkpoint is good only once a finite
 """
 
 import shutil
+import socket
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from fullpipe.checkpoint.folder import newest_whole, prune, read_extra, step_path
+from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
+from fullpipe.progress import progress as showing
 from fullpipe.training.output.folder import RunFolder
+from fullpipe.training.output.room import free_host_memory
 from fullpipe.training.progress import Progress
+
+_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class Saver:
@@ -43,10 +51,27 @@ class Saver:
         self.wait()
         path = step_path(self._folder.checkpoints, step)
         # A checkpoint of this step that is there already was passed over as broken.
-        self._pending = self._pipe.save_checkpoint(
-            path, self._scheduler.optimizer, scheduler=self._scheduler, extra=extra, background=True, overwrite=True
-        )
+        optimizer, background = self._scheduler.optimizer, self._host_has_room()
+        with showing("saving a checkpoint"):
+            self._pending = self._pipe.save_checkpoint(
+                path, optimizer, scheduler=self._scheduler, extra=extra, background=background, overwrite=True
+            )
         self.step, self.doubtful, self._coming_best = step, path, extra["best"]
+
+    def _host_has_room(self) -> bool:
+        """Collective. A save in the background works on a copy of the state, which must not exhaust a host's memory."""
+        optimizer = self._scheduler.optimizer
+        tensors = [piece.tensor for piece in self._pipe._state_shard.to_save().values()]
+        tensors += [local(v) for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor)]
+        ranks = self._mesh.gather((socket.gethostname(), sum(tensor.nbytes for tensor in tensors), free_host_memory()))
+        copies = Counter[str]()
+        for host, copied, _ in ranks:
+            copies[host] += copied
+        return all(copies[host] <= _SHARE_OF_FREE_MEMORY * free for host, _, free in ranks)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None
 
     def vouch(self) -> None:
         self.doubtful = None
@@ -54,12 +79,13 @@ class Saver:
     def fall_back(self) -> tuple[Path | None, Path | None]:
         """The last good checkpoint, and where a doubtful one that would have been taken for it has been put."""
         good, _ = newest_whole(self._folder.checkpoints, without=self.doubtful)
-        if good is None or self.doubtful is None:
+        if self.doubtful is None or (good is None and self.step is None):  # the one that was resumed is all there is
             return good, None
         aside = self.doubtful.with_name(f"diverged-{self.doubtful.name}")
         with self._folder.writing():
             shutil.rmtree(aside, ignore_errors=True)
-            self._folder.note_checkpoint((extra := read_extra(good))["step"], extra.get("best"))
+            extra = read_extra(good) if good else {}
+            self._folder.note_checkpoint(extra.get("step"), extra.get("best"))
             return good, self.doubtful.rename(aside)
 
     def poll(self) -> None:

@@ -1,0 +1,69 @@
+"""The options of a job that goes on with a run. This imports no torch, so the launcher can settle them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from fullpipe.checkpoint.folder import MANIFEST, read_metadata
+from fullpipe.declaring import declared
+from fullpipe.errors import FullpipeError
+from fullpipe.launch.restarts import JobIds
+from fullpipe.training.options import TrainOptions
+from fullpipe.training.output.folder import RunFolder
+
+# A resumed run keeps these unless they are given again. Those in one group only make sense together.
+_KEPT = (
+    *((name,) for name in ("seq_len", "batch_size", "lr", "dtype", "warmup", "decay", "decay_floor", "weight_decay")),
+    *((name,) for name in ("betas", "max_grad_norm", "beta", "lora_dropout", "balance_loss", "router_bias_rate")),
+    ("keep",),
+    ("save_every", "save_minutes"),
+)
+_DECISIVE = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
+
+
+def as_resumed(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
+    """Turn a restart of the job that made the run into --resume, and fill in the settings that the run had.
+
+    `ids` has each rank's job ids.
+    """
+    folder = RunFolder(options.out)
+    options = replace(options, job_ids=frozenset(one for own in ids for one in own.to_record))
+    if not options.resume and _is_restart(folder, ids):
+        options = replace(options, resume=True, force=False)
+    if not options.resume:
+        return options
+    recorded, defaults = _recorded(folder), {name: one.default for name, one in declared(TrainOptions).items()}
+    if any(recorded.get(name, value) != value for name, value in vars(options).items() if name in _DECISIVE):
+        return options  # it is another run, and will be refused as such
+    kept = {
+        name: recorded[name]
+        for group in _KEPT
+        if all(name not in options.given and getattr(options, name) == defaults[name] for name in group)
+        for name in group
+        if recorded.get(name) is not None
+    }
+    if kept.get("decay", options.decay) == "constant":
+        kept.pop("decay_floor", None)
+    changed = frozenset(name for name, value in kept.items() if value != defaults[name])
+    return replace(options, **kept, kept=changed)
+
+
+def _is_restart(folder: RunFolder, ids: Sequence[JobIds]) -> bool:
+    with suppress(FullpipeError):  # --force also replaces a run of a newer version
+        recorded = {one for launch in folder.state().get("launches", []) for one in launch.get("job_ids", ())}
+        return any(own.to_match & recorded for own in ids)
+    return False
+
+
+def _recorded(folder: RunFolder) -> dict[str, Any]:
+    """The options of the latest launch or, where run.json has no launches, those that a checkpoint shows."""
+    if launches := folder.state().get("launches"):
+        return dict(launches[-1]["options"])
+    for manifest in sorted(folder.checkpoints.glob(f"step-*/{MANIFEST}"), reverse=True):
+        with suppress(FullpipeError, LookupError, TypeError):  # a damaged one is reported when it is to be loaded
+            metadata = read_metadata(manifest.parent)
+            group = dict(metadata["optimizers"][0]["groups"][0]["options"]["dict"])
+            return {"lr": group["initial_lr"], "seq_len": metadata["extra"]["identity"]["data"]["sequence length"]}
+    length = folder.state().get("identity", {}).get("data", {}).get("sequence length")
+    return {"seq_len": length}

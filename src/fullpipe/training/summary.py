@@ -1,0 +1,70 @@
+"""What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
+
+from fullpipe.declaring import as_typed
+from fullpipe.models.loading.source import is_config_only
+from fullpipe.pipeline import Pipeline
+from fullpipe.report.numbers import counted, size
+from fullpipe.training.data.inputs import Inputs
+from fullpipe.training.options import TrainOptions
+from fullpipe.training.output.room import SavedBytes
+from fullpipe.training.progress import Progress
+
+SPREAD = ", vocabulary parallel"
+
+
+def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
+    microbatches = min(pipe.schedule.microbatches, options.rows)
+    return (
+        f"{pipe.device.type} in {options.dtype}: {options.grid}{SPREAD * pipe.schedule.vocab_parallel}, "
+        f"schedule {pipe.schedule.name}, "
+        f"{counted(microbatches, 'micro-batch')}{' a replica' if options.dp > 1 else ''}{in_slices(options.slices)}, "
+        f"blocks per stage {list(pipe.partition)}"
+    )
+
+
+def in_slices(count: int) -> str:
+    return f" in {count} slices" * (count > 1)
+
+
+def summary(options: TrainOptions, pipe: Pipeline, inputs: Inputs, progress: Progress, saved: SavedBytes) -> list[str]:
+    """`options` are the settled ones, in which each default has become a value."""
+    corpus, objective = inputs.corpus, f", by {options.objective}," * bool(options.preferences)
+    bits = " in 4 bits" * bool(pipe._features["quantize"])
+    lines = [f"{options.model}{bits}{_method(options, inputs)}{objective} on {describe_layout(options, pipe)}"]
+    passes = progress.end_position / len(corpus)
+    lines += [*inputs.notes, f"{progress.steps:,} steps of {options.batch_size} make {passes:.2f} passes"]
+    if options.warmup > progress.steps:
+        lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
+    lines += corpus.mix(range(progress.end_position), options.seed)
+    return lines + _choices(options, pipe, inputs, saved)
+
+
+def _method(options: TrainOptions, inputs: Inputs) -> str:
+    if inputs.adapter:
+        return f" with LoRA of rank {options.lora_rank}" if options.lora_rank else " (an adapter)"
+    return " from scratch (a config without weights)" if is_config_only(options.model) else ""
+
+
+def _choices(options: TrainOptions, pipe: Pipeline, inputs: Inputs, saved: SavedBytes) -> list[str]:
+    """A line for each setting whose default depends on the job, and one for the others that a resumed run kept."""
+    reasons = {
+        "seq_len": inputs.length_reason,
+        "lr": f"the default for {options.objective} {'with LoRA' if inputs.adapter else 'of a whole model'}",
+        "dtype": f"the default on this {'GPU' if pipe.device.type == 'cuda' else 'CPU'}",
+        **({"save_every": ""} if options.save_every else {}),
+        **({"save_minutes": "the default"} if options.save_minutes or not options.save_every else {}),
+    }
+    reasons |= dict.fromkeys(reasons.keys() & options.given, "as given")
+    reasons |= dict.fromkeys(reasons.keys() & options.kept, "kept from the run")
+    if options.save_every or options.save_minutes:
+        reasons[next(reversed(reasons))] += (
+            f"; a checkpoint takes {size(saved.checkpoint)}, and {options.keep} are kept"
+        )
+    lines = [f"{_typed(options, name):<20}{reason}" for name, reason in reasons.items()]
+    others = sorted(options.kept - reasons.keys())
+    return lines + [f"also kept from the run: {' '.join(_typed(options, name) for name in others)}"] * bool(others)
+
+
+def _typed(options: TrainOptions, name: str) -> str:
+    value = getattr(options, name)
+    return " ".join(as_typed(name, f"{value:g}" if isinstance(value, float) else value))
