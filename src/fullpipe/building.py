@@ -90,15 +90,17 @@ def build_engine(options: PipelineOptions) -> Built:
         raise FullpipeError(f"the ranks would compute in {found}; give each the same dtype, one that all GPUs have.")
     if len(set(layouts)) > 1:
         raise FullpipeError("the ranks were given different models or options; build the same Pipeline on each.")
-    local_model, vocabulary, dispatcher = _load(meta_model, layout, plan, split, mesh, backend)
-    if isinstance(batch_format, Classified):
-        batch_format = replace(batch_format, config=local_model.model.config)
+    holders = meta_model.structure.holders(layout.partition, layout.schedule.placement)
+    with meta_model.loading(name for name, ranks in holders.items() if mesh.pp_rank in ranks):
+        local_model, vocabulary, dispatcher = _load(meta_model, layout, plan, split, mesh, backend)
+        if isinstance(batch_format, Classified):
+            batch_format = replace(batch_format, config=local_model.model.config)
+        stacks = {} if meta_model.sequential or options.inference else find_stacks(meta_model.model)
+        rate = options.router_bias_rate or 0.0
+        load = Load(mesh, local_model, stacks, _biases(meta_model, options), rate) if stacks else None
+        is_object = isinstance(options.model, nn.Module)
+        engine = Engine(mesh, local_model, layout, batch_format, options.seed, is_object, vocabulary, dispatcher, load)
     features = {**features, **_features_of(meta_model, options)}
-    stacks = {} if meta_model.sequential or options.inference else find_stacks(meta_model.model)
-    rate = options.router_bias_rate or 0.0
-    load = Load(mesh, local_model, stacks, _biases(meta_model, options), rate) if stacks else None
-    is_object = isinstance(options.model, nn.Module)
-    engine = Engine(mesh, local_model, layout, batch_format, options.seed, is_object, vocabulary, dispatcher, load)
     return Built(engine, features, flops, options.model)
 
 

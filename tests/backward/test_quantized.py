@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import fullpipe
 from fullpipe.errors import FullpipeError
 from tests.live_bytes import LiveBytes
-from tests.oracle import gather, make_batch, reference_step, replica_part, tiny, world_size
+from tests.oracle import gather, make_batch, reference_log_probs, reference_step, replica_part, tiny, world_size
+from tests.vision_language import tiny_vision_language
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
@@ -107,6 +108,18 @@ def test_no_dequantised_weight_waits_for_the_backward(tmp_path, compiled):
         with LiveBytes() as live:
             pipe.train_step(make_batch(1, 3, padded=False))
         assert live.peak < 0.25 * whole
+
+
+@pytest.mark.parametrize("spelling", ["model.language_model.layers.{}.mlp", "language_model.model.layers.{}.mlp", None])
+def test_what_a_checkpoint_stores_whole_stays_whole_whatever_its_config_calls_it(tmp_path, spelling):
+    tiny_vision_language("gemma3", blocks=3).save_pretrained(tmp_path / "whole")
+    skipped = ["lm_head", *(f"model.language_model.layers.{block}.mlp" for block in (0, 2))]
+    stored = in_four_bits(tmp_path / "whole", llm_int8_skip_modules=skipped)
+    stored.config.quantization_config.llm_int8_skip_modules = spelling and [spelling.format(block) for block in (0, 2)]
+    stored.save_pretrained(tmp_path / "stored")
+    pipe, batch = fullpipe.Pipeline(tmp_path / "stored", inference=True), make_batch(2, padded=False)
+    assert {name.split(".")[3] for name in pipe._local_model.quantized if ".mlp." in name} == {"1"}
+    torch.testing.assert_close(pipe.log_probs(batch), reference_log_probs(stored, batch), rtol=1e-4, atol=1e-5)
 
 
 def test_what_cannot_work_on_a_4_bit_checkpoint_is_refused(bases):

@@ -1,7 +1,8 @@
 """A whole model as far as it can be known without loading any weight."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -92,6 +93,10 @@ class MetaModel:
     def read(self, names: Sequence[str], windows: Windows = WHOLE) -> Mapping[str, Tensor]:
         """These weights. Of one that has a window (dim, start, length), only that slice, in memory of its own."""
         return self._origin.read({name: self.kept_dtypes[name] for name in names}, windows)
+
+    def loading(self, names: Iterable[str]) -> AbstractContextManager[None]:
+        """Within this, the share of these weights that has been read is shown."""
+        return self._origin.loading(names)
 
     def rows(self, name: str, tokens: Sequence[int]) -> Tensor:
         """Some tokens' rows of the embedding or the head, in the type in which they are used."""

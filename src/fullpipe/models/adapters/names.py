@@ -6,13 +6,15 @@ A saved adapter has the whole's names, since that is the model on which others l
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
+from fullpipe.models import compat
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.towers import tower_names
 
@@ -50,6 +52,25 @@ def renamed_config(config: Any, keys: Iterable[str], names: Mapping[str, str]) -
                     values.setdefault(renamed(name, names), value)
         setattr(config, field, values)
     return config
+
+
+def under_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A PEFT model's saved tensors, under keys that peft finds again.
+
+    On loading, peft puts each key through transformers' renamings for old checkpoints. A loose pattern, such as
+    Laguna's, also garbles today's name, and peft then leaves that layer at zero. Such a key gets its old name.
+    """
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    def loaded(saved: Mapping[str, Tensor]) -> set[str]:
+        return set(convert(model, model.active_peft_config, dict(saved)))
+
+    with suppress(ValueError, KeyError, RuntimeError):
+        if garbled := {key: tensors[key] for key in tensors.keys() - loaded(tensors)}:
+            kept = {key: tensor for key, tensor in tensors.items() if key not in garbled}
+            kept |= compat.to_checkpoint_layout(model.get_base_model(), garbled)
+            return kept if loaded(kept) == tensors.keys() else tensors
+    return tensors
 
 
 def find_towers(source: str) -> dict[str, nn.Module]:

@@ -11,6 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from fullpipe.errors import FullpipeError
+from fullpipe.models.loading.downloading import download_progress
 
 NameOrFolder = str | os.PathLike[str]
 
@@ -77,9 +78,9 @@ class ModelFiles:
         """The local path of a file, downloaded if need be, or None if the model has no such file."""
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
-        with self._hub_errors():
+        with self._hub_errors(), download_progress(f"downloading {self.name}/{filename}") as showing:
             try:
-                path = Path(hub.hf_hub_download(self.name, filename, revision=self.commit))
+                path = Path(hub.hf_hub_download(self.name, filename, revision=self.commit, **showing))
             except errors.RemoteEntryNotFoundError:
                 return None
         self.commit = path.parents[filename.count("/")].name

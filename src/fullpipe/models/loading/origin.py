@@ -1,7 +1,8 @@
 """Where a model's weights come from: an object, a checkpoint, or the model's own initialisation."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,12 +20,13 @@ from fullpipe.models.loading.files import commit_of
 from fullpipe.models.loading.initial import initial_tensors
 from fullpipe.models.loading.resizing import grown, resized, vocabulary
 from fullpipe.models.loading.source import is_config_only, read_config, skeleton
-from fullpipe.models.loading.tensors import Loader, load_tensors
+from fullpipe.models.loading.tensors import Loader
 from fullpipe.models.loading.window import WHOLE, Windows, cut, read_rows
 from fullpipe.models.quantized.layers import check_adapters, quantized_weights
 from fullpipe.models.quantized.matrix import Matrix
 from fullpipe.models.quantized.stored import four_bit_settings, stored_in_four_bits
 from fullpipe.options import PLAIN_LORA, LoraSettings
+from fullpipe.progress import progress
 from fullpipe.unsupported import check_features
 
 ModelLike = str | os.PathLike[str] | PreTrainedConfig | nn.Module | Adapted
@@ -91,6 +93,9 @@ class Origin:
         if trainable_tokens and not self._adapted:
             check_tokens_are_trained(self.model, trainable_tokens)
         self._state = state_tensors(self.model)
+        self._unread: dict[str, int] = {}  # the size of each weight that `loading` waits for, by its stored name
+        self._values_read = 0
+        self._reached: Callable[[float], None] | None = None
         if lora.is_peft(self.model):
             lora.check_adapter(self.model)
         if self._adapted and isinstance(self._source, str | os.PathLike):
@@ -122,6 +127,13 @@ class Origin:
             loaded = self._load(list(names.values()), dtype, slices)
             values |= {name: loaded[stored] for name, stored in names.items()}
         return values
+
+    @contextmanager
+    def loading(self, names: Iterable[str]) -> Iterator[None]:
+        """Within this, the share of these weights that has been read is shown."""
+        self._unread = {stored: self._state[name].numel() for name in names if (stored := self._base_name(name))}
+        with progress("loading the weights", sum(self._unread.values())) as self._reached:
+            yield
 
     def rows(self, name: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Some tokens' rows of the embedding or the head."""
@@ -166,6 +178,7 @@ class Origin:
                 if dtype not in loaders:
                     loaders[dtype] = Loader(self._source, self._base, dtype, four_bits=True)
                 stored = self._base_name(name) or name
+                self._note_read(stored)
                 if matrix := loaders[dtype].matrix(stored):
                     yield name, matrix.to(device)
                     continue
@@ -182,7 +195,14 @@ class Origin:
         new = [name for name in names if name in self._new]
         made = initial_tensors(self._base, new, self._seed, windows) if new else {}
         stored = [name for name in names if name not in made]
-        return made | load_tensors(self._source, self._base, stored, dtype, windows, four_bits=True)
+        if not stored:
+            return made
+        return made | Loader(self._source, self._base, dtype, windows, four_bits=True).load(stored, self._note_read)
+
+    def _note_read(self, stored: str) -> None:
+        self._values_read += self._unread.pop(stored, 0)
+        if self._reached:
+            self._reached(self._values_read)
 
     def _base_name(self, name: str) -> str | None:
         return lora.base_name(name) if self._adapted else name

@@ -1,6 +1,6 @@
 """Load some entries of a model's state dict, and nothing else, from a hub name or a folder."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 
 import torch
@@ -80,7 +80,8 @@ class Loader:
         self.tied = tied_names(model)
         self.windows = {alias: window for name, window in windows.items() for alias in self.tied.get(name, ())}
 
-    def load(self, names: Collection[str]) -> dict[str, Tensor]:
+    def load(self, names: Collection[str], on_read: Callable[[str], None] | None = None) -> dict[str, Tensor]:
+        """`on_read` is given each stored weight's name once it is read."""
         tied = self.tied
         if unknown := [name for name in names if name not in tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
@@ -94,6 +95,8 @@ class Loader:
             for alias in tied[name]:
                 if alias != name and alias in self.conversions:
                     self._check_tie(name, loaded[name], alias)
+                if on_read:
+                    on_read(alias)
         return {name: loaded[stored[name][0] if stored[name] else name] for name in names}
 
     def matrix(self, name: str) -> Matrix | None:

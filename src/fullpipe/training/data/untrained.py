@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.store import FIRST
+from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.adapters.saved import named_base
@@ -27,6 +28,8 @@ from fullpipe.models.loading.tensors import load_tensors
 from fullpipe.models.loading.window import Window, read_rows
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress
+from fullpipe.training.data.inputs import Inputs
+from fullpipe.training.options import TrainOptions
 
 _SAMPLE = 64  # rows
 _TINY, _ALIKE = 0.01, 0.99
@@ -36,7 +39,15 @@ _MOST_NAMED = 8  # tokens in a message
 ReadRows = Callable[[str, list[int]], Tensor | None]
 
 
-def untrained_tokens(model: str, corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def tokens_to_train(options: TrainOptions, inputs: Inputs, mesh: Mesh) -> list[int]:
+    """A job's `trainable_tokens`. Collective. A reward model emits no token, and so needs none."""
+    with mesh.together():
+        wanted = mesh.rank == 0 and inputs.adapter and options.objective != "reward"
+        tokens = _untrained_in_source(options.model, inputs.corpus, inputs.tokenizer) if wanted else []
+    return mesh.gather(tokens)[0]
+
+
+def _untrained_in_source(model: str, corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The special tokens in `corpus` that are untrained in a model or an adapter's base. Reads only a few rows."""
     source = named_base(model) or model
     if is_config_only(source):

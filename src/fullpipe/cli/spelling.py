@@ -1,0 +1,28 @@
+"""Spell `Pipeline`'s arguments as flags in the refusals that a command prints."""
+
+import re
+
+from fullpipe.declaring import declared, flag
+from fullpipe.options import CommandOptions
+
+_OPTIONS = {name: one for name, one in declared(CommandOptions).items() if one.panel}
+_VALUE = r"'[^']*'|[\[(][^\])]*[\])]|[\w+-]+(?:[./][\w+-]+)*"
+# An argument with its value, or one whose name is no word of English. One within a path, a key or quotes is neither.
+_ARGUMENT = re.compile(rf"(?<![\w./'\"`(=-])(?P<name>{'|'.join(_OPTIONS)})(?:=(?P<value>{_VALUE})|(?![\w/=(-]|\.\w))")
+
+
+def with_flags(message: str) -> str:
+    """`lora_rank=4 ...; use fsdp=False` becomes `--lora-rank 4 ...; use --no-fsdp`.
+
+    A message about a job, plan or cluster file stays as it is, since it names that file's keys.
+    """
+    return message if re.search(r"\.toml\b|\bplan file\b", message) else _ARGUMENT.sub(_as_flag, message)
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    name, value = match["name"], match["value"]
+    if value is None:
+        return flag(name) if "_" in name else name
+    if _OPTIONS[name].kind is bool:
+        return flag(f"no_{name}") if value in ("False", "None") else flag(name)
+    return f"{flag(name)} {value.strip('[]()').replace(', ', ',').replace(chr(39), '')}"
