@@ -1,5 +1,7 @@
 """Against plain transformers and peft on bitsandbytes' own layers."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -85,7 +87,7 @@ def test_a_run_resumes_and_generates_and_its_adapter_merges_into_the_whole_base(
 
     whole = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(
-        whole(**make_batch()).loss, fullpipe.Pipeline(tmp_path / "adapter").eval_step(make_batch())
+        whole(**make_batch()).loss, fullpipe.Pipeline(tmp_path / "adapter", quantize="none").eval_step(make_batch())
     )
 
 
@@ -118,7 +120,8 @@ def test_what_a_checkpoint_stores_whole_stays_whole_whatever_its_config_calls_it
     stored.config.quantization_config.llm_int8_skip_modules = spelling and [spelling.format(block) for block in (0, 2)]
     stored.save_pretrained(tmp_path / "stored")
     pipe, batch = fullpipe.Pipeline(tmp_path / "stored", inference=True), make_batch(2, padded=False)
-    assert {name.split(".")[3] for name in pipe._local_model.quantized if ".mlp." in name} == {"1"}
+    blocks = (re.search(r"language_model\.layers\.(\d)\.mlp", name) for name in pipe._local_model.quantized)
+    assert {block[1] for block in blocks if block} == {"1"}
     torch.testing.assert_close(pipe.log_probs(batch), reference_log_probs(stored, batch), rtol=1e-4, atol=1e-5)
 
 

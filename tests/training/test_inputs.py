@@ -84,16 +84,6 @@ def test_a_base_model_with_a_borrowed_template_stops_at_its_end_of_turn(train, t
     assert saved.decode(model.generate(prompt, max_new_tokens=30)[0, prompt.shape[1] :]) == "A plum.<|im_end|>"
 
 
-@pytest.mark.parametrize("row", ["trained", "zero", "like its neighbour"])
-def test_lora_says_that_it_cannot_learn_an_untrained_stop_token(train, tmp_path, row):
-    model, other = llama(260), tokenizer(template=CHATML)
-    other.save_pretrained(tmp_path / "instruct")
-    head = model.lm_head.weight.data
-    head[259] = {"trained": head[259], "zero": 0, "like its neighbour": head[258] * 1.001}[row]
-    output = train(model, [CHAT], f"--chat-template {tmp_path}/instruct --lora-rank 2", base_tokenizer())
-    assert ("<|im_end|>, whose embedding is untrained" in output) == (row != "trained")
-
-
 @pytest.mark.parametrize("content", [None, "", "Hello"])
 def test_a_template_that_is_none_is_refused(train, tmp_path, content):
     if content is not None:

@@ -22,6 +22,7 @@ from fullpipe.progress import progress as showing
 from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
 from fullpipe.training.data.inputs import Inputs, Reader
 from fullpipe.training.data.stopping import prepare_model
+from fullpipe.training.data.untrained import describe_trained_tokens, tokens_to_train
 from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.launches import describe_launch
@@ -69,7 +70,8 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
             stack.enter_context(trackers.opened(options.trackers if leader else (), options.out, known))
 
         with showing(f"loading {options.model}", announce=True):
-            pipe = Pipeline(**vars(_options_for(options, inputs)))
+            tokens = tokens_to_train(options, inputs, mesh)
+            pipe = Pipeline(**vars(replace(_options_for(options, inputs), trainable_tokens=tokens)))
         prepare_model(pipe._local_model.model, inputs.tokenizer, inputs.corpus.stop_tokens)
         saved = saved_bytes(pipe, mesh, options, bf16=dtype == torch.bfloat16)
         with mesh.together(), folder.writing():
@@ -77,7 +79,7 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
                 check_room(folder, options, saved, progress.steps - progress.step)
         peaks = mesh.gather(peak_flops(pipe.device, dtype, mesh.local_size))
         peak = sum(flops for flops, _ in peaks)
-        lines = summary(options, pipe, inputs, progress, saved)
+        lines = [*summary(options, pipe, inputs, progress, saved), *describe_trained_tokens(pipe, inputs.tokenizer)]
         console.print("\n".join([*lines, f"MFU is of {peaks[0][1]}: {peak / 1e12:.3g} TFLOP/s", *notes]))
         launch = describe_launch(options, pipe, inputs.identity, describe_layout(options, pipe), progress)
         recorder = Recorder(options, mesh, launch, trackers, console)

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -63,15 +62,16 @@ def test_it_trains_exactly_on_two_ranks(ranks, tmp_path):
     ranks(2).run(step_and_save, tmp_path)
 
 
-def test_the_code_is_saved_from_scratch_and_when_the_source_is_gone(tmp_path):
+def test_the_code_is_saved_from_scratch_and_when_the_source_has_moved(tmp_path):
     folder = write_with_code(tmp_path / "model")
     expected = loss(open_with_code(folder))
     Pipeline(trusted(folder / "config.json")).save_pretrained(tmp_path / "fresh")
     assert type(open_with_code(tmp_path / "fresh")).__name__ == "GainForCausalLM"
     pipe = Pipeline(trusted(folder))
-    shutil.rmtree(folder)
-    with pytest.warns(UserWarning, match="has the trained weights"):
+    folder.rename(tmp_path / "moved")
+    with pytest.raises(FullpipeError, match="not be a whole model"):
         pipe.save_pretrained(tmp_path / "saved")
+    export(tmp_path / "saved-checkpoint", tmp_path / "saved", base=str(tmp_path / "moved"), trusted=True)
     assert loss(open_with_code(tmp_path / "saved")) == expected
 
 

@@ -20,7 +20,7 @@ from fullpipe.models.adapters.lora import attach_adapter, base_name, can_tie, im
 from fullpipe.models.adapters.names import PREFIX, find_towers, mount, renamed, renamed_config
 from fullpipe.models.adapters.provenance import find_local_base
 from fullpipe.models.adapters.targets import is_named
-from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows
+from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows, listed_tokens
 from fullpipe.models.classifiers import head_names, names_classifier
 from fullpipe.models.copies import state_names
 from fullpipe.models.loading.files import (
@@ -350,9 +350,7 @@ def _tokens(base: Any, config: Any, tensors: dict[str, Tensor]) -> int:
     """How many tokens the adapter was trained with, as far as its embedding or its trainable tokens show."""
     embedding = end_names(base)[0]
     tables = [t for key, t in tensors.items() if _module_of(key) == embedding and ".lora_" not in key]
-    trained = config.trainable_token_indices or []
-    indices = [index for some in trained.values() for index in some] if isinstance(trained, dict) else trained
-    return max([0, *map(len, tables), *(index + 1 for index in indices)])
+    return max([0, *map(len, tables), *(token + 1 for token in listed_tokens(config.trainable_token_indices))])
 
 
 def _read_config(path: Path, source: str) -> Any:

@@ -1,6 +1,6 @@
 """Which tokens' rows of the embedding and the head an adapter trains: peft's `trainable_token_indices`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fullpipe.errors import FullpipeError
@@ -14,6 +14,12 @@ ROWS = "trainable_tokens_delta"  # peft's name for the rows. They replace the fr
 
 def is_rows(name: str) -> bool:
     return ROWS in name.split(".")
+
+
+def listed_tokens(indices: Sequence[int] | Mapping[str, Sequence[int]] | None) -> list[int]:
+    """The tokens in a config's `trainable_token_indices`, in the order of their rows."""
+    lists = indices.values() if isinstance(indices, Mapping) else [indices or ()]
+    return list(dict.fromkeys(token for own in lists for token in own))
 
 
 def rows_origin(model: Any, name: str) -> tuple[str, list[int]]:

@@ -11,15 +11,13 @@ from fullpipe.data.corpus import Corpus
 from fullpipe.data.isolation import Isolation, isolation
 from fullpipe.data.preparing import prepare
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
-from fullpipe.declaring import listed
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.pinning import commits_in
 from fullpipe.models.adapters.saved import Adapted, SavedAdapter, named_base
-from fullpipe.models.adapters.targets import is_named
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.resizing import vocabulary
-from fullpipe.models.loading.source import end_names, is_config_only, positions_of, read_config, skeleton
-from fullpipe.training.data.stopping import stop_tokens, untrained_notes
+from fullpipe.models.loading.source import positions_of, read_config, skeleton
+from fullpipe.models.loading.stop_tokens import stop_tokens
 from fullpipe.training.identity import identify
 from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
 
@@ -101,11 +99,6 @@ class Reader:
             notes.append("no tiny copy of this model runs, so its loss is taken on trust and rows are padded")
         elif found.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
             notes.append(_WHY_NOT_PACKED[found.rows])
-        if self._adapter and not (is_config_only(self._base) or options.objective == "reward" or self._trains_head()):
-            notes += untrained_notes(self._base, self._model, corpus.stop_tokens, self.tokenizer)
         at_limit = not options.seq_len and corpus.seq_len == self._seq_len
         reason = "the most that this model and batch size allow" if at_limit else "chosen to hold the longest row"
         return Inputs(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes, reason)
-
-    def _trains_head(self) -> bool:
-        return is_named(end_names(self._model)[-1].lower(), map(str.lower, listed(self._options.modules_to_save)))

@@ -16,11 +16,13 @@ from fullpipe.errors import FullpipeError, check_count
 from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import positions_of, read_config
+from fullpipe.models.loading.stop_tokens import stop_tokens
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import Encoding
 from fullpipe.training.data.steps import Microbatch, Steps, examples
-from fullpipe.training.data.stopping import prepare_model, stop_tokens
+from fullpipe.training.data.stopping import prepare_model
+from fullpipe.training.data.untrained import check_learnable
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.unsupported import check_features
@@ -132,6 +134,7 @@ def load_batches(
     )
     with progress_on(console := run_console(quiet=pipe.rank > 0)):
         corpus, _, found = encoding.read(options, config, console)
+        check_learnable(pipe, corpus, encoding.tokenizer)
     prepare_model(model, encoding.tokenizer, corpus.stop_tokens)
     stop = options.end_position(len(corpus))
     console.print("\n".join([corpus.summary, *corpus.mix(range(stop), seed or 0)]))

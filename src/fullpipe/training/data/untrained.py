@@ -19,8 +19,8 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.adapters.saved import named_base
-from fullpipe.models.adapters.trainable_tokens import lacking_tokens, trained_tokens
-from fullpipe.models.classifiers import core_of, is_classifier
+from fullpipe.models.adapters.trainable_tokens import lacking_tokens, listed_tokens
+from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.copies import state_names
 from fullpipe.models.inspection.tensor_layers import base_of
 from fullpipe.models.loading.source import is_config_only, skeleton
@@ -83,9 +83,8 @@ def check_learnable(pipe: Pipeline, corpus: Corpus, tokenizer: PreTrainedTokeniz
 
 
 def _trained_by(model: Any) -> list[int]:
-    if not (is_peft(model) and getattr(model.active_peft_config, "trainable_token_indices", None)):
-        return []
-    return sorted({token for own in trained_tokens(core_of(model), model.active_peft_config).values() for token in own})
+    config = model.active_peft_config if is_peft(model) else None
+    return sorted(listed_tokens(getattr(config, "trainable_token_indices", None)))
 
 
 def _named(tokens: Sequence[int], tokenizer: PreTrainedTokenizerBase) -> str:
