@@ -10,8 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fullpipe
 from fullpipe.errors import FullpipeError
+from fullpipe.models.tiny import build_tiny_copy
+from tests.architectures import default_config
 from tests.generation.cases import Letters, make_prompts, reference
 from tests.oracle import make_batch, replica_part, tiny, whole, world_size
+from tests.training.tiny import BOS, byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
@@ -114,6 +117,50 @@ def test_a_sample_depends_on_the_request_and_its_seed_alone(ranks):
     assert sampled(seed=6) != expected != sampled(temperature=0.0)
 
 
+def distinct(answers):
+    return len(set(map(tuple, answers))) == len(answers)
+
+
+def equal_prompts(**layout):
+    pipe, options = fullpipe.Pipeline(tiny(blocks=2), **layout), {"temperature": 1.0, "stop_tokens": []}
+    calls = [pipe.generate([[3, 4]] * 3, 8, n=2, seed=seed, **options) for seed in (None, None, 1, 1)]
+    assert calls[2] == calls[3]
+    return [answer for call in calls[:3] for answer in call]
+
+
+def test_equal_prompts_calls_and_replicas_get_different_samples(ranks):
+    alone, (first, second) = equal_prompts(), ranks(2).run(equal_prompts, dp=2)
+    assert len(first) == 18 and distinct([*first, *second])
+    assert ranks(2).run(equal_prompts, pp=2) == [alone] * 2
+    assert equal_prompts(seed=1)[:12] != alone[:12]
+
+
+def test_unseeded_samples_go_on_after_a_checkpoint(tmp_path):
+    def sample(pipe):
+        return pipe.generate([[3, 4]], 8, temperature=1.0, stop_tokens=[])[0]
+
+    pipe, resumed = (fullpipe.Pipeline(tiny(blocks=1)) for _ in range(2))
+    before = sample(pipe)
+    pipe.save_checkpoint(tmp_path / "saved")
+    resumed.load_checkpoint(tmp_path / "saved")
+    assert sample(resumed) == sample(pipe) != before
+
+
+def test_a_stop_token_that_the_data_brings_holds_at_once_and_after_a_checkpoint(tmp_path):
+    tokenizer, model = byte_tokenizer(), tiny(blocks=1, vocab_size=257)
+    tokenizer.eos_token = "<s>"  # which is not yet the model's
+    model.lm_head = nn.Linear(32, 257)
+    model.lm_head.bias.data[BOS] = 100
+    (data := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    pipe, resumed = (fullpipe.Pipeline(copy.deepcopy(model)) for _ in range(2))
+    assert pipe.generate([[3]], 3) == resumed.generate([[3]], 3) == [[BOS] * 3]
+    fullpipe.load_batches(pipe, data, 1, seq_len=8, tokenizer=tokenizer, cache=tmp_path / "cache")
+    assert pipe.generate([[3]], 3) == [[BOS]]
+    pipe.save_checkpoint(tmp_path / "saved")
+    resumed.load_checkpoint(tmp_path / "saved")
+    assert resumed.generate([[3]], 3) == [[BOS]]
+
+
 def stopping():
     model, prompts = tiny(), make_prompts()
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule="1f1b")
@@ -199,3 +246,9 @@ def test_a_model_that_counts_padding_as_positions_is_refused(dtype):
     )
     with pytest.raises(FullpipeError, match="differ from its plain ones"):
         fullpipe.Pipeline(model, dtype=dtype).generate([[3]])
+
+
+def test_a_fault_that_the_rounding_of_bf16_would_hide_is_refused():
+    model = build_tiny_copy(default_config("plbart"), 2)
+    with pytest.raises(FullpipeError, match="differ from its plain ones"):
+        fullpipe.Pipeline(model, dtype=torch.bfloat16, inference=True).generate([[3]])
