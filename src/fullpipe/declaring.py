@@ -1,6 +1,5 @@
 """How an option is declared on a dataclass's field, checked, and spelled as a flag."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, field, fields
 from numbers import Integral, Real
@@ -33,16 +32,13 @@ _NUMBERS = {int: (Integral, "a whole number"), float: (Real, "a number")}
 class Check(NamedTuple):
     holds: Callable[[Any], bool]
     fault: str  # what follows the option and its value in a refusal
-    most: float = math.inf
 
     def fault_of(self, value: Any) -> str | None:
-        if not self.holds(value):
-            return self.fault
-        return f"is too large; use {self.most:,} or less" if self.most < math.inf and value > self.most else None
+        return None if self.holds(value) else self.fault
 
 
-def at_least(least: int, most: float = math.inf) -> Check:
-    return Check(lambda value: value >= least, f"is too small; use {least} or more", most)
+def at_least(least: int) -> Check:
+    return Check(lambda value: value >= least, f"is too small; use {least} or more")
 
 
 def within(holds: Callable[[float], bool], valid: str) -> Check:

@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 OptimizerName = Literal["adamw", "adamw-8bit", "adafactor", "muon"]
 OPTIMIZERS: tuple[str, ...] = get_args(OptimizerName)
-MOST_ROWS, MOST_TOKENS = LIMITS["batch_size"], LIMITS["seq_len"]
 
 
 class LoraSettings(NamedTuple):

@@ -35,7 +35,8 @@ from fullpipe.training.data.inputs import Reader
 from fullpipe.training.objectives import step_arguments
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
-from fullpipe.training.trainer import SPREAD, in_slices, pipeline_options
+from fullpipe.training.summary import SPREAD, in_slices
+from fullpipe.training.trainer import pipeline_options
 
 
 def check(options: TrainOptions) -> tuple[list[str], bool]:
@@ -122,7 +123,7 @@ def _corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
 
 def _as_in_training(options: TrainOptions, base: str, corpus: Corpus | None) -> PipelineOptions:
     config, alone = read_config(base), False
-    seq_len = options.sequence_length(positions_of(config))
+    seq_len = options.sequence_length(positions_of(config)) if corpus is None else corpus.seq_len
     with suppress(FullpipeError):  # a model without a next-token loss is trained from Python, and may be checked
         alone = isolation(config, seq_len).rows == "alone"
     tokens = len(load_tokenizer(tokenizer_home(options.model, base))) if options.resize_embeddings else None
