@@ -1,7 +1,6 @@
 """A run, a checkpoint or an adapter as a folder that plain transformers or peft opens, made in one process."""
 
 import json
-import shutil
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -10,23 +9,22 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.pretrained.adapter import adapter_names
 from fullpipe.checkpoint.pretrained.casting import Casting
+from fullpipe.checkpoint.pretrained.export_tokenizer import add_tokenizer, runs_tokenizer, stamp_tokenizer
 from fullpipe.checkpoint.pretrained.inventory import SourceLostError
 from fullpipe.checkpoint.pretrained.merging import Merged
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
-from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches, own_files
-from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel
-from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer, finish_tokenizer, tokenizer_files
+from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches
+from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel, is_gone
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name
 from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS, absolute, find_adapter
 from fullpipe.models.copies import state_tensors
 from fullpipe.models.loading.digests import tensors_digest, weights_differ
-from fullpipe.models.loading.files import INDEX, WEIGHTS, ModelFiles, Pinned, commit_of, one_line
+from fullpipe.models.loading.files import INDEX, WEIGHTS, Pinned, commit_of
 from fullpipe.models.loading.source import read_config
 from fullpipe.progress import progress
 
@@ -66,21 +64,18 @@ def export(
         raise FullpipeError("--without-source is for a whole model's checkpoint, and not with --base; leave it out.")
     if adapted:
         notes += _settle_base(found, stored, base, merge)
+    if base and stored.holds_base and merge:
+        notes.append(f"{found} holds the base's weights itself, so only the other files come from {base}")
+    elif base and isinstance(stored, SavedModel) and not adapted:
+        notes.append(f"{found} is a whole model, so it needs nothing of {base}")
     what = "merged model" if merge else "adapter" if adapted else "model"
     in_place = stored.source is not None and out.resolve() == Path(stored.source)
-    earlier = {} if in_place else {file: _stamp(file) for file in tokenizer_files(out)}
+    earlier = {} if in_place else stamp_tokenizer(out)
     if adapted and not merge:
         _write_adapter(stored, out, stored_as)
     else:
         notes += _write_model(found, stored, out, stored_as, without_source)
-    template = _template(out)
-    try:
-        notes.append(_add_tokenizer(found, stored, out, earlier))
-        finish_tokenizer(out, stored.model, trusted)
-    except OSError as error:
-        raise FullpipeError(f"cannot add the tokenizer to {out} ({one_line(error)}); export again.") from error
-    if template != _template(out):
-        (out / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
+    notes.append(add_tokenizer(found, stored, out, earlier, trusted))
     return [*notes, f"wrote the {what} of {found} to {out}"]
 
 
@@ -100,7 +95,7 @@ def _open(path: Path, base: str | None, trusted: bool) -> tuple[Path, StoredMode
     if _is_saved(final) and (step is not None or not any(path.glob("checkpoints/step-*"))):
         # A checkpoint of the last step has the weights before they were rounded, but needs the source for the rest.
         whole = step is not None and folder.fault(last := folder.step_path(path / "checkpoints", step)) is None
-        if whole and not _is_gone(base or folder.read_metadata(last)["model"]["source"]):
+        if whole and not is_gone(base or folder.read_metadata(last)["model"]["source"]):
             return last, StoredModel(last, base, trusted), []
         return final, SavedModel(str(final), base, trusted), []
     found, notes = folder.locate(path)
@@ -112,10 +107,6 @@ def _open(path: Path, base: str | None, trusted: bool) -> tuple[Path, StoredMode
 def _is_saved(path: Path) -> bool:
     names = (WEIGHTS, INDEX, *ADAPTER_WEIGHTS)
     return any((path / name).is_file() for name in names) and not (path / folder.MANIFEST).exists()
-
-
-def _is_gone(source: str | None) -> bool:
-    return source is not None and Path(source).is_absolute() and not Path(source).exists()
 
 
 def _last_step(run: Path) -> int | None:
@@ -141,7 +132,7 @@ def _settle_base(found: Path, stored: StoredModel, base: str | None, merge: bool
     `--base` names weights that are taken as they are, unless it only says where the trained base has moved to.
     """
     source, trained_on = stored.source, stored.provenance
-    if source is None or _is_gone(source):  # merging says so when it reads the base
+    if source is None or is_gone(source):  # merging says so when it reads the base
         return []
     known = stored.holds_base or (base is None and commit_of(source))
     differs = not known and weights_differ(source, trained_on.digest)
@@ -171,7 +162,7 @@ def _write_model(
     shard = min(MAX_SHARD_BYTES, max(_SMALL_BYTES, sum(4 * prod(s) for s in stored.shapes.values()) // _SHARDS))
     blanks, cast, done = state_tensors(model), Casting(model, dtype, "use --dtype"), 0
     inventory = stored.inventory
-    if inventory and _runs_tokenizer(found):
+    if inventory and runs_tokenizer(found):
         inventory = replace(inventory, files=[name for name in inventory.files if not matches(name, TOKENIZER)])
 
     def read(name: str) -> Tensor:
@@ -224,61 +215,3 @@ def _write_adapter(stored: StoredModel, out: Path, dtype: torch.dtype | None) ->
             tensors[name] = tensor.requires_grad_(name in stored.trained)
             reached(len(tensors))
         save_pretrained(out, stored.model, tensors, None, overwrite=True, provenance=stored.provenance)
-
-
-def _runs_tokenizer(checkpoint: Path) -> Path | None:
-    checkpoints = checkpoint.resolve().parent
-    beside = checkpoints.parent / "tokenizer"
-    return beside if checkpoints.name == "checkpoints" and beside.is_dir() else None
-
-
-def _add_tokenizer(checkpoint: Path, stored: StoredModel, out: Path, earlier: dict[Path, tuple[int, int]]) -> str:
-    """The run's or the adapter's own, or else the source's. `earlier` are the tokenizer files that `out` had before."""
-    # transformers would prefer some of another tokenizer's files to those of the one that is written now.
-    stale = [file for file, stamp in earlier.items() if _stamp(file) == stamp]
-    templates = [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]
-    if beside := _runs_tokenizer(checkpoint):
-        if beside != out.resolve():
-            _remove([*stale, *templates])
-            files = ModelFiles(beside)
-            for name in own_files(files.names(), files.fetch):
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(beside / name, out / name)
-        return f"copied the tokenizer from {beside}"
-    source = stored.tokenizer_home or stored.source
-    if source is None:
-        return _no_tokenizer("the checkpoint names no folder or hub model to take one from")
-    if _is_gone(source):
-        if stored.tokenizer_home:  # the base's may have another template
-            _remove([file for file in tokenizer_files(out) if file not in stale])
-        return _no_tokenizer(f"{source} no longer exists")
-    try:
-        tokenizer = find_tokenizer(source)
-    except FullpipeError as error:
-        return _no_tokenizer(str(error))
-    _remove(stale)
-    if stored.tokenizer_home or not (out / "tokenizer_config.json").exists():
-        _remove(templates)
-        tokenizer.save_pretrained(out)
-    return f"copied the tokenizer from {source}"
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    """Changes when the file is replaced."""
-    return file.stat().st_ino, file.stat().st_mtime_ns
-
-
-def _template(out: Path) -> object:
-    with suppress(Exception):  # each tokenizer backend has its own kinds
-        if (out / "chat_template.json").exists():
-            return AutoTokenizer.from_pretrained(out, trust_remote_code=False).chat_template
-    return None
-
-
-def _remove(files: list[Path]) -> None:
-    for file in files:
-        file.unlink(missing_ok=True)
-
-
-def _no_tokenizer(reason: str) -> str:
-    return f"no tokenizer was written: {reason}; add one with tokenizer.save_pretrained()"

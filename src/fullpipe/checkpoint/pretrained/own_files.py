@@ -15,24 +15,12 @@ from fullpipe.models.loading.files import CONFIG, read_json
 
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER = (
-    *(
-        "tokenizer.json",
-        "tokenizer.[0-9]*.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-    ),
-    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece*.model", "spm*.model"),
-    *(
-        "tiktoken.model",
-        "*.tiktoken",
-        "tekken.json",
-        "vocab.json",
-        "vocab.txt",
-        "merges.txt",
-        "bpe.codes",
-        "emoji.json",
-    ),
+    *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]*"),
+    *("spiece.model", "sentencepiece*.model", "spm*.model", "tiktoken.model", "*.tiktoken", "tekken.json"),
+    # Each of these is read by one or two of transformers' tokenizers.
+    *("bpe.codes", "byte_maps.json", "dict.txt", "emoji.json", "normalizer.json", "prophetnet.tokenizer"),
+    *("word_shape.json", "word_pronunciation.json"),
     *TEMPLATES,
 )
 SETTINGS = (

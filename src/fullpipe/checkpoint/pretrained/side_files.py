@@ -31,7 +31,10 @@ def fetch_side_files(source: NameOrFolder, target: Path | None = None) -> tuple[
         names = files.names()
     except FullpipeError:
         names = files.cached_names()
-        notes.append(f"the hub did not list the files of {files.name}, so only those in the cache were copied.")
+        notes.append(
+            f"the hub did not list the files of {files.name}, so only those in the cache were copied; "
+            f"`hf download {files.name}` fetches them all."
+        )
     if files.folder and target and target.resolve().is_relative_to(files.folder.resolve()):
         inside = target.resolve().relative_to(files.folder.resolve()).parts
         names = [name for name in names if inside and _top(name) != f"{inside[0]}/"]

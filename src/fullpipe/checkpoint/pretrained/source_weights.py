@@ -43,7 +43,8 @@ class SourceWeights:
         needed = (*self._rest, *(key for name in names for key in self._keys(name)))
         self._stored = {key: self._shards[key] for key in needed}
         self._packed = {key for key in needed if is_stored_in_four_bits(self._shards, key)}
-        self._unpacked_dtype = (self._packed and read_config(source).dtype) or torch.bfloat16
+        named = read_config(source).dtype if self._packed else None
+        self._unpacked_dtype = named if isinstance(named, torch.dtype) else torch.bfloat16
 
     def entries(
         self, blocks: Iterable[dict[str, Tensor]], untrained: Collection[str], cast: Casting, source_dtypes: bool
