@@ -13,6 +13,7 @@ from fullpipe.checkpoint.values import decode
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name, import_peft, is_peft
 from fullpipe.models.adapters.provenance import Provenance
+from fullpipe.models.adapters.trainable_tokens import listed_tokens
 from fullpipe.models.loading.digests import OF_FILES, weights_differ
 from fullpipe.models.loading.files import Pinned, commit_of
 from fullpipe.models.loading.source import skeleton
@@ -62,7 +63,14 @@ def check_same_base(path: Path, metadata: Mapping[str, Any], state_shard: StateS
             f"{path} is an adapter for the weights that {facts['source'] or was.name} had then, and "
             f"{now.name or 'this model'} has others; build the pipeline on the base that it was trained on."
         )
-    for name, saved, ours in _other_scaling(decode(facts["adapter"]["config"]), facts["shapes"], state_shard.model):
+    configs = decode(facts["adapter"]["config"]), state_shard.model.active_peft_config.to_dict()
+    theirs, own = (listed_tokens(config.get("trainable_token_indices")) for config in configs)
+    if theirs and theirs != own:  # where the checkpoint has none, the pipeline's rows start as the frozen ones
+        raise FullpipeError(
+            f"{path} has trained rows for the tokens {theirs}, but this pipeline has {own or 'none'}; "
+            f"build it with trainable_tokens={theirs}."
+        )
+    for name, saved, ours in _other_scaling(configs[0], facts["shapes"], state_shard.model):
         raise FullpipeError(
             f"{path} was trained with {name}={saved}, but this pipeline has {name}={ours}, which would scale the "
             f"adapter otherwise; build it with {name}={saved}."

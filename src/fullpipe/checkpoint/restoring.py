@@ -39,7 +39,7 @@ def load_checkpoint(
         state_shard.restore_special_tokens(metadata["model"])
         if restoration:
             restoration.finish()
-    if new and mesh.rank == 0:
+    if (new := {name for name in new if ".lora_" in name}) and mesh.rank == 0:
         warnings.warn(
             f"{found} has no adapter on {len(new) // 2} of the layers that have one here, such as "
             f"{base_name(min(new).partition('.lora_')[0])}; theirs start from zero, with no optimizer state.",

@@ -16,6 +16,7 @@ from tests.architectures import default_config
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, reference_step, tiny
 
 MIXTURES = ["mixtral", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "llama4_text", "deepseek_v3", "granitemoe", "jetmoe"]
+MIXTURES += ["laguna"]  # whose renamings for old checkpoints also match today's names
 
 
 def small(model_type, blocks=2):

@@ -18,7 +18,7 @@ from fullpipe.checkpoint.pretrained.staging import Staging, weight_files, write_
 from fullpipe.distributed.dtensors import local
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name, import_peft
-from fullpipe.models.adapters.names import renamed, renamed_config
+from fullpipe.models.adapters.names import renamed, renamed_config, under_loadable_keys
 from fullpipe.models.adapters.provenance import ADAPTER_FILE, Provenance
 from fullpipe.models.adapters.saved import PADDING, BaseChanges
 from fullpipe.models.classifiers import is_classifier
@@ -112,6 +112,8 @@ def _join(staging: Path, model: Any, base: Provenance) -> None:
     if names := BaseChanges.of(model).names:
         config = renamed_config(config, entries, names)
         entries = {renamed(key, names): tensor for key, tensor in entries.items()}
+    else:
+        entries = under_loadable_keys(model, entries)
     padding = model.config.get_text_config().pad_token_id if is_classifier(model) else None
     metadata = base.to_metadata() | ({} if padding is None else {PADDING: str(padding)})
     write_weights(staging / ADAPTER_FILE, entries, **metadata)
