@@ -23,7 +23,7 @@ from fullpipe.models.loading.source import read_config
 from fullpipe.options import PipelineOptions
 from fullpipe.serving.loading import find_model, pin_model
 from fullpipe.serving.options import ModelOptions
-from fullpipe.training.job import _run_rank, run_job
+from fullpipe.training.job import _join_job, run_job
 from fullpipe.training.options import TrainOptions
 from tests.hub import NAME, NEW, OLD, offline, point, publish, snapshot
 from tests.oracle import tiny
@@ -44,7 +44,7 @@ def job(folder, **options):
 
 
 def train(options):
-    _run_rank(options, claimed=False)
+    _join_job(options)
 
 
 def norm_of(folder):

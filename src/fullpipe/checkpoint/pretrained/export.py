@@ -14,11 +14,11 @@ from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.pretrained.adapter import adapter_names
 from fullpipe.checkpoint.pretrained.casting import Casting
 from fullpipe.checkpoint.pretrained.export_tokenizer import add_tokenizer, runs_tokenizer, stamp_tokenizer
-from fullpipe.checkpoint.pretrained.inventory import SourceLostError
+from fullpipe.checkpoint.pretrained.inventory import SourceLostError, is_gone
 from fullpipe.checkpoint.pretrained.merging import Merged
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
 from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches
-from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel, is_gone
+from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name
 from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS, absolute, find_adapter

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fullpipe.checkpoint.pretrained.own_files import CARD
@@ -49,6 +50,11 @@ class Inventory:
             raise FullpipeError(
                 f"its tensors that were not trained, such as {self.tensors[0]}, are gone or have changed."
             )
+
+
+def is_gone(source: str | None) -> bool:
+    """Whether it names a folder that no longer exists."""
+    return source is not None and Path(source).is_absolute() and not Path(source).exists()
 
 
 def _unloaded(source: str, model: Any) -> list[str]:

@@ -23,7 +23,7 @@ from fullpipe.checkpoint.pretrained.adapter import save_adapter
 from fullpipe.checkpoint.pretrained.casting import Casting
 from fullpipe.checkpoint.pretrained.configs import write_own_configs
 from fullpipe.checkpoint.pretrained.gathering import any_sliced, gathering
-from fullpipe.checkpoint.pretrained.inventory import Inventory, SourceLostError
+from fullpipe.checkpoint.pretrained.inventory import Inventory, SourceLostError, is_gone
 from fullpipe.checkpoint.pretrained.source_folder import SourceFolder
 from fullpipe.checkpoint.pretrained.source_weights import SourceWeights
 from fullpipe.checkpoint.pretrained.staging import Staging, write_weights
@@ -141,6 +141,8 @@ def _open(
 
     def attempt() -> str | None:
         nonlocal weights, beside
+        if is_gone(source):
+            return "it no longer exists."
         try:
             if inventory is not None:
                 inventory.check(source)

@@ -154,11 +154,6 @@ class SavedModel(StoredModel):
         return named_base(self._name)
 
 
-def is_gone(source: str | None) -> bool:
-    """Whether it names a folder that no longer exists."""
-    return source is not None and Path(source).is_absolute() and not Path(source).exists()
-
-
 def _provenance_of_adapter(adapter: str) -> Provenance:
     """One from an earlier release records nothing, but may still lie in the folder of its run."""
     found, run = Provenance.of_adapter(adapter), Path(adapter).absolute().parent / "run.json"
