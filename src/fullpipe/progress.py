@@ -1,11 +1,12 @@
 """Show what a slow phase is doing: a progress bar on a terminal, and elsewhere a line every few seconds."""
 
+import gc
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -81,9 +82,22 @@ def progress(title: str, total: float | None = None, *, announce: bool = False) 
         _phases.remove(phase)
 
 
-def importing() -> AbstractContextManager[object]:
-    """Go around a command's first import of torch, which takes seconds, and minutes on a network file system."""
-    return progress("importing torch and transformers", announce="torch" not in sys.modules)
+@contextmanager
+def importing(announce: bool = True) -> Iterator[None]:
+    """Go around a command's first import of torch, which takes seconds, and minutes on a network file system.
+
+    It makes a million objects that are no garbage. Hiding them from the collector saves a quarter of the time.
+    """
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        with progress("importing torch and transformers", announce=announce):
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_bar(console: Console, phase: _Phase, ended: threading.Event) -> None:

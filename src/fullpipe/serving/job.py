@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from fullpipe.extras import require
 from fullpipe.launch.launcher import joined_world_size, launch
+from fullpipe.progress import importing
 from fullpipe.serving.http.address import bind
 from fullpipe.serving.options import GenerateOptions, ModelOptions, ServeOptions
 from fullpipe.serving.prompts import Prompt
@@ -27,14 +28,14 @@ def run_serve(model: ModelOptions, options: ServeOptions) -> None:
 
 def _generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
     with _sole_use_of_stdout() as out:
-        from fullpipe.serving.batch import generate
-
+        with importing(announce=False):
+            from fullpipe.serving.batch import generate
         generate(model, options, prompts, out)
 
 
 def _serve(model: ModelOptions, options: ServeOptions) -> None:
-    from fullpipe.serving.back import serve
-
+    with importing(announce=False):
+        from fullpipe.serving.back import serve
     serve(model, options)
 
 

@@ -14,6 +14,7 @@ from fullpipe.models.adapters.saved import Adapted, named_base
 from fullpipe.models.loading.source import is_config_only, read_config
 from fullpipe.models.precision import choose_dtype
 from fullpipe.pipeline import Pipeline
+from fullpipe.progress import progress
 from fullpipe.serving.options import ModelOptions
 
 
@@ -48,4 +49,5 @@ def find_model(options: ModelOptions) -> Found:
 def load_decoder(found: Found, options: ModelOptions) -> Decoder:
     dtype = choose_dtype(options.dtype)
     built = options.for_pipeline(model=found.model, schedule="1f1b", microbatches=None, dtype=dtype, inference=True)
-    return Pipeline(**vars(built))._decoder(options.microbatches, options.cache_tokens)
+    with progress(f"loading {options.model}"):
+        return Pipeline(**vars(built))._decoder(options.microbatches, options.cache_tokens)
