@@ -24,6 +24,9 @@ ALONE = (
 
 gc.set_threshold(20_000)  # each full collection walks all of torch's objects
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny models, more threads only spin
+# Or each process that compiles would start a Python with torch for each instruction set, and a pool of workers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 POOLS = {}

@@ -14,6 +14,7 @@ from pathlib import Path
 from fullpipe.launch import signals
 from fullpipe.launch.launcher import launch
 from fullpipe.launch.watchdog import doing
+from fullpipe.progress import importing
 
 TIMEOUT = 3
 
@@ -36,10 +37,11 @@ def strike(fault, folder):
 def train(fault, folder, stoppable):
     rank = int(os.environ["RANK"])
     (folder / f"pid{rank}").write_text(str(os.getpid()))
-    import torch
-    from torch import nn
+    with importing(announce=False):
+        import torch
+        from torch import nn
 
-    from fullpipe import Pipeline
+        from fullpipe import Pipeline
 
     size = int(os.environ["WORLD_SIZE"])
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(size)))
