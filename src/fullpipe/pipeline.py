@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from inspect import signature
 from itertools import starmap
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.building import build_engine, compute_dtype
-from fullpipe.checkpoint.pretrained.model import save_pretrained
+from fullpipe.checkpoint import background
+from fullpipe.checkpoint.pretrained.trained import keeping_the_training, save_trained
 from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
 from fullpipe.checkpoint.state_shard import StateShard, source_of
@@ -37,7 +39,9 @@ from fullpipe.options import PipelineOptions
 from fullpipe.planner.overlap import overlap
 from fullpipe.program import Costs, Schedule, Timeline, simulate
 from fullpipe.runtime.batching import Batch
+from fullpipe.runtime.engine import Alarm
 from fullpipe.runtime.fit import fit
+from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.runtime.record import StepRecord
 from fullpipe.runtime.update import Rule
 from fullpipe.unsupported import check_features
@@ -75,12 +79,17 @@ class Pipeline:
     @_takes(PipelineOptions)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = PipelineOptions(*args, **kwargs)
+        if callable(options.loss_fn):
+            options = replace(options, loss_fn=OwnLoss(options.loss_fn))
         with watchdog.doing("loading the model"):
             self._engine, self._features, self._flops_per_token, model = build_engine(options)
         self._mesh, self._local_model, self._weights = self._engine.mesh, self._engine.local_model, self._engine.weights
         with self._mesh.together():  # no rank goes on, and perhaps deletes the source, while another looks at it
             self._source, self._dtype = source_of(model), compute_dtype(options, self.device)
             self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, self._source)
+        self._engine.alarm = Alarm(background.has_failed, background.raise_failure)
+        if isinstance(options.model, nn.Module):
+            self._engine.guard.watch(options.model)
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._placeholder = nn.Parameter(torch.empty(0, device=self.device))
         self._sampling_calls = 0  # calls of `generate` that sampled without a seed of their own
@@ -154,6 +163,7 @@ class Pipeline:
         check_features({**self._features, "train_step": True})
         loss = self._engine.whole_step(batch, True, self._objective(objective, group_size))
         self._engine.step += 1
+        self._engine.guard.note_train_step()
         return loss
 
     @watchdog.watched("eval_step")
@@ -272,41 +282,34 @@ class Pipeline:
             self._objective(objective, group_size),
         )
         check_max_norm(rule.max_grad_norm)
+        self._engine.guard.check_for_fit(optimizer, self._engine.functions(rule.objective))
         if automatic:
             post_validation = not self._features.get("router_bias_rate") and overlap(self._engine.layout) is not None
         return fit(self._engine, rule, batches, bool(post_validation))
 
     @watchdog.watched("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip by the 2-norm of the whole model's gradient, and return that norm as it was before."""
-        return self._weights.clip_grad_norm(max_norm)
+        """Clip by the 2-norm of the whole gradient, a loss's own parameters included. Returns the norm before."""
+        return self._weights.clip_grad_norm(max_norm, self._engine.loss_parameters.trained())
 
-    @watchdog.doing("saving the model")
     def save_pretrained(
         self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None
     ) -> None:
         """Write the source's folder with the new weights, or under LoRA the adapter. All ranks must see `path`.
 
-        A pipeline in bf16 saves each tensor in the type that the source has it in, and `dtype` overrides all types.
-        Rank 0 warns of what could not be kept.
+        A pipeline in bf16 saves each tensor in the type that the source has it in, and `dtype` overrides all types but
+        those that transformers keeps in fp32. If the source has moved, the weights go to a checkpoint beside `path`,
+        and the error names it.
         """
+        with keeping_the_training(path, self._mesh, self.save_checkpoint):
+            self._save_pretrained(path, overwrite, dtype)
+
+    @watchdog.doing("saving the model")
+    def _save_pretrained(self, path: str | os.PathLike[str], overwrite: bool, dtype: torch.dtype | None) -> None:
         whole = not is_peft(self._local_model.model)
         check_features({**self._features, "save_pretrained": True, "a whole model to save": whole})
-        mesh = self._mesh
-        mesh.use_timeout()
-        save_pretrained(
-            path,
-            self._local_model.model,
-            self._weights.to_save(),
-            mesh.control,
-            overwrite=overwrite,
-            writer=mesh.dp_rank == mesh.tp_rank == 0,
-            source=self._source,
-            dtype=dtype,
-            source_dtypes=self._dtype == torch.bfloat16,
-            keep_side_files=True,
-            had_weights=self._state_shard.had_weights,
-        )
+        self._mesh.use_timeout()
+        save_trained(path, self._state_shard, self._weights.to_save(), overwrite, dtype, self._dtype == torch.bfloat16)
 
     def save_checkpoint(
         self,
@@ -321,8 +324,9 @@ class Pipeline:
         """Save all that training needs to go on, in any layout, with rank 0's `extra`. All ranks must see `path`.
 
         With `background`, the state is copied and a thread writes it; the future's `result()` waits and raises a
-        failure. Without, this call does both.
+        failure. Without, this call does both. A failure that nobody asks for is raised by the next step, save or load.
         """
+        self._engine.guard.check_for_checkpoint(optimizer, self._engine.loss_parameters.known())
         randomness = (self._engine.seed, self._engine.step, self._sampling_calls)
         return save_checkpoint(path, self._state_shard, optimizer, scheduler, randomness, extra, background, overwrite)
 
@@ -330,6 +334,10 @@ class Pipeline:
         self, path: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None, *, scheduler: Any = None
     ) -> dict[str, Any]:
         """Go on from a checkpoint, or from the newest whole one in a run's folder. Returns its `extra`."""
+        background.wait()
+        with self._mesh.together():
+            background.raise_failure()
+        self._engine.guard.check_for_checkpoint(optimizer)
         randomness, extra = load_checkpoint(path, self._state_shard, optimizer, scheduler)
         self._engine.seed, self._engine.step, self._sampling_calls = (*randomness, 0)[:3]  # older checkpoints hold two
         return extra

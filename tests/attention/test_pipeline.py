@@ -99,8 +99,7 @@ def test_what_boundaries_cannot_say_takes_the_models_own_path(calls):
 
 def test_a_loss_fn_may_read_the_padding():
     model = tiny(blocks=2)
-    with pytest.warns(UserWarning, match="labelled tokens"):
-        pipe = Pipeline(model, loss_fn=lambda logits, labels: logits.square().mean())
+    pipe = Pipeline(model, loss_fn=lambda logits, labels: logits.square().mean())
     logits = model(SPARSE["input_ids"], SPARSE["attention_mask"]).logits
     torch.testing.assert_close(pipe.eval_step([SPARSE]), logits.square().mean())
 

@@ -6,7 +6,10 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
+from concurrent import futures
 from pathlib import Path
 from unittest import mock
 
@@ -153,6 +156,35 @@ def fill_the_disk(path):
 
 def test_a_full_disk_on_one_rank_fails_on_all_and_loses_nothing(ranks, tmp_path):
     assert ranks(2).run(fill_the_disk, tmp_path) == [{"step": 3}] * 2
+
+
+def nobody_asks(path):
+    pipe, optimizer, _ = run = build(pp=2)
+    batch = torch.ones(4, 2), torch.ones(4, 1)
+    for call in (
+        lambda: step(*run),
+        lambda: list(pipe.fit([batch] * 3, optimizer, post_validation=True)),
+        lambda: pipe.save_checkpoint(path / "next"),
+        lambda: pipe.load_checkpoint(FIXTURE),
+    ):
+        fsync = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")) if dist.get_rank() else os.fsync
+        with mock.patch("os.fsync", fsync):
+            futures.wait([pipe.save_checkpoint(path / "lost", optimizer, background=True)])
+        with pytest.raises(FullpipeError, match=r"not saved in the background: rank 1 .*No space left"):
+            call()
+        step(*run)  # it is raised once
+
+
+def test_a_failed_background_save_is_raised_by_the_next_call_on_all_ranks(ranks, tmp_path):
+    ranks(2).run(nobody_asks, tmp_path)
+
+
+def test_a_failed_background_save_fails_the_program_at_its_exit(tmp_path):
+    code = "import sys; from fullpipe.checkpoint import background; background.run(lambda: 1 / 0, True); "
+    code += "log = open(sys.argv[1], 'w'); log.write('buffered')"
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "log"], capture_output=True, text=True)
+    assert done.returncode == 1 and "a checkpoint was not saved" in done.stderr
+    assert (tmp_path / "log").read_text() == "buffered"
 
 
 def test_a_background_save_holds_the_state_of_its_call(tmp_path):

@@ -139,15 +139,16 @@ def test_a_model_whose_loss_does_not_shift_labels_has_the_same_log_probabilities
     torch.testing.assert_close(fullpipe.Pipeline(model).log_probs(batch), reference_log_probs(model, batch).detach())
 
 
-def test_the_trial_leaves_no_trace_and_a_result_without_a_gradient_is_warned_of():
+def test_an_objective_may_change_its_rows_and_a_result_without_a_gradient_is_refused():
     def doubling(log_probs, rows):
         return (log_probs * rows["weights"].mul_(2)).sum() + log_probs[log_probs < 0].max()
 
     pipe, batch = fullpipe.Pipeline(model := tiny(), microbatches=1), make_batch(2) | {"weights": torch.ones(2, 9)}
     loss = pipe.train_step(batch, doubling)
     torch.testing.assert_close(loss, doubling(reference_log_probs(model, batch).detach(), batch))
-    with pytest.warns(UserWarning, match="no gradient"):
+    with pytest.raises(fullpipe.FullpipeError, match="no gradient"):
         pipe.train_step(batch, lambda values, rows: values.detach().sum())
+    assert pipe.train_step(batch, lambda values, rows: torch.zeros(())) == 0  # a batch with nothing to learn from
 
 
 @pytest.mark.parametrize("more", [{"modules_to_save": ["lm_head"]}, {"init_lora_weights": "pissa"}, {"bias": "all"}])
@@ -196,7 +197,7 @@ def refusals():
     return found
 
 
-def test_bad_input_is_refused_on_every_rank_before_any_work(ranks):
+def test_bad_input_is_refused_on_every_rank_and_leaves_no_gradient(ranks):
     first, second = ranks(2).run(refusals)
     wanted = ["shape (2,), not a float", "returned the float", "w requires a gradient", "metric 'each'", "KeyError"]
     wanted += ["does not divide the batch's 6 rows", "reference has 3 rows", "pass objective=", "cannot be called"]

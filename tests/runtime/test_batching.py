@@ -1,13 +1,18 @@
-import warnings
+from collections import deque
+from fractions import Fraction
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fullpipe
 from fullpipe import FullpipeError
-from fullpipe.runtime.batching import split
+from fullpipe.runtime.batching import grouped, split
 from fullpipe.runtime.formats import Tokens
 from tests.oracle import VOCABULARY, make_batch, tiny
 
@@ -42,10 +47,52 @@ def test_bad_batches(change, cause):
         split(make_batch() | change, 4, RULES)
 
 
-def test_a_column_that_the_model_does_not_take_is_named():
+def summed(log_probs, rows):
+    return -log_probs.sum()
+
+
+def test_a_column_that_the_model_does_not_take_is_refused_by_name():
     pipe, batch = fullpipe.Pipeline(tiny(blocks=1)), make_batch(rows=2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pipe.train_step({**batch, "position_ids": torch.arange(9)[None]})
-    with pytest.warns(UserWarning, match="column loss_weights has no effect"):
-        pipe.train_step({**batch, "loss_weights": torch.ones(2, 9)})
+    harmless = {"position_ids": torch.arange(9)[None], "token_type_ids": torch.zeros(2, 9), "source": None}
+    assert pipe.train_step(batch | harmless) == pipe.train_step(batch)
+    for name in ("loss_weights", "source", "input", "hidden_states", "position_embeddings", "self", "kwargs", 3):
+        with pytest.raises(FullpipeError, match=f"does not take the batch's column {name}"):
+            pipe.train_step(batch | {name: torch.ones(2, 9)})
+    assert pipe.train_step(batch | {"source": ["a", "b"], "self": 1}, summed) == pipe.train_step(batch, summed)
+    with pytest.raises(FullpipeError, match="attention_mask is a list"):
+        pipe.train_step(batch | {"attention_mask": batch["attention_mask"].tolist()})
+    mask = batch.pop("attention_mask")
+    for name in ("attention_masks", "attn_mask", "position_id"):
+        for step in (pipe.log_probs, partial(pipe.train_step, objective=summed)):
+            with pytest.raises(FullpipeError, match=f"has a column {name} but no"):
+                step(batch | {name: mask})
+    assert pipe.train_step(batch | {"action_mask": mask, "ref_attention_mask": mask}, summed).isfinite()
+
+
+def test_a_column_of_any_sequence_type_is_split_by_rows():
+    batch = make_batch(4) | {"a": deque(range(4)), "b": range(4), "c": np.arange(4), "d": "text"}
+    second = grouped(batch, 2, 1)[1]
+    assert [list(second[key]) for key in "abc"] == [[2, 3]] * 3 and second["d"] == "text"
+
+
+def columns_differ():
+    pipe, batch, rank = fullpipe.Pipeline(tiny(blocks=2), pp=2), make_batch(2), dist.get_rank()
+    for column in (
+        lambda n: [0.5, n],
+        lambda n: np.array([0.5, n]),
+        lambda n: np.array([{"a": n}, None]),
+        lambda n: [[1], [n, "x"]],
+        lambda n: ["a", str(n)],
+        lambda n: n,
+        lambda n: {"deep": {"x", n}},
+        lambda n: [SimpleNamespace(value=torch.tensor(n)), Fraction(1, 2)],
+    ):
+        assert pipe.eval_step(batch | {"advantages": column(0)}, summed).isfinite()
+        with pytest.raises(FullpipeError, match="were given different batches"):
+            pipe.train_step(batch | {"advantages": column(rank)}, summed)
+    with pytest.raises(FullpipeError, match="column source"):
+        pipe.train_step(batch | ({"source": ["a", "b"]} if rank else {}))
+
+
+def test_a_column_of_any_type_that_differs_between_ranks_is_refused(ranks):
+    ranks(2).run(columns_differ)

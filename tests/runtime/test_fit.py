@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -212,6 +213,21 @@ def ends(schedule, validating):
 @pytest.mark.parametrize(("schedule", "validating"), [("zb2p", True), ("1f1b", False), ("pipedream-2bw", None)])
 def test_replicas_go_on_together_and_a_bad_batch_loses_no_step(ranks, schedule, validating):
     assert ranks(4).run(ends, schedule, validating) == [([36, 18, 18], [4, 5])] * 4
+
+
+def reads_ahead():
+    pipe, found = build(tiny(blocks=4), microbatch_shape=(1, 9)), {}
+    optimizer = OPTIMIZERS["sgd"](pipe.parameters())
+    for choice in (None, "auto"):
+        read = []
+        batches = (read.append(step) or make_batch(4) for step in range(4))
+        with mock.patch("fullpipe.pipeline.overlap"):  # so that the overlap pays
+            found[choice] = [len(read) for _ in pipe.fit(batches, optimizer, post_validation=choice)]
+    return found
+
+
+def test_batches_are_read_ahead_only_when_asked_for(ranks):
+    assert ranks(2).run(reads_ahead) == [{None: [1, 2, 3, 4], "auto": [3, 4, 4, 4]}] * 2
 
 
 def stale(rows, tied=False, **options):

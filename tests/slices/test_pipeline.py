@@ -164,9 +164,7 @@ def test_a_batch_that_needs_a_mask_is_refused_before_any_work():
         with pytest.raises(fullpipe.FullpipeError, match=message):
             pipe.train_step(batch | more)
     assert all(weight.grad is None for weight in pipe.parameters())
-    with pytest.warns(UserWarning, match="column notes has no effect"):
-        loss = pipe.train_step(batch | {"notes": holed})
-    torch.testing.assert_close(loss, reference_step(model, batch))
+    torch.testing.assert_close(pipe.train_step(batch), reference_step(model, batch))
 
 
 def resumes(folder):

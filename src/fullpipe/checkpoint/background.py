@@ -1,22 +1,21 @@
-"""The one thread of a process that writes checkpoints, and the process group that is its alone."""
+"""The one thread of a process that writes checkpoints, and the failures of it that nobody has been told of yet."""
 
 import atexit
+import ctypes
+import sys
 import threading
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
-from functools import cache
 
-import torch.distributed as dist
+from fullpipe.errors import FullpipeError
 
 _NAME = "fullpipe-checkpoint"
+# The user believes that these saves made checkpoints.
+_unseen: list[BaseException] = []
 
 
 class _Outcome(Future[None]):
-    """A failure that nobody asked about becomes a warning, since the user believes that there is a checkpoint."""
-
-    unseen: str | None = None
+    """Asking for its result or its exception counts as having seen a failure."""
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -24,18 +23,29 @@ class _Outcome(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.unseen = None
+        if error in _unseen:
+            _unseen.remove(error)
         return error
-
-    def __del__(self) -> None:
-        if self.unseen:
-            warnings.warn(f"a checkpoint was not saved: {self.unseen}", stacklevel=1)
 
 
 def wait() -> None:
     for thread in threading.enumerate():
         if thread.name == _NAME:
             thread.join()
+
+
+def has_failed() -> bool:
+    """Whether a save has failed unseen. It does not wait for one that is under way."""
+    return bool(_unseen)
+
+
+def raise_failure() -> None:
+    """Wait for the save that is under way, and raise the failure that nobody has seen, if there is one."""
+    wait()
+    if _unseen:
+        error = _unseen[0]
+        _unseen.clear()
+        raise FullpipeError(f"a checkpoint was not saved in the background: {error}") from error
 
 
 def run(job: Callable[[], None], background: bool) -> Future[None]:
@@ -47,7 +57,7 @@ def run(job: Callable[[], None], background: bool) -> Future[None]:
         try:
             job()
         except BaseException as error:
-            outcome.unseen = str(error)
+            _unseen.append(error)
             outcome.set_exception(error)
         else:
             outcome.set_result(None)
@@ -61,9 +71,14 @@ def run(job: Callable[[], None], background: bool) -> Future[None]:
     return outcome
 
 
-@cache
-def own_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Collective the first time."""
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timedelta(minutes=30))
-    atexit.register(own_group.cache_clear)
-    return group
+@atexit.register
+def _fail_at_exit() -> None:
+    """A program whose last save failed ends with exit code 1."""
+    try:
+        raise_failure()
+    except FullpipeError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        # A Python exit handler cannot set the exit code, and os._exit would lose what open files have buffered.
+        # C's exit handlers run once Python has shut down in order.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

@@ -4,7 +4,7 @@ Each rank describes its optimizer in a record: its kind, its groups with their p
 A group that is loaded finds its saved self through its parameters, since ranks may have different groups.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from fullpipe.checkpoint.storage import Piece
 from fullpipe.checkpoint.values import decode, dtype_named, encode
 from fullpipe.distributed.dtensors import gathered
 from fullpipe.errors import FullpipeError
+from fullpipe.runtime.optimizer_guard import outside_parameters
 
+_OUTSIDE = "outside/"  # starts the name, and the key, of a parameter that is not the model's
 # These say how a step is computed on this machine, not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
 # The lists in which torch's schedulers keep one entry for each group.
@@ -34,19 +36,46 @@ def check_arguments(state_shard: StateShard, optimizer: Optimizer | None, schedu
         raise FullpipeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer.")
     if scheduler is not None and not hasattr(scheduler, "state_dict"):
         raise FullpipeError(f"scheduler is a {type(scheduler).__name__}; pass one of torch.optim.lr_scheduler.")
-    ours = set(map(id, state_shard.parameters.values()))
-    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-        if id(weight) not in ours and weight.numel():
+    for weight in outside_parameters(optimizer):
+        if isinstance(weight, DTensor):
             raise FullpipeError(
-                f"the optimizer has a parameter of shape {list(weight.shape)} that is not this pipeline's; "
+                f"the optimizer has a sharded parameter of shape {list(weight.shape)} that is not this pipeline's; "
                 "build it from pipe.parameters()."
             )
 
 
+def outside_shapes(optimizer: Optimizer) -> list[list[int]]:
+    return [list(weight.shape) for weight in outside_parameters(optimizer)]
+
+
+class _Trained:
+    """The model's parameters and, named by their order, those that the optimizer holds beside them.
+
+    The latter, such as an objective's, are whole and equal on every rank.
+    """
+
+    def __init__(self, state_shard: StateShard, optimizer: Optimizer) -> None:
+        self._state_shard = state_shard
+        self.outside = {f"{_OUTSIDE}{index}": weight for index, weight in enumerate(outside_parameters(optimizer))}
+        self.parameters: dict[str, Tensor] = {**state_shard.parameters, **self.outside}
+
+    def values(self) -> dict[str, Piece]:
+        """Of the parameters outside the model. The pieces share their memory."""
+        return {name: self.piece(name, weight) for name, weight in self.outside.items()}
+
+    def piece(self, name: str, tensor: Tensor) -> Piece:
+        return Piece.whole(tensor.detach()) if name in self.outside else self._state_shard.piece(name, tensor)
+
+    def check_whole(self, name: str, key: object, shape: Sequence[int]) -> None:
+        if name not in self.outside:
+            self._state_shard.check_whole(name, key, shape)
+
+
 def record(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
+    grouped = _names(_Trained(state_shard, optimizer), optimizer)
     groups = [
         {"names": names, "options": encode({k: v for k, v in group.items() if k not in _NOT_SAVED}, "a group's option")}
-        for group, names in zip(optimizer.param_groups, _names(state_shard, optimizer), strict=True)
+        for group, names in zip(optimizer.param_groups, grouped, strict=True)
     ]
     schedule = None
     if scheduler is not None:
@@ -57,16 +86,17 @@ def record(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dic
 def state_of(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Piece]]:
     """For each parameter what its state consists of, and the tensors among that."""
     entries: dict[str, Any] = {}
-    pieces = {}
-    for name, weight in state_shard.parameters.items():
+    trained = _Trained(state_shard, optimizer)
+    pieces = trained.values()
+    for name, weight in trained.parameters.items():
         for key, value in optimizer.state.get(weight, {}).items():
             entry: dict[str, Any]
             if not isinstance(value, Tensor):
                 entry = {"value": encode(value, f"the optimizer's {key!r} for {name}")}
             elif key != "step" and _split_alike(value, weight):
-                entry, pieces[_key(name, key)] = {"split": True}, state_shard.piece(name, value)
+                entry, pieces[_key(name, key)] = {"split": True}, trained.piece(name, value)
             else:
-                state_shard.check_whole(name, key, value.shape)
+                trained.check_whole(name, key, value.shape)
                 entry, pieces[_key(name, key)] = {"split": False}, Piece.whole(gathered(value.detach()))
             entries.setdefault(name, []).append({"key": encode(key, "a key of the optimizer's state"), **entry})
     return entries, pieces
@@ -87,12 +117,14 @@ class Restoration:
         scheduler: Any,
         new: Collection[str],
     ) -> None:
-        self._path, self._metadata, self._state_shard, self._new = path, metadata, state_shard, new
+        self._path, self._metadata, self._new = path, metadata, new
+        trained = self._trained = _Trained(state_shard, optimizer)
         self._optimizer, self._scheduler = optimizer, scheduler
         self._records = metadata["optimizers"]
         if not self._records:
             raise FullpipeError(f"{path} was saved without an optimizer; load it without one.")
-        self._names = _names(state_shard, optimizer)
+        self._check_outside()
+        self._names = _names(trained, optimizer)
         self._homes = {
             name: (saved, index)
             for saved in self._records
@@ -100,11 +132,11 @@ class Restoration:
             for name in group["names"]
         }
         self._origins = [self._origin(index, names) for index, names in enumerate(self._names)]
-        for name in state_shard.parameters:
+        for name in trained.parameters:
             for entry in metadata["optimizer_state"].get(name, ()):
                 if entry.get("split") is False:
                     key = decode(entry["key"])
-                    state_shard.check_whole(name, key, metadata["tensors"][_key(name, key)]["shape"])
+                    trained.check_whole(name, key, metadata["tensors"][_key(name, key)]["shape"])
         for saved, _ in self._origins:
             self._check_kind("optimizer", saved, optimizer)
             if scheduler is not None:
@@ -113,7 +145,7 @@ class Restoration:
     def allocate(self) -> dict[str, Piece]:
         """Give the optimizer empty state of the saved form. Its old state goes first, to make room."""
         self._optimizer.state.clear()
-        pieces = {}
+        pieces = self._trained.values()
         for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
             for name in names:
                 for entry in self._metadata["optimizer_state"].get(name, ()):
@@ -122,7 +154,7 @@ class Restoration:
                         value = decode(entry["value"])
                     else:
                         value, pieces[_key(name, key)] = self._empty(name, key, entry["split"], group)
-                    self._optimizer.state[self._state_shard.parameters[name]][key] = value
+                    self._optimizer.state[self._trained.parameters[name]][key] = value
         return pieces
 
     def finish(self) -> None:
@@ -135,11 +167,11 @@ class Restoration:
                 group[key] = value.to(group[key].device) if both_tensors else value
 
     def _empty(self, name: str, key: Any, split: bool, group: Mapping[str, Any]) -> tuple[Tensor, Piece]:
-        weight, stored = self._state_shard.parameters[name], self._metadata["tensors"][_key(name, key)]
+        weight, stored = self._trained.parameters[name], self._metadata["tensors"][_key(name, key)]
         dtype = dtype_named(stored["dtype"])
         if split:
             value = torch.zeros_like(weight, dtype=dtype)
-            return value, self._state_shard.piece(name, value)
+            return value, self._trained.piece(name, value)
         on_device = stored["shape"] or group.get("fused") or group.get("capturable")  # torch's rule for counters
         value = torch.zeros(stored["shape"], dtype=dtype, device=weight.device if on_device else "cpu")
         if isinstance(weight, DTensor) and value.ndim:
@@ -149,7 +181,7 @@ class Restoration:
     def _origin(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
         """The record and the place in it of the saved group that one of ours continues."""
         for name in names:
-            if name not in self._homes and name not in self._new and self._state_shard.parameters[name].requires_grad:
+            if name not in self._homes and name not in self._new and self._trained.parameters[name].requires_grad:
                 raise FullpipeError(
                     f"the optimizer in {self._path} did not train {name}; "
                     "give this one the same parameters, or load without an optimizer."
@@ -167,6 +199,18 @@ class Restoration:
                     f"{first[key]} and {options.get(key)}; build the groups as they were."
                 )
         return self._homes[known[0]]
+
+    def _check_outside(self) -> None:
+        tensors = self._metadata["tensors"]
+        saved = [
+            tensors[f"{_OUTSIDE}{index}"]["shape"] for index in range(sum(k.startswith(_OUTSIDE) for k in tensors))
+        ]
+        if saved != (ours := outside_shapes(self._optimizer)):
+            raise FullpipeError(
+                f"beside this pipeline's parameters, the optimizer has some of the shapes {ours!s:.200}, and the one "
+                f"in {self._path} had {saved!s:.200}; "
+                "build it from pipe.parameters() and the same parameters of the loss."
+            )
 
     def _options(self, name: str) -> Any:
         saved, index = self._homes[name]
@@ -186,8 +230,8 @@ def _key(name: str, key: Any) -> str:
     return f"optimizer/{name}/{key}"
 
 
-def _names(state_shard: StateShard, optimizer: Optimizer) -> list[list[str]]:
-    names = {id(weight): name for name, weight in state_shard.parameters.items()}
+def _names(trained: _Trained, optimizer: Optimizer) -> list[list[str]]:
+    names = {id(weight): name for name, weight in trained.parameters.items()}
     return [[names[id(w)] for w in group["params"] if id(w) in names] for group in optimizer.param_groups]
 
 

@@ -1,11 +1,14 @@
 """Save a training's state. The ranks agree on who writes what and copy it; the writing may then go on in a thread."""
 
+import atexit
 import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -31,6 +34,7 @@ class _Offer:
     boxes: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # key, offsets, bytes
     record: dict[str, Any] | None = None
     state: dict[str, Any] = field(default_factory=dict)
+    outside: list[list[int]] = field(default_factory=list)  # the shapes of the optimizer's other parameters
     mark: str = ""
     failure: str | None = None
 
@@ -46,9 +50,10 @@ def save_checkpoint(
     overwrite: bool,
 ) -> Future[None]:
     """Collective. Bad arguments are refused at once, on all ranks."""
-    thread.wait()
     mesh, target = state_shard.mesh, Path(path).expanduser().absolute()
+    thread.wait()
     with mesh.together():
+        thread.raise_failure()
         optimizers.check_arguments(state_shard, optimizer, scheduler)
         facts = {"model": state_shard.describe(), "randomness": list(randomness), "extra": _as_json(extra)}
     with mesh.together():
@@ -60,12 +65,28 @@ def save_checkpoint(
             except OSError as error:
                 offer.failure = _cannot(target, 0, error)
     offers = mesh.gather(offer)
+    if any(other.outside != offer.outside for other in offers):
+        raise FullpipeError(
+            "the ranks' optimizers differ in the parameters that they hold beside the pipeline's; "
+            "give each rank's the same parameters of the loss, in the same order."
+        )
     pieces = {key: pieces[key] for key in _assign(offers)[mesh.rank]}
     if background:
         pieces = {key: replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for key, piece in pieces.items()}
     facts |= _merge(offers) if mesh.rank == 0 else {}
-    group = thread.own_group(dist.group.WORLD) if mesh.size > 1 else None
-    return thread.run(lambda: _write(target, offers[0], pieces, facts, group), background)
+    group = _own_group(dist.group.WORLD) if mesh.size > 1 else None
+    outcome = thread.run(lambda: _write(target, offers[0], pieces, facts, group), background)
+    if offers[0].failure:  # it fails at once, so the very next step can tell
+        thread.wait()
+    return outcome
+
+
+@cache
+def _own_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The process group that is the writing thread's alone. Collective the first time."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timedelta(minutes=30))
+    atexit.register(_own_group.cache_clear)
+    return group
 
 
 def _as_json(extra: Mapping[str, Any] | None) -> Any:
@@ -84,6 +105,7 @@ def _collect(state_shard: StateShard, optimizer: Optimizer | None, scheduler: An
     if optimizer is not None:
         offer.state, state = optimizers.state_of(state_shard, optimizer)
         offer.record = optimizers.record(state_shard, optimizer, scheduler)
+        offer.outside = optimizers.outside_shapes(optimizer)
         pieces |= state
     storage.check_storable(pieces)
     offer.boxes = [(k, p.offsets, p.tensor.nbytes) for k, p in pieces.items() if p.tensor.numel() or not prod(p.shape)]

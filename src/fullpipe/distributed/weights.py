@@ -37,6 +37,13 @@ def clip_scale(norm: Tensor | float, max_norm: float) -> Tensor:
     return (max_norm / (torch.as_tensor(norm, dtype=torch.float32) + 1e-6)).clamp(max=1.0)
 
 
+def squared_norm(gradient: Tensor) -> Tensor:
+    """Of this rank's part."""
+    part = local(gradient)
+    norm: Tensor = torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
+    return norm.double() ** 2
+
+
 class Weights:
     def __init__(
         self, mesh: Mesh, local_model: LocalModel, may_differ: bool, reshard: bool = False, on_host: bool = False
@@ -101,6 +108,12 @@ class Weights:
         yield from (part for matrix in self._local_model.matrices.values() for part in (matrix.codes, matrix.scales))
         yield from self._replicas.resident()
 
+    def read_in_place(self) -> set[Tensor]:
+        """The parameters that are whole, and to whose `.grad` the stages add. A user's loss may read these too."""
+        local_model = self._local_model
+        parts = {*local_model.spread, *local_model.plan.experts}
+        return {w for name, w in self.parameters.items() if w is local_model.parameters[name] and name not in parts}
+
     def used(self) -> list[bool]:
         """For each of the model's weights, whether this rank made a gradient for it. Empty if no rank needs to know.
 
@@ -132,24 +145,26 @@ class Weights:
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for name, weight in self.parameters.items():
             if weight.grad is not None and (copies or self._counts(name)):
-                grad = local(weight.grad)
-                total += (
-                    torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)).double() ** 2
-                )
+                total += squared_norm(weight.grad)
         return total
 
-    def scale_grads(self, scale: Tensor) -> None:
-        on_host = scale.cpu() if self._host else scale
-        for weight in self.parameters.values():
+    def scale_grads(self, scale: Tensor, others: Sequence[Tensor] = ()) -> None:
+        on_host = scale.cpu() if self._host or any(weight.is_cpu for weight in others) else scale
+        for weight in (*self.parameters.values(), *others):
             if weight.grad is not None:
                 (grad := local(weight.grad)).mul_(on_host if grad.is_cpu else scale)
 
-    def clip_grad_norm(self, max_norm: float) -> Tensor:
+    def clip_grad_norm(self, max_norm: float, others: Sequence[Tensor] = ()) -> Tensor:
+        """`others` are parameters outside the model, whose gradients are the same on every rank."""
         check_max_norm(max_norm)
-        norm = self._mesh.reduce(self.squares()).sqrt().float()
+        squares = self.squares()
+        for weight in others if self._mesh.rank == 0 else ():
+            if weight.grad is not None:
+                squares += squared_norm(weight.grad)
+        norm = self._mesh.reduce(squares).sqrt().float()
         scale = clip_scale(norm, max_norm)
         if math.isfinite(max_norm) and not (scale.is_cpu and scale == 1):  # on a GPU, looking would stall the host
-            self.scale_grads(scale)
+            self.scale_grads(scale, others)
         return norm
 
     def to_save(self) -> dict[str, Tensor]:

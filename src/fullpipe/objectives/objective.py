@@ -1,17 +1,13 @@
 """A user's objective, and what it may return."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.nested import map_tensors, tensors_in
 
 Metrics = dict[str, Any]  # numbers, or tensors that hold one
 ObjectiveFunction = Callable[[Tensor, dict[str, Any]], Tensor | tuple[Tensor, Mapping[str, Any]]]
@@ -50,27 +46,6 @@ class Objective:
             if not isinstance(name, str) or not single:
                 raise FullpipeError(f"the objective's metric {name!r} is {_shown(value)}; name one number by a string.")
         return loss.reshape(()), {n: v.detach() if isinstance(v, Tensor) else v for n, v in metrics.items()}
-
-    def try_on(self, values: Tensor, rows: dict[str, Any], training: bool) -> bool:
-        """Raise a FullpipeError for what would fail within a step, on one rank. Returns whether there are metrics."""
-        for name in (name for name, column in rows.items() if any(t.requires_grad for t in tensors_in(column))):
-            raise FullpipeError(f"the batch's {name} requires a gradient, which no column gets; detach() it.")
-        try:
-            with torch.enable_grad():
-                copies = map_tensors(lambda tensor: tensor.to(values.device, copy=True), rows)
-                loss, metrics = self(values.requires_grad_().clone(), copies)
-        except FullpipeError:
-            raise
-        except Exception as error:  # a user's code raises what it likes
-            raise FullpipeError(
-                f"tried on values of shape {tuple(values.shape)} and the columns {', '.join(map(str, rows))}, the "
-                f"objective raises {type(error).__name__} ({one_line(error)}); mend it, or the batch."
-            ) from error
-        if training and not loss.requires_grad:
-            warnings.warn(
-                "on a batch's first rows the objective's result has no gradient, so they train nothing.", stacklevel=1
-            )
-        return bool(metrics)
 
 
 def _shown(value: object) -> str:

@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
+from fullpipe.errors import FullpipeError
 from fullpipe.head.log_probs import log_probs
+from fullpipe.models.loading.files import one_line
 from fullpipe.models.nested import map_tensors
 from fullpipe.models.upload import upload
+from fullpipe.objectives.findings import Findings, graph_nodes
 from fullpipe.objectives.objective import Metrics, Objective
 from fullpipe.slices.slicer import Piece
 
@@ -27,11 +30,20 @@ class Scoring:
     """`rows` has all the micro-batch's columns, and the values have `shape`. It may have no piece at all."""
 
     def __init__(
-        self, objective: Objective, rows: dict[str, Any], shape: tuple[int, int], device: torch.device, training: bool
+        self,
+        objective: Objective,
+        rows: dict[str, Any],
+        shape: tuple[int, int],
+        device: torch.device,
+        training: bool,
+        findings: Findings,
     ) -> None:
         self._objective, self._rows, self._shape, self.device = objective, rows, shape, device
-        self._training = training
+        self._training, self._findings = training, findings
         self.shares: list[Share] = []
+        self.unlabelled_before: list[Scoring] = []
+        self.unlabelled_after: list[Scoring] = []
+        self.has_gradient = False  # whether the objective's result had one
 
     def over_scores(self) -> None:
         self.shares = [Share(self, np.arange(self._shape[0] * self._shape[1]))]
@@ -61,16 +73,51 @@ class Scoring:
     @cached_property
     def outcome(self) -> tuple[Tensor, Metrics]:
         """The micro-batch's parts of the loss and of the metrics. Ask once all values are taken."""
+        for earlier in self.unlabelled_before:
+            _ = earlier.outcome
         taken = [share.values.requires_grad_(self._training) for share in self.shares if share.values is not None]
-        with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
-            loss, metrics = self._objective(
-                self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
-            )
-        if loss.requires_grad:
-            loss.backward()
+        try:
+            outcome = self._call()
+        except FullpipeError as error:
+            self._findings.fail(error)
+            outcome = torch.zeros((), device=self.device), {}
         for values in taken:
             values.requires_grad_(False)
+        for later in self.unlabelled_after:
+            _ = later.outcome
+        return outcome
+
+    def _call(self) -> tuple[Tensor, Metrics]:
+        with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
+            values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
+            inputs = graph_nodes(values)
+            try:
+                loss, metrics = self._objective(values, rows)
+                self.has_gradient = loss.requires_grad
+                if loss.requires_grad:
+                    self._findings.note_parameters(loss, inputs)
+                    loss.backward()
+            except FullpipeError:
+                raise
+            except Exception as error:  # a user's code raises what it likes
+                raise FullpipeError(
+                    f"on values of shape {self._shape} and the columns {', '.join(map(str, rows))}, the objective "
+                    f"raises {type(error).__name__} ({one_line(error)}); mend it, or the batch."
+                ) from error
         return loss.detach(), metrics
+
+
+def keep_in_order(scorings: Sequence[Scoring]) -> None:
+    """A micro-batch without labels passes no stage, so the objective gets it next to a neighbour that does."""
+    labelled = [scoring for scoring in scorings if scoring.shares]
+    waiting: list[Scoring] = []
+    for scoring in scorings:
+        if scoring.shares:
+            scoring.unlabelled_before, waiting = waiting, []
+        else:
+            waiting.append(scoring)
+    if labelled:
+        labelled[-1].unlabelled_after = waiting
 
 
 @dataclass(eq=False)

@@ -1,7 +1,6 @@
 """From a user's batch to micro-batches, each weighted by its share of the loss."""
 
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import cycle, repeat
 from typing import Any
@@ -15,15 +14,17 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.models.randomness import derive
+from fullpipe.objectives.findings import Findings
 from fullpipe.objectives.objective import Objective
-from fullpipe.objectives.scoring import Scoring
+from fullpipe.objectives.scoring import Scoring, keep_in_order
+from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.formats import BatchFormat, Tokens
 from fullpipe.slices.slicer import Piece
 from fullpipe.stages.microbatch import Microbatch, Scored
 
 Batch = Mapping[str, Any] | Sequence[Any]
 
-_CHECKSUM, _WEIGHT, _COUNT, _TOKENS, _REAL, _GOING_ON, _METRICS = range(7)  # the notes
+_CHECKSUM, _WEIGHT, _COUNT, _TOKENS, _REAL, _GOING_ON, _ALARM = range(7)  # the notes
 _REFUSED = -1  # in place of a checksum
 
 
@@ -42,48 +43,54 @@ class Intake:
         seed: int,
         objective: Objective | None = None,
         training: bool = True,
+        alarm: bool = False,
     ) -> None:
+        """`alarm` says that this rank has an error from outside the step for all ranks to raise."""
         self._mesh, self._seed, self._format = mesh, derive(seed, mesh.dp_rank), batch_format
         self._refusal: FullpipeError | None = None
-        self.objective, self._training, metrics = objective, training, False
+        self.objective, self._training = objective, training
         self._rows: list[dict[str, Any]] = []  # under an objective, each part with all its columns
         self.scorings: list[Scoring] = []  # and the objective on each, in the latest run
         try:
             if batch is not None and objective:
-                self._parts, metrics = self._split_for(objective, batch, count)
+                self._parts = self._split_for(objective, batch, count)
             else:
                 self._parts = [] if batch is None else split(batch, count, batch_format)
+            if refusal := self.loss_refusal():
+                raise refusal
         except FullpipeError as error:
             self._parts, self._refusal = [], error
         self._weights = [batch_format.weight(part) for part in self._parts]
-        checksum = (
-            _REFUSED
-            if self._refusal
-            else _checksum([self._rows, self._parts if objective or batch_format.is_list(batch) else batch])
-        )
+        content = [self._rows, self._parts if objective or batch_format.is_list(batch) else batch]
+        digest = _REFUSED if self._refusal else checksum(content)
         tokens = (sum(map(count, self._parts)) for count in (batch_format.tokens, batch_format.real_tokens))
-        own = [checksum, sum(self._weights), sum(map(bool, self._weights)), *tokens, batch is not None, metrics]
+        own = [digest, sum(self._weights), sum(map(bool, self._weights)), *tokens, batch is not None, alarm]
         notes = torch.zeros(mesh.pp, mesh.dp, mesh.tp, len(own), dtype=torch.float64, device="cpu")
         notes[mesh.pp_rank, mesh.dp_rank, mesh.tp_rank] = notes.new_tensor(own)
         self.wait = mesh.start_reduce(notes)
 
     def is_sound(self) -> bool:
         """Whether there is a step to take: some replica has data, and none is refused."""
-        return self._fault is None and bool(self._notes[_GOING_ON].any())
+        return not self._is_faulty and bool(self._notes[_GOING_ON].any())
 
     def has_ended(self) -> bool:
-        if self._fault is not None:
-            raise self._fault
+        if self._is_faulty:
+            raise self._fault()
         return not self.is_sound()
 
     def tokens(self) -> list[int]:
         """Of all replicas: with padding, without it, and with a label."""
         return [round(self._notes[kind][0, :, 0].sum()) for kind in (_TOKENS, _REAL, _WEIGHT)]
 
-    def has_metrics(self) -> bool:
-        return bool(self._notes[_METRICS].any())
+    def has_alarm(self) -> bool:
+        return bool(self._notes[_ALARM].any())
 
-    def microbatches(self) -> tuple[list[Microbatch], int]:
+    def loss_refusal(self) -> FullpipeError | None:
+        """A loss_fn that is no mean is right only on a batch that is not split."""
+        own_loss, is_split = self._format.own_loss, len(self._parts) > 1 or self._mesh.dp > 1
+        return own_loss.refusal() if own_loss and is_split and not self.objective else None
+
+    def microbatches(self, findings: Findings) -> tuple[list[Microbatch], int]:
         """This replica's micro-batches or their slices, and how many micro-batches the fullest replica has.
 
         Parts without a label are left out: they add nothing to the loss, and their mean would be NaN.
@@ -93,16 +100,18 @@ class Intake:
         microbatches, self.scorings = [], []
         for index, (part, weight) in enumerate(zip(self._parts, self._weights, strict=True)):
             pieces = self._format.pieces(part, weight) if weight else []
-            for (given, labels, lengths, slice), share in zip(pieces, self._shares(index, pieces), strict=False):
+            shares = self._shares(index, pieces, findings)
+            for (given, labels, lengths, slice), share in zip(pieces, shares, strict=False):
                 inputs = map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), given)
                 labelled = max(labels, 1) if isinstance(labels, int) else None  # a slice without any is lent one
                 documents = Documents.of(lengths, device) if lengths else None
                 seed = derive(self._seed, index, *([slice.columns.start] if slice else []))
                 microbatches.append(Microbatch(inputs, labels / total, seed, labelled, documents, given, slice, share))
+        keep_in_order(self.scorings)
         return microbatches, int(self._notes[_COUNT].max())
 
-    def _split_for(self, objective: Objective, batch: Any, count: int) -> tuple[list[dict[str, Any]], bool]:
-        """The model's columns of each part, and whether the objective reports metrics."""
+    def _split_for(self, objective: Objective, batch: Any, count: int) -> list[dict[str, Any]]:
+        """The model's columns of each part."""
         tokens = self._format
         assert isinstance(tokens, Tokens)
         parts: list[dict[str, Any]] = []
@@ -110,19 +119,18 @@ class Intake:
         for whole in batch if tokens.is_list(batch) else [batch]:
             parts += grouped(tokens.for_model(whole), *sizes)
             seen = whole if objective.function else {key: whole[key] for key in whole.keys() & {"input_ids", "labels"}}
+            for name, column in seen.items():
+                if any(tensor.requires_grad for tensor in tensors_in(column)):
+                    raise FullpipeError(f"the batch's {name} requires a gradient, which no column gets; detach() it.")
             self._rows += grouped(dict(seen), *sizes)
-        if not parts or objective.function is None:
-            return parts, False
-        values = tokens.made_up_values(self._rows[0]).to(self._mesh.device)
-        return parts, objective.try_on(values, self._rows[0], self._training)
+        return parts
 
-    def _shares(self, index: int, pieces: list[Piece]) -> Iterable[Scored | None]:
+    def _shares(self, index: int, pieces: list[Piece], findings: Findings) -> Iterable[Scored | None]:
         if not self.objective or not isinstance(tokens := self._format, Tokens):
             return repeat(None)
         shape = tokens.values_shape(self._parts[index])
-        self.scorings.append(
-            scoring := Scoring(self.objective, self._rows[index], shape, self._mesh.device, self._training)
-        )
+        scoring = Scoring(self.objective, self._rows[index], shape, self._mesh.device, self._training, findings)
+        self.scorings.append(scoring)
         if pieces:
             tokens.connect(scoring, pieces)
         return scoring.shares
@@ -133,20 +141,20 @@ class Intake:
         return self.wait().numpy().transpose(3, 0, 1, 2)
 
     @cached_property
-    def _fault(self) -> FullpipeError | None:
+    def _is_faulty(self) -> bool:
         checksums = self._notes[_CHECKSUM]
-        if (checksums == _REFUSED).any():
-            rank = checksums.flatten().tolist().index(_REFUSED)
-            others = FullpipeError(
-                f"ranks were given different batches, and rank {rank} refused its own; see its error."
-            )
-            return self._refusal or others
-        if (checksums != checksums[:1, :, :1]).any():
-            return FullpipeError(
-                "the ranks of one replica were given different batches; give each the same one, "
-                "and choose a replica's data by pipe.dp_rank and pipe.dp_size, not by the global rank."
-            )
-        return None
+        return bool((checksums == _REFUSED).any() or (checksums != checksums[:1, :, :1]).any())
+
+    def _fault(self) -> FullpipeError:
+        """Collective, so that every rank can name the cause."""
+        for rank, refusal in enumerate(self._mesh.gather(self._refusal and str(self._refusal))):
+            if refusal:
+                others = f"ranks were given different batches, and rank {rank} refused its own: {refusal}"
+                return self._refusal or FullpipeError(others)
+        return FullpipeError(
+            "the ranks of one replica were given different batches; give each the same one, "
+            "and choose a replica's data by pipe.dp_rank and pipe.dp_size, not by the global rank."
+        )
 
 
 def split(batch: Batch, count: int, batch_format: BatchFormat) -> list[dict[str, Any]]:
@@ -181,6 +189,7 @@ def grouped(whole: dict[str, Any], count: int, group: int) -> list[dict[str, Any
     def part(key: str, value: Any, own: slice) -> Any:
         if isinstance(value, Mapping):
             return {name: part(key, item, own) for name, item in value.items()}
+        value = _sliceable(value)
         if not isinstance(value, list | tuple | Tensor | np.ndarray) or getattr(value, "ndim", 1) == 0:
             return value
         if len(value) not in (1, rows) and count > 1:
@@ -195,14 +204,10 @@ def grouped(whole: dict[str, Any], count: int, group: int) -> list[dict[str, Any
     return [{key: part(key, value, own) for key, value in whole.items()} for own in spans]
 
 
-def _checksum(value: Any, checksum: int = 0) -> int:
-    if isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            checksum = _checksum(value[key], zlib.crc32(str(key).encode(), checksum))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            checksum = _checksum(item, checksum)
-    elif isinstance(value, Tensor):
-        data = value.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-        checksum = zlib.crc32(data.numpy().data, zlib.crc32(str(value.shape).encode(), checksum))
-    return checksum
+def _sliceable(column: Any) -> Any:
+    """A column of another type that has rows, such as a deque or a pandas Series, as a list or an array."""
+    if isinstance(column, list | tuple | Tensor | np.ndarray | str | bytes):
+        return column
+    if isinstance(column, Sequence):
+        return list(column)
+    return np.asarray(column) if hasattr(column, "__array__") and isinstance(column, Sized) else column

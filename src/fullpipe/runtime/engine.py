@@ -1,9 +1,11 @@
 """One rank's running pipeline: from a batch to its loss and gradients."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fullpipe.attention.kernels import without_cudnn
 from fullpipe.backward.offload import Offloader
@@ -15,6 +17,7 @@ from fullpipe.distributed.weights import Weights
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import watchdog
 from fullpipe.models.randomness import derive
+from fullpipe.objectives.findings import Findings
 from fullpipe.objectives.objective import Objective
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.programs import Programs
@@ -22,12 +25,26 @@ from fullpipe.program import Instruction, Timeline, dataflow, flow_of
 from fullpipe.runtime.batching import Batch, Intake
 from fullpipe.runtime.executor import Executor
 from fullpipe.runtime.formats import BatchFormat
+from fullpipe.runtime.loss_parameters import LossParameters, Report
 from fullpipe.runtime.offloading import Offloading
+from fullpipe.runtime.optimizer_guard import OptimizerGuard
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
 from fullpipe.stages.work import StageWork, Work
 from fullpipe.vocabulary.work import Vocabulary
+
+_NO_GRADIENT = (
+    "the objective's result has no gradient, so it would train nothing; compute it from the values that it is given, "
+    "without detach(), item() or no_grad()."
+)
+
+
+class Alarm(NamedTuple):
+    """A failure outside the steps, such as that of a background save, at which the next step must stop."""
+
+    has_failed: Callable[[], bool] = lambda: False
+    raise_failure: Callable[[], None] = lambda: None
 
 
 class Engine:
@@ -59,6 +76,10 @@ class Engine:
         self.sums = torch.zeros(3, device="cpu")  # of the latest `whole_step`, over all ranks
         self._microbatches = layout.schedule.microbatches
         self._latest, self._vocabulary = self.executor(), vocabulary
+        self.guard, self.alarm = OptimizerGuard(mesh, local_model, self.weights), Alarm()
+        findings = batch_format.own_loss.findings if batch_format.own_loss else Findings()
+        findings.model_weights = self.weights.read_in_place()
+        self.loss_parameters = LossParameters(mesh, findings, self._has_loss, layout.schedule.weight_versions > 1)
 
     @property
     def has_own_attention(self) -> bool:
@@ -81,21 +102,58 @@ class Engine:
     def take(self, batch: Batch | None, step: int, objective: Objective | None = None, training: bool = True) -> Intake:
         """Start splitting a batch and comparing it with the other ranks'. None says that the data has ended."""
         self.mesh.use_timeout()
-        return Intake(
-            batch, self._microbatches, self._batch_format, self.mesh, derive(self.seed, step), objective, training
-        )
+        seed, alarm = derive(self.seed, step), self.alarm.has_failed()
+        return Intake(batch, self._microbatches, self._batch_format, self.mesh, seed, objective, training, alarm)
 
     def whole_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
         """The batch's loss, with gradients finished if `training`."""
-        sums = self.run(intake := self._take_now(batch, objective, training), training)
+        intake = self._take_now(batch, objective, training)
+        sums = self.run(intake, training)
         assert sums is not None
-        self.sum_metrics(intake)
-        if training and (flags := self.weights.used()):
-            self.weights.drop_unused(self.mesh.reduce(torch.tensor(flags, dtype=torch.int32)).tolist())
+        report, has_metrics = self.report(intake, training), False
+        flags = self.weights.used() if training else []
+        if flags or self.functions(objective):
+            summed = self.mesh.reduce(torch.tensor([bool(report), self.has_metrics(intake), *flags], dtype=torch.int32))
+            has_report, has_metrics, *users = summed.tolist()
+            self.weights.drop_unused(users)
+            if has_report:
+                self._share(report, training)
+        self.sum_metrics(intake, has_metrics)
         if training and self.load and self.load.steers:
             self.load.steer(self.mesh.reduce(self.load.counts()))
         self.sums = self.mesh.reduce(sums)
         return self.sums[0].clone()
+
+    def _share(self, report: Report, training: bool) -> None:
+        try:
+            self.loss_parameters.share(report)
+        except FullpipeError:
+            if training:  # they are those of only a part of the batch
+                for weight in (*self.weights.parameters.values(), *self.loss_parameters.trained()):
+                    weight.grad = None
+            raise
+
+    def functions(self, objective: Objective | None) -> dict[str, object]:
+        """The user's own code that computes a step's loss, by its argument's name."""
+        if objective:
+            return {"objective": objective.function}
+        return {"loss_fn": own_loss.function} if (own_loss := self._batch_format.own_loss) else {}
+
+    def report(self, intake: Intake, training: bool, optimizer: Optimizer | None = None) -> Report:
+        """What the objective or the loss_fn did on this rank, in a step that has just run."""
+        findings, scorings = self.loss_parameters.findings, [one for one in intake.scorings if one.shares]
+        if refusal := intake.loss_refusal():
+            findings.fail(refusal)
+        is_constant = training and self._has_loss and not any(scoring.has_gradient for scoring in scorings)
+        if is_constant and any(scoring.outcome[0] for scoring in scorings):
+            findings.fail(FullpipeError(_NO_GRADIENT))
+        return self.loss_parameters.report(self.functions(intake.objective), optimizer)
+
+    def raise_alarm(self, intake: Intake) -> None:
+        """Collective. Raise on all ranks what has gone wrong on any of them outside the steps."""
+        if intake.has_alarm():
+            with self.mesh.together():
+                self.alarm.raise_failure()
 
     def values(self, batch: Batch) -> list[Tensor]:
         """What an objective would get for each of this replica's micro-batches, on every rank."""
@@ -104,10 +162,14 @@ class Engine:
         found = self.mesh.gather(own)[self.mesh.peer(self.layout.schedule.placement[-1]) - self.mesh.tp_rank]
         return [values.to(self.mesh.device) for values in found]
 
-    def sum_metrics(self, intake: Intake) -> None:
+    def has_metrics(self, intake: Intake) -> bool:
+        """Whether the objective reported any on this rank."""
+        return self._has_loss and any(scoring.outcome[1] for scoring in intake.scorings)
+
+    def sum_metrics(self, intake: Intake, any_rank_has_some: bool) -> None:
         """Over the micro-batches and replicas of a step that has run."""
         self.metrics = {}
-        if intake.has_metrics():
+        if any_rank_has_some:
             parts = [scoring.outcome[1] for scoring in intake.scorings if self._has_loss]
             for theirs in self.mesh.gather([(name, float(value)) for part in parts for name, value in part.items()]):
                 for name, value in theirs:
@@ -116,15 +178,21 @@ class Engine:
     def _take_now(self, batch: Batch, objective: Objective | None, training: bool) -> Intake:
         if batch is None:
             raise FullpipeError("a batch cannot be None; a replica whose data has ended passes an empty list.")
-        return self.take(batch, self.step, objective, training)
+        intake = self.take(batch, self.step, objective, training)
+        self.raise_alarm(intake)
+        return intake
+
+    @property
+    def _has_head(self) -> bool:
+        return self.mesh.pp_rank == self.layout.schedule.placement[-1]
 
     @property
     def _has_loss(self) -> bool:
-        return self.mesh.pp_rank == self.layout.schedule.placement[-1] and not self.mesh.tp_rank
+        return self._has_head and not self.mesh.tp_rank
 
     def run(self, intake: Intake, training: bool, settle: Callable[[], bool] | None = None) -> Tensor | None:
         """This rank's `own_sums`. None if `settle`, which validates the step before, called this one off."""
-        microbatches, most = intake.microbatches()
+        microbatches, most = intake.microbatches(self.loss_parameters.findings)
         own = len(microbatches) // self.layout.schedule.slices
         if training and intake.objective and self._vocabulary and self.layout.schedule.slices > 1:
             # A slice's T runs before the row's last F, so the objective's gradient takes a forward pass of its own.
@@ -164,6 +232,8 @@ class Engine:
     def own_sums(self, work: StageWork, intake: Intake) -> Tensor:
         """This rank's part of the loss, of the accuracy, and of the share of the labels that the accuracy covers."""
         zero = torch.zeros((), device=self.mesh.device)
+        # Under tp every rank with the head calls the objective alike, so that any state of it stays the same on all.
+        parts = [(scoring.outcome[0], 1.0) for scoring in intake.scorings if self._has_head]
         if not self._has_loss:
             return zero.repeat(3)
 
@@ -171,7 +241,7 @@ class Engine:
             # A tensor of the weights would be copied from the host, which would wait there for the whole step.
             return torch.stack([value.float() * weight for value, weight in pairs]).sum() if pairs else zero
 
-        losses, known = [*work.losses, *((scoring.outcome[0], 1.0) for scoring in intake.scorings)], work.accuracies
+        losses, known = [*work.losses, *parts], work.accuracies
         return torch.stack([weighted(losses), weighted(known), zero + sum(weight for _, weight in known)])
 
     def busy_and_span(self) -> tuple[float, float]:

@@ -28,7 +28,7 @@ def fit(engine: Engine, rule: Rule, batches: Iterable[Batch], validating: bool) 
     tracker = StepTracker(engine, rule, batches, ahead=int(unflushed or validating))
     steps = Unflushed(engine, rule, tracker) if unflushed else _Flushed(engine, rule, tracker, validating)
     later = None  # the next step's update, if that step ran while this one's was settled
-    while tracker.peek().is_sound():
+    while tracker.has_more(later):
         update = later or steps.run()
         later = steps.settle(update)
         try:
@@ -52,9 +52,10 @@ class _Flushed:
         self._not_plain: deque[bool] = deque(maxlen=_REMEMBERED)
 
     def run(self) -> Update:
-        sums = self._engine.run(self._tracker.peek(), training=True)
+        intake = self._tracker.peek()
+        sums = self._engine.run(intake, training=True)
         assert sums is not None
-        return Update(self._engine, self._rule, sums)
+        return Update(self._engine, self._rule, sums, intake)
 
     def settle(self, update: Update) -> Update | None:
         """Make `update` stand. If the next step ran meanwhile, give that step's own."""
@@ -62,6 +63,7 @@ class _Flushed:
         if self._validating and self._tracker.peek(1).is_sound() and sum(self._not_plain) <= _MOST_NOT_PLAIN:
             later = self._attempt(update)
         if later is None:
+            self._tracker.share_report(update)
             update.apply()
         self._not_plain.append(not update.is_plain(self._unused))
         self._unused = update.totals.unused
@@ -75,7 +77,7 @@ class _Flushed:
         except BaseException:
             update.take_back()
             raise
-        return None if sums is None else Update(self._engine, self._rule, sums)
+        return None if sums is None else Update(self._engine, self._rule, sums, self._tracker.peek(1))
 
     def _stands(self, update: Update) -> bool:
         if stands := update.is_plain(self._unused) and not update.totals.stop:

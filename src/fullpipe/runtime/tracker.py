@@ -25,13 +25,27 @@ class StepTracker:
             self._taken += 1
         return self._coming[later]
 
+    def has_more(self, later: Update | None) -> bool:
+        """Whether there is a step to take. `later` is its update, if it has run already."""
+        if self.peek().has_alarm():
+            self.finish(later)
+            self._engine.raise_alarm(self.peek())
+        return self.peek().is_sound()
+
+    def share_report(self, update: Update, later: Update | None = None) -> None:
+        """It may raise on all ranks, so the sums that are under way end first."""
+        if update.totals.has_report:
+            self.finish(later)
+            update.share_report()
+
     def close(self, update: Update) -> StepRecord:
         """Count a step whose update stands."""
         totals, lr = update.totals, float(self._rule.optimizer.param_groups[0]["lr"])
         if self._rule.scheduler is not None:
             self._rule.scheduler.step()
         self._engine.step += 1
-        self._engine.sum_metrics(intake := self._coming.popleft())
+        intake = self._coming.popleft()
+        self._engine.sum_metrics(intake, totals.has_metrics)
         seconds, step = time.perf_counter() - self.since, self._engine.step
         tokens, real, labelled = intake.tokens()
         return StepRecord(

@@ -45,21 +45,24 @@ class Unflushed:
         finally:
             self._store.use(self._store.newer)
         executor.mailbox = {key.of(key.microbatch - step.microbatches): one for key, one in executor.mailbox.items()}
-        return Update(engine, self._rule, engine.own_sums(step.work, step.intake))
+        return Update(engine, self._rule, engine.own_sums(step.work, step.intake), step.intake)
 
     def settle(self, update: Update) -> Update | None:
-        if self._tracker.peek(1).is_sound():
-            return self.run(update)
-        self._apply(update)
-        return None
+        later = self.run(update) if self._tracker.peek(1).is_sound() else None
+        if later is None:
+            self._apply(update)
+        self._tracker.share_report(update, later)
+        return later
 
     def _apply(self, update: Update) -> bool:
-        update.apply()
+        if not update.totals.has_report:  # here that is always a failure, which `settle` raises
+            update.apply()
         self._store.advance()
         return True
 
     def _step(self, intake: Intake) -> _Step:
-        microbatches = intake.microbatches()[0] if intake.is_sound() else []
+        findings = self._engine.loss_parameters.findings
+        microbatches = intake.microbatches(findings)[0] if intake.is_sound() else []
         return _Step(self._engine.work(microbatches, training=True), len(microbatches), next(self._versions), intake)
 
 

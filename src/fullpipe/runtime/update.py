@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from fullpipe.distributed.dtensors import local
-from fullpipe.distributed.weights import clip_scale
+from fullpipe.distributed.weights import clip_scale, squared_norm
 from fullpipe.launch.watchdog import doing
 from fullpipe.objectives.objective import Objective
+from fullpipe.runtime.batching import Intake
 from fullpipe.runtime.engine import Engine
+from fullpipe.runtime.optimizer_guard import outside_parameters
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Totals(NamedTuple):
     load: Tensor  # the tokens that each expert got
     accuracy: float | None
     busy: tuple[float, ...]
+    has_report: bool  # some rank's objective or loss_fn failed, or has parameters of its own
+    has_metrics: bool
 
     @property
     def finite(self) -> bool:
@@ -51,14 +55,17 @@ class Totals(NamedTuple):
 class Update:
     """Takes the finished gradients off the weights, and starts summing the totals over all ranks without waiting."""
 
-    def __init__(self, engine: Engine, rule: Rule, own_sums: Tensor) -> None:
+    def __init__(self, engine: Engine, rule: Rule, own_sums: Tensor, intake: Intake) -> None:
         mesh, weights = engine.mesh, engine.weights
-        self._weights, self._rule = weights, rule
+        self._weights, self._rule, self._loss_parameters = weights, rule, engine.loss_parameters
+        self._report = engine.report(intake, True, rule.optimizer)
+        self._outside: list[Tensor] = []  # the optimizer's parameters beside the model's, once they have gradients
         squares, (busy, span) = float(weights.squares()), engine.busy_and_span()
         self._grads = weights.swap_grads({})
         own = torch.zeros(3, mesh.size, dtype=torch.float64, device="cpu")
         own[:, mesh.rank] = own.new_tensor([span, busy, _peak_memory(mesh.device)])
-        sums = [*own_sums.tolist(), squares, bool(rule.stop and rule.stop.is_set()), *weights.used()]
+        flags = bool(rule.stop and rule.stop.is_set()), bool(self._report), engine.has_metrics(intake)
+        sums = [*own_sums.tolist(), squares, *flags, *weights.used()]
         self._load, counts = engine.load, engine.load.counts() if engine.load else own.new_zeros(0)
         self._size, self._experts = mesh.size, len(counts)
         self.wait = mesh.start_reduce(torch.cat([counts, own.flatten(), own.new_tensor(sums)]))
@@ -69,18 +76,28 @@ class Update:
         """Waits for them."""
         load, rest = (summed := self.wait())[: self._experts], summed[self._experts :]
         numbers, size = rest.tolist(), self._size
-        loss, hits, covered, squares, stop, *users = numbers[3 * size :]
+        loss, hits, covered, squares, stop, has_report, has_metrics, *users = numbers[3 * size :]
         spans, busy, peaks = (tuple(numbers[row * size : (row + 1) * size]) for row in range(3))
         bubble = max(0.0, 1 - sum(busy) / size / max(spans)) if any(spans) else 0.0
         norm = float(torch.tensor(squares, dtype=torch.float64).sqrt().float())
         unused, accuracy = self._weights.unused(users), hits / covered if covered else None
-        return Totals(loss, norm, bool(stop), bubble, tuple(map(int, peaks)), unused, load, accuracy, busy)
+        peak_memory, flags = tuple(map(int, peaks)), (bool(has_report), bool(has_metrics))
+        return Totals(loss, norm, bool(stop), bubble, peak_memory, unused, load, accuracy, busy, *flags)
+
+    def share_report(self) -> None:
+        """Collective, so never within a program. Raises the loss's failure, or gives its parameters their gradients."""
+        if self.totals.has_report:
+            self.take_back()
+            self._loss_parameters.share(self._report)
+            self._outside = outside_parameters(self._rule.optimizer)
+            squares = sum(float(squared_norm(weight.grad)) for weight in self._outside if weight.grad is not None)
+            self.totals = self.totals._replace(norm=math.sqrt(self.totals.norm**2 + squares))
 
     def is_plain(self, unused: frozenset[str]) -> bool:
-        """Whether it needs no clipping or skipping, and leaves out the weights `unused`. Waits for the totals."""
+        """Whether it needs no clipping, skipping or report, and leaves out just `unused`. Waits for the totals."""
         totals = self.totals
         clipped = float(clip_scale(totals.norm, self._rule.max_grad_norm)) < 1
-        return totals.finite and not clipped and totals.unused == unused
+        return totals.finite and not clipped and totals.unused == unused and not totals.has_report
 
     def attempt(self, unused: frozenset[str]) -> None:
         """Step as if it were plain. Every rank does, whatever its gradients show: an optimizer may use collectives."""
@@ -108,11 +125,13 @@ class Update:
         if self.totals.finite:
             with self._in_place(self.totals.unused):
                 if (scale := clip_scale(self.totals.norm, self._rule.max_grad_norm)) < 1:
-                    self._weights.scale_grads(scale)
+                    self._weights.scale_grads(scale, self._outside)
                 self._rule.optimizer.step()
             if self._load and self._load.steers:
                 self._load.steer(self.totals.load)
         self._grads = {}
+        for weight in self._outside:
+            weight.grad = None
 
     @contextmanager
     def _in_place(self, unused: frozenset[str]) -> Iterator[None]:

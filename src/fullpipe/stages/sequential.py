@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fullpipe.backward.recompute import run_block
 from fullpipe.errors import FullpipeError
-from fullpipe.models.nested import map_tensors
+from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section
 
@@ -50,7 +50,7 @@ class SequentialCut:
             tensors = list(_flatten(value, codes))
             outputs = [torch.tensor(codes), *tensors]
         if self._unchecked and torch.is_grad_enabled():
-            self._check_reach(outputs)
+            self._check_reach(list(tensors_in(value)))
             self._unchecked = False
         return outputs
 
@@ -65,7 +65,7 @@ class SequentialCut:
                 nodes += [following for following, _ in node.next_functions]
                 if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and leaf not in own:
                     raise FullpipeError(
-                        f"layers {blocks.start} to {blocks.stop - 1} or their loss read a weight of shape "
+                        f"layers {blocks.start} to {blocks.stop - 1} read a weight of shape "
                         f"{tuple(leaf.shape)} that none of them holds; register it in the layer that uses it."
                     )
 

@@ -1,25 +1,27 @@
 """The formats of a batch: how each is checked, and how much each part of it weighs in the loss."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from torch import nn
-from transformers.utils.generic import TransformersKwargs
-
-from fullpipe.attention.boundaries import COLUMNS, IGNORED, Boundaries
+from fullpipe.attention.boundaries import IGNORED, Boundaries
 from fullpipe.errors import FullpipeError
-from fullpipe.models.classifiers import core_of, is_classifier
+from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.runtime.formats.classified import Classified
+from fullpipe.runtime.formats.columns import arguments_of
 from fullpipe.runtime.formats.pairs import Pairs
-from fullpipe.runtime.formats.tokens import RESERVED, SlicedTokens, Tokens
+from fullpipe.runtime.formats.tokens import SlicedTokens, Tokens
+from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.slices.slicer import Piece, Slicer
 
 __all__ = ["IGNORED", "BatchFormat", "Classified", "Tokens", "batch_format_of"]
 
 
 class BatchFormat(Protocol):
+    @property
+    def own_loss(self) -> OwnLoss | None:
+        """The user's loss_fn, if there is one."""
+
     def is_list(self, batch: Any) -> bool:
         """Whether the batch is a list of ready-made micro-batches."""
 
@@ -42,24 +44,19 @@ class BatchFormat(Protocol):
 def batch_format_of(
     meta_model: MetaModel, boundaries: Boundaries | None = None, slicer: Slicer | None = None
 ) -> BatchFormat:
-    reduction = getattr(meta_model.loss_fn, "reduction", "mean")
+    own_loss = meta_model.loss_fn if isinstance(meta_model.loss_fn, OwnLoss) else None
+    reduction = getattr(own_loss and own_loss.function, "reduction", "mean")
     if reduction not in ("mean", "batchmean"):
         raise FullpipeError(f"loss_fn has reduction={reduction!r}, but must give a mean; use reduction='mean'.")
     if meta_model.sequential:
-        return Pairs(meta_model.loss_fn)
-    known = meta_model.vocabulary, meta_model.structure.shifts_labels, _keywords(meta_model.model), boundaries
-    named = inspect.signature(core_of(meta_model.model).forward).parameters
-    arguments = frozenset({*COLUMNS, *named, *TransformersKwargs.__annotations__, *RESERVED} - {"kwargs"})
-    if is_classifier(meta_model.model):
-        return Classified(*known, arguments, config=meta_model.model.config)
-    tokens = SlicedTokens(*known, arguments, slicer=slicer) if slicer else Tokens(*known, arguments)
-    if meta_model.loss_fn is not None:
-        tokens.try_loss(meta_model.loss_fn)
+        assert own_loss is not None
+        return Pairs(own_loss)
+    model = meta_model.model
+    known = meta_model.vocabulary, meta_model.structure.shifts_labels, arguments_of(model, inner=True), boundaries
+    arguments = arguments_of(model, inner=False)
+    if is_classifier(model):
+        return Classified(*known, arguments, config=model.config)
+    tokens = SlicedTokens(*known, arguments, slicer=slicer) if slicer else Tokens(*known, arguments, own_loss)
+    if own_loss is not None:
+        tokens.try_loss(own_loss)
     return tokens
-
-
-def _keywords(model: nn.Module) -> frozenset[str]:
-    """What a batch can hand the model. Its forward takes `**kwargs`, and passes them on to whatever names them."""
-    forwards = {type(module).forward for module in core_of(model).modules()}
-    named = {name for forward in forwards for name in inspect.signature(forward).parameters}
-    return frozenset({*named, *TransformersKwargs.__annotations__, "shift_labels", "ignore_index"})

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.errors import FullpipeError
 from fullpipe.objectives.scoring import Scoring
+from fullpipe.runtime.formats.columns import checked_columns
 from fullpipe.runtime.formats.tokens import Tokens
 from fullpipe.slices.slicer import Piece
 
@@ -41,8 +41,7 @@ class Classified(Tokens):
         return rows | {"labels": labels.long() if classes else labels.float()}
 
     def for_model(self, batch: Any) -> dict[str, Any]:
-        names = self.arguments - {"labels"}
-        return self._unlabelled({k: v for k, v in batch.items() if k in names} if isinstance(batch, Mapping) else batch)
+        return self._unlabelled(self._without_the_objectives(batch, self.arguments - {"labels"}))
 
     def weight(self, part: Mapping[str, Any]) -> float:
         if (labels := part.get("labels")) is None or labels.is_floating_point():
@@ -52,14 +51,11 @@ class Classified(Tokens):
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         return len(part["input_ids"]), self.config.num_labels
 
-    def made_up_values(self, rows: Mapping[str, Any]) -> Tensor:
-        return torch.ones(self.values_shape(rows))
-
     def connect(self, scoring: Scoring, pieces: list[Piece]) -> None:
         scoring.over_scores()
 
     def _unlabelled(self, batch: Any) -> dict[str, Any]:
-        self._check_columns(batch)
+        batch = checked_columns(batch, self.keywords)
         ids = self._ids(batch, "input_ids")
         if len(ids) > 1 and self.config.get_text_config().pad_token_id is None:
             raise FullpipeError(

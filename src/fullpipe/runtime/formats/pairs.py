@@ -1,7 +1,7 @@
 """Batches for an nn.Sequential."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.errors import FullpipeError
-from fullpipe.models.meta_model import LossFunction
 from fullpipe.models.nested import tensors_in
-from fullpipe.runtime.loss_check import warn_unless_mean
+from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.slices.slicer import Piece
 
 _TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
@@ -21,8 +20,16 @@ _TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
 class Pairs:
     """(inputs, targets) for an nn.Sequential. Either may be a tuple of tensors."""
 
-    loss_fn: LossFunction | None
-    tried: bool = False
+    own_loss: OwnLoss
+    # A mean over rows is one over targets until rows differ in how many of theirs count, so each case is tried once.
+    _tried: set[bool] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.own_loss.counted = "targets"
+
+    @property
+    def loss_fn(self) -> object:
+        return self.own_loss.function
 
     def is_list(self, batch: Any) -> bool:
         # A DataLoader gives a pair as a list, so only a list of tuples is a list of micro-batches.
@@ -32,9 +39,11 @@ class Pairs:
         pair = isinstance(batch, tuple | list) and len(batch) == 2
         if not pair or not all(any(tensor.ndim for tensor in tensors_in(side)) for side in batch):
             raise FullpipeError("a batch for an nn.Sequential must be (inputs, targets), both with a row an example.")
-        if self.loss_fn is not None and not self.tried and isinstance(batch[1], Tensor) and len(batch[1]) > 1:
-            self.tried = True
-            self._try_loss(self.loss_fn, batch[1])
+        if isinstance(batch[1], Tensor) and len(batch[1]) > 1 and len(self._tried) < 2:
+            is_uneven = self._is_uneven(batch[1])
+            if is_uneven not in self._tried:
+                self._tried.add(is_uneven)
+                self._try_loss(batch[1])
         return {"inputs": batch[0], "targets": batch[1]}
 
     def weight(self, part: Mapping[str, Any]) -> float:
@@ -53,7 +62,10 @@ class Pairs:
     def pieces(self, part: dict[str, Any], weight: float) -> list[Piece]:
         return [Piece(part, weight)]
 
-    def _try_loss(self, loss_fn: LossFunction, targets: Tensor) -> None:
+    def _is_uneven(self, targets: Tensor) -> bool:
+        return not targets.is_floating_point() and bool((targets == IGNORED).any())
+
+    def _try_loss(self, targets: Tensor) -> None:
         """Only a batch shows what the targets are like. Integers are taken for classes, as in `cross_entropy`."""
         targets = targets[: max(2, _TRIED_TARGETS // max(1, targets[0].numel()))].detach().cpu()
         shapes = [tuple(targets.shape)]
@@ -62,5 +74,5 @@ class Pairs:
             classes = max(2, int(targets.max()) + 1)
             shapes = [(len(targets), classes, *targets.shape[1:]), (*targets.shape, classes)]
         for shape in shapes:
-            if warn_unless_mean(loss_fn, shape, targets, lambda part: self.weight({"targets": part}), "targets"):
+            if self.own_loss.try_on(shape, targets, lambda part: self.weight({"targets": part})):
                 break

@@ -1,6 +1,5 @@
 """Batches for a language model, whole or in slices."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 
 from fullpipe.attention.boundaries import COLUMNS, IGNORED, Boundaries
 from fullpipe.errors import FullpipeError
-from fullpipe.models.meta_model import LossFunction
 from fullpipe.objectives.scoring import Scoring
-from fullpipe.runtime.loss_check import warn_unless_mean
+from fullpipe.runtime.formats.columns import check_spelling, checked_columns
+from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.slices.slicer import Piece, Slicer
-
-RESERVED = ("use_cache", "return_dict", "num_items_in_batch", "inputs_embeds", "logits_to_keep")
 
 
 @dataclass(frozen=True)
@@ -24,15 +21,16 @@ class Tokens:
 
     vocabulary: int
     shifts_labels: bool
-    keywords: frozenset[str] | None = None
+    keywords: frozenset[str] = COLUMNS  # the columns that the model takes
     boundaries: Boundaries | None = None
     arguments: frozenset[str] = COLUMNS  # under an objective, the columns that are the model's too
+    own_loss: OwnLoss | None = None
 
     def is_list(self, batch: Any) -> bool:
         return isinstance(batch, list | tuple)
 
     def checked(self, batch: Any) -> dict[str, Any]:
-        self._check_columns(batch)
+        batch = checked_columns(batch, self.keywords)
         ids, labels = (self._ids(batch, key) for key in ("input_ids", "labels"))
         if labels.shape != ids.shape:
             raise FullpipeError(
@@ -45,19 +43,11 @@ class Tokens:
         """Under an objective: what the model takes of a batch, checked. Any other column is the objective's."""
         if isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
             raise FullpipeError("log-probabilities are those of labels, so a batch cannot hold shift_labels for them.")
-        own = (
-            {key: value for key, value in batch.items() if key in self.arguments}
-            if isinstance(batch, Mapping)
-            else batch
-        )
+        own = self._without_the_objectives(batch, self.arguments)
         if not self.shifts_labels:  # its logits at t are scored against label t, which must then be the next token
             labels = (own := Tokens.checked(self, own))["labels"]
             own["labels"] = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
         return self.checked(own)
-
-    def made_up_values(self, rows: Mapping[str, Any]) -> Tensor:
-        """Like those that an objective will get."""
-        return nn.functional.pad(-(rows["labels"][:, 1:] != IGNORED).float(), (1, 0))
 
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         """Of what an objective gets."""
@@ -66,17 +56,6 @@ class Tokens:
 
     def connect(self, scoring: Scoring, pieces: list[Piece]) -> None:
         scoring.over_labels(pieces, self.shifts_labels)
-
-    def _check_columns(self, batch: Any) -> None:
-        if not isinstance(batch, Mapping):
-            raise FullpipeError(f"a batch must be a dict of tensors or a list of such, not a {type(batch).__name__}.")
-        for key in RESERVED:
-            if key in batch:
-                raise FullpipeError(f"a batch cannot hold {key}; leave it out.")
-        if "output_router_logits" in batch:
-            raise FullpipeError("a batch cannot hold output_router_logits; pass balance_loss= to Pipeline instead.")
-        for key in batch.keys() - self.keywords if self.keywords else ():
-            warnings.warn(f"the batch's column {key} has no effect, since the model does not take it.", stacklevel=1)
 
     def weight(self, part: Mapping[str, Any]) -> float:
         labels = part.get("shift_labels")
@@ -103,11 +82,17 @@ class Tokens:
         inputs, lengths = self.boundaries.find(part) if self.boundaries else (part, None)
         return [Piece(inputs, weight, lengths)]
 
-    def try_loss(self, loss_fn: LossFunction) -> None:
+    def try_loss(self, own_loss: OwnLoss) -> None:
         labels = torch.arange(16, device="cpu").view(2, 8) % self.vocabulary
         labels[1, :6] = IGNORED
         shape = (*labels.shape, self.vocabulary)
-        warn_unless_mean(loss_fn, shape, labels, lambda part: self.weight({"labels": part}), "labelled tokens")
+        own_loss.try_on(shape, labels, lambda part: self.weight({"labels": part}))
+
+    def _without_the_objectives(self, batch: Any, names: frozenset[str]) -> Any:
+        if not isinstance(batch, Mapping):
+            return batch
+        check_spelling(batch)
+        return {key: value for key, value in batch.items() if key in names}
 
     def _ids(self, batch: Mapping[str, Any], key: str) -> Tensor:
         value = batch.get(key)
@@ -137,15 +122,14 @@ class SlicedTokens(Tokens):
 
     def checked(self, batch: Any) -> dict[str, Any]:
         given = {key: value for key, value in super().checked(batch).items() if value is not None}
-        for key in sorted((given.keys() - COLUMNS) & (self.keywords or set())):
+        for key in sorted(given.keys() - COLUMNS):
             raise FullpipeError(f"the batch's column {key} cannot be sliced; keep to {', '.join(sorted(COLUMNS))}.")
-        rows = {key: value for key, value in given.items() if key in COLUMNS}
-        if rows["input_ids"].numel() and self.slicer.boundaries.find(rows)[1] is None:
+        if given["input_ids"].numel() and self.slicer.boundaries.find(given)[1] is None:
             raise FullpipeError(
                 "this batch needs an attention mask that slices cannot apply; give every column the shape of "
                 f"input_ids, pad only at the ends of a row, and label padding and the token after it {IGNORED}."
             )
-        return rows
+        return given
 
     def pieces(self, part: dict[str, Any], weight: float) -> list[Piece]:
         return self.slicer(part)

@@ -1,5 +1,4 @@
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -9,8 +8,6 @@ from torch import nn
 
 import fullpipe
 from tests.oracle import make_batch, tiny
-
-WARNING = "result depends on microbatches"
 
 
 def token_mean(logits, labels):
@@ -30,16 +27,39 @@ def particular(logits, labels):
     return token_mean(logits.view(-1, 9, logits.shape[-1]), labels.view(-1, 9))
 
 
-def warns(build):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        build()
-    return sum(WARNING in str(warning.message) for warning in caught)
+def refusals(step):
+    try:
+        step()
+    except fullpipe.FullpipeError as error:
+        assert "loss_fn is not a mean" in str(error)
+        return 1
+    return 0
 
 
-@pytest.mark.parametrize(("loss_fn", "count"), [(row_mean, 1), (token_mean, 0), (noisy, 0), (particular, 0)])
-def test_a_language_models_loss_that_is_no_mean_over_tokens_is_named(loss_fn, count):
-    assert warns(lambda: fullpipe.Pipeline(tiny(blocks=1), loss_fn=loss_fn).train_step(make_batch(2))) == count
+def summed(logits, labels):
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
+
+
+def particular_sum(logits, labels):
+    return summed(logits.view(-1, 9, logits.shape[-1]), labels.view(-1, 9))
+
+
+def noisy_sum(logits, labels):
+    return summed(F.dropout(logits), labels)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "count"),
+    [(row_mean, 1), (summed, 1), (particular_sum, 1), (noisy_sum, 1), (token_mean, 0), (noisy, 0), (particular, 0)],
+)
+def test_a_language_models_loss_that_is_no_mean_over_tokens_is_refused(loss_fn, count):
+    assert refusals(lambda: fullpipe.Pipeline(tiny(blocks=1), loss_fn=loss_fn).train_step(make_batch(2))) == count
+
+
+def test_any_loss_is_right_on_a_batch_that_is_not_split():
+    model, batch = tiny(blocks=1), make_batch(2, padded=False)
+    loss = fullpipe.Pipeline(model, loss_fn=summed, microbatches=1).train_step(batch)
+    torch.testing.assert_close(loss, summed(model(batch["input_ids"]).logits, batch["labels"]))
 
 
 def mean_of_rows(outputs, targets):
@@ -57,6 +77,7 @@ UNEVEN = EVEN.masked_fill(torch.ones(4, 5).triu(2).bool(), -100)
         (mean_of_rows, UNEVEN, 1),
         (lambda outputs, targets: F.cross_entropy(outputs, targets, ignore_index=0), EVEN, 1),
         (lambda outputs, targets: (outputs - targets).square().sum(), torch.ones(4, 3, 5), 1),
+        (lambda outputs, targets: (outputs - targets[0]).square().sum(), (torch.ones(4, 3, 5),), 1),
         (mean_of_rows, EVEN, 0),
         (F.cross_entropy, UNEVEN, 0),
         (nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]), ignore_index=0), EVEN, 0),
@@ -66,7 +87,25 @@ UNEVEN = EVEN.masked_fill(torch.ones(4, 5).triu(2).bool(), -100)
 )
 def test_a_sequentials_loss_is_tried_once_on_its_own_targets(loss_fn, targets, count):
     pipe = fullpipe.Pipeline(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)), loss_fn=loss_fn, microbatches=2)
-    assert warns(lambda: [pipe.train_step((torch.ones(4, 3, 5), targets)) for _ in range(2)]) == count
+    assert refusals(lambda: [pipe.train_step((torch.ones(4, 3, 5), targets)) for _ in range(2)]) == count
+
+
+def test_a_mean_over_rows_is_refused_once_rows_differ():
+    pipe = fullpipe.Pipeline(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)), loss_fn=mean_of_rows, microbatches=2)
+    assert [refusals(lambda t=t: pipe.train_step((torch.ones(4, 3, 5), t))) for t in (EVEN, UNEVEN)] == [0, 1]
+
+
+def test_a_function_that_keeps_state_sees_only_the_real_calls():
+    shapes, calls = [], 0
+
+    def loss_fn(logits, labels):
+        nonlocal calls
+        calls += 1
+        shapes.append(labels.shape)
+        return token_mean(logits, labels)
+
+    fullpipe.Pipeline(tiny(blocks=1), loss_fn=loss_fn, microbatches=2).train_step(make_batch(4))
+    assert (shapes, calls) == ([(2, 9)] * 2, 2)
 
 
 class Counting(nn.Module):

@@ -1,0 +1,135 @@
+"""What a user's function refers to: its closure, the globals that it names, and the attributes and items of those.
+
+Every rank runs the same script, so the path that leads to a tensor on one rank leads to its copy on the others.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+Path = tuple[str | int, ...]
+
+# A closure may hold a whole data set, so the search and the copy are bounded.
+_MOST_ITEMS, _MOST_OBJECTS, _MOST_VALUES = 1000, 50_000, 1 << 20
+
+
+def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, Path]:
+    """The shortest path to each of the tensors that can be reached."""
+    wanted, found = set(tensors), dict[Tensor, Path]()
+    queue, seen = deque[tuple[Path, object]]([((), root)]), {id(root): root}
+    while queue and len(found) < len(wanted):
+        path, value = queue.popleft()
+        if isinstance(value, Tensor) and value in wanted:
+            found[value] = path
+        for key, child in _children(value).items() if len(seen) < _MOST_OBJECTS else ():
+            if id(child) not in seen:
+                seen[id(child)] = child
+                queue.append(((*path, key), child))
+    return found
+
+
+def follow(root: object, path: Path) -> object:
+    """None if the path leads nowhere."""
+    for key in path:
+        root = _children(root).get(key)
+    return root
+
+
+def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a function whose calls leave the original's counters, lists and buffers as they are."""
+    copied: Callable[..., Any] = _Copier(getattr(getattr(function, "func", function), "__module__", None))(function)
+    return copied
+
+
+class _Copier:
+    """Copies containers, modules and whatever the module `home` defines. Parameters and libraries are shared."""
+
+    def __init__(self, home: str | None) -> None:
+        self._home = home
+        self._copies: dict[int, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # what a cycle leads back to, unless the copy is registered early
+            self._copies[id(value)] = self._copy(value)
+        return self._copies[id(value)]
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value if value.requires_grad or value.numel() > _MOST_VALUES else value.clone()
+        if isinstance(value, np.ndarray | set):
+            return value if getattr(value, "size", 0) > _MOST_VALUES else value.copy()
+        if isinstance(value, list | deque | dict):
+            twin = self._copies[id(value)] = copy.copy(value)
+            for key in islice(value if isinstance(value, dict) else range(len(value)), _MOST_ITEMS):
+                twin[key] = self(value[key])
+            return twin
+        if type(value) is tuple:
+            return tuple(map(self, value))
+        if isinstance(value, partial):
+            return partial(self(value.func), *self(value.args), **self(value.keywords))
+        if isinstance(value, MethodType):
+            return MethodType(self(value.__func__), self(value.__self__))
+        if isinstance(value, FunctionType):
+            return self._function(value) if value.__module__ == self._home else value
+        is_own = type(value).__module__ == self._home and hasattr(value, "__dict__") and not isinstance(value, type)
+        if is_own or isinstance(value, nn.Module | SimpleNamespace):
+            twin = self._copies[id(value)] = copy.copy(value)
+            vars(twin).update({name: self(item) for name, item in vars(value).items()})
+            return twin
+        return value
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        code, scope = function.__code__, dict(function.__globals__)
+        cells = {name: CellType() for name in code.co_freevars}
+        twin = FunctionType(code, scope, function.__name__, None, tuple(cells.values()))
+        self._copies[id(function)] = twin
+        twin.__defaults__, twin.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
+        vars(twin).update(self(vars(function)))
+        for name, value in _variables(function).items():
+            if name in cells:
+                cells[name].cell_contents = self(value)
+            else:
+                scope[name] = self(value)
+        return twin
+
+
+def _children(value: object) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return {key: item for key, item in islice(value.items(), _MOST_ITEMS) if isinstance(key, str | int)}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value[:_MOST_ITEMS]))
+    if isinstance(value, partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, MethodType):
+        return {"__self__": value.__self__, "__func__": value.__func__}
+    if isinstance(value, FunctionType):
+        return {**_variables(value), "__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+    if isinstance(value, Tensor | ModuleType | type) or type(value).__module__.startswith("fullpipe."):
+        return {}
+    parameters = dict(value.named_parameters()) if isinstance(value, nn.Module) else {}
+    methods = {name: getattr(type(value), name) for name in ("__call__", "forward") if hasattr(type(value), name)}
+    return {**parameters, **getattr(value, "__dict__", {}), **methods}
+
+
+def _variables(function: FunctionType) -> dict[str, Any]:
+    """The globals and the variables of enclosing functions that a function names."""
+    scope, code = function.__globals__, function.__code__
+    found = {name: scope[name] for name in _names(code) if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return [*code.co_names, *inner]

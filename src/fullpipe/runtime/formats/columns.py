@@ -1,0 +1,65 @@
+"""Which columns of a batch a model takes. Any other would be ignored, or collide with an argument on some ranks."""
+
+import difflib
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils.generic import TransformersKwargs
+
+from fullpipe.attention.boundaries import COLUMNS
+from fullpipe.errors import FullpipeError
+from fullpipe.models.classifiers import core_of
+
+RESERVED = (
+    *("use_cache", "past_key_values", "return_dict", "num_items_in_batch"),
+    *("inputs_embeds", "logits_to_keep", "ignore_index"),
+)
+# A model runs without these, and then computes something else. Each has the abbreviations that are in use for it.
+_OPTIONAL = {"attention_mask": ("attn_mask", "att_mask"), "position_ids": ("pos_ids",)}
+
+
+def arguments_of(model: nn.Module, inner: bool) -> frozenset[str]:
+    """What a model's forward names. With `inner`, also what it passes on to the models within it by `**kwargs`."""
+    core = core_of(model)
+    models = [core, *(module for module in core.modules() if inner and isinstance(module, PreTrainedModel))]
+    parameters = (one for module in models for one in inspect.signature(module.forward).parameters.values())
+    named = {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+    return frozenset({*COLUMNS, *named, *TransformersKwargs.__annotations__, *RESERVED})
+
+
+def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
+    """The batch as keyword arguments of the model, less the columns that say nothing."""
+    if not isinstance(batch, Mapping):
+        raise FullpipeError(f"a batch must be a dict of tensors or a list of such, not a {type(batch).__name__}.")
+    check_spelling(batch)
+    for key, value in batch.items():
+        if key in RESERVED:
+            raise FullpipeError(f"a batch cannot hold {key}; leave it out.")
+        if key == "output_router_logits":
+            raise FullpipeError("a batch cannot hold output_router_logits; pass balance_loss= to Pipeline instead.")
+        if key not in arguments and not _says_nothing(key, value):
+            raise FullpipeError(
+                f"the model does not take the batch's column {key}; leave it out, or pass an objective= that reads it."
+            )
+        if key in (*_OPTIONAL, "shift_labels") and not isinstance(value, Tensor | Mapping | None):
+            raise FullpipeError(f"the batch's {key} is a {type(value).__name__}; make it a tensor.")
+    return {key: value for key, value in batch.items() if key in arguments}
+
+
+def check_spelling(batch: Mapping[Any, Any]) -> None:
+    """Under an objective a misspelt column would pass for one of the objective's, and the model would lack it."""
+    for name, abbreviations in _OPTIONAL.items():
+        for key in batch.keys() - COLUMNS if batch.get(name) is None else ():
+            if difflib.get_close_matches(str(key).lower(), [name, *abbreviations], cutoff=0.9):
+                raise FullpipeError(
+                    f"the batch has a column {key} but no {name}, which is the name that the model takes; "
+                    f"rename it to {name}, or to something else if it is only for an objective."
+                )
+
+
+def _says_nothing(key: str, value: object) -> bool:
+    """Some tokenizers add token types that are all 0, also for a model that has none."""
+    return value is None or (key == "token_type_ids" and isinstance(value, Tensor) and not value.any())

@@ -1,0 +1,144 @@
+"""The parameters of a user's objective or loss_fn, such as a learned temperature, and the failures of those two.
+
+Only the ranks that have the head call them. So each step's totals carry a flag, and only when some rank has something
+to tell do all ranks meet. Each then finds its own copy of each parameter, and gets the replicas' summed gradient.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fullpipe.distributed.mesh import Mesh
+from fullpipe.errors import FullpipeError
+from fullpipe.objectives.findings import Findings
+from fullpipe.objectives.references import Path, find_paths, follow
+from fullpipe.runtime.checksum import checksum
+from fullpipe.runtime.optimizer_guard import is_model_weight, outside_parameters, parameters_of
+
+# Whether some optimizer steps a parameter: None until one has stepped since the parameter was first seen.
+_STEPPED: Any = WeakTensorKeyDictionary()
+
+
+class Report(NamedTuple):
+    """What one rank has to tell after a step. It is true if there is anything."""
+
+    functions: Mapping[str, object]  # the objective and the loss_fn
+    optimizer: Optimizer | None
+    failure: FullpipeError | None
+    gradients: dict[Path, Tensor]
+
+    def __bool__(self) -> bool:
+        return bool(self.failure or self.gradients)
+
+
+class LossParameters:
+    def __init__(self, mesh: Mesh, findings: Findings, has_loss: bool, is_stale: bool) -> None:
+        """`has_loss` is true on one rank of each replica. `is_stale` says that steps run on older weights."""
+        self._mesh, self.findings, self._has_loss, self._is_stale = mesh, findings, has_loss, is_stale
+        self._known: Any = WeakTensorKeyDictionary()
+
+    def report(self, functions: Mapping[str, object], optimizer: Optimizer | None) -> Report:
+        """Call once after each step. It takes that step's gradients off the parameters."""
+        failure, gradients = self.findings.take()
+        if failure or not gradients or not self._has_loss:
+            return Report(functions, optimizer, failure, {})
+        paths = find_paths(_roots(functions, optimizer), gradients)
+        for parameter in gradients:
+            if reason := self._obstacle(parameter, parameter in paths):
+                what = f"the loss reads a tensor of shape {tuple(parameter.shape)} that requires a gradient"
+                return Report(functions, optimizer, FullpipeError(f"{what}, {reason}"), {})
+        return Report(functions, optimizer, None, {paths[one]: gradient for one, gradient in gradients.items()})
+
+    def share(self, report: Report) -> None:
+        """Collective. Raise any rank's failure on all, or add the replicas' gradients to every rank's `.grad`."""
+        mesh, roots = self._mesh, _roots(report.functions, report.optimizer)
+        with mesh.together():
+            if report.failure:
+                raise report.failure
+        own = {path: (tuple(grad.shape), checksum(follow(roots, path))) for path, grad in report.gradients.items()}
+        found: dict[Path, tuple[int, Tensor]] = {}
+        everyone = mesh.gather(own)
+        with mesh.together():
+            for rank, theirs in enumerate(everyone):
+                for path, (shape, _) in theirs.items():
+                    first, _ = found.setdefault(path, (rank, _own_copy(roots, path, shape)))
+                    if everyone[first][path] != theirs[path]:
+                        raise FullpipeError(
+                            f"the loss's parameter {_shown(path)} differs between replicas; "
+                            "make it after the same torch.manual_seed() on every rank, and step it on every rank."
+                        )
+        for path, (first, parameter) in found.items():
+            self._sum(parameter, report.gradients.get(path), gives_values=mesh.rank == first)
+
+    def known(self) -> list[Tensor]:
+        """Those that have had a gradient so far."""
+        return list(self._known)
+
+    def trained(self) -> list[Tensor]:
+        """Those that have a gradient, but for any that the optimizers of a hand-written loop have left out."""
+        return [one for one in self._known if one.grad is not None and _STEPPED.get(one) is not False]
+
+    def _sum(self, parameter: Tensor, gradient: Tensor | None, gives_values: bool) -> None:
+        """The values travel too, so that the ranks without the head have those that the loss was computed with."""
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        both = torch.zeros(2, *parameter.shape, dtype=dtype, device=self._mesh.wire)
+        if gradient is not None:
+            both[0] = gradient.to_dense()
+        if gives_values:
+            both[1] = parameter.detach()
+        summed, values = self._mesh.reduce(both).to(parameter.device, parameter.dtype)
+        parameter.detach().copy_(values)
+        parameter.grad = summed.clone() if parameter.grad is None else parameter.grad + summed
+        self._known[parameter] = None
+        _STEPPED.setdefault(parameter, None)
+        _install_hook()
+
+    def _obstacle(self, parameter: Tensor, is_reachable: bool) -> str | None:
+        if is_model_weight(parameter):
+            return "which is a weight of the model that the rank with the head does not hold whole; detach() it."
+        if self._is_stale:
+            return "which pipedream-2bw cannot train, since its steps run into each other; detach() it, or use 1f1b."
+        if not is_reachable:
+            return (
+                "which the other ranks cannot find; detach() it, or make the objective or loss_fn an nn.Module "
+                "that has it as a parameter."
+            )
+        return None
+
+
+def _roots(functions: Mapping[str, object], optimizer: Optimizer | None) -> dict[str, object]:
+    """Where the paths to the parameters start."""
+    return {"optimizer": outside_parameters(optimizer) if optimizer else [], **functions}
+
+
+def _own_copy(roots: Mapping[str, object], path: Path, shape: tuple[int, ...]) -> Tensor:
+    found = follow(roots, path)
+    if not isinstance(found, Tensor) or found.shape != shape or not (found.requires_grad and found.is_leaf):
+        raise FullpipeError(
+            f"the loss trains {_shown(path)}, of shape {shape}, which not every rank has; "
+            "build the same objective, loss_fn and optimizer on each."
+        )
+    return found
+
+
+def _shown(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+@cache
+def _install_hook() -> None:
+    register_optimizer_step_pre_hook(_note_stepped)
+
+
+def _note_stepped(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """No `zero_grad` clears a parameter that no optimizer holds, so its growing gradient must stay out of the norm."""
+    if open_ones := [parameter for parameter, is_stepped in _STEPPED.items() if not is_stepped]:
+        held = set(parameters_of(optimizer))
+        for parameter in open_ones:
+            _STEPPED[parameter] = parameter in held

@@ -1,0 +1,187 @@
+"""Refuse an optimizer that would not train the pipeline as it would train the model on one device.
+
+A hand-written loop never shows the pipeline its optimizer, so a global pre-step hook of torch's checks each one.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.mesh import Mesh
+from fullpipe.distributed.weights import Weights
+from fullpipe.errors import FullpipeError
+from fullpipe.objectives.references import find_paths
+from fullpipe.runtime.optimizer_trial import is_elementwise, steps_slices_apart, steps_tensors_apart
+from fullpipe.stages.local_model import LocalModel
+
+_GUARDS: WeakSet["OptimizerGuard"] = WeakSet()
+_CLOCK = itertools.count(1)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_model_weight(tensor: Tensor) -> bool:
+    """Whether it is a parameter of some pipeline, or of the model object that one was built from."""
+    return any(guard.knows(tensor) for guard in _GUARDS)
+
+
+def outside_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """Those that the optimizer holds beside a model's, such as an objective's, in their order."""
+    return [weight for weight in parameters_of(optimizer) if weight.numel() and not is_model_weight(weight)]
+
+
+class OptimizerGuard:
+    def __init__(self, mesh: Mesh, local_model: LocalModel, weights: Weights) -> None:
+        self._mesh, self._local_model = mesh, local_model
+        self._names: dict[Tensor, str] = {weight: name for name, weight in weights.parameters.items()}
+        # For each parameter of the model object: its name if the pipeline trains a copy instead, or else None.
+        # The references are weak, since dropping that object must free the weights of other ranks.
+        self._given: Any = WeakTensorKeyDictionary()
+        self._approved = WeakKeyDictionary[Optimizer, int]()  # with how many parameters each had then
+        self.trained_at = 0  # orders the pipelines by their latest `train_step`
+        _GUARDS.add(self)
+        _install_hook()
+
+    def watch(self, model: nn.Module) -> None:
+        """Collective. Learn which parameters of the user's model object no optimizer step can train."""
+        given, own = dict(model.named_parameters()), set(self._names.values())
+        shared = {name for name, weight in given.items() if weight in self._names}
+        everyone = self._mesh.gather((shared, (own & given.keys()) - shared))
+        trained = {name for names, _ in everyone for name in names} - {name for _, names in everyone for name in names}
+        for name, weight in given.items():
+            self._given[weight] = None if name in trained | shared else name
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor in self._names or tensor in self._given
+
+    def note_train_step(self) -> None:
+        self.trained_at = next(_CLOCK)
+
+    def check_for_fit(self, optimizer: Optimizer, functions: Mapping[str, object]) -> None:
+        """Collective. `functions` compute the loss, and an optimizer may train their parameters alone."""
+        with self._mesh.together():
+            if not hasattr(optimizer, "param_groups"):
+                raise FullpipeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer.")
+            self._check_parameters(optimizer)
+            self._check_algorithm(optimizer)
+        is_trained = any(weight in self._names and weight.requires_grad for weight in parameters_of(optimizer))
+        self._check_related(is_trained or bool(find_paths(functions, outside_parameters(optimizer))))
+
+    def check_for_checkpoint(self, optimizer: object, of_the_loss: Collection[Tensor] | None = None) -> None:
+        """Collective. For a save, `of_the_loss` are the parameters that the loss has trained."""
+        if not isinstance(optimizer, Optimizer):
+            return
+        with self._mesh.together():
+            self._check_parameters(optimizer)
+        held = parameters_of(optimizer)
+        # A load compares the outside parameters with those that were saved.
+        outside = outside_parameters(optimizer) if of_the_loss is None else set(of_the_loss) & set(held)
+        self._check_related(bool(outside) or any(weight in self._names for weight in held))
+
+    def _check_related(self, on_this_rank: bool) -> None:
+        """One rank's optimizer may well have nothing to train, but not every rank's."""
+        if not any(self._mesh.gather(on_this_rank)):
+            raise FullpipeError(
+                "the optimizer holds no parameter that this pipeline trains; build it from pipe.parameters()."
+            )
+
+    def _check_parameters(self, optimizer: Optimizer) -> None:
+        """Refuse an optimizer that holds the model object's parameters where the pipeline has copies."""
+        for weight in self._replaced(parameters_of(optimizer)):
+            raise FullpipeError(
+                f"the optimizer holds the model object's {self._given[weight]}, which this pipeline does not train: "
+                "it has parameters of its own where weights are split, offloaded, converted, moved to another device "
+                "or given an adapter. Build the optimizer from pipe.parameters()."
+            )
+
+    def _check_algorithm(self, optimizer: Optimizer) -> None:
+        """Refuse an optimizer whose updates would change because this pipeline splits the weights."""
+        count = len(parameters_of(optimizer))
+        if is_elementwise(optimizer) or self._approved.get(optimizer) == count:
+            return
+        if wrapped := list(_wrapped(optimizer)):
+            for inner in wrapped:
+                self._check_algorithm(inner)
+        else:
+            for group in optimizer.param_groups:
+                self._check_group(optimizer, group)
+        self._approved[optimizer] = count
+
+    def before_step(self, optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
+        """Check an optimizer that is about to step `weights`. Returns those that this pipeline does not know."""
+        replaced = self._replaced(weights)
+        # If they have gradients, the model object is being trained by itself, as a reference perhaps.
+        if replaced and not any(weight.grad is not None and weight.grad.any() for weight in replaced):
+            self._check_parameters(optimizer)
+        self._check_algorithm(optimizer)
+        return [weight for weight in weights if not self.knows(weight)]
+
+    def _replaced(self, weights: list[Tensor]) -> list[Tensor]:
+        return [w for w in weights if w not in self._names and w.requires_grad and self._given.get(w)]
+
+    def _check_group(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        kind, tried = type(optimizer).__name__, set[object]()
+        own = [weight for weight in group["params"] if weight in self._names and weight.requires_grad]
+        if own and self._mesh.pp > 1 and steps_tensors_apart(optimizer, group, local(own[0])) is False:
+            raise FullpipeError(
+                f"{kind} steps each weight by what it sees of all the others, but under pp={self._mesh.pp} a rank has "
+                "only some of them; use an optimizer such as AdamW, or pp=1."
+            )
+        for weight in own:
+            for feature, dim in self._splits(weight):
+                if (feature, dim, weight.ndim) in tried:
+                    continue
+                tried.add((feature, dim, weight.ndim))
+                alike = steps_slices_apart(optimizer, group, local(weight), dim)
+                # One that cannot be tried sees the whole of a DTensor, but has no way to see the other ranks' rows.
+                if alike is False or (alike is None and feature in ("vocab_parallel", "ep")):
+                    raise FullpipeError(
+                        f"{kind} is not {'' if alike is False else 'known to be '}elementwise, so it would step the "
+                        f"parts of {self._names[weight]}, which {feature} splits, otherwise than the whole; "
+                        f"use an optimizer such as AdamW for that weight, or leave {feature} out."
+                    )
+
+    def _splits(self, weight: Tensor) -> Iterator[tuple[str, int]]:
+        """Each feature that splits a weight over ranks, and along which dimension."""
+        name, plan = self._names[weight], self._local_model.plan
+        if name in self._local_model.spread:
+            yield "vocab_parallel", 0
+        if name in plan.experts and self._mesh.ep > 1:
+            yield "ep", 0
+        if name in plan.dims and self._mesh.tp > 1:
+            yield "tp", plan.dims[name]
+        if self._mesh.fsdp and isinstance(weight, DTensor):
+            yield "fsdp", 0
+
+
+def _wrapped(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """The optimizers that do the work of one that combines several."""
+    for value in vars(optimizer).values():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Optimizer) and item is not optimizer:
+                yield item
+
+
+@cache
+def _install_hook() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Of several pipelines that were built from one model object, the one that was trained last judges its weights."""
+    guards = sorted((guard for guard in _GUARDS if guard.trained_at), key=lambda guard: -guard.trained_at)
+    weights = parameters_of(optimizer) if guards else []
+    for guard in guards:
+        if weights:
+            weights = guard.before_step(optimizer, weights)

@@ -1,0 +1,85 @@
+"""Find out whether an optimizer steps the parts of a split model as it would step the whole.
+
+A new optimizer of the same class and options takes a few steps on small tensors, whole and in parts.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from fullpipe.runtime.trial import on_trial
+
+# Each element's update follows from that element's gradients alone.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
+    *(optim.RMSprop, optim.Rprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
+)
+# Apart from LBFGS, the optimizers of these libraries step each tensor by itself.
+_TENSORWISE = ("torch.optim.", "transformers.optimization", "bitsandbytes.")
+# By the number of dimensions. A half is large enough for 8-bit state, and is no whole number of its blocks.
+_SHAPES = {0: (), 1: (8580,), 2: (130, 66), 3: (6, 22, 66)}
+_STEPS = 8
+
+Group = Mapping[str, Any]
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether that is known without a trial."""
+    return type(optimizer) in _ELEMENTWISE
+
+
+def steps_tensors_apart(optimizer: optim.Optimizer, group: Group, like: Tensor) -> bool | None:
+    """Whether a tensor's update is the same without the other tensors. None if the optimizer cannot be tried."""
+    if type(optimizer).__module__.startswith(_TENSORWISE):
+        return not isinstance(optimizer, optim.LBFGS)
+    return _compare(
+        like,
+        lambda values: _updates(optimizer, group, [values, 30 * values.flip(0)])[0],
+        lambda values: _updates(optimizer, group, [values])[0],
+    )
+
+
+def steps_slices_apart(optimizer: optim.Optimizer, group: Group, like: Tensor, dim: int) -> bool | None:
+    """Whether the halves of a tensor along `dim` get the updates of the whole. None if it cannot be tried."""
+    return _compare(
+        like,
+        lambda values: _updates(optimizer, group, [values])[0],
+        lambda values: torch.cat([_updates(optimizer, group, [half])[0] for half in values.chunk(2, dim + 1)], dim),
+    )
+
+
+def _compare(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[Tensor], Tensor]) -> bool | None:
+    """Both functions take a first value and the gradient of each step, stacked, and give the sum of the updates."""
+    shape = _SHAPES.get(like.ndim) or (*_SHAPES[3], *[2] * (like.ndim - 3))[: like.ndim]
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(1 + _STEPS, *shape, generator=generator, device="cpu") + 1
+    # Rows and columns differ in scale, and steps too, so that a statistic of a part is not that of the whole.
+    for dim, size in enumerate(values.shape):
+        values *= torch.linspace(0.1, 1, size, device="cpu").view(size, *[1] * (len(shape) - dim))
+    values = values.to(like.device)
+    try:
+        with on_trial():
+            first, again, joined = whole(values), whole(values), parts(values)
+    except Exception:  # a user's class raises what it likes
+        return None
+    noise = (first - again).norm()  # of an optimizer that draws random numbers
+    return bool((first - joined).norm() <= 1e-4 * first.norm() + 2 * noise)
+
+
+def _updates(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) -> list[Tensor]:
+    weights = [nn.Parameter(values[0].clone(memory_format=torch.contiguous_format)) for values in tensors]
+    options = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
+    if options.get("lr") is not None:
+        options["lr"] = max(float(options["lr"]), 0.01)  # a warm-up starts at 0
+    named = inspect.signature(type(optimizer)).parameters
+    arguments = {key: value for key, value in optimizer.defaults.items() if key in named}
+    twin = type(optimizer)([options | {"params": weights}], **arguments)
+    for step in range(1, 1 + _STEPS):
+        for weight, values in zip(weights, tensors, strict=True):
+            weight.grad = values[step].clone(memory_format=torch.contiguous_format)
+        twin.step()
+    return [weight.detach() - values[0] for weight, values in zip(weights, tensors, strict=True)]
