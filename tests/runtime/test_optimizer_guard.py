@@ -40,6 +40,11 @@ def of_the_model_object(folder):
             with pytest.raises(FullpipeError, match=r"model object's model\..*pipe\.parameters\(\)"):
                 call(*arguments)
         right.step()
+        model.zero_grad()
+        with pytest.raises(FullpipeError, match=r"call optimizer\.zero_grad"):
+            pipe.train_step(batch)
+        right.zero_grad(set_to_none=False)
+        pipe.train_step(batch)
         if "fsdp" in options:  # the object may still be trained by itself
             reference_step(model, BATCH)
             wrong.step()

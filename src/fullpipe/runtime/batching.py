@@ -48,7 +48,7 @@ class Intake:
         """`alarm` says that this rank has an error from outside the step for all ranks to raise."""
         self._mesh, self._seed, self._format = mesh, derive(seed, mesh.dp_rank), batch_format
         self._refusal: FullpipeError | None = None
-        self.objective, self._training = objective, training
+        self.objective, self.training = objective, training
         self._rows: list[dict[str, Any]] = []  # under an objective, each part with all its columns
         self.scorings: list[Scoring] = []  # and the objective on each, in the latest run
         try:
@@ -129,7 +129,7 @@ class Intake:
         if not self.objective or not isinstance(tokens := self._format, Tokens):
             return repeat(None)
         shape = tokens.values_shape(self._parts[index])
-        scoring = Scoring(self.objective, self._rows[index], shape, self._mesh.device, self._training, findings)
+        scoring = Scoring(self.objective, self._rows[index], shape, self._mesh.device, self.training, findings)
         self.scorings.append(scoring)
         if pieces:
             tokens.connect(scoring, pieces)

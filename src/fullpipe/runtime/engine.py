@@ -102,7 +102,7 @@ class Engine:
     def take(self, batch: Batch | None, step: int, objective: Objective | None = None, training: bool = True) -> Intake:
         """Start splitting a batch and comparing it with the other ranks'. None says that the data has ended."""
         self.mesh.use_timeout()
-        seed, alarm = derive(self.seed, step), self.alarm.has_failed()
+        seed, alarm = derive(self.seed, step), self.alarm.has_failed() or (training and self.guard.has_old_gradients())
         return Intake(batch, self._microbatches, self._batch_format, self.mesh, seed, objective, training, alarm)
 
     def whole_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
@@ -154,6 +154,8 @@ class Engine:
         if intake.has_alarm():
             with self.mesh.together():
                 self.alarm.raise_failure()
+                if intake.training:
+                    self.guard.check_zeroed()
 
     def values(self, batch: Batch) -> list[Tensor]:
         """What an objective would get for each of this replica's micro-batches, on every rank."""

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -49,6 +49,8 @@ class OptimizerGuard:
         # The references are weak, since dropping that object must free the weights of other ranks.
         self._given: Any = WeakTensorKeyDictionary()
         self._approved = WeakKeyDictionary[Optimizer, int]()  # with how many parameters each had then
+        # A weight that an optimizer has just stepped and the model object does not have, with the gradient that it had.
+        self._stepped: tuple[Tensor, ref[Tensor]] | None = None
         self.trained_at = 0  # orders the pipelines by their latest `train_step`
         _GUARDS.add(self)
         _install_hook()
@@ -66,7 +68,21 @@ class OptimizerGuard:
         return tensor in self._names or tensor in self._given
 
     def note_train_step(self) -> None:
-        self.trained_at = next(_CLOCK)
+        self.trained_at, self._stepped = next(_CLOCK), None
+
+    def has_old_gradients(self) -> bool:
+        """Whether gradients have outlived an optimizer's step, as they do if the loop calls `model.zero_grad()`."""
+        if self._stepped is None:
+            return False
+        weight, gradient = self._stepped
+        return weight.grad is not None and weight.grad is gradient() and bool(local(weight.grad).any())
+
+    def check_zeroed(self) -> None:
+        if self.has_old_gradients():
+            raise FullpipeError(
+                "the gradients of the optimizer's last step are still there; call optimizer.zero_grad(), since the "
+                "model object's zero_grad() does not reach this pipeline's own parameters."
+            )
 
     def check_for_fit(self, optimizer: Optimizer, functions: Mapping[str, object]) -> None:
         """Collective. `functions` compute the loss, and an optimizer may train their parameters alone."""
@@ -125,6 +141,10 @@ class OptimizerGuard:
         if replaced and not any(weight.grad is not None and weight.grad.any() for weight in replaced):
             self._check_parameters(optimizer)
         self._check_algorithm(optimizer)
+        if self._given and self._stepped is None:
+            # The last is taken, since LoRA's A, which comes first, starts with a gradient of zero.
+            copies = (weight for weight in weights[::-1] if weight in self._names and weight not in self._given)
+            self._stepped = next(((weight, ref(weight.grad)) for weight in copies if weight.grad is not None), None)
         return [weight for weight in weights if not self.knows(weight)]
 
     def _replaced(self, weights: list[Tensor]) -> list[Tensor]:
