@@ -3,6 +3,7 @@
 from functools import partial
 
 from fullpipe.launch.launcher import launch
+from fullpipe.progress import importing
 from fullpipe.training.options import TrainOptions
 from fullpipe.unsupported import check_features
 
@@ -18,6 +19,6 @@ def run_check(options: TrainOptions) -> tuple[list[str], bool]:
 
 
 def _run_rank(options: TrainOptions) -> tuple[list[str], bool]:
-    from fullpipe.checking.checker import check
-
+    with importing(announce=False):
+        from fullpipe.checking.checker import check
     return check(options)

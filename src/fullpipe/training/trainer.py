@@ -32,9 +32,7 @@ from fullpipe.training.output.trackers import Trackers
 from fullpipe.training.peak import peak_flops
 from fullpipe.training.progress import find_progress
 from fullpipe.training.run import Run
-from fullpipe.training.summary import SPREAD as SPREAD
 from fullpipe.training.summary import describe_layout, summary
-from fullpipe.training.summary import in_slices as in_slices
 
 
 def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
