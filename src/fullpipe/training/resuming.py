@@ -1,5 +1,6 @@
 """The options of a job that goes on with a run. This imports no torch, so the launcher can settle them."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -59,7 +60,8 @@ def _is_restart(folder: RunFolder, ids: Sequence[JobIds]) -> bool:
 def _recorded(folder: RunFolder) -> dict[str, Any]:
     """The options of the latest launch or, where run.json has no launches, those that a checkpoint shows."""
     if launches := folder.state().get("launches"):
-        return dict(launches[-1]["options"])
+        recorded = launches[-1]["options"]
+        return {name: math.inf if value == "Infinity" else value for name, value in recorded.items()}  # JSON has none
     for manifest in sorted(folder.checkpoints.glob(f"step-*/{MANIFEST}"), reverse=True):
         with suppress(FullpipeError, LookupError, TypeError):  # a damaged one is reported when it is to be loaded
             metadata = read_metadata(manifest.parent)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from fullpipe.checkpoint.pretrained.tokenizer_files import finish_tokenizer
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals
@@ -281,7 +282,7 @@ class Run:
         try:
             saving = showing(f"saving the {'adapter' if self._inputs.adapter else 'model'}", announce=True)
             with doing("saving the model"), saving, warnings.catch_warnings(record=True) as unkept:
-                self._pipe.save_pretrained(folder.model, overwrite=options.resume or options.force, dtype=dtype)
+                self._pipe._save_pretrained(folder.model, options.resume or options.force, dtype)
         except FullpipeError as error:
             self._save_last()
             raise FullpipeError(f"{error} The run is kept in {folder.checkpoints}; add --resume.") from None
@@ -290,6 +291,7 @@ class Run:
         with self._mesh.together():
             if self._leader and (options.chat_template or not any(folder.model.glob("tokenizer*"))):
                 folder.save_tokenizer(self._inputs.tokenizer, folder.model)
+                finish_tokenizer(folder.model, self._pipe._local_model.model, options.trust_remote_code)
 
     def _timelines(self) -> tuple[Timeline, Timeline, Costs]:
         """The last step as measured and as predicted. All ranks take part."""
