@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -188,6 +189,23 @@ def sees_each_row_once():
 
 def test_an_objective_sees_each_row_once_a_step_and_may_call_a_collective(ranks):
     ranks(2).run(sees_each_row_once)
+
+
+def with_a_collective():
+    pipe, batch, heads = fullpipe.Pipeline(tiny(blocks=2), pp=2, schedule="1f1b"), make_batch(2), dist.new_group([1])
+
+    def objective(group, log_probs, rows):
+        dist.all_reduce(count := torch.ones(()), group=group)
+        return log_probs.sum() / count
+
+    with pytest.raises(FullpipeError, match=r"all_reduce over the ranks \[0, 1\].*new_group\(\[1\]\)"):
+        pipe.train_step(batch, partial(objective, None))
+    compiled = torch.compile(lambda log_probs, rows: log_probs.sum(), backend="eager")
+    assert pipe.train_step(batch, partial(objective, heads)) == pipe.train_step(batch, compiled)
+
+
+def test_a_collective_with_ranks_that_have_no_head_is_refused(ranks):
+    ranks(2).run(with_a_collective)
 
 
 def fails_later():

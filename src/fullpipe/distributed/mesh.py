@@ -84,6 +84,11 @@ class Mesh:
         """The global rank of a rank of this pipeline."""
         return self.rank + (pp_rank - self.pp_rank) * self.dp * self.tp
 
+    def ranks_at(self, pp_rank: int) -> list[int]:
+        """The global ranks at one place in the pipeline, of all replicas."""
+        width = self.dp * self.tp
+        return list(range(pp_rank * width, (pp_rank + 1) * width))
+
     def pipeline_group(self, pp_ranks: tuple[int, ...]) -> dist.ProcessGroup | None:
         """Some ranks of this pipeline. Every rank must ask for the same groups in the same order, members or not."""
         if len(pp_ranks) == self.size:

@@ -15,6 +15,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.model_weights: Container[Tensor] = ()  # those that a loss may read, whose stages reduce their gradients
+        self.head_ranks: list[int] | None = None  # the global ranks that call the loss, unless all do
         self._failure: FullpipeError | None = None
         # Each parameter's gradient from before the step. A leaf that the loss made for itself dies, and drops out.
         self._earlier: Any = WeakTensorKeyDictionary()

@@ -7,6 +7,7 @@ A schedule runs a row's last F before its first B, so every gradient is there wh
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from fullpipe.head.log_probs import log_probs
 from fullpipe.models.loading.files import one_line
 from fullpipe.models.nested import map_tensors
 from fullpipe.models.upload import upload
+from fullpipe.objectives.collectives import CollectivesAmong
 from fullpipe.objectives.findings import Findings, graph_nodes
 from fullpipe.objectives.objective import Metrics, Objective
 from fullpipe.slices.slicer import Piece
@@ -90,9 +92,10 @@ class Scoring:
     def _call(self) -> tuple[Tensor, Metrics]:
         with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
             values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
-            inputs = graph_nodes(values)
+            inputs, ranks = graph_nodes(values), self._findings.head_ranks
             try:
-                loss, metrics = self._objective(values, rows)
+                with CollectivesAmong(ranks) if ranks else nullcontext():
+                    loss, metrics = self._objective(values, rows)
                 self.has_gradient = loss.requires_grad
                 if loss.requires_grad:
                     self._findings.note_parameters(loss, inputs)

@@ -79,6 +79,7 @@ class Engine:
         self.guard, self.alarm = OptimizerGuard(mesh, local_model, self.weights), Alarm()
         findings = batch_format.own_loss.findings if batch_format.own_loss else Findings()
         findings.model_weights = self.weights.read_in_place()
+        findings.head_ranks = mesh.ranks_at(layout.schedule.placement[-1]) if mesh.pp > 1 else None
         self.loss_parameters = LossParameters(mesh, findings, self._has_loss, layout.schedule.weight_versions > 1)
 
     @property
