@@ -1,12 +1,14 @@
 """From the command's rows to its first loss, and to a model that stops. The oracle is plain transformers."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from fullpipe.models.tiny import NoTinyCopyError
 from tests.cli.test_check import run_here
 from tests.data_sets.tools import TEMPLATE, save, tokenizer
 from tests.oracle import tiny
@@ -21,12 +23,12 @@ CHATML = (
 
 @pytest.fixture
 def train(ranks, tmp_path):
-    def run(model, rows, flags, using=None, code=0):
+    def run(model, rows, flags, using=None, code=0, how=run_here):
         model.save_pretrained(tmp_path / "model")
         (using or tokenizer()).save_pretrained(tmp_path / "model")
         paths = [f"--{name}={tmp_path / name}" for name in ("model", "out", "cache")]
         arguments = [*paths, f"--data={save(tmp_path, rows)}", "--schedule=1f1b", "--seq-len=64", *flags.split()]
-        found, output = ranks(1).run(run_here, *arguments, command="train")[0]
+        found, output = ranks(1).run(how, *arguments, command="train")[0]
         assert found == code, output
         return output
 
@@ -63,11 +65,27 @@ def test_under_longrope_a_row_has_the_loss_that_it_has_alone(train, tmp_path, fl
     assert metrics(tmp_path / "out")[0]["loss"] == pytest.approx(loss_of_each_alone(model, texts), rel=1e-5)
 
 
-def test_a_model_that_does_not_shift_its_labels_learns_the_next_token(train, tmp_path):
+def without_a_tiny_copy(*flags, command):
+    with mock.patch("fullpipe.data.isolation.on_tiny_copy", side_effect=NoTinyCopyError("none")):
+        return run_here(*flags, command=command)
+
+
+def test_without_a_tiny_copy_the_model_itself_shows_that_it_sees_ahead(train):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("bert", vocab_size=258, initializer_range=0.3, **sizes)
+    )
+    assert "lets a token see those after it" in train(model, [{"text": "a row"}], "", code=2, how=without_a_tiny_copy)
+
+
+@pytest.mark.parametrize("how", [run_here, without_a_tiny_copy])
+def test_a_model_that_does_not_shift_its_labels_learns_the_next_token(train, tmp_path, how):
     sizes = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "dropout": 0.0}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("bart", vocab_size=258, init_std=0.2, **sizes))
     texts = ["one row", "and a longer one"]
-    train(model, [{"text": text} for text in texts], f"--lr 0 --microbatches 1 --eval-data {tmp_path}/rows.jsonl")
+    train(
+        model, [{"text": text} for text in texts], f"--lr 0 --microbatches 1 --eval-data {tmp_path}/rows.jsonl", how=how
+    )
     (record,) = metrics(tmp_path / "out")
     assert [record["loss"], record["eval_loss"]] == pytest.approx([loss_of_each_alone(model, texts)] * 2, rel=1e-5)
 

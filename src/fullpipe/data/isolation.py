@@ -10,6 +10,12 @@ from fullpipe.errors import FullpipeError
 from fullpipe.models.guard import differ, on_tiny_copy, random_ids
 from fullpipe.models.tiny import NoTinyCopyError
 
+SEES_AHEAD = (
+    "this {} model lets a token see those after it, so it would learn to copy them and "
+    'not to predict them; train a causal model, or if its config.json has "is_decoder", set that to true.'
+)
+OTHER_LOSS = "the loss of this {} model is not the next-token loss; train it from Python, with Pipeline(loss_fn=...)."
+
 _LENGTHS = (7, 3, 11)
 
 
@@ -36,12 +42,9 @@ def _trial(model: Any, seq_len: int) -> Isolation | str:
     ids = random_ids(model.eval(), 1, sum(_LENGTHS))[:, : max(seq_len, 4)]
     sees_ahead, lag = bool(_reach(model, ids, slice(0, 2))[:, 2:].any()), _label_lag(model, ids)
     if sees_ahead:
-        return (
-            "this {} model lets a token see those after it, so it would learn to copy them and "
-            'not to predict them; train a causal model, or if its config.json has "is_decoder", set that to true.'
-        )
+        return SEES_AHEAD
     if lag is None:
-        return "the loss of this {} model is not the next-token loss; train it from Python, with Pipeline(loss_fn=...)."
+        return OTHER_LOSS
     rows: Any = "alone" if _feels_length(model, ids, seq_len) else "packed" if _packs(model, ids) else "padded"
     return Isolation(rows, shifts_labels=lag == 1)
 

@@ -21,6 +21,7 @@ from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
 from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
 from fullpipe.training.data.inputs import Inputs, Reader
+from fullpipe.training.data.next_token import verified
 from fullpipe.training.data.stopping import prepare_model
 from fullpipe.training.data.untrained import describe_trained_tokens, tokens_to_train
 from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
@@ -71,6 +72,7 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
             tokens = tokens_to_train(options, inputs, mesh)
             pipe = Pipeline(**vars(replace(_options_for(options, inputs), trainable_tokens=tokens)))
         prepare_model(pipe._local_model.model, inputs.tokenizer, inputs.corpus.stop_tokens)
+        inputs = replace(inputs, isolation=verified(inputs.isolation, pipe))
         saved = saved_bytes(pipe, mesh, options, bf16=dtype == torch.bfloat16)
         with mesh.together(), folder.writing():
             if leader:

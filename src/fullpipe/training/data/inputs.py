@@ -96,7 +96,7 @@ class Reader:
         notes = [str(corpus.summary), *([f"evaluating on {held_out.summary}"] if held_out is not None else [])]
         notes += [f"{name} is at commit {commit}" for name, commit in commits_in(options.model).items()]
         if not found.checked:
-            notes.append("no tiny copy of this model runs, so its loss is taken on trust and rows are padded")
+            notes.append("no tiny copy of this model runs, so packing cannot be proved exact and rows are padded")
         elif found.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
             notes.append(_WHY_NOT_PACKED[found.rows])
         at_limit = not options.seq_len and corpus.seq_len == self._seq_len

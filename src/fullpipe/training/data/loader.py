@@ -20,6 +20,7 @@ from fullpipe.models.loading.stop_tokens import stop_tokens
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import Encoding
+from fullpipe.training.data.next_token import verified
 from fullpipe.training.data.steps import Microbatch, Steps, examples
 from fullpipe.training.data.stopping import prepare_model
 from fullpipe.training.data.untrained import check_learnable
@@ -140,6 +141,8 @@ def load_batches(
     console.print("\n".join([corpus.summary, *corpus.mix(range(stop), seed or 0)]))
     if for_objective:  # which takes the labels as they are, and shifts them itself
         found = found._replace(shifts_labels=True)
+    elif not pipe._engine.functions(None):  # a loss_fn need not be the next-token loss
+        found = verified(found, pipe)
     order = batch_size, seed, start * batch_size, stop
     return Batches(Steps(pipe, found), corpus, order, pairs, pairs or for_objective)
 
