@@ -16,6 +16,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+IMPORTING = "importing torch and transformers"
+
 _SECONDS_BETWEEN_LINES = 5.0
 _MOST_SECONDS_BETWEEN_LINES = 60.0
 _SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_FRAMES = 0.5, 0.2
@@ -88,12 +90,12 @@ def importing(announce: bool = True) -> Iterator[None]:
 
     It makes a million objects that are no garbage. Hiding them from the collector saves a quarter of the time.
     """
-    if "torch" in sys.modules:
+    if "transformers" in sys.modules:
         yield
         return
     gc.disable()
     try:
-        with progress("importing torch and transformers", announce=announce):
+        with progress(IMPORTING, announce=announce):
             yield
     finally:
         gc.freeze()

@@ -144,6 +144,7 @@ def test_a_config_alone_trains_from_scratch(inputs, tmp_path):
 def test_lora_saves_an_adapter_that_peft_opens(inputs, tmp_path):
     result = train(inputs, tmp_path, "--pp 2 --lora-rank 2 --recompute-blocks 1")
     assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("starting 2 ranks, and importing torch and transformers ...\n")
     assert "with LoRA of rank 2 on cpu in fp32" in result.stdout
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(inputs / "model"), tmp_path / "model")
     assert [bool(weight.any()) for name, weight in model.named_parameters() if "lora_B" in name] == [True] * 4 * 7

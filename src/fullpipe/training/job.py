@@ -7,7 +7,8 @@ from fullpipe.data.files.sources import locate
 from fullpipe.extras import require
 from fullpipe.launch.launcher import joined_world_size, launch
 from fullpipe.launch.restarts import job_ids
-from fullpipe.progress import importing, progress_on
+from fullpipe.progress import IMPORTING, importing, progress_on
+from fullpipe.report.numbers import counted
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import leaders_console
 from fullpipe.training.output.folder import RunFolder
@@ -32,8 +33,9 @@ def run_job(options: TrainOptions) -> int | None:
             preview(options)
         return None
     with RunFolder(options.out).claim(options):
-        with progress_on(leaders_console()):
+        with progress_on(console := leaders_console()):
             options = _with_layout(options)
+        console.print(f"starting {counted(options.ranks, 'rank')}, and {IMPORTING} ...")
         return launch(partial(_run_rank, options), options.ranks, graceful=True)
 
 
@@ -48,7 +50,7 @@ def _with_layout(options: TrainOptions) -> TrainOptions:
 def _run_rank(options: TrainOptions) -> int | None:
     """Train as a rank of our launcher, which has settled the options and holds the folder."""
     with progress_on(console := leaders_console()):
-        with importing():
+        with importing(announce=False):
             from fullpipe.training.trainer import train
         return train(options, console, claimed=True)
 
