@@ -44,7 +44,7 @@ TRAIN = "train --model unread --data unread --out unwritten"
         ("plan --model {small} --pp 2 --chunks 1000 --microbatches 1000", "ops, and the most is"),
         ("simulate --slices 10000", "--slices 10000 is too large; use 1,024 or less"),
         ("simulate --chunks 10000 --microbatches 1", "--chunks 10000 is too large"),
-        ("simulate --slices 1000 --steps 1000", "slices=1000, steps=1000 and microbatches=8 make"),
+        ("simulate --slices 1000 --steps 1000", "--slices 1000, --steps 1000 and --microbatches 8 make"),
         ("generate --model unread --prompt a --max-new-tokens 1000000000", "--max-new-tokens 1000000000 is too large"),
         ("generate --model unread --prompt a --microbatches 2000", "--microbatches 2000 is too large"),
         ("serve --model unread --cache-tokens 1000000000000", "--cache-tokens 1000000000000 is too large"),

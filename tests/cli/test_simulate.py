@@ -113,7 +113,7 @@ def test_a_file_is_replaced_only_by_force():
         ("--memory-limit 0.1", "0.1"),
         ("--memory-limit nan", "nan"),
         ("--schedule gpipe --memory-limit 2", "limit"),
-        ("--pp 0", "pp=0"),
+        ("--pp 0", "--pp 0"),
         ("--microbatches 1000000000", "ops"),
         ("--schedule zigzag", "zigzag"),
         ("--schedule absent.csv", "absent.csv"),

@@ -18,6 +18,8 @@ from fullpipe.unsupported import REFUSALS
         ("partition=[3, 4] or trust_remote_code=True", "--partition 3,4 or --trust-remote-code"),
         ("this schedule has no slices", None),
         ("runs/lora_rank=4/tp=2 has no lora_rank.json or 'lora_rank'; pass --lora-rank", None),
+        ("add --trust-remote-code, or in Python trust_remote_code=True", None),
+        ("plan.json: vocab_parallel is missing", None),
         ("job.toml has lora_rank twice", None),
     ],
 )

@@ -175,7 +175,7 @@ def wider(*case):
         wider("--pp 3", True, "pp"),
         wider("--seq-len 33", False, "32 positions"),
         wider("--pp 2 --schedule gpipe --memory-limit 1", False, "limit"),
-        wider("--tp 3", False, "tp=3"),
+        wider("--tp 3", False, "--tp 3 does not divide"),
         wider("--model ./absent", True, "absent"),
         wider("--schedule 1f1b --partition 1,2", True, "partition"),
         wider("--schedule zigzag", True, "zigzag"),

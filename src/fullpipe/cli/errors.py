@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import typer
 
+from fullpipe.cli.spelling import with_flags
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.failure import RankError, raised
+from fullpipe.launch.failure import REFUSED, RankError, raised
 from fullpipe.launch.torchrun import report
 
 
@@ -17,5 +19,5 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (FullpipeError, RankError, KeyboardInterrupt) as error:
         failure = raised(int(os.environ.get("RANK", "0")), error)
-        report(failure)
+        report(replace(failure, message=with_flags(failure.message)) if failure.code == REFUSED else failure)
         raise typer.Exit(failure.code) from None

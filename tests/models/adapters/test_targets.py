@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fullpipe import Pipeline
+from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import build_tiny_copy, stir
@@ -119,6 +119,21 @@ def test_no_copy_of_the_experts_waits_for_the_backward_pass():
 def test_what_cannot_be_adapted_is_said(model_type, layers):
     with pytest.warns(UserWarning, match=f"LoRA cannot adapt {layers}"):
         Pipeline(small(model_type), lora_rank=2)
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("mamba", "dt_proj,out_proj"), ("longcat_flash", "classifier")])
+def test_what_cannot_be_adapted_can_be_trained_whole(model_type, layers):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "LoRA cannot adapt")
+        pipe = Pipeline(small(model_type), lora_rank=2, modules_to_save=layers, microbatches=1)
+    pipe.train_step(make_batch(2))
+    copies = [weight for name, weight in pipe.named_parameters() if ".modules_to_save." in name]
+    assert copies and all(weight.grad.any() for weight in copies)
+
+
+def test_an_adapter_that_would_never_be_called_is_refused():
+    with pytest.raises(FullpipeError, match=r"nothing would be trained.*mlp\.router\.classifier"):
+        Pipeline(small("longcat_flash"), lora_rank=2, lora_targets="classifier")
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "got_ocr2"])

@@ -144,7 +144,7 @@ def warn_of_unadapted(model: Any, layers: Collection[str]) -> None:
     if layers and not (dist.is_initialized() and dist.get_rank()):
         warnings.warn(
             f"LoRA cannot adapt {', '.join(sorted(layers))}, whose weights this {model.config.model_type} model uses "
-            "without calling a linear layer; to train them, pass a PEFT model in which they require gradients.",
+            "without calling a linear layer. They stay frozen, unless modules_to_save names their layers.",
             stacklevel=1,
         )
 

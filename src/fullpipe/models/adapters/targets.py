@@ -29,7 +29,10 @@ def choose_targets(model: Any, wanted: Sequence[str], saved: Sequence[str] = ())
     """`wanted` are ends of layers' names, as peft takes them. The layers that are `saved` whole get no adapter."""
     found = find_targets(model)
     if [name.lower() for name in wanted] in ([], [_ALL]):
-        return found._replace(parameters=[name for name in found.parameters if not _is_within(name, saved)])
+        parameters, skipped = (
+            [name for name in names if not _is_within(name, saved)] for names in (found.parameters, found.skipped)
+        )
+        return found._replace(parameters=parameters, skipped=skipped)
     layers = [
         name
         for name, module in model.named_modules()

@@ -43,7 +43,14 @@ def probe(model: nn.Module, dtypes: dict[str, torch.dtype]) -> Structure:
     templates = _templates(walk, walk_on)
 
     flow, blocks = walk.flow, len(walk.result_lengths)
-    warn_of_unadapted(model, _bypassed_adapters(state, flow))
+    bypassed = _bypassed_adapters(state, flow)
+    trained = {name for name, (tensor, _) in state.items() if tensor.requires_grad}
+    if bypassed and trained and not trained & flow.readers.keys():
+        raise FullpipeError(
+            f"nothing would be trained: this {walk.model_type} model uses {', '.join(sorted(bypassed))} without "
+            "calling its adapter; name other layers in lora_targets, and this one in modules_to_save."
+        )
+    warn_of_unadapted(model, bypassed)
     owners = {name: frozenset(range(PRELUDE, blocks + 1)) for name in state}
     bonds = [
         Bond(source, target, f"{segment_name(target, blocks)} uses a value made by {segment_name(source, blocks)}")
