@@ -20,8 +20,9 @@ from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling.planning import make_plan
 from fullpipe.profiling.timing import time_segments
-from fullpipe.training.job import _run_rank
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.output.console import run_console
+from fullpipe.training.trainer import train
 from tests.hub import NAME, NEW, OLD, offline, open_with_code, point, snapshot, write_with_code
 from tests.oracle import assert_same_gradients, make_batch, reference_step, world_size
 
@@ -99,10 +100,10 @@ def test_a_run_does_not_resume_under_other_code(tmp_path):
     paths = {"data": (str(tmp_path / "book.txt"),), "out": tmp_path / "run", "cache": tmp_path / "cache"}
     options = TrainOptions(str(folder), steps=1, batch_size=2, trust_remote_code=True, **paths)
     assert check(options)[1]
-    _run_rank(options, claimed=False)
+    train(options, run_console(quiet=True), claimed=False)
     assert type(open_with_code(tmp_path / "run/model")).__name__ == "GainForCausalLM"
     with pytest.raises(FullpipeError, match=f"{FLAG} was True and is now False"):
-        _run_rank(replace(options, resume=True, trust_remote_code=False), claimed=False)
+        train(replace(options, resume=True, trust_remote_code=False), run_console(quiet=True), claimed=False)
 
 
 def test_the_planner_describes_it(tmp_path):
