@@ -10,7 +10,6 @@ from fullpipe.cli.errors import one_line_errors
 from fullpipe.declaring import declared
 from fullpipe.errors import FullpipeError
 from fullpipe.options import PipelineOptions
-from fullpipe.progress import progress
 
 EXAMPLE = "Example: fullpipe export runs/first --out my-model --dtype bf16"
 
@@ -47,6 +46,8 @@ def export(
         chosen = path or checkpoint
         if chosen is None or (checkpoint and checkpoint != chosen):
             raise FullpipeError("name one checkpoint, as in `fullpipe export runs/first --out my-model`.")
+        from fullpipe.progress import progress
+
         with progress("importing torch and transformers"):
             from fullpipe.checkpoint.pretrained.export import best_of
             from fullpipe.checkpoint.pretrained.export import export as write
