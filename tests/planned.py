@@ -15,6 +15,7 @@ from fullpipe.distributed.dtensors import local
 from fullpipe.models.precision import DTYPES
 from fullpipe.training.optimizer import make_optimizer
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.progress import Progress
 from tests.live_bytes import LiveBytes, storages
 
 METHODS = ("ep", "sequence_parallel", "vocab_parallel", "slices", "quantize", "offload", "offload_optimizer", "reshard")
@@ -39,7 +40,7 @@ def _start(plan):
         **{name: getattr(plan, name) for name in METHODS},
     )
     options = TrainOptions(job.model, "", Path(), lr=1e-5, optimizer=job.optimizer)
-    optimizer = make_optimizer(pipe.named_parameters(), options, 2)[0]
+    optimizer = make_optimizer(pipe.named_parameters(), options, Progress(1, 2))[0]
     shape, generator = (job.batch_size // plan.dp, job.seq_len), torch.Generator().manual_seed(pipe.dp_rank)
     ids = torch.randint(pipe.config.vocab_size, shape, generator=generator)
 

@@ -46,9 +46,9 @@ def export(
         chosen = path or checkpoint
         if chosen is None or (checkpoint and checkpoint != chosen):
             raise FullpipeError("name one checkpoint, as in `fullpipe export runs/first --out my-model`.")
-        from fullpipe.progress import progress
+        from fullpipe.progress import importing
 
-        with progress("importing torch and transformers"):
+        with importing(announce=False):
             from fullpipe.checkpoint.pretrained.export import best_of
             from fullpipe.checkpoint.pretrained.export import export as write
 

@@ -126,9 +126,9 @@ def test_a_missing_tensorboard_names_its_install_command(tmp_path, monkeypatch):
 
 def test_force_removes_the_side_files_that_the_run_copied_and_no_others(tmp_path):
     source, folder = tmp_path / "source", RunFolder(tmp_path / "run")
-    (source / "assets").mkdir(parents=True)
+    (source / "additional_chat_templates").mkdir(parents=True)
     folder.model.mkdir(parents=True)
-    for name in ("LICENSE", "README.md", "NOTICE", "preprocessor_config.json", "assets/logo.svg"):
+    for name in ("LICENSE", "README.md", "NOTICE", "preprocessor_config.json", "additional_chat_templates/tools.jinja"):
         (source / name).write_text(name)
     (folder.model / "LICENSE").write_text("LICENSE")  # the user's, from before the run
     identity = {"names": {"model": str(source)}}
