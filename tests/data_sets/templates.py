@@ -65,14 +65,16 @@ def using(template, adds_bos=False):
 
 
 class Seen:
-    """A row as the model sees it: its text, its runs of labelled text, its stop tokens and the notes on it."""
+    """A row as the model sees it: its sequences, its runs of labelled text, its stop tokens and the notes on it."""
 
     def __init__(self, row, template=CALLING, stops=(), seq_len=512, adds_bos=False):
         made = using(template, adds_bos)
         encoder = Encoder(made, seq_len, None, made.convert_tokens_to_ids(list(stops)))
-        (document,) = encoder.documents([to_row({"messages": row} if isinstance(row, list) else row, "row")])
-        self.text = made.decode((document.tokens % FIRST).tolist())
-        runs = groupby(document.tokens.tolist(), lambda token: token >= LEARNED)
+        documents = list(encoder.documents([to_row({"messages": row} if isinstance(row, list) else row, "row")]))
+        self.texts = [made.decode((document.tokens % FIRST).tolist()) for document in documents]
+        self.text = self.texts[-1]
+        tokens = [token for document in documents for token in document.tokens.tolist()]
+        runs = groupby(tokens, lambda token: token >= LEARNED)
         self.learned = [made.decode([token % FIRST for token in run]) for learned, run in runs if learned]
-        self.stops = set(made.convert_ids_to_tokens(list(document.stop_tokens)))
-        self.notes = "\n".join(document.notes)
+        self.stops = set(made.convert_ids_to_tokens([token for one in documents for token in one.stop_tokens]))
+        self.notes = "\n".join(documents[0].notes)

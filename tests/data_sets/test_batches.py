@@ -48,3 +48,10 @@ def test_each_microbatch_is_padded_to_its_own_longest_row(corpus):
     step = next(batches(corpus, 4, seed=None, microbatches=2))
     assert [part["input_ids"].shape for part in step] == [(2, 3), (2, 5)]
     assert (step[0]["labels"] != -100).tolist() == [[False, True, False], [False, True, True]]
+
+
+def test_a_packed_row_that_is_trimmed_has_no_padding(tmp_path):
+    packed = prepared(tmp_path, [{"text": "abc"}, {"text": "de"}])[0]
+    ((whole,),), ((trimmed,),) = (batches(packed, 1, seed=0, stop=1, trim=trim) for trim in (False, True))
+    assert whole["input_ids"].shape == (1, 64) and trimmed["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1, 2]]
+    assert all(trimmed[name].equal(whole[name][:, :7]) for name in whole)

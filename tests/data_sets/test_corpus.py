@@ -98,7 +98,7 @@ def test_the_fingerprint_follows_the_tokens_and_not_the_file(tmp_path):
 def builds(source, folder, using=None):
     console = Console(file=io.StringIO())
     prepare(source, using or tokenizer(), 64, cache=folder / "cache", console=console)
-    return console.file.getvalue().count("Tokenising")
+    return console.file.getvalue().count("tokenising")
 
 
 def test_one_of_many_callers_builds_and_another_template_builds_again(tmp_path):

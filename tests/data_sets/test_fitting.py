@@ -54,5 +54,5 @@ def test_all_sources_count_and_each_is_tokenised_once(tmp_path):
     for _ in range(2):
         assert length(training, 2048, weights=weights, fit_length=True, also_fit=[evaluation]) == 704
     assert length(training, 704, weights=weights) == length(evaluation, 704) == 704
-    assert console.file.getvalue().count("Tokenising") == 3
+    assert console.file.getvalue().count("tokenising") == 3
     assert not list(tmp_path.rglob("*.spool"))

@@ -55,6 +55,9 @@ def sharegpt(*turns):
             },
             AGENT,
         ),
+        ({"instruction": "Add", "context": "2+2", "output": "4"}, [user("Add\n\n2+2"), answer("4")]),
+        ({"messages": CHAT, "system_prompt": "S"}, [SYSTEM, *CHAT]),
+        ({"prompt": "Q", "completion": "A", "system": "S"}, {"prompt": "S\n\nQ", "completion": "A"}),
         ({"prompt": "Q", "completion": [answer("A", tool_calls=[])], "label": True}, CHAT),
         ([user([{"type": "text", "value": "Q"}]), answer([{"type": "output_text", "text": "A"}], weight=1)], CHAT),
     ],
@@ -75,12 +78,12 @@ def test_an_answer_that_is_marked_so_is_seen_but_not_learned(flag):
         ({"messages": CHAT, "label": False}, [], "left out, as the column 'label' says"),
         ({"prompt": "Q", "completion": "A", "label": "False"}, [], "left out, as the column 'label' says"),
         ({"messages": CHAT, "weight": 0}, [], "left out, as the column 'weight' says"),
-        ([user([{"type": "image"}, {"type": "text", "text": "Q"}]), answer("A")], [], "holds an image"),
+        ({"messages": CHAT, "prompt": "Q", "id": 1, "source": "a web page"}, ["A<|end|>"], "'id', 'source' are not"),
+        ({"messages": CHAT, "reasoning": "off", "images": [], "num_images": 0}, ["A<|end|>"], "'reasoning', 'num_"),
+        ({"text": "ab", "image": "a.png"}, ["b</s>"], "the column 'image' is not used"),
         ({"text": "", "body": "Words"}, [], "the column 'body' is not used"),
         ({"text": "ab", "label": 0}, ["b</s>"], "the column 'label' is not used"),
         ({"messages": CHAT, "rejected": CHAT, "weight": 2}, ["A<|end|>"], "'rejected', 'weight' are not used"),
-        ({"messages": [SYSTEM, *CHAT], "system": "Other"}, ["A<|end|>"], "the column 'system' is not used"),
-        ([user("Q"), answer("A", weight=0.5)], ["A<|end|>"], "counts as 1"),
         ([user("Q", train=True), answer("A")], ["A<|end|>"], "only answers are"),
         ({"instruction": "Q", "output": "A", "text": "QA"}, ["A</s>"], "to train on instruction and output instead"),
     ],
@@ -117,6 +120,19 @@ def test_ready_tokens_are_taken_as_they_are(others, text, learned):
         ({"input_ids": [1, 2], "labels": [2, -100]}, "do not shift"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "rename chosen"),
         ({"messages": [answer("A", weight=-1)]}, "the weight is -1"),
+        ({"messages": [answer("A", weight=0.5)]}, "the weight is 0.5"),
+        ({"messages": [SYSTEM, *CHAT], "system": "Other"}, "the column 'system' holds text"),
+        ({"messages": CHAT, "context": "Facts."}, "the column 'context' holds text"),
+        ({"prompt": "Q", "input": "2+2", "completion": "A"}, "the column 'input' holds text"),
+        ({"prompt": "Q", "completion": "A", "tools": [FUNCTION]}, "the column 'tools' holds text"),
+        ({"prompt": "Q", "completion": "A", "reasoning": "It is so."}, "the column 'reasoning' holds text"),
+        ({"text": "Why?", "response": "Because."}, "the column 'response' holds text"),
+        ({"messages": [user("<image>Q"), answer("A")], "images": ["a.png"]}, "'images', but only text is read"),
+        ({"prompt": "Q", "completion": "A", "audio_path": "a.wav"}, "'audio_path', but only text is read"),
+        ({"text": "<video>A cat.", "video": b"..."}, "'video', but only text is read"),
+        ({"input_ids": [1, 2], "pixel_values": [[0.5]]}, "'pixel_values', but only text is read"),
+        ({"messages": [user("Q", images=["a.png"]), answer("A")]}, "message 1: it has 'images'"),
+        ({"messages": [user([{"type": "input_audio"}]), answer("A")]}, "message 1: it has a part of type"),
         ({"messages": [user([{"type": "text", "words": "Q"}])]}, "a part of content must be"),
         ({"messages": CHAT, "tools": "sky"}, "tools must be a JSON list"),
         ({"instruction": "Q", "output": "A", "history": ["Q"]}, "history must be"),
@@ -128,13 +144,13 @@ def test_a_row_that_cannot_be_read_is_refused(row, message):
 
 
 def test_the_summary_counts_rows_by_what_they_lose_and_is_kept_in_the_cache(tmp_path):
-    rows = [AGENT, AGENT, {"messages": CHAT, "id": 7}, {"messages": CHAT, "label": False}]
+    named = {"messages": [user("Q", name="Ann"), answer("A")]}
+    rows = [named, named, {"messages": CHAT, "id": 7}, {"messages": CHAT, "label": False}]
     for _ in range(2):
         lines = prepared(tmp_path, rows, using=using(PLAIN))[0].summary.split("\n")
         assert "1 left out" in lines[1]
         assert set(lines[2:]) == {
-            "2 rows: the chat template drops the tool_calls of assistant messages",
-            "2 rows: the chat template drops the tools",
+            "2 rows: the chat template drops the field 'name' of user messages",
             "1 row: the column 'id' is not used",
             "1 row: left out, as the column 'label' says",
         }

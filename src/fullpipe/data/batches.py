@@ -26,11 +26,13 @@ def batches(
     replicas: int = 1,
     microbatches: int = 1,
     prices: Prices | None = None,
+    trim: bool = False,
 ) -> Iterator[list[dict[str, Tensor]]]:
     """For each step, this replica's micro-batches. `start` and `stop` count sequences over all replicas and passes.
 
     Each pass is a permutation set by the seed and the pass alone. Without a seed it is the stored order.
     With `prices` the sequences are dealt by cost, and without in runs.
+    With `trim` a packed micro-batch ends at its longest sequence, as a padded one does.
     """
     if batch_size < 1 or microbatches < 1 or start < 0 or not 0 <= replica < replicas:
         raise FullpipeError(
@@ -46,7 +48,7 @@ def batches(
             parts = _split(sorted(own, key=len, reverse=True), microbatches, None)
         else:
             parts = _split(own, microbatches, prices)
-        return [collate(corpus, part) for part in parts if part]
+        return [collate(corpus, part, trim) for part in parts if part]
 
     return map(step, count(start, batch_size) if stop is None else range(start, stop, batch_size))
 
@@ -59,9 +61,9 @@ def _split(sequences: list[Tokens], parts: int, prices: Prices | None) -> list[l
     return [[sequences[index] for index in hand] for hand in hands]
 
 
-def collate(corpus: Corpus, sequences: Sequence[Tokens]) -> dict[str, Tensor]:
+def collate(corpus: Corpus, sequences: Sequence[Tokens], trim: bool = False) -> dict[str, Tensor]:
     lengths = np.array([len(sequence) for sequence in sequences])[:, None]
-    places = np.arange(corpus.seq_len if corpus.packed else lengths.max())
+    places = np.arange(corpus.seq_len if corpus.packed and not trim else lengths.max())
     marked = np.zeros((len(sequences), len(places)), np.int64)
     marked[places < lengths] = np.concatenate(sequences)
     ids = marked % FIRST

@@ -10,7 +10,8 @@ from typing import NamedTuple, cast
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.labels import Chats, Span
+from fullpipe.data.chat.history import Chats
+from fullpipe.data.chat.labels import Span
 from fullpipe.data.rows import Chat, Pair, Row, Text, Tokenised
 from fullpipe.data.store import FIRST, LEARNED, Tokens
 from fullpipe.errors import FullpipeError
@@ -32,7 +33,7 @@ class Document(NamedTuple):
     overflows: str = ""  # "cut" or "split", said once for each row that is too long
     notes: Sequence[str] = ()  # what of the row was dropped or goes unused, said once for each row
     stop_tokens: Sequence[int] = ()  # on which its labelled answers end
-    is_text: bool = False  # it is a part of a plain text, which `Encoder.split` has yet to divide into sequences
+    is_text: bool = False  # it is a part of a plain text, which `Encoder.split` divides into sequences
 
     @property
     def labels(self) -> int:
@@ -60,7 +61,8 @@ class Encoder:
                 f"a sequence of {seq_len} token(s) has nothing to predict; use a --seq-len of 2 or more."
             )
         self._tokenizer, self.seq_len, self._vocabulary = tokenizer, seq_len, vocabulary
-        self._chats, self._stop_tokens = Chats(tokenizer, stop_tokens), stop_tokens
+        self._stop_tokens = stop_tokens
+        self._chats = Chats(tokenizer, stop_tokens, lambda text: self._count(text) >= seq_len)
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._bos = np.array([bos] if tokenizer.encode("")[:1] == [bos] else [], np.uint32)
         self._eos = np.array([] if eos is None else [eos | LEARNED], np.uint32)
@@ -70,10 +72,13 @@ class Encoder:
 
     def tokenise(self, rows: Iterable[Row]) -> Iterator[Document]:
         """Rows that cannot be split are cut at `seq_len`. Plain text comes in parts that do not depend on it."""
-        starts_row = True
+        starts_row, of_row = True, list[Document]()
         for part, tokens, offsets in self._encoded(part for row in rows for part in self._parts(row)):
             if not isinstance(part.row, Text):
-                yield self._whole(part, tokens, offsets)
+                of_row.append(self._whole(part, tokens, offsets))
+                if part.last:
+                    yield from _one_row(of_row)
+                    of_row = []
                 continue
             self._check(tokens, part)
             tokens |= LEARNED
@@ -110,7 +115,6 @@ class Encoder:
                     stands_alone=not number or first.stands_alone,
                     overflows="" if number or is_last else "split",
                     notes=() if number else first.notes,
-                    is_text=False,
                 )
 
     def _whole(self, part: _Part, tokens: Tokens, offsets: _Offsets) -> Document:
@@ -138,20 +142,28 @@ class Encoder:
 
     def _places(self, part: _Part, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
         """Each span, with the range of the tokens that it touches."""
-        starts, ends = np.array(offsets or [], np.int64).reshape(-1, 2).T.copy()
+        if offsets is None:
+            yield from self._counted_places(part)
+            return
+        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
         for span in part.spans:
-            if offsets is None:
-                yield span, self._count(part.text[: span.start]), self._count(part.text[: span.end])
-            else:
-                last = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
-                yield span, int(ends.searchsorted(span.start, "right")), int(last)
+            last = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
+            yield span, int(ends.searchsorted(span.start, "right")), int(last)
+
+    def _counted_places(self, part: _Part) -> Iterator[tuple[Span, int, int]]:
+        """For a tokenizer that gives no offsets. Counting from the previous span on keeps the time linear."""
+        previous, done = Span(0, 0), 0
+        for span in part.spans:
+            known, first, last = (self._count(part.text[previous.start : at]) for at in (previous.end, *span[:2]))
+            yield span, done + first - known, done + last - known
+            previous, done = span, done + last - known
 
     @cached_property
     def _known_stops(self) -> set[int]:
         """Tokens that come with no text are stop tokens only if the model or its template says so."""
         known = {*(self._tokenizer.added_tokens_decoder.keys() & self._stop_tokens), *(self._eos % FIRST).tolist()}
         with suppress(FullpipeError):  # there may be no template
-            if token := self._chats.format(tools=False).end_of_turn:
+            if token := self._chats.format(False, False).end_of_turn:
                 known.add(self._id(token))
         return known
 
@@ -190,8 +202,10 @@ class Encoder:
         if isinstance(row, Text):
             yield from _text_parts(row)
         elif isinstance(row, Chat):
-            text, spans, notes = self._chats.render(row)
-            yield _Part(row, text[:longest], takewhile(lambda span: span.start < longest, spans), notes=notes)
+            rendered = self._chats.render(row)
+            for number, (text, spans, notes) in enumerate(rendered, 1):
+                within = takewhile(lambda span: span.start < longest, spans)
+                yield _Part(row, text[:longest], within, last=number == len(rendered), notes=notes)
         elif isinstance(row, Pair):
             text = row.prompt + row.completion
             if len(self._eos) and row.completion.rstrip().endswith(self._tokenizer.eos_token):
@@ -226,6 +240,20 @@ class Encoder:
 
     def _count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _one_row(documents: list[Document]) -> list[Document]:
+    """The documents of one row that have labels. The first speaks for them all, and they are held out together."""
+    if len(documents) == 1:
+        return documents
+    first, *others = [document for document in documents if document.labels] or documents[:1]
+    notes = list(dict.fromkeys(note for document in documents for note in document.notes))
+    if others:
+        notes.append("learned in several sequences, as the chat template rewrites earlier turns")
+    return [
+        first._replace(overflows=max(document.overflows for document in documents), notes=notes),
+        *(other._replace(starts_row=False, stands_alone=False, overflows="", notes=()) for other in others),
+    ]
 
 
 def _started(tokens: Tokens) -> Tokens:

@@ -2,11 +2,11 @@
 
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 from fullpipe.data.encoding import Document
-from fullpipe.data.preferences import sides_of
+from fullpipe.data.examples import sides_of
 
 DEFAULT_SEQ_LEN = 512  # for plain text, which any length holds, and the least that rows are packed into
 _MULTIPLE = 64
@@ -26,7 +26,7 @@ def spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> i
     return needed
 
 
-def spooled(path: Path) -> Iterator[Document]:
+def spooled(path: Path) -> Generator[Document, None, None]:
     """The documents that `spool` wrote."""
     with path.open("rb") as file:
         while file.peek(1):

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from fractions import Fraction
 from functools import partial
 from itertools import count
@@ -15,18 +16,19 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.data.cache import cached, digest
 from fullpipe.data.corpus import NOTE, STOP, Corpus, Part, notes_in
 from fullpipe.data.encoding import Document, Encode, Encoder
+from fullpipe.data.examples import example_documents
 from fullpipe.data.files.arrow import download
 from fullpipe.data.files.readers import read_rows
 from fullpipe.data.files.sources import Hub, format_of, locate, walk
 from fullpipe.data.fitting import round_length, spool, spooled
 from fullpipe.data.packing import Packer
-from fullpipe.data.preferences import Kind, example_documents, to_example
-from fullpipe.data.progress import progress, say
+from fullpipe.data.preferences import Kind, to_example
 from fullpipe.data.rows import to_row
 from fullpipe.data.store import writing
 from fullpipe.data.tokenizer import identity
 from fullpipe.data.workers import encode
 from fullpipe.errors import FullpipeError
+from fullpipe.progress import progress, progress_on
 from fullpipe.text import expand_user
 
 _TRAINING, _HELD_OUT = "training", "held-out"
@@ -98,17 +100,18 @@ def prepare(
     groups = [_Group.of(some, holdout) for some in ([[one] for one in sources] if weights else [sources])]
     settings = [identity(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
-    def tokenised(group: _Group) -> Iterator[Document]:
+    def tokenised(group: _Group) -> Generator[Document, None, None]:
         yield from _documents(group.sources, encode_rows, seq_len, console, preferences)
         group.check_unchanged()
 
-    def entry(group: _Group, length: int, found: Iterator[Document]) -> tuple[Path, dict[str, Any]]:
+    def entry(group: _Group, length: int, found: Generator[Document, None, None]) -> tuple[Path, dict[str, Any]]:
         """`found` is read only if the cache lacks the entry."""
-        return cached(
-            cache,
-            [group.key, length, settings],
-            lambda folder: group.write(encoder_at(length).split(found), folder, length, pack),
-        )
+
+        def build(folder: Path) -> dict[str, Counter[str]]:
+            return group.write(encoder_at(length).split(found), folder, length, pack)
+
+        with closing(found):  # after a failed write, this ends its workers and its progress bar
+            return cached(cache, [group.key, length, settings], build)
 
     def fit(measured: list[_Group], folder: Path) -> int:
         """Builds each group's entry before the other processes learn the length, so that none tokenises again."""
@@ -163,11 +166,12 @@ def _documents(
     """Refuses a source that adds nothing to train on."""
     for source, files in sources:
         counts = Counter[str]()
-        rows = _rows(files, source, console, partial(to_example, kind) if kind else to_row)
-        for document in example_documents(kind, rows, encode_rows) if kind else encode_rows(rows):
-            counts.update(rows=document.starts_row, labels=document.labels, cut=document.overflows == "cut")
-            counts.update(NOTE + note for note in document.notes)
-            yield document
+        with _shown(source, files, console) as reached:
+            rows = _rows(files, partial(to_example, kind) if kind else to_row, reached)
+            for document in example_documents(kind, rows, encode_rows) if kind else encode_rows(rows):
+                counts.update(rows=document.starts_row, labels=document.labels, cut=document.overflows == "cut")
+                counts.update(NOTE + note for note in document.notes)
+                yield document
         if not counts["rows"]:
             raise FullpipeError(f"{source} is empty; give data with text in it.")
         if not counts["labels"]:
@@ -181,11 +185,11 @@ def _documents(
 def _files(source: str, console: Console | None) -> list[Path]:
     found = locate(source)
     if isinstance(found, Hub):
-        say(console, f"{source} is not a local path; reading the data set from the Hugging Face Hub")
+        _say(console, f"{source} is not a local path; reading the data set from the Hugging Face Hub")
         return download(found, progress=bool(console and console.is_terminal))
     folder = expand_user(source)
     if folder.is_dir() and (others := [file for file in walk(folder) if not format_of(file)]):
-        say(console, f"Leaving out {len(others):,} file(s) of other types, such as {others[0]}")
+        _say(console, f"Leaving out {len(others):,} file(s) of other types, such as {others[0]}")
     return found
 
 
@@ -196,16 +200,31 @@ def _contents(files: list[Path]) -> list[tuple[str | None, str]]:
         raise FullpipeError(f"cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _rows(files: list[Path], source: str, console: Console | None, read: Callable[[object, str], Any]) -> Iterator[Any]:
-    sizes, done = [file.stat().st_size for file in files], 0
+def _say(console: Console | None, line: str) -> None:
+    if console:
+        console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def reached(position: int) -> None:
-        report(done + position)
 
-    with progress(console, f"Tokenising {source}", sum(sizes)) as report:
-        for file, size in zip(files, sizes, strict=True):
-            yield from read_rows(file, reached, read)
-            done += size
+@contextmanager
+def _shown(source: str, files: list[Path], console: Console | None) -> Iterator[Callable[[float], None]]:
+    """Shows the progress of tokenising, if there is a console. Yields a function to call with the bytes read."""
+    if not console:
+        yield lambda done: None
+        return
+    size = sum(file.stat().st_size for file in files)
+    with progress_on(console), progress(f"tokenising {source} ({size / 1e6:,.1f} MB)", size, announce=True) as reached:
+        yield reached
+
+
+def _rows(files: list[Path], read: Callable[[object, str], Any], reached: Callable[[float], None]) -> Iterator[Any]:
+    done = 0
+
+    def reached_in_file(position: int) -> None:
+        reached(done + position)
+
+    for file in files:
+        yield from read_rows(file, reached_in_file, read)
+        done += file.stat().st_size
 
 
 def _write(

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from fullpipe.data.chat.messages import MediaError, Message, as_function, read_messages
+from fullpipe.data.chat.messages import Message, as_function, read_messages
 from fullpipe.data.fields import blank, from_json, listed, named, objects, string, take_flags
 from fullpipe.data.fields import column as column
+from fullpipe.data.media import has_placeholder, refuse_media_fields
 from fullpipe.data.store import FIRST
+from fullpipe.data.unused import ANSWERS, SYSTEM, check_unused, repeats
 from fullpipe.errors import FullpipeError
 
 RECORD_LIMIT = 1 << 24  # characters
@@ -29,6 +31,8 @@ _LAYOUTS = {
 _RIVALS = list(_LAYOUTS)[:3]
 COLUMNS = tuple(name for layout in _LAYOUTS for name in layout.split(" and "))
 _IGNORED = -100
+_QUESTIONS, _INPUTS = ("instruction", "question", "query", "problem"), ("input", "context")
+QUESTION_COLUMNS = (*_QUESTIONS, *_INPUTS)
 
 
 class Text(NamedTuple):
@@ -51,6 +55,9 @@ class Chat(NamedTuple):
     unlearned: Collection[int] = ()  # these messages carry no loss
     variables: Mapping[str, Any] = {}  # for the template: tools, documents and any others
     notes: Sequence[str] = ()
+    # A side of a preference is "compared" with the other, and so must stay one row. A reward model's row is "scored"
+    # just as the template renders it.
+    use: Literal["learned", "compared", "scored"] = "learned"
 
 
 class Tokenised(NamedTuple):
@@ -89,25 +96,26 @@ def to_row(record: object, where: str) -> Row | None:
         return None
     if any(isinstance(value := fields.get(name), str) and len(value) > RECORD_LIMIT for name in COLUMNS):
         raise too_large(where)
-    kind, notes = _layout(fields, record, where), []
-    if against := [name for name, learned in take_flags(fields).items() if not learned]:
-        return Tokenised(where, notes=[f"left out, as the column {against[0]!r} says"])
-    try:
-        row = _READERS[kind](fields, where) if kind else Tokenised(where)
-    except MediaError:
-        return Tokenised(where, notes=["left out, as a message holds an image, audio, video or a file"])
+    kind = _layout(fields, record, where)
+    if left_out := flagged(fields):
+        return Tokenised(where, notes=[left_out])
+    given = dict(fields)
+    row = _READERS[kind](fields, where) if kind else Tokenised(where)
     # Each reader has removed the fields that it obeys.
-    notes += unused_note(fields)
+    used = [value for name, value in given.items() if name not in fields]
+    if kind and (not isinstance(row, Text) or any(map(has_placeholder, row.parts))):
+        refuse_media_fields(fields, where)
+    # The columns beside ready tokens are what those were made from.
+    notes = check_unused(fields, None if isinstance(row, Tokenised) else used, where, ANSWERS * isinstance(row, Text))
     if others := [one for one in kinds(name for name, value in fields.items() if not blank(value)) if one in _READERS]:
         notes.append(f"read as {kind}; remove that to train on {others[0]} instead")
     return row._replace(notes=[*row.notes, *notes])
 
 
-def unused_note(fields: Fields) -> list[str]:
-    if not (unused := [name for name, value in fields.items() if not blank(value)]):
-        return []
-    names = f"{', '.join(map(repr, unused)):.500}"
-    return [f"the column {names} is not used" if len(unused) == 1 else f"the columns {names} are not used"]
+def flagged(fields: Fields) -> str:
+    """Removes the row's flags, and returns the note for a row that they leave out."""
+    against = [name for name, learned in take_flags(fields).items() if not learned]
+    return f"left out, as the column {against[0]!r} says" if against else ""
 
 
 def _layout(fields: Fields, record: Mapping[str, Any], where: str) -> str | None:
@@ -130,7 +138,11 @@ def read_pair(fields: Fields, where: str) -> Pair | Chat:
     if not any(
         isinstance(side, list) and all(isinstance(item, dict) for item in side) for side in (prompt, completion)
     ):
-        return Pair(where, string(prompt, "prompt", where), string(completion, "completion", where))
+        prompt, (name, system) = string(prompt, "prompt", where), _system(fields, where)
+        if system and not repeats(system, prompt):
+            prompt = f"{system}\n\n{prompt}"
+            del fields[name]
+        return Pair(where, prompt, string(completion, "completion", where))
     prompt, completion = (
         side if isinstance(side, list) else [] if blank(side) else [{"role": role, "content": side}]
         for role, side in (("user", prompt), ("assistant", completion))
@@ -139,32 +151,55 @@ def read_pair(fields: Fields, where: str) -> Pair | Chat:
 
 
 def are_messages(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
+
+
+def take_question(fields: Fields, where: str) -> list[Message]:
+    """Removes the columns that Alpaca and its like ask in. Returns any history, and then the user's turn."""
+    history = listed(fields.pop("history", None), "history", where)
+    if not are_messages(history):
+        if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+            raise FullpipeError(f"{where}: history must be a list of [question, answer] pairs, not {history!r:.60}.")
+        history = [
+            {"role": role, "content": content}
+            for turn in history
+            for role, content in zip(("user", "assistant"), turn, strict=True)
+        ]
+    asked: list[str] = []
+    for names in (_QUESTIONS, _INPUTS):
+        name = next((name for name in names if not blank(fields.get(name))), names[0])
+        # Alpaca's own two are always read. Another column may only repeat them.
+        if name in ("instruction", "input") or (name in fields and not repeats(fields[name], asked)):
+            asked.append(string(fields.pop(name, None), name, where))
+    return [*history, {"role": "user", "content": "\n\n".join(filter(str.strip, asked))}]
 
 
 def _alpaca(fields: Fields, where: str) -> Chat:
-    history = listed(fields.pop("history", None), "history", where)
-    if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        raise FullpipeError(f"{where}: history must be a list of [question, answer] pairs, not {history!r:.60}.")
-    asked = (string(fields.pop(name, None), name, where) for name in ("instruction", "input"))
-    last = ["\n\n".join(filter(str.strip, asked)), string(fields.pop("output"), "output", where)]
-    messages = [
-        {"role": role, "content": content}
-        for turn in (*history, last)
-        for role, content in zip(("user", "assistant"), turn, strict=True)
-    ]
-    return _chat(messages, fields, where)
+    asked = take_question(fields, where)
+    answer = {"role": "assistant", "content": string(fields.pop("output"), "output", where)}
+    return _chat([*asked, answer], fields, where)
+
+
+def _system(fields: Fields, where: str) -> tuple[str, str]:
+    """The column that holds the row's system prompt, and its text. Both are empty if there is none."""
+    for name in SYSTEM:
+        if isinstance(text := fields.get(name), str) and text.strip():
+            return name, string(text, name, where)
+    return "", ""
 
 
 def _chat(given: object, fields: Fields, where: str, context: int = 0) -> Chat:
     messages, unlearned, notes = read_messages(given, where)
     unlearned.update(range(context))
-    if isinstance(system := fields.get("system"), str) and system.strip():
-        if not messages or messages[0]["role"] not in ("system", "developer"):
-            messages.insert(0, {"role": "system", "content": string(system, "system", where)})
+    name, system = _system(fields, where)
+    if system:
+        has_own = bool(messages) and messages[0]["role"] in ("system", "developer")
+        if not has_own and (name == "system" or not repeats(system, messages[:1])):
+            messages.insert(0, {"role": "system", "content": system})
             unlearned = {index + 1 for index in unlearned}
         if messages[0]["content"] == system:
-            del fields["system"]
+            del fields[name]
     options = fields.pop("chat_template_kwargs", None)
     if not isinstance(options := from_json(None if blank(options) else options) or {}, dict):
         raise FullpipeError(f"{where}: chat_template_kwargs must be a JSON object, not {options!r:.60}.")

@@ -1,6 +1,5 @@
 """Training on preferences: their batches, the reference's log-probabilities, and evaluation."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,9 +13,10 @@ from safetensors.numpy import save
 
 from fullpipe.checkpoint.folder import write_file
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.preferences import sides_of
+from fullpipe.data.examples import sides_of
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
+from fullpipe.progress import progress, progress_on
 from fullpipe.report.numbers import counted
 from fullpipe.training.data.inputs import Inputs
 from fullpipe.training.data.steps import Microbatch, Steps, examples
@@ -24,7 +24,6 @@ from fullpipe.training.objectives import step_arguments
 from fullpipe.training.options import TrainOptions
 
 VERSION = "1"  # of the file of reference log-probabilities
-_REPORTS = 10  # of their progress
 
 
 class Preferences:
@@ -55,14 +54,18 @@ class Preferences:
         }
         corpus, held_out, size = self._inputs.corpus, self._inputs.held_out, self._options.batch_size
         used = corpus.numbers_in(positions, self._options.seed)
-        for one, numbers in ((corpus, used), *([(held_out, range(len(held_out)))] if held_out else ())):
+        for one, wanted in ((corpus, used), *([(held_out, range(len(held_out)))] if held_out else ())):
             known = self._known[_key(one)]
-            missing = sorted((n for n in numbers if np.isnan(known[n, 0])), key=lambda n: (-len(one[n]), n))
-            firsts = range(0, len(missing), size)
-            for first in firsts:
-                if first in firsts[:: math.ceil(len(firsts) / _REPORTS)]:
-                    console.print(f"the reference's log-probabilities: {first:,} of {counted(len(missing), 'example')}")
-                known[missing[first : first + size]] = self._sums(one, missing[first : first + size], (0, 1))
+            missing = sorted((n for n in wanted if np.isnan(known[n, 0])), key=lambda n: (-len(one[n]), n))
+            if not missing:
+                continue
+            title = f"computing the reference's log-probabilities of {counted(len(missing), 'example')}"
+            tokens = np.cumsum([len(one[number]) for number in missing])  # the time left follows these
+            with progress_on(console), progress(title, int(tokens[-1]), announce=True) as reached:
+                for first in range(0, len(missing), size):
+                    numbers = missing[first : first + size]
+                    known[numbers] = self._sums(one, numbers, (0, 1))
+                    reached(int(tokens[first + len(numbers) - 1]))
 
     def store_reference(self, path: Path) -> None:
         if self._kind != "reward":
@@ -77,10 +80,12 @@ class Preferences:
     def evaluate(self, corpus: Corpus) -> dict[str, float]:
         """Means over the examples."""
         totals, size = Counter[str](), self._options.batch_size
-        for numbers in examples(corpus, size, None, 0, len(corpus)):
-            loss = float(self._pipe.eval_step(self._batch(corpus, numbers), **self._arguments))
-            for name, value in {"loss": loss, **self._pipe.metrics}.items():
-                totals[f"eval_{name}"] += value * len(numbers) / len(corpus)  # type: ignore[assignment]
+        with progress("evaluating", len(corpus)) as reached:
+            for numbers in examples(corpus, size, None, 0, len(corpus)):
+                loss = float(self._pipe.eval_step(self._batch(corpus, numbers), **self._arguments))
+                for name, value in {"loss": loss, **self._pipe.metrics}.items():
+                    totals[f"eval_{name}"] += value * len(numbers) / len(corpus)  # type: ignore[assignment]
+                reached(numbers[-1] + 1)
         return dict(totals)
 
     def _batch(self, corpus: Corpus, numbers: Sequence[int]) -> list[Microbatch]:

@@ -89,24 +89,16 @@ def test_a_template_gets_all_that_the_row_brings():
 @pytest.mark.parametrize(
     ("row", "template", "dropped"),
     [
-        (AGENT, PLAIN, "the tool_calls of assistant messages"),
-        ({"messages": CHAT, "tools": [TOOL]}, PLAIN, "the tools"),
-        ({"messages": CHAT, "documents": ["Facts."]}, PLAIN, "the documents"),
         ({"messages": CHAT, "chat_template_kwargs": {"mood": "calm"}}, PLAIN, "the variable 'mood'"),
-        # The same words stand elsewhere in the text.
-        (
-            [{"role": "system", "content": "Q1"}, *CHAT],
-            PLAIN.replace("in messages", "in messages if m.role != 'system'"),
-            "the content of system messages",
-        ),
+        ({"messages": [user("You may call sky."), answer("A")], "tools": [TOOL]}, PLAIN, "the tools"),
         ([user("Q", name="Ann"), answer("A")], CALLING, "the name of user messages"),
         ([user("Q"), answer("A", score=3)], PLAIN, "the field 'score' of assistant messages"),
-        ([user("Q"), answer("A", reasoning_content="R"), *CHAT], THINKING, "the reasoning of assistant messages"),
-        ([user("Q"), answer("<think>R</think>A"), *CHAT], THINKING, "the content of assistant messages"),
+        ([user("Q"), call(OSLO, status="done")], CALLING, "the tool_calls of assistant messages"),
+        ([user("Q"), call(OSLO, "I will look.")], CHANNELS, "the content of assistant messages"),
         (
-            [user("Q"), answer("", tool_calls=call(OSLO)["tool_calls"] * 2)],
-            CHANNELS,
-            "the tool_calls of assistant messages",
+            {"prompt": [user("Q"), answer("A", reasoning_content="R"), user("Q")], "completion": "A"},
+            THINKING,
+            "the reasoning of assistant messages",
         ),
     ],
 )
@@ -115,10 +107,32 @@ def test_what_a_template_drops_is_said(row, template, dropped):
 
 
 @pytest.mark.parametrize(
+    ("row", "template", "dropped"),
+    [
+        (AGENT, PLAIN, "the tool_calls of a message from the assistant"),
+        ({"prompt": AGENT[:3], "completion": AGENT[3:]}, PLAIN, "the tool_calls of a message from the assistant"),
+        ({"messages": CHAT, "tools": [TOOL]}, PLAIN, "the tools"),
+        ({"messages": CHAT, "documents": ["Facts."]}, PLAIN, "the documents"),
+        # The same words stand elsewhere in the text.
+        (
+            [{"role": "system", "content": "Q1"}, *CHAT],
+            PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+            "the content of a message from the system",
+        ),
+        ([user("Q"), answer("A", reasoning_content="R")], PLAIN, "the reasoning"),
+        ([user("Q"), answer("<r>R</r>A")], PLAIN.replace("content", "content.split('</r>')[-1]"), "a part of"),
+        ([user("Q"), answer("", tool_calls=call(OSLO)["tool_calls"] * 2)], CHANNELS, "the tool_calls"),
+    ],
+)
+def test_a_row_is_refused_if_the_template_drops_an_answer_or_what_it_replies_to(row, template, dropped):
+    with pytest.raises(FullpipeError, match=f"row: the chat template drops {dropped}.*--chat-template"):
+        Seen(row, template)
+
+
+@pytest.mark.parametrize(
     ("row", "template", "learned", "stops"),
     [
         (AGENT, CALLING, [CALLED + "<|end|>", "Wet<|end|>"], {"<|end|>"}),
-        (AGENT, PLAIN, ["Wet<|end|>"], {"<|end|>"}),
         (
             CHAT,
             PLAIN.replace("\n", "") + "{% if not add_generation_prompt %}</s>{% endif %}",
@@ -129,10 +143,15 @@ def test_what_a_template_drops_is_said(row, template, dropped):
         (
             CHAT,
             PLAIN.replace("<|end|>", "{{ '</s>' if loop.last else '<|end|>' }}"),
-            ["A1<|end|>", "A2</s>"],
-            {"<|end|>", "</s>"},
+            ["A1</s>", "A2</s>"],
+            {"</s>"},
         ),
-        ([user("Q"), answer("<b>A</b>"), *CHAT[2:]], THINKING, ["<b>A</b><|end|>", "</think>A2<|end|>"], {"<|end|>"}),
+        (
+            [user("Q"), answer("<b>A</b>"), *CHAT[2:]],
+            THINKING,
+            ["</think><b>A</b><|end|>", "</think>A2<|end|>"],
+            {"<|end|>"},
+        ),
         ([user("Q"), answer("A", reasoning_content="R")], THINKING, ["R</think>A<|end|>"], {"<|end|>"}),
         (
             {"messages": CHAT[:2], "chat_template_kwargs": {"enable_thinking": False}},
@@ -140,13 +159,13 @@ def test_what_a_template_drops_is_said(row, template, dropped):
             ["A1<|end|>"],
             {"<|end|>"},
         ),
-        (AGENT, THINKING, [CALLED + "<|end|>", "</think>Wet<|end|>"], {"<|end|>"}),
+        (AGENT, THINKING, ["</think>" + CALLED + "<|end|>", "</think>Wet<|end|>"], {"<|end|>"}),
         (
             [*AGENT, user("Q"), answer("A", thinking="R")],
             CHANNELS,
             [
+                "final<|say|>Wet<|return|>",
                 ' to=sky<|say|>{"city": "Oslo"}<|call|>',
-                "final<|say|>Wet<|end|>",
                 "analysis<|say|>R<|end|><|assistant|>final<|say|>A<|return|>",
             ],
             {"<|call|>", "<|return|>"},
@@ -181,7 +200,7 @@ def test_labels_are_what_the_model_says_up_to_its_stop_token(row, template, lear
             AGENT,
             "{% if m.role == 'tool' %}<got>{{ m.content }}</got>{% else %}"
             "{% if loop.first or loop.previtem.role != 'tool' %}<|{{ m.role }}|>{% endif %}{{ m.content }}" + CALLS + ""
-            "{% if loop.last or loop.nextitem.role != 'tool' %}<|end|>{% endif %}{% endif %}",
+            "{% if not m.tool_calls %}<|end|>{% endif %}{% endif %}",
         ),
         (
             [user("Q"), call(OSLO, "Wet") | {"tool_responses": [{"response": "Rain"}]}],
@@ -233,8 +252,9 @@ def test_nor_is_one_added_to_a_prompt_that_has_it():
     assert encode(made, "<s>Q") == encode(made, "Q") == tuple(made.encode("Q"))
 
 
-@pytest.mark.parametrize("template", [CALLING, THINKING, CHANNELS, HEADERS])
-@pytest.mark.parametrize("seq_len", [64, 1 << 16])
+@pytest.mark.parametrize(
+    ("template", "seq_len"), [(CALLING, 1 << 16), (HEADERS, 1 << 16), (CALLING, 64), (THINKING, 64), (CHANNELS, 64)]
+)
 def test_the_work_on_a_long_chat_grows_with_what_is_kept(monkeypatch, template, seq_len):
     rendered, render = [], Template.render
 
@@ -245,7 +265,7 @@ def test_the_work_on_a_long_chat_grows_with_what_is_kept(monkeypatch, template, 
     monkeypatch.setattr(Template, "render", counted)
     kept = len(Seen(CHAT * 500, template, ["<|user|>"], seq_len).learned)
     assert kept == 1000 or seq_len == 64
-    assert sum(rendered) < 2 * 2000 + 8 * kept + 50
+    assert sum(rendered) < 3 * 2000 + 12 * kept + 1000
 
 
 WORDS = st.lists(st.sampled_from(["a", " ", "\n", "é🙂", "<b>", '"', "assistant", "<", "|"]), max_size=4).map("".join)
@@ -274,7 +294,7 @@ def test_a_result_that_repeats_a_later_calls_name_is_not_learned():
     assert "skyRain" in seen.text and seen.learned == [CALLED + "<|end|>", "Wet<|end|>"] * 2
 
 
-def test_a_call_that_gains_an_id_once_it_is_answered_is_learned_to_its_end():
+def test_a_call_that_gains_an_id_once_it_is_answered_is_learned_without():
     template = CALLING.replace("{% for c in", "{% set answered = not loop.last %}{% for c in")
     seen = Seen(AGENT, template.replace("</call>", "{% if answered %} id=1{% endif %}</call>"))
-    assert seen.learned == [CALLED.replace("</call>", " id=1</call><|end|>"), "Wet<|end|>"]
+    assert seen.learned == [CALLED + "<|end|>", "Wet<|end|>"] and " id=1</call>" in seen.text

@@ -8,21 +8,15 @@ messages before the turn, so a turn costs the same however long the chat is.
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from datetime import datetime
-from functools import cache
+from collections.abc import Collection, Iterator
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.messages import Message
-from fullpipe.data.chat.template import QUESTION, WORD, Template, TemplateError
-from fullpipe.data.chat.tracing import RESULT, TAG, Trace, untraced
-from fullpipe.data.rows import Chat
-from fullpipe.errors import FullpipeError
-
-_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the tokens overnight
+from fullpipe.data.chat.template import QUESTION, WORD, Template
+from fullpipe.data.chat.tracing import RESULT, TAG, Rendering, Trace
 
 
 class Span(NamedTuple):
@@ -31,27 +25,10 @@ class Span(NamedTuple):
     stop: str | None = ""  # the token on which the model is to stop, or None if the template has none
 
 
-class Rendered(NamedTuple):
+class Labelled(NamedTuple):
     text: str
     spans: Iterator[Span]  # in order, and found only as they are taken
     notes: list[str]
-
-
-class Chats:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self.format = cache(lambda tools: Format(tokenizer, Template(tokenizer, tools, _DATE), stop_tokens))
-
-    def render(self, chat: Chat) -> Rendered:
-        if not self._tokenizer.chat_template:
-            raise FullpipeError(
-                f"{chat.where}: the row is a chat, but the tokenizer has no chat template; "
-                "give --chat-template a file or an instruct model's name, or use rows of prompt and completion."
-            )
-        try:
-            return _Turns(self.format(tools="tools" in chat.variables), chat).rendered()
-        except TemplateError as error:
-            raise FullpipeError(f"{chat.where}: the chat template refuses the row: {error}.") from None
 
 
 class Format:
@@ -95,32 +72,27 @@ class Format:
         return start
 
 
-class _Turns:
-    def __init__(self, format: Format, chat: Chat) -> None:
-        self._format, self._unlearned = format, chat.unlearned
-        template, closing = format.template, format.end_of_turn or ""
-        messages, variables = template.fit(chat.messages), template.fit_variables(chat.variables)
-        self._answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        for index in self._answers:  # some files spell out the token that the template ends a turn with
-            if closing and (content := messages[index]["content"].rstrip()).endswith(closing):
-                messages[index]["content"] = content.removesuffix(closing)
-        self._previous = dict(zip(self._answers[1:], self._answers, strict=False))
-        self._text = template.render(messages, variables)
-        self._trace = Trace(template, messages, variables, self._text)
-        self._following = dict(zip(self._trace.places, list(self._trace.places.values())[1:], strict=False))
+class Turns:
+    """The turns of one rendering of a chat."""
 
-    def rendered(self) -> Rendered:
-        trace, notes = self._trace, self._trace.dropped()
+    def __init__(self, format: Format, trace: Trace, rendering: Rendering) -> None:
+        self._format, self._trace = format, trace
+        self._text, self._places = rendering
+        self._following = dict(zip(self._places, list(self._places.values())[1:], strict=False))
+
+    def labelled(self, learned: Collection[int]) -> Labelled:
+        """The text, and the spans of the answers that are to be learned in it."""
+        trace, notes = self._trace, list[str]()
 
         def speaker(number: int) -> int:
             return trace.pieces[number].message if trace.pieces[number].spoken else -1
 
         # A tool's result that the template puts inside a turn cuts the turn in two.
-        runs = [(index, list(numbers)) for index, numbers in groupby(trace.places, speaker)]
+        runs = [(index, list(numbers)) for index, numbers in groupby(self._places, speaker)]
         turns = [
             (numbers, runs[at - 1][1][-1] if at else None)
             for at, (index, numbers) in enumerate(runs)
-            if index >= 0 and index not in self._unlearned
+            if index in learned
         ]
         last = []
         if turns and turns[-1][0] is runs[-1][1]:
@@ -128,21 +100,21 @@ class _Turns:
             if last[0].stop is None:
                 last = [self._closed(last[0], runs[-1][1][-1], notes)]
         spans = (span for some in ((self._span(*turn) for turn in turns), last) for span in some)
-        return Rendered(self._text, spans, notes)
+        return Labelled(self._text, spans, notes)
 
     def _span(self, numbers: list[int], before: int | None) -> Span:
         return Span(self._start(numbers[0], before), *self._end(numbers[-1]))
 
     def _start(self, number: int, before: int | None) -> int:
         trace, text = self._trace, self._text
-        piece, place = trace.pieces[number], trace.places[number]
-        start = 0 if before is None else trace.places[before]
+        piece, place = trace.pieces[number], self._places[number]
+        start = 0 if before is None else self._places[before]
         resumed = before is not None and trace.pieces[before].message >= piece.message and piece.field == "the content"
-        if not resumed and (rendered := self._window(piece.message, [], prompt=True)):
+        if not resumed and (rendered := trace.window_prompt(piece.message)):
             prompt, places = rendered
-            earlier = [other for other in places if trace.places.get(other, place) < place]
-            anchor = max(earlier, key=trace.places.__getitem__, default=None)
-            prompt, at = (prompt, 0) if anchor is None else (prompt[places[anchor] :], trace.places[anchor])
+            earlier = [other for other in places if self._places.get(other, place) < place]
+            anchor = max(earlier, key=self._places.__getitem__, default=None)
+            prompt, at = (prompt, 0) if anchor is None else (prompt[places[anchor] :], self._places[anchor])
             parted = self._format.shared(prompt, text, at)
             if start <= parted < place and (parted == at + len(prompt) or piece.field != "the content"):
                 return parted
@@ -152,7 +124,7 @@ class _Turns:
         return place - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def _end(self, number: int) -> tuple[int, str | None]:
-        format, text, place = self._format, self._text, self._trace.places[number]
+        format, text, place = self._format, self._text, self._places[number]
         if (token := format.next_token.match(text, place)) and token[1] in format.stops:
             return token.end(), token[1]
         tail = self._tail(number, [])  # as the template ends the turn when nothing follows
@@ -181,7 +153,7 @@ class _Turns:
 
     def _closed(self, span: Span, number: int, notes: list[str]) -> Span:
         """Gives the last turn its stop token: the header that would follow it, or else EOS."""
-        format, place, index = self._format, self._trace.places[number], self._trace.pieces[number].message
+        format, place, index = self._format, self._places[number], self._trace.pieces[number].message
         if self._text[span.end :].strip():
             return span
         role = "tool" if "tool_calls" in self._trace.messages[index] else "user"
@@ -201,19 +173,10 @@ class _Turns:
         """What the template writes after a piece, in a chat that ends with the piece's message and `following`."""
         piece = self._trace.pieces[number]
         message = _without_results(self._trace.messages[piece.message])
-        text, places = self._window(piece.message, [message, *following]) or ("", {})
+        text, places = self._trace.window(piece.message, [message, *following]) or ("", {})
         if number not in places:
             return piece.text[piece.end :].rstrip() if piece.field == "the content" else ""
         return text[places[number] :]
-
-    def _window(self, index: int, then: list[Message], prompt: bool = False) -> tuple[str, dict[int, int]] | None:
-        """Renders the messages before `index`, without those between the chat's opening and the previous answer."""
-        messages, opening = self._trace.messages, self._answers[0]
-        before = messages[:opening] + messages[self._previous.get(index, opening) : index]
-        try:
-            return untraced(self._format.template.render(before + then, self._trace.variables, prompt))
-        except TemplateError:
-            return None
 
 
 def _without_results(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fullpipe.data.fields import blank, column, from_json, named, objects, string, take_flags
+from fullpipe.data.media import is_media_part, media_error, refuse_media_fields
 from fullpipe.errors import FullpipeError
 
 Message = dict[str, Any]
@@ -15,11 +16,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA = ("image", "audio", "video", "file")
-
-
-class MediaError(FullpipeError):
-    """A message holds more than text."""
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the fields in which an answer may hold it
 
 
 class Messages(NamedTuple):
@@ -39,9 +36,8 @@ def read_messages(given: object, where: str) -> Messages:
         fields = {key: value for key, value in named(record, place, ("role", "content")).items() if value is not None}
         flags, legacy = take_flags(fields), legacy or not blank(fields.get("function_call"))
         if not blank(weight := fields.pop("weight", None)):
-            if not isinstance(number := from_json(weight), int | float) or not number > 0:
-                raise FullpipeError(f"{place}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
-            read.notes.append("a message's weight is neither 0 nor 1, and counts as 1")
+            raise FullpipeError(f"{place}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
+        refuse_media_fields(fields, place)
         message = _message(fields, place)
         if legacy and message["role"] == "function":
             message["role"] = "tool"
@@ -70,7 +66,7 @@ def _message(fields: dict[str, Any], where: str) -> Message:
     given = fields.pop("role", None)
     if (role := _OTHER_NAMES.get(column(given), column(given))) not in _ROLES:
         raise FullpipeError(f"{where}: the role is {given!r:.60}; use one of {', '.join(_ROLES)}.")
-    if not fields.keys() & {"content", "tool_calls", "function_call", "reasoning_content", "thinking", "reasoning"}:
+    if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING}:
         raise FullpipeError(f"{where}: it has no content; give each message a role and content.")
     legacy = fields.pop("content" if column(given) == "function_call" else "function_call", None)
     calls = objects(fields.pop("tool_calls", None), "tool_calls", where)
@@ -79,7 +75,7 @@ def _message(fields: dict[str, Any], where: str) -> Message:
     content = fields.pop("content", None)
     parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     is_result = role in ("tool", "function", "ipython") and isinstance(content, dict | list)
-    if parts and (not is_result or all(part["type"] in _TEXT_PARTS or _is_media(part) for part in content)):
+    if parts and (not is_result or all(part["type"] in _TEXT_PARTS or is_media_part(part) for part in content)):
         content, thought = _joined(content, where)
         if thought:
             fields["reasoning_content"] = string(fields.get("reasoning_content"), "reasoning_content", where) + thought
@@ -88,16 +84,12 @@ def _message(fields: dict[str, Any], where: str) -> Message:
     return {"role": role, "content": content, **dict(sorted(fields.items()))}
 
 
-def _is_media(part: Mapping[str, Any]) -> bool:
-    return str(part["type"]).removeprefix("input_").removesuffix("_url") in _MEDIA
-
-
 def _joined(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
     """The text and the reasoning of a list of parts."""
     text, thought = list[str](), list[str]()
     for part in parts:
-        if _is_media(part):
-            raise MediaError(f"{where}: it has a part of type {part['type']!r}, but only text is read; remove it.")
+        if is_media_part(part):
+            raise media_error(where, f"it has a part of type {part['type']!r}")
         keys = [key for key in ("text", "value", "content", "thinking") if part.get(key) is not None]
         if part["type"] not in (*_TEXT_PARTS, "thinking", "reasoning") or not (len(keys) == 1 or "text" in part):
             raise FullpipeError(

@@ -4,11 +4,13 @@ import inspect
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.messages import Message, as_function
+from fullpipe.data.chat.loops import with_early_exits
+from fullpipe.data.chat.messages import REASONING, Message, as_function
 from fullpipe.data.fields import from_json
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.files import one_line
@@ -21,6 +23,8 @@ _DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcCdDefFgG
 WORD = "zq7probe"
 QUESTION: Message = {"role": "user", "content": "Why?"}
 _OBJECT = {"key": WORD}
+_THINK, _END_THINK = "<think>", "</think>"
+_HIDDEN_END_THINK = "<zq7/think>"
 
 
 class TemplateError(FullpipeError):
@@ -28,40 +32,54 @@ class TemplateError(FullpipeError):
 
 
 class Template:
-    """One of the tokenizer's templates: the one for chats with tools, or the one for chats without."""
+    """One of the tokenizer's templates: the one for chats with tools, or the one for chats without.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: bool = False, today: datetime | None = None) -> None:
-        self._tokenizer = tokenizer
+    With `keep_reasoning`, the newest answer keeps its reasoning under a template that cuts it from every turn.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        tools: bool = False,
+        today: datetime | None = None,
+        keep_reasoning: bool = False,
+    ) -> None:
+        self._tokenizer, self._restores_reasoning = tokenizer, False
         self._probe_variables = {"tools": [as_function(_tool("probe"))]} if tools else {}
         try:
             self.source: str = tokenizer.get_chat_template(tools=[] if tools else None)
         except ValueError as error:
             raise TemplateError(one_line(error)) from None
-        self._dated = _clock(today) + self.source if today and "strftime_now" in self.source else self.source
+        clock = _clock(today) if today and "strftime_now" in self.source else ""
+        self._rewritten = clock + with_early_exits(self.source)
         self._probed: dict[str, str] = {}
         # Some templates read content only as a list of parts.
         self._parts, asked = False, {"role": "user", "content": WORD}
         if WORD not in self.probe([asked]):
             self._parts = WORD in self.probe([asked | {"content": _as_parts(WORD)}])
+        self._restores_reasoning = keep_reasoning and self._cuts_reasoning()
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str:
         if reserved := sorted(_RESERVED & variables.keys()):
             raise TemplateError(f"chat_template_kwargs cannot set {reserved[0]}; remove it")
+        if self._restores_reasoning and not prompt and messages and messages[-1]["role"] == "assistant":
+            messages = [*messages[:-1], _with_hidden_tag(messages[-1])]
         if self._parts:
             messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, chat_template=self._dated, tokenize=False, add_generation_prompt=prompt, **variables
+                messages, chat_template=self._rewritten, tokenize=False, add_generation_prompt=prompt, **variables
             )
-            return str(text).encode().decode()  # a tool call may hold half of a character
+            text = str(text).replace(_HIDDEN_END_THINK, _END_THINK)
+            return text.encode().decode()  # a tool call may hold half of a character
         except Exception as error:  # a template raises what it likes
             raise TemplateError(one_line(error)) from None
 
-    def probe(self, messages: list[Message], **variables: Any) -> str:
+    def probe(self, messages: list[Message], prompt: bool = False, **variables: Any) -> str:
         """The text of a made-up chat, or none if the template refuses it."""
-        if (key := repr((messages, variables))) not in self._probed:
+        if (key := repr((messages, prompt, variables))) not in self._probed:
             try:
-                self._probed[key] = self.render(messages, self._probe_variables | variables)
+                self._probed[key] = self.render(messages, self._probe_variables | variables, prompt)
             except TemplateError:
                 self._probed[key] = ""
         return self._probed[key]
@@ -77,6 +95,8 @@ class Template:
         """A value stays as it is given, unless the template would lose it, refuse it or escape it twice."""
         fitted = [dict(message) for message in messages]
         for message in fitted:
+            if message["role"] == "assistant":
+                self._fit_reasoning(message)
             if "tool_calls" in message:
                 message["tool_calls"] = list(map(self._fit_call, message["tool_calls"]))
             if not isinstance(message["content"], str) and not _whole(self._probe_call(_OBJECT, result=True)):
@@ -86,6 +106,31 @@ class Template:
         if bos and isinstance(first, str) and first.startswith(bos) and self.probe([QUESTION]).startswith(bos):
             fitted[0]["content"] = first.removeprefix(bos)
         return fitted
+
+    def _fit_reasoning(self, message: Message) -> None:
+        """Moves an answer's reasoning to where the template reads it."""
+        given = _with_reasoning(message)
+        if given and self._reasoning_fields and not set(given) & set(self._reasoning_fields):
+            message[self._reasoning_fields[0]] = message.pop(given[0])
+
+    @cached_property
+    def _reasoning_fields(self) -> list[str]:
+        """The fields of a message from which the template takes reasoning. Some write it only before a call."""
+        answers = [{"content": "Yes."}, {"content": "", "tool_calls": [as_function(_call("probe", {}))]}]
+        return [
+            name
+            for name in REASONING
+            if any(WORD in self.probe([QUESTION, {"role": "assistant", name: WORD, **answer}]) for answer in answers)
+        ]
+
+    def _cuts_reasoning(self) -> bool:
+        """Whether the prompt leaves room for a block of reasoning, which is cut even from the newest answer."""
+        inline = {"role": "assistant", "content": f"{_THINK}{WORD}{_END_THINK}Yes."}
+        if _END_THINK not in self.source or WORD in self.probe([QUESTION, inline]) or self._reasoning_fields:
+            return False
+        prompt = self.probe([QUESTION], prompt=True)
+        answer = {"role": "assistant", "content": "Yes.", "reasoning": WORD}
+        return _END_THINK not in prompt and self.probe([QUESTION, _with_hidden_tag(answer)]).startswith(prompt)
 
     def _fit_call(self, call: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(call.get("function"), dict):
@@ -112,6 +157,22 @@ class Template:
         asked = {"role": "assistant", "content": "", "tool_calls": [call if bare else as_function(call)]}
         answered = {"role": "tool", "content": value, "name": "probe", "tool_call_id": call["id"]}
         return self.probe([QUESTION, asked, answered] if result else [QUESTION, asked])
+
+
+def _with_reasoning(answer: Message) -> list[str]:
+    """The fields in which the answer has reasoning."""
+    return [name for name in REASONING if isinstance(answer.get(name), str) and answer[name].strip()]
+
+
+def _with_hidden_tag(answer: Message) -> Message:
+    """The answer with its reasoning in a whole block, whose closing tag the template does not recognise."""
+    content, fields = answer["content"], _with_reasoning(answer)
+    if _END_THINK not in content:
+        if not fields:
+            return answer
+        content = f"{answer[fields[0]].strip()}\n{_END_THINK}\n\n{content}"
+    opened = content if content.lstrip().startswith(_THINK) else f"{_THINK}\n{content}"
+    return answer | {"content": opened.replace(_END_THINK, _HIDDEN_END_THINK)}
 
 
 def _tool(name: str) -> dict[str, Any]:

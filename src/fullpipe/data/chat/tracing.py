@@ -12,10 +12,10 @@ import re
 from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
-from fullpipe.data.chat.messages import Message
+from fullpipe.data.chat.messages import REASONING, Message
 from fullpipe.data.chat.template import Template, TemplateError
 from fullpipe.data.fields import blank
 
@@ -25,7 +25,6 @@ RESULT = re.compile("response|result|output|observation")  # fields that hold a 
 # Letters and digits pass through any escaping. Templates cut content at tags such as </think>, so each piece gets one.
 _TRACER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
 _PIECE_END = re.compile(rf"{TAG}|\Z")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _NOT_TEXT = ("role", "type", "id", "tool_call_id", "index")
 
 
@@ -35,32 +34,98 @@ class Piece(NamedTuple):
     text: str
     end: int  # of the piece in that text
     spoken: bool  # by the assistant
+    is_detail: bool = False  # a field of a call other than its name and its arguments
+
+
+class Rendering(NamedTuple):
+    text: str
+    places: dict[int, int]  # by a piece's number, where it ends in the text; in the text's order
 
 
 class Trace:
-    def __init__(self, template: Template, messages: list[Message], variables: Mapping[str, Any], text: str) -> None:
-        self._template, self._given = template, messages
+    """A chat with its tracers, and renderings of its parts. A piece has the same number in all of them."""
+
+    def __init__(self, template: Template, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        self._template, self._given, self._given_variables = template, messages, variables
+        self.answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        self._previous = dict(zip(self.answers[1:], self.answers, strict=False))
+        self._has_calls = any("tool_calls" in message for message in messages)
+        self._prompts: dict[tuple[int, int], Rendering | None] = {}
+        text = template.render(messages, variables)
         try:
             traced = self._render(variables, names=True)
         except TemplateError:  # it may look functions up by name
             traced = self._render(variables, names=False)
-        plain, found = untraced(self._without_early_echoes(traced))
-        self.places = found if plain == text else _aligned(found, plain, text)  # where each piece ends, in order
-        self.places = {number: place for number, place in self.places.items() if number < len(self.pieces)}
+        self.whole = _aligned(self._untraced(traced), text)
 
-    def dropped(self) -> list[str]:
-        """What the template leaves out, in words."""
-        lost = [(piece.message, piece.field) for number, piece in enumerate(self.pieces) if number not in self.places]
-        return [
-            f"the chat template drops {field}" + (f" of {self._given[index]['role']} messages" if index >= 0 else "")
-            for index, field in lost + self._unread
-        ]
+    def as_newest(self, index: int) -> Rendering:
+        """The chat up to and with an answer, which follows the history that the model is given to write it.
+
+        A template may render that history otherwise once the answer is there, so it is taken from the prompt.
+        """
+        answered = self.whole if index == len(self._given) - 1 else self._exact(index + 1, prompt=False)
+        prompt = self._prompt(self.answers[0], index)
+        if prompt is None or self._joined(prompt, answered, index).text == answered.text:
+            return answered
+        return self._joined(self._exact(index, prompt=True), answered, index)
+
+    def window_start(self, index: int) -> int:
+        """An answer's window is the chat's opening, and then the messages from this one on: the previous answer."""
+        return self._previous.get(index, self.answers[0])
+
+    def window(self, index: int, then: list[Message]) -> Rendering | None:
+        """The window before the answer `index`, followed by `then`. None if the template refuses that."""
+        return self._window(self.window_start(index), index, then, prompt=False)
+
+    def window_prompt(self, index: int) -> Rendering | None:
+        """The window before the answer `index`, with the generation prompt."""
+        return self._prompt(self.window_start(index), index)
+
+    def _prompt(self, start: int, index: int) -> Rendering | None:
+        if (start, index) not in self._prompts:
+            self._prompts[start, index] = self._window(start, index, [], prompt=True)
+        return self._prompts[start, index]
+
+    def _window(self, start: int, index: int, then: list[Message], prompt: bool) -> Rendering | None:
+        messages = self.messages[: self.answers[0]] + self.messages[start:index] + then
+        try:
+            return self._untraced(self._template.render(messages, self.variables, prompt))
+        except TemplateError:
+            return None
+
+    def _exact(self, count: int, prompt: bool) -> Rendering:
+        """The first `count` messages, in the text that they have without tracers."""
+        traced = self._template.render(self.messages[:count], self.variables, prompt)
+        text = self._template.render(self._given[:count], self._given_variables, prompt)
+        return _aligned(self._untraced(traced), text)
+
+    def _joined(self, prompt: Rendering, answered: Rendering, index: int) -> Rendering:
+        """The prompt up to the last piece that both have before the answer `index`, and then the answered chat."""
+        history = takewhile(lambda number: self.pieces[number].message != index, answered.places)
+        shared = [number for number in history if number in prompt.places]
+        if not shared:
+            return answered
+        end, start = prompt.places[shared[-1]], answered.places[shared[-1]]
+        places = {number: place for number, place in prompt.places.items() if place <= end}
+        for number, place in answered.places.items():
+            if place > start:
+                places.setdefault(number, place - start + end)
+        return Rendering(prompt.text[:end] + answered.text[start:], places)
+
+    def _untraced(self, traced: str) -> Rendering:
+        """The text without its tracers, and where each first stood in it."""
+        parts = _TRACER.split(self._without_early_echoes(traced))
+        places: dict[int, int] = {}
+        for number, place in zip(map(int, parts[1::2]), accumulate(map(len, parts[::2])), strict=False):
+            if number < len(self.pieces):
+                places.setdefault(number, place)
+        return Rendering("".join(parts[::2]), places)
 
     def _render(self, variables: Mapping[str, Any], names: bool) -> str:
         self.pieces: list[Piece] = []
         self._numbers: dict[Piece, int] = {}
         unread = [name for name in variables if name not in ("tools", "documents") and not self._reads(name)]
-        self._unread = [(-1, f"the variable {name!r}") for name in unread]
+        self.unread = [(-1, f"the variable {name!r}") for name in unread]
         self._names = names
         self.messages = [self._message(index, message) for index, message in enumerate(self._given)]
         self.variables = dict(variables)
@@ -71,6 +136,8 @@ class Trace:
 
     def _without_early_echoes(self, traced: str) -> str:
         """A result may repeat the name of a later call that has the same id. The call itself comes after its prompt."""
+        if not self._has_calls:
+            return traced
         found = [
             (match, self.pieces[n]) for match in _TRACER.finditer(traced) if (n := int(match[1])) < len(self.pieces)
         ]
@@ -92,11 +159,11 @@ class Trace:
             # A result's name only repeats its call's.
             if name in _NOT_TEXT or blank(value) or (name == "name" and message["role"] in ("tool", "ipython")):
                 continue
-            field = "reasoning" if name in _REASONING else name
+            field = "reasoning" if name in REASONING else name
             known = field in ("content", "reasoning", "tool_calls")
             piece = Piece(index, f"the {field}", "", 0, assistant and name != "name" and not RESULT.search(name))
             if not known and not self._reads(name):
-                self._unread.append((index, f"the field {name!r}"))
+                self.unread.append((index, f"the field {name!r}"))
             elif known or name == "name" or RESULT.search(name) or " " in str(value):  # one word may be a switch
                 traced[name] = self._traced(value, piece) if field != "tool_calls" else self._calls(value, piece)
         return traced
@@ -110,7 +177,7 @@ class Trace:
                 elif RESULT.search(key):
                     changed[key] = self._traced(value, piece._replace(spoken=False))
                 elif key not in _NOT_TEXT and (self._names or key != "name"):
-                    changed[key] = self._traced(value, piece)
+                    changed[key] = self._traced(value, piece._replace(is_detail=key not in ("name", "arguments")))
             return changed
 
         return [traced(call, piece) for call in calls]
@@ -138,17 +205,11 @@ class Trace:
         return "".join(parts) + value[start:]
 
 
-def untraced(traced: str) -> tuple[str, dict[int, int]]:
-    """The text without its tracers, and where each first stood in it."""
-    parts = _TRACER.split(traced)
-    places: dict[int, int] = {}
-    for number, place in zip(parts[1::2], accumulate(map(len, parts[::2])), strict=False):
-        places.setdefault(int(number), place)
-    return "".join(parts[::2]), places
-
-
-def _aligned(places: dict[int, int], plain: str, text: str) -> dict[int, int]:
+def _aligned(found: Rendering, text: str) -> Rendering:
     """Moves places from one text to a like one, for templates that compare or measure what they are given."""
+    plain, places = found
+    if plain == text:
+        return found
     ours, theirs = (re.findall(r"\w+|\W", one) for one in (plain, text))
     our_starts, their_starts = ([0, *accumulate(map(len, words))] for words in (ours, theirs))
     blocks = SequenceMatcher(None, ours, theirs).get_opcodes()
@@ -157,4 +218,4 @@ def _aligned(places: dict[int, int], plain: str, text: str) -> dict[int, int]:
     for number, place in places.items():
         kind, our_first, _, first, last = blocks[max(0, bisect_right(starts, place - 1) - 1)]
         moved[number] = their_starts[first] + place - our_starts[our_first] if kind == "equal" else their_starts[last]
-    return moved
+    return Rendering(text, moved)

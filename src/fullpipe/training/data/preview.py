@@ -2,13 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from functools import partial
+from itertools import groupby
 
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.preferences import sides_of
+from fullpipe.data.encoding import Document
+from fullpipe.data.examples import sides_of
 from fullpipe.data.preparing import documents
 from fullpipe.data.store import FIRST, LEARNED, Tokens
 from fullpipe.models.adapters.pinning import pin
@@ -19,6 +22,9 @@ from fullpipe.training.output.console import run_console
 from fullpipe.training.output.folder import RunFolder
 
 _ROWS = 3
+_SEQUENCES = 8  # that are shown of one chat
+_CONTEXT = 8  # tokens that are decoded before a run
+_MARKS, _ASCII_MARKS = ("⟦", "⟧"), ("[[[", "]]]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,20 +35,34 @@ def preview(options: TrainOptions) -> None:
     quiet_libraries()
     model = pin(options.model, options.revision, options.trust_remote_code, RunFolder(options.out).commits(options))
     console, reader = run_console(quiet=False), Reader(replace(options, model=model))
-    console.print("The model learns what stands within ⟦ and ⟧.")
-    for source in options.data:
-        for document in islice(
-            documents(source, **vars(reader.encoding), preferences=options.preferences, console=console), _ROWS
-        ):
-            fate = f", {document.overflows} at --seq-len" if document.overflows else ""
-            console.print(
-                _shown(f"\n{document.where}: {len(document.tokens):,} tokens, {document.labels:,} labelled{fate}")
-            )
-            for title, tokens in _parts(document.tokens, options.objective):
-                console.print(Text(title, "bold") + _marked(tokens, reader.tokenizer))
     inputs = reader.read(console)
+    encoding = replace(reader.encoding, seq_len=inputs.corpus.seq_len)
+    marks = _MARKS if console.encoding.startswith("utf") else _ASCII_MARKS
+    console.print(f"The model learns what stands within {marks[0]} and {marks[1]}.")
+    for source in options.data:
+        for row in _first_rows(documents(source, **vars(encoding), preferences=options.preferences)):
+            for number, document in enumerate(row[:_SEQUENCES], 1):
+                place = f", sequence {number} of {len(row)}" if len(row) > 1 else ""
+                fate = f", {document.overflows} at --seq-len" if document.overflows else ""
+                size = f"{len(document.tokens):,} tokens, {document.labels:,} labelled"
+                console.print(_shown(f"\n{document.where}{place}: {size}{fate}"))
+                for title, tokens in _parts(document.tokens, options.objective):
+                    console.print(Text(title, "bold") + _marked(tokens, reader.tokenizer, marks))
     mix = inputs.corpus.mix(range(options.end_position(len(inputs.corpus))), options.seed)
     console.print("\n".join(["", *inputs.notes, *mix]))
+
+
+def _first_rows(found: Iterator[Document]) -> list[list[Document]]:
+    """Each with all the sequences that a chat becomes. Each sequence of a plain text counts as a row."""
+    rows: list[list[Document]] = []
+    for document in found:
+        if rows and not document.starts_row and not document.is_text:
+            rows[-1].append(document)
+        elif len(rows) < _ROWS:
+            rows.append([document])
+        else:
+            break
+    return rows
 
 
 def _parts(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
@@ -54,14 +74,17 @@ def _parts(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
     )
 
 
-def _marked(tokens: Tokens, tokenizer: PreTrainedTokenizerBase) -> Text:
-    """Each run is decoded with all before it, since some tokenizers drop a space at the start."""
-    text, ids, end, before = Text(), (tokens % FIRST).tolist(), 0, ""
+def _marked(tokens: Tokens, tokenizer: PreTrainedTokenizerBase, marks: tuple[str, str]) -> Text:
+    """Each run is decoded after a few of the tokens before it, since some tokenizers drop a space at the start."""
+    text, ids, start = Text(), (tokens % FIRST).tolist(), 0
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for learned, run in groupby(tokens >= LEARNED):
-        end += len(list(run))
-        upto = str(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
-        part, before = _shown(upto[len(before.rstrip("\ufffd")) :]), upto  # a token may end within a character
-        text.append(f"⟦{part}⟧" if learned else part, "green" if learned else "dim")
+        first, end = max(0, start - _CONTEXT), start + len(list(run))
+        before = str(decode(ids[first:start]))
+        shared = len(before.rstrip("\ufffd"))  # a token may end within a character
+        part = _shown(str(decode(ids[first:end]))[shared:])
+        text.append(part.join(marks) if learned else part, "green" if learned else "dim")
+        start = end
     return text
 
 

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from fullpipe.data.batches import batches, collate
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.dealing import Prices
+from fullpipe.data.examples import sides_of
 from fullpipe.data.isolation import Isolation
-from fullpipe.data.preferences import sides_of
 from fullpipe.pipeline import Pipeline
 from fullpipe.runtime.formats import IGNORED
 
@@ -33,7 +33,10 @@ class Steps:
         prices = None if seed is None else Prices.of(pipe.config, pipe._local_model.shapes)
         parts = self._parts(math.ceil(batch_size / pipe.dp_size))
         place: dict[str, Any] = {"replica": pipe.dp_rank, "replicas": pipe.dp_size, "microbatches": parts}
-        steps = batches(corpus, batch_size, seed=seed, start=start, stop=stop, prices=prices, **place)
+        # A packed row has no mask, so routers that are balanced would count its padding as tokens.
+        has_balance_loss = getattr(pipe.config.get_text_config(), "output_router_logits", False)
+        trim = bool(has_balance_loss or pipe._features.get("router_bias_rate"))
+        steps = batches(corpus, batch_size, seed=seed, start=start, stop=stop, prices=prices, trim=trim, **place)
         if self.isolation.shifts_labels:
             return steps
         return ([{**part, "labels": pad(part["labels"][:, 1:], (0, 1), value=IGNORED)} for part in s] for s in steps)

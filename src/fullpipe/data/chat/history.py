@@ -1,0 +1,161 @@
+"""Learn each answer of a chat once, after the history that the model would see when it writes that answer.
+
+Many templates rewrite a turn once another follows: they drop its reasoning, change its stop token, or move the system
+prompt to the newest question. Such a chat becomes several rows. Brackets mark what is learned:
+
+    Q1 [R1 A1]
+    Q1 A1 Q2 [R2 call] result [R3 A2]
+
+Rendering the chat up to each answer takes quadratic time. So each answer is first rendered in a window of a few
+messages, and if all of those agree with the whole chat, that is the only row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.data.chat.dropped import check_dropped
+from fullpipe.data.chat.labels import Format, Labelled, Turns
+from fullpipe.data.chat.template import Template, TemplateError
+from fullpipe.data.chat.tracing import Rendering, Trace
+from fullpipe.data.rows import Chat
+from fullpipe.errors import FullpipeError
+
+_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the tokens overnight
+_FIRST_LENGTH_CHECK = 16  # answers
+
+
+class _Row(NamedTuple):
+    rendering: Rendering
+    learned: set[int]  # the indices of the answers that are learned in it
+
+
+class Chats:
+    """Renders chats. `overflows` tells whether a text fills a sequence, so that nothing after it can be learned."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Sequence[int], overflows: Callable[[str], bool]
+    ) -> None:
+        self._tokenizer, self._overflows = tokenizer, overflows
+        self.format = cache(
+            lambda tools, scored: Format(tokenizer, Template(tokenizer, tools, _DATE, not scored), stop_tokens)
+        )
+
+    def render(self, chat: Chat) -> list[Labelled]:
+        """The chat's rows, of which there is at least one."""
+        if not self._tokenizer.chat_template:
+            raise FullpipeError(
+                f"{chat.where}: the row is a chat, but the tokenizer has no chat template; "
+                "give --chat-template a file or an instruct model's name, or use rows of prompt and completion."
+            )
+        try:
+            format = self.format("tools" in chat.variables, chat.use == "scored")
+            return _History(format, chat, self._overflows).labelled()
+        except TemplateError as error:
+            raise FullpipeError(f"{chat.where}: the chat template refuses the row: {error}.") from None
+
+
+class _History:
+    def __init__(self, format: Format, chat: Chat, overflows: Callable[[str], bool]) -> None:
+        self._format, self._chat = format, chat
+        template, closing = format.template, format.end_of_turn or ""
+        messages = template.fit(chat.messages)
+        for message in messages:  # some files spell out the token that the template ends a turn with
+            if closing and message["role"] == "assistant" and message["content"].rstrip().endswith(closing):
+                message["content"] = message["content"].rstrip().removesuffix(closing)
+        self._trace = trace = Trace(template, messages, template.fit_variables(chat.variables))
+        self._learned = {index for index in trace.answers if index not in chat.unlearned}
+        self._last = len(messages) - 1
+        ends_with_answer = self._last in self._learned and chat.use != "scored"
+        self._whole = trace.as_newest(self._last) if ends_with_answer else trace.whole
+        self._answers = list(self._answers_within(overflows))
+
+    def labelled(self) -> list[Labelled]:
+        earlier = [index for index in self._answers if index < self._last]
+        rewritten = (
+            self._chat.use != "scored"
+            and not self._learned.isdisjoint(earlier)
+            and not all(map(self._is_left_alone, earlier))
+        )
+        rows = self._rows(earlier) if rewritten else [_Row(self._whole, self._learned)]
+        notes = []
+        if self._chat.use == "compared" and len(rows) > 1:
+            rows = [_Row(self._whole, self._learned)]
+            notes.append("a side has several answers, and the earlier ones are read as the template rewrites them")
+        kept = {number for row in rows for number in row.rendering.places}
+        notes += check_dropped(self._chat, self._trace, kept, self._learned.intersection(self._answers))
+        found = [Turns(self._format, self._trace, row.rendering).labelled(row.learned) for row in rows]
+        found[0].notes.extend(notes)
+        return found
+
+    def _answers_within(self, overflows: Callable[[str], bool]) -> Iterator[int]:
+        """The answers, but for most of those that start beyond the sequence. Measuring costs, so it is done rarely."""
+        text, places = self._whole
+        ends = {self._trace.pieces[number].message: place for number, place in places.items()}
+        check, end = _FIRST_LENGTH_CHECK, 0
+        for count, index in enumerate(self._trace.answers):
+            if count == check:
+                if overflows(text[:end]):
+                    return
+                check *= 2
+            end = ends.get(index, end)
+            yield index
+
+    def _rows(self, earlier: list[int]) -> list[_Row]:
+        """An answer shares a later answer's row if that row starts with its own."""
+        rows: list[_Row] = []
+        in_whole, previous = set(self._learned), ""
+        for index in filter(self._learned.__contains__, earlier):
+            try:
+                own = self._trace.as_newest(index)
+            except TemplateError:  # the template lets no chat end here, so the whole chat is all there is to go by
+                continue
+            said = own.text[: self._turn_end(own, index)]
+            if self._whole.text.startswith(said):
+                continue
+            in_whole.remove(index)
+            shared = rows.pop().learned if rows and said.startswith(previous) else set()
+            rows.append(_Row(own, shared | {index}))
+            previous = said
+        return [*rows, _Row(self._whole, in_whole)] if in_whole else rows
+
+    def _is_left_alone(self, index: int) -> bool:
+        """Whether the whole chat has the answer, and the window before it, as they are when the answer is new."""
+        trace = self._trace
+        prompt, answered = trace.window_prompt(index), trace.window(index, [trace.messages[index]])
+        if answered is None or (prompt is None and index):
+            return False
+        history = [None, *(prompt.places if prompt else ())]
+        # The window leaves messages out, so the text between its opening and the rest is not the whole chat's.
+        start = trace.window_start(index)
+        recent = (number for number in history if number is not None and trace.pieces[number].message >= start)
+        seam = next(recent, None) if start > trace.answers[0] else None
+        if prompt and not all(
+            number in self._whole.places and (number == seam or self._matches(prompt, before, prompt.places[number]))
+            for before, number in pairwise(history)
+            if number is not None
+        ):
+            return False
+        end = self._turn_end(answered, index)
+        return not end or self._matches(answered, history[-1], end)
+
+    def _matches(self, window: Rendering, after: int | None, end: int) -> bool:
+        """Whether the whole chat goes on after a piece, or from its start, as the window does up to `end`."""
+        if after is None:
+            return self._whole.text.startswith(window.text[:end])
+        if after not in window.places:
+            return False
+        return self._whole.text.startswith(window.text[window.places[after] : end], self._whole.places[after])
+
+    def _turn_end(self, rendering: Rendering, index: int) -> int:
+        """Where the newest answer ends: after its stop token, or else its last text. 0 if it has no text."""
+        pieces = self._trace.pieces
+        own = (place for n, place in rendering.places.items() if pieces[n].message == index and pieces[n].spoken)
+        if not (place := max(own, default=0)):
+            return 0
+        tokens = self._format.token.finditer(rendering.text, place)
+        return next((token.end() for token in tokens if token[0] in self._format.stops), place)

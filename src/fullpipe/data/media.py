@@ -1,0 +1,36 @@
+"""Refuse images, audio and video: a model that is trained on the text around them learns to answer blind."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fullpipe.data.fields import blank, from_json
+from fullpipe.errors import FullpipeError
+
+_KINDS = "image|img|picture|photo|screenshot|audio|speech|video"
+_FIELD = re.compile(rf"(\w+_)?({_KINDS})s?(_?(url|path|file|filename|bytes|data|base64)s?|_?\d+)?|pixel_values\w*")
+_PLACEHOLDER = re.compile(rf"<\|?(start_of_)?({_KINDS})(_\w+)?\|?>|\[IMG\]", re.IGNORECASE)
+
+
+def media_error(where: str, what: str) -> FullpipeError:
+    return FullpipeError(
+        f"{where}: {what}, but only text is read, so the model would learn to answer without it; "
+        "remove the rows that have images, audio, video or files."
+    )
+
+
+def is_media_part(part: Mapping[str, Any]) -> bool:
+    return str(part["type"]).removeprefix("input_").removesuffix("_url") in ("image", "audio", "video", "file")
+
+
+def has_placeholder(text: str) -> bool:
+    """Whether the text marks a place for an image or the like, as `<image>` does."""
+    return bool(_PLACEHOLDER.search(text))
+
+
+def refuse_media_fields(fields: Mapping[str, Any], where: str) -> None:
+    """Of a row or a message. A number or a truth under such a name, as in `num_images`, only describes it."""
+    for name in filter(_FIELD.fullmatch, fields):
+        value = from_json(fields[name])
+        if not blank(value) and not isinstance(value, int | float) and str(value).lower() not in ("true", "false"):
+            raise media_error(where, f"it has {name!r}")
