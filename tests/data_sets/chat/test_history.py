@@ -144,7 +144,7 @@ def test_a_template_that_searches_the_whole_chat_for_each_message_ends_its_searc
         return text.replace("§", ""), text.count("§")
 
     (text, before), (same, after) = map(rendered, (made.chat_template, with_early_exits(made.chat_template)))
-    assert text == same and after < 10 * len(chat) < before / 4
+    assert text == same and after < 5 * len(chat) < before / 4
 
 
 @pytest.mark.parametrize(
