@@ -89,6 +89,7 @@ def test_a_labelled_row_has_the_answer_of_the_one_before_for_the_kl_term(tmp_pat
         ("dpo", {"chosen": [ASK, YES], "rejected": [ASK]}, "chosen or rejected is empty"),
         ("dpo", {"chosen": [ASK, YES], "rejected": [ASK, NO | {"content": None}]}, "chosen or rejected is empty"),
         ("kto", {"prompt": "A?", "completion": "", "label": 0}, "the completion is empty"),
+        ("dpo", {"question": "", "chosen": "It is.", "rejected": "It was."}, "its question is empty"),
         ("dpo", PAIR | {"weight": 0}, "as the column 'weight' says"),
         ("reward", PAIR | {"chosen": " yes" * 9}, "beyond --seq-len"),
     ],

@@ -196,3 +196,12 @@ def test_a_tables_cells_of_prompt_and_completion_may_hold_messages():
 def test_functions_that_are_no_tools_are_an_unused_column():
     row = to_row({"messages": [{"role": "assistant", "content": "z"}], "functions": "def f(): pass"}, "row")
     assert row.notes == ["the column 'functions' is not used"]
+
+
+def test_a_parquet_file_is_refused_at_its_first_image(tmp_path):
+    import pyarrow.parquet
+
+    rows = [{"messages": CHAT, "images": images} for images in ([], None, [{"bytes": b"PNG"}])]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
+    with pytest.raises(FullpipeError, match="row 3: it has 'images'"):
+        prepare(str(path), tokenizer(), 64, cache=tmp_path)

@@ -23,6 +23,10 @@ def is_media_part(part: Mapping[str, Any]) -> bool:
     return str(part["type"]).removeprefix("input_").removesuffix("_url") in ("image", "audio", "video", "file")
 
 
+def is_media_field(name: str) -> bool:
+    return bool(_FIELD.fullmatch(name))
+
+
 def has_placeholder(text: str) -> bool:
     """Whether the text marks a place for an image or the like, as `<image>` does."""
     return bool(_PLACEHOLDER.search(text))
@@ -30,7 +34,7 @@ def has_placeholder(text: str) -> bool:
 
 def refuse_media_fields(fields: Mapping[str, Any], where: str) -> None:
     """Of a row or a message. A number or a truth under such a name, as in `num_images`, only describes it."""
-    for name in filter(_FIELD.fullmatch, fields):
+    for name in filter(is_media_field, fields):
         value = from_json(fields[name])
         if not blank(value) and not isinstance(value, int | float) and str(value).lower() not in ("true", "false"):
             raise media_error(where, f"it has {name!r}")

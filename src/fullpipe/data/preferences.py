@@ -71,9 +71,14 @@ def _pair(prompt: Any, fields: Fields, where: str) -> Example:
     chosen, rejected = (side if isinstance(side, list | dict) else str(side) for side in (chosen, rejected))
     if chosen == rejected:
         return Example(where, left_out="left out, as chosen and rejected are the same")
+    has_prompt = not blank(prompt)
     if not isinstance(chosen, dict) and not isinstance(rejected, dict):
         prompt, shared = _prompt(prompt, chosen, rejected, fields, where)
         chosen, rejected = chosen[shared:], rejected[shared:]
+    questions = [fields[name] for name in QUESTION_COLUMNS if name in fields]
+    has_prompt = has_prompt or are_messages(prompt) or bool(_SENTENCE.search(str(prompt)))  # answers may start alike
+    if questions and all(map(blank, questions)) and not has_prompt:
+        return Example(where, left_out="left out, as its question is empty")
     return Example(where, prompt, (chosen, rejected), fields, None, _flagged(fields))
 
 

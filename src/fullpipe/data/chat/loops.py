@@ -41,6 +41,7 @@ def _ending_flag(loop: nodes.For) -> str | None:
     guard = loop.body[0] if len(loop.body) == 1 and not loop.else_ and not loop.test else None
     if not isinstance(guard, nodes.If):
         return None
+    flag: nodes.Node
     if isinstance(guard.test, nodes.Not):
         flag, when_set = guard.test.node, [*guard.elif_, *guard.else_]
     else:

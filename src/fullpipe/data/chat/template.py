@@ -116,7 +116,7 @@ class Template:
     @cached_property
     def _reasoning_fields(self) -> list[str]:
         """The fields of a message from which the template takes reasoning. Some write it only before a call."""
-        answers = [{"content": "Yes."}, {"content": "", "tool_calls": [as_function(_call("probe", {}))]}]
+        answers: list[Message] = [{"content": "Yes."}, {"content": "", "tool_calls": [as_function(_call("probe", {}))]}]
         return [
             name
             for name in REASONING

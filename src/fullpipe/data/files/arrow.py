@@ -9,6 +9,7 @@ from typing import Any
 
 from fullpipe.data import rows
 from fullpipe.data.files.sources import Hub
+from fullpipe.data.media import is_media_field
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.files import one_line
 
@@ -64,7 +65,9 @@ def _open(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], d
     schema = table.schema if arrow else table.schema_arrow
     if not (kinds := rows.kinds(map(rows.column, schema.names))):
         raise FullpipeError(f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.WANTED}.")
-    names = [field.name for field in schema if not _has_bytes(field.type)]
+    # Beside an answer, the first row that has an image is refused, so it must be known whether a row has one.
+    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(rows.column(name))]
+    names = [field.name for field in schema if not _has_bytes(field.type) or field.name in checked]
     if rows.kinds(map(rows.column, names)) != kinds:
         names = schema.names
     unread = {name: b"..." for name in schema.names if name not in names}
