@@ -332,6 +332,7 @@ def test_every_option_is_drawn_or_has_a_reason_not_to_be():
     drawn = {name for seed in SWEEP for name, value in draw(seed).options.items() if value}
     no_gradient_follows = {"seed", "timeout", "inference", "revision", "trust_remote_code"}
     need_another_oracle = {"dtype", "lora_dropout", "resize_embeddings", "num_labels", "router_bias_rate"}
+    need_another_oracle.add("trainable_tokens")  # tests/models/adapters/test_trainable_tokens.py has its layouts
     assert declared(PipelineOptions).keys() - drawn == no_gradient_follows | need_another_oracle
 
 
