@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 OptimizerName = Literal["adamw", "adamw-8bit", "adafactor", "muon"]
 OPTIMIZERS: tuple[str, ...] = get_args(OptimizerName)
+DEFAULT_SEQ_LEN = 512  # for plain text, which any length holds, and the least that rows are packed into
 
 
 class LoraSettings(NamedTuple):

@@ -120,7 +120,7 @@ def test_the_preview_marks_the_labels_of_each_source_and_trains_nothing(train, t
 def test_an_earlier_run_on_wrong_tokens_says_so(train, tmp_path):
     train(llama(), [CHAT], "")
     state = json.loads((tmp_path / "out/run.json").read_text())
-    del state["identity"]["data"]["labels"]
+    del state["identity"]["data"]["labels"], state["identity"]["tokenising"]
     (tmp_path / "out/run.json").write_text(json.dumps(state))
     assert "has finished" in train(llama(), [CHAT], "--resume")
     state["identity"]["data"]["labelled tokens"] += 1
@@ -156,3 +156,12 @@ def test_a_borrowed_template_brings_its_tokens_and_an_export_is_the_runs_model(t
         assert AutoTokenizer.from_pretrained(folder).chat_template == CHATML
         assert not (folder / "chat_template.json").exists()
         assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.float16
+
+
+def test_the_summary_says_whether_a_mixture_has_its_balance_loss(train):
+    model = tiny("mixtral", blocks=2, vocab_size=258, num_local_experts=4, router_aux_loss_coef=0.02)
+    pairs = [{"prompt": "Fruit?", "chosen": " Plum.", "rejected": " Brick."}]
+    assert "no balance loss, as the config" in (output := train(model, pairs, "--objective dpo"))
+    assert "--balance-loss 0.02 adds it" in output
+    output = train(model, pairs, "--objective dpo --balance-loss 0.5 --force")
+    assert "includes the experts' balance loss, at --balance-loss 0.5" in output

@@ -19,6 +19,7 @@ from fullpipe.cli.files import write_output
 from fullpipe.cli.options import parse_recompute
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
+from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.planner import plan_file
 from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.hardware.cluster_file import ClusterSpec
@@ -26,7 +27,6 @@ from fullpipe.planner.hardware.devices import LOCAL, preset
 from fullpipe.planner.plan import Answer, Job, Pins
 from fullpipe.report.working import working
 from fullpipe.schedules.custom import is_custom
-from fullpipe.training.options import DEFAULT_SEQ_LEN
 
 _FOR_TRAINING = ("vocab_parallel", "compile", "slices", "offload", "offload_optimizer", "reshard", "sequence_parallel")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fullpipe.data.encoding import Document
 from fullpipe.data.examples import sides_of
+from fullpipe.options import DEFAULT_SEQ_LEN
 
-DEFAULT_SEQ_LEN = 512  # for plain text, which any length holds, and the least that rows are packed into
 _MULTIPLE = 64
 
 

@@ -17,6 +17,7 @@ from fullpipe.training.options import TrainOptions
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache")
 _MOST_SHOWN = 4
+_TOKENISING = 2  # raise it with a fix that gives some data other tokens or labels
 # What a run that does not record an option was trained with.
 _AT_FIRST = dict.fromkeys(("--quantize", "--lora-alpha", "--lora-targets", "--modules-to-save", "--data-weights"))
 _AT_FIRST |= {"--optimizer": "adamw", "--objective": "sft"}
@@ -36,6 +37,7 @@ def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: M
             "adapter": adapter,
         },
         "data": data,
+        "tokenising": _TOKENISING,
         "options": {
             "--lora-rank": options.lora_rank,
             "--lora-alpha": None if lora.alpha == 2 * (options.lora_rank or 0) else lora.alpha,
@@ -55,8 +57,8 @@ def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: M
 
 
 def check_same(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> None:
-    first_rules = "labels" not in before.get("data", {})  # the first release did not record how it labelled
-    before = {**before, "data": {"labels": "next token", **before.get("data", {})}}
+    earlier_rules = before.get("tokenising") != _TOKENISING
+    before = {**before, "data": {"labels": "next token", **before.get("data", {})}}  # the first release recorded none
     before["options"] = {**_AT_FIRST, **before.get("options", {})}
     for part, other in (("model", "another model"), ("options", "other options"), ("data", "other data")):
         if found := list(_differences(before.get(part, {}), now[part])):
@@ -64,7 +66,7 @@ def check_same(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> 
             names = f" ({was}, not {given})" if was != given else ""
             more = f"; and {len(found) - _MOST_SHOWN} more" if len(found) > _MOST_SHOWN else ""
             advice = "Give what it had, or choose another --out."
-            if part == "data" and first_rules:
+            if part == "data" and earlier_rules:
                 advice += (
                     " If data and options are as they were, the earlier fullpipe that began the run tokenised, labelled"
                     " or packed them wrongly: --preview shows what is right. Start again, or keep what it has learned"

@@ -27,11 +27,11 @@ from fullpipe.declaring import (
 from fullpipe.errors import FullpipeError
 from fullpipe.extras import require
 from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
-from fullpipe.options import CommandOptions
+from fullpipe.options import DEFAULT_SEQ_LEN, CommandOptions
 from fullpipe.settings import nearest
 from fullpipe.unsupported import Features, check_features
 
-DEFAULT_SEQ_LEN, DEFAULT_BETA, DEFAULT_BETAS = 512, 0.1, (0.9, 0.999)
+DEFAULT_BETA, DEFAULT_BETAS = 0.1, (0.9, 0.999)
 DEFAULT_SAVE_MINUTES = 15.0
 # For a whole model and for LoRA. The first are the defaults of TRL 1.20's trainers. Its guide to PEFT advises ten
 # times as much for an adapter.

@@ -1,6 +1,7 @@
 """What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
 
 from fullpipe.declaring import as_typed
+from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.pipeline import Pipeline
 from fullpipe.report.numbers import counted, size
@@ -36,7 +37,22 @@ def summary(options: TrainOptions, pipe: Pipeline, inputs: Inputs, progress: Pro
     if options.warmup > progress.steps:
         lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
     lines += corpus.mix(range(progress.end_position), options.seed)
-    return lines + _choices(options, pipe, inputs, saved)
+    return lines + _balance_loss(options, pipe) + _choices(options, pipe, inputs, saved)
+
+
+def _balance_loss(options: TrainOptions, pipe: Pipeline) -> list[str]:
+    """For a mixture that can have one, whether it is trained with it."""
+    if not has_balance_loss(model := pipe._local_model.model):
+        return []
+    coefficient = balance_coefficient(model)
+    if coefficient and getattr(pipe.config.get_text_config(), "output_router_logits", False):
+        return [f"the loss includes the experts' balance loss, at --balance-loss {coefficient:g}"]
+    if options.balance_loss is not None or not coefficient:
+        return ["no balance loss, at --balance-loss 0"]
+    return [
+        f"no balance loss, as the config has no output_router_logits; --balance-loss {coefficient:g} adds it, "
+        "as TRL's trainers do"
+    ]
 
 
 def _method(options: TrainOptions, inputs: Inputs) -> str:

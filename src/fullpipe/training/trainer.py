@@ -16,7 +16,7 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.watchdog import doing
 from fullpipe.models.precision import choose_dtype
-from fullpipe.options import PipelineOptions
+from fullpipe.options import DEFAULT_SEQ_LEN, PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
 from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
@@ -24,7 +24,7 @@ from fullpipe.training.data.inputs import Inputs, Reader
 from fullpipe.training.data.next_token import verified
 from fullpipe.training.data.stopping import prepare_model
 from fullpipe.training.data.untrained import describe_trained_tokens, tokens_to_train
-from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
+from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.launches import describe_launch
 from fullpipe.training.output.recorder import Recorder

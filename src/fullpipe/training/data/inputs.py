@@ -18,8 +18,9 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import positions_of, read_config, skeleton
 from fullpipe.models.loading.stop_tokens import stop_tokens
+from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.training.identity import identify
-from fullpipe.training.options import DEFAULT_SEQ_LEN, TrainOptions
+from fullpipe.training.options import TrainOptions
 
 _WHY_NOT_PACKED = {
     "padded": "this model would let packed documents see each other, so rows are padded instead",
