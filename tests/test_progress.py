@@ -1,5 +1,6 @@
 import io
 import time
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -32,6 +33,13 @@ def test_a_slow_phase_shows_its_time_so_far_or_its_time_left(terminal):
             reached(50)
             await_text(console, "25%, 0:00:")
     assert " left" in console.file.getvalue()
+
+
+def test_the_time_left_counts_down_between_two_reports(monkeypatch):
+    phase = module._Phase("reading", 4, started=0)
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=iter([10, 10, 25]).__next__))
+    phase.reach(1)
+    assert [phase.status(), phase.status()] == ["25%, 0:00:30 left", "25%, 0:00:15 left"]
 
 
 def test_a_quick_phase_of_a_script_shows_nothing(monkeypatch, capsys):

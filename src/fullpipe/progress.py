@@ -29,16 +29,18 @@ class _Phase:
     total: float | None
     done: float = 0
     started: float = field(default_factory=time.monotonic)
+    seconds_for_done: float = 0
 
     def reach(self, done: float) -> None:
-        self.done = done
+        self.seconds_for_done, self.done = time.monotonic() - self.started, done
 
     def status(self) -> str:
         elapsed = time.monotonic() - self.started
         if not (self.total and self.done):
             return f"{timedelta(seconds=round(elapsed))} so far"
         share = min(1.0, self.done / self.total)
-        return f"{share:.0%}, {timedelta(seconds=round(elapsed * (1 - share) / share))} left"
+        left = max(0.0, self.seconds_for_done / share - elapsed)  # so that it counts down between two reports
+        return f"{share:.0%}, {timedelta(seconds=round(left))} left"
 
     def __rich__(self) -> Table:
         row = Table.grid(padding=(0, 1))
