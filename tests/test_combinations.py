@@ -233,7 +233,14 @@ def unsplit_step(case, model, batches, max_norm):
     return Outcome(loss, {name: weight.grad for name, weight in model.named_parameters()}), norm
 
 
-def pipeline_steps(case, pipe, steps, optimizer, max_norm):
+@torch.no_grad()
+def language_loss(model, parts):
+    counts = [int((part["labels"][:, 1:] != -100).sum()) for part in parts]
+    losses = (float(model(**part, use_cache=False, output_router_logits=False).loss) for part in parts)
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def pipeline_steps(case, pipe, reference, steps, optimizer, max_norm):
     """Each step's loss and norm, and under `fit` its record."""
     own = [[replicas[pipe.dp_rank] for replicas in batches] for batches in steps]
     given = {"objective": by_row} if case.objective else {}
@@ -242,10 +249,12 @@ def pipeline_steps(case, pipe, steps, optimizer, max_norm):
         for record in pipe.fit([batch for (batch,) in own], optimizer, max_norm, post_validation=validating, **given):
             yield record.loss, record.grad_norm, record
         return
-    for batches in own:
+    for batches, of_all in zip(own, steps, strict=True):
         loss = sum(float(pipe.train_step(batch, **given)) for batch in batches)
-        # An evaluation in between gives the same loss, and leaves the gradients alone.
-        assert sum(float(pipe.eval_step(batch, **given)) for batch in batches) == pytest.approx(loss, rel=1e-5)
+        # An evaluation in between gives the same loss but for the balance loss, and leaves the gradients alone.
+        balanced = case.options["balance_loss"]
+        wanted = sum(language_loss(reference, unsplit_parts(case, one)) for one in of_all) if balanced else loss
+        assert sum(float(pipe.eval_step(batch, **given)) for batch in batches) == pytest.approx(wanted, rel=1e-5)
         norm = float(pipe.clip_grad_norm_(max_norm))
         optimizer.step()
         optimizer.zero_grad()
@@ -292,7 +301,7 @@ def run(case, folder):
     weights = {name: weight.detach().clone() for name, weight in reference.named_parameters()}
     with mock.patch.object(chunks, "_SMALL", 3 * VOCABULARY if case.chunked_head else chunks._SMALL):
         for batches, (loss, norm, record) in zip(
-            steps, pipeline_steps(case, pipe, steps, optimizer, max_norm), strict=True
+            steps, pipeline_steps(case, pipe, reference, steps, optimizer, max_norm), strict=True
         ):
             if record and not (case.objective or case.options["loss_fn"]):
                 assert_same_accuracy(record, reference, unsplit_parts(case, batches[0]))
