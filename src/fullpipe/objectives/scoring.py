@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
+from fullpipe.backward.supplied import zero_with_gradient
 from fullpipe.errors import FullpipeError
 from fullpipe.head.log_probs import log_probs
 from fullpipe.models.loading.files import one_line
@@ -142,8 +143,7 @@ class Share:
             places, targets = upload(torch.from_numpy(np.stack([scored, self.targets.ravel()[scored]])), logits.device)
             values = log_probs(logits, places, targets)
         self.take(values.detach())
-        loss: Tensor = _Bring.apply(values, self)
-        return loss
+        return zero_with_gradient(values, self.gradient)
 
     def take(self, values: Tensor) -> None:
         """Of a step that is run twice, the first values count."""
@@ -155,17 +155,6 @@ class Share:
         _ = self.scoring.outcome  # which leaves the gradients
         grad = torch.zeros_like(self.values) if self.values.grad is None else self.values.grad
         return torch.nn.functional.pad(grad, (0, self._count - len(grad)))
-
-
-class _Bring(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, share: Share) -> Tensor:
-        ctx.share = share
-        return values.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.share.gradient(), None
 
 
 def _targets(inputs: dict[str, Any], shifts: bool) -> Any:

@@ -9,12 +9,12 @@ its B takes the gradient of its probabilities from the counts, which are complet
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fullpipe.attention.carry import Slice
+from fullpipe.backward.supplied import zero_with_gradient
 from fullpipe.models.balance import balance_coefficient, experts_per_token
 
 
@@ -40,8 +40,7 @@ class SlicedBalanceLoss:
         self._loss_weight += loss_weight
         if last:
             self._finish(balance_coefficient(model))
-        loss: Tensor = _BringGradient.apply(probabilities, self)
-        return loss
+        return zero_with_gradient(probabilities, self.gradient)
 
     def take_finished(self) -> list[tuple[Tensor, float]]:
         """The loss with its weight in the step, for the first call after the last slice's F. Otherwise it is empty."""
@@ -65,14 +64,3 @@ class BalancedSlice(Slice):
     """A slice of a micro-batch that has a balance loss."""
 
     balance: SlicedBalanceLoss
-
-
-class _BringGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, probabilities: Tensor, balance: SlicedBalanceLoss) -> Tensor:
-        ctx.balance = balance
-        return probabilities.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.balance.gradient(), None  # `grad` is only this slice's weight, and 0 if it has no label
