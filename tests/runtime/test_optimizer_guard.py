@@ -1,6 +1,7 @@
 """An optimizer trains the pipeline as it would train the unsplit model, or is refused on every rank."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -131,3 +132,29 @@ def not_elementwise():
 
 def test_an_optimizer_that_looks_across_a_split_is_refused(ranks):
     ranks(2).run(not_elementwise)
+
+
+def of_other_libraries():
+    class FromPipeline(torch.optim.AdamW):
+        def __init__(self, pipe):
+            super().__init__(pipe.parameters())
+
+    class Normalised(Signs):
+        def __init__(self, params, scale_by=None):
+            super().__init__(params)
+            self.scale_by = scale_by
+
+        def step(self):
+            self.param_groups[0]["scaled_by"] = self.scale_by
+            super().step()
+
+    pipe = fullpipe.Pipeline(tiny(blocks=2), pp=2, schedule="1f1b", microbatches=2, vocab_parallel=True)
+    assert len(list(pipe.fit([BATCH], FromPipeline(pipe)))) == 1
+    with pytest.raises(FullpipeError, match="is not elementwise"):
+        pipe.fit([BATCH], Normalised(pipe.parameters(), "tensor"))
+    (record,) = pipe.fit([BATCH], transformers.optimization.Adafactor([w for w in pipe.parameters() if w.ndim == 1]))
+    assert math.isnan(record.lr)
+
+
+def test_an_optimizer_is_judged_by_its_step_and_all_its_options(ranks):
+    ranks(2).run(of_other_libraries)

@@ -28,8 +28,9 @@ Group = Mapping[str, Any]
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Whether that is known without a trial."""
-    return type(optimizer) in _ELEMENTWISE
+    """Whether that is known without a trial, as it is for a subclass that inherits its `step`."""
+    own = type(optimizer)  # torch wraps each class's `step` in the code that calls the hooks
+    return any(issubclass(own, kind) and inspect.unwrap(own.step) is inspect.unwrap(kind.step) for kind in _ELEMENTWISE)
 
 
 def steps_tensors_apart(optimizer: optim.Optimizer, group: Group, like: Tensor) -> bool | None:
@@ -76,7 +77,10 @@ def _updates(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) ->
     if options.get("lr") is not None:
         options["lr"] = max(float(options["lr"]), 0.01)  # a warm-up starts at 0
     named = inspect.signature(type(optimizer)).parameters
-    arguments = {key: value for key, value in optimizer.defaults.items() if key in named}
+    # Some keep options outside `defaults`, as bitsandbytes keeps `optim_bits` in `args`.
+    attributes = vars(optimizer) | getattr(getattr(optimizer, "args", None), "__dict__", {})
+    known = {key: value for key, value in attributes.items() if isinstance(value, int | float | str)}
+    arguments: dict[str, Any] = {key: value for key, value in (known | optimizer.defaults).items() if key in named}
     twin = type(optimizer)([options | {"params": weights}], **arguments)
     for step in range(1, 1 + _STEPS):
         for weight, values in zip(weights, tensors, strict=True):

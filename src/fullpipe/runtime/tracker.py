@@ -1,5 +1,6 @@
 """What the training loop keeps track of: the batches that are coming, and the record of each step that is done."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -40,7 +41,8 @@ class StepTracker:
 
     def close(self, update: Update) -> StepRecord:
         """Count a step whose update stands."""
-        totals, lr = update.totals, float(self._rule.optimizer.param_groups[0]["lr"])
+        totals, rate = update.totals, self._rule.optimizer.param_groups[0].get("lr")
+        lr = math.nan if rate is None else float(rate)  # transformers' Adafactor has none by default
         if self._rule.scheduler is not None:
             self._rule.scheduler.step()
         self._engine.step += 1
