@@ -290,7 +290,7 @@ class Pipeline:
     @watchdog.watched("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip by the 2-norm of the whole gradient, a loss's own parameters included. Returns the norm before."""
-        return self._weights.clip_grad_norm(max_norm, self._engine.loss_parameters.trained())
+        return self._weights.clip_grad_norm(max_norm, self._engine.loss_parameters.trained(set(self.parameters())))
 
     def save_pretrained(
         self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None

@@ -134,7 +134,7 @@ def test_a_parameter_that_no_optimizer_holds_does_not_swell_the_norm():
         norms.append(pipe.clip_grad_norm_(math.inf))
         optimizer.step()
         optimizer.zero_grad()
-    assert norms[1] == norms[2] < norms[0]
+    assert norms[0] == norms[1] == norms[2]
 
 
 def cannot_be_trained():

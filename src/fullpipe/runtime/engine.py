@@ -130,7 +130,7 @@ class Engine:
             self.loss_parameters.share(report)
         except FullpipeError:
             if training:  # they are those of only a part of the batch
-                for weight in (*self.weights.parameters.values(), *self.loss_parameters.trained()):
+                for weight in (*self.weights.parameters.values(), *self.loss_parameters.known()):
                     weight.grad = None
             raise
 

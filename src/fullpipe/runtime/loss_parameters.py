@@ -4,7 +4,8 @@ Only the ranks that have the head call them. So each step's totals carry a flag,
 to tell do all ranks meet. Each then finds its own copy of each parameter, and gets the replicas' summed gradient.
 """
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Container, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from fullpipe.objectives.references import Path, find_paths, follow
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.optimizer_guard import is_model_weight, outside_parameters, parameters_of
 
-# Whether some optimizer steps a parameter: None until one has stepped since the parameter was first seen.
+# Whether some optimizer steps a parameter: None until the optimizers have been seen.
 _STEPPED: Any = WeakTensorKeyDictionary()
 
 
@@ -80,9 +81,20 @@ class LossParameters:
         """Those that have had a gradient so far."""
         return list(self._known)
 
-    def trained(self) -> list[Tensor]:
+    def trained(self, model_weights: Container[Tensor]) -> list[Tensor]:
         """Those that have a gradient, but for any that the optimizers of a hand-written loop have left out."""
+        if any(_STEPPED.get(one) is None for one in self._known):
+            self._find_optimizers(model_weights)
         return [one for one in self._known if one.grad is not None and _STEPPED.get(one) is not False]
+
+    def _find_optimizers(self, model_weights: Container[Tensor]) -> None:
+        """A loop clips before its optimizers first step, so they are looked for. Without any, all parameters count."""
+        optimizers = [one for one in gc.get_objects() if issubclass(type(one), Optimizer)]
+        held = {weight for one in optimizers if "param_groups" in vars(one) for weight in parameters_of(one)}
+        has_optimizer = any(weight in model_weights for weight in held)
+        for parameter in self._known:
+            if _STEPPED.get(parameter) is None and (has_optimizer or parameter in held):
+                _STEPPED[parameter] = parameter in held
 
     def _sum(self, parameter: Tensor, gradient: Tensor | None, gives_values: bool) -> None:
         """The values travel too, so that the ranks without the head have those that the loss was computed with."""
