@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -78,6 +79,8 @@ UNEVEN = EVEN.masked_fill(torch.ones(4, 5).triu(2).bool(), -100)
         (lambda outputs, targets: F.cross_entropy(outputs, targets, ignore_index=0), EVEN, 1),
         (lambda outputs, targets: (outputs - targets).square().sum(), torch.ones(4, 3, 5), 1),
         (lambda outputs, targets: (outputs - targets[0]).square().sum(), (torch.ones(4, 3, 5),), 1),
+        (lambda *pair: F.cross_entropy(*pair, ignore_index=255), UNEVEN.where(UNEVEN >= 0, 255), 1),
+        (nn.CrossEntropyLoss(ignore_index=255), UNEVEN.where(UNEVEN >= 0, 255), 0),
         (mean_of_rows, EVEN, 0),
         (F.cross_entropy, UNEVEN, 0),
         (nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]), ignore_index=0), EVEN, 0),
@@ -125,3 +128,69 @@ def test_trying_a_loss_leaves_no_trace():
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     pipe.train_step((torch.ones(4, 2), torch.ones(4, 2)))
     assert (torch.rand(()), random.random(), np.random.rand()) == expected and loss_fn.calls == 1
+
+
+def fixed_length(loss_fn):
+    """Takes no made-up rows, like a function that holds a tensor on the GPU."""
+    return lambda logits, labels: loss_fn(logits.view(-1, 9, logits.shape[-1]), labels.view(-1, 9))
+
+
+def next_token(logits, labels, **options):
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], **options)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "padding", "count"),
+    [
+        (partial(next_token, ignore_index=0), 0, 1),
+        (lambda logits, labels: next_token(logits, labels.masked_fill(labels == 50, -100)), 50, 1),
+        (fixed_length(row_mean), -100, 1),
+        (fixed_length(partial(next_token, weight=torch.arange(97.0) ** 3)), 0, 1),
+        (next_token, 0, 0),
+        (fixed_length(next_token), 0, 0),
+    ],
+)
+def test_a_loss_that_counts_tokens_in_its_own_way_is_refused(loss_fn, padding, count):
+    batch = make_batch(4)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, padding)
+    assert refusals(lambda: fullpipe.Pipeline(tiny(blocks=1), loss_fn=loss_fn).train_step(batch)) == count
+
+
+class Meter:
+    __module__ = "tests.oracle"  # another file of the user's
+    total = 0
+
+
+def test_neither_the_trial_nor_the_profile_touches_a_losss_state():
+    model, batch = tiny(blocks=1), make_batch(4)
+    meter, numbers, generator = Meter(), (number for number in range(1, 99)), random.Random(0)
+    scale = nn.Parameter(torch.ones(()))
+
+    def loss_fn(logits, labels):
+        meter.total += 1
+        generator.random()
+        return token_mean(logits * scale, labels) + 0 * next(numbers)
+
+    (expected,) = torch.autograd.grad(token_mean(model(**batch).logits * scale, batch["labels"]), scale)
+    fullpipe.Pipeline(model, loss_fn=loss_fn, microbatches=2, microbatch_shape=(2, 9)).train_step(batch)
+    twin = random.Random(0)
+    assert (meter.total, next(numbers), generator.random()) == (2, 3, [twin.random() for _ in range(3)][2])
+    torch.testing.assert_close(scale.grad, expected)
+
+
+def refused_on_all_ranks():
+    def reducing(logits, labels):
+        torch.distributed.all_reduce(torch.ones(()))
+        return token_mean(logits, labels)
+
+    for loss_fn, cause in (
+        (reducing, "loss_fn calls all_reduce"),
+        (partial(next_token, reduction="none"), "one number"),
+    ):
+        pipe = fullpipe.Pipeline(tiny(blocks=2), pp=2, schedule="1f1b", microbatches=2, loss_fn=loss_fn)
+        with pytest.raises(fullpipe.FullpipeError, match=cause):
+            pipe.train_step(make_batch(4))
+
+
+def test_a_loss_that_would_leave_the_other_ranks_waiting_is_refused_on_all(ranks):
+    ranks(2).run(refused_on_all_ranks)

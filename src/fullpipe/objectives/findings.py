@@ -1,6 +1,7 @@
 """What a user's objective or loss_fn did within a step, which only the ranks that have the head can know."""
 
 from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.nested import tensors_in
+from fullpipe.objectives.collectives import CollectivesAmong
 
 
 class Findings:
@@ -23,6 +25,10 @@ class Findings:
     def fail(self, error: FullpipeError) -> None:
         """The step runs to its end all the same, so that no other rank is left waiting for a message."""
         self._failure = self._failure or error
+
+    def checking_collectives(self, caller: str) -> AbstractContextManager[object]:
+        """Within this, a collective raises if it would wait for a rank that does not call the loss."""
+        return CollectivesAmong(self.head_ranks, caller) if self.head_ranks else nullcontext()
 
     def note_parameters(self, loss: Tensor, inputs: set[object]) -> None:
         """Call before the loss's backward. `inputs` are the `graph_nodes` of what the model gave the loss."""

@@ -4,21 +4,28 @@ Every rank runs the same script, so the path that leads to a tensor on one rank 
 """
 
 import copy
+import random
+import sys
+import sysconfig
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from io import IOBase
 from itertools import islice
+from queue import Queue, SimpleQueue
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 Path = tuple[str | int, ...]
 
 # A closure may hold a whole data set, so the search and the copy are bounded.
 _MOST_ITEMS, _MOST_OBJECTS, _MOST_VALUES = 1000, 50_000, 1 << 20
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Generator)
+_SEQUENCE_ITERATORS = tuple(type(iter(sequence)) for sequence in ([0], (0,), range(1)))
 
 
 def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, Path]:
@@ -44,13 +51,13 @@ def follow(root: object, path: Path) -> object:
 
 
 def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of a function whose calls leave the original's counters, lists and buffers as they are."""
+    """A copy of a function whose calls leave the original's counters, lists, buffers and iterators as they are."""
     copied: Callable[..., Any] = _Copier(getattr(getattr(function, "func", function), "__module__", None))(function)
     return copied
 
 
 class _Copier:
-    """Copies containers, modules and whatever the module `home` defines. Parameters and libraries are shared."""
+    """Copies containers, modules, and whatever `home` or the user's other files define. Libraries are shared."""
 
     def __init__(self, home: str | None) -> None:
         self._home = home
@@ -64,7 +71,15 @@ class _Copier:
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value if value.requires_grad or value.numel() > _MOST_VALUES else value.clone()
+            if value.requires_grad:  # the same memory, with a `.grad` of its own
+                return nn.Parameter(value.detach())
+            return value if value.numel() > _MOST_VALUES else value.clone()
+        if isinstance(value, _GENERATORS):
+            return copy.deepcopy(value)
+        if isinstance(value, _SEQUENCE_ITERATORS):
+            return copy.copy(value)
+        if isinstance(value, Iterator | Queue | SimpleQueue) and not isinstance(value, IOBase):
+            return None  # using it would use up the original, so the copy fails where it tries
         if isinstance(value, np.ndarray | set):
             return value if getattr(value, "size", 0) > _MOST_VALUES else value.copy()
         if isinstance(value, list | deque | dict):
@@ -79,13 +94,16 @@ class _Copier:
         if isinstance(value, MethodType):
             return MethodType(self(value.__func__), self(value.__self__))
         if isinstance(value, FunctionType):
-            return self._function(value) if value.__module__ == self._home else value
-        is_own = type(value).__module__ == self._home and hasattr(value, "__dict__") and not isinstance(value, type)
+            return self._function(value) if self._is_users(value.__module__) else value
+        is_own = self._is_users(type(value).__module__) and hasattr(value, "__dict__") and not isinstance(value, type)
         if is_own or isinstance(value, nn.Module | SimpleNamespace):
             twin = self._copies[id(value)] = copy.copy(value)
             vars(twin).update({name: self(item) for name, item in vars(value).items()})
             return twin
         return value
+
+    def _is_users(self, module: str) -> bool:
+        return module == self._home or not _is_library(module)
 
     def _function(self, function: FunctionType) -> FunctionType:
         code, scope = function.__code__, dict(function.__globals__)
@@ -100,6 +118,15 @@ class _Copier:
             else:
                 scope[name] = self(value)
         return twin
+
+
+@cache
+def _is_library(module: str) -> bool:
+    """Whether it is built in or installed, as opposed to a file of the user's own program."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None or module.partition(".")[0] == "fullpipe":
+        return True
+    return file.startswith(sysconfig.get_path("stdlib")) or "site-packages" in file or "dist-packages" in file
 
 
 def _children(value: object) -> Mapping[Any, Any]:

@@ -7,7 +7,6 @@ A schedule runs a row's last F before its first B, so every gradient is there wh
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +22,6 @@ from fullpipe.head.log_probs import log_probs
 from fullpipe.models.loading.files import one_line
 from fullpipe.models.nested import map_tensors
 from fullpipe.models.upload import upload
-from fullpipe.objectives.collectives import CollectivesAmong
 from fullpipe.objectives.findings import Findings, graph_nodes
 from fullpipe.objectives.objective import Metrics, Objective
 from fullpipe.slices.slicer import Piece
@@ -93,9 +91,9 @@ class Scoring:
     def _call(self) -> tuple[Tensor, Metrics]:
         with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
             values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
-            inputs, ranks = graph_nodes(values), self._findings.head_ranks
+            inputs = graph_nodes(values)
             try:
-                with CollectivesAmong(ranks) if ranks else nullcontext():
+                with self._findings.checking_collectives("the objective"):
                     loss, metrics = self._objective(values, rows)
                 self.has_gradient = loss.requires_grad
                 if loss.requires_grad:

@@ -32,6 +32,7 @@ from fullpipe.options import OPTIMIZERS
 from fullpipe.planner.pricing.optimizers import needs
 from fullpipe.planner.pricing.profile import Pass, Weight
 from fullpipe.profiling.fake import fake
+from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import assemble
 from fullpipe.stages.microbatch import Microbatch
@@ -202,7 +203,9 @@ class PartialModel:
         count = len(self.blocks)
         blocks = range(max(segment - 1, 0), min(segment, count))
         recomputed = frozenset(blocks if again else ())
-        section = Section(blocks, segment == 0, segment > count, self._device, recomputed, self._meta_model.loss_fn)
+        loss_fn = self._meta_model.loss_fn
+        loss_fn = loss_fn.stand_in() if isinstance(loss_fn, OwnLoss) and segment > count else loss_fn
+        section = Section(blocks, segment == 0, segment > count, self._device, recomputed, loss_fn)
         cut = LanguageModelCut(self.model, section, self._meta_model.structure)
         cut.sequence = self._sequence
         return Stage(cut, [microbatch] * microbatches)

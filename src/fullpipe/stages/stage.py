@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fullpipe.backward.deferred import Job, deferring
-from fullpipe.errors import FullpipeError
 from fullpipe.head import accuracy, labelled
 from fullpipe.models import compat
 from fullpipe.models.inspection.structure import Spec
@@ -108,8 +107,6 @@ class Stage:
         if not self.cut.last:
             held.edges = [_edge(output) for output in outputs]
             return [output.detach() for output in outputs]
-        if not isinstance(outputs[0], Tensor) or outputs[0].numel() != 1:
-            raise FullpipeError("the loss must be a tensor that holds one number; make loss_fn return its mean.")
         loss = outputs[0].reshape(()) if outputs[0].ndim else outputs[0]
         self.losses.append((loss.detach(), microbatch.loss_weight))
         self.accuracies += [(share, microbatch.loss_weight) for share in noted]

@@ -68,11 +68,14 @@ class Pairs:
     def _try_loss(self, targets: Tensor) -> None:
         """Only a batch shows what the targets are like. Integers are taken for classes, as in `cross_entropy`."""
         targets = targets[: max(2, _TRIED_TARGETS // max(1, targets[0].numel()))].detach().cpu()
-        shapes = [tuple(targets.shape)]
+        trials = [(tuple(targets.shape), targets)]
         if targets.dtype == torch.int64 and targets.numel():
-            targets = targets.clamp(max=_TRIED_CLASSES - 1)
-            classes = max(2, int(targets.max()) + 1)
+            clamped = targets.clamp(max=_TRIED_CLASSES - 1)
+            classes = max(2, int(clamped.max()) + 1)
             shapes = [(len(targets), classes, *targets.shape[1:]), (*targets.shape, classes)]
-        for shape in shapes:
-            if self.own_loss.try_on(shape, targets, lambda part: self.weight({"targets": part})):
+            # The highest target is first left as it is, since it may be one that the loss ignores, such as 255.
+            with_highest = clamped.where(targets < targets.max(), targets)
+            trials = [(shape, tried) for tried in (with_highest, clamped) for shape in shapes]
+        for shape, tried in trials:
+            if self.own_loss.try_on(shape, tried, lambda part: self.weight({"targets": part})):
                 break

@@ -1,7 +1,7 @@
 """Batches for a language model, whole or in slices."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import torch
@@ -14,6 +14,8 @@ from fullpipe.runtime.formats.columns import check_spelling, checked_columns
 from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.slices.slicer import Piece, Slicer
 
+_MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a row twice
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -25,6 +27,7 @@ class Tokens:
     boundaries: Boundaries | None = None
     arguments: frozenset[str] = COLUMNS  # under an objective, the columns that are the model's too
     own_loss: OwnLoss | None = None
+    _tried_padding: set[int] = field(default_factory=set, init=False, compare=False)
 
     def is_list(self, batch: Any) -> bool:
         return isinstance(batch, list | tuple)
@@ -37,6 +40,9 @@ class Tokens:
                 f"labels have shape {tuple(labels.shape)} and input_ids {tuple(ids.shape)}; "
                 "give them the same, unshifted."
             )
+        if self.own_loss and labels.numel():  # it may leave out a padding token by itself, which the weights count
+            for label in _padding_labels(labels, batch.get("attention_mask")):
+                self.try_loss(self.own_loss, label)
         return {"input_ids": ids, **batch, "labels": labels.long()}
 
     def for_model(self, batch: Any) -> dict[str, Any]:
@@ -82,9 +88,13 @@ class Tokens:
         inputs, lengths = self.boundaries.find(part) if self.boundaries else (part, None)
         return [Piece(inputs, weight, lengths)]
 
-    def try_loss(self, own_loss: OwnLoss) -> None:
+    def try_loss(self, own_loss: OwnLoss, padding: int = IGNORED) -> None:
+        """On two rows, of which one is mostly labelled `padding`. Each such label is tried once."""
+        if padding in self._tried_padding or len(self._tried_padding) > _MOST_PADDING_LABELS:
+            return
+        self._tried_padding.add(padding)
         labels = torch.arange(16, device="cpu").view(2, 8) % self.vocabulary
-        labels[1, :6] = IGNORED
+        labels[1, :6] = padding
         shape = (*labels.shape, self.vocabulary)
         own_loss.try_on(shape, labels, lambda part: self.weight({"labels": part}))
 
@@ -108,6 +118,18 @@ class Tokens:
                 "use the model's own tokenizer."
             )
         return value
+
+
+def _padding_labels(labels: Tensor, mask: object) -> list[int]:
+    """The labels at the ends of rows that look like padding: they are masked, or come twice in a row."""
+    if labels.shape[1] < 2:
+        return []
+    ends = labels[:, [0, -1]]
+    is_padding = ends == labels[:, [1, -2]]
+    if _is_like(mask, labels):
+        is_padding |= mask[:, [0, -1]] == 0
+    found: list[int] = ends[is_padding].unique().tolist()
+    return found
 
 
 def _is_like(column: object, ids: Tensor) -> TypeGuard[Tensor]:
