@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 
 import pytest
 from hypothesis import assume, given, settings
@@ -11,6 +12,7 @@ from fullpipe.data.preparing import prepare
 from fullpipe.data.store import FIRST, LEARNED
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.errors import FullpipeError
+from tests.data_sets.templates import PLAIN, using
 from tests.data_sets.tools import prepared, texts
 from tests.training.tiny import byte_tokenizer
 
@@ -90,6 +92,9 @@ def test_a_labelled_row_has_the_answer_of_the_one_before_for_the_kl_term(tmp_pat
         ("dpo", {"chosen": [ASK, YES], "rejected": [ASK, NO | {"content": None}]}, "chosen or rejected is empty"),
         ("kto", {"prompt": "A?", "completion": "", "label": 0}, "the completion is empty"),
         ("dpo", {"question": "", "chosen": "It is.", "rejected": "It was."}, "its question is empty"),
+        ("dpo", {"prompt": None, "chosen": "It is.", "rejected": "It was."}, "its question is empty"),
+        ("kto", {"question": math.nan, "chosen": "y", "rejected": "n"}, "its question is empty"),
+        ("dpo", PAIR | {"rejected": math.nan}, "chosen or rejected is empty"),
         ("dpo", PAIR | {"weight": 0}, "as the column 'weight' says"),
         ("reward", PAIR | {"chosen": " yes" * 9}, "beyond --seq-len"),
     ],
@@ -123,6 +128,24 @@ def test_kl_comes_from_all_the_answers_to_other_prompts(tmp_path, bad_row_at):
     assert sorted(own[1] for own, _, _ in examples) == answers
     assert all(own[0] == other[0] != other[1][0] for own, other, _ in examples)
     assert {other[1][1] for _, other, _ in examples} == set("0123")
+
+
+def test_a_labelled_chat_is_read_as_its_last_answer(tmp_path):
+    row = {"prompt": [ASK], "completion": [YES], "label": True}
+    assert read(tmp_path, [{"messages": [ASK, YES], "label": True}], "kto") == read(tmp_path, [row], "kto")
+
+
+def test_a_parquet_file_of_labelled_answers_may_name_its_prompt_otherwise(tmp_path):
+    import pyarrow.parquet
+
+    table = pyarrow.table({"question": ["A?"], "completion": ["y"], "label": [True]})
+    pyarrow.parquet.write_table(table, path := tmp_path / "rows.parquet")
+    assert len(prepare(str(path), using(PLAIN), 64, pack=False, cache=tmp_path, preferences="kto")[0]) == 1
+
+
+def test_names_and_numbers_beside_answers_with_no_prompt_pass():
+    row = {"chosen": "y", "rejected": "n", "split": "train", "meta": {"by": "gpt-4", "score": 2}, "source": "My set"}
+    assert to_example("reward", row, "").answers == ("y", "n")
 
 
 def test_a_pair_is_two_rows_under_kto_which_are_held_out_together(tmp_path):
@@ -164,10 +187,16 @@ def test_both_sides_labels_start_where_trl_starts_them(tmp_path, endings):
         ("dpo", PAIR | {"context": "Facts."}, "the column 'context' holds text"),
         ("dpo", {"prompt": "B?", "chosen": [ASK, YES], "rejected": [ASK, NO]}, "the column 'prompt' holds text"),
         ("dpo", {"frage": "Ist das so?", "chosen": "Ja", "rejected": "Jein"}, "no prompt, and the column 'frage'"),
+        ("dpo", {"问题": "写一首诗", "chosen": "y", "rejected": "n"}, "no prompt, and the column '问题'"),
+        ("kto", {"q": "2+2=", "chosen": "4", "rejected": "5"}, "no prompt, and the column 'q'"),
+        ("dpo", {"source": "A good morning", "chosen": "Moin", "rejected": "Ade"}, "and the column 'source'"),
+        ("reward", {"info": {"post": "Long story"}, "chosen": "y", "rejected": "n"}, "and the column 'info'"),
+        ("dpo", PAIR | {"prompt": "<image>A?", "image_id": "a.JPG"}, "'image_id', but only text is read"),
         ("reward", PAIR | {"images": ["a.png"]}, "only text is read"),
         ("kto", {"prompt": "A?", "completion": "y", "label": 2}, "label is 2"),
         ("dpo", PAIR | {"chosen": [YES]}, "text and the other messages"),
         ("dpo", {"prompt": [ASK], "chosen": [YES, ASK], "rejected": [NO]}, "ends with the user"),
+        (None, {"messages": [ASK, YES, ASK], "chosen": YES | {"content": "z"}, "rejected": NO}, "add --objective dpo"),
         (None, PAIR, "Add --objective dpo"),
     ],
 )

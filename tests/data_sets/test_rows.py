@@ -81,6 +81,8 @@ def test_an_answer_that_is_marked_so_is_seen_but_not_learned(flag):
         ({"messages": CHAT, "prompt": "Q", "id": 1, "source": "a web page"}, ["A<|end|>"], "'id', 'source' are not"),
         ({"messages": CHAT, "reasoning": "off", "images": [], "num_images": 0}, ["A<|end|>"], "'reasoning', 'num_"),
         ({"text": "ab", "image": "a.png"}, ["b</s>"], "the column 'image' is not used"),
+        ({"messages": CHAT, "file_name": "a.png", "answer": "42"}, ["A<|end|>"], "'file_name', 'answer' are not"),
+        ([user("Q"), answer("A", thought="off", tool_use=False)], ["A<|end|>"], "drops the field 'thought'"),
         ({"text": "", "body": "Words"}, [], "the column 'body' is not used"),
         ({"text": "ab", "label": 0}, ["b</s>"], "the column 'label' is not used"),
         ({"messages": CHAT, "rejected": CHAT, "weight": 2}, ["A<|end|>"], "'rejected', 'weight' are not used"),
@@ -91,6 +93,16 @@ def test_an_answer_that_is_marked_so_is_seen_but_not_learned(flag):
 def test_a_field_is_obeyed_or_named(row, learned, note):
     seen = Seen(row)
     assert seen.learned == learned and note in seen.notes
+
+
+@pytest.mark.parametrize(
+    ("field", "usual"),
+    [({"thought": "It is so."}, "reasoning_content"), ({"function_calls": [FUNCTION]}, "tool_calls")],
+)
+def test_an_answers_reasoning_or_calls_under_a_name_that_is_not_read_are_refused(field, usual):
+    with pytest.raises(FullpipeError, match=f"rename it to {usual}"):
+        Seen([user("Q"), answer("A", **field)])
+    assert Seen([user("Q"), answer("B", weight=0, **field), *CHAT]).learned == ["A<|end|>"]
 
 
 IDS = tokenizer().encode("abcd</s>")
@@ -127,6 +139,8 @@ def test_ready_tokens_are_taken_as_they_are(others, text, learned):
         ({"prompt": "Q", "completion": "A", "tools": [FUNCTION]}, "the column 'tools' holds text"),
         ({"prompt": "Q", "completion": "A", "reasoning": "It is so."}, "the column 'reasoning' holds text"),
         ({"text": "Why?", "response": "Because."}, "the column 'response' holds text"),
+        ({"messages": [*CHAT, user("Why?")], "response": "Because."}, "the column 'response' holds text"),
+        ({"messages": [user("<video>Q"), answer("A")], "media": ["a b.mp4"]}, "'media', but only text is read"),
         ({"messages": [user("<image>Q"), answer("A")], "images": ["a.png"]}, "'images', but only text is read"),
         ({"prompt": "Q", "completion": "A", "audio_path": "a.wav"}, "'audio_path', but only text is read"),
         ({"text": "<video>A cat.", "video": b"..."}, "'video', but only text is read"),

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from fullpipe.errors import FullpipeError
 
-_VERSION = "v3"  # raise it whenever the same input would give other files
+_VERSION = "v4"  # raise it whenever the same input would give other files
 _MANIFEST = "manifest.json"
 
 

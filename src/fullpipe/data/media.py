@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from fullpipe.data.fields import blank, from_json
+from fullpipe.data.unused import texts_in
 from fullpipe.errors import FullpipeError
 
 _KINDS = "image|img|picture|photo|screenshot|audio|speech|video"
 _FIELD = re.compile(rf"(\w+_)?({_KINDS})s?(_?(url|path|file|filename|bytes|data|base64)s?|_?\d+)?|pixel_values\w*")
 _PLACEHOLDER = re.compile(rf"<\|?(start_of_)?({_KINDS})(_\w+)?\|?>|\[IMG\]", re.IGNORECASE)
+_FILE = re.compile(
+    r"data:(image|audio|video)/|.{1,1000}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|avi|mov|mkv|webm)\Z",
+    re.IGNORECASE,
+)
 
 
 def media_error(where: str, what: str) -> FullpipeError:
@@ -32,9 +37,15 @@ def has_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.search(text))
 
 
-def refuse_media_fields(fields: Mapping[str, Any], where: str) -> None:
-    """Of a row or a message. A number or a truth under such a name, as in `num_images`, only describes it."""
+def refuse_media_fields(fields: Mapping[str, Any], where: str, used: object = None) -> None:
+    """Of a row or a message. A number or a truth under such a name, as in `num_images`, only describes it.
+
+    Where the text that is `used` has a placeholder, a field of any name is refused if it names a media file.
+    """
     for name in filter(is_media_field, fields):
         value = from_json(fields[name])
         if not blank(value) and not isinstance(value, int | float) and str(value).lower() not in ("true", "false"):
+            raise media_error(where, f"it has {name!r}")
+    for name, value in fields.items() if used else ():
+        if any(map(_FILE.match, texts_in(value))) and any(map(has_placeholder, texts_in(used))):
             raise media_error(where, f"it has {name!r}")

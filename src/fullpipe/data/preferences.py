@@ -8,7 +8,7 @@ from fullpipe.data.chat.messages import read_messages
 from fullpipe.data.fields import blank, column, from_json, named
 from fullpipe.data.media import refuse_media_fields
 from fullpipe.data.rows import QUESTION_COLUMNS, RECORD_LIMIT, Fields, are_messages, flagged, take_question, too_large
-from fullpipe.data.unused import SYSTEM, repeats, unused_error
+from fullpipe.data.unused import SYSTEM, repeats, texts_in, unused_error
 from fullpipe.errors import FullpipeError
 
 Kind = Literal["dpo", "kto", "reward"]
@@ -16,6 +16,8 @@ Kind = Literal["dpo", "kto", "reward"]
 _PAIR, _LABELLED = ("chosen", "rejected"), ("completion", "label")
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _SENTENCE = re.compile(r"\w\W*\s+\w+\W*\s+\w|[?\uff1f\u3002]\s*$")  # three words, or a closing mark
+_NAME = re.compile(r"[\w.:/@#-]*", re.ASCII)  # such as an id, a split or a language
+_CHATS = ("conversations", "messages")
 _METADATA = re.compile(r"(\w+_)?(id|source|dataset|subset|category|topic|domain|model|license|url|date|tag|type)s?")
 
 
@@ -32,15 +34,21 @@ def to_example(kind: Kind, record: object, where: str) -> Example | None:
     """None for an empty record."""
     names = ("prompt", *_PAIR, *_LABELLED * (kind == "kto"))
     fields = named(record, where, names) if isinstance(record, Mapping) else {"text": record}
+    fields = {name: None if value != value else value for name, value in fields.items()}  # pandas' NaN for no value
     if all(map(blank, fields.values())):
         return None
+    if kind == "kto" and "label" in fields and fields.keys().isdisjoint(("completion", *_PAIR)):
+        chats = [chat for name in _CHATS if are_messages(chat := from_json(fields.get(name)))]
+        if chats:  # the label is that of the chat's last message
+            fields = {"prompt": None, **fields, "completion": chats[0][-1:]}
     is_pair = kind != "kto" or (fields.keys() >= set(_PAIR) and blank(fields.get("completion")))
     if missing := [name for name in (_PAIR if is_pair else _LABELLED) if name not in fields]:
         raise _lacking(missing[0], kind, where)
     if any(isinstance(value, str) and len(value) > RECORD_LIMIT for value in fields.values()):
         raise too_large(where)
-    refuse_media_fields(fields, where)
-    prompt = _parsed(fields.pop("prompt")) if "prompt" in fields else None
+    refuse_media_fields({name: value for name, value in fields.items() if name not in names}, where, fields)
+    # A prompt that is null is an empty one. None stands for a row without that column.
+    prompt = _parsed("" if (given := fields.pop("prompt")) is None else given) if "prompt" in fields else None
     return _pair(prompt, fields, where) if is_pair else _labelled(prompt, fields, where)
 
 
@@ -72,10 +80,11 @@ def _pair(prompt: Any, fields: Fields, where: str) -> Example:
     if chosen == rejected:
         return Example(where, left_out="left out, as chosen and rejected are the same")
     has_prompt = not blank(prompt)
+    questions = [] if prompt is None else [prompt]
     if not isinstance(chosen, dict) and not isinstance(rejected, dict):
         prompt, shared = _prompt(prompt, chosen, rejected, fields, where)
         chosen, rejected = chosen[shared:], rejected[shared:]
-    questions = [fields[name] for name in QUESTION_COLUMNS if name in fields]
+    questions += [fields[name] for name in QUESTION_COLUMNS if name in fields]
     has_prompt = has_prompt or are_messages(prompt) or bool(_SENTENCE.search(str(prompt)))  # answers may start alike
     if questions and all(map(blank, questions)) and not has_prompt:
         return Example(where, left_out="left out, as its question is empty")
@@ -132,7 +141,7 @@ def _prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, where: str) 
 
 def _asked(fields: Fields, answer: Any, where: str, start: Any = "") -> list[Any]:
     """Takes the prompt from the columns that other layouts have for it, unless the answers `start` with it."""
-    for name in ("conversations", "messages"):
+    for name in _CHATS:
         if are_messages(messages := from_json(fields.get(name))) and not repeats(messages, start):
             del fields[name]
             ends_with_answer = _roles(messages[-1:], where) == ["assistant"] and repeats(messages[-1], answer)
@@ -144,14 +153,25 @@ def _asked(fields: Fields, answer: Any, where: str, start: Any = "") -> list[Any
 
 def _refuse_unknown_prompt(fields: Fields, start: Any, sides: list[Any], where: str) -> None:
     """Answers that share little have no implicit prompt, so a column with more text than that is likely the prompt."""
+    has_start = bool(_SENTENCE.search(str(start)))
     for name, value in fields.items():
-        is_text = are_messages(from_json(value)) or (isinstance(value, str) and _SENTENCE.search(value))
-        is_known = name in (*SYSTEM, "tools", "chat_template_kwargs") or _METADATA.fullmatch(name)
-        if is_text and not is_known and len(str(value)) > len(str(start)) and not repeats(value, sides):
+        if name in (*SYSTEM, "tools", "chat_template_kwargs") or len(str(value)) <= len(str(start)):
+            continue
+        if _may_be_prompt(name, value, has_start) and not repeats(value, sides):
             raise FullpipeError(
                 f"{where}: the row has no prompt, and the column {name!r} ({value!r:.60}) is not read; "
                 "rename it to prompt, or remove it."
             )
+
+
+def _may_be_prompt(name: str, value: Any, has_start: bool) -> bool:
+    """Where the answers do not start with a shared sentence, nothing else asks, so less is taken for a prompt."""
+    is_sentence = isinstance(value, str) and bool(_SENTENCE.search(value))
+    if _METADATA.fullmatch(name):
+        return is_sentence and not has_start
+    if has_start:
+        return is_sentence or are_messages(from_json(value))
+    return not all(map(_NAME.fullmatch, texts_in(value)))
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:

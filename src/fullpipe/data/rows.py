@@ -104,12 +104,19 @@ def to_row(record: object, where: str) -> Row | None:
     # Each reader has removed the fields that it obeys.
     used = [value for name, value in given.items() if name not in fields]
     if kind and (not isinstance(row, Text) or any(map(has_placeholder, row.parts))):
-        refuse_media_fields(fields, where)
+        refuse_media_fields(fields, where, used)
     # The columns beside ready tokens are what those were made from.
-    notes = check_unused(fields, None if isinstance(row, Tokenised) else used, where, ANSWERS * isinstance(row, Text))
+    notes = check_unused(fields, None if isinstance(row, Tokenised) else used, where, _missing_answers(row))
     if others := [one for one in kinds(name for name, value in fields.items() if not blank(value)) if one in _READERS]:
         notes.append(f"read as {kind}; remove that to train on {others[0]} instead")
     return row._replace(notes=[*row.notes, *notes])
+
+
+def _missing_answers(row: Row) -> tuple[str, ...]:
+    """The columns that would hold the row's answer, if it has none of its own."""
+    if isinstance(row, Chat) and row.messages and row.messages[-1]["role"] == "user":
+        return (*ANSWERS, "chosen")
+    return ANSWERS if isinstance(row, Text) else ()
 
 
 def flagged(fields: Fields) -> str:

@@ -15,8 +15,9 @@ _PROMPT = re.compile(
     r"|(prompt|instruction|input|question|query|problem|context|passage|article|document|choice|option)s?"
     r"|system|(chat_|conversation_)?history|conversations?|dialog(ue)?|messages|tools"
 )
+_REASONING = r"reasoning(_content|_details|_trace)?|think(ing)?|thoughts?|cot|chain_of_thought"
 # One word under these names is a person's name or a switch, such as "on".
-_TEXT_OR_WORD = re.compile(r"user|human|((chosen|rejected)_)?(reasoning(_content)?|thinking|thoughts?|cot)")
+_TEXT_OR_WORD = re.compile(rf"user|human|((chosen|rejected)_)?({_REASONING})")
 _WORD = re.compile(r"[!-~]*")
 _NOT_TEXT = ("role", "from", "type", "id", "tool_call_id")
 
@@ -40,15 +41,21 @@ def check_unused(fields: Mapping[str, Any], used: object, where: str, also: Coll
 def unused_error(name: str, value: object, where: str) -> FullpipeError:
     return FullpipeError(
         f"{where}: the column {name!r} holds text ({value!r:.60}) that the model would be trained without; "
-        "move it into the prompt, the messages or the text, or remove the column."
+        f"{'add --objective dpo, ' * (name == 'chosen')}move it into the prompt, the messages or the text, "
+        "or remove the column."
     )
 
 
 def repeats(value: object, used: object) -> bool:
     """Whether each text in `value` also stands in `used`, apart from spacing. A value with no text does."""
-    missing = list(_texts(value))
-    whole = "".join(_texts(used, numbers=True)) if missing else ""
+    missing = ["".join(text.split()) for text in texts_in(value)]
+    whole = "".join("".join(texts_in(used, numbers=True)).split()) if missing else ""
     return all(text in whole for text in missing)
+
+
+def is_reasoning(name: str, value: object) -> bool:
+    """Whether a field is named as reasoning is, and holds more than a switch."""
+    return bool(re.fullmatch(_REASONING, name)) and _is_text(name, value)
 
 
 def _is_text(name: str, value: object) -> bool:
@@ -57,8 +64,8 @@ def _is_text(name: str, value: object) -> bool:
     return bool(_PROMPT.fullmatch(name))
 
 
-def _texts(value: object, numbers: bool = False) -> Iterator[str]:
-    """The strings in a value, at any depth and without their spaces. A table's cell may spell a value in JSON."""
+def texts_in(value: object, numbers: bool = False) -> Iterator[str]:
+    """The strings in a value, at any depth. A table's cell may spell a value in JSON."""
     waiting = [value]
     while waiting:
         item = waiting.pop()
@@ -68,4 +75,4 @@ def _texts(value: object, numbers: bool = False) -> Iterator[str]:
         elif isinstance(parsed, list):
             waiting += reversed(parsed)
         if isinstance(parsed, str) or (numbers and not isinstance(item, dict | list | None)):
-            yield "".join(str(item).split())
+            yield str(item)

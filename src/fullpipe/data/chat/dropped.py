@@ -21,6 +21,12 @@ def check_dropped(chat: Chat, trace: Trace, kept: Collection[int], learned: Coll
             needed = piece[:2] not in present and _is_context(piece, chat, trace)
         if needed:
             raise _refusal(piece, chat)
+    for index, name, usual in trace.misnamed:
+        if index in learned and chat.use != "scored":
+            raise FullpipeError(
+                f"{chat.where}: the chat template drops the field {name!r} of an answer, so the model would be trained "
+                f"without it; rename it to {usual}, or remove it from the data."
+            )
     return [
         f"the chat template drops {field}" + (f" of {chat.messages[index]['role']} messages" if index >= 0 else "")
         for index, field in [*(piece[:2] for piece in lost), *trace.unread]

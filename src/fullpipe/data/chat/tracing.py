@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from fullpipe.data.chat.messages import REASONING, Message
 from fullpipe.data.chat.template import Template, TemplateError
-from fullpipe.data.fields import blank
+from fullpipe.data.fields import blank, from_json
+from fullpipe.data.unused import is_reasoning
 
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
 RESULT = re.compile("response|result|output|observation")  # fields that hold a tool's words in an assistant's message
@@ -25,6 +26,7 @@ RESULT = re.compile("response|result|output|observation")  # fields that hold a 
 # Letters and digits pass through any escaping. Templates cut content at tags such as </think>, so each piece gets one.
 _TRACER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
 _PIECE_END = re.compile(rf"{TAG}|\Z")
+_CALLS = re.compile(r"(tool|function)_?(call|use)s?")
 _NOT_TEXT = ("role", "type", "id", "tool_call_id", "index")
 
 
@@ -126,6 +128,7 @@ class Trace:
         self._numbers: dict[Piece, int] = {}
         unread = [name for name in variables if name not in ("tools", "documents") and not self._reads(name)]
         self.unread = [(-1, f"the variable {name!r}") for name in unread]
+        self.misnamed: list[tuple[int, str, str]] = []  # an answer's index, an unread field, and the name that is read
         self._names = names
         self.messages = [self._message(index, message) for index, message in enumerate(self._given)]
         self.variables = dict(variables)
@@ -164,6 +167,8 @@ class Trace:
             piece = Piece(index, f"the {field}", "", 0, assistant and name != "name" and not RESULT.search(name))
             if not known and not self._reads(name):
                 self.unread.append((index, f"the field {name!r}"))
+                if assistant and (usual := _usual_name(name, message)):
+                    self.misnamed.append((index, name, usual))
             elif known or name == "name" or RESULT.search(name) or " " in str(value):  # one word may be a switch
                 traced[name] = self._traced(value, piece) if field != "tool_calls" else self._calls(value, piece)
         return traced
@@ -203,6 +208,14 @@ class Trace:
             parts.append(f"{value[start:end]}zq7x{number}xq7z")
             start = end
         return "".join(parts) + value[start:]
+
+
+def _usual_name(name: str, message: Message) -> str | None:
+    """For a field that holds an answer's only reasoning or calls, the name under which templates read those."""
+    if is_reasoning(name, message[name]) and all(blank(message.get(usual)) for usual in REASONING):
+        return REASONING[0]
+    has_calls = _CALLS.fullmatch(name) and isinstance(from_json(message[name]), dict | list)
+    return "tool_calls" if has_calls and "tool_calls" not in message else None
 
 
 def _aligned(found: Rendering, text: str) -> Rendering:

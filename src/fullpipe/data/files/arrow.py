@@ -49,6 +49,8 @@ def arrow_records(file: BufferedIOBase, path: Path, kind: str, report: Callable[
                     record = {name: _as_json(value, types[name]) for name, value in record.items()}
                     yield f"{path}, row {number}", record | unread
                     number += 1
+    except FullpipeError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise FullpipeError(
             f"{path}, row {number}: not valid {kind.title()} ({one_line(error)}); it may have been cut short."
@@ -63,7 +65,8 @@ def _open(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], d
     # With a buffer, a row group is read a page at a time and not whole.
     table = ipc.open_stream(file) if arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     schema = table.schema if arrow else table.schema_arrow
-    if not (kinds := rows.kinds(map(rows.column, schema.names))):
+    columns = set(map(rows.column, schema.names))
+    if not (kinds := rows.kinds(columns)) and not {"completion", "label"} <= columns:  # KTO's prompt has many names
         raise FullpipeError(f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.WANTED}.")
     # Beside an answer, the first row that has an image is refused, so it must be known whether a row has one.
     checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(rows.column(name))]
