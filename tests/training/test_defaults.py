@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import fullpipe
+from fullpipe.cli import app
 from fullpipe.training import trainer
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.resuming import as_resumed
 from tests.cli.test_check import run_here
 from tests.data_sets.tools import save
 from tests.training.jobs import arguments, metrics, write_inputs
@@ -64,6 +67,37 @@ def test_the_choices_are_printed_and_a_resumed_run_keeps_them_and_its_settings(r
     further = [f"--model={tmp_path}/model", f"--out={tmp_path}/further", "--steps=1", "--batch-size=1"]
     output = train(ranks, [*bare(inputs, tmp_path), *further])
     assert "--lr 0.0002 the default for sft with LoRA" in output and "--save-minutes 15 the default" in output
+
+
+@pytest.mark.parametrize(
+    ("recorded", "finished", "length"),
+    [
+        ({"steps": 12, "epochs": 3.0}, None, (None, 3.0)),
+        ({"steps": 9, "epochs": None}, None, (9, None)),
+        ({"steps": 4, "epochs": None}, None, (None, None)),  # the default, as an earlier release recorded it
+        ({"steps": 2, "epochs": None}, {"step": 2}, (None, None)),
+    ],
+)
+def test_an_unfinished_run_keeps_its_length(tmp_path, recorded, finished, length):
+    launch = {"options": recorded | {"batch_size": 2}}
+    state = {"identity": {"data": {"sequences": 7}}, "finished": finished, "launches": [launch]}
+    (tmp_path / "run.json").write_text(json.dumps(state))
+
+    def resumed(**given):
+        options = as_resumed(TrainOptions("model", ("data",), tmp_path, resume=True, **given), [])
+        return options.steps, options.epochs
+
+    assert resumed() == length and resumed(steps=20) == (20, None) and resumed(epochs=5) == (None, 5)
+
+
+def test_a_plans_default_length_cuts_no_row_unasked(ranks, inputs, tmp_path):
+    planning = f"--model {inputs}/model --device h100 --gpus 2 --pp 2 --batch-size 1 --out {tmp_path}/plan.json"
+    assert CliRunner().invoke(app, ["plan", *planning.split()]).exit_code == 0
+    save(tmp_path, [{"prompt": "Q", "completion": "long " * 120}])
+    flags = f"--plan {tmp_path}/plan.json --data {tmp_path}/rows.jsonl --cache {tmp_path} --out {tmp_path}/run".split()
+    code, output = ranks(2).run(run_here, *flags, command="train")[0]
+    assert code == 2 and "--seq-len 512, which cuts 1 row short" in output, output
+    assert "1 row cut short" in train(ranks, [*flags, "--seq-len=512"])
 
 
 def with_little_memory(*flags, command):

@@ -1,6 +1,7 @@
 """A run loses nothing to a crash, a full disk, bad batches or a restart."""
 
 import json
+import math
 import os
 import shutil
 import time
@@ -11,7 +12,9 @@ import pytest
 import torch
 
 from fullpipe.launch.restarts import job_ids
+from fullpipe.runtime.engine import Engine
 from fullpipe.training.output import interval, room, saver
+from fullpipe.training.run import Run
 from tests.cli.test_check import run_here
 from tests.training.jobs import arguments, metrics, train_with_spoiled_steps, weights, write_inputs
 
@@ -98,6 +101,36 @@ def test_five_bad_batches_stop_the_run_with_a_checkpoint_that_goes_on_after_them
     torch.testing.assert_close(weights(tmp_path / "copy"), weights(three_steps), rtol=0, atol=0)
     assert ranks(2).run(run_here, *flags, command="train")[0][0] == 0
     assert [(line["step"], line["skipped"]) for line in metrics(tmp_path)] == [(n, 4 <= n <= 8) for n in range(1, 11)]
+
+
+def test_a_run_that_was_saved_on_a_bad_batch_and_ends_on_more_keeps_its_good_weights(
+    ranks, inputs, three_steps, tmp_path
+):
+    flags = arguments(inputs, tmp_path, f"{FLAGS} --steps 9 --resume")
+    assert ranks(2).run(with_bad_batches_after, 3, *flags)[0][0] == 2
+    code, output = ranks(2).run(with_bad_batches_after, 3, *flags)[0]
+    assert code == 0 and "6 of 9 steps were not finite" in output, output
+    torch.testing.assert_close(weights(tmp_path), weights(three_steps), rtol=0, atol=0)
+
+
+def with_bad_batches_after(step, *flags):
+    """The gradient is infinite for the later batches themselves, so also when one of them is run again."""
+    fit = Run._fit
+
+    def spoiled(run, positions, *args, **kwargs):
+        starts, take_step = iter(positions[::4]), Engine.run
+
+        def run_step(engine, *args, **kwargs):
+            loss = take_step(engine, *args, **kwargs)
+            if next(starts) >= 4 * step:
+                next(iter(engine.weights.parameters.values())).grad.fill_(math.inf)
+            return loss
+
+        with mock.patch.object(Engine, "run", run_step):
+            yield from fit(run, positions, *args, **kwargs)
+
+    with mock.patch.object(Run, "_fit", spoiled):
+        return run_here(*flags, command="train")
 
 
 def in_a_job(environment, *flags):

@@ -11,6 +11,7 @@ from fullpipe.cli.options import given_flags, pipeline_ranks
 from fullpipe.declaring import as_typed, flag
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
+from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.planner.plan_file import SavedPlan, read_plan
 from fullpipe.training.options import TrainOptions
 
@@ -50,6 +51,8 @@ def _planned(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions
     # The order was searched under the limit already, with the planner's prices.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
     fixed["given"] = frozenset([*given.get("given", ()), *plan.pinned])  # a resumed run's own do not displace these
+    if "seq_len" not in given and plan.job.seq_len == DEFAULT_SEQ_LEN:
+        fixed["default_length_plan"] = path
     revision = plan.job.revision if given.get("model", plan.job.model) == plan.job.model else None
     return TrainOptions(**{"model": plan.job.model, "revision": revision, **given, **fixed})
 

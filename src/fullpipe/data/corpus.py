@@ -36,6 +36,7 @@ class Corpus:
         self._shares = [weight / sum(weights) for weight in weights]
         counts = sum((part.counts for part in parts), Counter[str]())
         self.summary = _summary(counts, seq_len, pack)
+        self.rows_cut = counts["cut"]
         self.stop_tokens = sorted(map(int, _under(STOP, counts)))  # on which labelled answers end
         self.fingerprint: dict[str, str | int] = {
             "sequence length": seq_len,

@@ -3,13 +3,22 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fullpipe.checkpoint.folder import MANIFEST, fault, newest_whole, read_extra, step_path
 from fullpipe.errors import FullpipeError
 from fullpipe.training.identity import check_same
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
+
+
+class FiniteStep(NamedTuple):
+    """A step that was not skipped, the positions of its batch, and its loss where that is known."""
+
+    step: int = 0
+    start: int = 0
+    stop: int = 0
+    loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Progress:
     best: dict[str, Any] | None = None  # under --keep-best: its step, its held-out loss, and that data's checksum
     # In a run whose length is given in passes, the learning rate's schedule counts steps of this size: the run's first.
     schedule_batch: int | None = None
+    last_finite: FiniteStep = FiniteStep()  # noqa: RUF009
 
     @property
     def steps(self) -> int:
@@ -98,6 +108,9 @@ def _progress(
     first_size = done.get("schedule_batch") or (
         size if step == math.ceil(position / size) else math.ceil(position / step)
     )
+    last_finite = FiniteStep(**done.get("last_finite", {"step": step, "stop": position}))
+    if last_finite.stop - last_finite.start > size:  # only its end fits a step, and that has another loss
+        last_finite = last_finite._replace(start=last_finite.stop - size, loss=None)
     return Progress(
         size,
         end,
@@ -108,4 +121,5 @@ def _progress(
         finished=finished,
         best=done.get("best"),
         schedule_batch=None if options.steps else first_size,
+        last_finite=last_finite,
     )

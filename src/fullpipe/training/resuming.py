@@ -19,6 +19,7 @@ _KEPT = (
     *((name,) for name in ("betas", "max_grad_norm", "beta", "lora_dropout", "balance_loss", "router_bias_rate")),
     ("keep",),
     ("save_every", "save_minutes"),
+    ("steps", "epochs"),
 )
 _DECISIVE = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
 
@@ -59,13 +60,22 @@ def _is_restart(folder: RunFolder, ids: Sequence[JobIds]) -> bool:
 
 def _recorded(folder: RunFolder) -> dict[str, Any]:
     """The options of the latest launch or, where run.json has no launches, those that a checkpoint shows."""
-    if launches := folder.state().get("launches"):
-        recorded = launches[-1]["options"]
+    state = folder.state()
+    if launches := state.get("launches"):
+        recorded = launches[-1]["options"] | _length(launches[-1]["options"], state)
         return {name: math.inf if value == "Infinity" else value for name, value in recorded.items()}  # JSON has none
     for manifest in sorted(folder.checkpoints.glob(f"step-*/{MANIFEST}"), reverse=True):
         with suppress(FullpipeError, LookupError, TypeError):  # a damaged one is reported when it is to be loaded
             metadata = read_metadata(manifest.parent)
             group = dict(metadata["optimizers"][0]["groups"][0]["options"]["dict"])
             return {"lr": group["initial_lr"], "seq_len": metadata["extra"]["identity"]["data"]["sequence length"]}
-    length = folder.state().get("identity", {}).get("data", {}).get("sequence length")
-    return {"seq_len": length}
+    return {"seq_len": state.get("identity", {}).get("data", {}).get("sequence length")}
+
+
+def _length(recorded: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """The steps or the epochs that an unfinished run was asked for. A launch records its steps in either case."""
+    if state.get("finished"):
+        return {"steps": None, "epochs": None}
+    one_pass = math.ceil(state["identity"].get("data", {}).get("sequences", 0) / recorded["batch_size"])
+    in_passes = recorded.get("epochs") or recorded["steps"] == one_pass  # an earlier release recorded no default epoch
+    return {"steps": None} if in_passes else {}

@@ -32,7 +32,7 @@ from fullpipe.training.output.interval import SaveInterval
 from fullpipe.training.output.recorder import Recorder
 from fullpipe.training.output.saver import Saver
 from fullpipe.training.preferences import Preferences
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import FiniteStep, Progress
 
 _MOST_SKIPPED = 5  # steps in a row
 
@@ -56,7 +56,7 @@ class Run:
         self._saver = Saver(pipe, mesh, self._scheduler, self._folder, options.keep, console, progress)
         self._steps, self._best = Steps(pipe, inputs.isolation), progress.best
         self._step, self._skipped = progress.step, progress.skipped
-        self._last_finite, self._last_loss = progress.step, math.inf
+        self._last_finite = progress.last_finite
         self._preferences = Preferences(options, pipe, mesh, inputs) if options.preferences else None
         self._timed: dict[int, tuple[Timeline, Timeline, Costs]] = {}
 
@@ -64,7 +64,7 @@ class Run:
         """Returns the signal that stopped the run before its end, if one did."""
         if self._preferences:  # before a checkpoint takes the place of the first weights
             end, resumed = self._progress.end_position, self._progress.checkpoint and self._folder.reference
-            positions = range(max(0, self._progress.position - self._options.batch_size), end)
+            positions = range(self._last_finite.start, end)
             self._preferences.find_reference(positions, resumed, self._console)
         if self._progress.checkpoint is not None:
             with doing("loading the checkpoint"), showing("loading the checkpoint", announce=True):
@@ -103,18 +103,24 @@ class Run:
             due = (options.keep_best and not record.skipped and self._is_best(values)) or due
             due = due or bool(options.save_every and record.step % options.save_every == 0)
             if not record.skipped:
-                self._last_finite, self._last_loss = record.step, record.loss
+                start, stop = progress.position_after(record.step - 1), progress.position_after(record.step)
+                self._last_finite = FiniteStep(record.step, start, stop, record.loss)
                 self._saver.vouch()
             self._saver.poll()
-            if self._step - self._last_finite >= _MOST_SKIPPED:
+            if self._skipped_in_a_row >= _MOST_SKIPPED:
                 break
             if not record.skipped and (due or interval.is_over(record.step, self._saver.is_saving)):
                 self._save()
                 interval.restart(record.step)
                 due = False
         records.close()
-        if self._last_finite < self._step:
+        if self._skipped_in_a_row:
             self._end_on_skipped_steps()
+
+    @property
+    def _skipped_in_a_row(self) -> int:
+        """Within this launch, so that each --resume gets past as many bad batches as the first."""
+        return self._step - max(self._last_finite.step, self._progress.step)
 
     def _is_best(self, values: dict[str, Any]) -> bool:
         """Notes it if so. A loss on other held-out data does not count."""
@@ -132,11 +138,11 @@ class Run:
 
         The last finite step's batch tells which. Weights that still do well on it are saved like any others.
         """
-        skipped, last = self._step - self._last_finite, self._last_finite
+        last, loss = self._last_finite.step, self._last_finite.loss
         cause = f"no step after step {last} had a finite loss and gradient, so the run was stopped at step {self._step}"
-        replayed = self._replay(last) if last else None
-        if replayed and not replayed.skipped and replayed.loss <= self._last_loss + max(1, abs(self._last_loss)):
-            if skipped < _MOST_SKIPPED or self._step == self._progress.steps:
+        replayed = self._replay() if last else None
+        if replayed and not replayed.skipped and (loss is None or replayed.loss <= loss + max(1, abs(loss))):
+            if self._skipped_in_a_row < _MOST_SKIPPED or self._step == self._progress.steps:
                 return
             self._save_last()
             problem = (
@@ -158,7 +164,7 @@ class Run:
         spoiled = f". The weights that diverged are in {aside}" if aside else ""
         if good is not None:
             return f"the last good checkpoint is {good}; add --resume and a lower --lr{spoiled}"
-        if not self._last_finite:
+        if not self._last_finite.step:
             return f"check {self._options.model}, or try --dtype fp32"
         return f"start again with --force and a lower --lr, or with clipping by --max-grad-norm{spoiled}"
 
@@ -171,10 +177,10 @@ class Run:
             batches = self._steps.of(self._inputs.corpus, options.batch_size, options.seed, start, stop)
         yield from pipe.fit(batches, optimizer, **arguments)
 
-    def _replay(self, step: int) -> StepRecord:
-        """Run the batch of a step that has been taken once more, on the weights as they are, and leave them so."""
-        stop, counter = self._progress.position_after(step), self._pipe._engine.step
-        start = max(0, min(stop - 1, self._progress.position_after(step - 1)))
+    def _replay(self) -> StepRecord:
+        """Run the batch of the last finite step once more, on the weights as they are, and leave them so."""
+        step, start, stop, _ = self._last_finite
+        counter = self._pipe._engine.step
         with showing(f"running the batch of step {step} again"):
             (record,) = self._fit(range(start, stop), torch.optim.SGD(self._pipe.parameters(), lr=0))
         self._pipe._engine.step = counter
@@ -230,7 +236,7 @@ class Run:
             if self._leader and self._saver.step is None:
                 self._folder.save_tokenizer(self._inputs.tokenizer, self._folder.tokenizer)
         facts = {"identity": self._inputs.identity, "save_dtype": self._options.save_dtype, "best": self._best}
-        self._saver.start(self._step, self._done() | facts)
+        self._saver.start(self._step, self._done() | facts | {"last_finite": self._last_finite._asdict()})
 
     def _save_last(self) -> None:
         """No step will follow to vouch for this checkpoint, so the step before it, or its replay, has to."""
@@ -270,7 +276,7 @@ class Run:
                 f"`fullpipe export {shlex.quote(str(folder.path))} --best --out FOLDER` writes that {saved}"
             )
         if self._step == self._progress.step:  # the report needs a measured step
-            self._replay(self._step)
+            self._replay()
         self._report()
         with self._mesh.together():
             if self._leader:

@@ -19,6 +19,7 @@ from fullpipe.models.precision import choose_dtype
 from fullpipe.options import DEFAULT_SEQ_LEN, PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
+from fullpipe.report.numbers import counted
 from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
 from fullpipe.training.data.inputs import Inputs, Reader
 from fullpipe.training.data.next_token import verified
@@ -56,9 +57,16 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
         if progress.finished:
             console.print(f"{folder.path} has finished its {progress.step:,} steps; ask for more to go on with it")
             return None
+        if options.default_length_plan and inputs.corpus.rows_cut and not progress.checkpoint:
+            raise FullpipeError(
+                f"{options.default_length_plan} is for --seq-len {options.seq_len}, which cuts "
+                f"{counted(inputs.corpus.rows_cut, 'row')} short; plan for the length that --preview shows without "
+                f"--plan, or add --seq-len {options.seq_len} to cut them."
+            )
         options = replace(
             options,
             seq_len=inputs.corpus.seq_len,
+            epochs=None if options.steps else options.epochs or 1.0,
             lr=options.learning_rate(inputs.adapter),
             dtype="bf16" if dtype == torch.bfloat16 else "fp32",
             save_minutes=options.save_minutes if options.save_every else options.checkpoint_minutes,
