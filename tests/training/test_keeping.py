@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
 from fullpipe.launch.restarts import job_ids
 from fullpipe.runtime.engine import Engine
@@ -91,6 +92,18 @@ def test_bad_batches_at_the_end_leave_the_last_good_weights(ranks, inputs, three
     code, output = ranks(2).run(train_with_spoiled_steps, [4, 5], *arguments(inputs, tmp_path, f"{FLAGS} --steps 5"))[0]
     assert code == 0 and "2 of 5 steps were not finite" in output, output
     torch.testing.assert_close(weights(tmp_path), weights(three_steps), rtol=0, atol=0)
+
+
+def test_running_a_batch_again_leaves_the_routers_biases_alone(ranks, tmp_path):
+    inputs, sizes = write_inputs(tmp_path, blocks=1), {"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 16}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "first_k_dense_replace": 0}
+    config = Glm4MoeConfig(vocab_size=257, n_routed_experts=4, num_experts_per_tok=2, **sizes, **counts)
+    Glm4MoeForCausalLM(config).save_pretrained(inputs / "model")
+    flags = arguments(inputs, tmp_path / "run", f"{FLAGS} --seq-len 32 --steps 2 --router-bias-rate 0.25")
+    code, output = ranks(2).run(train_with_spoiled_steps, [2], *flags)[0]
+    assert code == 0, output
+    biases = torch.cat([value for name, value in weights(tmp_path / "run").items() if "correction_bias" in name])
+    assert biases.abs().max() == 0.25 and (biases != 0).sum() >= 6
 
 
 def test_five_bad_batches_stop_the_run_with_a_checkpoint_that_goes_on_after_them(ranks, inputs, three_steps, tmp_path):

@@ -180,10 +180,13 @@ class Run:
     def _replay(self) -> StepRecord:
         """Run the batch of the last finite step once more, on the weights as they are, and leave them so."""
         step, start, stop, _ = self._last_finite
-        counter = self._pipe._engine.step
+        engine = self._pipe._engine
+        counter = engine.step
+        if engine.load:  # a step would move the routers' biases too, and no real one follows
+            engine.load._rate = 0.0
         with showing(f"running the batch of step {step} again"):
             (record,) = self._fit(range(start, stop), torch.optim.SGD(self._pipe.parameters(), lr=0))
-        self._pipe._engine.step = counter
+        engine.step = counter
         return record
 
     def _begin(self, evaluation: dict[str, float] | None = None) -> None:
