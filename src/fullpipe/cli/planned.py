@@ -50,9 +50,9 @@ def _planned(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions
         typer.echo(f"note: the step time in {path} is that with --compile.", err=True)
     # The order was searched under the limit already, with the planner's prices.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
-    fixed["given"] = frozenset([*given.get("given", ()), *plan.pinned])  # a resumed run's own do not displace these
-    if "seq_len" not in given and plan.job.seq_len == DEFAULT_SEQ_LEN:
-        fixed["default_length_plan"] = path
+    # A resumed run's own do not displace these. Nobody has asked for the planner's default length.
+    chosen = plan.pinned.keys() - ({"seq_len"} if plan.job.seq_len == DEFAULT_SEQ_LEN else set())
+    fixed["given"] = frozenset([*given.get("given", ()), *chosen, "plan"])
     revision = plan.job.revision if given.get("model", plan.job.model) == plan.job.model else None
     return TrainOptions(**{"model": plan.job.model, "revision": revision, **given, **fixed})
 

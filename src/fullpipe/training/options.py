@@ -172,7 +172,6 @@ class TrainOptions(CommandOptions, _Required):
     command: str = ""  # for the record
     given: frozenset[str] = frozenset()  # the options that were not left to their defaults
     kept: frozenset[str] = frozenset()  # those that a resumed run has brought along
-    default_length_plan: Path | None = None  # a plan whose --seq-len is only the planner's default
     job_ids: frozenset[str] = frozenset()  # by which a restart of this job will know its run
 
     def __post_init__(self) -> None:

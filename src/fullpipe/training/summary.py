@@ -64,7 +64,7 @@ def _method(options: TrainOptions, inputs: Inputs) -> str:
 def _choices(options: TrainOptions, pipe: Pipeline, inputs: Inputs, saved: SavedBytes) -> list[str]:
     """A line for each setting whose default depends on the job, and one for the others that a resumed run kept."""
     reasons = {
-        "seq_len": inputs.length_reason,
+        "seq_len": "the plan's" if "plan" in options.given else inputs.length_reason,
         "lr": f"the default for {options.objective} {'with LoRA' if inputs.adapter else 'of a whole model'}",
         "dtype": f"the default on this {'GPU' if pipe.device.type == 'cuda' else 'CPU'}",
         **({"save_every": ""} if options.save_every else {}),

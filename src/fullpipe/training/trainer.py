@@ -57,9 +57,10 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
         if progress.finished:
             console.print(f"{folder.path} has finished its {progress.step:,} steps; ask for more to go on with it")
             return None
-        if options.default_length_plan and inputs.corpus.rows_cut and not progress.checkpoint:
+        is_plans_default = "plan" in options.given and "seq_len" not in options.given
+        if is_plans_default and inputs.corpus.rows_cut and not progress.checkpoint:
             raise FullpipeError(
-                f"{options.default_length_plan} is for --seq-len {options.seq_len}, which cuts "
+                f"the plan is for --seq-len {options.seq_len}, which cuts "
                 f"{counted(inputs.corpus.rows_cut, 'row')} short; plan for the length that --preview shows without "
                 f"--plan, or add --seq-len {options.seq_len} to cut them."
             )
