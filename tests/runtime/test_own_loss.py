@@ -57,6 +57,13 @@ def test_a_language_models_loss_that_is_no_mean_over_tokens_is_refused(loss_fn, 
     assert refusals(lambda: fullpipe.Pipeline(tiny(blocks=1), loss_fn=loss_fn).train_step(make_batch(2))) == count
 
 
+def test_a_mean_over_rows_is_right_where_all_rows_have_equally_many_labels():
+    model, batch = tiny(blocks=1), make_batch(3, padded=False)
+    loss = fullpipe.Pipeline(model, loss_fn=row_mean, microbatches=2).train_step(batch)
+    torch.testing.assert_close(loss, row_mean(model(batch["input_ids"]).logits, batch["labels"]))
+    assert refusals(lambda: fullpipe.Pipeline(model, loss_fn=summed, microbatches=2).train_step(batch))
+
+
 def test_any_loss_is_right_on_a_batch_that_is_not_split():
     model, batch = tiny(blocks=1), make_batch(2, padded=False)
     loss = fullpipe.Pipeline(model, loss_fn=summed, microbatches=1).train_step(batch)

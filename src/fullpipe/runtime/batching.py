@@ -88,7 +88,16 @@ class Intake:
     def loss_refusal(self) -> FullpipeError | None:
         """A loss_fn that is no mean is right only on a batch that is not split."""
         own_loss, is_split = self._format.own_loss, len(self._parts) > 1 or self._mesh.dp > 1
-        return own_loss.refusal() if own_loss and is_split and not self.objective else None
+        if not own_loss or not is_split or self.objective:
+            return None
+        return own_loss.refusal(rows_weigh_alike=self._mesh.dp == 1 and self._rows_weigh_alike())
+
+    def _rows_weigh_alike(self) -> bool:
+        """Whether all parts have the same length, and the same number of labels for each row."""
+        targets = (tensors_in(part.get("labels", part.get("targets"))) for part in self._parts)
+        rows = [next(len(tensor) for tensor in own if tensor.ndim) for own in targets]
+        sizes = ((self._format.weight(part), self._format.tokens(part)) for part in self._parts)
+        return len({(weight / count, tokens / count) for count, (weight, tokens) in zip(rows, sizes, strict=True)}) == 1
 
     def microbatches(self, findings: Findings) -> tuple[list[Microbatch], int]:
         """This replica's micro-batches or their slices, and how many micro-batches the fullest replica has.

@@ -24,6 +24,7 @@ class OwnLoss:
         self.function, self.findings = function, Findings()
         self.counted = "labelled tokens"  # what it must be the mean over
         self._evidence: str | None = None  # that it is no such mean
+        self._is_mean_over_rows = True  # in each trial that gave such evidence
         self._is_tried = False
         self._weigh: Callable[[Tensor], float] | None = None  # a micro-batch's weight, by its targets
 
@@ -57,9 +58,12 @@ class OwnLoss:
 
         return loss
 
-    def refusal(self) -> FullpipeError | None:
-        """Why the function cannot be used on a batch that is split, if it cannot."""
-        if self._evidence is None:
+    def refusal(self, rows_weigh_alike: bool) -> FullpipeError | None:
+        """Why the function cannot be used on a batch that is split, if it cannot.
+
+        Where each micro-batch's weight is in proportion to its rows, a mean over rows is right too.
+        """
+        if self._evidence is None or (rows_weigh_alike and self._is_mean_over_rows):
             return None
         return FullpipeError(
             f"loss_fn is not a mean over {self.counted}, by which micro-batches are weighted: {self._evidence}. Sum "
@@ -75,7 +79,7 @@ class OwnLoss:
 
     def _compare_parts(self, outputs: Tensor, targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
         """Changes `outputs`. Returns whether the function took them."""
-        whole = again = joined = math.nan
+        whole = again = joined = by_rows = math.nan
         with suppress(Exception), on_trial():
             half = len(targets) // 2
             # The parts' losses must differ. Outputs may have to be probabilities, and on a GPU an error is fatal.
@@ -88,10 +92,12 @@ class OwnLoss:
             whole, again = loss(slice(None)), loss(slice(None))
             weights = [(rows, weigh(targets[rows])) for rows in (slice(half), slice(half, None))]
             joined = sum(loss(rows) * weight for rows, weight in weights if weight) / weigh(targets)
+            by_rows = sum(loss(rows) * len(targets[rows]) for rows, _ in weights) / len(targets)
         if whole == again and math.isfinite(whole + joined):  # else it is random, or has failed
             self._is_tried = True
-            if abs(joined - whole) > 1e-3 * abs(whole) + 1e-7:
+            if not _is_close(joined, whole):
                 self._evidence = f"a trial batch gave {whole:.5g} whole and {joined:.5g} in two parts"
+                self._is_mean_over_rows &= _is_close(by_rows, whole)
         return not math.isnan(joined)
 
     def _try_on_a_real_row(self, outputs: Any, targets: Any) -> None:
@@ -109,8 +115,13 @@ class OwnLoss:
                 self._is_tried = False
             elif 1.7 < twice / once < 2.3:
                 self._evidence = f"one row gave {once:.5g}, and two copies of it {twice:.5g}"
+                self._is_mean_over_rows = False
             elif self._weigh and _has_classes_in_rows(outputs, targets):
                 self._compare_parts(torch.cat([outputs.detach()[:1]] * 2), _with_uneven_copy(targets[0]), self._weigh)
+
+
+def _is_close(found: float, whole: float) -> bool:
+    return abs(found - whole) <= 1e-3 * abs(whole) + 1e-7
 
 
 def _has_classes_in_rows(outputs: Any, targets: Any) -> bool:
