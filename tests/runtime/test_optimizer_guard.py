@@ -158,3 +158,27 @@ def of_other_libraries():
 
 def test_an_optimizer_is_judged_by_its_step_and_all_its_options(ranks):
     ranks(2).run(of_other_libraries)
+
+
+def clipped_by_torch():
+    for options, owner, is_refused in [
+        ({"pp": 2}, "pipe", True),
+        ({"pp": 2}, "model", True),
+        ({"dp": 2, "fsdp": True}, "model", True),
+        ({"dp": 2}, "pipe", False),
+    ]:
+        model = tiny(blocks=2)
+        pipe = fullpipe.Pipeline(model, schedule="1f1b", microbatches=2, **options)
+        pipe.train_step(replica_part(BATCH, pipe))
+        weights, norm = list({"pipe": pipe, "model": model}[owner].parameters()), pipe.clip_grad_norm_(math.inf)
+        if is_refused:
+            with pytest.raises(FullpipeError, match=r"call pipe\.clip_grad_norm_"):
+                torch.nn.utils.clip_grad_norm_(weights, 0.1)
+        else:
+            torch.testing.assert_close(torch.nn.utils.clip_grad_norm_(weights, 0.1), norm)
+            assert pipe.clip_grad_norm_(math.inf) == pytest.approx(0.1, rel=1e-4)
+        torch.nn.utils.clip_grad_norm_(next(pipe.parameters()), 0.1)  # one weight by its own norm is the same anywhere
+
+
+def test_torchs_clipping_is_refused_where_it_sees_only_a_part_of_the_gradient(ranks):
+    ranks(2).run(clipped_by_torch)

@@ -293,3 +293,16 @@ def response_template(tokenizer: Any, model_type: str) -> dict[str, Any] | None:
 
         template = get_response_template(tokenizer, cast(Any, SimpleNamespace(model_type=model_type)))
     return template
+
+
+def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
+    """Have `torch.nn.utils.clip_grad_norm_` show `check` its parameters before it scales them. It has no hook."""
+    module: Any = torch.nn.utils.clip_grad
+    scale = module._clip_grads_with_norm_
+
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        check(parameters)
+        scale(parameters, *args, **kwargs)
+
+    module._clip_grads_with_norm_ = checked

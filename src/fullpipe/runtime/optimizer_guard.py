@@ -19,6 +19,7 @@ from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.weights import Weights
 from fullpipe.errors import FullpipeError
+from fullpipe.models import compat
 from fullpipe.objectives.references import find_paths
 from fullpipe.runtime.optimizer_trial import is_elementwise, steps_slices_apart, steps_tensors_apart
 from fullpipe.stages.local_model import LocalModel
@@ -147,6 +148,19 @@ class OptimizerGuard:
             self._stepped = next(((weight, ref(weight.grad)) for weight in copies if weight.grad is not None), None)
         return [weight for weight in weights if not self.knows(weight)]
 
+    def before_clipping(self, weights: list[Tensor]) -> None:
+        """Refuse torch's clipping of the whole model, where the norm would be that of only a part of it."""
+        given = set(weights)
+        if any(weight.grad is not None for weight in given if weight in self._given and weight not in self._names):
+            return  # the model object is being trained by itself
+        trained = [weight for weight in self._names if weight.grad is not None]
+        is_partial = (self._mesh.pp > 1 or self._mesh.ep > 1) and len(trained) > 1 and given.issuperset(trained)
+        if is_partial or (trained and self._replaced(weights)):
+            raise FullpipeError(
+                "torch's clip_grad_norm_ sees only a part of this pipeline's gradient, so it would clip otherwise than "
+                "on one device; call pipe.clip_grad_norm_(max_norm)."
+            )
+
     def _replaced(self, weights: list[Tensor]) -> list[Tensor]:
         return [w for w in weights if w not in self._names and w.requires_grad and self._given.get(w)]
 
@@ -196,6 +210,13 @@ def _wrapped(optimizer: Optimizer) -> Iterator[Optimizer]:
 @cache
 def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    compat.before_torch_clips(_before_clipping)
+
+
+def _before_clipping(weights: list[Tensor]) -> None:
+    for guard in list(_GUARDS):
+        if guard.trained_at:
+            guard.before_clipping(weights)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
