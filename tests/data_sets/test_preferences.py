@@ -94,6 +94,9 @@ def test_a_labelled_row_has_the_answer_of_the_one_before_for_the_kl_term(tmp_pat
         ("dpo", {"question": "", "chosen": "It is.", "rejected": "It was."}, "its question is empty"),
         ("dpo", {"prompt": None, "chosen": "It is.", "rejected": "It was."}, "its question is empty"),
         ("kto", {"question": math.nan, "chosen": "y", "rejected": "n"}, "its question is empty"),
+        ("dpo", {"prompt": "A?", "chosen": "y"}, "chosen or rejected is empty"),
+        ("dpo", {"prompt": [ASK], "chosen": [YES, ASK], "rejected": [NO]}, "ends with the user's turn"),
+        ("kto", {"prompt": "A?", "completion": "y", "label": None}, "its label is empty"),
         ("dpo", PAIR | {"rejected": math.nan}, "chosen or rejected is empty"),
         ("dpo", PAIR | {"weight": 0}, "as the column 'weight' says"),
         ("reward", PAIR | {"chosen": " yes" * 9}, "beyond --seq-len"),
@@ -117,6 +120,16 @@ def test_all_that_asks_is_in_the_prompt_and_metadata_passes(tmp_path, kind):
     }
     ((first, *_),), summary = read(tmp_path, [row | answers], kind, seq_len=64)
     assert first == ("s:S<s>u:H<s>a:h<s>u:Add\n\n2+2<s>a:", "y<s>") and "'source', 'score' are not used" in summary
+
+
+def test_kto_reads_alpaca_rows_with_a_tag(tmp_path):
+    rows = [
+        {"instruction": "A?", "output": "y", "kto_tag": True},
+        {"instruction": "B?", "output": "n", "kto_tag": False},
+    ]
+    plain = [{"question": row["instruction"], "completion": row["output"], "label": row["kto_tag"]} for row in rows]
+    examples = read(tmp_path, rows, "kto")[0]
+    assert len(examples) == 2 and examples == read(tmp_path, plain, "kto")[0]
 
 
 @pytest.mark.parametrize("bad_row_at", [0, 2, 5])
@@ -180,7 +193,7 @@ def test_both_sides_labels_start_where_trl_starts_them(tmp_path, endings):
 @pytest.mark.parametrize(
     ("kind", "row", "words"),
     [
-        ("dpo", {"prompt": "A?", "chosen": "y"}, "line 1: the row has no rejected"),
+        ("dpo", {"prompt": "A?", "chosen": "y"}, "1 row: left out, as chosen or rejected is empty"),
         ("reward", {"prompt": "A?", "completion": "y"}, "has no chosen"),
         ("kto", {"prompt": "A?", "label": True}, "has no completion"),
         ("kto", {"completion": "y", "label": True}, "has no prompt"),
@@ -195,7 +208,7 @@ def test_both_sides_labels_start_where_trl_starts_them(tmp_path, endings):
         ("reward", PAIR | {"images": ["a.png"]}, "only text is read"),
         ("kto", {"prompt": "A?", "completion": "y", "label": 2}, "label is 2"),
         ("dpo", PAIR | {"chosen": [YES]}, "text and the other messages"),
-        ("dpo", {"prompt": [ASK], "chosen": [YES, ASK], "rejected": [NO]}, "ends with the user"),
+        ("kto", {"prompt": [ASK], "completion": [YES, ASK], "label": True}, "ends with the user"),
         (None, {"messages": [ASK, YES, ASK], "chosen": YES | {"content": "z"}, "rejected": NO}, "add --objective dpo"),
         (None, PAIR, "Add --objective dpo"),
     ],

@@ -8,7 +8,8 @@ from fullpipe.errors import FullpipeError
 
 _TRUTH = {"true": True, "false": False}
 # The value at which each flag says that something is not to be learned.
-_OFF = dict.fromkeys(("label", "train", "training", "trainable", "loss"), False) | {"mask": True, "masked": True}
+_OFF = dict.fromkeys(("label", "kto_tag", "train", "training", "trainable", "loss"), False)
+_OFF |= {"mask": True, "masked": True}
 _ONLY_TRUTHS = ("label", "mask")
 
 

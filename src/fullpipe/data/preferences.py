@@ -37,11 +37,17 @@ def to_example(kind: Kind, record: object, where: str) -> Example | None:
     fields = {name: None if value != value else value for name, value in fields.items()}  # pandas' NaN for no value
     if all(map(blank, fields.values())):
         return None
+    if "kto_tag" in fields and "label" not in fields:  # LLaMA-Factory's name
+        fields["label"] = fields.pop("kto_tag")
     if kind == "kto" and "label" in fields and fields.keys().isdisjoint(("completion", *_PAIR)):
         chats = [chat for name in _CHATS if are_messages(chat := from_json(fields.get(name)))]
         if chats:  # the label is that of the chat's last message
             fields = {"prompt": None, **fields, "completion": chats[0][-1:]}
+        elif "output" in fields:
+            fields["completion"] = fields.pop("output")
     is_pair = kind != "kto" or (fields.keys() >= set(_PAIR) and blank(fields.get("completion")))
+    if is_pair and not fields.keys().isdisjoint(_PAIR):  # many writers of JSON leave out a key whose value is null
+        fields = dict.fromkeys(_PAIR) | fields
     if missing := [name for name in (_PAIR if is_pair else _LABELLED) if name not in fields]:
         raise _lacking(missing[0], kind, where)
     if any(isinstance(value, str) and len(value) > RECORD_LIMIT for value in fields.values()):
@@ -59,6 +65,8 @@ def _lacking(name: str, kind: Kind, where: str) -> FullpipeError:
 
 def _labelled(prompt: Any, fields: Fields, where: str) -> Example:
     answer, label = _parsed(fields.pop("completion")), fields.pop("label")
+    if blank(label):
+        return Example(where, left_out="left out, as its label is empty")
     if column(label) not in _TRUTHS:
         raise FullpipeError(f"{where}: label is {label!r:.60}; write true for a good answer, and false for a bad one.")
     if blank(prompt):
@@ -76,6 +84,8 @@ def _pair(prompt: Any, fields: Fields, where: str) -> Example:
         return Example(where, left_out="left out, as chosen or rejected is empty")
     if isinstance(chosen, list) != isinstance(rejected, list):
         raise FullpipeError(f"{where}: one of chosen and rejected is text and the other messages; make them alike.")
+    if any(are_messages(side) and _roles(side[-1:], where) == ["user"] for side in (chosen, rejected)):
+        return Example(where, left_out="left out, as chosen or rejected ends with the user's turn")
     chosen, rejected = (side if isinstance(side, list | dict) else str(side) for side in (chosen, rejected))
     if chosen == rejected:
         return Example(where, left_out="left out, as chosen and rejected are the same")
