@@ -183,7 +183,7 @@ class Run:
         engine = self._pipe._engine
         counter = engine.step
         if engine.load:  # a step would move the routers' biases too, and no real one follows
-            engine.load._rate = 0.0
+            engine.load.bias_rate = 0.0
         with showing(f"running the batch of step {step} again"):
             (record,) = self._fit(range(start, stop), torch.optim.SGD(self._pipe.parameters(), lr=0))
         engine.step = counter

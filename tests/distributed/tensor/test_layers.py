@@ -71,7 +71,9 @@ def matches(model_type="llama", adapter=None, dtype=torch.float32, **options):
     pipe = split(model, dtype=dtype, **options)
     comparison = step_against(pipe, batch, expected, dtype)
     assert not comparison.wrong, comparison.worst
-    assert float(pipe.eval_step(batch)) == pytest.approx(expected.loss, rel=comparison.tolerance)
+    balanced = getattr(model.config, "output_router_logits", False)  # which an evaluation leaves out
+    wanted = model(**batch, output_router_logits=False).loss.item() if balanced else expected.loss
+    assert float(pipe.eval_step(batch)) == pytest.approx(wanted, rel=comparison.tolerance)
 
 
 @pytest.mark.parametrize("model_type", MODELS)

@@ -44,7 +44,7 @@ class Load:
     def __init__(
         self, mesh: Mesh, local_model: LocalModel, stacks: Mapping[str, Stack], biases: Mapping[str, str], rate: float
     ) -> None:
-        self._mesh, self._local_model, self._rate = mesh, local_model, rate
+        self._mesh, self._local_model, self.bias_rate = mesh, local_model, rate
         self._sizes, self._biases = [stack.count for stack in stacks.values()], [biases.get(name) for name in stacks]
         self._counts = torch.zeros(sum(self._sizes), dtype=torch.int64, device=mesh.device)
         self.real: Tensor | None = None  # for each token of the F that is running
@@ -74,7 +74,7 @@ class Load:
         """An expert with more than the mean becomes less likely, and one with fewer more likely."""
         for name, counts in zip(self._biases, totals.split(self._sizes), strict=True):
             if name is not None and (bias := self._local_model.state.get(name)) is not None:
-                bias.data += (self._rate * (counts.mean() - counts).sign()).to(bias).view_as(bias)
+                bias.data += (self.bias_rate * (counts.mean() - counts).sign()).to(bias).view_as(bias)
                 precision.refresh(self._local_model.working[name])
 
 
