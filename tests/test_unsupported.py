@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from fullpipe import FullpipeError, Pipeline, load_batches
 from fullpipe.checking.job import run_check
 from fullpipe.cli import app
+from fullpipe.cli.spelling import with_flags
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.program import STALE
 from fullpipe.training.options import TrainOptions
@@ -164,5 +165,5 @@ def test_train_refuses_before_it_reads_or_writes_anything(tmp_path, capfd, flags
         app, ["train", "--model", "m", "--data", "d", "--out", f"{tmp_path}/run", *flags.split()]
     )
     assert result.exit_code == 2
-    assert REFUSALS[pair].format(tp=2) in result.output + capfd.readouterr().err
+    assert with_flags(REFUSALS[pair].format(tp=2)) in result.output + capfd.readouterr().err
     assert not any(tmp_path.iterdir())
