@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fullpipe.errors import FullpipeError
 
 _VERSION = "v4"  # raise it whenever the same input would give other files
 _MANIFEST = "manifest.json"
+_HEAD_START_SECONDS = 3.0
 
 
 def digest(path: Path) -> str:
@@ -29,12 +31,20 @@ def cached(root: Path | None, key: object, build: Callable[[Path], Any]) -> tupl
         if manifest := _verified(folder):
             return folder, manifest
         folder.parent.mkdir(parents=True, exist_ok=True)
+        _let_the_first_rank_start(folder)
         with FileLock(folder.with_suffix(".lock")):
             return folder, _verified(folder) or _build(folder, build)
     except OSError as error:
         raise FullpipeError(
             f"cannot write the data cache in {root}: {error.strerror}; make room, or set XDG_CACHE_HOME elsewhere."
         ) from None
+
+
+def _let_the_first_rank_start(folder: Path) -> None:
+    """Only a node's first rank can show progress, so the others give it a moment to take the lock."""
+    deadline = time.monotonic() + _HEAD_START_SECONDS * (os.environ.get("LOCAL_RANK", "0") != "0")
+    while time.monotonic() < deadline and not (folder.with_suffix(".lock").exists() or folder.exists()):
+        time.sleep(0.005)
 
 
 def _hash(value: object) -> str:
