@@ -16,8 +16,10 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.serving.http import metrics
 from fullpipe.serving.http.completer import Completer
 from fullpipe.serving.http.engine import Engine
+from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.parsing import Json
-from fullpipe.serving.http.protocol import ApiError, ChatBody, CompletionBody
+from fullpipe.serving.http.preparing import Preparer
+from fullpipe.serving.http.protocol import ChatBody, CompletionBody
 from fullpipe.serving.options import ServeOptions
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -26,7 +28,8 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
-    completer = Completer(engine, tokenizer, options)
+    preparer = Preparer(engine.ready, tokenizer, options)
+    completer = Completer(engine, preparer, tokenizer, options)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "fullpipe"}
     card["max_model_len"] = engine.ready.longest
 
@@ -47,11 +50,11 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     @app.post("/tokenize", dependencies=[Depends(authorised)])
     async def tokenize(request: Request) -> Response:
-        return _json(await completer.aside(completer.tokenize, await _read(request, options.max_body_bytes)))
+        return _json(await completer.aside(preparer.tokenize, await _read(request, options.max_body_bytes)))
 
     @app.post("/detokenize", dependencies=[Depends(authorised)])
     async def detokenize(request: Request) -> Response:
-        return _json(await completer.aside(completer.detokenize, await _read(request, options.max_body_bytes)))
+        return _json(await completer.aside(preparer.detokenize, await _read(request, options.max_body_bytes)))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -59,7 +62,7 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        completer.check_model(name)
+        preparer.check_model(name)
         return _json(card)
 
     @v1.post("/completions")

@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 
 from fullpipe.generation.requests import NO_TOKEN, Request, Token
 from fullpipe.generation.scheduler import Load
+from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.link import Cancel, Progress, Ready, Stop, Submit, Verdict
-from fullpipe.serving.http.protocol import ApiError
 
 _GRACE_SECONDS = 5
 

@@ -1,4 +1,4 @@
-"""OpenAI's requests, and its form of an error."""
+"""OpenAI's requests."""
 
 import json
 import secrets
@@ -8,12 +8,12 @@ from pydantic import Field, ValidationError
 
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Sampling
+from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.tools import Format, Strict, Tool, schema_of_calls
 from fullpipe.serving.prompts import Messages, as_messages, as_text
 
 Content = str | Messages | tuple[int, ...]
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # these never change an answer
 _OF_A_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
@@ -37,13 +37,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
 _MOST_LISTED = 20  # of the likeliest tokens
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Listed = Annotated[int, Field(ge=0, le=_MOST_LISTED)]
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        kind = _KINDS.get(status, "invalid_request_error")
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class _StreamOptions(Strict):
