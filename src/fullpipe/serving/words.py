@@ -66,10 +66,10 @@ def _render(
 
 
 class Answer:
-    """One request's tokens so far. A stop token counts among them, but adds no text."""
+    """One request's tokens so far. A stop token counts among them, but adds no text unless `markup` is set."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop: Sequence[str], special: bool = False) -> None:
-        self._stream = TextStream(tokenizer, stop, special)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop: Sequence[str], markup: bool = False) -> None:
+        self._stream, self._markup = TextStream(tokenizer, stop, markup), markup
         self.text = ""
         self.tokens: list[int] = []
         self.finish: str | None = None
@@ -80,7 +80,7 @@ class Answer:
             self.finish = token.finish
             return ""
         self.tokens.append(token.token)
-        text = "" if token.finish == "stop" else self._stream.add(token.token)
+        text = "" if token.finish == "stop" and not self._markup else self._stream.add(token.token)
         if token.finish and not self._stream.stopped:
             text += self._stream.finish()
         self.finish = "stop" if self._stream.stopped else token.finish

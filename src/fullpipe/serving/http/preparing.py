@@ -9,7 +9,7 @@ from fullpipe.generation.requests import Request
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.link import Ready
-from fullpipe.serving.http.parsing import ByTemplate, Json
+from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.protocol import Body, Content, DetokenizeBody, TokenizeBody
 from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
@@ -57,7 +57,7 @@ class Preparer:
             for index in range(len(choices), len(choices) + body.n):
                 request = Request(ids[index], tokens, limit, body.sampling(index), ends, ids[0], top, scored)
                 parser = self._format.parser(body, tokens)
-                answer = Answer(tokenizer, body.stops(), special=isinstance(parser, ByTemplate))
+                answer = Answer(tokenizer, body.stops(), markup=getattr(parser, "reads_markup", False))
                 choices.append(Choice(index, body, request, answer, parser, echo))
         return choices, grammar
 

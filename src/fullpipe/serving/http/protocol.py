@@ -15,7 +15,7 @@ from fullpipe.serving.prompts import Messages, as_messages, as_text
 Content = str | Messages | tuple[int, ...]
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # these never change an answer
+_LABELS = ("metadata", "safety_identifier", "prompt_cache_key")  # these never change an answer
 _OF_A_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 # Options that are not supported, and the values at which they ask for nothing.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
@@ -24,7 +24,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "service_tier": ("auto", "default"),
     "store": (False,),
     # Each of these is supported by one of the two routes.
@@ -87,6 +86,7 @@ class Body(Parsed):
     response_format: Format = Format(type="text")
     ignore_eos: bool = False
     return_token_ids: bool = False
+    user: str | None = None
 
     @property
     def echoes(self) -> bool:
@@ -155,7 +155,8 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    separate_reasoning: bool = False
+    separate_reasoning: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     @property
     def must_call(self) -> bool:
@@ -174,7 +175,8 @@ class ChatBody(Body):
 
     def variables(self) -> dict[str, Any]:
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
-        return self.chat_template_kwargs | ({"tools": tools} if tools else {})
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return effort | self.chat_template_kwargs | ({"tools": tools} if tools else {})
 
     def wanted_schema(self) -> dict[str, Any] | None:
         if (of_answer := super().wanted_schema()) and "tools" in self.variables():
