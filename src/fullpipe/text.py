@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from fullpipe.errors import FullpipeError
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -55,6 +53,8 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 def decode(file: Any, path: Path) -> Iterator[str]:
     """The text that `read_text` gives, a piece at a time, from a binary file, which is closed at its end."""
+    import chardet  # here, so that `make test-gpu` runs on a machine that has only torch and transformers
+
     raw, line = io.BufferedReader(file, 4096), 1
     encoding = chardet.detect(raw.peek(), include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
     with io.TextIOWrapper(raw, encoding, "fullpipe.escape", newline="") as stream:
