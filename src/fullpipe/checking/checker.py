@@ -138,7 +138,7 @@ def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
         last = [vocabulary(small) - 1]
         config.trainable_token_indices = dict.fromkeys(tokens, last) if isinstance(tokens, dict) else last
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         return import_peft().get_peft_model(small, config)
 
 

@@ -49,7 +49,7 @@ def build_tiny_copy(
         if size > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed the GPUs too
             tiny_copy = _build(config, fields)
     except Exception as error:
         raise NoTinyCopyError.of(config, one_line(error)) from error
