@@ -1,5 +1,7 @@
 """A tiny model for each kind of attention, with heads wide enough for the CUDA kernels."""
 
+import torch
+
 from tests.oracle import tiny
 
 _WINDOW = {"sliding_window": 5}
@@ -26,3 +28,10 @@ def attention_model(kind):
         for block in model.model.layers:
             block.mlp.router.bias.requires_grad_(False)
     return model
+
+
+def separates_documents(model):
+    """Whether the model's own mask keeps the documents of a packed row apart."""
+    ids = torch.tensor([[3, 4, 5, 6]])
+    together = model(ids, position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False).logits
+    return torch.allclose(together[:, 2:], model(ids[:, 2:], use_cache=False).logits, atol=1e-4)

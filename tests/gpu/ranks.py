@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tests.ranks import Ranks
 
 DEVICE = os.environ.get("FULLPIPE_TEST_DEVICE", "cuda")
+BACKEND = os.environ.get("FULLPIPE_TEST_BACKEND", "nccl" if DEVICE == "cuda" else "gloo")
 HOST = "127.0.0.1"
 # CUDA does not survive a fork, not even from a server whose imports only asked whether there is a GPU.
 CONTEXT = multiprocessing.get_context("spawn")
@@ -54,6 +55,8 @@ class FreshRanks(Ranks):
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            if BACKEND == "nccl" and torch.cuda.device_count() < self.size:
+                environment["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks on one GPU of one host
             self.processes.append(CONTEXT.Process(target=serve, args=(environment, theirs), daemon=True))
             self.processes[-1].start()
             theirs.close()

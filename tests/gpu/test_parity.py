@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import time
 from itertools import pairwise, product
 
@@ -17,7 +18,7 @@ from fullpipe.checking.trial import gradients_of, rounded_like
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import stir
 from tests.generation.cases import make_prompts
-from tests.gpu.models import ATTENTION, attention_model
+from tests.gpu.models import ATTENTION, attention_model, separates_documents
 from tests.oracle import make_batch, make_packed_batch, reference_step, tiny, world_size
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as a rank sees it
@@ -43,7 +44,7 @@ def build(model, **options):
     assert {weight.device.type for weight in pipe.parameters()} == {"cpu" if "offload_optimizer" in options else DEVICE}
     if world_size() > 1:
         gpu_each = torch.cuda.device_count() >= world_size()
-        assert ("nccl" in dist.get_backend()) == gpu_each
+        assert ("nccl" in dist.get_backend()) == (gpu_each or "NCCL_HOSTID" in os.environ)
     return pipe, reference.to(pipe.device)
 
 
@@ -226,6 +227,23 @@ def with_experts(dtype, **options):
         assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.5)
 
 
+def spread_vocabulary(dtype, **options):
+    pipe, reference = build(tiny(tie_word_embeddings=True), dtype=dtype, vocab_parallel=True, **options)
+    assert_about(*both_steps(pipe, reference), 1e-4 if dtype == torch.float32 else 1e-2)
+    for name, grad in gradients_of(pipe).items():
+        assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.1)
+
+
+def keeps_seed(**options):
+    """Building a pipeline tries tiny copies of the model, which must leave the caller's generators alone."""
+    model = tiny("qwen2", blocks=3)  # a type that no other case has tried, since a trial's verdict is kept
+    generator = torch.cuda if DEVICE == "cuda" else torch
+    generator.manual_seed(1234)
+    state = generator.get_rng_state()
+    build(model, **options)
+    assert torch.equal(generator.get_rng_state(), state)
+
+
 def folder_for(body, tmp_path):
     return [tmp_path / "saved"] if body in (train_and_save, resumed) else []
 
@@ -258,6 +276,9 @@ CASES = [
     case(with_experts, EP | FSDP, "1f1b", dtype=torch.bfloat16),
     case(train_and_save, TP | {"sequence_parallel": True}),
     case(in_four_bits, {}, "1f1b"),
+    *(case(with_experts, {}, "zb1p", dtype=dtype) for dtype in DTYPES),
+    *(case(spread_vocabulary, layout, dtype=dtype) for layout, dtype in [(PP, torch.float32), (PP, torch.bfloat16)]),
+    case(keeps_seed, {}),
 ]
 CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks is started once
 
@@ -266,4 +287,6 @@ CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks 
 def test_parity(on_ranks, tmp_path, body, options):
     if body is in_four_bits:
         pytest.importorskip("bitsandbytes")
+    if options.get("kind") == "sinks" and not separates_documents(attention_model("sinks")):
+        pytest.skip("this transformers' gpt-oss attends across packed documents; test_kernels.py covers its kernel")
     on_ranks(size(options), body, *folder_for(body, tmp_path), **options)

@@ -34,7 +34,9 @@ def ranks_on_visible_gpus(gpus: Sequence[str]) -> int:
 def agree_on_backend(store: Any, rank: int, size: int, device: torch.device) -> str:
     """All ranks call this before there is a group, and get one answer."""
     attempt = store.add(f"gpus/{rank}", 1)  # the store may outlive a group
-    store.set(f"gpus/{attempt}/{rank}", gpu_id(device))
+    # NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
+    gpu = gpu_id(device)
+    store.set(f"gpus/{attempt}/{rank}", gpu and gpu + os.environ.get("NCCL_HOSTID", ""))
     gpus = [gpu.decode() for gpu in store.multi_get([f"gpus/{attempt}/{peer}" for peer in range(size)])]
     return "gloo" if _obstacle(gpus) else "nccl"
 
