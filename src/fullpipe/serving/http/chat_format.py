@@ -5,7 +5,7 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.serving.grammar import grammar_of
+from fullpipe.serving.chat.grammars import grammar_of
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.parsing import ByTemplate, ForcedCalls, Json, Parser, Plain, response_template
 from fullpipe.serving.http.protocol import Body, ChatBody

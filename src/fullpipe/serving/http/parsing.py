@@ -23,7 +23,7 @@ _TAGGED = {
 class Parser(Protocol):
     """Each call gives deltas of a message."""
 
-    def feed(self, text: str, last: bool) -> list[Json]: ...
+    def feed(self, text: str, last: bool, token: Any = None) -> list[Json]: ...
 
 
 def response_template(tokenizer: PreTrainedTokenizerBase, model_type: str) -> Json | None:
@@ -32,7 +32,7 @@ def response_template(tokenizer: PreTrainedTokenizerBase, model_type: str) -> Js
 
 
 class Plain:
-    def feed(self, text: str, last: bool) -> list[Json]:
+    def feed(self, text: str, last: bool, token: Any = None) -> list[Json]:
         return [{"content": text}] if text else []
 
 
@@ -42,7 +42,7 @@ class ForcedCalls:
     def __init__(self) -> None:
         self._text = ""
 
-    def feed(self, text: str, last: bool) -> list[Json]:
+    def feed(self, text: str, last: bool, token: Any = None) -> list[Json]:
         self._text += text
         try:
             return _calls(json.loads(self._text), 0) if last else []
@@ -60,7 +60,7 @@ class ByTemplate:
         self._parser = tokenizer.get_response_parser(template, prefix=list(prompt), **{"tools": tools} if tools else {})
         self._unshown, self._calls = "", 0
 
-    def feed(self, text: str, last: bool) -> list[Json]:
+    def feed(self, text: str, last: bool, token: Any = None) -> list[Json]:
         self._unshown += text
         if self._parser is not None:
             try:
