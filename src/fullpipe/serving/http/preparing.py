@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Request
 from fullpipe.serving.http.chat_format import ChatFormat
+from fullpipe.serving.http.defaults import default_max_tokens
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.link import Ready
 from fullpipe.serving.http.parsing import Json
@@ -15,7 +16,6 @@ from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
 from fullpipe.serving.words import Answer, encode, end_of_turn
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
 _MOST_TOKENIZED = 1 << 17
 
 
@@ -83,7 +83,8 @@ class Preparer:
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def _limit(self, body: Body, length: int) -> int:
-        longest, usual = self._ready.longest, self._options.max_new_tokens if body.chat else _COMPLETION_TOKENS
+        longest = self._ready.longest
+        usual = default_max_tokens({}, self._options.max_new_tokens, body.chat)
         if (limit := body.limit()) is None:
             limit = max(1, min(usual, longest - length))
         if not (limit or body.echoes):

@@ -87,6 +87,11 @@ class Body(Parsed):
     ignore_eos: bool = False
     return_token_ids: bool = False
     user: str | None = None
+    skip_special_tokens: bool = True
+
+    @property
+    def regex(self) -> str | None:
+        return None
 
     @property
     def echoes(self) -> bool:
@@ -179,8 +184,7 @@ class ChatBody(Body):
         return effort | self.chat_template_kwargs | ({"tools": tools} if tools else {})
 
     def wanted_schema(self) -> dict[str, Any] | None:
-        if (of_answer := super().wanted_schema()) and "tools" in self.variables():
-            raise FullpipeError("an answer in response_format could call no tool; give one of the two.")
+        of_answer = super().wanted_schema()
         chosen = self.tool_choice if isinstance(self.tool_choice, Tool) else None
         return schema_of_calls(self.tools, chosen, self.parallel_tool_calls) if self.must_call else of_answer
 
