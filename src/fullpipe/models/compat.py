@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from re import search
-from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -285,14 +284,21 @@ def mark_as_continuing(layer: Any, tokens: int) -> None:
     layer.has_previous_state = dict.fromkeys(before, True) if isinstance(before, dict) else True
 
 
-def response_template(tokenizer: Any, model_type: str) -> dict[str, Any] | None:
-    """The tokenizer's own, or the one that transformers' server keeps for this type of model."""
-    template = getattr(tokenizer, "response_template", None)
+def transformers_response_templates() -> list[dict[str, Any]]:
+    """Those that transformers' own server keeps for models whose tokenizers have none."""
     with suppress(ImportError):
-        from transformers.cli.serving.utils import get_response_template
+        from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
-        template = get_response_template(tokenizer, cast(Any, SimpleNamespace(model_type=model_type)))
-    return template
+        return list(_RESPONSE_TEMPLATE_FALLBACKS.values())
+    return []
+
+
+def trl_response_templates() -> list[dict[str, Any]]:
+    """All of TRL's. Its public function gives one only for a chat template that it knows letter for letter."""
+    from trl import chat_template_utils
+
+    values = (value for name, value in vars(chat_template_utils).items() if name.endswith("_template"))
+    return [value for value in values if isinstance(value, dict) and "fields" in value]
 
 
 def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:

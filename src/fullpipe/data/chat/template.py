@@ -59,7 +59,10 @@ class Template:
             self._parts = WORD in self.probe([asked | {"content": _as_parts(WORD)}])
         self._restores_reasoning = keep_reasoning and self._cuts_reasoning()
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str:
+    def render(
+        self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False, continues: bool = False
+    ) -> str:
+        """With `prompt`, the text opens an answer. With `continues`, it stops inside the last message."""
         if reserved := sorted(_RESERVED & variables.keys()):
             raise TemplateError(f"chat_template_kwargs cannot set {reserved[0]}; remove it")
         if self._restores_reasoning and not prompt and messages and messages[-1]["role"] == "assistant":
@@ -68,7 +71,12 @@ class Template:
             messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, chat_template=self._rewritten, tokenize=False, add_generation_prompt=prompt, **variables
+                messages,
+                chat_template=self._rewritten,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                continue_final_message=continues,
+                **variables,
             )
             text = str(text).replace(_HIDDEN_END_THINK, _END_THINK)
             return text.encode().decode()  # a tool call may hold half of a character

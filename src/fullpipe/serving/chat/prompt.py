@@ -15,9 +15,13 @@ CONTENT, THOUGHT, NAME, OTHER_NAME = "zq7content", "zq7thought", "zq7name", "zq7
 
 
 def render_chat(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], variables: Mapping[str, Any], opens_answer: bool
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    variables: Mapping[str, Any],
+    opens_answer: bool,
+    continues: bool = False,
 ) -> str:
-    """`variables` are the chat template's. With `opens_answer`, the text ends with the generation prompt."""
+    """The text ends with the generation prompt if it `opens_answer`, or inside the last message if it `continues`."""
     if not tokenizer.chat_template:
         raise FullpipeError("this model's tokenizer has no chat template; use a plain prompt, or an instruct model.")
     try:
@@ -29,7 +33,7 @@ def render_chat(
                 )
             messages = _with_tools_in_system_message(messages, variables["tools"])
         messages = _fit_calls(template, messages)
-        return template.render(template.fit(messages), template.fit_variables(variables), prompt=opens_answer)
+        return template.render(template.fit(messages), template.fit_variables(variables), opens_answer, continues)
     except TemplateError as error:
         raise FullpipeError(f"the chat template refuses these messages: {error}.") from None
 

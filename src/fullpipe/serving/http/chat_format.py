@@ -1,37 +1,95 @@
-"""How a model marks reasoning and tool calls, and so how its answers are constrained and parsed."""
+"""Choose the grammar and the parser of a request's answers, from its fields and the model's markup."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.serving.chat.grammars import grammar_of
+from fullpipe.errors import FullpipeError
+from fullpipe.serving.chat.grammars import GrammarWriter, call_list_rule, json_rule, regex_rule
+from fullpipe.serving.chat.markup import Markup, Prefill
+from fullpipe.serving.chat.parsing import MarkupParser, Parser, Plain, Tools
+from fullpipe.serving.chat.prompt import renders_calls, renders_parallel_calls
+from fullpipe.serving.chat.round_trip import find_call_format
 from fullpipe.serving.http.errors import ApiError, refusing
-from fullpipe.serving.http.parsing import ByTemplate, ForcedCalls, Json, Parser, Plain, response_template
+from fullpipe.serving.http.parsing import CheckedJson, ForcedCalls
 from fullpipe.serving.http.protocol import Body, ChatBody
 
 
 class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model_type: str) -> None:
-        self._tokenizer, self._model_type = tokenizer, model_type
+        self._markup = Markup(tokenizer)
+        template = self._markup.tool_template
+        self._one_call_per_turn = bool(template and renders_calls(template) and not renders_parallel_calls(template))
+        self._refusal = (
+            f"no response template of transformers or TRL reads the tool calls of this {model_type} model's chat "
+            'template; give its tokenizer a response_template, or set tool_choice to "required".'
+        )
+        try:
+            self._call_format = find_call_format(self._markup)
+        except FullpipeError as error:  # Without TRL, the server still answers requests that have no tools.
+            self._call_format, self._refusal = None, str(error)
 
-    def grammar(self, body: Body) -> str | None:
-        with refusing("tool_choice" if isinstance(body, ChatBody) and body.must_call else "response_format"):
-            return None if (schema := body.wanted_schema()) is None else grammar_of(schema)
+    def grammar(self, body: Body, prompt: Sequence[int] = ()) -> str | None:
+        """The llguidance grammar that answers to this prompt must follow, if there is one."""
+        if (content := self._content_rule(body)) is None:
+            return None
+        if not isinstance(body, ChatBody):
+            return f"start: {content}"
+        tools = self._tools(body)
+        if tools and self._one_call_per_turn:
+            tools = tools._replace(parallel=False)
+        may_reason = body.separate_reasoning is not False
+        return GrammarWriter(self._markup).write(content, self._prefill(body, prompt), may_reason, tools)
 
     def parser(self, body: Body, prompt: Sequence[int]) -> Parser:
-        if not isinstance(body, ChatBody) or body.must_call:
-            return ForcedCalls() if body.chat else Plain()
-        if not ((tools := body.variables().get("tools")) or body.separate_reasoning):
-            return Plain()
-        if self._template is None:
-            advice = 'give its tokenizer a response_template, or set tool_choice to "required"'
-            param = "tools" if tools else "separate_reasoning"
-            raise ApiError(
-                400, f"it is not known how this model marks calls and reasoning; {advice}.", param, "unsupported_value"
-            )
-        return ByTemplate(self._tokenizer, self._template, prompt, tools, body.parallel_tool_calls)
+        parser = self._chat_parser(body, prompt) if isinstance(body, ChatBody) else Plain()
+        if isinstance(body, ChatBody) and body.must_call:
+            return ForcedCalls(parser)
+        return parser if body.response_format.type == "text" else CheckedJson(parser)
 
-    @cached_property
-    def _template(self) -> Json | None:
-        return response_template(self._tokenizer, self._model_type)
+    def _chat_parser(self, body: ChatBody, prompt: Sequence[int]) -> Parser:
+        tools, separate = self._tools(body), body.separate_reasoning
+        constrained = body.must_call or body.response_format.type != "text" or getattr(body, "regex", None) is not None
+        keep_special_tokens = not getattr(body, "skip_special_tokens", True) and not constrained
+        if keep_special_tokens and not (tools or separate):
+            return Plain()
+        if not (tools or separate or self._markup.reasoning or self._markup.own_template):
+            return Plain()
+        prefill = self._prefill(body, prompt)
+        return MarkupParser(self._markup, prefill, tools, constrained or separate is not False, keep_special_tokens)
+
+    def _prefill(self, body: ChatBody, prompt: Sequence[int]) -> Prefill:
+        return self._markup.prefill(prompt, getattr(body, "continue_final_message", False))
+
+    def _content_rule(self, body: Body) -> str | None:
+        with refusing("response_format"):
+            schema = body.response_format.wanted()
+        if isinstance(body, ChatBody) and body.must_call:
+            named = not isinstance(body.tool_choice, str)
+            parallel = body.parallel_tool_calls and not named and not self._one_call_per_turn
+            return call_list_rule(_forced_tools(body), parallel)
+        if (pattern := getattr(body, "regex", None)) is not None:
+            return regex_rule(pattern)
+        return None if schema is None else json_rule(schema)
+
+    def _tools(self, body: ChatBody) -> Tools | None:
+        """The tools that the model may call in its own markup."""
+        if body.must_call or not body.variables().get("tools"):
+            return None
+        if self._call_format is None:
+            raise ApiError(400, self._refusal, "tools", "unsupported_value")
+        return Tools(self._call_format, _parameters(body), body.parallel_tool_calls)
+
+
+def _parameters(body: ChatBody) -> dict[str, Any]:
+    return {tool.function.name: tool.function.parameters for tool in body.tools}
+
+
+def _forced_tools(body: ChatBody) -> dict[str, Any]:
+    parameters = _parameters(body)
+    names = list(parameters) if isinstance(body.tool_choice, str) else [body.tool_choice.function.name]
+    if not names or names[0] not in parameters:
+        message = "tool_choice asks for a tool that is not among tools; list it there."
+        raise ApiError(400, message, "tool_choice", "invalid_value")
+    return {name: parameters[name] for name in names}

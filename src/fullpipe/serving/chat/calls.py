@@ -1,0 +1,141 @@
+"""The libraries' response templates for tool calls, adjusted where they would lose something."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import regex
+from transformers.utils.chat_parsing import parse_response
+
+from fullpipe.serving.chat.arguments import typed_argument
+
+Json = dict[str, Any]
+
+_PYTHON_CALLS = (r"<\|tool_call_start\|>", r"<\|tool_call_end\|>")
+
+# Parts of the libraries' patterns, and what takes their place.
+_ADJUSTMENTS = {
+    # A tool's name may have dashes and dots.
+    r"(?P<name>\w+)": r"(?P<name>[\w.-]+)",
+    # Qwen3.5, Qwen3-Coder and Nemotron put one newline on each side of a value. Other white space is the value's own.
+    r">\s*(?P<value>.*?)\s*</parameter>": r">\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+    r"(?P<value>.*?)</arg_value>": r"(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
+    # LFM2.5's first templates do not escape quotes, so a string ends only where its argument does.
+    r"(?P<key>\w+)=(?P<value>'[^']*'|": r"""(?P<key>[\w.-]+)=(?P<value>(?:'.*?'|".*?")(?=,\s*[\w.-]+=|\Z)|""",
+    # Llama 3 may start a call with a tag or a type, and ends it with either of two stop tokens.
+    r'\{"name":': r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name":',
+    r"\}<\|eot_id\|>": r"\}\s*(?:<\|eo[tm]_id\|>|\Z)",
+    # gpt-oss itself writes the recipient after the channel, though its chat template writes it before.
+    r"to=functions\.(?P<name>\S+?)<\|channel\|>commentary\s+json<\|message\|>": (
+        r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^\s<]+)"
+        r"(?:<\|channel\|>|<\|constrain\|>|[\w ]){0,32}<\|message\|>"
+    ),
+    r"<\|call\|>": r"(?:<\|call\|>|\Z)",
+}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Json | str
+
+
+@dataclass(frozen=True, eq=False)
+class CallFormat:
+    """`open` and `close` are patterns that find calls in an answer, and `field` of a response template reads them."""
+
+    open: str
+    close: str
+    field: Json
+    # The other fields of the tokenizer's own response template, where the calls cannot be found without them.
+    within: Json | None = None
+
+    def read(self, text: str, parameters: Mapping[str, Any]) -> list[Call]:
+        """The calls in `text`, or none if a part of it cannot be read. `parameters` has each tool's schema."""
+        template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": self.field}}
+        try:
+            found = parse_response(text, template, prefix="").get("tool_calls", [])
+            calls = [_as_call(call) for call in _flat(found)]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return []
+        if self._drops_text(text):
+            return []
+        return [Call(name, self._typed(arguments, parameters.get(name))) for name, arguments in calls]
+
+    def _typed(self, arguments: Json | str, schema: Json | None) -> Json | str:
+        if isinstance(arguments, str):
+            return arguments
+        as_text = self.field.get("content") == "xml-inline" and "value_parser_by" not in self.field["content_args"]
+        has_quotes = as_text and self.open == _PYTHON_CALLS[0]
+        typed = {}
+        for key, value in arguments.items():
+            if has_quotes and value[:1] in ("'", '"'):
+                typed[key] = typed_argument(value[1:-1], key, schema, quoted=True)
+            else:
+                typed[key] = typed_argument(value, key, schema, quoted=not as_text) if isinstance(value, str) else value
+        return typed
+
+    def _drops_text(self, text: str) -> bool:
+        """Whether a call has words outside its arguments' tags, which transformers would skip without an error."""
+        if self.field.get("content") != "xml-inline":
+            return False
+        call = f"(?:{pattern_of(self.field, 'open')})(?P<body>.*?)(?:{pattern_of(self.field, 'close')})"
+        bodies = (match["body"] for match in regex.finditer(call, text, regex.DOTALL))
+        rests = (regex.sub(self.field["content_args"]["tag_pattern"], "", body, flags=regex.DOTALL) for body in bodies)
+        return any(regex.search(r"\w", regex.sub(r"</[^<>]+>", "", rest)) for rest in rests)
+
+
+def call_formats(response_template: Json) -> Iterator[CallFormat]:
+    """The ways to read calls that a response template offers, the more exact first."""
+    if not (given := response_template.get("fields", {}).get("tool_calls")) or not pattern_of(given, "open"):
+        return
+    opening, closing = (_adjusted(pattern_of(given, side) or r"\Z") for side in ("open", "close"))
+    field = {key: value for key, value in given.items() if key not in ("open", "close", "join")} | {"repeats": True}
+    if field.get("content") == "xml-inline":
+        # Only the tool's schema says whether `1` is a number, so no parser may guess it first.
+        options = dict(field["content_args"], tag_pattern=_adjusted(field["content_args"]["tag_pattern"]))
+        if "value_parser_by" not in options:
+            options.pop("value_parser", None)
+        field["content_args"] = options
+        if "<function=" in opening and "</function>" not in closing:
+            closing = rf"</function>\s*{closing}"
+    elif opening == "<tool_call>":
+        # The same tags in prose, or in a string of the call, are only text.
+        opening, closing = rf"{opening}(?=\s*[\[{{])", rf"(?<=[\]}}])\s*{closing}"
+    field |= {"open_pattern": opening, "close_pattern": closing}
+    if _PYTHON_CALLS[0] not in opening:
+        yield CallFormat(opening, closing, field)
+        return
+    # TRL finds LFM2's later calls by their commas, which prose has too, so the whole list is found first.
+    as_list = {"open_pattern": _PYTHON_CALLS[0], "close_pattern": _PYTHON_CALLS[1], "content": "python-call-list"}
+    yield CallFormat(*_PYTHON_CALLS, as_list)
+    yield CallFormat(*_PYTHON_CALLS, field)
+
+
+def pattern_of(field: Json, side: str) -> str:
+    """A field's opening or closing delimiter as a pattern. It is empty if the field has none."""
+    literals = field.get(side) or []
+    escaped = map(regex.escape, [literals] if isinstance(literals, str) else literals)
+    return str(field.get(f"{side}_pattern") or "|".join(escaped))
+
+
+def _adjusted(pattern: str) -> str:
+    # White space around a call is left to the content, which trims it and keeps it around a call that fails.
+    pattern = pattern.removeprefix(r"\s*").removeprefix(r"\n?").removesuffix(r"\s*")
+    for part, replacement in _ADJUSTMENTS.items():
+        pattern = pattern.replace(part, replacement)
+    return pattern
+
+
+def _flat(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]
+
+
+def _as_call(call: Json) -> Call:
+    function = call.get("function", call)
+    others = function.keys() - {"name", "id", "type"}
+    if len(others) > 1 or not others <= {"arguments", "parameters"}:
+        raise ValueError("the call has unknown fields")
+    arguments = function[others.pop()] if others else {}
+    if not isinstance(function["name"], str) or not isinstance(arguments, dict | str):
+        raise ValueError("the call has no name or no arguments")
+    return Call(function["name"], arguments)

@@ -1,0 +1,138 @@
+"""Find out from a chat template how the model marks its reasoning and ends its turn."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain, takewhile
+from typing import Any, Literal, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.data.chat.messages import REASONING
+from fullpipe.data.chat.template import QUESTION, Template, TemplateError
+from fullpipe.models import compat
+from fullpipe.serving.chat.prompt import CONTENT, NAME, THOUGHT, probe_answer, probe_call
+
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_TAIL_TOKENS = 256  # More than any generation prompt has, even in bytes.
+
+
+class Reasoning(NamedTuple):
+    """The text before and after reasoning. A format with channels also has a header before the content."""
+
+    open: str
+    close: str
+    content_header: str = ""
+
+
+THINK = Reasoning("<think>", "</think>")
+
+
+class Prefill(NamedTuple):
+    """What a prompt has already written of the answer."""
+
+    text: str  # the end of the prompt
+    reasoning: Literal["unopened", "open", "closed"]
+    continues: bool = False  # whether the client wrote the answer's beginning
+
+
+class Markup:
+    """What a tokenizer and its chat template say about answers. Every property probes the template once."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.own_template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
+        self._plain_template, self.tool_template = _template(tokenizer, False), _template(tokenizer, True)
+
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        """How the model marks reasoning, or None if neither its template nor its vocabulary shows that it does."""
+        source = str(self.tokenizer.chat_template)
+        reasoned = self._answer(content=CONTENT, reasoning_content=THOUGHT)
+        own = list(_reasoning_in(self.own_template or {}))
+        for known in chain(own, [THINK], _libraries_reasoning(source)):
+            if known.close in (reasoned if THOUGHT in reasoned else source):
+                return known
+        if found := self._reasoning_around(reasoned):
+            return found
+        if own:
+            return own[0]
+        return THINK if THINK.open in source or THINK.close in self.added_tokens else None
+
+    @cached_property
+    def endings(self) -> list[str]:
+        """The tags that end a turn right after its content, each with the white space before it."""
+        answers = self._answer(content=CONTENT), self._answer(content=CONTENT, tool_calls=[probe_call()])
+        after_content = (answer.partition(CONTENT)[2] for answer in answers)
+        found = (re.match(rf"\s*(?:{TAG})", text) for text in after_content if NAME not in text)
+        return list(dict.fromkeys(match[0] for match in found if match))
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return self.tokenizer.get_added_vocab()
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each token that decoding leaves out by default."""
+        added = [token for token, entry in self.tokenizer.added_tokens_decoder.items() if entry.special]
+        return {token: self.decode([token]) for token in {*added, *self.tokenizer.all_special_ids}}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def prefill(self, prompt: Sequence[int], continues: bool = False) -> Prefill:
+        text = self.decode(prompt if continues else prompt[-_TAIL_TOKENS:])
+        opening, closing, content_header = self.reasoning or THINK
+        if continues:
+            return Prefill(text, "open" if text.rfind(opening) > text.rfind(closing) else "closed", continues)
+        if text.rstrip().endswith(opening.rstrip()):
+            return Prefill(text, "open")
+        # Between channels, what closes reasoning also closes the user's turn.
+        return Prefill(text, "closed" if text.rstrip().endswith(closing) and not content_header else "unopened")
+
+    def _answer(self, **fields: Any) -> str:
+        template = self.tool_template if "tool_calls" in fields else self._plain_template
+        return probe_answer(template, **fields) if template else ""
+
+    def _reasoning_around(self, reasoned: str) -> Reasoning | None:
+        """Reads the markers off an answer in which the template wrote reasoning and then content."""
+        before, _, after = reasoned.partition(THOUGHT)
+        if CONTENT not in after or self._plain_template is None:
+            return None
+        prompt = self._plain_template.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        header = _common_start(prompt, before)
+        opening = before.removeprefix(header)
+        if not re.search(TAG, opening):  # The generation prompt opens the reasoning.
+            opening = "".join(re.split(f"({TAG})", before)[-2:])
+        between = after.partition(CONTENT)[0]
+        content_header = self._answer(content=CONTENT).partition(CONTENT)[0].removeprefix(header)
+        closing = between.removesuffix(content_header)
+        if closing != between and closing.strip() and content_header.strip():
+            return Reasoning(opening, closing, content_header)
+        return Reasoning(opening.strip(), between.strip()) if opening and between.strip() else None
+
+
+def _template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template | None:
+    try:
+        return Template(tokenizer, tools)
+    except TemplateError:
+        return None
+
+
+def _common_start(first: str, second: str) -> str:
+    """The longest text that both start with and that splits no tag."""
+    pairs = zip(*(re.findall(rf"(?s){TAG}|.", text) for text in (first, second)), strict=False)
+    return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _libraries_reasoning(chat_template: str) -> Iterator[Reasoning]:
+    if any(name in chat_template for name in REASONING):  # Other models are spared the import.
+        for response_template in compat.transformers_response_templates():
+            yield from _reasoning_in(response_template)
+
+
+def _reasoning_in(response_template: dict[str, Any]) -> Iterator[Reasoning]:
+    for name in REASONING:
+        field = response_template.get("fields", {}).get(name, {})
+        if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+            yield Reasoning(field["open"], field["close"])

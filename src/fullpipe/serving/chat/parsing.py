@@ -1,0 +1,206 @@
+"""Parse an answer into a message's content, reasoning and tool calls, as its text comes."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import regex
+from transformers.utils.chat_parsing import ResponseParser
+
+from fullpipe.data.chat.messages import REASONING
+from fullpipe.generation.requests import Token
+from fullpipe.serving.chat.calls import Call, CallFormat, Json
+from fullpipe.serving.chat.markup import THINK, Markup, Prefill
+from fullpipe.serving.chat.response_template import response_template
+from fullpipe.serving.chat.special_tokens import ESCAPE, SpecialTokenFilter, any_of
+
+
+class Parser(Protocol):
+    """Turns the pieces of an answer's text into deltas of a message."""
+
+    # Whether the text must have special tokens spelled out, the stop token among them.
+    reads_markup: bool
+
+    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+        """`token` is the one that was generated last. Without it, all text that looks like markup is markup."""
+
+
+class Tools(NamedTuple):
+    format: CallFormat
+    parameters: Mapping[str, Any]  # the schema of each tool, by its name
+    parallel: bool = True
+
+
+class Plain:
+    reads_markup = False
+
+    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+        return [{"content": text}] if text else []
+
+
+def chat_parser(markup: Markup, prompt: Sequence[int]) -> Parser:
+    """The parser of an answer to a chat without tools."""
+    return MarkupParser(markup, markup.prefill(prompt)) if markup.reasoning or markup.own_template else Plain()
+
+
+class MarkupParser:
+    """transformers' response parser, with what a server needs around it. A call that cannot be read stays text."""
+
+    reads_markup = True
+
+    def __init__(
+        self,
+        markup: Markup,
+        prefill: Prefill,
+        tools: Tools | None = None,
+        separate_reasoning: bool = True,
+        keep_special_tokens: bool = False,
+    ) -> None:
+        self._markup, self._tools, self._reasoning = markup, tools, markup.reasoning or THINK
+        self._template, spelled = _prepared(markup, tools.format if tools else None, separate_reasoning)
+        self._filter = SpecialTokenFilter(markup.special_tokens, spelled, keep_special_tokens)
+        self._strays = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
+        self._prompt_opened = separate_reasoning and prefill.reasoning == "open"
+        self._may_skip_reasoning = self._prompt_opened and not prefill.continues
+        self._trimmer = _Trimmer()
+        if prefill.continues:
+            self._trimmer.begun.add("reasoning_content" if self._prompt_opened else "content")
+        self._trimmer.after_markup = prefill.reasoning == "closed" and prefill.text.endswith(self._reasoning.close)
+        self._num_calls = 0
+        self._start(prefill.text)
+
+    @property
+    def _has_channels(self) -> bool:
+        return bool(self._reasoning.content_header)
+
+    def _start(self, prompt: str) -> None:
+        if self._template.get("start_anchor_pattern") == r"\A":
+            prompt = self._reasoning.open if self._prompt_opened else ""
+        self._parser = ResponseParser(self._template, prefix=prompt)
+        self._pieces: list[str] = []  # all that was fed since the last call
+        self._in_call = False
+
+    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+        stopped, stop_text = last and token is not None and token.finish == "stop", ""
+        if token is not None and stopped:
+            stop_text = self._markup.decode([token.token])
+            text = self._filter.feed(text.removesuffix(stop_text), -1, last)
+        elif token is not None:
+            text = self._filter.feed(text, token.token, last)
+        deltas = self._parse(text)
+        if not last:
+            return deltas
+        if stopped and self._answered_without_reasoning():
+            answer, self._prompt_opened = "".join(self._pieces), False
+            deltas += self._deltas(self._parser.finalize()[1])
+            self._start("")
+            deltas += self._parse(answer)
+        # Some response templates close a call with the stop token.
+        if self._in_call and self._tools and stop_text and stop_text in self._tools.format.close.replace("\\", ""):
+            deltas += self._parse(stop_text, stop_text)
+        deltas += self._deltas(self._parser.finalize()[1], stop_text)
+        if self._num_calls:
+            return deltas
+        ending = self._markup.endings[0] if stopped and self._markup.endings else ""
+        return deltas + self._trimmer.finish(ending.removesuffix(ending.lstrip()))
+
+    def _answered_without_reasoning(self) -> bool:
+        """A model that is fine-tuned on answers alone never closes the reasoning that its prompt opens."""
+        if not self._may_skip_reasoning or self._num_calls:
+            return False
+        return self._reasoning.close not in "".join(self._pieces)
+
+    def _parse(self, text: str, stop_text: str = "") -> list[Json]:
+        if not text:
+            return []
+        self._pieces.append(text)
+        return self._deltas(self._parser.feed(text), stop_text)
+
+    def _deltas(self, events: Iterable[Json], stop_text: str = "") -> list[Json]:
+        deltas = []
+        for event in events:
+            kind, field = event["type"], "reasoning_content" if event["field"] in REASONING else event["field"]
+            if field == "tool_calls":
+                self._in_call = kind != "region_close"
+                if kind == "region_close":
+                    deltas += self._close_call(event["value"]["opening"] + event["value"]["body"], stop_text)
+            elif kind == "region_chunk":
+                text = self._strays.sub("", event["text"])
+                deltas += self._trimmer.add(field if field == "reasoning_content" else "content", text)
+            elif kind == "region_open" and self._has_channels:
+                self._trimmer.start_line(field)
+            elif kind == "region_close" and field == "reasoning_content":
+                self._trimmer.after_markup = True
+        return deltas
+
+    def _close_call(self, text: str, stop_text: str) -> list[Json]:
+        """`text` is the call up to its closing delimiter, which transformers does not hand over."""
+        assert self._tools is not None
+        fed = "".join(self._pieces)
+        end = fed.find(text) + len(text)
+        closing = regex.compile(self._tools.format.close, regex.DOTALL).match(fed, end)
+        text += closing[0] if closing else ""
+        calls = self._tools.format.read(text, self._tools.parameters) if closing else []
+        if not calls:
+            return self._trimmer.add("content", text.removesuffix(stop_text))
+        self._pieces = [fed[end:]]
+        self._trimmer.after_markup = True
+        calls = calls if self._tools.parallel else calls[: 1 - self._num_calls]
+        self._num_calls += len(calls)
+        return call_deltas(calls, self._num_calls - len(calls))
+
+
+class _Trimmer:
+    """Drops the white space that only sets markup apart, holding it back until it is known to be the answer's own."""
+
+    def __init__(self) -> None:
+        self.after_markup = False
+        self._held: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+        self.begun: set[str] = set()
+
+    def add(self, field: str, text: str) -> list[Json]:
+        text = text.replace(ESCAPE, "")
+        if not (words := text.rstrip()):
+            self._held[field].append(text)
+            return []
+        shown = "".join(self._held[field]) + words
+        self._held[field] = [text[len(words) :]]
+        if field not in self.begun:
+            self.begun.add(field)
+            if field == "reasoning_content":
+                shown = shown.lstrip()
+            elif self.after_markup:  # The first line keeps its indentation.
+                shown = re.sub(r"\A\s*\n", "", shown)
+        return [{field: shown}]
+
+    def start_line(self, field: str) -> None:
+        if field in self.begun and not any(self._held[field]):
+            self._held[field] = ["\n"]
+
+    def finish(self, templates_space: str) -> list[Json]:
+        """The content's last white space, less what the template itself writes before the end of a turn."""
+        space = "".join(self._held["content"]).removesuffix(templates_space)
+        return [{"content": space}] if space and ("content" in self.begun or not self.after_markup) else []
+
+
+def call_deltas(calls: Iterable[Call], first_index: int) -> list[Json]:
+    deltas = []
+    for index, (name, arguments) in enumerate(calls, first_index):
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        # An escape such as \ud83d may have given half of a character, which UTF-8 cannot hold.
+        function = {"name": name, "arguments": text.replace(ESCAPE, "").encode(errors="backslashreplace").decode()}
+        call = {"index": index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+        deltas.append({"tool_calls": [call]})
+    return deltas
+
+
+@lru_cache(maxsize=16)
+def _prepared(markup: Markup, calls: CallFormat | None, separate_reasoning: bool) -> tuple[Json, frozenset[str]]:
+    """A response template, and the special tokens that are part of its markup."""
+    template = response_template(markup, calls, separate_reasoning)
+    described = [template, markup.reasoning or THINK, calls.field if calls else None]
+    text = json.dumps(described, ensure_ascii=False).replace("\\", "")
+    return template, frozenset(token for token in markup.special_tokens.values() if token and token in text)

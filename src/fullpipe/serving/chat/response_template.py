@@ -1,0 +1,58 @@
+"""Put together the response template by which an answer is split into regions as it streams."""
+
+import re
+
+from fullpipe.data.chat.messages import REASONING
+from fullpipe.serving.chat.calls import CallFormat, Json
+from fullpipe.serving.chat.markup import TAG, THINK, Markup
+
+# gpt-oss has more ways to open its content than its chat template writes: a preamble to a call, and a declared format.
+_HARMONY_FINAL = "<|channel|>final<|message|>"
+_HARMONY_CONTENT = r"<\|channel\|>(?:final|commentary)(?: ?(?:<\|constrain\|>)? ?\w{1,16})?<\|message\|>"
+_AS_TEXT = {"content": "text", "content_args": {"strip": False}, "transform": "{content}"}
+
+
+def response_template(markup: Markup, calls: CallFormat | None, separate_reasoning: bool) -> Json:
+    """Every region is plain text, so that nothing the model writes makes the streaming parser fail."""
+    own = calls.within if calls else None if markup.reasoning else markup.own_template
+    template = _as_text(own) if own else _from_chat_template(markup, separate_reasoning)
+    if not separate_reasoning:
+        template["fields"] = {name: field for name, field in template["fields"].items() if name not in REASONING}
+    if calls:
+        delimiters = {"open_pattern": f"(?P<opening>{calls.open})", "close_pattern": calls.close}
+        parts = {"transform": {"opening": "{opening}", "body": "{content}"}}
+        template["fields"]["tool_calls"] = _AS_TEXT | delimiters | parts
+    return template
+
+
+def _from_chat_template(markup: Markup, separate_reasoning: bool) -> Json:
+    """The parser is told whether the prompt opened the reasoning.
+
+    TRL's templates instead look ahead for the closing tag. That holds back the whole stream, takes quadratic time, and
+    turns reasoning that was cut short into content.
+    """
+    opening, closing, content_header = markup.reasoning or THINK
+    skipped = [rf"{re.escape(ending)}(?:\s|{TAG})*\Z" for ending in markup.endings]
+    if content_header and separate_reasoning:
+        skipped += [
+            re.escape(closing),
+            _HARMONY_CONTENT if content_header == _HARMONY_FINAL else re.escape(content_header),
+        ]
+    # Later in an answer, `<think>` is only a word.
+    start = r"\A\s*" if opening == THINK.open else ""
+    reasoning = {"open_pattern": start + re.escape(opening), "close": closing}
+    content = {"close_pattern": "|".join(skipped)} if skipped else {}
+    return {
+        "start_anchor_pattern": r"\A",
+        "fields": {"reasoning_content": _AS_TEXT | reasoning, "content": _AS_TEXT | content},
+    }
+
+
+def _as_text(template: Json) -> Json:
+    delimiters = ("open", "open_pattern", "close", "close_pattern")
+    fields = {
+        name: _AS_TEXT | {key: field[key] for key in delimiters if key in field}
+        for name, field in template["fields"].items()
+        if name != "tool_calls"
+    }
+    return template | {"fields": {"content": _AS_TEXT} | fields}

@@ -1,0 +1,48 @@
+"""Tokenizers with the chat templates that TRL ships, and the answers that those templates render."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from tokenizers.decoders import DecodeStream
+
+from fullpipe.generation.requests import Token
+from tests.training.tiny import byte_tokenizer
+
+TEMPLATES = {
+    path.stem: path for path in sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
+}
+# Real tokenizers have one token for each of these tags. Most are special, but Qwen's and GLM's are only added.
+_SPECIAL = r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
+_ADDED = r"</?(?:think|tool_call|arg_key|arg_value|assistant)>"
+
+
+def family_tokenizer(name, with_tokens=True, eos="<eos>"):
+    """Without `with_tokens`, the template's tags are ordinary text, as when a base model is given a new template."""
+    tokenizer, source = byte_tokenizer(), TEMPLATES[name].read_text()
+    if with_tokens:
+        harmony = ["<|constrain|>"] * name.startswith("gptoss")
+        tokenizer.add_tokens(sorted({*re.findall(_SPECIAL, source), *harmony}), special_tokens=True)
+        tokenizer.add_tokens(sorted(set(re.findall(_ADDED, source))))
+    tokenizer.add_special_tokens({"eos_token": eos})
+    tokenizer.chat_template = source
+    return tokenizer
+
+
+def feed_tokens(parser, tokenizer, tokens, finish="stop"):
+    """The deltas from feeding a parser one token at a time."""
+    stream, deltas = tokenizer.backend_tokenizer, []
+    decoder = DecodeStream(skip_special_tokens=not parser.reads_markup)
+    for position, token in enumerate(tokens, 1):
+        last = position == len(tokens)
+        text = "" if last and finish == "stop" and not parser.reads_markup else decoder.step(stream, token) or ""
+        deltas += parser.feed(text, last, Token(0, token, finish if last else None))
+    return deltas
+
+
+def message_of(deltas):
+    """The content, the reasoning and the calls that deltas add up to."""
+    content, reasoning = ("".join(delta.get(name, "") for delta in deltas) for name in ("content", "reasoning_content"))
+    functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
+    return content, reasoning, [(function["name"], json.loads(function["arguments"])) for function in functions]
