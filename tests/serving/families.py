@@ -14,7 +14,7 @@ TEMPLATES = {
     path.stem: path for path in sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
 }
 # Real tokenizers have one token for each of these tags. Most are special, but Qwen's and GLM's are only added.
-_SPECIAL = r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
+_SPECIAL = r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</s>"
 _ADDED = r"</?(?:think|tool_call|arg_key|arg_value|assistant)>"
 
 

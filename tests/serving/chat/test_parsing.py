@@ -82,7 +82,8 @@ def test_a_call_that_is_cut_short_anywhere_stays_text(name):
     tokenizer, _ = family(name)
     tokens = tokenizer.encode(f"So {CALLS[name]}")
     for length in range(1, len(tokens)):
-        assert parse(name, tokens[:length], "length", tools=TOOLS) == (tokenizer.decode(tokens[:length]), "", [])
+        texts = (tokenizer.decode(tokens[:length], skip_special_tokens=skip) for skip in (False, True))
+        assert parse(name, tokens[:length], "length", tools=TOOLS) in [(text, "", []) for text in texts]
     assert parse(name, tokens, "length", tools=TOOLS) == ("So", "", SAID)
 
 
@@ -92,6 +93,14 @@ def test_reasoning_streams_as_it_comes_and_stays_reasoning_when_cut_short(name):
     assert parser.feed("Hm", last=False) == [{"reasoning_content": "Hm"}]
     assert parser.feed("</think>So", last=False) == [{"content": "So"}]
     assert parse(name, "Hm, and", "length") == ("", "Hm, and", [])
+
+
+def test_channels_that_are_cut_short_anywhere_leave_no_header_behind():
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    tokens = family("gptoss")[0].encode(text)
+    for length in range(1, len(tokens)):
+        content, reasoning, _ = parse("gptoss", tokens[:length], "length")
+        assert "Yes.".startswith(content) and "Hm.".startswith(reasoning)
 
 
 def test_special_tokens_are_dropped_and_text_that_spells_one_is_kept():

@@ -112,8 +112,8 @@ def has_library_template_for_calls(tokenizer):
 def test_an_answer_comes_back_as_the_template_rendered_it(name, with_tokens):
     tokenizer = family_tokenizer(name, with_tokens)
     chat_format = ChatFormat(tokenizer, "some_type")
-    if not name.startswith("llava"):  # Its `</s>` is in the template, and no token here.
-        prompt, answer = written_answer(tokenizer, [], content=CONTENT, reasoning_content=REASONING)
+    prompt, answer = written_answer(tokenizer, [], content=CONTENT, reasoning_content=REASONING)
+    if with_tokens or REASONING in answer:  # Only a parser would take the end of a turn out of ordinary text.
         content, reasoning, calls = parse(chat_format, tokenizer, [], prompt, answer)
         assert (content.lstrip(" "), reasoning, calls) == (CONTENT, REASONING * (REASONING in answer), [])
 

@@ -31,6 +31,10 @@ _ADJUSTMENTS = {
         r"(?:<\|channel\|>|<\|constrain\|>|[\w ]){0,32}<\|message\|>"
     ),
     r"<\|call\|>": r"(?:<\|call\|>|\Z)",
+    # A stream must not close DeepSeek's last call in the middle of the tag that follows it.
+    "(?:<\uff5ctool\u2581calls\u2581end\uff5c>)?": (
+        "(?:<\uff5ctool\u2581calls\u2581end\uff5c>|(?=<\uff5ctool\u2581call\u2581begin|<\uff5cend|[^<\\s]|\\Z))"
+    ),
 }
 
 

@@ -33,19 +33,26 @@ def _from_chat_template(markup: Markup, separate_reasoning: bool) -> Json:
     """
     opening, closing, content_header = markup.reasoning or THINK
     skipped = [rf"{re.escape(ending)}(?:\s|{TAG})*\Z" for ending in markup.endings]
+    closings = [re.escape(closing)]
     if content_header and separate_reasoning:
-        skipped += [
-            re.escape(closing),
-            _HARMONY_CONTENT if content_header == _HARMONY_FINAL else re.escape(content_header),
-        ]
+        header = _HARMONY_CONTENT if content_header == _HARMONY_FINAL else re.escape(content_header)
+        closings += _cut_short(closing)
+        skipped += [*closings, header, *_cut_short(opening), *_cut_short(content_header)]
     # Later in an answer, `<think>` is only a word.
     start = r"\A\s*" if opening == THINK.open else ""
-    reasoning = {"open_pattern": start + re.escape(opening), "close": closing}
+    reasoning = {"open_pattern": start + re.escape(opening), "close_pattern": "|".join(closings)}
     content = {"close_pattern": "|".join(skipped)} if skipped else {}
     return {
         "start_anchor_pattern": r"\A",
         "fields": {"reasoning_content": _AS_TEXT | reasoning, "content": _AS_TEXT | content},
     }
+
+
+def _cut_short(header: str) -> list[str]:
+    """Patterns for an answer that ends within a channel's header, past the header's first tag."""
+    first_tag = re.match(TAG, header)
+    ends = range(first_tag.end(), len(header)) if first_tag else ()
+    return [rf"{re.escape(header[:end])}\Z" for end in ends]
 
 
 def _as_text(template: Json) -> Json:
