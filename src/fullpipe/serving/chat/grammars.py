@@ -82,7 +82,7 @@ class GrammarWriter:
         found = regex.search(f"(?:{calls.open}).*?(?:{calls.close})", text, regex.DOTALL)
         if found is None:
             return _HERMES_CALL
-        return re.sub(rf"(?:{TAG})\Z", "", found[0]) if r"\Z" in calls.close else str(found[0])
+        return re.sub(rf"(?:{any_of(self._markup.endings).pattern})\Z", "", found[0])
 
     def _call(self, example: str, parameters: Mapping[str, Any]) -> str:
         """A call like the example, to any of the tools. Arguments in JSON are held to the tool's schema."""

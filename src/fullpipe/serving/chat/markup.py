@@ -61,10 +61,12 @@ class Markup:
 
     @cached_property
     def endings(self) -> list[str]:
-        """The tags that end a turn right after its content, each with the white space before it."""
-        answers = self._answer(content=CONTENT), self._answer(content=CONTENT, tool_calls=[probe_call()])
-        after_content = (answer.partition(CONTENT)[2] for answer in answers)
-        found = (re.match(rf"\s*(?:{TAG})", text) for text in after_content if NAME not in text)
+        """The tags that end a turn, each with the white space that the template puts before it."""
+        called = self._answer(content=CONTENT, tool_calls=[probe_call()])
+        after_content = (answer.partition(CONTENT)[2] for answer in (self._answer(content=CONTENT), called))
+        found = [re.match(rf"\s*(?:{TAG})", text) for text in after_content if NAME not in text]
+        # A turn with calls may end with a tag of its own, such as GLM's `<|observation|>`.
+        found.append(re.search(r"<\|\w+\|>\Z", called.rstrip()))
         return list(dict.fromkeys(match[0] for match in found if match))
 
     @cached_property

@@ -1,6 +1,5 @@
 """Choose how to read a model's tool calls, by parsing calls that its own chat template has rendered."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from fullpipe.data.fields import from_json
 from fullpipe.extras import require
 from fullpipe.models import compat
 from fullpipe.serving.chat.calls import CallFormat, Json, call_formats
-from fullpipe.serving.chat.markup import TAG, THINK, Markup, Prefill
+from fullpipe.serving.chat.markup import THINK, Markup, Prefill
 from fullpipe.serving.chat.parsing import MarkupParser, Tools
 from fullpipe.serving.chat.prompt import CONTENT, NAME, OTHER_NAME, THOUGHT, probe_answer, probe_call, renders_calls
 
@@ -83,7 +82,7 @@ def _gives_back(markup: Markup, template: Template, candidate: CallFormat, argum
     return (
         read == [(name, arguments) for name in written]
         and reasoning == THOUGHT * (THOUGHT in text)
-        and _without_ending(content, text).strip() == CONTENT * (CONTENT in text)
+        and content.strip() == CONTENT * (CONTENT in text)
     )
 
 
@@ -96,9 +95,3 @@ def _split_turn(markup: Markup, template: Template, text: str) -> tuple[str, str
     if not content_header and answer.lstrip().startswith(closing):
         answer = opening + answer
     return header, answer
-
-
-def _without_ending(content: str, text: str) -> str:
-    """A turn with calls may end with a token of its own, such as GLM's `<|observation|>`, at which the model stops."""
-    last_tag = re.search(rf"(?:{TAG})\s*\Z", text)
-    return content.rstrip().removesuffix(last_tag[0].strip()) if last_tag else content
