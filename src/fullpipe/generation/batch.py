@@ -10,7 +10,7 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.decoder import Decoder
 from fullpipe.generation.requests import Arrivals, Request, Sampling, Token, token_ids
-from fullpipe.generation.text import TextStream, stop_strings
+from fullpipe.generation.text import TextOptions, TextStream, stop_strings
 from fullpipe.limits import MAX_ANSWERS
 from fullpipe.models.randomness import derive
 
@@ -23,7 +23,7 @@ class Prompts:
             raise FullpipeError(f"stop={list(stop)!r} needs the text of the tokens; pass tokenizer= as well.")
         self.requests, self.stop, self.tokenizer = requests, stop, tokenizer
         self.outputs: list[list[int]] = [[] for _ in requests]
-        self._streams = [TextStream(tokenizer, stop) for _ in requests] if stop else []
+        self._streams = [TextStream(tokenizer, one.prompt, TextOptions(stop)) for one in requests if stop]
         self._news = Arrivals(requests, [], True)
 
     def poll(self, block: bool) -> Arrivals:

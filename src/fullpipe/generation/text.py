@@ -1,61 +1,138 @@
-"""Turn tokens into text as they come. Imports no torch."""
+"""Stream the text of an answer, up to its first stop string. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.detokenizer import Detokenizer, Piece, context_of
 
-_PARTIAL = "\ufffd"  # what the first bytes of a character decode to
+
+@dataclass(frozen=True)
+class TextOptions:
+    stop: Sequence[str] = ()
+    include_stop: bool = False  # whether the text keeps the stop string or stop token that ends it
+    min_tokens: int = 0  # so many tokens complete no stop string
+    skip_special_tokens: bool = True
+    markup: bool = False  # whether a parser reads the text, and so gets all special tokens
+    strip_space: bool = False  # whether a space at the start belongs to the chat template
+    special_in_prompt: bool = False  # whether the prompt's special tokens count as text, as they do in an echo
 
 
 class TextStream:
-    """The pieces add up to the text of all tokens, up to but without the first stop string."""
+    """Releases the text that an answer's tokens add to its prompt, as soon as that cannot be part of a stop string.
 
-    def __init__(self, tokenizer: Any, stop: Sequence[str], special: bool = False) -> None:
-        """With `special`, special tokens have their text too."""
-        self._tokenizer, self._stop, self._skips = tokenizer, stop_strings(stop), not special
+    A character that the prompt leaves unfinished belongs to the answer that completes it. A stop string may spell out
+    a special token that is skipped, but cannot match a mere part of one.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], options: TextOptions) -> None:
         self.stopped = False
-        # A token's text depends on what precedes it, so the tokens of the last piece stay as context.
-        self._tokens: list[int] = []
-        self._context = 0  # how many of the tokens
-        self._read = 0  # how many of their characters have been taken
-        self._held = ""
+        self.texts: list[str] = []  # of each token of the answer that has settled, whatever a stop string cuts off
+        self._options, self._stop = options, stop_strings(options.stop)
+        self._longest = max(map(len, self._stop), default=0)
+        self._skips = options.skip_special_tokens and not options.markup
+        self._held: list[Piece] = []
+        self._count = 0
+        self._at_start = True
+        self._detokenizer = Detokenizer(tokenizer, self._skips and not options.special_in_prompt)
+        context = context_of(tokenizer, prompt)
+        self._tail_size = len(context) - sum(len(self._detokenizer.add(token)) for token in context)
+        self._tail: list[str] = []
+        self._detokenizer.skip_special_tokens = self._skips
+        self._detokenizer.preview.clear()
 
-    def add(self, token: int) -> str:
-        """The text that is now safe to show."""
+    @property
+    def prompt_tail(self) -> list[str] | None:
+        """The texts of the prompt's last tokens, as far as they depend on the answer. None until they have settled."""
+        return self._tail if len(self._tail) == self._tail_size else None
+
+    def add(self, token: int) -> list[Piece]:
+        """The pieces that are now safe to show."""
         if self.stopped:
-            return ""
-        self._tokens.append(token)
-        text = self._decode()
-        new = text.rstrip(_PARTIAL)[self._read :]
-        self._read += len(new)
-        if new and not text.endswith(_PARTIAL):
-            del self._tokens[: self._context]
-            self._context, self._read = len(self._tokens), len(self._decode())
-        return self._release(new, final=False)
+            return []
+        self._count += 1
+        self._note(self._detokenizer.add(token))
+        if self._stop and self._unsettled_text_stops():
+            self._note(self._detokenizer.flush())
+        return self._release(final=False)
 
-    def finish(self) -> str:
-        """What was held back, now that no token follows."""
-        if self.stopped:
-            return ""
-        new = self._decode()[self._read :]
-        self._read += len(new)
-        return self._release(new, final=True)
+    def finish(self) -> list[Piece]:
+        """The pieces that were held back, now that no token follows."""
+        self._note(self._detokenizer.flush())
+        return [] if self.stopped else self._release(final=True)
 
-    def _decode(self) -> str:
-        return str(
-            self._tokenizer.decode(self._tokens, skip_special_tokens=self._skips, clean_up_tokenization_spaces=False)
-        )
+    def _note(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            hidden = piece.special and self._skips
+            if self.prompt_tail is None:
+                self._tail.append("" if hidden and not self._options.special_in_prompt else piece.text)
+                continue
+            if self._at_start and piece.text and not hidden:
+                self._at_start = False
+                if self._options.strip_space:
+                    piece = piece._replace(text=piece.text.removeprefix(" "))
+            self.texts.append("" if hidden else piece.text)
+            if piece.text and (not hidden or self._is_named(piece)):
+                self._held.append(piece)
 
-    def _release(self, new: str, final: bool) -> str:
-        text = self._held + new
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
+    def _is_named(self, special: Piece) -> bool:
+        return any(special.text in stop for stop in self._stop)
+
+    def _unsettled_text_stops(self) -> bool:
+        """Whether the text would hold a stop string if the answer ended here, as it then must."""
+        last = self._detokenizer.last_unsettled
+        if last is None or self._count <= self._options.min_tokens:
+            return False
+        if last.special:
+            return self._is_named(last)
+        preview = self._detokenizer.preview
+        held = [piece.text for piece in self._held] if len(preview) <= self._longest else []
+        text = "".join([*held, *preview[-self._longest :]])
+        return any(stop in text for stop in self._stop)
+
+    def _release(self, final: bool) -> list[Piece]:
+        text = "".join(piece.text for piece in self._held)
+        inside = set(self._within_special_tokens())
+        found = min(self._matches(text, inside), default=None) if self._count > self._options.min_tokens else None
+        if found:
             self.stopped = True
-            return text[: min(found)]
-        open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        safe = len(text) if final else next(open_ends, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            start, end = found
+            return self._take(end if self._options.include_stop else start)
+        for start in () if final else range(max(0, len(text) - self._longest + 1), len(text)):
+            rest = text[start:]
+            if start not in inside and any(stop.startswith(rest) and stop != rest for stop in self._stop):
+                return self._take(start)
+        return self._take(len(text))
+
+    def _within_special_tokens(self) -> Iterator[int]:
+        """The places in the held text at which no stop string may start or end."""
+        start = 0
+        for piece in self._held:
+            if piece.special and self._options.skip_special_tokens:
+                yield from range(start + len(piece.text) - len(piece.text.lstrip()) + 1, start + len(piece.text))
+            start += len(piece.text)
+
+    def _matches(self, text: str, inside: set[int]) -> Iterator[tuple[int, int]]:
+        """The start and end of each stop string's first match."""
+        for stop in self._stop:
+            start = text.find(stop)
+            while start >= 0 and not inside.isdisjoint((start, start + len(stop))):
+                start = text.find(stop, start + 1)
+            if start >= 0:
+                yield start, start + len(stop)
+
+    def _take(self, size: int) -> list[Piece]:
+        """Removes so many characters from the held text, and returns the pieces of them that are shown."""
+        shown, rest = [], []
+        for piece in self._held:
+            if size and not (piece.special and self._skips):
+                shown.append(piece._replace(text=piece.text[:size]))
+            if size < len(piece.text):
+                rest.append(piece._replace(text=piece.text[size:]))
+            size = max(0, size - len(piece.text))
+        self._held = rest
+        return shown
 
 
 def stop_strings(stop: Sequence[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Answer a list of prompts, and write each answer as soon as those before it are done."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -10,10 +11,13 @@ from fullpipe.distributed.joining import join_ranks
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.batch import with_distinct_seeds
 from fullpipe.generation.requests import Arrivals, Request, Token
+from fullpipe.generation.text import TextOptions
+from fullpipe.serving.answer import Answer, merge_deltas
+from fullpipe.serving.http.parsing import Json, Plain
 from fullpipe.serving.loading import find_model, load_decoder, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.prompts import Prompt
-from fullpipe.serving.words import Answer, encode, end_of_turn
+from fullpipe.serving.words import encode, end_of_turn, template_spaces_answers
 
 # JSON allows these within a string, but many readers of lines end a line at them.
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -65,7 +69,13 @@ class _Batch:
         out: BinaryIO,
     ) -> None:
         self._prompts, self._requests, self._out = prompts, requests, out
-        self._answers = {request.id: Answer(tokenizer, options.stop) for request in requests}
+        chats = [options.chat or not isinstance(prompt.content, str) for prompt in prompts]
+        spaced = any(chats) and template_spaces_answers(tokenizer)
+        self._answers: dict[int, Answer] = {}
+        for request, chat in zip(requests, chats, strict=True):
+            text_options = TextOptions(options.stop, strip_space=chat and spaced)
+            self._answers[request.id] = Answer(tokenizer, request.prompt, text_options, Plain())
+        self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._new, self._written = requests, 0
         self._cancelled: list[int] = []
 
@@ -77,7 +87,7 @@ class _Batch:
     def emit(self, tokens: list[Token]) -> None:
         for token in tokens:
             if (answer := self._answers.get(token.request)) and not answer.finish:
-                answer.add(token)
+                self._deltas[token.request] += answer.add(token)
                 if answer.finish and not token.finish:
                     self._cancelled.append(token.request)
         while (answer := self._answers.get(self._written)) and answer.finish:
@@ -85,12 +95,13 @@ class _Batch:
             self._written += 1
 
     def _write(self, index: int, answer: Answer) -> None:
-        prompt = self._prompts[index]
+        prompt, message = self._prompts[index], merge_deltas(self._deltas.pop(index))
         record = {
             "index": index,
             **({} if prompt.id is None else {"id": prompt.id}),
             "prompt" if isinstance(prompt.content, str) else "messages": prompt.content,
-            "text": answer.text,
+            "text": message.pop("content", ""),
+            **message,
             "finish_reason": answer.finish,
             "prompt_tokens": len(self._requests[index].prompt),
             "tokens": answer.tokens,

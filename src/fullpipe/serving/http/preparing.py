@@ -1,20 +1,24 @@
 """Turn the body of an HTTP request into requests for the decoder. Any thread may call it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.detokenizer import decode
 from fullpipe.generation.requests import Request
+from fullpipe.serving.answer import Answer
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.defaults import default_max_tokens
+from fullpipe.serving.http.echo import echo_of
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.link import Ready
 from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.protocol import Body, Content, DetokenizeBody, TokenizeBody
 from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
-from fullpipe.serving.words import Answer, encode, end_of_turn
+from fullpipe.serving.words import encode, end_of_turn, template_spaces_answers
 
 _MOST_TOKENIZED = 1 << 17
 
@@ -24,6 +28,8 @@ class Preparer:
         self._ready, self._tokenizer, self._options = ready, tokenizer, options
         self._format = ChatFormat(tokenizer, ready.model_type)
         encode(tokenizer, "")  # a first call may reset the tokenizer's saved padding, which two threads must not
+        self._spaces_answers = template_spaces_answers(tokenizer)
+        self._known_tokens = max(len(tokenizer), ready.vocabulary)
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, name := self._options.name):
@@ -32,63 +38,100 @@ class Preparer:
             )
 
     def parse(self, kind: type[Body], raw: bytes) -> tuple[Body, list[Content]]:
-        body = kind.parse(raw)
+        body = kind.parse(raw).with_defaults(getattr(self._ready, "generation_defaults", {}))
         self.check_model(body.model)
         with refusing(body.param):
             return body, body.contents()
 
     def choices(self, body: Body, contents: list[Content], ids: range) -> tuple[list[Choice], str | None]:
-        """And the grammar that they follow."""
-        tokenizer, ready, top, choices = self._tokenizer, self._ready, body.listed(), list[Choice]()
+        """The choices of each prompt in turn, and the grammar that they follow."""
         grammar = self._format.grammar(body)
-        if grammar and body.ignore_eos:
-            raise ApiError(400, "an answer in JSON must end; leave ignore_eos out.", "ignore_eos", "invalid_value")
+        for name in ("ignore_eos", "min_tokens"):
+            if grammar and getattr(body, name):
+                raise ApiError(400, f"an answer ends where its format does; leave {name} out.", name, "invalid_value")
+        with refusing("stop_token_ids"):
+            _check_tokens(body.stop_token_ids, self._ready.vocabulary)
+        choices: list[Choice] = []
         for content in contents:
             with refusing(body.param):
-                tokens = (
-                    content
-                    if isinstance(content, tuple)
-                    else encode(tokenizer, content, body.variables(), ready.longest)
-                )
-                limit = self._limit(body, len(tokens))
-                echo = (content if isinstance(content, str) else self._decode(tokens)) if body.echoes else None
-            ends = frozenset() if body.ignore_eos else ready.stop_tokens | end_of_turn(tokenizer, content)
-            scored = body.echoes and (top is not None or not limit)
-            for index in range(len(choices), len(choices) + body.n):
-                request = Request(ids[index], tokens, limit, body.sampling(index), ends, ids[0], top, scored)
-                parser = self._format.parser(body, tokens)
-                answer = Answer(tokenizer, body.stops(), markup=getattr(parser, "reads_markup", False))
-                choices.append(Choice(index, body, request, answer, parser, echo))
+                request = self._request(body, content, ids, constrained=bool(grammar))
+                choices += self._choices_of(body, content, request, ids, len(choices))
         return choices, grammar
 
     def tokenize(self, raw: bytes) -> Json:
         body, longest = TokenizeBody.parse(raw), self._ready.longest
         self.check_model(body.model)
-        tools = {"tools": [tool.model_dump(exclude_none=True) for tool in body.tools]} if body.tools else {}
-        content, most = body.content(), max(longest, _MOST_TOKENIZED)
-        tokens = encode(self._tokenizer, content, body.chat_template_kwargs | tools, most, body.add_generation_prompt)
-        if body.add_special_tokens is False and isinstance(content, str):
-            tokens = tuple(self._tokenizer.encode(content, add_special_tokens=False, verbose=False))
-        return {"count": len(tokens), "max_model_len": longest, "tokens": tokens}
+        tokens = encode(self._tokenizer, body.content(), body.prompt_options(), max(longest, _MOST_TOKENIZED))
+        names = {"token_strs": self._tokenizer.convert_ids_to_tokens(list(tokens))} if body.return_token_strs else {}
+        return {"count": len(tokens), "max_model_len": longest, "tokens": tokens, **names}
 
     def detokenize(self, raw: bytes) -> Json:
         body = DetokenizeBody.parse(raw)
         self.check_model(body.model)
-        return {"prompt": self._decode(body.tokens)}
+        _check_tokens(body.tokens, self._known_tokens)
+        return {"prompt": decode(self._tokenizer, body.tokens)}
 
-    def _decode(self, tokens: Sequence[int]) -> str:
-        known = max(len(self._tokenizer), self._ready.vocabulary)
-        if wrong := [token for token in tokens if not 0 <= token < known]:
-            raise FullpipeError(f"there is no token {wrong[0]}; this model's are 0 to {known - 1}.")
-        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+    def _request(self, body: Body, content: Content, ids: range, constrained: bool) -> Request:
+        """What the answers to one prompt have in common."""
+        tokens = self._tokens(body, content)
+        limit = self._limit(body, len(tokens))
+        ends = frozenset() if body.ignore_eos else self._ready.stop_tokens | end_of_turn(self._tokenizer, content)
+        # A grammar would hold back all stop tokens until it ends, so under one the Answer alone stops at the client's.
+        if not constrained:
+            ends |= frozenset(body.stop_token_ids)
+        return Request(
+            id=ids[0],
+            prompt=tokens,
+            max_new_tokens=limit,
+            sampling=body.sampling(0),
+            stop_tokens=ends,
+            group=ids[0],
+            top=body.listed(),
+            scores_prompt=body.echoes and (body.listed() is not None or not limit),
+        )
+
+    def _choices_of(self, body: Body, content: Content, shared: Request, ids: range, first: int) -> list[Choice]:
+        tokenizer, prompt = self._tokenizer, shared.prompt
+        echo = echo_of(tokenizer, content, prompt) if body.echoes else None
+        options = replace(
+            body.text_options(),
+            strip_space=body.chat and self._spaces_answers and body.prompt_options().add_generation_prompt,
+            special_in_prompt=body.echoes and isinstance(content, tuple),
+        )
+        choices = []
+        for index in range(first, first + body.n):
+            request = replace(shared, id=ids[index], sampling=body.sampling(index))
+            parser = self._format.parser(body, prompt)
+            answer = Answer(tokenizer, prompt, options, parser, frozenset(body.stop_token_ids))
+            choices.append(Choice(index, body, request, answer, echo))
+        return choices
+
+    def _tokens(self, body: Body, content: Content) -> tuple[int, ...]:
+        """The prompt's tokens. As in vLLM, truncation keeps the last ones, and -1 as many as leave the answer room."""
+        longest, keep = self._ready.longest, body.truncate_prompt_tokens
+        if isinstance(content, tuple):
+            _check_tokens(content, self._known_tokens)
+            tokens = content
+        else:
+            most = max(longest, _MOST_TOKENIZED) if keep else longest
+            tokens = encode(self._tokenizer, content, body.prompt_options(), most)
+        if keep == -1:
+            limit = body.limit()
+            keep = max(1, longest - (1 if limit is None else limit))
+        return tokens[-keep:] if keep else tokens
 
     def _limit(self, body: Body, length: int) -> int:
         longest = self._ready.longest
-        usual = default_max_tokens({}, self._options.max_new_tokens, body.chat)
         if (limit := body.limit()) is None:
-            limit = max(1, min(usual, longest - length))
+            usual = default_max_tokens(
+                getattr(self._ready, "generation_defaults", {}), self._options.max_new_tokens, body.chat
+            )
+            limit = max(1, body.min_tokens, min(usual, longest - length))
         if not (limit or body.echoes):
             raise ApiError(400, "max_tokens is 0, which needs echo; ask for 1 or more.", "max_tokens", "invalid_value")
+        if body.min_tokens > limit:
+            message = f"min_tokens is {body.min_tokens}, but max_tokens is {limit}; lower the one or raise the other."
+            raise ApiError(400, message, "min_tokens", "invalid_value")
         if length + limit > longest:
             raise ApiError(
                 400,
@@ -98,3 +141,8 @@ class Preparer:
                 "context_length_exceeded",
             )
         return limit
+
+
+def _check_tokens(tokens: Collection[int], count: int) -> None:
+    if wrong := [token for token in tokens if not 0 <= token < count]:
+        raise FullpipeError(f"there is no token {wrong[0]}; this model's are 0 to {count - 1}.")

@@ -1,50 +1,40 @@
-"""OpenAI's requests."""
+"""The requests of OpenAI's protocol, with the options that vLLM adds to it."""
 
 import json
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Sampling
+from fullpipe.generation.text import TextOptions
 from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.tools import Format, Strict, Tool, schema_of_calls
-from fullpipe.serving.prompts import Messages, as_messages, as_text
+from fullpipe.serving.http.history import read_history
+from fullpipe.serving.http.tools import AllowedTools, Format, Strict, StructuredOutputs, Tool, schema_of_calls
+from fullpipe.serving.http.unsupported import asks_for_nothing
+from fullpipe.serving.prompts import Messages, as_text
+from fullpipe.serving.words import PromptOptions
 
 Content = str | Messages | tuple[int, ...]
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
-_LABELS = ("metadata", "safety_identifier", "prompt_cache_key")  # these never change an answer
-_OF_A_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
-# Options that are not supported, and the values at which they ask for nothing.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    # Each of these is supported by one of the two routes.
-    "echo": (False,),
-    "top_logprobs": (0,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (False, True),
-}
 _MOST_LISTED = 20  # of the likeliest tokens
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Listed = Annotated[int, Field(ge=0, le=_MOST_LISTED)]
+_TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
 class _StreamOptions(Strict):
     include_usage: bool | None = None
-    include_obfuscation: Annotated[bool, Field(le=False)] | None = None
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Parsed(Strict):
     model: str | None = None
+    user: str | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -55,7 +45,11 @@ class Parsed(Strict):
         if not isinstance(fields, dict):
             raise ApiError(400, f"the body must be a JSON object, not {fields!r:.60}.", code="invalid_json")
         given = {name: value for name, value in fields.items() if value is not None}
-        given = {name: value for name, value in given.items() if name in cls.model_fields or _matters(name, value)}
+        if given.get("best_of") == given.get("n"):  # all that are sampled are returned
+            given.pop("best_of", None)
+        for name in [name for name in given if name not in cls.model_fields]:
+            if asks_for_nothing(name, given[name]):
+                del given[name]
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -63,19 +57,19 @@ class Parsed(Strict):
 
 
 class Body(Parsed):
+    """What chats and completions have in common."""
+
     chat: ClassVar[bool]
     param: ClassVar[str]  # the field that holds what is to be answered
 
     max_tokens: Annotated[int, Field(ge=0)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
-    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] = Field(default_factory=lambda: secrets.randbits(62))
-    stop: Any = None
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] = Field(default_factory=lambda: secrets.randbits(62))
+    n: Annotated[int, Field(ge=1, le=128)] = 1
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
@@ -83,27 +77,65 @@ class Body(Parsed):
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
         Field(max_length=1024),
     ] = Field(default_factory=dict)
-    response_format: Format = Format(type="text")
+
+    stop: Any = None
+    stop_token_ids: Annotated[list[_TokenId], Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False
-    return_token_ids: bool = False
-    user: str | None = None
+    include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+
+    response_format: Format = Format(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    # These three are vLLM's older names for fields of structured_outputs.
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] | None = None
+
+    @model_validator(mode="after")
+    def _take_one_format(self) -> Self:
+        """Afterwards a schema is in `response_format`, however it was given, and anything else in `regex`."""
+        older = {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice")}
+        given = [(name, value) for name, value in older.items() if value is not None]
+        given += self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
+        if len(given) + (self.response_format.type != "text") > 1:
+            message = "an answer can follow one format; give only one in response_format or structured_outputs."
+            raise ApiError(400, message, "structured_outputs", "invalid_value")
+        try:
+            self.structured_outputs = StructuredOutputs.model_validate(dict(given))
+            self.response_format = self.structured_outputs.as_format() or self.response_format
+        except ValidationError as error:
+            raise _invalid(error, "structured_outputs") from None
+        return self
 
     @property
     def regex(self) -> str | None:
-        return None
+        """What the answer must match, in the syntax of Rust's regular expressions."""
+        return self.structured_outputs.as_regex()
 
     @property
     def echoes(self) -> bool:
         return False
 
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """A copy that has the model's values for the sampling options which the request leaves out."""
+        unset = type(self).model_fields.keys() - self.model_fields_set
+        return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
+
     def listed(self) -> int | None:
         """How many of the likeliest tokens to give with each. None wants no log-probabilities."""
         raise NotImplementedError
 
-    def variables(self) -> dict[str, Any]:
-        """For the chat template."""
-        return {}
+    def prompt_options(self) -> PromptOptions:
+        return PromptOptions(add_special_tokens=self.add_special_tokens)
 
     def wanted_schema(self) -> dict[str, Any] | None:
         return self.response_format.wanted()
@@ -115,18 +147,24 @@ class Body(Parsed):
         return self.max_tokens
 
     def sampling(self, index: int) -> Sampling:
-        seed = (self.seed + index) % (1 << 63)
-        spread = (self.temperature, self.top_k, self.top_p) if self.top_p else (0.0, 0, 1.0)
-        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
-        bias = {int(token): value for token, value in self.logit_bias.items()}
-        return Sampling(*spread, seed, self.min_p, *penalties, tuple(bias.items()))
+        return Sampling(
+            temperature=self.temperature if self.top_p else 0.0,
+            top_k=max(0, self.top_k),
+            top_p=self.top_p or 1.0,
+            seed=(self.seed + index) % (1 << 63),
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=tuple({int(token): value for token, value in self.logit_bias.items()}.items()),
+        )
 
-    def stops(self) -> list[str]:
+    def text_options(self) -> TextOptions:
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         if len(stops) > _MOST_STOPS or not all(isinstance(s, str) and 0 < len(s) <= _LONGEST_STOP for s in stops):
             wanted = f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters"
             raise ApiError(400, f"stop is {self.stop!r:.60}; give {wanted}.", "stop", "invalid_value")
-        return stops
+        return TextOptions(stops, self.include_stop_str_in_output, self.min_tokens, self.skip_special_tokens)
 
 
 class CompletionBody(Body):
@@ -149,26 +187,83 @@ class CompletionBody(Body):
         return [tuple(prompt) if _is_tokens(prompt) else as_text(prompt, "prompt") for prompt in prompts]
 
 
-class ChatBody(Body):
+class _Templated(Parsed):
+    """The fields that decide how messages become a prompt."""
+
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _keep_allowed_tools(self) -> Self:
+        """Afterwards `tool_choice` is a word or a named tool."""
+        if isinstance(self.tool_choice, AllowedTools):
+            allowed = self.tool_choice.allowed_tools
+            names = {tool.function.name for tool in allowed.tools}
+            self.tools = [tool for tool in self.tools if tool.function.name in names]
+            self.tool_choice = allowed.mode
+            if unknown := names - {tool.function.name for tool in self.tools}:
+                message = f"tool_choice allows {min(unknown)!r:.60}, which is not among tools; list it there."
+                raise ApiError(400, message, "tool_choice", "invalid_value")
+        return self
+
+    def variables(self) -> dict[str, Any]:
+        """The chat template's variables."""
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
+        own = {"tools": tools, "documents": self.documents}
+        own_words = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        given = {name: value for name, value in (own | own_words).items() if value}
+        for name, value in given.items():
+            if self.chat_template_kwargs.get(name, value) != value:
+                message = f"{name} is also in chat_template_kwargs, with another value; give it once."
+                raise ApiError(400, message, name, "invalid_value")
+        return self._effort_variables() | self.chat_template_kwargs | given
+
+    def prompt_options(self) -> PromptOptions:
+        continues = self.continue_final_message
+        if continues and self.add_generation_prompt:
+            message = "continue_final_message leaves no room for a new turn; leave add_generation_prompt out."
+            raise ApiError(400, message, "continue_final_message", "invalid_value")
+        opens = not continues and self.add_generation_prompt is not False
+        return PromptOptions(self.variables(), opens, continues, self.add_special_tokens)
+
+    def _effort_variables(self) -> dict[str, Any]:
+        """The names under which templates that do not read `reasoning_effort` take it."""
+        effort, switches = self.reasoning_effort, ("enable_thinking", "thinking")
+        if effort is None:
+            return {}
+        levels = {
+            "reasoning_strength": effort,
+            "low_effort": effort in ("minimal", "low"),
+            "medium_effort": effort in ("minimal", "low", "medium"),
+        }
+        switched = self.chat_template_kwargs.keys() & switches
+        return levels if switched else levels | dict.fromkeys(switches, effort != "none")
+
+
+class ChatBody(_Templated, Body):
     chat, param = True, "messages"
 
     messages: list[dict[str, Any]]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _Listed = 0
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     separate_reasoning: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    include_reasoning: bool = True
 
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
     def contents(self) -> list[Content]:
-        return [_chat(self.messages)]
+        return [read_history(self.messages)]
 
     def limit(self) -> int | None:
         return min((one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None)
@@ -178,47 +273,37 @@ class ChatBody(Body):
             raise ApiError(400, "top_logprobs needs logprobs; set that to true.", "top_logprobs", "invalid_value")
         return self.top_logprobs if self.logprobs else None
 
-    def variables(self) -> dict[str, Any]:
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs | ({"tools": tools} if tools else {})
-
     def wanted_schema(self) -> dict[str, Any] | None:
         of_answer = super().wanted_schema()
         chosen = self.tool_choice if isinstance(self.tool_choice, Tool) else None
         return schema_of_calls(self.tools, chosen, self.parallel_tool_calls) if self.must_call else of_answer
 
 
-class TokenizeBody(Parsed):
+class TokenizeBody(_Templated):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
-    tools: list[Tool] = Field(default_factory=list)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    return_token_strs: bool = False
 
     def content(self) -> str | Messages:
-        if (self.prompt is None) == (self.messages is None) or (self.messages and self.add_special_tokens):
-            raise FullpipeError("give either prompt or messages, and add_special_tokens only with a prompt.")
-        return _chat(self.messages or []) if self.prompt is None else self.prompt.encode(errors="replace").decode()
+        if (self.prompt is None) == (self.messages is None):
+            raise FullpipeError("give either prompt or messages.")
+        if self.prompt is None:
+            return read_history(self.messages or [])
+        return self.prompt.encode(errors="replace").decode()
 
 
 class DetokenizeBody(Parsed):
-    tokens: list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+    tokens: list[_TokenId]
 
 
-def _matters(name: str, value: object) -> bool:
-    if name not in _HARMLESS:
-        return name not in _LABELS
-    if any(type(value) is type(harmless) and value == harmless for harmless in _HARMLESS[name]):
-        return False
-    advice = f"leave it out, or set it to {json.dumps(_HARMLESS[name][0])}"
-    raise ApiError(400, f"{name}={value!r:.60} is not supported; {advice}.", name, "unsupported_value")
-
-
-def _invalid(error: ValidationError) -> ApiError:
-    first = error.errors(include_url=False)[0]
-    name = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "constrained-int")[:100]
+def _invalid(error: ValidationError, *within: str) -> ApiError:
+    # Of a union's errors, the one that got furthest says most.
+    errors = error.errors(include_url=False)
+    first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
+    parts = [str(part) for part in (*within, *first["loc"])]
+    # pydantic also lists the member of a union that it tried.
+    members = ("constrained-int", "str", Tool.__name__, AllowedTools.__name__)
+    name = ".".join(part for part in parts if "[" not in part and part not in members)[:100]
     if first["type"] == "extra_forbidden":
         return ApiError(400, f"the option {name} is unknown or not supported; leave it out.", name, "unknown_parameter")
     if first["type"] == "missing":
@@ -228,18 +313,3 @@ def _invalid(error: ValidationError) -> ApiError:
 
 def _is_tokens(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
-
-
-def _chat(messages: list[dict[str, Any]]) -> Messages:
-    return [_plain(message) for message in as_messages(messages, "messages")]
-
-
-def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients send earlier answers back whole, with their empty fields."""
-    others = [name for name, value in message.items() if value and name not in _OF_A_MESSAGE]
-    if others or message["role"] not in ("system", "developer", "user", "assistant", "tool"):
-        what = f"{others[0]:.60}" if others else f"the role {message['role']}"
-        advice = "send text from system, user, assistant and tool"
-        raise ApiError(400, f"messages with {what} are not supported; {advice}.", "messages", "unsupported_value")
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {"content": ""} | {name: message[name] for name in _OF_A_MESSAGE if message.get(name)} | {"role": role}

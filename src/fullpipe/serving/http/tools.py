@@ -1,9 +1,10 @@
 """The fields of a request that shape its answer: tools, and a format."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, Json
 
 from fullpipe.errors import FullpipeError
 
@@ -24,6 +25,16 @@ class Tool(Strict):
     function: _Function
 
 
+class _Allowed(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
 class _Schema(Strict):
     name: str | None = None
     description: str | None = None
@@ -39,6 +50,25 @@ class Format(Strict):
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise FullpipeError("response_format needs json_schema with the type json_schema, and with no other.")
         return self.json_schema.schema_ if self.json_schema else None if self.type == "text" else {"type": "object"}
+
+
+class StructuredOutputs(Strict):
+    """vLLM's way to ask for a format."""
+
+    json_: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: Annotated[str, Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    def as_format(self) -> Format | None:
+        if self.json_ is not None:
+            return Format(type="json_schema", json_schema=_Schema(schema=self.json_))
+        return Format(type="json_object") if self.json_object else None
+
+    def as_regex(self) -> str | None:
+        if self.choice is None:
+            return self.regex
+        return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in self.choice)
 
 
 def schema_of_calls(tools: Sequence[Tool], choice: Tool | None, several: bool) -> dict[str, Any]:

@@ -1,0 +1,66 @@
+"""From a request's tokens to the deltas of its message."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.generation.detokenizer import decode
+from fullpipe.generation.requests import NO_TOKEN, Token
+from fullpipe.generation.text import TextOptions, TextStream
+from fullpipe.serving.http.parsing import Json, Parser
+
+
+class Answer:
+    """Detokenises an answer, ends it at a stop string or one of `stop_tokens`, and feeds its text to the parser."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: Sequence[int],
+        options: TextOptions,
+        parser: Parser,
+        stop_tokens: Collection[int] = (),
+    ) -> None:
+        self._tokenizer, self._parser, self._stop_tokens = tokenizer, parser, stop_tokens
+        self._options = replace(options, markup=getattr(parser, "reads_markup", False))
+        self.stream = TextStream(tokenizer, prompt, self._options)
+        self.tokens: list[int] = []  # with the stop token
+        self.length = 0  # of the text that the parser has been given
+        self.finish: str | None = None
+
+    def add(self, token: Token) -> list[Json]:
+        """The new deltas. If `finish` is then set and the token's is not, the request must be cancelled."""
+        if token.token in self._stop_tokens:
+            token = token._replace(finish="stop")
+        pieces = []
+        if token.token != NO_TOKEN:
+            self.tokens.append(token.token)
+        if token.token != NO_TOKEN and (token.finish != "stop" or self._options.include_stop):
+            pieces = self.stream.add(token.token)
+        if token.finish or self.stream.stopped:
+            pieces += self.stream.finish()
+            self.stream.texts += [""] * (len(self.tokens) - len(self.stream.texts))  # the stop token's
+        self.finish = "stop" if self.stream.stopped else token.finish
+        deltas = []
+        for piece in pieces:
+            self.length += len(piece.text)
+            deltas += self._parser.feed(piece.text, False, Token(token.request, piece.token, None))
+        return deltas + self._end(token) if self.finish else deltas
+
+    def _end(self, token: Token) -> list[Json]:
+        """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
+        if token.finish == "stop" and self._options.markup and not self.stream.stopped:
+            return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
+        return self._parser.feed("", True, Token(token.request, NO_TOKEN, None))
+
+
+def merge_deltas(deltas: Sequence[Json]) -> Json:
+    parts: dict[str, list[Any]] = {}
+    for field, value in (item for delta in deltas for item in delta.items()):
+        parts.setdefault(field, []).append(value)
+    return {
+        field: [call for some in own for call in some] if field == "tool_calls" else "".join(own)
+        for field, own in parts.items()
+    }

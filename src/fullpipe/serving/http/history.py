@@ -1,0 +1,71 @@
+"""Read a request's messages, among which are earlier answers just as a client's library keeps them."""
+
+from typing import Any
+
+from fullpipe.data.chat.messages import REASONING, Message
+from fullpipe.serving.http.errors import ApiError
+from fullpipe.serving.prompts import Messages, as_messages
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+# A client derives these from the rest of a message, a call or a function.
+_DERIVED = ("parsed", "parsed_arguments", "annotations", "index")
+
+
+def read_history(messages: list[Message]) -> Messages:
+    """The messages with only what a chat template reads. Any other content is refused by name."""
+    return [_for_template(message) for message in as_messages(list(map(_as_plain_text, messages)), "messages")]
+
+
+def _as_plain_text(message: Message) -> Message:
+    """A refusal is text like any other. A result in the form that came before tools is a tool's result."""
+    message = _without_derived(message)
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = [_text(part.get("refusal")) if _is_refusal(part) else part for part in content]
+    if message.get("role") == "assistant" and not content:
+        message["content"] = message.pop("refusal", "")
+    if message.get("role") == "function":
+        message = {"content": "", **message, "role": "tool"}
+    return message
+
+
+def _is_refusal(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "refusal"
+
+
+def _text(text: object) -> dict[str, object]:
+    return {"type": "text", "text": text}
+
+
+def _for_template(message: Message) -> Message:
+    # Replies have the reasoning under two names, and both come back.
+    thoughts = [thought for name in REASONING if (thought := message.pop(name, None))]
+    if any(not isinstance(thought, str) or thought != thoughts[0] for thought in thoughts):
+        raise _unsupported("reasoning that is not one text", "give it as a string in reasoning_content")
+    if thoughts:
+        message["reasoning_content"] = thoughts[0]
+    if others := [name for name, value in message.items() if value and name not in _FIELDS]:
+        raise _unsupported(f"{others[0]:.60}", "leave that out")
+    if message["role"] not in _ROLES:
+        raise _unsupported(f"the role {message['role']}", f"use one of {', '.join(_ROLES)}")
+    message["tool_calls"] = list(map(_call, message.get("tool_calls", ())))
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {"content": ""} | {name: message[name] for name in _FIELDS if message.get(name)} | {"role": role}
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    call = _without_derived(call)
+    if call.get("type", "function") != "function":
+        raise _unsupported(f"a tool call of type {call['type']!r:.60}", "use function tools")
+    if isinstance(call.get("function"), dict):
+        call["function"] = _without_derived(call["function"])
+    return call
+
+
+def _without_derived(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None and name not in _DERIVED}
+
+
+def _unsupported(what: str, advice: str) -> ApiError:
+    return ApiError(400, f"messages with {what} are not supported; {advice}.", "messages", "unsupported_value")
