@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.generation.detokenizer import decode
 from fullpipe.generation.requests import NO_TOKEN, Token
 from fullpipe.generation.text import TextOptions, TextStream
-from fullpipe.serving.http.parsing import Json, Parser
+from fullpipe.serving.chat.calls import Json
+from fullpipe.serving.chat.parsing import Parser
 
 
 class Answer:
@@ -24,7 +25,7 @@ class Answer:
         stop_tokens: Collection[int] = (),
     ) -> None:
         self._tokenizer, self._parser, self._stop_tokens = tokenizer, parser, stop_tokens
-        self._options = replace(options, markup=getattr(parser, "reads_markup", False))
+        self._options = replace(options, markup=parser.reads_markup)
         self.stream = TextStream(tokenizer, prompt, self._options)
         self.tokens: list[int] = []  # with the stop token
         self.length = 0  # of the text that the parser has been given
@@ -53,7 +54,9 @@ class Answer:
         """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
         if token.finish == "stop" and self._options.markup and not self.stream.stopped:
             return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
-        return self._parser.feed("", True, Token(token.request, NO_TOKEN, None))
+        return self._parser.feed(
+            "", True, Token(token.request, NO_TOKEN, "length" if self.finish == "length" else None)
+        )
 
 
 def merge_deltas(deltas: Sequence[Json]) -> Json:

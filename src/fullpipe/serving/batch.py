@@ -13,7 +13,9 @@ from fullpipe.generation.batch import with_distinct_seeds
 from fullpipe.generation.requests import Arrivals, Request, Token
 from fullpipe.generation.text import TextOptions
 from fullpipe.serving.answer import Answer, merge_deltas
-from fullpipe.serving.http.parsing import Json, Plain
+from fullpipe.serving.chat.calls import Json
+from fullpipe.serving.chat.markup import Markup
+from fullpipe.serving.chat.parsing import Plain, chat_parser
 from fullpipe.serving.loading import find_model, load_decoder, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.prompts import Prompt
@@ -70,11 +72,13 @@ class _Batch:
     ) -> None:
         self._prompts, self._requests, self._out = prompts, requests, out
         chats = [options.chat or not isinstance(prompt.content, str) for prompt in prompts]
+        markup = Markup(tokenizer) if any(chats) else None
         spaced = any(chats) and template_spaces_answers(tokenizer)
         self._answers: dict[int, Answer] = {}
         for request, chat in zip(requests, chats, strict=True):
             text_options = TextOptions(options.stop, strip_space=chat and spaced)
-            self._answers[request.id] = Answer(tokenizer, request.prompt, text_options, Plain())
+            parser = chat_parser(markup, request.prompt) if chat and markup else Plain()
+            self._answers[request.id] = Answer(tokenizer, request.prompt, text_options, parser)
         self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._new, self._written = requests, 0
         self._cancelled: list[int] = []

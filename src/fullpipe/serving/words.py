@@ -74,6 +74,5 @@ def template_spaces_answers(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: PromptOptions) -> str:
-    return render_chat(
-        tokenizer, messages, options.variables, options.add_generation_prompt
-    )
+    opens, continues = options.add_generation_prompt, options.continue_final_message
+    return render_chat(tokenizer, messages, options.variables, opens, continues)

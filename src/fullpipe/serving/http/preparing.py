@@ -15,7 +15,7 @@ from fullpipe.serving.http.echo import echo_of
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.link import Ready
 from fullpipe.serving.http.parsing import Json
-from fullpipe.serving.http.protocol import Body, Content, DetokenizeBody, TokenizeBody
+from fullpipe.serving.http.protocol import Body, ChatBody, Content, DetokenizeBody, TokenizeBody
 from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
 from fullpipe.serving.words import encode, end_of_turn, template_spaces_answers
@@ -40,22 +40,26 @@ class Preparer:
     def parse(self, kind: type[Body], raw: bytes) -> tuple[Body, list[Content]]:
         body = kind.parse(raw).with_defaults(getattr(self._ready, "generation_defaults", {}))
         self.check_model(body.model)
+        if isinstance(body, ChatBody) and body.documents and "documents" not in str(self._tokenizer.chat_template):
+            message = "this model's chat template would leave out the documents; put them in a message."
+            raise ApiError(400, message, "documents", "unsupported_value")
         with refusing(body.param):
             return body, body.contents()
 
     def choices(self, body: Body, contents: list[Content], ids: range) -> tuple[list[Choice], str | None]:
         """The choices of each prompt in turn, and the grammar that they follow."""
-        grammar = self._format.grammar(body)
+        with refusing("stop_token_ids"):
+            _check_tokens(body.stop_token_ids, self._ready.vocabulary)
+        with refusing(body.param):
+            prompts = [self._tokens(body, content) for content in contents]
+        grammar = self._format.grammar(body, prompts[0])  # only a chat's depends on the prompt, and a chat has one
         for name in ("ignore_eos", "min_tokens"):
             if grammar and getattr(body, name):
                 raise ApiError(400, f"an answer ends where its format does; leave {name} out.", name, "invalid_value")
-        with refusing("stop_token_ids"):
-            _check_tokens(body.stop_token_ids, self._ready.vocabulary)
         choices: list[Choice] = []
-        for content in contents:
-            with refusing(body.param):
-                request = self._request(body, content, ids, constrained=bool(grammar))
-                choices += self._choices_of(body, content, request, ids, len(choices))
+        for content, tokens in zip(contents, prompts, strict=True):
+            request = self._request(body, content, tokens, ids, constrained=bool(grammar))
+            choices += self._choices_of(body, content, request, ids, len(choices))
         return choices, grammar
 
     def tokenize(self, raw: bytes) -> Json:
@@ -71,9 +75,8 @@ class Preparer:
         _check_tokens(body.tokens, self._known_tokens)
         return {"prompt": decode(self._tokenizer, body.tokens)}
 
-    def _request(self, body: Body, content: Content, ids: range, constrained: bool) -> Request:
+    def _request(self, body: Body, content: Content, tokens: tuple[int, ...], ids: range, constrained: bool) -> Request:
         """What the answers to one prompt have in common."""
-        tokens = self._tokens(body, content)
         limit = self._limit(body, len(tokens))
         ends = frozenset() if body.ignore_eos else self._ready.stop_tokens | end_of_turn(self._tokenizer, content)
         # A grammar would hold back all stop tokens until it ends, so under one the Answer alone stops at the client's.

@@ -12,7 +12,7 @@ from fullpipe.generation.requests import Sampling
 from fullpipe.generation.text import TextOptions
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.history import read_history
-from fullpipe.serving.http.tools import AllowedTools, Format, Strict, StructuredOutputs, Tool, schema_of_calls
+from fullpipe.serving.http.tools import AllowedTools, Format, Strict, StructuredOutputs, Tool
 from fullpipe.serving.http.unsupported import asks_for_nothing
 from fullpipe.serving.prompts import Messages, as_text
 from fullpipe.serving.words import PromptOptions
@@ -136,9 +136,6 @@ class Body(Parsed):
 
     def prompt_options(self) -> PromptOptions:
         return PromptOptions(add_special_tokens=self.add_special_tokens)
-
-    def wanted_schema(self) -> dict[str, Any] | None:
-        return self.response_format.wanted()
 
     def contents(self) -> list[Content]:
         raise NotImplementedError
@@ -272,11 +269,6 @@ class ChatBody(_Templated, Body):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true.", "top_logprobs", "invalid_value")
         return self.top_logprobs if self.logprobs else None
-
-    def wanted_schema(self) -> dict[str, Any] | None:
-        of_answer = super().wanted_schema()
-        chosen = self.tool_choice if isinstance(self.tool_choice, Tool) else None
-        return schema_of_calls(self.tools, chosen, self.parallel_tool_calls) if self.must_call else of_answer
 
 
 class TokenizeBody(_Templated):

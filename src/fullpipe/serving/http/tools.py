@@ -1,7 +1,6 @@
 """The fields of a request that shape its answer: tools, and a format."""
 
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json
@@ -69,25 +68,3 @@ class StructuredOutputs(Strict):
         if self.choice is None:
             return self.regex
         return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in self.choice)
-
-
-def schema_of_calls(tools: Sequence[Tool], choice: Tool | None, several: bool) -> dict[str, Any]:
-    """A list of calls to any of the tools, or one call to the chosen one."""
-    functions = [tool.function for tool in tools if choice is None or tool.function.name == choice.function.name]
-    if not functions:
-        raise FullpipeError("tool_choice asks for a tool that is not among tools; list it there.")
-    calls, shared = [], dict[str, dict[str, Any]]()
-    for function in functions:
-        arguments = {"type": "object", **(function.parameters or {"additionalProperties": False})}
-        for key in arguments.keys() & {"$defs", "definitions"}:  # references start at the root
-            if any(
-                shared.setdefault(key, {}).setdefault(name, one) != one
-                for name, one in dict(arguments.pop(key)).items()
-            ):
-                raise FullpipeError(f"two tools give one name to different {key}; rename one.")
-        properties = {"name": {"const": function.name}, "arguments": arguments}
-        calls.append(
-            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-        )
-    most = {} if several and choice is None else {"maxItems": 1}
-    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **most, **shared}
