@@ -22,6 +22,9 @@ from fullpipe.models import compat
 _BLOCK = 128
 # Past the limit torch would run it uncompiled, on every pair. Its own 8 are soon used up by sizes and windows.
 _MOST_GRAPHS = 256
+# With heads of 256, the backward kernel's own tiles need this many bytes of shared memory. A 4090 has 101,376.
+_SHARED_MEMORY = 114_688
+_SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
 
 
 def takes(query: Tensor, scoring: Scoring) -> bool:
@@ -45,7 +48,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scor
     mask = block_mask(documents, query.shape[0], scoring.window)
     run: Any = flex_attention if torch.compiler.is_compiling() else _run_compiled
     inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out: Any = run(*inputs, capped, mask, scoring.scale, True)
+    # Left to choose, Inductor takes its decoding kernel for rows under 128 tokens, and fails at 65 or more.
+    options: dict[str, Any] = {"BACKEND": "TRITON"}
+    if query.shape[-1] > 128 and _has_little_shared_memory(query.device):
+        options |= _SMALL_TILES
+    out: Any = run(*inputs, capped, mask, scoring.scale, True, kernel_options=options)
     result: Tensor = out.transpose(1, 2).contiguous()
     return result
 
@@ -73,9 +80,9 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def _run_compiled(*arguments: Any) -> Any:
+def _run_compiled(*arguments: Any, **options: Any) -> Any:
     with compat.compiler_settings(_MOST_GRAPHS):
-        return _compiled()(*arguments)
+        return _compiled()(*arguments, **options)
 
 
 @cache
@@ -87,6 +94,11 @@ def _compiled() -> Callable[..., Any]:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _can_compile(device: torch.device) -> bool:
     return _has_triton() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_little_shared_memory(device: torch.device) -> bool:
+    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin < _SHARED_MEMORY)
 
 
 @cache
