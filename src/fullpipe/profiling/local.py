@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,7 @@ def _needs(profile: Profile) -> int:
 def _folder(ranks: int) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     device = torch.cuda.get_device_name() if is_gpu() else (platform.machine(), os.environ.get("OMP_NUM_THREADS"))
-    software = [version(name) for name in ("fullpipe", "torch", "transformers")]
+    software = [found.version for name in ("fullpipe", "torch", "transformers") for found in distributions(name=name)]
     return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, devices(), ranks, software))
 
 
