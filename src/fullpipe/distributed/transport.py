@@ -19,6 +19,8 @@ from fullpipe.program.instructions import Message
 
 def warm_up(mesh: Mesh, links: Sequence[tuple[int, int]]) -> None:
     """Make first contact on every link, in one global order: NCCL blocks there until both peers are present."""
+    if links and mesh.device.type == "cuda":
+        warming.warm_autograd(mesh.device)
     for low, high in links:
         for size, (source, target) in product(warming.sizes(mesh.wire), ((low, high), (high, low))):
             if mesh.pp_rank == source:

@@ -32,3 +32,12 @@ def warm_all_to_all(group: dist.ProcessGroup, device: torch.device) -> None:
     for size in sizes(device):
         given = torch.zeros(-(-size // group.size()) * group.size(), dtype=torch.float32, device=device)
         dist.all_to_all_single(torch.empty_like(given), given, group=group)
+
+
+def warm_autograd(device: torch.device) -> None:
+    """Launch a kernel on autograd's thread, which gives that thread its CUDA context.
+
+    A stage's backward may begin with a matmul, and cuBLAS warns if it is the thread's first call.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device=device, requires_grad=True).exp().backward()
