@@ -30,8 +30,16 @@ def attention_model(kind):
     return model
 
 
-def separates_documents(model):
-    """Whether the model's own mask keeps the documents of a packed row apart."""
+def flaw_in_transformers(kind, sliced):
+    """Why the installed version's model is no oracle for packed rows, as in 5.17. None if it is one."""
+    if kind == "sinks" and not _separates_documents(attention_model(kind)):
+        return "gpt-oss attends across packed documents"
+    if kind == "soft_cap" and sliced and attention_model(kind)._supports_sdpa:
+        return "Gemma 2 leaves out its soft cap by default, so slices are refused"
+    return None
+
+
+def _separates_documents(model):
     ids = torch.tensor([[3, 4, 5, 6]])
     together = model(ids, position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False).logits
     return torch.allclose(together[:, 2:], model(ids[:, 2:], use_cache=False).logits, atol=1e-4)

@@ -18,7 +18,7 @@ from fullpipe.checking.trial import gradients_of, rounded_like
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import stir
 from tests.generation.cases import make_prompts
-from tests.gpu.models import ATTENTION, attention_model, separates_documents
+from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
 from tests.oracle import make_batch, make_packed_batch, reference_step, tiny, world_size
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as a rank sees it
@@ -244,6 +244,19 @@ def keeps_seed(**options):
     assert torch.equal(generator.get_rng_state(), state)
 
 
+def in_callers_group(**options):
+    """With `device_id`, as accelerate starts it, NCCL would put all links' messages on one communicator and stream."""
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count()))
+    if not dist.is_initialized():
+        nccl = DEVICE == "cuda" and (torch.cuda.device_count() >= size(options) or "NCCL_HOSTID" in os.environ)
+        dist.init_process_group("nccl" if nccl else "gloo", device_id=device if nccl else None)
+    pipe, reference = build(tiny(blocks=6, hidden_size=1024, tie_word_embeddings=True), **options)
+    batch = make_batch(length=8 * LENGTH)  # a message too large for NCCL to buffer
+    loss = pipe.train_step(batch)
+    assert_about(loss.item(), reference_step(reference, moved(batch, pipe.device)).item(), 1e-4)
+    assert_gradients(pipe, reference, 1e-3)
+
+
 def folder_for(body, tmp_path):
     return [tmp_path / "saved"] if body in (train_and_save, resumed) else []
 
@@ -279,6 +292,7 @@ CASES = [
     *(case(with_experts, {}, "zb1p", dtype=dtype) for dtype in DTYPES),
     *(case(spread_vocabulary, layout, dtype=dtype) for layout, dtype in [(PP, torch.float32), (PP, torch.bfloat16)]),
     case(keeps_seed, {}),
+    *(case(in_callers_group, {"pp": 3}, schedule) for schedule in ("1f1b", "zbv")),  # the only cases on three ranks
 ]
 CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks is started once
 
@@ -287,6 +301,6 @@ CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks 
 def test_parity(on_ranks, tmp_path, body, options):
     if body is in_four_bits:
         pytest.importorskip("bitsandbytes")
-    if options.get("kind") == "sinks" and not separates_documents(attention_model("sinks")):
-        pytest.skip("this transformers' gpt-oss attends across packed documents; test_kernels.py covers its kernel")
+    if body is packed and (flaw := flaw_in_transformers(options["kind"], "slices" in options)):
+        pytest.skip(f"in this version of transformers {flaw}; test_kernels.py covers the kernel")
     on_ranks(size(options), body, *folder_for(body, tmp_path), **options)
