@@ -1,30 +1,28 @@
 """Tokens a second, MFU and peak memory on one GPU, beside plain transformers at each of its good settings.
 
-All entrants start from the same fp32 weights, compute in bf16, and take fused AdamW steps on the same packed chats.
+All entrants start from the same weights, compute in bf16, and take fused AdamW steps on the same packed chats.
 The model comes from a config, so nothing is downloaded. `--device cpu` runs the same code on a tiny model.
 """
 
 import argparse
 import gc
+import re
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+from transformers import AttentionInterface
 
 import fullpipe
-from benchmarks.timing import hide_gpus, positive, print_table
-from benchmarks.workloads import Workload, llama
+from benchmarks.gpu_jobs import JOBS, Job
+from benchmarks.timing import hide_gpus, positive, print_kernels, print_table
 from fullpipe.training.peak import peak_flops
 
-WORKLOADS = {
-    "cuda": Workload(llama(hidden=2048, mlp=8192, blocks=12, heads=16, kv_heads=4, vocabulary=65536), 4, 2, 4096),
-    "cpu": Workload(llama(hidden=64, mlp=128, blocks=2, heads=4, kv_heads=2, vocabulary=512), 2, 2, 64),
-}
 _ANSWER = 0.4  # the labelled end of a document
 _LOSS_TOLERANCE, _NORM_TOLERANCE = 2e-3, 3e-2  # bf16's rounding
 
@@ -34,22 +32,23 @@ Entrant = tuple[Callable[[Batch], Tensor], list[nn.Parameter]]  # forward and ba
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=WORKLOADS, default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=["dense"])
+    parser.add_argument("--only", default="", metavar="REGEX", help="the entrants to time")
     parser.add_argument("--steps", type=positive, default=5, help="timed steps of each entrant")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that take most of one more step")
     arguments = parser.parse_args()
     if arguments.device == "cpu":
         hide_gpus()
     elif not torch.cuda.is_available():
         print("no GPU to time; --device cpu runs the same code on a tiny model")
         return
-    if not report(torch.device(arguments.device), arguments.steps):
+    sound = [report(name, arguments) for name in arguments.jobs]
+    if not all(sound):
         raise SystemExit(1)
 
 
-def report(device: torch.device, steps: int) -> bool:
-    """Whether fullpipe ran, and all that ran agree. An entrant that fails does not cost the others their figures."""
-    work, cuda = WORKLOADS[device.type], device.type == "cuda"
-    batches = [_batch(work, step) for step in range(2 + steps)]
+def _entrants(cuda: bool) -> dict[str, Callable[[Job, torch.device], Entrant]]:
     backend = "inductor" if cuda else "aot_eager"
     entrants = {
         "transformers, sdpa": partial(_plain, "sdpa", None),
@@ -61,13 +60,26 @@ def report(device: torch.device, steps: int) -> bool:
         AttentionInterface.register("varlen", _varlen)
         entrants["transformers, varlen flash"] = partial(_plain, "varlen", None)
         entrants["transformers, varlen flash, compiled"] = partial(_plain, "varlen", backend)
+        if find_spec("liger_kernel"):
+            entrants["transformers, varlen flash, Liger"] = partial(_plain, "varlen", "liger")
+    return entrants
+
+
+def report(job_name: str, arguments: argparse.Namespace) -> bool:
+    """Whether fullpipe ran, and all that ran agree. An entrant that fails does not cost the others their figures."""
+    device, cuda = torch.device(arguments.device), arguments.device == "cuda"
+    job = JOBS[job_name] if cuda else JOBS[job_name].tiny()
+    batches = [_batch(job, step) for step in range(2 + arguments.steps)]
     peak, source = peak_flops(device, torch.bfloat16, 1)
-    tokens, flops = batches[0]["input_ids"].numel(), _flops(work, batches[2:])
-    print(f"\n{torch.cuda.get_device_name() if cuda else 'CPU'}: {tokens} tokens a step; MFU is against {source}")
+    tokens, flops = batches[0]["input_ids"].numel(), median(map(job.flops, batches[2:]))
+    where = torch.cuda.get_device_name() if cuda else "CPU"
+    print(f"\n{job_name} on {where}: {tokens} tokens a step; MFU is against {source}")
     rows, expected, sound = [], None, True
-    for name, build in entrants.items():
+    for name, build in _entrants(cuda).items():
+        if not re.search(arguments.only, name):
+            continue
         try:
-            (loss, norm), seconds, memory = _measure(partial(build, work, device), batches, device)
+            (loss, norm), seconds, memory = _measure(partial(build, job, device), batches, device, arguments.profile)
         except Exception as error:
             rows.append((name, f"failed: {error!r:.300}", "", "", "", ""))
             sound &= not name.startswith("fullpipe")
@@ -83,7 +95,7 @@ def report(device: torch.device, steps: int) -> bool:
 
 
 def _measure(
-    build: Callable[[], Entrant], batches: list[Batch], device: torch.device
+    build: Callable[[], Entrant], batches: list[Batch], device: torch.device, profile: bool
 ) -> tuple[tuple[float, float], float, str]:
     """The first step's loss and gradient norm, and after two steps the median seconds and the peak memory."""
     torch.compiler.reset()
@@ -103,41 +115,47 @@ def _measure(
         if cuda:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    return first, median(seconds[2:]), f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if cuda else "–"
+    memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if cuda else "–"
+    if profile:
+        print_kernels(lambda: (backward(batches[-1]), optimizer.step()))
+    return first, median(seconds[2:]), memory
 
 
-def _model(work: Workload, device: torch.device, attention: str = "sdpa") -> Any:
-    torch.manual_seed(0)
-    with device:
-        config = LlamaConfig(**work.config, max_position_embeddings=work.seq_len, use_cache=False)
-        return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-
-
-def _pipeline(compile: bool | str, work: Workload, device: torch.device) -> Entrant:
-    model, shape = _model(work, device).cpu(), (work.microbatch_size, work.seq_len)
+def _pipeline(compile: bool | str, job: Job, device: torch.device) -> Entrant:
     pipe = fullpipe.Pipeline(
-        model, microbatches=work.microbatches, microbatch_shape=shape, dtype=torch.bfloat16, compile=compile
+        job.model(device),
+        microbatches=job.microbatches,
+        microbatch_shape=(job.microbatch_size, job.seq_len),
+        dtype=torch.bfloat16,
+        compile=compile,
+        quantize="nf4" if job.four_bits else None,
     )
-    return pipe.train_step, list(pipe.parameters())
+    return pipe.train_step, [weight for weight in pipe.parameters() if weight.requires_grad]
 
 
-def _plain(attention: str, backend: str | None, work: Workload, device: torch.device) -> Entrant:
-    model = _model(work, device, attention)
-    if backend:
-        for block in model.model.layers:
+def _plain(attention: str, backend: str | None, job: Job, device: torch.device) -> Entrant:
+    """`backend` is torch.compile's, or "liger" for that library's kernels."""
+    model = job.model(device, attention, quantized=job.four_bits)
+    base = model.get_base_model() if job.lora_rank else model
+    if backend == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(base)  # it patches the model's module too, so run one job at a time with it
+    elif backend:
+        for block in base.model.layers:
             block.compile(backend=backend)
-        model.loss_function = torch.compile(model.loss_function, backend=backend)
+        base.loss_function = torch.compile(base.loss_function, backend=backend)
 
     def backward(batch: Batch) -> Tensor:
         labels, total = int((batch["labels"] != -100).sum()), torch.zeros((), device=device)
-        for index in range(work.microbatches):
-            part = {key: value.chunk(work.microbatches)[index] for key, value in batch.items()}
+        for index in range(job.microbatches):
+            part = {key: value.chunk(job.microbatches)[index] for key, value in batch.items()}
             extra = {}
             if attention == "varlen":
                 starts = (part["position_ids"].flatten() == 0).nonzero()[:, 0].tolist()
                 bounds = torch.tensor([*starts, part["input_ids"].numel()], dtype=torch.int32, device=device)
                 torch._dynamo.maybe_mark_dynamic(bounds, 0)
-                extra = {"cu_seq_lens_q": bounds, "max_length_q": work.seq_len}
+                extra = {"cu_seq_lens_q": bounds, "max_length_q": job.seq_len}
             part = {key: value.to(device, non_blocking=True) for key, value in part.items()}
             with torch.autocast(device.type, torch.bfloat16):
                 loss = model(**part, **extra, num_items_in_batch=labels).loss
@@ -145,7 +163,7 @@ def _plain(attention: str, backend: str | None, work: Workload, device: torch.de
             total += loss.detach()
         return total
 
-    return backward, list(model.parameters())
+    return backward, [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def _varlen(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
@@ -156,29 +174,16 @@ def _varlen(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, 
     return output.unflatten(0, (len(query), -1)), None
 
 
-def _batch(work: Workload, seed: int) -> Batch:
+def _batch(job: Job, seed: int) -> Batch:
     """Documents have log-normal lengths around a fifth of a row, and end in their answer."""
-    generator, rows, lengths = torch.Generator().manual_seed(seed), work.microbatches * work.microbatch_size, []
-    while sum(lengths) < rows * work.seq_len:
-        drawn = int(work.seq_len / 5 * (0.7 * torch.randn(1, generator=generator)).exp())
-        lengths.append(min(work.seq_len - sum(lengths) % work.seq_len, max(4, drawn)))
-    ids = work.tokens(seed)
+    generator, rows, lengths = torch.Generator().manual_seed(seed), job.microbatches * job.microbatch_size, []
+    while sum(lengths) < rows * job.seq_len:
+        drawn = int(job.seq_len / 5 * (0.7 * torch.randn(1, generator=generator)).exp())
+        lengths.append(min(job.seq_len - sum(lengths) % job.seq_len, max(4, drawn)))
+    ids = torch.randint(job.config["vocab_size"], (rows, job.seq_len), generator=torch.Generator().manual_seed(seed))
     positions = torch.cat([torch.arange(length) for length in lengths]).view_as(ids)
     answers = torch.cat([torch.arange(length) >= max(1, (1 - _ANSWER) * length) for length in lengths]).view_as(ids)
     return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~answers, -100)}
-
-
-def _flops(work: Workload, batches: list[Batch]) -> float:
-    """What a step needs, and so the same for all: attention within documents, and the head for labelled tokens."""
-    config = LlamaConfig(**work.config)
-    hidden, blocks = config.hidden_size, config.num_hidden_layers
-    weights = hidden * (2 * hidden + 2 * config.num_key_value_heads * config.head_dim + 3 * config.intermediate_size)
-    products = sum(
-        blocks * (weights * batch["input_ids"].numel() + 2 * hidden * int((batch["position_ids"] + 1).sum()))
-        + hidden * config.vocab_size * int((batch["labels"] != -100).sum())
-        for batch in batches
-    )
-    return 6 * products / len(batches)
 
 
 if __name__ == "__main__":

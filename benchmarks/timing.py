@@ -78,6 +78,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print("", *lines, sep="\n", flush=True)
 
 
+def print_kernels(step: Callable[[], object], most: int = 25) -> None:
+    """List the GPU's kernels by the time that they take in one call of `step`."""
+    with torch.profiler.profile() as profile:
+        step()
+        _synchronize()
+    on_gpu = torch.autograd.DeviceType.CUDA
+    kernels = [one for one in profile.key_averages() if one.device_type == on_gpu and not one.is_user_annotation]
+    kernels.sort(key=lambda one: -one.device_time_total)
+    total, launches = sum(one.device_time_total for one in kernels), sum(one.count for one in kernels)
+    rows = [(f"{one.device_time_total / 1e3:.1f}", one.count, one.key[:170]) for one in kernels[:most]]
+    print_table(("ms", "Launches", "Kernel"), [(f"{total / 1e3:.1f}", launches, "all"), *rows])
+
+
 def positive(text: str) -> int:
     """A type for argparse."""
     if int(text) < 1:
