@@ -23,15 +23,17 @@ ARGUMENTS = {
     "number": "12",
     "looks_like_json": '{"a": true}',
     "quotes": 'it\'s "here", C:\\new',
+    "calls": "f(a), g(b)\nx = {a: 1}",
+    "with-dash": "",
     "count": 3,
     "ratio": 0.5,
     "flag": False,
     "items": ["a", 2, True],
-    "place": {"city": "Köln", "near": [1]},
+    "place": {"city": "Köln", "near": [{"a": [[1, None]]}]},
 }
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 PROPERTIES = {name: {"type": _TYPES[type(value)], "description": "Any."} for name, value in ARGUMENTS.items()}
-CALLS = [("write-file.v2", ARGUMENTS), ("ping", {})]
+CALLS = [("write-file.v2", ARGUMENTS), ("ping-all", {})]
 TOOLS = [
     {
         "type": "function",
@@ -41,7 +43,7 @@ TOOLS = [
             "parameters": {"type": "object", "properties": properties},
         },
     }
-    for name, properties in (("write-file.v2", PROPERTIES), ("ping", {}))
+    for name, properties in (("write-file.v2", PROPERTIES), ("ping-all", {}))
 ]
 
 

@@ -16,12 +16,18 @@ _PYTHON_CALLS = (r"<\|tool_call_start\|>", r"<\|tool_call_end\|>")
 # Parts of the libraries' patterns, and what takes their place.
 _ADJUSTMENTS = {
     # A tool's name may have dashes and dots.
-    r"(?P<name>\w+)": r"(?P<name>[\w.-]+)",
+    r"(?P<name>\w+)": r"(?P<name>[\w.-]{1,256})",
+    # A delimiter is scanned again for each new token, so its length needs a limit.
+    r"(?P<name>[^<\s]+)": r"(?P<name>[^<\s]{1,256})",
     # Qwen3.5, Qwen3-Coder and Nemotron put one newline on each side of a value. Other white space is the value's own.
     r">\s*(?P<value>.*?)\s*</parameter>": r">\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     r"(?P<value>.*?)</arg_value>": r"(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
-    # LFM2.5's first templates do not escape quotes, so a string ends only where its argument does.
-    r"(?P<key>\w+)=(?P<value>'[^']*'|": r"""(?P<key>[\w.-]+)=(?P<value>(?:'.*?'|".*?")(?=,\s*[\w.-]+=|\Z)|""",
+    # LFM2.5's first templates do not escape quotes, so a string ends only where its argument does. Lists nest freely.
+    r"(?P<key>\w+)=(?P<value>'[^']*'|": (
+        r"""(?P<key>[\w.-]+)=(?P<value>(?:'.*?'|".*?")(?=,\s*[\w.-]+=|\Z)|"""
+        r"""(?P<nested>[\[{](?:[^\[\]{}'"]|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?&nested))*+[\]}])|"""
+    ),
+    r"(?=,\s*\w+\()": r"(?=,\s*[\w.-]+\((?:[\w.-]+=|\)))",
     # Llama 3 may start a call with a tag or a type, and ends it with either of two stop tokens.
     r'\{"name":': r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name":',
     r"\}<\|eot_id\|>": r"\}\s*(?:<\|eo[tm]_id\|>|\Z)",
@@ -57,13 +63,25 @@ class CallFormat:
         """The calls in `text`, or none if a part of it cannot be read. `parameters` has each tool's schema."""
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": self.field}}
         try:
-            found = parse_response(text, template, prefix="").get("tool_calls", [])
+            found = parse_response(self._as_lax_json(text), template, prefix="").get("tool_calls", [])
             calls = [_as_call(call) for call in _flat(found)]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
         if self._drops_text(text):
             return []
         return [Call(name, self._typed(arguments, parameters.get(name))) for name, arguments in calls]
+
+    def _as_lax_json(self, text: str) -> str:
+        """Gemma 4's templates also write keys with dashes and Python's `None`, which transformers does not read."""
+        options = self.field.get("content_args", {})
+        if not (options.get("unquoted_keys") and options.get("string_delims")):
+            return text
+        quote = options["string_delims"][0][0]
+        parts = text.split(quote)
+        for index in range(0, len(parts), 2):
+            with_keys = regex.sub(r"(?<=[{,])([\w$.-]+):", r'"\1":', parts[index])
+            parts[index] = regex.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", with_keys)
+        return str(quote.join(parts))
 
     def _typed(self, arguments: Json | str, schema: Json | None) -> Json | str:
         if isinstance(arguments, str):
@@ -93,7 +111,7 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
     if not (given := response_template.get("fields", {}).get("tool_calls")) or not pattern_of(given, "open"):
         return
     opening, closing = (_adjusted(pattern_of(given, side) or r"\Z") for side in ("open", "close"))
-    field = {key: value for key, value in given.items() if key not in ("open", "close", "join")} | {"repeats": True}
+    field: Json = {key: value for key, value in given.items() if key not in ("open", "close", "join")}
     if field.get("content") == "xml-inline":
         # Only the tool's schema says whether `1` is a number, so no parser may guess it first.
         options = dict(field["content_args"], tag_pattern=_adjusted(field["content_args"]["tag_pattern"]))
@@ -104,8 +122,8 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
             closing = rf"</function>\s*{closing}"
     elif opening == "<tool_call>":
         # The same tags in prose, or in a string of the call, are only text.
-        opening, closing = rf"{opening}(?=\s*[\[{{])", rf"(?<=[\]}}])\s*{closing}"
-    field |= {"open_pattern": opening, "close_pattern": closing}
+        opening, closing = rf"{opening}(?=\s{{0,16}}[\[{{])", rf"(?<=[\]}}])\s{{0,16}}{closing}"
+    field |= {"repeats": True, "open_pattern": opening, "close_pattern": closing}
     if _PYTHON_CALLS[0] not in opening:
         yield CallFormat(opening, closing, field)
         return

@@ -141,7 +141,7 @@ def _like(example: Json, name: str, parameters: Json | None) -> Json:
     """The schema of a call that has the example's fields."""
     arguments = _arguments(parameters)
     # References start at the root.
-    definitions = {key: arguments.pop(key) for key in ("$defs", "definitions") if key in arguments}
+    definitions: Json = {key: arguments.pop(key) for key in ("$defs", "definitions") if key in arguments}
     properties = {
         key: arguments if value == _ARGUMENTS else {"const": name if value == NAME else value}
         for key, value in example.items()

@@ -7,6 +7,7 @@ from itertools import chain, takewhile
 from typing import Any, Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_parsing import ResponseParser
 
 from fullpipe.data.chat.messages import REASONING
 from fullpipe.data.chat.template import QUESTION, Template, TemplateError
@@ -41,7 +42,7 @@ class Markup:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        self.own_template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
+        self.own_template = _own_template(tokenizer)
         self._plain_template, self.tool_template = _template(tokenizer, False), _template(tokenizer, True)
 
     @cached_property
@@ -71,7 +72,7 @@ class Markup:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        return self.tokenizer.get_added_vocab()
+        return dict(self.tokenizer.get_added_vocab())
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -112,6 +113,16 @@ class Markup:
         if closing != between and closing.strip() and content_header.strip():
             return Reasoning(opening, closing, content_header)
         return Reasoning(opening.strip(), between.strip()) if opening and between.strip() else None
+
+
+def _own_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
+    """The tokenizer's response template, unless it needs a later transformers. The libraries' may still serve."""
+    template: dict[str, Any] = getattr(tokenizer, "response_template", None) or {}
+    try:
+        ResponseParser(template, prefix="")
+    except ValueError:
+        return None
+    return template
 
 
 def _template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template | None:

@@ -109,9 +109,7 @@ class MarkupParser:
 
     def _answered_without_reasoning(self) -> bool:
         """A model that is fine-tuned on answers alone never closes the reasoning that its prompt opens."""
-        if not self._may_skip_reasoning or self._num_calls:
-            return False
-        return self._reasoning.close not in "".join(self._pieces)
+        return self._may_skip_reasoning and self._reasoning.close not in "".join(self._pieces)
 
     def _parse(self, text: str, stop_text: str = "") -> list[Json]:
         if not text:
@@ -144,9 +142,10 @@ class MarkupParser:
         closing = regex.compile(self._tools.format.close, regex.DOTALL).match(fed, end)
         text += closing[0] if closing else ""
         calls = self._tools.format.read(text, self._tools.parameters) if closing else []
+        self._pieces = [fed[end:]]
+        self._may_skip_reasoning = False
         if not calls:
             return self._trimmer.add("content", text.removesuffix(stop_text))
-        self._pieces = [fed[end:]]
         self._trimmer.after_markup = True
         calls = calls if self._tools.parallel else calls[: 1 - self._num_calls]
         self._num_calls += len(calls)

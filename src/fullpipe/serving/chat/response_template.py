@@ -39,7 +39,7 @@ def _from_chat_template(markup: Markup, separate_reasoning: bool) -> Json:
         closings += _cut_short(closing)
         skipped += [*closings, header, *_cut_short(opening), *_cut_short(content_header)]
     # Later in an answer, `<think>` is only a word.
-    start = r"\A\s*" if opening == THINK.open else ""
+    start = r"\A\s{0,16}" if opening == THINK.open else ""
     reasoning = {"open_pattern": start + re.escape(opening), "close_pattern": "|".join(closings)}
     content = {"close_pattern": "|".join(skipped)} if skipped else {}
     return {

@@ -30,6 +30,11 @@ class ChatFormat:
         except FullpipeError as error:  # Without TRL, the server still answers requests that have no tools.
             self._call_format, self._refusal = None, str(error)
 
+    def check(self, body: Body) -> None:
+        """Refuses tools whose calls could not be read."""
+        if isinstance(body, ChatBody):
+            self._tools(body)
+
     def grammar(self, body: Body, prompt: Sequence[int] = ()) -> str | None:
         """The llguidance grammar that answers to this prompt must follow, if there is one."""
         if (content := self._content_rule(body)) is None:
