@@ -91,7 +91,8 @@ FLAGS = {
     "--without-source",
     "generate": f"""{INFERENCE} --prompt --prompts --format --chat --temperature --top-k --top-p --seed --stop
         --stop-token""",
-    "serve": f"{INFERENCE} --host --port --api-key --name --max-requests --max-body-bytes",
+    "serve": f"{INFERENCE} --host --port --api-key --name --max-requests --max-body-bytes "
+    "--allow-unauthenticated --no-allow-unauthenticated",
 }
 # A flag that commands share has one help text, but for these. Theirs start alike, and go on to the command's own case.
 STEMS = {

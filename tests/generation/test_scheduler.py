@@ -1,10 +1,13 @@
 """The request scheduler alone, with a cache that holds tokens and a model that answers with their number."""
 
-from collections import deque
+import math
+from collections import Counter, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.generation.cache.size import CacheSize, most_slots
 from fullpipe.generation.requests import Request, Sampling, Score
 from fullpipe.generation.scheduler import Scheduler
 from fullpipe.generation.turn import PAGE, Drawn, Needs
@@ -17,8 +20,9 @@ def request(id, length, new, start=0, **more):
 class Machine:
     """Checks that each row finds its own earlier tokens in its pages."""
 
-    def __init__(self, in_flight, budget, chunk=256, needs=Needs()):  # noqa: B008
-        self.scheduler, self.in_flight, self.needs = Scheduler(in_flight, budget, chunk, needs), in_flight, needs
+    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), most_keys=math.inf):  # noqa: B008
+        self.scheduler = Scheduler(in_flight, CacheSize(budget, most_slots(needs, in_flight)), needs, chunk, most_keys)
+        self.in_flight, self.needs = in_flight, needs
         self.flying, self.cache, self.requests, self.outputs = deque(), {}, [], {}
 
     def add(self, one):
@@ -45,7 +49,7 @@ class Machine:
         return Drawn(token, None, tuple(Score(target, ()) for target in row.targets))
 
 
-CASE = st.tuples(st.integers(1, 70), st.integers(1, 40), st.integers(0, 1), st.integers(0, 2), st.booleans())
+CASE = st.tuples(st.integers(1, 70), st.integers(1, 40), st.integers(0, 1), st.integers(0, 5), st.booleans())
 NEEDS = [Needs(), Needs((20,)), Needs((None, 5)), Needs((None,), True, True), Needs((), True)]
 
 
@@ -60,7 +64,8 @@ NEEDS = [Needs(), Needs((20,)), Needs((None, 5)), Needs((None,), True, True), Ne
 def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flight, budget, chunk, needs):
     machine = Machine(in_flight, budget, chunk, needs)
     for id, ((length, new, start, group, scored), _) in enumerate(cases):
-        machine.add(request(id, length, new, 1000 * start, group=group, top=0, scores_prompt=scored))
+        client = "ab"[group // 4], "xyz"[group // 2]
+        machine.add(request(id, length, new, 1000 * start, group=group, client=client, top=0, scores_prompt=scored))
     for time in range(20_000):
         machine.scheduler.cancel(id for id, (_, leaves) in enumerate(cases) if leaves == time)
         if machine.scheduler.idle:
@@ -114,3 +119,83 @@ def test_a_short_request_is_answered_within_a_few_turns_behind_a_client_with_200
     for _ in range(2 * 5 + 1):
         machine.beat()
     assert machine.outputs[200][-1].finish == "length"
+
+
+HEAVY, LIGHT = ("10.0.0.1", "heavy"), ("10.0.0.2", "light")
+FLOODS = {  # the requests' number, length and new tokens, and what else they are given
+    "all the slots": (300, 4, 400, lambda id: {}),
+    "all the cache with one request": (1, 3900, 90, lambda id: {}),
+    "all the cache with many": (60, 200, 800, lambda id: {"start": 10**4 * id, "group": id}),
+    "answers to one long prompt": (128, 3000, 900, lambda id: {}),
+    "scored prompts": (30, 1500, 1, lambda id: {"scores_prompt": True, "top": 20, "group": id}),
+    "many users": (300, 20, 400, lambda id: {"client": (HEAVY[0], str(id)), "group": id, "start": 100 * id}),
+}
+
+
+def flooded(flood, needs=Needs()):  # noqa: B008
+    machine, (count, length, new, more) = Machine(2, 4000, needs=needs), FLOODS[flood]
+    for id in range(count):
+        machine.add(request(id, length, new, **{"client": HEAVY} | more(id)))
+    for _ in range(24):
+        machine.beat()
+    return machine, count
+
+
+@pytest.mark.parametrize("needs", [Needs(), Needs((None,), True)])
+@pytest.mark.parametrize(
+    ("flood", "client"),
+    [
+        (flood, client)
+        for flood in FLOODS
+        for client in (LIGHT, (HEAVY[0], "other"))
+        if (flood, client[1]) != ("many users", "other")
+    ],
+)
+def test_a_newcomer_has_the_next_turns_to_itself_whatever_another_client_holds(flood, client, needs):
+    machine, id = flooded(flood, needs)
+    machine.add(request(id, 30, 4, 10**7, group=-1, client=client))
+    turns = [machine.beat() for _ in range(3)]
+    assert id in machine.outputs
+    assert all(sum(len(row.tokens) for row in turn.rows if row.key != id) <= 1 for turn in turns[:2] if turn)
+
+
+def test_newcomers_without_end_leave_another_client_most_of_the_turns():
+    (machine, first), turns = flooded("all the slots"), Counter()
+    for id in range(first, first + 200):
+        machine.add(request(id, 200, 1, 10**4 * id, group=id, client=LIGHT))
+        turns.update({machine.requests[row.key].client for row in machine.beat().rows})
+    assert min(turns[HEAVY], turns[LIGHT]) > 150
+
+
+def test_two_clients_share_the_cache_by_pages_and_do_not_keep_preempting_each_other():
+    machine = Machine(2, 4000)
+    for id in range(200):
+        client, length = (HEAVY, 500) if id < 100 else (LIGHT, 100)
+        machine.add(request(id, length, 200, 10**4 * id, group=id // 100, client=client))
+        machine.beat()
+    held, before = Counter(), machine.scheduler.load.put_back
+    for _ in range(400):
+        for row in turn.rows if (turn := machine.beat()) else ():
+            held[machine.requests[row.key].client] += row.cached
+    assert 0.35 < held[HEAVY] / held.total() < 0.65
+    assert machine.scheduler.load.put_back - before < 30
+
+
+def test_a_turn_reads_a_bounded_number_of_keys():
+    machine = Machine(1, 4000, most_keys=4000)
+    for id in range(40):
+        machine.add(request(id, 1000, 3))
+    while not machine.scheduler.idle:
+        rows = turn.rows if (turn := machine.beat()) else ()
+        assert sum(row.cached for row in rows if len(row.tokens) == 1) < 4000 + 1003
+
+
+def test_an_answer_waits_for_its_mask_and_holds_up_no_other():
+    machine = Machine(1, 1000)
+    machine.add(request(0, 4, 3, mask=b"first"))
+    machine.add(request(1, 4, 9))
+    turns = [machine.beat() for _ in range(4)]
+    assert [[row.allowed for row in turn.rows] for turn in turns] == [[b"first", None], *[[None]] * 3]
+    assert machine.scheduler.awaits_masks
+    machine.scheduler.set_masks([(0, b"second")])
+    assert [row.allowed for row in machine.beat().rows] == [b"second", None]

@@ -10,23 +10,25 @@ needs a turn's tokens only when as many others have started as are to be in flig
 import math
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.generation.cache.profile import measure_budget, reserved_store
+from fullpipe.generation.cache.size import CACHE_TOKENS, CacheSize, most_slots, pages_needed
+from fullpipe.generation.cache.store import Store
 from fullpipe.generation.channel import Channel, Sending, finish
 from fullpipe.generation.host import Host
 from fullpipe.generation.program import Route, verified_route
-from fullpipe.generation.requests import Limits, Source, Token
-from fullpipe.generation.scheduler import CHUNK, Load, Scheduler
-from fullpipe.generation.sequence import pages_for
-from fullpipe.generation.turn import Drawn, Turn
+from fullpipe.generation.requests import Limits, Request, Source, Token
+from fullpipe.generation.scheduler import Load, Scheduler
+from fullpipe.generation.turn import CHUNK, Drawn, Turn, pages_for
 from fullpipe.generation.worker import Worker
 from fullpipe.launch import watchdog
 from fullpipe.limits import MAX_IN_FLIGHT
 
-CACHE_TOKENS = 32768
 _NAP = 0.02  # the least time between two idle polls
 _IDLE, _CLOSED = "idle", "closed"
 
@@ -38,28 +40,61 @@ class Decoder:
         self, host: Host, microbatches: int | None = None, cache_tokens: int | None = None, chunk: int = CHUNK
     ) -> None:
         mesh, model = host.mesh, host.model
-        self.cache_tokens = CACHE_TOKENS if cache_tokens is None else cache_tokens
+        tokens = CACHE_TOKENS if cache_tokens is None else cache_tokens
         with mesh.together():
             check_count("microbatches", 1 if microbatches is None else microbatches)
-            check_count("cache_tokens", self.cache_tokens)
+            check_count("cache_tokens", tokens)
             if (microbatches or 1) > MAX_IN_FLIGHT:
                 raise FullpipeError(f"microbatches={microbatches} is too large; {mesh.pp} keep every rank busy.")
         self.stop_tokens, self.positions = model.stop_tokens, model.positions
         self.vocabulary, self.model_type = model.vocabulary, model.name
         self.replica = mesh.dp_rank
         self.load = Load()  # known only to the leader
+        self.step_seconds = 0.0  # the last turn's, from its plan to its tokens
         self._host, self._chunk = host, chunk
-        # Refuses a request that could never run. Any thread may call it.
-        self.check = Limits(model.vocabulary, model.positions, self.cache_tokens).check
         self._route = verified_route(host.placement, mesh.pp, microbatches)
         self.microbatches = self._route.in_flight
+        self.cache = CacheSize(tokens, most_slots(model.needs, self.microbatches))
+        self.cache_bytes = 0  # on all ranks together, once `fit_cache` has measured it
+        self._reserved: Store | None = None
 
-    def run(self, source: Source | None) -> None:
+    @property
+    def cache_tokens(self) -> int:
+        return self.cache.tokens
+
+    @property
+    def generation_defaults(self) -> Mapping[str, float]:
+        return self._host.model.generation_defaults
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that could never run."""
+        Limits(self.vocabulary, self.positions, self.cache_tokens).check(request)
+
+    @watchdog.doing("sizing the KV cache")
+    def fit_cache(self, tokens: int | None) -> None:
+        """Collective. Size the cache from the free memory, or refuse a size of `tokens` that does not fit in it."""
+        slots = most_slots(self._host.model.needs, self.microbatches)
+        budget = measure_budget(self._host, slots)
+        self.cache = budget.choose(tokens, slots)
+        self.cache_bytes = budget.bytes_of(self.cache)
+
+    @watchdog.doing("reserving the KV cache")
+    def reserve_cache(self) -> None:
+        """Collective. Allocate the whole cache now and keep it. Otherwise it grows within a run, and ends with it."""
+        self._reserved = reserved_store(self._host, self.cache)
+        self._host.mesh.gather(None)
+
+    def run(self, source: Source | None, expected: Sequence[Request] | None = None) -> None:
         """Serve the source, which only a replica's first rank has, until it is closed and all requests have ended.
 
-        If the source raises or gives a request that `check` refuses, all ranks wind down and the first raises.
+        The source gives only requests that `check` accepts. If it raises, all ranks wind down and the first raises.
+        If all its requests are known, `expected` keeps the cache from growing beyond what they need.
         """
-        rank = _Rank(self._host, self._route, pages_for(self.cache_tokens))
+        most_pages = pages_for(self.cache_tokens)
+        if expected is not None:
+            most_pages = min(most_pages, pages_needed(expected, self._host.model.needs))
+        store = self._reserved or Store(most_pages)
+        rank = _Rank(self._host, self._route, store)
         if (source is not None) != rank.leads:
             raise FullpipeError("give a source on each replica's first rank, and None on all other ranks.")
         watchdog.start_steps()
@@ -67,16 +102,19 @@ class Decoder:
             if source is None:
                 self._follow(rank)
             else:
-                scheduler = Scheduler(self.microbatches, self.cache_tokens, self._chunk, self._host.model.needs)
-                self._lead(rank, _Desk(source, scheduler, self))
+                # Rows that share a prefix could make a server's turn read its cache many times over.
+                most_keys = self.cache_tokens if self._reserved else math.inf
+                scheduler = Scheduler(self.microbatches, self.cache, self._host.model.needs, self._chunk, most_keys)
+                self._lead(rank, _Desk(source, scheduler))
 
     def _lead(self, rank: "_Rank", desk: "_Desk") -> None:
         scheduler, route = desk.scheduler, self._route
-        flying: deque[tuple[int, Turn]] = deque()
+        flying: deque[tuple[int, Turn, float]] = deque()
         for beat in count():
             if flying and flying[0][0] + route.wait <= beat:
-                tokens = scheduler.update(flying.popleft()[1], rank.collect())
-                self.load = scheduler.load
+                _, oldest, planned = flying.popleft()
+                tokens = scheduler.update(oldest, rank.collect())
+                self.load, self.step_seconds = scheduler.load, time.monotonic() - planned
                 desk.emit(tokens)
             desk.poll(block=False)
             while scheduler.idle and not flying and not desk.closed:
@@ -87,7 +125,10 @@ class Decoder:
             self.load = scheduler.load
             if scheduler.idle and not flying:
                 break
-            flying += [(beat, turn)] if turn else []
+            if not turn and not flying and scheduler.awaits_masks:
+                rank.announce(_IDLE)
+                desk.poll(block=True)
+            flying += [(beat, turn, time.monotonic())] if turn else []
             if turn or (flying and beat - flying[-1][0] <= route.depth):  # an empty beat moves older turns on
                 rank.run(beat, turn)
         rank.announce(_CLOSED)
@@ -107,8 +148,8 @@ class Decoder:
 class _Desk:
     """Stands between the source and the scheduler. A source's failure must not leave messages under way."""
 
-    def __init__(self, source: Source, scheduler: Scheduler, decoder: Decoder) -> None:
-        self._source, self.scheduler, self._check = source, scheduler, decoder.check
+    def __init__(self, source: Source, scheduler: Scheduler) -> None:
+        self._source, self.scheduler = source, scheduler
         self.closed = False
         self.failure: Exception | None = None
 
@@ -119,8 +160,8 @@ class _Desk:
         try:
             arrivals = self._source.poll(block)
             for request in arrivals.requests:
-                self._check(request)
                 self.scheduler.add(request)
+            self.scheduler.set_masks(arrivals.masks)
             self.scheduler.cancel(arrivals.cancelled)
             self.closed |= arrivals.closed
         except Exception as error:
@@ -143,14 +184,14 @@ class _Desk:
 class _Rank:
     """This rank's work and its talk with the others. The timeout applies to all of it but an idle wait."""
 
-    def __init__(self, host: Host, route: Route, pages: int) -> None:
+    def __init__(self, host: Host, route: Route, store: Store) -> None:
         mesh = host.mesh
         width, place = mesh.ep * mesh.tp, mesh.ep_rank * mesh.tp + mesh.tp_rank  # all of these get the same tokens
         ranks = [mesh.peer(pp) - place + other for pp in range(mesh.pp) for other in range(width)]
         self._leader, *self._followers = ranks
         self._drawer, self._rank, self._wait = ranks[host.placement[-1] * width], mesh.rank, route.wait
         self.leads = mesh.rank == self._leader
-        self._worker, self._channel = Worker(host, route, pages, self._rank == self._drawer), Channel(mesh)
+        self._worker, self._channel = Worker(host, route, store, self._rank == self._drawer), Channel(mesh)
         self._sending: deque[tuple[int, Sending]] = deque()
         self._drawn: deque[list[Drawn]] = deque()
 

@@ -8,6 +8,7 @@ from operator import index
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.generation.fairness import Client
 
 NO_TOKEN = -1  # ends a request that asked for none
 
@@ -41,16 +42,6 @@ class Sampling:
             raise FullpipeError(f"seed={self.seed!r} must be a whole number.")
 
 
-class Grammar(Protocol):
-    """Follows one answer."""
-
-    def allowed(self) -> bytes:
-        """A bit for each token that may come next, lowest first."""
-
-    def accept(self, token: int) -> bool:
-        """False if it can go no further."""
-
-
 @dataclass(frozen=True)
 class Request:
     id: int
@@ -58,10 +49,13 @@ class Request:
     max_new_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int]
-    group: int = 0  # its client. Groups take turns.
+    group: int = 0  # the requests of one HTTP request. A client's groups take turns.
     top: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
     scores_prompt: bool = False  # and then it may ask for no new token
-    grammar: Grammar | None = None
+    min_tokens: int = 0  # no stop token is drawn until the answer has this many
+    client: Client = ()
+    # A bit for each token that may come first, lowest first. Each later token then waits for a mask from the source.
+    mask: bytes | None = None
 
     @property
     def longest(self) -> int:
@@ -88,13 +82,14 @@ class Arrivals(NamedTuple):
     requests: list[Request]
     cancelled: list[int]  # ids; those of requests that have ended are passed over
     closed: bool  # no more requests will come, though cancellations may
+    masks: tuple[tuple[int, bytes], ...] = ()  # pairs of a request's id and the mask for its next token
 
 
 class Source(Protocol):
     """Where a decoder's requests come from and its tokens go. Only the thread that runs the decoder calls it."""
 
     def poll(self, block: bool) -> Arrivals:
-        """What is new since the last call. With `block` nothing is running, and it may wait for a few seconds."""
+        """What is new since the last call. With `block` nothing can run, and it may wait for a few seconds."""
 
     def emit(self, tokens: list[Token]) -> None:
         """The next token of some requests. A request gets none once `poll` has cancelled it."""

@@ -3,24 +3,35 @@
 A turn makes one token for some of the requests that have read their prompts, and reads up to `chunk` tokens of prompts.
 Any request may be in any turn. Each stage takes the turns in order, so a page that is freed can be given away at once.
 
-Groups, which are clients, take turns: the one with the fewest requests running is served first, and the one with the
-most is the first to have a request put back.
+Clients share three things, each by the levels of `fairness`:
+
+- The KV cache and the slots. A request that finds no room preempts those of a client that holds clearly more.
+- Each turn's rows and prefill tokens, which go first to the client that has lately been served least.
+- The wait for a first token. While that client prefills, heavier ones sit out, so its turns are as short as if it
+  were alone. That counts as service, so they lose no more than half of the time.
+
+Within a client, the group with the fewest requests running is served first, and that with the most is preempted first.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from fullpipe.generation.cache.pages import Pages
+from fullpipe.generation.cache.size import CacheSize
+from fullpipe.generation.fairness import Client, Usage, lightest
 from fullpipe.generation.requests import Request, Token
-from fullpipe.generation.sequence import Progress, pages_for
-from fullpipe.generation.turn import PAGE, Drawn, Needs, Row, Turn
+from fullpipe.generation.sequence import Progress
+from fullpipe.generation.turn import CHUNK, MOST_ROWS, PAGE, Drawn, Needs, Row, Turn, pages_for
 
-CHUNK = 256
-MOST_ROWS = 128  # that decode in a turn, which bounds its logits
-SLOTS = 64  # for recurrent states, each of which takes as much as thousands of tokens
 _LEAST_CHUNK = 2 * PAGE
+_CLEARLY_MORE = 1.25  # without this margin two clients would preempt each other in turn
+# Service is counted in prefilled tokens.
+_TURN_COST = 32  # of reading the weights once
+_KEYS_PER_TOKEN = 128  # attending to this many cached keys costs about as much as a token
+_HALF_LIFE = 512  # after this much service, earlier service counts half
 
 
 class Load(NamedTuple):
@@ -31,16 +42,27 @@ class Load(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, in_flight: int, cache_tokens: int, chunk: int = CHUNK, needs: Needs = Needs()) -> None:  # noqa: B008
-        self._in_flight, self._budget, self._chunk, self._needs = in_flight, cache_tokens, chunk, needs
-        self._pools = [Pages(pages_for(cache_tokens), thrifty=bool(window)) for window in needs.windows]
-        self._slots = list(range(SLOTS if needs.recurrent else MOST_ROWS * in_flight))[::-1]
+    """`most_keys` bounds the cached tokens that a turn's decoding rows attend to, and so how long a turn takes."""
+
+    def __init__(
+        self, in_flight: int, cache: CacheSize, needs: Needs, chunk: int = CHUNK, most_keys: float = math.inf
+    ) -> None:
+        self._in_flight, self._budget, self._chunk, self._needs = in_flight, cache.tokens, chunk, needs
+        self._most_keys = most_keys
+        sizes = zip(cache.pages(needs, chunk), needs.windows, strict=True)
+        self._pools = [Pages(pages, thrifty=bool(window)) for pages, window in sizes]
+        self._slots = list(range(cache.slots))[::-1]
         self._keys, self._turns = count(), count(1)
         self._open: dict[int, Progress] = {}  # by key
         self._waiting: dict[int, deque[Progress]] = {}  # by group
         self._running: dict[int, Progress] = {}
         self._sizes: Counter[int] = Counter()  # the running ones of each group
+        self._served = Usage()
         self._put_back = self._shared = 0
+
+    @property
+    def awaits_masks(self) -> bool:
+        return any(one.awaits_mask for one in self._running.values())
 
     @property
     def idle(self) -> bool:
@@ -64,27 +86,25 @@ class Scheduler:
     def cancel_all(self) -> None:
         self.cancel([one.request.id for one in self._open.values()])
 
+    def set_masks(self, masks: Iterable[tuple[int, bytes]]) -> None:
+        if by_id := dict(masks):
+            for one in self._open.values():
+                one.mask = by_id.get(one.request.id, one.mask)
+
     def plan(self) -> Turn | None:
-        """The next turn. None if all that could run waits for the turns in flight."""
+        """The next turn. None if all that could run waits for the turns in flight, or for masks."""
         self._admit()
-        running, number = list(self._running.values()), next(self._turns)
-        decoding = sorted((one for one in running if one.unread == 1), key=lambda one: (self._size(one), one.last_turn))
-        reading = sorted((one for one in running if one.unread > 1), key=self._priority)
-        # Each of the turns in flight gets its part of the rows, and of the prompts' tokens.
-        rows_each = min(MOST_ROWS, -(-(len(running) - len(reading)) // self._in_flight))
-        left = min(self._chunk, max(_LEAST_CHUNK, -(-sum(one.unread for one in reading) // self._in_flight)))
-        rows: dict[int, Row] = {}
-        for one in decoding:  # one that finds no page must not take another's place
-            if len(rows) < rows_each:
-                self._read(one, 1, rows, number)
-        rows = dict(sorted(rows.items(), key=lambda item: item[1].cached))  # those of like length attend together
-        for one in reading:
-            if left > 0 and one.key in self._running:
-                self._shared += one.skip_shared()
-                left -= self._read(one, self._next_chunk(one, left), rows, number)
+        ready = [one for one in self._running.values() if not one.awaits_mask]
+        favoured = self._without_heavier_clients(ready)
+        rows = self._fill(favoured)
+        if not rows and len(favoured) < len(ready) and not any(one.drawing for one in favoured):
+            rows = self._fill(ready)  # the favoured ones found no pages
         for one in self._running.values():  # only now, since this turn's rows still read those pages
             one.leave_windows()
-        return Turn(tuple(rows.values()), tuple(pool.made for pool in self._pools)) if rows else None
+        if not rows:
+            return None
+        self._charge(rows)
+        return Turn(tuple(rows), tuple(pool.made for pool in self._pools))
 
     def update(self, turn: Turn, drawn: Sequence[Drawn]) -> list[Token]:
         """Take in what the oldest turn in flight gave."""
@@ -96,18 +116,59 @@ class Scheduler:
                     self._end(one)
         return tokens
 
+    def _without_heavier_clients(self, ready: list[Progress]) -> list[Progress]:
+        """Leave out clients that have been served more than one that awaits a first token, and would slow it down."""
+        newcomer = min((one for one in ready if not one.answered), key=self._service_order, default=None)
+        if newcomer is None:
+            return ready
+        client, cost = newcomer.request.client, min(len(newcomer.request.prompt), self._chunk)
+        demand = Usage((one.request.client, _cost(max(1, min(one.unread, self._chunk)), one.cached)) for one in ready)
+
+        def sits_out(other: Client) -> bool:
+            served, own = self._served.compare(other, client)
+            return served > own + cost and demand.compare(other, client)[0] > cost
+
+        return [one for one in ready if not sits_out(one.request.client)]
+
+    def _fill(self, ready: list[Progress]) -> list[Row]:
+        number = next(self._turns)
+        decoding = [one for one in ready if one.unread == 1]
+        decoding.sort(key=lambda one: (self._served.of(one.request.client), self._size(one), one.last_turn))
+        prefilling = sorted((one for one in ready if one.unread > 1), key=self._service_order)
+        # Each of the turns in flight gets its part of the rows, and of the prompts' tokens.
+        rows_each = min(MOST_ROWS, -(-(len(ready) - len(prefilling)) // self._in_flight))
+        left = min(self._chunk, max(_LEAST_CHUNK, -(-sum(one.unread for one in prefilling) // self._in_flight)))
+        rows: dict[int, Row] = {}
+        keys = 0
+        for one in decoding:  # one that finds no page must not take another's place
+            if len(rows) < rows_each and keys < self._most_keys and self._read(one, 1, rows, number):
+                keys += one.cached
+        rows = dict(sorted(rows.items(), key=lambda item: item[1].cached))  # those of like length attend together
+        for one in prefilling:
+            if left > 0 and one.key in self._running:
+                self._shared += one.skip_shared()
+                left -= self._read(one, self._next_chunk(one, left), rows, number)
+        return list(rows.values())
+
+    def _charge(self, rows: list[Row]) -> None:
+        costs = [_cost(len(row.tokens), row.cached) + len(row.targets) + _TURN_COST / len(rows) for row in rows]
+        self._served.decay(0.5 ** (sum(costs) / _HALF_LIFE))
+        for row, cost in zip(rows, costs, strict=True):
+            self._served.add(self._open[row.key].request.client, cost)
+
     def _next_chunk(self, one: Progress, left: int) -> int:
         if self._needs.whole_prompts or one.unread <= left:
             return one.unread
         return left - (one.cached + left) % PAGE if left >= PAGE else left  # at a page's end it can skip shared ones
 
     def _read(self, one: Progress, tokens: int, rows: dict[int, Row], number: int) -> int:
-        """How many tokens it gets to read, after putting others back if need be."""
+        """How many tokens it gets to read, after preempting others if need be."""
         while one.key in self._running and not self._has_room(one.lacks(tokens)):
-            last = max((other for other in self._running.values() if other.key not in rows), key=self._priority)
-            if last is one:
+            unscheduled = [other for other in self._running.values() if other.key not in rows]
+            victim = self._heaviest(unscheduled, self._held_tokens())
+            if victim is one:
                 return 0
-            self._put_in_queue(last)
+            self._preempt(victim)
         if one.key not in self._running:
             return 0
         rows[one.key], one.last_turn = one.advance(tokens), number
@@ -117,20 +178,69 @@ class Scheduler:
         unread = Counter[int]()
         for one in self._running.values():
             unread[one.request.group] += one.unread * (one.unread > 1)
-        while groups := [group for group in self._waiting if unread[group] < self._chunk]:
-            group = min(groups, key=lambda group: (self._sizes[group], self._waiting[group][0].key))
-            newcomer = self._waiting[group][0]
-            if newcomer.drawing:  # it was put back in flight, and would draw that token twice
+        while newcomer := self._next_to_admit(unread):
+            if not self._make_room(newcomer):
                 return
-            while self._running and not (self._slots and self._has_room(self._wanted(newcomer))):
-                if self._size(last := max(self._running.values(), key=self._priority)) < self._sizes[group] + 2:
-                    return
-                self._put_in_queue(last)
             self._leave_queue(newcomer)
             self._running[newcomer.key], newcomer.slot = newcomer, self._slots.pop()
-            self._sizes[group] += 1
+            self._sizes[newcomer.request.group] += 1
             self._shared += newcomer.skip_shared()
-            unread[group] += newcomer.unread
+            unread[newcomer.request.group] += newcomer.unread
+
+    def _next_to_admit(self, unread: Counter[int]) -> Progress | None:
+        """The next request of the client that would then hold least of what is scarce: slots, or else the cache."""
+        heads = [queue[0] for group, queue in self._waiting.items() if unread[group] < self._chunk]
+        firsts: dict[Client, Progress] = {}
+        for one in sorted(heads, key=lambda one: (self._size(one), one.key)):
+            firsts.setdefault(one.request.client, one)
+        # A request that was preempted in flight waits for its token, or it would draw that twice.
+        clients = [client for client, one in firsts.items() if not one.drawing]
+        if len(clients) < 2:
+            return firsts[clients[0]] if clients else None
+        slots, tokens = Usage() if self._slots else self._held_slots(), self._held_tokens()
+
+        def would_hold(client: Client, level: int) -> tuple[float, float]:
+            return slots.of(client)[level], tokens.of(client)[level] + len(firsts[client].tokens)
+
+        return firsts[lightest(clients, would_hold)]
+
+    def _make_room(self, newcomer: Progress) -> bool:
+        """Preempt heavier clients' requests until the newcomer has pages and a slot. False if it must wait."""
+        while self._running:
+            if not self._has_room(self._wanted(newcomer)):
+                held, wanted = self._held_tokens(), len(newcomer.tokens) + PAGE
+            elif not self._slots:
+                held, wanted = self._held_slots(), 1
+            else:
+                break
+            victims = [one for one in self._running.values() if self._yields(one, newcomer, held, wanted)]
+            if not victims:
+                return False
+            self._preempt(self._heaviest(victims, held))
+        return True
+
+    def _yields(self, one: Progress, newcomer: Progress, held: Usage, wanted: int) -> bool:
+        if one.request.client == newcomer.request.client:
+            return self._size(one) >= self._size(newcomer) + 2
+        theirs, own = held.compare(one.request.client, newcomer.request.client)
+        return theirs > _CLEARLY_MORE * (own + wanted)
+
+    def _held_slots(self) -> Usage:
+        return Usage(Counter(one.request.client for one in self._running.values()).items())
+
+    def _held_tokens(self) -> Usage:
+        """The cache that each client's running requests have or were promised. A repeated prompt counts once."""
+        held, prompts = Counter[Client](), set[tuple[Client, int]]()
+        for one in self._running.values():
+            prompt = (one.request.client, one.salt)
+            shares_prompt = prompt in prompts and not (self._needs.recurrent or one.request.scores_prompt)
+            held[one.request.client] += PAGE + (one.answered if shares_prompt else len(one.tokens))
+            prompts.add(prompt)
+        return Usage(held.items())
+
+    def _heaviest(self, requests: list[Progress], held: Usage) -> Progress:
+        """The newest request of the largest group of the client that holds most."""
+        return max(requests, key=lambda one: (held.of(one.request.client), self._size(one), one.key))
 
     def _wanted(self, newcomer: Progress) -> list[int]:
         """Pages for all that is yet to be read, and for a page's worth of new tokens each."""
@@ -148,11 +258,11 @@ class Scheduler:
     def _size(self, one: Progress) -> int:
         return self._sizes[one.request.group]
 
-    def _priority(self, one: Progress) -> tuple[int, int]:
+    def _service_order(self, one: Progress) -> tuple[tuple[float, ...], int, int]:
         """Lower comes first."""
-        return self._size(one), one.key
+        return self._served.of(one.request.client), self._size(one), one.key
 
-    def _put_in_queue(self, one: Progress) -> None:
+    def _preempt(self, one: Progress) -> None:
         """It will read its tokens again, as far as their pages have been forgotten by then."""
         self._stop(one)
         self._put_back += 1
@@ -174,3 +284,7 @@ class Scheduler:
             self._stop(one)
         else:
             self._leave_queue(one)
+
+
+def _cost(tokens: int, cached: int) -> float:
+    return tokens + cached / _KEYS_PER_TOKEN

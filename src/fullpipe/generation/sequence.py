@@ -5,28 +5,34 @@ from typing import Literal
 
 from fullpipe.generation.cache.pages import Pages, digest
 from fullpipe.generation.requests import NO_TOKEN, Request, Score, Token
-from fullpipe.generation.turn import FREED, PAGE, Drawn, Needs, Row
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+from fullpipe.generation.turn import FREED, PAGE, Drawn, Needs, Row, pages_for
 
 
 class Progress:
     def __init__(self, key: int, request: Request, needs: Needs, pools: Sequence[Pages]) -> None:
         self.key, self.request, self._needs, self._pools = key, request, needs, pools
         self.tokens, self.cached, self.slot, self.last_turn = list(request.prompt), 0, 0, 0
-        self._salt = hash(request.prompt)  # a tuple of numbers has the same hash in every process
+        self.salt = hash(request.prompt)  # a tuple of numbers has the same hash in every process
         self._tables: list[list[int]] = [[] for _ in pools]
         self._digests: list[bytes] = []
         self._scores: list[Score] = []
         self.drawing = False
+        self.mask = request.mask  # for its next token, once that is known
         self._asked = 0  # how many of the prompt's scores
 
     @property
     def unread(self) -> int:
         """0 while its next token is being drawn."""
         return len(self.tokens) - self.cached
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.request.mask is not None and self.mask is None and not self.drawing
+
+    @property
+    def answered(self) -> int:
+        """How many new tokens it has."""
+        return len(self.tokens) - len(self.request.prompt)
 
     def lacks(self, tokens: int) -> list[int]:
         """Pages of each kind, to read so many more."""
@@ -61,18 +67,20 @@ class Progress:
                 pool.publish(table[index], self._digest(index))
         self.cached = stop = start + count
         tables = tuple(map(tuple, self._tables))
-        row = Row(self.key, start, tuple(self.tokens[start:stop]), None, self._salt, tables, self.slot, top=request.top)
+        row = Row(self.key, start, tuple(self.tokens[start:stop]), None, self.salt, tables, self.slot, top=request.top)
         if request.scores_prompt and self._asked < min(stop, len(request.prompt) - 1):
             row = row._replace(targets=request.prompt[start + 1 : stop + 1])
             self._asked = start + len(row.targets)
         if self.unread:
             return row
         self.drawing = True
+        allowed, self.mask = self.mask, None
         return row._replace(
             sampling=sampling,
             prompt=request.prompt if sampling.repetition_penalty != 1 else (),
             answer=tuple(self.tokens[len(request.prompt) :]) if sampling.penalises else (),
-            allowed=request.grammar.allowed() if request.grammar else None,
+            allowed=allowed,
+            banned=tuple(request.stop_tokens) if self.answered < request.min_tokens else (),
         )
 
     def leave_windows(self) -> None:
@@ -103,7 +111,7 @@ class Progress:
         finish: Literal["stop", "length"] | None = None
         if drawn.token in request.stop_tokens:
             finish = "stop"
-        elif (request.grammar and not request.grammar.accept(drawn.token)) or len(self.tokens) == request.longest:
+        elif len(self.tokens) == request.longest:
             finish = "length"
         return Token(request.id, drawn.token, finish, drawn.score, of_prompt)
 

@@ -6,6 +6,13 @@ from fullpipe.generation.requests import Sampling, Score
 
 PAGE = 16  # tokens
 FREED = -1  # in a table, a page that has left its window
+CHUNK = 256  # the most tokens that a turn prefills
+MOST_ROWS = 128  # that decode in a turn, which bounds its logits
+GATHERED_TOKENS = 32768  # rows attend together while their padded keys are no more than this, which bounds the memory
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 class Needs(NamedTuple):
@@ -29,6 +36,7 @@ class Row(NamedTuple):
     allowed: bytes | None = None  # a bit for each token, lowest first
     top: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
     targets: tuple[int, ...] = ()  # the prompt's tokens that follow the row's first ones, if they are to be scored
+    banned: tuple[int, ...] = ()  # tokens that must not be drawn
 
 
 class Turn(NamedTuple):

@@ -39,9 +39,9 @@ class _Stage:
 
 
 class Worker:
-    def __init__(self, host: Host, route: Route, pages: int, draws: bool) -> None:
+    def __init__(self, host: Host, route: Route, store: Store, draws: bool) -> None:
         self._host, self._route, self._rank = host, route, host.mesh.pp_rank
-        self._store, self._states = Store(pages), States()
+        self._store, self._states = store, States()
         self._turns: dict[int, tuple[Turn, Sequence[Part]]] = {}  # by the beat in which they started
         self._drawn: list[list[Drawn]] = []
         self._stages = {

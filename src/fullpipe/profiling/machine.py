@@ -1,9 +1,12 @@
 """What this machine has."""
 
 import os
+import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from fullpipe.launch.launcher import cores
@@ -27,3 +30,18 @@ def capacity(local_ranks: int) -> int:
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return memory // local_ranks
+
+
+def free_host_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        cgroup = Path("/sys/fs/cgroup")
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return free
+
+
+def free_address_space() -> int:
+    """The bytes that this process may still map under `ulimit -v`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit - int(psutil.Process().memory_info().vms)

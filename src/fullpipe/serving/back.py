@@ -4,22 +4,19 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from queue import Empty, SimpleQueue
 
-from transformers import PreTrainedTokenizerBase
-
 from fullpipe.distributed.joining import join_ranks
-from fullpipe.errors import FullpipeError
 from fullpipe.generation.decoder import Decoder
 from fullpipe.generation.requests import Arrivals, Request, Token
 from fullpipe.launch import signals
-from fullpipe.serving.grammar import Matcher
+from fullpipe.report.numbers import size
 from fullpipe.serving.http.address import bind
-from fullpipe.serving.http.link import Cancel, Progress, Ready, Start, Stop, Verdict
+from fullpipe.serving.http.link import Cancel, Masks, Progress, Ready, Start, Stop, Submit
 from fullpipe.serving.loading import find_model, load_decoder, pin_model
 from fullpipe.serving.options import ModelOptions, ServeOptions
 
@@ -30,6 +27,7 @@ _FRONT_MAIN = (
     "from fullpipe.serving.http.front import main; main({link}, {listener})"
 )
 _IDLE_SECONDS = 0.5
+_MASK_SECONDS = 0.004
 _EXIT_SECONDS = 5
 
 
@@ -42,8 +40,12 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
             found = find_model(model)
             link = stack.enter_context(_front(Start(options, found.tokenizer_home))) if mesh.rank == 0 else None
         decoder = load_decoder(found, model)
+        decoder.reserve_cache()
+        if link:
+            reserved = f"{decoder.cache_tokens:,} tokens ({size(decoder.cache_bytes)})"
+            print(f"reserved a KV cache of {reserved}", file=sys.stderr, flush=True)
         with signals.stoppable():
-            decoder.run(Feed(link, decoder, found.tokenizer) if link else None)
+            decoder.run(Feed(link, decoder) if link else None)
     if link and not signals.STOP.is_set():
         raise RuntimeError("the HTTP process was killed or crashed")
 
@@ -51,14 +53,15 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
 @contextmanager
 def _front(start: Start) -> Iterator[Connection]:
     link, far_end = Pipe()
-    with bind(start.options.host, start.options.port) as listener, far_end:
+    with bind(start.options) as listener, far_end:
         process = subprocess.Popen(
             [
                 sys.executable,
                 "-c",
                 _FRONT_MAIN.format(path=sys.path, link=far_end.fileno(), listener=listener.fileno()),
             ],
-            env={**os.environ, "TOKENIZERS_PARALLELISM": "false"},
+            # Each of malloc's arenas takes address space, and the front has many threads.
+            env={"MALLOC_ARENA_MAX": "2", **os.environ, "TOKENIZERS_PARALLELISM": "false"},
             stdin=subprocess.DEVNULL,
             pass_fds=[far_end.fileno(), listener.fileno()],
             start_new_session=True,  # torchrun kills a rank's whole process group
@@ -71,14 +74,15 @@ def _front(start: Start) -> Iterator[Connection]:
 
 
 class Feed:
-    """The decoder's source. A thread checks what the front sends, so that a refusal waits for no step."""
+    """The decoder's source. A thread reads what the front sends, so that the front never waits for a step."""
 
-    def __init__(self, link: Connection, decoder: Decoder, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._link, self._decoder, self._sending = link, decoder, threading.Lock()
-        self._inbox: SimpleQueue[Request | Cancel | None] = SimpleQueue()
-        self._open: set[int] = set()
-        self._load, self._stopping, self._closed = decoder.load, False, False
+    def __init__(self, link: Connection, decoder: Decoder) -> None:
+        self._link, self._decoder = link, decoder
+        self._inbox: SimpleQueue[Submit | Masks | Cancel | None] = SimpleQueue()
+        self._open: dict[int, bool] = {}  # whether each follows a grammar
+        self._masks_due: set[int] = set()
+        self._status = decoder.load, decoder.step_seconds  # as the front knows it
+        self._stopping = self._closed = False
         budget = decoder.cache_tokens
         self._send(
             Ready(
@@ -87,6 +91,7 @@ class Feed:
                 frozenset(decoder.stop_tokens),
                 decoder.vocabulary,
                 decoder.model_type,
+                decoder.generation_defaults,
             )
         )
         threading.Thread(target=self._listen, name="fullpipe-feed", daemon=True).start()
@@ -97,52 +102,54 @@ class Feed:
             self._stopping = True
             self._send(Stop())
         new: dict[int, Request] = {}
+        masks: dict[int, bytes] = {}
         left: set[int] = set()
         for message in self._take(block and not self._closed):
-            if message is None:
-                self._closed, left = True, self._open | set(new)
+            if isinstance(message, Submit):
+                new |= {request.id: request for request in message.requests}
+            elif isinstance(message, Masks):
+                masks |= message.masks
+                self._masks_due -= message.masks.keys()
             elif isinstance(message, Cancel):
-                left.add(message.request)
+                left |= message.requests
             else:
-                new[message.id] = message
-        cancelled = sorted(left & self._open)
-        self._open = (self._open | set(new)) - left
-        return Arrivals([request for request in new.values() if request.id not in left], cancelled, self._closed)
+                self._closed, left = True, {*self._open, *new}
+        self._masks_due.clear()
+        cancelled = sorted(left & self._open.keys())
+        for request in cancelled:
+            del self._open[request]
+        requests = [request for request in new.values() if request.id not in left]
+        self._open |= {request.id: request.mask is not None for request in requests}
+        return Arrivals(requests, cancelled, self._closed, tuple(masks.items()))
 
     def emit(self, tokens: list[Token]) -> None:
-        self._open.difference_update(token.request for token in tokens if token.finish)
-        if tokens or self._load != self._decoder.load:
-            self._load = self._decoder.load
-            self._send(Progress(tokens, self._load))
+        for token in tokens:
+            if token.finish:
+                del self._open[token.request]
+            elif self._open[token.request]:
+                self._masks_due.add(token.request)
+        status = self._decoder.load, self._decoder.step_seconds
+        if tokens or status != self._status:
+            self._status = status
+            self._send(Progress(tokens, *status))
 
-    def _take(self, block: bool) -> Iterator[Request | Cancel | None]:
+    def _take(self, block: bool) -> Iterator[Submit | Masks | Cancel | None]:
+        """What has come. The last step's masks get a moment, since an answer without its mask misses the next."""
+        deadline = time.monotonic() + _MASK_SECONDS
         with suppress(Empty):
-            yield self._inbox.get(block, _IDLE_SECONDS)
+            if block:
+                yield self._inbox.get(timeout=_IDLE_SECONDS)
             while True:
-                yield self._inbox.get_nowait()
+                yield self._inbox.get(bool(self._masks_due), max(0.0, deadline - time.monotonic()))
 
     def _listen(self) -> None:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    message = self._link.recv()
-                    if found := message if isinstance(message, Cancel) else self._accepted(*message):
-                        self._inbox.put(found)
+                    self._inbox.put(self._link.recv())
         finally:
             self._inbox.put(None)
 
-    def _accepted(self, request: Request, grammar: str | None) -> Request | None:
-        refusal = None
-        try:
-            self._decoder.check(request)
-            if grammar:
-                matcher = Matcher(grammar, self._tokenizer, self._decoder.vocabulary, request.stop_tokens)
-                request = replace(request, grammar=matcher)
-        except FullpipeError as error:
-            refusal = str(error)
-        self._send(Verdict(request.id, refusal))
-        return None if refusal else request
-
     def _send(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # the listener hears of a lost front
+        with suppress(OSError):  # the listener hears of a lost front
             self._link.send(message)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from fullpipe.extras import require
 from fullpipe.launch.launcher import joined_world_size, launch
 from fullpipe.progress import importing
-from fullpipe.serving.http.address import bind
+from fullpipe.serving.http.address import bind, resolve
 from fullpipe.serving.options import GenerateOptions, ModelOptions, ServeOptions
 from fullpipe.serving.prompts import Prompt
 
@@ -20,9 +20,11 @@ def run_generate(model: ModelOptions, options: GenerateOptions, prompts: list[Pr
 
 
 def run_serve(model: ModelOptions, options: ServeOptions) -> None:
-    require("serve", "serving", "fastapi", "uvicorn")
+    require("serve", "serving", "fastapi", "uvicorn", "llguidance")
     if joined_world_size() is None:
-        bind(options.host, options.port).close()
+        bind(options).close()
+    elif os.environ["RANK"] == "0":  # only its machine listens, so only that needs the key
+        resolve(options)
     launch(partial(_serve, model, options), model.ranks, graceful=True)
 
 

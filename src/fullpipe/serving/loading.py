@@ -50,4 +50,6 @@ def load_decoder(found: Found, options: ModelOptions) -> Decoder:
     dtype = choose_dtype(options.dtype)
     built = options.for_pipeline(model=found.model, schedule="1f1b", microbatches=None, dtype=dtype, inference=True)
     with progress(f"loading {options.model}"):
-        return Pipeline(**vars(built))._decoder(options.microbatches, options.cache_tokens)
+        decoder = Pipeline(**vars(built))._decoder(options.microbatches)
+        decoder.fit_cache(options.cache_tokens)
+    return decoder

@@ -20,7 +20,11 @@ class ModelOptions(CommandOptions):
         shown="one for each pipeline rank",
     )
     cache_tokens: int | None = option(
-        None, "Tokens that the cache holds, over all sequences.", LAYOUT, at_least(1), shown="32768"
+        None,
+        "Tokens that the KV cache holds, over all sequences.",
+        LAYOUT,
+        at_least(1),
+        shown="from the free memory; at most 32768 on a CPU",
     )
 
     def __post_init__(self) -> None:
@@ -58,9 +62,18 @@ class ServeOptions:
         8000, "0 picks a free port.", SERVER, within(lambda v: 0 <= v < 1 << 16, "1 to 65535, or 0 for a free one")
     )
     api_key: str | None = field(default=None, repr=False)
-    max_requests: int = option(256, "The most requests that run or wait; more get 429.", SERVER, at_least(1))
+    allow_unauthenticated: bool = option(False, "Serve on an address that others can reach, with no API key.", SERVER)
+    max_requests: int = option(
+        256, "The answers that may run or wait, shared fairly between clients; more get 429.", SERVER, at_least(1)
+    )
     max_body_bytes: int = option(4 << 20, "The largest request; a larger one gets 413.", SERVER, at_least(1))
-    max_new_tokens: int = option(512, "The most tokens in an answer to a chat that sets no limit.", SERVER, at_least(1))
+    max_new_tokens: int | None = option(
+        None,
+        "The most tokens in an answer to a chat that sets no limit.",
+        SERVER,
+        at_least(1),
+        shown="the model's, else 512",
+    )
 
     def __post_init__(self) -> None:
         check_flags(declared(ServeOptions), vars(self))

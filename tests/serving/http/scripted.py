@@ -12,9 +12,8 @@ import openai
 
 from fullpipe.generation.requests import Token
 from fullpipe.generation.scheduler import Load
-from fullpipe.serving.grammar import Matcher
 from fullpipe.serving.http import front
-from fullpipe.serving.http.link import Progress, Ready, Stop, Submit, Verdict
+from fullpipe.serving.http.link import Masks, Progress, Ready, Stop, Submit
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import user
 from tests.training.tiny import byte_tokenizer
@@ -56,30 +55,37 @@ class Scripted:
         self.thread.join(10)
 
     def answer(self):
+        samplers = {}  # for each request that follows a grammar
         with suppress(EOFError, OSError):
             while message := self.link.recv():
-                if not isinstance(message, Submit):
+                if isinstance(message, Submit):
+                    for request in message.requests:
+                        self.prompts.append(self.tokenizer.decode(request.prompt))
+                        if request.mask is None:
+                            self.say(request)
+                        else:
+                            samplers[request.id] = self.allowed(request)
+                            next(samplers[request.id])
+                elif isinstance(message, Masks):
+                    for id, mask in message.masks.items():
+                        samplers[id].send(mask)
+                else:
                     self.cancelled.set()
-                    continue
-                request, grammar = message
-                self.prompts.append(self.tokenizer.decode(request.prompt))
-                self.link.send(Verdict(request.id, None))
-                ids = self.allowed(grammar) if grammar else self.tokenizer.encode(self.text)
-                ending = [Token(request.id, self.end, "stop")] * bool(request.stop_tokens)
-                self.link.send(Progress([*(Token(request.id, one, None) for one in ids), *ending], Load()))
 
-    def allowed(self, grammar):
-        matcher, random = (
-            Matcher(grammar, self.tokenizer, len(self.tokenizer), frozenset([self.end])),
-            np.random.default_rng(0),
-        )
-        while (
-            token := int(
-                random.choice(np.unpackbits(np.frombuffer(matcher.allowed(), np.uint8), bitorder="little").nonzero()[0])
+    def say(self, request):
+        ending = [Token(request.id, self.end, "stop")] * bool(request.stop_tokens)
+        tokens = [Token(request.id, one, None) for one in self.tokenizer.encode(self.text)]
+        self.link.send(Progress([*tokens, *ending], Load()))
+
+    def allowed(self, request):
+        """A generator that is sent each mask, and draws one of the tokens in it."""
+        mask, random = request.mask, np.random.default_rng(0)
+        while True:
+            token = int(random.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]))
+            self.link.send(
+                Progress([Token(request.id, token, "stop" if token in request.stop_tokens else None)], Load())
             )
-        ) != self.end:
-            assert matcher.accept(token)
-            yield token
+            mask = yield
 
     def chat(self, text="", **options):
         """The message, which must be the same whole and streamed."""

@@ -22,7 +22,8 @@ from typer.testing import CliRunner
 
 from fullpipe.cli import app
 from fullpipe.serving import job
-from fullpipe.serving.http.address import exposure
+from fullpipe.serving.http.address import resolve
+from fullpipe.serving.options import ServeOptions
 from tests.serving.models import POSITIONS, Tiny, user
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.filterwarnings("ignore:deprecated")]  # the client, of completions
@@ -89,7 +90,10 @@ def started(tiny, flags="--pp 2", launcher=()):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return Tiny(tmp_path_factory.mktemp("model"))
+    tiny = Tiny(tmp_path_factory.mktemp("model"))
+    tiny.tokenizer.add_special_tokens({"eos_token": "<end>"})  # for grammars. The model has no logit for it.
+    tiny.tokenizer.save_pretrained(tiny.folder)
+    return tiny
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +159,7 @@ def test_a_seed_repeats_a_sample(server):
         ({"prompt": ""}, 400, "prompt"),
         ({"prompt": None}, 400, "prompt"),
         ({"prompt": "\ud83d"}, 400, "prompt"),
-        ({"prompt": [[1], [10**30]], "stream": True}, 400, None),
+        ({"prompt": [[1], [10**30]], "stream": True}, 400, "prompt"),
         ({"prompt": "a" * BODY_BYTES}, 413, None),
         ({"model": "other"}, 404, "model"),
     ],
@@ -248,6 +252,19 @@ def test_tokenize_detokenize_and_metrics(server, tiny):
     assert made() == before + 16
 
 
+def test_answers_follow_a_grammar_beside_free_ones(server):
+    """This model cannot draw its stop token, so its answers are cut off within the word, or else fail after it."""
+    words = ["northwards", "southwards", "nowhere_much"]
+    form = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"enum": words}}}
+    ask = {"model": "tiny", "messages": user("way"), "response_format": form, "n": 8, "seed": 0, "temperature": 2}
+    with closing(server.connect("POST", "/v1/completions", LONG)):
+        choices = server.client.chat.completions.create(**ask, max_tokens=9).choices
+        assert {choice.message.content for choice in choices} <= {json.dumps(word)[:9] for word in words}
+    with pytest.raises(openai.BadRequestError, match="none of the model's tokens can continue"):
+        server.client.chat.completions.create(**ask, max_tokens=30)
+    server.await_health(requests=0, cached_tokens=0)
+
+
 def test_no_client_holds_up_a_short_request(server, tiny):
     def short():
         reply = server.client.with_options(timeout=20).completions.create(**LONG | {"max_tokens": 4})
@@ -264,13 +281,15 @@ def test_no_client_holds_up_a_short_request(server, tiny):
         short()
 
 
-def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
+def test_a_full_queue_answers_429_to_its_own_client_alone_and_leaving_frees_it(server, tiny):
     with ExitStack() as clients:
         for index in range(QUEUE):  # the cache holds eight of these, so most wait
             clients.callback(server.connect("POST", "/v1/completions", LONG | {"stream": index % 2 == 0}).close)
         server.await_health(requests=QUEUE)
         with pytest.raises(openai.RateLimitError):
             server.client.completions.create(**LONG)
+        other = server.client.with_options(timeout=20).completions.create(**LONG | {"max_tokens": 4}, n=2, user="other")
+        assert [choice.text for choice in other.choices] == [tiny.text("on", 4)] * 2
     server.await_health(requests=0, cached_tokens=0)
 
 
@@ -360,7 +379,8 @@ def test_a_signal_lets_requests_finish_and_ends_cleanly(tiny, number, flags):
         stream = server.client.completions.create(**LONG | {"max_tokens": 30}, stream=True)
         server.process.send_signal(number)
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.text("on", 30)
-        assert server.end() == (0, "")
+        code, errors = server.end()
+        assert code == 0 and re.fullmatch(r"reserved a KV cache of 32,768 tokens \([\d.]+ MB\)\n", errors)
 
 
 def test_refusals_come_before_any_rank(monkeypatch):
@@ -378,6 +398,18 @@ def test_refusals_come_before_any_rank(monkeypatch):
     assert "pip install '.[serve]'" in refusal()
 
 
-def test_only_an_open_address_without_a_key_warns():
-    assert "FULLPIPE_API_KEY" in exposure("0.0.0.0", None)
-    assert [exposure("0.0.0.0", KEY), exposure("127.0.0.1", None), exposure("::1", None)] == [None] * 3
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
+@pytest.mark.parametrize("environment", [{}, {"RANK": "0", "WORLD_SIZE": "1"}])
+def test_an_open_address_without_a_key_is_refused_before_anything_listens(monkeypatch, host, environment):
+    monkeypatch.delattr(job, "launch")
+    monkeypatch.delattr(socket, "socket")
+    result = CliRunner().invoke(
+        app, ["serve", "--model", "m", "--host", host], env=environment | {"FULLPIPE_API_KEY": None}
+    )
+    assert result.exit_code == 2 and "--allow-unauthenticated" in result.output
+
+
+def test_a_key_or_the_flag_or_loopback_lets_an_address_through():
+    for given in ({"api_key": KEY}, {"allow_unauthenticated": True}):
+        assert resolve(ServeOptions("m", "0.0.0.0", **given))[1] == ("0.0.0.0", 8000)
+    assert resolve(ServeOptions("m", "127.0.0.2"))[1] == ("127.0.0.2", 8000)

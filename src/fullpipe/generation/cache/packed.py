@@ -12,7 +12,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.generation.cache.store import Store, new_places
 from fullpipe.generation.model import Model
 from fullpipe.generation.sampling import wanted_logits
-from fullpipe.generation.turn import PAGE, Row, Turn
+from fullpipe.generation.turn import GATHERED_TOKENS, PAGE, Row, Turn
 from fullpipe.stages.cut import LanguageModelCut
 
 _PADDING = 1.25  # rows attend together while padding makes their keys at most this many more
@@ -83,7 +83,7 @@ class Packed:
 
     def _bunch(self, kind: int, window: int | None, groups: int, dtype: torch.dtype) -> Iterator[_Bunch]:
         device, done = self._model.device, 0
-        for rows in _alike(self._turn.rows, window, _ON_A_CPU if device.type == "cpu" else None):
+        for rows in _alike(self._turn.rows, window, _ON_A_CPU if device.type == "cpu" else GATHERED_TOKENS):
             firsts = [_first_page(row, window) for row in rows]
             tables = [row.pages[kind][first:] for row, first in zip(rows, firsts, strict=True)]
             most, length = max(map(len, tables)), len(rows[0].tokens)
@@ -100,14 +100,14 @@ def _first_page(row: Row, window: int | None) -> int:
     return max(0, row.cached - window + 1) // PAGE if window else 0
 
 
-def _alike(rows: Sequence[Row], window: int | None, most: int | None) -> Iterator[list[Row]]:
+def _alike(rows: Sequence[Row], window: int | None, most: int) -> Iterator[list[Row]]:
     for _, run in groupby(rows, lambda row: len(row.tokens)):
         bunch: list[Row] = []
         sizes: list[int] = []
         for row in run:
             size = row.cached + len(row.tokens) + PAGE - _first_page(row, window) * PAGE
             padded = max(size, *sizes, 0) * (len(sizes) + 1)
-            if bunch and (padded > _PADDING * (sum(sizes) + size) or (most and padded > most)):
+            if bunch and (padded > _PADDING * (sum(sizes) + size) or padded > most):
                 yield bunch
                 bunch, sizes = [], []
             bunch.append(row)

@@ -8,7 +8,7 @@ that all rows end in the same column. Distances between columns are then those b
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -20,7 +20,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 from fullpipe.generation.cache.store import Store, new_places
 from fullpipe.generation.model import Model
 from fullpipe.generation.sampling import wanted_logits
-from fullpipe.generation.turn import PAGE, Row, Turn
+from fullpipe.generation.turn import GATHERED_TOKENS, PAGE, Row, Turn
 from fullpipe.models import compat
 from fullpipe.stages.cut import LanguageModelCut
 
@@ -30,8 +30,21 @@ States = dict[tuple[int, int], dict[int, Any]]
 
 def padded_parts(model: Model, store: Store, states: States, turn: Turn) -> Iterator["Padded"]:
     for decoding, rows in groupby(turn.rows, lambda row: len(row.tokens) == 1 and row.cached > 0):
-        for part in [tuple(rows)] if decoding else ((row,) for row in rows):
+        for part in _batches(rows) if decoding else ((row,) for row in rows):
             yield Padded(model, store, states, turn._replace(rows=part))
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[tuple[Row, ...]]:
+    """Split decoding rows, so that one long row does not pad all the others to its length."""
+    batch: list[Row] = []
+    longest = 0
+    for row in rows:
+        if batch and row.pages and max(longest, row.cached) * (len(batch) + 1) > GATHERED_TOKENS:
+            yield tuple(batch)
+            batch, longest = [], 0
+        batch.append(row)
+        longest = max(longest, row.cached)
+    yield tuple(batch)
 
 
 class Padded:

@@ -9,7 +9,7 @@ from fullpipe.generation.turn import PAGE, Row
 
 
 class Store:
-    """A pool doubles when more pages are used than ever before. Nothing else moves a token."""
+    """A pool grows when a turn uses more pages than it has: to twice those, but with no spare past `most_pages`."""
 
     def __init__(self, most_pages: int) -> None:
         self._most = most_pages

@@ -2,26 +2,35 @@
 
 import ipaddress
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from fullpipe.errors import FullpipeError
+from fullpipe.serving.options import ServeOptions
 
 
-def bind(host: str, port: int) -> socket.socket:
+def resolve(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """The address to listen on. One that others can reach is refused unless there is a key, or leave to have none."""
+    with _listening(options):
+        found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not (options.api_key or options.allow_unauthenticated or ipaddress.ip_address(address[0]).is_loopback):
+        raise FullpipeError(
+            f"anyone who can reach --host {options.host} could use this server, since it has no API key; "
+            "set FULLPIPE_API_KEY or --api-key, or ask for an open server with --allow-unauthenticated."
+        )
+    return family, address
+
+
+def bind(options: ServeOptions) -> socket.socket:
     """A socket that does not listen yet, so that clients are refused at once while the model loads."""
-    listener = None
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
+    family, address = resolve(options)
+    with _listening(options), ExitStack() as on_failure:
+        listener = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        if listener:
-            listener.close()
-        raise FullpipeError(
-            f"cannot listen on {host}, port {port} ({getattr(error, 'strerror', None) or error}); "
-            "use an address of this machine, and another --port or --port 0 for a free one."
-        ) from None
+        on_failure.pop_all()
     return listener
 
 
@@ -29,8 +38,12 @@ def url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
-def exposure(host: str, api_key: str | None) -> str | None:
-    """A warning, if a server at this numeric address is open to others."""
-    if api_key or ipaddress.ip_address(host).is_loopback:
-        return None
-    return f"warning: anyone who can reach {host} can use this server; set FULLPIPE_API_KEY or --api-key."
+@contextmanager
+def _listening(options: ServeOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise FullpipeError(
+            f"cannot listen on {options.host}, port {options.port} ({getattr(error, 'strerror', None) or error}); "
+            "use an address of this machine, and another --port or --port 0 for a free one."
+        ) from None

@@ -4,8 +4,9 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -14,29 +15,47 @@ from starlette.types import Receive, Scope, Send
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.serving.http import metrics
-from fullpipe.serving.http.completer import Completer
+from fullpipe.serving.http.bodies import BodyReader, address_of
+from fullpipe.serving.http.completer import Completer, Order, Part
 from fullpipe.serving.http.engine import Engine
-from fullpipe.serving.http.errors import ApiError
+from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.preparing import Preparer
-from fullpipe.serving.http.protocol import ChatBody, CompletionBody
+from fullpipe.serving.http.protocol import Body, ChatBody, CompletionBody
 from fullpipe.serving.options import ServeOptions
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STALL_SECONDS = 15  # for which a reader may leave all buffers full
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
     preparer = Preparer(engine.ready, tokenizer, options)
     completer = Completer(engine, preparer, tokenizer, options)
+    bodies = BodyReader(options)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "fullpipe"}
     card["max_model_len"] = engine.ready.longest
 
     async def authorised(request: Request) -> None:
         _check_key(request, options.api_key)
 
-    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorised)])
+    async def aside(request: Request, route: Callable[[bytes], Json]) -> Response:
+        engine.check_open()
+        with refusing(None):
+            return (await bodies.read(request, lambda raw: _json(route(raw))))[0]
+
+    async def complete(request: Request, kind: type[Body]) -> Response:
+        (body, contents), length = await bodies.read(request, partial(preparer.parse, kind))
+        return _Answering(completer.run(Order(address_of(request), body, contents, length)), body.stream)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        completer.grammars.close()
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorised)])
 
     @app.get("/health")
     async def health() -> Response:
@@ -50,11 +69,11 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     @app.post("/tokenize", dependencies=[Depends(authorised)])
     async def tokenize(request: Request) -> Response:
-        return _json(await completer.aside(preparer.tokenize, await _read(request, options.max_body_bytes)))
+        return await aside(request, preparer.tokenize)
 
     @app.post("/detokenize", dependencies=[Depends(authorised)])
     async def detokenize(request: Request) -> Response:
-        return _json(await completer.aside(preparer.detokenize, await _read(request, options.max_body_bytes)))
+        return await aside(request, preparer.detokenize)
 
     @v1.get("/models")
     async def models() -> Response:
@@ -67,11 +86,11 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return _Answering(completer.run(CompletionBody, await _read(request, options.max_body_bytes)))
+        return await complete(request, CompletionBody)
 
     @v1.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return _Answering(completer.run(ChatBody, await _read(request, options.max_body_bytes)))
+        return await complete(request, ChatBody)
 
     app.include_router(v1)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
@@ -83,18 +102,6 @@ def _check_key(request: Request, key: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if key and not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
         raise ApiError(401, "the API key is wrong or missing; send Authorization: Bearer KEY.", code="invalid_api_key")
-
-
-async def _read(request: Request, limit: int) -> bytes:
-    # A browser lets any page post a form to loopback, but not JSON.
-    if "origin" in request.headers and not request.headers.get("content-type", "").startswith("application/json"):
-        raise ApiError(400, "a request from a web page must have Content-Type: application/json.")
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > limit:
-            raise ApiError(413, f"the body is over the limit of {limit} bytes; send less.", code="request_too_large")
-    return bytes(body)
 
 
 def _json(content: Json, status: int = 200) -> Response:
@@ -114,9 +121,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
 class _Answering(Response):
     """Watches for the client's leaving all along, also while its request waits and nothing is sent."""
 
-    def __init__(self, parts: AsyncGenerator[tuple[bool, Json]]) -> None:
+    def __init__(self, parts: AsyncGenerator[Part], stream: bool) -> None:
         super().__init__()
-        self._parts = parts
+        self._parts, self._stream = parts, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_gone() -> None:
@@ -134,22 +141,26 @@ class _Answering(Response):
                 work.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def event(data: str, more: bool = True) -> None:
+        async def write(part: Part) -> None:
+            text = f"data: {part.text}\n\n" if self._stream else part.text
             async with asyncio.timeout(_STALL_SECONDS):
-                await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": not part.last})
 
         started = False
         try:
             async with aclosing(self._parts) as parts:
-                async for stream, part in parts:
-                    if not stream:
-                        return await _json(part)(scope, receive, send)
+                async for part in parts:
+                    if part.last and not (started or self._stream):
+                        return await Response(part.text, media_type="application/json")(scope, receive, send)
                     if not started:
                         started = True
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await event(json.dumps(part))
+                        headers = _STREAM_HEADERS if self._stream else _JSON_HEADERS
+                        await send({"type": "http.response.start", "status": 200, "headers": headers})
+                    await write(part)
         except ApiError as error:
             if not started:
-                return await _json(error.body, error.status)(scope, receive, send)
-            return await event(json.dumps(error.body), more=False)
-        await event("[DONE]", more=False)
+                await _json(error.body, error.status)(scope, receive, send)
+            elif self._stream:
+                await write(Part(json.dumps(error.body), last=True))
+            else:
+                raise

@@ -3,9 +3,11 @@
     clients <-> front (HTTP, tokenizer) <-> back (rank 0's source) <-> the other ranks
 
 The front is a process of its own, so that it outlives any rank's death long enough to tell the clients, and so that
-parsing and tokenising never take rank 0's interpreter lock. Up go `Submit` and `Cancel`; the rest go down.
+parsing and tokenising never take rank 0's interpreter lock. Up go `Submit`, `Masks` and `Cancel`, and the
+rest go down.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fullpipe.generation.requests import Request, Token
@@ -24,25 +26,25 @@ class Ready(NamedTuple):
     stop_tokens: frozenset[int]
     vocabulary: int
     model_type: str
+    generation_defaults: Mapping[str, float] = {}
 
 
 class Submit(NamedTuple):
-    request: Request
-    grammar: str | None  # in llguidance's form
+    requests: list[Request]  # which the front has checked
+
+
+class Masks(NamedTuple):
+    masks: dict[int, bytes]  # for the next token of requests that follow a grammar, by their ids
 
 
 class Cancel(NamedTuple):
-    request: int
-
-
-class Verdict(NamedTuple):
-    request: int
-    refusal: str | None
+    requests: set[int]
 
 
 class Progress(NamedTuple):
     tokens: list[Token]
     load: Load
+    step_seconds: float = 0.0
 
 
 class Stop(NamedTuple):

@@ -1,12 +1,9 @@
-"""Whether there is room for what a run saves: on the disk, and in host memory for a save in the background."""
+"""Whether there is room on the disk for what a run saves."""
 
 import math
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from fullpipe.checkpoint.state_shard import weight_key
 from fullpipe.distributed.mesh import Mesh
@@ -56,15 +53,6 @@ def check_room(folder: RunFolder, options: TrainOptions, saved: SavedBytes, step
         f"--out {folder.path} has room for {size(room)}, but the run needs {size(needed)}, for {size(saved.model)} of "
         f"weights{parts}; free some, choose another --out{other}."
     )
-
-
-def free_host_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, where there is one
-        cgroup = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        free = min(free, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return free
 
 
 def _most_checkpoints(options: TrainOptions, existing: int, steps_left: int) -> int:

@@ -18,9 +18,9 @@ from fullpipe.checkpoint.folder import newest_whole, prune, read_extra, step_pat
 from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
+from fullpipe.profiling.machine import free_host_memory
 from fullpipe.progress import progress as showing
 from fullpipe.training.output.folder import RunFolder
-from fullpipe.training.output.room import free_host_memory
 from fullpipe.training.progress import Progress
 
 _SHARE_OF_FREE_MEMORY = 0.8

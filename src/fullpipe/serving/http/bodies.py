@@ -1,0 +1,66 @@
+"""Read and parse the bodies of requests, in bounded memory and without holding up other clients."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+from fastapi import Request
+
+from fullpipe.serving.http.errors import ApiError
+from fullpipe.serving.http.lane import Lane
+from fullpipe.serving.options import ServeOptions
+
+T = TypeVar("T")
+
+LARGE_BYTES = 1 << 15
+_UPLOADS = 4  # large bodies of like size that one address sends at once. The others wait in their sockets.
+_UPLOAD_SECONDS = 60
+
+
+def address_of(request: Request) -> str:
+    """Behind a proxy that it trusts, uvicorn has put the address from X-Forwarded-For here."""
+    return request.client.host if request.client else ""
+
+
+class BodyReader:
+    """A body's `user` is unknown until it is parsed, so within an address the bodies take turns by route and size."""
+
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
+        self._uploading, self._small, self._large = Lane(_UPLOADS), Lane(), Lane()
+
+    async def read(self, request: Request, parse: Callable[[bytes], T]) -> tuple[T, int]:
+        """What `parse` makes of the body, and the body's length."""
+        # A browser lets any page post a form to loopback, but not JSON.
+        if "origin" in request.headers and not request.headers.get("content-type", "").startswith("application/json"):
+            raise ApiError(400, "a request from a web page must have Content-Type: application/json.")
+        body, parts = bytearray(), request.stream()
+        if await self._extend(body, parts, LARGE_BYTES):
+            return await self._small.run((address_of(request), request.url.path), parse, bytes(body)), len(body)
+        length = int(request.headers.get("content-length") or self._options.max_body_bytes)
+        self._check_length(length)
+        client = address_of(request), str(length.bit_length() // 2)
+        if self._uploading.waiting(client) >= self._options.max_requests:
+            raise ApiError(
+                429, "too many large bodies from this address are waiting; try again soon.", code="queue_full"
+            )
+        async with self._uploading.turn(client):
+            await self._extend(body, parts, self._options.max_body_bytes)
+            return await self._large.run(client, parse, bytes(body)), len(body)
+
+    async def _extend(self, body: bytearray, parts: AsyncIterator[bytes], enough: int) -> bool:
+        """Read on until the body ends, which gives True, or is longer than `enough`."""
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                async for part in parts:
+                    body += part
+                    self._check_length(len(body))
+                    if len(body) > enough:
+                        return False
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds; send it again.") from None
+        return True
+
+    def _check_length(self, length: int) -> None:
+        if length > (limit := self._options.max_body_bytes):
+            raise ApiError(413, f"the body is over the limit of {limit} bytes; send less.", code="request_too_large")

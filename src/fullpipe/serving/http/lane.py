@@ -1,0 +1,79 @@
+"""A shared resource of the front, such as its tokenising threads, that clients take turns at."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from fullpipe.generation.fairness import Client, Usage
+
+T = TypeVar("T")
+
+_PER_ADDRESS, _IN_ALL = 2, 8  # times a client's turns
+
+
+class Lane:
+    """A fair semaphore. A client has at most `width` turns at once, so its slow jobs queue only behind each other."""
+
+    def __init__(self, width: int = 1) -> None:
+        self._width, self._running = width, Usage()
+        self._waiting: dict[Client, deque[asyncio.Future[None]]] = {}  # the client that has waited longest is first
+        self._threads = ThreadPoolExecutor(_IN_ALL * width)
+
+    def waiting(self, client: Client) -> int:
+        return len(self._waiting.get(client, ()))
+
+    @asynccontextmanager
+    async def turn(self, client: Client) -> AsyncIterator[None]:
+        await self._acquire(client)
+        try:
+            yield
+        finally:
+            self._release(client)
+
+    async def run(self, client: Client, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in a thread. The turn lasts until it returns, even if the caller has been cancelled."""
+
+        def release(job: asyncio.Future[T]) -> None:
+            job.exception()  # or asyncio would log one that a cancelled caller never read
+            self._release(client)
+
+        await self._acquire(client)
+        job = asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        job.add_done_callback(release)
+        await asyncio.wait([job])
+        return job.result()
+
+    async def _acquire(self, client: Client) -> None:
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(client, deque()).append(granted)
+        self._grant()
+        try:
+            await asyncio.shield(granted)
+        except asyncio.CancelledError:
+            if granted.done():
+                self._release(client)
+            else:
+                self._waiting[client].remove(granted)
+                if not self._waiting[client]:
+                    del self._waiting[client]
+            raise
+
+    def _release(self, client: Client) -> None:
+        self._running.add(client, -1)
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._running.total < _IN_ALL * self._width and (clients := list(filter(self._has_room, self._waiting))):
+            client = min(clients, key=self._running.of)
+            queue = self._waiting.pop(client)
+            queue.popleft().set_result(None)
+            self._running.add(client, 1)
+            if queue:
+                self._waiting[client] = queue
+
+    def _has_room(self, client: Client) -> bool:
+        of_address, of_user = self._running.of(client)
+        return of_address < _PER_ADDRESS * self._width and of_user < self._width

@@ -1,0 +1,71 @@
+"""Which tokens a grammar allows next. Imports neither torch nor transformers."""
+
+from typing import Self
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
+
+from fullpipe.errors import FullpipeError
+
+_END = "<|end of the grammar|>"
+
+
+class GrammarError(FullpipeError):
+    """A grammar is invalid, allows nothing, or is over one of llguidance's limits."""
+
+
+class Vocabulary:
+    """A tokenizer as llguidance reads it. `size` counts the model's logits.
+
+    llguidance's end token is one that is added for the purpose, so one vocabulary serves any request's stop tokens.
+    """
+
+    def __init__(self, tokenizer_json: str, size: int) -> None:
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.add_special_tokens([_END])
+        self.size = size
+        self.end: int = tokenizer.token_to_id(_END)
+        self.tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=max(size, self.end + 1), eos_token=self.end)
+
+
+class Matcher:
+    """Follows one answer. It allows a stop token only if the answer is whole, before that token or with it."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, stop_tokens: frozenset[int]) -> None:
+        self._matcher, self._vocabulary, self._stop_tokens = matcher, vocabulary, stop_tokens
+
+    @classmethod
+    def compile(cls, vocabulary: Vocabulary, grammar: str, stop_tokens: frozenset[int]) -> Self:
+        matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return cls(matcher, vocabulary, frozenset(token for token in stop_tokens if token < vocabulary.size))
+
+    def copy(self) -> Self:
+        return type(self)(self._matcher.deep_copy(), self._vocabulary, self._stop_tokens)
+
+    def accept(self, token: int) -> None:
+        """A token that the grammar does not allow makes the next `mask` fail."""
+        self._matcher.consume_token(token)
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
+        bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n<")[0]  # what follows is llguidance's own state
+            raise GrammarError("no text matches it" if reason.startswith("NoExtension") else " ".join(reason.split()))
+        is_whole = bits >> self._vocabulary.end & 1
+        bits ^= is_whole << self._vocabulary.end
+        for token in self._stop_tokens:
+            if is_whole:
+                bits |= 1 << token
+            elif bits >> token & 1 and not self._is_whole_with(token):
+                bits ^= 1 << token
+        bits &= (1 << self._vocabulary.size) - 1
+        if not bits:
+            raise GrammarError("none of the model's tokens can continue the answer")
+        return bits.to_bytes(-(-self._vocabulary.size // 8), "little")
+
+    def _is_whole_with(self, token: int) -> bool:
+        trial = self._matcher.deep_copy()
+        return trial.consume_token(token) and trial.is_accepting()

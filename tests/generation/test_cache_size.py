@@ -1,0 +1,110 @@
+"""How the KV cache is sized from the ranks' memory, and that `generate` keeps none of it."""
+
+import gc
+import resource
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoConfig
+
+import fullpipe
+from fullpipe.generation.batch import Prompts
+from fullpipe.generation.cache.size import Budget, CacheSize, Footprint
+from fullpipe.generation.cache.store import Store
+from fullpipe.generation.requests import Request, Sampling
+from fullpipe.generation.turn import PAGE, Needs
+from fullpipe.models.tiny import build_tiny_copy
+from fullpipe.profiling.machine import free_address_space
+from tests.oracle import tiny
+
+GB = 10**9
+
+
+def on_gpus(*footprints, needs=Needs(), positions=100_000):  # noqa: B008
+    return Budget(footprints, needs, positions, on_gpu=True)
+
+
+def rank(gpu="a", free=10 * GB, page=(PAGE * 10**5,), state=0, step=GB, **more):
+    return Footprint({gpu: free}, page, state, step, **more)
+
+
+def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
+    assert on_gpus(rank()).choose(None, 128) == CacheSize(80_992, 128)  # nine tenths of the 9 GB that a step leaves
+    assert on_gpus(rank(), rank("b", free=5 * GB)).choose(None, 128).tokens == 36_000
+    assert on_gpus(rank(), rank()).choose(None, 128).tokens == 36_000
+    assert on_gpus(rank(step_per_token=10**5), positions=10_000).choose(None, 128).tokens == 72_000
+
+
+def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_used_modestly():
+    assert on_gpus(rank(page=(PAGE,)), positions=1000).choose(None, 128).tokens == 128_000
+    for free, tokens in ((100 * GB, 32768), (5 * GB, 10_000)):
+        assert Budget([rank(free=free)], Needs(), None, on_gpu=False).choose(None, 128).tokens == tokens
+
+
+def test_windows_and_recurrent_states_count():
+    windowed = on_gpus(rank(page=(PAGE * 10**4, PAGE * 9 * 10**4)), needs=Needs((None, 128)))
+    assert windowed.choose(None, 128).tokens > 4 * 80_992
+    hybrid = on_gpus(rank(state=GB // 10), needs=Needs((None,), recurrent=True)).choose(None, 64)
+    assert hybrid == CacheSize(54_992, 26)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(free=st.integers(2 * GB, 80 * GB), state=st.integers(0, GB // 2), window=st.integers(1, 5000))
+def test_a_size_that_does_not_fit_is_refused_with_one_that_does(free, state, window):
+    footprint = rank(free=free, page=(10**6, 10**6), state=state)
+    budget = on_gpus(footprint, needs=Needs((None, window), recurrent=bool(state)))
+    with pytest.raises(fullpipe.FullpipeError, match=r"--cache-tokens 10000000 needs") as refusal:
+        budget.choose(10**7, 64)
+    advised = int(str(refusal.value).split("use --cache-tokens ")[1].split()[0])
+    for tokens in (advised, None):
+        assert budget.bytes_of(budget.choose(tokens, 64)) + footprint.step <= free
+
+
+def test_weights_that_leave_no_room_are_refused():
+    with pytest.raises(fullpipe.FullpipeError, match="the weights leave 500 MB free"):
+        on_gpus(rank(free=GB // 2)).choose(None, 128)
+
+
+def test_a_limit_on_the_address_space_counts(monkeypatch):
+    limit = psutil.Process().memory_info().vms + GB
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limit, limit))
+    assert free_address_space() == pytest.approx(GB, rel=0.1)
+
+
+def live_bytes():
+    tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def generate_between_steps(model_type, patch):
+    model = tiny() if model_type == "llama" else build_tiny_copy(AutoConfig.for_model(model_type), 4)
+    pipe, pages, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), Store.write
+    pipe.generate([[3]], 2)
+    patch.setattr(Store, "write", lambda *given: pages.add(len(pool := write(*given)) // PAGE) or pool)
+    gc.collect()
+    gc.disable()  # a training step must not have to wait for a collection
+    try:
+        before = live_bytes()
+        pipe.generate([[3] * 50], 14, n=3, temperature=1.0, stop_tokens=[])
+        return live_bytes() - before, max(pages)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("model_type", "pages"), [("llama", 3 + 3), ("qwen3_next", 3 * 4)])
+def test_generate_takes_only_the_pages_that_its_prompts_need_and_keeps_none(monkeypatch, model_type, pages):
+    assert generate_between_steps(model_type, monkeypatch) == (0, pages)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
+def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
+    pipe = fullpipe.Pipeline(build_tiny_copy(AutoConfig.for_model(model_type), 4), pp=1, schedule="1f1b")
+    decoder, source = pipe._decoder(), Prompts([Request(0, (3, 4, 5), 6, Sampling(), frozenset())])
+    decoder.fit_cache(160)
+    decoder.reserve_cache()
+    decoder.run(source)
+    assert source.outputs == pipe.generate([[3, 4, 5]], 6, stop_tokens=[])
+    assert decoder.cache_bytes > sum(pool.nbytes for pool in decoder._reserved.pools.values())  # by the states
