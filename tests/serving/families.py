@@ -5,9 +5,9 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenizers.decoders import DecodeStream
-
 from fullpipe.generation.requests import Token
+from fullpipe.generation.text import TextOptions
+from fullpipe.serving.answer import Answer
 from tests.training.tiny import byte_tokenizer
 
 TEMPLATES = {
@@ -31,14 +31,10 @@ def family_tokenizer(name, with_tokens=True, eos="<eos>"):
 
 
 def feed_tokens(parser, tokenizer, tokens, finish="stop"):
-    """The deltas from feeding a parser one token at a time."""
-    stream, deltas = tokenizer.backend_tokenizer, []
-    decoder = DecodeStream(skip_special_tokens=not parser.reads_markup)
-    for position, token in enumerate(tokens, 1):
-        last = position == len(tokens)
-        text = "" if last and finish == "stop" and not parser.reads_markup else decoder.step(stream, token) or ""
-        deltas += parser.feed(text, last, Token(0, token, finish if last else None))
-    return deltas
+    """The deltas from feeding a parser one token at a time, as the server does."""
+    answer = Answer(tokenizer, (), TextOptions(), parser)
+    finishes = [None] * (len(tokens) - 1) + [finish]
+    return [delta for token, end in zip(tokens, finishes, strict=True) for delta in answer.add(Token(0, token, end))]
 
 
 def message_of(deltas):

@@ -121,6 +121,13 @@ def test_a_model_that_is_told_not_to_reason_cannot():
         assert model.says(JSON, response_format=FORMAT, **options) == (JSON, "", [])
 
 
+def test_a_regex_or_a_choice_follows_the_reasoning():
+    model, reasoned = Model("qwen3"), FAMILIES["qwen3"][0]
+    assert model.says(f"{reasoned}a/b", structured_outputs={"choice": ["a/b", "c"]}) == ("a/b", THOUGHT, [])
+    assert model.says("1/2", structured_outputs={"regex": r"\d+/\d+"}) == ("1/2", "", [])
+    assert model.says("1/", structured_outputs={"regex": r"\d+/\d+"}) is None
+
+
 def test_many_tools_fit_in_one_grammar():
     tools = [{"type": "function", "function": {"name": f"tool{index}", "parameters": PLACE}} for index in range(300)]
     text = f'[{{"name": "tool299", "arguments": {JSON}}}]'
@@ -135,5 +142,5 @@ def test_only_max_tokens_may_leave_json_unfinished(options):
     assert message_of(feed_tokens(model.format.parser(body, prompt), model.tokenizer, tokens, "length"))[0] == '{"no'
     with pytest.raises(ApiError, match="neither whole JSON nor a call"):
         feed_tokens(model.format.parser(body, prompt), model.tokenizer, [*tokens, model.tokenizer.eos_token_id])
-    with pytest.raises(ApiError, match="a stop string"):
+    with pytest.raises(ApiError, match="leave out stop"):
         model.format.parser(body, prompt).feed('{"no', True, Token(0, tokens[-1], None))

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import chat_template_utils
 
-from fullpipe.generation.requests import Token
 from fullpipe.serving.chat.arguments import typed_argument
 from fullpipe.serving.chat.prompt import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
@@ -69,6 +68,7 @@ def parse(model, text, finish="stop", **options):
             f"<tool_call>{{3}}</tool_call>{CALLS['qwen3'].replace('hi', '</tool_call>')}",
             ("<tool_call>{3}</tool_call>", "", [("say", {"text": "</tool_call>"})]),
         ),
+        ("qwen3", CALLS["qwen3"].removesuffix("</tool_call>"), ("", "", SAID)),
         ("qwen3_coder", broken := QWEN_CALL.format("hi").replace("</parameter>", ""), (broken, "", [])),
         ("deepseek_r1_distill", "Only an answer.", ("Only an answer.", "Only an answer.", [])),
     ],
@@ -110,12 +110,14 @@ def test_special_tokens_are_dropped_and_text_that_spells_one_is_kept():
     assert parse("gptoss", tokens) == ("A<|end|> <|channel|>", "", [])
 
 
-def test_a_special_token_that_a_stop_string_holds_back_is_still_markup():
-    tokenizer, _ = family("gptoss")
-    parser, (channel, message, letter) = parser_for(family("gptoss")), tokenizer.encode("<|channel|><|message|>A")
-    pieces = [("<|channel|", channel), (">final", letter), ("<|message|", message), (">A", letter)]
-    deltas = [delta for text, token in pieces for delta in parser.feed(text, False, Token(0, token, None))]
-    assert deltas == [{"content": "A"}]
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("gptoss", "<|call|>"), ("gemma4", "<|tool_response>"), ("glm4_7_training", "<|observation|>"), ("glm4_7", "")],
+)
+def test_an_answer_ends_where_the_template_ends_a_turn_with_calls(name, expected):
+    tokenizer, chat_format = family(name)
+    body = ChatBody.parse(json.dumps({"messages": user("Hi"), "tools": TOOLS}).encode())
+    assert tokenizer.decode(list(chat_format.stop_tokens(body))) == expected
 
 
 def test_reasoning_stays_in_the_content_on_request():

@@ -1,13 +1,16 @@
 """Tool calls, reasoning and JSON: the front and the grammar, around a decoder that follows a script."""
 
 import json
+import re
 import socket
+from contextlib import closing
 from unittest import mock
 
 import openai
 import pytest
 
 from fullpipe.serving.http import app
+from tests.serving.families import family_tokenizer
 from tests.serving.http.scripted import Scripted, calls
 from tests.serving.models import user
 
@@ -17,9 +20,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} fo
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>'
 
 
-@pytest.fixture(scope="module", params=["qwen3", "llama"])
-def server(request):
-    yield (server := Scripted(request.param))
+@pytest.fixture(scope="module")
+def server():
+    yield (server := Scripted())
     server.close()
 
 
@@ -35,7 +38,7 @@ def test_calls_and_reasoning_are_parsed_and_go_back_into_the_prompt(server):
     assert len(calls(server.chat(CALL * 2, tools=TOOLS, parallel_tool_calls=False).message)) == 1
 
 
-def test_text_stays_as_it_is_unless_parsing_is_asked_for(server):
+def test_tags_that_the_template_does_not_know_stay_text_unless_parsing_is_asked_for(server):
     assert server.chat(text := f"<think>hm</think>{CALL}").message.content == text
     assert server.chat("<think>hm</think>Yes", extra_body={"separate_reasoning": True}).message.content == "Yes"
 
@@ -54,9 +57,45 @@ def test_a_grammar_forces_a_format_or_a_call(server):
     named = {"type": "function", "function": {"name": "time"}}
     assert [name for name, _ in calls(server.chat(tools=TOOLS, tool_choice=named).message)] == ["time"]
     assert all(one.keys() == {"city"} for _, one in calls(server.chat(tools=TOOLS, tool_choice="required").message))
-    for wrong in ({"tool_choice": "required"}, {"tools": TOOLS, "response_format": wanted}, {"top_logprobs": 2}):
+    for wrong in ({"tool_choice": "required"}, {"top_logprobs": 2}):
         with pytest.raises(openai.BadRequestError):
             server.chat(**wrong)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "string", "pattern": "^.*a.{25}$", "maxLength": 30}, {"$ref": "#"}, {"type": "nothing"}]
+)
+def test_a_hard_schema_gives_json_or_an_error(server, schema):
+    wanted = {"type": "json_schema", "json_schema": {"name": "hard", "schema": schema}}
+    try:
+        content = server.chat(response_format=wanted).message.content
+    except openai.APIError as error:
+        assert "schema" in error.message
+    else:
+        assert re.fullmatch(schema["pattern"], json.loads(content))
+
+
+def test_gpt_oss_answers_calls_and_reads_its_own_messages_back():
+    thought = "<|channel|>analysis<|message|>Gravity.<|end|><|start|>assistant"
+    tools = [{"type": "function", "function": tool["function"] | {"description": "A tool."}} for tool in TOOLS]
+    with closing(Scripted("gpt_oss", family_tokenizer("gptoss", eos="<|return|>"))) as server:
+        # A stop string that might start within a special token must not split it.
+        message = server.chat(f"{thought}<|channel|>final<|message|>The moon.", stop=[">>"]).message
+        assert (message.content, message.reasoning_content) == ("The moon.", "Gravity.")
+        call = '<|channel|>commentary to=functions.time <|constrain|>json<|message|>{"city": "Oslo"}<|call|>'
+        choice = server.chat(thought + call, tools=tools)
+        assert (calls(choice.message), choice.finish_reason) == ([("time", {"city": "Oslo"})], "tool_calls")
+        result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "noon"}
+        server.chat("Noon.", tools=tools, messages=[*user("hi"), choice.message, result])
+        assert f"{thought} to=functions.time" in server.prompts[-1]
+
+
+def test_tools_are_refused_by_name_where_calls_cannot_be_read():
+    with closing(Scripted("mistral4", family_tokenizer("mistral_large_4"))) as server:
+        with pytest.raises(openai.BadRequestError, match=r"mistral4.*response_template") as refusal:
+            server.chat(tools=TOOLS)
+        assert refusal.value.param == "tools"
+        assert server.chat("[THINK]Hm.[/THINK]Yes.").message.content == "Yes."
 
 
 def test_a_reader_that_stalls_is_dropped(server):

@@ -71,6 +71,14 @@ class Markup:
         return list(dict.fromkeys(match[0] for match in found if match))
 
     @cached_property
+    def end_of_calls(self) -> frozenset[int]:
+        """The special token that ends a turn with calls, such as gpt-oss's `<|call|>`. A config may not list it."""
+        calls = [probe_call(), probe_call()]
+        text = (self._answer(tool_calls=calls) or self._answer(tool_calls=calls[:1])).partition(NAME)[2].rstrip()
+        special = self.special_tokens.items()
+        return frozenset(token for token, tag in special if tag and text.endswith(tag) and text.count(tag) == 1)
+
+    @cached_property
     def added_tokens(self) -> dict[str, int]:
         return dict(self.tokenizer.get_added_vocab())
 

@@ -25,7 +25,7 @@ class Parser(Protocol):
     reads_markup: bool
 
     def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
-        """`token` is the one that was generated last. Without it, all text that looks like markup is markup."""
+        """`token` is the one that gave the text. Without it, all text that looks like markup is markup."""
 
 
 class Tools(NamedTuple):
@@ -70,6 +70,7 @@ class MarkupParser:
             self._trimmer.begun.add("reasoning_content" if self._prompt_opened else "content")
         self._trimmer.after_markup = prefill.reasoning == "closed" and prefill.text.endswith(self._reasoning.close)
         self._num_calls = 0
+        self._cut_short = False
         self._start(prefill.text)
 
     @property
@@ -84,12 +85,11 @@ class MarkupParser:
         self._in_call = False
 
     def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
-        stopped, stop_text = last and token is not None and token.finish == "stop", ""
-        if token is not None and stopped:
-            stop_text = self._markup.decode([token.token])
-            text = self._filter.feed(text.removesuffix(stop_text), -1, last)
-        elif token is not None:
-            text = self._filter.feed(text, token.token, last)
+        stopped = token is not None and token.finish == "stop"
+        self._cut_short = token is not None and token.finish == "length"
+        stop_text = text if stopped else ""
+        if token is not None:
+            text = "" if stopped else self._filter.feed(text, token.token)
         deltas = self._parse(text)
         if not last:
             return deltas
@@ -141,7 +141,9 @@ class MarkupParser:
         end = fed.find(text) + len(text)
         closing = regex.compile(self._tools.format.close, regex.DOTALL).match(fed, end)
         text += closing[0] if closing else ""
-        calls = self._tools.format.read(text, self._tools.parameters) if closing else []
+        # JSON shows by itself that it is whole, so a model may leave out the tag, or a stop string may have cut it off.
+        is_whole = closing or (self._tools.format.field.get("content") == "json" and not self._cut_short)
+        calls = self._tools.format.read(text, self._tools.parameters) if is_whole else []
         self._pieces = [fed[end:]]
         self._may_skip_reasoning = False
         if not calls:

@@ -1,7 +1,6 @@
 """Tell special tokens from text that only spells them."""
 
 import re
-from collections import deque
 from collections.abc import Collection, Mapping
 
 # A noncharacter, which Unicode keeps for internal use. No delimiter matches across it.
@@ -19,26 +18,19 @@ class SpecialTokenFilter:
         self._special_tokens, self._markup, self._keep_all = special_tokens, markup, keep_all
         self._spelled = any_of(markup)
         self._longest = max(map(len, markup), default=1)
-        # A token's text may come later than the token, while it could be the start of a stop string.
-        self._awaited: deque[str] = deque()
-        self._held = ""
-        self._recent = ""
+        self._recent = ""  # the end of the ordinary text so far
 
-    def feed(self, text: str, token: int, last: bool) -> str:
-        self._held += text
-        if spelling := self._special_tokens.get(token):
-            self._awaited.append(spelling)
-        passed = ""
-        while self._awaited and self._awaited[0] in self._held:
-            before, spelling, self._held = self._held.partition(self._awaited.popleft())
-            passed += self._escape(before)
-            if self._keep_all or spelling in self._markup:
-                passed += spelling
-                self._recent = ""
-        if last or not self._awaited:
-            passed += self._escape(self._held)
-            self._held = ""
-        return passed
+    def feed(self, text: str, token: int) -> str:
+        """A special token's text must come with that token."""
+        spelling = self._special_tokens.get(token)
+        if not spelling or spelling not in text:
+            return self._escape(text)
+        before, _, after = text.rpartition(spelling)
+        passed = self._escape(before)
+        if self._keep_all or spelling in self._markup:
+            passed += spelling
+            self._recent = ""
+        return passed + self._escape(after)
 
     def _escape(self, text: str) -> str:
         escaped = self._spelled.sub(lambda match: match[0][:-1] + ESCAPE + match[0][-1], self._recent + text)

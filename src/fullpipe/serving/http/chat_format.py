@@ -14,6 +14,7 @@ from fullpipe.serving.chat.round_trip import find_call_format
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.parsing import CheckedJson, ForcedCalls
 from fullpipe.serving.http.protocol import Body, ChatBody
+from fullpipe.serving.http.tools import Tool
 
 
 class ChatFormat:
@@ -35,7 +36,11 @@ class ChatFormat:
         if isinstance(body, ChatBody):
             self._tools(body)
 
-    def grammar(self, body: Body, prompt: Sequence[int] = ()) -> str | None:
+    def stop_tokens(self, body: Body) -> frozenset[int]:
+        """The tokens at which an answer must end, beside the model's own."""
+        return self._markup.end_of_calls if isinstance(body, ChatBody) and self._tools(body) else frozenset()
+
+    def grammar(self, body: Body, prompt: Sequence[int]) -> str | None:
         """The llguidance grammar that answers to this prompt must follow, if there is one."""
         if (content := self._content_rule(body)) is None:
             return None
@@ -55,8 +60,8 @@ class ChatFormat:
 
     def _chat_parser(self, body: ChatBody, prompt: Sequence[int]) -> Parser:
         tools, separate = self._tools(body), body.separate_reasoning
-        constrained = body.must_call or body.response_format.type != "text" or getattr(body, "regex", None) is not None
-        keep_special_tokens = not getattr(body, "skip_special_tokens", True) and not constrained
+        constrained = body.must_call or body.response_format.type != "text" or body.regex is not None
+        keep_special_tokens = not body.skip_special_tokens and not constrained
         if keep_special_tokens and not (tools or separate):
             return Plain()
         if not (tools or separate or self._markup.reasoning or self._markup.own_template):
@@ -65,17 +70,17 @@ class ChatFormat:
         return MarkupParser(self._markup, prefill, tools, constrained or separate is not False, keep_special_tokens)
 
     def _prefill(self, body: ChatBody, prompt: Sequence[int]) -> Prefill:
-        return self._markup.prefill(prompt, getattr(body, "continue_final_message", False))
+        return self._markup.prefill(prompt, body.continue_final_message)
 
     def _content_rule(self, body: Body) -> str | None:
         with refusing("response_format"):
             schema = body.response_format.wanted()
         if isinstance(body, ChatBody) and body.must_call:
-            named = not isinstance(body.tool_choice, str)
+            named = isinstance(body.tool_choice, Tool)
             parallel = body.parallel_tool_calls and not named and not self._one_call_per_turn
             return call_list_rule(_forced_tools(body), parallel)
-        if (pattern := getattr(body, "regex", None)) is not None:
-            return regex_rule(pattern)
+        if body.regex is not None:
+            return regex_rule(body.regex)
         return None if schema is None else json_rule(schema)
 
     def _tools(self, body: ChatBody) -> Tools | None:
@@ -93,7 +98,7 @@ def _parameters(body: ChatBody) -> dict[str, Any]:
 
 def _forced_tools(body: ChatBody) -> dict[str, Any]:
     parameters = _parameters(body)
-    names = list(parameters) if isinstance(body.tool_choice, str) else [body.tool_choice.function.name]
+    names = [body.tool_choice.function.name] if isinstance(body.tool_choice, Tool) else list(parameters)
     if not names or names[0] not in parameters:
         message = "tool_choice asks for a tool that is not among tools; list it there."
         raise ApiError(400, message, "tool_choice", "invalid_value")

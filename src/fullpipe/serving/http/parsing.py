@@ -59,8 +59,8 @@ def _is_json(text: str) -> bool:
 def _refuse_unless_cut_short(content: str, token: Token | None) -> None:
     if token is None or token.finish == "length":
         return
-    if token.finish is None:
-        message = f"a stop string ended the answer before its JSON was whole, at {content[-60:]!r}; leave stop out."
-        raise ApiError(400, message, "stop", "invalid_value")
-    message = f"the model stopped at {content[-60:]!r}, which is neither whole JSON nor a call; simplify the schema."
+    message = (
+        f"the answer stopped at {content[-60:]!r}, which is neither whole JSON nor a call; "
+        "leave out stop and stop_token_ids, or simplify the schema."
+    )
     raise ApiError(400, message, "response_format", "invalid_value")
