@@ -85,3 +85,8 @@ def test_penalties_and_min_p_are_those_of_transformers_and_openai():
 def test_sampling_needs_no_value_on_the_host():
     logits, seeds = torch.empty(4, 50, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
     assert sample(logits, Sampling(0.7, 5, 0.8), seeds).shape == (4,)
+
+
+def test_a_banned_token_is_never_drawn():
+    rows = [Row(0, 0, (0,), Sampling(), banned=banned) for banned in ((), (1, len(LOGITS)))]
+    assert [drawn.token for drawn in draw(LOGITS.expand(2, -1), rows)] == [1, 3]

@@ -98,5 +98,5 @@ def complete(decoder: Decoder, mesh: Mesh, batch: Prompts) -> list[list[int]]:
         parts = requests[first : first + mesh.ep * mesh.tp : mesh.tp]
         own = slice(start := sum(map(len, parts[: mesh.ep_rank])), start + len(batch.requests))
         batch = Prompts([replace(one, id=at) for at, one in enumerate(chain(*parts))], batch.stop, batch.tokenizer)
-    decoder.run(batch if mesh.rank == first else None)
+    decoder.run(batch if mesh.rank == first else None, batch.requests)
     return mesh.gather(batch.outputs)[first][own]

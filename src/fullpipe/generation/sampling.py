@@ -70,6 +70,8 @@ def _adjust(logits: Tensor, row: Row, sampling: Sampling) -> None:
     if counts := Counter(row.answer):
         repeats = logits.new_tensor(list(counts.values()))
         logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * repeats
+    if banned := [token for token in row.banned if token < len(logits)]:  # a tokenizer may know more than its model
+        logits[banned] = -torch.inf
     if row.allowed is not None:
         bits = np.unpackbits(np.frombuffer(row.allowed, np.uint8), count=len(logits), bitorder="little")
         logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)

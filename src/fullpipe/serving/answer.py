@@ -54,9 +54,8 @@ class Answer:
         """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
         if token.finish == "stop" and self._options.markup and not self.stream.stopped:
             return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
-        return self._parser.feed(
-            "", True, Token(token.request, NO_TOKEN, "length" if self.finish == "length" else None)
-        )
+        cut_short = self.finish == "length"
+        return self._parser.feed("", True, Token(token.request, NO_TOKEN, "length" if cut_short else None))
 
 
 def merge_deltas(deltas: Sequence[Json]) -> Json:

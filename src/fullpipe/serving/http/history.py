@@ -21,10 +21,10 @@ def _as_plain_text(message: Message) -> Message:
     """A refusal is text like any other. A result in the form that came before tools is a tool's result."""
     message = _without_derived(message)
     content = message.get("content")
-    if isinstance(content, list):
-        message["content"] = [_text(part.get("refusal")) if _is_refusal(part) else part for part in content]
-    if message.get("role") == "assistant" and not content:
-        message["content"] = message.pop("refusal", "")
+    if message.get("role") == "assistant":
+        parts = content if isinstance(content, list) else [_text(content)]
+        parts = [_text(part.get("refusal")) if _is_refusal(part) else part for part in parts]
+        message["content"] = [*parts, _text(message.pop("refusal", ""))]
     if message.get("role") == "function":
         message = {"content": "", **message, "role": "tool"}
     return message

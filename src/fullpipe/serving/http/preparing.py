@@ -38,7 +38,7 @@ class Preparer:
             )
 
     def parse(self, kind: type[Body], raw: bytes) -> tuple[Body, list[Content]]:
-        body = kind.parse(raw).with_defaults(getattr(self._ready, "generation_defaults", {}))
+        body = kind.parse(raw).with_defaults(self._ready.generation_defaults)
         self.check_model(body.model)
         if isinstance(body, ChatBody) and body.documents and "documents" not in str(self._tokenizer.chat_template):
             message = "this model's chat template would leave out the documents; put them in a message."
@@ -48,8 +48,9 @@ class Preparer:
 
     def choices(self, body: Body, contents: list[Content], ids: range) -> tuple[list[Choice], str | None]:
         """The choices of each prompt in turn, and the grammar that they follow."""
+        self._format.check(body)
         with refusing("stop_token_ids"):
-            _check_tokens(body.stop_token_ids, self._ready.vocabulary)
+            _check_tokens("stop_token_ids", body.stop_token_ids, self._ready.vocabulary)
         with refusing(body.param):
             prompts = [self._tokens(body, content) for content in contents]
         grammar = self._format.grammar(body, prompts[0])  # only a chat's depends on the prompt, and a chat has one
@@ -72,7 +73,7 @@ class Preparer:
     def detokenize(self, raw: bytes) -> Json:
         body = DetokenizeBody.parse(raw)
         self.check_model(body.model)
-        _check_tokens(body.tokens, self._known_tokens)
+        _check_tokens("tokens", body.tokens, self._known_tokens)
         return {"prompt": decode(self._tokenizer, body.tokens)}
 
     def _request(self, body: Body, content: Content, tokens: tuple[int, ...], ids: range, constrained: bool) -> Request:
@@ -91,6 +92,7 @@ class Preparer:
             group=ids[0],
             top=body.listed(),
             scores_prompt=body.echoes and (body.listed() is not None or not limit),
+            min_tokens=body.min_tokens,
         )
 
     def _choices_of(self, body: Body, content: Content, shared: Request, ids: range, first: int) -> list[Choice]:
@@ -113,7 +115,7 @@ class Preparer:
         """The prompt's tokens. As in vLLM, truncation keeps the last ones, and -1 as many as leave the answer room."""
         longest, keep = self._ready.longest, body.truncate_prompt_tokens
         if isinstance(content, tuple):
-            _check_tokens(content, self._known_tokens)
+            _check_tokens("the prompt", content, self._known_tokens)
             tokens = content
         else:
             most = max(longest, _MOST_TOKENIZED) if keep else longest
@@ -126,9 +128,7 @@ class Preparer:
     def _limit(self, body: Body, length: int) -> int:
         longest = self._ready.longest
         if (limit := body.limit()) is None:
-            usual = default_max_tokens(
-                getattr(self._ready, "generation_defaults", {}), self._options.max_new_tokens, body.chat
-            )
+            usual = default_max_tokens(self._ready.generation_defaults, self._options.max_new_tokens, body.chat)
             limit = max(1, body.min_tokens, min(usual, longest - length))
         if not (limit or body.echoes):
             raise ApiError(400, "max_tokens is 0, which needs echo; ask for 1 or more.", "max_tokens", "invalid_value")
@@ -146,6 +146,6 @@ class Preparer:
         return limit
 
 
-def _check_tokens(tokens: Collection[int], count: int) -> None:
+def _check_tokens(name: str, tokens: Collection[int], count: int) -> None:
     if wrong := [token for token in tokens if not 0 <= token < count]:
-        raise FullpipeError(f"there is no token {wrong[0]}; this model's are 0 to {count - 1}.")
+        raise FullpipeError(f"there is no token {wrong[0]!s:.60} for {name}; this model's are 0 to {count - 1}.")

@@ -107,9 +107,6 @@ class Reply:
             self._head["service_tier"] = "default"
         self._ids = {"prompt_token_ids": list(choices[0].request.prompt)} if body.chat and body.return_token_ids else {}
 
-    def whole(self) -> Json:
-        return self.envelope() | {"choices": list(map(self.whole_choice, self._choices))}
-
     def envelope(self) -> Json:
         """All of a reply that is not streamed but its choices."""
         kind = "chat.completion" if self._body.chat else "text_completion"
