@@ -1,5 +1,6 @@
 """The libraries' response templates for tool calls, adjusted where they would lose something."""
 
+import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,18 +59,19 @@ class CallFormat:
     field: Json
     # The other fields of the tokenizer's own response template, where the calls cannot be found without them.
     within: Json | None = None
+    # Whether quoted strings have Python's escapes, which `field` leaves as they are.
+    escapes: bool = False
 
     def read(self, text: str, parameters: Mapping[str, Any]) -> list[Call]:
         """The calls in `text`, or none if a part of it cannot be read. `parameters` has each tool's schema."""
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": self.field}}
         try:
             found = parse_response(self._as_lax_json(text), template, prefix="").get("tool_calls", [])
-            calls = [_as_call(call) for call in _flat(found)]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            untyped = map(_as_call, _flat(found))
+            calls = [Call(name, self._typed(arguments, parameters.get(name))) for name, arguments in untyped]
+        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError):
             return []
-        if self._drops_text(text):
-            return []
-        return [Call(name, self._typed(arguments, parameters.get(name))) for name, arguments in calls]
+        return [] if self._drops_text(text) else calls
 
     def _as_lax_json(self, text: str) -> str:
         """Gemma 4's templates also write keys with dashes and Python's `None`, which transformers does not read."""
@@ -91,7 +93,8 @@ class CallFormat:
         typed = {}
         for key, value in arguments.items():
             if has_quotes and value[:1] in ("'", '"'):
-                typed[key] = typed_argument(value[1:-1], key, schema, quoted=True)
+                string = ast.literal_eval(value) if self.escapes else value[1:-1]
+                typed[key] = typed_argument(string, key, schema, quoted=True)
             else:
                 typed[key] = typed_argument(value, key, schema, quoted=not as_text) if isinstance(value, str) else value
         return typed
@@ -131,6 +134,7 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
     as_list = {"open_pattern": _PYTHON_CALLS[0], "close_pattern": _PYTHON_CALLS[1], "content": "python-call-list"}
     yield CallFormat(*_PYTHON_CALLS, as_list)
     yield CallFormat(*_PYTHON_CALLS, field)
+    yield CallFormat(*_PYTHON_CALLS, field, escapes=True)  # transformers 5.17 has no `python-call-list`.
 
 
 def pattern_of(field: Json, side: str) -> str:
