@@ -1,7 +1,9 @@
 """What models write beyond their templates' own text: other spellings, lookalikes, and answers that are cut short."""
 
+import ast
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -158,6 +160,14 @@ def test_a_variant_of_a_template_works_whatever_response_template_was_saved_with
     tokenizer.chat_template = "{{ 'You are a pirate. ' }}" + tokenizer.chat_template
     tokenizer.response_template = getattr(chat_template_utils, own)
     assert parse((tokenizer, ChatFormat(tokenizer, "gpt2")), CALLS[name], tools=TOOLS) == ("", "", SAID)
+
+
+def test_the_template_of_the_agent_example_works():
+    example = ast.parse((Path(__file__).parents[3] / "examples/agent_data.py").read_text())
+    tokenizer = family_tokenizer("smollm2")
+    (tokenizer.chat_template,) = (node.value.value for node in example.body if ast.unparse(node).startswith("TEMPLATE"))
+    call = CALLS["qwen3"].replace("\n", "")
+    assert parse((tokenizer, ChatFormat(tokenizer, "llama")), f"So{call}", tools=TOOLS) == ("So", "", SAID)
 
 
 def test_a_tokenizers_own_response_template_serves_a_family_that_the_libraries_lack():
