@@ -9,12 +9,12 @@ from fullpipe.errors import FullpipeError
 from fullpipe.generation.detokenizer import decode
 from fullpipe.generation.requests import Request
 from fullpipe.serving.answer import Answer
+from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.defaults import default_max_tokens
 from fullpipe.serving.http.echo import echo_of
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.link import Ready
-from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.protocol import Body, ChatBody, Content, DetokenizeBody, TokenizeBody
 from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
@@ -79,7 +79,8 @@ class Preparer:
     def _request(self, body: Body, content: Content, tokens: tuple[int, ...], ids: range, constrained: bool) -> Request:
         """What the answers to one prompt have in common."""
         limit = self._limit(body, len(tokens))
-        ends = frozenset() if body.ignore_eos else self._ready.stop_tokens | end_of_turn(self._tokenizer, content)
+        of_model = self._ready.stop_tokens | end_of_turn(self._tokenizer, content) | self._format.stop_tokens(body)
+        ends = frozenset() if body.ignore_eos else of_model
         # A grammar would hold back all stop tokens until it ends, so under one the Answer alone stops at the client's.
         if not constrained:
             ends |= frozenset(body.stop_token_ids)
@@ -98,9 +99,10 @@ class Preparer:
     def _choices_of(self, body: Body, content: Content, shared: Request, ids: range, first: int) -> list[Choice]:
         tokenizer, prompt = self._tokenizer, shared.prompt
         echo = echo_of(tokenizer, content, prompt) if body.echoes else None
+        opens_turn = body.chat and body.prompt_options().add_generation_prompt
         options = replace(
             body.text_options(),
-            strip_space=body.chat and self._spaces_answers and body.prompt_options().add_generation_prompt,
+            strip_space=opens_turn and self._spaces_answers and body.regex is None,  # a pattern may want the space
             special_in_prompt=body.echoes and isinstance(content, tuple),
         )
         choices = []

@@ -88,7 +88,7 @@ class Body(Parsed):
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
 
     response_format: Format = Format(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
     # These three are vLLM's older names for fields of structured_outputs.
     guided_json: Any = None
     guided_regex: Any = None

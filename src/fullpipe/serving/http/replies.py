@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.generation.requests import NO_TOKEN, Request, Score, Token
 from fullpipe.serving.answer import Answer, merge_deltas
+from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http.echo import Echo
 from fullpipe.serving.http.logprobs import Logprobs, Scored
-from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.protocol import Body, ChatBody
 
 _MOST_PADDING = 32  # bytes that hide the length of a chunk
