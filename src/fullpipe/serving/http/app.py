@@ -43,10 +43,10 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
     async def aside(request: Request, route: Callable[[bytes], Json]) -> Response:
         engine.check_open()
         with refusing(None):
-            return (await bodies.read(request, lambda raw: _json(route(raw))))[0]
+            return (await bodies.read(request, lambda raw: _json(route(raw)), is_quick=False))[0]
 
     async def complete(request: Request, kind: type[Body]) -> Response:
-        (body, contents), length = await bodies.read(request, partial(preparer.parse, kind))
+        (body, contents), length = await bodies.read(request, partial(preparer.parse, kind), is_quick=True)
         return _Answering(completer.run(Order(address_of(request), body, contents, length)), body.stream)
 
     @asynccontextmanager

@@ -13,6 +13,7 @@ from fullpipe.serving.options import ServeOptions
 T = TypeVar("T")
 
 LARGE_BYTES = 1 << 15
+LARGE_REST = 3  # so one client's large bodies keep a thread busy for a quarter of the time
 _UPLOADS = 4  # large bodies of like size that one address sends at once. The others wait in their sockets.
 _UPLOAD_SECONDS = 60
 
@@ -27,15 +28,17 @@ class BodyReader:
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._uploading, self._small, self._large = Lane(_UPLOADS), Lane(), Lane()
+        self._uploading, self._small, self._large = Lane(_UPLOADS), Lane(), Lane(rest=LARGE_REST)
 
-    async def read(self, request: Request, parse: Callable[[bytes], T]) -> tuple[T, int]:
-        """What `parse` makes of the body, and the body's length."""
+    async def read(self, request: Request, parse: Callable[[bytes], T], is_quick: bool) -> tuple[T, int]:
+        """What `parse` makes of the body, and the body's length. A quick `parse` of a small body needs no thread."""
         # A browser lets any page post a form to loopback, but not JSON.
         if "origin" in request.headers and not request.headers.get("content-type", "").startswith("application/json"):
             raise ApiError(400, "a request from a web page must have Content-Type: application/json.")
         body, parts = bytearray(), request.stream()
         if await self._extend(body, parts, LARGE_BYTES):
+            if is_quick:
+                return parse(bytes(body)), len(body)
             return await self._small.run((address_of(request), request.url.path), parse, bytes(body)), len(body)
         length = int(request.headers.get("content-length") or self._options.max_body_bytes)
         self._check_length(length)

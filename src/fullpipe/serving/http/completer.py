@@ -12,7 +12,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.generation.requests import Limits
-from fullpipe.serving.http.bodies import LARGE_BYTES
+from fullpipe.serving.http.bodies import LARGE_BYTES, LARGE_REST
 from fullpipe.serving.http.defaults import default_max_tokens
 from fullpipe.serving.http.engine import Demand, Engine, Ticket
 from fullpipe.serving.http.errors import ApiError, refusing
@@ -53,7 +53,7 @@ class Completer:
         self._limits = Limits(ready.vocabulary, ready.longest, ready.cache_tokens)
         self.grammars = Grammars(tokenizer, ready.vocabulary)
         # A client's short prompts do not wait for its long ones either.
-        self._small, self._large, self._spelling = Lane(), Lane(), Lane()
+        self._small, self._large, self._spelling = Lane(), Lane(rest=LARGE_REST), Lane()
 
     async def run(self, order: Order) -> AsyncGenerator[Part]:
         """The reply. A refusal is raised before its first part."""

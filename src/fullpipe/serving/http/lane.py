@@ -1,6 +1,7 @@
 """A shared resource of the front, such as its tokenising threads, that clients take turns at."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +16,14 @@ _PER_ADDRESS, _IN_ALL = 2, 8  # times a client's turns
 
 
 class Lane:
-    """A fair semaphore. A client has at most `width` turns at once, so its slow jobs queue only behind each other."""
+    """A fair semaphore. A client has at most `width` turns at once, so its slow jobs queue only behind each other.
 
-    def __init__(self, width: int = 1) -> None:
-        self._width, self._running = width, Usage()
+    Threads share the interpreter lock with the event loop, and the cores with the ranks. So after a job in a thread,
+    the client's turn stays taken for `rest` times the processor time that the job took.
+    """
+
+    def __init__(self, width: int = 1, rest: float = 0) -> None:
+        self._width, self._rest, self._running = width, rest, Usage()
         self._waiting: dict[Client, deque[asyncio.Future[None]]] = {}  # the client that has waited longest is first
         self._threads = ThreadPoolExecutor(_IN_ALL * width)
 
@@ -35,13 +40,22 @@ class Lane:
 
     async def run(self, client: Client, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in a thread. The turn lasts until it returns, even if the caller has been cancelled."""
+        loop, seconds = asyncio.get_running_loop(), 0.0
+
+        def timed() -> T:
+            nonlocal seconds
+            start = time.thread_time()
+            try:
+                return function(*arguments)
+            finally:
+                seconds = time.thread_time() - start
 
         def release(job: asyncio.Future[T]) -> None:
             job.exception()  # or asyncio would log one that a cancelled caller never read
-            self._release(client)
+            loop.call_later(self._rest * seconds, self._release, client)
 
         await self._acquire(client)
-        job = asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        job = loop.run_in_executor(self._threads, timed)
         job.add_done_callback(release)
         await asyncio.wait([job])
         return job.result()
