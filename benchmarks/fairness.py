@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 
@@ -24,14 +25,27 @@ from benchmarks.timing import positive, print_table, verdict
 
 BODY_BYTES = (4 << 20) - 1000
 WARM_SECONDS = 3
+PROBE_TOKENS = 4
+
+
+class Reply(NamedTuple):
+    status: int
+    first: float  # seconds until the first byte of its body
+    last: float
+    body: bytes
+
+    @property
+    def gap(self) -> float:
+        """The mean time between a probe's tokens."""
+        return (self.last - self.first) / (PROBE_TOKENS - 1)
 
 
 class Server:
     def __init__(self, process: subprocess.Popen) -> None:
         self.process, self.port = process, int(re.search(r":(\d+)/v1", process.stdout.readline())[1])
 
-    async def call(self, path: str, body: bytes = b"", keep: bool = False) -> tuple[int, float, bytes]:
-        """The status, the seconds until the first byte of the reply's body, and that body if it is to be kept."""
+    async def call(self, path: str, body: bytes = b"", keep: bool = False) -> Reply:
+        """The reply's body is dropped as it comes, unless it is to be kept."""
         start = time.perf_counter()
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with ExitStack() as leaving:
@@ -43,11 +57,11 @@ class Server:
             seconds = time.perf_counter() - start
             while part := await reader.read(1 << 20):
                 reply += part * keep
-        return status, seconds, reply
+        return Reply(status, seconds, time.perf_counter() - start, reply)
 
     async def metric(self, name: str) -> float:
         return float(
-            re.search(rf"^fullpipe:{name} (\S+)$", (await self.call("/metrics", keep=True))[2].decode(), re.M)[1]
+            re.search(rf"^fullpipe:{name} (\S+)$", (await self.call("/metrics", keep=True)).body.decode(), re.M)[1]
         )
 
     async def settle(self) -> None:
@@ -117,13 +131,15 @@ def heavy_loads(longest: int) -> dict[str, list[tuple[str, bytes]]]:
     return loads | {"all together": [request for load in loads.values() for request in load]}
 
 
-async def probe(server: Server, count: int, draw: random.Random) -> list[tuple[int, float]]:
-    """The status and the time to the first token of short prompts, which are sent one by one after random pauses."""
+async def probe(server: Server, count: int, draw: random.Random) -> list[Reply]:
+    """Send short prompts one by one, after random pauses. Each token is the same word, so none is held back."""
     results = []
     for _ in range(count):
         await asyncio.sleep(draw.uniform(0.1, 0.6))
-        body = encoded(user="light", prompt=token_ids(draw, 24), max_tokens=1, stream=True)
-        results.append((await server.call("/v1/completions", body))[:2])
+        options = {"max_tokens": PROBE_TOKENS, "logit_bias": {"1000": 100}, "stream": True}
+        results.append(
+            await server.call("/v1/completions", encoded(user="light", prompt=token_ids(draw, 24), **options))
+        )
     return results
 
 
@@ -133,7 +149,7 @@ async def under_load(server: Server, load: list[tuple[str, bytes]], probes: int,
 
     async def repeat(path: str, body: bytes) -> None:
         while True:
-            if (await server.call(path, body))[0] == 429:
+            if (await server.call(path, body)).status == 429:
                 await asyncio.sleep(1)  # as Retry-After asks
 
     async def watch_steps() -> None:
@@ -154,24 +170,27 @@ async def under_load(server: Server, load: list[tuple[str, bytes]], probes: int,
 
 
 async def contend(server: Server, args: argparse.Namespace) -> None:
-    longest = json.loads((await server.call("/v1/models", keep=True))[2])["data"][0]["max_model_len"]
+    longest = json.loads((await server.call("/v1/models", keep=True)).body)["data"][0]["max_model_len"]
     loads, draw, rows = heavy_loads(longest), random.Random(1), []
-    alone = median(seconds for _, seconds in await probe(server, args.probes, draw))
+    quiet = await probe(server, args.probes, draw)
+    alone = median(reply.first for reply in quiet)
+    print(f"Alone: {alone:.2f} s to the first token, then {median(reply.gap for reply in quiet):.2f} s a token.")
     for name in args.only or loads:
-        results, step = await under_load(server, loads[name], args.probes, draw)
-        times, refused = [seconds for _, seconds in results], sum(status != 200 for status, _ in results)
-        figures = (f"{seconds:.2f}" for seconds in (median(times), max(times), step, 2 * alone + step))
-        rows.append((name, *figures, str(refused), verdict(max(times) <= 2 * alone + step and not refused)))
-    print(f"Alone, the first token takes {alone:.3f} s (median of {args.probes}).")
-    print_table(("The other client", "Median", "Worst", "Longest step", "2 × alone + step", "Refused", "Goal"), rows)
+        replies, step = await under_load(server, loads[name], args.probes, draw)
+        firsts, refused = [reply.first for reply in replies], sum(reply.status != 200 for reply in replies)
+        times = median(firsts), max(firsts), step, 2 * alone + step, median(reply.gap for reply in replies)
+        met = max(firsts) <= 2 * alone + step and not refused
+        rows.append((name, *(f"{seconds:.2f}" for seconds in times), refused, verdict(met)))
+    columns = "First token, median", "Worst", "Longest step", "2 × alone + step", "Between tokens"
+    print_table(("The other client's load", *columns, "Refused", "Goal"), rows)
 
 
 async def crowd(server: Server, args: argparse.Namespace) -> None:
     draw, before = random.Random(0), server.resident_bytes()
     bodies = [encoded(user=str(at % 10), prompt=token_ids(draw, 100), max_tokens=8) for at in range(args.crowd)]
     replies = await asyncio.gather(*(server.call("/v1/completions", body) for body in bodies))
-    print(f"Statuses: {dict(Counter(status for status, _, _ in replies))}")
-    print(f"The next request's status: {(await probe(server, 1, draw))[0][0]}")
+    print(f"Statuses: {dict(Counter(reply.status for reply in replies))}")
+    print(f"The next request's status: {(await probe(server, 1, draw))[0].status}")
     print(f"Resident memory of all processes: {before / 1e9:.2f} GB before, {server.resident_bytes() / 1e9:.2f} after")
 
 

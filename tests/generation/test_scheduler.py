@@ -1,6 +1,5 @@
 """The request scheduler alone, with a cache that holds tokens and a model that answers with their number."""
 
-import math
 from collections import Counter, deque
 
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 from fullpipe.generation.cache.size import CacheSize, most_slots
 from fullpipe.generation.requests import Request, Sampling, Score
-from fullpipe.generation.scheduler import Scheduler
+from fullpipe.generation.scheduler import Scheduler, TurnLimits
 from fullpipe.generation.turn import PAGE, Drawn, Needs
 
 
@@ -20,8 +19,9 @@ def request(id, length, new, start=0, **more):
 class Machine:
     """Checks that each row finds its own earlier tokens in its pages."""
 
-    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), most_keys=math.inf):  # noqa: B008
-        self.scheduler = Scheduler(in_flight, CacheSize(budget, most_slots(needs, in_flight)), needs, chunk, most_keys)
+    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), **limits):  # noqa: B008
+        cache = CacheSize(budget, most_slots(needs, in_flight))
+        self.scheduler = Scheduler(in_flight, cache, needs, TurnLimits(chunk, **limits))
         self.in_flight, self.needs = in_flight, needs
         self.flying, self.cache, self.requests, self.outputs = deque(), {}, [], {}
 
@@ -60,9 +60,10 @@ NEEDS = [Needs(), Needs((20,)), Needs((None, 5)), Needs((None,), True, True), Ne
     budget=st.integers(110, 300),
     chunk=st.integers(3, 64),
     needs=st.sampled_from(NEEDS),
+    share=st.sampled_from([2, 32, 10**6]),
 )
-def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flight, budget, chunk, needs):
-    machine = Machine(in_flight, budget, chunk, needs)
+def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flight, budget, chunk, needs, share):
+    machine = Machine(in_flight, budget, chunk, needs, share=share)
     for id, ((length, new, start, group, scored), _) in enumerate(cases):
         client = "ab"[group // 4], "xyz"[group // 2]
         machine.add(request(id, length, new, 1000 * start, group=group, client=client, top=0, scores_prompt=scored))
@@ -133,7 +134,7 @@ FLOODS = {  # the requests' number, length and new tokens, and what else they ar
 
 
 def flooded(flood, needs=Needs()):  # noqa: B008
-    machine, (count, length, new, more) = Machine(2, 4000, needs=needs), FLOODS[flood]
+    machine, (count, length, new, more) = Machine(2, 4000, needs=needs, share=32), FLOODS[flood]
     for id in range(count):
         machine.add(request(id, length, new, **{"client": HEAVY} | more(id)))
     for _ in range(24):
@@ -159,6 +160,15 @@ def test_a_newcomer_has_the_next_turns_to_itself_whatever_another_client_holds(f
     assert all(sum(len(row.tokens) for row in turn.rows if row.key != id) <= 1 for turn in turns[:2] if turn)
 
 
+@pytest.mark.parametrize("flood", FLOODS)
+def test_turns_stay_short_while_a_light_client_decodes(flood):
+    machine, id = flooded(flood)
+    machine.add(request(id, 8, 20, 10**7, group=-1, client=LIGHT))
+    turns = [machine.beat() for _ in range(2 * 20 + 1)]
+    assert machine.outputs[id][-1].finish
+    assert max(sum(len(row.tokens) for row in turn.rows) for turn in turns[:-1] if turn) <= 2 * 32 + 1
+
+
 def test_newcomers_without_end_leave_another_client_most_of_the_turns():
     (machine, first), turns = flooded("all the slots"), Counter()
     for id in range(first, first + 200):
@@ -182,7 +192,7 @@ def test_two_clients_share_the_cache_by_pages_and_do_not_keep_preempting_each_ot
 
 
 def test_a_turn_reads_a_bounded_number_of_keys():
-    machine = Machine(1, 4000, most_keys=4000)
+    machine = Machine(1, 4000, keys=4000)
     for id in range(40):
         machine.add(request(id, 1000, 3))
     while not machine.scheduler.idle:

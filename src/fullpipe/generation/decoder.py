@@ -23,13 +23,14 @@ from fullpipe.generation.channel import Channel, Sending, finish
 from fullpipe.generation.host import Host
 from fullpipe.generation.program import Route, verified_route
 from fullpipe.generation.requests import Limits, Request, Source, Token
-from fullpipe.generation.scheduler import Load, Scheduler
+from fullpipe.generation.scheduler import Load, Scheduler, TurnLimits
 from fullpipe.generation.turn import CHUNK, Drawn, Turn, pages_for
 from fullpipe.generation.worker import Worker
 from fullpipe.launch import watchdog
 from fullpipe.limits import MAX_IN_FLIGHT
 
 _NAP = 0.02  # the least time between two idle polls
+_CPU_SHARE, _GPU_SHARE = 32, 512  # about as many tokens as take the same time as reading the weights
 _IDLE, _CLOSED = "idle", "closed"
 
 
@@ -102,10 +103,15 @@ class Decoder:
             if source is None:
                 self._follow(rank)
             else:
-                # Rows that share a prefix could make a server's turn read its cache many times over.
-                most_keys = self.cache_tokens if self._reserved else math.inf
-                scheduler = Scheduler(self.microbatches, self.cache, self._host.model.needs, self._chunk, most_keys)
+                scheduler = Scheduler(self.microbatches, self.cache, self._host.model.needs, self._turn_limits())
                 self._lead(rank, _Desk(source, scheduler))
+
+    def _turn_limits(self) -> TurnLimits:
+        if self._reserved is None:  # only a server has clients that wait for each turn
+            return TurnLimits(self._chunk)
+        share = _GPU_SHARE if self._host.mesh.device.type == "cuda" else _CPU_SHARE
+        # Rows that share a prefix could make a turn read the cache many times over.
+        return TurnLimits(self._chunk, keys=self.cache_tokens, share=share)
 
     def _lead(self, rank: "_Rank", desk: "_Desk") -> None:
         scheduler, route = desk.scheduler, self._route

@@ -3,10 +3,11 @@
 A turn makes one token for some of the requests that have read their prompts, and reads up to `chunk` tokens of prompts.
 Any request may be in any turn. Each stage takes the turns in order, so a page that is freed can be given away at once.
 
-Clients share three things, each by the levels of `fairness`:
+Clients share four things, each by the levels of `fairness`:
 
 - The KV cache and the slots. A request that finds no room preempts those of a client that holds clearly more.
 - Each turn's rows and prefill tokens, which go first to the client that has lately been served least.
+- A turn's time. While a client decodes, those that have been served more get only a small share of each turn.
 - The wait for a first token. While that client prefills, heavier ones sit out, so its turns are as short as if it
   were alone. That counts as service, so they lose no more than half of the time.
 
@@ -41,15 +42,19 @@ class Load(NamedTuple):
     shared_tokens: int = 0
 
 
-class Scheduler:
-    """`most_keys` bounds the cached tokens that a turn's decoding rows attend to, and so how long a turn takes."""
+class TurnLimits(NamedTuple):
+    """What bounds a turn's time."""
 
-    def __init__(
-        self, in_flight: int, cache: CacheSize, needs: Needs, chunk: int = CHUNK, most_keys: float = math.inf
-    ) -> None:
-        self._in_flight, self._budget, self._chunk, self._needs = in_flight, cache.tokens, chunk, needs
-        self._most_keys = most_keys
-        sizes = zip(cache.pages(needs, chunk), needs.windows, strict=True)
+    chunk: int = CHUNK  # tokens that it prefills
+    keys: float = math.inf  # cached tokens that its decoding rows attend to
+    share: float = math.inf  # a client's cost of decoding, and again of prefilling, while a lighter one is decoding
+
+
+class Scheduler:
+    def __init__(self, in_flight: int, cache: CacheSize, needs: Needs, limits: TurnLimits) -> None:
+        self._in_flight, self._budget, self._needs = in_flight, cache.tokens, needs
+        self._limits, self._chunk = limits, limits.chunk
+        sizes = zip(cache.pages(needs, limits.chunk), needs.windows, strict=True)
         self._pools = [Pages(pages, thrifty=bool(window)) for pages, window in sizes]
         self._slots = list(range(cache.slots))[::-1]
         self._keys, self._turns = count(), count(1)
@@ -138,17 +143,33 @@ class Scheduler:
         # Each of the turns in flight gets its part of the rows, and of the prompts' tokens.
         rows_each = min(MOST_ROWS, -(-(len(ready) - len(prefilling)) // self._in_flight))
         left = min(self._chunk, max(_LEAST_CHUNK, -(-sum(one.unread for one in prefilling) // self._in_flight)))
+        lightest = min((one for one in ready if one.answered), key=self._service_order, default=None)
         rows: dict[int, Row] = {}
-        keys = 0
+        keys, spent = 0, Usage()
         for one in decoding:  # one that finds no page must not take another's place
-            if len(rows) < rows_each and keys < self._most_keys and self._read(one, 1, rows, number):
+            if len(rows) == rows_each or keys >= self._limits.keys:
+                break
+            if self._share_left(one, lightest, spent) > 0 and self._read(one, 1, rows, number):
                 keys += one.cached
+                spent.add(one.request.client, _cost(1, one.cached))
         rows = dict(sorted(rows.items(), key=lambda item: item[1].cached))  # those of like length attend together
+        spent = Usage()
         for one in prefilling:
-            if left > 0 and one.key in self._running:
+            most = math.ceil(min(left, self._share_left(one, lightest, spent)))
+            if most > 0 and one.key in self._running:
                 self._shared += one.skip_shared()
-                left -= self._read(one, self._next_chunk(one, left), rows, number)
+                tokens = self._read(one, self._next_chunk(one, most), rows, number)
+                left -= tokens
+                spent.add(one.request.client, tokens)
         return list(rows.values())
+
+    def _share_left(self, one: Progress, lightest: Progress | None, spent: Usage) -> float:
+        """What the request's client may still take of this turn, beside the least served one that is decoding."""
+        if lightest is None:
+            return math.inf
+        clients = one.request.client, lightest.request.client
+        served, least = self._served.compare(*clients)
+        return self._limits.share - spent.compare(*clients)[0] if served > least else math.inf
 
     def _charge(self, rows: list[Row]) -> None:
         costs = [_cost(len(row.tokens), row.cached) + len(row.targets) + _TURN_COST / len(rows) for row in rows]

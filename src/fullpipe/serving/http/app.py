@@ -41,12 +41,13 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
         _check_key(request, options.api_key)
 
     async def aside(request: Request, route: Callable[[bytes], Json]) -> Response:
-        engine.check_open()
         with refusing(None):
-            return (await bodies.read(request, lambda raw: _json(route(raw)), is_quick=False))[0]
+            reading = bodies.read(request, lambda raw: _json(route(raw)), is_quick=False)
+            return (await engine.while_open(reading))[0]
 
     async def complete(request: Request, kind: type[Body]) -> Response:
-        (body, contents), length = await bodies.read(request, partial(preparer.parse, kind), is_quick=True)
+        reading = bodies.read(request, partial(preparer.parse, kind), is_quick=True)
+        (body, contents), length = await engine.while_open(reading)
         return _Answering(completer.run(Order(address_of(request), body, contents, length)), body.stream)
 
     @asynccontextmanager

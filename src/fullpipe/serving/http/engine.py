@@ -53,16 +53,20 @@ class Ticket:
         return token
 
     async def unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do the work, but drop it and raise if the ticket fails meanwhile."""
-        task = asyncio.create_task(work)
-        try:
-            await asyncio.wait((task, self._failure), return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                return task.result()
-            raise self._failure.result()
-        finally:
-            if task.cancel():
-                await asyncio.wait([task])  # so that it stops using what the caller is about to close
+        return await _unless(self._failure, work)
+
+
+async def _unless(failure: asyncio.Future[ApiError], work: Coroutine[Any, Any, T]) -> T:
+    """Do the work, but drop it and raise if the failure comes first."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait((task, failure), return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise failure.result().with_traceback(None)
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])  # so that it stops using what the caller is about to close
 
 
 class Engine:
@@ -77,7 +81,7 @@ class Engine:
             Quota[Ticket](max(_BODY_BYTES, options.max_body_bytes), "bytes of request bodies"),
             Quota[Ticket](_TOP_LOGPROBS, "top log-probabilities"),
         )
-        self._closed: tuple[int, str] | None = None
+        self._closing: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
 
     @property
     def open_requests(self) -> int:
@@ -88,8 +92,12 @@ class Engine:
         threading.Thread(target=self._receive, args=(loop,), daemon=True).start()
 
     def check_open(self) -> None:
-        if self._closed:
-            raise ApiError(503, self._closed[1], code="unavailable")
+        if self._closing.done():
+            raise self._closing.result().with_traceback(None)
+
+    async def while_open(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do work for a request that has no ticket yet, unless the server stops taking requests first."""
+        return await _unless(self._closing, work)
 
     @contextmanager
     def ticket(self, client: Client, demand: Demand) -> Iterator[Ticket]:
@@ -111,7 +119,7 @@ class Engine:
             self._release(ticket)
             for request in ticket.ids:
                 del self._tickets[request]
-            if self._closed and not self._tickets:
+            if self._closing.done() and not self._tickets:
                 self.ended.set()
 
     async def submit(self, ticket: Ticket, requests: list[Request]) -> None:
@@ -150,8 +158,9 @@ class Engine:
 
     def _hear(self, message: Progress | Stop) -> None:
         if isinstance(message, Stop):
-            self._closed = (503, "the server is shutting down.")
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS if self._tickets else 0, self._fail, *self._closed)
+            reason = "the server is shutting down."
+            self._close(reason)
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS if self._tickets else 0, self._fail, 503, reason)
             return
         self.load, self.step_seconds = message.load, message.step_seconds
         self.totals["answer"] += sum(token.token != NO_TOKEN for token in message.tokens)
@@ -163,8 +172,12 @@ class Engine:
                 elif ticket.unmasked:
                     ticket.unmasked.put_nowait(token)
 
+    def _close(self, message: str) -> None:
+        if not self._closing.done():
+            self._closing.set_result(ApiError(503, message, code="unavailable"))
+
     def _fail(self, status: int, message: str) -> None:
-        self._closed = (status, message)
+        self._close(message)
         for ticket in set(self._tickets.values()):
             ticket.fail(ApiError(status, message, code="unavailable"))
         self.ended.set()

@@ -26,7 +26,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.add_special_tokens([_END])
         self.size = size
-        self.end: int = tokenizer.token_to_id(_END)
+        self.end: int = tokenizer.get_vocab()[_END]
         self.tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=max(size, self.end + 1), eos_token=self.end)
 
 
