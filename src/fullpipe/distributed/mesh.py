@@ -43,8 +43,6 @@ class Mesh:
             # Messages and each kind of reduction have a communicator of their own. NCCL rules out a deadlock between
             # communicators only if it may order their kernels.
             os.environ.setdefault(backend.LAUNCH_ORDER, "1")
-            # Or torch warns on each link that it will make a communicator for it, which is what the transport wants.
-            os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
             _start_group(self.device)
         elif self.size > 1 and torchrun.under_torchrun():
             torchrun.watch()
