@@ -55,9 +55,10 @@ def choose_backend(compile: bool | str, device: torch.device) -> str | None:
 def install(blocks: Iterable[nn.Module], backend: str) -> None:
     compat.prefer_oldest_graph()  # a recomputed block must run the same graph again, or it would save other tensors
     run, distinct = torch.compile(_with_own_cache(_run), backend=backend), nn.ModuleList(blocks)
-    for layer in distinct.modules():
+    for name, layer in distinct.named_modules():
         if find_wrapper(layer, deferred.DeferredLinear):
-            wrap(layer, _TappedLinear(layer))
+            # A LoRA matrix's gradient is too cheap to defer: queueing it would take the host longer than the device.
+            wrap(layer, _TappedLinear(layer, defers={"lora_A", "lora_B"}.isdisjoint(name.split("."))))
         elif find_wrapper(layer, RowLookup) or find_wrapper(layer, DeferredExperts):
             wrap(layer, _Untraced())
     for block in distinct.children():
@@ -93,13 +94,14 @@ class _Untraced(Wrapper):
 
 
 class _TappedLinear(Wrapper):
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, defers: bool) -> None:
+        self.defers = defers
         _layers[number := next(_numbers)] = layer
         self.ticket = torch.tensor([number], dtype=torch.float64, device="cpu", requires_grad=True)
 
     def forward(self, input: Tensor) -> Any:
         layer, weight = self.module, self.module.weight
-        deferring = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
+        deferring = self.defers and torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
         matrix = weight.detach() if deferring else weight
         output = nn.functional.linear(input, matrix.t() if isinstance(layer, Conv1D) else matrix, layer.bias)
         return _Tap.apply(output, input.detach(), self.ticket) if deferring else output
@@ -114,10 +116,9 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         input, ticket = ctx.saved_tensors
-        return grad, None, _queue_product(grad, input, ticket)
+        return grad, None, torch.ops.fullpipe.queue_product(grad, input, ticket)
 
 
-@torch.library.custom_op("fullpipe::queue_product", mutates_args=())
 def _queue_product(grad: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
     layer = _layers[int(ticket)]
     # Inductor writes other values into these buffers once the op returns, so what waits for W is a copy.
@@ -130,6 +131,7 @@ def _queue_product(grad: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
     return torch.zeros_like(ticket)
 
 
-@_queue_product.register_fake
-def _(grad: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
-    return torch.empty_like(ticket)
+# A GPU waits for the host if this op is slow, and `torch.library.custom_op` would wrap it in much more Python.
+torch.library.define("fullpipe::queue_product", "(Tensor grad, Tensor input, Tensor ticket) -> Tensor")
+torch.library.impl("fullpipe::queue_product", "default", _queue_product)
+torch.library.register_fake("fullpipe::queue_product", lambda grad, input, ticket: torch.empty_like(ticket))

@@ -138,7 +138,8 @@ _documents_of = lru_cache(maxsize=64)(Documents.of)
 
 
 def _documents(table: Tensor, device: torch.device) -> Documents:
-    return _documents_of(tuple(table[table != 0].tolist()), device)
+    lengths = table.numpy()  # whose indexing is many times quicker, and this runs for every block
+    return _documents_of(tuple(lengths[lengths != 0].tolist()), device)
 
 
 @torch.library.custom_op(
