@@ -5,6 +5,7 @@ import math
 import os
 import time
 from itertools import pairwise, product
+from unittest import mock
 
 import pytest
 import torch
@@ -15,16 +16,18 @@ from transformers import AutoModelForCausalLM
 
 import fullpipe
 from fullpipe.checking.trial import gradients_of, rounded_like
+from fullpipe.head import fused
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import stir
 from tests.generation.cases import make_prompts
 from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
-from tests.oracle import make_batch, make_packed_batch, reference_step, tiny, world_size
+from tests.oracle import make_batch, make_packed_batch, reference_log_probs, reference_step, tiny, world_size
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as a rank sees it
 PP, TP, DP = {"pp": 2}, {"tp": 2}, {"dp": 2}
 FSDP, EP = DP | {"fsdp": True}, DP | {"ep": 2}
 DTYPES = (torch.float32, torch.bfloat16)
+COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # a CPU's C++ compiler would take minutes
 LENGTH = 300 if DEVICE == "cuda" else 24  # a GPU's kernels work in tiles of up to 128 tokens
 
 
@@ -166,8 +169,7 @@ def packed(kind, dtype, compile=False, **options):
 
 
 def compiled(**options):
-    """Inductor on a GPU. On a CPU its C++ compiler would take minutes, so the graphs are only traced."""
-    packed("grouped", torch.bfloat16, compile="inductor" if DEVICE == "cuda" else "aot_eager", **options)
+    packed("grouped", torch.bfloat16, compile=COMPILER, **options)
 
 
 def generated(dtype, **options):
@@ -234,6 +236,24 @@ def spread_vocabulary(dtype, **options):
         assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.1)
 
 
+def wide_vocabulary(compile=False, lora=False, **options):
+    """Logits so many that a GPU takes their cross entropy in fused chunks, for the loss and for log-probabilities."""
+    model, compile = tiny(blocks=2, head_dim=16, vocab_size=50_257), compile and COMPILER
+    if lora:
+        stir(model := add_adapter(model, 2, seed=0), 0)
+    pipe, reference = build(model, dtype=torch.bfloat16, compile=compile, vocab_parallel=False, **options)
+    batch = make_batch(length=LENGTH, vocabulary=50_257)
+    with mock.patch.object(fused, "losses", wraps=fused.losses) as fused_losses:
+        loss = pipe.train_step(batch)
+    if DEVICE == "cuda" and pipe.rank == pipe.schedule.placement[-1]:
+        assert fused.works(pipe.device, 50_257)
+        assert fused_losses.call_count > 1  # the first is its trial
+    assert_about(loss.item(), reference_step(reference, moved(batch, pipe.device)).item(), 1e-3)
+    assert_gradients(pipe, reference, 0.1)
+    expected = reference_log_probs(reference, moved(batch, pipe.device))
+    assert_near("log-probabilities", pipe.log_probs(batch), expected.detach(), 1e-2)
+
+
 def keeps_seed(**options):
     """Building a pipeline tries tiny copies of the model, which must leave the caller's generators alone."""
     model = tiny("qwen2", blocks=3)  # a type that no other case has tried, since a trial's verdict is kept
@@ -292,6 +312,7 @@ CASES = [
     *(case(with_experts, {}, "zb1p", dtype=dtype) for dtype in DTYPES),
     *(case(spread_vocabulary, layout, dtype=dtype) for layout, dtype in [(PP, torch.float32), (PP, torch.bfloat16)]),
     case(keeps_seed, {}),
+    *(case(wide_vocabulary, layout) for layout in ({}, PP | {"compile": True, "lora": True})),
     *(case(in_callers_group, {"pp": 3}, schedule) for schedule in ("1f1b", "zbv")),  # the only cases on three ranks
 ]
 CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks is started once
@@ -301,6 +322,8 @@ CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks 
 def test_parity(on_ranks, tmp_path, body, options):
     if body is in_four_bits:
         pytest.importorskip("bitsandbytes")
+    if "lora" in options:
+        pytest.importorskip("peft")
     if body is packed and (flaw := flaw_in_transformers(options["kind"], "slices" in options)):
         pytest.skip(f"in this version of transformers {flaw}; test_kernels.py covers the kernel")
     on_ranks(size(options), body, *folder_for(body, tmp_path), **options)

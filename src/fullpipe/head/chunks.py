@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from fullpipe.head import accuracy
+from fullpipe.head import accuracy, fused
 from fullpipe.head.labelled import LabelledRows
 
 _SMALL = 1 << 23  # logits that are not worth dividing, in elements
@@ -53,10 +53,17 @@ class Recipe:
     reads_tensors: bool = False  # whether a recorded op has a tensor among its constants
     loss: Callable[..., Tensor] | None = None  # in place of `cross_entropy`
 
-    def local(self, hidden: Tensor) -> Tensor:
-        """This rank's part of the vocabulary."""
+    def fuses(self, hidden: Tensor) -> bool:
+        """Whether the loss can be taken straight from the head's bf16 logits, which the model at most casts to fp32."""
+        only_widened = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
+        if self.group or self.temporaries or not only_widened or hidden.dtype != torch.bfloat16:
+            return False
+        return len(hidden) * self.vocabulary > _SMALL and fused.works(hidden.device, self.vocabulary)
+
+    def local(self, hidden: Tensor, widen: bool = True) -> Tensor:
+        """This rank's part of the vocabulary. Without `widen`, the model's cast of it is left out."""
         with self.autocast():
-            for step in self.steps:
+            for step in self.steps if widen else self.steps[:1]:
                 hidden = step(hidden)
         return hidden
 
@@ -81,10 +88,10 @@ def cross_entropy(
     recipe: Recipe, hidden: Tensor, target: Tensor, counted: Tensor, mean: bool, forecast: Forecast
 ) -> Tensor:
     dtype = torch.float32 if torch.is_autocast_enabled(hidden.device.type) else recipe.dtype
-    longest = longest_chunk(recipe, len(hidden))
+    chunking = choose_chunking(recipe, hidden)
     if (rows := recipe.labelled.pick(counted)) is not None:
         hidden, target, counted = (tensor.index_select(0, rows) for tensor in (hidden, target, counted))
-    chunks = Chunks(recipe, hidden, target, counted, mean, longest, accuracy.wanted())
+    chunks = Chunks(recipe, hidden, target, counted, mean, chunking, accuracy.wanted())
     if not recipe.differentiable:
         return chunks.run(None)[0].to(dtype)
     # A sum is yet to be divided, by a number of the model's choice, so its gradients wait for the loss's backward.
@@ -97,10 +104,17 @@ def cross_entropy(
     return loss.clone()  # the model may change it in place
 
 
-def longest_chunk(recipe: Recipe, rows: int) -> int:
+class Chunking(NamedTuple):
+    longest: int  # in rows
+    fused: bool
+
+
+def choose_chunking(recipe: Recipe, hidden: Tensor) -> Chunking:
     """Memory is planned for a label on every row, so fewer labels make fewer chunks, and not shorter ones."""
+    rows, fuses = len(hidden), recipe.fuses(hidden)
     most = _CHUNKS_WITH_TEMPORARIES if recipe.temporaries else _CHUNKS
-    return math.ceil(rows / min(most, math.ceil(rows * recipe.vocabulary / _SMALL)))
+    longest = math.ceil(rows / min(most, math.ceil(rows * recipe.vocabulary / _SMALL)))
+    return Chunking(longest * fused.ROWS_FACTOR if fuses else longest, fuses)
 
 
 class _Loss(torch.autograd.Function):
@@ -160,7 +174,7 @@ class Chunks:
         target: Tensor,
         counted: Tensor,
         mean: bool,
-        longest: int,
+        chunking: Chunking,
         noted: list[Tensor] | None = None,
     ) -> None:
         """The first run adds its accuracy to `noted`."""
@@ -169,7 +183,8 @@ class Chunks:
         self._target, self._ignored = target.masked_fill(~counted, 0)[:, None], ~counted[:, None]
         self._exact = torch.promote_types(recipe.dtype, torch.float32)
         self._divisor = (counted.sum() if mean else counted.new_ones(())).to(self._exact)
-        self._length = math.ceil(len(hidden) / math.ceil(len(hidden) / longest))
+        self._length = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.longest))
+        self._fused = chunking.fused
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
         """The loss, and the hidden state's gradient of `scale` times it. The weights' is added to their `.grad`."""
@@ -193,12 +208,16 @@ class Chunks:
     def _chunk(self, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         recipe, hidden = self._recipe, self._hidden[rows].requires_grad_(self._wanted)
         with torch.set_grad_enabled(weights is not None):
-            logits = recipe.local(hidden)
+            logits = recipe.local(hidden, widen=not self._fused)
             edge = get_gradient_edge(logits) if logits.requires_grad else None
         dtype = logits.dtype
-        logits = logits.detach().to(self._exact, copy=recipe.result_saved and edge is not None)
+        backward_reads_them = recipe.result_saved and edge is not None
+        logits = logits.detach().to(dtype if self._fused else self._exact, copy=backward_reads_them)
         weights = None if weights is None else weights[rows]
-        if recipe.group is None:
+        hits: Tensor | None
+        if self._fused:
+            losses, hits = fused.losses(logits, self._target[rows], weights)
+        elif recipe.group is None:
             losses, hits = _whole_losses(logits, self._target[rows], weights, self._noted is not None)
         else:
             start, _ = recipe.group.window(recipe.vocabulary)

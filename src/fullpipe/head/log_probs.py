@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.backward.deferred import deferring
-from fullpipe.head.chunks import ANCHOR, Chunks, longest_chunk, replay
+from fullpipe.head.chunks import ANCHOR, Chunks, choose_chunking, replay
 from fullpipe.head.logits import LazyLogits
 
 
@@ -21,8 +21,8 @@ def log_probs(logits: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         exact = picked.to(torch.promote_types(picked.dtype, torch.float32))
         return exact.log_softmax(-1).gather(1, targets[:, None])[:, 0]
     hidden, recipe = lazy[0].flatten(0, -2), lazy[1]
-    longest, hidden = longest_chunk(recipe, len(hidden)), hidden.index_select(0, places)
-    chunks = Chunks(recipe, hidden, targets, torch.ones_like(targets, dtype=torch.bool), False, longest)
+    chunking, hidden = choose_chunking(recipe, hidden), hidden.index_select(0, places)
+    chunks = Chunks(recipe, hidden, targets, torch.ones_like(targets, dtype=torch.bool), False, chunking)
     values: Tensor = _LogProbs.apply(ANCHOR if recipe.differentiable else None, hidden, chunks)
     return values
 

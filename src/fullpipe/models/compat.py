@@ -202,6 +202,11 @@ def compiler_settings(most_graphs: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=most_graphs)
 
 
+def mark_size_varying(tensor: Tensor, dim: int) -> None:
+    """Have the compiler make one graph for all sizes of this dimension, from the first call on."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def prefer_oldest_graph() -> None:
     """From now on, of the compiled graphs that fit a call, the oldest runs. By default it is the last one used."""
     cast(Any, torch._C._dynamo.eval_frame)._set_lru_cache(False)

@@ -3,11 +3,8 @@
 Its mask has an entry for each 128 x 128 pairs, and is worked out from the first key that each query sees.
 """
 
-import os
-import shutil
 from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,6 +15,7 @@ from torch.nn.functional import pad
 from fullpipe.attention.kernels.documents import Documents
 from fullpipe.attention.kernels.scoring import Scoring
 from fullpipe.models import compat
+from fullpipe.models.gpu_compiler import can_compile
 
 _BLOCK = 128
 # Past the limit torch would run it uncompiled, on every pair. Its own 8 are soon used up by sizes and windows.
@@ -34,7 +32,7 @@ def takes(query: Tensor, scoring: Scoring) -> bool:
         and bool(scoring.softcap)
         and not scoring.dropout
         and 16 <= query.shape[-1] <= 256
-        and _can_compile(query.device)
+        and can_compile(query.device)
     )
 
 
@@ -92,16 +90,6 @@ def _compiled() -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _can_compile(device: torch.device) -> bool:
-    return _has_triton() and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_little_shared_memory(device: torch.device) -> bool:
-    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin < _SHARED_MEMORY)
-
-
-@cache
-def _has_triton() -> bool:
-    """It builds its launchers with a C compiler."""
-    return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+    properties: Any = torch.cuda.get_device_properties(device)
+    return bool(properties.shared_memory_per_block_optin < _SHARED_MEMORY)

@@ -1,0 +1,83 @@
+"""Cross entropy on a GPU in two compiled kernels, which compute in fp32 but read and overwrite the bf16 logits.
+
+The plain path holds an fp32 copy beside them, so in the same memory a fused chunk has three times as many rows.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fullpipe.models import compat
+from fullpipe.models.gpu_compiler import can_compile
+from fullpipe.models.loading.files import one_line
+
+ROWS_FACTOR = 3
+_TRIAL_ROWS = 256  # Inductor shapes its kernels for the first size that it sees
+_MOST_GRAPHS = 64
+
+
+def losses(logits: Tensor, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's loss in fp32, and whether no logit is above its target's. All but the logits are columns.
+
+    Given `weights`, the logits become the gradient of the losses' weighted sum.
+    """
+    chosen = logits.gather(1, target).float()
+    with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
+        largest, log_sum = _run(_normalisers, logits)
+        if weights is not None:
+            _run(_overwrite_with_gradient, logits, largest, log_sum, target.clone(), weights.clone())
+    return largest - chosen + log_sum, chosen >= largest
+
+
+@cache
+def works(device: torch.device, vocabulary: int) -> bool:
+    """Compile the kernels for this vocabulary, and compare them with torch's own on the device."""
+    if not can_compile(device):
+        return False
+    try:
+        _compare_with_torch(device, vocabulary)
+    except Exception as error:  # the compiler raises what it likes
+        logging.getLogger("fullpipe").warning(f"Cross entropy runs unfused, which is slower: {one_line(error)}.")
+        return False
+    return True
+
+
+def _compare_with_torch(device: torch.device, vocabulary: int) -> None:
+    generator = torch.Generator(device).manual_seed(0)
+    logits = torch.randn(_TRIAL_ROWS, vocabulary, generator=generator, device=device, dtype=torch.bfloat16).mul_(4)
+    target = torch.randint(vocabulary, (_TRIAL_ROWS, 1), generator=generator, device=device)
+    weights = torch.rand(_TRIAL_ROWS, 1, generator=generator, device=device, dtype=torch.float32)
+    checked = slice(None, None, 37)  # a few rows, so that the trial takes no more memory than a chunk
+    log_probs = logits[checked].float().log_softmax(1)
+    gradient = (log_probs.exp() * weights[checked]).scatter_add_(1, target[checked], -weights[checked])
+    found, _ = losses(logits, target, weights)
+    torch.testing.assert_close(found[checked], -log_probs.gather(1, target[checked]), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(logits[checked].float(), gradient, rtol=2**-7, atol=1e-6)
+
+
+def _normalisers(logits: Tensor) -> tuple[Tensor, Tensor]:
+    exact = logits.float()
+    largest = exact.amax(1, keepdim=True)
+    return largest, (exact - largest).exp().sum(1, keepdim=True).log()
+
+
+def _overwrite_with_gradient(logits: Tensor, largest: Tensor, log_sum: Tensor, target: Tensor, weights: Tensor) -> None:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == target
+    logits.copy_(((logits.float() - largest - log_sum).exp() - is_target.float()) * weights)
+
+
+def _run(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    for tensor in tensors:
+        compat.mark_size_varying(tensor, 0)
+    with compat.compiler_settings(_MOST_GRAPHS):
+        return _compiled(function)(*tensors)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Without `deterministic`, Inductor would choose the order of a sum by timing its kernels.
+    return torch.compile(function, fullgraph=True, options={"deterministic": True})
