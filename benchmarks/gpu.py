@@ -9,6 +9,7 @@ import gc
 import re
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from statistics import median
@@ -79,11 +80,13 @@ def report(job_name: str, arguments: argparse.Namespace) -> bool:
         if not re.search(arguments.only, name):
             continue
         try:
-            (loss, norm), seconds, memory = _measure(partial(build, job, device), batches, device, arguments.profile)
+            with job.unpatching() if "Liger" in name else nullcontext():
+                measured = _measure(partial(build, job, device), batches, device, arguments.profile)
         except Exception as error:
             rows.append((name, f"failed: {error!r:.300}", "", "", "", ""))
             sound &= not name.startswith("fullpipe")
         else:
+            (loss, norm), seconds, memory = measured
             expected = expected or (loss, norm)
             agrees = abs(loss / expected[0] - 1) <= _LOSS_TOLERANCE and abs(norm / expected[1] - 1) <= _NORM_TOLERANCE
             sound &= agrees
@@ -102,6 +105,7 @@ def _measure(
     gc.collect()
     torch.cuda.empty_cache()
     backward, weights = build()
+    gc.collect()
     optimizer, cuda, seconds = torch.optim.AdamW(weights, lr=1e-5, fused=True), device.type == "cuda", []
     for step, batch in enumerate(batches):
         if cuda and step == 2:
@@ -133,14 +137,23 @@ def _pipeline(compile: bool | str, job: Job, device: torch.device) -> Entrant:
     return pipe.train_step, [weight for weight in pipe.parameters() if weight.requires_grad]
 
 
+class _InBf16(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.bfloat16()
+
+
 def _plain(attention: str, backend: str | None, job: Job, device: torch.device) -> Entrant:
     """`backend` is torch.compile's, or "liger" for that library's kernels."""
     model = job.model(device, attention, quantized=job.four_bits)
     base = model.get_base_model() if job.lora_rank else model
+    for module in list(model.modules()):  # autocast leaves the experts' grouped matmul in fp32, which no trainer would
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.ndim == 3 and backend != "liger":
+                nn.utils.parametrize.register_parametrization(module, name, _InBf16(), unsafe=True)
     if backend == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-        _apply_liger_kernel_to_instance(base)  # it patches the model's module too, so run one job at a time with it
+        _apply_liger_kernel_to_instance(base)
     elif backend:
         for block in base.model.layers:
             block.compile(backend=backend)

@@ -29,8 +29,8 @@ def main() -> None:
     if device.type == "cpu":
         hide_gpus()
         job = replace(job.tiny(), seq_len=job.seq_len)  # the positions
-    plain = job.model(device).to(torch.bfloat16).eval()
-    pipe = fullpipe.Pipeline(job.model(device).to(torch.bfloat16), inference=True)
+    plain = job.model(device, bf16=True).eval()
+    pipe = fullpipe.Pipeline(job.model(device, bf16=True), inference=True)
     entrants = {
         "fullpipe": lambda ids: pipe.generate(ids.tolist(), new, stop_tokens=[]),
         "transformers": lambda ids: plain.generate(

@@ -1,7 +1,10 @@
 """The jobs that are timed on one GPU. Their models have random weights and the shapes of published ones."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +29,10 @@ class Job:
             sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         return replace(self, config=self.config | sizes, microbatches=2, seq_len=64)
 
-    def model(self, device: torch.device, attention: str = "sdpa", quantized: bool = False) -> Any:
+    def model(self, device: torch.device, attention: str = "sdpa", quantized: bool = False, bf16: bool = False) -> Any:
         """A new model, with the same weights every time. `quantized` gives it bitsandbytes' 4-bit layers."""
         torch.manual_seed(0)
-        dtype = torch.bfloat16 if self.lora_rank else torch.float32
+        dtype = torch.bfloat16 if self.lora_rank or bf16 else torch.float32
         with device:
             model = AutoModelForCausalLM.from_config(self._config(), attn_implementation=attention, dtype=dtype)
         if quantized:
@@ -53,6 +56,11 @@ class Job:
         linear += config.hidden_size * config.vocab_size * int((batch["labels"] != -100).sum())
         attention = config.num_hidden_layers * 2 * width * int((batch["position_ids"] + 1).sum())
         return (4 if self.lora_rank else 6) * linear + 6 * attention  # a frozen weight has no gradient
+
+    def unpatching(self) -> AbstractContextManager[Any]:
+        """Undoes at its end what Liger has replaced in the module that defines the model."""
+        kind = self._config().model_type
+        return patch.dict(vars(import_module(f"transformers.models.{kind}.modeling_{kind}")))
 
     def _config(self) -> Any:
         settings = {"model_type": "llama", "max_position_embeddings": self.seq_len, "use_cache": False}
