@@ -83,6 +83,7 @@ def test_every_value_of_the_clients_types_is_taken_or_refused_by_name(server, pa
         ({"use_beam_search": True}, "use_beam_search"),
         ({"bad_words": ["a"]}, "bad_words"),
         ({"best_of": 3, "n": 2}, "best_of"),
+        ({"messages": user("a") * (2**14 + 1)}, "messages"),
         ({"top_k": -2}, "top_k"),
         ({"stop_token_ids": [10**6]}, "stop_token_ids"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),

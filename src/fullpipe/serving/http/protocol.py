@@ -24,6 +24,7 @@ _MOST_LISTED = 20  # of the likeliest tokens
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Listed = Annotated[int, Field(ge=0, le=_MOST_LISTED)]
 _TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+_Messages = Annotated[list[dict[str, Any]], Field(max_length=1 << 14)]
 
 
 class _StreamOptions(Strict):
@@ -247,7 +248,7 @@ class _Templated(Parsed):
 class ChatBody(_Templated, Body):
     chat, param = True, "messages"
 
-    messages: list[dict[str, Any]]
+    messages: _Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _Listed = 0
@@ -273,7 +274,7 @@ class ChatBody(_Templated, Body):
 
 class TokenizeBody(_Templated):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: _Messages | None = None
     return_token_strs: bool = False
 
     def content(self) -> str | Messages:
@@ -285,7 +286,7 @@ class TokenizeBody(_Templated):
 
 
 class DetokenizeBody(Parsed):
-    tokens: list[_TokenId]
+    tokens: Annotated[list[_TokenId], Field(max_length=1 << 18)]
 
 
 def _invalid(error: ValidationError, *within: str) -> ApiError:
