@@ -25,7 +25,7 @@ from benchmarks.timing import positive, print_table, verdict
 
 BODY_BYTES = (4 << 20) - 1000
 WARM_SECONDS = 3
-PROBE_TOKENS = 4
+PROBE_TOKENS = 3
 
 
 class Reply(NamedTuple):

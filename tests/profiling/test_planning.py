@@ -16,6 +16,7 @@ from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.pricing.grid import Grid
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling import local
+from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.planning import DescribedModel, make_plan
 from tests.oracle import gather, tiny
 from tests.planned import peak_bytes
@@ -177,7 +178,7 @@ def test_inference_counts_weights_and_cache():
     plan = found.plans[0]
     weights, gradients, optimizer, cache, _, _ = map(sum, zip(*plan.memory, strict=True))
     assert (weights, gradients, optimizer) == (2 * found.parameters, 0, 0)
-    assert cache == pytest.approx(16 * 8192 * 32 * 2 * 8 * 128 * 2, rel=0.02)
+    assert cache == pytest.approx(16 * 8192 * 32 * 2 * 8 * 128 * 2 + SAMPLING_BYTES * 128256, rel=0.02)
     assert plan.tokens_per_second == 16 / plan.step_seconds and plan.bubble < 0.1
 
 

@@ -14,6 +14,8 @@ from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter
 from fullpipe.profiling.partial_model import PartialModel, kinds_of_segment, weights_of
 
+# At a step's peak, for each token of the vocabulary: 128 rows of logits, with their sorted copies and noise.
+SAMPLING_BYTES = 128 * 48
 _PREFILL = 512  # tokens in the pass that needs the most scratch memory
 
 
@@ -33,7 +35,10 @@ class DecodingDescriber:
             work, peak = self._forward(kind, rows, 1)
             for_a_token, for_a_row = self._cached[kind]
             held = rows * (length * for_a_token + for_a_row)
-            peak = peak if kind == head else self._forward(kind, 1, min(length, _PREFILL))[1]
+            if kind == head:  # the server leaves room for its fullest step, whatever the batch
+                peak = max(peak, SAMPLING_BYTES * self._meta_model.vocabulary)
+            else:
+                peak = self._forward(kind, 1, min(length, _PREFILL))[1]
             segments[kind] = Segment(
                 (work - start if kind else work) + Pass(moved=held), held=held, forward_peak=held + peak
             )

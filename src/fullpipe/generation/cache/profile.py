@@ -16,13 +16,13 @@ from fullpipe.generation.parts import parts_of
 from fullpipe.generation.requests import Sampling
 from fullpipe.generation.sampling import draw
 from fullpipe.generation.turn import CHUNK, MOST_ROWS, PAGE, Row, Turn, pages_for
+from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.machine import free_address_space, free_host_memory
 
 _CONTEXT = 8192  # the sequence at which a step's peak is measured. It grows linearly from there.
 _WHOLE_PROMPT = 1024  # the same, for a model that cannot prefill in chunks
 _FRAGMENTATION = 1.25  # how much more the allocator holds than a step's tensors take
 _LIBRARIES = 256 << 20  # bytes of a GPU that NCCL and kernels which load late may still take
-_BYTES_PER_LOGIT = 48  # at a step's peak, which on a CPU is estimated: sorted copies, noise and log-probabilities
 _COSTLIEST = Sampling(temperature=1.0, top_p=0.5)
 
 
@@ -41,9 +41,9 @@ def measure_budget(host: Host, slots: int) -> Budget:
             footprint = Footprint(_free_memory(mesh.device), page, state, step, step_per_token)
             return Budget(mesh.gather(footprint), model.needs, model.positions, on_gpu)
 
-        if not on_gpu:
+        if not on_gpu:  # the peak is estimated, since the fullest turn would take seconds
             draws = any(cut.last for cut in host.cuts.values())
-            return gather(draws * MOST_ROWS * model.vocabulary * _BYTES_PER_LOGIT, 0)
+            return gather(draws * model.vocabulary * SAMPLING_BYTES, 0)
         return gather(*_step_peak(host, gather(0, 0).choose(None, slots)))
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from typing import NamedTuple, Self
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -18,13 +19,39 @@ SECONDS = 5.0  # of processor time, for compiling a grammar and for each mask
 _MAIN = "import sys; sys.path[:] = {path!r}; from fullpipe.serving.masks.worker import main; main({fd})"
 
 
+class ForkServer(NamedTuple):
+    process: subprocess.Popen[bytes]
+    control: socket.socket  # on which it is sent each worker's socket
+
+    @classmethod
+    async def start(cls, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> Self:
+        if not isinstance(tokenizer, PreTrainedTokenizerFast):
+            raise GrammarError("llguidance cannot read this model's tokenizer")
+        control, far_end = socket.socketpair()
+        with far_end:
+            command = [sys.executable, "-c", _MAIN.format(path=sys.path, fd=far_end.fileno())]
+            server = cls(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()]), control)
+        with ExitStack() as on_failure:
+            on_failure.callback(server.close)
+            description = await asyncio.to_thread(tokenizer.backend_tokenizer.to_str)
+            await _ask(control, ((description, vocabulary), SECONDS))
+            on_failure.pop_all()
+        return server
+
+    def close(self) -> None:
+        self.control.close()
+        self.process.kill()
+        self.process.wait()
+
+
 class Grammars:
     """A client compiles one grammar at a time, and computes one batch of masks at a time, beside other clients'."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._compiling, self._masking = Lane(), Lane()
-        self._server: asyncio.Task[tuple[subprocess.Popen[bytes], socket.socket]] | None = None
+        self._starting = asyncio.Lock()
+        self._server: ForkServer | None = None
 
     async def compile(
         self, client: Client, grammar: str, stop_tokens: frozenset[int], cleanup: ExitStack
@@ -33,7 +60,8 @@ class Grammars:
         if not stop_tokens:
             raise GrammarError("this model has no token that ends an answer")
         async with self._compiling.turn(client):
-            control = await self._fork_server()
+            # A client that leaves must not cancel a start that others wait for.
+            control = await asyncio.shield(self._fork_server())
             worker, far_end = socket.socketpair()
             cleanup.enter_context(worker)
             with far_end:
@@ -47,34 +75,16 @@ class Grammars:
             return await _ask(worker, drawn)
 
     def close(self) -> None:
-        if self._has_started():
-            assert self._server
-            process, control = self._server.result()
-            control.close()
-            process.kill()
-            process.wait()
-
-    def _has_started(self) -> bool:
-        return bool(self._server and self._server.done() and not (self._server.cancelled() or self._server.exception()))
+        if self._server:
+            self._server.close()
 
     async def _fork_server(self) -> socket.socket:
         """It is started for the first grammar, and again if it has been killed."""
-        if self._server and self._has_started() and self._server.result()[0].poll() is not None:
-            self.close()
-            self._server = None
-        self._server = self._server or asyncio.create_task(self._start())
-        return (await asyncio.shield(self._server))[1]
-
-    async def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        if not isinstance(self._tokenizer, PreTrainedTokenizerFast):
-            raise GrammarError("llguidance cannot read this model's tokenizer")
-        control, far_end = socket.socketpair()
-        with far_end:
-            command = [sys.executable, "-c", _MAIN.format(path=sys.path, fd=far_end.fileno())]
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()])
-        description = await asyncio.to_thread(self._tokenizer.backend_tokenizer.to_str)
-        await _ask(control, ((description, self._vocabulary), SECONDS))
-        return process, control
+        async with self._starting:
+            if self._server is None or self._server.process.poll() is not None:
+                self.close()
+                self._server = await ForkServer.start(self._tokenizer, self._vocabulary)
+            return self._server.control
 
 
 async def _ask(worker: socket.socket, message: object) -> list[bytes]:
