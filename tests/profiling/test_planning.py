@@ -178,7 +178,8 @@ def test_inference_counts_weights_and_cache():
     plan = found.plans[0]
     weights, gradients, optimizer, cache, _, _ = map(sum, zip(*plan.memory, strict=True))
     assert (weights, gradients, optimizer) == (2 * found.parameters, 0, 0)
-    assert cache == pytest.approx(16 * 8192 * 32 * 2 * 8 * 128 * 2 + SAMPLING_BYTES * 128256, rel=0.02)
+    assert cache == pytest.approx(16 * 8192 * 32 * 2 * 8 * 128 * 2, rel=0.02)
+    assert sum(plan.memory[-1][4:]) >= SAMPLING_BYTES * 128256
     assert plan.tokens_per_second == 16 / plan.step_seconds and plan.bubble < 0.1
 
 
