@@ -80,4 +80,5 @@ def _run(function: Callable[..., Any], *tensors: Tensor) -> Any:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Without `deterministic`, Inductor would choose the order of a sum by timing its kernels.
-    return torch.compile(function, fullgraph=True, options={"deterministic": True})
+    # It splits rows this long, and then warns that it cannot use its online softmax.
+    return torch.compile(function, fullgraph=True, options={"deterministic": True, "online_softmax": False})
