@@ -24,6 +24,7 @@ import psutil
 from benchmarks.timing import positive, print_table, verdict
 
 BODY_BYTES = (4 << 20) - 1000
+MOST_MESSAGES, MOST_DETOKENIZED = 1 << 14, 1 << 18
 WARM_SECONDS = 3
 PROBE_TOKENS = 3
 
@@ -109,7 +110,7 @@ def heavy_loads(longest: int) -> dict[str, list[tuple[str, bytes]]]:
         return completion(prompt="A word:", n=n, max_tokens=32, response_format=form)
 
     endless = {"max_tokens": 1000, "ignore_eos": True, "stream": True, "top_p": 0.9}
-    turns = [{"role": "user", "content": "a"}] * (BODY_BYTES // 31)
+    turns = [{"role": "user", "content": "a " * 112}] * MOST_MESSAGES
     loads = {
         "n=128": [completion(prompt=token_ids(draw, 30), n=128, logprobs=16, **endless) for _ in range(2)],
         "enums": [enum(20_000, 128), enum(20_000, 120), *[enum(BODY_BYTES // 15, 1)] * 4],
@@ -124,7 +125,7 @@ def heavy_loads(longest: int) -> dict[str, list[tuple[str, bytes]]]:
             completion(prompt=[1] * (BODY_BYTES // 2)),
             completion(prompt="a " * (BODY_BYTES // 2)),
             ("/v1/chat/completions", encoded(user="heavy", messages=turns)),
-            ("/detokenize", encoded(tokens=token_ids(draw, BODY_BYTES // 4))),
+            ("/detokenize", encoded(tokens=token_ids(draw, MOST_DETOKENIZED))),
         ]
         * 4,
     }
