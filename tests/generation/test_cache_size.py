@@ -2,6 +2,7 @@
 
 import gc
 import resource
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoConfig
 
 import fullpipe
 from fullpipe.generation.batch import Prompts
+from fullpipe.generation.cache import profile
 from fullpipe.generation.cache.size import Budget, CacheSize, Footprint
 from fullpipe.generation.cache.store import Store
 from fullpipe.generation.requests import Request, Sampling
@@ -108,3 +110,23 @@ def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
     decoder.run(source)
     assert source.outputs == pipe.generate([[3, 4, 5]], 6, stop_tokens=[])
     assert decoder.cache_bytes > sum(pool.nbytes for pool in decoder._reserved.pools.values())  # by the states
+
+
+def profile_as_on_a_gpu(model_type, layout):
+    """The dummy turns that measure a GPU's peak, with made-up readings. They are collective under `tp` and `ep`."""
+    model = build_tiny_copy(AutoConfig.for_model(model_type), 4)
+    pipe = fullpipe.Pipeline(model, schedule="1f1b", inference=True, **layout)
+    decoder, readings = pipe._decoder(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
+    decoder.fit_cache(64)
+    decoder.reserve_cache()
+    with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings), pipe._host.inferring():
+        return profile._step_peak(pipe._host, decoder.cache._replace(slots=3))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [("mixtral", {"pp": 1, "dp": 2, "ep": 2}), ("llama", {"pp": 1, "tp": 2}), ("qwen3_next", {"pp": 2})],
+)
+def test_every_layout_runs_the_dummy_turns(ranks, model_type, layout):
+    first, second = ranks(2).run(profile_as_on_a_gpu, model_type, layout)
+    assert first == second and min(first) > 0
