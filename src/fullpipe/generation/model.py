@@ -1,7 +1,6 @@
 """What generation needs to know of a transformers model, and how to call it."""
 
 import inspect
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,19 +8,11 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.settings import generation_defaults, stop_tokens
 from fullpipe.generation.turn import Needs
 from fullpipe.models import compat
 
 _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "floor_scale")
-# The options that generation_config.json gives defaults for, each with the least and the most that it may be.
-_DEFAULTS = {
-    "temperature": (0, math.inf),
-    "top_k": (-1, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "max_new_tokens": (1, math.inf),
-}
 
 
 class Model:
@@ -56,11 +47,7 @@ class Model:
     @property
     def stop_tokens(self) -> frozenset[int]:
         """The model's end-of-sequence ids as they are now. Loading data or a checkpoint may add to them."""
-        config = self.config.get_text_config(decoder=True)
-        for settings in (getattr(self._model, "generation_config", None), config):
-            if (ids := getattr(settings, "eos_token_id", None)) is not None:
-                return frozenset([ids] if isinstance(ids, int) else ids)
-        return frozenset()
+        return stop_tokens(getattr(self._model, "generation_config", None), self.config)
 
     @property
     def generation_defaults(self) -> dict[str, float]:
@@ -99,25 +86,6 @@ class Model:
         if others := sorted({type(layer).__name__ for layer in layers} - compat.PAGEABLE_LAYERS):
             raise self.refusal(f"its cache holds more than keys, values and a recurrent state ({', '.join(others)})")
         return list(layers)
-
-
-def generation_defaults(settings: Any, config: Any) -> dict[str, float]:
-    """The options that a GenerationConfig sets. An explicit `do_sample=False` means greedy, as in transformers."""
-    defaults: dict[str, float] = {}
-    for name, (least, most) in _DEFAULTS.items():
-        value = getattr(settings, name, None)
-        # transformers copies fields of the same name from the model's config, where top_k counts a router's experts.
-        if value is None or value == getattr(config.get_text_config(decoder=True), name, None):
-            continue
-        if type(value) not in (int, float) or not least <= value <= most or value == math.inf:
-            raise FullpipeError(
-                f"the model's generation_config.json has {name}={value!r:.60}; "
-                f"make it a number of at least {least}{f' and at most {most}' if most < math.inf else ''}."
-            )
-        defaults[name] = max(0, int(value)) if name in ("top_k", "max_new_tokens") else float(value)
-    if getattr(settings, "do_sample", None) is False:
-        defaults["temperature"] = 0.0
-    return defaults
 
 
 def _position_limits(config: Any) -> Iterator[int]:

@@ -19,7 +19,7 @@ from fullpipe.serving.chat.parsing import Plain, chat_parser
 from fullpipe.serving.loading import find_model, load_decoder, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.prompts import Prompt
-from fullpipe.serving.words import encode, end_of_turn, template_spaces_answers
+from fullpipe.serving.tokenizing import encode, end_of_turn, template_spaces_answers
 
 # JSON allows these within a string, but many readers of lines end a line at them.
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

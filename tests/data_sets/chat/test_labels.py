@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fullpipe.data.chat.template import Template
 from fullpipe.errors import FullpipeError
-from fullpipe.serving.words import encode
+from fullpipe.serving.tokenizing import encode
 from tests.data_sets.templates import (
     CALLING,
     CALLS,

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
 from fullpipe.generation.requests import Token
-from fullpipe.serving.chat.prompt import render_chat
+from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.protocol import ChatBody

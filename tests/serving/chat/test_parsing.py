@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from trl import chat_template_utils
 
 from fullpipe.serving.chat.arguments import typed_argument
-from fullpipe.serving.chat.prompt import render_chat
+from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.protocol import ChatBody
 from tests.serving.families import family_tokenizer, feed_tokens, message_of
@@ -60,6 +60,16 @@ def parse(model, text, finish="stop", **options):
             ("Wait.", "Hm.", SAID),
         ),
         ("gptoss", "<|channel|>final <|constrain|>json<|message|>{}", ("{}", "", [])),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>\n\nYes.",
+            ("\n\nYes.", "Hm.", []),
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:say{a:{first name:None, og:title:<|"|>,b c:<|"|>}}<tool_call|>',
+            ("", "", [("say", {"a": {"first name": None, "og:title": ",b c:"}})]),
+        ),
         ("gptoss", "No channel at all.", ("No channel at all.", "", [])),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "say", "parameters": {"text": "hi"}}', ("", "", SAID)),
         ("qwen3", "  Use <think> and <tool_call> tags.\n", ("  Use <think> and <tool_call> tags.\n", "", [])),
@@ -97,11 +107,17 @@ def test_reasoning_streams_as_it_comes_and_stays_reasoning_when_cut_short(name):
     assert parse(name, "Hm, and", "length") == ("", "Hm, and", [])
 
 
-def test_channels_that_are_cut_short_anywhere_leave_no_header_behind():
-    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
-    tokens = family("gptoss")[0].encode(text)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes."),
+    ],
+)
+def test_channels_that_are_cut_short_anywhere_leave_no_header_behind(name, text):
+    tokens = family(name)[0].encode(text)
     for length in range(1, len(tokens)):
-        content, reasoning, _ = parse("gptoss", tokens[:length], "length")
+        content, reasoning, _ = parse(name, tokens[:length], "length")
         assert "Yes.".startswith(content) and "Hm.".startswith(reasoning)
 
 
@@ -162,6 +178,16 @@ def test_a_variant_of_a_template_works_whatever_response_template_was_saved_with
     assert parse((tokenizer, ChatFormat(tokenizer, "gpt2")), CALLS[name], tools=TOOLS) == ("", "", SAID)
 
 
+def test_a_response_template_that_cannot_be_used_gives_way_to_the_libraries():
+    tokenizer = family_tokenizer("qwen3")
+    no_tags = {"open": "<tool_call>", "close": "</tool_call>", "content": "xml-inline"}
+    tokenizer.response_template = {"start_anchor": "assistant", "fields": {"tool_calls": no_tags}}
+    assert parse((tokenizer, ChatFormat(tokenizer, "qwen3")), CALLS["qwen3"], tools=TOOLS) == ("", "", SAID)
+    tokenizer.response_template = {"fields": 3}
+    with pytest.warns(UserWarning, match="response_template"):
+        assert parse((tokenizer, ChatFormat(tokenizer, "qwen3")), CALLS["qwen3"], tools=TOOLS) == ("", "", SAID)
+
+
 def test_the_template_of_the_agent_example_works():
     example = ast.parse((Path(__file__).parents[3] / "examples/agent_data.py").read_text())
     tokenizer = family_tokenizer("smollm2")
@@ -184,14 +210,3 @@ def test_a_tokenizers_own_response_template_serves_a_family_that_the_libraries_l
     model = tokenizer, ChatFormat(tokenizer, "inkling")
     assert parse(model, text, tools=TOOLS) == ("", "Hm.", SAID)
     assert parse(model, "<|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>A") == ("A", "Hm.", [])
-
-
-@pytest.mark.parametrize("name", ["gptoss", "llama3_1"])
-def test_history_that_a_template_would_refuse_or_shorten_is_all_in_the_prompt(name):
-    functions = [{"name": "say", "arguments": json.dumps({"text": text})} for text in ("first", "second")]
-    calls = [{"id": str(index), "type": "function", "function": one} for index, one in enumerate(functions)]
-    answer = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls}
-    results = [{"role": "tool", "tool_call_id": index, "content": f"result{index}"} for index in "10"]
-    text = render_chat(family(name)[0], [*user("Hi"), answer, *results], {"tools": TOOLS}, True)
-    parts = ["Hm.", "Wait."] * (name == "gptoss") + ["first", "result0", "second", "result1"]
-    assert sorted(parts, key=text.index) == parts

@@ -9,7 +9,7 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from fullpipe.data.chat.template import Template, TemplateError
-from fullpipe.serving.chat.prompt import render_chat
+from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.protocol import ChatBody

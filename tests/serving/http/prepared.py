@@ -69,7 +69,7 @@ class Prepared:
         if "text" in whole:
             assert "".join(one["text"] for one in pieces) == whole["text"]
         else:
-            assert "".join(one["delta"].get("content", "") for one in pieces) == whole["message"]["content"]
+            assert "".join(one["delta"]["content"] for one in pieces) == whole["message"]["content"]
         for name, values in (whole["logprobs"] or {}).items():
             assert [value for one in pieces for value in (one["logprobs"] or {}).get(name) or ()] == (values or [])
         assert pieces[-1]["finish_reason"] == whole["finish_reason"]

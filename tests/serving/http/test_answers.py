@@ -77,16 +77,17 @@ def test_a_hard_schema_gives_json_or_an_error(server, schema):
 
 def test_gpt_oss_answers_calls_and_reads_its_own_messages_back():
     thought = "<|channel|>analysis<|message|>Gravity.<|end|><|start|>assistant"
-    tools = [{"type": "function", "function": tool["function"] | {"description": "A tool."}} for tool in TOOLS]
     with closing(Scripted("gpt_oss", family_tokenizer("gptoss", eos="<|return|>"))) as server:
         # A stop string that might start within a special token must not split it.
         message = server.chat(f"{thought}<|channel|>final<|message|>The moon.", stop=[">>"]).message
         assert (message.content, message.reasoning_content) == ("The moon.", "Gravity.")
+        chunks = server.client.chat.completions.create(model="tiny", messages=user("hi"), stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "The moon."
         call = '<|channel|>commentary to=functions.time <|constrain|>json<|message|>{"city": "Oslo"}<|call|>'
-        choice = server.chat(thought + call, tools=tools)
+        choice = server.chat(thought + call, tools=TOOLS)
         assert (calls(choice.message), choice.finish_reason) == ([("time", {"city": "Oslo"})], "tool_calls")
         result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "noon"}
-        server.chat("Noon.", tools=tools, messages=[*user("hi"), choice.message, result])
+        server.chat("Noon.", tools=TOOLS, messages=[*user("hi"), choice.message, result])
         assert f"{thought} to=functions.time" in server.prompts[-1]
 
 

@@ -114,7 +114,7 @@ def test_replies_are_valid_for_the_clients_models():
     reply = ChatCompletion.model_validate(server.replies(answer, **ask)[0], strict=True)
     message = reply.choices[0].message
     assert (message.reasoning, message.reasoning_content, reply.service_tier) == ("hm", "hm", "default")
-    assert "reasoning" not in server.choice(answer, include_reasoning=False, **ask)["message"]
+    assert server.choice(answer, include_reasoning=False, **ask)["message"]["reasoning"] is None
     options = {"include_usage": True, "include_obfuscation": True, "continuous_usage_stats": True}
     for chunk in server.replies(answer, stream=True, stream_options=options, **ask):
         chunk = ChatCompletionChunk.model_validate(chunk, strict=True)

@@ -12,8 +12,8 @@ from transformers import GenerationConfig, LlamaConfig
 from typing_extensions import get_type_hints, is_typeddict
 
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.model import generation_defaults
 from fullpipe.generation.requests import Sampling
+from fullpipe.generation.settings import generation_defaults, stop_tokens
 from fullpipe.serving.http.defaults import describe
 from tests.serving.http.prepared import LONGEST, Prepared
 from tests.serving.models import user
@@ -94,6 +94,7 @@ def test_every_value_of_the_clients_types_is_taken_or_refused_by_name(server, pa
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "structured_outputs"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
         ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"tools": 3}}, "chat_template_kwargs"),
         ({"documents": [{"text": "a"}]}, "documents"),
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}}, "tool_choice"),
     ],
@@ -144,6 +145,8 @@ def test_history_keeps_only_what_the_template_reads():
     for reasoning in ({"reasoning": "hm"}, {"reasoning": "hm", "reasoning_content": "hm"}):
         sent = {"role": "assistant", "content": None, "tool_calls": [parsed_call], **noise, **reasoning}
         assert server.prompt(messages=[sent]) == server.prompt(messages=[kept])
+    unclosed = {"role": "assistant", "content": "Yes."}
+    assert server.prompt(messages=[unclosed | {"reasoning": "Yes."}]) == server.prompt(messages=[unclosed])
     for refusal in ({"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}):
         assert json.loads(server.prompt(messages=[{"role": "assistant", **refusal}]))[0]["content"] == "No."
 
@@ -171,3 +174,10 @@ def test_only_what_the_file_sets_is_a_default():
     assert generation_defaults(GenerationConfig(do_sample=True, top_k=2), config) == {}
     with pytest.raises(FullpipeError, match=r"generation_config\.json has top_p=1\.5"):
         generation_defaults(GenerationConfig(do_sample=True, top_p=1.5), config)
+
+
+@pytest.mark.parametrize("eos", ["</s>", 2.0, [1, None], [[1]]])
+def test_stop_tokens_that_are_not_ids_are_refused_by_name(eos):
+    assert stop_tokens(GenerationConfig(eos_token_id=[-1, 7]), LlamaConfig()) == {7}
+    with pytest.raises(FullpipeError, match=r"generation_config\.json has eos_token_id="):
+        stop_tokens(GenerationConfig(eos_token_id=eos), LlamaConfig())

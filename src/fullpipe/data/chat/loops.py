@@ -8,6 +8,7 @@ That takes time that grows with the square of the turns.
 """
 
 import re
+from functools import lru_cache
 
 from jinja2 import Environment, TemplateSyntaxError, nodes
 
@@ -15,6 +16,7 @@ _GUARDED_LOOP = re.compile(r"({%-?\s*for\s[^%]*%})(?=\s*{%-?\s*if\s+(?:not\s+)?(
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 
 
+@lru_cache(maxsize=8)
 def with_early_exits(source: str) -> str:
     """Adds a `break` to each loop whose body does nothing once a flag is set. The flag can then never change back."""
     if not _GUARDED_LOOP.search(source):

@@ -305,5 +305,5 @@ def _make_buffers(model: PreTrainedModel) -> None:
 def read_generation_config(path: Path) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(path.parent)
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError, AttributeError) as error:
         raise FullpipeError(f"transformers rejects {path} ({one_line(error)}); mend or delete it.") from error

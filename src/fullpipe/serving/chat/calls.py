@@ -74,14 +74,14 @@ class CallFormat:
         return [] if self._drops_text(text) else calls
 
     def _as_lax_json(self, text: str) -> str:
-        """Gemma 4's templates also write keys with dashes and Python's `None`, which transformers does not read."""
+        """Gemma 4's templates write any key bare, and Python's `None`. transformers reads only keys that are a word."""
         options = self.field.get("content_args", {})
         if not (options.get("unquoted_keys") and options.get("string_delims")):
             return text
         quote = options["string_delims"][0][0]
         parts = text.split(quote)
         for index in range(0, len(parts), 2):
-            with_keys = regex.sub(r"(?<=[{,])([\w$.-]+):", r'"\1":', parts[index])
+            with_keys = regex.sub(r'(?<=[{,])\s*+([^{}\[\],"]+):', r'"\1":', parts[index])
             parts[index] = regex.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", with_keys)
         return str(quote.join(parts))
 
@@ -117,7 +117,8 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
     field: Json = {key: value for key, value in given.items() if key not in ("open", "close", "join")}
     if field.get("content") == "xml-inline":
         # Only the tool's schema says whether `1` is a number, so no parser may guess it first.
-        options = dict(field["content_args"], tag_pattern=_adjusted(field["content_args"]["tag_pattern"]))
+        options = dict(field.get("content_args", {}))
+        options["tag_pattern"] = _adjusted(options.get("tag_pattern", ""))
         if "value_parser_by" not in options:
             options.pop("value_parser", None)
         field["content_args"] = options

@@ -14,7 +14,7 @@ import regex
 from fullpipe.serving.chat.calls import CallFormat, Json
 from fullpipe.serving.chat.markup import TAG, THINK, Markup, Prefill
 from fullpipe.serving.chat.parsing import Tools
-from fullpipe.serving.chat.prompt import NAME, probe_answer, probe_call
+from fullpipe.serving.chat.probes import NAME, probe_answer, probe_call
 from fullpipe.serving.chat.special_tokens import any_of
 
 # With free white space, a weak model fills its answer with it.

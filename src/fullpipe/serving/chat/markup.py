@@ -1,6 +1,7 @@
 """Find out from a chat template how the model marks its reasoning and ends its turn."""
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, takewhile
@@ -10,9 +11,10 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
 from fullpipe.data.chat.messages import REASONING
-from fullpipe.data.chat.template import QUESTION, Template, TemplateError
+from fullpipe.data.chat.template import Template, TemplateError
 from fullpipe.models import compat
-from fullpipe.serving.chat.prompt import CONTENT, NAME, THOUGHT, probe_answer, probe_call
+from fullpipe.models.loading.files import one_line
+from fullpipe.serving.chat.probes import CONTENT, NAME, THOUGHT, probe_answer, probe_call, probe_generation_prompt
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _TAIL_TOKENS = 256  # More than any generation prompt has, even in bytes.
@@ -110,7 +112,7 @@ class Markup:
         before, _, after = reasoned.partition(THOUGHT)
         if CONTENT not in after or self._plain_template is None:
             return None
-        prompt = self._plain_template.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        prompt = probe_generation_prompt(self._plain_template)
         header = _common_start(prompt, before)
         opening = before.removeprefix(header)
         if not re.search(TAG, opening):  # The generation prompt opens the reasoning.
@@ -125,10 +127,14 @@ class Markup:
 
 def _own_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
     """The tokenizer's response template, unless it needs a later transformers. The libraries' may still serve."""
-    template: dict[str, Any] = getattr(tokenizer, "response_template", None) or {}
+    template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
+    if not template:
+        return None
     try:
         ResponseParser(template, prefix="")
-    except ValueError:
+    except (ValueError, TypeError) as error:
+        message = f"transformers rejects the tokenizer's response_template ({one_line(error)}), so it is not used."
+        warnings.warn(message, stacklevel=1)
         return None
     return template
 

@@ -130,7 +130,7 @@ class MarkupParser:
                 deltas += self._trimmer.add(field if field == "reasoning_content" else "content", text)
             elif kind == "region_open" and self._has_channels:
                 self._trimmer.start_line(field)
-            elif kind == "region_close" and field == "reasoning_content":
+            elif kind == "region_close" and field == "reasoning_content" and not self._has_channels:
                 self._trimmer.after_markup = True
         return deltas
 
@@ -160,7 +160,7 @@ class _Trimmer:
     def __init__(self) -> None:
         self.after_markup = False
         self._held: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-        self.begun: set[str] = set()
+        self.begun: set[str] = set()  # the fields that have had text
 
     def add(self, field: str, text: str) -> list[Json]:
         text = text.replace(ESCAPE, "")

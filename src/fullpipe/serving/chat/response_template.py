@@ -37,7 +37,9 @@ def _from_chat_template(markup: Markup, separate_reasoning: bool) -> Json:
     if content_header and separate_reasoning:
         header = _HARMONY_CONTENT if content_header == _HARMONY_FINAL else re.escape(content_header)
         closings += _cut_short(closing)
-        skipped += [*closings, header, *_cut_short(opening), *_cut_short(content_header)]
+        skipped += [*closings, header, *_cut_short(content_header)]
+    if separate_reasoning:
+        skipped += _cut_short(opening)
     # Later in an answer, `<think>` is only a word.
     start = r"\A\s{0,16}" if opening == THINK.open else ""
     reasoning = {"open_pattern": start + re.escape(opening), "close_pattern": "|".join(closings)}

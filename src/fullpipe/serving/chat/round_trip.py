@@ -3,14 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fullpipe.data.chat.template import QUESTION, Template
+from fullpipe.data.chat.template import Template
 from fullpipe.data.fields import from_json
 from fullpipe.extras import require
 from fullpipe.models import compat
 from fullpipe.serving.chat.calls import CallFormat, Json, call_formats
 from fullpipe.serving.chat.markup import THINK, Markup, Prefill
 from fullpipe.serving.chat.parsing import MarkupParser, Tools
-from fullpipe.serving.chat.prompt import CONTENT, NAME, OTHER_NAME, THOUGHT, probe_answer, probe_call, renders_calls
+from fullpipe.serving.chat.probes import (
+    CONTENT,
+    NAME,
+    OTHER_NAME,
+    THOUGHT,
+    probe_answer,
+    probe_call,
+    probe_generation_prompt,
+    renders_calls,
+    renders_tools,
+)
 
 # A format must give back the first of these. Of those that do, the one that gives back most of the others is taken.
 _ARGUMENTS: list[Json] = [
@@ -54,7 +64,7 @@ def _candidates(markup: Markup) -> Iterator[CallFormat]:
 
 def _declared_format(markup: Markup, template: Template) -> CallFormat | None:
     """A template may describe calls to the model and never write one, as SmolLM3's does. Then nothing can be probed."""
-    if "tools" not in template.source:
+    if not renders_tools(template):
         return None
     if own := next(call_formats(markup.own_template or {}), None):
         return replace(own, within=markup.own_template)
@@ -88,7 +98,7 @@ def _gives_back(markup: Markup, template: Template, candidate: CallFormat, argum
 
 def _split_turn(markup: Markup, template: Template, text: str) -> tuple[str, str]:
     """Splits what follows the question into the turn's header and what the model would write, reasoning included."""
-    prompt = template.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+    prompt = probe_generation_prompt(template)
     opening, closing, content_header = markup.reasoning or THINK
     header = prompt if content_header else prompt.partition(opening)[0].partition(closing)[0]
     answer = text.removeprefix(header)

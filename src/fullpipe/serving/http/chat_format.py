@@ -5,11 +5,12 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from fullpipe.data.chat.template import Template
 from fullpipe.errors import FullpipeError
 from fullpipe.serving.chat.grammars import GrammarWriter, call_list_rule, json_rule, regex_rule
 from fullpipe.serving.chat.markup import Markup, Prefill
 from fullpipe.serving.chat.parsing import MarkupParser, Parser, Plain, Tools
-from fullpipe.serving.chat.prompt import renders_calls, renders_parallel_calls
+from fullpipe.serving.chat.probes import renders_calls, renders_parallel_calls, renders_tools
 from fullpipe.serving.chat.round_trip import find_call_format
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.parsing import CheckedJson, ForcedCalls
@@ -22,10 +23,7 @@ class ChatFormat:
         self._markup = Markup(tokenizer)
         template = self._markup.tool_template
         self._one_call_per_turn = bool(template and renders_calls(template) and not renders_parallel_calls(template))
-        self._refusal = (
-            f"no response template of transformers or TRL reads the tool calls of this {model_type} model's chat "
-            'template; give its tokenizer a response_template, or set tool_choice to "required".'
-        )
+        self._refusal = _refusal_of_tools(template, model_type)
         try:
             self._call_format = find_call_format(self._markup)
         except FullpipeError as error:  # Without TRL, the server still answers requests that have no tools.
@@ -90,6 +88,18 @@ class ChatFormat:
         if self._call_format is None:
             raise ApiError(400, self._refusal, "tools", "unsupported_value")
         return Tools(self._call_format, _parameters(body), body.parallel_tool_calls)
+
+
+def _refusal_of_tools(template: Template | None, model_type: str) -> str:
+    if template and (renders_tools(template) or renders_calls(template)):
+        return (
+            f"no response template of transformers or TRL reads the tool calls of this {model_type} model's chat "
+            'template; give its tokenizer a response_template, or set tool_choice to "required".'
+        )
+    return (
+        f"this {model_type} model's chat template would leave out the tools; save its tokenizer with a chat template "
+        "that shows tools, and with a response_template if the calls have a markup of their own."
+    )
 
 
 def _parameters(body: ChatBody) -> dict[str, Any]:

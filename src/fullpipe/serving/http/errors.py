@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fullpipe.errors import FullpipeError
-from fullpipe.serving.words import TooLongError
+from fullpipe.serving.tokenizing import TooLongError
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 

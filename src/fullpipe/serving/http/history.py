@@ -43,7 +43,8 @@ def _for_template(message: Message) -> Message:
     thoughts = [thought for name in REASONING if (thought := message.pop(name, None))]
     if any(not isinstance(thought, str) or thought != thoughts[0] for thought in thoughts):
         raise _unsupported("reasoning that is not one text", "give it as a string in reasoning_content")
-    if thoughts:
+    # Reasoning that the model never closed came back as the content too, and was written only once.
+    if thoughts and thoughts[0].strip() != str(message["content"]).strip():
         message["reasoning_content"] = thoughts[0]
     if others := [name for name, value in message.items() if value and name not in _FIELDS]:
         raise _unsupported(f"{others[0]:.60}", "leave that out")

@@ -18,7 +18,7 @@ from fullpipe.serving.http.link import Ready
 from fullpipe.serving.http.protocol import Body, ChatBody, Content, DetokenizeBody, TokenizeBody
 from fullpipe.serving.http.replies import Choice
 from fullpipe.serving.options import ServeOptions
-from fullpipe.serving.words import encode, end_of_turn, template_spaces_answers
+from fullpipe.serving.tokenizing import encode, end_of_turn, template_spaces_answers
 
 _MOST_TOKENIZED = 1 << 17
 

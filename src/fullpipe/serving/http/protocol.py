@@ -10,12 +10,13 @@ from pydantic import Field, ValidationError, model_validator
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Sampling
 from fullpipe.generation.text import TextOptions
+from fullpipe.serving.chat.rendering import Effort
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.history import read_history
 from fullpipe.serving.http.tools import AllowedTools, Format, Strict, StructuredOutputs, Tool
 from fullpipe.serving.http.unsupported import asks_for_nothing
 from fullpipe.serving.prompts import Messages, as_text
-from fullpipe.serving.words import PromptOptions
+from fullpipe.serving.tokenizing import PromptOptions
 
 Content = str | Messages | tuple[int, ...]
 
@@ -191,7 +192,7 @@ class _Templated(Parsed):
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     documents: list[dict[str, Any]] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
@@ -214,9 +215,12 @@ class _Templated(Parsed):
     def variables(self) -> dict[str, Any]:
         """The chat template's variables."""
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
-        own = {"tools": tools, "documents": self.documents}
-        own_words = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
-        given = {name: value for name, value in (own | own_words).items() if value}
+        fields = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "verbosity")}
+        given = {name: value for name, value in (fields | {"tools": tools}).items() if value}
+        others = self.chat_template_kwargs.get("tools") or []
+        if not isinstance(others, list) or not all(isinstance(tool, dict) for tool in others):
+            message = f"chat_template_kwargs has tools={others!r:.60}; give a list of objects, in the field tools."
+            raise ApiError(400, message, "chat_template_kwargs", "invalid_value")
         for name, value in given.items():
             if self.chat_template_kwargs.get(name, value) != value:
                 message = f"{name} is also in chat_template_kwargs, with another value; give it once."

@@ -69,11 +69,12 @@ class Choice:
             return {"text": message.get("content", "")}
         if "reasoning_content" in message:  # vLLM's newer name
             message["reasoning"] = message["reasoning_content"]
-        if self._body.stream:
-            return {"delta": message or {"content": ""}}
+        if self._body.stream:  # A client that joins the deltas' content must not meet None while the model reasons.
+            return {"delta": {"content": ""} | message}
         for call in message.get("tool_calls", ()):
             del call["index"]
-        return {"message": {"role": "assistant", "content": None if self._called else "", "refusal": None} | message}
+        absent = dict.fromkeys(("refusal", "reasoning_content", "reasoning"))
+        return {"message": {"role": "assistant", "content": None if self._called else "", **absent} | message}
 
     def _new_tokens(self) -> list[Scored]:
         """Those whose place in the text is known. A token that a stop string cuts off lies at the text's end."""

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.data.chat.template import QUESTION, WORD
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.detokenizer import decode
-from fullpipe.serving.chat.prompt import render_chat
+from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.prompts import Messages
 
 _CHARACTERS = 8  # that are tried first for each token that a text may have

@@ -1,0 +1,43 @@
+"""Learn what a chat template does by rendering made-up chats with it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fullpipe.data.chat.template import QUESTION, Template
+
+# No template writes these words itself, so a probe can find where each value went.
+CONTENT, THOUGHT, NAME, OTHER_NAME = "zq7content", "zq7thought", "zq7name", "zq7other"
+NO_PARAMETERS = {"type": "object", "properties": {}}
+STRICTEST_CALL_ID = "call00001"  # Mistral's templates take only nine letters and digits.
+
+
+def probe_call(name: str = NAME, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    function = {"name": name, "arguments": dict(arguments or {})}
+    return {"type": "function", "id": STRICTEST_CALL_ID, "function": function}
+
+
+def probe_answer(template: Template, **fields: Any) -> str:
+    """The text that follows the question when an answer has these fields. It is empty if the template refuses them."""
+    chat = template.fit([QUESTION, {"role": "assistant", "content": "", **fields}])
+    return template.probe(chat).rpartition(QUESTION["content"])[2]
+
+
+def probe_generation_prompt(template: Template) -> str:
+    """The text that follows the question in a prompt."""
+    return template.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+
+
+def renders_tools(template: Template) -> bool:
+    """Whether the template lists the tools. Some do so only in a system message."""
+    tools = [{"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": NO_PARAMETERS}}]
+    chats = [QUESTION], [{"role": "system", "content": "Be brief."}, QUESTION]
+    return any(template.probe(chat, tools=tools) != template.probe(chat, tools=None) for chat in chats)
+
+
+def renders_calls(template: Template) -> bool:
+    return NAME in probe_answer(template, tool_calls=[probe_call()])
+
+
+def renders_parallel_calls(template: Template) -> bool:
+    text = probe_answer(template, tool_calls=[probe_call(), probe_call(OTHER_NAME)])
+    return NAME in text and OTHER_NAME in text
