@@ -34,7 +34,9 @@ def rank(gpu="a", free=10 * GB, page=(PAGE * 10**5,), state=0, step=GB, **more):
 
 
 def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
-    assert on_gpus(rank()).choose(None, 128) == CacheSize(80_992, 128)  # nine tenths of the 9 GB that a step leaves
+    assert on_gpus(rank()).choose(None, 128) == CacheSize(
+        80_992, 128, 2048
+    )  # nine tenths of the 9 GB that a step leaves
     assert on_gpus(rank(), rank("b", free=5 * GB)).choose(None, 128).tokens == 36_000
     assert on_gpus(rank(), rank()).choose(None, 128).tokens == 36_000
     assert on_gpus(rank(step_per_token=10**5), positions=10_000).choose(None, 128).tokens == 72_000
@@ -47,10 +49,11 @@ def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_u
 
 
 def test_windows_and_recurrent_states_count():
-    windowed = on_gpus(rank(page=(PAGE * 10**4, PAGE * 9 * 10**4)), needs=Needs((None, 128)))
-    assert windowed.choose(None, 128).tokens > 4 * 80_992
+    windowed = on_gpus(rank(page=(PAGE * 9 * 10**4, PAGE * 10**4), free=50 * GB), needs=Needs((None, 128)))
+    assert windowed.choose(None, 128).tokens > on_gpus(rank(free=50 * GB)).choose(None, 128).tokens
+    assert CacheSize(10**6, 128).pages(Needs((None, 128))) == (62_500, 128 * 26)
     hybrid = on_gpus(rank(state=GB // 10), needs=Needs((None,), recurrent=True)).choose(None, 64)
-    assert hybrid == CacheSize(54_992, 26)
+    assert hybrid == CacheSize(54_992, 26, 2048)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

@@ -19,9 +19,9 @@ def request(id, length, new, start=0, **more):
 class Machine:
     """Checks that each row finds its own earlier tokens in its pages."""
 
-    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), **limits):  # noqa: B008
-        cache = CacheSize(budget, most_slots(needs, in_flight))
-        self.scheduler = Scheduler(in_flight, cache, needs, TurnLimits(chunk, **limits))
+    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), reserved=False, **limits):  # noqa: B008
+        cache = CacheSize(budget, most_slots(needs, in_flight), chunk, reserved)
+        self.scheduler = Scheduler(in_flight, cache, needs, TurnLimits(**limits))
         self.in_flight, self.needs = in_flight, needs
         self.flying, self.cache, self.requests, self.outputs = deque(), {}, [], {}
 
@@ -63,7 +63,7 @@ NEEDS = [Needs(), Needs((20,)), Needs((None, 5)), Needs((None,), True, True), Ne
     share=st.sampled_from([2, 32, 10**6]),
 )
 def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flight, budget, chunk, needs, share):
-    machine = Machine(in_flight, budget, chunk, needs, share=share)
+    machine = Machine(in_flight, budget, chunk, needs, reserved=share < 100, share=share)
     for id, ((length, new, start, group, scored), _) in enumerate(cases):
         client = "ab"[group // 4], "xyz"[group // 2]
         machine.add(request(id, length, new, 1000 * start, group=group, client=client, top=0, scores_prompt=scored))
@@ -92,6 +92,25 @@ def test_answers_to_one_prompt_read_it_once_and_share_its_pages():
         read += sum(len(row.tokens) for turn in [machine.beat()] if turn for row in turn.rows)
         most = max(most, machine.scheduler.load.cached_tokens)
     assert read == 20 * PAGE + 4 * 8 and most == 24 * PAGE
+
+
+def test_a_reserved_window_keeps_a_prompt_for_its_other_answers():
+    machine, read = Machine(1, 4000, 64, Needs((None, 20)), reserved=True), 0
+    for id in range(8):
+        machine.add(request(id, 60 * PAGE + 1, 2))
+    while not machine.scheduler.idle:
+        read += sum(len(row.tokens) for turn in [machine.beat()] if turn for row in turn.rows)
+    assert read == 60 * PAGE + 8 * 2
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_a_large_chunk_shrinks_for_a_long_context_and_a_scored_prompt(scored):
+    machine, rows = Machine(1, 9000, 2048), []
+    machine.add(request(0, 8900, 1, scores_prompt=scored))
+    while not machine.scheduler.idle:
+        rows += turn.rows if (turn := machine.beat()) else ()
+    assert len(rows[0].tokens) == (256 if scored else 2048)
+    assert max(row.cached * len(row.tokens) for row in rows) < 1.01 * 2048**2
 
 
 def test_a_window_frees_its_pages():

@@ -14,7 +14,7 @@ from tests.oracle import tiny
 
 pytestmark = pytest.mark.timeout(300)
 
-GPU_BYTES, CPU_BYTES = 3 << 30, 96 << 20  # that each rank may use
+GPU_BYTES, CPU_BYTES = 6 << 30, 96 << 20  # that each rank may use
 # On a CPU the steps are smaller, since only their results are checked there.
 GPU = {"vocab_size": 32000, "max_position_embeddings": 16384, "head_dim": 128}
 CPU = {"vocab_size": 1000, "max_position_embeddings": 256, "head_dim": 128}
@@ -29,7 +29,7 @@ def heaviest_requests(positions):
     """A scored prompt as long as the model takes, and a full batch of sampled answers to another long one."""
     scored = Request(0, (5, 6) * (positions // 2 - 2), 2, Sampling(), frozenset(), top=20, scores_prompt=True)
     prompt = (7, 8) * (positions // 8)
-    return [scored, *(Request(id, prompt, 3, Sampling(1.0, 0, 0.9, id), frozenset(), 1) for id in range(1, 257))]
+    return [scored, *(Request(id, prompt, 3, Sampling(1.0, 0, 0.9, id), frozenset(), 1) for id in range(1, 141))]
 
 
 def serve_within_a_limit(kind, pp):

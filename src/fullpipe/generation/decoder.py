@@ -17,14 +17,14 @@ from typing import Any
 
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.cache.profile import measure_budget, reserved_store
-from fullpipe.generation.cache.size import CACHE_TOKENS, CacheSize, most_slots, pages_needed
+from fullpipe.generation.cache.size import CACHE_TOKENS, CacheSize, default_chunk, most_slots, pages_needed
 from fullpipe.generation.cache.store import Store
 from fullpipe.generation.channel import Channel, Sending, finish
 from fullpipe.generation.host import Host
 from fullpipe.generation.program import Route, verified_route
 from fullpipe.generation.requests import Limits, Request, Source, Token
 from fullpipe.generation.scheduler import Load, Scheduler, TurnLimits
-from fullpipe.generation.turn import CHUNK, Drawn, Turn, pages_for
+from fullpipe.generation.turn import Drawn, Turn, pages_for
 from fullpipe.generation.worker import Worker
 from fullpipe.launch import watchdog
 from fullpipe.limits import MAX_IN_FLIGHT
@@ -38,9 +38,9 @@ class Decoder:
     """All ranks build it and call `run` together. `chunk` is how many tokens of prompts a turn reads."""
 
     def __init__(
-        self, host: Host, microbatches: int | None = None, cache_tokens: int | None = None, chunk: int = CHUNK
+        self, host: Host, microbatches: int | None = None, cache_tokens: int | None = None, chunk: int | None = None
     ) -> None:
-        mesh, model = host.mesh, host.model
+        mesh, model, on_gpu = host.mesh, host.model, host.mesh.device.type == "cuda"
         tokens = CACHE_TOKENS if cache_tokens is None else cache_tokens
         with mesh.together():
             check_count("microbatches", 1 if microbatches is None else microbatches)
@@ -52,10 +52,10 @@ class Decoder:
         self.replica = mesh.dp_rank
         self.load = Load()  # known only to the leader
         self.step_seconds = 0.0  # the last turn's, from its plan to its tokens
-        self._host, self._chunk = host, chunk
+        self._host = host
         self._route = verified_route(host.placement, mesh.pp, microbatches)
         self.microbatches = self._route.in_flight
-        self.cache = CacheSize(tokens, most_slots(model.needs, self.microbatches))
+        self.cache = CacheSize(tokens, most_slots(model.needs, self.microbatches), chunk or default_chunk(on_gpu))
         self.cache_bytes = 0  # on all ranks together, once `fit_cache` has measured it
         self._reserved: Store | None = None
 
@@ -82,6 +82,7 @@ class Decoder:
     @watchdog.doing("reserving the KV cache")
     def reserve_cache(self) -> None:
         """Collective. Allocate the whole cache now and keep it. Otherwise it grows within a run, and ends with it."""
+        self.cache = self.cache._replace(is_reserved=True)
         self._reserved = reserved_store(self._host, self.cache)
         self._host.mesh.gather(None)
 
@@ -108,10 +109,10 @@ class Decoder:
 
     def _turn_limits(self) -> TurnLimits:
         if self._reserved is None:  # only a server has clients that wait for each turn
-            return TurnLimits(self._chunk)
+            return TurnLimits()
         share = _GPU_SHARE if self._host.mesh.device.type == "cuda" else _CPU_SHARE
         # Rows that share a prefix could make a turn read the cache many times over.
-        return TurnLimits(self._chunk, keys=self.cache_tokens, share=share)
+        return TurnLimits(keys=self.cache_tokens, share=share)
 
     def _lead(self, rank: "_Rank", desk: "_Desk") -> None:
         scheduler, route = desk.scheduler, self._route

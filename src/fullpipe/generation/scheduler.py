@@ -25,14 +25,25 @@ from fullpipe.generation.cache.size import CacheSize
 from fullpipe.generation.fairness import Client, Usage, lightest
 from fullpipe.generation.requests import Request, Token
 from fullpipe.generation.sequence import Progress
-from fullpipe.generation.turn import CHUNK, MOST_ROWS, PAGE, Drawn, Needs, Row, Turn, pages_for
+from fullpipe.generation.turn import (
+    CHUNK,
+    GPU_CHUNK,
+    MOST_PREFILLS,
+    MOST_ROWS,
+    PAGE,
+    Drawn,
+    Needs,
+    Row,
+    Turn,
+    pages_for,
+)
 
 _LEAST_CHUNK = 2 * PAGE
 _CLEARLY_MORE = 1.25  # without this margin two clients would preempt each other in turn
 # Service is counted in prefilled tokens.
 _TURN_COST = 32  # of reading the weights once
 _KEYS_PER_TOKEN = 128  # attending to this many cached keys costs about as much as a token
-_HALF_LIFE = 512  # after this much service, earlier service counts half
+_HALF_LIFE = 2  # after this many chunks of service, earlier service counts half
 
 
 class Load(NamedTuple):
@@ -43,9 +54,8 @@ class Load(NamedTuple):
 
 
 class TurnLimits(NamedTuple):
-    """What bounds a turn's time."""
+    """What bounds a turn's time, beside its chunk."""
 
-    chunk: int = CHUNK  # tokens that it prefills
     keys: float = math.inf  # cached tokens that its decoding rows attend to
     share: float = math.inf  # a client's cost of decoding, and again of prefilling, while a lighter one is decoding
 
@@ -53,9 +63,9 @@ class TurnLimits(NamedTuple):
 class Scheduler:
     def __init__(self, in_flight: int, cache: CacheSize, needs: Needs, limits: TurnLimits) -> None:
         self._in_flight, self._budget, self._needs = in_flight, cache.tokens, needs
-        self._limits, self._chunk = limits, limits.chunk
-        sizes = zip(cache.pages(needs, limits.chunk), needs.windows, strict=True)
-        self._pools = [Pages(pages, thrifty=bool(window)) for pages, window in sizes]
+        self._limits, self._chunk = limits, cache.chunk
+        sizes = zip(cache.pages(needs), needs.windows, strict=True)
+        self._pools = [Pages(pages, thrifty=bool(window) and not cache.is_reserved) for pages, window in sizes]
         self._slots = list(range(cache.slots))[::-1]
         self._keys, self._turns = count(), count(1)
         self._open: dict[int, Progress] = {}  # by key
@@ -142,7 +152,7 @@ class Scheduler:
         prefilling = sorted((one for one in ready if one.unread > 1), key=self._service_order)
         # Each of the turns in flight gets its part of the rows, and of the prompts' tokens.
         rows_each = min(MOST_ROWS, -(-(len(ready) - len(prefilling)) // self._in_flight))
-        left = min(self._chunk, max(_LEAST_CHUNK, -(-sum(one.unread for one in prefilling) // self._in_flight)))
+        budget = min(self._chunk, max(_LEAST_CHUNK, -(-sum(one.unread for one in prefilling) // self._in_flight)))
         lightest = min((one for one in ready if one.answered), key=self._service_order, default=None)
         rows: dict[int, Row] = {}
         keys, spent = 0, Usage()
@@ -153,15 +163,21 @@ class Scheduler:
                 keys += one.cached
                 spent.add(one.request.client, _cost(1, one.cached))
         rows = dict(sorted(rows.items(), key=lambda item: item[1].cached))  # those of like length attend together
-        spent = Usage()
+        left, spent, most_rows = float(budget), Usage(), len(rows) + MOST_PREFILLS
         for one in prefilling:
-            most = math.ceil(min(left, self._share_left(one, lightest, spent)))
-            if most > 0 and one.key in self._running:
+            share = self._share_left(one, lightest, spent)
+            if left >= 1 and share > 0 and one.key in self._running and len(rows) < most_rows:
                 self._shared += one.skip_shared()
-                tokens = self._read(one, self._next_chunk(one, most), rows, number)
-                left -= tokens
+                weight = self._prefill_weight(one)
+                tokens = self._read(one, self._next_chunk(one, math.ceil(min(left / weight, share))), rows, number)
+                left -= tokens * weight
                 spent.add(one.request.client, tokens)
         return list(rows.values())
+
+    def _prefill_weight(self, one: Progress) -> float:
+        """How much of a GPU's large chunk each token takes. Scoring it or a long context takes more memory."""
+        most = max(1, self._chunk / CHUNK)
+        return most if one.request.scores_prompt else min(most, max(1, one.cached / GPU_CHUNK))
 
     def _share_left(self, one: Progress, lightest: Progress | None, spent: Usage) -> float:
         """What the request's client may still take of this turn, beside the least served one that is decoding."""
@@ -173,7 +189,7 @@ class Scheduler:
 
     def _charge(self, rows: list[Row]) -> None:
         costs = [_cost(len(row.tokens), row.cached) + len(row.targets) + _TURN_COST / len(rows) for row in rows]
-        self._served.decay(0.5 ** (sum(costs) / _HALF_LIFE))
+        self._served.decay(0.5 ** (sum(costs) / (_HALF_LIFE * self._chunk)))
         for row, cost in zip(rows, costs, strict=True):
             self._served.add(self._open[row.key].request.client, cost)
 

@@ -6,7 +6,9 @@ from fullpipe.generation.requests import Sampling, Score
 
 PAGE = 16  # tokens
 FREED = -1  # in a table, a page that has left its window
-CHUNK = 256  # the most tokens that a turn prefills
+CHUNK = 256  # the most tokens that a turn prefills on a CPU, and the most of scored prompts anywhere
+GPU_CHUNK = 2048  # past a context of this length it shrinks towards CHUNK, which bounds attention's memory
+MOST_PREFILLS = 64  # rows that prefill in a turn
 MOST_ROWS = 128  # that decode in a turn, which bounds its logits
 GATHERED_TOKENS = 32768  # rows attend together while their padded keys are no more than this, which bounds the memory
 

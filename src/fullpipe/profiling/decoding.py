@@ -14,9 +14,9 @@ from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter
 from fullpipe.profiling.partial_model import PartialModel, kinds_of_segment, weights_of
 
-# At a step's peak, for each token of the vocabulary: 128 rows of logits, with their sorted copies and noise.
-SAMPLING_BYTES = 128 * 48
-_PREFILL = 512  # tokens in the pass that needs the most scratch memory
+# At a step's peak, for each token of the vocabulary: 192 rows of logits, with their sorted copies and noise.
+SAMPLING_BYTES = 192 * 48
+_PREFILL = 2048  # tokens in the pass that needs the most scratch memory, which is the chunk on a GPU
 
 
 class DecodingDescriber:

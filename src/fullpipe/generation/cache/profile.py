@@ -15,7 +15,7 @@ from fullpipe.generation.host import Host
 from fullpipe.generation.parts import parts_of
 from fullpipe.generation.requests import Sampling
 from fullpipe.generation.sampling import draw
-from fullpipe.generation.turn import CHUNK, MOST_ROWS, PAGE, Row, Turn, pages_for
+from fullpipe.generation.turn import CHUNK, GPU_CHUNK, MOST_PREFILLS, MOST_ROWS, PAGE, Row, Turn, pages_for
 from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.machine import free_address_space, free_host_memory
 
@@ -85,8 +85,10 @@ def _step_peak(host: Host, cache: CacheSize) -> tuple[int, float]:
     chunk = min(CHUNK, context)
     prefill = _row(host, 0, chunk, scored=True)
     peak([prefill])  # which makes the recurrent state that the other rows continue
-    decoding = [_row(host, min(context, 1024) - 1, 1)] * min(MOST_ROWS, cache.slots)
-    fullest = int(peak([*decoding, prefill])) + _LIBRARIES
+    decoding = [_row(host, min(context, 1024) - 1, 1)] * min(MOST_ROWS + MOST_PREFILLS, cache.slots)
+    widest = min(cache.chunk, context)
+    cached = 0 if model.needs.whole_prompts else min(GPU_CHUNK, context - widest)
+    fullest = int(max(peak([*decoding, prefill]), peak([*decoding, _row(host, cached, widest)]))) + _LIBRARIES
     if model.needs.whole_prompts:
         context = min(context, _WHOLE_PROMPT)
         return fullest, peak([_row(host, 0, context, scored=True)]) / context

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import Request
-from fullpipe.generation.turn import CHUNK, MOST_ROWS, PAGE, Needs, pages_for
+from fullpipe.generation.turn import CHUNK, GPU_CHUNK, MOST_ROWS, PAGE, Needs, pages_for
 from fullpipe.limits import LIMITS
 from fullpipe.report.numbers import size
 
@@ -20,14 +20,21 @@ _STATE_SHARE = 0.33  # the most of that which recurrent states take, if there ar
 class CacheSize(NamedTuple):
     tokens: int
     slots: int  # how many requests may run at once
+    chunk: int = CHUNK  # the most tokens that a turn prefills
+    is_reserved: bool = False  # or else its pools grow as they fill
 
-    def pages(self, needs: Needs, chunk: int = CHUNK) -> tuple[int, ...]:
+    def pages(self, needs: Needs) -> tuple[int, ...]:
         """The pages in each pool. A sliding window's pool needs no more than all running requests' windows."""
-        whole = pages_for(self.tokens)
+        whole, chunk = pages_for(self.tokens), self.chunk
         return tuple(
             min(whole, self.slots * (pages_for(window + chunk) + 2)) if window and not needs.whole_prompts else whole
             for window in needs.windows
         )
+
+
+def default_chunk(on_gpu: bool) -> int:
+    """A GPU's turn takes about the same time for a few tokens as for hundreds."""
+    return GPU_CHUNK if on_gpu else CHUNK
 
 
 def most_slots(needs: Needs, in_flight: int) -> int:
@@ -60,6 +67,7 @@ class Budget:
 
     def __init__(self, footprints: Sequence[Footprint], needs: Needs, positions: int | None, on_gpu: bool) -> None:
         self._footprints, self._needs, self._on_gpu = footprints, needs, on_gpu
+        self._chunk = default_chunk(on_gpu)
         self._positions = positions or LIMITS["cache_tokens"]
 
     def choose(self, tokens: int | None, slots: int) -> CacheSize:
@@ -70,10 +78,10 @@ class Budget:
             # More tokens than all running requests can hold would never be used.
             useful = min(slots * self._positions, LIMITS["max_new_tokens"])
             wanted = max(useful, CACHE_TOKENS) if self._on_gpu else CACHE_TOKENS
-            chosen = CacheSize(max(PAGE, self._most_tokens(wanted, slots, share)), slots)
+            chosen = CacheSize(max(PAGE, self._most_tokens(wanted, slots, share)), slots, self._chunk)
         else:
-            chosen = CacheSize(tokens, self._most_slots(tokens, slots, _GPU_SHARE))
-        if not self._fits(chosen, 1):
+            chosen = CacheSize(tokens, self._most_slots(tokens, slots, _GPU_SHARE), self._chunk)
+        if not self._fits(chosen.tokens, chosen.slots, 1):
             raise self._refusal(chosen)
         return chosen
 
@@ -85,14 +93,14 @@ class Budget:
         if not self._needs.recurrent:
             return slots
         counts = range(1, slots + 1)
-        return max(1, bisect_right(counts, False, key=lambda count: not self._fits(CacheSize(tokens, count), share)))
+        return max(1, bisect_right(counts, False, key=lambda count: not self._fits(tokens, count, share)))
 
     def _most_tokens(self, wanted: int, slots: int, share: float) -> int:
         counts = range(PAGE, wanted + 1, PAGE)
-        return PAGE * bisect_right(counts, False, key=lambda count: not self._fits(CacheSize(count, slots), share))
+        return PAGE * bisect_right(counts, False, key=lambda count: not self._fits(count, slots, share))
 
-    def _fits(self, cache: CacheSize, share: float) -> bool:
-        needed = Counter[str]()
+    def _fits(self, tokens: int, slots: int, share: float) -> bool:
+        cache, needed = CacheSize(tokens, slots, self._chunk), Counter[str]()
         for footprint in self._footprints:
             step = footprint.step + footprint.step_per_token * min(cache.tokens, self._positions)
             needed.update(dict.fromkeys(footprint.free, int(step + footprint.cache(cache, self._needs) / share)))

@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from transformers import PreTrainedTokenizerBase
 
+from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http import metrics
 from fullpipe.serving.http.bodies import BodyReader, address_of
 from fullpipe.serving.http.completer import Completer, Order, Part
 from fullpipe.serving.http.engine import Engine
 from fullpipe.serving.http.errors import ApiError, refusing
-from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.preparing import Preparer
 from fullpipe.serving.http.protocol import Body, ChatBody, CompletionBody
 from fullpipe.serving.options import ServeOptions

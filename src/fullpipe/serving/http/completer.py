@@ -12,13 +12,13 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.generation.requests import Limits
+from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http.bodies import LARGE_BYTES, LARGE_REST
 from fullpipe.serving.http.defaults import default_max_tokens
 from fullpipe.serving.http.engine import Demand, Engine, Ticket
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.grammars import Grammars
 from fullpipe.serving.http.lane import Lane
-from fullpipe.serving.http.parsing import Json
 from fullpipe.serving.http.preparing import Preparer
 from fullpipe.serving.http.protocol import Body, Content
 from fullpipe.serving.http.replies import Choice, Reply
