@@ -40,6 +40,7 @@ def ask(server, schema, **options):
     [
         ({"$ref": "#"}, "no text matches it"),
         ({"type": 3}, "type"),
+        ({"type": "string", "format": "weird"}, r"Unknown format: weird\); simplify"),
         # Its first token is fine, and the choice that follows is over llguidance's limit.
         ({"type": "array", "minItems": 1, "items": optional_keys(800)}, "max is 2000"),
     ],

@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next. Imports neither torch nor transformers."""
 
+import re
 from typing import Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -52,7 +53,8 @@ class Matcher:
         """A bit for each token that may come next, lowest first."""
         bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n<")[0]  # what follows is llguidance's own state
+            # Around the reason stand a place in the grammar's text, an excerpt of that, and llguidance's own state.
+            reason = re.split(r"\n<|\n\s*\d+ \|", re.sub(r"\Aat \d+\(\d+\): ", "", self._matcher.get_error()))[0]
             raise GrammarError("no text matches it" if reason.startswith("NoExtension") else " ".join(reason.split()))
         is_whole = bits >> self._vocabulary.end & 1
         bits ^= is_whole << self._vocabulary.end
