@@ -82,6 +82,8 @@ def parse(model, text, finish="stop", **options):
         ),
         ("qwen3", CALLS["qwen3"].removesuffix("</tool_call>"), ("", "", SAID)),
         ("qwen3_coder", broken := QWEN_CALL.format("hi").replace("</parameter>", ""), (broken, "", [])),
+        ("qwen3_5_think", f"So\n{CALLS['qwen3_coder']}", ("So", "So", SAID)),
+        ("qwen3_5_think", f"So\n{CALLS['qwen3_coder']}?</think>No.", ("No.", f"So\n{CALLS['qwen3_coder']}?", [])),
         ("deepseek_r1_distill", "Only an answer.", ("Only an answer.", "Only an answer.", [])),
     ],
 )
@@ -150,6 +152,20 @@ def test_reasoning_stays_in_the_content_on_request():
 def test_a_string_argument_comes_back_unchanged(pieces):
     text = "".join(pieces)
     assert parse("qwen3_coder", QWEN_CALL.format(text), tools=TOOLS) == ("", "", [("say", {"text": text})])
+
+
+@pytest.mark.parametrize("text", [CALLS["qwen3"], CALLS["qwen3"].replace("\n", ""), 'a"', "C:\\", '\\"'])
+def test_a_json_argument_may_hold_a_call(text):
+    call = CALLS["qwen3"].replace('"hi"', json.dumps(text))
+    assert parse("qwen3", call + CALLS["qwen3"], tools=TOOLS) == ("", "", [("say", {"text": text}), *SAID])
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [("qwen3_coder", "<tool_call><function="), ("llama3_1", '{"name": "'), ("gptoss", "to=functions.")],
+)
+def test_a_name_that_never_ends_does_not_hold_back_the_stream(name, opening):
+    assert parser_for(family(name), tools=TOOLS).feed(text := opening + "a" * 300, last=False) == [{"content": text}]
 
 
 @pytest.mark.parametrize(

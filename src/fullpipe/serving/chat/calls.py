@@ -13,13 +13,13 @@ from fullpipe.serving.chat.arguments import typed_argument
 Json = dict[str, Any]
 
 _PYTHON_CALLS = (r"<\|tool_call_start\|>", r"<\|tool_call_end\|>")
+# The last quote of whole JSON is never an escaped one.
+_NOT_AFTER_ESCAPED_QUOTE = r'(?<![^\\](?:\\\\)*\\"[^"]*)'
 
 # Parts of the libraries' patterns, and what takes their place.
 _ADJUSTMENTS = {
     # A tool's name may have dashes and dots.
-    r"(?P<name>\w+)": r"(?P<name>[\w.-]{1,256})",
-    # A delimiter is scanned again for each new token, so its length needs a limit.
-    r"(?P<name>[^<\s]+)": r"(?P<name>[^<\s]{1,256})",
+    r"(?P<name>\w+)": r"(?P<name>[\w.-]+)",
     # Qwen3.5, Qwen3-Coder and Nemotron put one newline on each side of a value. Other white space is the value's own.
     r">\s*(?P<value>.*?)\s*</parameter>": r">\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     r"(?P<value>.*?)</arg_value>": r"(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
@@ -126,7 +126,8 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
             closing = rf"</function>\s*{closing}"
     elif opening == "<tool_call>":
         # The same tags in prose, or in a string of the call, are only text.
-        opening, closing = rf"{opening}(?=\s{{0,16}}[\[{{])", rf"(?<=[\]}}])\s{{0,16}}{closing}"
+        opening = rf"{opening}(?=\s{{0,16}}[\[{{])"
+        closing = rf"(?<=[\]}}])\s{{0,16}}{closing}{_NOT_AFTER_ESCAPED_QUOTE}"
     field |= {"repeats": True, "open_pattern": opening, "close_pattern": closing}
     if _PYTHON_CALLS[0] not in opening:
         yield CallFormat(opening, closing, field)
@@ -150,7 +151,8 @@ def _adjusted(pattern: str) -> str:
     pattern = pattern.removeprefix(r"\s*").removeprefix(r"\n?").removesuffix(r"\s*")
     for part, replacement in _ADJUSTMENTS.items():
         pattern = pattern.replace(part, replacement)
-    return pattern
+    # An unfinished delimiter is scanned again for each new token, so a name's length needs a limit.
+    return str(regex.sub(r"(?<=\(\?P<name>\[[^\]]+\])\+(?=\))", "{1,256}", pattern))
 
 
 def _flat(value: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """Parse an answer into a message's content, reasoning and tool calls, as its text comes."""
 
 import json
-import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -16,6 +15,7 @@ from fullpipe.serving.chat.calls import Call, CallFormat, Json
 from fullpipe.serving.chat.markup import THINK, Markup, Prefill
 from fullpipe.serving.chat.response_template import response_template
 from fullpipe.serving.chat.special_tokens import ESCAPE, SpecialTokenFilter, any_of
+from fullpipe.serving.chat.trimming import Trimmer
 
 
 class Parser(Protocol):
@@ -65,10 +65,11 @@ class MarkupParser:
         self._strays = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
         self._prompt_opened = separate_reasoning and prefill.reasoning == "open"
         self._may_skip_reasoning = self._prompt_opened and not prefill.continues
-        self._trimmer = _Trimmer()
+        self._trimmer = Trimmer()
         if prefill.continues:
             self._trimmer.begun.add("reasoning_content" if self._prompt_opened else "content")
         self._trimmer.after_markup = prefill.reasoning == "closed" and prefill.text.endswith(self._reasoning.close)
+        self._call_in_reasoning = ""  # the reasoning from the start of what may be a call
         self._num_calls = 0
         self._cut_short = False
         self._start(prefill.text)
@@ -94,10 +95,7 @@ class MarkupParser:
         if not last:
             return deltas
         if stopped and self._answered_without_reasoning():
-            answer, self._prompt_opened = "".join(self._pieces), False
-            deltas += self._deltas(self._parser.finalize()[1])
-            self._start("")
-            deltas += self._parse(answer)
+            deltas += self._parse_again_as_answer()
         # Some response templates close a call with the stop token.
         if self._in_call and self._tools and stop_text and stop_text in self._tools.format.close.replace("\\", ""):
             deltas += self._parse(stop_text, stop_text)
@@ -110,6 +108,15 @@ class MarkupParser:
     def _answered_without_reasoning(self) -> bool:
         """A model that is fine-tuned on answers alone never closes the reasoning that its prompt opens."""
         return self._may_skip_reasoning and self._reasoning.close not in "".join(self._pieces)
+
+    def _parse_again_as_answer(self) -> list[Json]:
+        """The text has been streamed as reasoning, up to its first call. Now it gives the content and the calls."""
+        answer = "".join(self._pieces)
+        deltas = self._deltas(event for event in self._parser.finalize()[1] if event["type"] == "region_chunk")
+        self._prompt_opened = self._may_skip_reasoning = False
+        self._call_in_reasoning = ""
+        self._start("")
+        return deltas + self._parse(answer)
 
     def _parse(self, text: str, stop_text: str = "") -> list[Json]:
         if not text:
@@ -125,14 +132,30 @@ class MarkupParser:
                 self._in_call = kind != "region_close"
                 if kind == "region_close":
                     deltas += self._close_call(event["value"]["opening"] + event["value"]["body"], stop_text)
+            elif kind == "region_chunk" and field == "reasoning_content":
+                deltas += self._add(field, self._up_to_call(event["text"]))
             elif kind == "region_chunk":
-                text = self._strays.sub("", event["text"])
-                deltas += self._trimmer.add(field if field == "reasoning_content" else "content", text)
+                deltas += self._add("content", event["text"])
             elif kind == "region_open" and self._has_channels:
                 self._trimmer.start_line(field)
-            elif kind == "region_close" and field == "reasoning_content" and not self._has_channels:
-                self._trimmer.after_markup = True
+            elif kind == "region_close" and field == "reasoning_content":
+                deltas += self._add(field, self._call_in_reasoning)
+                self._call_in_reasoning = ""
+                self._trimmer.after_markup |= not self._has_channels
         return deltas
+
+    def _add(self, field: str, text: str) -> list[Json]:
+        return self._trimmer.add(field, self._strays.sub("", text))
+
+    def _up_to_call(self, reasoning: str) -> str:
+        """Holds back the rest, which is reasoning only if the model goes on to close that."""
+        if not (self._tools and self._may_skip_reasoning):
+            return reasoning
+        text = self._call_in_reasoning + reasoning
+        found = regex.search(self._tools.format.open, text, regex.DOTALL, partial=True)
+        start = found.start() if found else len(text)
+        self._call_in_reasoning = text[start:]
+        return text[:start]
 
     def _close_call(self, text: str, stop_text: str) -> list[Json]:
         """`text` is the call up to its closing delimiter, which transformers does not hand over."""
@@ -152,39 +175,6 @@ class MarkupParser:
         calls = calls if self._tools.parallel else calls[: 1 - self._num_calls]
         self._num_calls += len(calls)
         return call_deltas(calls, self._num_calls - len(calls))
-
-
-class _Trimmer:
-    """Drops the white space that only sets markup apart, holding it back until it is known to be the answer's own."""
-
-    def __init__(self) -> None:
-        self.after_markup = False
-        self._held: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-        self.begun: set[str] = set()  # the fields that have had text
-
-    def add(self, field: str, text: str) -> list[Json]:
-        text = text.replace(ESCAPE, "")
-        if not (words := text.rstrip()):
-            self._held[field].append(text)
-            return []
-        shown = "".join(self._held[field]) + words
-        self._held[field] = [text[len(words) :]]
-        if field not in self.begun:
-            self.begun.add(field)
-            if field == "reasoning_content":
-                shown = shown.lstrip()
-            elif self.after_markup:  # The first line keeps its indentation.
-                shown = re.sub(r"\A\s*\n", "", shown)
-        return [{field: shown}]
-
-    def start_line(self, field: str) -> None:
-        if field in self.begun and not any(self._held[field]):
-            self._held[field] = ["\n"]
-
-    def finish(self, templates_space: str) -> list[Json]:
-        """The content's last white space, less what the template itself writes before the end of a turn."""
-        space = "".join(self._held["content"]).removesuffix(templates_space)
-        return [{"content": space}] if space and ("content" in self.begun or not self.after_markup) else []
 
 
 def call_deltas(calls: Iterable[Call], first_index: int) -> list[Json]:
