@@ -1,4 +1,4 @@
-"""From a prompt or a chat to tokens."""
+"""Tokenise a prompt or a chat."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from fullpipe.generation.detokenizer import decode
 from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.prompts import Messages
 
-_CHARACTERS = 8  # that are tried first for each token that a text may have
-_UNSURE = 64  # tokens at the end of a text's beginning, which what follows may change
+_CHARACTERS_PER_TOKEN = 8  # A long text's first piece has this many for each token that is allowed.
+_UNSURE_TOKENS = 64  # What follows a piece may change this many tokens at its end.
 
 
 class TooLongError(FullpipeError):
@@ -36,9 +36,9 @@ def encode(
 ) -> tuple[int, ...]:
     """A text is refused as soon as its beginning has more tokens than `most`."""
     text = prompt if isinstance(prompt, str) else _render(tokenizer, prompt, options)
-    size = _CHARACTERS * ((most or 0) + _UNSURE)
+    size = _CHARACTERS_PER_TOKEN * ((most or 0) + _UNSURE_TOKENS)
     while most and size < len(text):
-        if len(tokenizer.encode(text[:size], verbose=False)) > most + _UNSURE:
+        if len(tokenizer.encode(text[:size], verbose=False)) > most + _UNSURE_TOKENS:
             raise TooLongError(f"the prompt has more than {most} tokens")
         size *= 2
     if not (isinstance(prompt, str) if options.add_special_tokens is None else options.add_special_tokens):

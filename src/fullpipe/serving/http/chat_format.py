@@ -12,8 +12,8 @@ from fullpipe.serving.chat.markup import Markup, Prefill
 from fullpipe.serving.chat.parsing import MarkupParser, Parser, Plain, Tools
 from fullpipe.serving.chat.probes import renders_calls, renders_parallel_calls, renders_tools
 from fullpipe.serving.chat.round_trip import find_call_format
+from fullpipe.serving.http.constrained import CheckedJson, ForcedCalls
 from fullpipe.serving.http.errors import ApiError, refusing
-from fullpipe.serving.http.parsing import CheckedJson, ForcedCalls
 from fullpipe.serving.http.protocol import Body, ChatBody
 from fullpipe.serving.http.tools import Tool
 

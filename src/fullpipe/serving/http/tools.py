@@ -1,4 +1,4 @@
-"""The fields of a request that shape its answer: tools, and a format."""
+"""The nested objects of a request: its tools and the format of its answer."""
 
 import re
 from typing import Annotated, Any, Literal

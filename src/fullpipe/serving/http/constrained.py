@@ -7,8 +7,6 @@ from fullpipe.serving.chat.calls import Call, Json
 from fullpipe.serving.chat.parsing import Parser, call_deltas
 from fullpipe.serving.http.errors import ApiError
 
-__all__ = ["CheckedJson", "ForcedCalls", "Json", "Parser"]
-
 
 class CheckedJson:
     """An answer that stops must be JSON or a call. Only `max_tokens` may leave it unfinished."""
