@@ -128,6 +128,21 @@ def test_a_regex_or_a_choice_follows_the_reasoning():
     assert model.says("1/", structured_outputs={"regex": r"\d+/\d+"}) is None
 
 
+@pytest.mark.parametrize(
+    ("parameters", "allowed"),
+    [
+        ({"properties": {"note": {}}}, False),
+        ({"properties": {"note": {}}, "additionalProperties": True}, True),
+        ({"properties": {"note": {}}, "required": ["other"]}, True),
+        ({"type": "object"}, True),
+    ],
+)
+def test_a_forced_call_invents_no_argument(parameters, allowed):
+    tools = [{"type": "function", "function": {"name": "say", "parameters": parameters}}]
+    text = '[{"name": "say", "arguments": {"note": 1, "other": 2}}]'
+    assert (Model("qwen3").says(text, tools=tools, tool_choice="required") is not None) == allowed
+
+
 def test_many_tools_fit_in_one_grammar():
     tools = [{"type": "function", "function": {"name": f"tool{index}", "parameters": PLACE}} for index in range(300)]
     text = f'[{{"name": "tool299", "arguments": {JSON}}}]'

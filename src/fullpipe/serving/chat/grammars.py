@@ -14,13 +14,15 @@ import regex
 from fullpipe.serving.chat.calls import CallFormat, Json
 from fullpipe.serving.chat.markup import TAG, THINK, Markup, Prefill
 from fullpipe.serving.chat.parsing import Tools
-from fullpipe.serving.chat.probes import NAME, probe_answer, probe_call
+from fullpipe.serving.chat.probes import NAME, NO_PARAMETERS, probe_answer, probe_call
 from fullpipe.serving.chat.special_tokens import any_of
 
 # With free white space, a weak model fills its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NEWLINES = r"/\n{1,2}/?"
 _ARGUMENTS = {"zq7key": "zq7value"}
+# With any of these keywords, a schema has its own say on arguments that `properties` does not list.
+_OTHER_ARGUMENTS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
 _HERMES_CALL = f'<tool_call>\n{{"name": "{NAME}", "arguments": {json.dumps(_ARGUMENTS)}}}\n</tool_call>'
 # gpt-oss itself writes the recipient after the channel, though its chat template writes it before.
 _HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{json.dumps(_ARGUMENTS)}"
@@ -134,7 +136,12 @@ class GrammarWriter:
 
 
 def _arguments(parameters: Json | None) -> Json:
-    return {"type": "object", **(parameters or {"additionalProperties": False})}
+    """A function takes only the arguments that it lists, unless its schema says that there may be others."""
+    schema = {"type": "object", **(parameters or NO_PARAMETERS)}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OTHER_ARGUMENTS:
+        return schema
+    return schema | {"additionalProperties": False} if all(str(name) in listed for name in required) else schema
 
 
 def _like(example: Json, name: str, parameters: Json | None) -> Json:
