@@ -90,3 +90,9 @@ def test_sampling_needs_no_value_on_the_host():
 def test_a_banned_token_is_never_drawn():
     rows = [Row(0, 0, (0,), Sampling(), banned=banned) for banned in ((), (1, len(LOGITS)))]
     assert [drawn.token for drawn in draw(LOGITS.expand(2, -1), rows)] == [1, 3]
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(0.3, {2}), (0.55, {0, 2}), (0.7, {0, 1, 2}), (0.9, {0, 1, 2, 3, 4})])
+def test_top_p_keeps_the_first_of_equally_likely_tokens(top_p, kept):
+    logits = torch.tensor([0.125, 0.125, 0.5, 0.125, 0.125]).log().expand(400, -1)
+    assert set(sample(logits, Sampling(1.0, top_p=top_p), torch.arange(400)).tolist()) == kept

@@ -15,6 +15,7 @@ from fullpipe.models.randomness import derive
 from fullpipe.models.upload import upload
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for that, since JSON has no infinity
+_CPU_LOGITS = 1 << 17  # that a CPU samples from at once, so that they stay in its cache
 _FLOAT = torch.finfo(torch.float32)
 # SplitMix64 (Steele et al., 2014), with its constants as signed numbers: a stride, then shifts and multipliers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -52,9 +53,10 @@ def _tokens(logits: Tensor, rows: Sequence[Row]) -> list[int]:
             own, seed = row.sampling, derive(row.sampling.seed, row.salt, row.cached + len(row.tokens))
             groups[Sampling(own.temperature, own.top_k, own.top_p, min_p=own.min_p)][index] = seed
     tokens = logits.argmax(-1)
+    at_once = -(-_CPU_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(rows)
     for sampling, group in groups.items():
-        indices, seeds = upload([list(group), list(group.values())], logits.device)
-        tokens[indices] = sample(logits[indices], sampling, seeds)
+        for indices, seeds in upload([list(group), list(group.values())], logits.device).split(at_once, 1):
+            tokens[indices] = sample(logits[indices], sampling, seeds)
     found: list[int] = tokens.tolist()
     return found
 
@@ -93,13 +95,25 @@ def sample(logits: Tensor, sampling: Sampling, seeds: Tensor) -> Tensor:
     if 0 < sampling.top_k < scores.shape[-1]:
         scores.masked_fill_(scores < scores.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p < 1:
-        chances, order = scores.softmax(-1).sort(descending=True, stable=True)
-        beyond = chances.cumsum(-1).sub_(chances) >= max(sampling.top_p, _FLOAT.tiny)
-        scores.masked_fill_(beyond.scatter(-1, order, beyond), -torch.inf)
+        scores.masked_fill_(_outside_nucleus(scores.softmax(-1), max(sampling.top_p, _FLOAT.tiny)), -torch.inf)
     if sampling.min_p:  # the best score is 0
         scores.masked_fill_(scores < math.log(sampling.min_p), -torch.inf)
     # Gumbel noise for each token: rounding then changes a draw only when the best two all but tie.
     return scores.sub_(exponential_noise(seeds, scores.shape[-1]).log_()).argmax(-1)
+
+
+def _outside_nucleus(chances: Tensor, top_p: float) -> Tensor:
+    """True for the tokens that `top_p` drops. Of equally likely ones, those with the lowest ids are kept."""
+    if chances.device.type != "cpu":
+        ranked, order = chances.sort(descending=True, stable=True)
+        beyond = ranked.cumsum(-1).sub_(ranked) >= top_p
+        return beyond.scatter(-1, order, beyond)
+    # numpy sorts bare values with vector instructions, many times as fast as torch sorts them with their indices.
+    ranked = torch.from_numpy(np.sort(chances.numpy())).flip(-1)
+    kept = (ranked.cumsum(-1).sub_(ranked) >= top_p).logical_not_().sum(-1, keepdim=True)
+    least = ranked.gather(-1, kept - 1)
+    ties, ties_kept = chances == least, kept - (chances > least).sum(-1, keepdim=True)
+    return (chances < least) | (ties & (ties.cumsum(-1) > ties_kept))
 
 
 def exponential_noise(seeds: Tensor, size: int) -> Tensor:
