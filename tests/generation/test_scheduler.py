@@ -228,3 +228,36 @@ def test_an_answer_waits_for_its_mask_and_holds_up_no_other():
     assert machine.scheduler.awaits_masks
     machine.scheduler.set_masks([(0, b"second")])
     assert [row.allowed for row in machine.beat().rows] == [b"second", None]
+
+
+def stream_past(machine, client_of, beats, until=lambda: False):
+    """Keep eight small requests open, which together hold over a quarter of the cache."""
+    open_ids = set()
+    for _ in range(beats):
+        open_ids = {id for id in open_ids if not machine.outputs.get(id) or not machine.outputs[id][-1].finish}
+        while len(open_ids) < 8:
+            open_ids.add(id := len(machine.requests))
+            machine.add(request(id, 150, 20 + id % 7, 10**4 * id, group=id, client=client_of(id)))
+        machine.beat()
+        if until():
+            return
+
+
+@pytest.mark.parametrize("needs", [Needs(), Needs((None,), True)])
+@pytest.mark.parametrize("client_of", [lambda id: LIGHT, lambda id: (HEAVY[0], str(id)), lambda id: (str(id), "")])
+def test_a_stream_of_small_requests_does_not_starve_one_that_needs_most_of_the_cache(client_of, needs):
+    machine = Machine(2, 2000, needs=needs, share=32)
+    machine.add(request(0, 1700, 100, 10**8, group=-1, client=HEAVY))
+    stream_past(machine, client_of, 1500, until=lambda: len(machine.outputs.get(0, ())) == 100)
+    assert [token.token for token in machine.outputs[0]] == list(range(1700, 1800))
+    assert len(machine.outputs) > 30  # nor does it starve them
+
+
+def test_a_request_that_its_own_address_kept_waiting_does_not_hold_up_another_address():
+    machine = Machine(2, 2000, share=32)
+    machine.add(request(0, 1900, 100, 10**8, group=-1, client=HEAVY))
+    stream_past(machine, lambda id: (HEAVY[0], str(id)), 1500, until=lambda: 0 in machine.outputs)
+    machine.add(request(id := len(machine.requests), 200, 4, 10**9, group=-2, client=LIGHT))
+    for _ in range(8):
+        machine.beat()
+    assert 0 in machine.outputs and id in machine.outputs

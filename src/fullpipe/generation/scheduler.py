@@ -6,6 +6,7 @@ Any request may be in any turn. Each stage takes the turns in order, so a page t
 Clients share four things, each by the levels of `fairness`:
 
 - The KV cache and the slots. A request that finds no room preempts those of a client that holds clearly more.
+  One that needs more than that waits, until `aging` lets it in.
 - Each turn's rows and prefill tokens, which go first to the client that has lately been served least.
 - A turn's time. While a client decodes, those that have been served more get only a small share of each turn.
 - The wait for a first token. While that client prefills, heavier ones sit out, so its turns are as short as if it
@@ -20,6 +21,7 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from fullpipe.generation.aging import Aging
 from fullpipe.generation.cache.pages import Pages
 from fullpipe.generation.cache.size import CacheSize
 from fullpipe.generation.fairness import Client, Usage, lightest
@@ -73,6 +75,7 @@ class Scheduler:
         self._running: dict[int, Progress] = {}
         self._sizes: Counter[int] = Counter()  # the running ones of each group
         self._served = Usage()
+        self._aging: Aging | None = None
         self._put_back = self._shared = 0
 
     @property
@@ -190,8 +193,21 @@ class Scheduler:
     def _charge(self, rows: list[Row]) -> None:
         costs = [_cost(len(row.tokens), row.cached) + len(row.targets) + _TURN_COST / len(rows) for row in rows]
         self._served.decay(0.5 ** (sum(costs) / (_HALF_LIFE * self._chunk)))
+        if self._aging is None or self._aging.is_over:
+            self._aging = self._next_to_age()
         for row, cost in zip(rows, costs, strict=True):
             self._served.add(self._open[row.key].request.client, cost)
+            if self._aging and self._aging.sequence.key not in self._running:
+                self._aging.pass_over(self._open[row.key], cost)
+
+    def _next_to_age(self) -> Aging | None:
+        """The oldest waiting request of the clients that have none running."""
+        served = {one.request.client for one in self._running.values()}
+        heads = [queue[0] for queue in self._waiting.values() if queue[0].request.client not in served]
+        return Aging(min(heads, key=lambda one: one.key), self._chunk) if heads else None
+
+    def _outranks(self, first: Progress, second: Progress) -> bool:
+        return self._aging is not None and self._aging.outranks(first, second)
 
     def _next_chunk(self, one: Progress, left: int) -> int:
         if self._needs.whole_prompts or one.unread <= left:
@@ -202,7 +218,9 @@ class Scheduler:
         """How many tokens it gets to read, after preempting others if need be."""
         while one.key in self._running and not self._has_room(one.lacks(tokens)):
             unscheduled = [other for other in self._running.values() if other.key not in rows]
-            victim = self._heaviest(unscheduled, self._held_tokens())
+            outranked = [other for other in unscheduled if self._outranks(one, other)]
+            victims = outranked or [other for other in unscheduled if not self._outranks(other, one)]
+            victim = self._heaviest(victims, self._held_tokens())
             if victim is one:
                 return 0
             self._preempt(victim)
@@ -212,17 +230,25 @@ class Scheduler:
         return tokens
 
     def _admit(self) -> None:
+        aging = self._aging
+        if aging and aging.sequence.key not in self._running and aging.take_try():
+            self._try_to_start(aging.sequence)
         unread = Counter[int]()
         for one in self._running.values():
             unread[one.request.group] += one.unread * (one.unread > 1)
         while newcomer := self._next_to_admit(unread):
-            if not self._make_room(newcomer):
+            if not self._try_to_start(newcomer):
                 return
-            self._leave_queue(newcomer)
-            self._running[newcomer.key], newcomer.slot = newcomer, self._slots.pop()
-            self._sizes[newcomer.request.group] += 1
-            self._shared += newcomer.skip_shared()
             unread[newcomer.request.group] += newcomer.unread
+
+    def _try_to_start(self, newcomer: Progress) -> bool:
+        if not self._make_room(newcomer):
+            return False
+        self._leave_queue(newcomer)
+        self._running[newcomer.key], newcomer.slot = newcomer, self._slots.pop()
+        self._sizes[newcomer.request.group] += 1
+        self._shared += newcomer.skip_shared()
+        return True
 
     def _next_to_admit(self, unread: Counter[int]) -> Progress | None:
         """The next request of the client that would then hold least of what is scarce: slots, or else the cache."""
@@ -257,6 +283,10 @@ class Scheduler:
         return True
 
     def _yields(self, one: Progress, newcomer: Progress, held: Usage, wanted: int) -> bool:
+        if self._outranks(newcomer, one):
+            return True
+        if self._outranks(one, newcomer):
+            return False
         if one.request.client == newcomer.request.client:
             return self._size(one) >= self._size(newcomer) + 2
         theirs, own = held.compare(one.request.client, newcomer.request.client)
@@ -317,6 +347,8 @@ class Scheduler:
 
     def _end(self, one: Progress) -> None:
         del self._open[one.key]
+        if self._aging and self._aging.sequence is one:
+            self._aging = None
         if one.key in self._running:
             self._stop(one)
         else:
