@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.serving.http.clients import client_of
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.lane import Lane
 from fullpipe.serving.http.quota import OVERDRAFT, Quota
@@ -78,15 +79,23 @@ def test_slow_jobs_queue_only_behind_their_own_client_even_if_it_hangs_up():
     asyncio.run(main())
 
 
+def test_an_ipv6_network_is_one_address_whose_hosts_are_its_users():
+    first, second, other = (client_of(host, "") for host in ("2001:db8::1", "2001:db8::2:1", "2001:db8:0:1::1"))
+    assert first[0] == second[0] != other[0] and first != second
+    mapped = [client_of(f"::ffff:192.0.2.{host}", "")[0] for host in (1, 2)]  # as a socket on :: sees IPv4
+    assert mapped == [client_of(f"192.0.2.{host}", "")[0] for host in (1, 2)] == ["192.0.2.1", "192.0.2.2"]
+    assert client_of("fe80::1%eth0", "")[0] == "fe80::/64"
+
+
 @pytest.fixture(scope="module")
 def scripted():
     yield (server := Scripted())
     server.close()
 
 
-def post(server, body, source="127.0.0.1"):
+def post(server, body, source="127.0.0.1", **headers):
     connection = HTTPConnection(*server.address, timeout=20, source_address=(source, 0))
-    connection.request("POST", "/v1/completions", json.dumps(body))
+    connection.request("POST", "/v1/completions", json.dumps(body), headers)
     return connection
 
 
@@ -99,6 +108,7 @@ def test_clients_are_told_apart_by_address_and_the_newest_of_a_flood_is_evicted(
         while len(scripted.prompts) < 128 * len(flood):
             threading.Event().wait(0.01)
     assert post(scripted, endless | {"user": "invented"}).getresponse().status == 429
+    assert post(scripted, endless, **{"X-Forwarded-For": "192.0.2.1"}).getresponse().status == 429
     assert post(scripted, {"prompt": "a"}, source="127.0.0.2").getresponse().status == 200
     assert flood[-1].getresponse().status == 429
     for connection in flood:

@@ -16,7 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http import metrics
-from fullpipe.serving.http.bodies import BodyReader, address_of
+from fullpipe.serving.http.bodies import BodyReader
+from fullpipe.serving.http.clients import client_of, host_of
 from fullpipe.serving.http.completer import Completer, Order, Part
 from fullpipe.serving.http.engine import Engine
 from fullpipe.serving.http.errors import ApiError, refusing
@@ -48,7 +49,8 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
     async def complete(request: Request, kind: type[Body]) -> Response:
         reading = bodies.read(request, partial(preparer.parse, kind), is_quick=True)
         (body, contents), length = await engine.while_open(reading)
-        return _Answering(completer.run(Order(address_of(request), body, contents, length)), body.stream)
+        client = client_of(host_of(request), body.user or "")
+        return _Answering(completer.run(Order(client, body, contents, length)), body.stream)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

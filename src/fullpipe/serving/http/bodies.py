@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from fastapi import Request
 
+from fullpipe.serving.http.clients import client_of, host_of
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.lane import Lane
 from fullpipe.serving.options import ServeOptions
@@ -16,11 +17,6 @@ LARGE_BYTES = 1 << 15
 LARGE_REST = 3  # so one client's large bodies keep a thread busy for a quarter of the time
 _UPLOADS = 4  # large bodies of like size that one address sends at once. The others wait in their sockets.
 _UPLOAD_SECONDS = 60
-
-
-def address_of(request: Request) -> str:
-    """Behind a proxy that it trusts, uvicorn has put the address from X-Forwarded-For here."""
-    return request.client.host if request.client else ""
 
 
 class BodyReader:
@@ -39,10 +35,10 @@ class BodyReader:
         if await self._extend(body, parts, LARGE_BYTES):
             if is_quick:
                 return parse(bytes(body)), len(body)
-            return await self._small.run((address_of(request), request.url.path), parse, bytes(body)), len(body)
+            return await self._small.run(client_of(host_of(request), request.url.path), parse, bytes(body)), len(body)
         length = int(request.headers.get("content-length") or self._options.max_body_bytes)
         self._check_length(length)
-        client = address_of(request), str(length.bit_length() // 2)
+        client = client_of(host_of(request), str(length.bit_length() // 2))
         if self._uploading.waiting(client) >= self._options.max_requests:
             raise ApiError(
                 429, "too many large bodies from this address are waiting; try again soon.", code="queue_full"

@@ -1,7 +1,6 @@
 """Take one HTTP request through the engine. Whatever may take long is done in a lane, where clients take turns."""
 
 import asyncio
-import hashlib
 import json
 import socket
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from fullpipe.generation.fairness import Client
 from fullpipe.generation.requests import Limits
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http.bodies import LARGE_BYTES, LARGE_REST
@@ -31,7 +31,7 @@ _SHORT_REPLY = 256  # tokens and log-probabilities, which are spelled out on the
 class Order(NamedTuple):
     """A parsed HTTP request."""
 
-    address: str
+    client: Client
     body: Body
     contents: list[Content]
     body_bytes: int
@@ -58,9 +58,8 @@ class Completer:
     async def run(self, order: Order) -> AsyncGenerator[Part]:
         """The reply. A refusal is raised before its first part."""
         body = order.body
-        user = hashlib.blake2b((body.user or "").encode(errors="surrogatepass"), digest_size=16).hexdigest()
         async with AsyncExitStack() as cleanup:
-            ticket = cleanup.enter_context(self._engine.ticket((order.address, user), self._demand(order)))
+            ticket = cleanup.enter_context(self._engine.ticket(order.client, self._demand(order)))
             choices = await ticket.unless_failed(self._start(order, ticket, cleanup))
             reply, unfinished = Reply(self._options.name, body, self._tokenizer, choices), len(choices)
             for chunk in reply.opening() if body.stream else ():

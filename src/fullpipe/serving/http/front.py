@@ -55,7 +55,15 @@ async def serve(
 ) -> None:
     engine = Engine(link, ready, options)
     app = make_app(engine, tokenizer, options)
-    config = uvicorn.Config(app, log_level="error", lifespan="on", ws="none", timeout_graceful_shutdown=_FLUSH_SECONDS)
+    config = uvicorn.Config(
+        app,
+        log_level="error",
+        lifespan="on",
+        ws="none",
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+        # By default uvicorn trusts loopback, where any local client or tunnel could claim a new address each time.
+        proxy_headers="FORWARDED_ALLOW_IPS" in os.environ,
+    )
     server = uvicorn.Server(config)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
