@@ -81,9 +81,9 @@ def crowded(model_type, schedule, config):
         ("mistral", "zbv", {"sliding_window": 70, "attn_implementation": "eager"}, False),
     ],
 )
-def test_greedy_tokens_with_shared_pages_and_after_being_put_back(ranks, model_type, schedule, config, packs):
+def test_greedy_tokens_with_shared_pages_and_after_preemption(ranks, model_type, schedule, config, packs):
     load, packed = ranks(2).run(crowded, model_type, schedule, config)[0]
-    assert load.put_back and load.shared_tokens and packed == packs
+    assert load.preemptions and load.shared_tokens and packed == packs
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "mamba", "mamba2", "falcon_h1"])

@@ -134,7 +134,7 @@ def test_a_short_request_is_answered_within_a_few_turns_behind_a_client_with_200
         machine.add(request(id, 40, 2000, 100 * id))
     for _ in range(300):
         machine.beat()
-    assert machine.scheduler.load.put_back
+    assert machine.scheduler.load.preemptions
     machine.add(request(200, 40, 4, 10**6, group=1))
     for _ in range(2 * 5 + 1):
         machine.beat()
@@ -202,12 +202,12 @@ def test_two_clients_share_the_cache_by_pages_and_do_not_keep_preempting_each_ot
         client, length = (HEAVY, 500) if id < 100 else (LIGHT, 100)
         machine.add(request(id, length, 200, 10**4 * id, group=id // 100, client=client))
         machine.beat()
-    held, before = Counter(), machine.scheduler.load.put_back
+    held, before = Counter(), machine.scheduler.load.preemptions
     for _ in range(400):
         for row in turn.rows if (turn := machine.beat()) else ():
             held[machine.requests[row.key].client] += row.cached
     assert 0.35 < held[HEAVY] / held.total() < 0.65
-    assert machine.scheduler.load.put_back - before < 30
+    assert machine.scheduler.load.preemptions - before < 30
 
 
 def test_a_turn_reads_a_bounded_number_of_keys():

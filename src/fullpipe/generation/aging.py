@@ -6,14 +6,14 @@ until it has made some more tokens. Service within its own address gives it no c
 """
 
 from fullpipe.generation.fairness import Usage
-from fullpipe.generation.sequence import Progress
+from fullpipe.generation.sequence import RequestState
 
 _PATIENCE = 4  # the others are served this many times as much as its own prefill would cost
 _QUANTUM = 64  # tokens that it then gets to make
 
 
 class Aging:
-    def __init__(self, sequence: Progress, chunk: int) -> None:
+    def __init__(self, sequence: RequestState, chunk: int) -> None:
         self.sequence = sequence
         self._patience = _PATIENCE * (len(sequence.tokens) + chunk)
         self._next_try = self._patience
@@ -24,7 +24,7 @@ class Aging:
     def is_over(self) -> bool:
         return self.sequence.answered >= self._goal
 
-    def pass_over(self, other: Progress, cost: float) -> None:
+    def pass_over(self, other: RequestState, cost: float) -> None:
         """Count service that another request got while this one waited."""
         if other.key > self.sequence.key and other.request.client != self.sequence.request.client:
             self._passed.add(other.request.client, cost)
@@ -36,7 +36,7 @@ class Aging:
         self._next_try = self._passed.total + self._patience
         return True
 
-    def outranks(self, first: Progress, second: Progress) -> bool:
+    def outranks(self, first: RequestState, second: RequestState) -> bool:
         """Whether `first` is this request, and is overdue as far as the client of `second` is concerned."""
         if first is not self.sequence or second is first or first.awaits_mask:
             return False

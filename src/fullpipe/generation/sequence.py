@@ -8,7 +8,7 @@ from fullpipe.generation.requests import NO_TOKEN, Request, Score, Token
 from fullpipe.generation.turn import FREED, PAGE, Drawn, Needs, Row, pages_for
 
 
-class Progress:
+class RequestState:
     def __init__(self, key: int, request: Request, needs: Needs, pools: Sequence[Pages]) -> None:
         self.key, self.request, self._needs, self._pools = key, request, needs, pools
         self.tokens, self.cached, self.slot, self.last_turn = list(request.prompt), 0, 0, 0

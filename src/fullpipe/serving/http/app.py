@@ -18,7 +18,7 @@ from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http import metrics
 from fullpipe.serving.http.bodies import BodyReader
 from fullpipe.serving.http.clients import client_of, host_of
-from fullpipe.serving.http.completer import Completer, Order, Part
+from fullpipe.serving.http.completer import Completer, ParsedRequest, Part
 from fullpipe.serving.http.engine import Engine
 from fullpipe.serving.http.errors import ApiError, refusing
 from fullpipe.serving.http.preparing import Preparer
@@ -50,7 +50,7 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
         reading = bodies.read(request, partial(preparer.parse, kind), is_quick=True)
         (body, contents), length = await engine.while_open(reading)
         client = client_of(host_of(request), body.user or "")
-        return _Answering(completer.run(Order(client, body, contents, length)), body.stream)
+        return _Answering(completer.run(ParsedRequest(client, body, contents, length)), body.stream)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

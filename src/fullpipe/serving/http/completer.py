@@ -28,8 +28,8 @@ from fullpipe.serving.options import ServeOptions
 _SHORT_REPLY = 256  # tokens and log-probabilities, which are spelled out on the event loop
 
 
-class Order(NamedTuple):
-    """A parsed HTTP request."""
+class ParsedRequest(NamedTuple):
+    """An HTTP request whose body is parsed, and whose prompts are not yet tokenised."""
 
     client: Client
     body: Body
@@ -55,12 +55,12 @@ class Completer:
         # A client's short prompts do not wait for its long ones either.
         self._small, self._large, self._spelling = Lane(), Lane(rest=LARGE_REST), Lane()
 
-    async def run(self, order: Order) -> AsyncGenerator[Part]:
+    async def run(self, parsed: ParsedRequest) -> AsyncGenerator[Part]:
         """The reply. A refusal is raised before its first part."""
-        body = order.body
+        body = parsed.body
         async with AsyncExitStack() as cleanup:
-            ticket = cleanup.enter_context(self._engine.ticket(order.client, self._demand(order)))
-            choices = await ticket.unless_failed(self._start(order, ticket, cleanup))
+            ticket = cleanup.enter_context(self._engine.ticket(parsed.client, self._demand(parsed)))
+            choices = await ticket.unless_failed(self._start(parsed, ticket, cleanup))
             reply, unfinished = Reply(self._options.name, body, self._tokenizer, choices), len(choices)
             for chunk in reply.opening() if body.stream else ():
                 yield Part(json.dumps(chunk))
@@ -94,20 +94,20 @@ class Completer:
                     yield Part((", " if at else '{"choices": [') + text)
                 yield Part("], " + json.dumps(reply.envelope()).removeprefix("{"), last=True)
 
-    def _demand(self, order: Order) -> Demand:
-        body, longest = order.body, self._engine.ready.longest
+    def _demand(self, parsed: ParsedRequest) -> Demand:
+        body, longest = parsed.body, self._engine.ready.longest
         if (new := body.limit()) is None:
             new = default_max_tokens(self._engine.ready.generation_defaults, self._options.max_new_tokens, body.chat)
         # A token has at least a byte, unless the tokenizer adds it.
-        echoed = [len(one.encode() if isinstance(one, str) else one) * body.echoes for one in order.contents]
+        echoed = [len(one.encode() if isinstance(one, str) else one) * body.echoes for one in parsed.contents]
         scored = sum(min(longest, length + new) for length in echoed)
-        return Demand(len(order.contents) * body.n, order.body_bytes, body.n * scored * (body.listed() or 0))
+        return Demand(len(parsed.contents) * body.n, parsed.body_bytes, body.n * scored * (body.listed() or 0))
 
-    async def _start(self, order: Order, ticket: Ticket, cleanup: AsyncExitStack) -> list[Choice]:
+    async def _start(self, parsed: ParsedRequest, ticket: Ticket, cleanup: AsyncExitStack) -> list[Choice]:
         """Tokenise the prompts, compile the grammar if there is one, and submit all answers."""
-        body, mask = order.body, None
-        lane = self._large if order.body_bytes > LARGE_BYTES else self._small
-        choices, grammar = await lane.run(ticket.client, self._prepare, order, ticket.ids)
+        body, mask = parsed.body, None
+        lane = self._large if parsed.body_bytes > LARGE_BYTES else self._small
+        choices, grammar = await lane.run(ticket.client, self._prepare, parsed, ticket.ids)
         if grammar:
             stop_tokens, sockets = choices[0].request.stop_tokens, cleanup.enter_context(ExitStack())
             try:
@@ -123,10 +123,10 @@ class Completer:
             await self._engine.submit(ticket, requests[start : start + body.n])
         return choices
 
-    def _prepare(self, order: Order, ids: range) -> tuple[list[Choice], str | None]:
-        choices, grammar = self._preparer.choices(order.body, order.contents, ids)
+    def _prepare(self, parsed: ParsedRequest, ids: range) -> tuple[list[Choice], str | None]:
+        choices, grammar = self._preparer.choices(parsed.body, parsed.contents, ids)
         with refusing(None):
-            for choice in choices[:: order.body.n]:
+            for choice in choices[:: parsed.body.n]:
                 self._limits.check(choice.request)
         return choices, grammar
 
