@@ -113,6 +113,14 @@ def test_a_large_chunk_shrinks_for_a_long_context_and_a_scored_prompt(scored):
     assert max(row.cached * len(row.tokens) for row in rows) < 1.01 * 2048**2
 
 
+def test_a_small_chunk_is_halved_for_a_long_context():
+    machine, rows = Machine(1, 5000), []
+    machine.add(request(0, 4600, 1))
+    while not machine.scheduler.idle:
+        rows += turn.rows if (turn := machine.beat()) else ()
+    assert len(rows[0].tokens) == 256 and max(len(row.tokens) for row in rows if row.cached >= 4096) == 128
+
+
 def test_a_window_frees_its_pages():
     machine, most = Machine(1, 1000, 32, Needs((2 * PAGE,))), 0
     machine.add(request(0, 300, 300))

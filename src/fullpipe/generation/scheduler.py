@@ -26,6 +26,7 @@ from fullpipe.generation.sequence import RequestState
 from fullpipe.generation.turn import CHUNK, GPU_CHUNK, MOST_PREFILLS, MOST_ROWS, PAGE, Drawn, Needs, Row, Turn
 
 _LEAST_CHUNK = 2 * PAGE
+_LONG_CONTEXT_WEIGHT = 2  # attention then takes most of a CPU's turn, so half a chunk is as efficient as a whole one
 # Service is counted in prefilled tokens.
 _TURN_COST = 32  # of reading the weights once
 _KEYS_PER_TOKEN = 128  # attending to this many cached keys costs about as much as a token
@@ -168,9 +169,10 @@ class Scheduler:
                     spent.add(sequence.request.client, tokens)
 
     def _prefill_weight(self, sequence: RequestState) -> float:
-        """How much of a GPU's large chunk each token takes. Scoring it or a long context takes more memory."""
-        most = max(1, self._chunk / CHUNK)
-        return most if sequence.request.scores_prompt else min(most, max(1, sequence.cached / GPU_CHUNK))
+        """How much of the chunk each token takes. Scoring it, or a long context, takes more memory and time."""
+        large = max(1, self._chunk / CHUNK)  # above 1 on a GPU
+        for_context = min(max(large, _LONG_CONTEXT_WEIGHT), sequence.cached / GPU_CHUNK)
+        return max(for_context, large if sequence.request.scores_prompt else 1)
 
     def _share_left(self, sequence: RequestState, lightest: RequestState | None, spent: Usage) -> float:
         """What the request's client may still take of this turn, beside the least served one that is decoding."""
