@@ -16,7 +16,7 @@ class Aging:
     def __init__(self, sequence: RequestState, chunk: int) -> None:
         self.sequence = sequence
         self._patience = _PATIENCE * (len(sequence.tokens) + chunk)
-        self._next_try = self._patience
+        self._next_try: float = self._patience
         self._goal = sequence.answered + _QUANTUM
         self._passed = Usage()
 
