@@ -28,7 +28,7 @@ def main() -> None:
     job, device, new = replace(JOBS["8b-lora"], lora_rank=0), torch.device(arguments.device), arguments.new_tokens
     if device.type == "cpu":
         hide_gpus()
-        job = replace(job.tiny(), seq_len=job.seq_len)  # the positions
+        job = replace(job.tiny(), seq_len=job.seq_len)  # which gives the model its positions
     plain = job.model(device, bf16=True).eval()
     pipe = fullpipe.Pipeline(job.model(device, bf16=True), inference=True)
     entrants = {

@@ -1,4 +1,4 @@
-"""Each layout against the unsplit model on the same device: NCCL with a GPU a rank, or else Gloo on shared GPUs."""
+"""Each layout against the unsplit model on the same device. The ranks use NCCL, even where they share a GPU."""
 
 import copy
 import math
