@@ -14,7 +14,15 @@ from fullpipe.data.chat.messages import REASONING
 from fullpipe.data.chat.template import Template, TemplateError
 from fullpipe.models import compat
 from fullpipe.models.loading.files import one_line
-from fullpipe.serving.chat.probes import CONTENT, NAME, THOUGHT, probe_answer, probe_call, probe_generation_prompt
+from fullpipe.serving.chat.probes import (
+    CONTENT,
+    NAME,
+    THOUGHT,
+    probe_answer,
+    probe_call,
+    probe_generation_prompt,
+    shared_template,
+)
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _TAIL_TOKENS = 256  # More than any generation prompt has, even in bytes.
@@ -141,7 +149,7 @@ def _own_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
 
 def _template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template | None:
     try:
-        return Template(tokenizer, tools)
+        return shared_template(tokenizer, tools)
     except TemplateError:
         return None
 

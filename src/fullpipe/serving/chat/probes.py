@@ -1,7 +1,10 @@
 """Learn what a chat template does by rendering made-up chats with it."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.template import QUESTION, Template
 
@@ -9,6 +12,17 @@ from fullpipe.data.chat.template import QUESTION, Template
 CONTENT, THOUGHT, NAME, OTHER_NAME = "zq7content", "zq7thought", "zq7name", "zq7other"
 NO_PARAMETERS = {"type": "object", "properties": {}}
 STRICTEST_CALL_ID = "call00001"  # Mistral's templates take only nine letters and digits.
+
+
+def shared_template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template:
+    """One `Template` for all requests, since it remembers its probes."""
+    return _template(tokenizer, tools, str(tokenizer.chat_template))
+
+
+@lru_cache(maxsize=8)
+def _template(tokenizer: PreTrainedTokenizerBase, tools: bool, source: str) -> Template:
+    """`source` is only part of the key, since a tokenizer can be given another chat template."""
+    return Template(tokenizer, tools)
 
 
 def probe_call(name: str = NAME, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:

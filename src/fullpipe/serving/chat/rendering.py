@@ -10,7 +10,7 @@ from fullpipe.data.chat.messages import Message
 from fullpipe.data.chat.template import QUESTION, Template, TemplateError
 from fullpipe.errors import FullpipeError
 from fullpipe.serving.chat.past_calls import fit_past_calls
-from fullpipe.serving.chat.probes import NO_PARAMETERS, renders_calls, renders_tools
+from fullpipe.serving.chat.probes import NO_PARAMETERS, renders_calls, renders_tools, shared_template
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORTS = get_args(Effort)
@@ -27,7 +27,7 @@ def render_chat(
     if not tokenizer.chat_template:
         raise FullpipeError("this model's tokenizer has no chat template; use a plain prompt, or an instruct model.")
     try:
-        template = Template(tokenizer, tools="tools" in variables)
+        template = shared_template(tokenizer, tools="tools" in variables)
         if variables.get("tools") and not renders_tools(template):
             if not renders_calls(template):
                 raise FullpipeError(
