@@ -1,11 +1,18 @@
-"""Count the bytes of the tensors that are alive."""
+"""Find what a test has made and is still alive, whatever earlier tests left in the process."""
 
+import gc
 import weakref
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+
+def watch_instances(kind):
+    """Returns a function that lists the live instances of `kind` that were made after this call."""
+    earlier = {id(item): item for item in gc.get_objects() if type(item) is kind}
+    return lambda: [item for item in gc.get_objects() if type(item) is kind and id(item) not in earlier]
 
 
 def storages(value):

@@ -20,6 +20,7 @@ from fullpipe.generation.requests import Request, Sampling
 from fullpipe.generation.turn import PAGE, Needs
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.profiling.machine import free_address_space
+from tests.live_bytes import LiveBytes
 from tests.oracle import tiny
 
 GB = 10**9
@@ -79,11 +80,6 @@ def test_a_limit_on_the_address_space_counts(monkeypatch):
     assert free_address_space() == pytest.approx(GB, rel=0.1)
 
 
-def live_bytes():
-    tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
-    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
-
-
 def generate_between_steps(model_type, patch):
     model = tiny() if model_type == "llama" else build_tiny_copy(AutoConfig.for_model(model_type), 4)
     pipe, pages, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), Store.write
@@ -92,9 +88,10 @@ def generate_between_steps(model_type, patch):
     gc.collect()
     gc.disable()  # a training step must not have to wait for a collection
     try:
-        before = live_bytes()
-        pipe.generate([[3] * 50], 14, n=3, temperature=1.0, stop_tokens=[])
-        return live_bytes() - before, max(pages)
+        with LiveBytes() as live:
+            pipe.generate([[3] * 50], 14, n=3, temperature=1.0, stop_tokens=[])
+        assert live.peak
+        return live.now, max(pages)
     finally:
         gc.enable()
 

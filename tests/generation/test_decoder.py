@@ -1,7 +1,6 @@
 """A decoder with a source whose requests come and go."""
 
 import copy
-import gc
 import time
 from functools import partial
 
@@ -14,6 +13,7 @@ from fullpipe.generation.requests import Arrivals, Request, Sampling
 from fullpipe.launch.launcher import launch
 from fullpipe.models.tiny import build_tiny_copy
 from tests.generation.cases import make_prompts, reference
+from tests.live_bytes import watch_instances
 from tests.oracle import gather, tiny
 
 
@@ -34,11 +34,8 @@ class Script:
             self.outputs[token.request].append(token.token)
 
 
-def stores():
-    return [item for item in gc.get_objects() if type(item) is Store]
-
-
 def come_and_go():
+    stores = watch_instances(Store)
     model, prompts = tiny(), make_prompts() * 2
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule="1f1b", partition=[2, 3])
     decoder, used = pipe._decoder(cache_tokens=90), []
@@ -92,6 +89,7 @@ def test_recurrent_models_keep_one_state_for_each_request(ranks, model_type):
 
 
 def watch_buffers():
+    stores = watch_instances(Store)
     pipe, seen = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b", partition=[2, 3]), set()
 
     def watch():

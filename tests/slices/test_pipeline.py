@@ -11,7 +11,7 @@ from fullpipe import schedules
 from fullpipe.attention.kernels import Keys
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import default_config
-from tests.live_bytes import LiveBytes
+from tests.live_bytes import LiveBytes, watch_instances
 from tests.oracle import assert_matches, make_batch, make_packed_batch, reference_step, tiny
 
 LONGROPE = {
@@ -105,11 +105,12 @@ def test_no_keys_outlive_a_step(frozen):
     model = tiny()
     model.model.embed_tokens.requires_grad_(not frozen), model.model.layers[0].requires_grad_(not frozen)
     pipe = fullpipe.Pipeline(model, slices=3, recompute=2)
-    gc.collect(), gc.disable()
+    keys = watch_instances(Keys)
+    gc.disable()
     try:
         for step in (pipe.train_step, pipe.eval_step):
             step(make_batch(2, 12))
-            assert not [one for one in gc.get_objects() if type(one) is Keys]
+            assert not keys()
     finally:
         gc.enable()
 
