@@ -12,6 +12,7 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from fullpipe.data.chat.messages import REASONING
 from fullpipe.data.chat.template import Template, TemplateError
+from fullpipe.generation.detokenizer import decode
 from fullpipe.models import compat
 from fullpipe.models.loading.files import one_line
 from fullpipe.serving.chat.probes import (
@@ -96,13 +97,10 @@ class Markup:
     def special_tokens(self) -> dict[int, str]:
         """The text of each token that decoding leaves out by default."""
         added = [token for token, entry in self.tokenizer.added_tokens_decoder.items() if entry.special]
-        return {token: self.decode([token]) for token in {*added, *self.tokenizer.all_special_ids}}
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        return {token: decode(self.tokenizer, [token]) for token in {*added, *self.tokenizer.all_special_ids}}
 
     def prefill(self, prompt: Sequence[int], continues: bool = False) -> Prefill:
-        text = self.decode(prompt if continues else prompt[-_TAIL_TOKENS:])
+        text = decode(self.tokenizer, prompt if continues else prompt[-_TAIL_TOKENS:])
         opening, closing, content_header = self.reasoning or THINK
         if continues:
             return Prefill(text, "open" if text.rfind(opening) > text.rfind(closing) else "closed", continues)

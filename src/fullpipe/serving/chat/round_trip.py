@@ -7,6 +7,7 @@ from fullpipe.data.chat.template import Template
 from fullpipe.data.fields import from_json
 from fullpipe.extras import require
 from fullpipe.models import compat
+from fullpipe.serving.answer import merge_deltas
 from fullpipe.serving.chat.calls import CallFormat, Json, call_formats
 from fullpipe.serving.chat.markup import THINK, Markup, Prefill
 from fullpipe.serving.chat.parsing import MarkupParser, Tools
@@ -85,14 +86,14 @@ def _gives_back(markup: Markup, template: Template, candidate: CallFormat, argum
     prompt, answer = _split_turn(markup, template, text)
     parameters = dict.fromkeys((NAME, OTHER_NAME), _PARAMETERS)
     deltas = MarkupParser(markup, Prefill(prompt, "unopened"), Tools(candidate, parameters)).feed(answer, last=True)
-    content, reasoning = ("".join(delta.get(name, "") for delta in deltas) for name in ("content", "reasoning_content"))
-    functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
+    message = merge_deltas(deltas)
+    functions = [call["function"] for call in message.get("tool_calls", ())]
     read = [(function["name"], from_json(function["arguments"])) for function in functions]
     written = [name for name in (NAME, OTHER_NAME) if name in text]
     return (
         read == [(name, arguments) for name in written]
-        and reasoning == THOUGHT * (THOUGHT in text)
-        and content.strip() == CONTENT * (CONTENT in text)
+        and message.get("reasoning_content", "") == THOUGHT * (THOUGHT in text)
+        and message.get("content", "").strip() == CONTENT * (CONTENT in text)
     )
 
 

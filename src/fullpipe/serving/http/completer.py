@@ -65,7 +65,6 @@ class Completer:
             for chunk in reply.opening() if body.stream else ():
                 yield Part(json.dumps(chunk))
                 await asyncio.sleep(0)
-            has_begun: set[int] = set()
             while unfinished:
                 token = await ticket.next()
                 if (choice := choices[token.request - ticket.ids[0]]).answer.finish:
@@ -76,11 +75,10 @@ class Completer:
                     self._engine.totals["ended"] += 1
                     self._engine.cancel(ticket, {token.request})
                 if body.stream and choice.has_news:
-                    if token.request not in has_begun and _is_long(body, [choice]):  # it may echo its prompt
+                    if not choice.has_begun and _is_long(body, [choice]):  # it may echo its prompt
                         yield Part(await self._spelling.run(ticket.client, _spell, reply.piece, choice))
                     else:
                         yield Part(_spell(reply.piece, choice))
-                    has_begun.add(token.request)
                 await asyncio.sleep(0)  # a step's tokens come all at once, and other clients must not wait for them
             if body.stream:
                 if body.stream_options.include_usage:

@@ -30,7 +30,7 @@ class Choice:
         self._echoed: list[str] = []  # the texts of the prompt's tokens, until they are reported
         self._echo_length = 0
         self._num_reported = self._offset = 0  # the answer's tokens that have been reported, and their text's length
-        self._begun = self._called = False
+        self.has_begun = self._called = False
 
     @property
     def has_news(self) -> bool:
@@ -60,8 +60,8 @@ class Choice:
             choice["logprobs"] = form([*self._prompt_tokens(), *tokens])
         if body.return_token_ids:
             choice["token_ids"] = [one.token for one in tokens]
-            choice |= {} if body.chat or self._begun else {"prompt_token_ids": list(self.request.prompt)}
-        self._deltas, self._echoed, self._begun = [], [], True
+            choice |= {} if body.chat or self.has_begun else {"prompt_token_ids": list(self.request.prompt)}
+        self._deltas, self._echoed, self.has_begun = [], [], True
         return choice
 
     def _content(self, message: Json) -> Json:
