@@ -20,10 +20,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} fo
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>'
 
 
-@pytest.fixture(scope="module")
-def server():
-    yield (server := Scripted())
-    server.close()
+@pytest.fixture
+def server(scripted):
+    return scripted
 
 
 def test_calls_and_reasoning_are_parsed_and_go_back_into_the_prompt(server):

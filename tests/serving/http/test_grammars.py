@@ -10,7 +10,7 @@ import pytest
 
 from fullpipe.serving.http import grammars
 from fullpipe.serving.masks.matcher import GrammarError, Matcher, Vocabulary
-from tests.serving.http.scripted import Scripted, hermes_tokenizer
+from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
 
 pytestmark = pytest.mark.timeout(60)
@@ -21,12 +21,6 @@ def optional_keys(count):
 
 
 SLOW = "start: %json " + json.dumps(optional_keys(15_000))  # the time to compile it grows with the square of that
-
-
-@pytest.fixture(scope="module")
-def scripted():
-    yield (server := Scripted())
-    server.close()
 
 
 def ask(server, schema, **options):

@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from tests.generation.test_text import decode, each_kind, sequences, tokens_of
 from tests.generation.vocabularies import KINDS, tokenizer_of
 from tests.serving.http.prepared import Prepared
-from tests.serving.http.scripted import Scripted
 from tests.serving.models import TEMPLATE, user
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True)
@@ -124,12 +123,6 @@ def test_replies_are_valid_for_the_clients_models():
 
 class Place(BaseModel):
     city: Literal["Oslo", "Köln"]
-
-
-@pytest.fixture(scope="module")
-def scripted():
-    yield (server := Scripted())
-    server.close()
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's own, on dumping `parsed`

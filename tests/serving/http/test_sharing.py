@@ -14,7 +14,6 @@ from fullpipe.serving.http.clients import client_of
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.lane import Lane
 from fullpipe.serving.http.quota import OVERDRAFT, Quota
-from tests.serving.http.scripted import Scripted
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -85,12 +84,6 @@ def test_an_ipv6_network_is_one_address_whose_hosts_are_its_users():
     mapped = [client_of(f"::ffff:192.0.2.{host}", "")[0] for host in (1, 2)]  # as a socket on :: sees IPv4
     assert mapped == [client_of(f"192.0.2.{host}", "")[0] for host in (1, 2)] == ["192.0.2.1", "192.0.2.2"]
     assert client_of("fe80::1%eth0", "")[0] == "fe80::/64"
-
-
-@pytest.fixture(scope="module")
-def scripted():
-    yield (server := Scripted())
-    server.close()
 
 
 def post(server, body, source="127.0.0.1", **headers):

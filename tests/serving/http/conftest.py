@@ -1,0 +1,9 @@
+import pytest
+
+from tests.serving.http.scripted import Scripted
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    yield (server := Scripted())
+    server.close()
