@@ -15,9 +15,9 @@ from statistics import median
 from benchmarks import torch_schedules
 from benchmarks.sleeping import HOP, Emulation
 from benchmarks.timing import hide_gpus, join, positive, print_table, ratios, spread, time_steps, verdict
-from fullpipe import schedules
 from fullpipe.launch.launcher import launch
-from fullpipe.program import Schedule, peak_memory, simulate
+from fullpipe.schedule import Schedule, peak_memory, simulate
+from fullpipe.schedule import families as schedules
 
 TOLERANCE, ZBV_GAIN = 0.05, 1.2
 

@@ -20,8 +20,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 from fullpipe.attention.interface import OwnAttention
 from fullpipe.attention.kernels import Documents
 from fullpipe.backward import deferred
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.launch.launcher import launch
-from fullpipe.models.inspection.tensor_plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
 from fullpipe.profiling.estimate import estimate

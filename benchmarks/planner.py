@@ -13,13 +13,13 @@ import torch.distributed as dist
 
 from benchmarks.timing import print_table
 from benchmarks.workloads import WORKLOADS
+from fullpipe.costs.grid import Grid
+from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.launch.launcher import launch
 from fullpipe.planner.forecast import forecast
-from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Pins, Plan
-from fullpipe.planner.pricing.grid import Grid
-from fullpipe.planner.pricing.prices import Prices
+from fullpipe.planner.prices import Prices
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.local import local_cluster, with_timings
 from fullpipe.profiling.planning import DescribedModel

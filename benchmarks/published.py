@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fullpipe.planner.hardware.cluster import Cluster
-from fullpipe.planner.hardware.devices import preset
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.planner.partition import even
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.search.answer import search

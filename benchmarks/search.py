@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import mean
 from time import process_time
 
-from fullpipe import schedules
-from fullpipe.program import Costs, simulate
-from fullpipe.schedules.search.shortest import search
+from fullpipe.schedule import Costs, simulate
+from fullpipe.schedule import families as schedules
+from fullpipe.schedule.search.shortest import search
 
 SETTINGS = json.loads((Path(__file__).parents[1] / "tests" / "data" / "schedules.json").read_text())["settings"]
 SEARCHED = ("zb1p", "zb2p", "zbv", "v-half", "v-min")

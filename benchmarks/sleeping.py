@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import fullpipe
 from benchmarks import torch_schedules
 from benchmarks.timing import gather
-from fullpipe import schedules
-from fullpipe.program import Costs, Schedule
+from fullpipe.schedule import Costs, Schedule
+from fullpipe.schedule import families as schedules
 
 # The 6.2B model on 8 GPUs with 24 micro-batches, as profiled in Zero Bubble Pipeline Parallelism (Qi et al., 2024;
 # Tables 5 and 9). Seconds per rank and micro-batch, and the share of the activations that stays until W.

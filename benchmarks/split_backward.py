@@ -8,7 +8,7 @@ import torch
 from benchmarks.timing import spread
 from benchmarks.workloads import WORKLOADS
 from fullpipe.backward.deferred import add_product
-from fullpipe.models.inspection.tensor_plan import tensor_plan
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
 from fullpipe.profiling.estimate import estimate

@@ -12,7 +12,8 @@ import torch
 from benchmarks.sleeping import BACKWARD, FORWARD, WEIGHT, Emulation
 from benchmarks.timing import hide_gpus, join, positive, print_table
 from fullpipe.launch.launcher import launch
-from fullpipe.program import STALE, simulate, steady_step
+from fullpipe.planner.steps import steady_step
+from fullpipe.schedule import STALE, simulate
 
 # The schedule, and whether steps may run into each other.
 RUNS = {

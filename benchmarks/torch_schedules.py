@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from fullpipe.schedules.placements import looped, v_shaped
+from fullpipe.schedule.families.placements import looped, v_shaped
 
 # Each one's class, placement and stages per rank. All names but "interleaved-zb" are fullpipe's too.
 SCHEDULES = {

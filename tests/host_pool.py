@@ -1,6 +1,6 @@
 """A host pool whose copies happen only when they are waited for, as late as a GPU's stream may make them."""
 
-from fullpipe.backward.offload import HostPool
+from fullpipe.features.offload.activations import HostPool
 
 
 class LatePool(HostPool):

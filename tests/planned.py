@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fullpipe import Pipeline
-from fullpipe.distributed import host_masters
 from fullpipe.distributed.dtensors import local
+from fullpipe.features.offload import optimizer as host_masters
 from fullpipe.models.precision import DTYPES
 from fullpipe.training.optimizer import make_optimizer
 from fullpipe.training.options import TrainOptions

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe import schedules
 from fullpipe.checking.compare import Outcome, compare
 from fullpipe.checking.trial import rounded_like
 from fullpipe.declaring import declared
@@ -20,7 +19,8 @@ from fullpipe.head import chunks
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import stir
 from fullpipe.options import LoraSettings, PipelineOptions
-from fullpipe.program import STALE
+from fullpipe.schedule import STALE
+from fullpipe.schedule import families as schedules
 from tests.host_pool import use_late_pool
 from tests.oracle import TOLERANCE, VOCABULARY, gather, joined, make_batch, objective_step, reference_step, tiny
 

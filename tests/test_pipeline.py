@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe import schedules
+from fullpipe.schedule import families as schedules
 from tests.oracle import (
     assert_matches,
     assert_same_gradients,

@@ -16,10 +16,10 @@ from fullpipe.checking.job import run_check
 from fullpipe.cli import app
 from fullpipe.cli.spelling import with_flags
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.program import STALE
+from fullpipe.schedule import STALE
 from fullpipe.training.options import TrainOptions
 from fullpipe.unsupported import REFUSALS, Feature, check_features
-from tests.distributed.test_experts import mixture
+from tests.features.experts.test_pipeline import mixture
 from tests.oracle import make_batch, tiny
 from tests.serving.test_loading import save_adapter
 

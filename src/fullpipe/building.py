@@ -9,43 +9,43 @@ import torch
 from torch import nn
 
 from fullpipe.attention.choice import choose_attention
-from fullpipe.backward.compiled import choose_backend
-from fullpipe.backward.recompute import asks_to_recompute
+from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.distributed.commits import pin_together
-from fullpipe.distributed.experts import spread as experts
-from fullpipe.distributed.experts.dispatch import Dispatcher
-from fullpipe.distributed.experts.load import Load, find_biases
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.distributed.sharding.fsdp import check_shardable
-from fullpipe.distributed.tensor import layers
-from fullpipe.distributed.tensor.collectives import TensorGroup
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.features.compiled import choose_backend
+from fullpipe.features.experts import placement as experts
+from fullpipe.features.experts.dispatch import Dispatcher
+from fullpipe.features.experts.load import Load, find_biases
+from fullpipe.features.fsdp.sharded_replicas import check_shardable
+from fullpipe.features.recompute import asks_to_recompute
+from fullpipe.features.slices.choice import choose_slicer
+from fullpipe.features.slices.slicer import Slicer
+from fullpipe.features.tensor import layers
+from fullpipe.features.tensor.collectives import TensorGroup
+from fullpipe.features.tensor.plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
+from fullpipe.features.vocabulary.choice import choose_layout
+from fullpipe.features.vocabulary.trial import Split
+from fullpipe.features.vocabulary.work import Vocabulary
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_whole_layers
 from fullpipe.models.adapters.token_rows import head_rows
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.inspection.experts import find_stacks
 from fullpipe.models.inspection.plain import check_attention_runs
-from fullpipe.models.inspection.tensor_plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quantized.matrix import require_bitsandbytes
 from fullpipe.options import LoraSettings, PipelineOptions, optimizer_features
-from fullpipe.planner.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.pricing.prices import Prices
+from fullpipe.planner.prices import Prices
 from fullpipe.profiling.estimate import estimate, flops_per_token, overflow_of, warn_of_idle_offload, warn_of_overflow
 from fullpipe.profiling.machine import capacity
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.formats import Classified, batch_format_of
-from fullpipe.slices.choice import choose_slicer
-from fullpipe.slices.slicer import Slicer
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.unsupported import Features, check_features
-from fullpipe.vocabulary.choice import choose_layout
-from fullpipe.vocabulary.trial import Split
-from fullpipe.vocabulary.work import Vocabulary
 
 # 128, 160, 192, 224, 256, 320 and so on: four lengths in each doubling.
 _ROUND_LENGTHS = [step << shift for shift in range(5, 23) for step in range(4, 8)]

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from fullpipe.errors import FullpipeError
 from fullpipe.limits import excess
-from fullpipe.schedules.limits import check_size, check_slices
+from fullpipe.schedule.families.limits import check_size, check_slices
 
 # The panels of `--help`, in their order.
 PANELS = GENERAL, DATA, OPTIMIZER, LORA, EVALUATION, LONG_RUNS, SERVER, METHOD, LAYOUT, TUNING = (

@@ -30,10 +30,10 @@ from fullpipe.declaring import (
 )
 from fullpipe.errors import FullpipeError
 from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
-from fullpipe.program import STALE
-from fullpipe.schedules import ALL_NAMES
-from fullpipe.schedules.custom import ScheduleLike, spelled
-from fullpipe.schedules.limits import check_slices
+from fullpipe.schedule import STALE
+from fullpipe.schedule.families import ALL_NAMES
+from fullpipe.schedule.families.custom import ScheduleLike, spelled
+from fullpipe.schedule.families.limits import check_slices
 from fullpipe.unsupported import Feature, Features
 
 if TYPE_CHECKING:

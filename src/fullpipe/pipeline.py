@@ -23,8 +23,9 @@ from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
 from fullpipe.checkpoint.state_shard import StateShard, source_of
 from fullpipe.declaring import Option, declared
-from fullpipe.distributed.weights import check_max_norm
 from fullpipe.errors import FullpipeError
+from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.objectives.objective import Objective, ObjectiveFunction
 from fullpipe.generation.batch import Prompts, complete, make_requests
 from fullpipe.generation.decoder import Decoder
 from fullpipe.generation.host import Host
@@ -34,16 +35,15 @@ from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.loading.origin import ModelLike
 from fullpipe.models.meta_model import LossFunction
 from fullpipe.models.randomness import derive
-from fullpipe.objectives.objective import Objective, ObjectiveFunction
 from fullpipe.options import PipelineOptions
 from fullpipe.planner.overlap import overlap
-from fullpipe.program import Costs, Schedule, Timeline, simulate
 from fullpipe.runtime.batching import Batch
 from fullpipe.runtime.engine import Alarm
 from fullpipe.runtime.fit import fit
-from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.runtime.record import StepRecord
 from fullpipe.runtime.update import Rule
+from fullpipe.runtime.weights import check_max_norm
+from fullpipe.schedule import Costs, Schedule, Timeline, simulate
 from fullpipe.unsupported import check_features
 
 P = ParamSpec("P")

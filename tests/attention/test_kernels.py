@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from fullpipe.attention.kernels import Documents, attend, tiles
-from fullpipe.backward.recompute import run_block
+from fullpipe.features.recompute import run_block
 from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter
 from tests.attention.dense import assert_exact, inputs, with_gradients

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fullpipe
 from fullpipe.backward import deferred
-from fullpipe.models.inspection.tensor_plan import tensor_plan
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import working_copy
 from fullpipe.planner.layout import Layout

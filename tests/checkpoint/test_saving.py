@@ -23,7 +23,7 @@ from fullpipe import FullpipeError
 from fullpipe.checkpoint import folder
 from tests.oracle import tiny
 
-FIXTURE = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
+FIXTURE = Path(__file__).parents[1] / "release" / "checkpoint-format-1"
 PART = "fullpipe-00000.safetensors"
 
 

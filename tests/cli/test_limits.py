@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from fullpipe.cli import app
 from fullpipe.cli.job_file import read_job
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.models.loading.source import read_config
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import DescribedModel
 from fullpipe.profiling.stand_in import StandIn

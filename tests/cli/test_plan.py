@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
-from fullpipe.planner.hardware.devices import preset
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.plan_file import read_plan
 from tests.planner.plans import answer_for

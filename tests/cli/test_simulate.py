@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
-from fullpipe.schedules import NAMES
+from fullpipe.schedule.families import NAMES
 
 
 @pytest.fixture(autouse=True)

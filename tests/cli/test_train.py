@@ -11,7 +11,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from fullpipe.schedules import build, csv
+from fullpipe.schedule.families import build, csv
 from tests.cli.test_check import run_here
 from tests.training.jobs import plain_run
 from tests.training.tiny import byte_tokenizer

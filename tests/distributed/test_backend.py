@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.distributed import backend, transport, warming
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.profiling.machine import capacity
 
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.generation.program import Route
-from fullpipe.program import Costs, Program, simulate, verify
-from fullpipe.program.network import Network
+from fullpipe.schedule import Costs, Program, simulate, verify
+from fullpipe.schedule.network import Network
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

@@ -12,8 +12,8 @@ import fullpipe
 from benchmarks.head_memory import peak
 from fullpipe.checking.compare import Outcome, compare
 from fullpipe.checking.trial import unsplit_step
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.head import chunks
-from fullpipe.models.inspection.tensor_plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import stir
 from fullpipe.profiling.describe import Describer

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fullpipe.planner.hardware.devices import preset
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.planner.plan import Answer, Job, Memory, Plan
-from fullpipe.program import Costs, simulate
-from fullpipe.schedules import build
+from fullpipe.schedule import Costs, simulate
+from fullpipe.schedule.families import build
 
 
 def answer_for(model="my model", tp=1, dp=1, **changes):

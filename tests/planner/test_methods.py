@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from fullpipe.costs.hardware.cluster import Link
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner import plan_file
-from fullpipe.planner.hardware.cluster import Link
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling.planning import make_plan
 

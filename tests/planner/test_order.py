@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.order import table
 from fullpipe.planner.plan import Pins
-from fullpipe.planner.pricing.prices import Prices
+from fullpipe.planner.prices import Prices
 from fullpipe.planner.search.shortlist import Shape, guesses
-from fullpipe.program import peak_memory, simulate, steady_step
-from fullpipe.schedules.families import FAMILIES
+from fullpipe.planner.steps import steady_step
+from fullpipe.schedule import peak_memory, simulate
+from fullpipe.schedule.families.registry import FAMILIES
 from tests.planner.test_partition import prices
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from fullpipe.models.inspection.tensor_plan import TensorPlan
+from fullpipe.costs.profile import Segment
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.overlap import overlap
-from fullpipe.planner.pricing.prices import Prices
-from fullpipe.planner.pricing.profile import Segment
+from fullpipe.planner.prices import Prices
 from fullpipe.profiling.estimate import estimate
-from fullpipe.program import simulate
+from fullpipe.schedule import simulate
 from tests.oracle import tiny
 from tests.planner.test_partition import prices
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.costs.grid import Grid
+from fullpipe.costs.hardware.cluster import Cluster, Link
+from fullpipe.costs.profile import Pass, Profile, Segment, Weight
 from fullpipe.planner import cuts
-from fullpipe.planner.hardware.cluster import Cluster, Link
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.pricing.grid import Grid
-from fullpipe.planner.pricing.prices import Prices
-from fullpipe.planner.pricing.profile import Pass, Profile, Segment, Weight
-from fullpipe.program import simulate
+from fullpipe.planner.prices import Prices
+from fullpipe.schedule import simulate
 
 FREE = Link(math.inf, 0.0)
 CLUSTER = Cluster("test", 0, 1.0, 1.0, math.inf, 8, FREE, FREE)

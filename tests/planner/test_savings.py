@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from fullpipe.cli import app
 from fullpipe.cli.planned import train_options
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner import plan_file
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job, Memory, Pins
 from fullpipe.planner.search.answer import search
 from fullpipe.planner.search.searcher import preferred

@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from fullpipe.models.inspection.tensor_plan import tensor_plan
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling import fake
 from fullpipe.profiling.describe import Describer

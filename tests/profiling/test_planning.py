@@ -10,10 +10,10 @@ from transformers import AutoConfig, MambaConfig
 
 import fullpipe
 from benchmarks import published
+from fullpipe.costs.grid import Grid
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job, Pins
-from fullpipe.planner.pricing.grid import Grid
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling import local
 from fullpipe.profiling.decoding import SAMPLING_BYTES

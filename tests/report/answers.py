@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fullpipe.planner.hardware.cluster import Cluster, Link
+from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.planner.plan import Answer, Job, Memory, Plan
-from fullpipe.program import Costs, simulate
-from fullpipe.schedules import build
+from fullpipe.schedule import Costs, simulate
+from fullpipe.schedule.families import build
 
 GB = 10**9
 CLUSTER = Cluster("H100", 80 * GB, 989e12, 67e12, 3.35e12, 8, Link(450e9, 5e-6), Link(50e9, 1e-5))

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fullpipe.program import Send, lower
+from fullpipe.schedule import Send, lower
 from tests.report.views import view
 
 

@@ -1,9 +1,9 @@
 import json
 import re
 
-from fullpipe.program import Costs, simulate
 from fullpipe.report.view import View
-from fullpipe.schedules import build
+from fullpipe.schedule import Costs, simulate
+from fullpipe.schedule.families import build
 
 AWKWARD_NAME = """</script><b id="bold">a & b's "best"</b><!-- {{ 1 }}"""
 

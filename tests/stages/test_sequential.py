@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fullpipe
-from fullpipe import schedules
+from fullpipe.schedule import families as schedules
 from tests.oracle import assert_same_gradients, make_batch, tiny, world_size
 
 

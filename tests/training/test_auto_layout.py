@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fullpipe import FullpipeError
 from fullpipe.cli import app
-from fullpipe.planner.hardware.devices import preset
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.profiling.planning import DescribedModel
 from fullpipe.training import auto_layout
 from fullpipe.training.options import TrainOptions

@@ -14,7 +14,7 @@ from fullpipe.training import trainer
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.resuming import as_resumed
 from tests.cli.test_check import run_here
-from tests.data_sets.tools import save
+from tests.data.tools import save
 from tests.training.jobs import arguments, metrics, write_inputs
 
 

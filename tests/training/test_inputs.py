@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fullpipe.models.tiny import NoTinyCopyError
 from tests.cli.test_check import run_here
-from tests.data_sets.tools import TEMPLATE, save, tokenizer
+from tests.data.tools import TEMPLATE, save, tokenizer
 from tests.oracle import tiny
 from tests.training.jobs import metrics
 

@@ -5,7 +5,7 @@ import torch
 
 import fullpipe
 from tests.cli.test_check import run_here
-from tests.data_sets.tools import save
+from tests.data.tools import save
 from tests.oracle import gather, tiny
 from tests.training.jobs import arguments, metrics, write_inputs
 from tests.training.tiny import byte_tokenizer

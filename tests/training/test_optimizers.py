@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fullpipe
+from fullpipe.costs.optimizers import needs
 from fullpipe.errors import FullpipeError
 from fullpipe.options import OPTIMIZERS
-from fullpipe.planner.pricing.optimizers import needs
 from fullpipe.training.optimizer import make_optimizer, retune
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.progress import Progress

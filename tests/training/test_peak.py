@@ -1,6 +1,6 @@
 import pytest
 
-from fullpipe.planner.hardware.devices import preset_for
+from fullpipe.costs.hardware.devices import preset_for
 
 GPUS = {
     "NVIDIA GeForce RTX 4090": "rtx4090",

@@ -5,8 +5,8 @@ import pytest
 
 from fullpipe.training.data.preview import preview
 from fullpipe.training.options import TrainOptions
-from tests.data_sets.templates import THINKING, answer, user, using
-from tests.data_sets.tools import save
+from tests.data.templates import THINKING, answer, user, using
+from tests.data.tools import save
 from tests.oracle import tiny
 
 

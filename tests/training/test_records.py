@@ -23,7 +23,7 @@ from fullpipe.declaring import declared
 from fullpipe.stages.stage import Stage
 from fullpipe.training.options import TrainOptions
 from tests.cli.test_check import run_here
-from tests.data_sets.tools import save
+from tests.data.tools import save
 from tests.training.jobs import arguments, corpus_of, metrics, weights, write_inputs
 
 

@@ -11,7 +11,7 @@ import fullpipe
 from fullpipe.errors import FullpipeError
 from fullpipe.training import trainer
 from tests.cli.test_check import run_here
-from tests.data_sets.tools import save, tokenizer
+from tests.data.tools import save, tokenizer
 from tests.oracle import tiny
 from tests.training.jobs import metrics
 from tests.training.test_inputs import CHATML

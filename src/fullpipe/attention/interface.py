@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from fullpipe.attention import carry
 from fullpipe.attention.kernels import Documents, attend
 from fullpipe.errors import FullpipeError
+from fullpipe.features.slices import carry
 from fullpipe.models import compat
 
 NAME = "fullpipe"

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.backward.recompute import ends_rerun
 from fullpipe.errors import FullpipeError
+from fullpipe.features.recompute import ends_rerun
 from fullpipe.models import compat
 from fullpipe.models.precision import add_gradient, master_of
 from fullpipe.models.wrapping import Wrapper, wrap

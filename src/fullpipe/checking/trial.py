@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.checking.compare import Comparison, Outcome, compare
 from fullpipe.checking.objectives import unsplit_part
 from fullpipe.distributed.dtensors import gathered
-from fullpipe.distributed.experts.spread import joined
+from fullpipe.features.experts.placement import joined
 from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.copies import state_names

@@ -10,7 +10,7 @@ from fullpipe.cli.options import JOB_FLAGS, LISTS, given_flags, parse_partition,
 from fullpipe.cli.planned import train_options
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
-from fullpipe.schedules.custom import is_custom
+from fullpipe.schedule.families.custom import is_custom
 from fullpipe.settings import nearest, read_table
 from fullpipe.text import expand_user
 from fullpipe.training.options import RIVALS, TrainOptions, without_tensorboard_switch

@@ -11,7 +11,7 @@ from fullpipe.declaring import GENERAL, PANELS, TUNING, Option, declared, flag, 
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
 from fullpipe.options import CommandOptions, used_by
-from fullpipe.schedules import custom
+from fullpipe.schedule.families import custom
 from fullpipe.serving.options import ModelOptions
 from fullpipe.training.options import TrainOptions
 

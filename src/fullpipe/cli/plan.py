@@ -8,11 +8,11 @@ from typer import Option
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.cli.files import check_outputs
 from fullpipe.cli.options import JOB_FLAGS, MODEL_HELP, given_flags, parse_partition, takes_flags
+from fullpipe.costs.hardware.cluster_file import ClusterSpec, read_cluster
+from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, NAMES
 from fullpipe.declaring import GENERAL, LORA, METHOD, at_least, check_flags, declared
 from fullpipe.errors import FullpipeError
 from fullpipe.options import used_by
-from fullpipe.planner.hardware.cluster_file import ClusterSpec, read_cluster
-from fullpipe.planner.hardware.devices import DEFAULT_DEVICE, NAMES
 from fullpipe.planner.plan import Pins
 from fullpipe.training.options import TrainOptions
 

@@ -14,19 +14,19 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from fullpipe import schedules
 from fullpipe.cli.files import write_output
 from fullpipe.cli.options import parse_recompute
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.hardware.cluster_file import ClusterSpec
+from fullpipe.costs.hardware.devices import LOCAL, preset
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.planner import plan_file
-from fullpipe.planner.hardware.cluster import Cluster
-from fullpipe.planner.hardware.cluster_file import ClusterSpec
-from fullpipe.planner.hardware.devices import LOCAL, preset
 from fullpipe.planner.plan import Answer, Job, Pins
 from fullpipe.report.working import working
-from fullpipe.schedules.custom import is_custom
+from fullpipe.schedule import families as schedules
+from fullpipe.schedule.families.custom import is_custom
 
 _FOR_TRAINING = ("vocab_parallel", "compile", "slices", "offload", "offload_optimizer", "reshard", "sequence_parallel")
 

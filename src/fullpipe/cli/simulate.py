@@ -11,8 +11,8 @@ from fullpipe.cli.files import check_outputs
 from fullpipe.cli.options import JOB_FLAGS
 from fullpipe.declaring import check_flags
 from fullpipe.errors import FullpipeError
-from fullpipe.schedules import custom
-from fullpipe.schedules.limits import check_size
+from fullpipe.schedule.families import custom
+from fullpipe.schedule.families.limits import check_size
 
 EXAMPLE = "Example: fullpipe simulate --schedule zbv --pp 4 --microbatches 8 --html zbv.html"
 

@@ -17,7 +17,7 @@ from fullpipe.report.outcome import Misfit, Outcome, to_json
 from fullpipe.report.svg import to_svg
 from fullpipe.report.trace import to_trace
 from fullpipe.report.view import View
-from fullpipe.schedules import ALL_NAMES, NAMES, csv
+from fullpipe.schedule.families import ALL_NAMES, NAMES, csv
 
 # Within these, sums and ratios of times neither overflow nor vanish.
 _SMALLEST_COST, LARGEST_COST = 1e-30, 1e30

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import Message, as_function, read_messages
 from fullpipe.data.fields import blank, from_json, listed, named, objects, string, take_flags
-from fullpipe.data.fields import column as column
 from fullpipe.data.media import has_placeholder, refuse_media_fields
 from fullpipe.data.store import FIRST
 from fullpipe.data.unused import ANSWERS, SYSTEM, check_unused, repeats

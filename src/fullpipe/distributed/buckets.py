@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fullpipe.costs.grid import BUCKET_BYTES
 from fullpipe.launch import watchdog
-from fullpipe.planner.pricing.grid import BUCKET_BYTES
 
 
 class Handle(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fullpipe.distributed.mesh import Mesh
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models import compat
-from fullpipe.models.inspection.tensor_plan import TensorPlan
 
 _FETCH = "fullpipe_fetch"
 

@@ -14,7 +14,7 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import watchdog
 from fullpipe.models.inspection.structure import OwnSpec, Spec
-from fullpipe.program.instructions import Message
+from fullpipe.schedule.instructions import Message
 
 
 def warm_up(mesh: Mesh, links: Sequence[tuple[int, int]]) -> None:

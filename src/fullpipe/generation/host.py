@@ -12,8 +12,8 @@ from fullpipe.generation.matmul import by_onednn
 from fullpipe.generation.model import Model
 from fullpipe.generation.trial import try_stage
 from fullpipe.launch import watchdog
-from fullpipe.program import Action, Collective, Instruction, flow_of
 from fullpipe.runtime.engine import Engine
+from fullpipe.schedule import Action, Collective, Instruction, flow_of
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.work import StageWork
 

@@ -14,7 +14,7 @@ from functools import cache
 from itertools import count, groupby
 from typing import NamedTuple
 
-from fullpipe.program import (
+from fullpipe.schedule import (
     AwaitReceive,
     FreeSend,
     Instruction,

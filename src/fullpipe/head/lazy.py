@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fullpipe.features.tensor.styles import base_of, is_linear, is_plainly_adapted
 from fullpipe.head.chunks import Forecast, Group, Recipe
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
 from fullpipe.models.adapters.token_rows import head_rows
-from fullpipe.models.inspection.tensor_layers import base_of, is_linear, is_plainly_adapted
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
 _forecast: ContextVar[Forecast | None] = ContextVar("forecast", default=None)

@@ -10,8 +10,8 @@ import numpy as np
 
 from fullpipe.planner.order import Array, Order, table
 from fullpipe.planner.plan import Balance
-from fullpipe.planner.pricing.prices import Backward, Prices
-from fullpipe.program import peak_memory
+from fullpipe.planner.prices import Backward, Prices
+from fullpipe.schedule import peak_memory
 
 Partition = tuple[int, ...]
 

@@ -6,7 +6,7 @@ from fullpipe.planner.layout import Layout
 from fullpipe.planner.overlap import Overlap, overlap
 from fullpipe.planner.partition import Recompute
 from fullpipe.planner.plan import Job, Plan
-from fullpipe.program import dataflow, simulate
+from fullpipe.schedule import dataflow, simulate
 
 
 def forecast(

@@ -8,14 +8,16 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from fullpipe.errors import FullpipeError
+from fullpipe.features.experts.lowering import Pairing, find_pairs
+from fullpipe.features.vocabulary.lowering import add_vocabulary
 from fullpipe.planner.cuts import Cutter, Partition, Score
 from fullpipe.planner.order import Order, table
 from fullpipe.planner.partition import Recompute, balance, check_partition, even, recompute_counts
 from fullpipe.planner.plan import Balance, Memory
-from fullpipe.planner.pricing.prices import Backward, Prices
-from fullpipe.program import Costs, Pairing, Schedule, add_vocabulary, find_pairs
-from fullpipe.schedules.custom import ScheduleLike, is_custom, is_fixed, resolve
-from fullpipe.schedules.families import Fixed, family_of
+from fullpipe.planner.prices import Backward, Prices
+from fullpipe.schedule import Costs, Schedule
+from fullpipe.schedule.families.custom import ScheduleLike, is_custom, is_fixed, resolve
+from fullpipe.schedule.families.registry import Fixed, family_of
 
 _SEARCH_TWICE_UP_TO = 20_000  # ops
 _USUAL_GAIN = 0.2  # of a pair of ops, where the tokens' size is not known

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullpipe.planner.plan import Memory
-from fullpipe.planner.pricing.prices import Price, Prices
-from fullpipe.program import (
+from fullpipe.planner.prices import Price, Prices
+from fullpipe.schedule import (
     VOCABULARY,
     AwaitReceive,
     Copy,
@@ -31,9 +31,9 @@ from fullpipe.program import (
     dataflow,
     lower,
 )
-from fullpipe.program.instructions import Transfer
-from fullpipe.program.memory import WAITING
-from fullpipe.program.simulate import walk
+from fullpipe.schedule.instructions import Transfer
+from fullpipe.schedule.memory import WAITING
+from fullpipe.schedule.simulate import walk
 
 Array = Any
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.order import COPIES, Order
 from fullpipe.planner.plan import Memory
-from fullpipe.program import simulate, steady_step
+from fullpipe.planner.steps import steady_step
+from fullpipe.schedule import simulate
 
 _LEAST_GAIN = 0.03
 

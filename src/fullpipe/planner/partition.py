@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise, permutations
 from typing import Any, NamedTuple
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedules.placements import sum_by_rank
+from fullpipe.schedule.families.placements import sum_by_rank
 
 
 class Work(NamedTuple):

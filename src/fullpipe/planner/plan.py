@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from fullpipe.planner.hardware.cluster import Cluster
-from fullpipe.program import Costs, Schedule, Timeline
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.schedule import Costs, Schedule, Timeline
 
 Balance = Literal["time", "memory"]
 

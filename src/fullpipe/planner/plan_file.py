@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.declaring import Option, as_typed, flag
 from fullpipe.errors import FullpipeError
 from fullpipe.options import used_by
-from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.plan import Answer, Job, Plan
-from fullpipe.program import Schedule
-from fullpipe.schedules import csv, custom
+from fullpipe.schedule import Schedule
+from fullpipe.schedule.families import csv, custom
 from fullpipe.text import read_text
 
 VERSION = 1

@@ -4,11 +4,11 @@ from functools import cache
 
 import torch
 
+from fullpipe.costs.profile import Pass, Profile, Segment
 from fullpipe.errors import FullpipeError
-from fullpipe.models.inspection.tensor_plan import TensorPlan
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.nested import tensors_in
-from fullpipe.planner.pricing.profile import Pass, Profile, Segment
 from fullpipe.profiling.describe import bonds_of
 from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from fullpipe.costs.profile import Pass, Profile, Segment, Weight
 from fullpipe.errors import FullpipeError
+from fullpipe.features.slices.choice import effort_of
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models import compat
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.models.inspection.tensor_plan import TensorPlan
 from fullpipe.models.loading.files import one_line
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.planner.pricing.profile import Pass, Profile, Segment, Weight
 from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter
 from fullpipe.profiling.partial_model import PartialModel, documents_in, kinds_of_segment, weights_of
-from fullpipe.slices.choice import effort_of
 
 _CPU = torch.device("cpu")
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
+from fullpipe.costs.grid import Grid
+from fullpipe.costs.hardware.cluster import Cluster, Link
+from fullpipe.costs.hardware.devices import preset
+from fullpipe.costs.profile import Pass, Profile, Segment
 from fullpipe.errors import FullpipeError
-from fullpipe.models.inspection.tensor_plan import TensorPlan
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.planner.hardware.cluster import Cluster, Link
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.pricing.grid import Grid
-from fullpipe.planner.pricing.prices import Prices
-from fullpipe.planner.pricing.profile import Pass, Profile, Segment
+from fullpipe.planner.prices import Prices
 from fullpipe.profiling.describe import Describer, bonds_of
 from fullpipe.profiling.partial_model import weights_of
-from fullpipe.program import Copy, lower
 from fullpipe.report.numbers import size
+from fullpipe.schedule import Copy, lower
 
 # Only the ratios between these figures matter to a cut.
 _LOOPBACK = Link(1e9, 2e-4)

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from fullpipe.costs.hardware.cluster import Cluster, Link
+from fullpipe.costs.profile import Pass, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import launch
 from fullpipe.options import LoraSettings
-from fullpipe.planner.hardware.cluster import Cluster, Link
 from fullpipe.planner.plan import Job
-from fullpipe.planner.pricing.profile import Pass, Profile, Segment
 from fullpipe.profiling.machine import capacity, devices
 from fullpipe.profiling.timing import Timing, time_machine, time_segments
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # documented under this name in "Extending PyTorch"
 from torch.utils.flop_counter import flop_registry
 
+from fullpipe.costs.profile import Pass
 from fullpipe.models.nested import tensors_in
-from fullpipe.planner.pricing.profile import Pass
 from fullpipe.profiling.fake import pretend
 
 _ALIASES = {"_unsafe_view", "detach_", "set_", "lift_fresh", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_"}

@@ -15,24 +15,24 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.attention.kernels import Documents
-from fullpipe.distributed.experts.share import Routed, Share
-from fullpipe.distributed.tensor import layers
-from fullpipe.distributed.tensor.collectives import TensorGroup
+from fullpipe.costs.optimizers import needs
+from fullpipe.costs.profile import Pass, Weight
 from fullpipe.errors import FullpipeError
+from fullpipe.features.experts.local_experts import Routed, Share
+from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.tensor import layers
+from fullpipe.features.tensor.collectives import TensorGroup
+from fullpipe.features.tensor.plan import TensorPlan
+from fullpipe.features.vocabulary.weights import find_ends
 from fullpipe.models import precision
 from fullpipe.models.classifiers import trial_labels
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.plain import with_plain_attention
-from fullpipe.models.inspection.tensor_plan import TensorPlan
-from fullpipe.models.inspection.vocabulary import find_ends
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.quantized.matrix import Matrix, bytes_for
 from fullpipe.models.wrapping import wrap
 from fullpipe.options import OPTIMIZERS
-from fullpipe.planner.pricing.optimizers import needs
-from fullpipe.planner.pricing.profile import Pass, Weight
 from fullpipe.profiling.fake import fake
-from fullpipe.runtime.own_loss import OwnLoss
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import assemble
 from fullpipe.stages.microbatch import Microbatch

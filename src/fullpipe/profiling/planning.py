@@ -7,19 +7,21 @@ from functools import cache, cached_property
 from typing import Any
 
 from fullpipe.attention.choice import choose_attention
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.profile import Profile, Weight
 from fullpipe.errors import FullpipeError
+from fullpipe.features.slices.choice import choose_slicer, effort_of
+from fullpipe.features.slices.cost import Effort
+from fullpipe.features.tensor.plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
+from fullpipe.features.vocabulary.trial import Split, check_room, find_split
 from fullpipe.models.adapters.lora import trains_whole_layers
 from fullpipe.models.adapters.saved import Adapted, named_base
 from fullpipe.models.inspection.experts import find_stacks
-from fullpipe.models.inspection.tensor_plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES
 from fullpipe.options import LoraSettings
-from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.plan import Answer, Job, Pins
-from fullpipe.planner.pricing.profile import Profile, Weight
-from fullpipe.planner.pricing.slicing import Effort
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.decoding import DecodingDescriber
 from fullpipe.profiling.describe import Describer
@@ -28,8 +30,6 @@ from fullpipe.profiling.partial_model import weights_of
 from fullpipe.profiling.stand_in import StandIn
 from fullpipe.profiling.timing import Timing
 from fullpipe.report.working import Report, unreported
-from fullpipe.slices.choice import choose_slicer, effort_of
-from fullpipe.vocabulary.trial import Split, check_room, find_split
 
 
 def make_plan(

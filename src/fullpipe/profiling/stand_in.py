@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fullpipe.models.inspection.tensor_plan import TensorPlan
+from fullpipe.costs.profile import Profile, Weight
+from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.shrink import shorten
-from fullpipe.planner.pricing.profile import Profile, Weight
 from fullpipe.profiling.partial_model import kinds_of_segment, weights_of
 
 

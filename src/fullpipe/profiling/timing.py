@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.attention.choice import choose_attention
+from fullpipe.costs.grid import UPDATE_PASSES
 from fullpipe.distributed.buckets import start_sum
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.distributed.tensor.collectives import TensorGroup
+from fullpipe.features.tensor.collectives import TensorGroup
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.models.adapters.saved import named_base
-from fullpipe.models.inspection.tensor_plan import tensor_plan
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES
 from fullpipe.options import LoraSettings
 from fullpipe.planner.plan import Job
-from fullpipe.planner.pricing.grid import UPDATE_PASSES
 from fullpipe.profiling.partial_model import PartialModel, documents_in, kinds_of_segment
 
 Timing = list[list[float]]  # for each segment, the seconds of F, B and W

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fullpipe import schedules
 from fullpipe.errors import FullpipeError
-from fullpipe.program import Costs, add_vocabulary, peak_memory, simulate_steps, steady_step
+from fullpipe.features.vocabulary.lowering import add_vocabulary
+from fullpipe.planner.steps import simulate_steps, steady_step
 from fullpipe.report.numbers import short
 from fullpipe.report.outcome import Misfit, Outcome, Steady
 from fullpipe.report.view import View
-from fullpipe.schedules import custom
-from fullpipe.schedules.limits import check_size
+from fullpipe.schedule import Costs, peak_memory
+from fullpipe.schedule import families as schedules
+from fullpipe.schedule.families import custom
+from fullpipe.schedule.families.limits import check_size
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fullpipe.program import Kind, memory_over_time
 from fullpipe.report.numbers import duration, short
 from fullpipe.report.palette import MEANINGS, kinds_in, paint
 from fullpipe.report.view import View
+from fullpipe.schedule import Kind, memory_over_time
 
 
 def to_html(views: Sequence[View], title: str, notes: Sequence[str] = (), seconds: bool = False) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fullpipe.program import Kind
 from fullpipe.report.view import View
+from fullpipe.schedule import Kind
 
 MEANINGS = {Kind.F: "forward", Kind.B: "input gradient", Kind.W: "weight gradient", Kind.BW: "both gradients"}
 MEANINGS |= {

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from fullpipe.program import VOCABULARY, Kind
 from fullpipe.report.numbers import duration, short
 from fullpipe.report.palette import MEANINGS, Paint, kinds_in, paint
 from fullpipe.report.view import View
+from fullpipe.schedule import VOCABULARY, Kind
 
 _WIDTH, _LEFT, _RIGHT = 960, 62, 16
 _PLOT = _WIDTH - _LEFT - _RIGHT

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from fullpipe.program import Event, Kind
 from fullpipe.report.numbers import short
 from fullpipe.report.palette import MEANINGS, Paint, paint
 from fullpipe.report.view import View
+from fullpipe.schedule import Event, Kind
 
 _LETTERS = {kind: str(kind) for kind in Kind} | {Kind.BW: "X"}
 _IDLE = "."

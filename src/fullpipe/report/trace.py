@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fullpipe.program import memory_over_time
 from fullpipe.report.view import View
+from fullpipe.schedule import memory_over_time
 
 
 def to_trace(views: Sequence[View], seconds: bool = False) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from fullpipe.program import Costs, Kind, Schedule, Timeline, dataflow, peak_memory
+from fullpipe.schedule import Costs, Kind, Schedule, Timeline, dataflow, peak_memory
 
 
 @dataclass(frozen=True)

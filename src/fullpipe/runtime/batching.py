@@ -12,14 +12,14 @@ from torch import Tensor
 from fullpipe.attention.kernels import Documents
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
+from fullpipe.features.objectives.findings import Findings
+from fullpipe.features.objectives.objective import Objective
+from fullpipe.features.objectives.scoring import Scoring, keep_in_order
+from fullpipe.features.slices.slicer import Piece
 from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.models.randomness import derive
-from fullpipe.objectives.findings import Findings
-from fullpipe.objectives.objective import Objective
-from fullpipe.objectives.scoring import Scoring, keep_in_order
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.formats import BatchFormat, Tokens
-from fullpipe.slices.slicer import Piece
 from fullpipe.stages.microbatch import Microbatch, Scored
 
 Batch = Mapping[str, Any] | Sequence[Any]

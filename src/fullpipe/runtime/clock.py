@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from fullpipe.program.schedule import Op
-from fullpipe.program.timeline import Event
+from fullpipe.schedule.ops import Op
+from fullpipe.schedule.timeline import Event
 
 
 class Clock:

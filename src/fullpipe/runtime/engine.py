@@ -8,31 +8,31 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fullpipe.attention.kernels import without_cudnn
-from fullpipe.backward.offload import Offloader
-from fullpipe.distributed.experts.dispatch import Dispatcher
-from fullpipe.distributed.experts.load import CountedCut, Load
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.transport import Transport, warm_up
-from fullpipe.distributed.weights import Weights
 from fullpipe.errors import FullpipeError
+from fullpipe.features.experts.dispatch import Dispatcher
+from fullpipe.features.experts.load import CountedCut, Load
+from fullpipe.features.objectives.findings import Findings
+from fullpipe.features.objectives.objective import Objective
+from fullpipe.features.offload.activations import Offloader
+from fullpipe.features.offload.work import Offloading
+from fullpipe.features.vocabulary.work import Vocabulary
 from fullpipe.launch import watchdog
 from fullpipe.models.randomness import derive
-from fullpipe.objectives.findings import Findings
-from fullpipe.objectives.objective import Objective
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.programs import Programs
-from fullpipe.program import Instruction, Timeline, dataflow, flow_of
 from fullpipe.runtime.batching import Batch, Intake
 from fullpipe.runtime.executor import Executor
 from fullpipe.runtime.formats import BatchFormat
 from fullpipe.runtime.loss_parameters import LossParameters, Report
-from fullpipe.runtime.offloading import Offloading
 from fullpipe.runtime.optimizer_guard import OptimizerGuard
+from fullpipe.runtime.programs import Programs
+from fullpipe.runtime.weights import Weights
+from fullpipe.schedule import Instruction, Timeline, dataflow, flow_of
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
 from fullpipe.stages.work import StageWork, Work
-from fullpipe.vocabulary.work import Vocabulary
 
 _NO_GRADIENT = (
     "the objective's result has no gradient, so it would train nothing; compute it from the values that it is given, "

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
-from fullpipe.backward.offload import Offloader
-from fullpipe.distributed.experts.turns import together
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.transport import Transport
-from fullpipe.distributed.weights import Weights
+from fullpipe.features.experts.overlap import together
+from fullpipe.features.offload.activations import Offloader
 from fullpipe.launch.watchdog import NOTE, NOW, describe
-from fullpipe.program import (
+from fullpipe.runtime.clock import Clock
+from fullpipe.runtime.weights import Weights
+from fullpipe.schedule import (
     Action,
     AwaitReceive,
     Collective,
@@ -25,7 +26,6 @@ from fullpipe.program import (
     SumTied,
     Together,
 )
-from fullpipe.runtime.clock import Clock
 from fullpipe.stages.work import Tensors, Work
 
 

@@ -14,9 +14,9 @@ from functools import partial
 
 from fullpipe.runtime.batching import Batch
 from fullpipe.runtime.engine import Engine
+from fullpipe.runtime.pipedream import Unflushed
 from fullpipe.runtime.record import StepRecord
 from fullpipe.runtime.tracker import StepTracker
-from fullpipe.runtime.unflushed import Unflushed
 from fullpipe.runtime.update import Rule, Update
 
 # An attempt that is taken back costs about twice what one that stands saves.

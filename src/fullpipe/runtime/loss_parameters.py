@@ -17,8 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.objectives.findings import Findings
-from fullpipe.objectives.references import Path, find_paths, follow
+from fullpipe.features.objectives.findings import Findings
+from fullpipe.features.objectives.references import Path, find_paths, follow
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.optimizer_guard import is_model_weight, outside_parameters, parameters_of
 

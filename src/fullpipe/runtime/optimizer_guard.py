@@ -17,11 +17,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.distributed.weights import Weights
 from fullpipe.errors import FullpipeError
+from fullpipe.features.objectives.references import find_paths
 from fullpipe.models import compat
-from fullpipe.objectives.references import find_paths
 from fullpipe.runtime.optimizer_trial import is_elementwise, steps_slices_apart, steps_tensors_apart
+from fullpipe.runtime.weights import Weights
 from fullpipe.stages.local_model import LocalModel
 
 _GUARDS: WeakSet["OptimizerGuard"] = WeakSet()

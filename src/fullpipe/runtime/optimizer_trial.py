@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from fullpipe.runtime.trial import on_trial
+from fullpipe.features.objectives.dry_run import on_trial
 
 # Each element's update follows from that element's gradients alone.
 _ELEMENTWISE = (

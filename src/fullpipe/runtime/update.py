@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from fullpipe.distributed.dtensors import local
-from fullpipe.distributed.weights import clip_scale, squared_norm
+from fullpipe.features.objectives.objective import Objective
 from fullpipe.launch.watchdog import doing
-from fullpipe.objectives.objective import Objective
 from fullpipe.runtime.batching import Intake
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.optimizer_guard import outside_parameters
+from fullpipe.runtime.weights import clip_scale, squared_norm
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fullpipe.data.chat.messages import read_messages
-from fullpipe.data.fields import blank
+from fullpipe.data.fields import blank, column
 from fullpipe.data.files.json_files import json_records
-from fullpipe.data.rows import column, to_row
+from fullpipe.data.rows import to_row
 from fullpipe.errors import FullpipeError
 from fullpipe.text import decode, read_text
 

@@ -17,11 +17,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from fullpipe.attention.carry import Slice
 from fullpipe.attention.interface import Attends, OwnAttention
 from fullpipe.attention.kernels import Documents
-from fullpipe.backward.recompute import run_block
 from fullpipe.errors import FullpipeError
+from fullpipe.features.recompute import run_block
+from fullpipe.features.slices.balance import BalancedSlice
+from fullpipe.features.slices.carry import Slice
 from fullpipe.head import lazy
 from fullpipe.models.balance import router_logits, scaled_balance_loss
 from fullpipe.models.blocks import GatedBlocks, call_on, hidden_argument, hidden_result, with_hidden
@@ -29,7 +30,6 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import Spec, Structure
 from fullpipe.models.nested import tensors_in
 from fullpipe.models.randomness import reseed
-from fullpipe.stages.balance import BalancedSlice
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section
 

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward import compiled, deferred, experts, lookup, quantized, recompute
+from fullpipe.backward import deferred, lookup
 from fullpipe.errors import FullpipeError
+from fullpipe.features import compiled, recompute
+from fullpipe.features.experts import deferred as experts
+from fullpipe.features.tensor.plan import TensorPlan, chunk
+from fullpipe.features.vocabulary.weights import part
 from fullpipe.head import lazy
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.adapters.saved import beyond_lora
 from fullpipe.models.copies import copy_with, stand_in
-from fullpipe.models.inspection.tensor_plan import TensorPlan, chunk
-from fullpipe.models.inspection.vocabulary import part
 from fullpipe.models.loading.window import Window, Windows, cut
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.quantized import linear as quantized
 from fullpipe.models.quantized.matrix import Matrix
 from fullpipe.planner.layout import Layout
 from fullpipe.stages.cut import LanguageModelCut

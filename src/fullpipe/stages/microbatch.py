@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from fullpipe.attention.carry import Slice
 from fullpipe.attention.kernels import Documents
+from fullpipe.features.slices.carry import Slice
 
 
 class Scored(Protocol):

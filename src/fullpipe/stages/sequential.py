@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward.recompute import run_block
 from fullpipe.errors import FullpipeError
+from fullpipe.features.recompute import run_block
 from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fullpipe.backward.deferred import Job, deferring
+from fullpipe.features.slices.balance import BalancedSlice
 from fullpipe.head import accuracy, labelled
 from fullpipe.models import compat
 from fullpipe.models.inspection.structure import Spec
-from fullpipe.stages.balance import BalancedSlice
 from fullpipe.stages.microbatch import Microbatch
 
 _ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record `_Enter`; it never gets a gradient

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from fullpipe.models.inspection.structure import Spec
-from fullpipe.program import Dataflow, Kind, Message, Op
+from fullpipe.schedule import Dataflow, Kind, Message, Op
 
 Tensors = list[Any]  # of one message. A gradient may be None.
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.hardware.devices import preset, preset_for
 from fullpipe.data.dealing import typical
 from fullpipe.declaring import listed
 from fullpipe.distributed.joining import join_ranks
@@ -19,8 +21,6 @@ from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.source import end_names, positions_of, read_config, skeleton
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quiet import quiet_libraries
-from fullpipe.planner.hardware.cluster import Cluster
-from fullpipe.planner.hardware.devices import preset, preset_for
 from fullpipe.planner.plan import Answer, Job, Pins
 from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster
@@ -29,7 +29,7 @@ from fullpipe.profiling.planning import make_plan
 from fullpipe.report import plan_words
 from fullpipe.report.numbers import rough_duration, size
 from fullpipe.report.working import working
-from fullpipe.schedules.custom import is_custom
+from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.data.inputs import Reader
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console

@@ -9,8 +9,8 @@ from torch.optim import AdamW, Muon, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.optimization import Adafactor
 
+from fullpipe.costs.optimizers import is_decayed, is_hidden_matrix
 from fullpipe.models.quantized.matrix import import_bitsandbytes
-from fullpipe.planner.pricing.optimizers import is_decayed, is_hidden_matrix
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.progress import Progress
 

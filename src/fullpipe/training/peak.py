@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from fullpipe.planner.hardware import devices
+from fullpipe.costs.hardware import devices
 
 _SECONDS = 0.1
 

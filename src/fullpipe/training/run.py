@@ -18,9 +18,9 @@ from fullpipe.launch import signals
 from fullpipe.launch.watchdog import doing
 from fullpipe.models.precision import DTYPES
 from fullpipe.pipeline import Pipeline
-from fullpipe.program import Costs, Timeline
 from fullpipe.progress import progress as showing
 from fullpipe.runtime.record import StepRecord
+from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.data.inputs import Inputs
 from fullpipe.training.data.steps import Steps
 from fullpipe.training.evaluation import evaluate

@@ -20,7 +20,7 @@ from fullpipe.options import DEFAULT_SEQ_LEN, PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
 from fullpipe.report.numbers import counted
-from fullpipe.schedules.custom import DEFAULT_MICROBATCHES, is_fixed
+from fullpipe.schedule.families.custom import DEFAULT_MICROBATCHES, is_fixed
 from fullpipe.training.data.inputs import Inputs, Reader
 from fullpipe.training.data.next_token import verified
 from fullpipe.training.data.stopping import prepare_model

@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.folder import step_path
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.models.adapters.saved import named_base
 from fullpipe.models.loading.files import ModelFiles
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import DescribedModel
 from tests.cli.test_check import run_here

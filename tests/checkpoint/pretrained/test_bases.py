@@ -13,10 +13,10 @@ from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.models.loading.digests import tensors_digest
 from fullpipe.training.output.card import _public
-from tests.backward.test_quantized import WIDE, in_four_bits
 from tests.checkpoint.pretrained.test_adapters import SIMPLE, step
 from tests.cli.test_export import export as command
 from tests.cli.test_export import loss
+from tests.models.quantized.test_linear import WIDE, in_four_bits
 from tests.oracle import make_batch, tiny, world_size
 from tests.release.test_stored import STORED
 from tests.training.tiny import byte_tokenizer

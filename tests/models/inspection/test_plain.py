@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fullpipe.errors import FullpipeError
+from fullpipe.features.tensor.plan import tensor_plan
 from fullpipe.models.inspection.plain import check_attention_runs, with_plain_attention
-from fullpipe.models.inspection.tensor_plan import tensor_plan
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import tiny
 

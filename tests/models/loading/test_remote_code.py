@@ -12,11 +12,11 @@ from fullpipe import FullpipeError, Pipeline
 from fullpipe.checking.checker import check
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.cli import app
+from fullpipe.costs.hardware.devices import preset
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.models.adapters.pinning import pin
 from fullpipe.models.loading.source import read_config, skeleton
 from fullpipe.models.tiny import build_tiny_copy
-from fullpipe.planner.hardware.devices import preset
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling.planning import make_plan
 from fullpipe.profiling.timing import time_segments

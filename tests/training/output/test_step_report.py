@@ -1,6 +1,6 @@
 import pytest
 
-from fullpipe.program import Costs, simulate
+from fullpipe.schedule import Costs, simulate
 from fullpipe.training.output.step_report import step_report
 from tests.report.views import embedded_data, view
 

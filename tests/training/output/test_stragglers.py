@@ -1,5 +1,5 @@
-from fullpipe.program import Costs, simulate
-from fullpipe.schedules import build
+from fullpipe.schedule import Costs, simulate
+from fullpipe.schedule.families import build
 from fullpipe.training.output.stragglers import stragglers
 
 SCHEDULE = build("1f1b", 2, 4)

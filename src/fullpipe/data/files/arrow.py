@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fullpipe.data import rows
+from fullpipe.data.fields import column
 from fullpipe.data.files.sources import Hub
 from fullpipe.data.media import is_media_field
 from fullpipe.errors import FullpipeError
@@ -65,13 +66,13 @@ def _open(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], d
     # With a buffer, a row group is read a page at a time and not whole.
     table = ipc.open_stream(file) if arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     schema = table.schema if arrow else table.schema_arrow
-    columns = set(map(rows.column, schema.names))
+    columns = set(map(column, schema.names))
     if not (kinds := rows.kinds(columns)) and not {"completion", "label"} <= columns:  # KTO's prompt has many names
         raise FullpipeError(f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.WANTED}.")
     # Beside an answer, the first row that has an image is refused, so it must be known whether a row has one.
-    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(rows.column(name))]
+    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(column(name))]
     names = [field.name for field in schema if not _has_bytes(field.type) or field.name in checked]
-    if rows.kinds(map(rows.column, names)) != kinds:
+    if rows.kinds(map(column, names)) != kinds:
         names = schema.names
     unread = {name: b"..." for name in schema.names if name not in names}
     if arrow:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fullpipe.data import rows
+from fullpipe.data.fields import column
 from fullpipe.errors import FullpipeError
 
 _GAP = re.compile(r"[\s,\x1a]*")  # old Windows tools end a file with Ctrl-Z
@@ -46,13 +47,13 @@ def json_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]
 
 
 def is_row(record: object) -> bool:
-    return isinstance(record, dict) and bool(rows.kinds(map(rows.column, record)))
+    return isinstance(record, dict) and bool(rows.kinds(map(column, record)))
 
 
 def _unwrapped(where: str, record: Any) -> list[tuple[str, Any]]:
     """The record, or the rows in a wrapper such as {"data": [...]}."""
     # The word "conversations" names a wrapper's rows as well as a ShareGPT row's turns, which have a speaker.
-    if isinstance(record, dict) and not is_row({key: 0 for key in record if rows.column(key) != "conversations"}):
+    if isinstance(record, dict) and not is_row({key: 0 for key in record if column(key) != "conversations"}):
         lists = [value for value in record.values() if isinstance(value, list) and any(map(is_row, value))]
         if len(lists) == 1 and not (is_row(record) and _has_turns(record)):
             return [(f"{where}, row {number}", row) for number, row in enumerate(lists[0], 1)]
@@ -61,7 +62,7 @@ def _unwrapped(where: str, record: Any) -> list[tuple[str, Any]]:
 
 def _has_turns(record: dict[str, Any]) -> bool:
     items = [item for value in record.values() if isinstance(value, list) for item in value if isinstance(item, dict)]
-    return any(rows.column(key) in ("role", "from") for item in items for key in item)
+    return any(column(key) in ("role", "from") for item in items for key in item)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

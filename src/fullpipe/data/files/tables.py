@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.data import rows
+from fullpipe.data.fields import column
 from fullpipe.errors import FullpipeError
 
 _DELIMITERS = "\x1f,;\t|"  # the first is in no text, so that a table of one column keeps its commas
@@ -35,7 +36,7 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
     try:
         for cells in reader:
             where, line = f"{path}, line {line}", above + reader.line_num + 1
-            repeated = len(names) > 1 and list(map(rows.column, cells)) == names
+            repeated = len(names) > 1 and list(map(column, cells)) == names
             if repeated or cells == fence or not "".join(cells).strip().strip(",;\x1a"):
                 continue
             if "".join(cells[named:]).strip() or rows.kinds(names[: len(cells)]) != rows.kinds(names):
@@ -75,7 +76,7 @@ def _is_title(line: str, header: _Header, below: str) -> bool:
 
 
 def _names(line: str, delimiter: str) -> list[str]:
-    return list(map(rows.column, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
+    return list(map(column, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
 
 
 def _as_header(line: str) -> _Header | None:

@@ -12,7 +12,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Change, Job, Pins, Plan
 from fullpipe.planner.search.savings import with_savings
 from fullpipe.planner.search.searcher import OPS, Searcher
-from fullpipe.schedules.custom import is_custom
+from fullpipe.schedule.families.custom import is_custom
 
 _MOST_GPUS = 1 << 17
 _USUAL_RANK = 16

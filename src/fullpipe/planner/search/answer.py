@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.partition import check_partition, even
 from fullpipe.planner.plan import Answer, Job, Pins
 from fullpipe.planner.search.advice import dropped, fewest_gpus, smallest_change
 from fullpipe.planner.search.savings import with_savings
 from fullpipe.planner.search.searcher import OPS, SHOWN, Model, Searcher, is_stale
-from fullpipe.schedules import placement
-from fullpipe.schedules.custom import is_custom, is_fixed, resolve
-from fullpipe.schedules.limits import check_size, check_slices
+from fullpipe.schedule.families import placement
+from fullpipe.schedule.families.custom import is_custom, is_fixed, resolve
+from fullpipe.schedule.families.limits import check_size, check_slices
 from fullpipe.unsupported import check_features
 
 _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for each

@@ -7,18 +7,18 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Protocol
 
+from fullpipe.costs.grid import Grid
+from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.profile import Profile
 from fullpipe.declaring import as_typed
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
-from fullpipe.planner.hardware.cluster import Cluster
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Pins, Plan
-from fullpipe.planner.pricing.grid import Grid
-from fullpipe.planner.pricing.prices import Prices
-from fullpipe.planner.pricing.profile import Profile
+from fullpipe.planner.prices import Prices
 from fullpipe.planner.search.shortlist import Guess, Shape, divisors, guesses, shapes
-from fullpipe.schedules.custom import is_custom
-from fullpipe.schedules.families import family_of
+from fullpipe.schedule.families.custom import is_custom
+from fullpipe.schedule.families.registry import family_of
 
 SHOWN = 5
 # The search stops by counted work and not by the clock, so that it always gives the same answer.

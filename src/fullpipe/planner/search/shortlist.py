@@ -6,11 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 from fullpipe.planner.plan import Job, Pins
-from fullpipe.planner.pricing.prices import Price, Prices
-from fullpipe.program import Costs
-from fullpipe.schedules import MAX_OPS, lower_bound
-from fullpipe.schedules.custom import is_custom, resolve
-from fullpipe.schedules.families import Fixed, family_of
+from fullpipe.planner.prices import Price, Prices
+from fullpipe.schedule import Costs
+from fullpipe.schedule.families import MAX_OPS, lower_bound
+from fullpipe.schedule.families.custom import is_custom, resolve
+from fullpipe.schedule.families.registry import Fixed, family_of
 
 _SEARCHED = [("1f1b", 1), ("zb1p", 1), ("zb2p", 1), ("zbv", 2), ("v-half", 2), ("v-min", 2)]
 _SEARCHED += [("interleaved", chunks) for chunks in (2, 3, 4)]

@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 from fullpipe.attention.boundaries import IGNORED, Boundaries
 from fullpipe.errors import FullpipeError
+from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.slices.slicer import Piece, Slicer
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.runtime.formats.classified import Classified
 from fullpipe.runtime.formats.columns import arguments_of
 from fullpipe.runtime.formats.pairs import Pairs
 from fullpipe.runtime.formats.tokens import SlicedTokens, Tokens
-from fullpipe.runtime.own_loss import OwnLoss
-from fullpipe.slices.slicer import Piece, Slicer
 
 __all__ = ["IGNORED", "BatchFormat", "Classified", "Tokens", "batch_format_of"]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.errors import FullpipeError
-from fullpipe.objectives.scoring import Scoring
+from fullpipe.features.objectives.scoring import Scoring
+from fullpipe.features.slices.slicer import Piece
 from fullpipe.runtime.formats.columns import checked_columns
 from fullpipe.runtime.formats.tokens import Tokens
-from fullpipe.slices.slicer import Piece
 
 _CLASSES, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.errors import FullpipeError
+from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.slices.slicer import Piece
 from fullpipe.models.nested import tensors_in
-from fullpipe.runtime.own_loss import OwnLoss
-from fullpipe.slices.slicer import Piece
 
 _TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fullpipe.attention.boundaries import COLUMNS, IGNORED, Boundaries
 from fullpipe.errors import FullpipeError
-from fullpipe.objectives.scoring import Scoring
+from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.objectives.scoring import Scoring
+from fullpipe.features.slices.slicer import Piece, Slicer
 from fullpipe.runtime.formats.columns import check_spelling, checked_columns
-from fullpipe.runtime.own_loss import OwnLoss
-from fullpipe.slices.slicer import Piece, Slicer
 
 _MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a row twice
 

@@ -12,8 +12,8 @@ from typing import Any
 from rich.console import Console
 
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.program import Costs, Timeline
 from fullpipe.report.curves import charts
+from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.card import model_card
 from fullpipe.training.output.folder import RunFolder

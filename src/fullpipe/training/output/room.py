@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.checkpoint.state_shard import weight_key
+from fullpipe.costs.optimizers import needs
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.pipeline import Pipeline
-from fullpipe.planner.pricing.optimizers import needs
 from fullpipe.report.numbers import counted, size
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fullpipe.program import Costs, Event, Timeline
 from fullpipe.report.curves import Chart
 from fullpipe.report.page import render
 from fullpipe.report.view import View
+from fullpipe.schedule import Costs, Event, Timeline
 
 _MEASURED = (
     "Each rank timed its own ops, on a clock that it started with the step. "

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from fullpipe.program import Timeline
+from fullpipe.schedule import Timeline
 
 _SLOWER = 1.3  # the estimated costs of two stages can be apart by a quarter
 _FEWEST_STEPS = 3

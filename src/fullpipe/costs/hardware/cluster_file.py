@@ -1,0 +1,98 @@
+"""A cluster as the user describes it: a device, and the figures that differ from that device's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fullpipe.costs.hardware.cluster import Cluster, Link
+from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, device_name
+from fullpipe.costs.hardware.units import parse_bandwidth, parse_flops, parse_seconds, parse_size
+from fullpipe.errors import FullpipeError
+from fullpipe.settings import read_table
+
+VERSION = 1
+_BETWEEN = {"between_bandwidth", "node_bandwidth"}
+
+
+def _count(value: object, name: str) -> int:
+    if type(value) is not int or value < 1:
+        raise FullpipeError(f"{name} {value!r} is not possible; use a whole number, 1 or more.")
+    return value
+
+
+def _fraction(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1:
+        raise FullpipeError(f"{name} {value!r} is not a share of the peak; use a number from 0.001 to 1, such as 0.7.")
+    return float(value)
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise FullpipeError(f'{name} {value!r} is not a name; write one in quotes, like "{DEFAULT_DEVICE}".')
+    return value.strip()
+
+
+_READERS: dict[str, Callable[[object, str], object]] = {
+    "name": _text,
+    "memory": parse_size,
+    "flops": parse_flops,
+    "fp32_flops": parse_flops,
+    "memory_bandwidth": parse_bandwidth,
+    "gpus_per_node": _count,
+    "inside_bandwidth": parse_bandwidth,
+    "inside_latency": parse_seconds,
+    "between_bandwidth": parse_bandwidth,
+    "node_bandwidth": parse_bandwidth,
+    "host_bandwidth": parse_bandwidth,
+    "host_memory": parse_size,
+    "between_latency": parse_seconds,
+    "matmul_efficiency": _fraction,
+    "memory_efficiency": _fraction,
+    "link_efficiency": _fraction,
+    "unfused": _fraction,
+    "op_seconds": parse_seconds,
+}
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    device: str = DEFAULT_DEVICE
+    figures: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_flags(self, device: str | None, **flags: object) -> "ClusterSpec":
+        """Flags have the names of the file's keys, and win over them. None is a flag that was not given."""
+        given = {key: value for key, value in flags.items() if value is not None}
+        figures = {key: _READERS[key](value, f"--{key.replace('_', '-')}") for key, value in given.items()}
+        _check_one_link(figures, "--between-bandwidth and --node-bandwidth")
+        kept = {key: value for key, value in self.figures.items() if not (key in _BETWEEN and _BETWEEN & set(figures))}
+        return ClusterSpec(self.device if device is None else device_name(device), kept | figures)
+
+    def apply(self, base: Cluster) -> Cluster:
+        """`base` is the device's preset, or its measurement."""
+        figures = dict(self.figures)
+        if "node_bandwidth" in figures:
+            figures["between_bandwidth"] = figures.pop("node_bandwidth") / figures.get(
+                "gpus_per_node", base.gpus_per_node
+            )
+        for side, link in (("inside", base.inside), ("between", base.between)):
+            bandwidth = figures.pop(f"{side}_bandwidth", link.bandwidth)
+            figures[side] = Link(bandwidth, figures.pop(f"{side}_latency", link.latency))
+        return replace(base, **figures)
+
+
+def _check_one_link(figures: Mapping[str, Any], both: str) -> None:
+    if figures.keys() >= _BETWEEN:
+        raise FullpipeError(f"{both} are the same link, for a device and for a node; give one of the two.")
+
+
+def read_cluster(path: Path) -> ClusterSpec:
+    table = read_table(path, ("version", "device", *_READERS))
+    try:
+        if (version := _count(table.pop("version", VERSION), "version")) > VERSION:
+            raise FullpipeError(f"version {version} is newer than this fullpipe's {VERSION}; upgrade fullpipe.")
+        device = device_name(_text(table.pop("device", DEFAULT_DEVICE), "device"))
+        _check_one_link(table, "between_bandwidth and node_bandwidth")
+        return ClusterSpec(device, {key: _READERS[key](value, key) for key, value in table.items()})
+    except FullpipeError as error:
+        raise FullpipeError(f"{path}: {error}") from None

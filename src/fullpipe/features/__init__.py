@@ -1,0 +1,1 @@
+"""Optional features of a pipeline. Each keeps its runtime code, lowering pass, guard and cost in one place."""

@@ -1,0 +1,195 @@
+"""Work the passes of vocabulary parallelism (Yeung et al., 2024) into any schedule.
+
+The step is played through, and a rank that is free takes the most urgent op that is ready. Between the last stage's F
+and its B every rank must find time for an S, so a rank that kept to its order would wait there. Later ops may therefore
+overtake one that is not ready, forwards only within an allowance of memory. The order's own next op always has room,
+so this cannot deadlock.
+"""
+
+import heapq
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain, islice, product
+from random import Random
+from typing import NamedTuple
+
+from fullpipe.schedule.costs import Costs
+from fullpipe.schedule.dataflow import Pass, flow_of, homes
+from fullpipe.schedule.memory import memory_changes, peak_memory
+from fullpipe.schedule.ops import VOCABULARY, Kind, Op, Schedule
+
+_ALLOWANCE = 1.0  # whole-rank micro-batches, or slices, beyond the order's own peak
+_SCORES_HELD = 2  # micro-batches whose logits wait for their T
+_EMBEDDED_AHEAD = 4  # micro-batches that are looked up before the first stage has asked for them
+_WORK, _MOST_TRIES = 20_000, 48  # in ops; it is counted, so that all ranks agree
+_WORTH_MEMORY = 0.005  # the share of a step that the allowance must save
+_SLACK = 1e-9
+
+
+class _Policy(NamedTuple):
+    patience: float  # an op that can wait is held back if an urgent one is due within this share of its length
+    scores_first: bool  # whether S goes before the order's own next op
+    noise: float = 0.0  # how often that is decided the other way
+
+
+def add_vocabulary(
+    schedule: Schedule, costs: Costs, memory_limit: float | None = None, quick: bool = False
+) -> Schedule:
+    """The shortest of a few tries. A rank holds at most one more micro-batch, and never goes over `memory_limit`."""
+    tries = 1 if quick else max(1, min(_MOST_TRIES, _WORK // max(1, schedule.ops)))
+    most, peaks = _ALLOWANCE / schedule.slices, peak_memory(schedule, costs)
+    spare = [min(most, max(0.0, (memory_limit or math.inf) - peak)) for peak in peaks]
+
+    def best(allowances: list[float]) -> tuple[float, Schedule]:
+        policies = enumerate(islice(_policies(), tries))
+        plays = (
+            _Play(schedule, costs, list(map(_Rank, schedule.orders, peaks, allowances)), p, n) for n, p in policies
+        )
+        return min((play.run() for play in plays), key=lambda found: found[0])
+
+    frugal = best([0.0] * schedule.pp)
+    roomy = best(spare) if any(spare) else frugal
+    return (roomy if roomy[0] < frugal[0] * (1 - _WORTH_MEMORY) else frugal)[1]
+
+
+def _policies() -> Iterator[_Policy]:
+    yield from (_Policy(patience, first) for first, patience in product((True, False), (0.5, 0.0, 1.0)))
+    random = Random(0)
+    while True:
+        yield _Policy(random.random(), random.random() < 0.7, 0.4 * random.random())
+
+
+@lru_cache(maxsize=16)
+def _takers(placement: tuple[int, ...], kinds: frozenset[Kind]) -> dict[Pass, list[tuple[Kind, int, int, int]]]:
+    """For each pass, those that wait for it: their kind, stage and rank, and how many inputs they have."""
+    flow, found = flow_of(placement, True), defaultdict(list)
+    for (kind, stage), inputs in list(flow.inputs.items()):
+        for message in inputs if kind in (*kinds, *VOCABULARY) else ():
+            found[flow.makers[message]].append((kind, stage, message.target, len(inputs)))
+    found.update({(Kind.BW, stage): found[Kind.B, stage] for stage in range(len(placement))})
+    return found
+
+
+class _Rank:
+    def __init__(self, order: tuple[Op, ...], room: float, allowance: float) -> None:
+        self.todo = deque(op for op in order if op.kind is not Kind.W)
+        self.early: set[Op] = set()  # those of `todo` that have run
+        self.queues: dict[Kind, deque[Op]] = {kind: deque() for kind in (Kind.W, *VOCABULARY)}
+        self.urgent = [self.queues[kind] for kind in (Kind.C, Kind.G, Kind.E)]
+        self.weights, self.softmaxes, self.heads = (self.queues[kind] for kind in (Kind.W, Kind.S, Kind.T))
+        self.done: list[Op] = []
+        self.room, self.allowance = room + allowance + _SLACK, allowance + _SLACK
+        self.clock = self.level = 0.0
+        self.scores = 0
+
+
+class _Play:
+    def __init__(self, schedule: Schedule, costs: Costs, ranks: list[_Rank], policy: _Policy, seed: int) -> None:
+        self._schedule, self._comm, self._policy, self._random = schedule, costs.comm, policy, Random(seed).random
+        self._ranks, self._homes, self._last = ranks, homes(schedule.placement), schedule.stages - 1
+        self._durations, self._changes = costs.durations(), memory_changes(costs)
+        self._reach = 2 * schedule.chunks + 4  # how far down its order a rank looks
+        self._unembedded = (op.microbatch for op in schedule.orders[schedule.placement[0]] if op[:2] == (Kind.F, 0))
+        self._takers = _takers(schedule.placement, schedule.kinds)
+        self._coming: dict[tuple[Kind, int, int], tuple[int, float]] = {}  # an op's inputs so far, and the latest
+        self._ready: dict[
+            tuple[Kind, int, int], float
+        ] = {}  # when its inputs are there, once all their ops have started
+        self._wakes = [(0.0, rank) for rank in range(schedule.pp)]
+
+    def run(self) -> tuple[float, Schedule]:
+        for _ in range(_EMBEDDED_AHEAD):
+            self._ask(Kind.E, next(self._unembedded, None), 0.0)
+        while self._wakes:
+            now, index = heapq.heappop(self._wakes)
+            if (rank := self._ranks[index]).clock <= now and (op := self._choose(rank, now)):
+                self._start(index, op, now)
+        orders = tuple(tuple(rank.done) for rank in self._ranks)
+        return max(rank.clock for rank in self._ranks), replace(self._schedule, orders=orders)
+
+    def _choose(self, rank: _Rank, now: float) -> Op | None:
+        policy, ready, due = self._policy, self._ready.get, math.inf
+        scores = rank.softmaxes if rank.scores < _SCORES_HELD or not rank.softmaxes else rank.heads
+        own = rank.todo
+        if own and rank.weights and rank.level + self._changes[own[0].kind][own[0].stage] > rank.room:
+            own = rank.weights
+        pair = (scores, own) if policy.scores_first != (self._random() < policy.noise) else (own, scores)
+        for queue in (*rank.urgent, *pair):
+            if queue:
+                if (time := ready(queue[0], math.inf)) <= now:
+                    return queue[0]
+                if time < due and queue[0].kind is not Kind.G:
+                    due = time
+        for op in chain(self._overtaking(rank, now), islice(rank.heads, 1), islice(rank.weights, 1)):
+            if ready(op, math.inf) <= now and now + policy.patience * self._durations[op.kind][op.stage] <= due:
+                return op
+        return None
+
+    def _overtaking(self, rank: _Rank, now: float) -> Iterator[Op]:
+        """Later ops that are ready and have room. A stage takes its micro-batches in the order given."""
+        waiting = [op for op in islice(rank.todo, self._reach) if op not in rank.early]
+        for place, op in enumerate(waiting):
+            if not place or self._ready.get(op, math.inf) > now:
+                continue
+            forward, size = op.kind is Kind.F, self._changes[op.kind][op.stage]
+            before = [other for other in waiting[:place] if other.stage == op.stage]
+            if any((other.kind is Kind.F) == forward for other in before):
+                continue
+            if forward:
+                ahead = sum(self._changes[Kind.F][one.stage] for one in sorted(rank.early) if one.kind is Kind.F)
+                if ahead + size <= rank.allowance and rank.level + size <= rank.room:
+                    yield op
+            elif all(other.microbatch != op.microbatch for other in before):
+                yield op
+
+    def _start(self, index: int, op: Op, now: float) -> None:
+        rank, (kind, stage, microbatch) = self._ranks[index], op
+        rank.done.append(op)
+        rank.clock = now + self._durations[kind][stage]
+        rank.level += self._changes[kind][stage]
+        heapq.heappush(self._wakes, (rank.clock, index))
+        self._send(index, op, rank.clock)
+        if kind in rank.queues:
+            rank.scores += (kind is Kind.S) - (kind is Kind.T)
+            rank.queues[kind].popleft()
+            return
+        rank.early.add(op)
+        while rank.todo and rank.todo[0] in rank.early:
+            rank.early.remove(rank.todo.popleft())
+        if kind is Kind.B:
+            rank.weights.append(weights := Op(Kind.W, stage, microbatch))
+            self._ready[weights] = 0.0
+        if stage == 0 and kind is Kind.F:
+            self._ask(Kind.E, next(self._unembedded, None), now)
+        elif stage == 0:
+            self._ask(Kind.G, microbatch, now)
+        if stage == self._last and kind is Kind.F:
+            rank.queues[Kind.C].append(Op(Kind.C, stage, microbatch))
+            self._ask(Kind.S, microbatch, now)
+            self._ask(Kind.T, microbatch, now)
+
+    def _send(self, index: int, op: Op, end: float) -> None:
+        """A rank that is busy by the time that an op of its own is ready wakes by itself."""
+        for kind, stage, target, inputs in self._takers[op[:2]]:
+            taker, arrival = (kind, stage, op.microbatch), end + self._comm if target != index else end
+            if inputs > 1:
+                count, latest = self._coming.pop(taker, (0, 0.0))
+                arrival = max(arrival, latest)
+                if count + 1 < inputs:
+                    self._coming[taker] = count + 1, arrival
+                    continue
+            self._ready[taker] = arrival
+            if self._ranks[target].clock <= arrival:
+                heapq.heappush(self._wakes, (arrival, target))
+
+    def _ask(self, kind: Kind, microbatch: int | None, now: float) -> None:
+        """Have every rank run this pass."""
+        if microbatch is not None:
+            for index, home in enumerate(self._homes):
+                self._ranks[index].queues[kind].append(op := Op(kind, home, microbatch))
+                if kind is Kind.E:  # the others wake it by their inputs
+                    self._ready[op] = 0.0
+                    heapq.heappush(self._wakes, (now, index))

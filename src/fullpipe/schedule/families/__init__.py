@@ -1,0 +1,112 @@
+"""The schedules by name: fixed orders, and a search for those that follow from costs. Imports no torch."""
+
+from dataclasses import replace
+from functools import partial
+
+from fullpipe.errors import FullpipeError, check_count
+from fullpipe.limits import MAX_OPS
+from fullpipe.schedule import STALE, Costs, Schedule, peak_memory
+from fullpipe.schedule.families import auto, limits
+from fullpipe.schedule.families.limits import Priced, Pricing
+from fullpipe.schedule.families.registry import EXACT, FAMILIES, Fixed, family_of
+from fullpipe.schedule.search.bound import lower_bound
+from fullpipe.schedule.search.problem import Problem
+from fullpipe.schedule.search.shortest import search
+from fullpipe.settings import nearest
+from fullpipe.unsupported import check_features
+
+__all__ = ["ALL_NAMES", "MAX_OPS", "NAMES", "Pricing", "build", "default_limit", "lower_bound", "placement"]
+
+NAMES = (*EXACT, "auto")  # those that give the unsplit model's gradients
+ALL_NAMES = (*NAMES, *(name for name in FAMILIES if name not in EXACT))
+
+
+def build(
+    name: str,
+    pp: int,
+    microbatches: int,
+    chunks: int | None = None,
+    price: Pricing | None = None,
+    memory_limit: float | None = None,
+    slices: int = 1,
+) -> Schedule:
+    """The schedule `name`, for any number of ranks and micro-batches. The same arguments give the same schedule.
+
+    `price` gives the stages' costs under a placement, by default equal ones. Where it gives None, "auto" leaves that
+    placement out. `memory_limit` counts whole-rank micro-batches; a fixed order that needs more is refused.
+    """
+    priced = _priced(name, pp, microbatches, chunks, price, slices)
+    own = _default_limit(name, pp, microbatches, priced, slices)
+    limit = own if memory_limit is None else memory_limit
+    limits.check_limit(limit, priced, slices)
+    if name == "auto":
+        return auto.auto(microbatches, priced, limit, slices)
+    ((place, costs),) = priced.items()
+    family = family_of(name)
+    if not isinstance(family, Fixed):
+        problem = Problem(place, microbatches * slices, costs, min(limit, own) if family.frugal else limit, slices)
+        return problem.schedule(search(problem).orders, name)
+    schedule = replace(family.build(pp, microbatches, len(place) // pp, slices), name=name)
+    if memory_limit is not None and (peak := max(peak_memory(schedule, costs))) > memory_limit:
+        raise FullpipeError(
+            f"{name} holds {peak:.10g} micro-batches, over memory_limit={memory_limit:g}; "
+            "raise the limit to that, or use the schedule 'auto'."
+        )
+    return schedule
+
+
+def default_limit(
+    name: str, pp: int, microbatches: int, price: Pricing | None = None, chunks: int | None = None, slices: int = 1
+) -> float | None:
+    """The memory limit that `build` takes when it is given none. A fixed order has no limit."""
+    priced = _priced(name, pp, microbatches, chunks, price, slices)
+    return None if isinstance(family_of(name), Fixed) else _default_limit(name, pp, microbatches, priced, slices)
+
+
+def placement(name: str, pp: int, chunks: int | None = None) -> tuple[int, ...]:
+    """The rank of each stage under the schedule `name`. `chunks=None` takes the schedule's usual number."""
+    count = _chunks(name, pp, chunks)
+    if name == "auto":
+        raise FullpipeError("the placement of 'auto' follows from the costs; read it from the schedule that is built.")
+    return family_of(name).place(pp, count)
+
+
+def _default_limit(name: str, pp: int, microbatches: int, priced: Priced, slices: int) -> float:
+    if name == "auto":
+        return auto.one_f_one_b_peak(pp, microbatches, priced, slices)
+    family = family_of(name)
+    return float("inf") if isinstance(family, Fixed) else limits.holding(family.held(pp, family.chunks), priced, slices)
+
+
+def _priced(name: str, pp: int, microbatches: int, chunks: int | None, price: Pricing | None, slices: int) -> Priced:
+    """The placements that `name` may take, with their costs."""
+    count = _chunks(name, pp, chunks)
+    check_count("microbatches", microbatches)
+    check_count("slices", slices)
+    check_features({"pipedream-2bw": name == STALE, "slices": slices > 1})
+    limits.check_size(pp, microbatches, count, slices)
+    units, price = microbatches * slices, price or partial(Costs.uniform, slices=slices)
+    places = auto.placements(pp, units, chunks) if name == "auto" else [family_of(name).place(pp, count)]
+    priced = {place: costs for place in places if (costs := price(place)) is not None}
+    if not priced:
+        raise FullpipeError(f"no placement of {name!r} at pp={pp} has costs; give costs for {list(places[0])}.")
+    for place, costs in priced.items():
+        limits.check_costs(costs, len(place), units)
+    return priced
+
+
+def _chunks(name: str, pp: int, chunks: int | None) -> int:
+    """The fewest chunks that `name` may take."""
+    if name not in ALL_NAMES:
+        hint = nearest(str(name), ALL_NAMES)
+        raise FullpipeError(f"unknown schedule {name!r}{hint}; use one of {', '.join(ALL_NAMES)}.")
+    family = FAMILIES.get(name)
+    check_count("pp", pp)
+    if chunks is None:
+        return family.chunks if family else 1
+    check_count("chunks", chunks)
+    if family and chunks != family.chunks and not family.any_chunks:
+        raise FullpipeError(
+            f"chunks={chunks} does not fit the schedule {name!r}; use chunks={family.chunks}, 'interleaved' or 'auto'."
+        )
+    return chunks

@@ -1,0 +1,117 @@
+"""The shortest step within a memory limit, over placements, chunks and orders."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from fullpipe.limits import MAX_OPS
+from fullpipe.schedule import Schedule, peak_memory, simulate
+from fullpipe.schedule.families.limits import Priced, holding
+from fullpipe.schedule.families.placements import looped, v_shaped
+from fullpipe.schedule.families.registry import EXACT, Fixed, Searched
+from fullpipe.schedule.search.bound import lower_bound
+from fullpipe.schedule.search.problem import SLACK, Found, Orders, Problem
+from fullpipe.schedule.search.shortest import Search, passes, search
+
+MAX_CHUNKS = 4
+_PROBE = 0.2  # the share of a full search that ranks a placement
+
+
+class _Entry(NamedTuple):
+    makespan: float
+    problem: Problem
+    order: Schedule | Orders
+
+
+def placements(pp: int, microbatches: int, chunks: int | None) -> list[tuple[int, ...]]:
+    """Those to choose from, fewest chunks first."""
+    counts = [chunks] if chunks else [v for v in range(1, MAX_CHUNKS + 1) if 3 * pp * v * microbatches <= MAX_OPS]
+    return list(dict.fromkeys(place(pp, count) for count in counts for place in (v_shaped, looped)))
+
+
+def one_f_one_b_peak(pp: int, microbatches: int, priced: Priced, slices: int = 1) -> float:
+    """1F1B's peak memory or, if its placement has no price, that of as many micro-batches on another."""
+    if costs := priced.get(looped(pp)):
+        held = (min(microbatches * slices, pp - rank + slices - 1) for rank in range(pp))
+        return round(max(count * size for count, size in zip(held, costs.memory, strict=True)), 9)
+    return holding(min(pp, (microbatches - 1) * slices + 1), priced, slices)
+
+
+def auto(microbatches: int, priced: Priced, limit: float, slices: int = 1) -> Schedule:
+    """Try the placements that fit, the most promising first, until no other can do better. Ties go to fewer chunks."""
+    problems = [Problem(place, microbatches * slices, costs, limit, slices) for place, costs in priced.items()]
+    searches = [Search(one) for one in problems if holding(1, {one.placement: one.costs}, slices) <= limit]
+    entries = _race([one for one in searches if not _has_searched_family(one.problem)])
+    for one in sorted(searches, key=lambda one: one.bound):
+        if one.bound <= _shortest(entries):
+            entries += _named(one.problem, one.bound, _shortest(entries))
+    shortest = _shortest(entries)
+    _, problem, order = min((entry for entry in entries if entry.makespan <= shortest), key=_simplicity)
+    return replace(order, name="auto") if isinstance(order, Schedule) else problem.schedule(order, "auto")
+
+
+def _race(searches: list[Search]) -> list[_Entry]:
+    """A short search on each placement that might win, then a full one on the leader."""
+    started: dict[Search, _Entry] = {}
+    for one in sorted(searches, key=lambda one: one.bound):
+        if all(one.bound <= entry.makespan * (1 + SLACK) for entry in started.values()):
+            started[one] = _entry(one.problem, one.run(_PROBE * passes(one.problem)))
+    if started:
+        leader = min(started, key=lambda one: started[one].makespan)
+        started[leader] = _entry(leader.problem, leader.run(passes(leader.problem)))
+    return list(started.values())
+
+
+def _entry(problem: Problem, found: Found) -> _Entry:
+    """The search takes links to be free at all times. Only the simulator lets messages queue, and slices differ."""
+    costs, orders = problem.costs, found.orders
+    exact = not (costs.transfer or costs.skew)
+    makespan = found.makespan if exact else simulate(problem.schedule(orders, ""), costs).makespan
+    return _Entry(makespan, problem, orders)
+
+
+def _named(problem: Problem, bound: float, shortest: float) -> Iterator[_Entry]:
+    """Every named schedule on this placement that fits and might be the shortest, as `build` would give it."""
+    place, costs, pp, slices = problem.placement, problem.costs, problem.pp, problem.slices
+    microbatches = problem.microbatches // slices
+    limits = [problem.limit] if _has_searched_family(problem) else []
+    for family in _families(problem):
+        if isinstance(family, Searched):
+            limits.append(holding(family.held(pp, family.chunks), {place: costs}, slices))
+    for limit in dict.fromkeys(limits):
+        if shortest >= bound and lower_bound(place, microbatches, costs, min(limit, problem.limit), slices) <= shortest:
+            found = search(replace(problem, limit=limit))
+            if limit <= problem.limit or problem.fits(found.orders):
+                yield (entry := _entry(problem, found))
+                shortest = min(shortest, entry.makespan * (1 - 2 * SLACK))
+    for family in reversed(_families(problem)):
+        if isinstance(family, Fixed) and (shortest > bound or pp == 1):
+            schedule = family.build(pp, microbatches, problem.stages // pp, slices)
+            if max(peak_memory(schedule, costs)) <= problem.limit:
+                yield _Entry(simulate(schedule, costs).makespan, problem, schedule)
+
+
+def _families(problem: Problem) -> list[Fixed | Searched]:
+    chunks = problem.stages // problem.pp
+    return [
+        family
+        for family in EXACT.values()
+        if family.place(problem.pp, chunks if family.any_chunks else family.chunks) == problem.placement
+    ]
+
+
+def _has_searched_family(problem: Problem) -> bool:
+    return any(isinstance(family, Searched) for family in _families(problem))
+
+
+def _shortest(entries: list[_Entry]) -> float:
+    """The longest makespan that still ties with the best."""
+    return min((entry.makespan for entry in entries), default=math.inf) * (1 + SLACK)
+
+
+def _simplicity(entry: _Entry) -> tuple[int, int, bool]:
+    """Fewer chunks, then fewer messages, then a fixed order, whose backward is not split."""
+    ranks = entry.problem.placement
+    return len(ranks), sum(here != there for here, there in pairwise(ranks)), not isinstance(entry.order, Schedule)

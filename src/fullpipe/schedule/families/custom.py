@@ -1,0 +1,148 @@
+"""Whatever a user gives as a schedule: a name, a CSV file, a function, or `file.py:function`."""
+
+import os
+import runpy
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from fullpipe.errors import FullpipeError, check_count
+from fullpipe.schedule import Costs, Kind, Op, Schedule, peak_memory, simulate
+from fullpipe.schedule.families import MAX_OPS, Pricing, build, csv
+
+# From pp and the number of micro-batches to each rank's (kind, stage, micro-batch) in order.
+ScheduleFunction = Callable[[int, int], Iterable[Iterable[tuple[str, int, int]]]]
+ScheduleLike = str | os.PathLike[str] | ScheduleFunction | Schedule
+
+DEFAULT_MICROBATCHES = 8
+
+
+def is_custom(schedule: ScheduleLike) -> bool:
+    return not isinstance(schedule, str) or "." in schedule or os.sep in schedule
+
+
+def spelled(schedule: Any) -> Any:
+    """A schedule's name in lower case. A user's own stays as it is."""
+    return schedule if is_custom(schedule) else schedule.strip().lower()
+
+
+def is_fixed(schedule: ScheduleLike) -> bool:
+    """Whether it is one list of ops, for its own number of ranks and micro-batches."""
+    if isinstance(schedule, str | os.PathLike):
+        return is_custom(schedule) and _function_reference(os.fspath(schedule)) is None
+    return isinstance(schedule, Schedule)
+
+
+def resolve(
+    schedule: ScheduleLike,
+    pp: int | None,
+    microbatches: int | None,
+    chunks: int | None = None,
+    price: Pricing | None = None,
+    memory_limit: float | None = None,
+    slices: int | None = None,
+) -> Schedule:
+    """A checked schedule. A fixed one has its own `pp` and `microbatches`, so those may be None.
+
+    A user's own ops count slices, as a `Schedule`'s do. Only that knows how many make a micro-batch.
+    """
+    check_count("slices", count := 1 if slices is None else slices)
+    if is_fixed(schedule):
+        if isinstance(schedule, Schedule):
+            result = _assemble(schedule.orders, schedule.name, schedule.slices)
+        else:
+            path = Path(schedule)  # type: ignore[arg-type]
+            result = _assemble(csv.read_orders(path), path.name, count)
+    else:
+        microbatches = DEFAULT_MICROBATCHES if microbatches is None else microbatches
+        if pp is None:
+            raise FullpipeError(f"the schedule {schedule} needs a number of ranks; give pp.")
+        if isinstance(schedule, str) and not is_custom(schedule):
+            return build(schedule, pp, microbatches, chunks, price, memory_limit, count)
+        result = _call(schedule, pp, microbatches, count)
+    for name, asked, found in (
+        ("slices", slices, result.slices),
+        ("pp", pp, result.pp),
+        ("microbatches", microbatches, result.microbatches),
+        ("chunks", chunks, result.chunks),
+    ):
+        if asked is not None and asked != found:
+            raise FullpipeError(f"{name}={asked} does not fit the schedule {result.name}; use {name}={found}.")
+    costs = (price and price(result.placement)) or Costs.uniform(result.placement, slices=result.slices)
+    if memory_limit is not None and not (peak := max(peak_memory(result, costs))) <= memory_limit:
+        raise FullpipeError(
+            f"the schedule {result.name} holds {peak:g} micro-batches, over the memory limit of {memory_limit:g}; "
+            "raise the limit, or run backward passes sooner."
+        )
+    return result
+
+
+def _function_reference(text: str) -> tuple[Path, str] | None:
+    file, _, function = text.rpartition(":") if ".py:" in text.lower() else (text, "", "schedule")
+    return (Path(file), function) if file.lower().endswith(".py") else None
+
+
+def _call(function: Any, pp: int, microbatches: int, slices: int) -> Schedule:
+    whole = type(pp) is type(microbatches) is int and pp > 0 and microbatches > 0
+    if not (whole and 2 * pp * microbatches * slices <= MAX_OPS):
+        raise FullpipeError(
+            f"pp={pp} with microbatches={microbatches} is not possible; "
+            f"use whole numbers from 1 up that give at most {MAX_OPS:,} ops."
+        )
+    reference = _function_reference(os.fspath(function)) if isinstance(function, str | os.PathLike) else None
+    name = reference[1] if reference else getattr(function, "__name__", "custom")
+    if reference is None and not callable(function):
+        raise FullpipeError(f"schedule={function!r} is no name, file or function.")
+    if reference and not reference[0].is_file():
+        raise FullpipeError(f"the file {reference[0]} does not exist; give a schedule as file.py:function.")
+    try:
+        if reference and not callable(function := runpy.run_path(str(reference[0])).get(name)):
+            raise FullpipeError(f"{reference[0]} has no function {name!r}; give a schedule as file.py:function.")
+        orders = function(pp, microbatches * slices)
+        if not isinstance(orders, Iterable):
+            raise FullpipeError(f"the schedule {name} returned {orders!r}; return a list of ops for each rank.")
+        return _assemble(orders, name, slices)
+    except FullpipeError:
+        raise
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        place = f" at {where.filename}, line {where.lineno}" if "runpy" not in where.filename else ""
+        place = "" if where.filename == __file__ else place
+        raise FullpipeError(f"the schedule {name} failed{place}: {type(error).__name__}: {error}") from error
+
+
+def _assemble(orders: Iterable[Iterable[Any]], name: str, slices: int) -> Schedule:
+    """A stage lives on the rank that runs it."""
+    ranks: list[list[Op]] = []
+    homes: dict[int, int] = {}
+    count = 0
+    try:
+        for rank, order in enumerate(orders):
+            ranks.append([])
+            for item in order:
+                if (count := count + 1) > MAX_OPS:
+                    raise FullpipeError(f"it has more than {MAX_OPS:,} ops, the limit.")
+                ranks[rank].append(op := _op(item, rank))
+                homes.setdefault(op.stage, rank)
+            if not ranks[rank]:
+                raise FullpipeError(f"rank {rank} has no ops; give every rank a stage.")
+        if absent := [stage for stage in range(len(homes) or 1) if stage not in homes]:
+            raise FullpipeError(f"no rank runs stage {absent[0]}; number the stages from 0, without gaps.")
+        if all(op.kind == Kind.F for order in ranks for op in order):
+            raise FullpipeError("it has no backward pass; follow each F with BW, or with B and then W.")
+        schedule = Schedule(tuple(homes[stage] for stage in range(len(homes))), tuple(map(tuple, ranks)), name, slices)
+        simulate(schedule, Costs.uniform(schedule.placement))  # names a faulty op, or a cycle
+    except FullpipeError as error:
+        raise FullpipeError(f"schedule {name}: {error}") from None
+    return schedule
+
+
+def _op(item: Any, rank: int) -> Op:
+    match item:
+        case (str(kind), int(stage), int(microbatch)) if kind in Kind.__members__ and min(stage, microbatch) >= 0:
+            return Op(Kind(kind), stage, microbatch)
+    raise FullpipeError(
+        f"rank {rank} has {item!r}, which is no op; use (kind, stage, micro-batch), "
+        "with kind 'F', 'B', 'W' or 'BW' and numbers from 0."
+    )

@@ -1,0 +1,53 @@
+"""What can be asked for: sizes, costs and memory limits."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from fullpipe.errors import FullpipeError
+from fullpipe.limits import MAX_OPS, MIN_SLICE_TOKENS
+from fullpipe.schedule import Costs
+from fullpipe.schedule.families.placements import sum_by_rank
+
+Pricing = Callable[[tuple[int, ...]], Costs | None]  # the stages' costs under a placement; None rules it out
+Priced = Mapping[tuple[int, ...], Costs]
+
+
+def check_size(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
+    if (ops := 3 * pp * chunks * microbatches * slices * steps) > MAX_OPS:
+        others = f", slices={slices}" * (slices > 1) + f", steps={steps}" * (steps > 1)
+        raise FullpipeError(
+            f"pp={pp}, chunks={chunks}{others} and microbatches={microbatches} make {ops:,} ops, and the most is "
+            f"{MAX_OPS:,}; keep their product at {MAX_OPS // 3:,} or less."
+        )
+
+
+def check_slices(slices: int, seq_len: int, typed: str) -> None:
+    """`typed` is the option with its value, as the user gave it."""
+    if slices > (most := max(1, seq_len // MIN_SLICE_TOKENS)):
+        raise FullpipeError(f"{typed} is more than a row of {seq_len} tokens has; use {most} or less.")
+
+
+def check_costs(costs: Costs, stages: int, microbatches: int) -> None:
+    costs.check(stages)
+    total = sum(costs.forward) + sum(costs.backward) + sum(costs.weight)
+    if not total:
+        raise FullpipeError("the forward, backward and weight costs are all 0; make at least one of them positive.")
+    if math.isinf(4 * microbatches * (total + stages * costs.comm + sum(costs.memory))):
+        raise FullpipeError("the costs are too large to add up; give them in a larger unit.")
+
+
+def check_limit(limit: float, priced: Priced, slices: int = 1) -> None:
+    least = slices * least_memory(priced)
+    if not limit >= round(least, 9):
+        enough = math.ceil(round(least * 1e4, 5)) / 1e4
+        raise FullpipeError(f"memory_limit={limit:.10g} cannot hold one micro-batch; use {enough:.10g} or more.")
+
+
+def least_memory(priced: Priced) -> float:
+    """What one micro-batch or slice takes on the fullest rank, under the placement where that is least."""
+    return min(max(sum_by_rank(placement, costs.memory)) for placement, costs in priced.items())
+
+
+def holding(count: float, priced: Priced, slices: int = 1) -> float:
+    """The limit that lets every rank hold `count` micro-batches, or one and `count` - 1 slices."""
+    return round((count + slices - 1) * least_memory(priced), 9)

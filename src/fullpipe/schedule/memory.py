@@ -1,0 +1,44 @@
+"""Activation memory, in whole-rank micro-batches: F takes it, B lowers it to a share, W frees it."""
+
+from collections.abc import Iterable, Iterator
+
+from fullpipe.schedule.costs import Costs
+from fullpipe.schedule.ops import VOCABULARY, Kind, Op, Schedule
+from fullpipe.schedule.timeline import Timeline
+
+# What an op adds to the micro-batches of its stage that wait for their B, and to those that wait for their W.
+WAITING = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)} | dict.fromkeys(VOCABULARY, (0, 0))
+
+
+def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:
+    """What an op of each kind and stage adds to its rank's memory."""
+    return {
+        kind: tuple((for_b + for_w * costs.w_memory) * size for size in costs.memory)
+        for kind, (for_b, for_w) in WAITING.items()
+    }
+
+
+def peak_memory(schedule: Schedule, costs: Costs) -> tuple[float, ...]:
+    """The most that each rank holds. It depends on the rank's order alone, not on timing."""
+    changes = memory_changes(costs)
+    return tuple(max(_levels(order, changes), default=0.0) for order in schedule.orders)
+
+
+def memory_over_time(timeline: Timeline, costs: Costs) -> tuple[tuple[tuple[float, float], ...], ...]:
+    """Per rank, a (time, level) step for each op. Memory is taken as F starts and given back as B or W ends."""
+    changes = memory_changes(costs)
+    return tuple(
+        tuple(
+            (event.start if event.op.kind == Kind.F else event.end, level)
+            for event, level in zip(events, _levels((event.op for event in events), changes), strict=True)
+        )
+        for events in timeline.events
+    )
+
+
+def _levels(order: Iterable[Op], changes: dict[Kind, tuple[float, ...]]) -> Iterator[float]:
+    level = 0.0
+    for op in order:
+        level += changes[op.kind][op.stage]
+        # Rounding keeps float drift from lifting a level over a limit that it only meets.
+        yield max(0.0, round(level, 9))

@@ -1,0 +1,74 @@
+"""Time a skeleton, and put each W where its rank would wait for an input or runs out of memory."""
+
+import math
+from collections import deque
+
+from fullpipe.schedule.search.problem import Found, Orders, Problem
+
+
+def fill(problem: Problem, skeleton: Orders, target: float, cutoff: float = math.inf) -> Found | None:
+    """None if the skeleton deadlocks or cannot end before `cutoff`. It must fit in memory.
+
+    A W runs in any wait that it fits. It runs in a shorter one too, and holds up the next op, if
+    the rank would otherwise idle too long to end by `target`. Where the skeleton has a W, the oldest one runs.
+    """
+    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.room
+    ranks, hops = (*problem.ranks, 0), problem.hops
+    arrivals: list[deque[float]] = [deque() for _ in ranks]
+    arrivals[0].extend([0.0] * problem.microbatches)
+    slices, turn, turned = problem.slices, stages - 1, 0
+    awaited = [False] * len(ranks)
+    orders: Orders = [[] for _ in skeleton]
+    weights: list[deque[int]] = [deque() for _ in skeleton]
+    # Per rank: its place in the skeleton, its clock, its memory, and when it would end if it never idled again.
+    states = [(0, 0.0, 0.0, work) for work in problem.work]
+    runnable = deque(range(problem.pp))
+    while runnable:
+        rank = runnable.popleft()
+        todo, order, pending = skeleton[rank], orders[rank], weights[rank]
+        first, clock, level, finish = states[rank]
+        for position in range(first, len(todo)):
+            stream = todo[position]
+            if stream >= 2 * stages:
+                if pending:
+                    order.append(weight := pending.popleft())
+                    clock += durations[weight]
+                    level += changes[weight]
+                continue
+            if not arrivals[stream]:
+                awaited[stream] = True
+                break
+            ready = arrivals[stream].popleft()
+            level += changes[stream]
+            while pending and (
+                level > room
+                or (wait := ready - clock) >= durations[pending[0]]
+                or (wait > 0 and finish + wait > target)
+            ):
+                order.append(weight := pending.popleft())
+                clock += durations[weight]
+                level += changes[weight]
+            if ready > clock:
+                finish += ready - clock
+                clock = ready
+                if finish >= cutoff:
+                    return None
+            clock += durations[stream]
+            order.append(stream)
+            if stream >= stages:
+                pending.append(stream + stages)
+            if stream != turn:
+                arrivals[stream + 1].append(clock + hops[stream])
+            elif (turned := turned + 1) % slices:
+                continue
+            else:
+                arrivals[stages].extend([clock] * slices)
+            if awaited[stream + 1]:
+                awaited[stream + 1] = False
+                runnable.append(ranks[stream + 1])
+        else:
+            position = len(todo)
+        states[rank] = position, clock, level, finish
+    if any(awaited):
+        return None
+    return Found(max(state[3] for state in states), [[*o, *w] for o, w in zip(orders, weights, strict=True)])

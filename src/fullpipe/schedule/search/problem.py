@@ -1,0 +1,133 @@
+"""What a search is asked, and the compact form in which it answers.
+
+Each stage takes its micro-batches in order, so an op is known by its *stream* alone: its kind and its stage. With S
+stages, the streams are numbered along a micro-batch's path, and the weight gradients follow:
+
+    0 .. S-1    F of stages 0 .. S-1
+    S .. 2S-1   B of stages S-1 .. 0
+    2S .. 3S-1  W of stages S-1 .. 0, so the W of stream b is stream b + S
+
+Slices count as micro-batches here. Stream S gets its inputs all at once, when stream S-1 has ended a row's last slice.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from fullpipe.schedule import Costs, Kind, Op, Schedule, backward_turn
+from fullpipe.schedule.memory import memory_changes
+
+Orders = list[list[int]]  # per rank, the stream of each op. A *skeleton* leaves out some or all of the W.
+
+SLACK = 1e-9  # what float drift may add to a memory level, or to a time as a share of it
+
+
+class Found(NamedTuple):
+    makespan: float
+    orders: Orders
+
+
+@dataclass(frozen=True)
+class Problem:
+    placement: tuple[int, ...]
+    microbatches: int
+    costs: Costs
+    limit: float
+    slices: int = 1
+
+    @cached_property
+    def pp(self) -> int:
+        return max(self.placement) + 1
+
+    @cached_property
+    def stages(self) -> int:
+        return len(self.placement)
+
+    @cached_property
+    def rank_stages(self) -> list[list[int]]:
+        stages: list[list[int]] = [[] for _ in range(self.pp)]
+        for stage, rank in enumerate(self.placement):
+            stages[rank].append(stage)
+        return stages
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """The rank of each F and B stream."""
+        return self.placement + self.placement[::-1]
+
+    @cached_property
+    def hops(self) -> tuple[float, ...]:
+        """The latency from each F and B stream to the next."""
+        return (*(self.costs.comm if here != there else 0.0 for here, there in pairwise(self.ranks)), 0.0)
+
+    @cached_property
+    def durations(self) -> tuple[float, ...]:
+        return (*self.costs.forward, *self.costs.backward[::-1], *self.costs.weight[::-1])
+
+    @cached_property
+    def changes(self) -> tuple[float, ...]:
+        """What an op of each stream adds to its rank's memory."""
+        changes = memory_changes(self.costs)
+        return (*changes[Kind.F], *changes[Kind.B][::-1], *changes[Kind.W][::-1])
+
+    @cached_property
+    def holds(self) -> tuple[float, ...]:
+        """The same if each W ran at once after its B. No way to add W to a skeleton needs less memory."""
+        return (*self.costs.memory, *(-size for size in self.costs.memory[::-1]), *(0.0,) * self.stages)
+
+    @cached_property
+    def work(self) -> list[float]:
+        """The time that each rank computes in a step."""
+        f, b, w = self.costs.forward, self.costs.backward, self.costs.weight
+        return [self.microbatches * sum(f[s] + b[s] + w[s] for s in stages) for stages in self.rank_stages]
+
+    def backward(self, stage: int) -> int:
+        """The B stream of a stage."""
+        return 2 * self.stages - 1 - stage
+
+    def skeleton(self, orders: Orders) -> Orders:
+        weights = 2 * self.stages
+        return [[stream for stream in order if stream < weights] for order in orders]
+
+    def loosen(self, orders: Orders) -> Orders:
+        """Leave out the W of the cool-down, which starts once a rank has taken in its last micro-batch."""
+        loose = []
+        for order in orders:
+            end = len(order) - order[::-1].index(order[0])
+            loose.append(order[:end] + self.skeleton([order[end:]])[0])
+        return loose
+
+    def schedule(self, orders: Orders, name: str) -> Schedule:
+        stages = range(self.stages)
+        streams = [(Kind.F, s) for s in stages] + [(kind, s) for kind in (Kind.B, Kind.W) for s in reversed(stages)]
+        forth = range(self.microbatches)
+        back = [backward_turn(place, self.slices) for place in forth]
+        ops = [iter([Op(kind, stage, m) for m in (forth if kind is Kind.F else back)]) for kind, stage in streams]
+        ranks = tuple(tuple(next(ops[stream]) for stream in order) for order in orders)
+        return Schedule(self.placement, ranks, name, self.slices)
+
+    def fits(self, orders: Orders) -> bool:
+        change = self.changes.__getitem__
+        return all(max(accumulate(map(change, order))) <= self.room for order in orders)
+
+    @cached_property
+    def room(self) -> float:
+        """The limit, with an allowance for float drift that is lost again when a peak is rounded."""
+        return self.limit + SLACK * 0.499
+
+    @cached_property
+    def mirror(self) -> "Problem":
+        """The problem with F and B swapped. Its skeletons are this one's read backwards, and hold as much."""
+        return replace(self, costs=replace(self.costs, forward=self.costs.backward, backward=self.costs.forward))
+
+    @cached_property
+    def even(self) -> "Problem":
+        """The problem with ops of one length and no latency, where they interlock with no gap too short to use."""
+        ones = (1.0,) * self.stages
+        return replace(self, costs=replace(self.costs, forward=ones, backward=ones, weight=ones, comm=0.0))
+
+    def reflect(self, orders: Orders) -> Orders:
+        """The skeleton of these orders for the mirror."""
+        last = 2 * self.stages - 1
+        return [[last - stream for stream in reversed(order) if stream <= last] for order in orders]

@@ -1,0 +1,128 @@
+"""Run a skeleton in time order, and let a rank that would wait take a later op whose input has come.
+
+An F may overtake only ops at which the skeleton has memory to spare for it. What remains of the skeleton therefore
+always fits, and its oldest op can always run: there is no deadlock and no need to backtrack.
+"""
+
+import math
+from collections import deque
+from heapq import heappop, heappush
+from itertools import accumulate
+from typing import NamedTuple
+
+from fullpipe.schedule.search.problem import Found, Orders, Problem
+
+
+class Policy(NamedTuple):
+    overtake: float  # a later op runs if this share of it is done when the next one's input comes
+    gap: float  # the same for a W
+    weights_first: bool = False  # whether a waiting W goes before a later op
+
+
+class _Rank:
+    def __init__(self, problem: Problem, rank: int, todo: list[int]) -> None:
+        self.todo = list(todo)  # an op that has run out of turn is struck out with -1
+        self.levels = list(accumulate(map(problem.holds.__getitem__, todo)))
+        self.places: dict[int, deque[int]] = {stream: deque() for stream in sorted(set(todo))}
+        for place, stream in enumerate(todo):
+            self.places[stream].append(place)
+        self.passes = [(stream, places) for stream, places in self.places.items() if stream < 2 * problem.stages]
+        self.head = 0
+        self.order: list[int] = []
+        self.weights: deque[int] = deque()
+        self.clock = self.level = self.wake = 0.0
+        self.finish = problem.work[rank]
+
+
+def squeeze(problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
+    """None if the skeleton deadlocks."""
+    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.room
+    hosts, hops, slices, turned = problem.ranks, problem.hops, problem.slices, 0
+    ranks = [_Rank(problem, index, todo) for index, todo in enumerate(skeleton)]
+    arrivals: list[deque[float]] = [deque() for _ in hosts]
+    arrivals[0].extend([0.0] * problem.microbatches)
+    agenda = [(0.0, index) for index in range(problem.pp)]
+    while agenda:
+        now, index = heappop(agenda)
+        rank = ranks[index]
+        if now != rank.wake or rank.head == len(rank.todo):
+            continue
+        stream = rank.todo[rank.head]
+        if stream >= 2 * stages:
+            _advance(rank, rank.head)
+            if not rank.weights:
+                heappush(agenda, (now, index))
+                continue
+        elif not (arrivals[stream] and arrivals[stream][0] <= now):
+            stream, rank.wake = _stand_in(problem, rank, arrivals, now, policy)
+            if stream < 0:
+                if rank.wake < math.inf:
+                    heappush(agenda, (rank.wake, index))
+                continue
+        if stream >= 2 * stages or (rank.level + changes[stream] > room and rank.weights):
+            stream = rank.weights.popleft()
+        rank.finish += now - rank.clock
+        rank.order.append(stream)
+        rank.level += changes[stream]
+        rank.wake = rank.clock = now = now + durations[stream]
+        heappush(agenda, (now, index))
+        if stream >= 2 * stages:
+            continue
+        arrivals[stream].popleft()
+        _strike(problem, rank, stream)
+        if stream == stages - 1:
+            if (turned := turned + 1) % slices == 0:
+                arrivals[stages].extend([now] * slices)
+        elif stream + 1 < 2 * stages:
+            arrivals[stream + 1].append(ready := now + hops[stream])
+            other = ranks[hosts[stream + 1]]
+            if other.wake > ready and other.wake > other.clock:
+                other.wake = ready
+                heappush(agenda, (ready, hosts[stream + 1]))
+    if any(rank.head < len(rank.todo) for rank in ranks):
+        return None
+    return Found(max(rank.finish for rank in ranks), [[*rank.order, *rank.weights] for rank in ranks])
+
+
+def _stand_in(
+    problem: Problem, rank: _Rank, arrivals: list[deque[float]], now: float, policy: Policy
+) -> tuple[int, float]:
+    """The stream to run while the next op waits for its input or, with -1, the time to look again."""
+    durations, head = problem.durations, rank.head
+    inputs = arrivals[rank.todo[head]]
+    wake = inputs[0] if inputs else math.inf
+    wait = wake - now
+    weight = rank.weights[0] if rank.weights and wait >= policy.gap * durations[rank.weights[0]] else -1
+    if weight >= 0 and policy.weights_first:
+        return weight, now
+    choice, earliest = weight, len(rank.todo)
+    held = rank.levels[head] - problem.holds[rank.todo[head]]
+    for stream, places in rank.passes:
+        if not arrivals[stream] or places[0] > earliest:
+            continue
+        if (ready := arrivals[stream][0]) > now:
+            wake = min(wake, ready)
+        elif wait >= policy.overtake * durations[stream]:
+            spare = problem.room - problem.holds[stream]
+            if stream >= problem.stages or (held <= spare and max(rank.levels[head : places[0]]) <= spare):
+                choice, earliest = stream, places[0]
+    return choice, wake
+
+
+def _strike(problem: Problem, rank: _Rank, stream: int) -> None:
+    """Take an F or B that has started off the skeleton."""
+    head, place = rank.head, rank.places[stream].popleft()
+    if stream >= problem.stages:
+        rank.weights.append(stream + problem.stages)
+    if place > head:
+        size = problem.holds[stream]
+        rank.levels[head:place] = [level + size for level in rank.levels[head:place]]
+    _advance(rank, place)
+
+
+def _advance(rank: _Rank, place: int) -> None:
+    todo, head = rank.todo, rank.head
+    todo[place] = -1
+    while head < len(todo) and todo[head] < 0:
+        head += 1
+    rank.head = head

@@ -1,0 +1,108 @@
+"""The one model of time: each op starts once its rank is free and its input has arrived."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fullpipe.errors import FullpipeError
+from fullpipe.schedule.costs import Costs
+from fullpipe.schedule.dataflow import dataflow
+from fullpipe.schedule.instructions import Message
+from fullpipe.schedule.ops import Kind, Op, Schedule
+from fullpipe.schedule.timeline import Event, Timeline
+from fullpipe.schedule.validate import validate
+
+
+def simulate(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> Timeline:
+    """The timeline of one step, in time linear in its ops. Raises FullpipeError for a faulty schedule.
+
+    A message between two ranks takes `comm`, once its link is free. A fused BW sends at its end. `starts` says when
+    each rank is free, if not at 0.
+    """
+    events: list[list[Event]] = [[] for _ in schedule.orders]
+    for event in causal_events(schedule, costs, starts):
+        events[schedule.placement[event.op.stage]].append(event)
+    return Timeline(schedule.placement, tuple(map(tuple, events)), schedule.slices)
+
+
+def causal_events(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> Iterator[Event]:
+    """The events of all ranks, each after every event that it waits for."""
+    validate(schedule)
+    costs.check(schedule.stages)
+    return walk(schedule, costs, {stage: starts[rank] for stage, rank in enumerate(schedule.placement) if starts})
+
+
+def walk(
+    schedule: Schedule, costs: Costs, ready: dict[int, Any], later: Callable[[Any, Any], Any] = max
+) -> Iterator[Event]:
+    """`causal_events` of a valid schedule. `ready` says when a stage can first run, if not at 0.
+
+    No branch depends on a time. So with `later=numpy.maximum` each cost may be an array, to time many cases at once.
+    """
+    flow, unstarted = dataflow(schedule), dict(ready)
+    # A message is known by a number: its place among those of one micro-batch, and so on through the micro-batches.
+    numbers = {message: number for number, message in enumerate(flow.makers)}
+    by_slice = [costs.of_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
+    passes = {
+        (kind, stage): (
+            [durations[kind][stage] for durations in by_slice],
+            [numbers[one] for one in flow.inputs[kind, stage]],
+            [
+                (numbers[one], one[3:5] if one.source != one.target else None, costs.transfer * flow.size(one))
+                for one in flow.outputs[kind, stage]
+            ],
+        )
+        for kind in schedule.kinds
+        for stage in range(schedule.stages)
+    }
+    clocks, positions, latency = [0.0] * schedule.pp, [0] * schedule.pp, costs.comm - costs.transfer
+    free: dict[tuple[int, int], Any] = {}  # when each link is
+    arrivals: dict[int, float] = {}
+    waiting: dict[int, int] = {}
+    runnable = list(range(schedule.pp))
+    while runnable:
+        rank = runnable.pop()
+        order = schedule.orders[rank]
+        while positions[rank] < len(order):
+            op = order[positions[rank]]
+            (times, inputs, outputs), first, start = passes[op[:2]], op.microbatch * len(numbers), clocks[rank]
+            if absent := [number for number in inputs if first + number not in arrivals]:
+                waiting[first + absent[0]] = rank
+                break
+            for number in inputs:
+                start = later(start, arrivals.pop(first + number))
+            if op.stage in unstarted:
+                start = later(start, unstarted.pop(op.stage))
+            clocks[rank] = end = start + times[op.microbatch % len(times)]
+            positions[rank] += 1
+            yield Event(op, start, end)
+            for number, link, transfer in outputs:
+                sent = end
+                if link and transfer:
+                    free[link] = sent = later(end, free.get(link, 0.0)) + transfer
+                arrivals[first + number] = sent + latency if link else end
+                if first + number in waiting:
+                    runnable.append(waiting.pop(first + number))
+    if waiting:
+        messages = list(numbers)
+        stuck = {
+            rank: (schedule.orders[rank][positions[rank]], messages[key % len(numbers)].of(key // len(numbers)))
+            for key, rank in waiting.items()
+        }
+        raise FullpipeError(_describe_cycle(schedule, stuck))
+
+
+def _describe_cycle(schedule: Schedule, stuck: dict[int, tuple[Op, Message]]) -> str:
+    """Follow each stuck rank to the rank that it waits for, until one comes up again."""
+    links: dict[int, str] = {}
+    rank = min(stuck)
+    while rank not in links:
+        op, message = stuck[rank]
+        producer, source = dataflow(schedule).producer(message), message.source
+        if producer not in schedule.orders[source]:
+            producer = producer._replace(kind=Kind.BW)
+        links[rank] = f"{op} on rank {rank} needs {producer}"
+        if producer != stuck[source][0]:
+            links[rank] += f", which rank {source} runs after {stuck[source][0]}"
+        rank = source
+    cycle = list(links.values())[list(links).index(rank) :]
+    return f"the schedule deadlocks in a cycle: {'; '.join(cycle)}."
