@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.loading_memory import MIB, RANKS, resident_bytes, write_model
 from fullpipe.launch.launcher import launch
+from fullpipe.models.library_output import quiet_libraries
 from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.quiet import quiet_libraries
 from fullpipe.pipeline import Pipeline
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling import estimate

@@ -16,8 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import fullpipe
 from fullpipe.checking.batches import LENGTH, padded_batch
 from fullpipe.checking.trial import run_trial, unsplit_step
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, depth
 from fullpipe.runtime.formats import IGNORED
 from tests.oracle import gather

@@ -3,8 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from fullpipe.models.shrink import narrow, shorten
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import narrow, shorten, stir
 
 TYPES = ["qwen3_5", "mistral3", "gemma3", "llava", "llava_next", "qwen2_5_vl", "llama4"]
 

@@ -29,10 +29,10 @@ from fullpipe.features.vocabulary.trial import Split
 from fullpipe.features.vocabulary.work import Vocabulary
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_whole_layers
-from fullpipe.models.adapters.token_rows import head_rows
+from fullpipe.models.adapters.trainable_tokens import head_rows
+from fullpipe.models.attention_backend import check_attention_runs
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.inspection.experts import find_stacks
-from fullpipe.models.inspection.plain import check_attention_runs
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quantized.matrix import require_bitsandbytes

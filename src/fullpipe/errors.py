@@ -13,3 +13,8 @@ def check_count(name: str, value: object) -> None:
         raise FullpipeError(f"{name}={value!r} must be a whole number, 1 or more.")
     if fault := excess(name, value):
         raise FullpipeError(f"{name}={value} {fault}.")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to quote inside one of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -35,7 +35,7 @@ PACKED = (5, 9, -2, -3, 13)
 def test_each_case_gets_a_kernel_that_can_take_it(monkeypatch, dtype, width, softcap, dropout, capability, kernel):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(cuda, "is_flash_attention_available", lambda: True)
-    monkeypatch.setattr("fullpipe.models.gpu_compiler._has_triton", lambda: True)
+    monkeypatch.setattr("fullpipe.models.devices._has_triton", lambda: True)
     scoring, documents = Scoring(1.0, None, softcap, dropout), Documents.of(PACKED, "cpu")
     with FakeTensorMode():
         query = torch.empty(2, 16, 4, width, dtype=dtype, device="cuda:0")

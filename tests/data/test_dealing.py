@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fullpipe
-from fullpipe.data.batches import batches
-from fullpipe.data.dealing import Prices, deal, typical
+from fullpipe.data.batches import Prices, batches, deal, typical
 from tests.data.tools import prepared
 from tests.oracle import assert_same_gradients, reference_step, tiny
 

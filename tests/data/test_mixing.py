@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fullpipe import FullpipeError
 from fullpipe.data import workers
-from fullpipe.data.order import drawn
+from fullpipe.data.corpus import drawn
 from fullpipe.data.preparing import prepare
 from tests.data.tools import prepared, texts, tokenizer
 

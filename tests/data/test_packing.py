@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fullpipe
 from fullpipe.data.batches import batches
-from fullpipe.data.packing import Packer
+from fullpipe.data.store import Packer
 from tests.data.tools import prepared, tokenizer
 from tests.oracle import assert_same_gradients, reference_step, tiny
 

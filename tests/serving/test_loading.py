@@ -8,9 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.saved import Adapted
-from fullpipe.models.copies import state_names
+from fullpipe.models.adapters.sources import Adapted
 from fullpipe.models.loading.origin import Origin
+from fullpipe.models.tensors import state_names
 from fullpipe.serving.loading import find_model
 from fullpipe.serving.options import ModelOptions
 from tests.oracle import tiny

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.head.logits import LazyLogits
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 from fullpipe.runtime.executor import Executor
 from tests.simulated.fake_kernels import KERNELS
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 aten = torch.ops.aten
 KERNELS = {}

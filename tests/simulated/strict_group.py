@@ -12,7 +12,7 @@ from functools import cache, partialmethod
 import torch
 import torch.distributed as dist
 
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 _HEADER_BYTES, _PATIENCE = 256, 60
 _ALL_TO_ALL = ("all_to_all_single", "alltoall_base")  # their sizes differ between the ranks

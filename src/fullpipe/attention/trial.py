@@ -9,10 +9,10 @@ from torch import Tensor
 from fullpipe.attention.boundaries import IGNORED, Boundaries
 from fullpipe.attention.interface import OwnAttention
 from fullpipe.attention.kernels import Documents
+from fullpipe.errors import one_line
 from fullpipe.models import compat
 from fullpipe.models.guard import differ, gradients, gradients_differ, on_tiny_copy, random_ids
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.shrink import Fields
+from fullpipe.models.tiny import Fields
 
 # Documents are longer than a tiny copy's windows and chunks. Repacked, the padded rows outgrow its positions.
 _LENGTH, POSITIONS = 24, 28

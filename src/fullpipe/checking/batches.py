@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fullpipe.models.shrink import VOCABULARY
+from fullpipe.models.tiny import VOCABULARY
 from fullpipe.runtime.formats import IGNORED
 
 LENGTH = 12

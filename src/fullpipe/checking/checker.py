@@ -21,12 +21,12 @@ from fullpipe.distributed.joining import join_ranks
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.watchdog import doing
 from fullpipe.models.adapters.lora import add_adapter, import_peft
-from fullpipe.models.adapters.saved import named_base
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.adapters.targets import name_in_block
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import positions_of, read_config
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.parts import vocabulary
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.tiny import build_tiny_copy, depth, stir
 from fullpipe.options import LORA_SETTINGS, LoraSettings, PipelineOptions

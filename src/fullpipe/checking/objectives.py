@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.models.balance import scaled_balance_loss
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.shrink import VOCABULARY
+from fullpipe.models.tiny import VOCABULARY
 
 
 def for_preferences(batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:

@@ -12,13 +12,13 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.checking.compare import Comparison, Outcome, compare
 from fullpipe.checking.objectives import unsplit_part
 from fullpipe.distributed.dtensors import gathered
+from fullpipe.errors import one_line
 from fullpipe.features.experts.placement import joined
 from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.copies import state_names
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.tensors import state_names
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.pipeline import Pipeline
 from fullpipe.runtime.batching import grouped

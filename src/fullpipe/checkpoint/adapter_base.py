@@ -12,7 +12,7 @@ from fullpipe.checkpoint.state_shard import StateShard, weight_key
 from fullpipe.checkpoint.values import decode
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name, import_peft, is_peft
-from fullpipe.models.adapters.provenance import Provenance
+from fullpipe.models.adapters.sources import Provenance
 from fullpipe.models.adapters.trainable_tokens import listed_tokens
 from fullpipe.models.loading.digests import OF_FILES, weights_differ
 from fullpipe.models.loading.files import Pinned, commit_of

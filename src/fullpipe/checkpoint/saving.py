@@ -21,9 +21,8 @@ from fullpipe.checkpoint import background as thread
 from fullpipe.checkpoint import folder, optimizers, storage
 from fullpipe.checkpoint.state_shard import StateShard
 from fullpipe.checkpoint.storage import Piece
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.launch import watchdog
-from fullpipe.models.loading.files import one_line
 
 
 @dataclass

@@ -20,14 +20,14 @@ from fullpipe.distributed.dtensors import local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models import precision
-from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.provenance import Provenance
-from fullpipe.models.adapters.saved import Adapted, BaseChanges, absolute, find_adapter, has_tokenizer, with_base
-from fullpipe.models.classifiers import core_of, is_classifier
+from fullpipe.models.adapters.lora import BaseChanges, is_peft
+from fullpipe.models.adapters.sources import Adapted, Provenance, absolute, find_adapter, has_tokenizer, with_base
+from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.digests import tensors_digest
 from fullpipe.models.loading.files import Pinned, commit_of, is_trusted, read_json
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.stop_tokens import add_stop_tokens, token_list
+from fullpipe.models.parts import core_of
 from fullpipe.stages.local_model import LocalModel
 
 _OLDER = "older/"  # the keys of the weights from before the latest update, where the weight store keeps those

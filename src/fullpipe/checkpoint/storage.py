@@ -21,8 +21,7 @@ from torch.futures import Future
 
 from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.values import dtype_name, dtype_named
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
+from fullpipe.errors import FullpipeError, one_line
 
 _CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},

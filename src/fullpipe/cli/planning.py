@@ -52,7 +52,7 @@ def ask(job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple
         model = _pinned_model(job)
         seq_len = _sequence_length(model, job.get("seq_len"))
         cluster, gpus, dtype = _hardware(job.get("gpus"), job.get("dtype"), spec, pins, refresh)
-        from fullpipe.models.adapters.pinning import quantize_for
+        from fullpipe.models.adapters.sources import quantize_for
         from fullpipe.profiling.planning import make_plan
 
         pins = replace(pins, quantize=quantize_for(model, pins.quantize))
@@ -140,8 +140,8 @@ def _hardware(
 
 
 def _pinned_model(job: dict[str, Any]) -> str:
-    from fullpipe.models.adapters.pinning import pin
-    from fullpipe.models.quiet import quiet_libraries
+    from fullpipe.models.adapters.sources import pin
+    from fullpipe.models.library_output import quiet_libraries
 
     quiet_libraries()
     model: str = pin(job["model"], job.get("revision"), job.get("trust_remote_code", False))
@@ -149,7 +149,7 @@ def _pinned_model(job: dict[str, Any]) -> str:
 
 
 def _sequence_length(model: str, seq_len: int | None) -> int:
-    from fullpipe.models.adapters.saved import named_base
+    from fullpipe.models.adapters.sources import named_base
     from fullpipe.models.loading.source import positions_of, read_config
 
     config = read_config(named_base(model) or model)

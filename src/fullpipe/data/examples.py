@@ -13,10 +13,10 @@ import numpy as np
 
 from fullpipe.data.chat.messages import Message
 from fullpipe.data.encoding import Document, Encode
+from fullpipe.data.fields import check_unused
 from fullpipe.data.preferences import Example, Kind
 from fullpipe.data.rows import Chat, Row, Tokenised, read_pair
 from fullpipe.data.store import FIRST, LEARNED, Tokens
-from fullpipe.data.unused import check_unused
 from fullpipe.errors import FullpipeError
 
 _LONGEST_RUN = 1024  # of rows with one prompt that are held in memory

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fullpipe.data.fields import blank, from_json
-from fullpipe.data.unused import texts_in
+from fullpipe.data.fields import blank, from_json, texts_in
 from fullpipe.errors import FullpipeError
 
 _KINDS = "image|img|picture|photo|screenshot|audio|speech|video"

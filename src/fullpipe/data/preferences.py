@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import read_messages
-from fullpipe.data.fields import blank, column, from_json, named
+from fullpipe.data.fields import SYSTEM, blank, column, from_json, named, repeats, texts_in, unused_error
 from fullpipe.data.media import refuse_media_fields
 from fullpipe.data.rows import QUESTION_COLUMNS, RECORD_LIMIT, Fields, are_messages, flagged, take_question, too_large
-from fullpipe.data.unused import SYSTEM, repeats, texts_in, unused_error
 from fullpipe.errors import FullpipeError
 
 Kind = Literal["dpo", "kto", "reward"]

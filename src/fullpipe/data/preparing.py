@@ -1,8 +1,9 @@
 """Tokenise a data set once, and open the result."""
 
 import math
+import pickle
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from fractions import Fraction
 from functools import partial
@@ -16,18 +17,17 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.data.cache import cached, digest
 from fullpipe.data.corpus import NOTE, STOP, Corpus, Part, notes_in
 from fullpipe.data.encoding import Document, Encode, Encoder
-from fullpipe.data.examples import example_documents
+from fullpipe.data.examples import example_documents, sides_of
 from fullpipe.data.files.arrow import download
 from fullpipe.data.files.readers import read_rows
 from fullpipe.data.files.sources import Hub, format_of, locate, walk
-from fullpipe.data.fitting import round_length, spool, spooled
-from fullpipe.data.packing import Packer
 from fullpipe.data.preferences import Kind, to_example
 from fullpipe.data.rows import to_row
-from fullpipe.data.store import writing
+from fullpipe.data.store import Packer, writing
 from fullpipe.data.tokenizer import identity
 from fullpipe.data.workers import encode
 from fullpipe.errors import FullpipeError
+from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.progress import progress, progress_on
 from fullpipe.text import expand_user
 
@@ -264,3 +264,32 @@ def _sides(holdout: float) -> Iterator[str]:
         length = math.ceil((run + 1) / share) - math.ceil(run / share) if share else 1 << 20
         chosen = int(run * _GOLDEN_RATIO % 1 * length) if share else None
         yield from (_HELD_OUT if place == chosen else _TRAINING for place in range(length))
+
+
+_MULTIPLE = 64
+
+
+def spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> int:
+    """Writes the documents to `path`, and returns the sequence length that those with labels need."""
+    needed = 0
+    with path.open("wb") as file:
+        for document in documents:
+            pickle.dump(document, file)
+            if document.is_text:
+                needed = max(needed, DEFAULT_SEQ_LEN)
+            elif len(document.tokens) > needed and document.labels:
+                rows = sides_of(document.tokens)[0] if are_preferences else [document.tokens]
+                needed = max(needed, *map(len, rows))
+    return needed
+
+
+def spooled(path: Path) -> Generator[Document, None, None]:
+    """The documents that `spool` wrote."""
+    with path.open("rb") as file:
+        while file.peek(1):
+            yield pickle.load(file)
+
+
+def round_length(needed: int, limit: int, pack: bool) -> int:
+    """The smallest round length that holds `needed` tokens, within the limit."""
+    return min(limit, max(math.ceil(needed / _MULTIPLE) * _MULTIPLE, DEFAULT_SEQ_LEN if pack else _MULTIPLE))

@@ -5,10 +5,21 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import Message, as_function, read_messages
-from fullpipe.data.fields import blank, from_json, listed, named, objects, string, take_flags
+from fullpipe.data.fields import (
+    ANSWERS,
+    SYSTEM,
+    blank,
+    check_unused,
+    from_json,
+    listed,
+    named,
+    objects,
+    repeats,
+    string,
+    take_flags,
+)
 from fullpipe.data.media import has_placeholder, refuse_media_fields
 from fullpipe.data.store import FIRST
-from fullpipe.data.unused import ANSWERS, SYSTEM, check_unused, repeats
 from fullpipe.errors import FullpipeError
 
 RECORD_LIMIT = 1 << 24  # characters

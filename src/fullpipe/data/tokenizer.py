@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.saved import has_tokenizer
-from fullpipe.models.loading.files import one_line, read_json
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.adapters.sources import has_tokenizer
+from fullpipe.models.loading.files import read_json
 from fullpipe.models.loading.source import home, read_tokenizer
 from fullpipe.text import expand_user, read_text
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.pinning import commits_in, pin, quantize_for
+from fullpipe.models.adapters.sources import commits_in, pin, quantize_for
 from fullpipe.options import PipelineOptions
 
 Options = TypeVar("Options", bound=PipelineOptions)

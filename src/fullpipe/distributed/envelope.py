@@ -12,8 +12,8 @@ from itertools import accumulate, islice
 import torch
 from torch import Tensor
 
+from fullpipe.models.devices import upload
 from fullpipe.models.inspection.structure import Spec
-from fullpipe.models.upload import upload
 
 LEAST = 128  # bytes
 PREVIEW = 4096  # bytes; the header of about a hundred tensors

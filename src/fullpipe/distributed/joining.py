@@ -4,7 +4,7 @@ import warnings
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.launch import watchdog
-from fullpipe.models.quiet import quiet_libraries
+from fullpipe.models.library_output import quiet_libraries
 
 
 def join_ranks(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False) -> Mesh:

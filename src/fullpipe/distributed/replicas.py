@@ -10,7 +10,7 @@ from fullpipe.distributed.buckets import start_sum
 from fullpipe.distributed.dtensors import Slices, local
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.models import precision
-from fullpipe.models.copies import stand_in
+from fullpipe.models.tensors import stand_in
 from fullpipe.stages.local_model import LocalModel
 
 

@@ -11,8 +11,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from fullpipe.errors import FullpipeError
 from fullpipe.features.offload import activations as offload
 from fullpipe.models import compat
-from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.models.randomness import reseed
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 # How many tensors the block that is running again has yet to save. Not thread-local: see `deferred._queue`.
 _missing, _again = 0, False

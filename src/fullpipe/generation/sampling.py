@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fullpipe.generation.requests import Sampling, Score
 from fullpipe.generation.turn import Drawn, Row
+from fullpipe.models.devices import upload
 from fullpipe.models.randomness import derive
-from fullpipe.models.upload import upload
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for that, since JSON has no infinity
 _CPU_LOGITS = 1 << 17  # that a CPU samples from at once, so that they stay in its cache

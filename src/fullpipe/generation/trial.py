@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.generation.cache.padded import States
 from fullpipe.generation.cache.store import Store
 from fullpipe.generation.model import Model
 from fullpipe.generation.parts import parts_of
 from fullpipe.generation.turn import Row, Turn
 from fullpipe.models.guard import on_tiny_copy
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.stages.cut import LanguageModelCut

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fullpipe.errors import one_line
 from fullpipe.models import compat
-from fullpipe.models.gpu_compiler import can_compile
-from fullpipe.models.loading.files import one_line
+from fullpipe.models.devices import can_compile
 
 ROWS_FACTOR = 3
 _TRIAL_ROWS = 256  # Inductor shapes its kernels for the first size that it sees

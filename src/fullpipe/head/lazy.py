@@ -15,7 +15,7 @@ from fullpipe.features.tensor.styles import base_of, is_linear, is_plainly_adapt
 from fullpipe.head.chunks import Forecast, Group, Recipe
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
-from fullpipe.models.adapters.token_rows import head_rows
+from fullpipe.models.adapters.trainable_tokens import head_rows
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
 _forecast: ContextVar[Forecast | None] = ContextVar("forecast", default=None)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fullpipe.head import chunks
 from fullpipe.head.chunks import ANCHOR, Forecast, Recipe
-from fullpipe.models.nested import map_tensors
+from fullpipe.models.tensors import map_tensors
 
 _DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__"}
 _GETTERS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")]

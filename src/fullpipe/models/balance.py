@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.classifiers import core_of
+from fullpipe.models.parts import core_of
 
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 

@@ -7,16 +7,13 @@ from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedConfig
 
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.models.parts import core_of
 
 _ENDING = "ForSequenceClassification"
 
 
 def is_classifier(model: Any) -> bool:
     return any(kind.__name__.endswith(_ENDING) for kind in type(core_of(model)).__mro__)
-
-
-def core_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def names_classifier(config: PreTrainedConfig) -> bool:

@@ -11,9 +11,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.shrink import VOCABULARY, Fields
-from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy
+from fullpipe.errors import one_line
+from fullpipe.models.tiny import VOCABULARY, Fields, NoTinyCopyError, build_tiny_copy
 
 _TOLERANCE = 1e-4
 _FAINT = 1e-2  # of the largest gradient. One that should be zero is all rounding, so its own size is no measure.

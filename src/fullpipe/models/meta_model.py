@@ -9,22 +9,21 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models import compat
-from fullpipe.models.adapters import token_rows
-from fullpipe.models.adapters.saved import Adapted
+from fullpipe.models.adapters import trainable_tokens as token_rows
+from fullpipe.models.adapters.sources import Adapted
 from fullpipe.models.adapters.trainable_tokens import is_rows
 from fullpipe.models.balance import set_balance_loss
-from fullpipe.models.copies import copy_with, state_tensors
 from fullpipe.models.inspection.probe import probe
 from fullpipe.models.inspection.sequential import sequential_structure
 from fullpipe.models.inspection.structure import Structure
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.loading.origin import ModelLike, Origin
-from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.window import WHOLE, Windows
+from fullpipe.models.parts import vocabulary
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.tensors import copy_with, state_tensors
 from fullpipe.options import PLAIN_LORA, LoraSettings
 from fullpipe.unsupported import check_features
 

@@ -8,7 +8,7 @@ from fullpipe.costs.profile import Pass, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 from fullpipe.profiling.describe import bonds_of
 from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter

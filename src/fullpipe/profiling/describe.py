@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from fullpipe.costs.profile import Pass, Profile, Segment, Weight
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.features.slices.choice import effort_of
 from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models import compat
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling.fake import fake
 from fullpipe.profiling.meter import Meter

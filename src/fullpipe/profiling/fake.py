@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 _LARGE = 1 << 18  # elements
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # documented under t
 from torch.utils.flop_counter import flop_registry
 
 from fullpipe.costs.profile import Pass
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 from fullpipe.profiling.fake import pretend
 
 _ALIASES = {"_unsafe_view", "detach_", "set_", "lift_fresh", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_"}

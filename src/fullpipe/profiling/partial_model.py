@@ -25,9 +25,9 @@ from fullpipe.features.tensor.collectives import TensorGroup
 from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.features.vocabulary.weights import find_ends
 from fullpipe.models import precision
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.classifiers import trial_labels
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.models.inspection.plain import with_plain_attention
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.quantized.matrix import Matrix, bytes_for
 from fullpipe.models.wrapping import wrap

@@ -15,7 +15,7 @@ from fullpipe.features.slices.cost import Effort
 from fullpipe.features.tensor.plan import TensorPlan, tensor_plan, with_experts_spread, with_sequence_split
 from fullpipe.features.vocabulary.trial import Split, check_room, find_split
 from fullpipe.models.adapters.lora import trains_whole_layers
-from fullpipe.models.adapters.saved import Adapted, named_base
+from fullpipe.models.adapters.sources import Adapted, named_base
 from fullpipe.models.inspection.experts import find_stacks
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel

@@ -8,7 +8,7 @@ from typing import Any
 from fullpipe.costs.profile import Profile, Weight
 from fullpipe.features.tensor.plan import TensorPlan
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.shrink import shorten
+from fullpipe.models.tiny import shorten
 from fullpipe.profiling.partial_model import kinds_of_segment, weights_of
 
 

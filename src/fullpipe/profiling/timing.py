@@ -17,7 +17,7 @@ from fullpipe.distributed.buckets import start_sum
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.features.tensor.collectives import TensorGroup
 from fullpipe.features.tensor.plan import tensor_plan
-from fullpipe.models.adapters.saved import named_base
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES

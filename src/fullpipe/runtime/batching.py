@@ -16,8 +16,8 @@ from fullpipe.features.objectives.findings import Findings
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.objectives.scoring import Scoring, keep_in_order
 from fullpipe.features.slices.slicer import Piece
-from fullpipe.models.nested import map_tensors, tensors_in
 from fullpipe.models.randomness import derive
+from fullpipe.models.tensors import map_tensors, tensors_in
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.formats import BatchFormat, Tokens
 from fullpipe.stages.microbatch import Microbatch, Scored

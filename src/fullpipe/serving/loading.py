@@ -10,7 +10,7 @@ from fullpipe.distributed.commits import pin_together
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.decoder import Decoder
-from fullpipe.models.adapters.saved import Adapted, named_base
+from fullpipe.models.adapters.sources import Adapted, named_base
 from fullpipe.models.loading.source import is_config_only, read_config
 from fullpipe.models.precision import choose_dtype
 from fullpipe.pipeline import Pipeline

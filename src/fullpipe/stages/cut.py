@@ -28,8 +28,8 @@ from fullpipe.models.balance import router_logits, scaled_balance_loss
 from fullpipe.models.blocks import GatedBlocks, call_on, hidden_argument, hidden_result, with_hidden
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import Spec, Structure
-from fullpipe.models.nested import tensors_in
 from fullpipe.models.randomness import reseed
+from fullpipe.models.tensors import tensors_in
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section
 

@@ -16,13 +16,12 @@ from fullpipe.features.tensor.plan import TensorPlan, chunk
 from fullpipe.features.vocabulary.weights import part
 from fullpipe.head import lazy
 from fullpipe.models import compat
-from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.saved import beyond_lora
-from fullpipe.models.copies import copy_with, stand_in
+from fullpipe.models.adapters.lora import beyond_lora, is_peft
 from fullpipe.models.loading.window import Window, Windows, cut
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.quantized import linear as quantized
 from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.tensors import copy_with, stand_in
 from fullpipe.planner.layout import Layout
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.section import Section

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.recompute import run_block
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.section import Section
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.models import precision
-from fullpipe.models.copies import stand_in
+from fullpipe.models.tensors import stand_in
 
 Version = dict[str, Tensor]  # values of the trained weights
 

@@ -10,17 +10,17 @@ from rich.console import Console
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset, preset_for
-from fullpipe.data.dealing import typical
+from fullpipe.data.batches import typical
 from fullpipe.declaring import listed
 from fullpipe.distributed.joining import join_ranks
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
 from fullpipe.launch.watchdog import doing
-from fullpipe.models.adapters.pinning import pin, quantize_for
-from fullpipe.models.adapters.saved import named_base
-from fullpipe.models.loading.source import end_names, positions_of, read_config, skeleton
+from fullpipe.models.adapters.sources import named_base, pin, quantize_for
+from fullpipe.models.library_output import quiet_libraries
+from fullpipe.models.loading.source import positions_of, read_config, skeleton
+from fullpipe.models.parts import end_names
 from fullpipe.models.precision import choose_dtype
-from fullpipe.models.quiet import quiet_libraries
 from fullpipe.planner.plan import Answer, Job, Pins
 from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster

@@ -8,8 +8,8 @@ import torch
 from rich.console import Console
 
 from fullpipe.building import longest_row_that_fits
+from fullpipe.data.batches import typical
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.dealing import typical
 from fullpipe.distributed.commits import pin_together
 from fullpipe.distributed.joining import join_ranks
 from fullpipe.distributed.mesh import Mesh

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.folder import step_path
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.models.adapters.saved import named_base
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.loading.files import ModelFiles
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import DescribedModel

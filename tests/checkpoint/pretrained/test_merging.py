@@ -12,7 +12,7 @@ from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.merging import Merged
 from fullpipe.checkpoint.pretrained.stored import StoredModel
 from fullpipe.errors import FullpipeError
-from fullpipe.models.copies import state_names
+from fullpipe.models.tensors import state_names
 from tests.oracle import make_batch, tiny
 
 QUERY = {"target_modules": ["q_proj"]}

@@ -17,7 +17,8 @@ from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.model import save_pretrained
 from fullpipe.checkpoint.pretrained.own_files import own_files
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.source import original_names, skeleton
+from fullpipe.models.adapters.names import original_names
+from fullpipe.models.loading.source import skeleton
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import default_config
 from tests.oracle import make_batch, reference_step, tiny, world_size

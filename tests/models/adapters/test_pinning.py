@@ -18,7 +18,7 @@ from fullpipe.cli.planned import train_options
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.distributed.commits import pin_together
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.models.adapters.pinning import commits_in, pin
+from fullpipe.models.adapters.sources import commits_in, pin
 from fullpipe.models.loading.source import read_config
 from fullpipe.options import PipelineOptions
 from fullpipe.serving.loading import find_model, pin_model

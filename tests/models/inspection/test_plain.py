@@ -3,7 +3,7 @@ import torch
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.plan import tensor_plan
-from fullpipe.models.inspection.plain import check_attention_runs, with_plain_attention
+from fullpipe.models.attention_backend import check_attention_runs, with_plain_attention
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import tiny
 

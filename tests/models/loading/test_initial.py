@@ -7,9 +7,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from fullpipe import Pipeline
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.models.copies import state_names
 from fullpipe.models.loading.initial import initial_tensors
 from fullpipe.models.loading.source import is_config_only, skeleton
+from fullpipe.models.tensors import state_names
 from tests.oracle import make_batch, tiny, world_size
 
 

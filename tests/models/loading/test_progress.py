@@ -6,7 +6,8 @@ import huggingface_hub
 import pytest
 
 import fullpipe
-from fullpipe.models.loading import downloading, origin
+from fullpipe.models import library_output as downloading
+from fullpipe.models.loading import origin
 from fullpipe.models.loading.files import ModelFiles
 from tests.oracle import tiny
 

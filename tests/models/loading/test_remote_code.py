@@ -14,7 +14,7 @@ from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.cli import app
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.data.tokenizer import load_tokenizer
-from fullpipe.models.adapters.pinning import pin
+from fullpipe.models.adapters.sources import pin
 from fullpipe.models.loading.source import read_config, skeleton
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.planner.plan import Job, Pins

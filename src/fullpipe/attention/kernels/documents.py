@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fullpipe.models.upload import upload
+from fullpipe.models.devices import upload
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from fullpipe.attention.kernels.documents import Documents
 from fullpipe.attention.kernels.scoring import Scoring
 from fullpipe.models import compat
-from fullpipe.models.gpu_compiler import can_compile
+from fullpipe.models.devices import can_compile
 
 _BLOCK = 128
 # Past the limit torch would run it uncompiled, on every pair. Its own 8 are soon used up by sizes and windows.

@@ -13,7 +13,7 @@ from torch import Tensor
 from fullpipe.attention.kernels.documents import Documents
 from fullpipe.attention.kernels.scoring import Scoring
 from fullpipe.models import compat
-from fullpipe.models.upload import upload
+from fullpipe.models.devices import upload
 
 
 def takes(query: Tensor, documents: Documents, scoring: Scoring) -> bool:

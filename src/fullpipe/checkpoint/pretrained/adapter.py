@@ -17,13 +17,13 @@ from fullpipe.checkpoint.pretrained.gathering import gathering
 from fullpipe.checkpoint.pretrained.staging import Staging, weight_files, write_weights
 from fullpipe.distributed.dtensors import local
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import base_name, import_peft
+from fullpipe.models.adapters.lora import BaseChanges, base_name, import_peft
 from fullpipe.models.adapters.names import renamed, renamed_config, under_loadable_keys
-from fullpipe.models.adapters.provenance import ADAPTER_FILE, Provenance
-from fullpipe.models.adapters.saved import PADDING, BaseChanges
+from fullpipe.models.adapters.saved import PADDING
+from fullpipe.models.adapters.sources import ADAPTER_FILE, Provenance
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.copies import state_names
 from fullpipe.models.loading.files import GENERATION_CONFIG
+from fullpipe.models.tensors import state_names
 
 
 def save_adapter(

@@ -21,11 +21,12 @@ from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches
 from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_name
-from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS, absolute, find_adapter
-from fullpipe.models.copies import state_tensors
+from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS
+from fullpipe.models.adapters.sources import absolute, find_adapter
 from fullpipe.models.loading.digests import tensors_digest, weights_differ
 from fullpipe.models.loading.files import INDEX, WEIGHTS, Pinned, commit_of
 from fullpipe.models.loading.source import read_config
+from fullpipe.models.tensors import state_tensors
 from fullpipe.progress import progress
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

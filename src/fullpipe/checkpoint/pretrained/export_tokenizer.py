@@ -10,8 +10,8 @@ from fullpipe.checkpoint.pretrained.inventory import is_gone
 from fullpipe.checkpoint.pretrained.own_files import own_files
 from fullpipe.checkpoint.pretrained.stored import StoredModel
 from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer, finish_tokenizer, tokenizer_files
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import ModelFiles, one_line
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.loading.files import ModelFiles
 
 Stamps = dict[Path, tuple[int, int]]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fullpipe.checkpoint.pretrained.stored import StoredModel
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import import_peft
-from fullpipe.models.copies import copy_with, set_tensor, state_names, state_tensors
+from fullpipe.models.tensors import copy_with, set_tensor, state_names, state_tensors
 
 
 class _Place(NamedTuple):

@@ -30,11 +30,11 @@ from fullpipe.checkpoint.pretrained.staging import Staging, write_weights
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.provenance import Provenance
+from fullpipe.models.adapters.sources import Provenance
 from fullpipe.models.loading.files import INDEX, WEIGHTS
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.tensors import tied_names
-from fullpipe.models.towers import tower_names
+from fullpipe.models.parts import tower_names
 
 _Held = list[dict[str, tuple[torch.dtype, int]]]  # for each rank, the type and size of the weights that it writes
 

@@ -12,8 +12,8 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, ModelFiles, read_json
 from fullpipe.models.loading.remote_code import save_code
 from fullpipe.models.loading.source import config_file, home, is_config_only, read_config, skeleton
+from fullpipe.models.parts import tower_names
 from fullpipe.models.quantized.stored import four_bit_settings
-from fullpipe.models.towers import tower_names
 
 
 class SourceFolder:

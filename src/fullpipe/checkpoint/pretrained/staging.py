@@ -12,8 +12,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import GENERATION_CONFIG, INDEX, WEIGHTS, one_line
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.loading.files import GENERATION_CONFIG, INDEX, WEIGHTS
 from fullpipe.models.loading.source import ADAPTER_CONFIG
 
 T = TypeVar("T")

@@ -17,29 +17,28 @@ from fullpipe.checkpoint.adapter_base import provenance_of, provenance_of_run
 from fullpipe.checkpoint.pretrained.inventory import Inventory
 from fullpipe.checkpoint.state_shard import check_same_model, weight_key
 from fullpipe.checkpoint.values import decode, dtype_named
-from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import attach_adapter, base_name, import_peft
-from fullpipe.models.adapters.provenance import Provenance
-from fullpipe.models.adapters.saved import (
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.adapters.lora import BaseChanges, attach_adapter, base_name, import_peft
+from fullpipe.models.adapters.names import other_names
+from fullpipe.models.adapters.saved import SavedAdapter
+from fullpipe.models.adapters.sources import (
     Adapted,
-    BaseChanges,
-    SavedAdapter,
+    Provenance,
     absolute,
     base_revision,
     find_adapter,
     has_tokenizer,
     named_base,
-    other_names,
 )
-from fullpipe.models.copies import state_names
 from fullpipe.models.loading.digests import weights_differ
-from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, Pinned, commit_of, one_line, read_json
+from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, Pinned, commit_of, read_json
 from fullpipe.models.loading.resizing import grown
 from fullpipe.models.loading.source import parse_config, pin_source, read_config, read_generation_config, skeleton
 from fullpipe.models.loading.tensors import Loader
 from fullpipe.models.quantized.layers import quantized_weights
 from fullpipe.models.quantized.matrix import Matrix
 from fullpipe.models.quantized.stored import four_bit_settings
+from fullpipe.models.tensors import state_names
 
 
 class StoredModel:

@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.checkpoint.pretrained.own_files import TOKENIZER
 from fullpipe.checkpoint.pretrained.private import remove_private
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.files import Pinned, one_line, read_json
+from fullpipe.models.loading.files import Pinned, read_json
 from fullpipe.models.loading.source import home, read_tokenizer
 
 _CONFIG = "tokenizer_config.json"

@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.data.chat.loops import with_early_exits
 from fullpipe.data.chat.messages import REASONING, Message, as_function
 from fullpipe.data.fields import from_json
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
+from fullpipe.errors import FullpipeError, one_line
 
 # The arguments of apply_chat_template that are not variables of the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}

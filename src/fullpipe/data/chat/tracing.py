@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from fullpipe.data.chat.messages import REASONING, Message
 from fullpipe.data.chat.template import Template, TemplateError
-from fullpipe.data.fields import blank, from_json
-from fullpipe.data.unused import is_reasoning
+from fullpipe.data.fields import blank, from_json, is_reasoning
 
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
 RESULT = re.compile("response|result|output|observation")  # fields that hold a tool's words in an assistant's message

@@ -11,8 +11,7 @@ from fullpipe.data import rows
 from fullpipe.data.fields import column
 from fullpipe.data.files.sources import Hub
 from fullpipe.data.media import is_media_field
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
+from fullpipe.errors import FullpipeError, one_line
 
 _BATCH_ROWS = 64
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fullpipe.backward import deferred
 from fullpipe.features.fsdp.shards import Unit
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 from fullpipe.models.wrapping import Wrapper, wrap
 from fullpipe.schedule import Kind, Op
 from fullpipe.stages.local_model import LocalModel

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fullpipe.distributed.dtensors import Slices, local
 from fullpipe.launch import watchdog
 from fullpipe.models import compat
-from fullpipe.models.copies import stand_in
+from fullpipe.models.tensors import stand_in
 
 _SMALL = 1 / 64  # of a block's values
 

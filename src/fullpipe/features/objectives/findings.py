@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.collectives import CollectivesAmong
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 
 
 class Findings:

@@ -14,7 +14,7 @@ from fullpipe.features.objectives.dry_run import on_trial
 from fullpipe.features.objectives.findings import Findings, graph_nodes
 from fullpipe.features.objectives.references import isolated
 from fullpipe.models.meta_model import LossFunction
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 
 class OwnLoss:

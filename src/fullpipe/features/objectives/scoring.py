@@ -17,14 +17,13 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORED
 from fullpipe.backward.supplied import zero_with_gradient
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.features.objectives.findings import Findings, graph_nodes
 from fullpipe.features.objectives.objective import Metrics, Objective
 from fullpipe.features.slices.slicer import Piece
 from fullpipe.head.log_probs import log_probs
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.nested import map_tensors
-from fullpipe.models.upload import upload
+from fullpipe.models.devices import upload
+from fullpipe.models.tensors import map_tensors
 
 
 class Scoring:

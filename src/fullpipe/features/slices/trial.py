@@ -10,13 +10,13 @@ from fullpipe.attention.boundaries import Boundaries
 from fullpipe.attention.interface import OwnAttention
 from fullpipe.attention.kernels import Documents
 from fullpipe.attention.trial import POSITIONS, packed_rows, padded_rows, sharpened
+from fullpipe.errors import one_line
 from fullpipe.features.slices.balance import BalancedSlice
 from fullpipe.features.slices.cost import Effort
 from fullpipe.features.slices.slicer import Method, Piece, Slicer
 from fullpipe.models.balance import has_balance_loss, router_logits
 from fullpipe.models.blocks import GatedBlocks, find_blocks
 from fullpipe.models.guard import gradients, gradients_differ, on_tiny_copy, random_ids
-from fullpipe.models.loading.files import one_line
 
 _SLICES = 3
 _METHODS = (Method(), Method(counts_positions=True), Method(recurrent=True))

@@ -13,8 +13,8 @@ from fullpipe.features.tensor.sequence_plan import Mixer, sequence_plan
 from fullpipe.features.tensor.styles import Layer, Style, base_of, divide, is_linear, is_plain_table
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.copies import state_names
 from fullpipe.models.inspection.experts import Stack, check_spread, find_stacks
+from fullpipe.models.tensors import state_names
 
 _LINEAR_STYLES = {
     style.value: style for style in Style if style not in (Style.EMBEDDING, Style.HEAD, Style.SHARED_HEADS)

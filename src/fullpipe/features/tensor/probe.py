@@ -17,15 +17,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.features.tensor.styles import Layer, Style, base_of, share_heads
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.classifiers import trial_labels
-from fullpipe.models.copies import copy_with, stand_in, state_names
 from fullpipe.models.inspection.dataflow import Dataflow, tensors_written, values_read
-from fullpipe.models.inspection.plain import with_plain_attention
-from fullpipe.models.inspection.shapes import FIRST
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.inspection.structure import FIRST
+from fullpipe.models.tensors import copy_with, stand_in, state_names, tensors_in
 from fullpipe.models.wrapping import Wrapper, wrap
 
 _ACROSS_FEATURES = {

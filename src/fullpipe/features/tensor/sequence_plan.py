@@ -15,11 +15,11 @@ from torch import nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.styles import Layer, Style, is_linear
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.blocks import call_on, find_blocks, hidden_argument, hidden_result, with_hidden
 from fullpipe.models.classifiers import trial_labels
 from fullpipe.models.guard import differ, on_tiny_copy, random_ids
-from fullpipe.models.inspection.plain import with_plain_attention
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.models.wrapping import Wrapper, wrap
 

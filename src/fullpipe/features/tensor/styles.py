@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.token_rows import token_rows
+from fullpipe.models.adapters.trainable_tokens import token_rows
 
 
 class Style(Enum):

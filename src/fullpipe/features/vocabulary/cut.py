@@ -18,7 +18,7 @@ from fullpipe.features.vocabulary.weights import Ends, unsplittable
 from fullpipe.head.chunks import Forecast, Recipe
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
-from fullpipe.models.adapters.token_rows import head_rows
+from fullpipe.models.adapters.trainable_tokens import head_rows
 from fullpipe.models.inspection.structure import Spec
 from fullpipe.models.wrapping import Wrapper, wrap
 from fullpipe.stages.microbatch import Microbatch

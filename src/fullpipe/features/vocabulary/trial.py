@@ -5,15 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.features.vocabulary.cut import EndCut, install
 from fullpipe.features.vocabulary.softmax import Steps
 from fullpipe.features.vocabulary.weights import Ends, find_ends, part, unsplittable
-from fullpipe.models.copies import stand_in
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.models.inspection.plain import with_plain_attention
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.tensors import stand_in
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import assemble
 from fullpipe.stages.microbatch import Microbatch

@@ -8,8 +8,8 @@ from torch import nn
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.styles import base_of, is_linear, is_plain_table
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.token_rows import head_rows
-from fullpipe.models.copies import state_names
+from fullpipe.models.adapters.trainable_tokens import head_rows
+from fullpipe.models.tensors import state_names
 
 _ALIGNED, _ALIGNED_FROM = 64, 1024  # rows; a GPU's matmuls are slow on sizes that are odd
 

@@ -12,7 +12,7 @@ from fullpipe.features.vocabulary.cut import EndCut, install
 from fullpipe.features.vocabulary.routes import Holding, Route, Routes
 from fullpipe.features.vocabulary.trial import Split
 from fullpipe.head.chunks import Group
-from fullpipe.models.adapters.token_rows import head_rows
+from fullpipe.models.adapters.trainable_tokens import head_rows
 from fullpipe.models.inspection.structure import Spec
 from fullpipe.schedule import VOCABULARY, Dataflow, Kind, Message, Op
 from fullpipe.stages.local_model import LocalModel

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Collection, Sequence
 from copy import copy
+from dataclasses import dataclass
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -14,16 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.extras import require
 from fullpipe.models.adapters.targets import choose_saved, choose_targets, is_named
 from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows, rows_origin
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.copies import copy_with, set_tensor, state_names
-from fullpipe.models.loading.files import one_line
-from fullpipe.models.loading.source import end_names
+from fullpipe.models.parts import end_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.models.randomness import derive
+from fullpipe.models.tensors import copy_with, set_tensor, state_names
 from fullpipe.options import PLAIN_LORA, LoraSettings
 
 
@@ -176,3 +176,34 @@ def can_tie(model: Any) -> bool:
     """peft's tied copy of a head has no bias."""
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight and head.bias is None
+
+
+_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class BaseChanges:
+    """How the model under an adapter differs from its source. It travels with each copy of the PEFT model."""
+
+    names: dict[str, str]  # see `other_names`
+    weights: frozenset[str]  # frozen ones that the source lacks, which are therefore saved with the adapter
+
+    @staticmethod
+    def of(model: Any) -> "BaseChanges":
+        changes: BaseChanges = getattr(model, "fullpipe_base_changes", BaseChanges({}, frozenset()))
+        return changes
+
+    def attach(self, model: Any) -> None:
+        model.fullpipe_base_changes = self
+
+
+def beyond_lora(model: Any) -> str:
+    """What sets a PEFT model apart from its base even with LoRA and trainable tokens off, if anything does."""
+    config, adapter, changed = model.active_peft_config, model.active_adapters[0], BaseChanges.of(model).weights
+    if (start := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
+        return f"init_lora_weights={start!r} has changed its weights"
+    for name, weight in model.named_parameters():
+        turns_off = ".lora_" in name or is_rows(name)
+        if not turns_off and (weight.requires_grad or adapter in name.split(".") or name in changed):
+            return f"the adapter has {name} too"
+    return "the adapter has its biases too" if getattr(config, "bias", "none") != "none" else ""

@@ -12,11 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from fullpipe.models import compat
-from fullpipe.models.loading.source import read_config
-from fullpipe.models.towers import tower_names
+from fullpipe.models.loading.source import Source, read_config
+from fullpipe.models.parts import end_names, tower_names
 
 PREFIX = "base_model.model."
 
@@ -88,3 +93,36 @@ def mount(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str]:
         model.set_submodule(name, tower)
         names += [*dict(tower.named_modules(prefix=name)), *tower.state_dict(prefix=f"{name}.")]
     return names
+
+
+def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, str]:
+    """For each module and weight of `skeleton(source)`, its name in the class that the source was saved from."""
+    names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
+    if source is None or (original := _original(model, read_config(source))) is None:
+        return {name: name for name in names}
+    # The decoder is the module that holds the embedding.
+    (embedding, *head), (their_embedding, their_head) = end_names(model), end_names(original)  # a classifier has none
+    moved = dict.fromkeys(head, their_head) | {embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
+
+    def rename(name: str) -> str:
+        root = next((root for root in moved if f"{name}.".startswith(f"{root}.")), None)
+        return name if root is None else moved[root] + name.removeprefix(root)
+
+    return {name: rename(name) for name in names}
+
+
+def _original(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
+    """The vision-language model of which `model` is the text part, if it is one."""
+    is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_part or type(model).__name__ in (config.architectures or ()):
+        return None
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        original: PreTrainedModel = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+    return original
+
+
+def other_names(base: Any, source: str | None) -> dict[str, str]:
+    """`original_names`, if the source is a vision-language model."""
+    names = original_names(base, source)
+    composite = base.config.get_text_config() is not base.config
+    return names if composite or any(ours != theirs for ours, theirs in names.items()) else {}

@@ -1,164 +1,41 @@
 """A LoRA adapter that peft saved, over a base model that is not loaded. Each rank reads only its own part of both."""
 
-import os
 import shlex
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import attach_adapter, base_name, can_tie, import_peft
-from fullpipe.models.adapters.names import PREFIX, find_towers, mount, renamed, renamed_config
-from fullpipe.models.adapters.provenance import find_local_base
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.adapters.lora import (
+    _LEAVE_THE_BASE_ALONE,
+    BaseChanges,
+    attach_adapter,
+    base_name,
+    can_tie,
+    import_peft,
+)
+from fullpipe.models.adapters.names import PREFIX, find_towers, mount, other_names, renamed, renamed_config
+from fullpipe.models.adapters.sources import Adapted
 from fullpipe.models.adapters.targets import is_named
 from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows, listed_tokens
 from fullpipe.models.classifiers import head_names, names_classifier
-from fullpipe.models.copies import state_names
-from fullpipe.models.loading.files import (
-    GENERATION_CONFIG,
-    INDEX,
-    WEIGHTS,
-    ModelFiles,
-    Pinned,
-    is_trusted,
-    one_line,
-    read_json,
-)
+from fullpipe.models.loading.files import GENERATION_CONFIG, ModelFiles, read_json
 from fullpipe.models.loading.resizing import grown, resized
-from fullpipe.models.loading.source import (
-    ADAPTER_CONFIG,
-    end_names,
-    original_names,
-    pin_source,
-    read_config,
-    read_generation_config,
-    skeleton,
-)
+from fullpipe.models.loading.source import ADAPTER_CONFIG, read_config, read_generation_config, skeleton
+from fullpipe.models.parts import end_names
+from fullpipe.models.tensors import state_names
 from fullpipe.unsupported import check_features
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 PADDING = "pad_token_id"  # a classifier's, in the metadata of its adapter's weights, since peft's config has no room
 _WRAPPERS = ("base_layer", "original_module", "token_adapter", "modules_to_save", "default")
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
-
-
-@dataclass(frozen=True)
-class Adapted:
-    """A model, as the hub names or folders of its base and its adapter."""
-
-    base: str
-    adapter: str
-
-
-@dataclass(frozen=True)
-class BaseChanges:
-    """How the model under an adapter differs from its source. It travels with each copy of the PEFT model."""
-
-    names: dict[str, str]  # see `other_names`
-    weights: frozenset[str]  # frozen ones that the source lacks, which are therefore saved with the adapter
-
-    @staticmethod
-    def of(model: Any) -> "BaseChanges":
-        changes: BaseChanges = getattr(model, "fullpipe_base_changes", BaseChanges({}, frozenset()))
-        return changes
-
-    def attach(self, model: Any) -> None:
-        model.fullpipe_base_changes = self
-
-
-def beyond_lora(model: Any) -> str:
-    """What sets a PEFT model apart from its base even with LoRA and trainable tokens off, if anything does."""
-    config, adapter, changed = model.active_peft_config, model.active_adapters[0], BaseChanges.of(model).weights
-    if (start := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
-        return f"init_lora_weights={start!r} has changed its weights"
-    for name, weight in model.named_parameters():
-        turns_off = ".lora_" in name or is_rows(name)
-        if not turns_off and (weight.requires_grad or adapter in name.split(".") or name in changed):
-            return f"the adapter has {name} too"
-    return "the adapter has its biases too" if getattr(config, "bias", "none") != "none" else ""
-
-
-def other_names(base: Any, source: str | None) -> dict[str, str]:
-    """`original_names`, if the source is a vision-language model."""
-    names = original_names(base, source)
-    composite = base.config.get_text_config() is not base.config
-    return names if composite or any(ours != theirs for ours, theirs in names.items()) else {}
-
-
-def absolute(source: str | os.PathLike[str]) -> str:
-    """A hub name as it is, and a folder as a path that holds in any working directory."""
-    path = Path(source).expanduser()
-    return Pinned(str(path.resolve()), None, is_trusted(source)) if source and path.exists() else os.fspath(source)
-
-
-def named_base(model: object, advice: str | None = None, commits: Mapping[str, str] | None = None) -> str | None:
-    """The base that `model` names, if it is a folder or a hub name that holds only an adapter.
-
-    One on the hub is pinned to its entry in `commits`, or else to the revision that the adapter names.
-    """
-    if isinstance(model, Pinned) and model.base:
-        return model.base
-    if (path := find_adapter(model)) is None:
-        return None
-    fields = read_json(path)
-    base, revision = fields.get("base_model_name_or_path"), fields.get("revision")
-    advice = advice or (
-        f"give its place with `fullpipe export {model} --base FOLDER --out NEW` or as base_model_name_or_path in "
-        f"{path}, or generate with --model BASE --adapter {model}"
-    )
-    if local := find_local_base(cast(str, model), fields, advice):
-        return pin_source(local, None, is_trusted(model))
-    with suppress(FullpipeError):
-        if isinstance(base, str) and base:
-            revision = None if ModelFiles(base).folder else (commits or {}).get(base, revision)
-            if ModelFiles(found := pin_source(base, revision, is_trusted(model))).fetch("config.json"):
-                return found
-    at = f" at revision {revision}" if revision else ""
-    raise FullpipeError(f"{model} is an adapter whose base, {base!r}{at}, is not found; {advice}")
-
-
-def base_revision(adapter: str, base: str) -> str | None:
-    """The revision of `base` that an adapter was trained on, if it names that model on the hub."""
-    fields = read_json(path) if (path := ModelFiles(adapter).optional(ADAPTER_CONFIG)) else {}
-    named = fields.get("base_model_name_or_path") == base and not Path(base).expanduser().exists()
-    return fields.get("revision") if named else None
-
-
-def find_adapter(model: object) -> Path | None:
-    """The adapter's config, if `model` is a folder or a hub name that holds only an adapter."""
-    if not isinstance(model, str | os.PathLike):
-        return None
-    if not Path(model).expanduser().is_dir() and "/" not in os.fspath(model):
-        return None  # an adapter on the hub has an owner, so a shipped shape asks no server
-    try:
-        files = ModelFiles(model)
-    except FullpipeError:
-        return None
-    with suppress(FullpipeError):  # offline, the cache cannot tell that a file is absent
-        if files.first((WEIGHTS, INDEX)):
-            return None
-    return files.optional(ADAPTER_CONFIG)
-
-
-def has_tokenizer(adapter: str) -> bool:
-    files = ModelFiles(adapter)
-    with suppress(FullpipeError):  # offline, the cache cannot tell that a file is absent
-        return files.first(["tokenizer_config.json"]) is not None
-    return False
-
-
-def with_base(model: Any) -> Any:
-    """An adapter's folder or hub name as `Adapted`, and any other model as it is."""
-    return Adapted(base, os.fspath(model)) if (base := named_base(model)) else model
 
 
 class SavedAdapter:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fullpipe.models.nested import map_tensors, tensors_in
+from fullpipe.models.tensors import map_tensors, tensors_in
 
 PRELUDE = -1
 

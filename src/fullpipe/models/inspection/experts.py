@@ -8,7 +8,7 @@ from torch import nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.models.copies import state_names
+from fullpipe.models.tensors import state_names
 
 
 class Stack(NamedTuple):

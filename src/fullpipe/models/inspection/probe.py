@@ -13,14 +13,23 @@ from torch import Tensor, nn
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import warn_of_unadapted
 from fullpipe.models.adapters.targets import name_in_block
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.balance import router_logits
 from fullpipe.models.blocks import GatedBlocks, call_on, find_blocks, hidden_argument, hidden_result, with_hidden
 from fullpipe.models.classifiers import trial_labels
-from fullpipe.models.copies import copy_with, stand_in, state_names
 from fullpipe.models.inspection.dataflow import PRELUDE, Dataflow
-from fullpipe.models.inspection.plain import with_plain_attention
-from fullpipe.models.inspection.shapes import FIRST, SECOND, plain_template, template_from
-from fullpipe.models.inspection.structure import Bond, Spec, Structure, Template, segment_name
+from fullpipe.models.inspection.structure import (
+    FIRST,
+    SECOND,
+    Bond,
+    Spec,
+    Structure,
+    Template,
+    plain_template,
+    segment_name,
+    template_from,
+)
+from fullpipe.models.tensors import copy_with, stand_in, state_names
 from fullpipe.planner.partition import Work
 
 

@@ -3,8 +3,8 @@
 from torch import nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.copies import state_names
 from fullpipe.models.inspection.structure import Structure
+from fullpipe.models.tensors import state_names
 from fullpipe.planner.partition import Work
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

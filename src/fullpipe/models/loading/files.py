@@ -10,8 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.downloading import download_progress
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.library_output import download_progress
 
 NameOrFolder = str | os.PathLike[str]
 
@@ -41,11 +41,6 @@ def commit_of(source: object) -> str | None:
 
 def is_trusted(source: object) -> bool:
     return isinstance(source, Pinned) and source.trusted
-
-
-def one_line(error: BaseException) -> str:
-    """Another library's message, fit to quote inside one of ours."""
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
 def read_json(path: Path) -> dict[str, Any]:

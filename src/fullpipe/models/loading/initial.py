@@ -20,13 +20,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models import compat
-from fullpipe.models.copies import copy_with, set_tensor, state_names
-from fullpipe.models.loading.files import one_line
 from fullpipe.models.loading.source import build_model
 from fullpipe.models.loading.window import WHOLE, Windows, cut
 from fullpipe.models.randomness import reseed
+from fullpipe.models.tensors import copy_with, set_tensor, state_names
 
 _CPU = torch.device("cpu")
 

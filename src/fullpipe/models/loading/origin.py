@@ -12,19 +12,23 @@ from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters import lora
-from fullpipe.models.adapters.saved import Adapted, BaseChanges, SavedAdapter, absolute, other_names, with_base
+from fullpipe.models.adapters.lora import BaseChanges
+from fullpipe.models.adapters.names import other_names
+from fullpipe.models.adapters.saved import SavedAdapter
+from fullpipe.models.adapters.sources import Adapted, absolute, with_base
 from fullpipe.models.adapters.trainable_tokens import check_tokens_are_trained, is_rows, rows_origin
 from fullpipe.models.classifiers import check_labels, head_names, is_classifier, names_classifier
-from fullpipe.models.copies import state_names, state_tensors
 from fullpipe.models.loading.files import commit_of
 from fullpipe.models.loading.initial import initial_tensors
-from fullpipe.models.loading.resizing import grown, resized, vocabulary
+from fullpipe.models.loading.resizing import grown, resized
 from fullpipe.models.loading.source import is_config_only, read_config, skeleton
 from fullpipe.models.loading.tensors import Loader
 from fullpipe.models.loading.window import WHOLE, Windows, cut, read_rows
+from fullpipe.models.parts import vocabulary
 from fullpipe.models.quantized.layers import check_adapters, quantized_weights
 from fullpipe.models.quantized.matrix import Matrix
 from fullpipe.models.quantized.stored import four_bit_settings, stored_in_four_bits
+from fullpipe.models.tensors import state_names, state_tensors
 from fullpipe.options import PLAIN_LORA, LoraSettings
 from fullpipe.progress import progress
 from fullpipe.unsupported import check_features

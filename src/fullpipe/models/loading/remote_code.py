@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationMixin, PreTrainedConfig, dynamic_module_utils
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import commit_of, is_trusted, one_line
+from fullpipe.errors import FullpipeError, one_line
+from fullpipe.models.loading.files import commit_of, is_trusted
 
 ADVICE = "read its code, and to run it add --trust-remote-code, or in Python trust_remote_code=True"
 

@@ -9,14 +9,9 @@ from torch import Tensor
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.source import skeleton
+from fullpipe.models.parts import vocabulary
 
 _ROWS_AT_ONCE = 4096
-
-
-def vocabulary(model: Any) -> int:
-    table = model.get_input_embeddings()
-    # Under trainable tokens, `weight` would be a new copy of the whole table.
-    return len((table.original_module if hasattr(table, "token_adapter") else table).weight)
 
 
 def resized(model: Any, tokens: int) -> Any:

@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models import compat
 from fullpipe.models.classifiers import make_classifier, names_classifier
 from fullpipe.models.loading import remote_code
@@ -37,13 +37,14 @@ from fullpipe.models.loading.files import (
     Pinned,
     commit_of,
     is_trusted,
-    one_line,
     read_json,
 )
 from fullpipe.models.loading.tensors import has_weights
+from fullpipe.models.parts import drop_towers
 from fullpipe.models.quantized.stored import four_bit_settings
-from fullpipe.models.shrink import DEPTH_NAMES
-from fullpipe.models.towers import drop_towers
+
+DEPTH_NAMES = ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers", "n_layer", "n_layers")
+
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -171,38 +172,6 @@ def skeleton(source: Source, labels: int | None = None) -> PreTrainedModel:
         model.generation_config = read_generation_config(path)
     model.train()
     return model
-
-
-def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, str]:
-    """For each module and weight of `skeleton(source)`, its name in the class that the source was saved from."""
-    names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
-    if source is None or (original := _original(model, read_config(source))) is None:
-        return {name: name for name in names}
-    # The decoder is the module that holds the embedding.
-    (embedding, *head), (their_embedding, their_head) = end_names(model), end_names(original)  # a classifier has none
-    moved = dict.fromkeys(head, their_head) | {embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
-
-    def rename(name: str) -> str:
-        root = next((root for root in moved if f"{name}.".startswith(f"{root}.")), None)
-        return name if root is None else moved[root] + name.removeprefix(root)
-
-    return {name: rename(name) for name in names}
-
-
-def _original(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
-    """The vision-language model of which `model` is the text part, if it is one."""
-    is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not is_part or type(model).__name__ in (config.architectures or ()):
-        return None
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        original: PreTrainedModel = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
-    return original
-
-
-def end_names(model: PreTrainedModel) -> list[str]:
-    """The names of the embedding and the head."""
-    names = {module: name for name, module in model.named_modules()}
-    return [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
 
 
 def config_file(source: NameOrFolder) -> Path | None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models import compat
-from fullpipe.models.loading.files import INDEX, PICKLES, WEIGHTS, ModelFiles, NameOrFolder, one_line
+from fullpipe.models.loading.files import INDEX, PICKLES, WEIGHTS, ModelFiles, NameOrFolder
 from fullpipe.models.loading.shards import Shards, StoredTensor
 from fullpipe.models.loading.window import WHOLE, Windows, cut, shape_within
 from fullpipe.models.quantized.matrix import Matrix

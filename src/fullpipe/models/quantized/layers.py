@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.targets import is_bypassed, name_in_block
+from fullpipe.models.attention_backend import with_plain_attention
 from fullpipe.models.classifiers import trial_labels
-from fullpipe.models.copies import state_names
 from fullpipe.models.guard import on_tiny_copy, random_ids
-from fullpipe.models.inspection.plain import with_plain_attention
+from fullpipe.models.tensors import state_names
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.models.wrapping import Wrapper, wrap
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, one_line
 from fullpipe.models import compat
-from fullpipe.models.loading.files import ModelFiles, NameOrFolder, one_line
+from fullpipe.models.loading.files import ModelFiles, NameOrFolder
 from fullpipe.models.loading.shards import Shards, checkpoint_keys
 from fullpipe.models.loading.window import Window, cut
 from fullpipe.models.quantized.matrix import Matrix, import_bitsandbytes

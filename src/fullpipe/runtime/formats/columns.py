@@ -11,7 +11,7 @@ from transformers.utils.generic import TransformersKwargs
 
 from fullpipe.attention.boundaries import COLUMNS
 from fullpipe.errors import FullpipeError
-from fullpipe.models.classifiers import core_of
+from fullpipe.models.parts import core_of
 
 RESERVED = (
     *("use_cache", "past_key_values", "return_dict", "num_items_in_batch"),

@@ -11,7 +11,7 @@ from fullpipe.attention.boundaries import IGNORED
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import OwnLoss
 from fullpipe.features.slices.slicer import Piece
-from fullpipe.models.nested import tensors_in
+from fullpipe.models.tensors import tensors_in
 
 _TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
 

@@ -12,9 +12,9 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from fullpipe.data.chat.messages import REASONING
 from fullpipe.data.chat.template import Template, TemplateError
+from fullpipe.errors import one_line
 from fullpipe.generation.detokenizer import decode
 from fullpipe.models import compat
-from fullpipe.models.loading.files import one_line
 from fullpipe.serving.chat.probes import (
     CONTENT,
     NAME,

@@ -14,7 +14,7 @@ import uvicorn
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.tokenizer import load_tokenizer
-from fullpipe.models.quiet import quiet_libraries
+from fullpipe.models.library_output import quiet_libraries
 from fullpipe.serving.http import defaults
 from fullpipe.serving.http.address import url
 from fullpipe.serving.http.app import make_app

@@ -12,12 +12,12 @@ from fullpipe.data.isolation import Isolation, isolation
 from fullpipe.data.preparing import prepare
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.pinning import commits_in
-from fullpipe.models.adapters.saved import Adapted, SavedAdapter, named_base
+from fullpipe.models.adapters.saved import SavedAdapter
+from fullpipe.models.adapters.sources import Adapted, commits_in, named_base
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.resizing import vocabulary
 from fullpipe.models.loading.source import positions_of, read_config, skeleton
 from fullpipe.models.loading.stop_tokens import stop_tokens
+from fullpipe.models.parts import vocabulary
 from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.training.identity import identify
 from fullpipe.training.options import TrainOptions

@@ -13,10 +13,10 @@ from fullpipe.data.corpus import Corpus
 from fullpipe.data.store import LEARNED
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.models.adapters.saved import named_base
-from fullpipe.models.loading.resizing import vocabulary
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.loading.source import positions_of, read_config
 from fullpipe.models.loading.stop_tokens import stop_tokens
+from fullpipe.models.parts import vocabulary
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import Encoding

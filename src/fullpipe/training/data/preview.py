@@ -14,8 +14,8 @@ from fullpipe.data.encoding import Document
 from fullpipe.data.examples import sides_of
 from fullpipe.data.preparing import documents
 from fullpipe.data.store import FIRST, LEARNED, Tokens
-from fullpipe.models.adapters.pinning import pin
-from fullpipe.models.quiet import quiet_libraries
+from fullpipe.models.adapters.sources import pin
+from fullpipe.models.library_output import quiet_libraries
 from fullpipe.training.data.inputs import Reader
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console

@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fullpipe.data.batches import batches, collate
+from fullpipe.data.batches import Prices, batches, collate
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.dealing import Prices
 from fullpipe.data.examples import sides_of
 from fullpipe.data.isolation import Isolation
 from fullpipe.pipeline import Pipeline

@@ -19,13 +19,13 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.styles import base_of
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.saved import named_base
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.adapters.trainable_tokens import lacking_tokens, listed_tokens
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.copies import state_names
 from fullpipe.models.loading.source import is_config_only, skeleton
 from fullpipe.models.loading.tensors import load_tensors
 from fullpipe.models.loading.window import Window, read_rows
+from fullpipe.models.tensors import state_names
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress
 from fullpipe.training.data.inputs import Inputs

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import ModelCardData, metadata_load
 
-from fullpipe.models.adapters.saved import named_base
+from fullpipe.models.adapters.sources import named_base
 from fullpipe.models.loading.files import ModelFiles, commit_of
 from fullpipe.training.options import TrainOptions
 

@@ -15,8 +15,7 @@ from typing import Any
 
 from rich.console import Console
 
-from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import one_line
+from fullpipe.errors import FullpipeError, one_line
 
 _PROJECT = "fullpipe"
 

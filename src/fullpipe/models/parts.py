@@ -1,9 +1,28 @@
-"""The parts of a vision-language model that text never reaches: its towers and their projectors."""
+"""Sequence classifiers: transformers' `...ForSequenceClassification`, which score each row by one of its tokens."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from transformers import (
+    PreTrainedModel,
+)
+
+
+def core_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def end_names(model: PreTrainedModel) -> list[str]:
+    """The names of the embedding and the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+
+
+def vocabulary(model: Any) -> int:
+    table = model.get_input_embeddings()
+    # Under trainable tokens, `weight` would be a new copy of the whole table.
+    return len((table.original_module if hasattr(table, "token_adapter") else table).weight)
 
 
 def tower_names(model: Any) -> list[str]:

@@ -1,13 +1,22 @@
-"""Show a download from the hub as one of fullpipe's phases, where the hub's own progress bars are off."""
+"""Turn off other libraries' notices and progress bars, which every rank of a command would repeat."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import transformers
 from huggingface_hub.utils import are_progress_bars_disabled, tqdm  # type: ignore[attr-defined]
 
 from fullpipe.progress import progress
 from fullpipe.report.numbers import size
+
+
+def quiet_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in ("huggingface_hub", "bitsandbytes.backends.cpu"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 @contextmanager
