@@ -35,16 +35,16 @@ def measure(path: Path) -> str:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    from fullpipe.data.batches import batches
-    from fullpipe.data.preparing import prepare
+    from fullpipe.data.batches import iter_batches
+    from fullpipe.data.preparing import prepare_corpus
 
     backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "</s>", *WORDS])}, unk_token="?"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     before, started = peak_megabytes(), time.perf_counter()
-    corpus, _ = prepare(str(path), tokenizer, 2048, cache=path.parent / "cache")
+    corpus, _ = prepare_corpus(str(path), tokenizer, 2048, cache=path.parent / "cache")
     seconds, prepared = time.perf_counter() - started, peak_megabytes()
-    for _ in batches(corpus, 8, seed=0, stop=len(corpus)):
+    for _ in iter_batches(corpus, 8, seed=0, stop=len(corpus)):
         pass
     tokens = corpus.fingerprint["tokens"]
     return f"{tokens:,} | {seconds:.1f} | {before:.0f} | {prepared:.0f} | {peak_megabytes():.0f}"

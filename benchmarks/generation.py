@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 
 import fullpipe
 from benchmarks.timing import hide_gpus, positive, print_table, ratios, spread, verdict
-from fullpipe.generation.batch import Prompts
-from fullpipe.generation.requests import Request, Sampling
+from fullpipe.generation.batch import OfflineSource
+from fullpipe.generation.requests import Request, SamplingParams
 from fullpipe.launch.launcher import launch
 
 RANKS = 2
@@ -68,7 +68,7 @@ def make_requests(args: argparse.Namespace) -> list[Request]:
 
     last = max(1, args.prompts - 1)
     return [
-        Request(at, tuple(tokenizer.encode(" ".join(draw.choices(WORDS, k=n)))[:n]), new, Sampling(), frozenset())
+        Request(at, tuple(tokenizer.encode(" ".join(draw.choices(WORDS, k=n)))[:n]), new, SamplingParams(), frozenset())
         for at, (n, new) in enumerate(zip(lengths(20, 1000), lengths(10, 200), strict=True))
     ]
 
@@ -77,7 +77,7 @@ def ours(args: argparse.Namespace, name: str, requests: list[Request]) -> tuple[
     schedule, in_flight = OURS[name]
     pipe = fullpipe.Pipeline(args.model, pp=RANKS, schedule=schedule, inference=True, dtype=torch.float32)
     pipe.generate([[1, 2, 3]] * 2, 2)
-    decoder, source = pipe._decoder(in_flight, args.cache_tokens), Prompts(requests)
+    decoder, source = pipe._decoder(in_flight, args.cache_tokens), OfflineSource(requests)
     start = time.perf_counter()
     decoder.run(None if pipe.rank else source)
     return time.perf_counter() - start, source.outputs
@@ -85,7 +85,7 @@ def ours(args: argparse.Namespace, name: str, requests: list[Request]) -> tuple[
 
 def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, list]:
     """One process, with the threads of both ranks and the matmul that they use."""
-    from fullpipe.generation.matmul import by_onednn  # which a baseline may lack
+    from fullpipe.generation.matmul import use_onednn_linears  # which a baseline may lack
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
@@ -94,7 +94,7 @@ def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, li
     greedy, threads = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=200), torch.get_num_threads()
     torch.set_num_threads(RANKS * threads)
     batching = model.continuous_batching_context_manager(greedy, continuous_batching_config=config)
-    with by_onednn(model), batching as manager:
+    with use_onednn_linears(model), batching as manager:
         start = time.perf_counter()
         for one in requests:
             manager.add_request(list(one.prompt), str(one.id), one.max_new_tokens)

@@ -9,7 +9,7 @@ from torch import nn
 from fullpipe.backward import deferred
 from fullpipe.head import lazy
 from fullpipe.models import precision
-from fullpipe.profiling.meter import Meter
+from fullpipe.profiling.meter import OpCounter
 
 
 class Head(nn.Module):
@@ -19,7 +19,7 @@ class Head(nn.Module):
         super().__init__()
         self.layer, self.cap = nn.Linear(hidden, vocabulary, bias=False), cap
         self.layer.weight.grad = torch.zeros_like(self.layer.weight)
-        self.layer.weight = precision.working_copy(self.layer.weight, dtype)
+        self.layer.weight = precision.make_compute_copy(self.layer.weight, dtype)
         deferred.install(self)
 
     def get_output_embeddings(self):
@@ -49,7 +49,7 @@ def prepare(chunked, tokens, hidden, vocabulary, dtype=torch.float32, cap=None):
 def peak(chunked, dtype, cap, tokens=4096, vocabulary=128_256):
     """As a share of the whole fp32 logits. Large tensors are counted and not computed."""
     step = prepare(chunked, tokens, 8, vocabulary, dtype, cap)
-    with Meter() as live:
+    with OpCounter() as live:
         step()
     return live.peak / (tokens * vocabulary * 4)
 

@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 from fullpipe.checkpoint.pretrained.model import save_pretrained
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.launch.launcher import launch
-from fullpipe.models.loading.source import skeleton
+from fullpipe.models.loading.source import build_meta_model
 from fullpipe.pipeline import Pipeline
 
 RANKS = 4
@@ -29,7 +29,7 @@ def write_model(folder: str, blocks: int = 22) -> None:
         num_attention_heads=32,
         num_key_value_heads=4,
     )
-    model = skeleton(config)
+    model = build_meta_model(config)
     tensors = {name: torch.full(like.shape, 0.01, dtype=torch.bfloat16) for name, like in model.state_dict().items()}
     save_pretrained(folder, model, tensors, None, max_shard_bytes=500 * MIB)
     print(f"{model.num_parameters() / 1e9:.2f}B parameters in {len(list(Path(folder).glob('*.safetensors')))} shards")
@@ -45,7 +45,7 @@ def measure(folder: str) -> None:
     idle = resident_bytes("VmRSS")
     pipe = Pipeline(folder, pp=RANKS, schedule="1f1b")
     peak = resident_bytes("VmHWM") - idle
-    results = mesh.gather((sum(weight.nbytes for weight in pipe.parameters()), peak))
+    results = mesh.all_gather_object((sum(weight.nbytes for weight in pipe.parameters()), peak))
     if mesh.rank == 0:
         for rank, (share, peak) in enumerate(results):
             print(

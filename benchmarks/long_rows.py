@@ -99,7 +99,7 @@ def _memory(workload: Workload, slices: int) -> list[tuple[float, float]]:
     gc.collect()
     with LiveBytes() as live:
         pipe.train_step({"input_ids": tokens, "labels": tokens})
-    planned = pipe._engine.layout.memory()[pipe.rank]
+    planned = pipe._engine.layout.peak_memory()[pipe.rank]
     return gather((live.peak / 1e6, (planned.activations + planned.logits + planned.buffers) / 1e6))
 
 

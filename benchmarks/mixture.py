@@ -11,7 +11,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 import fullpipe
 from benchmarks.workloads import Workload, llama
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 
 WORKLOAD = Workload(
     llama(hidden=384, mlp=512, blocks=4, heads=6, kv_heads=2, vocabulary=1024) | {"num_local_experts": 8},
@@ -31,7 +31,7 @@ def entrants() -> dict[str, Step]:
     """Each has taken a step. The first is the one that the others are held against."""
     found = {"ep": _ours(ep=2), "fsdp": _ours(fsdp=True, microbatches=1), "FSDP2": _fsdp2()}
     losses = [step(WORKLOAD.tokens(0)) for step in found.values()]
-    with mock.patch.object(Grid, "pairs_ops", False):  # its program is made in its first step
+    with mock.patch.object(CostModel, "pairs_ops", False):  # its program is made in its first step
         losses.append(found.setdefault("ep, no turns", _ours(ep=2))(WORKLOAD.tokens(0)))
     torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-4, atol=0)
     return found

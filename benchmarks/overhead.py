@@ -17,14 +17,14 @@ import fullpipe
 from benchmarks import torch_schedules
 from benchmarks.timing import hide_gpus, join, positive, print_table, ratios, spread, time_steps, verdict
 from benchmarks.workloads import WORKLOADS, Workload
-from fullpipe.attention.interface import OwnAttention
+from fullpipe.attention.interface import AttentionSwitch
 from fullpipe.attention.kernels import Documents
 from fullpipe.backward import deferred
-from fullpipe.features.tensor.plan import tensor_plan
+from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.launch.launcher import launch
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate
+from fullpipe.profiling.estimate import estimate_stage_costs
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -106,12 +106,15 @@ def time_prelude(rounds: int) -> list[list[float]]:
     tokens, plain, device = workload.tokens(0), workload.model().model, torch.device("cpu")
     deferred.install(plain)  # so that both blocks run the same linear layers
     meta_model = MetaModel(workload.model(), None)
-    plan = tensor_plan(meta_model.model, 1)
-    layout = Layout(estimate(meta_model, plan, 3), "interleaved", 1, partition=[PASSED_OVER, 1, 0, 1, 1, 0])
+    plan = plan_tensor_parallel(meta_model.model, 1)
+    layout = Layout(estimate_stage_costs(meta_model, plan, 3), "interleaved", 1, partition=[PASSED_OVER, 1, 0, 1, 1, 0])
     local_model = LocalModel(meta_model, layout, 1, device, plan)
-    hidden, documents = torch.randn(*tokens.shape, config["hidden_size"]), Documents.of((workload.seq_len,), device)
+    hidden, documents = (
+        torch.randn(*tokens.shape, config["hidden_size"]),
+        Documents.from_lengths((workload.seq_len,), device),
+    )
     leaf, angles = hidden.clone().requires_grad_(), plain.rotary_emb(hidden, torch.arange(workload.seq_len)[None])
-    bare = partial(OwnAttention(plain).call, documents, plain.layers[-1], leaf, position_embeddings=angles)
+    bare = partial(AttentionSwitch(plain).call, documents, plain.layers[-1], leaf, position_embeddings=angles)
     seconds = []
     for _ in range(5 + rounds):
         microbatches = [Microbatch({"input_ids": tokens, "labels": tokens}, 1.0, 0, documents=documents)]

@@ -13,17 +13,17 @@ import torch.distributed as dist
 
 from benchmarks.timing import print_table
 from benchmarks.workloads import WORKLOADS
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.launch.launcher import launch
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Pins, Plan
-from fullpipe.planner.prices import Prices
+from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.local import local_cluster, with_timings
-from fullpipe.profiling.planning import DescribedModel
-from fullpipe.profiling.timing import Timing, mean_of, timed_rounds
+from fullpipe.profiling.planning import ProfiledModel
+from fullpipe.profiling.timing import Timing, mean_timings, timed_rounds
 from tests.planned import peak_bytes, trainer
 
 ROUNDS = 5
@@ -78,13 +78,13 @@ def measure(plans: list[Plan]) -> tuple[list[tuple[float, list[int]]], dict[tupl
     every[dist.get_rank()] = torch.tensor(peaks)
     dist.all_reduce(every)
     results = list(zip((median(taken[1:]) for taken in seconds), every.T.tolist(), strict=True))
-    return results, dict(zip(pairs, mean_of(timings[1:]), strict=True))
+    return results, dict(zip(pairs, mean_timings(timings[1:]), strict=True))
 
 
-def _repriced(plan: Plan, model: DescribedModel, cluster: Cluster, timing: Timing) -> float:
+def _repriced(plan: Plan, model: ProfiledModel, cluster: Cluster, timing: Timing) -> float:
     profile = with_timings(model.profile(plan.tp, plan.microbatch_size), timing)
-    grid = Grid(cluster, plan.tp, plan.pp, plan.dp, plan.fsdp, plan.job.dtype, vocab_parallel=plan.vocab_parallel)
-    layout = Layout(Prices(profile, grid), plan.schedule, None, partition=plan.partition, recompute=plan.recompute)
+    grid = CostModel(cluster, plan.tp, plan.pp, plan.dp, plan.fsdp, plan.job.dtype, vocab_parallel=plan.vocab_parallel)
+    layout = Layout(StageCosts(profile, grid), plan.schedule, None, partition=plan.partition, recompute=plan.recompute)
     return forecast(plan.job, layout, plan.microbatch_size, None, 0.0).step_seconds
 
 
@@ -103,7 +103,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "config.json")).write_text(json.dumps(config))
             job, cluster = Job(str(path), 2, LENGTH, BATCH, "fp32"), local_cluster(2, refresh=True)
-            model = DescribedModel(job, cluster)
+            model = ProfiledModel(job, cluster)
             plans = [search(job, cluster, pins, model).plans[0] for pins in layouts]
             results, timings = launch(partial(measure, plans), 2)
         for plan, (seconds, peaks) in zip(plans, results, strict=True):

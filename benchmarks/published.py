@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.planner.partition import even
+from fullpipe.planner.partition import even_partition
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.search.answer import search
-from fullpipe.profiling.planning import DescribedModel
+from fullpipe.profiling.planning import ProfiledModel
 
 # Narayanan et al., 2021, Table 1, with micro-batch and chunk sizes from NVIDIA's scripts for it. A100 80GB with a
 # 200 Gb/s adapter each, sequence 2048, vocabulary 51200, full recomputation, which the TFLOP/s count.
@@ -65,7 +65,9 @@ def gpt(name: str, folder: Path) -> Run:
     (path := folder / f"{hidden}.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     flops = 96 * batch * 2048 * blocks * hidden**2 * (1 + 2048 / (6 * hidden) + 51200 / (16 * blocks * hidden))  # eq. 3
     dp, schedule, cluster = gpus // tp // pp, "interleaved" if chunks > 1 else "1f1b", preset("a100")
-    pins = Pins(tp, pp, dp, False, schedule, batch // dp // rows, chunks, even(blocks, pp * chunks), True, slices=1)
+    pins = Pins(
+        tp, pp, dp, False, schedule, batch // dp // rows, chunks, even_partition(blocks, pp * chunks), True, slices=1
+    )
     cluster = replace(cluster, memory=10**15, between=replace(cluster.between, bandwidth=25e9))
     return Run(name, Job(str(path), gpus, 2048, batch), cluster, pins, flops / (gpus * rate * 1e12), fitted)
 
@@ -81,7 +83,7 @@ def llama(name: str) -> Run:
 def qwen(name: str) -> Run:
     tp, pp, ep, chunks, rows, sharded, seconds = QWEN[name]
     dp, stages = 256 // tp // pp, pp * chunks
-    blocks = list(even(96, stages))  # the embedding and the head each take the place of a block
+    blocks = list(even_partition(96, stages))  # the embedding and the head each take the place of a block
     blocks[0], blocks[-1] = blocks[0] - 1 - (stages == 1), blocks[-1] - 1 - (stages == 1)
     pins = Pins(
         tp, pp, dp, True, "interleaved" if pp > 1 else "1f1b", 2048 // dp // rows, chunks, tuple(blocks), sharded
@@ -96,12 +98,12 @@ def runs(folder: Path) -> list[Run]:
     return [*(gpt(name, folder) for name in GPT), *map(llama, LLAMA)]
 
 
-def predict(run: Run, model: DescribedModel | None = None) -> float:
-    return search(run.job, run.cluster, run.pins, model or DescribedModel(run.job, run.cluster)).plans[0].step_seconds
+def predict(run: Run, model: ProfiledModel | None = None) -> float:
+    return search(run.job, run.cluster, run.pins, model or ProfiledModel(run.job, run.cluster)).plans[0].step_seconds
 
 
 def fit(chosen: list[Run], constant: str, values: list[float]) -> None:
-    models = [DescribedModel(run.job, run.cluster) for run in chosen]
+    models = [ProfiledModel(run.job, run.cluster) for run in chosen]
 
     def worst(value: float) -> float:
         changed = (run._replace(cluster=replace(run.cluster, **{constant: value})) for run in chosen)

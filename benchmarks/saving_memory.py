@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmarks.loading_memory import MIB, RANKS, resident_bytes, write_model
 from fullpipe.launch.launcher import launch
 from fullpipe.models.library_output import quiet_libraries
-from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.pipeline import Pipeline
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling import estimate
@@ -50,7 +50,7 @@ def load(folder: str, quantize: str | None) -> list[tuple[int, int]]:
     quiet_libraries()
     warm = AutoModelForCausalLM.from_config(small(blocks=RANKS))  # the libraries' own memory is no weight
     Pipeline(warm, RANKS, lora_rank=16, dtype=torch.bfloat16, quantize=quantize)
-    Matrix.of(torch.ones(64, 64), torch.device("cpu"))
+    QuantizedMatrix.quantize(torch.ones(64, 64), torch.device("cpu"))
     gc.collect()
     dist.barrier()
     idle = resident_bytes("VmRSS")
@@ -58,7 +58,7 @@ def load(folder: str, quantize: str | None) -> list[tuple[int, int]]:
     pipe = Pipeline(
         folder, RANKS, schedule="1f1b", partition=[5, 6, 6, 5], lora_rank=16, dtype=torch.bfloat16, quantize=quantize
     )
-    peak, weights = resident_bytes("VmHWM") - idle, {*pipe._weights.resident(), *pipe.parameters()}
+    peak, weights = resident_bytes("VmHWM") - idle, {*pipe._weights.device_tensors(), *pipe.parameters()}
     found: list[tuple[int, int]] = gather((peak, sum(weight.nbytes for weight in weights)))
     return found
 

@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.timing import spread
 from benchmarks.workloads import WORKLOADS
-from fullpipe.backward.deferred import add_product
-from fullpipe.features.tensor.plan import tensor_plan
+from fullpipe.backward.deferred import accumulate_weight_grad
+from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate
+from fullpipe.profiling.estimate import estimate_stage_costs
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -30,10 +30,15 @@ def main() -> None:
     meta_model = MetaModel(workload.model(), None)
     local_model = LocalModel(
         meta_model,
-        Layout(estimate(meta_model, tensor_plan(meta_model.model, 1), 3), "zb1p", 1, partition=partition),
+        Layout(
+            estimate_stage_costs(meta_model, plan_tensor_parallel(meta_model.model, 1), 3),
+            "zb1p",
+            1,
+            partition=partition,
+        ),
         1,
         torch.device("cpu"),
-        tensor_plan(meta_model.model, 1),
+        plan_tensor_parallel(meta_model.model, 1),
     )
     stage = Stage(local_model.cuts[1], [Microbatch({"input_ids": tokens, "labels": tokens}, 1.0, 0)])
 
@@ -59,11 +64,11 @@ def _merged_over_apart(weights: list[torch.Tensor], tokens: int) -> list[float]:
     def apart() -> None:
         for index in range(2):
             for weight, grads, inputs in work:
-                add_product(weight, grads[index], inputs[index])
+                accumulate_weight_grad(weight, grads[index], inputs[index])
 
     def merged() -> None:
         for weight, grads, inputs in work:
-            add_product(weight, torch.cat(grads), torch.cat(inputs))
+            accumulate_weight_grad(weight, torch.cat(grads), torch.cat(inputs))
 
     return [_seconds(merged) / _seconds(apart) for _ in range(ROUNDS)]
 

@@ -12,15 +12,15 @@ import torch
 from benchmarks.sleeping import BACKWARD, FORWARD, WEIGHT, Emulation
 from benchmarks.timing import hide_gpus, join, positive, print_table
 from fullpipe.launch.launcher import launch
-from fullpipe.planner.steps import steady_step
-from fullpipe.schedule import STALE, simulate
+from fullpipe.planner.steps import steady_step_time
+from fullpipe.schedule import PIPEDREAM_2BW, simulate
 
 # The schedule, and whether steps may run into each other.
 RUNS = {
     "1f1b": ("1f1b", None),
     "zb2p, waiting": ("zb2p", False),
     "zb2p": ("zb2p", True),  # `fit` cannot tell the gain from the sizes of layers that sleep
-    STALE: (STALE, None),
+    PIPEDREAM_2BW: (PIPEDREAM_2BW, None),
 }
 
 
@@ -49,7 +49,7 @@ def main() -> None:
     for name, (schedule, validating) in runs.items():
         order = emulation.schedule(schedule)
         costs = emulation.costs(order.placement, hop)
-        simulated = simulate(order, costs).makespan if validating is False else steady_step(order, costs)
+        simulated = simulate(order, costs).makespan if validating is False else steady_step_time(order, costs)
         idle = (f"{1 - busy / step:.1%}" for step in (seconds[name], simulated))
         rows.append([name, f"{seconds[name]:.3f} s", *idle, f"{seconds['1f1b'] / seconds[name]:.3f}"])
     print(

@@ -15,10 +15,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fullpipe
 from fullpipe.checking.batches import LENGTH, padded_batch
-from fullpipe.checking.trial import run_trial, unsplit_step
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, depth
-from fullpipe.runtime.formats import IGNORED
+from fullpipe.checking.trial import step_and_compare, unsplit_step
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, count_blocks
+from fullpipe.runtime.formats import IGNORE_INDEX
 from tests.oracle import gather
 from tests.ranks import Ranks
 
@@ -44,7 +44,7 @@ def packed_batch(rows):
     """Each row holds several sequences, marked only by `position_ids` that start again."""
     ids = padded_batch(rows)["input_ids"]
     positions = torch.arange(LENGTH) % (4 + torch.arange(rows)[:, None] % 4)
-    return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
+    return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORE_INDEX)}
 
 
 class Result(NamedTuple):
@@ -71,7 +71,7 @@ def try_type(model_type, variant="plain"):
     try:
         config = default_config(model_type)
     except Exception as error:
-        return Result(NO_TINY_COPY, f"transformers rejects its default config: {one_line(error)}")
+        return Result(NO_TINY_COPY, f"transformers rejects its default config: {summarize_error(error)}")
     if variant == "balance":
         text = getattr(config, "text_config", None) or config
         if not hasattr(text, "output_router_logits"):
@@ -100,9 +100,9 @@ def try_type(model_type, variant="plain"):
             return Result(
                 NO_TINY_COPY if isinstance(error, NoTinyCopyError) else REFUSED, reason.split(". ")[0].rstrip(".")
             )
-    comparison = run_trial(pipe, batch, expected, dtype)
+    comparison = step_and_compare(pipe, batch, expected, dtype)
     name, error = comparison.worst
-    return Result(WRONG if comparison.wrong else EXACT, name, error, attention_of(pipe))
+    return Result(WRONG if comparison.mismatched else EXACT, name, error, attention_of(pipe))
 
 
 def attention_of(pipe):
@@ -113,7 +113,7 @@ def attention_of(pipe):
 
 def spread(tiny_copy):
     """Blocks on every stage, so that each kind of boundary is crossed."""
-    blocks = depth(tiny_copy)
+    blocks = count_blocks(tiny_copy)
     return [blocks // STAGES + (stage < blocks % STAGES) for stage in range(STAGES)]
 
 

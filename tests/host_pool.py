@@ -10,13 +10,13 @@ class LatePool(HostPool):
         super().__init__(device, page)
         self.pages, self.queue, self.moved = [], [], 0
 
-    def take(self):
-        new = not self.free
+    def take_page(self):
+        new = not self.free_pages
         page = super().take()
         self.pages += [page] * new
         return page
 
-    def start(self, pairs):
+    def start_copies(self, pairs):
         pages = {page.untyped_storage().data_ptr() for page in self.pages}
         for target, _ in pairs:
             if target.untyped_storage().data_ptr() not in pages:

@@ -96,11 +96,11 @@ def joined(pipe, tensors):
     for name in sorted(pipe._local_model.plan.experts & own.keys()):
         if own[name] is not None:
             parts = [torch.empty_like(own[name]) for _ in range(pipe._mesh.ep)]
-            dist.all_gather(parts, own[name].detach().contiguous(), pipe._mesh.axis("ep").get_group())
+            dist.all_gather(parts, own[name].detach().contiguous(), pipe._mesh.submesh("ep").get_group())
             own[name] = torch.cat(parts)
-    for name in pipe._local_model.spread:
+    for name in pipe._local_model.vocab_rows:
         parts = gather(None if own[name] is None else own[name].detach())
-        parts = [parts[pipe._mesh.peer(rank)] for rank in range(pipe._mesh.pp)]
+        parts = [parts[pipe._mesh.global_rank_of(rank)] for rank in range(pipe._mesh.pp)]
         own[name] = None if all(part is None for part in parts) else torch.cat(parts)
     return own
 

@@ -10,12 +10,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fullpipe import Pipeline
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.features.offload import optimizer as host_masters
 from fullpipe.models.precision import DTYPES
 from fullpipe.training.optimizer import make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 from tests.live_bytes import LiveBytes, storages
 
 METHODS = ("ep", "sequence_parallel", "vocab_parallel", "slices", "quantize", "offload", "offload_optimizer", "reshard")
@@ -40,7 +40,7 @@ def _start(plan):
         **{name: getattr(plan, name) for name in METHODS},
     )
     options = TrainOptions(job.model, "", Path(), lr=1e-5, optimizer=job.optimizer)
-    optimizer = make_optimizer(pipe.named_parameters(), options, Progress(1, 2))[0]
+    optimizer = make_optimizer(pipe.named_parameters(), options, TrainState(1, 2))[0]
     shape, generator = (job.batch_size // plan.dp, job.seq_len), torch.Generator().manual_seed(pipe.dp_rank)
     ids = torch.randint(pipe.config.vocab_size, shape, generator=generator)
 
@@ -66,7 +66,7 @@ def peak_bytes(plan):
     """The most that this rank's tensors take on the device side in a second step, when the optimizer has its state."""
 
     def to_host(tensors):
-        for storage in storages([local(tensor) for tensor in tensors if torch.is_tensor(tensor)]):
+        for storage in storages([local_tensor(tensor) for tensor in tensors if torch.is_tensor(tensor)]):
             live.leave_out(storage)
         return tensors
 
@@ -78,6 +78,6 @@ def peak_bytes(plan):
         if plan.offload_optimizer:
             to_host([one for weight, state in optimizer.state.items() for one in (weight, *state.values())])
         live.peak = 0
-        with mock.patch.object(host_masters, "on_host", partial(_unseen, host_masters.on_host)):
+        with mock.patch.object(host_masters, "on_host", partial(_unseen, host_masters.cpu_copy)):
             step()
     return live.peak

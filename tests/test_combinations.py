@@ -12,14 +12,14 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.checking.compare import Outcome, compare
-from fullpipe.checking.trial import rounded_like
-from fullpipe.declaring import declared
+from fullpipe.checking.compare import StepResult, compare
+from fullpipe.checking.trial import quantized_like
+from fullpipe.declaring import declared_options
 from fullpipe.head import chunks
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import perturb_constant_weights
 from fullpipe.options import LoraSettings, PipelineOptions
-from fullpipe.schedule import STALE
+from fullpipe.schedule import PIPEDREAM_2BW
 from fullpipe.schedule import families as schedules
 from tests.host_pool import use_late_pool
 from tests.oracle import TOLERANCE, VOCABULARY, gather, joined, make_batch, objective_step, reference_step, tiny
@@ -79,7 +79,7 @@ def draw(seed):
     model = random.choice([name for name in (*MODELS, *favoured) if tp == 1 or name not in WITHOUT_TP_PLAN])
     schedule, blocks = random.choice(schedules.ALL_NAMES), random.randint(1, 6)
     trained = random.choices(list(TRAINED), list(TRAINED.values()))[0]
-    options = {"pp": pp, "tp": tp, "dp": dp, "fsdp": dp > 1 and schedule != STALE and random.random() < 0.5}
+    options = {"pp": pp, "tp": tp, "dp": dp, "fsdp": dp > 1 and schedule != PIPEDREAM_2BW and random.random() < 0.5}
     options |= {"schedule": schedule, "microbatches": random.randint(1, 6)}
     options |= draw_stages(random, schedule, pp, blocks)
     options["lora_rank"] = 2 if trained == "lora_rank" else None
@@ -89,13 +89,13 @@ def draw(seed):
     options["attention"] = Random(-seed).choice(["auto", "auto", "eager", "auto" if model == "opt" else "fullpipe"])
     options["vocab_parallel"] = Random(f"vocabulary {seed}").random() < 0.5
     slices = Random(f"slices {seed}").choice([1, 1, 1, 2, 3, 5])
-    options["slices"] = 1 if schedule == STALE or options["attention"] == "eager" else slices
+    options["slices"] = 1 if schedule == PIPEDREAM_2BW or options["attention"] == "eager" else slices
     saving = Random(f"savings {seed}")
-    options |= {name: schedule != STALE and saving.random() < 0.4 for name in ("offload", "offload_optimizer")}
+    options |= {name: schedule != PIPEDREAM_2BW and saving.random() < 0.4 for name in ("offload", "offload_optimizer")}
     options["reshard"] = options["fsdp"] and saving.random() < 0.75
     may_quantize = trained.startswith("lora") and tp == 1 and not options["fsdp"]
     options["quantize"] = "nf4" if may_quantize and saving.random() < 0.5 else None
-    spread = [ep for ep in (2, 4) if not dp % ep and model in WITH_EXPERTS and schedule != STALE]
+    spread = [ep for ep in (2, 4) if not dp % ep and model in WITH_EXPERTS and schedule != PIPEDREAM_2BW]
     options["ep"] = saving.choice([1, *spread * 3])
     options["sequence_parallel"] = tp > 1 and saving.random() < 0.5
     options |= draw_the_rest(Random(f"rest {seed}"), options, model)
@@ -109,7 +109,9 @@ def draw(seed):
         chunked_head=random.random() < 0.5,
         shape=random.choice(SHAPES),
         empty_replica=dp > 1 and random.random() < 0.4,
-        loop="fit" if schedule == STALE else random.choice(["train_step", "train_step", "accumulate", "fit", "fit"]),
+        loop="fit"
+        if schedule == PIPEDREAM_2BW
+        else random.choice(["train_step", "train_step", "accumulate", "fit", "fit"]),
         clipped=random.random() < 0.25,
         objective=not (options["balance_loss"] or options["loss_fn"]) and Random(f"objective {seed}").random() < 0.3,
         options=options,
@@ -153,7 +155,7 @@ def draw_stages(random, schedule, pp, blocks):
 def make_model(case):
     heads = {"num_key_value_heads": 4} if case.options["tp"] == 4 and case.seed % 2 else {}
     model = tiny(case.model, case.blocks, tie_word_embeddings=case.tied, **MODELS[case.model], **heads)
-    stir(model, case.seed)
+    perturb_constant_weights(model, case.seed)
     if case.trained == "some":
         random, weights = Random(case.seed), list(model.parameters())
         for weight in random.sample(weights, random.randrange(len(weights) // 2, len(weights))):
@@ -230,7 +232,7 @@ def unsplit_step(case, model, batches, max_norm):
     step = partial(objective_step, objective=by_row) if case.objective else reference_step
     loss = sum(float(step(model, unsplit_parts(case, replicas))) for replicas in batches)
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm))
-    return Outcome(loss, {name: weight.grad for name, weight in model.named_parameters()}), norm
+    return StepResult(loss, {name: weight.grad for name, weight in model.named_parameters()}), norm
 
 
 @torch.no_grad()
@@ -291,7 +293,7 @@ def assert_same_accuracy(record, model, parts):
 def run(case, folder):
     pipe, steps, max_norm = make_pipeline(case, folder), make_steps(case), CLIP if case.clipped else math.inf
     reference, optimizer, seen = make_reference(case), torch.optim.SGD(pipe.parameters(), lr=LR), {}
-    reference, rounded = rounded_like(pipe, reference, torch.float32)
+    reference, rounded = quantized_like(pipe, reference, torch.float32)
     use_late_pool(pipe)
     optimizer.register_step_pre_hook(
         lambda *_: seen.update(
@@ -309,15 +311,15 @@ def run(case, folder):
             expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in rounded})
             grads = joined(pipe, seen)
             own = {name: w.detach().clone() for name, w in joined(pipe, dict(pipe.named_parameters())).items()}
-            outcomes, held = zip(*gather((Outcome(loss, grads), own)), strict=True)
+            outcomes, held = zip(*gather((StepResult(loss, grads), own)), strict=True)
             found = compare(outcomes, expected, torch.float32)
-            assert not found.wrong, f"worst is {found.worst}, among {found.wrong}"
+            assert not found.mismatched, f"worst is {found.worst}, among {found.mismatched}"
             assert all((grad is None) == (expected.gradients[name] is None) for name, grad in grads.items())
             assert norm == pytest.approx(expected_norm, rel=TOLERANCE)
             assert_stepped(weights, own, expected.gradients)
             # Both go on from the same weights, since the next step would magnify this one's rounding.
             weights = {name: weight for theirs in held for name, weight in theirs.items()}
-            if case.options["schedule"] != STALE:  # whose first two steps both run on the initial weights
+            if case.options["schedule"] != PIPEDREAM_2BW:  # whose first two steps both run on the initial weights
                 for name, weight in weights.items():
                     reference.get_parameter(name).data.copy_(weight)
 
@@ -342,7 +344,7 @@ def test_every_option_is_drawn_or_has_a_reason_not_to_be():
     no_gradient_follows = {"seed", "timeout", "inference", "revision", "trust_remote_code"}
     need_another_oracle = {"dtype", "lora_dropout", "resize_embeddings", "num_labels", "router_bias_rate"}
     need_another_oracle.add("trainable_tokens")  # tests/models/adapters/test_trainable_tokens.py has its layouts
-    assert declared(PipelineOptions).keys() - drawn == no_gradient_follows | need_another_oracle
+    assert declared_options(PipelineOptions).keys() - drawn == no_gradient_follows | need_another_oracle
 
 
 def features_of(case):

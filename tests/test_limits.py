@@ -3,7 +3,7 @@
 import pytest
 
 from fullpipe import FullpipeError, Pipeline
-from fullpipe.declaring import declared
+from fullpipe.declaring import declared_options
 from fullpipe.limits import LIMITS
 from fullpipe.options import PipelineOptions
 from tests.oracle import make_batch, tiny
@@ -17,7 +17,7 @@ def model():
 
 
 def test_each_size_of_a_pipeline_is_refused_by_name(model):
-    options = declared(PipelineOptions)
+    options = declared_options(PipelineOptions)
     counts = {name for name, one in options.items() if one.kind is int} - {"seed"}
     for name in sorted(counts | (options.keys() & LIMITS.keys())):
         with pytest.raises(FullpipeError, match=rf"{name}={HUGE} (is too large|make)"):

@@ -1,14 +1,14 @@
 import pytest
 
 from fullpipe.errors import FullpipeError
-from fullpipe.settings import nearest, read_table
+from fullpipe.settings import did_you_mean, read_toml_settings
 
 KEYS = ("memory", "link_latency")
 
 
 def read(tmp_path, text, **saving):
     (tmp_path / "a.toml").write_text(text, **saving)
-    return read_table(tmp_path / "a.toml", KEYS)
+    return read_toml_settings(tmp_path / "a.toml", KEYS)
 
 
 @pytest.mark.parametrize("text", ["link_latency = 1", "Link-Latency = 1", "link.latency = 1", "[link]\nlatency = 1"])
@@ -31,4 +31,4 @@ def test_refusals(tmp_path, text, message):
 
 
 def test_a_far_name_gets_no_hint():
-    assert nearest("zzz", KEYS) == ""
+    assert did_you_mean("zzz", KEYS) == ""

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
-from fullpipe.text import decode, read_text
+from fullpipe.text import decode_chunks, read_text
 
 TEXT = "“Café” au lait, 5 €\n\n    and a second line 🙂\n"
 
@@ -51,7 +51,7 @@ def test_a_folder_is_refused(tmp_path):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.sampled_from([1, 999]))
 def test_utf_8_is_never_taken_for_another_encoding(text, repeats):
-    assert "".join(decode(BytesIO(text.encode() * repeats), Path("a"))) == text * repeats
+    assert "".join(decode_chunks(BytesIO(text.encode() * repeats), Path("a"))) == text * repeats
 
 
 def test_joined_files_lose_their_marks(tmp_path):

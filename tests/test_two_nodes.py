@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fullpipe.data.batches import batches
-from fullpipe.data.preparing import prepare
+from fullpipe.data.batches import iter_batches
+from fullpipe.data.preparing import prepare_corpus
 from tests.oracle import tiny
 from tests.training.tiny import byte_tokenizer
 from tests.two_nodes import NoNamespaces, two_nodes
@@ -27,9 +27,9 @@ def nodes():
 
 
 def train_in_one_process(model, folder):
-    corpus, _ = prepare(str(folder / "book.txt"), byte_tokenizer(), LENGTH, cache=folder / "cache")
+    corpus, _ = prepare_corpus(str(folder / "book.txt"), byte_tokenizer(), LENGTH, cache=folder / "cache")
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0.0)
-    for (batch,) in islice(batches(corpus, ROWS, seed=0), STEPS):
+    for (batch,) in islice(iter_batches(corpus, ROWS, seed=0), STEPS):
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

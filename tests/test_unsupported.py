@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 from fullpipe import FullpipeError, Pipeline, load_batches
 from fullpipe.checking.job import run_check
 from fullpipe.cli import app
-from fullpipe.cli.spelling import with_flags
+from fullpipe.cli.spelling import spell_as_flags
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.schedule import STALE
+from fullpipe.schedule import PIPEDREAM_2BW
 from fullpipe.training.options import TrainOptions
 from fullpipe.unsupported import REFUSALS, Feature, check_features
 from tests.features.experts.test_pipeline import mixture
@@ -69,13 +69,13 @@ ATTEMPTS = {
     (STACKS, "ep"): lambda: language(pp=1, dp=2, ep=2, optimizer="adafactor"),
     ("nn.Sequential", "ep"): lambda: sequential(pp=1, dp=2, ep=2),
     ("nn.Sequential", "router_bias_rate"): lambda: sequential(router_bias_rate=0.1),
-    ("ep", STALE): lambda: language(pp=1, dp=2, ep=2, schedule=STALE),
+    ("ep", PIPEDREAM_2BW): lambda: language(pp=1, dp=2, ep=2, schedule=PIPEDREAM_2BW),
     ("sequence_parallel", "whole layers"): lambda: language(sequence_parallel=True),
     ("router_bias_rate", "an adapter"): lambda: language(router_bias_rate=0.1, lora_rank=3),
     ("router_bias_rate", "post_validation"): lambda: fit(
         Pipeline(mixture(), 2, router_bias_rate=0.1), post_validation=True
     ),
-    ("router_bias_rate", STALE): lambda: language(router_bias_rate=0.1, schedule=STALE),
+    ("router_bias_rate", PIPEDREAM_2BW): lambda: language(router_bias_rate=0.1, schedule=PIPEDREAM_2BW),
     ("inference", "router_bias_rate"): lambda: language(router_bias_rate=0.1, inference=True),
     ("nn.Sequential", "quantize"): lambda: sequential(quantize="nf4"),
     ("quantize", "training without an adapter"): lambda: language(quantize="nf4"),
@@ -83,8 +83,8 @@ ATTEMPTS = {
     ("quantize", "fsdp"): lambda: language(pp=1, dp=2, fsdp=True, quantize="nf4", lora_rank=3),
     ("quantize", "a whole model to save"): lambda: language(quantize="nf4", inference=True).save_pretrained("no"),
     ("reshard", "whole replicas"): lambda: language(reshard=True),
-    ("offload", STALE): lambda: language(offload=True, schedule=STALE),
-    ("offload_optimizer", STALE): lambda: language(offload_optimizer=True, schedule=STALE),
+    ("offload", PIPEDREAM_2BW): lambda: language(offload=True, schedule=PIPEDREAM_2BW),
+    ("offload_optimizer", PIPEDREAM_2BW): lambda: language(offload_optimizer=True, schedule=PIPEDREAM_2BW),
     ("inference", "offload"): lambda: language(inference=True, offload=True),
     ("inference", "offload_optimizer"): lambda: language(inference=True, offload_optimizer=True),
     (MATRICES, "tp"): lambda: language(pp=1, tp=2, optimizer="adafactor"),
@@ -99,19 +99,23 @@ ATTEMPTS = {
     ("a classifier", "balance_loss"): lambda: classifier(balance_loss=0.1),
     ("a classifier", "log_probs"): lambda: classifier().log_probs(make_batch()),
     ("a classifier", "generate"): lambda: classifier().generate([[1]]),
-    ("--objective kto", STALE): lambda: TrainOptions("model", "", Path(), schedule=STALE, objective="kto"),
+    ("--objective kto", PIPEDREAM_2BW): lambda: TrainOptions(
+        "model", "", Path(), schedule=PIPEDREAM_2BW, objective="kto"
+    ),
     ("nn.Sequential", "slices"): lambda: sequential(slices=2),
     ("slices", "loss_fn"): lambda: language(slices=2, loss_fn=nn.functional.cross_entropy),
     ("slices", "another attention"): lambda: language(slices=2, attention="sdpa"),
-    ("slices", STALE): lambda: language(slices=2, schedule=STALE),
+    ("slices", PIPEDREAM_2BW): lambda: language(slices=2, schedule=PIPEDREAM_2BW),
     ("vocab_parallel", "loss_fn"): lambda: language(vocab_parallel=True, loss_fn=nn.functional.cross_entropy),
     ("nn.Sequential", "vocab_parallel"): lambda: sequential(vocab_parallel=True),
     ("post_validation", "fsdp"): lambda: fit(language(pp=1, dp=2, fsdp=True), post_validation=True),
     ("inference", "train_step"): lambda: language(inference=True).train_step(make_batch()),
     ("inference", "fit"): lambda: fit(language(inference=True)),
-    (STALE, "fsdp"): lambda: language(pp=1, dp=2, fsdp=True, schedule=STALE),
-    (STALE, "train_step"): lambda: language(schedule=STALE).train_step(make_batch()),
-    (STALE, "fullpipe check"): lambda: run_check(TrainOptions("model", "", Path(), pp=2, schedule=STALE)),
+    (PIPEDREAM_2BW, "fsdp"): lambda: language(pp=1, dp=2, fsdp=True, schedule=PIPEDREAM_2BW),
+    (PIPEDREAM_2BW, "train_step"): lambda: language(schedule=PIPEDREAM_2BW).train_step(make_batch()),
+    (PIPEDREAM_2BW, "fullpipe check"): lambda: run_check(
+        TrainOptions("model", "", Path(), pp=2, schedule=PIPEDREAM_2BW)
+    ),
     ("lora_rank", "an adapter of another rank"): lambda: Pipeline(add_adapter(tiny(), 2, 0), pp=2, lora_rank=3),
     ("a LoRA setting", "no new adapter"): lambda: language(lora_alpha=8),
     ("lora_dropout", "preferences"): lambda: TrainOptions("model", "", Path(), objective="dpo", lora_dropout=0.1),
@@ -158,12 +162,12 @@ def test_the_manual_has_the_same_table():
 
 @pytest.mark.parametrize(
     ("flags", "pair"),
-    [(f"--dp 2 --fsdp --schedule {STALE}", (STALE, "fsdp"))],
+    [(f"--dp 2 --fsdp --schedule {PIPEDREAM_2BW}", (PIPEDREAM_2BW, "fsdp"))],
 )
 def test_train_refuses_before_it_reads_or_writes_anything(tmp_path, capfd, flags, pair):
     result = CliRunner().invoke(
         app, ["train", "--model", "m", "--data", "d", "--out", f"{tmp_path}/run", *flags.split()]
     )
     assert result.exit_code == 2
-    assert with_flags(REFUSALS[pair].format(tp=2)) in result.output + capfd.readouterr().err
+    assert spell_as_flags(REFUSALS[pair].format(tp=2)) in result.output + capfd.readouterr().err
     assert not any(tmp_path.iterdir())

@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, get_args
 
 from fullpipe.errors import FullpipeError
-from fullpipe.limits import excess
-from fullpipe.schedule.families.limits import check_size, check_slices
+from fullpipe.limits import limit_complaint
+from fullpipe.schedule.families.limits import check_num_ops, check_slices
 
 # The panels of `--help`, in their order.
 PANELS = GENERAL, DATA, OPTIMIZER, LORA, EVALUATION, LONG_RUNS, SERVER, METHOD, LAYOUT, TUNING = (
@@ -30,11 +30,11 @@ _NUMBERS = {int: (Integral, "a whole number"), float: (Real, "a number")}
 
 
 class Check(NamedTuple):
-    holds: Callable[[Any], bool]
-    fault: str  # what follows the option and its value in a refusal
+    is_valid: Callable[[Any], bool]
+    complaint: str  # what follows the option and its value in a refusal
 
-    def fault_of(self, value: Any) -> str | None:
-        return None if self.holds(value) else self.fault
+    def complaint_about(self, value: Any) -> str | None:
+        return None if self.is_valid(value) else self.complaint
 
 
 def at_least(least: int) -> Check:
@@ -52,7 +52,7 @@ class Option(NamedTuple):
     flag_check: Check | None = None  # for the flag alone, where `Pipeline` takes more or has a refusal of its own
     also: tuple[Use, ...] = ()  # beside `train` and `check`, which take every flag
     kind: Any = None  # the flag's type, if it is not the field's
-    shown: str | None = None  # the default in words
+    default_text: str | None = None  # the default in words
     doc: str | None = None  # for `help(Pipeline)`, where Python takes more than the flag
     default: Any = None
 
@@ -62,7 +62,7 @@ def option(default: Any, help: str, panel: str | None = None, check: Check | Non
     return field(default=default, metadata={"option": Option(help, panel, check, **more)})
 
 
-def declared(cls: type) -> dict[str, Option]:
+def declared_options(cls: type) -> dict[str, Option]:
     """A dataclass's options. A field that a subclass only gives another type or default stays its base's option."""
     found = {}
     for base in reversed(cls.__mro__[:-1]):
@@ -73,7 +73,7 @@ def declared(cls: type) -> dict[str, Option]:
     return {name: one._replace(default=defaults.get(name)) for name, one in found.items()}
 
 
-def listed(value: str | Sequence[str] | None) -> tuple[str, ...]:
+def split_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
     """The items of a list that is typed with commas or spaces, repeated, or both."""
     texts = [value] if isinstance(value, str) else value or ()
     return tuple(item for text in texts for item in str(text).strip("[]() ").replace(",", " ").split())
@@ -83,7 +83,7 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def as_typed(name: str, value: Any) -> list[str]:
+def to_argv(name: str, value: Any) -> list[str]:
     """The words that give this value on a command line."""
     if value is None or isinstance(value, bool):
         return [flag(name)] if value else []
@@ -95,7 +95,7 @@ def check_flags(options: Mapping[str, Option], values: Mapping[str, Any]) -> Non
     """Refuse a command's values by their options' checks and by the table of limits."""
     for name, one in options.items():
         check, value = one.flag_check or one.check, values.get(name)
-        if check and value is not None and (fault := check.fault_of(value)):
+        if check and value is not None and (fault := check.complaint_about(value)):
             raise FullpipeError(f"{flag(name)} {value} {fault}.")
     check_limits(values, lambda name, value: f"{flag(name)} {value}")
 
@@ -108,7 +108,7 @@ def check_arguments(options: Mapping[str, Option], values: Mapping[str, Any]) ->
         kind, wanted = _NUMBERS.get(one.kind, (None, ""))
         if kind and (isinstance(value, bool) or not isinstance(value, kind)):
             raise FullpipeError(f"{name}={value!r} must be {wanted}.")
-        if one.check and (fault := one.check.fault_of(value)):
+        if one.check and (fault := one.check.complaint_about(value)):
             raise FullpipeError(f"{name}={value!r} {fault}.")
     check_limits(values, lambda name, value: f"{name}={value!r}")
 
@@ -116,9 +116,9 @@ def check_arguments(options: Mapping[str, Option], values: Mapping[str, Any]) ->
 def check_limits(values: Mapping[str, Any], spell: Callable[[str, Any], str]) -> None:
     """Refuse sizes that are over their limits, alone or together. `spell` writes one as the user gave it."""
     for name, value in values.items():
-        if fault := excess(name, value):
+        if fault := limit_complaint(name, value):
             raise FullpipeError(f"{spell(name, value)} {fault}.")
     pp, microbatches, chunks, slices = (values.get(name) or 1 for name in ("pp", "microbatches", "chunks", "slices"))
     if seq_len := values.get("seq_len"):
         check_slices(slices, seq_len, spell("slices", slices))
-    check_size(pp, microbatches, chunks, slices)
+    check_num_ops(pp, microbatches, chunks, slices)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from fullpipe.errors import FullpipeError
 
 
-def require(extra: str, feature: str, *packages: str) -> None:
+def require_extra(extra: str, feature: str, *packages: str) -> None:
     """Imports nothing, so a command can ask before it starts any rank."""
     if missing := [name for name in packages if find_spec(name) is None]:
         raise FullpipeError(

@@ -41,7 +41,7 @@ MAX_IN_FLIGHT = 1024  # micro-batches, while generating
 MIN_SLICE_TOKENS = 2  # given a single token, recurrent layers take a path that has no backward
 
 
-def excess(name: str, value: object) -> str | None:
+def limit_complaint(name: str, value: object) -> str | None:
     """What follows the name and the value in a refusal, if the value is over its limit."""
     if name in LIMITS and isinstance(value, Real) and not value <= LIMITS[name]:
         return f"is too large; use {LIMITS[name]:,} or less"

@@ -23,16 +23,16 @@ from fullpipe.declaring import (
     at_least,
     check_arguments,
     check_flags,
-    declared,
-    listed,
+    declared_options,
     option,
+    split_list,
     within,
 )
 from fullpipe.errors import FullpipeError
 from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
-from fullpipe.schedule import STALE
+from fullpipe.schedule import PIPEDREAM_2BW
 from fullpipe.schedule.families import ALL_NAMES
-from fullpipe.schedule.families.custom import ScheduleLike, spelled
+from fullpipe.schedule.families.custom import ScheduleLike, normalize_name
 from fullpipe.schedule.families.limits import check_slices
 from fullpipe.unsupported import Feature, Features
 
@@ -59,7 +59,7 @@ class LoraSettings(NamedTuple):
     def of(cls, options: Any) -> "LoraSettings":
         """From a pipeline's options or the planner's job, to which alpha makes no difference."""
         alpha = getattr(options, "lora_alpha", None)
-        return cls(alpha, options.lora_dropout, listed(options.lora_targets), listed(options.modules_to_save))
+        return cls(alpha, options.lora_dropout, split_list(options.lora_targets), split_list(options.modules_to_save))
 
     @property
     def given(self) -> str | None:
@@ -69,7 +69,9 @@ class LoraSettings(NamedTuple):
 
 LORA_SETTINGS = ("lora_alpha", "lora_dropout", "lora_targets", "modules_to_save")
 PLAIN_LORA = LoraSettings()
-_NAMES = Check(lambda v: isinstance(v, str | list | tuple) and bool(listed(v)), "names no layer; write it like q_proj")
+_NAMES = Check(
+    lambda v: isinstance(v, str | list | tuple) and bool(split_list(v)), "names no layer; write it like q_proj"
+)
 
 
 @dataclass(frozen=True)
@@ -307,13 +309,13 @@ class PipelineOptions:
     )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "schedule", spelled(self.schedule))
+        object.__setattr__(self, "schedule", normalize_name(self.schedule))
         for name in ("quantize", "optimizer"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, value.strip().lower())
 
     def check(self) -> None:
-        check_arguments(declared(PipelineOptions), vars(self))
+        check_arguments(declared_options(PipelineOptions), vars(self))
         match self.microbatch_shape:
             case (int(rows), int(length)) if min(rows, length) > 0:  # any other is refused where it is priced
                 if rows > LIMITS["batch_size"] or length > LIMITS["seq_len"] or rows * length > MAX_STEP_TOKENS:
@@ -334,7 +336,7 @@ class PipelineOptions:
             **{name: getattr(self, name) for name in get_args(Feature) if name in vars(self)},
             "tp": self.tp > 1 and self.tp,
             "fsdp": bool(self.fsdp) and self.dp > 1,
-            "pipedream-2bw": getattr(self.schedule, "name", self.schedule) == STALE,
+            "pipedream-2bw": getattr(self.schedule, "name", self.schedule) == PIPEDREAM_2BW,
             "vocab_parallel": bool(self.vocab_parallel) and self.pp > 1,
             "slices": self.slices != 1,
             "quantize": self.quantize == "nf4",
@@ -374,11 +376,11 @@ class CommandOptions(PipelineOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_flags(declared(type(self)), vars(self))
+        check_flags(declared_options(type(self)), vars(self))
 
     def for_pipeline(self, **changes: Any) -> PipelineOptions:
         return PipelineOptions(**{one.name: getattr(self, one.name) for one in fields(PipelineOptions)} | changes)
 
 
-def used_by(use: Use) -> dict[str, Option]:
-    return {name: one for name, one in declared(CommandOptions).items() if use in one.also}
+def options_used_by(use: Use) -> dict[str, Option]:
+    return {name: one for name, one in declared_options(CommandOptions).items() if use in one.also}

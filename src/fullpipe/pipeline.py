@@ -18,30 +18,30 @@ from torch import Tensor, nn
 
 from fullpipe.building import build_engine, compute_dtype
 from fullpipe.checkpoint import background
-from fullpipe.checkpoint.pretrained.trained import keeping_the_training, save_trained
+from fullpipe.checkpoint.pretrained.trained import checkpoint_if_source_lost, save_trained_model
 from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
-from fullpipe.checkpoint.state_shard import StateShard, source_of
-from fullpipe.declaring import Option, declared
+from fullpipe.checkpoint.state_shard import StateShard, find_model_source
+from fullpipe.declaring import Option, declared_options
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.loss_fn import OwnLoss
+from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.objectives.objective import Objective, ObjectiveFunction
-from fullpipe.generation.batch import Prompts, complete, make_requests
-from fullpipe.generation.decoder import Decoder
-from fullpipe.generation.host import Host
-from fullpipe.generation.requests import Sampling
+from fullpipe.generation.batch import OfflineSource, generate_offline, make_requests
+from fullpipe.generation.decoder import EngineCore
+from fullpipe.generation.host import ModelRunner
+from fullpipe.generation.requests import SamplingParams
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.loading.origin import ModelLike
 from fullpipe.models.meta_model import LossFunction
-from fullpipe.models.randomness import derive
+from fullpipe.models.randomness import derive_seed
 from fullpipe.options import PipelineOptions
-from fullpipe.planner.overlap import overlap
+from fullpipe.planner.overlap import step_overlap
 from fullpipe.runtime.batching import Batch
-from fullpipe.runtime.engine import Alarm
+from fullpipe.runtime.engine import BackgroundFailure
 from fullpipe.runtime.fit import fit
 from fullpipe.runtime.record import StepRecord
-from fullpipe.runtime.update import Rule
+from fullpipe.runtime.update import OptimizerConfig
 from fullpipe.runtime.weights import check_max_norm
 from fullpipe.schedule import Costs, Schedule, Timeline, simulate
 from fullpipe.unsupported import check_features
@@ -58,14 +58,14 @@ def _takes(options: Callable[P, object]) -> Callable[[Callable[..., None]], Call
         own = signature(method)
         vars(method)["__signature__"] = own.replace(parameters=[own.parameters["self"], *arguments])
         method.__annotations__ = {one.name: one.annotation for one in arguments} | {"return": None}
-        method.__doc__ = "\n".join(["Args:", *starmap(_describe, declared(PipelineOptions).items())])
+        method.__doc__ = "\n".join(["Args:", *starmap(_describe, declared_options(PipelineOptions).items())])
         return method
 
     return decorate
 
 
 def _describe(name: str, one: Option) -> str:
-    text = one.doc or one.help + (f" By default {one.shown}." if one.shown else "")
+    text = one.doc or one.help + (f" By default {one.default_text}." if one.default_text else "")
     return textwrap.fill(f"{name}: {text}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
 
 
@@ -80,16 +80,16 @@ class Pipeline:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = PipelineOptions(*args, **kwargs)
         if callable(options.loss_fn):
-            options = replace(options, loss_fn=OwnLoss(options.loss_fn))
-        with watchdog.doing("loading the model"):
+            options = replace(options, loss_fn=UserLoss(options.loss_fn))
+        with watchdog.named_phase("loading the model"):
             self._engine, self._features, self._flops_per_token, model = build_engine(options)
         self._mesh, self._local_model, self._weights = self._engine.mesh, self._engine.local_model, self._engine.weights
-        with self._mesh.together():  # no rank goes on, and perhaps deletes the source, while another looks at it
-            self._source, self._dtype = source_of(model), compute_dtype(options, self.device)
+        with self._mesh.sync_errors():  # no rank goes on, and perhaps deletes the source, while another looks at it
+            self._source, self._dtype = find_model_source(model), compute_dtype(options, self.device)
             self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, self._source)
-        self._engine.alarm = Alarm(background.has_failed, background.raise_failure)
+        self._engine.background_failure = BackgroundFailure(background.has_failed, background.raise_failure)
         if isinstance(options.model, nn.Module):
-            self._engine.guard.watch(options.model)
+            self._engine.optimizer_guard.watch_model(options.model)
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._placeholder = nn.Parameter(torch.empty(0, device=self.device))
         self._sampling_calls = 0  # calls of `generate` that sampled without a seed of their own
@@ -148,7 +148,7 @@ class Pipeline:
         if not any(weight.requires_grad for weight in self._weights.parameters.values()):
             yield self._placeholder
 
-    @watchdog.watched("train_step")
+    @watchdog.enforce_timeout("train_step")
     def train_step(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> Tensor:
         """Run forward and backward, adding to `.grad`. Returns the mean loss over all replicas' labelled tokens.
 
@@ -161,18 +161,18 @@ class Pipeline:
             group_size: each run of this many rows stays in one micro-batch.
         """
         check_features({**self._features, "train_step": True})
-        loss = self._engine.whole_step(batch, True, self._objective(objective, group_size))
+        loss = self._engine.run_step(batch, True, self._objective(objective, group_size))
         self._engine.step += 1
-        self._engine.guard.note_train_step()
+        self._engine.optimizer_guard.record_train_step()
         return loss
 
-    @watchdog.watched("eval_step")
+    @watchdog.enforce_timeout("eval_step")
     def eval_step(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> Tensor:
         """The batch's loss, with no dropout, no gradients and no auxiliary loss, such as the experts' balance loss."""
         with self._local_model.evaluating():
-            return self._engine.whole_step(batch, False, self._objective(objective, group_size))
+            return self._engine.run_step(batch, False, self._objective(objective, group_size))
 
-    @watchdog.watched("log_probs")
+    @watchdog.enforce_timeout("log_probs")
     def log_probs(self, batch: Batch, *, adapter: bool = True) -> Any:
         """[rows, length] for this replica's batch: the log-probability of label t given the tokens before it.
 
@@ -183,7 +183,7 @@ class Pipeline:
         with nullcontext() if adapter else self._local_model.without_adapter():
             return self._values(batch)
 
-    @watchdog.watched("scores")
+    @watchdog.enforce_timeout("scores")
     def scores(self, batch: Batch) -> Any:
         """[rows, labels] for this replica's batch: a classifier's logits. A list of micro-batches gives a list."""
         if not self._features.get("a classifier"):
@@ -192,7 +192,7 @@ class Pipeline:
 
     def _values(self, batch: Batch) -> Tensor | list[Tensor]:
         with self._local_model.evaluating():
-            parts = self._engine.values(batch)
+            parts = self._engine.objective_inputs(batch)
         if not isinstance(batch, Mapping):
             return parts
         width = self.config.num_labels if self._features.get("a classifier") else batch["input_ids"].shape[1]
@@ -200,7 +200,7 @@ class Pipeline:
 
     def _objective(self, function: ObjectiveFunction | None, group_size: int) -> Objective | None:
         check_features({**self._features, "objective": function is not None})
-        return Objective.of(function, group_size)
+        return Objective.from_arguments(function, group_size)
 
     def generate(
         self,
@@ -231,22 +231,24 @@ class Pipeline:
             n: how many samples each prompt gets. They follow each other in the result.
         """
         decoder, mesh = self._decoder(microbatches, cache_tokens), self._mesh
-        fresh = derive(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
-        with mesh.together():
-            sampling = Sampling(temperature, top_k, top_p, fresh if seed is None else seed)
-            source = Prompts(make_requests(decoder, prompts, max_new_tokens, sampling, stop_tokens, n), stop, tokenizer)
-        outputs = complete(decoder, mesh, source)
+        fresh = derive_seed(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
+        with mesh.sync_errors():
+            sampling = SamplingParams(temperature, top_k, top_p, fresh if seed is None else seed)
+            source = OfflineSource(
+                make_requests(decoder, prompts, max_new_tokens, sampling, stop_tokens, n), stop, tokenizer
+            )
+        outputs = generate_offline(decoder, mesh, source)
         if seed is None and temperature:  # counted only now, since a call that one rank refuses must count on none
             self._sampling_calls += 1
         return outputs
 
-    def _decoder(self, microbatches: int | None = None, cache_tokens: int | None = None) -> Decoder:
+    def _decoder(self, microbatches: int | None = None, cache_tokens: int | None = None) -> EngineCore:
         check_features({**self._features, "generate": True})
-        return Decoder(self._host, microbatches, cache_tokens)
+        return EngineCore(self._host, microbatches, cache_tokens)
 
     @cached_property
-    def _host(self) -> Host:
-        return Host(self._engine)
+    def _host(self) -> ModelRunner:
+        return ModelRunner(self._engine)
 
     def fit(
         self,
@@ -274,7 +276,7 @@ class Pipeline:
             raise FullpipeError(f"post_validation={post_validation!r} is not supported; use True, False or 'auto'.")
         automatic = post_validation == "auto"
         check_features({**self._features, "fit": True, "post_validation": bool(post_validation) and not automatic})
-        rule = Rule(
+        rule = OptimizerConfig(
             optimizer,
             math.inf if max_grad_norm is None else max_grad_norm,
             scheduler,
@@ -282,15 +284,19 @@ class Pipeline:
             self._objective(objective, group_size),
         )
         check_max_norm(rule.max_grad_norm)
-        self._engine.guard.check_for_fit(optimizer, self._engine.functions(rule.objective))
+        self._engine.optimizer_guard.check_for_fit(optimizer, self._engine.loss_functions(rule.objective))
         if automatic:
-            post_validation = not self._features.get("router_bias_rate") and overlap(self._engine.layout) is not None
+            post_validation = (
+                not self._features.get("router_bias_rate") and step_overlap(self._engine.layout) is not None
+            )
         return fit(self._engine, rule, batches, bool(post_validation))
 
-    @watchdog.watched("clip_grad_norm_")
+    @watchdog.enforce_timeout("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip by the 2-norm of the whole gradient, a loss's own parameters included. Returns the norm before."""
-        return self._weights.clip_grad_norm(max_norm, self._engine.loss_parameters.trained(set(self.parameters())))
+        return self._weights.clip_grad_norm(
+            max_norm, self._engine.loss_parameters.parameters_to_clip(set(self.parameters()))
+        )
 
     def save_pretrained(
         self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None
@@ -301,15 +307,17 @@ class Pipeline:
         those that transformers keeps in fp32. If the source has moved, the weights go to a checkpoint beside `path`,
         and the error names it.
         """
-        with keeping_the_training(path, self._mesh, self.save_checkpoint):
+        with checkpoint_if_source_lost(path, self._mesh, self.save_checkpoint):
             self._save_pretrained(path, overwrite, dtype)
 
-    @watchdog.doing("saving the model")
+    @watchdog.named_phase("saving the model")
     def _save_pretrained(self, path: str | os.PathLike[str], overwrite: bool, dtype: torch.dtype | None) -> None:
         whole = not is_peft(self._local_model.model)
         check_features({**self._features, "save_pretrained": True, "a whole model to save": whole})
-        self._mesh.use_timeout()
-        save_trained(path, self._state_shard, self._weights.to_save(), overwrite, dtype, self._dtype == torch.bfloat16)
+        self._mesh.activate_timeout()
+        save_trained_model(
+            path, self._state_shard, self._weights.state_to_save(), overwrite, dtype, self._dtype == torch.bfloat16
+        )
 
     def save_checkpoint(
         self,
@@ -326,7 +334,7 @@ class Pipeline:
         With `background`, the state is copied and a thread writes it; the future's `result()` waits and raises a
         failure. Without, this call does both. A failure that nobody asks for is raised by the next step, save or load.
         """
-        self._engine.guard.check_for_checkpoint(optimizer, self._engine.loss_parameters.known())
+        self._engine.optimizer_guard.check_for_checkpoint(optimizer, self._engine.loss_parameters.parameters())
         randomness = (self._engine.seed, self._engine.step, self._sampling_calls)
         return save_checkpoint(path, self._state_shard, optimizer, scheduler, randomness, extra, background, overwrite)
 
@@ -335,9 +343,9 @@ class Pipeline:
     ) -> dict[str, Any]:
         """Go on from a checkpoint, or from the newest whole one in a run's folder. Returns its `extra`."""
         background.wait()
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             background.raise_failure()
-        self._engine.guard.check_for_checkpoint(optimizer)
+        self._engine.optimizer_guard.check_for_checkpoint(optimizer)
         randomness, extra = load_checkpoint(path, self._state_shard, optimizer, scheduler)
         self._engine.seed, self._engine.step, self._sampling_calls = (*randomness, 0)[:3]  # older checkpoints hold two
         return extra
@@ -349,4 +357,4 @@ class Pipeline:
     def predicted(self) -> tuple[Timeline, Costs]:
         """The last step as simulated, and the estimated costs behind it. Their unit of time is arbitrary."""
         costs = self._engine.layout.costs
-        return simulate(self._engine.last, costs), costs
+        return simulate(self._engine.last_schedule, costs), costs

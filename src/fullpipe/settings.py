@@ -10,13 +10,13 @@ from fullpipe.errors import FullpipeError
 from fullpipe.text import read_text
 
 
-def nearest(name: str, valid: Collection[str]) -> str:
+def did_you_mean(name: str, valid: Collection[str]) -> str:
     """A hint to put after an unknown name, with its leading space. It is empty if no name is near."""
     matches = get_close_matches(name.lower(), valid, n=1, cutoff=0.4)
     return f" (did you mean {matches[0]!r}?)" if matches else ""
 
 
-def read_table(
+def read_toml_settings(
     path: Path, keys: Collection[str], former: Collection[str] = (), hint: Callable[[str], str | None] | None = None
 ) -> dict[str, Any]:
     """The file's values under `keys`. Case is ignored, and `a-b`, `a.b` and `b` under `[a]` all stand for `a_b`.
@@ -37,7 +37,7 @@ def read_table(
         if key not in keys and key not in former:
             if advice := hint and hint(key):
                 raise FullpipeError(f"{path}: unknown key {written!r}; {advice}.")
-            raise FullpipeError(f"{path}: unknown key {written!r}{nearest(key, keys)}; use {', '.join(keys)}.")
+            raise FullpipeError(f"{path}: unknown key {written!r}{did_you_mean(key, keys)}; use {', '.join(keys)}.")
         if key in values:
             raise FullpipeError(f"{path} sets {key} twice, to {values[key]!r} and {value!r}; keep one.")
         values[key] = value

@@ -32,7 +32,7 @@ def expand_user(name: str) -> Path:
 def read_text(path: Path) -> str:
     """The file's text, without byte-order marks and with \\n ending its lines."""
     with open_bytes(path) as file:
-        text = "".join(decode(file, path))
+        text = "".join(decode_chunks(file, path))
     if not text.strip():
         raise FullpipeError(f"{path} is empty; give a file with text in it.")
     return text
@@ -51,7 +51,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         raise FullpipeError(f"cannot read {path}: {error.strerror}.") from None
 
 
-def decode(file: Any, path: Path) -> Iterator[str]:
+def decode_chunks(file: Any, path: Path) -> Iterator[str]:
     """The text that `read_text` gives, a piece at a time, from a binary file, which is closed at its end."""
     import chardet  # here, so that `make test-gpu` runs on a machine that has only torch and transformers
 

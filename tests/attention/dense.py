@@ -34,7 +34,7 @@ def with_gradients(out, tensors):
 
 def assert_exact(tensors, lengths, function=attend, tolerance=1e-10, **options):
     exact = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
-    out = function(**tensors, documents=Documents.of(lengths, "cpu"), scale=0.4, **options)
+    out = function(**tensors, documents=Documents.from_lengths(lengths, "cpu"), scale=0.4, **options)
     wanted = dense(**exact, lengths=lengths, scale=0.4, **options)
     torch.testing.assert_close(
         with_gradients(out, tensors), with_gradients(wanted, exact), atol=tolerance, rtol=tolerance

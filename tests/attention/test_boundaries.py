@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.attention.boundaries import Boundaries
+from fullpipe.attention.boundaries import DocumentFinder
 
-IN_PLACE = Boundaries(shifts_labels=True, repacking=False)
+IN_PLACE = DocumentFinder(shifts_labels=True, repacks=False)
 IDS = torch.arange(10).view(2, 5)
 
 
@@ -62,6 +62,6 @@ def test_repacking_keeps_what_each_label_is_predicted_from(rows, length, shift, 
     positions = torch.arange(length) % torch.randint(1, 9, (rows, 1), generator=generator)
     labels = ids.masked_fill(torch.rand(rows, length, generator=generator) > labelled, -100)
     batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
-    inputs, lengths = Boundaries(shift).find(batch)
-    assert contexts(inputs, lengths, shift) == contexts(*Boundaries(shift, repacking=False).find(batch), shift)
+    inputs, lengths = DocumentFinder(shift).find(batch)
+    assert contexts(inputs, lengths, shift) == contexts(*DocumentFinder(shift, repacks=False).find(batch), shift)
     assert inputs["position_ids"].max() == positions.max() and inputs["input_ids"].numel() <= ids.numel()

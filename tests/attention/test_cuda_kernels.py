@@ -12,7 +12,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen, without_cudnn
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.scoring import AttentionParams
 from tests.attention.dense import dense, inputs
 
 PACKED = (5, 9, -2, -3, 13)
@@ -36,13 +36,13 @@ def test_each_case_gets_a_kernel_that_can_take_it(monkeypatch, dtype, width, sof
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(cuda, "is_flash_attention_available", lambda: True)
     monkeypatch.setattr("fullpipe.models.devices._has_triton", lambda: True)
-    scoring, documents = Scoring(1.0, None, softcap, dropout), Documents.of(PACKED, "cpu")
+    scoring, documents = AttentionParams(1.0, None, softcap, dropout), Documents.from_lengths(PACKED, "cpu")
     with FakeTensorMode():
         query = torch.empty(2, 16, 4, width, dtype=dtype, device="cuda:0")
     takers = {
-        "flex": flex.takes(query, scoring),
-        "varlen": varlen.takes(query, documents, scoring),
-        "fused": fused.takes(query, scoring),
+        "flex": flex.supports(query, scoring),
+        "varlen": varlen.supports(query, documents, scoring),
+        "fused": fused.supports(query, scoring),
         "blocks": True,
     }
     assert next(name for name, takes in takers.items() if takes) == kernel
@@ -54,7 +54,10 @@ def meta_inputs(dtype):
 
 @pytest.mark.parametrize("lengths", [PACKED, (16, 16)])
 def test_torch_accepts_the_arguments_of_the_flash_kernel(lengths):
-    tensors, layout = meta_inputs(torch.bfloat16), (Documents.of(lengths, "meta"), Scoring(1.0, 4, None, 0.1))
+    tensors, layout = (
+        meta_inputs(torch.bfloat16),
+        (Documents.from_lengths(lengths, "meta"), AttentionParams(1.0, 4, None, 0.1)),
+    )
     out, lse, state = varlen.forward(*tensors, *layout)
     assert (out.shape, lse.shape, state.shape, state.dtype) == ((2, 16, 6, 8), (2, 16, 6), (2,), torch.uint64)
     assert [t.shape for t in varlen.backward(out, *tensors, out, lse, *layout, state)] == [t.shape for t in tensors]
@@ -84,7 +87,7 @@ def test_dropouts_seed_follows_the_devices_generator(monkeypatch):
 @given(st.lists(st.integers(-300, 500).filter(bool), min_size=1, max_size=4), st.none() | st.integers(1, 400))
 def test_flex_visits_just_the_blocks_with_a_pair_and_masks_all_but_the_full_ones(sizes, window):
     length, lengths = sum(map(abs, sizes)), (*sizes, *sizes[::-1])
-    mask = flex.block_mask(Documents.of(lengths, "cpu"), 2, window)
+    mask = flex.block_mask(Documents.from_lengths(lengths, "cpu"), 2, window)
     flat, tokens = torch.zeros(2, 1, length, 1), torch.arange(length)
     seen = dense(flat, flat, torch.eye(length).expand(2, 1, -1, -1), lengths, 1.0, window)[:, :, 0] > 0
     assert torch.equal(mask.mask_mod(torch.arange(2).view(2, 1, 1), 0, tokens[:, None], tokens), seen)
@@ -105,7 +108,7 @@ def test_flex_gives_dense_attention(monkeypatch, compiled):
     function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
     tensors = {name: t.detach() for name, t in inputs(2, 16, value_width=4, dtype=torch.float32).items()}
     options = {"scale": 0.4, "window": 4, "softcap": 1.5}
-    out = function(**tensors, documents=Documents.of(PACKED, "cpu"), **options)
+    out = function(**tensors, documents=Documents.from_lengths(PACKED, "cpu"), **options)
     torch.testing.assert_close(out, dense(**tensors, lengths=PACKED, **options))
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.attention.kernels import Documents, Earlier, Keys, attend, tiles
+from fullpipe.attention.kernels import Documents, KVChunk, PrefixAttention, attend, tiles
 from tests.attention.dense import dense, inputs
 from tests.live_bytes import LiveBytes
 
@@ -19,12 +19,16 @@ def in_slices(tensors, sizes, cuts, **options):
         own = [range(max(one.start, start), min(one.stop, stop)) for one in documents]
 
         def earlier(key, value, columns=range(start, stop)):
-            before.append(Keys(columns, key.detach(), value.detach()))
-            return Earlier(before[:-1], before[-1], [one for one in documents if columns.start in one])
+            before.append(KVChunk(columns, key.detach(), value.detach()))
+            return PrefixAttention(before[:-1], before[-1], [one for one in documents if columns.start in one])
 
         parts = {name: t if name == "sinks" else t[:, :, start:stop] for name, t in tensors.items()}
         yield attend(
-            **parts, documents=Documents.of(tuple(map(len, own)), "cpu"), scale=0.4, earlier=earlier, **options
+            **parts,
+            documents=Documents.from_lengths(tuple(map(len, own)), "cpu"),
+            scale=0.4,
+            earlier=earlier,
+            **options,
         )
 
 

@@ -8,8 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from fullpipe.attention.kernels import Documents, attend, tiles
 from fullpipe.features.recompute import run_block
-from fullpipe.profiling.fake import fake
-from fullpipe.profiling.meter import Meter
+from fullpipe.profiling.fake import fake_tensor
+from fullpipe.profiling.meter import OpCounter
 from tests.attention.dense import assert_exact, inputs, with_gradients
 
 PACKED = (5, 9, -2, -3, 13)
@@ -50,7 +50,9 @@ def test_lower_precisions_are_near(options, dtype, tolerance):
 def test_autocast_chooses_the_type_as_it_does_for_sdpa():
     tensors = inputs(2, 16, dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        out = attend(**tensors | {"value": tensors["value"].bfloat16()}, documents=Documents.of(PACKED, "cpu"), scale=1)
+        out = attend(
+            **tensors | {"value": tensors["value"].bfloat16()}, documents=Documents.from_lengths(PACKED, "cpu"), scale=1
+        )
     out.sum().backward()
     assert (out.dtype, tensors["query"].grad.dtype) == (torch.bfloat16, torch.float32)
 
@@ -58,7 +60,7 @@ def test_autocast_chooses_the_type_as_it_does_for_sdpa():
 def test_dropout_keeps_the_mean_and_its_backward_drops_the_same_pairs():
     def dropped(query, key, value, sinks=None, lengths=(4, -1, 2)):
         torch.manual_seed(0)
-        return attend(query, key, value, Documents.of(lengths, "cpu"), scale=0.4, sinks=sinks, dropout=0.3)
+        return attend(query, key, value, Documents.from_lengths(lengths, "cpu"), scale=0.4, sinks=sinks, dropout=0.3)
 
     assert torch.autograd.gradcheck(dropped, tuple(inputs(1, 7, 2, 1, 2, 2, sinks=True).values()))
     query, key, value = inputs(1, 300).values()
@@ -68,7 +70,7 @@ def test_dropout_keeps_the_mean_and_its_backward_drops_the_same_pairs():
 
 @pytest.mark.parametrize("options", KINDS, ids=str)
 def test_a_recomputed_block_gives_the_same_gradients(options):
-    tensors, documents = inputs(2, 16, sinks=True), Documents.of(PACKED, "cpu")
+    tensors, documents = inputs(2, 16, sinks=True), Documents.from_lengths(PACKED, "cpu")
 
     def block(query):
         return attend(**tensors | {"query": 2 * query}, documents=documents, scale=0.4, **options)
@@ -90,11 +92,11 @@ def test_one_compiled_graph_serves_every_packing(options):
 def metered(lengths, **options):
     """The flops and the peak bytes of a forward and a backward."""
     length = sum(map(abs, lengths))
-    tensors = [fake((1, heads, length, 16), torch.float32).requires_grad_() for heads in (2, 1, 1)]
-    with Meter() as meter:
-        out = attend(*tensors, Documents.of(lengths, "cpu"), scale=1.0, **options)
+    tensors = [fake_tensor((1, heads, length, 16), torch.float32).requires_grad_() for heads in (2, 1, 1)]
+    with OpCounter() as meter:
+        out = attend(*tensors, Documents.from_lengths(lengths, "cpu"), scale=1.0, **options)
         torch.autograd.grad(out, tensors, out)
-    work, peak = meter.take()
+    work, peak = meter.take_work_and_peak()
     return work.flops, peak
 
 
@@ -112,4 +114,4 @@ def test_other_documents_padding_and_keys_outside_the_window_cost_nothing():
 @pytest.mark.parametrize(("lengths", "message"), [((16, 15), "do not fit 31"), ((15, 17), "cross the end")])
 def test_documents_that_do_not_fit_the_rows_are_an_error(lengths, message):
     with pytest.raises(ValueError, match=message):
-        attend(**inputs(2, 16), documents=Documents.of(lengths, "cpu"), scale=1.0)
+        attend(**inputs(2, 16), documents=Documents.from_lengths(lengths, "cpu"), scale=1.0)

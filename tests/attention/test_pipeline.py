@@ -155,7 +155,7 @@ def test_a_mismatch_falls_back_and_says_so_once_or_is_refused(model_type, option
 def own_attention(model, **options):
     meta_model = MetaModel(model, None, **options)
     choice.choose_attention(meta_model)
-    return meta_model.own_attention
+    return meta_model.uses_fullpipe_attention
 
 
 def test_auto_leaves_what_the_user_chose_or_changed():
@@ -184,5 +184,5 @@ def test_a_verdict_is_found_once_and_draws_none_of_the_callers_numbers():
 
     state = torch.get_rng_state()
     with torch.inference_mode():
-        assert guard.on_tiny_copy(config, trial) == guard.on_tiny_copy(copy.deepcopy(config), trial)
+        assert guard.run_on_tiny_copy(config, trial) == guard.run_on_tiny_copy(copy.deepcopy(config), trial)
     assert trials == [True] and torch.equal(state, torch.get_rng_state())

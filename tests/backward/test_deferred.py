@@ -11,11 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 import fullpipe
 from fullpipe.backward import deferred
-from fullpipe.features.tensor.plan import tensor_plan
+from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.precision import working_copy
+from fullpipe.models.precision import make_compute_copy
 from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate
+from fullpipe.profiling.estimate import estimate_stage_costs
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -47,10 +47,15 @@ def middle_stage(model_type):
     meta_model = MetaModel(tiny(model_type, blocks=4), None)
     local_model = LocalModel(
         meta_model,
-        Layout(estimate(meta_model, tensor_plan(meta_model.model, 1), 3), "zb1p", 1, partition=[1, 2, 1]),
+        Layout(
+            estimate_stage_costs(meta_model, plan_tensor_parallel(meta_model.model, 1), 3),
+            "zb1p",
+            1,
+            partition=[1, 2, 1],
+        ),
         1,
         torch.device("cpu"),
-        tensor_plan(meta_model.model, 1),
+        plan_tensor_parallel(meta_model.model, 1),
     )
     return local_model, Stage(local_model.cuts[1], [Microbatch(make_batch(2, 16), 1.0, 0)])
 
@@ -121,12 +126,12 @@ class Kernels(TorchDispatchMode):
 def test_bf16_products_are_summed_in_fp32_by_a_matmul_that_can(monkeypatch):
     monkeypatch.setattr(deferred, "_multiplies_into_fp32", lambda device: True)
     master = torch.empty(8, 16, device="meta")
-    weight = working_copy(master, torch.bfloat16)
+    weight = make_compute_copy(master, torch.bfloat16)
     left, right = (weight.new_empty(4, width) for width in (8, 16))
     with Kernels() as kernels:
-        deferred.add_product(weight, left, right)
+        deferred.accumulate_weight_grad(weight, left, right)
         first = master.grad
-        deferred.add_product(weight, left, right)
+        deferred.accumulate_weight_grad(weight, left, right)
     assert kernels.names == ["mm.dtype", "addmm.dtype_out"]
     assert master.grad is first
     assert (first.shape, first.dtype) == (master.shape, torch.float32)

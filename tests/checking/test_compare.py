@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from fullpipe.checking.compare import LOSS, Outcome, compare
+from fullpipe.checking.compare import LOSS, StepResult, compare
 
 RIGHT = {"large": torch.ones(100), "small": torch.full((10,), 1e-2), "key_bias": torch.full((10,), 1e-9), "idle": None}
 
 
 def wrong(loss=2.0, **changes):
-    return compare([Outcome(loss, RIGHT | changes)], Outcome(2.0, RIGHT), torch.float32).wrong
+    return compare([StepResult(loss, RIGHT | changes)], StepResult(2.0, RIGHT), torch.float32).mismatched
 
 
 def test_rounding_passes_even_where_the_gradient_is_nothing_else():
@@ -38,24 +38,24 @@ def test_a_wrong_loss_is_named(loss):
 
 
 def test_every_copy_counts_and_every_parameter_needs_one():
-    ranks = [Outcome(2.0, {"large": RIGHT["large"]}), Outcome(2.0, {"large": RIGHT["large"] / 2, "idle": None})]
-    assert compare(ranks, Outcome(2.0, RIGHT), torch.float32).wrong == ["large", "small", "key_bias"]
+    ranks = [StepResult(2.0, {"large": RIGHT["large"]}), StepResult(2.0, {"large": RIGHT["large"] / 2, "idle": None})]
+    assert compare(ranks, StepResult(2.0, RIGHT), torch.float32).mismatched == ["large", "small", "key_bias"]
 
 
 def test_a_scalar_whose_terms_cancel_is_held_to_the_rounding_of_its_like():
     def outcome(scale):
         scales = {"layers.0.scale": torch.tensor([1.0]), "layers.1.scale": torch.tensor([scale])}
-        return Outcome(1.0, scales | {"layers.0.weight": torch.full((100, 100), 0.01)})
+        return StepResult(1.0, scales | {"layers.0.weight": torch.full((100, 100), 0.01)})
 
-    assert not compare([outcome(1e-4 + 2e-7)], outcome(1e-4), torch.float32).wrong
-    assert compare([outcome(1e-4 + 2e-6)], outcome(1e-4), torch.float32).wrong == ["layers.1.scale"]
+    assert not compare([outcome(1e-4 + 2e-7)], outcome(1e-4), torch.float32).mismatched
+    assert compare([outcome(1e-4 + 2e-6)], outcome(1e-4), torch.float32).mismatched == ["layers.1.scale"]
 
 
 def test_other_kernels_may_round_as_much_as_the_unsplit_model_does_and_no_more():
     def scaled(factor):
         return {"weight": torch.full((8, 8), factor)}
 
-    expected = Outcome(1.0, scaled(1.0), in_fp32=scaled(0.97))
-    assert compare([Outcome(1.0, scaled(1.025))], expected._replace(in_fp32=None), torch.bfloat16).wrong
-    assert not compare([Outcome(1.0, scaled(1.025))], expected, torch.bfloat16).wrong
-    assert compare([Outcome(1.0, scaled(1.035))], expected, torch.bfloat16).wrong
+    expected = StepResult(1.0, scaled(1.0), in_fp32=scaled(0.97))
+    assert compare([StepResult(1.0, scaled(1.025))], expected._replace(in_fp32=None), torch.bfloat16).mismatched
+    assert not compare([StepResult(1.0, scaled(1.025))], expected, torch.bfloat16).mismatched
+    assert compare([StepResult(1.0, scaled(1.035))], expected, torch.bfloat16).mismatched

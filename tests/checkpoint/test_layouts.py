@@ -64,7 +64,7 @@ def save_slices(target, disk_is_full=False):
     """Rank 1 writes. Returns the error, or else the most gathered bytes that were alive at once."""
     model, mesh = tiny(blocks=8), init_device_mesh("cpu", (2,))
     tensors = {name: distribute_tensor(w.detach(), mesh, [Shard(0)]) for name, w in model.named_parameters()}
-    gather, gathered, peak = gathering.gathered, [], 0
+    gather, gathered, peak = gathering.full_tensor, [], 0
 
     def watched(tensor):
         nonlocal peak

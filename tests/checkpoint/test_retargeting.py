@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from fullpipe import Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.targets import Targets
+from fullpipe.models.adapters.targets import LoraTargets
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import default_config
 from tests.oracle import make_batch, world_size
@@ -19,7 +19,7 @@ class Run:
     def __init__(self, source, all_linear=False, rank=2, schedule="1f1b"):
         options = {"pp": world_size(), "schedule": schedule, "microbatches": 2, "lora_rank": rank}
         if all_linear:
-            with mock.patch("fullpipe.models.adapters.targets.find_targets", return_value=Targets(None, [], [])):
+            with mock.patch("fullpipe.models.adapters.targets.find_targets", return_value=LoraTargets(None, [], [])):
                 self.pipe = Pipeline(source, **options)
         else:
             self.pipe = Pipeline(source, **options)

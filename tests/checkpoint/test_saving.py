@@ -106,11 +106,11 @@ def test_damage_is_refused_passed_over_and_saved_over(tmp_path, reason):
     old, new = (shutil.copytree(FIXTURE, folder.step_path(tmp_path, step)) for step in (1, 2))
     DAMAGE[reason](new)
     assert_refused(new, reason)
-    newest, (line,) = folder.newest_whole(tmp_path)
+    newest, (line,) = folder.find_newest_valid(tmp_path)
     assert newest == old
     assert reason in line
     save(new)
-    assert folder.newest_whole(tmp_path) == (new, [])
+    assert folder.find_newest_valid(tmp_path) == (new, [])
     assert len(list(new.iterdir())) == 3
 
 

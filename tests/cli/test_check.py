@@ -145,7 +145,7 @@ def settled_layout(command, memory, *arguments):
 
     def record(layout, *args, **kwargs):
         settle(layout, *args, **kwargs)
-        found.append((layout.schedule, layout.partition, layout.recomputed, layout.memory()))
+        found.append((layout.schedule, layout.partition, layout.recomputed, layout.peak_memory()))
         raise FullpipeError("settled.")
 
     with pytest.MonkeyPatch.context() as patch:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from fullpipe.cli.spelling import with_flags
+from fullpipe.cli.spelling import spell_as_flags
 from fullpipe.unsupported import REFUSALS
 
 
@@ -24,10 +24,10 @@ from fullpipe.unsupported import REFUSALS
     ],
 )
 def test_arguments_become_flags_and_all_else_stays(message, expected):
-    assert with_flags(message) == (expected or message)
+    assert spell_as_flags(message) == (expected or message)
 
 
 def test_no_pair_of_flags_is_refused_in_pythons_words():
     for pair, message in REFUSALS.items():
-        spelled = with_flags(message.format_map(defaultdict(lambda: 2)))
+        spelled = spell_as_flags(message.format_map(defaultdict(lambda: 2)))
         assert not re.search(r"lora_|vocab_parallel|_optimizer|fsdp=|tp=|ep=", spelled), pair

@@ -4,8 +4,8 @@ import re
 from itertools import groupby
 
 from fullpipe.data.encoding import Encoder
-from fullpipe.data.rows import to_row
-from fullpipe.data.store import FIRST, LEARNED
+from fullpipe.data.rows import parse_row
+from fullpipe.data.store import LABEL_BIT, START_BIT
 from tests.data.tools import tokenizer
 
 PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -70,11 +70,11 @@ class Seen:
     def __init__(self, row, template=CALLING, stops=(), seq_len=512, adds_bos=False):
         made = using(template, adds_bos)
         encoder = Encoder(made, seq_len, None, made.convert_tokens_to_ids(list(stops)))
-        documents = list(encoder.documents([to_row({"messages": row} if isinstance(row, list) else row, "row")]))
-        self.texts = [made.decode((document.tokens % FIRST).tolist()) for document in documents]
+        documents = list(encoder.documents([parse_row({"messages": row} if isinstance(row, list) else row, "row")]))
+        self.texts = [made.decode((document.tokens % START_BIT).tolist()) for document in documents]
         self.text = self.texts[-1]
         tokens = [token for document in documents for token in document.tokens.tolist()]
-        runs = groupby(tokens, lambda token: token >= LEARNED)
-        self.learned = [made.decode([token % FIRST for token in run]) for learned, run in runs if learned]
+        runs = groupby(tokens, lambda token: token >= LABEL_BIT)
+        self.learned = [made.decode([token % START_BIT for token in run]) for learned, run in runs if learned]
         self.stops = set(made.convert_ids_to_tokens([token for one in documents for token in one.stop_tokens]))
         self.notes = "\n".join(documents[0].notes)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.data.batches import batches
+from fullpipe.data.batches import iter_batches
 from tests.data.tools import prepared
 
 
@@ -18,7 +18,7 @@ def rows(step):
 
 
 def order(corpus, **options):
-    return [row for step in batches(corpus, 4, **options) for row in rows(step)]
+    return [row for step in iter_batches(corpus, 4, **options) for row in rows(step)]
 
 
 def test_each_pass_holds_every_sequence_once_in_a_seeded_order(corpus):
@@ -28,7 +28,7 @@ def test_each_pass_holds_every_sequence_once_in_a_seeded_order(corpus):
 
 
 def test_a_far_position_is_reached_at_once(corpus):
-    (step,) = islice(batches(corpus, 10, seed=0, start=10**15), 1)
+    (step,) = islice(iter_batches(corpus, 10, seed=0, start=10**15), 1)
     assert sorted(rows(step)) == list(range(10))
 
 
@@ -36,7 +36,7 @@ def test_a_far_position_is_reached_at_once(corpus):
 @given(st.integers(1, 12), st.integers(0, 30), st.integers(1, 4), st.integers(1, 5))
 def test_the_order_does_not_depend_on_the_layout(corpus, size, start, replicas, microbatches):
     options = {"seed": 3, "start": start, "stop": 33, "replicas": replicas, "microbatches": microbatches}
-    steps = list(zip(*(batches(corpus, size, replica=index, **options) for index in range(replicas)), strict=True))
+    steps = list(zip(*(iter_batches(corpus, size, replica=index, **options) for index in range(replicas)), strict=True))
     whole = order(corpus, seed=3, stop=33)
     assert [[row for own in step for row in rows(own)] for step in steps] == [
         whole[at : at + size] for at in range(start, 33, size)
@@ -45,13 +45,13 @@ def test_the_order_does_not_depend_on_the_layout(corpus, size, start, replicas, 
 
 
 def test_each_microbatch_is_padded_to_its_own_longest_row(corpus):
-    step = next(batches(corpus, 4, seed=None, microbatches=2))
+    step = next(iter_batches(corpus, 4, seed=None, microbatches=2))
     assert [part["input_ids"].shape for part in step] == [(2, 3), (2, 5)]
     assert (step[0]["labels"] != -100).tolist() == [[False, True, False], [False, True, True]]
 
 
 def test_a_packed_row_that_is_trimmed_has_no_padding(tmp_path):
     packed = prepared(tmp_path, [{"text": "abc"}, {"text": "de"}])[0]
-    ((whole,),), ((trimmed,),) = (batches(packed, 1, seed=0, stop=1, trim=trim) for trim in (False, True))
+    ((whole,),), ((trimmed,),) = (iter_batches(packed, 1, seed=0, stop=1, trim=trim) for trim in (False, True))
     assert whole["input_ids"].shape == (1, 64) and trimmed["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1, 2]]
     assert all(trimmed[name].equal(whole[name][:, :7]) for name in whole)

@@ -7,7 +7,7 @@ from rich.console import Console
 from transformers import ByT5Tokenizer
 
 from fullpipe.data import encoding, store
-from fullpipe.data.preparing import prepare
+from fullpipe.data.preparing import prepare_corpus
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.errors import FullpipeError
 from tests.data.tools import TEMPLATE, learned, prepared, save, texts, tokenizer
@@ -54,7 +54,7 @@ def test_only_the_assistants_turns_carry_loss(tmp_path, template):
 def test_smollm2s_template(tmp_path):
     smol = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     corpus, _ = prepared(tmp_path, [CHAT], using=smol)
-    assert (corpus[0] % store.FIRST).tolist() == smol.apply_chat_template(CHAT["messages"])["input_ids"]
+    assert (corpus[0] % store.START_BIT).tolist() == smol.apply_chat_template(CHAT["messages"])["input_ids"]
     assert learned(corpus, smol) == ["Hi<|im_end|>Bye<|im_end|>"]
 
 
@@ -84,12 +84,15 @@ def test_held_out_rows_are_a_share_and_not_trained_on(tmp_path):
 
 def test_one_text_file_is_held_out_by_sequences(tmp_path):
     (tmp_path / "a.txt").write_text("x" * 159)
-    assert list(map(len, prepare(str(tmp_path / "a.txt"), tokenizer(), 8, holdout=0.2, cache=tmp_path))) == [16, 4]
+    assert list(map(len, prepare_corpus(str(tmp_path / "a.txt"), tokenizer(), 8, holdout=0.2, cache=tmp_path))) == [
+        16,
+        4,
+    ]
 
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_file(tmp_path):
     (tmp_path / "a.csv").write_text("Text\r\n" + "\r\n".join(row["text"] for row in ROWS), encoding="utf-16")
-    fingerprint = prepare(str(tmp_path / "a.csv"), tokenizer(), 64, cache=tmp_path)[0].fingerprint
+    fingerprint = prepare_corpus(str(tmp_path / "a.csv"), tokenizer(), 64, cache=tmp_path)[0].fingerprint
     assert prepared(tmp_path, ROWS)[0].fingerprint == fingerprint
     changed = prepared(tmp_path, [{"text": "row X"}, *ROWS[1:]])[0].fingerprint
     assert [key for key in changed if changed[key] != fingerprint[key]] == ["token checksum"]
@@ -97,7 +100,7 @@ def test_the_fingerprint_follows_the_tokens_and_not_the_file(tmp_path):
 
 def builds(source, folder, using=None):
     console = Console(file=io.StringIO())
-    prepare(source, using or tokenizer(), 64, cache=folder / "cache", console=console)
+    prepare_corpus(source, using or tokenizer(), 64, cache=folder / "cache", console=console)
     return console.file.getvalue().count("tokenising")
 
 
@@ -124,7 +127,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
     def write(self, sequence):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(store.Writer, "write", write)
+    monkeypatch.setattr(store.SequenceWriter, "write", write)
     with pytest.raises(FullpipeError, match=r"cannot write the data cache .* No space left"):
         prepared(tmp_path, ROWS)
 
@@ -137,7 +140,7 @@ def test_a_hub_data_set_gives_the_tokens_of_its_rows(tmp_path, monkeypatch):
         return datasets.Dataset.from_json(save(tmp_path, [CHAT] * 3), cache_dir=str(tmp_path / "hub"))
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    corpus, _ = prepare("owner/name:en@test", tokenizer(), 64, cache=tmp_path)
+    corpus, _ = prepare_corpus("owner/name:en@test", tokenizer(), 64, cache=tmp_path)
     assert corpus.fingerprint == prepared(tmp_path, [CHAT] * 3)[0].fingerprint
     with pytest.raises(FullpipeError, match="owner/typo is not a local path, and the hub"):
-        prepare("owner/typo", tokenizer(), 64, cache=tmp_path)
+        prepare_corpus("owner/typo", tokenizer(), 64, cache=tmp_path)

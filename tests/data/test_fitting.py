@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 from rich.console import Console
 
-from fullpipe.data.preparing import prepare
+from fullpipe.data.preparing import prepare_corpus
 from tests.data.templates import answer, user
 from tests.data.tools import prepared, save, tokenizer
 
@@ -49,7 +49,9 @@ def test_all_sources_count_and_each_is_tokenised_once(tmp_path):
     console, weights = Console(file=io.StringIO()), [Fraction(1), Fraction(2)]
 
     def length(data, seq_len, **options):
-        return prepare(data, tokenizer(), seq_len, cache=tmp_path / "cache", console=console, **options)[0].seq_len
+        return prepare_corpus(data, tokenizer(), seq_len, cache=tmp_path / "cache", console=console, **options)[
+            0
+        ].seq_len
 
     for _ in range(2):
         assert length(training, 2048, weights=weights, fit_length=True, also_fit=[evaluation]) == 704

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from fullpipe.data.isolation import Isolation, isolation
+from fullpipe.data.isolation import Isolation, detect_isolation
 from fullpipe.errors import FullpipeError
 
 
@@ -12,7 +12,7 @@ from fullpipe.errors import FullpipeError
 )
 def test_which_models_keep_documents_apart(model_type, rows):
     state = torch.get_rng_state()
-    assert isolation(AutoConfig.for_model(model_type), 512) == Isolation(rows)
+    assert detect_isolation(AutoConfig.for_model(model_type), 512) == Isolation(rows)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -20,7 +20,7 @@ def test_which_models_keep_documents_apart(model_type, rows):
 def test_rows_run_alone_only_where_a_long_one_would_change_the_rotary_table(seq_len, rows):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     assert (
-        isolation(AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope), seq_len)[0]
+        detect_isolation(AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope), seq_len)[0]
         == rows
     )
 
@@ -28,12 +28,12 @@ def test_rows_run_alone_only_where_a_long_one_would_change_the_rotary_table(seq_
 def test_dynamic_scaling_that_never_sets_in_packs():
     rope = {"rope_type": "dynamic", "factor": 6.0}
     assert (
-        isolation(AutoConfig.for_model("llama", max_position_embeddings=32768, rope_parameters=rope), 32768)[0]
+        detect_isolation(AutoConfig.for_model("llama", max_position_embeddings=32768, rope_parameters=rope), 32768)[0]
         == "packed"
     )
 
 
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(FullpipeError, match="is_decoder"):
-        isolation(AutoConfig.for_model("bert"), 64)
-    assert isolation(AutoConfig.for_model("bert", is_decoder=True), 64).checked
+        detect_isolation(AutoConfig.for_model("bert"), 64)
+    assert detect_isolation(AutoConfig.for_model("bert", is_decoder=True), 64).checked

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fullpipe import FullpipeError
 from fullpipe.data import workers
-from fullpipe.data.corpus import drawn
-from fullpipe.data.preparing import prepare
+from fullpipe.data.corpus import count_draws
+from fullpipe.data.preparing import prepare_corpus
 from tests.data.tools import prepared, texts, tokenizer
 
 
@@ -19,9 +19,9 @@ from tests.data.tools import prepared, texts, tokenizer
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=6), st.integers(0, 10**12), st.integers(0, 99))
 def test_each_position_draws_from_one_source_and_the_shares_hold_at_every_length(weights, position, seed):
     weights = list(map(Fraction, weights))
-    before, after = (drawn(at, weights, seed) for at in (position, position + 1))
+    before, after = (count_draws(at, weights, seed) for at in (position, position + 1))
     assert sorted(b - a for a, b in zip(before, after, strict=True)) == [0] * (len(weights) - 1) + [1]
-    assert drawn(0, weights, seed) == [0] * len(weights)
+    assert count_draws(0, weights, seed) == [0] * len(weights)
     for count, weight in zip(before, weights, strict=True):
         assert abs(count - position * weight / sum(weights)) < len(weights)
 
@@ -30,14 +30,16 @@ def test_a_small_source_repeats_only_once_all_of_it_has_come(tmp_path):
     for name, rows in (("a", 40), ("b", 6)):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": f"{name}{n}"}) + "\n" for n in range(rows)))
     sources, options = [str(tmp_path / f"{name}.jsonl") for name in "ab"], {"pack": False, "cache": tmp_path / "cache"}
-    corpus, held_out = prepare(sources, tokenizer(), 16, holdout=0.2, weights=[Fraction(1), Fraction(3)], **options)
-    all_texts, numbers = texts(corpus), [corpus.number_at(at, seed=1) for at in range(64)]
+    corpus, held_out = prepare_corpus(
+        sources, tokenizer(), 16, holdout=0.2, weights=[Fraction(1), Fraction(3)], **options
+    )
+    all_texts, numbers = texts(corpus), [corpus.index_at(at, seed=1) for at in range(64)]
     seen = Counter(all_texts[number] for number in numbers)
     assert Counter((text[0], times) for text, times in seen.items()) == {("a", 1): 16, ("b", 9): 2, ("b", 10): 3}
     assert Counter(text[0] for text in texts(held_out)) == {"a": 8, "b": 1} and not seen.keys() & texts(held_out)
-    assert numbers != [corpus.number_at(at, seed=2) for at in range(64)]
-    assert corpus.numbers_in(range(5, 64), 1) == set(numbers[5:])
-    assert "b.jsonl is 75.0% of the mix: 9.60 passes over its 5 sequences" in corpus.mix(range(64), 1)[1]
+    assert numbers != [corpus.index_at(at, seed=2) for at in range(64)]
+    assert corpus.indices_in(range(5, 64), 1) == set(numbers[5:])
+    assert "b.jsonl is 75.0% of the mix: 9.60 passes over its 5 sequences" in corpus.describe_mix(range(64), 1)[1]
     assert sum(text.startswith("b") for text in texts(corpus.sample(256))) == 190
 
 

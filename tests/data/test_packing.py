@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fullpipe
-from fullpipe.data.batches import batches
+from fullpipe.data.batches import iter_batches
 from fullpipe.data.store import Packer
 from tests.data.tools import prepared, tokenizer
 from tests.oracle import assert_same_gradients, reference_step, tiny
@@ -25,7 +25,7 @@ def test_loss_and_gradients_are_those_of_the_documents_one_by_one(tmp_path, mode
     documents = [torch.tensor([tokenizer().encode(text + "</s>")]) for text in TEXTS]
     expected = reference_step(reference, [{"input_ids": ids, "labels": ids} for ids in documents])
     pipe = fullpipe.Pipeline(model, microbatches=2)
-    loss = pipe.train_step(next(batches(corpus, len(corpus), seed=0, microbatches=2)))
+    loss = pipe.train_step(next(iter_batches(corpus, len(corpus), seed=0, microbatches=2)))
     assert float(loss) == pytest.approx(float(expected), rel=1e-5)
     assert_same_gradients(pipe, reference)
 

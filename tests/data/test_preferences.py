@@ -6,10 +6,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fullpipe.data.examples import sides_of
-from fullpipe.data.preferences import to_example
-from fullpipe.data.preparing import prepare
-from fullpipe.data.store import FIRST, LEARNED
+from fullpipe.data.examples import split_example
+from fullpipe.data.preferences import parse_example
+from fullpipe.data.preparing import prepare_corpus
+from fullpipe.data.store import LABEL_BIT, START_BIT
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.errors import FullpipeError
 from tests.data.templates import PLAIN, using
@@ -34,12 +34,14 @@ def read(tmp_path, rows, kind="dpo", suffix="jsonl", seq_len=32):
             writer.writerows([[name.title() for name in rows[0]], [], *cells])
         else:
             file.writelines(json.dumps(row) + "\n" for row in rows)
-    corpus, _ = prepare(str(path), tokenizer, seq_len, pack=False, cache=tmp_path / "cache", preferences=kind)
+    corpus, _ = prepare_corpus(str(path), tokenizer, seq_len, pack=False, cache=tmp_path / "cache", preferences=kind)
 
     def parts(tokens):
-        return tuple(tokenizer.decode(part % FIRST) for part in (tokens[tokens < LEARNED], tokens[tokens >= LEARNED]))
+        return tuple(
+            tokenizer.decode(part % START_BIT) for part in (tokens[tokens < LABEL_BIT], tokens[tokens >= LABEL_BIT])
+        )
 
-    return [(*map(parts, sides), label) for sides, label in map(sides_of, corpus)], corpus.summary
+    return [(*map(parts, sides), label) for sides, label in map(split_example, corpus)], corpus.summary
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
@@ -71,7 +73,7 @@ def test_each_way_to_write_a_pair_of_chats_gives_the_same(tmp_path, row, suffix)
 @given(*[st.text("ab ", min_size=1, max_size=6).filter(str.strip)] * 2)
 def test_an_implicit_prompt_loses_no_text_and_leaves_each_side_some(chosen, rejected):
     assume(chosen != rejected)
-    example = to_example("dpo", {"chosen": chosen, "rejected": rejected}, "")
+    example = parse_example("dpo", {"chosen": chosen, "rejected": rejected}, "")
     assert all(example.answers) and [(example.prompt or "") + side for side in example.answers] == [chosen, rejected]
 
 
@@ -153,12 +155,12 @@ def test_a_parquet_file_of_labelled_answers_may_name_its_prompt_otherwise(tmp_pa
 
     table = pyarrow.table({"question": ["A?"], "completion": ["y"], "label": [True]})
     pyarrow.parquet.write_table(table, path := tmp_path / "rows.parquet")
-    assert len(prepare(str(path), using(PLAIN), 64, pack=False, cache=tmp_path, preferences="kto")[0]) == 1
+    assert len(prepare_corpus(str(path), using(PLAIN), 64, pack=False, cache=tmp_path, preferences="kto")[0]) == 1
 
 
 def test_names_and_numbers_beside_answers_with_no_prompt_pass():
     row = {"chosen": "y", "rejected": "n", "split": "train", "meta": {"by": "gpt-4", "score": 2}, "source": "My set"}
-    assert to_example("reward", row, "").answers == ("y", "n")
+    assert parse_example("reward", row, "").answers == ("y", "n")
 
 
 def test_a_pair_is_two_rows_under_kto_which_are_held_out_together(tmp_path):
@@ -184,8 +186,8 @@ def test_both_sides_labels_start_where_trl_starts_them(tmp_path, endings):
     row = {side: f"Human: When?\n\nAssistant: {end}" for side, end in zip(("chosen", "rejected"), endings, strict=True)}
     prompt, *whole = (smol.encode(text) for text in (extract_prompt(row)["prompt"], *row.values()))
     start = min(common_prefix_length(prompt, ids) for ids in whole)
-    sides, _ = sides_of(prepared(tmp_path, [row], using=smol, pack=False, preferences="dpo")[0][0])
-    assert [(side[side >= LEARNED] % FIRST).tolist() for side in sides] == [
+    sides, _ = split_example(prepared(tmp_path, [row], using=smol, pack=False, preferences="dpo")[0][0])
+    assert [(side[side >= LABEL_BIT] % START_BIT).tolist() for side in sides] == [
         [*ids[start:], smol.eos_token_id] for ids in whole
     ]
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fullpipe.data.preparing import documents, prepare
-from fullpipe.data.rows import to_row
+from fullpipe.data.preparing import iter_documents, prepare_corpus
+from fullpipe.data.rows import parse_row
 from fullpipe.errors import FullpipeError
 from tests.data.templates import HEADERS, PLAIN, Seen, answer, call, result, user, using
 from tests.data.tools import prepared, save, texts, tokenizer
@@ -154,7 +154,7 @@ def test_ready_tokens_are_taken_as_they_are(others, text, learned):
 )
 def test_a_row_that_cannot_be_read_is_refused(row, message):
     with pytest.raises(FullpipeError, match=f"here.*{message}"):
-        to_row(row, "here")
+        parse_row(row, "here")
 
 
 def test_the_summary_counts_rows_by_what_they_lose_and_is_kept_in_the_cache(tmp_path):
@@ -183,15 +183,15 @@ def test_sources_are_read_in_turn_and_none_may_add_nothing(tmp_path):
         return save(tmp_path / name, rows)
 
     both = [source("b", {"text": "one"}, {"text": "no", "label": False}), source("a", {"text": "two"})]
-    corpus, _ = prepare(both, tokenizer(), 8, pack=False, cache=tmp_path)
+    corpus, _ = prepare_corpus(both, tokenizer(), 8, pack=False, cache=tmp_path)
     assert texts(corpus) == ["one</s>", "two</s>"]
-    listed = list(documents(both, tokenizer(), 8))
+    listed = list(iter_documents(both, tokenizer(), 8))
     assert [document.tokens.tolist() for document in listed] == [sequence.tolist() for sequence in corpus]
     assert listed[1].where == f"{both[1]}, line 1"
     with pytest.raises(FullpipeError, match=r"c/rows\.jsonl is empty"):
-        prepare([*both, source("c")], tokenizer(), 8, cache=tmp_path)
+        prepare_corpus([*both, source("c")], tokenizer(), 8, cache=tmp_path)
     with pytest.raises(FullpipeError, match=r"(?s)d/rows\.jsonl holds a label.*'label' says"):
-        prepare([source("d", {"text": "no", "label": False}), *both], tokenizer(), 8, cache=tmp_path)
+        prepare_corpus([source("d", {"text": "no", "label": False}), *both], tokenizer(), 8, cache=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -204,11 +204,11 @@ def test_a_token_with_no_embedding_is_refused_with_the_mend(tmp_path, row, advic
 
 def test_a_tables_cells_of_prompt_and_completion_may_hold_messages():
     sides = {"prompt": [{"role": "user", "content": "q"}], "completion": [{"role": "assistant", "content": "z"}]}
-    assert to_row({name: json.dumps(side) for name, side in sides.items()}, "row") == to_row(sides, "row")
+    assert parse_row({name: json.dumps(side) for name, side in sides.items()}, "row") == parse_row(sides, "row")
 
 
 def test_functions_that_are_no_tools_are_an_unused_column():
-    row = to_row({"messages": [{"role": "assistant", "content": "z"}], "functions": "def f(): pass"}, "row")
+    row = parse_row({"messages": [{"role": "assistant", "content": "z"}], "functions": "def f(): pass"}, "row")
     assert row.notes == ["the column 'functions' is not used"]
 
 
@@ -218,4 +218,4 @@ def test_a_parquet_file_is_refused_at_its_first_image(tmp_path):
     rows = [{"messages": CHAT, "images": images} for images in ([], None, [{"bytes": b"PNG"}])]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
     with pytest.raises(FullpipeError, match="row 3: it has 'images'"):
-        prepare(str(path), tokenizer(), 64, cache=tmp_path)
+        prepare_corpus(str(path), tokenizer(), 64, cache=tmp_path)

@@ -2,8 +2,8 @@
 
 import json
 
-from fullpipe.data.preparing import prepare
-from fullpipe.data.store import FIRST, LEARNED
+from fullpipe.data.preparing import prepare_corpus
+from fullpipe.data.store import LABEL_BIT, START_BIT
 from tests.training.tiny import byte_tokenizer
 
 TEMPLATE = (
@@ -26,12 +26,14 @@ def save(folder, rows):
 
 
 def prepared(folder, rows, seq_len=64, using=None, **options):
-    return prepare(save(folder, rows), using or tokenizer(), seq_len, cache=folder / "cache", **options)
+    return prepare_corpus(save(folder, rows), using or tokenizer(), seq_len, cache=folder / "cache", **options)
 
 
 def texts(corpus, using=None):
-    return [(using or tokenizer()).decode((sequence % FIRST).tolist()) for sequence in corpus]
+    return [(using or tokenizer()).decode((sequence % START_BIT).tolist()) for sequence in corpus]
 
 
 def learned(corpus, using=None):
-    return [(using or tokenizer()).decode((sequence[sequence >= LEARNED] % FIRST).tolist()) for sequence in corpus]
+    return [
+        (using or tokenizer()).decode((sequence[sequence >= LABEL_BIT] % START_BIT).tolist()) for sequence in corpus
+    ]

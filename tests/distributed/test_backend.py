@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.distributed import backend, transport, warming
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.profiling.machine import capacity
+from fullpipe.profiling.machine import memory_per_rank
 
 
 @pytest.fixture(autouse=True)
@@ -69,18 +69,18 @@ def test_the_first_rank_warns(ranks):
 @pytest.mark.parametrize(("visible", "gpus", "parts"), [("b", "abcd", 1), ("ab", "abcd", 1), ("a", "aa", 2)])
 def test_a_rank_has_its_part_of_the_gpu_less_headroom(monkeypatch, visible, gpus, parts):
     show_gpus(monkeypatch, visible, memory := 80 << 30)
-    assert 0.9 < capacity(backend.ranks_on_visible_gpus(gpus)) / (memory / parts) < 0.95
+    assert 0.9 < memory_per_rank(backend.count_ranks_on_visible_gpus(gpus)) / (memory / parts) < 0.95
 
 
 def test_the_l40s_preset_fits_the_real_card(monkeypatch):
     show_gpus(monkeypatch, "a", int(44.4 * 2**30))
-    assert preset("l40s").memory <= capacity(1)
+    assert preset("l40s").memory <= memory_per_rank(1)
 
 
 def test_only_nccl_is_warmed_up_at_size():
-    assert warming.sizes(torch.device("cpu")) == [1]
-    sizes = [4 * size for size in warming.sizes(torch.device("cuda"))]
-    assert (sizes[0], sizes[-1]) == (warming.LARGEST, 1024)
+    assert warming.warmup_sizes(torch.device("cpu")) == [1]
+    sizes = [4 * size for size in warming.warmup_sizes(torch.device("cuda"))]
+    assert (sizes[0], sizes[-1]) == (warming.MAX_BYTES, 1024)
 
 
 def warmed():
@@ -90,8 +90,8 @@ def warmed():
         mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as scatter,
         mock.patch.object(dist, "send", wraps=dist.send) as send,
     ):
-        warming.warm_collectives(dist.group.WORLD, mesh.wire)
-        transport.warm_up(mesh, [(0, 1), (1, 2)])
+        warming.warm_up_collectives(dist.group.WORLD, mesh.comm_device)
+        transport.warm_up_links(mesh, [(0, 1), (1, 2)])
     return [[call.args[0].numel() for call in spy.call_args_list] for spy in (scatter, send)]
 
 

@@ -24,11 +24,11 @@ def make(shape, dtype, kind):
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
-@given(st.lists(st.none() | FORMS, max_size=8), st.sampled_from([envelope.LEAST, 4096]))
+@given(st.lists(st.none() | FORMS, max_size=8), st.sampled_from([envelope.MIN_BYTES, 4096]))
 def test_any_tensors_come_out_as_they_went_in(forms, at_least):
     tensors = [form and make(*form) for form in forms]
     buffer, size = envelope.pack(tensors, at_least, CPU)
-    announced, start = envelope.size_of(buffer[:at_least])
+    announced, start = envelope.read_header(buffer[:at_least])
     assert announced == size and len(buffer) == max(size, at_least)
     torch.testing.assert_close(envelope.unpack(buffer, start, CPU), tensors, rtol=0, atol=0)
 
@@ -45,7 +45,7 @@ def with_previews(size):
         matches(tuples, schedule="zb1p", partition=[1, 2, 1])
 
 
-@pytest.mark.parametrize("size", [envelope.PREVIEW, 16])
+@pytest.mark.parametrize("size", [envelope.HEADER_COPY_BYTES, 16])
 def test_headers_may_travel_on_the_side(ranks, size):
     ranks(3).run(with_previews, size)
 

@@ -12,7 +12,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features import compiled
 from fullpipe.features.recompute import run_block
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import perturb_constant_weights
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, make_packed_batch, tiny
 
 ZBV = {"schedule": "zbv", "microbatches": 2, "partition": [1, 1, 1, 1]}
@@ -59,7 +59,7 @@ def split_with_biases_and_other_packings():
     start_counting()
     batches = [make_packed_batch(seed=seed)[0] for seed in range(3)]
     model = tiny(blocks=2, attention_bias=True, mlp_bias=True)
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     assert_matches(model, batches, tp=2, compile="aot_eager", microbatches=2)
     return graphs(), sum(counters["graph_break"].values())
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import fullpipe
-from fullpipe.generation.batch import Prompts
+from fullpipe.generation.batch import OfflineSource
 from fullpipe.generation.cache import profile
-from fullpipe.generation.cache.size import Budget, CacheSize, Footprint
-from fullpipe.generation.cache.store import Store
-from fullpipe.generation.requests import Request, Sampling
-from fullpipe.generation.turn import PAGE, Needs
+from fullpipe.generation.cache.size import KVCacheSize, MemoryBudget, RankMemory
+from fullpipe.generation.cache.store import KVCache
+from fullpipe.generation.requests import Request, SamplingParams
+from fullpipe.generation.turn import BLOCK_SIZE, KVCacheSpec
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.profiling.machine import free_address_space
 from tests.live_bytes import LiveBytes
@@ -26,16 +26,16 @@ from tests.oracle import tiny
 GB = 10**9
 
 
-def on_gpus(*footprints, needs=Needs(), positions=100_000):  # noqa: B008
-    return Budget(footprints, needs, positions, on_gpu=True)
+def on_gpus(*footprints, needs=KVCacheSpec(), positions=100_000):  # noqa: B008
+    return MemoryBudget(footprints, needs, positions, on_gpu=True)
 
 
-def rank(gpu="a", free=10 * GB, page=(PAGE * 10**5,), state=0, step=GB, **more):
-    return Footprint({gpu: free}, page, state, step, **more)
+def rank(gpu="a", free=10 * GB, page=(BLOCK_SIZE * 10**5,), state=0, step=GB, **more):
+    return RankMemory({gpu: free}, page, state, step, **more)
 
 
 def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
-    assert on_gpus(rank()).choose(None, 128) == CacheSize(
+    assert on_gpus(rank()).choose(None, 128) == KVCacheSize(
         80_992, 128, 2048
     )  # nine tenths of the 9 GB that a step leaves
     assert on_gpus(rank(), rank("b", free=5 * GB)).choose(None, 128).tokens == 36_000
@@ -44,24 +44,28 @@ def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
 
 
 def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_used_modestly():
-    assert on_gpus(rank(page=(PAGE,)), positions=1000).choose(None, 128).tokens == 128_000
+    assert on_gpus(rank(page=(BLOCK_SIZE,)), positions=1000).choose(None, 128).tokens == 128_000
     for free, tokens in ((100 * GB, 32768), (5 * GB, 10_000)):
-        assert Budget([rank(free=free)], Needs(), None, on_gpu=False).choose(None, 128).tokens == tokens
+        assert (
+            MemoryBudget([rank(free=free)], KVCacheSpec(), None, on_gpu=False).choose_size(None, 128).tokens == tokens
+        )
 
 
 def test_windows_and_recurrent_states_count():
-    windowed = on_gpus(rank(page=(PAGE * 9 * 10**4, PAGE * 10**4), free=50 * GB), needs=Needs((None, 128)))
+    windowed = on_gpus(
+        rank(page=(BLOCK_SIZE * 9 * 10**4, BLOCK_SIZE * 10**4), free=50 * GB), needs=KVCacheSpec((None, 128))
+    )
     assert windowed.choose(None, 128).tokens > on_gpus(rank(free=50 * GB)).choose(None, 128).tokens
-    assert CacheSize(10**6, 128).pages(Needs((None, 128))) == (62_500, 128 * 26)
-    hybrid = on_gpus(rank(state=GB // 10), needs=Needs((None,), recurrent=True)).choose(None, 64)
-    assert hybrid == CacheSize(54_992, 26, 2048)
+    assert KVCacheSize(10**6, 128).num_blocks(KVCacheSpec((None, 128))) == (62_500, 128 * 26)
+    hybrid = on_gpus(rank(state=GB // 10), needs=KVCacheSpec((None,), recurrent=True)).choose(None, 64)
+    assert hybrid == KVCacheSize(54_992, 26, 2048)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(free=st.integers(2 * GB, 80 * GB), state=st.integers(0, GB // 2), window=st.integers(1, 5000))
 def test_a_size_that_does_not_fit_is_refused_with_one_that_does(free, state, window):
     footprint = rank(free=free, page=(10**6, 10**6), state=state)
-    budget = on_gpus(footprint, needs=Needs((None, window), recurrent=bool(state)))
+    budget = on_gpus(footprint, needs=KVCacheSpec((None, window), recurrent=bool(state)))
     with pytest.raises(fullpipe.FullpipeError, match=r"--cache-tokens 10000000 needs") as refusal:
         budget.choose(10**7, 64)
     advised = int(str(refusal.value).split("use --cache-tokens ")[1].split()[0])
@@ -82,9 +86,9 @@ def test_a_limit_on_the_address_space_counts(monkeypatch):
 
 def generate_between_steps(model_type, patch):
     model = tiny() if model_type == "llama" else build_tiny_copy(AutoConfig.for_model(model_type), 4)
-    pipe, pages, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), Store.write
+    pipe, pages, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), KVCache.write
     pipe.generate([[3]], 2)
-    patch.setattr(Store, "write", lambda *given: pages.add(len(pool := write(*given)) // PAGE) or pool)
+    patch.setattr(KVCache, "write", lambda *given: pages.add(len(pool := write(*given)) // BLOCK_SIZE) or pool)
     gc.collect()
     gc.disable()  # a training step must not have to wait for a collection
     try:
@@ -104,9 +108,9 @@ def test_generate_takes_only_the_pages_that_its_prompts_need_and_keeps_none(monk
 @pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
 def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
     pipe = fullpipe.Pipeline(build_tiny_copy(AutoConfig.for_model(model_type), 4), pp=1, schedule="1f1b")
-    decoder, source = pipe._decoder(), Prompts([Request(0, (3, 4, 5), 6, Sampling(), frozenset())])
-    decoder.fit_cache(160)
-    decoder.reserve_cache()
+    decoder, source = pipe._decoder(), OfflineSource([Request(0, (3, 4, 5), 6, SamplingParams(), frozenset())])
+    decoder.size_kv_cache(160)
+    decoder.preallocate_kv_cache()
     decoder.run(source)
     assert source.outputs == pipe.generate([[3, 4, 5]], 6, stop_tokens=[])
     assert decoder.cache_bytes > sum(pool.nbytes for pool in decoder._reserved.pools.values())  # by the states
@@ -117,10 +121,10 @@ def profile_as_on_a_gpu(model_type, layout):
     model = build_tiny_copy(AutoConfig.for_model(model_type), 4)
     pipe = fullpipe.Pipeline(model, schedule="1f1b", inference=True, **layout)
     decoder, readings = pipe._decoder(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
-    decoder.fit_cache(64)
-    decoder.reserve_cache()
-    with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings), pipe._host.inferring():
-        return profile._step_peak(pipe._host, decoder.cache._replace(slots=3))
+    decoder.size_kv_cache(64)
+    decoder.preallocate_kv_cache()
+    with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings), pipe._host.inference_mode():
+        return profile._measure_step_peak(pipe._host, decoder.cache_size._replace(slots=3))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoConfig
 
 import fullpipe
-from fullpipe.generation.cache.store import Store
-from fullpipe.generation.requests import Arrivals, Request, Sampling
+from fullpipe.generation.cache.store import KVCache
+from fullpipe.generation.requests import Request, RequestUpdates, SamplingParams
 from fullpipe.launch.launcher import launch
 from fullpipe.models.tiny import build_tiny_copy
 from tests.generation.cases import make_prompts, reference
@@ -21,13 +21,13 @@ class Script:
     """Hands over one request at each poll, and cancels those in `leaving` after their second token."""
 
     def __init__(self, prompts, new, leaving=(), watch=lambda: None):
-        self.waiting = [Request(id, tuple(p), new, Sampling(), frozenset()) for id, p in enumerate(prompts)]
+        self.waiting = [Request(id, tuple(p), new, SamplingParams(), frozenset()) for id, p in enumerate(prompts)]
         self.outputs, self.leaving, self.watch = [[] for _ in prompts], leaving, watch
 
     def poll(self, block):
         self.watch()
         requests, self.waiting = self.waiting[:1], self.waiting[1:]
-        return Arrivals(requests, [id for id in self.leaving if len(self.outputs[id]) == 2], not self.waiting)
+        return RequestUpdates(requests, [id for id in self.leaving if len(self.outputs[id]) == 2], not self.waiting)
 
     def emit(self, tokens):
         for token in tokens:
@@ -35,13 +35,13 @@ class Script:
 
 
 def come_and_go():
-    stores = watch_instances(Store)
+    stores = watch_instances(KVCache)
     model, prompts = tiny(), make_prompts() * 2
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule="1f1b", partition=[2, 3])
     decoder, used = pipe._decoder(cache_tokens=90), []
-    script = Script(prompts, 6, (1, 2, 9), lambda: used.append(decoder.load.cached_tokens))
+    script = Script(prompts, 6, (1, 2, 9), lambda: used.append(decoder.stats.cached_tokens))
     decoder.run(None if pipe.rank else script)
-    assert decoder.load.cached_tokens == 0
+    assert decoder.stats.cached_tokens == 0
     assert not stores()
     assert not any(held for held in vars(pipe._engine.transport).values() if isinstance(held, dict))
     if pipe.rank == 0:
@@ -66,7 +66,7 @@ def crowded(model_type, schedule, config):
     decoder.run(None if pipe.rank else script)
     if pipe.rank == 0:
         assert script.outputs == reference(model, prompts, 40, eos_token_id=None)
-    return decoder.load, pipe._host.model.packs
+    return decoder.stats, pipe._host.model.uses_packed_forward
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_recurrent_models_keep_one_state_for_each_request(ranks, model_type):
 
 
 def watch_buffers():
-    stores = watch_instances(Store)
+    stores = watch_instances(KVCache)
     pipe, seen = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b", partition=[2, 3]), set()
 
     def watch():
@@ -128,7 +128,7 @@ def idle(seconds):
         if time.monotonic() > end:
             return poll(block)
         time.sleep(4 * block)
-        return Arrivals([], [], False)
+        return RequestUpdates([], [], False)
 
     script.poll = late
     decoder.run(None if pipe.rank else script)

@@ -6,22 +6,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.generation.cache.size import CacheSize, most_slots
-from fullpipe.generation.requests import Request, Sampling, Score
-from fullpipe.generation.scheduler import Scheduler, TurnLimits
-from fullpipe.generation.turn import PAGE, Drawn, Needs
+from fullpipe.generation.cache.size import KVCacheSize, max_running_requests
+from fullpipe.generation.requests import Request, SamplingParams, TokenLogprobs
+from fullpipe.generation.scheduler import BatchLimits, Scheduler
+from fullpipe.generation.turn import BLOCK_SIZE, KVCacheSpec, SamplerOutput
 
 
 def request(id, length, new, start=0, **more):
-    return Request(id, tuple(range(start, start + length)), new, Sampling(), frozenset(), **more)
+    return Request(id, tuple(range(start, start + length)), new, SamplingParams(), frozenset(), **more)
 
 
 class Machine:
     """Checks that each row finds its own earlier tokens in its pages."""
 
-    def __init__(self, in_flight, budget, chunk=256, needs=Needs(), reserved=False, **limits):  # noqa: B008
-        cache = CacheSize(budget, most_slots(needs, in_flight), chunk, reserved)
-        self.scheduler = Scheduler(in_flight, cache, needs, TurnLimits(**limits))
+    def __init__(self, in_flight, budget, chunk=256, needs=KVCacheSpec(), reserved=False, **limits):  # noqa: B008
+        cache = KVCacheSize(budget, max_running_requests(needs, in_flight), chunk, reserved)
+        self.scheduler = Scheduler(in_flight, cache, needs, BatchLimits(**limits))
         self.in_flight, self.needs = in_flight, needs
         self.flying, self.cache, self.requests, self.outputs = deque(), {}, [], {}
 
@@ -32,25 +32,34 @@ class Machine:
     def beat(self):
         if len(self.flying) == self.in_flight and (turn := self.flying.popleft()):
             for token in self.scheduler.update(turn, list(map(self.draw, turn.rows))):
-                self.outputs.setdefault(token.request, []).append(token)
-        self.flying.append(turn := self.scheduler.plan())
+                self.outputs.setdefault(token.request_id, []).append(token)
+        self.flying.append(turn := self.scheduler.schedule())
         for kind, window in enumerate(self.needs.windows if turn else ()):
             for row in turn.rows:
-                for at, token in enumerate(row.tokens, row.cached):
-                    self.cache[kind, row.pages[kind][at // PAGE], at % PAGE] = token
+                for at, token in enumerate(row.tokens, row.num_computed_tokens):
+                    self.cache[kind, row.block_tables[kind][at // BLOCK_SIZE], at % BLOCK_SIZE] = token
             for row in turn.rows:
-                prompt, stop = self.requests[row.key].prompt, row.cached + len(row.tokens)
-                for at in range(max(0, row.cached - window + 1) if window else 0, stop):
-                    assert self.cache[kind, row.pages[kind][at // PAGE], at % PAGE] == (prompt[at:] or [at])[0]
+                prompt, stop = self.requests[row.key].prompt, row.num_computed_tokens + len(row.tokens)
+                for at in range(max(0, row.num_computed_tokens - window + 1) if window else 0, stop):
+                    assert (
+                        self.cache[kind, row.block_tables[kind][at // BLOCK_SIZE], at % BLOCK_SIZE]
+                        == (prompt[at:] or [at])[0]
+                    )
         return turn
 
     def draw(self, row):
         token = row.cached + len(row.tokens) if row.sampling else None
-        return Drawn(token, None, tuple(Score(target, ()) for target in row.targets))
+        return SamplerOutput(token, None, tuple(TokenLogprobs(target, ()) for target in row.targets))
 
 
 CASE = st.tuples(st.integers(1, 70), st.integers(1, 40), st.integers(0, 1), st.integers(0, 5), st.booleans())
-NEEDS = [Needs(), Needs((20,)), Needs((None, 5)), Needs((None,), True, True), Needs((), True)]
+NEEDS = [
+    KVCacheSpec(),
+    KVCacheSpec((20,)),
+    KVCacheSpec((None, 5)),
+    KVCacheSpec((None,), True, True),
+    KVCacheSpec((), True),
+]
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
@@ -69,45 +78,45 @@ def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flig
         machine.add(request(id, length, new, 1000 * start, group=group, client=client, top=0, scores_prompt=scored))
     for time in range(20_000):
         machine.scheduler.cancel(id for id, (_, leaves) in enumerate(cases) if leaves == time)
-        if machine.scheduler.idle:
+        if machine.scheduler.is_idle:
             break
         if turn := machine.beat():
-            assert all(pages <= -(-budget // PAGE) for pages in turn.pages)
-            assert needs.whole_prompts or sum(len(row.tokens) for row in turn.rows if row.tokens[1:]) <= chunk
-    assert machine.scheduler.idle and machine.scheduler.load[:2] == (0, 0)
+            assert all(pages <= -(-budget // BLOCK_SIZE) for pages in turn.pages)
+            assert needs.unchunked_prefill or sum(len(row.tokens) for row in turn.rows if row.tokens[1:]) <= chunk
+    assert machine.scheduler.is_idle and machine.scheduler.stats[:2] == (0, 0)
     for id, ((length, new, _, _, scored), leaves) in enumerate(cases):
         if leaves is None:
             first, *_ = tokens = machine.outputs[id]
             assert [one[1:3] for one in tokens] == [
                 (length + n, "length" if n == new - 1 else None) for n in range(new)
             ]
-            assert tuple(score.logprob for score in first.of_prompt) == machine.requests[id].prompt[1:] * scored
+            assert tuple(score.logprob for score in first.prompt_logprobs) == machine.requests[id].prompt[1:] * scored
 
 
 def test_answers_to_one_prompt_read_it_once_and_share_its_pages():
     machine, read, most = Machine(2, 1000, 64), 0, 0
     for id in range(4):
-        machine.add(request(id, 20 * PAGE + 1, 8))
-    while not machine.scheduler.idle:
+        machine.add(request(id, 20 * BLOCK_SIZE + 1, 8))
+    while not machine.scheduler.is_idle:
         read += sum(len(row.tokens) for turn in [machine.beat()] if turn for row in turn.rows)
-        most = max(most, machine.scheduler.load.cached_tokens)
-    assert read == 20 * PAGE + 4 * 8 and most == 24 * PAGE
+        most = max(most, machine.scheduler.stats.cached_tokens)
+    assert read == 20 * BLOCK_SIZE + 4 * 8 and most == 24 * BLOCK_SIZE
 
 
 def test_a_reserved_window_keeps_a_prompt_for_its_other_answers():
-    machine, read = Machine(1, 4000, 64, Needs((None, 20)), reserved=True), 0
+    machine, read = Machine(1, 4000, 64, KVCacheSpec((None, 20)), reserved=True), 0
     for id in range(8):
-        machine.add(request(id, 60 * PAGE + 1, 2))
-    while not machine.scheduler.idle:
+        machine.add(request(id, 60 * BLOCK_SIZE + 1, 2))
+    while not machine.scheduler.is_idle:
         read += sum(len(row.tokens) for turn in [machine.beat()] if turn for row in turn.rows)
-    assert read == 60 * PAGE + 8 * 2
+    assert read == 60 * BLOCK_SIZE + 8 * 2
 
 
 @pytest.mark.parametrize("scored", [False, True])
 def test_a_large_chunk_shrinks_for_a_long_context_and_a_scored_prompt(scored):
     machine, rows = Machine(1, 9000, 2048), []
     machine.add(request(0, 8900, 1, scores_prompt=scored))
-    while not machine.scheduler.idle:
+    while not machine.scheduler.is_idle:
         rows += turn.rows if (turn := machine.beat()) else ()
     assert len(rows[0].tokens) == (256 if scored else 2048)
     assert max(row.cached * len(row.tokens) for row in rows) < 1.01 * 2048**2
@@ -116,15 +125,15 @@ def test_a_large_chunk_shrinks_for_a_long_context_and_a_scored_prompt(scored):
 def test_a_small_chunk_is_halved_for_a_long_context():
     machine, rows = Machine(1, 5000), []
     machine.add(request(0, 4600, 1))
-    while not machine.scheduler.idle:
+    while not machine.scheduler.is_idle:
         rows += turn.rows if (turn := machine.beat()) else ()
     assert len(rows[0].tokens) == 256 and max(len(row.tokens) for row in rows if row.cached >= 4096) == 128
 
 
 def test_a_window_frees_its_pages():
-    machine, most = Machine(1, 1000, 32, Needs((2 * PAGE,))), 0
+    machine, most = Machine(1, 1000, 32, KVCacheSpec((2 * BLOCK_SIZE,))), 0
     machine.add(request(0, 300, 300))
-    while not machine.scheduler.idle:
+    while not machine.scheduler.is_idle:
         most = max(most, *(turn.pages if (turn := machine.beat()) else [0]))
     assert most <= 5
 
@@ -142,7 +151,7 @@ def test_a_short_request_is_answered_within_a_few_turns_behind_a_client_with_200
         machine.add(request(id, 40, 2000, 100 * id))
     for _ in range(300):
         machine.beat()
-    assert machine.scheduler.load.preemptions
+    assert machine.scheduler.stats.num_preemptions
     machine.add(request(200, 40, 4, 10**6, group=1))
     for _ in range(2 * 5 + 1):
         machine.beat()
@@ -160,7 +169,7 @@ FLOODS = {  # the requests' number, length and new tokens, and what else they ar
 }
 
 
-def flooded(flood, needs=Needs()):  # noqa: B008
+def flooded(flood, needs=KVCacheSpec()):  # noqa: B008
     machine, (count, length, new, more) = Machine(2, 4000, needs=needs, share=32), FLOODS[flood]
     for id in range(count):
         machine.add(request(id, length, new, **{"client": HEAVY} | more(id)))
@@ -169,7 +178,7 @@ def flooded(flood, needs=Needs()):  # noqa: B008
     return machine, count
 
 
-@pytest.mark.parametrize("needs", [Needs(), Needs((None,), True)])
+@pytest.mark.parametrize("needs", [KVCacheSpec(), KVCacheSpec((None,), True)])
 @pytest.mark.parametrize(
     ("flood", "client"),
     [
@@ -210,19 +219,19 @@ def test_two_clients_share_the_cache_by_pages_and_do_not_keep_preempting_each_ot
         client, length = (HEAVY, 500) if id < 100 else (LIGHT, 100)
         machine.add(request(id, length, 200, 10**4 * id, group=id // 100, client=client))
         machine.beat()
-    held, before = Counter(), machine.scheduler.load.preemptions
+    held, before = Counter(), machine.scheduler.stats.num_preemptions
     for _ in range(400):
         for row in turn.rows if (turn := machine.beat()) else ():
             held[machine.requests[row.key].client] += row.cached
     assert 0.35 < held[HEAVY] / held.total() < 0.65
-    assert machine.scheduler.load.preemptions - before < 30
+    assert machine.scheduler.stats.num_preemptions - before < 30
 
 
 def test_a_turn_reads_a_bounded_number_of_keys():
     machine = Machine(1, 4000, keys=4000)
     for id in range(40):
         machine.add(request(id, 1000, 3))
-    while not machine.scheduler.idle:
+    while not machine.scheduler.is_idle:
         rows = turn.rows if (turn := machine.beat()) else ()
         assert sum(row.cached for row in rows if len(row.tokens) == 1) < 4000 + 1003
 
@@ -251,7 +260,7 @@ def stream_past(machine, client_of, beats, until=lambda: False):
             return
 
 
-@pytest.mark.parametrize("needs", [Needs(), Needs((None,), True)])
+@pytest.mark.parametrize("needs", [KVCacheSpec(), KVCacheSpec((None,), True)])
 @pytest.mark.parametrize("client_of", [lambda id: LIGHT, lambda id: (HEAVY[0], str(id)), lambda id: (str(id), "")])
 def test_a_stream_of_small_requests_does_not_starve_one_that_needs_most_of_the_cache(client_of, needs):
     machine = Machine(2, 2000, needs=needs, share=32)

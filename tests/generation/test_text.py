@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.generation.batch import Prompts
+from fullpipe.generation.batch import OfflineSource
 from fullpipe.generation.detokenizer import Detokenizer
-from fullpipe.generation.requests import Request, Sampling, Token
+from fullpipe.generation.requests import Request, SamplingParams, TokenOutput
 from fullpipe.generation.text import TextOptions, TextStream
 from tests.generation.vocabularies import KINDS, SPECIAL, tokenizer_of
 
@@ -81,9 +81,9 @@ def test_the_first_word_keeps_its_space(kind):
     tokenizer = tokenizer_of(kind)
     tokens = tokenizer.encode("It leaves at seven")
     assert run(tokenizer, tokens[:-1], tokens[-1:])[1] == [" seven", ""]
-    source = Prompts([Request(0, tuple(tokens[:-1]), 9, Sampling(), frozenset())], [" seven"], tokenizer)
+    source = OfflineSource([Request(0, tuple(tokens[:-1]), 9, SamplingParams(), frozenset())], [" seven"], tokenizer)
     source.poll(False)
-    source.emit([Token(0, tokens[-1], None)])
+    source.emit([TokenOutput(0, tokens[-1], None)])
     assert source.poll(False).cancelled == [0]
 
 

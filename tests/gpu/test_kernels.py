@@ -27,7 +27,7 @@ def compare(family, dtype):
         given = inputs(2, sum(map(abs, lengths)) // 2, **sizes, dtype=dtype)
         exact = {name: tensor.detach().double().requires_grad_() for name, tensor in given.items()}
         moved = {name: tensor.detach().to(DEVICE).requires_grad_() for name, tensor in given.items()}
-        found = with_gradients(attend(**moved, documents=Documents.of(lengths, DEVICE), **options), moved)
+        found = with_gradients(attend(**moved, documents=Documents.from_lengths(lengths, DEVICE), **options), moved)
         wanted = with_gradients(dense(**exact, lengths=lengths, **options), exact)
         for name, ours, theirs in zip(["out", *given], found, wanted, strict=True):
             error = (ours.cpu() - theirs).norm() / theirs.norm()

@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checking.trial import gradients_of, rounded_like
+from fullpipe.checking.trial import full_gradients, quantized_like
 from fullpipe.head import fused
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import perturb_constant_weights
 from tests.generation.cases import make_prompts
 from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
 from tests.oracle import make_batch, make_packed_batch, reference_log_probs, reference_step, tiny, world_size
@@ -212,9 +212,9 @@ def resumed(folder, **options):
 def in_four_bits(**options):
     """Against the unsplit model with the same rounding, and for decoding, which has a kernel of its own."""
     model = add_adapter(tiny(hidden_size=64, intermediate_size=128, head_dim=16), 2, seed=0)
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     pipe, reference = build(model, quantize="nf4", **options)
-    reference = rounded_like(pipe, reference, torch.float32)[0]
+    reference = quantized_like(pipe, reference, torch.float32)[0]
     assert_about(*both_steps(pipe, reference), 1e-4)
     assert_gradients(pipe, reference, 1e-3)
     first = reference(input_ids=torch.tensor([[5]], device=pipe.device)).logits[0, -1].argmax().item()
@@ -225,14 +225,14 @@ def with_experts(dtype, **options):
     model = tiny("mixtral", 3, num_local_experts=4, num_experts_per_tok=2)
     pipe, reference = build(model, dtype=dtype, **options)
     assert_about(*both_steps(pipe, reference), 1e-4 if dtype == torch.float32 else 2e-2)
-    for name, grad in gradients_of(pipe).items():
+    for name, grad in full_gradients(pipe).items():
         assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.5)
 
 
 def spread_vocabulary(dtype, **options):
     pipe, reference = build(tiny(tie_word_embeddings=True), dtype=dtype, vocab_parallel=True, **options)
     assert_about(*both_steps(pipe, reference), 1e-4 if dtype == torch.float32 else 1e-2)
-    for name, grad in gradients_of(pipe).items():
+    for name, grad in full_gradients(pipe).items():
         assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.1)
 
 
@@ -240,13 +240,13 @@ def wide_vocabulary(compile=False, lora=False, **options):
     """Logits so many that a GPU takes their cross entropy in fused chunks, for the loss and for log-probabilities."""
     model, compile = tiny(blocks=2, head_dim=16, vocab_size=50_257), compile and COMPILER
     if lora:
-        stir(model := add_adapter(model, 2, seed=0), 0)
+        perturb_constant_weights(model := add_adapter(model, 2, seed=0), 0)
     pipe, reference = build(model, dtype=torch.bfloat16, compile=compile, vocab_parallel=False, **options)
     batch = make_batch(length=LENGTH, vocabulary=50_257)
-    with mock.patch.object(fused, "losses", wraps=fused.losses) as fused_losses:
+    with mock.patch.object(fused, "losses", wraps=fused.cross_entropy_rows) as fused_losses:
         loss = pipe.train_step(batch)
     if DEVICE == "cuda" and pipe.rank == pipe.schedule.placement[-1]:
-        assert fused.works(pipe.device, 50_257)
+        assert fused.is_available(pipe.device, 50_257)
         assert fused_losses.call_count > 1  # the first is its trial
     assert_about(loss.item(), reference_step(reference, moved(batch, pipe.device)).item(), 1e-3)
     assert_gradients(pipe, reference, 0.1)

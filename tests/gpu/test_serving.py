@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.generation.batch import Prompts
+from fullpipe.generation.batch import OfflineSource
 from fullpipe.generation.cache import profile
-from fullpipe.generation.requests import Request, Sampling
+from fullpipe.generation.requests import Request, SamplingParams
 from tests.oracle import tiny
 
 pytestmark = pytest.mark.timeout(300)
@@ -27,9 +27,11 @@ MODELS = {
 
 def heaviest_requests(positions):
     """A scored prompt as long as the model takes, and a full batch of sampled answers to another long one."""
-    scored = Request(0, (5, 6) * (positions // 2 - 2), 2, Sampling(), frozenset(), top=20, scores_prompt=True)
+    scored = Request(
+        0, (5, 6) * (positions // 2 - 2), 2, SamplingParams(), frozenset(), num_logprobs=20, prompt_logprobs=True
+    )
     prompt = (7, 8) * (positions // 8)
-    return [scored, *(Request(id, prompt, 3, Sampling(1.0, 0, 0.9, id), frozenset(), 1) for id in range(1, 141))]
+    return [scored, *(Request(id, prompt, 3, SamplingParams(1.0, 0, 0.9, id), frozenset(), 1) for id in range(1, 141))]
 
 
 def serve_within_a_limit(kind, pp):
@@ -44,17 +46,17 @@ def serve_within_a_limit(kind, pp):
     try:
         with mock.patch.object(profile, "free_address_space", lambda: CPU_BYTES):
             with pytest.raises(fullpipe.FullpipeError, match=r"--cache-tokens 100000000 needs .* use --cache-tokens"):
-                decoder.fit_cache(10**8)
-            decoder.fit_cache(None)
-        decoder.reserve_cache()
+                decoder.size_kv_cache(10**8)
+            decoder.size_kv_cache(None)
+        decoder.preallocate_kv_cache()
         pools = {name: pool.data_ptr() for name, pool in decoder._reserved.pools.items()}
-        requests = heaviest_requests(decoder.positions)
-        source = Prompts([*requests, Request(len(requests), (3, 4, 5), 8, Sampling(), frozenset(), 2)])
+        requests = heaviest_requests(decoder.max_positions)
+        source = OfflineSource([*requests, Request(len(requests), (3, 4, 5), 8, SamplingParams(), frozenset(), 2)])
         decoder.run(None if pipe.rank else source)
         assert pipe.rank or source.outputs[-1:] == expected
         assert {name: pool.data_ptr() for name, pool in decoder._reserved.pools.items()} == pools
         reserved = sum(pool.nbytes for pool in decoder._reserved.pools.values())
-        return decoder.cache, decoder.cache_bytes, reserved, reserved / (GPU_BYTES if on_gpu else CPU_BYTES / 4)
+        return decoder.cache_size, decoder.cache_bytes, reserved, reserved / (GPU_BYTES if on_gpu else CPU_BYTES / 4)
     finally:
         del decoder
         gc.collect()

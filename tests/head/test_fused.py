@@ -14,10 +14,10 @@ def kernels(monkeypatch):
     """Counts the calls. The trial makes the first."""
     monkeypatch.setattr(fused, "can_compile", lambda device: True)
     monkeypatch.setattr(fused, "_compiled", lambda function: function)
-    monkeypatch.setattr(fused, "losses", spy := mock.Mock(wraps=fused.losses))
-    fused.works.cache_clear()
+    monkeypatch.setattr(fused, "losses", spy := mock.Mock(wraps=fused.cross_entropy_rows))
+    fused.is_available.cache_clear()
     yield spy
-    fused.works.cache_clear()
+    fused.is_available.cache_clear()
 
 
 @pytest.mark.parametrize("make", [{}, {"model_type": "phi"}, {"loss": "larger"}], ids=str)

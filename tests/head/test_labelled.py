@@ -28,7 +28,9 @@ class Reads(TorchDispatchMode):
 def rows_multiplied(tp=1, **make):
     pipe, batch, found = fullpipe.Pipeline(build(**make), pp=1, tp=tp, microbatches=2), make_batch(), []
     for run in (pipe.train_step, pipe.eval_step):
-        with mock.patch.object(chunks.Recipe, "local", autospec=True, side_effect=chunks.Recipe.local) as local:
+        with mock.patch.object(
+            chunks.LogitsRecipe, "local", autospec=True, side_effect=chunks.LogitsRecipe.local_logits
+        ) as local:
             run(batch)
         found.append(sum(len(call.args[1]) for call in local.call_args_list))
     assert found == [(batch["labels"][:, 1:] != -100).sum()] * 2

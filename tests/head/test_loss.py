@@ -10,13 +10,13 @@ from torch import nn
 
 import fullpipe
 from benchmarks.head_memory import peak
-from fullpipe.checking.compare import Outcome, compare
+from fullpipe.checking.compare import StepResult, compare
 from fullpipe.checking.trial import unsplit_step
-from fullpipe.features.tensor.plan import tensor_plan
+from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.head import chunks
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.tiny import stir
-from fullpipe.profiling.describe import Describer
+from fullpipe.models.tiny import perturb_constant_weights
+from fullpipe.profiling.describe import Profiler
 from tests.oracle import VOCABULARY, gather, make_batch, reference_step, tiny, whole
 
 MODELS = {
@@ -99,7 +99,7 @@ def build(model_type="llama", loss=None, lora=None):
     if lora is not None:
         config = peft.LoraConfig(r=4, task_type="CAUSAL_LM", target_modules=["lm_head"], lora_dropout=lora)
         model = peft.get_peft_model(model, config)
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     return model
 
 
@@ -108,14 +108,14 @@ def step(model, **options):
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=1, microbatches=2, **options)
     with mock.patch.object(chunks, "_SMALL", 5 * VOCABULARY):
         loss, evaluated = pipe.train_step(make_batch()).item(), pipe.eval_step(make_batch()).item()
-    return Outcome(loss, {name: whole(weight.grad) for name, weight in pipe.named_parameters()}), evaluated
+    return StepResult(loss, {name: whole(weight.grad) for name, weight in pipe.named_parameters()}), evaluated
 
 
 def by_microbatch(model):
     """For a loss that is no mean over tokens."""
     halves = [{key: value[rows] for key, value in make_batch().items()} for rows in (slice(4), slice(4, 8))]
     loss = reference_step(model, halves).item()
-    return Outcome(loss, {name: weight.grad for name, weight in model.named_parameters()})
+    return StepResult(loss, {name: weight.grad for name, weight in model.named_parameters()})
 
 
 def matches(dtype=torch.float32, tp=1, **make):
@@ -123,14 +123,16 @@ def matches(dtype=torch.float32, tp=1, **make):
     outcome, evaluated = step(model, dtype=dtype, tp=tp)
     expected = by_microbatch(model) if "loss" in make else unsplit_step(model, make_batch(), 2, dtype)
     comparison = compare(gather(outcome), expected, dtype)
-    assert not comparison.wrong, comparison.worst
+    assert not comparison.mismatched, comparison.worst
     assert evaluated == pytest.approx(expected.loss, rel=comparison.tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("make", [*({"model_type": name} for name in MODELS), {"lora": 0.0}], ids=str)
 def test_gradients_are_the_unsplit_models_from_one_pass(make, dtype):
-    with mock.patch.object(chunks.Chunks, "run", autospec=True, side_effect=chunks.Chunks.run) as run:
+    with mock.patch.object(
+        chunks.ChunkedCrossEntropy, "run", autospec=True, side_effect=chunks.ChunkedCrossEntropy.run
+    ) as run:
         matches(dtype, **make)
     assert [call.args[1] is not None for call in run.call_args_list] == [True, True, False, False]
 
@@ -162,6 +164,6 @@ def test_the_peak_is_under_a_quarter_of_the_logits(dtype, cap):
 
 def test_the_planner_sees_one_pass_in_chunks():
     meta_model = MetaModel(tiny(blocks=1, vocab_size=128_256).config, None)
-    head = Describer(meta_model, tensor_plan(meta_model.model, 1), gpu=False).profile(4, 1024).segments[-1]
+    head = Profiler(meta_model, plan_tensor_parallel(meta_model.model, 1), gpu=False).profile(4, 1024).segments[-1]
     assert head.forward.flops == pytest.approx(3 * 2 * 4096 * 32 * 128_256, rel=1e-3)
     assert head.forward_peak <= 4096 * 128_256

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fullpipe.launch import signals
 from fullpipe.launch.launcher import launch
-from fullpipe.launch.watchdog import doing
+from fullpipe.launch.watchdog import named_phase
 from fullpipe.progress import importing
 
 TIMEOUT = 3
@@ -56,7 +56,7 @@ def train(fault, folder, stoppable):
         return run_until_stopped(pipe, batch, folder)
     elif rank == 1 and not (folder / "struck").exists():
         if fault == "outside":
-            with doing("the optimizer's step"):
+            with named_phase("the optimizer's step"):
                 strike(fault, folder)
         for weight in pipe.parameters():
             weight.register_hook(lambda _: strike(fault, folder))
@@ -68,11 +68,11 @@ def train(fault, folder, stoppable):
 def run_until_stopped(pipe, batch, folder):
     with signals.stoppable():
         (folder / f"ready{pipe.rank}").write_text("")
-        while not any(pipe._mesh.gather(signals.STOP.is_set())):
+        while not any(pipe._mesh.all_gather_object(signals.STOP.is_set())):
             pipe.train_step(batch)
             time.sleep(0.05)
         time.sleep(0.5)
-    (folder / f"done{pipe.rank}").write_text(str(signals.received()))
+    (folder / f"done{pipe.rank}").write_text(str(signals.stop_signal()))
 
 
 def wait_for_stop(fault, folder):
@@ -82,7 +82,7 @@ def wait_for_stop(fault, folder):
     with nullcontext() if fault == "early" else signals.stoppable():
         (folder / f"ready{rank}").write_text("")
         signals.STOP.wait(600)
-        (folder / f"done{rank}").write_text(str(signals.received()))
+        (folder / f"done{rank}").write_text(str(signals.stop_signal()))
         time.sleep(600 if fault == "dawdle" else 0.3)
 
 

@@ -25,7 +25,7 @@ def task(rank=0, tasks=2, **changes):
 def adopted(variables):
     """The variables that are new or changed."""
     with mock.patch.dict(os.environ, variables, clear=True):
-        slurm.adopt()
+        slurm.export_rank_variables()
         return dict(os.environ.items() - variables.items())
 
 
@@ -69,7 +69,7 @@ def join(rank, listener, results):
     if rank == 0:  # torch uses the server that it finds on its port, and so listens nowhere else
         _store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
     mesh = Mesh(2, 1, 1, False)
-    results.put(mesh.gather((mesh.rank, mesh.pp_rank)))
+    results.put(mesh.all_gather_object((mesh.rank, mesh.pp_rank)))
     dist.barrier()
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.launch import supervisor
-from fullpipe.launch.failure import Failure, stopped
-from fullpipe.launch.signals import Inbox
+from fullpipe.launch.failure import Failure, failure_from_signal
+from fullpipe.launch.signals import SignalPipe
 
 
 class Scripted(supervisor.Supervisor):
@@ -23,15 +23,15 @@ class Scripted(supervisor.Supervisor):
     def finished(self):
         return not self.turns
 
-    def listen(self):
+    def poll_ranks(self):
         yield from self.turns.pop(0)
 
-    def pass_on(self, number):
+    def forward_signal(self, number):
         self.passed.append(number)
 
 
 def supervise(turns, numbers=()):
-    with closing(Inbox()) as inbox, mock.patch.object(supervisor, "BEAT", 0):
+    with closing(SignalPipe()) as inbox, mock.patch.object(supervisor, "BEAT", 0):
         inbox.listen(numbers)
         for number in numbers:
             signal.raise_signal(number)
@@ -48,7 +48,7 @@ def test_the_first_cause_counts_and_a_lost_peer_only_without_one(turns):
 
 def test_the_wait_for_a_cause_ends(monkeypatch):
     monkeypatch.setattr(supervisor, "SETTLE_SECONDS", 0)
-    lost = Failure("lost", echo=True)
+    lost = Failure("lost", secondary=True)
     assert supervise([[lost], [Failure("too late")]])[0] == lost
 
 
@@ -57,4 +57,4 @@ def test_the_wait_for_a_cause_ends(monkeypatch):
 def test_only_a_ctrl_c_insists(first, second):
     failure, job = supervise([[]], [first, second])
     assert job.passed == [first, second]
-    assert failure == (stopped(second) if second == signal.SIGINT else None)
+    assert failure == (failure_from_signal(second) if second == signal.SIGINT else None)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fullpipe import Pipeline
-from fullpipe.distributed.buckets import start_sum
+from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.launch import watchdog
 
 BATCH = (torch.ones(2, 4), torch.ones(2, 4))
@@ -22,7 +22,7 @@ def build(timeout, pp=1, dp=1, loss_fn=nn.functional.mse_loss):
 
 
 def limit():
-    return watchdog.Pulse().take().limit
+    return watchdog.HeartbeatSampler().sample().limit
 
 
 @pytest.mark.parametrize(
@@ -78,11 +78,11 @@ def seen_waiting(call):
     seen = []
 
     def look():
-        watch = threading.Thread(target=lambda: seen.append(watchdog.Pulse().take().waiting))
+        watch = threading.Thread(target=lambda: seen.append(watchdog.HeartbeatSampler().sample().waiting))
         watch.start()
         watch.join()
 
-    with mock.patch.object(watchdog.NOW, "thread", threading.get_ident()):
+    with mock.patch.object(watchdog.ACTIVITY, "thread", threading.get_ident()):
         call(SimpleNamespace(wait=look))
     return seen == [True]
 
@@ -95,6 +95,6 @@ def test_a_rank_waits_where_it_says_so():
 def test_a_sum_of_gradients_says_that_it_waits():
     def add_up(handle):
         with mock.patch.object(dist, "all_reduce", return_value=handle):
-            start_sum([torch.ones(2)], None)[0].wait()
+            start_grad_all_reduce([torch.ones(2)], None)[0].wait()
 
     assert seen_waiting(add_up)

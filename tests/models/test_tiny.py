@@ -3,7 +3,7 @@ import torch
 from transformers import AutoConfig
 
 from fullpipe.checking.batches import LENGTH
-from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, depth
+from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, count_blocks
 
 
 def tiny_copy_of(model_type, blocks=2, **fields):
@@ -26,7 +26,7 @@ def test_a_tiny_copy_reaches_the_experts_behind_the_dense_blocks():
 
 
 def test_a_tiny_copy_can_keep_the_depth():
-    assert depth(tiny_copy_of("llama", None, num_hidden_layers=9)) == 9
+    assert count_blocks(tiny_copy_of("llama", None, num_hidden_layers=9)) == 9
 
 
 def test_a_tiny_copy_has_no_constant_weight_and_nothing_random():

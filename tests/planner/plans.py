@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.planner.plan import Answer, Job, Memory, Plan
+from fullpipe.planner.plan import Job, Memory, Plan, SearchResult
 from fullpipe.schedule import Costs, simulate
 from fullpipe.schedule.families import build
 
@@ -31,4 +31,4 @@ def answer_for(model="my model", tp=1, dp=1, **changes):
         timeline=simulate(schedule, costs),
         costs=costs,
     )
-    return Answer(preset("h100"), 1000, [replace(plan, **changes), plan], {"even": plan})
+    return SearchResult(preset("h100"), 1000, [replace(plan, **changes), plan], {"even": plan})

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.order import table
+from fullpipe.planner.order import cost_table
 from fullpipe.planner.plan import Pins
-from fullpipe.planner.prices import Prices
+from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.shortlist import Shape, guesses
-from fullpipe.planner.steps import steady_step
+from fullpipe.planner.steps import steady_step_time
 from fullpipe.schedule import peak_memory, simulate
 from fullpipe.schedule.families.registry import FAMILIES
 from tests.planner.test_partition import prices
@@ -28,8 +28,13 @@ def test_each_partition_of_a_batch_takes_what_it_takes_when_simulated_alone(name
     schedule, stages = layout.schedule, layout.schedule.stages
     homes = st.lists(st.integers(0, stages - 1), min_size=len(blocks), max_size=len(blocks))
     partitions = [tuple(map(data.draw(homes).count, range(stages))) for _ in range(3)]
-    together = layout.order.step(table(priced, partitions, schedule.placement, layout.again)).pipeline
-    alone = [simulate(schedule, priced.costs(one, schedule.placement, layout.again)).makespan for one in partitions]
+    together = layout.evaluator.step_time(
+        cost_table(priced, partitions, schedule.placement, layout.recompute_counts)
+    ).pipeline
+    alone = [
+        simulate(schedule, priced.costs(one, schedule.placement, layout.recompute_counts)).makespan
+        for one in partitions
+    ]
     assert list(together) == pytest.approx(alone)
 
 
@@ -37,9 +42,9 @@ def test_each_partition_of_a_batch_takes_what_it_takes_when_simulated_alone(name
 @given(NAMES, st.integers(1, 3), st.integers(1, 5), st.lists(st.integers(1, 4), min_size=2, max_size=8))
 def test_the_bytes_of_activations_are_the_simulators_micro_batches(name, pp, microbatches, blocks):
     priced = prices(blocks, 0, pp)
-    layout = Layout(Prices(replace(priced.profile, weights=()), priced.grid, priced.hop), name, microbatches)
+    layout = Layout(StageCosts(replace(priced.profile, weights=()), priced.grid, priced.hop), name, microbatches)
     expected = [held * 10 * sum(blocks) / pp for held in peak_memory(layout.schedule, layout.costs)]
-    assert [rank.activations for rank in layout.memory()] == pytest.approx(expected)
+    assert [rank.activations for rank in layout.peak_memory()] == pytest.approx(expected)
 
 
 @SEEDED
@@ -48,8 +53,8 @@ def test_on_even_ranks_the_guess_is_a_close_lower_bound(name, pp, microbatches, 
     chunks = FAMILIES[name].chunks
     partition, priced = (depth,) * pp * chunks, prices([2] * depth * pp * chunks, 0, pp)
     layout = Layout(priced, name, microbatches, partition=partition)
-    schedule, costs, peak = layout.schedule, layout.costs, max(map(sum, layout.memory()))
-    seconds = steady_step(schedule, costs) if schedule.weight_versions > 1 else simulate(schedule, costs).makespan
+    schedule, costs, peak = layout.schedule, layout.costs, max(map(sum, layout.peak_memory()))
+    seconds = steady_step_time(schedule, costs) if schedule.weight_versions > 1 else simulate(schedule, costs).makespan
     pins = Pins(schedule=name, partition=partition, recompute=False)
     (guess,) = guesses(priced, Shape(1, pp, 1, False, 1, microbatches), pins, capacity=0)
     assert 0.6 * seconds <= guess.seconds <= seconds * (1 + 1e-9)

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 
 from fullpipe.costs.profile import Segment
-from fullpipe.features.tensor.plan import TensorPlan
+from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.overlap import overlap
-from fullpipe.planner.prices import Prices
-from fullpipe.profiling.estimate import estimate
+from fullpipe.planner.overlap import step_overlap
+from fullpipe.planner.prices import StageCosts
+from fullpipe.profiling.estimate import estimate_stage_costs
 from fullpipe.schedule import simulate
 from tests.oracle import tiny
 from tests.planner.test_partition import prices
@@ -19,9 +19,9 @@ def layout(schedule, **options):
 
 
 def test_post_validation_is_used_where_it_gains_and_its_copy_is_counted():
-    assert overlap(layout("1f1b")) is None
+    assert step_overlap(layout("1f1b")) is None
     zb2p = layout("zb2p")
-    found = overlap(zb2p)
+    found = step_overlap(zb2p)
     assert found.seconds == pytest.approx(12 * 24, rel=0.01)
     assert found.seconds < 0.95 * simulate(zb2p.schedule, zb2p.costs).makespan
     assert all(sum(new) >= sum(old) for new, old in zip(found.memory, zb2p.memory(), strict=True))
@@ -29,20 +29,22 @@ def test_post_validation_is_used_where_it_gains_and_its_copy_is_counted():
 
 
 def test_it_is_not_used_if_its_copy_does_not_fit():
-    assert overlap(layout("zb2p", capacity=max(map(sum, overlap(layout("zb2p")).memory)) - 1)) is None
+    assert step_overlap(layout("zb2p", capacity=max(map(sum, step_overlap(layout("zb2p")).memory)) - 1)) is None
 
 
 def test_it_is_not_used_unasked_where_activations_are_not_known():
     meta_model = MetaModel(tiny(blocks=8).config, None)
-    unknown = Layout(estimate(meta_model, TensorPlan(), 4), "zb2p", 12, capacity=1 << 30)
-    assert not any(rank.activations for rank in unknown.memory())
-    assert overlap(unknown) is None
+    unknown = Layout(estimate_stage_costs(meta_model, ShardingPlan(), 4), "zb2p", 12, capacity=1 << 30)
+    assert not any(rank.activations for rank in unknown.peak_memory())
+    assert step_overlap(unknown) is None
 
 
 def test_its_copy_is_counted_beside_the_scratch_of_the_forwards_that_run_meanwhile():
     def first_rank(scratch):
         priced = prices([4] * 8, 0, 4)
         profile = replace(priced.profile, prelude=Segment(forward_peak=scratch))
-        return overlap(Layout(Prices(profile, priced.grid, priced.hop), "zb2p", 12, partition=[2] * 4)).memory[0]
+        return step_overlap(Layout(StageCosts(profile, priced.grid, priced.hop), "zb2p", 12, partition=[2] * 4)).memory[
+            0
+        ]
 
     assert sum(first_rank(1000)) == sum(first_rank(0)) + 1000

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
-from fullpipe.costs.profile import Pass, Profile, Segment, Weight
+from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.planner import cuts
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import Prices
+from fullpipe.planner.prices import StageCosts
 from fullpipe.schedule import simulate
 
 FREE = Link(math.inf, 0.0)
@@ -23,18 +23,18 @@ def prices(blocks, head, pp, bonds=()):
     """A block of cost c holds 10c bytes, or 1 if recomputed. The embedding and the head weigh as much as two."""
 
     def block(cost, again):
-        passes = (Pass(seconds=seconds) for seconds in (cost, cost * (1 + again), cost))
+        passes = (PassWork(seconds=seconds) for seconds in (cost, cost * (1 + again), cost))
         held = 1 if again else 10 * cost
         return Segment(*passes, held, 5 * cost, held, 10 * cost * again, 0, 10 * cost * again)
 
-    ends = Segment(), Segment(Pass(seconds=3 * head), forward_peak=20 * head)
+    ends = Segment(), Segment(PassWork(seconds=3 * head), forward_peak=20 * head)
     plain, again = ((ends[0], *(block(cost, again) for cost in blocks), ends[1]) for again in (0, 1))
-    weights = tuple(Weight((owner,), size, size, 0, size) for owner, size in enumerate([8, *[4] * len(blocks), 8]))
-    return Prices(Profile(plain, again, Segment(), weights, 0, bonds), Grid(CLUSTER, pp=pp), hop=0.5)
+    weights = tuple(WeightGroup((owner,), size, size, 0, size) for owner, size in enumerate([8, *[4] * len(blocks), 8]))
+    return StageCosts(Profile(plain, again, Segment(), weights, 0, bonds), CostModel(CLUSTER, pp=pp), hop=0.5)
 
 
 def outcome(layout):
-    return max(map(sum, layout.memory())), simulate(layout.schedule, layout.costs).makespan
+    return max(map(sum, layout.peak_memory())), simulate(layout.schedule, layout.costs).makespan
 
 
 def every_outcome(priced, layout):
@@ -87,5 +87,5 @@ def test_as_few_blocks_are_recomputed_as_fit():
     priced = prices([2] * 8, 0, 2)
     roomy = outcome(Layout(priced, "1f1b", 4, partition=(4, 4)))[0]
     layout = Layout(priced, "1f1b", 4, partition=(4, 4), recompute=None, capacity=roomy - 50)
-    assert layout.again == (2, 0) and outcome(layout)[0] <= roomy - 50
+    assert layout.recompute_counts == (2, 0) and outcome(layout)[0] <= roomy - 50
     assert outcome(Layout(priced, "1f1b", 4, partition=(4, 4), recompute=(1, 0)))[0] > roomy - 50

@@ -15,8 +15,8 @@ from fullpipe.errors import FullpipeError
 from fullpipe.planner import plan_file
 from fullpipe.planner.plan import Job, Memory, Pins
 from fullpipe.planner.search.answer import search
-from fullpipe.planner.search.searcher import preferred
-from fullpipe.profiling.planning import DescribedModel
+from fullpipe.planner.search.searcher import preferred_plan
+from fullpipe.profiling.planning import ProfiledModel
 from fullpipe.report import plan_words
 
 CARD = preset("rtx4090")
@@ -28,7 +28,7 @@ def ask(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12, "num_attention_heads": 12}
     LlamaConfig(vocab_size=1000, **sizes).save_pretrained(folder)
-    described = DescribedModel(job := Job(str(folder), 4, 256, 8), CARD)
+    described = ProfiledModel(job := Job(str(folder), 4, 256, 8), CARD)
 
     @cache
     def answer(gigabytes, lora_rank=None, optimizer="adamw", host=10**12, **pins):
@@ -102,8 +102,8 @@ def test_of_plans_within_3_percent_the_one_with_room_wins(ask):
 
     base = ask(24).plans[0]
     full, roomy, empty, slow = plan(1, 0.99), plan(1.02, 0.7), plan(1.025, 0.1), plan(1.04, 0.5)
-    assert preferred([full, roomy, empty, slow]) is roomy
-    assert preferred([full, slow]) is full
+    assert preferred_plan([full, roomy, empty, slow]) is roomy
+    assert preferred_plan([full, slow]) is full
 
 
 @pytest.mark.sweep

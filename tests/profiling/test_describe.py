@@ -3,16 +3,16 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from fullpipe.features.tensor.plan import tensor_plan
+from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling import fake
-from fullpipe.profiling.describe import Describer
+from fullpipe.profiling.describe import Profiler
 from tests.oracle import make_batch, tiny
 
 
 def profile(model, tp=1, rows=2, length=16):
     meta_model = MetaModel(model.config, None)
-    return Describer(meta_model, tensor_plan(meta_model.model, tp), gpu=False).profile(rows, length)
+    return Profiler(meta_model, plan_tensor_parallel(meta_model.model, tp), gpu=False).profile(rows, length)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2"])
@@ -58,4 +58,4 @@ def test_a_recomputed_block_holds_its_input_alone():
 
 
 def test_a_terabyte_takes_no_memory():
-    assert float(fake.fake((1 << 20, 1 << 19), torch.bfloat16)[5, 7]) == 0
+    assert float(fake.fake_tensor((1 << 20, 1 << 19), torch.bfloat16)[5, 7]) == 0

@@ -10,14 +10,14 @@ from transformers import AutoConfig, MambaConfig
 
 import fullpipe
 from benchmarks import published
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling import local
 from fullpipe.profiling.decoding import SAMPLING_BYTES
-from fullpipe.profiling.planning import DescribedModel, make_plan
+from fullpipe.profiling.planning import ProfiledModel, make_plan
 from tests.oracle import gather, tiny
 from tests.planned import peak_bytes
 
@@ -26,7 +26,7 @@ H100 = preset("h100")
 
 @cache
 def llama_8b():
-    return DescribedModel(Job("llama3-8b", 8, 4096, 32), H100)
+    return ProfiledModel(Job("llama3-8b", 8, 4096, 32), H100)
 
 
 def answer(gpus, cluster=H100, **pins):
@@ -72,11 +72,11 @@ def test_an_even_split_of_llama_70b_overflows_at_its_ends():
         replace(pins, balance="memory", quantize="none", offload=False),
         [(18, 22, 22, 18)],
     )
-    plan = found.cuts.get("even", found.plans[0])
+    plan = found.other_partitions.get("even", found.plans[0])
     even, weights = plan.peak_memory, [rank.weights for rank in plan.memory]
     assert [peak > plan.capacity for peak in even] == [True, False, False, True]
     assert [weights[0] - weights[1], weights[3] - weights[2]] == pytest.approx([2.1e9, 2.1e9], rel=0.01)
-    assert max(found.plans[0].peak_memory) <= min(max(even), max(found.cuts["18,22,22,18"].peak_memory))
+    assert max(found.plans[0].peak_memory) <= min(max(even), max(found.other_partitions["18,22,22,18"].peak_memory))
 
 
 @pytest.mark.parametrize("name", ["GPT 3.6B", pytest.param("all", marks=pytest.mark.sweep)])
@@ -137,7 +137,7 @@ def test_predicted_memory_is_what_real_ranks_hold(ranks, tmp_path, model_type, d
 
 
 def peaks_one_op_at_a_time(plan):
-    with mock.patch.object(Grid, "pairs_ops", False):  # bytes are counted on one thread
+    with mock.patch.object(CostModel, "pairs_ops", False):  # bytes are counted on one thread
         return peaks(plan)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fullpipe.costs.hardware.cluster import Cluster, Link
-from fullpipe.planner.plan import Answer, Job, Memory, Plan
+from fullpipe.planner.plan import Job, Memory, Plan, SearchResult
 from fullpipe.schedule import Costs, simulate
 from fullpipe.schedule.families import build
 
@@ -54,16 +54,16 @@ def fitting(model="llama-3-70b"):
     best = plan([77, 76, 72, 75], (19, 21, 21, 19), model=model)
     other = plan([79, 70, 70, 70], (10,) * 8, "interleaved", fsdp=True, recompute=True)
     cuts = {"even split": plan([84.2, 72, 66, 82], (20,) * 4), "given": plan([73, 79, 75, 71], (18, 22, 22, 18))}
-    return Answer(CLUSTER, 70_553_706_496, [best, other], cuts)
+    return SearchResult(CLUSTER, 70_553_706_496, [best, other], cuts)
 
 
 def overflowing():
     fewest = plan([70] * 8, (10,) * 8, recompute=3)
-    return Answer(CLUSTER, 70_553_706_496, [plan([96, 88, 79, 91], (20,) * 4, recompute=True)], fewest=fewest)
+    return SearchResult(CLUSTER, 70_553_706_496, [plan([96, 88, 79, 91], (20,) * 4, recompute=True)], fewest=fewest)
 
 
 def deep():
     peaks = [78 if rank == 21 else 75 - rank / 4 for rank in range(64)]
     best = plan(peaks, (0, *[1] * 126, 0), "interleaved", "llama-3-405b", dp=128, fsdp=True, recompute=(1, 0) * 64)
     even = plan([85 - rank / 2 for rank in range(63)] + [83], (*[1] * 126, 0, 0), "interleaved")
-    return Answer(CLUSTER, 405 * GB, [best], {"even split": even})
+    return SearchResult(CLUSTER, 405 * GB, [best], {"even split": even})

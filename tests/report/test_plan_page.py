@@ -3,13 +3,13 @@
 import pytest
 from playwright.sync_api import expect
 
-from fullpipe.report.plan_page import answer_page
+from fullpipe.report.plan_page import plan_page
 from tests.report.answers import COMMAND, deep, fitting, overflowing
 from tests.report.views import AWKWARD_NAME
 
 
 def test_the_bars_that_cross_the_limit_are_the_ranks_that_overflow(open_html):
-    page = open_html(answer_page(fitting(), COMMAND))
+    page = open_html(plan_page(fitting(), COMMAND))
     crossing = [
         [bar.bounding_box()["y"] < chart.locator(".limit").bounding_box()["y"] for bar in chart.locator(".rank").all()]
         for chart in page.locator("figure").all()
@@ -20,14 +20,14 @@ def test_the_bars_that_cross_the_limit_are_the_ranks_that_overflow(open_html):
 
 
 def test_when_nothing_fits_there_is_a_remedy_and_no_command(open_html):
-    page = open_html(answer_page(overflowing(), COMMAND))
+    page = open_html(plan_page(overflowing(), COMMAND))
     expect(page.locator("#overflow")).to_contain_text("would do: 256")
     assert "torchrun" not in page.content()
 
 
 @pytest.mark.parametrize("width", [420, 1280])
 def test_many_ranks_fit_the_window_and_the_timeline_answers(open_html, width):
-    page = open_html(answer_page(deep(), COMMAND))
+    page = open_html(plan_page(deep(), COMMAND))
     page.set_viewport_size({"width": width, "height": 900})
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator(".rank").count() == 2 * 64
@@ -39,7 +39,7 @@ def test_many_ranks_fit_the_window_and_the_timeline_answers(open_html, width):
 
 
 def test_names_stay_text(open_html):
-    page = open_html(answer_page(fitting(AWKWARD_NAME), AWKWARD_NAME))
+    page = open_html(plan_page(fitting(AWKWARD_NAME), AWKWARD_NAME))
     expect(page.locator("h1")).to_contain_text(AWKWARD_NAME)
     expect(page.locator("pre")).to_have_text(AWKWARD_NAME)
     assert page.locator("#bold").count() == 0

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from fullpipe.report.numbers import size
-from fullpipe.report.plan_terminal import show_answer
+from fullpipe.report.numbers import format_bytes
+from fullpipe.report.plan_terminal import print_plans
 from tests.report.answers import CLUSTER, COMMAND, deep, fitting, overflowing
 
 
 def shown(answer, command=COMMAND, encoding="utf-8"):
     file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
-    show_answer(answer, command, Console(file=file, width=80, force_terminal=False))
+    print_plans(answer, command, Console(file=file, width=80, force_terminal=False))
     file.seek(0)
     return file.read()
 
@@ -64,4 +64,4 @@ def test_names_stay_text():
 
 @pytest.mark.parametrize(("value", "text"), [(0, "0 B"), (2**27, "134 MB"), (999_900_000, "1 GB"), (8e10, "80 GB")])
 def test_sizes_are_decimal(value, text):
-    assert size(value) == text
+    assert format_bytes(value) == text

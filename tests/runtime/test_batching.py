@@ -12,18 +12,18 @@ from hypothesis import strategies as st
 
 import fullpipe
 from fullpipe import FullpipeError
-from fullpipe.runtime.batching import grouped, split
-from fullpipe.runtime.formats import Tokens
+from fullpipe.runtime.batching import split_batch, split_groups
+from fullpipe.runtime.formats import TokenFormat
 from tests.oracle import VOCABULARY, make_batch, tiny
 
-RULES = Tokens(VOCABULARY, shifts_labels=True)
+RULES = TokenFormat(VOCABULARY, shifts_labels=True)
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(1, 20), st.integers(1, 12))
 def test_parts_are_even_and_join_up_to_the_batch(rows, count):
     batch = make_batch(rows)
-    parts = split(batch, count, RULES)
+    parts = split_batch(batch, count, RULES)
     sizes = [len(part["input_ids"]) for part in parts]
     assert len(parts) == min(rows, count)
     assert max(sizes) - min(sizes) <= 1
@@ -44,7 +44,7 @@ def test_parts_are_even_and_join_up_to_the_batch(rows, count):
 )
 def test_bad_batches(change, cause):
     with pytest.raises(FullpipeError, match=cause):
-        split(make_batch() | change, 4, RULES)
+        split_batch(make_batch() | change, 4, RULES)
 
 
 def summed(log_probs, rows):
@@ -71,7 +71,7 @@ def test_a_column_that_the_model_does_not_take_is_refused_by_name():
 
 def test_a_column_of_any_sequence_type_is_split_by_rows():
     batch = make_batch(4) | {"a": deque(range(4)), "b": range(4), "c": np.arange(4), "d": "text"}
-    second = grouped(batch, 2, 1)[1]
+    second = split_groups(batch, 2, 1)[1]
     assert [list(second[key]) for key in "abc"] == [[2, 3]] * 3 and second["d"] == "text"
 
 

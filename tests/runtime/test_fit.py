@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import fullpipe
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.runtime import update
 from tests.oracle import gather, make_batch, reference_step, replica_part, tiny, whole, world_size
 
@@ -70,7 +70,7 @@ def compare(clipped, optimizer, steps=20, inf=False, tied=False, **options):
     counts, norms = {"keep_attempt": 0, "apply": 0}, []
     with pytest.MonkeyPatch.context() as patch:
         for name in counts:
-            patch.setattr(update.Update, name, counting(getattr(update.Update, name), counts))
+            patch.setattr(update.PendingUpdate, name, counting(getattr(update.PendingUpdate, name), counts))
         records = pipes[1].fit(batches, optimizers[1], max_norm, scheduler=schedulers[1], post_validation=True)
         for step, (record, (loss, norm)) in enumerate(zip(records, expected, strict=True), start=1):
             assert (record.step, record.skipped) == (step, inf and step == 8)
@@ -132,7 +132,7 @@ def steps_of_the_optimizer(inf, **options):
     pipe = build(model, **options)
     optimizer = OPTIMIZERS["sgd"](pipe.parameters())
     optimizer.register_step_pre_hook(
-        lambda *_: finite.append(all(local(w.grad).isfinite().all() for w in pipe.parameters()))
+        lambda *_: finite.append(all(local_tensor(w.grad).isfinite().all() for w in pipe.parameters()))
     )
     list(pipe.fit([replica_part(batch, pipe) for batch in batches], optimizer, 0.01, post_validation=True))
     assert all(finite) and len(set(gather(len(finite)))) == 1, finite

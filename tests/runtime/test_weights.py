@@ -15,7 +15,7 @@ from torch import nn
 
 import fullpipe
 from fullpipe.distributed import buckets
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.schedule import families as schedules
 from tests.live_bytes import LiveBytes
@@ -128,7 +128,7 @@ def test_lora_with_recomputation_on_eight_ranks(ranks, fsdp):
 def bf16_gradients(**options):
     pipe = build(tiny(tie_word_embeddings=True), dp=2, dtype=torch.bfloat16, microbatches=2, **options)
     pipe.train_step(replica_part(make_batch(), pipe))
-    assert {local(weight.grad).dtype for weight in pipe.parameters() if weight.requires_grad} == {torch.float32}
+    assert {local_tensor(weight.grad).dtype for weight in pipe.parameters() if weight.requires_grad} == {torch.float32}
     return {name: whole(weight.grad) for name, weight in pipe.named_parameters() if weight.requires_grad}
 
 
@@ -223,10 +223,10 @@ def infinite_gradient(fsdp):
     model.model.embed_tokens.register_forward_hook(plant)  # the first stage's gradients alone are touched
     pipe = build(model, dp=2, fsdp=fsdp, schedule="1f1b")
     steps = pipe.fit([make_batch()] * 2, torch.optim.AdamW(pipe.parameters(), fused=True), 1.0)
-    before = [local(weight).clone() for weight in pipe.parameters()]
+    before = [local_tensor(weight).clone() for weight in pipe.parameters()]
     armed += [True] * (dist.get_rank() == 1)
     assert next(steps).skipped
-    torch.testing.assert_close([local(weight) for weight in pipe.parameters()], before, rtol=0, atol=0)
+    torch.testing.assert_close([local_tensor(weight) for weight in pipe.parameters()], before, rtol=0, atol=0)
     armed.clear()
     assert not next(steps).skipped
 

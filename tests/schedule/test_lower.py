@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule import (
+    AllReduceTied,
     AwaitReceive,
     Costs,
     FreeSend,
@@ -14,7 +15,6 @@ from fullpipe.schedule import (
     Receive,
     Schedule,
     Send,
-    SumTied,
     dataflow,
     lower,
     simulate,
@@ -67,7 +67,7 @@ def test_any_schedule_verifies_under_any_costs(case):
     ties = [(rank, (rank + 1) % schedule.pp) for rank in range(schedule.pp)]
     verify(lower(schedule, costs, ties))
     verify(lower(schedule.forward_only(), costs))
-    verify(lower(schedule.first(0), costs, ties))
+    verify(lower(schedule.truncated(0), costs, ties))
 
 
 @quick
@@ -120,7 +120,7 @@ def test_stages_on_one_rank_exchange_no_messages():
 def test_tied_sums_come_last_in_one_order():
     schedule, costs = build("1f1b", 3, 2), Costs.uniform((0, 1, 2))
     code = lower(schedule, costs, [(2, 0), (0, 1), (0, 2)]).instructions
-    assert code[0][-2:] == (SumTied((0, 1)), SumTied((0, 2)))
+    assert code[0][-2:] == (AllReduceTied((0, 1)), AllReduceTied((0, 2)))
     assert (code[1][-1], code[2][-1]) == code[0][-2:]
     with pytest.raises(FullpipeError, match="ranks are 0 to 2"):
         lower(schedule, costs, [(0, 3)])

@@ -27,9 +27,9 @@ def test_latency_is_paid_between_ranks_only_and_a_fused_backward_sends_at_its_en
 def test_forward_only_and_empty_schedules():
     schedule, costs = build("1f1b", 3, 4), Costs.uniform((0, 1, 2))
     assert simulate(schedule.forward_only(), costs).makespan == 6
-    empty = simulate(schedule.first(0), costs)
+    empty = simulate(schedule.truncated(0), costs)
     assert (empty.makespan, empty.bubble) == (0, 0)
-    assert peak_memory(schedule.first(0), costs) == (0, 0, 0)
+    assert peak_memory(schedule.truncated(0), costs) == (0, 0, 0)
 
 
 def test_memory_is_taken_by_f_lowered_by_b_and_freed_by_w():

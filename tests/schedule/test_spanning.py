@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.steps import simulate_steps, steady_step
+from fullpipe.planner.steps import simulate_steps, steady_step_time
 from fullpipe.schedule import (
-    STALE,
+    PIPEDREAM_2BW,
+    CommitUpdate,
     Costs,
     Kind,
     Op,
-    Settle,
     add_collectives,
     add_validation,
     first_microbatches,
@@ -38,20 +38,20 @@ def test_any_program_can_be_called_off(name, pp, most, own, comm):
     replicas = [add_validation(program) for program in (first_microbatches(fullest, own), fullest)]
     verify(*replicas)
     for code, plain in zip(replicas[1].instructions, fullest.instructions, strict=True):
-        assert tuple(one for one in code if not isinstance(one, Settle)) == plain
+        assert tuple(one for one in code if not isinstance(one, CommitUpdate)) == plain
 
 
 def test_zb2p_runs_its_warm_up_before_it_settles():
     first = add_validation(validating("zb2p", 4, 12)).instructions[0]
-    assert sum(isinstance(one, Op) for one in first[: list(map(type, first)).index(Settle)]) >= 4
+    assert sum(isinstance(one, Op) for one in first[: list(map(type, first)).index(CommitUpdate)]) >= 4
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda code: [Settle(()) if isinstance(one, Settle) else one for one in code], "under way"),
-        (lambda code: sorted(code, key=lambda one: isinstance(one, Settle)), "before the step before is settled"),
-        (lambda code: [one for one in code if not isinstance(one, Settle)], "settles the step before 0 times"),
+        (lambda code: [CommitUpdate(()) if isinstance(one, CommitUpdate) else one for one in code], "under way"),
+        (lambda code: sorted(code, key=lambda one: isinstance(one, CommitUpdate)), "before the step before is settled"),
+        (lambda code: [one for one in code if not isinstance(one, CommitUpdate)], "settles the step before 0 times"),
     ],
 )
 def test_verify_rejects_a_wrong_settle(change, words):
@@ -68,7 +68,7 @@ def test_windows_run_every_op_once_and_settle_before_they_run_ahead(pp, counts):
         schedule = one_f_one_b(pp, own + min(following, pp - 1))
         for rank, code in enumerate(window(schedule, Costs.uniform(schedule.placement), own, step > 0, [])):
             ran[rank] += [(op.kind, done + op.microbatch) for op in code if isinstance(op, Op)]
-            assert all(op.microbatch < own for op in code[: code.index(Settle(None))] if isinstance(op, Op))
+            assert all(op.microbatch < own for op in code[: code.index(CommitUpdate(None))] if isinstance(op, Op))
         done += own
     for ops in ran:
         for kind in (Kind.F, Kind.BW):
@@ -77,8 +77,8 @@ def test_windows_run_every_op_once_and_settle_before_they_run_ahead(pp, counts):
 
 def test_steady_steps():
     costs = Costs.uniform(range(4))
-    plain, zb2p, stale = (schedules.build(name, 4, 12) for name in ("1f1b", "zb2p", STALE))
-    assert steady_step(plain, costs) == simulate(plain, costs).makespan == 3 * (12 + 3)
-    assert steady_step(zb2p, costs) == steady_step(stale, costs) == 3 * 12
-    assert steady_step(zb2p, costs, joined={0, 3}) == simulate(zb2p, costs).makespan
+    plain, zb2p, stale = (schedules.build(name, 4, 12) for name in ("1f1b", "zb2p", PIPEDREAM_2BW))
+    assert steady_step_time(plain, costs) == simulate(plain, costs).makespan == 3 * (12 + 3)
+    assert steady_step_time(zb2p, costs) == steady_step_time(stale, costs) == 3 * 12
+    assert steady_step_time(zb2p, costs, joined={0, 3}) == simulate(zb2p, costs).makespan
     assert simulate_steps(stale, costs, 3).makespan == 3 * (36 + 3)

@@ -2,6 +2,7 @@ import pytest
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule import (
+    AllReduceTied,
     AwaitReceive,
     Costs,
     FreeSend,
@@ -11,7 +12,6 @@ from fullpipe.schedule import (
     Receive,
     Schedule,
     Send,
-    SumTied,
     lower,
     verify,
 )
@@ -34,7 +34,7 @@ def parse(*texts):
     def instruction(rank, word):
         verb, _, name = word.partition(":")
         if verb == "sum":
-            return SumTied(tuple(map(int, name)))
+            return AllReduceTied(tuple(map(int, name)))
         return VERBS[verb](MESSAGES[name]) if name else Op(Kind(word[:-1]), rank, int(word[-1]))
 
     code = tuple(tuple(instruction(rank, word) for word in text.split()) for rank, text in enumerate(texts))
@@ -83,7 +83,7 @@ def test_a_collective_may_not_overtake_a_message():
 def test_collectives_need_one_order():
     code = ((0, 1), (0, 2)), ((1, 2), (0, 1)), ((0, 2), (1, 2))
     with pytest.raises(FullpipeError, match="deadlocks"):
-        verify(Program(build("1f1b", 3, 1).first(0), tuple(tuple(map(SumTied, ties)) for ties in code)))
+        verify(Program(build("1f1b", 3, 1).truncated(0), tuple(tuple(map(AllReduceTied, ties)) for ties in code)))
 
 
 def test_a_fault_between_stages_of_one_rank_is_refused():

@@ -5,9 +5,9 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from fullpipe.generation.requests import Token
+from fullpipe.generation.requests import TokenOutput
 from fullpipe.generation.text import TextOptions
-from fullpipe.serving.answer import Answer
+from fullpipe.serving.answer import OutputProcessor
 from tests.training.tiny import byte_tokenizer
 
 TEMPLATES = {
@@ -32,9 +32,11 @@ def family_tokenizer(name, with_tokens=True, eos="<eos>"):
 
 def feed_tokens(parser, tokenizer, tokens, finish="stop"):
     """The deltas from feeding a parser one token at a time, as the server does."""
-    answer = Answer(tokenizer, (), TextOptions(), parser)
+    answer = OutputProcessor(tokenizer, (), TextOptions(), parser)
     finishes = [None] * (len(tokens) - 1) + [finish]
-    return [delta for token, end in zip(tokens, finishes, strict=True) for delta in answer.add(Token(0, token, end))]
+    return [
+        delta for token, end in zip(tokens, finishes, strict=True) for delta in answer.add(TokenOutput(0, token, end))
+    ]
 
 
 def message_of(deltas):

@@ -5,8 +5,8 @@ from io import BytesIO
 
 import pytest
 
-from fullpipe.generation.requests import Sampling, Token
-from fullpipe.serving.batch import _Batch, _request
+from fullpipe.generation.requests import SamplingParams, TokenOutput
+from fullpipe.serving.batch import _JsonLinesSource, _make_request
 from fullpipe.serving.options import GenerateOptions
 from fullpipe.serving.prompts import Prompt
 from tests.generation.vocabularies import KINDS, tokenizer_of
@@ -14,10 +14,10 @@ from tests.serving.families import family_tokenizer
 
 
 def record(tokenizer, said, **options):
-    prompt, options, out = Prompt("a test", "It leaves at"), GenerateOptions(99, Sampling(), **options), BytesIO()
-    batch = _Batch([prompt], [_request(0, prompt, tokenizer, options)], tokenizer, options, out)
+    prompt, options, out = Prompt("a test", "It leaves at"), GenerateOptions(99, SamplingParams(), **options), BytesIO()
+    batch = _JsonLinesSource([prompt], [_make_request(0, prompt, tokenizer, options)], tokenizer, options, out)
     *tokens, last = tokenizer.encode(said, add_special_tokens=False)
-    batch.emit([*(Token(0, token, None) for token in tokens), Token(0, last, "stop")])
+    batch.emit([*(TokenOutput(0, token, None) for token in tokens), TokenOutput(0, last, "stop")])
     return json.loads(out.getvalue())
 
 

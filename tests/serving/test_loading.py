@@ -8,9 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.sources import Adapted
-from fullpipe.models.loading.origin import Origin
-from fullpipe.models.tensors import state_names
+from fullpipe.models.adapters.sources import AdapterSource
+from fullpipe.models.loading.origin import WeightSource
+from fullpipe.models.tensors import state_with_aliases
 from fullpipe.serving.loading import find_model
 from fullpipe.serving.options import ModelOptions
 from tests.oracle import tiny
@@ -41,10 +41,12 @@ def test_the_weights_are_those_that_peft_loads(tmp_path, model_type, options):
     sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8} if "moe" in model_type else {}
     tiny(model_type, blocks=2, **sizes).save_pretrained(tmp_path / "base")
     reference = save_adapter(tmp_path / "base", tmp_path / "adapter", **options)
-    origin = Origin(Adapted(str(tmp_path / "base"), str(tmp_path / "adapter")), None, 0)
+    origin = WeightSource(AdapterSource(str(tmp_path / "base"), str(tmp_path / "adapter")), None, 0)
     assert all(weight.is_meta for weight in origin.model.parameters())
-    read = origin.read(dict.fromkeys(state_names(origin.model), torch.float32))
-    torch.testing.assert_close(read, {name: t for name, (t, _) in state_names(reference).items()}, rtol=0, atol=0)
+    read = origin.read(dict.fromkeys(state_with_aliases(origin.model), torch.float32))
+    torch.testing.assert_close(
+        read, {name: t for name, (t, _) in state_with_aliases(reference).items()}, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_another_models_adapter_is_refused(tmp_path, sizes, message):
     save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=["q_proj"])
     tiny(**{"blocks": 2} | sizes).save_pretrained(tmp_path / "other")
     with pytest.raises(FullpipeError, match=f"does not fit.*{message}"):
-        Origin(Adapted(str(tmp_path / "other"), str(tmp_path / "adapter")), None, 0)
+        WeightSource(AdapterSource(str(tmp_path / "other"), str(tmp_path / "adapter")), None, 0)
 
 
 def test_an_adapter_names_its_base(tmp_path):
@@ -64,7 +66,7 @@ def test_an_adapter_names_its_base(tmp_path):
 
     base, adapter = str(Tiny(tmp_path / "base").folder), str(tmp_path / "adapter")
     save_adapter(base, adapter)
-    assert find(adapter) == find(base, adapter) == Adapted(base, adapter)
+    assert find(adapter) == find(base, adapter) == AdapterSource(base, adapter)
     with pytest.raises(FullpipeError, match="and so is --adapter"):
         find(adapter, adapter)
     with pytest.raises(FullpipeError, match="no weights"):

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.head.logits import LazyLogits
-from fullpipe.models.tensors import tensors_in
+from fullpipe.models.tensors import iter_tensors
 from fullpipe.runtime.executor import Executor
 from tests.simulated.fake_kernels import KERNELS
 
@@ -142,8 +142,8 @@ class _Functions(TorchFunctionMode):
             args = (source, real, *args[2:])
         result = func(*args, **kwargs)
         if target is None or not isinstance(result, Tensor):
-            for tensor in (tensor for tensor in tensors_in(result) if _place(tensor) == _EITHER):
-                _mark(tensor, _DEVICE if any(_place(given) != _HOST for given in tensors_in(args)) else _HOST)
+            for tensor in (tensor for tensor in iter_tensors(result) if _place(tensor) == _EITHER):
+                _mark(tensor, _DEVICE if any(_place(given) != _HOST for given in iter_tensors(args)) else _HOST)
             return result
         moves = func in (Tensor.to, Tensor.cpu, Tensor.type_as, torch.as_tensor) and source is not None
         if (moves and (_place(source) == _HOST) != (target == _HOST)) or (not moves and func in _FROM_HOST_DATA):
@@ -176,7 +176,7 @@ class _Ops(TorchDispatchMode):
             return self._run(func, args, kwargs or {})
 
     def _run(self, func, args, kwargs):
-        inputs = list(tensors_in((args, kwargs)))
+        inputs = list(iter_tensors((args, kwargs)))
         places = {_place(tensor) for tensor in inputs}
         if _DEVICE in places:
             if _reads(func, args, kwargs):
@@ -192,7 +192,7 @@ class _Ops(TorchDispatchMode):
             result = func(*args, **kwargs)
         place = _DEVICE if _DEVICE in places else _EITHER if _EITHER in places or not places else _HOST
         written = args[0] if func._schema.is_mutable and result is None else result
-        for tensor in tensors_in(written):
+        for tensor in iter_tensors(written):
             _mark(tensor, place)
         return result
 
@@ -202,7 +202,7 @@ def _reads(func, args, kwargs):
     if func is aten.copy_.default:
         return _place(args[0]) == _HOST and _place(args[1]) == _DEVICE
     if func.overloadpacket in _INDEXING:
-        masks = [index for index in tensors_in(args[1]) if index.dtype == torch.bool and _place(index) == _DEVICE]
+        masks = [index for index in iter_tensors(args[1]) if index.dtype == torch.bool and _place(index) == _DEVICE]
         fills = func.overloadpacket is not aten.index and args[2].numel() == 1 and _place(args[2]) == _HOST
         return bool(masks) and not fills
     sized = kwargs.get("output_size") is not None
@@ -214,7 +214,7 @@ def _check_places(func, args, inputs):
     if func is aten.copy_.default:
         return
     if func.overloadpacket in _INDEXING:
-        inputs = list(tensors_in((args[0], args[2:])))
+        inputs = list(iter_tensors((args[0], args[2:])))
     for tensor in inputs:
         if tensor.ndim and _place(tensor) == _HOST:
             raise Misplaced(f"{func} got a host tensor of shape {tuple(tensor.shape)} beside one on the device")

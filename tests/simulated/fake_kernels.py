@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 aten = torch.ops.aten
 KERNELS = {}
@@ -28,10 +28,10 @@ def _stands_for(op):
 
     def register(function):
         def kernel(*args, **kwargs):
-            values = list(tensors_in(function(*args, **kwargs)))
+            values = list(iter_tensors(function(*args, **kwargs)))
             shapes = op(*map_tensors(lambda tensor: tensor.to("meta"), args), **kwargs)
             results = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).zero_(), shapes)
-            for result, value in zip(tensors_in(results), values, strict=False):
+            for result, value in zip(iter_tensors(results), values, strict=False):
                 result.copy_(value.reshape(result.shape))
             return results
 

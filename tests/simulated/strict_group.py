@@ -12,7 +12,7 @@ from functools import cache, partialmethod
 import torch
 import torch.distributed as dist
 
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 _HEADER_BYTES, _PATIENCE = 256, 60
 _ALL_TO_ALL = ("all_to_all_single", "alltoall_base")  # their sizes differ between the ranks
@@ -59,7 +59,7 @@ def _is_host(group):
 def _post(group, name, *args):
     if _is_host(group):
         return _GLOO[name](group, *args)
-    if not all(tensor.is_contiguous() for tensor in tensors_in(args)):
+    if not all(tensor.is_contiguous() for tensor in iter_tensors(args)):
         raise BrokenRule(f"{name} of a tensor that is not contiguous")
     posted.append(name)
     copies = map_tensors(lambda tensor: tensor.detach().clone(), args)
@@ -96,7 +96,7 @@ def _collective(group, name, args):
 
 
 def _header(name, args):
-    tensors = list(tensors_in(args))
+    tensors = list(iter_tensors(args))
     count = "some" if name in _ALL_TO_ALL else sum(tensor.numel() for tensor in tensors)
     text = f"{name} of {count} {tensors[0].dtype}"
     return torch.tensor(list(text.ljust(_HEADER_BYTES).encode()), dtype=torch.uint8)
@@ -114,10 +114,10 @@ class _Work(dist.Work):
     def __init__(self, name, done, read, written, results):
         super().__init__()
         self._name, self._done = name, done
-        self._results = list(zip(tensors_in(written), tensors_in(results), strict=True))
-        for tensor in tensors_in(written):
+        self._results = list(zip(iter_tensors(written), iter_tensors(results), strict=True))
+        for tensor in iter_tensors(written):
             _bytes(tensor).fill_(0xFF)  # NaN in every floating type
-        self._held = [(tensor, _bytes(tensor).clone()) for tensor in tensors_in([read, written])]
+        self._held = [(tensor, _bytes(tensor).clone()) for tensor in iter_tensors([read, written])]
         pending.append(self)
 
     def wait(self, timeout=None):

@@ -97,7 +97,7 @@ def test_a_planted_host_tensor_is_refused(backward):
 )
 def test_a_planted_argument_is_refused(name, fault, error, message):
     with fake_device(CUDA):
-        states, sound = torch.ones(1, 2, 8, 16, dtype=torch.bfloat16, device=CUDA), Documents.of((3, 5), CUDA)
+        states, sound = torch.ones(1, 2, 8, 16, dtype=torch.bfloat16, device=CUDA), Documents.from_lengths((3, 5), CUDA)
         attend(states, states, states, sound, scale=1.0)
         vars(faulty := replace(sound))[name] = fault(getattr(sound, name))
         with pytest.raises(error, match=message):

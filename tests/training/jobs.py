@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from fullpipe.data.batches import batches
-from fullpipe.data.preparing import prepare
+from fullpipe.data.batches import iter_batches
+from fullpipe.data.preparing import prepare_corpus
 from fullpipe.runtime.engine import Engine
 from tests.cli.test_check import run_here
 from tests.training.tiny import byte_tokenizer
@@ -51,7 +51,7 @@ def train_with_spoiled_steps(steps, *flags):
 
 
 def corpus_of(inputs, name="book.txt", **options):
-    return prepare(str(inputs / name), byte_tokenizer(), SEQ_LEN, cache=inputs / "cache", **options)[0]
+    return prepare_corpus(str(inputs / name), byte_tokenizer(), SEQ_LEN, cache=inputs / "cache", **options)[0]
 
 
 def plain_run(inputs, steps, batch_size, lr_at, weight_decay=0.0):
@@ -62,7 +62,7 @@ def plain_run(inputs, steps, batch_size, lr_at, weight_decay=0.0):
         [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors}], weight_decay=0
     )
     losses = []
-    for step, (batch,) in enumerate(batches(corpus_of(inputs), batch_size, seed=0, stop=steps * batch_size)):
+    for step, (batch,) in enumerate(iter_batches(corpus_of(inputs), batch_size, seed=0, stop=steps * batch_size)):
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from fullpipe import FullpipeError
 from fullpipe.cli import app
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.profiling.planning import DescribedModel
+from fullpipe.profiling.planning import ProfiledModel
 from fullpipe.training import auto_layout
 from fullpipe.training.options import TrainOptions
 from tests.cli.test_check import run_here
@@ -36,8 +36,10 @@ def test_new_tokens_and_eager_attention_are_priced(monkeypatch):
     monkeypatch.setattr(auto_layout, "make_plan", lambda job, *a, **k: jobs.append(job) or make_plan(job, *a, **k))
     given = {"pp": 2, "schedule": "1f1b", "lora_rank": 8, "optimizer": "adafactor", "attention": "eager"}
     assert not chosen(monkeypatch, 2, resize_embeddings=True, **given).vocab_parallel
-    eager, own = (DescribedModel(replace(jobs[0], attention=name), preset("h100")) for name in ("eager", "auto"))
-    assert eager.profile(1, 1).segments[1].held > own.profile(1, 1).segments[1].held + 32 * 1024 * 1024 * 2
+    eager, own = (ProfiledModel(replace(jobs[0], attention=name), preset("h100")) for name in ("eager", "auto"))
+    assert (
+        eager.profile(1, 1).segments[1].activations > own.profile(1, 1).segments[1].activations + 32 * 1024 * 1024 * 2
+    )
 
 
 @pytest.mark.sweep

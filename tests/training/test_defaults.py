@@ -12,7 +12,7 @@ import fullpipe
 from fullpipe.cli import app
 from fullpipe.training import trainer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.resuming import as_resumed
+from fullpipe.training.resuming import with_resumed_settings
 from tests.cli.test_check import run_here
 from tests.data.tools import save
 from tests.training.jobs import arguments, metrics, write_inputs
@@ -84,7 +84,7 @@ def test_an_unfinished_run_keeps_its_length(tmp_path, recorded, finished, length
     (tmp_path / "run.json").write_text(json.dumps(state))
 
     def resumed(**given):
-        options = as_resumed(TrainOptions("model", ("data",), tmp_path, resume=True, **given), [])
+        options = with_resumed_settings(TrainOptions("model", ("data",), tmp_path, resume=True, **given), [])
         return options.steps, options.epochs
 
     assert resumed() == length and resumed(steps=20) == (20, None) and resumed(epochs=5) == (None, 5)

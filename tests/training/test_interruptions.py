@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from fullpipe.checkpoint.folder import MANIFEST, fault, newest_whole, step_path
+from fullpipe.checkpoint.folder import MANIFEST, find_newest_valid, invalid_reason, step_path
 from tests.cli.test_check import run_here
 from tests.training.jobs import arguments, assert_same_run, write_inputs
 
@@ -92,7 +92,7 @@ def kill_and_resume(inputs, out, kills, flags=""):
     """Every other kill falls in a save. The victim is the launcher, a rank, or all of them."""
     chance = random.Random(0)
     for attempt in range(kills):
-        checkpoint, _ = newest_whole(out / "checkpoints")
+        checkpoint, _ = find_newest_valid(out / "checkpoints")
         with started(inputs, out, f"--save-every 2 {flags}") as job:
             assert (f"resuming from {checkpoint}" if checkpoint else "starting afresh") in await_steps(job, 1)
             everyone = [job, *job.children()]
@@ -179,4 +179,4 @@ def test_kills_under_a_mix_an_adapter_and_a_best_checkpoint(inputs, finish, tmp_
     finish(whole := tmp_path / "whole", flags)
     assert_same_run(run, whole)
     best, expected = (json.loads((out / "run.json").read_text())["best"] for out in (run, whole))
-    assert best == expected and fault(step_path(run / "checkpoints", best["step"])) is None
+    assert best == expected and invalid_reason(step_path(run / "checkpoints", best["step"])) is None

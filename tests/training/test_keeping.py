@@ -62,10 +62,10 @@ def test_the_ranks_look_at_the_clock_rarely_and_are_not_late(monkeypatch):
     timer = interval.SaveInterval(15, SimpleNamespace(gather=lambda value: gathers.append(value) or [value]), 0)
     for step in range(1, 10**5):
         now[0] += 0.125
-        if timer.is_over(step, saving=False):
+        if timer.is_due(step, saving=False):
             break
     assert now[0] == 900 and len(gathers) < 30
-    assert not timer.is_over(step + 1, saving=True)
+    assert not timer.is_due(step + 1, saving=True)
 
 
 def with_free_bytes(free, *flags):

@@ -5,7 +5,7 @@ import torch
 
 from fullpipe.training.optimizer import lr_factor, make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 
 
 def test_a_linear_decay_follows_the_warm_up():
@@ -16,7 +16,9 @@ def test_a_linear_decay_follows_the_warm_up():
 def test_norms_and_biases_have_no_decay_whatever_their_shape():
     shapes = {"q_proj.weight": (2, 2), "ln_f.weight": (2,), "experts.down_proj_bias": (2, 2), "q_norm.weight": (2, 2)}
     named = {name: torch.nn.Parameter(torch.ones(shape)) for name, shape in shapes.items()}
-    optimizer, _ = make_optimizer(named.items(), TrainOptions("", "", Path(), lr=0.5, weight_decay=1.0), Progress(1, 1))
+    optimizer, _ = make_optimizer(
+        named.items(), TrainOptions("", "", Path(), lr=0.5, weight_decay=1.0), TrainState(1, 1)
+    )
     for weight in named.values():
         weight.grad = torch.zeros_like(weight)
     optimizer.step()

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.costs.optimizers import needs
+from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.errors import FullpipeError
 from fullpipe.options import OPTIMIZERS
-from fullpipe.training.optimizer import make_optimizer, retune
+from fullpipe.training.optimizer import apply_hyperparameters, make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 from tests.oracle import gather, joined, make_batch, replica_part, tiny
 
 
@@ -39,7 +39,7 @@ def steps(owner, optimizer, scheduler, numbers):
 
 def resumed(name, folder):
     def start(owner):
-        return owner, *make_optimizer(owner.named_parameters(), options(name), Progress(1, 4))
+        return owner, *make_optimizer(owner.named_parameters(), options(name), TrainState(1, 4))
 
     steps(*(plain := start(model())), range(4))
     steps(*(first := start(fullpipe.Pipeline(model(), 2, partition=[2, 0], optimizer=name))), range(2))
@@ -47,7 +47,7 @@ def resumed(name, folder):
     for layout in ({"pp": 2, "schedule": "zbv", "offload_optimizer": True}, {"dp": 2}):
         pipe, optimizer, scheduler = second = start(fullpipe.Pipeline(model(), optimizer=name, **layout))
         pipe.load_checkpoint(folder / "step", optimizer, scheduler=scheduler)
-        retune(scheduler, options(name))
+        apply_hyperparameters(scheduler, options(name))
         steps(*second, range(2, 4))
         own = dict(pipe.named_parameters())
         torch.testing.assert_close(own, {name: plain[0].get_parameter(name) for name in own}, rtol=0, atol=0)
@@ -61,17 +61,17 @@ def test_each_resumes_exactly_in_another_layout(ranks, tmp_path, name):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_planner_counts_the_state_that_each_keeps(name):
-    optimizer, scheduler = make_optimizer((net := model()).named_parameters(), options(name), Progress(1, 1))
+    optimizer, scheduler = make_optimizer((net := model()).named_parameters(), options(name), TrainState(1, 1))
     steps(net, optimizer, scheduler, [0])
     kept = {id(v): v.nbytes for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)}
-    counted = sum(4 * needs(name, key, weight.shape).state for key, weight in net.named_parameters())
+    counted = sum(4 * optimizer_memory(name, key, weight.shape).state for key, weight in net.named_parameters())
     assert counted == pytest.approx(sum(kept.values()), rel=0.02, abs=200)
 
 
 def test_muon_leaves_the_ends_and_the_norms_to_adamw():
     net = tiny(blocks=1)
     names = {weight: name.split(".")[-2] for name, weight in net.named_parameters()}
-    groups = make_optimizer(net.named_parameters(), options("muon", betas="0.8, 0.9"), Progress(1, 1))[0].param_groups
+    groups = make_optimizer(net.named_parameters(), options("muon", betas="0.8, 0.9"), TrainState(1, 1))[0].param_groups
     hidden, ends, norms = ({names[weight] for weight in group["params"]} for group in groups)
     assert len(hidden) == 7 and ends == {"embed_tokens", "lm_head"} and all("norm" in name for name in norms)
     assert [group.get("betas") for group in groups] == [None, (0.8, 0.9), (0.8, 0.9)]

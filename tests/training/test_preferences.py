@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
-from fullpipe.training.data.inputs import Reader
+from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
-from fullpipe.training.preferences import Preferences
+from fullpipe.training.preferences import PreferenceTraining
 from tests.cli.test_check import run_here
 from tests.oracle import tiny
 from tests.training.jobs import assert_same_run, metrics
@@ -70,11 +70,13 @@ def our_loss(folder, objective, reference, policy):
     """Of a first batch, with a policy that has moved away from its reference."""
     given = {"objective": objective, "beta": None if objective == "reward" else 0.3, "cache": folder / "cache"}
     options = TrainOptions(str(folder / "model"), (str(folder / "rows.jsonl"),), folder, batch_size=6, **given)
-    inputs, pipe = Reader(options).read(run_console(quiet=True)), Pipeline(reference, microbatches=4)
-    preferences = Preferences(options, pipe, Mesh(1, 1, 1, False), inputs)
-    preferences.find_reference(range(6), None, run_console(quiet=True))
+    inputs, pipe = DataReader(options).read(run_console(quiet=True)), Pipeline(reference, microbatches=4)
+    preferences = PreferenceTraining(options, pipe, Mesh(1, 1, 1, False), inputs)
+    preferences.compute_reference(range(6), None, run_console(quiet=True))
     reference.load_state_dict(policy.state_dict())
-    (record,) = pipe.fit(preferences.batches(0, 6), torch.optim.SGD(pipe.parameters(), lr=0), **preferences.for_fit)
+    (record,) = pipe.fit(
+        preferences.batches(0, 6), torch.optim.SGD(pipe.parameters(), lr=0), **preferences.fit_arguments
+    )
     return record
 
 

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
-from fullpipe.data.batches import batches
-from fullpipe.declaring import declared
+from fullpipe.data.batches import iter_batches
+from fullpipe.declaring import declared_options
 from fullpipe.stages.stage import Stage
 from fullpipe.training.options import TrainOptions
 from tests.cli.test_check import run_here
@@ -65,13 +65,13 @@ def test_tokens_and_accuracy_are_those_of_the_unsplit_model(train, inputs, tmp_p
     flags = f"{data} {layout} --model {tmp_path / 'warm/model'} --lr 0 --steps 2 --eval-data {inputs / 'rows.jsonl'}"
     train(out := tmp_path / "run", flags)
     model, corpus = AutoModelForCausalLM.from_pretrained(out / "model"), corpus_of(inputs, "rows.jsonl", pack=pack)
-    for step, (line, (batch,)) in enumerate(zip(metrics(out), batches(corpus, 4, seed=0, stop=8), strict=True)):
+    for step, (line, (batch,)) in enumerate(zip(metrics(out), iter_batches(corpus, 4, seed=0, stop=8), strict=True)):
         hits, labels = hits_of(model, batch)
-        real = sum(len(corpus[corpus.number_at(4 * step + row, 0)]) for row in range(4))
+        real = sum(len(corpus[corpus.index_at(4 * step + row, 0)]) for row in range(4))
         assert (line["labelled_tokens"], line["real_tokens"]) == (labels, real) and labels < real <= line["tokens"]
         assert 0 < hits < labels and line["token_accuracy"] == pytest.approx(hits / labels)
         assert line["epoch"] == 4 * (step + 1) / len(corpus)
-    hits, labels = hits_of(model, next(batches(corpus, len(corpus), seed=None))[0])
+    hits, labels = hits_of(model, next(iter_batches(corpus, len(corpus), seed=None))[0])
     assert line["eval_token_accuracy"] == pytest.approx(hits / labels)
 
 
@@ -82,7 +82,10 @@ def test_each_launch_is_recorded_and_its_command_runs_again(train, ranks, tmp_pa
     train(out, "--steps 3 --no-pack --resume --lr 0.5")
     launches, page = state(out)["launches"], (out / "report.html").read_text()
     assert [(one["step"], one["options"]["lr"]) for one in launches] == [(0, 0.01), (2, 0.5)]
-    assert launches[0]["options"].keys() == {"model", *(n for n, one in declared(TrainOptions).items() if one.panel)}
+    assert launches[0]["options"].keys() == {
+        "model",
+        *(n for n, one in declared_options(TrainOptions).items() if one.panel),
+    }
     assert launches[0]["options"].items() >= {"seq_len": 32, "schedule": "zbv", "max_grad_norm": "Infinity"}.items()
     assert launches[1]["versions"].items() >= {"transformers": transformers.__version__}.items()
     assert (
@@ -116,7 +119,7 @@ def test_evaluation_on_start_and_the_best_checkpoint(train, inputs, tmp_path):
     output = train(out, f"{flags} --steps 12 --resume")
     losses = {line["step"]: line["eval_loss"] for line in metrics(out) if "eval_loss" in line}
     assert list(losses) == [0, 2, 4, 6, 8, 10, 12] and [line["step"] for line in metrics(out)] == list(range(13))
-    (batch,) = next(batches(held_out := corpus_of(inputs, "other.txt"), len(held_out), seed=None))
+    (batch,) = next(iter_batches(held_out := corpus_of(inputs, "other.txt"), len(held_out), seed=None))
 
     def loss_of(folder):
         return AutoModelForCausalLM.from_pretrained(folder)(**batch, use_cache=False).loss.item()

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fullpipe.data.batches import batches
+from fullpipe.data.batches import iter_batches
 from fullpipe.runtime.engine import Engine
 from tests.cli.test_check import run_here
 from tests.training.jobs import (
@@ -194,7 +194,7 @@ def test_schedule_decay_evaluation_and_tensorboard_follow_a_plain_loop(train, tm
     assert all(record["mfu"] > 0 and len(record["peak_memory"]) == 2 for record in records)
 
     held_out = corpus_of(inputs, "eval.jsonl")
-    ((batch,),) = batches(held_out, len(held_out), seed=None, stop=len(held_out))
+    ((batch,),) = iter_batches(held_out, len(held_out), seed=None, stop=len(held_out))
     loss = AutoModelForCausalLM.from_pretrained(out / "model")(**batch, use_cache=False).loss.item()
     assert [record["step"] for record in records if "eval_loss" in record] == [3, 5]
     assert (records[-1]["eval_loss"], records[-1]["eval_perplexity"]) == pytest.approx((loss, math.exp(loss)), rel=1e-5)

@@ -16,8 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-IGNORED = -100
-COLUMNS = frozenset({"input_ids", "labels", "shift_labels", "attention_mask", "position_ids"})
+IGNORE_INDEX = -100
+TOKEN_COLUMNS = frozenset({"input_ids", "labels", "shift_labels", "attention_mask", "position_ids"})
 _WORTH_REPACKING = 0.75  # of the tokens, at most, are needed
 
 Lengths = tuple[int, ...]
@@ -25,12 +25,12 @@ _Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Boundaries:
+class DocumentFinder:
     """What is exact for one model and its loss."""
 
     shifts_labels: bool
-    padding: bool = True  # the loss does not read what padding computes
-    repacking: bool = True  # nor tokens that no label depends on, nor where in the micro-batch a document lies
+    skips_padding: bool = True  # the loss does not read what padding computes
+    repacks: bool = True  # nor tokens that no label depends on, nor where in the micro-batch a document lies
 
     def find(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], Lengths | None]:
         """Inputs with the same loss, and their documents' lengths. None if it takes a mask to say who sees whom."""
@@ -42,13 +42,13 @@ class Boundaries:
         starts = np.ones(ids.shape, bool)
         starts[:, 1:] = np.diff(positions) != 1 if mask is None else real[:, 1:] != real[:, :-1]
         targets = self.targets(columns["labels"])
-        scored = (targets != IGNORED) | (columns.get("shift_labels", targets) != IGNORED)
+        scored = (targets != IGNORE_INDEX) | (columns.get("shift_labels", targets) != IGNORE_INDEX)
         if mask is not None and not real.all():
             has_holes = ((starts & real).sum(1) > 1).any()
             if not self.padding or has_holes or mask[~real].any() or scored[~real].any():
                 return inputs, None
         firsts = np.flatnonzero(starts)
-        if self.repacking and "shift_labels" not in columns:
+        if self.repacks and "shift_labels" not in columns:
             # A document is needed up to the last token whose logits are scored.
             ends = np.maximum.reduceat(np.where(scored.ravel(), np.arange(1, ids.size + 1), 0), firsts)
             needed = np.maximum(ends - firsts, 0)
@@ -60,7 +60,7 @@ class Boundaries:
 
     def targets(self, labels: _Array) -> _Array:
         """The label that each token's logits are scored against."""
-        return np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED) if self.shifts_labels else labels
+        return np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE_INDEX) if self.shifts_labels else labels
 
     def _one_row(self, ids: _Array, positions: _Array, targets: _Array, kept: _Array) -> dict[str, Any]:
         """The kept tokens, and one of padding.
@@ -71,7 +71,7 @@ class Boundaries:
         row = {
             "input_ids": np.append(ids, ids[-1]),
             "position_ids": np.append(positions.ravel()[kept], positions.max()),
-            "labels": np.insert(targets, 0 if self.shifts_labels else len(targets), IGNORED),
+            "labels": np.insert(targets, 0 if self.shifts_labels else len(targets), IGNORE_INDEX),
         }
         return {name: torch.from_numpy(column)[None] for name, column in row.items()}
 
@@ -83,7 +83,7 @@ def host_columns(inputs: Mapping[str, Any]) -> dict[str, _Array] | None:
         if value is None:
             continue
         shapes = [(rows, length), (1, length)] if name == "position_ids" else [(rows, length)]
-        if name not in COLUMNS or not isinstance(value, Tensor) or value.shape not in shapes or not value.numel():
+        if name not in TOKEN_COLUMNS or not isinstance(value, Tensor) or value.shape not in shapes or not value.numel():
             return None
         host = value.detach().cpu()
         columns[name] = np.broadcast_to((host.float() if host.is_floating_point() else host).numpy(), (rows, length))

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fullpipe.attention.boundaries import Boundaries
-from fullpipe.attention.interface import NAME
-from fullpipe.attention.trial import UNCALLED, verdict_on
+from fullpipe.attention.boundaries import DocumentFinder
+from fullpipe.attention.interface import ATTENTION_NAME
+from fullpipe.attention.trial import INTERFACE_NOT_CALLED, check_attention
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.classifiers import is_classifier
@@ -19,32 +19,34 @@ from fullpipe.models.tiny import NoTinyCopyError
 _HARMLESS = ("torch", "peft", "fullpipe")  # their modules stand in a model without being in its tiny copy
 
 
-def choose_attention(meta_model: MetaModel, announce: bool = False) -> Boundaries | None:
+def choose_attention(meta_model: MetaModel, announce: bool = False) -> DocumentFinder | None:
     """Set `meta_model.own_attention`, and give the rule for its batches. None if the model keeps its own attention."""
-    if meta_model.sequential or meta_model.attention not in ("auto", NAME):
+    if meta_model.sequential or meta_model.attention not in ("auto", ATTENTION_NAME):
         return None
-    insists, found = meta_model.attention == NAME, _boundaries(meta_model, meta_model.attention == "auto")
+    insists, found = meta_model.attention == ATTENTION_NAME, _boundaries(meta_model, meta_model.attention == "auto")
     if isinstance(found, str):
         kind, own = meta_model.structure.model_type, compat.attention_of(meta_model.model.config)
         if insists:
-            raise FullpipeError(f"attention={NAME!r} is not proved exact for this {kind} model: {found}; use 'auto'.")
+            raise FullpipeError(
+                f"attention={ATTENTION_NAME!r} is not proved exact for this {kind} model: {found}; use 'auto'."
+            )
         if announce:
             _say_once(f"This {kind} model keeps its {own} attention, as fullpipe's is not proved exact: {found}.")
         return None
-    meta_model.own_attention = found is not None
+    meta_model.uses_fullpipe_attention = found is not None
     return found
 
 
-def insisted_boundaries(meta_model: MetaModel) -> Boundaries | str:
+def require_document_finder(meta_model: MetaModel) -> DocumentFinder | str:
     """For a method that has a guard of its own, and so can take a model without attention too. Or why there is none."""
     found = _boundaries(meta_model, auto=False)
     if _may_read_padding(meta_model.model):
         return "its own loss or hooks may read whole rows"
     assert found is not None
-    return Boundaries(meta_model.structure.shifts_labels, repacking=False) if found == UNCALLED else found
+    return DocumentFinder(meta_model.structure.shifts_labels, repacks=False) if found == INTERFACE_NOT_CALLED else found
 
 
-def _boundaries(meta_model: MetaModel, auto: bool) -> Boundaries | str | None:
+def _boundaries(meta_model: MetaModel, auto: bool) -> DocumentFinder | str | None:
     """The rule, or the reason why there is none, or None where the model needs or wants none."""
     model, structure = meta_model.model, meta_model.structure
     own = compat.attention_of(model.config)
@@ -53,7 +55,7 @@ def _boundaries(meta_model: MetaModel, auto: bool) -> Boundaries | str | None:
     if auto and own not in ("sdpa", "eager"):
         return None
     try:
-        verdict = verdict_on(model.config, structure.shifts_labels)
+        verdict = check_attention(model.config, structure.shifts_labels)
     except NoTinyCopyError as error:
         return f"it has no tiny copy ({str(error).partition(': ')[2].rstrip('.')})"
     if auto and own != verdict.default:
@@ -62,7 +64,7 @@ def _boundaries(meta_model: MetaModel, auto: bool) -> Boundaries | str | None:
         return fault
     padding = verdict.padding and meta_model.loss_fn is None and not _may_read_padding(model)
     repacking = padding and verdict.repacking and not structure.routers and not _sees_rows(model)
-    return Boundaries(structure.shifts_labels, padding, repacking)
+    return DocumentFinder(structure.shifts_labels, padding, repacking)
 
 
 def _untried(model: nn.Module, tried: frozenset[type]) -> str:

@@ -16,29 +16,31 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.slices import carry
 from fullpipe.models import compat
 
-NAME = "fullpipe"
+ATTENTION_NAME = "fullpipe"
 
 _T = TypeVar("_T")
-Attends = Callable[..., Tensor]  # generation's, which finds earlier tokens in its pages
+PagedAttention = Callable[..., Tensor]  # generation's, which finds earlier tokens in its pages
 # Those of the call that is running. Not all models pass their arguments on, and torch.compile reads no ContextVar.
-_documents: Documents | Attends | None = None
+_documents: Documents | PagedAttention | None = None
 _displaced: dict[int, str] = {}  # each config's own attention, by its id
 
 
-class OwnAttention:
+class AttentionSwitch:
     def __init__(self, model: nn.Module) -> None:
         configs = (vars(module).get("config") for module in model.modules())
         self._configs = list({id(one): one for one in configs if isinstance(one, PreTrainedConfig)}.values())
 
     def call(
-        self, documents: Documents | Attends | None, function: Callable[..., _T], /, *args: Any, **kwargs: Any
+        self, documents: Documents | PagedAttention | None, function: Callable[..., _T], /, *args: Any, **kwargs: Any
     ) -> _T:
         """Call the model or a part of it. Without documents it keeps the attention that it has."""
         global _documents
         if documents is None and _documents is None:
             return function(*args, **kwargs)
         # A recomputed block may run in the midst of another micro-batch's forward, which has given way to it.
-        names = (NAME if documents else _displaced.get(id(config), NAME) for config in self._configs)
+        names = (
+            ATTENTION_NAME if documents else _displaced.get(id(config), ATTENTION_NAME) for config in self._configs
+        )
         before = [compat.swap_attention(config, name) for config, name in zip(self._configs, names, strict=True)]
         if _documents is None:
             _displaced.clear()
@@ -66,7 +68,9 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     if _documents is None:
-        raise FullpipeError(f"attn_implementation={NAME!r} works only within a step; pass attention= to Pipeline.")
+        raise FullpipeError(
+            f"attn_implementation={ATTENTION_NAME!r} works only within a step; pass attention= to Pipeline."
+        )
     if attention_mask is not None:
         raise FullpipeError(f"{type(module).__name__} makes a mask of its own; use attention='sdpa' or 'eager'.")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -83,4 +87,4 @@ def _attend_in_slice(*args: Any, **kwargs: Any) -> Tensor:
     return attend(*args, **kwargs, earlier=carry.running.earlier)
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(ATTENTION_NAME, _attention)

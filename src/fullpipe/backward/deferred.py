@@ -74,7 +74,7 @@ def defer_weight_gradient(weight: Tensor, compute: Callable[[], Tensor]) -> None
         defer(job)
 
 
-def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """weight.grad += left.T @ right"""
     master = master_of(weight)
     grad = master.grad
@@ -118,7 +118,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_input = torch.mm(grads, weight.t() if ctx.transposed else weight)
             grad_input = grad_input if grad.ndim == 2 else grad_input.view(input.shape)
-        defer(partial(add_product, ctx.weight, *((inputs, grads) if ctx.transposed else (grads, inputs))))
+        defer(partial(accumulate_weight_grad, ctx.weight, *((inputs, grads) if ctx.transposed else (grads, inputs))))
         return grad_input, None, grads.sum(0) if ctx.needs_input_grad[2] else None, None
 
 

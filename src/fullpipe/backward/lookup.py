@@ -17,7 +17,7 @@ def install(model: nn.Module) -> None:
             wrap(table, RowLookup())
 
 
-def lookup(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+def embedding_lookup(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
     """`nn.functional.embedding`"""
     plain = not any(value for name, value in options.items() if name != "norm_type")
     if plain and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled():
@@ -43,7 +43,7 @@ class _ByRow(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         whole = func is nn.functional.embedding and len(self._table.weight) == self._table.num_embeddings
-        return (lookup if whole else func)(*args, **kwargs or {})
+        return (embedding_lookup if whole else func)(*args, **kwargs or {})
 
 
 class _Lookup(torch.autograd.Function):
@@ -59,11 +59,11 @@ class _Lookup(torch.autograd.Function):
         rows = grad.reshape(len(ids), -1)
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding % len(ctx.weight))[:, None], 0)
-        add_rows(ctx.weight, ids, rows)
+        accumulate_embedding_grad(ctx.weight, ids, rows)
         return None, None, None
 
 
-def add_rows(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+def accumulate_embedding_grad(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     """weight.grad[ids] += rows"""
     master = master_of(weight)
     if master.grad is None:

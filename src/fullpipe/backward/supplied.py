@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def zero_with_gradient(tensor: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+def surrogate_loss(tensor: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
     """A loss of 0, whose backward gives `tensor` the result of `gradient()`, however the loss has been weighted."""
     loss: Tensor = _SuppliedGradient.apply(tensor, gradient)
     return loss

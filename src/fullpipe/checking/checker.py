@@ -8,64 +8,64 @@ from typing import Any
 
 import torch
 
-from fullpipe.building import settle_layout
+from fullpipe.building import resolve_layout
 from fullpipe.checking.batches import replica_batches
 from fullpipe.checking.compare import Comparison
 from fullpipe.checking.objectives import for_preferences
-from fullpipe.checking.trial import rounded_like, run_trial, unsplit_step
+from fullpipe.checking.trial import quantized_like, step_and_compare, unsplit_step
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.isolation import isolation
-from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
-from fullpipe.distributed.commits import pin_together
-from fullpipe.distributed.joining import join_ranks
+from fullpipe.data.isolation import detect_isolation
+from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
+from fullpipe.distributed.commits import pin_commit_on_all_ranks
+from fullpipe.distributed.joining import init_command_mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.watchdog import doing
+from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.adapters.lora import add_adapter, import_peft
-from fullpipe.models.adapters.sources import named_base
+from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.adapters.targets import name_in_block
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.source import positions_of, read_config
+from fullpipe.models.loading.source import max_positions, read_config
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.parts import vocabulary
+from fullpipe.models.parts import get_vocab_size
 from fullpipe.models.precision import choose_dtype
-from fullpipe.models.tiny import build_tiny_copy, depth, stir
+from fullpipe.models.tiny import build_tiny_copy, count_blocks, perturb_constant_weights
 from fullpipe.options import LORA_SETTINGS, LoraSettings, PipelineOptions
 from fullpipe.pipeline import Pipeline
-from fullpipe.training.data.inputs import Reader
-from fullpipe.training.objectives import step_arguments
+from fullpipe.training.data.inputs import DataReader
+from fullpipe.training.objectives import objective_arguments
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
-from fullpipe.training.summary import SPREAD, in_slices
+from fullpipe.training.summary import VOCAB_PARALLEL_NOTE, in_slices
 from fullpipe.training.trainer import pipeline_options
 
 
 def check(options: TrainOptions) -> tuple[list[str], bool]:
-    mesh = join_ranks(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
-    options = pin_together(options, mesh)
-    with mesh.together():
-        base = named_base(options.model)
-    with doing("preparing the data"), mesh.together():
+    mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    options = pin_commit_on_all_ranks(options, mesh)
+    with mesh.sync_errors():
+        base = resolve_base_model(options.model)
+    with named_phase("preparing the data"), mesh.sync_errors():
         corpus, unread = _corpus(options)
         wanted = _as_in_training(options, base or options.model, corpus)
-    real, _, layout, split = settle_layout(wanted, mesh)
-    with mesh.together():
+    real, _, layout, split = resolve_layout(wanted, mesh)
+    with mesh.sync_errors():
         dtype = choose_dtype(options.dtype)
-        schedule = layout.schedule.first(min(layout.schedule.microbatches, options.rows))
+        schedule = layout.schedule.truncated(min(layout.schedule.microbatches, options.rows_per_replica))
         # Where it matters which blocks share a stage, the tiny copy is cut at the very same places.
-        same_cuts = options.partition or real.structure.bonds or not isinstance(options.recompute, bool) or base
+        same_cuts = options.partition or real.structure.constraints or not isinstance(options.recompute, bool) or base
         blocks = None if same_cuts else len(layout.partition)
         tiny_copy: Any = build_tiny_copy(real.model.config, blocks, options.seed, options.tp, ep=options.ep)
-        partition, config = fit(layout.partition, depth(tiny_copy)), tiny_copy.config
+        partition, config = shrink_partition(layout.partition, count_blocks(tiny_copy)), tiny_copy.config
         if is_classifier(tiny_copy):
             config.get_text_config().pad_token_id = 0
         if base:
             tiny_copy = _with_adapter_like(real.model, tiny_copy, options.seed)
         elif options.lora_rank is not None:
             tiny_copy = add_adapter(tiny_copy, options.lora_rank, options.seed, settings=_lora_of(options))
-        stir(tiny_copy, options.seed)
+        perturb_constant_weights(tiny_copy, options.seed)
         batches = replica_batches(options.dp, schedule.microbatches, options.seed)
         name = _objective(options, real)
-        arguments = step_arguments(name, options.beta) if name else {}
+        arguments = objective_arguments(name, options.beta) if name else {}
         batches = for_preferences(batches) if name else batches
     settled = replace(
         wanted,
@@ -79,24 +79,24 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     built_in: dict[str, Any] = dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
     tiny = replace(settled, model=tiny_copy, microbatch_shape=None, **built_in)
     pipe = Pipeline(**vars(replace(tiny, quantize="nf4" if real.quantize else None)))
-    with mesh.together():
-        tiny_copy, rounded = rounded_like(pipe, tiny_copy, dtype)
-        method = options.balance_loss, mesh.device, real.own_attention, arguments
+    with mesh.sync_errors():
+        tiny_copy, rounded = quantized_like(pipe, tiny_copy, dtype)
+        method = options.balance_loss, mesh.device, real.uses_fullpipe_attention, arguments
         expected = unsplit_step(tiny_copy, batches, schedule.microbatches, dtype, *method)
     expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in rounded})
-    comparison = run_trial(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
+    comparison = step_and_compare(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
     notes = [
         *unread,
         f"model     {config.model_type}, {real.structure.blocks} blocks cut as {list(layout.partition)}: "
         "the guards pass",
-        f"program   {schedule.name}, {options.grid}{SPREAD * schedule.vocab_parallel}, "
+        f"program   {schedule.name}, {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * schedule.vocab_parallel}, "
         f"{schedule.microbatches} micro-batches{in_slices(schedule.slices)}: verified",
         *([f"4 bits    {len(rounded)} matrices, against the unsplit model with the same rounding"] if rounded else []),
         *([f"objective {name}, on made-up pairs"] if name else []),
         f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}",
     ]
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
-    return [*notes, _verdict(comparison, gradients)], not comparison.wrong
+    return [*notes, _verdict(comparison, gradients)], not comparison.mismatched
 
 
 def _lora_of(options: TrainOptions) -> LoraSettings:
@@ -116,17 +116,17 @@ def _corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
     if not options.data or options.partition:
         return None, []
     try:
-        return Reader(options).read(run_console(quiet=True)).corpus, []
+        return DataReader(options).read(run_console(quiet=True)).corpus, []
     except FullpipeError as error:
         return None, [f"data      not read, so train may cut otherwise: {error}"]
 
 
 def _as_in_training(options: TrainOptions, base: str, corpus: Corpus | None) -> PipelineOptions:
     config, alone = read_config(base), False
-    seq_len = options.sequence_length(positions_of(config)) if corpus is None else corpus.seq_len
+    seq_len = options.seq_len_without_data(max_positions(config)) if corpus is None else corpus.seq_len
     with suppress(FullpipeError):  # a model without a next-token loss is trained from Python, and may be checked
-        alone = isolation(config, seq_len).rows == "alone"
-    tokens = len(load_tokenizer(tokenizer_home(options.model, base))) if options.resize_embeddings else None
+        alone = detect_isolation(config, seq_len).rows == "alone"
+    tokens = len(load_tokenizer(tokenizer_source(options.model, base))) if options.resize_embeddings else None
     return pipeline_options(options, seq_len, alone, tokens, corpus)
 
 
@@ -135,14 +135,14 @@ def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
     config = deepcopy(real.active_peft_config)
     config.lora_dropout, config.base_model_name_or_path = 0.0, None
     if tokens := config.trainable_token_indices:
-        last = [vocabulary(small) - 1]
+        last = [get_vocab_size(small) - 1]
         config.trainable_token_indices = dict.fromkeys(tokens, last) if isinstance(tokens, dict) else last
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return import_peft().get_peft_model(small, config)
 
 
-def fit(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
+def shrink_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
     """The partition cut down to `blocks`, from its fullest stages. A stage that has a block keeps one if it can."""
     counts = list(partition)
     while sum(counts) > blocks:
@@ -153,6 +153,6 @@ def fit(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
 def _verdict(comparison: Comparison, gradients: int) -> str:
     name, error = comparison.worst
     worst = f"worst relative error {error:.1e} in {name} (tolerance {comparison.tolerance:.0e})"
-    if comparison.wrong:
-        return f"MISMATCH  in {len(comparison.wrong)} of the loss and {gradients} gradients; {worst}"
+    if comparison.mismatched:
+        return f"MISMATCH  in {len(comparison.mismatched)} of the loss and {gradients} gradients; {worst}"
     return f"ok        the loss and {gradients} gradients match; {worst}"

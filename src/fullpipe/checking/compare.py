@@ -18,7 +18,7 @@ _SUM_ROUNDING = math.sqrt(64) * torch.finfo(torch.float32).eps
 Gradients = Mapping[str, Tensor | None]
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """One rank's result of a step, or the unsplit model's."""
 
     loss: float
@@ -35,11 +35,11 @@ class Comparison(NamedTuple):
         return max(self.errors.items(), key=lambda item: item[1])
 
     @property
-    def wrong(self) -> list[str]:
+    def mismatched(self) -> list[str]:
         return [name for name, error in self.errors.items() if error > self.tolerance]
 
 
-def compare(ranks: Iterable[Outcome], expected: Outcome, dtype: torch.dtype) -> Comparison:
+def compare(ranks: Iterable[StepResult], expected: StepResult, dtype: torch.dtype) -> Comparison:
     """Hold every rank's loss, and every copy of every gradient, against the unsplit model's.
 
     An error is |actual - expected| / |expected| in the 2-norm. NaN, and a parameter that only one side has, count as

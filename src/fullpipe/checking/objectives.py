@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from fullpipe.attention.boundaries import IGNORED
+from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.models.balance import scaled_balance_loss
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.tiny import VOCABULARY
+from fullpipe.models.tiny import TINY_VOCAB_SIZE
 
 
 def for_preferences(batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
@@ -20,8 +20,8 @@ def for_preferences(batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, T
         rows = {key: value.repeat_interleave(2, 0) for key, value in batch.items()}
         second = torch.arange(len(rows["labels"])) % 2 == 1
         ids = (rows["input_ids"] + second[:, None]) * rows["attention_mask"]
-        labels = ids.masked_fill(rows["labels"] == IGNORED, IGNORED)
-        reference = -(labels[:, 1:] != IGNORED).sum(1) * torch.tensor(VOCABULARY).log()
+        labels = ids.masked_fill(rows["labels"] == IGNORE_INDEX, IGNORE_INDEX)
+        reference = -(labels[:, 1:] != IGNORE_INDEX).sum(1) * torch.tensor(TINY_VOCAB_SIZE).log()
         columns = {"reference": reference, "label": second, "kl": torch.tensor(0.1), "share": share}
         made.append(rows | {"input_ids": ids, "labels": labels} | columns)
     return made

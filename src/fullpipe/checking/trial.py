@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.checking.compare import Comparison, Outcome, compare
+from fullpipe.checking.compare import Comparison, StepResult, compare
 from fullpipe.checking.objectives import unsplit_part
-from fullpipe.distributed.dtensors import gathered
-from fullpipe.errors import one_line
-from fullpipe.features.experts.placement import joined
+from fullpipe.distributed.dtensors import full_tensor
+from fullpipe.errors import summarize_error
+from fullpipe.features.experts.placement import gather_experts
 from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.precision import weight_dtypes
-from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.tensors import state_names
+from fullpipe.models.quantized.matrix import QuantizedMatrix
+from fullpipe.models.tensors import state_with_aliases
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.pipeline import Pipeline
-from fullpipe.runtime.batching import grouped
-from fullpipe.runtime.formats import IGNORED
+from fullpipe.runtime.batching import split_groups
+from fullpipe.runtime.formats import IGNORE_INDEX
 
 Batch = Mapping[str, Tensor]
 
@@ -36,7 +36,7 @@ def unsplit_step(
     device: torch.device | str = "cpu",
     other_attention: bool = False,
     arguments: Mapping[str, Any] | None = None,
-) -> Outcome:
+) -> StepResult:
     """The tiny copy's own forward and backward, on a copy and with no stage in it. A list has one batch a replica.
 
     In fp32 the batch is taken whole. A balance loss depends on which tokens run together, and so does bf16's rounding,
@@ -59,7 +59,7 @@ def unsplit_step(
         return loss * share
 
     if balanced or arguments or dtype != torch.float32:
-        parts = [part for rows in batches for part in grouped(dict(rows), microbatches, group)]
+        parts = [part for rows in batches for part in split_groups(dict(rows), microbatches, group)]
     else:
         parts = [{key: torch.cat([rows[key] for rows in batches]) for key in batches[0]}]
     _cast(model, dtype)
@@ -69,9 +69,9 @@ def unsplit_step(
     return outcome
 
 
-def _step(model: Any, parts: Sequence[Batch], term_of: Callable[[Any, Batch, float], Tensor]) -> Outcome:
+def _step(model: Any, parts: Sequence[Batch], term_of: Callable[[Any, Batch, float], Tensor]) -> StepResult:
     by_rows = is_classifier(model)
-    labels = [len(p["labels"]) if by_rows else int((p["labels"][:, 1:] != IGNORED).sum()) for p in parts]
+    labels = [len(p["labels"]) if by_rows else int((p["labels"][:, 1:] != IGNORE_INDEX).sum()) for p in parts]
     loss = 0.0
     gradients: dict[str, Tensor] = {}
     for part, share in zip(parts, labels, strict=True):
@@ -80,17 +80,17 @@ def _step(model: Any, parts: Sequence[Batch], term_of: Callable[[Any, Batch, flo
             term = term_of(model, part, share / sum(labels))
             term.backward()
         except Exception as error:
-            raise NoTinyCopyError.of(model.config, f"unsplit, it raises {one_line(error)}") from error
+            raise NoTinyCopyError.for_config(model.config, f"unsplit, it raises {summarize_error(error)}") from error
         loss += term.item()
         for name, weight in model.named_parameters():
             if weight.grad is not None:
                 gradients[name] = weight.grad.float().cpu() + gradients.get(name, 0)
     if not (math.isfinite(loss) and all(gradient.isfinite().all() for gradient in gradients.values())):
-        raise NoTinyCopyError.of(model.config, "unsplit, its loss or gradients are not finite")
-    return Outcome(loss, {name: gradients.get(name) for name, _ in model.named_parameters()})
+        raise NoTinyCopyError.for_config(model.config, "unsplit, its loss or gradients are not finite")
+    return StepResult(loss, {name: gradients.get(name) for name, _ in model.named_parameters()})
 
 
-def rounded_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> tuple[Any, frozenset[str]]:
+def quantized_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> tuple[Any, frozenset[str]]:
     """The tiny copy with the values of the pipeline's 4-bit weights, and their names."""
     if not (names := pipe._local_model.quantized):
         return tiny_copy, names
@@ -98,23 +98,25 @@ def rounded_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> tu
     for name in names:
         layer: Any = model.get_submodule(name.removesuffix(".weight"))
         weight = layer.weight.data.t() if isinstance(layer, Conv1D) else layer.weight.data
-        weight.copy_(Matrix.of(weight.to(dtype), pipe.device).dequantized(dtype))
+        weight.copy_(QuantizedMatrix.quantize(weight.to(dtype), pipe.device).dequantize(dtype))
     return model, names
 
 
-def run_trial(pipe: Pipeline, batch: Batch, expected: Outcome, dtype: torch.dtype, **arguments: Any) -> Comparison:
+def step_and_compare(
+    pipe: Pipeline, batch: Batch, expected: StepResult, dtype: torch.dtype, **arguments: Any
+) -> Comparison:
     """Every rank calls this with its replica's batch, and gets the comparison for the whole model."""
     loss = pipe.train_step(batch, **arguments).item()
-    return compare(pipe._mesh.gather(Outcome(loss, gradients_of(pipe))), expected, dtype)
+    return compare(pipe._mesh.all_gather_object(StepResult(loss, full_gradients(pipe))), expected, dtype)
 
 
-def gradients_of(pipe: Pipeline) -> dict[str, Tensor | None]:
+def full_gradients(pipe: Pipeline) -> dict[str, Tensor | None]:
     """This rank's. Those of weights that are spread over the pipeline are joined on its first rank."""
     own = {name: _gradient(weight) for name, weight in pipe.named_parameters()}
     for name, weight in pipe.named_parameters():
-        if name in pipe._local_model.plan.experts and weight.grad is not None:
-            own[name] = joined(pipe._mesh, weight.grad, everywhere=True)
-    for name in pipe._local_model.spread:
+        if name in pipe._local_model.plan.expert_weights and weight.grad is not None:
+            own[name] = gather_experts(pipe._mesh, weight.grad, everywhere=True)
+    for name in pipe._local_model.vocab_rows:
         if (part := own[name]) is not None:
             own[name] = pipe._weights.joined(name, part)
             if own[name] is None:
@@ -124,13 +126,13 @@ def gradients_of(pipe: Pipeline) -> dict[str, Tensor | None]:
 
 def _gradient(weight: Tensor) -> Tensor | None:
     """Slices are joined. What ranks hold alike is not exchanged, so each rank's own copy is compared."""
-    gradient = None if weight.grad is None else gathered(weight.grad)
+    gradient = None if weight.grad is None else full_tensor(weight.grad)
     return None if gradient is None else gradient.to("cpu", copy=True)
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:
     """As `from_pretrained(dtype=...)` does: stored weights only, but for those that the model keeps in fp32."""
-    state = {name: tensor for name, (tensor, _) in state_names(model).items()}
+    state = {name: tensor for name, (tensor, _) in state_with_aliases(model).items()}
     _, used = weight_dtypes(model, state, dtype)
     for name, tensor in state.items():
         tensor.data = tensor.data.to(used[name])

@@ -11,31 +11,31 @@ import torch
 from fullpipe.checkpoint.state_shard import StateShard, weight_key
 from fullpipe.checkpoint.values import decode
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import base_name, import_peft, is_peft
+from fullpipe.models.adapters.lora import base_weight_name, import_peft, is_peft
 from fullpipe.models.adapters.sources import Provenance
-from fullpipe.models.adapters.trainable_tokens import listed_tokens
-from fullpipe.models.loading.digests import OF_FILES, weights_differ
-from fullpipe.models.loading.files import Pinned, commit_of
-from fullpipe.models.loading.source import skeleton
+from fullpipe.models.adapters.trainable_tokens import flatten_token_indices
+from fullpipe.models.loading.digests import FILES_DIGEST_PREFIX, weights_differ
+from fullpipe.models.loading.files import PinnedSource, commit_of
+from fullpipe.models.loading.source import build_meta_model
 from fullpipe.models.loading.tensors import load_tensors
 
 
-def provenance_of(metadata: Mapping[str, Any]) -> Provenance:
+def checkpoint_provenance(metadata: Mapping[str, Any]) -> Provenance:
     """What a checkpoint says of its adapter's base. One from an earlier release has at most its run's identity."""
     facts = metadata["model"]
     if stored := (facts["adapter"] or {}).get("base"):
-        return Provenance.of_fields(stored)
-    found = provenance_of_run(metadata["extra"].get("identity"))
+        return Provenance.from_fields(stored)
+    found = run_provenance(metadata["extra"].get("identity"))
     return replace(found, dtype="bfloat16" if facts.get("bf16") else "float32")
 
 
-def provenance_of_run(identity: Any) -> Provenance:
+def run_provenance(identity: Any) -> Provenance:
     """What the identity of a run of `fullpipe train` says of the base."""
     with suppress(KeyError, TypeError, AttributeError):
         model = identity["model"]
         return Provenance(
             name=None if model.get("adapter") else identity["names"]["model"],
-            digest=model["weights"] if model["weights"].startswith(OF_FILES) else None,
+            digest=model["weights"] if model["weights"].startswith(FILES_DIGEST_PREFIX) else None,
             quantize=identity["options"].get("--quantize") or "none",
         )
     return Provenance()
@@ -45,7 +45,7 @@ def check_same_base(path: Path, metadata: Mapping[str, Any], state_shard: StateS
     facts = metadata["model"]
     if not (facts["adapter"] and is_peft(state_shard.model)):
         return
-    was, now = provenance_of(metadata), state_shard.provenance
+    was, now = checkpoint_provenance(metadata), state_shard.provenance
     commits = facts.get("commit"), commit_of(state_shard.source)
     if all(commits) and commits[0] != commits[1]:
         raise FullpipeError(
@@ -64,7 +64,7 @@ def check_same_base(path: Path, metadata: Mapping[str, Any], state_shard: StateS
             f"{now.name or 'this model'} has others; build the pipeline on the base that it was trained on."
         )
     configs = decode(facts["adapter"]["config"]), state_shard.model.active_peft_config.to_dict()
-    theirs, own = (listed_tokens(config.get("trainable_token_indices")) for config in configs)
+    theirs, own = (flatten_token_indices(config.get("trainable_token_indices")) for config in configs)
     if theirs and theirs != own:  # where the checkpoint has none, the pipeline's rows start as the frozen ones
         raise FullpipeError(
             f"{path} has trained rows for the tokens {theirs}, but this pipeline has {own or 'none'}; "
@@ -84,7 +84,7 @@ def _has_other_weights(state_shard: StateShard, was: Provenance, metadata: Mappi
         return True
     if not (was.digest and digest):
         return False
-    if was.digest.startswith(OF_FILES):
+    if was.digest.startswith(FILES_DIGEST_PREFIX):
         return bool(source and not commit_of(source) and weights_differ(source, was.digest))
     return was.digest != digest
 
@@ -92,14 +92,16 @@ def _has_other_weights(state_shard: StateShard, was: Provenance, metadata: Mappi
 def _differs_from_source(state_shard: StateShard, metadata: Mapping[str, Any]) -> bool:
     """Compares this rank's smallest frozen matrix with that of the checkpoint's base, if that can still be read."""
     facts, weights = metadata["model"], state_shard.parameters
-    absent = [n for n in weights if weights[n].ndim == 2 and weight_key(n) not in metadata["tensors"] and base_name(n)]
+    absent = [
+        n for n in weights if weights[n].ndim == 2 and weight_key(n) not in metadata["tensors"] and base_weight_name(n)
+    ]
     if not (absent and facts["source"]):
         return False
     name = min(absent, key=lambda name: weights[name].numel())
-    source, stored = Pinned(facts["source"], facts.get("commit")), base_name(name) or name
-    piece = state_shard.piece(name, weights[name])
+    source, stored = PinnedSource(facts["source"], facts.get("commit")), base_weight_name(name) or name
+    piece = state_shard.tensor_shard(name, weights[name])
     with suppress(FullpipeError):
-        theirs = load_tensors(source, skeleton(source), [stored], four_bits=True)[stored]
+        theirs = load_tensors(source, build_meta_model(source), [stored], four_bits=True)[stored]
         for dim, start in enumerate(piece.offsets):
             theirs = theirs[(slice(None),) * dim + (slice(start, start + piece.tensor.shape[dim]),)]
         ours = piece.tensor.float().cpu()
@@ -118,6 +120,6 @@ def _other_scaling(saved: Mapping[str, Any], names: Mapping[str, Any], model: An
     adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
     for name, layer in model.named_modules():
         if name in adapted and patterns[0] != patterns[1]:
-            key = ".".join(filter(None, (base_name(name), getattr(layer, "parameter_name", None))))
+            key = ".".join(filter(None, (base_weight_name(name), getattr(layer, "parameter_name", None))))
             if len({one.get(import_peft().utils.other.get_pattern_key(one, key)) for one in patterns}) > 1:
                 yield "alpha_pattern", *patterns

@@ -22,7 +22,7 @@ _STEP = re.compile(r"step-(\d+)")
 _OURS = re.compile(r"fullpipe-(\d+(\.b)?\.safetensors|metadata(\.b)?\.json|manifest\.part)")
 
 
-class NotWholeError(FullpipeError):
+class InvalidCheckpointError(FullpipeError):
     """A checkpoint is incomplete or damaged."""
 
     def __init__(self, path: Path, reason: str) -> None:
@@ -37,13 +37,13 @@ def step_path(folder: Path, step: int) -> Path:
     return Path(folder) / f"step-{step:08d}"
 
 
-def newest_whole(folder: Path, without: Path | None = None) -> tuple[Path | None, list[str]]:
+def find_newest_valid(folder: Path, without: Path | None = None) -> tuple[Path | None, list[str]]:
     """The newest checkpoint that verifies, and a line for each newer one that was passed over."""
     passed: list[str] = []
     for path in _newest_first(Path(folder)):
         if path == without:
             continue
-        if (reason := fault(path)) is None:
+        if (reason := invalid_reason(path)) is None:
             return path, passed
         passed.append(f"{path} was passed over: {reason}")
     return None, passed
@@ -56,7 +56,7 @@ def locate(path: Path) -> tuple[Path, list[str]]:
         raise FullpipeError(f"{path} {'is a file' if path.exists() else 'does not exist'}; {advice}.")
     if (path / MANIFEST).exists() or _own_files(path):
         return path, []
-    newest, passed = newest_whole(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    newest, passed = find_newest_valid(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
     if newest is None:
         raise FullpipeError(f"{path} holds no whole checkpoint{f' ({passed[0]})' if passed else ''}; {advice}.")
     return newest, passed
@@ -74,9 +74,9 @@ def read_metadata(path: Path) -> dict[str, Any]:
         metadata: dict[str, Any] = json.loads((path / manifest["metadata"]).read_bytes())
         named = {chunk["file"] for tensor in metadata["tensors"].values() for chunk in tensor["chunks"]}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise NotWholeError(path, f"{manifest['metadata']} cannot be read") from error
+        raise InvalidCheckpointError(path, f"{manifest['metadata']} cannot be read") from error
     if not named <= manifest["files"].keys():
-        raise NotWholeError(path, f"{manifest['metadata']} names files that the manifest does not list")
+        raise InvalidCheckpointError(path, f"{manifest['metadata']} names files that the manifest does not list")
     return metadata
 
 
@@ -95,12 +95,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
     except FullpipeError:
         raise
     except FileNotFoundError:
-        raise NotWholeError(path, "it has no manifest, so its save never finished") from None
+        raise InvalidCheckpointError(path, "it has no manifest, so its save never finished") from None
     except OSError as error:
-        raise NotWholeError(path, f"its manifest cannot be read ({error.strerror})") from error
+        raise InvalidCheckpointError(path, f"its manifest cannot be read ({error.strerror})") from error
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
-    raise NotWholeError(path, "its manifest is damaged")
+    raise InvalidCheckpointError(path, "its manifest is damaged")
 
 
 def verify(path: Path, part: int = 0, parts: int = 1) -> None:
@@ -110,11 +110,11 @@ def verify(path: Path, part: int = 0, parts: int = 1) -> None:
         _verify_file(path, name, manifest)
 
 
-def fault(path: Path) -> str | None:
+def invalid_reason(path: Path) -> str | None:
     """Why a checkpoint does not count, if it does not. A newer format is an error."""
     try:
         verify(path)
-    except NotWholeError as error:
+    except InvalidCheckpointError as error:
         return error.reason
     return None
 
@@ -127,7 +127,7 @@ def prune(folder: Path, keep: int, spared: Path | None = None) -> None:
     for path in _newest_first(Path(folder)):
         if path.is_symlink() or _is_newer_format(path):
             continue
-        if kept < keep and fault(path) is None:
+        if kept < keep and invalid_reason(path) is None:
             kept += 1
         elif kept and path != spared:
             try:
@@ -136,16 +136,16 @@ def prune(folder: Path, keep: int, spared: Path | None = None) -> None:
                 raise FullpipeError(f"cannot remove {path} ({error.strerror}); check its permissions.") from error
 
 
-def prepare(path: Path, overwrite: bool) -> str:
+def prepare_for_save(path: Path, overwrite: bool) -> str:
     """Make `path` ready for a save. Returns a mark for the new files' names that the old checkpoint's do not have."""
     if path.exists() and not path.is_dir():
         raise FullpipeError(f"{path} is a file; save the checkpoint to a folder.")
     if _is_newer_format(path):
         raise FullpipeError(f"{path} holds a checkpoint of a newer format; use another folder or upgrade fullpipe.")
-    if not overwrite and fault(path) is None:
+    if not overwrite and invalid_reason(path) is None:
         raise FullpipeError(f"{path} already holds a checkpoint; use another folder or pass overwrite=True.")
     path.mkdir(parents=True, exist_ok=True)
-    sweep(path)
+    remove_unlisted_files(path)
     listed = _listed(path)
     if not listed:
         (path / MANIFEST).unlink(missing_ok=True)
@@ -177,7 +177,7 @@ def commit(path: Path, mark: str, metadata: dict[str, Any], files: dict[str, Any
     _sync(path.parent)
 
 
-def sweep(path: Path) -> None:
+def remove_unlisted_files(path: Path) -> None:
     """Remove those of our files that the manifest does not list."""
     listed = _listed(path)
     for file in _own_files(path):
@@ -188,7 +188,7 @@ def sweep(path: Path) -> None:
 def _listed(path: Path) -> set[str]:
     try:
         return set(read_manifest(path)["files"])
-    except NotWholeError:
+    except InvalidCheckpointError:
         return set()
 
 
@@ -204,13 +204,13 @@ def _verify_file(path: Path, name: str, manifest: dict[str, Any]) -> None:
     entry = manifest["files"][name]
     try:
         if (size := (path / name).stat().st_size) != entry["size"]:
-            raise NotWholeError(path, f"{name} has {size} bytes instead of {entry['size']}")
+            raise InvalidCheckpointError(path, f"{name} has {size} bytes instead of {entry['size']}")
         with (path / name).open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256")
     except OSError as error:
-        raise NotWholeError(path, f"{name} cannot be read ({error.strerror})") from error
+        raise InvalidCheckpointError(path, f"{name} cannot be read ({error.strerror})") from error
     if digest.hexdigest() != entry["sha256"]:
-        raise NotWholeError(path, f"{name} does not match its checksum")
+        raise InvalidCheckpointError(path, f"{name} does not match its checksum")
 
 
 def _newest_first(folder: Path) -> list[Path]:
@@ -229,7 +229,7 @@ def _own_files(path: Path) -> list[Path]:
 def _remove(path: Path) -> None:
     (path / MANIFEST).unlink(missing_ok=True)
     _sync(path)
-    sweep(path)
+    remove_unlisted_files(path)
     with suppress(OSError):  # someone else's files are in it
         path.rmdir()
 

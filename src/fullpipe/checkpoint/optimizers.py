@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fullpipe.checkpoint.state_shard import StateShard
-from fullpipe.checkpoint.storage import Piece
-from fullpipe.checkpoint.values import decode, dtype_named, encode
-from fullpipe.distributed.dtensors import gathered
+from fullpipe.checkpoint.storage import TensorShard
+from fullpipe.checkpoint.values import decode, encode, parse_dtype
+from fullpipe.distributed.dtensors import full_tensor
 from fullpipe.errors import FullpipeError
-from fullpipe.runtime.optimizer_guard import outside_parameters
+from fullpipe.runtime.optimizer_guard import non_model_parameters
 
 _OUTSIDE = "outside/"  # starts the name, and the key, of a parameter that is not the model's
 # These say how a step is computed on this machine, not what it computes.
@@ -36,7 +36,7 @@ def check_arguments(state_shard: StateShard, optimizer: Optimizer | None, schedu
         raise FullpipeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer.")
     if scheduler is not None and not hasattr(scheduler, "state_dict"):
         raise FullpipeError(f"scheduler is a {type(scheduler).__name__}; pass one of torch.optim.lr_scheduler.")
-    for weight in outside_parameters(optimizer):
+    for weight in non_model_parameters(optimizer):
         if isinstance(weight, DTensor):
             raise FullpipeError(
                 f"the optimizer has a sharded parameter of shape {list(weight.shape)} that is not this pipeline's; "
@@ -45,10 +45,10 @@ def check_arguments(state_shard: StateShard, optimizer: Optimizer | None, schedu
 
 
 def outside_shapes(optimizer: Optimizer) -> list[list[int]]:
-    return [list(weight.shape) for weight in outside_parameters(optimizer)]
+    return [list(weight.shape) for weight in non_model_parameters(optimizer)]
 
 
-class _Trained:
+class _NamedParameters:
     """The model's parameters and, named by their order, those that the optimizer holds beside them.
 
     The latter, such as an objective's, are whole and equal on every rank.
@@ -56,23 +56,27 @@ class _Trained:
 
     def __init__(self, state_shard: StateShard, optimizer: Optimizer) -> None:
         self._state_shard = state_shard
-        self.outside = {f"{_OUTSIDE}{index}": weight for index, weight in enumerate(outside_parameters(optimizer))}
+        self.outside = {f"{_OUTSIDE}{index}": weight for index, weight in enumerate(non_model_parameters(optimizer))}
         self.parameters: dict[str, Tensor] = {**state_shard.parameters, **self.outside}
 
-    def values(self) -> dict[str, Piece]:
+    def values(self) -> dict[str, TensorShard]:
         """Of the parameters outside the model. The pieces share their memory."""
         return {name: self.piece(name, weight) for name, weight in self.outside.items()}
 
-    def piece(self, name: str, tensor: Tensor) -> Piece:
-        return Piece.whole(tensor.detach()) if name in self.outside else self._state_shard.piece(name, tensor)
+    def piece(self, name: str, tensor: Tensor) -> TensorShard:
+        return (
+            TensorShard.unsharded(tensor.detach())
+            if name in self.outside
+            else self._state_shard.tensor_shard(name, tensor)
+        )
 
     def check_whole(self, name: str, key: object, shape: Sequence[int]) -> None:
         if name not in self.outside:
-            self._state_shard.check_whole(name, key, shape)
+            self._state_shard.check_replicated_state(name, key, shape)
 
 
-def record(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
-    grouped = _names(_Trained(state_shard, optimizer), optimizer)
+def describe_optimizer(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
+    grouped = _names(_NamedParameters(state_shard, optimizer), optimizer)
     groups = [
         {"names": names, "options": encode({k: v for k, v in group.items() if k not in _NOT_SAVED}, "a group's option")}
         for group, names in zip(optimizer.param_groups, grouped, strict=True)
@@ -83,10 +87,10 @@ def record(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dic
     return {"kind": type(optimizer).__name__, "groups": groups, "scheduler": schedule}
 
 
-def state_of(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Piece]]:
+def collect_state(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, TensorShard]]:
     """For each parameter what its state consists of, and the tensors among that."""
     entries: dict[str, Any] = {}
-    trained = _Trained(state_shard, optimizer)
+    trained = _NamedParameters(state_shard, optimizer)
     pieces = trained.values()
     for name, weight in trained.parameters.items():
         for key, value in optimizer.state.get(weight, {}).items():
@@ -97,12 +101,12 @@ def state_of(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, A
                 entry, pieces[_key(name, key)] = {"split": True}, trained.piece(name, value)
             else:
                 trained.check_whole(name, key, value.shape)
-                entry, pieces[_key(name, key)] = {"split": False}, Piece.whole(gathered(value.detach()))
+                entry, pieces[_key(name, key)] = {"split": False}, TensorShard.unsharded(full_tensor(value.detach()))
             entries.setdefault(name, []).append({"key": encode(key, "a key of the optimizer's state"), **entry})
     return entries, pieces
 
 
-class Restoration:
+class OptimizerLoader:
     """Building this refuses what does not fit, and changes nothing. Then `allocate`, fill the pieces, and `finish`.
 
     The parameters in `new` are not in the checkpoint. They join their groups without state.
@@ -118,7 +122,7 @@ class Restoration:
         new: Collection[str],
     ) -> None:
         self._path, self._metadata, self._new = path, metadata, new
-        trained = self._trained = _Trained(state_shard, optimizer)
+        trained = self._trained = _NamedParameters(state_shard, optimizer)
         self._optimizer, self._scheduler = optimizer, scheduler
         self._records = metadata["optimizers"]
         if not self._records:
@@ -142,7 +146,7 @@ class Restoration:
             if scheduler is not None:
                 self._check_kind("scheduler", saved["scheduler"], scheduler)
 
-    def allocate(self) -> dict[str, Piece]:
+    def allocate(self) -> dict[str, TensorShard]:
         """Give the optimizer empty state of the saved form. Its old state goes first, to make room."""
         self._optimizer.state.clear()
         pieces = self._trained.values()
@@ -166,17 +170,17 @@ class Restoration:
                 both_tensors = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
                 group[key] = value.to(group[key].device) if both_tensors else value
 
-    def _empty(self, name: str, key: Any, split: bool, group: Mapping[str, Any]) -> tuple[Tensor, Piece]:
+    def _empty(self, name: str, key: Any, split: bool, group: Mapping[str, Any]) -> tuple[Tensor, TensorShard]:
         weight, stored = self._trained.parameters[name], self._metadata["tensors"][_key(name, key)]
-        dtype = dtype_named(stored["dtype"])
+        dtype = parse_dtype(stored["dtype"])
         if split:
             value = torch.zeros_like(weight, dtype=dtype)
             return value, self._trained.piece(name, value)
         on_device = stored["shape"] or group.get("fused") or group.get("capturable")  # torch's rule for counters
         value = torch.zeros(stored["shape"], dtype=dtype, device=weight.device if on_device else "cpu")
         if isinstance(weight, DTensor) and value.ndim:
-            return DTensor.from_local(value, weight.device_mesh), Piece.whole(value)
-        return value, Piece.whole(value)
+            return DTensor.from_local(value, weight.device_mesh), TensorShard.unsharded(value)
+        return value, TensorShard.unsharded(value)
 
     def _origin(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
         """The record and the place in it of the saved group that one of ours continues."""
@@ -230,7 +234,7 @@ def _key(name: str, key: Any) -> str:
     return f"optimizer/{name}/{key}"
 
 
-def _names(trained: _Trained, optimizer: Optimizer) -> list[list[str]]:
+def _names(trained: _NamedParameters, optimizer: Optimizer) -> list[list[str]]:
     names = {id(weight): name for name, weight in trained.parameters.items()}
     return [[names[id(w)] for w in group["params"] if id(w) in names] for group in optimizer.param_groups]
 

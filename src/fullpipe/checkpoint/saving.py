@@ -20,13 +20,13 @@ from torch.optim import Optimizer
 from fullpipe.checkpoint import background as thread
 from fullpipe.checkpoint import folder, optimizers, storage
 from fullpipe.checkpoint.state_shard import StateShard
-from fullpipe.checkpoint.storage import Piece
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.checkpoint.storage import TensorShard
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.launch import watchdog
 
 
 @dataclass
-class _Offer:
+class _SavePlan:
     """What a rank tells the others."""
 
     trained: list[str]
@@ -51,19 +51,19 @@ def save_checkpoint(
     """Collective. Bad arguments are refused at once, on all ranks."""
     mesh, target = state_shard.mesh, Path(path).expanduser().absolute()
     thread.wait()
-    with mesh.together():
+    with mesh.sync_errors():
         thread.raise_failure()
         optimizers.check_arguments(state_shard, optimizer, scheduler)
         facts = {"model": state_shard.describe(), "randomness": list(randomness), "extra": _as_json(extra)}
-    with mesh.together():
+    with mesh.sync_errors():
         offer, pieces = _collect(state_shard, optimizer, scheduler)
-    with mesh.together():
+    with mesh.sync_errors():
         if mesh.rank == 0:
             try:
-                offer.mark = folder.prepare(target, overwrite)
+                offer.mark = folder.prepare_for_save(target, overwrite)
             except OSError as error:
                 offer.failure = _cannot(target, 0, error)
-    offers = mesh.gather(offer)
+    offers = mesh.all_gather_object(offer)
     if any(other.outside != offer.outside for other in offers):
         raise FullpipeError(
             "the ranks' optimizers differ in the parameters that they hold beside the pipeline's; "
@@ -95,15 +95,19 @@ def _as_json(extra: Mapping[str, Any] | None) -> Any:
     try:
         return json.loads(json.dumps(dict(extra or {})))
     except (TypeError, ValueError) as error:
-        raise FullpipeError(f"extra is not JSON ({one_line(error)}); use numbers, strings, lists and dicts.") from error
+        raise FullpipeError(
+            f"extra is not JSON ({summarize_error(error)}); use numbers, strings, lists and dicts."
+        ) from error
 
 
-def _collect(state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any) -> tuple[_Offer, dict[str, Piece]]:
-    offer = _Offer([name for name, weight in state_shard.parameters.items() if weight.requires_grad])
-    pieces = state_shard.to_save()
+def _collect(
+    state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any
+) -> tuple[_SavePlan, dict[str, TensorShard]]:
+    offer = _SavePlan([name for name, weight in state_shard.parameters.items() if weight.requires_grad])
+    pieces = state_shard.shards_to_save()
     if optimizer is not None:
-        offer.state, state = optimizers.state_of(state_shard, optimizer)
-        offer.record = optimizers.record(state_shard, optimizer, scheduler)
+        offer.state, state = optimizers.collect_state(state_shard, optimizer)
+        offer.record = optimizers.describe_optimizer(state_shard, optimizer, scheduler)
         offer.outside = optimizers.outside_shapes(optimizer)
         pieces |= state
     storage.check_storable(pieces)
@@ -111,7 +115,7 @@ def _collect(state_shard: StateShard, optimizer: Optimizer | None, scheduler: An
     return offer, pieces
 
 
-def _assign(offers: list[_Offer]) -> list[list[str]]:
+def _assign(offers: list[_SavePlan]) -> list[list[str]]:
     """What each rank writes. Of the ranks that hold copies of a piece, the one with the least to write takes it."""
     holders: dict[tuple[str, tuple[int, ...], int], list[int]] = {}
     for rank, offer in enumerate(offers):
@@ -126,7 +130,7 @@ def _assign(offers: list[_Offer]) -> list[list[str]]:
     return keys
 
 
-def _merge(offers: list[_Offer]) -> dict[str, Any]:
+def _merge(offers: list[_SavePlan]) -> dict[str, Any]:
     return {
         "trained": sorted({name for offer in offers for name in offer.trained}),
         "optimizers": list({json.dumps(offer.record): offer.record for offer in offers if offer.record}.values()),
@@ -135,17 +139,19 @@ def _merge(offers: list[_Offer]) -> dict[str, Any]:
 
 
 def _write(
-    path: Path, first: _Offer, pieces: dict[str, Piece], facts: dict[str, Any], group: dist.ProcessGroup | None
+    path: Path, first: _SavePlan, pieces: dict[str, TensorShard], facts: dict[str, Any], group: dist.ProcessGroup | None
 ) -> None:
     if first.failure:
         raise FullpipeError(first.failure)
     try:
         storage.write(path, first.mark, pieces, facts, group)
     except CheckpointException as error:
-        rank, cause = storage.first_cause(error)
+        rank, cause = storage.first_failure(error)
         raise FullpipeError(_cannot(path, rank, cause)) from cause
     except RuntimeError as error:
-        raise FullpipeError(f"a rank was lost while saving {path} ({one_line(error)}); resume the run.") from error
+        raise FullpipeError(
+            f"a rank was lost while saving {path} ({summarize_error(error)}); resume the run."
+        ) from error
     finally:
         pieces.clear()  # an error's traceback would keep the copies alive
         _tidy(path, group)
@@ -155,7 +161,7 @@ def _tidy(path: Path, group: dist.ProcessGroup | None) -> None:
     """Remove the files of a failed save, or those of the checkpoint that was replaced, before any rank goes on."""
     if group is None or group.rank() == 0:
         with suppress(OSError):
-            folder.sweep(path)
+            folder.remove_unlisted_files(path)
             path.rmdir()  # only if nothing is left
     if group is not None:
         with suppress(RuntimeError):  # a rank that is lost by now changes nothing about the outcome
@@ -166,6 +172,6 @@ def _cannot(path: Path, rank: int, cause: BaseException) -> str:
     if isinstance(cause, FullpipeError):
         return str(cause)
     return (
-        f"rank {rank} cannot save {path} ({one_line(cause)}); "
+        f"rank {rank} cannot save {path} ({summarize_error(cause)}); "
         "use a writable folder that all ranks share, with room for the checkpoint."
     )

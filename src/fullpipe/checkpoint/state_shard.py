@@ -12,22 +12,29 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.checkpoint.pretrained.inventory import Inventory
-from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer
-from fullpipe.checkpoint.storage import Piece
+from fullpipe.checkpoint.pretrained.inventory import SourceInventory
+from fullpipe.checkpoint.pretrained.tokenizer_files import load_source_tokenizer
+from fullpipe.checkpoint.storage import TensorShard
 from fullpipe.checkpoint.values import encode
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models import precision
 from fullpipe.models.adapters.lora import BaseChanges, is_peft
-from fullpipe.models.adapters.sources import Adapted, Provenance, absolute, find_adapter, has_tokenizer, with_base
+from fullpipe.models.adapters.sources import (
+    AdapterSource,
+    Provenance,
+    absolute_source,
+    as_adapter_source,
+    find_adapter_config,
+    has_tokenizer,
+)
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.digests import tensors_digest
-from fullpipe.models.loading.files import Pinned, commit_of, is_trusted, read_json
+from fullpipe.models.loading.files import PinnedSource, commit_of, is_trusted, read_json
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.stop_tokens import add_stop_tokens, token_list
-from fullpipe.models.parts import core_of
+from fullpipe.models.parts import unwrap_peft
 from fullpipe.stages.local_model import LocalModel
 
 _OLDER = "older/"  # the keys of the weights from before the latest update, where the weight store keeps those
@@ -37,24 +44,24 @@ def weight_key(name: str) -> str:
     return f"model/{name}"
 
 
-class Source(Pinned):
+class ModelSource(PinnedSource):
     """The hub name or the absolute path that a model, or an adapter's base, was read from."""
 
     given: str  # as the user or the adapter spelled it
     tokenizer_home: str | None = None  # the adapter, if it has a tokenizer of its own
 
 
-def source_of(model: object) -> Source | None:
+def find_model_source(model: object) -> ModelSource | None:
     """None for an object."""
-    found = with_base(model)
-    base = found.base if isinstance(found, Adapted) else found
+    found = as_adapter_source(model)
+    base = found.base if isinstance(found, AdapterSource) else found
     if not isinstance(base, str | os.PathLike):
         return None
-    source = Source(str(absolute(base)), commit_of(base), is_trusted(base))
-    config = find_adapter(model) if found is not model else None
+    source = ModelSource(str(absolute_source(base)), commit_of(base), is_trusted(base))
+    config = find_adapter_config(model) if found is not model else None
     source.given = read_json(config)["base_model_name_or_path"] if config else str(os.fspath(base))
-    if isinstance(found, Adapted) and has_tokenizer(found.adapter):
-        source.tokenizer_home = absolute(found.adapter)
+    if isinstance(found, AdapterSource) and has_tokenizer(found.adapter):
+        source.tokenizer_home = absolute_source(found.adapter)
     return source
 
 
@@ -65,12 +72,12 @@ class StateShard:
     """
 
     def __init__(
-        self, mesh: Mesh, local_model: LocalModel, parameters: Mapping[str, nn.Parameter], source: Source | None
+        self, mesh: Mesh, local_model: LocalModel, parameters: Mapping[str, nn.Parameter], source: ModelSource | None
     ) -> None:
         self.mesh, self.parameters, self._local_model, self.source = mesh, parameters, local_model, source
         self.model: Any = local_model.model
         self.had_weights = source is not None and not is_config_only(source)
-        self.inventory: Inventory | None = None
+        self.inventory: SourceInventory | None = None
         self.take_inventory()
         self.provenance = self._provenance() if is_peft(self.model) else Provenance()
         self.tokenizer = self._adapters_tokenizer() if is_peft(self.model) and mesh.rank == 0 else None
@@ -79,7 +86,7 @@ class StateShard:
 
     def take_inventory(self) -> None:
         if self.source and self.mesh.rank == 0 and not (is_peft(self.model) or self._local_model.quantized):
-            self.inventory = Inventory.take(self.source, self.model)
+            self.inventory = SourceInventory.take(self.source, self.model)
 
     def _provenance(self) -> Provenance:
         name = self.source.given if self.source else self.model.active_peft_config.base_model_name_or_path
@@ -93,45 +100,49 @@ class StateShard:
         if self.source and any(weight.requires_grad for weight in self.model.parameters()):
             with suppress(FullpipeError):
                 if self.source.tokenizer_home or is_classifier(self.model):
-                    return find_tokenizer(self.source.tokenizer_home or self.source)
+                    return load_source_tokenizer(self.source.tokenizer_home or self.source)
         return None
 
     def _computes_in_bf16(self) -> bool:
         return any(weight.dtype == torch.bfloat16 for weight in self.model.parameters())
 
-    def piece(self, name: str, tensor: Tensor) -> Piece:
+    def tensor_shard(self, name: str, tensor: Tensor) -> TensorShard:
         """This rank's part of a weight, or of a tensor that is split like it. Shares its memory."""
         mesh, shape = self.mesh, self._local_model.shapes[name]
         offsets, sizes = [0] * len(shape), list(shape)
         if window := self._local_model.window(name):
             dim, offsets[dim], sizes[dim] = window
         if mesh.fsdp and name in self.parameters:  # FSDP splits the rows of the TP slice as torch.chunk does
-            rank, replicas = mesh.replica(name in self._local_model.plan.experts)
+            rank, replicas = mesh.replica_index_and_count(name in self._local_model.plan.expert_weights)
             offsets[0] += min(rank * -(-sizes[0] // replicas), sizes[0])
-        return Piece(local(tensor).detach(), tuple(offsets), tuple(shape))
+        return TensorShard(local_tensor(tensor).detach(), tuple(offsets), tuple(shape))
 
-    def check_whole(self, name: str, key: object, shape: Sequence[int]) -> None:
+    def check_replicated_state(self, name: str, key: object, shape: Sequence[int]) -> None:
         """Optimizer state that is not split like its weight is stored once, so it must not differ between ranks."""
-        if shape and name in self._local_model.plan.experts:
+        if shape and name in self._local_model.plan.expert_weights:
             raise FullpipeError(
                 f"the optimizer's {key!r} for {name} is not elementwise, so ep cannot split it by expert; "
                 "use an optimizer such as AdamW for it, or leave ep out."
             )
-        if shape and name in self._local_model.spread:
+        if shape and name in self._local_model.vocab_rows:
             raise FullpipeError(
                 f"the optimizer's {key!r} for {name} is not elementwise, so vocab_parallel cannot split it by "
                 "vocabulary; use an optimizer such as AdamW for it, or leave vocab_parallel off."
             )
 
-    def to_save(self) -> dict[str, Piece]:
+    def shards_to_save(self) -> dict[str, TensorShard]:
         """By key, what this rank can give a checkpoint of the model."""
         store = self._local_model.store
         # Buffers, such as running means, may differ between replicas. The first one's are saved.
         weights = {**self.parameters, **({} if self.mesh.dp_rank else self.buffers)}
-        pieces = {weight_key(n): self.piece(n, weight) for n, weight in weights.items() if not self.in_source(n)}
-        return pieces | {_OLDER + n: self.piece(n, value) for n, value in store.older.items() if store.has_older}
+        pieces = {
+            weight_key(n): self.tensor_shard(n, weight)
+            for n, weight in weights.items()
+            if not self.is_frozen_base_weight(n)
+        }
+        return pieces | {_OLDER + n: self.tensor_shard(n, value) for n, value in store.older.items() if store.has_older}
 
-    def to_load(self, keys: Container[str], names: Mapping[str, str]) -> dict[str, Piece]:
+    def prepare_load(self, keys: Container[str], names: Mapping[str, str]) -> dict[str, TensorShard]:
         """By key, where to read a checkpoint into. It has `keys`, and knows the weights by `names`.
 
         An adapter that it does not know starts from zero. Any other absent weight is the frozen base under an adapter.
@@ -139,13 +150,13 @@ class StateShard:
         store, weights = self._local_model.store, {**self.parameters, **self.buffers}
         for name, value in (*weights.items(), *store.older.items()):
             if name not in names and ".lora_B." in name:
-                local(value).detach().zero_()
-        pieces = {weight_key(names[n]): self.piece(n, weight) for n, weight in weights.items() if n in names}
-        older = {_OLDER + n: self.piece(n, value) for n, value in store.older.items() if n in names}
+                local_tensor(value).detach().zero_()
+        pieces = {weight_key(names[n]): self.tensor_shard(n, weight) for n, weight in weights.items() if n in names}
+        older = {_OLDER + n: self.tensor_shard(n, value) for n, value in store.older.items() if n in names}
         store.has_older = bool(older) and all(key in keys for key in older)
         return {key: piece for key, piece in pieces.items() if key in keys} | (older if store.has_older else {})
 
-    def in_source(self, name: str) -> bool:
+    def is_frozen_base_weight(self, name: str) -> bool:
         """Whether a weight is part of the frozen base under an adapter, and so need not be stored."""
         frozen = name in self.parameters and not self.parameters[name].requires_grad
         if not frozen or self.source is None or not is_peft(model := self.model):
@@ -166,7 +177,7 @@ class StateShard:
     def refresh_buffers(self) -> None:
         """Parameters' working copies are renewed by the next step, but under FSDP those of buffers are not."""
         for name in self.buffers:
-            precision.refresh(self._local_model.working[name])
+            precision.sync_from_master(self._local_model.working[name])
 
     def describe(self) -> dict[str, Any]:
         """Enough to tell another model from this one, and to build it again without its weights."""
@@ -177,7 +188,7 @@ class StateShard:
         if not isinstance(model, nn.Sequential):
             facts["config"] = json.loads(model.config.to_json_string(use_diff=False))
             if is_classifier(model):  # an object's config may still name the language model that it was made from
-                facts["config"]["architectures"] = [type(core_of(model)).__name__]
+                facts["config"]["architectures"] = [type(unwrap_peft(model)).__name__]
             if model.can_generate():
                 facts["generation_config"] = json.loads(model.generation_config.to_json_string())
         facts["bf16"] = self._computes_in_bf16()

@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from fullpipe.checkpoint import folder
-from fullpipe.checkpoint.values import dtype_name, dtype_named
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.checkpoint.values import dtype_name, parse_dtype
+from fullpipe.errors import FullpipeError, summarize_error
 
 _CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -37,7 +37,7 @@ _ALONE = "torch.distributed is (disabled|unavailable)"
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A box within a tensor of `shape`, which starts at `offsets`."""
 
     tensor: Tensor
@@ -45,7 +45,7 @@ class Piece:
     shape: tuple[int, ...]
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> "Piece":
+    def unsharded(cls, tensor: Tensor) -> "TensorShard":
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
     @property
@@ -53,7 +53,7 @@ class Piece:
         return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
 
 
-def check_storable(pieces: Mapping[str, Piece]) -> None:
+def check_storable(pieces: Mapping[str, TensorShard]) -> None:
     for key, piece in pieces.items():
         if dtype_name(piece.tensor.dtype) not in _CODES or piece.tensor.layout != torch.strided:
             kind = f"{piece.tensor.layout} tensor of {piece.tensor.dtype}"
@@ -61,7 +61,7 @@ def check_storable(pieces: Mapping[str, Piece]) -> None:
 
 
 def write(
-    path: Path, mark: str, pieces: Mapping[str, Piece], facts: dict[str, Any], group: dist.ProcessGroup | None
+    path: Path, mark: str, pieces: Mapping[str, TensorShard], facts: dict[str, Any], group: dist.ProcessGroup | None
 ) -> None:
     """Collective. Rank 0 adds its `facts` and commits. Any rank's failure is a CheckpointException on all."""
     warnings.filterwarnings("ignore", _ALONE)  # catch_warnings is not safe in a thread
@@ -69,19 +69,19 @@ def write(
     save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group, no_dist=group is None)
 
 
-def read(path: Path, tensors: Mapping[str, Any], pieces: Mapping[str, Piece]) -> None:
+def read(path: Path, tensors: Mapping[str, Any], pieces: Mapping[str, TensorShard]) -> None:
     """Fill the pieces, however the tensors were split when they were saved. `tensors` is from the metadata."""
     try:
         for key, piece in pieces.items():
             if piece.tensor.numel():
                 _fill(path, key, tensors[key], piece)
     except Exception as error:  # safetensors has its own kind
-        raise FullpipeError(f"cannot read {path} ({one_line(error)}); use an earlier checkpoint.") from error
+        raise FullpipeError(f"cannot read {path} ({summarize_error(error)}); use an earlier checkpoint.") from error
 
 
-def _fill(path: Path, key: str, entry: Mapping[str, Any], piece: Piece) -> None:
+def _fill(path: Path, key: str, entry: Mapping[str, Any], piece: TensorShard) -> None:
     chunks = [dcp.ChunkStorageMetadata(torch.Size(c["offsets"]), torch.Size(c["sizes"])) for c in entry["chunks"]]
-    properties = TensorProperties(dtype_named(entry["dtype"]))
+    properties = TensorProperties(parse_dtype(entry["dtype"]))
     stored = dcp.TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
     for item in create_read_items_for_chunk_list(key, stored, [piece.chunk]):
         # Opened anew for each tensor, since the pages of a mapped file count as memory until it is closed.
@@ -94,7 +94,7 @@ def _box(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
     return tuple(slice(at, at + length) for at, length in zip(offsets, lengths, strict=True))
 
 
-def first_cause(error: dcp.CheckpointException) -> tuple[int, BaseException]:
+def first_failure(error: dcp.CheckpointException) -> tuple[int, BaseException]:
     """The first rank that failed, and why. A signal's exception is raised as it is."""
     rank = min(error.failures)
     cause = error.failures[rank][0]
@@ -104,7 +104,7 @@ def first_cause(error: dcp.CheckpointException) -> tuple[int, BaseException]:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, pieces: Mapping[str, TensorShard]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._pieces = pieces
 

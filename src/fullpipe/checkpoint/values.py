@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fullpipe.distributed.dtensors import gathered
+from fullpipe.distributed.dtensors import full_tensor
 from fullpipe.errors import FullpipeError
 
 
@@ -14,7 +14,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def parse_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise FullpipeError(f"the checkpoint holds the type {name!r}, which this torch lacks; upgrade torch.")
@@ -37,7 +37,7 @@ def encode(value: Any, what: str) -> Any:
         pairs = [[encode(key, what), encode(item, f"{what}[{key!r}]")] for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if isinstance(value, torch.Tensor):
-        return {"tensor": [dtype_name(value.dtype), gathered(value).tolist()]}
+        return {"tensor": [dtype_name(value.dtype), full_tensor(value).tolist()]}
     raise FullpipeError(
         f"{what} is a {type(value).__name__}, which only a pickle could store; "
         "use tensors, numbers, strings, lists and dicts."
@@ -51,6 +51,6 @@ def decode(value: Any) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind == "tensor":
-        return torch.tensor(content[1], dtype=dtype_named(content[0]))
+        return torch.tensor(content[1], dtype=parse_dtype(content[0]))
     makers: dict[str, Any] = {"tuple": tuple, "set": set, "dict": dict, "counter": lambda pairs: Counter(dict(pairs))}
     return makers[kind](decode(content))

@@ -5,17 +5,17 @@ from typing import Annotated
 import typer
 
 from fullpipe.cli import check, export, generate, plan, serve, simulate, train
-from fullpipe.cli.foreign_flags import NamingOurFlags
-from fullpipe.cli.help import Grouped
+from fullpipe.cli.foreign_flags import FlagHintingCommand
+from fullpipe.cli.help import CompactHelpCommand
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(cls=Grouped, epilog=check.EXAMPLE, no_args_is_help=True)(check.check)
-app.command(cls=NamingOurFlags, epilog=export.EXAMPLE, no_args_is_help=True)(export.export)
-app.command(cls=NamingOurFlags, epilog=generate.EXAMPLE, no_args_is_help=True)(generate.generate)
-app.command(cls=NamingOurFlags, epilog=plan.EXAMPLE, no_args_is_help=True)(plan.plan)
-app.command(cls=NamingOurFlags, epilog=serve.EXAMPLE, no_args_is_help=True)(serve.serve)
-app.command(cls=NamingOurFlags, epilog=simulate.EXAMPLE)(simulate.simulate)
-app.command(cls=Grouped, epilog=train.EXAMPLE, no_args_is_help=True)(train.train)
+app.command(cls=CompactHelpCommand, epilog=check.EXAMPLE, no_args_is_help=True)(check.check)
+app.command(cls=FlagHintingCommand, epilog=export.EXAMPLE, no_args_is_help=True)(export.export)
+app.command(cls=FlagHintingCommand, epilog=generate.EXAMPLE, no_args_is_help=True)(generate.generate)
+app.command(cls=FlagHintingCommand, epilog=plan.EXAMPLE, no_args_is_help=True)(plan.plan)
+app.command(cls=FlagHintingCommand, epilog=serve.EXAMPLE, no_args_is_help=True)(serve.serve)
+app.command(cls=FlagHintingCommand, epilog=simulate.EXAMPLE)(simulate.simulate)
+app.command(cls=CompactHelpCommand, epilog=train.EXAMPLE, no_args_is_help=True)(train.train)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,14 +8,14 @@ import typer
 
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.cli.job_file import given_options, job_options
-from fullpipe.cli.options import JOB_FLAGS, takes_flags
-from fullpipe.declaring import Option, declared, flag
+from fullpipe.cli.options import JOB_FLAGS, with_option_flags
+from fullpipe.declaring import Option, declared_options, flag
 from fullpipe.options import PipelineOptions
 
 EXAMPLE = "Example: fullpipe check --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 4"
 
 # Those that decide the layout, or how a step runs on a given batch.
-_USED = {"model", "job", "plan", "batch_size", "seq_len", "recompute_blocks", *declared(PipelineOptions)}
+_USED = {"model", "job", "plan", "batch_size", "seq_len", "recompute_blocks", *declared_options(PipelineOptions)}
 _USED |= {"objective", "beta", "layout"}
 _USED |= {
     "data",
@@ -28,7 +28,7 @@ _USED |= {
 _UNUSED = Option("", "Accepted as in train, not used")
 
 
-@takes_flags({name: one if name in _USED else _UNUSED._replace(kind=one.kind) for name, one in JOB_FLAGS.items()})
+@with_option_flags({name: one if name in _USED else _UNUSED._replace(kind=one.kind) for name, one in JOB_FLAGS.items()})
 def check(**flags: Any) -> None:
     """Compare a layout's gradients with the unsplit model's, on a tiny copy of the model. Downloads no weights."""
     from fullpipe.checking.job import run_check

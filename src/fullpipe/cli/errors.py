@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import typer
 
-from fullpipe.cli.spelling import with_flags
+from fullpipe.cli.spelling import spell_as_flags
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.failure import REFUSED, RankError, raised
-from fullpipe.launch.torchrun import report
+from fullpipe.launch.failure import EXIT_BAD_INPUT, RankError, failure_from_exception
+from fullpipe.launch.torchrun import report_failure
 
 
 @contextmanager
@@ -18,6 +18,8 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (FullpipeError, RankError, KeyboardInterrupt) as error:
-        failure = raised(int(os.environ.get("RANK", "0")), error)
-        report(replace(failure, message=with_flags(failure.message)) if failure.code == REFUSED else failure)
+        failure = failure_from_exception(int(os.environ.get("RANK", "0")), error)
+        report_failure(
+            replace(failure, message=spell_as_flags(failure.message)) if failure.code == EXIT_BAD_INPUT else failure
+        )
         raise typer.Exit(failure.code) from None

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from fullpipe.cli.errors import one_line_errors
-from fullpipe.declaring import declared
+from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.options import PipelineOptions
 
@@ -36,7 +36,9 @@ def export(
         str | None, Option(help="Where the base model is now, or other weights to merge into.", show_default=False)
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace a model that is in --out.")] = False,
-    trust_remote_code: Annotated[bool, Option(help=declared(PipelineOptions)["trust_remote_code"].help)] = False,
+    trust_remote_code: Annotated[
+        bool, Option(help=declared_options(PipelineOptions)["trust_remote_code"].help)
+    ] = False,
     without_source: Annotated[
         bool, Option("--without-source", help="Write the trained weights alone, if the source model is gone for good.")
     ] = False,
@@ -49,9 +51,9 @@ def export(
         from fullpipe.progress import importing
 
         with importing(announce=False):
-            from fullpipe.checkpoint.pretrained.export import best_of
+            from fullpipe.checkpoint.pretrained.export import best_checkpoint
             from fullpipe.checkpoint.pretrained.export import export as write
 
-        chosen = best_of(chosen) if best else chosen
+        chosen = best_checkpoint(chosen) if best else chosen
         lines = write(chosen, out, dtype and dtype.lower(), merge, force, base, trust_remote_code, without_source)
         typer.echo("\n".join(lines))

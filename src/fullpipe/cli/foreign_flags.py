@@ -58,13 +58,13 @@ _NAMES = (
 _OURS = {name: (ours, remark) for ours, remark, names in _NAMES for name in names.split()}
 
 
-def our_flag(name: str, options: Collection[str]) -> str | None:
+def equivalent_flag(name: str, options: Collection[str]) -> str | None:
     """The flag, with any remark, for the one of `options` that has this name elsewhere. `name` has underscores."""
     ours, remark = _OURS.get(name, (name, ""))
     return flag(ours) + remark if ours in options else None
 
 
-class NamingOurFlags(TyperCommand):
+class FlagHintingCommand(TyperCommand):
     """A command that answers another tool's flag with its own."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -73,7 +73,9 @@ class NamingOurFlags(TyperCommand):
         except Exception as error:  # typer has its own copy of click's NoSuchOption in some releases only
             typed = getattr(error, "option_name", "")
             flags = {spelling for one in self.params for spelling in (*one.opts, *one.secondary_opts)}
-            ours = typed not in flags and our_flag(_as_name(typed).removeprefix("no_"), set(map(_as_name, flags)))
+            ours = typed not in flags and equivalent_flag(
+                _as_name(typed).removeprefix("no_"), set(map(_as_name, flags))
+            )
             if ours:
                 with one_line_errors():
                     raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {ours}.") from None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from fullpipe.cli.errors import one_line_errors
-from fullpipe.cli.options import JOB_FLAGS, MODEL_FLAGS, ServedModel, model_options, takes_flags
+from fullpipe.cli.options import JOB_FLAGS, MODEL_FLAGS, ServedModel, model_options, with_option_flags
 
 EXAMPLE = (
     'Example: fullpipe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --chat --prompt "Name a fruit."'
@@ -17,7 +17,7 @@ EXAMPLE = (
 _PROMPTS, _SAMPLING = "Prompts", "Sampling and stopping"
 
 
-@takes_flags(MODEL_FLAGS)
+@with_option_flags(MODEL_FLAGS)
 def generate(
     model: ServedModel,
     prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.", rich_help_panel=_PROMPTS)] = None,
@@ -59,14 +59,14 @@ def generate(
     **flags: Any,
 ) -> None:
     """Answer prompts, as JSON Lines in their order. Starts its own local ranks, or joins torchrun's."""
-    from fullpipe.generation.requests import Sampling
+    from fullpipe.generation.requests import SamplingParams
     from fullpipe.serving.job import run_generate
     from fullpipe.serving.options import GenerateOptions
     from fullpipe.serving.prompts import gather_prompts
 
     with one_line_errors():
         layout = model_options(model, flags)
-        sampling = Sampling(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed)
+        sampling = SamplingParams(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed)
         options = GenerateOptions(max_new_tokens, sampling, tuple(stop or ()), frozenset(stop_token or ()), chat)
         # torchrun's ranks share one standard input.
         first = os.environ.get("RANK", "0") == "0"

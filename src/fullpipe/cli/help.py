@@ -7,14 +7,14 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
-from fullpipe.cli.foreign_flags import NamingOurFlags
+from fullpipe.cli.foreign_flags import FlagHintingCommand
 from fullpipe.cli.options import JOB_FLAGS
 
 _WIDEST = 120
 _VALUES = {bool: "", int: " N", float: " X", Path: " PATH"}
 
 
-class Grouped(NamingOurFlags):
+class CompactHelpCommand(FlagHintingCommand):
     def format_help(self, ctx: Any, unused: Any) -> None:
         """It prints the text itself, as typer's own does."""
         formatter = ctx.make_formatter()

@@ -5,15 +5,15 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any, get_args
 
-from fullpipe.cli.foreign_flags import our_flag
+from fullpipe.cli.foreign_flags import equivalent_flag
 from fullpipe.cli.options import JOB_FLAGS, LISTS, given_flags, parse_partition, parse_recompute
 from fullpipe.cli.planned import train_options
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.families.custom import is_custom
-from fullpipe.settings import nearest, read_table
+from fullpipe.settings import did_you_mean, read_toml_settings
 from fullpipe.text import expand_user
-from fullpipe.training.options import RIVALS, TrainOptions, without_tensorboard_switch
+from fullpipe.training.options import MUTUALLY_EXCLUSIVE, TrainOptions, migrate_tensorboard_option
 
 VERSION = 1
 
@@ -33,7 +33,7 @@ def given_options(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, over the keys of their job file. `--epochs` also displaces the file's `steps`."""
     given = given_flags(flags)
     filed = read_job(given.pop("job")) if "job" in given else {}
-    for pair in (*RIVALS, ("recompute", "recompute_blocks")):
+    for pair in (*MUTUALLY_EXCLUSIVE, ("recompute", "recompute_blocks")):
         if any(given.get(name) for name in pair):
             filed = {name: value for name, value in filed.items() if name not in pair}
     return given_flags(filed | given)
@@ -58,27 +58,29 @@ def command_line(flags: dict[str, Any]) -> str:
 
 def read_job(path: Path) -> dict[str, Any]:
     """The file's options, as their flags would give them."""
-    table = read_table(path, _KEYS, former=["tensorboard"], hint=_hint)
-    _typed(path, "tensorboard", table.get("tensorboard", False), bool)
-    table = without_tensorboard_switch(table)
-    version = _typed(path, "version", table.pop("version", VERSION), int)
+    table = read_toml_settings(path, _KEYS, former=["tensorboard"], hint=_hint)
+    _checked_value(path, "tensorboard", table.get("tensorboard", False), bool)
+    table = migrate_tensorboard_option(table)
+    version = _checked_value(path, "version", table.pop("version", VERSION), int)
     if version != VERSION:
         raise FullpipeError(
             f"{path} has version = {version!r}, but this fullpipe reads version = {VERSION}; "
             "correct it, or upgrade fullpipe."
         )
-    return {key: _anchored(key, _typed(path, key, value), path.parent) for key, value in table.items()}
+    return {key: _resolve_path(key, _checked_value(path, key, value), path.parent) for key, value in table.items()}
 
 
 def _hint(key: str) -> str | None:
-    ours = our_flag(key, _KEYS)
+    ours = equivalent_flag(key, _KEYS)
     return ours and f"use the key of {ours}"
 
 
-def _typed(path: Path, key: str, value: Any, kind: Any = None) -> Any:
+def _checked_value(path: Path, key: str, value: Any, kind: Any = None) -> Any:
     kind = kind or JOB_FLAGS[key].kind
     if kind == list[str]:
-        return [_typed(path, key, each, str) for each in (value if isinstance(value, list) and value else [value])]
+        return [
+            _checked_value(path, key, each, str) for each in (value if isinstance(value, list) and value else [value])
+        ]
     if key in _COUNTS and not isinstance(value, str):
         counts = value if isinstance(value, list) else [value]
         if counts and all(type(count) is int for count in counts):
@@ -89,7 +91,7 @@ def _typed(path: Path, key: str, value: Any, kind: Any = None) -> Any:
     elif choices := get_args(kind):
         if (choice := str(value).strip().lower()) in choices:
             return choice
-        wanted = f"one of {', '.join(choices)}{nearest(str(value), choices)}"
+        wanted = f"one of {', '.join(choices)}{did_you_mean(str(value), choices)}"
     elif kind in (str, Path):
         if isinstance(value, str) and value.strip() and value.isprintable():
             return value
@@ -101,14 +103,14 @@ def _typed(path: Path, key: str, value: Any, kind: Any = None) -> Any:
     raise FullpipeError(f"{path}: {key} = {value!r} is not valid; use {wanted}.")
 
 
-def _anchored(key: str, value: Any, folder: Path) -> Any:
+def _resolve_path(key: str, value: Any, folder: Path) -> Any:
     """Paths start at the file's folder, and never at the working directory. Hub names stay as they are."""
     if key == "model" and (value.startswith("~") or lexists(folder / value)):
         # A saved adapter names its base, and must not show more of the path than the user gave.
         return value if value.startswith("~") else str(folder / value)
     folder = folder.absolute()
     if isinstance(value, list):
-        return [_anchored(key, each, folder) for each in value]
+        return [_resolve_path(key, each, folder) for each in value]
     if JOB_FLAGS[key].kind is Path:
         return folder / expand_user(value)
     if key == "schedule" and is_custom(value):

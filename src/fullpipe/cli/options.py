@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from fullpipe.declaring import GENERAL, PANELS, TUNING, Option, declared, flag, listed
+from fullpipe.declaring import GENERAL, PANELS, TUNING, Option, declared_options, flag, split_list
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
-from fullpipe.options import CommandOptions, used_by
+from fullpipe.options import CommandOptions, options_used_by
 from fullpipe.schedule.families import custom
 from fullpipe.serving.options import ModelOptions
 from fullpipe.training.options import TrainOptions
@@ -29,8 +29,8 @@ LISTS = frozenset({"lora_targets", "modules_to_save", "report_to", "data_weights
 
 # Those of `train`, which are also the keys of a job file.
 JOB_FLAGS = {
-    "model": Option(MODEL_HELP, GENERAL, kind=str, shown="the plan's"),
-    **{name: one for name, one in declared(TrainOptions).items() if one.panel},
+    "model": Option(MODEL_HELP, GENERAL, kind=str, default_text="the plan's"),
+    **{name: one for name, one in declared_options(TrainOptions).items() if one.panel},
     "job": Option("A TOML file with any of these options as keys. Flags win over it.", GENERAL, kind=Path),
     "plan": Option("Run the model, layout and order of ops that `fullpipe plan --out` wrote.", GENERAL, kind=Path),
     "recompute_blocks": Option(
@@ -42,13 +42,13 @@ JOB_FLAGS = {name: JOB_FLAGS[name] for name in _FIRST} | JOB_FLAGS
 JOB_FLAGS["pp"] = JOB_FLAGS["pp"]._replace(shown="torchrun's ranks / (tp × dp), a CSV's, or 1")
 # Those of `generate` and `serve`: a pipeline's that concern them, and their own.
 MODEL_FLAGS = {
-    name: one._replace(shown="1, or torchrun's") if name == "pp" else one
-    for name, one in declared(ModelOptions).items()
-    if name in used_by("serve") or one != declared(CommandOptions).get(name)
+    name: one._replace(default_text="1, or torchrun's") if name == "pp" else one
+    for name, one in declared_options(ModelOptions).items()
+    if name in options_used_by("serve") or one != declared_options(CommandOptions).get(name)
 }
 
 
-def takes_flags(options: Mapping[str, Option], after: str | None = None) -> Callable[[Command], Command]:
+def with_option_flags(options: Mapping[str, Option], after: str | None = None) -> Callable[[Command], Command]:
     """Give a command's `**flags` these options, which its help lists last or `after` one of its own parameters.
 
     A flag that was left out is None, so that a file can fill it in.
@@ -70,7 +70,7 @@ def takes_flags(options: Mapping[str, Option], after: str | None = None) -> Call
 def _parameter(name: str, one: Option) -> inspect.Parameter:
     spelling = f"{flag(name)}/{flag(f'no_{name}')}" if one.kind is bool else flag(name)
     plain = one.default not in (None, ()) and one.default is not False
-    shown = one.shown or (plain and ("on" if one.default is True else str(one.default)))
+    shown = one.default_text or (plain and ("on" if one.default is True else str(one.default)))
     typed = typer.Option(
         spelling,
         help=one.help or None,
@@ -86,8 +86,8 @@ def _parameter(name: str, one: Option) -> inspect.Parameter:
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Those that were given, each in one spelling."""
     given = {name: value for name, value in flags.items() if value not in (None, [])}
-    given |= {name: ",".join(listed(given[name])) for name in given.keys() & LISTS}
-    return given | {name: custom.spelled(given[name]) for name in given.keys() & {"schedule"}}
+    given |= {name: ",".join(split_list(given[name])) for name in given.keys() & LISTS}
+    return given | {name: custom.normalize_name(given[name]) for name in given.keys() & {"schedule"}}
 
 
 def model_options(model: str, flags: Mapping[str, Any]) -> ModelOptions:
@@ -103,14 +103,14 @@ def pipeline_ranks(pp: int | None, tp: int, dp: int, schedule: str) -> int:
         return pp
     if world := joined_world_size():
         return max(1, world // max(1, tp * dp))
-    return custom.resolve(schedule, None, None).pp if custom.is_fixed(schedule) else 1
+    return custom.resolve(schedule, None, None).pp if custom.has_fixed_size(schedule) else 1
 
 
 def parse_partition(text: str | None, flag: str = "--partition") -> tuple[int, ...] | None:
     if text is None:
         return None
     try:
-        return tuple(map(int, listed(text)))
+        return tuple(map(int, split_list(text)))
     except ValueError:
         raise FullpipeError(f"{flag} {text!r} is not a list of block counts; write it like 18,12.") from None
 
@@ -121,7 +121,7 @@ def parse_recompute(everything: bool, blocks: str | None) -> bool | int | tuple[
         return everything
     if everything:
         raise FullpipeError(f"--recompute means all blocks, but --recompute-blocks says {blocks}; give one of the two.")
-    counts = listed(blocks)
+    counts = split_list(blocks)
     if not counts or not all(count.isdecimal() for count in counts):
         raise FullpipeError(
             f"--recompute-blocks {blocks!r} is not a count of blocks; write it like 4, or 4,0 by stage."

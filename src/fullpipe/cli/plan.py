@@ -7,12 +7,12 @@ from typer import Option
 
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.cli.files import check_outputs
-from fullpipe.cli.options import JOB_FLAGS, MODEL_HELP, given_flags, parse_partition, takes_flags
+from fullpipe.cli.options import JOB_FLAGS, MODEL_HELP, given_flags, parse_partition, with_option_flags
 from fullpipe.costs.hardware.cluster_file import ClusterSpec, read_cluster
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, NAMES
-from fullpipe.declaring import GENERAL, LORA, METHOD, at_least, check_flags, declared
+from fullpipe.declaring import GENERAL, LORA, METHOD, at_least, check_flags, declared_options
 from fullpipe.errors import FullpipeError
-from fullpipe.options import used_by
+from fullpipe.options import options_used_by
 from fullpipe.planner.plan import Pins
 from fullpipe.training.options import TrainOptions
 
@@ -47,18 +47,18 @@ Balance = Annotated[
     ),
 ]
 
-_FLAGS = {name: JOB_FLAGS[name]._replace(panel=GENERAL) for name in ("seq_len", "batch_size")} | used_by("plan")
+_FLAGS = {name: JOB_FLAGS[name]._replace(panel=GENERAL) for name in ("seq_len", "batch_size")} | options_used_by("plan")
 _FLAGS["optimizer"] = _FLAGS["optimizer"]._replace(panel=METHOD)
 _FLAGS |= {name: one._replace(panel=METHOD) for name, one in _FLAGS.items() if one.panel == LORA}
-_FLAGS["dtype"] = _FLAGS["dtype"]._replace(shown="bf16; for local, as in train")
+_FLAGS["dtype"] = _FLAGS["dtype"]._replace(default_text="bf16; for local, as in train")
 # What the search chooses has no default to show.
 _FLAGS |= {
-    name: JOB_FLAGS[name]._replace(panel="Pins (what is left out is searched)", default=None, shown=None)
+    name: JOB_FLAGS[name]._replace(panel="Pins (what is left out is searched)", default=None, default_text=None)
     for name in (*(name for name in _FLAGS if hasattr(Pins, name)), "recompute_blocks")
 }
 
 
-@takes_flags(_FLAGS, after="inference")
+@with_option_flags(_FLAGS, after="inference")
 def plan(
     model: Annotated[str, Option(help=MODEL_HELP)],
     device: Device = None,
@@ -100,10 +100,10 @@ def plan(
         flags["recompute"] = planning.pinned_recompute(flags["recompute"], flags.pop("recompute_blocks"))
         flags |= {"document_length": document_length, "labelled_share": labelled_share}
         given: dict[str, Any] = {"batch_size": TrainOptions.batch_size} | given_flags(flags)
-        check_flags(declared(TrainOptions) | _FLAGS, given | {"gpus": gpus})
+        check_flags(declared_options(TrainOptions) | _FLAGS, given | {"gpus": gpus})
         pins = Pins(balance=balance, **{name: value for name, value in given.items() if hasattr(Pins, name)})
         job = {name: value for name, value in given.items() if not hasattr(Pins, name)}
-        if gpus is not None and (fault := at_least(1).fault_of(gpus)):
+        if gpus is not None and (fault := at_least(1).complaint_about(gpus)):
             raise FullpipeError(f"--gpus {gpus} {fault}.")
         if inference and out:
             raise FullpipeError("--out writes a plan for train; with --inference, use the printed command or --json.")

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from fullpipe.cli.options import given_flags, pipeline_ranks
-from fullpipe.declaring import as_typed, flag
+from fullpipe.declaring import flag, to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
 from fullpipe.options import DEFAULT_SEQ_LEN
@@ -25,14 +25,14 @@ def train_options(plan_file: Path | None, **flags: Any) -> TrainOptions:
     if plan_file is not None and "layout" in given:
         raise FullpipeError(f"--layout auto and --plan {plan_file} each settle the layout; give one of the two.")
     if plan_file is not None:
-        return _planned(read_plan(plan_file), plan_file, given)
+        return _options_from_plan(read_plan(plan_file), plan_file, given)
     if "model" not in given:
         raise FullpipeError("no model was named; give --model, or --plan with a file from `fullpipe plan --out`.")
     pp = pipeline_ranks(given.get("pp"), given.get("tp", 1), given.get("dp", 1), given.get("schedule", "auto"))
     return TrainOptions(**{**given, "pp": pp})
 
 
-def _planned(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions:
+def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions:
     if (objective := given.get("objective")) in ("dpo", "reward"):
         plan = _for_pairs(plan, path, objective)
     for name, value in plan.pinned.items():
@@ -80,5 +80,5 @@ def _check_ranks(plan: SavedPlan, path: Path) -> None:
 
 
 def _flag(name: str, value: Any) -> str:
-    typed = as_typed(name, float(value) if name == "memory_limit" and value is not None else value)
+    typed = to_argv(name, float(value) if name == "memory_limit" and value is not None else value)
     return " ".join(typed) or f"no {flag(name)}"

@@ -23,7 +23,7 @@ from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.planner import plan_file
-from fullpipe.planner.plan import Answer, Job, Pins
+from fullpipe.planner.plan import Job, Pins, SearchResult
 from fullpipe.report.working import working
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import is_custom
@@ -39,7 +39,9 @@ def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int 
     return parse_recompute(bool(everything), blocks)
 
 
-def ask(job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple[int, ...]], refresh: bool) -> Answer:
+def ask(
+    job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple[int, ...]], refresh: bool
+) -> SearchResult:
     """`job` has the fields of a `Job`, but for those that are left to their defaults."""
     _check(job, spec, pins, cuts, refresh)
     atexit.register(gc.freeze)  # or Python would spend seconds on collecting as it exits
@@ -52,29 +54,29 @@ def ask(job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple
         model = _pinned_model(job)
         seq_len = _sequence_length(model, job.get("seq_len"))
         cluster, gpus, dtype = _hardware(job.get("gpus"), job.get("dtype"), spec, pins, refresh)
-        from fullpipe.models.adapters.sources import quantize_for
+        from fullpipe.models.adapters.sources import resolve_quantize
         from fullpipe.profiling.planning import make_plan
 
-        pins = replace(pins, quantize=quantize_for(model, pins.quantize))
+        pins = replace(pins, quantize=resolve_quantize(model, pins.quantize))
         settled: dict[str, Any] = {**job, "model": model, "gpus": gpus, "seq_len": seq_len, "dtype": dtype}
         return make_plan(Job(**settled), cluster, pins, cuts, report)
 
 
-def show(answer: Answer, pins: Pins, as_json: bool, out: Path | None, html: Path | None, force: bool) -> None:
+def show(answer: SearchResult, pins: Pins, as_json: bool, out: Path | None, html: Path | None, force: bool) -> None:
     own = pins.schedule if is_custom(pins.schedule) else None
     command = plan_file.launch_command(answer.plans[0], answer.cluster, out, own)
     if out:
         write_output(out, plan_file.dumps(answer), force)
     if html:
-        from fullpipe.report.plan_page import answer_page
+        from fullpipe.report.plan_page import plan_page
 
-        write_output(html, answer_page(answer, command), force)
+        write_output(html, plan_page(answer, command), force)
     if as_json:
         typer.echo(json.dumps({**plan_file.to_json(answer), "command": command}))
     else:
-        from fullpipe.report.plan_terminal import show_answer
+        from fullpipe.report.plan_terminal import print_plans
 
-        show_answer(answer, command, Console(markup=False, highlight=False, emoji=False))
+        print_plans(answer, command, Console(markup=False, highlight=False, emoji=False))
     for path in filter(None, (out, html)):
         typer.echo(f"wrote {path}", err=True)
 
@@ -132,28 +134,28 @@ def _hardware(
 
     from fullpipe.models.precision import choose_dtype
     from fullpipe.profiling.local import local_cluster
-    from fullpipe.profiling.machine import devices
+    from fullpipe.profiling.machine import device_count
 
-    gpus = gpus or _default_gpus(pins, devices())
+    gpus = gpus or _default_gpus(pins, device_count())
     dtype = "bf16" if choose_dtype(dtype) == torch.bfloat16 else "fp32"
     return spec.apply(local_cluster(gpus, refresh)), gpus, dtype
 
 
 def _pinned_model(job: dict[str, Any]) -> str:
-    from fullpipe.models.adapters.sources import pin
+    from fullpipe.models.adapters.sources import pin_revisions
     from fullpipe.models.library_output import quiet_libraries
 
     quiet_libraries()
-    model: str = pin(job["model"], job.get("revision"), job.get("trust_remote_code", False))
+    model: str = pin_revisions(job["model"], job.get("revision"), job.get("trust_remote_code", False))
     return model
 
 
 def _sequence_length(model: str, seq_len: int | None) -> int:
-    from fullpipe.models.adapters.sources import named_base
-    from fullpipe.models.loading.source import positions_of, read_config
+    from fullpipe.models.adapters.sources import resolve_base_model
+    from fullpipe.models.loading.source import max_positions, read_config
 
-    config = read_config(named_base(model) or model)
-    positions = positions_of(config)
+    config = read_config(resolve_base_model(model) or model)
+    positions = max_positions(config)
     if seq_len is None:
         return min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
     if positions and seq_len > positions:

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 from typer import Option
 
 from fullpipe.cli.errors import one_line_errors
-from fullpipe.cli.options import MODEL_FLAGS, ServedModel, given_flags, model_options, takes_flags
-from fullpipe.declaring import SERVER, declared
+from fullpipe.cli.options import MODEL_FLAGS, ServedModel, given_flags, model_options, with_option_flags
+from fullpipe.declaring import SERVER, declared_options
 from fullpipe.serving.options import ServeOptions
 
 EXAMPLE = "Example: fullpipe serve --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --port 8000"
 
 
-@takes_flags(declared(ServeOptions) | MODEL_FLAGS, after="model")
+@with_option_flags(declared_options(ServeOptions) | MODEL_FLAGS, after="model")
 def serve(
     model: ServedModel,
     api_key: Annotated[

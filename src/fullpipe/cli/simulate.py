@@ -12,7 +12,7 @@ from fullpipe.cli.options import JOB_FLAGS
 from fullpipe.declaring import check_flags
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.families import custom
-from fullpipe.schedule.families.limits import check_size
+from fullpipe.schedule.families.limits import check_num_ops
 
 EXAMPLE = "Example: fullpipe simulate --schedule zbv --pp 4 --microbatches 8 --html zbv.html"
 
@@ -54,7 +54,7 @@ def simulate(
 ) -> None:
     """Draw and time a schedule, or compare them all. Needs no model and no GPU."""
     from fullpipe.cli import simulation
-    from fullpipe.report.compare import Setting
+    from fullpipe.report.compare import SimulationSettings
 
     with one_line_errors():
         asked = {"--html": html, "--svg": svg, "--trace": trace, "--csv": csv}
@@ -68,16 +68,18 @@ def simulate(
             if count < 1:
                 raise FullpipeError(f"{flag} {count} is too small; use 1 or more.")
         check_flags({}, {"pp": pp, "chunks": chunks, "slices": slices})
-        names = list(dict.fromkeys(map(custom.spelled, schedule or ())))
+        names = list(dict.fromkeys(map(custom.normalize_name, schedule or ())))
         # Sizes that are not given come from the first CSV, if there is one.
-        own = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.is_fixed(name))
+        own = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.has_fixed_size(name))
         fixed = next(own, None)
         if pp is None:
             pp = fixed.pp if fixed else _DEFAULT_PP
         if microbatches is None:
             microbatches = fixed.microbatches if fixed else custom.DEFAULT_MICROBATCHES
-        check_size(pp, microbatches, chunks or 1, slices, steps)
+        check_num_ops(pp, microbatches, chunks or 1, slices, steps)
         vocab_parallel = (vocab_parallel and pp > 1) or bool(fixed and fixed.vocab_parallel)
         times = simulation.parse_costs(costs)
-        setting = Setting(pp, microbatches, chunks, times, w_memory, memory_limit, steps, head, vocab_parallel, slices)
+        setting = SimulationSettings(
+            pp, microbatches, chunks, times, w_memory, memory_limit, steps, head, vocab_parallel, slices
+        )
         simulation.run(names, setting, json, paths, force)

@@ -12,18 +12,20 @@ from pathlib import Path
 from fullpipe.cli.files import write_output
 from fullpipe.errors import FullpipeError
 from fullpipe.report import tables, terminal
-from fullpipe.report.compare import Setting, compare, evaluate
-from fullpipe.report.outcome import Misfit, Outcome, to_json
+from fullpipe.report.compare import SimulationSettings, compare, evaluate
+from fullpipe.report.outcome import SimulationResult, SkippedSchedule, to_json
 from fullpipe.report.svg import to_svg
 from fullpipe.report.trace import to_trace
-from fullpipe.report.view import View
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule.families import ALL_NAMES, NAMES, csv
 
 # Within these, sums and ratios of times neither overflow nor vanish.
 _SMALLEST_COST, LARGEST_COST = 1e-30, 1e30
 
 
-def run(names: Sequence[str], setting: Setting, as_json: bool, paths: Mapping[str, Path], force: bool) -> None:
+def run(
+    names: Sequence[str], setting: SimulationSettings, as_json: bool, paths: Mapping[str, Path], force: bool
+) -> None:
     """The first schedule leads: it is the one that is drawn in the terminal, and whose order is written."""
     # A user's schedule function may print, and standard output must stay JSON.
     with redirect_stdout(sys.stderr):
@@ -55,23 +57,25 @@ def parse_costs(text: str) -> tuple[float, ...]:
     return costs if len(costs) > 3 else (*costs, 0.0)
 
 
-def _text(lead: Outcome, entries: Sequence[Outcome | Misfit], setting: Setting) -> str:
+def _text(
+    lead: SimulationResult, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings
+) -> str:
     width = shutil.get_terminal_size((120, 24)).columns
     capable = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     colour = not os.environ.get("NO_COLOR") and (capable or os.environ.get("FORCE_COLOR", "0") not in ("", "0"))
     chunks = f" with {lead.view.chunks} chunks" if lead.view.chunks > 1 else ""
     blocks = [
         [f"{lead.view.name}{chunks}: {setting}"],
-        terminal.draw(lead.view, width, colour),
-        tables.figures(lead, width),
+        terminal.draw_timeline(lead.view, width, colour),
+        tables.summary_lines(lead, width),
     ]
     if len(entries) > 1:
-        blocks.append(tables.comparison(entries, width))
+        blocks.append(tables.comparison_lines(entries, width))
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
-def _render(flag: str, entries: Sequence[Outcome | Misfit], setting: Setting) -> str:
-    views: list[View] = [entry.view for entry in entries if isinstance(entry, Outcome)]
+def _render(flag: str, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings) -> str:
+    views: list[TimelineView] = [entry.view for entry in entries if isinstance(entry, SimulationResult)]
     if flag == "--csv":
         return csv.dumps(views[0].schedule)
     if flag == "--svg":
@@ -80,6 +84,6 @@ def _render(flag: str, entries: Sequence[Outcome | Misfit], setting: Setting) ->
         return to_trace(views)
     from fullpipe.report.page import to_html  # Jinja2 takes longer to import than a small simulation takes to run
 
-    misfits = [f"{entry.name} does not fit: {entry.reason}" for entry in entries if isinstance(entry, Misfit)]
+    misfits = [f"{entry.name} does not fit: {entry.reason}" for entry in entries if isinstance(entry, SkippedSchedule)]
     title = f"{len(views)} schedules compared" if len(views) > 1 else views[0].name
     return to_html(views, title, [f"Simulated with {setting}.", *misfits])

@@ -2,12 +2,12 @@
 
 import re
 
-from fullpipe.declaring import declared, flag
+from fullpipe.declaring import declared_options, flag
 from fullpipe.options import PipelineOptions
 from fullpipe.training.options import TrainOptions
 
-_OPTIONS = {name: one for name, one in declared(TrainOptions).items() if one.panel}
-_OF_PIPELINE = declared(PipelineOptions).keys()
+_OPTIONS = {name: one for name, one in declared_options(TrainOptions).items() if one.panel}
+_OF_PIPELINE = declared_options(PipelineOptions).keys()
 _VALUE = r"'[^']*'|[\[(][^\])]*[\])]|[\w+-]+(?:[./][\w+-]+)*"
 # An argument with its value, or one whose name is no word of English. One within a path, a key or quotes is neither.
 _ARGUMENT = re.compile(
@@ -15,7 +15,7 @@ _ARGUMENT = re.compile(
 )
 
 
-def with_flags(message: str) -> str:
+def spell_as_flags(message: str) -> str:
     """`lora_rank=4 ...; use fsdp=False` becomes `--lora-rank 4 ...; use --no-fsdp`.
 
     A message about a job, plan or cluster file stays as it is, since it names that file's keys.

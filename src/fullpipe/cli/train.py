@@ -7,13 +7,13 @@ import typer
 
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.cli.job_file import command_line, given_options, job_options
-from fullpipe.cli.options import JOB_FLAGS, takes_flags
+from fullpipe.cli.options import JOB_FLAGS, with_option_flags
 from fullpipe.errors import FullpipeError
 
 EXAMPLE = "Example: fullpipe train --model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --out runs/book --pp 2"
 
 
-@takes_flags(JOB_FLAGS)
+@with_option_flags(JOB_FLAGS)
 def train(**flags: Any) -> None:
     """Train or fine-tune a model. Starts its own local ranks, or joins torchrun's."""
     from fullpipe.training.job import run_job

@@ -11,7 +11,7 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*embed)")
 _LEAST_IN_8_BITS, _BLOCK_OF_8_BITS = 4096, 256  # values, as in bitsandbytes
 
 
-class Needs(NamedTuple):
+class OptimizerMemory(NamedTuple):
     """In values of the weight's own type."""
 
     state: float = 0
@@ -27,12 +27,12 @@ def is_hidden_matrix(name: str, dimensions: int) -> bool:
     return dimensions == 2 and is_decayed(name, dimensions) and bool(_IN_A_BLOCK.search(name))
 
 
-def needs(optimizer: str, name: str, shape: Sequence[int]) -> Needs:
+def optimizer_memory(optimizer: str, name: str, shape: Sequence[int]) -> OptimizerMemory:
     count = math.prod(shape)
     if optimizer == "adamw-8bit" and count >= _LEAST_IN_8_BITS:
-        return Needs(2 * (count / 4 + math.ceil(count / _BLOCK_OF_8_BITS)))
+        return OptimizerMemory(2 * (count / 4 + math.ceil(count / _BLOCK_OF_8_BITS)))
     if optimizer == "adafactor":
-        return Needs(math.prod(shape[:-2]) * sum(shape[-2:]), 2 * count)
+        return OptimizerMemory(math.prod(shape[:-2]) * sum(shape[-2:]), 2 * count)
     if optimizer == "muon" and is_hidden_matrix(name, len(shape)):
-        return Needs(count, 3 * count)
-    return Needs(2 * count)
+        return OptimizerMemory(count, 3 * count)
+    return OptimizerMemory(2 * count)

@@ -4,64 +4,64 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from fullpipe.features.slices.cost import Effort
+from fullpipe.features.slices.cost import TokenCosts
 
 _SIZES = ("boundary", "logits")
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
+class PassWork:
     """The F, B or W of one segment."""
 
     flops: float = 0.0
-    moved: float = 0.0  # read from and written to memory
+    memory_bytes: float = 0.0  # read from and written to memory
     ops: float = 0
-    reduced: float = 0.0  # all-reduced among the tensor-parallel ranks
-    reductions: float = 0
+    all_reduce_bytes: float = 0.0  # all-reduced among the tensor-parallel ranks
+    all_reduces: float = 0
     seconds: float | None = None  # if it was timed
-    routed: float = 0.0  # the tokens' bytes, each time that they go to their experts and back
+    routed_bytes: float = 0.0  # the tokens' bytes, each time that they go to their experts and back
 
-    def __add__(self, other: "Pass") -> "Pass":
+    def __add__(self, other: "PassWork") -> "PassWork":
         return self.plus(other, 1)
 
-    def __sub__(self, other: "Pass") -> "Pass":
+    def __sub__(self, other: "PassWork") -> "PassWork":
         return self.plus(other, -1)
 
-    def plus(self, other: "Pass", times: float) -> "Pass":
-        return Pass(
+    def plus(self, other: "PassWork", times: float) -> "PassWork":
+        return PassWork(
             self.flops + times * other.flops,
-            self.moved + times * other.moved,
+            self.memory_bytes + times * other.memory_bytes,
             self.ops + times * other.ops,
-            self.reduced + times * other.reduced,
-            self.reductions + times * other.reductions,
-            routed=self.routed + times * other.routed,
+            self.all_reduce_bytes + times * other.all_reduce_bytes,
+            self.all_reduces + times * other.all_reduces,
+            routed_bytes=self.routed_bytes + times * other.routed_bytes,
         )
 
 
 class Segment(NamedTuple):
     """The embedding, a block or the head. Peaks count from the level before the op."""
 
-    forward: Pass = Pass()
-    backward: Pass = Pass()
-    weight: Pass = Pass()
-    held: int = 0  # after F
-    held_for_weights: int = 0  # after B
+    forward: PassWork = PassWork()
+    backward: PassWork = PassWork()
+    weight: PassWork = PassWork()
+    activations: int = 0  # after F
+    deferred_activations: int = 0  # after B
     forward_peak: int = 0
     backward_peak: int = 0
     weight_peak: int = 0
     fused_peak: int = 0
-    keys: int = 0  # the keys and values that later slices read, where they are not part of `held`
-    key_grads: int = 0
+    kv_bytes: int = 0  # the keys and values that later slices read, where they are not part of `held`
+    kv_grad_bytes: int = 0
 
 
-class Weight(NamedTuple):
+class WeightGroup(NamedTuple):
     """Weights with the same owners, as one tensor-parallel rank holds them."""
 
     owners: tuple[int, ...]  # segments, counted from the embedding at 0
-    kept: int  # in the type that the optimizer sees
-    used: int  # in the type that is computed in
-    copied: int  # the part of `used` that is a working copy
-    trained: int  # the part of `kept` that has gradients
+    master_bytes: int  # in the type that the optimizer sees
+    compute_bytes: int  # in the type that is computed in
+    copy_bytes: int  # the part of `used` that is a working copy
+    grad_bytes: int  # the part of `kept` that has gradients
     vocabulary: bool = False  # whether vocabulary parallelism would spread them
     # In the order of OPTIMIZERS: each one's state, and the most that it needs beside that to step one weight.
     optimizers: tuple[tuple[int, int], ...] = ()
@@ -73,20 +73,20 @@ class Profile:
     segments: tuple[Segment, ...]  # the embedding, each block, the head
     recomputed: tuple[Segment, ...]  # the same with every block recomputed
     prelude: Segment  # what each stage pays again: masks, rotary tables, starting a pass
-    weights: tuple[Weight, ...]
-    boundary: int
+    weights: tuple[WeightGroup, ...]
+    boundary_bytes: int
     bonds: tuple[tuple[int, int], ...] = ()  # segments that must share a stage
-    logits: int = 0  # of one micro-batch, on one tensor-parallel rank
-    effort: Effort | None = None
-    length: int = 0  # of a row
-    document: int = 0  # and of the usual one in it
-    choices: int = 0  # experts for each token
+    logit_bytes: int = 0  # of one micro-batch, on one tensor-parallel rank
+    token_costs: TokenCosts | None = None
+    seq_len: int = 0  # of a row
+    document_length: int = 0  # and of the usual one in it
+    experts_per_token: int = 0  # experts for each token
 
     @property
     def blocks(self) -> int:
         return len(self.segments) - 2
 
-    def towards(self, other: "Profile", share: float) -> "Profile":
+    def interpolate(self, other: "Profile", share: float) -> "Profile":
         """With each segment's figures this share of the way to the other's."""
 
         @cache

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.store import FIRST, LEARNED, Tokens
+from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
-from fullpipe.runtime.formats import IGNORED
+from fullpipe.runtime.formats import IGNORE_INDEX
 
-_SAMPLE = 256  # sequences
+_SAMPLE_SEQUENCES = 256  # sequences
 
 
-class Prices(NamedTuple):
+class SequenceCosts(NamedTuple):
     """Multiply-adds of a forward pass. Only their ratios matter."""
 
     token: float
@@ -25,7 +25,7 @@ class Prices(NamedTuple):
     label: float
 
     @classmethod
-    def of(cls, config: Any, shapes: Mapping[str, Sequence[int]]) -> "Prices | None":
+    def from_model(cls, config: Any, shapes: Mapping[str, Sequence[int]]) -> "SequenceCosts | None":
         """From the unsplit model's weights. None under a balance loss, which depends on the rows that run together."""
         config = config.get_text_config()
         if getattr(config, "output_router_logits", False):
@@ -39,11 +39,11 @@ class Prices(NamedTuple):
         return cls(token, 2 * width * getattr(config, "num_hidden_layers", 1), width * config.vocab_size)
 
     def cost(self, sequence: Tokens) -> float:
-        pairs = float((_lengths(sequence) ** 2).sum()) / 2
-        return self.token * len(sequence) + self.pair * pairs + self.label * int((sequence >= LEARNED).sum())
+        pairs = float((_document_lengths(sequence) ** 2).sum()) / 2
+        return self.token * len(sequence) + self.pair * pairs + self.label * int((sequence >= LABEL_BIT).sum())
 
 
-def deal(costs: Sequence[float], parts: int) -> list[list[int]]:
+def partition_by_cost(costs: Sequence[float], parts: int) -> list[list[int]]:
     """The indices of each part: the dearest goes first, to the cheapest part that has room.
 
     The parts' sizes differ by one at most, as when they are consecutive, so none needs more memory.
@@ -60,18 +60,18 @@ def deal(costs: Sequence[float], parts: int) -> list[list[int]]:
     return [sorted(hand) for hand in hands]
 
 
-def typical(corpus: Corpus) -> tuple[float, float]:
+def sample_statistics(corpus: Corpus) -> tuple[float, float]:
     """The share of tokens that are labelled, and the length of the average token's document, from a sample."""
-    sample = corpus.sample(_SAMPLE)
-    tokens, labels = np.concatenate(sample), sum(int((sequence >= LEARNED).sum()) for sequence in sample)
-    return labels / len(tokens), float((_lengths(tokens) ** 2).sum()) / len(tokens)
+    sample = corpus.sample(_SAMPLE_SEQUENCES)
+    tokens, labels = np.concatenate(sample), sum(int((sequence >= LABEL_BIT).sum()) for sequence in sample)
+    return labels / len(tokens), float((_document_lengths(tokens) ** 2).sum()) / len(tokens)
 
 
-def _lengths(tokens: Tokens) -> Any:
-    return np.diff(np.flatnonzero(tokens & FIRST), append=len(tokens))
+def _document_lengths(tokens: Tokens) -> Any:
+    return np.diff(np.flatnonzero(tokens & START_BIT), append=len(tokens))
 
 
-def batches(
+def iter_batches(
     corpus: Corpus,
     batch_size: int,
     *,
@@ -81,7 +81,7 @@ def batches(
     replica: int = 0,
     replicas: int = 1,
     microbatches: int = 1,
-    prices: Prices | None = None,
+    prices: SequenceCosts | None = None,
     trim: bool = False,
 ) -> Iterator[list[dict[str, Tensor]]]:
     """For each step, this replica's micro-batches. `start` and `stop` count sequences over all replicas and passes.
@@ -98,20 +98,20 @@ def batches(
 
     def step(first: int) -> list[dict[str, Tensor]]:
         end = first + batch_size if stop is None else min(first + batch_size, stop)
-        everyones = [corpus[corpus.number_at(at, seed)] for at in range(first, end)]
-        own = _split(everyones, replicas, prices)[replica]
+        everyones = [corpus[corpus.index_at(at, seed)] for at in range(first, end)]
+        own = _split_sequences(everyones, replicas, prices)[replica]
         if prices and not corpus.packed:  # a micro-batch is as long as its longest row
-            parts = _split(sorted(own, key=len, reverse=True), microbatches, None)
+            parts = _split_sequences(sorted(own, key=len, reverse=True), microbatches, None)
         else:
-            parts = _split(own, microbatches, prices)
+            parts = _split_sequences(own, microbatches, prices)
         return [collate(corpus, part, trim) for part in parts if part]
 
     return map(step, count(start, batch_size) if stop is None else range(start, stop, batch_size))
 
 
-def _split(sequences: list[Tokens], parts: int, prices: Prices | None) -> list[list[Tokens]]:
+def _split_sequences(sequences: list[Tokens], parts: int, prices: SequenceCosts | None) -> list[list[Tokens]]:
     if prices and parts > 1:
-        hands: Any = deal(list(map(prices.cost, sequences)), parts)
+        hands: Any = partition_by_cost(list(map(prices.cost, sequences)), parts)
     else:
         hands = np.array_split(range(len(sequences)), parts)
     return [[sequences[index] for index in hand] for hand in hands]
@@ -122,11 +122,11 @@ def collate(corpus: Corpus, sequences: Sequence[Tokens], trim: bool = False) -> 
     places = np.arange(corpus.seq_len if corpus.packed and not trim else lengths.max())
     marked = np.zeros((len(sequences), len(places)), np.int64)
     marked[places < lengths] = np.concatenate(sequences)
-    ids = marked % FIRST
-    batch = {"input_ids": ids, "labels": np.where(marked & LEARNED, ids, IGNORED)}
+    ids = marked % START_BIT
+    batch = {"input_ids": ids, "labels": np.where(marked & LABEL_BIT, ids, IGNORE_INDEX)}
     if corpus.packed:
         # A mask would turn off the one that transformers derives from the positions. Padding is one more document.
-        starts = (marked & FIRST > 0) | (places == lengths)
+        starts = (marked & START_BIT > 0) | (places == lengths)
         batch["position_ids"] = places - np.maximum.accumulate(places * starts, axis=1)
     else:
         batch["attention_mask"] = (places < lengths).astype(np.int64)

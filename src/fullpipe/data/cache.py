@@ -18,44 +18,44 @@ _MANIFEST = "manifest.json"
 _HEAD_START_SECONDS = 3.0
 
 
-def digest(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def cached(root: Path | None, key: object, build: Callable[[Path], Any]) -> tuple[Path, dict[str, Any]]:
+def get_or_build(root: Path | None, key: object, build: Callable[[Path], Any]) -> tuple[Path, dict[str, Any]]:
     """The folder for `key`, and its manifest: the "facts" that `build` returned, and the digests of its "files"."""
     root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fullpipe" / "data"
-    folder = root / _VERSION / _hash(key)[:32]
+    folder = root / _VERSION / _json_sha256(key)[:32]
     try:
-        if manifest := _verified(folder):
+        if manifest := _read_verified_manifest(folder):
             return folder, manifest
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _let_the_first_rank_start(folder)
+        _wait_for_first_rank(folder)
         with FileLock(folder.with_suffix(".lock")):
-            return folder, _verified(folder) or _build(folder, build)
+            return folder, _read_verified_manifest(folder) or _build(folder, build)
     except OSError as error:
         raise FullpipeError(
             f"cannot write the data cache in {root}: {error.strerror}; make room, or set XDG_CACHE_HOME elsewhere."
         ) from None
 
 
-def _let_the_first_rank_start(folder: Path) -> None:
+def _wait_for_first_rank(folder: Path) -> None:
     """Only a node's first rank can show progress, so the others give it a moment to take the lock."""
     deadline = time.monotonic() + _HEAD_START_SECONDS * (os.environ.get("LOCAL_RANK", "0") != "0")
     while time.monotonic() < deadline and not (folder.with_suffix(".lock").exists() or folder.exists()):
         time.sleep(0.005)
 
 
-def _hash(value: object) -> str:
+def _json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _verified(folder: Path) -> dict[str, Any] | None:
+def _read_verified_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest: dict[str, Any] = json.loads((folder / _MANIFEST).read_bytes())
-        whole = manifest["seal"] == _hash([manifest["facts"], manifest["files"]])
-        whole = whole and all(digest(folder / name) == known for name, known in manifest["files"].items())
+        whole = manifest["seal"] == _json_sha256([manifest["facts"], manifest["files"]])
+        whole = whole and all(file_sha256(folder / name) == known for name, known in manifest["files"].items())
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return manifest if whole else None
@@ -67,8 +67,8 @@ def _build(folder: Path, build: Callable[[Path], Any]) -> dict[str, Any]:
     partial.mkdir()
     try:
         facts = build(partial)
-        files = {path.name: digest(path) for path in partial.iterdir()}
-        manifest = {"facts": facts, "files": files, "seal": _hash([facts, files])}
+        files = {path.name: file_sha256(path) for path in partial.iterdir()}
+        manifest = {"facts": facts, "files": files, "seal": _json_sha256([facts, files])}
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

@@ -10,15 +10,15 @@ from typing import NamedTuple, cast
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.history import Chats
+from fullpipe.data.chat.history import ChatRenderer
 from fullpipe.data.chat.labels import Span
-from fullpipe.data.rows import Chat, Pair, Row, Text, Tokenised
-from fullpipe.data.store import FIRST, LEARNED, Tokens
+from fullpipe.data.rows import ChatRow, CompletionRow, Row, TextRow, TokenizedRow
+from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
 
 # A tokenizer needs about a hundred times a text's size in memory, so it gets the text in parts.
-_PART = 1 << 14
-_BATCH_CHARACTERS, _BATCH_PARTS = 1 << 18, 512
+_CHUNK_CHARACTERS = 1 << 14
+_BATCH_CHARACTERS, _BATCH_CHUNKS = 1 << 18, 512
 _LONGEST_TOKEN = 256
 _LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -30,20 +30,20 @@ class Document(NamedTuple):
     tokens: Tokens
     starts_row: bool
     stands_alone: bool  # it may be held out without the document before it
-    overflows: str = ""  # "cut" or "split", said once for each row that is too long
+    overflow: str = ""  # "cut" or "split", said once for each row that is too long
     notes: Sequence[str] = ()  # what of the row was dropped or goes unused, said once for each row
     stop_tokens: Sequence[int] = ()  # on which its labelled answers end
     is_text: bool = False  # it is a part of a plain text, which `Encoder.split` divides into sequences
 
     @property
-    def labels(self) -> int:
-        return int((self.tokens >= LEARNED).sum())
+    def num_labels(self) -> int:
+        return int((self.tokens >= LABEL_BIT).sum())
 
 
 Encode = Callable[[Iterable[Row]], Iterator[Document]]
 
 
-class _Part(NamedTuple):
+class _TextChunk(NamedTuple):
     row: Row
     text: str
     spans: Iterable[Span] = ()
@@ -62,34 +62,34 @@ class Encoder:
             )
         self._tokenizer, self.seq_len, self._vocabulary = tokenizer, seq_len, vocabulary
         self._stop_tokens = stop_tokens
-        self._chats = Chats(tokenizer, stop_tokens, lambda text: self._count(text) >= seq_len)
+        self._chats = ChatRenderer(tokenizer, stop_tokens, lambda text: self._count_tokens(text) >= seq_len)
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._bos = np.array([bos] if tokenizer.encode("")[:1] == [bos] else [], np.uint32)
-        self._eos = np.array([] if eos is None else [eos | LEARNED], np.uint32)
+        self._eos = np.array([] if eos is None else [eos | LABEL_BIT], np.uint32)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
-        return self.split(self.tokenise(rows))
+        return self.split(self.tokenize(rows))
 
-    def tokenise(self, rows: Iterable[Row]) -> Iterator[Document]:
+    def tokenize(self, rows: Iterable[Row]) -> Iterator[Document]:
         """Rows that cannot be split are cut at `seq_len`. Plain text comes in parts that do not depend on it."""
         starts_row, of_row = True, list[Document]()
-        for part, tokens, offsets in self._encoded(part for row in rows for part in self._parts(row)):
-            if not isinstance(part.row, Text):
-                of_row.append(self._whole(part, tokens, offsets))
+        for part, tokens, offsets in self._encode_in_batches(part for row in rows for part in self._row_chunks(row)):
+            if not isinstance(part.row, TextRow):
+                of_row.append(self._unsplit_document(part, tokens, offsets))
                 if part.last:
-                    yield from _one_row(of_row)
+                    yield from _link_row_documents(of_row)
                     of_row = []
                 continue
-            self._check(tokens, part)
-            tokens |= LEARNED
-            if starts_row and self._opens(tokens):
+            self._check_vocabulary(tokens, part)
+            tokens |= LABEL_BIT
+            if starts_row and self._starts_with_bos(tokens):
                 tokens = tokens[len(self._bos) :]  # the text spells out its own BOS
-            tokens = self._closed(tokens, part) if part.last else tokens
+            tokens = self._with_eos(tokens, part) if part.last else tokens
             if len(tokens):
-                self._check(np.concatenate([self._bos, tokens[-1:]]), part)
+                self._check_vocabulary(np.concatenate([self._bos, tokens[-1:]]), part)
                 if starts_row and not len(self._bos):
-                    tokens[0] %= FIRST
-                row, stops = part.row, (self._eos % FIRST).tolist()
+                    tokens[0] %= START_BIT
+                row, stops = part.row, (self._eos % START_BIT).tolist()
                 yield Document(row.where, tokens, starts_row, row.whole_file, "", row.notes, stops, is_text=True)
             starts_row = part.last or (starts_row and not len(tokens))
 
@@ -108,77 +108,83 @@ class Encoder:
             if not first.is_text:
                 yield from parts
                 continue
-            for number, (tokens, is_last) in enumerate(_runs((part.tokens for part in parts), width)):
+            for number, (tokens, is_last) in enumerate(_fixed_length_runs((part.tokens for part in parts), width)):
                 yield first._replace(
-                    tokens=_started(np.concatenate([self._bos, tokens])),
+                    tokens=_mark_document_start(np.concatenate([self._bos, tokens])),
                     starts_row=not number,
                     stands_alone=not number or first.stands_alone,
-                    overflows="" if number or is_last else "split",
+                    overflow="" if number or is_last else "split",
                     notes=() if number else first.notes,
                 )
 
-    def _whole(self, part: _Part, tokens: Tokens, offsets: _Offsets) -> Document:
+    def _unsplit_document(self, part: _TextChunk, tokens: Tokens, offsets: _Offsets) -> Document:
         row, notes, stops = part.row, [*part.row.notes, *part.notes], set[int]()
-        for span, first, last in self._places(part, offsets):
+        for span, first, last in self._token_ranges(part, offsets):
             if first >= self.seq_len:
                 break
-            tokens[first:last] |= LEARNED
+            tokens[first:last] |= LABEL_BIT
             if span.stop is None:
                 notes.append("the chat template ends an answer with no token on which the model stops")
             elif span.stop and last <= self.seq_len:
-                stops.add(self._id(span.stop))
-        if isinstance(row, Pair) and part.spans:
-            tokens = np.concatenate([self._bos[:0] if self._opens(tokens) else self._bos, self._closed(tokens, part)])
-            stops.update((self._eos % FIRST).tolist() if len(tokens) <= self.seq_len else ())
-        if isinstance(row, Tokenised):
-            tokens = np.array(row.ids, np.uint32) | np.array(row.learned, np.uint32) * np.uint32(LEARNED)
-            stops = self._known_stops & {*(tokens[: self.seq_len][tokens[: self.seq_len] >= LEARNED] % FIRST).tolist()}
-            if any(row.learned) and not stops and len(tokens) <= self.seq_len:
+                stops.add(self._token_id(span.stop))
+        if isinstance(row, CompletionRow) and part.spans:
+            tokens = np.concatenate(
+                [self._bos[:0] if self._starts_with_bos(tokens) else self._bos, self._with_eos(tokens, part)]
+            )
+            stops.update((self._eos % START_BIT).tolist() if len(tokens) <= self.seq_len else ())
+        if isinstance(row, TokenizedRow):
+            tokens = np.array(row.ids, np.uint32) | np.array(row.loss_mask, np.uint32) * np.uint32(LABEL_BIT)
+            stops = self._known_stop_tokens & {
+                *(tokens[: self.seq_len][tokens[: self.seq_len] >= LABEL_BIT] % START_BIT).tolist()
+            }
+            if any(row.loss_mask) and not stops and len(tokens) <= self.seq_len:
                 notes.append("no stop token is labelled, and none is added to input_ids")
         cut = "cut" if len(tokens) > self.seq_len else ""
-        tokens = _started(tokens[: self.seq_len].copy())
-        self._check(tokens, part)
+        tokens = _mark_document_start(tokens[: self.seq_len].copy())
+        self._check_vocabulary(tokens, part)
         return Document(row.where, tokens, True, True, cut, list(dict.fromkeys(notes)), sorted(stops))
 
-    def _places(self, part: _Part, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
+    def _token_ranges(self, part: _TextChunk, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
         """Each span, with the range of the tokens that it touches."""
         if offsets is None:
-            yield from self._counted_places(part)
+            yield from self._token_ranges_by_counting(part)
             return
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
         for span in part.spans:
             last = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
             yield span, int(ends.searchsorted(span.start, "right")), int(last)
 
-    def _counted_places(self, part: _Part) -> Iterator[tuple[Span, int, int]]:
+    def _token_ranges_by_counting(self, part: _TextChunk) -> Iterator[tuple[Span, int, int]]:
         """For a tokenizer that gives no offsets. Counting from the previous span on keeps the time linear."""
         previous, done = Span(0, 0), 0
         for span in part.spans:
-            known, first, last = (self._count(part.text[previous.start : at]) for at in (previous.end, *span[:2]))
+            known, first, last = (
+                self._count_tokens(part.text[previous.start : at]) for at in (previous.end, *span[:2])
+            )
             yield span, done + first - known, done + last - known
             previous, done = span, done + last - known
 
     @cached_property
-    def _known_stops(self) -> set[int]:
+    def _known_stop_tokens(self) -> set[int]:
         """Tokens that come with no text are stop tokens only if the model or its template says so."""
-        known = {*(self._tokenizer.added_tokens_decoder.keys() & self._stop_tokens), *(self._eos % FIRST).tolist()}
+        known = {*(self._tokenizer.added_tokens_decoder.keys() & self._stop_tokens), *(self._eos % START_BIT).tolist()}
         with suppress(FullpipeError):  # there may be no template
-            if token := self._chats.format(False, False).end_of_turn:
-                known.add(self._id(token))
+            if token := self._chats.turn_format(False, False).end_of_turn:
+                known.add(self._token_id(token))
         return known
 
-    def _id(self, token: str) -> int:
+    def _token_id(self, token: str) -> int:
         return cast(int, self._tokenizer.convert_tokens_to_ids(token))
 
-    def _opens(self, tokens: Tokens) -> bool:
-        return np.array_equal(tokens[: len(self._bos)] % FIRST, self._bos)
+    def _starts_with_bos(self, tokens: Tokens) -> bool:
+        return np.array_equal(tokens[: len(self._bos)] % START_BIT, self._bos)
 
-    def _closed(self, tokens: Tokens, part: _Part) -> Tokens:
+    def _with_eos(self, tokens: Tokens, part: _TextChunk) -> Tokens:
         closed = not len(self._eos) or part.text.rstrip().endswith(self._tokenizer.eos_token)
         return tokens if closed else np.concatenate([tokens, self._eos])
 
-    def _check(self, tokens: Tokens, part: _Part) -> None:
-        ids = tokens % FIRST
+    def _check_vocabulary(self, tokens: Tokens, part: _TextChunk) -> None:
+        ids = tokens % START_BIT
         if self._vocabulary is None or ids.max(initial=0) < self._vocabulary:
             return
         index = int((ids >= self._vocabulary).argmax())
@@ -189,7 +195,7 @@ class Encoder:
                 "make the input_ids with the model's own tokenizer."
             )
         word = str(self._tokenizer.decode([token]))
-        if isinstance(part.row, Text) and part.row.whole_file:
+        if isinstance(part.row, TextRow) and part.row.whole_file:
             line = part.line + str(self._tokenizer.decode(ids[:index].tolist())).count("\n")
             where = f"{where}, line {line}"
         raise FullpipeError(
@@ -197,35 +203,35 @@ class Encoder:
             "add --resize-embeddings, or use the model's own tokenizer."
         )
 
-    def _parts(self, row: Row) -> Iterator[_Part]:
+    def _row_chunks(self, row: Row) -> Iterator[_TextChunk]:
         longest = self.seq_len * _LONGEST_TOKEN
-        if isinstance(row, Text):
-            yield from _text_parts(row)
-        elif isinstance(row, Chat):
+        if isinstance(row, TextRow):
+            yield from _text_chunks(row)
+        elif isinstance(row, ChatRow):
             rendered = self._chats.render(row)
             for number, (text, spans, notes) in enumerate(rendered, 1):
                 within = takewhile(lambda span: span.start < longest, spans)
-                yield _Part(row, text[:longest], within, last=number == len(rendered), notes=notes)
-        elif isinstance(row, Pair):
+                yield _TextChunk(row, text[:longest], within, last=number == len(rendered), notes=notes)
+        elif isinstance(row, CompletionRow):
             text = row.prompt + row.completion
             if len(self._eos) and row.completion.rstrip().endswith(self._tokenizer.eos_token):
                 text = text.rstrip()
-            yield _Part(row, text[:longest], [Span(len(row.prompt), len(text))] if row.completion.strip() else [])
+            yield _TextChunk(row, text[:longest], [Span(len(row.prompt), len(text))] if row.completion.strip() else [])
         else:
-            yield _Part(row, "")
+            yield _TextChunk(row, "")
 
-    def _encoded(self, parts: Iterator[_Part]) -> Iterator[tuple[_Part, Tokens, _Offsets]]:
+    def _encode_in_batches(self, parts: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
         batch, size = [], 0
         for part in parts:
             batch.append(part)
-            size += len(part.row.ids if isinstance(part.row, Tokenised) else part.text)
-            if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PARTS:
-                yield from self._encode(batch)
+            size += len(part.row.ids if isinstance(part.row, TokenizedRow) else part.text)
+            if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CHUNKS:
+                yield from self._encode_batch(batch)
                 batch, size = [], 0
         if batch:
-            yield from self._encode(batch)
+            yield from self._encode_batch(batch)
 
-    def _encode(self, parts: list[_Part]) -> Iterator[tuple[_Part, Tokens, _Offsets]]:
+    def _encode_batch(self, parts: list[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
         offsets = self._tokenizer.is_fast and any(part.spans for part in parts)
         encoded = self._tokenizer(
             [part.text for part in parts],
@@ -238,31 +244,31 @@ class Encoder:
             tokens = np.array(encoded["input_ids"][index], np.uint32)
             yield part, tokens, encoded["offset_mapping"][index] if offsets else None
 
-    def _count(self, text: str) -> int:
+    def _count_tokens(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _one_row(documents: list[Document]) -> list[Document]:
+def _link_row_documents(documents: list[Document]) -> list[Document]:
     """The documents of one row that have labels. The first speaks for them all, and they are held out together."""
     if len(documents) == 1:
         return documents
-    first, *others = [document for document in documents if document.labels] or documents[:1]
+    first, *others = [document for document in documents if document.num_labels] or documents[:1]
     notes = list(dict.fromkeys(note for document in documents for note in document.notes))
     if others:
         notes.append("learned in several sequences, as the chat template rewrites earlier turns")
     return [
-        first._replace(overflows=max(document.overflows for document in documents), notes=notes),
-        *(other._replace(starts_row=False, stands_alone=False, overflows="", notes=()) for other in others),
+        first._replace(overflow=max(document.overflow for document in documents), notes=notes),
+        *(other._replace(starts_row=False, stands_alone=False, overflow="", notes=()) for other in others),
     ]
 
 
-def _started(tokens: Tokens) -> Tokens:
+def _mark_document_start(tokens: Tokens) -> Tokens:
     """Marks the start of a document. Nothing in it comes before the first token, so nothing may predict that."""
-    tokens[:1] = tokens[:1] % FIRST | FIRST
+    tokens[:1] = tokens[:1] % START_BIT | START_BIT
     return tokens
 
 
-def _runs(parts: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
+def _fixed_length_runs(parts: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
     """The parts' tokens in runs of `width`, each with whether it is the last."""
     waiting = np.zeros(0, np.uint32)
     for part in parts:
@@ -273,16 +279,16 @@ def _runs(parts: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
     yield waiting, True
 
 
-def _text_parts(row: Text) -> Iterator[_Part]:
+def _text_chunks(row: TextRow) -> Iterator[_TextChunk]:
     """Cuts that depend on the text alone, not on how it was read. Tokenizers split before a space anyway."""
     text, line = "", 1
-    for chunk in row.parts:
+    for chunk in row.chunks:
         text, start = text + chunk, 0
-        while len(text) - start > _PART:
-            word = _LAST_WORD.match(text, start, start + _PART)
-            end = word.end() if word else start + _PART
-            yield _Part(row, text[start:end], line=line, last=False)
+        while len(text) - start > _CHUNK_CHARACTERS:
+            word = _LAST_WORD.match(text, start, start + _CHUNK_CHARACTERS)
+            end = word.end() if word else start + _CHUNK_CHARACTERS
+            yield _TextChunk(row, text[start:end], line=line, last=False)
             line, start = line + text.count("\n", start, end), end
         text = text[start:]
     if text:
-        yield _Part(row, text, line=line)
+        yield _TextChunk(row, text, line=line)

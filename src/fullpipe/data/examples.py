@@ -13,59 +13,65 @@ import numpy as np
 
 from fullpipe.data.chat.messages import Message
 from fullpipe.data.encoding import Document, Encode
-from fullpipe.data.fields import check_unused
-from fullpipe.data.preferences import Example, Kind
-from fullpipe.data.rows import Chat, Row, Tokenised, read_pair
-from fullpipe.data.store import FIRST, LEARNED, Tokens
+from fullpipe.data.fields import check_unused_columns
+from fullpipe.data.preferences import PreferenceExample, PreferenceKind
+from fullpipe.data.rows import ChatRow, Row, TokenizedRow, read_completion_row
+from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
 
-_LONGEST_RUN = 1024  # of rows with one prompt that are held in memory
+_MAX_ROWS_PER_PROMPT = 1024  # of rows with one prompt that are held in memory
 
 
-class _Sides(NamedTuple):
+class _AnswerPair(NamedTuple):
     """The two answers that are stored after an example's prompt."""
 
-    example: Example
+    example: PreferenceExample
     answers: tuple[Any, ...]
     label: bool | None = None
     stands_alone: bool = True  # False for the second half of a pair under KTO, which is held out with the first
 
 
-def example_documents(kind: Kind, examples: Iterable[Example], encode: Encode) -> Iterator[Document]:
+def example_documents(
+    kind: PreferenceKind, examples: Iterable[PreferenceExample], encode: Encode
+) -> Iterator[Document]:
     """One for each example, or under KTO two for a pair. One that is left out has no tokens."""
-    waiting: deque[tuple[_Sides, list[Row]]] = deque()
+    waiting: deque[tuple[_AnswerPair, list[Row]]] = deque()
 
     def rows() -> Iterator[Row]:
-        for sides in _mismatched(examples) if kind == "kto" else (_Sides(one, one.answers) for one in examples):
+        for sides in (
+            _with_mismatched_answers(examples) if kind == "kto" else (_AnswerPair(one, one.answers) for one in examples)
+        ):
             example = sides.example
             if example.left_out:
-                own: list[Row] = [Tokenised(example.where, notes=[example.left_out])] * 2
+                own: list[Row] = [TokenizedRow(example.where, notes=[example.left_out])] * 2
             else:
-                own = [_row(kind, example, answer) for answer in sides.answers]
+                own = [_answer_row(kind, example, answer) for answer in sides.answers]
             waiting.append((sides, own))
             yield from own
 
     encoded = encode(rows())
     for documents in zip(encoded, encoded, strict=True):
-        yield _joined(kind, *waiting.popleft(), documents)
+        yield _join_sides(kind, *waiting.popleft(), documents)
 
 
-def _mismatched(examples: Iterable[Example]) -> Iterator[_Sides]:
+def _with_mismatched_answers(examples: Iterable[PreferenceExample]) -> Iterator[_AnswerPair]:
     """Each answer beside an answer to the prompt before, from which KTO estimates the KL divergence.
 
     The first prompt has none before it, so its rows come last, with the answers to the last prompt.
     """
-    first: list[Example] = []
-    donors: list[list[Example]] = []  # the latest run of each of the last two prompts
+    first: list[PreferenceExample] = []
+    donors: list[list[PreferenceExample]] = []  # the latest run of each of the last two prompts
     for key, rows in groupby(examples, _prompt_key):
         if key is None:
-            yield from (_Sides(example, ()) for example in rows)
+            yield from (_AnswerPair(example, ()) for example in rows)
             continue
-        while run := list(islice(rows, _LONGEST_RUN)):
+        while run := list(islice(rows, _MAX_ROWS_PER_PROMPT)):
             others = [donor for donor in donors if _prompt_key(donor[0]) != key]
             if not first:
                 first = run
-            elif not others and len(first) < _LONGEST_RUN:  # a row that is left out has interrupted the first prompt
+            elif (
+                not others and len(first) < _MAX_ROWS_PER_PROMPT
+            ):  # a row that is left out has interrupted the first prompt
                 first += run
             else:
                 yield from _with_answers_of((others or donors)[-1], run)
@@ -75,37 +81,37 @@ def _mismatched(examples: Iterable[Example]) -> Iterator[_Sides]:
         yield from _with_answers_of(others[-1] if others else first, first)
 
 
-def _prompt_key(example: Example) -> tuple[Any, ...] | None:
+def _prompt_key(example: PreferenceExample) -> tuple[Any, ...] | None:
     return None if example.left_out else (example.prompt, example.fields.get("system"))
 
 
-def _with_answers_of(donor: list[Example], run: list[Example]) -> Iterator[_Sides]:
+def _with_answers_of(donor: list[PreferenceExample], run: list[PreferenceExample]) -> Iterator[_AnswerPair]:
     """The donor's answers are dealt in turn, so that KL is estimated from all of them, good and bad."""
     others = [answer for example in donor for answer in example.answers]
     turn = -1 if donor is run else 0  # data with a single prompt has only its own answers
     for example in run:
         labels = (True, False) if example.label is None else (example.label,)
         for place, (answer, label) in enumerate(zip(example.answers, labels, strict=True)):
-            yield _Sides(example, (answer, others[turn % len(others)]), label, stands_alone=not place)
+            yield _AnswerPair(example, (answer, others[turn % len(others)]), label, stands_alone=not place)
             turn += 1
 
 
-def _row(kind: Kind, example: Example, answer: Any) -> Row:
+def _answer_row(kind: PreferenceKind, example: PreferenceExample, answer: Any) -> Row:
     fields = {**example.fields, "prompt": example.prompt, "completion": answer}
-    row = read_pair(fields, example.where)
-    if isinstance(row, Chat):
+    row = read_completion_row(fields, example.where)
+    if isinstance(row, ChatRow):
         if (role := row.messages[-1]["role"]) != "assistant":
             raise FullpipeError(f"{example.where}: an answer ends with the {role}'s turn; end it with the assistant's.")
         row = row._replace(use="scored" if kind == "reward" else "compared")
     used = [[example.prompt, own] for own in example.answers]
     used += [[value] for name, value in example.fields.items() if name not in fields]
-    return row._replace(notes=[*row.notes, *check_unused(fields, used, example.where)])
+    return row._replace(notes=[*row.notes, *check_unused_columns(fields, used, example.where)])
 
 
-def _joined(kind: Kind, stored: _Sides, rows: list[Row], sides: tuple[Document, ...]) -> Document:
+def _join_sides(kind: PreferenceKind, stored: _AnswerPair, rows: list[Row], sides: tuple[Document, ...]) -> Document:
     own = sides[:1] if kind == "kto" else sides
     notes = list(dict.fromkeys(note for side in own for note in side.notes))
-    cut = "cut" if any(side.overflows for side in own) else ""
+    cut = "cut" if any(side.overflow for side in own) else ""
     document = Document(stored.example.where, sides[0].tokens[:0], True, stored.stands_alone, cut, notes)
     if stored.example.left_out:
         return document
@@ -114,39 +120,41 @@ def _joined(kind: Kind, stored: _Sides, rows: list[Row], sides: tuple[Document, 
         return document._replace(notes=[*notes, note])
     if kind == "reward" and cut:
         return document._replace(notes=[*notes, "left out, as a reward is read at the end, which is beyond --seq-len"])
-    if not all(side.labels for side in own) or not len(sides[1].tokens):
+    if not all(side.num_labels for side in own) or not len(sides[1].tokens):
         return document
     for side, row in zip(sides, rows, strict=True):
-        if isinstance(row, Chat) and side.labels:  # what the template writes after an answer counts too, as in TRL
-            side.tokens[np.flatnonzero(side.tokens >= LEARNED)[-1] :] |= LEARNED
-    if kind == "dpo" and _history(rows[0]) == _history(rows[1]):
-        _start_together(sides[0].tokens, sides[1].tokens)
-    label = [] if stored.label is None else [np.array([FIRST | stored.label], np.uint32)]
+        if (
+            isinstance(row, ChatRow) and side.num_labels
+        ):  # what the template writes after an answer counts too, as in TRL
+            side.tokens[np.flatnonzero(side.tokens >= LABEL_BIT)[-1] :] |= LABEL_BIT
+    if kind == "dpo" and _prompt_messages(rows[0]) == _prompt_messages(rows[1]):
+        _align_label_starts(sides[0].tokens, sides[1].tokens)
+    label = [] if stored.label is None else [np.array([START_BIT | stored.label], np.uint32)]
     stops = sorted({token for side in own for token in side.stop_tokens})
     return document._replace(tokens=np.concatenate([*(side.tokens for side in sides), *label]), stop_tokens=stops)
 
 
-def _history(row: Row) -> list[Message]:
+def _prompt_messages(row: Row) -> list[Message]:
     """The messages before the first answer that is learned."""
-    if not isinstance(row, Chat):
+    if not isinstance(row, ChatRow):
         return []
     answers = (at for at, message in enumerate(row.messages) if message["role"] == "assistant")
-    return row.messages[: next(at for at in answers if at not in row.unlearned)]
+    return row.messages[: next(at for at in answers if at not in row.masked)]
 
 
-def _start_together(chosen: Tokens, rejected: Tokens) -> None:
+def _align_label_starts(chosen: Tokens, rejected: Tokens) -> None:
     """Starts both sides' labels at one place, as TRL does, so that both answers are conditioned on the same tokens.
 
     The prompt's last token may merge with one answer alone, as `Sun` does with `day` but not with ` up`.
     """
-    starts = [int((side >= LEARNED).argmax()) for side in (chosen, rejected)]
+    starts = [int((side >= LABEL_BIT).argmax()) for side in (chosen, rejected)]
     differing = np.flatnonzero(chosen[: min(starts)] != rejected[: min(starts)])
     shared = max(1, int(differing[0])) if len(differing) else min(starts)
     for side, start in zip((chosen, rejected), starts, strict=True):
-        side[shared:start] |= LEARNED
+        side[shared:start] |= LABEL_BIT
 
 
-def sides_of(example: Tokens) -> tuple[list[Tokens], bool]:
+def split_example(example: Tokens) -> tuple[list[Tokens], bool]:
     """Its two rows, and its label if it has one."""
-    first, second, *label = np.split(example, np.flatnonzero(example & FIRST)[1:])
-    return [first, second], bool(label and label[0][0] % FIRST)
+    first, second, *label = np.split(example, np.flatnonzero(example & START_BIT)[1:])
+    return [first, second], bool(label and label[0][0] % START_BIT)

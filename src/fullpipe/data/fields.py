@@ -7,31 +7,31 @@ from typing import Any
 
 from fullpipe.errors import FullpipeError
 
-_TRUTH = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 # The value at which each flag says that something is not to be learned.
-_OFF = dict.fromkeys(("label", "kto_tag", "train", "training", "trainable", "loss"), False)
-_OFF |= {"mask": True, "masked": True}
-_ONLY_TRUTHS = ("label", "mask")
+_FLAG_OFF_VALUES = dict.fromkeys(("label", "kto_tag", "train", "training", "trainable", "loss"), False)
+_FLAG_OFF_VALUES |= {"mask": True, "masked": True}
+_BOOLEAN_ONLY_FLAGS = ("label", "mask")
 
 
-def column(name: object) -> str:
+def normalize_name(name: object) -> str:
     return str(name).replace("\u200b", "").strip().lower()
 
 
-def blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value in ([], {})
 
 
-def named(record: Mapping[str, Any], where: str, unique: Collection[str]) -> dict[str, Any]:
+def normalize_keys(record: Mapping[str, Any], where: str, unique: Collection[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in record.items():
-        if (key := column(name)) in fields and key in unique:
+        if (key := normalize_name(name)) in fields and key in unique:
             raise FullpipeError(f"{where}: {key} is given twice, once as {name!r}; keep one.")
         fields[key] = value
     return fields
 
 
-def string(value: object, name: str, where: str) -> str:
+def read_string(value: object, name: str, where: str) -> str:
     if value is not None and type(value) not in (str, int, float):
         raise FullpipeError(f"{where}: {name} must be a string, not {value!r:.60}.")
     if isinstance(value, float) and value != value:
@@ -44,7 +44,7 @@ def string(value: object, name: str, where: str) -> str:
     return text
 
 
-def from_json(value: Any) -> Any:
+def maybe_parse_json(value: Any) -> Any:
     """What a string spells in JSON, as a table's cell may. Anything else is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -52,38 +52,38 @@ def from_json(value: Any) -> Any:
         return value
 
 
-def listed(value: object, name: str, where: str) -> list[Any]:
-    items = None if blank(value) else from_json(value)
+def read_list(value: object, name: str, where: str) -> list[Any]:
+    items = None if is_blank(value) else maybe_parse_json(value)
     if items is not None and not isinstance(items, list):
         raise FullpipeError(f"{where}: {name} must be a JSON list, not {value!r:.60}.")
     return items or []
 
 
-def objects(value: object, name: str, where: str) -> list[dict[str, Any]]:
+def read_objects(value: object, name: str, where: str) -> list[dict[str, Any]]:
     """A list of objects. One object counts as a list of one."""
-    one = from_json(value)
-    items = [one] if one and isinstance(one, dict) else list(map(from_json, listed(value, name, where)))
+    one = maybe_parse_json(value)
+    items = [one] if one and isinstance(one, dict) else list(map(maybe_parse_json, read_list(value, name, where)))
     if not all(isinstance(item, dict) for item in items):
         raise FullpipeError(f"{where}: {name} must be a list of objects, not {value!r:.60}.")
     return items
 
 
-def take_flags(fields: dict[str, Any]) -> dict[str, bool]:
+def pop_train_flags(fields: dict[str, Any]) -> dict[str, bool]:
     """Removes the fields that say whether a row or a message is to be learned, and returns what each says."""
     flags = {}
-    for name in [name for name in fields if name == "weight" or name in _OFF]:
+    for name in [name for name in fields if name == "weight" or name in _FLAG_OFF_VALUES]:
         value = fields[name]
-        value = _TRUTH.get(column(value), from_json(value)) if isinstance(value, str) else value
+        value = _BOOLEANS.get(normalize_name(value), maybe_parse_json(value)) if isinstance(value, str) else value
         # A label of 0 may be a class, a loss of 0.0 a score, and tools differ on what a mask of 1 means.
-        number = value in (0, 1) and (name == "weight" or (type(value) is int and name not in _ONLY_TRUTHS))
+        number = value in (0, 1) and (name == "weight" or (type(value) is int and name not in _BOOLEAN_ONLY_FLAGS))
         if number or isinstance(value, bool):
-            flags[name] = bool(value) != _OFF.get(name, False)
+            flags[name] = bool(value) != _FLAG_OFF_VALUES.get(name, False)
             del fields[name]
     return flags
 
 
-SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-ANSWERS = ("completion", "output", "response", "answer", "target")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
+ANSWER_COLUMNS = ("completion", "output", "response", "answer", "target")
 # The names under which data sets keep what an answer replies to.
 _PROMPT = re.compile(
     r"(system|user|human|input)_(prompt|message|instruction|input|query|text)"
@@ -97,23 +97,23 @@ _WORD = re.compile(r"[!-~]*")
 _NOT_TEXT = ("role", "from", "type", "id", "tool_call_id")
 
 
-def check_unused(fields: Mapping[str, Any], used: object, where: str, also: Collection[str] = ()) -> list[str]:
+def check_unused_columns(fields: Mapping[str, Any], used: object, where: str, also: Collection[str] = ()) -> list[str]:
     """The note on the columns that are left, such as an id or a score.
 
     One that is named as a part of a prompt, or is among `also`, is refused unless it only repeats what is `used`.
     With None for that, none is refused.
     """
-    unused = [name for name, value in fields.items() if not blank(value)]
+    unused = [name for name, value in fields.items() if not is_blank(value)]
     for name in unused if used is not None else ():
-        if (name in also or _is_text(name, fields[name])) and not repeats(fields[name], used):
-            raise unused_error(name, fields[name], where)
+        if (name in also or _holds_prompt_text(name, fields[name])) and not is_repeated_in(fields[name], used):
+            raise unused_column_error(name, fields[name], where)
     if not unused:
         return []
     names = f"{', '.join(map(repr, unused)):.500}"
     return [f"the column {names} is not used" if len(unused) == 1 else f"the columns {names} are not used"]
 
 
-def unused_error(name: str, value: object, where: str) -> FullpipeError:
+def unused_column_error(name: str, value: object, where: str) -> FullpipeError:
     return FullpipeError(
         f"{where}: the column {name!r} holds text ({value!r:.60}) that the model would be trained without; "
         f"{'add --objective dpo, ' * (name == 'chosen')}move it into the prompt, the messages or the text, "
@@ -121,30 +121,30 @@ def unused_error(name: str, value: object, where: str) -> FullpipeError:
     )
 
 
-def repeats(value: object, used: object) -> bool:
+def is_repeated_in(value: object, used: object) -> bool:
     """Whether each text in `value` also stands in `used`, apart from spacing. A value with no text does."""
-    missing = ["".join(text.split()) for text in texts_in(value)]
-    whole = "".join("".join(texts_in(used, numbers=True)).split()) if missing else ""
+    missing = ["".join(text.split()) for text in iter_strings(value)]
+    whole = "".join("".join(iter_strings(used, numbers=True)).split()) if missing else ""
     return all(text in whole for text in missing)
 
 
 def is_reasoning(name: str, value: object) -> bool:
     """Whether a field is named as reasoning is, and holds more than a switch."""
-    return bool(re.fullmatch(_REASONING, name)) and _is_text(name, value)
+    return bool(re.fullmatch(_REASONING, name)) and _holds_prompt_text(name, value)
 
 
-def _is_text(name: str, value: object) -> bool:
+def _holds_prompt_text(name: str, value: object) -> bool:
     if _TEXT_OR_WORD.fullmatch(name):
         return not _WORD.fullmatch(str(value).strip())
     return bool(_PROMPT.fullmatch(name))
 
 
-def texts_in(value: object, numbers: bool = False) -> Iterator[str]:
+def iter_strings(value: object, numbers: bool = False) -> Iterator[str]:
     """The strings in a value, at any depth. A table's cell may spell a value in JSON."""
     waiting = [value]
     while waiting:
         item = waiting.pop()
-        parsed = from_json(item)
+        parsed = maybe_parse_json(item)
         if isinstance(parsed, dict):
             waiting += reversed([inner for key, inner in parsed.items() if key not in _NOT_TEXT])
         elif isinstance(parsed, list):

@@ -7,14 +7,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.guard import differ, on_tiny_copy, random_ids
+from fullpipe.models.guard import random_input_ids, run_on_tiny_copy, tensors_differ
 from fullpipe.models.tiny import NoTinyCopyError
 
-SEES_AHEAD = (
+NOT_CAUSAL_MESSAGE = (
     "this {} model lets a token see those after it, so it would learn to copy them and "
     'not to predict them; train a causal model, or if its config.json has "is_decoder", set that to true.'
 )
-OTHER_LOSS = "the loss of this {} model is not the next-token loss; train it from Python, with Pipeline(loss_fn=...)."
+OTHER_LOSS_MESSAGE = (
+    "the loss of this {} model is not the next-token loss; train it from Python, with Pipeline(loss_fn=...)."
+)
 
 _LENGTHS = (7, 3, 11)
 
@@ -25,10 +27,10 @@ class Isolation(NamedTuple):
     checked: bool = True
 
 
-def isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
+def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
     """Refuses a model that has no next-token loss. Where no tiny copy can be built or run, rows are padded."""
     try:
-        verdict = on_tiny_copy(config, _trial, seq_len, positions=seq_len)
+        verdict = run_on_tiny_copy(config, _measure_isolation, seq_len, positions=seq_len)
     except NoTinyCopyError:
         return Isolation("padded", checked=False)
     if isinstance(verdict, str):
@@ -37,15 +39,21 @@ def isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
 
 
 @torch.no_grad()
-def _trial(model: Any, seq_len: int) -> Isolation | str:
+def _measure_isolation(model: Any, seq_len: int) -> Isolation | str:
     """The verdict, or the refusal."""
-    ids = random_ids(model.eval(), 1, sum(_LENGTHS))[:, : max(seq_len, 4)]
-    sees_ahead, lag = bool(_reach(model, ids, slice(0, 2))[:, 2:].any()), _label_lag(model, ids)
+    ids = random_input_ids(model.eval(), 1, sum(_LENGTHS))[:, : max(seq_len, 4)]
+    sees_ahead, lag = bool(_embedding_gradients(model, ids, slice(0, 2))[:, 2:].any()), _label_shift(model, ids)
     if sees_ahead:
-        return SEES_AHEAD
+        return NOT_CAUSAL_MESSAGE
     if lag is None:
-        return OTHER_LOSS
-    rows: Any = "alone" if _feels_length(model, ids, seq_len) else "packed" if _packs(model, ids) else "padded"
+        return OTHER_LOSS_MESSAGE
+    rows: Any = (
+        "alone"
+        if _depends_on_batch_length(model, ids, seq_len)
+        else "packed"
+        if _supports_packing(model, ids)
+        else "padded"
+    )
     return Isolation(rows, shifts_labels=lag == 1)
 
 
@@ -54,7 +62,7 @@ def _logits(model: Any, ids: Tensor, **arguments: Tensor) -> Tensor:
     return logits
 
 
-def _reach(model: Any, ids: Tensor, places: slice, **arguments: Tensor) -> Tensor:
+def _embedding_gradients(model: Any, ids: Tensor, places: slice, **arguments: Tensor) -> Tensor:
     """The gradient that the logits at `places` give the embedded tokens, a row for each token.
 
     A leak can be faint in a model with random weights, but a gradient that crosses no boundary is exactly zero.
@@ -70,7 +78,7 @@ def _reach(model: Any, ids: Tensor, places: slice, **arguments: Tensor) -> Tenso
     return gradient.reshape(*ids.shape, -1)
 
 
-def _label_lag(model: Any, ids: Tensor) -> int | None:
+def _label_shift(model: Any, ids: Tensor) -> int | None:
     """How far before a label the logits lie that score it. Terms of the loss that ignore the labels cancel."""
     place, logits = ids.shape[1] - 2, _logits(model, ids)[0]
     apart = logits[place - 1] - logits[place]
@@ -83,7 +91,7 @@ def _label_lag(model: Any, ids: Tensor) -> int | None:
     return next((lag for lag in (1, 0) if misses[place - lag] <= 0.01 * apart.std()), None)
 
 
-def _feels_length(model: Any, ids: Tensor, seq_len: int) -> bool:
+def _depends_on_batch_length(model: Any, ids: Tensor, seq_len: int) -> bool:
     """Whether a row changes beside one of `seq_len` tokens, as under rotary scaling that follows the longest row.
 
     The neighbour only has the last positions of so long a row, which costs nothing.
@@ -97,16 +105,18 @@ def _feels_length(model: Any, ids: Tensor, seq_len: int) -> bool:
         )
     except Exception:  # it takes no positions
         return False
-    return differ(far, near)
+    return tensors_differ(far, near)
 
 
-def _packs(model: Any, ids: Tensor) -> bool:
+def _supports_packing(model: Any, ids: Tensor) -> bool:
     """Whether position_ids that restart give each document the logits that it has alone."""
     parts = [part for part in ids.tensor_split([ids.shape[1] // 3, ids.shape[1] // 2], 1) if part.numel()]
     positions, last = torch.cat([torch.arange(part.shape[1]) for part in parts])[None], parts[-1].shape[1]
     try:
-        if differ(_logits(model, ids, position_ids=positions), torch.cat([_logits(model, p) for p in parts], 1)):
+        if tensors_differ(
+            _logits(model, ids, position_ids=positions), torch.cat([_logits(model, p) for p in parts], 1)
+        ):
             return False
-        return not _reach(model, ids, slice(-last, None), position_ids=positions)[:, :-last].any()
+        return not _embedding_gradients(model, ids, slice(-last, None), position_ids=positions)[:, :-last].any()
     except Exception:  # it takes no positions
         return False

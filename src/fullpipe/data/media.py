@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fullpipe.data.fields import blank, from_json, texts_in
+from fullpipe.data.fields import is_blank, iter_strings, maybe_parse_json
 from fullpipe.errors import FullpipeError
 
 _KINDS = "image|img|picture|photo|screenshot|audio|speech|video"
@@ -42,9 +42,9 @@ def refuse_media_fields(fields: Mapping[str, Any], where: str, used: object = No
     Where the text that is `used` has a placeholder, a field of any name is refused if it names a media file.
     """
     for name in filter(is_media_field, fields):
-        value = from_json(fields[name])
-        if not blank(value) and not isinstance(value, int | float) and str(value).lower() not in ("true", "false"):
+        value = maybe_parse_json(fields[name])
+        if not is_blank(value) and not isinstance(value, int | float) and str(value).lower() not in ("true", "false"):
             raise media_error(where, f"it has {name!r}")
     for name, value in fields.items() if used else ():
-        if any(map(_FILE.match, texts_in(value))) and any(map(has_placeholder, texts_in(used))):
+        if any(map(_FILE.match, iter_strings(value))) and any(map(has_placeholder, iter_strings(used))):
             raise media_error(where, f"it has {name!r}")

@@ -5,22 +5,39 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import read_messages
-from fullpipe.data.fields import SYSTEM, blank, column, from_json, named, repeats, texts_in, unused_error
+from fullpipe.data.fields import (
+    SYSTEM_COLUMNS,
+    is_blank,
+    is_repeated_in,
+    iter_strings,
+    maybe_parse_json,
+    normalize_keys,
+    normalize_name,
+    unused_column_error,
+)
 from fullpipe.data.media import refuse_media_fields
-from fullpipe.data.rows import QUESTION_COLUMNS, RECORD_LIMIT, Fields, are_messages, flagged, take_question, too_large
+from fullpipe.data.rows import (
+    MAX_RECORD_CHARACTERS,
+    QUESTION_COLUMNS,
+    Fields,
+    are_messages,
+    pop_question,
+    pop_skip_note,
+    too_large_error,
+)
 from fullpipe.errors import FullpipeError
 
-Kind = Literal["dpo", "kto", "reward"]
+PreferenceKind = Literal["dpo", "kto", "reward"]
 
-_PAIR, _LABELLED = ("chosen", "rejected"), ("completion", "label")
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_PAIR, _UNPAIRED = ("chosen", "rejected"), ("completion", "label")
+_LABEL_VALUES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _SENTENCE = re.compile(r"\w\W*\s+\w+\W*\s+\w|[?\uff1f\u3002]\s*$")  # three words, or a closing mark
 _NAME = re.compile(r"[\w.:/@#-]*", re.ASCII)  # such as an id, a split or a language
 _CHATS = ("conversations", "messages")
 _METADATA = re.compile(r"(\w+_)?(id|source|dataset|subset|category|topic|domain|model|license|url|date|tag|type)s?")
 
 
-class Example(NamedTuple):
+class PreferenceExample(NamedTuple):
     where: str
     prompt: Any = None
     answers: tuple[Any, ...] = ()
@@ -29,118 +46,120 @@ class Example(NamedTuple):
     left_out: str = ""  # the note that says why, if it is
 
 
-def to_example(kind: Kind, record: object, where: str) -> Example | None:
+def parse_example(kind: PreferenceKind, record: object, where: str) -> PreferenceExample | None:
     """None for an empty record."""
-    names = ("prompt", *_PAIR, *_LABELLED * (kind == "kto"))
-    fields = named(record, where, names) if isinstance(record, Mapping) else {"text": record}
+    names = ("prompt", *_PAIR, *_UNPAIRED * (kind == "kto"))
+    fields = normalize_keys(record, where, names) if isinstance(record, Mapping) else {"text": record}
     fields = {name: None if value != value else value for name, value in fields.items()}  # pandas' NaN for no value
-    if all(map(blank, fields.values())):
+    if all(map(is_blank, fields.values())):
         return None
     if "kto_tag" in fields and "label" not in fields:  # LLaMA-Factory's name
         fields["label"] = fields.pop("kto_tag")
     if kind == "kto" and "label" in fields and fields.keys().isdisjoint(("completion", *_PAIR)):
-        chats = [chat for name in _CHATS if are_messages(chat := from_json(fields.get(name)))]
+        chats = [chat for name in _CHATS if are_messages(chat := maybe_parse_json(fields.get(name)))]
         if chats:  # the label is that of the chat's last message
             fields = {"prompt": None, **fields, "completion": chats[0][-1:]}
         elif "output" in fields:
             fields["completion"] = fields.pop("output")
-    is_pair = kind != "kto" or (fields.keys() >= set(_PAIR) and blank(fields.get("completion")))
+    is_pair = kind != "kto" or (fields.keys() >= set(_PAIR) and is_blank(fields.get("completion")))
     if is_pair and not fields.keys().isdisjoint(_PAIR):  # many writers of JSON leave out a key whose value is null
         fields = dict.fromkeys(_PAIR) | fields
-    if missing := [name for name in (_PAIR if is_pair else _LABELLED) if name not in fields]:
-        raise _lacking(missing[0], kind, where)
-    if any(isinstance(value, str) and len(value) > RECORD_LIMIT for value in fields.values()):
-        raise too_large(where)
+    if missing := [name for name in (_PAIR if is_pair else _UNPAIRED) if name not in fields]:
+        raise _missing_column_error(missing[0], kind, where)
+    if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in fields.values()):
+        raise too_large_error(where)
     refuse_media_fields({name: value for name, value in fields.items() if name not in names}, where, fields)
     # A prompt that is null is an empty one. None stands for a row without that column.
-    prompt = _parsed("" if (given := fields.pop("prompt")) is None else given) if "prompt" in fields else None
-    return _pair(prompt, fields, where) if is_pair else _labelled(prompt, fields, where)
+    prompt = _parse_messages("" if (given := fields.pop("prompt")) is None else given) if "prompt" in fields else None
+    return _parse_pair(prompt, fields, where) if is_pair else _parse_unpaired(prompt, fields, where)
 
 
-def _lacking(name: str, kind: Kind, where: str) -> FullpipeError:
+def _missing_column_error(name: str, kind: PreferenceKind, where: str) -> FullpipeError:
     needs = "prompt, completion and label, or " * (kind == "kto") + "chosen and rejected, with or without a prompt"
     return FullpipeError(f"{where}: the row has no {name}, but --objective {kind} needs {needs}.")
 
 
-def _labelled(prompt: Any, fields: Fields, where: str) -> Example:
-    answer, label = _parsed(fields.pop("completion")), fields.pop("label")
-    if blank(label):
-        return Example(where, left_out="left out, as its label is empty")
-    if column(label) not in _TRUTHS:
+def _parse_unpaired(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
+    answer, label = _parse_messages(fields.pop("completion")), fields.pop("label")
+    if is_blank(label):
+        return PreferenceExample(where, left_out="left out, as its label is empty")
+    if normalize_name(label) not in _LABEL_VALUES:
         raise FullpipeError(f"{where}: label is {label!r:.60}; write true for a good answer, and false for a bad one.")
-    if blank(prompt):
-        prompt = _asked(fields, answer, where) or prompt
+    if is_blank(prompt):
+        prompt = _pop_prompt_columns(fields, answer, where) or prompt
     if prompt is None:
-        raise _lacking("prompt", "kto", where)
-    if blank(prompt) or blank(answer):
-        return Example(where, left_out="left out, as the prompt or the completion is empty")
-    return Example(where, prompt, (answer,), fields, _TRUTHS[column(label)], _flagged(fields))
+        raise _missing_column_error("prompt", "kto", where)
+    if is_blank(prompt) or is_blank(answer):
+        return PreferenceExample(where, left_out="left out, as the prompt or the completion is empty")
+    return PreferenceExample(
+        where, prompt, (answer,), fields, _LABEL_VALUES[normalize_name(label)], _pop_skip_note(fields)
+    )
 
 
-def _pair(prompt: Any, fields: Fields, where: str) -> Example:
-    chosen, rejected = (_parsed(fields.pop(name)) for name in _PAIR)
-    if _is_empty(chosen, rejected, where) or _is_empty(rejected, chosen, where):
-        return Example(where, left_out="left out, as chosen or rejected is empty")
+def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
+    chosen, rejected = (_parse_messages(fields.pop(name)) for name in _PAIR)
+    if _has_no_answer(chosen, rejected, where) or _has_no_answer(rejected, chosen, where):
+        return PreferenceExample(where, left_out="left out, as chosen or rejected is empty")
     if isinstance(chosen, list) != isinstance(rejected, list):
         raise FullpipeError(f"{where}: one of chosen and rejected is text and the other messages; make them alike.")
     if any(are_messages(side) and _roles(side[-1:], where) == ["user"] for side in (chosen, rejected)):
-        return Example(where, left_out="left out, as chosen or rejected ends with the user's turn")
+        return PreferenceExample(where, left_out="left out, as chosen or rejected ends with the user's turn")
     chosen, rejected = (side if isinstance(side, list | dict) else str(side) for side in (chosen, rejected))
     if chosen == rejected:
-        return Example(where, left_out="left out, as chosen and rejected are the same")
-    has_prompt = not blank(prompt)
+        return PreferenceExample(where, left_out="left out, as chosen and rejected are the same")
+    has_prompt = not is_blank(prompt)
     questions = [] if prompt is None else [prompt]
     if not isinstance(chosen, dict) and not isinstance(rejected, dict):
-        prompt, shared = _prompt(prompt, chosen, rejected, fields, where)
+        prompt, shared = _extract_prompt(prompt, chosen, rejected, fields, where)
         chosen, rejected = chosen[shared:], rejected[shared:]
     questions += [fields[name] for name in QUESTION_COLUMNS if name in fields]
     has_prompt = has_prompt or are_messages(prompt) or bool(_SENTENCE.search(str(prompt)))  # answers may start alike
-    if questions and all(map(blank, questions)) and not has_prompt:
-        return Example(where, left_out="left out, as its question is empty")
-    return Example(where, prompt, (chosen, rejected), fields, None, _flagged(fields))
+    if questions and all(map(is_blank, questions)) and not has_prompt:
+        return PreferenceExample(where, left_out="left out, as its question is empty")
+    return PreferenceExample(where, prompt, (chosen, rejected), fields, None, _pop_skip_note(fields))
 
 
-def _flagged(fields: Fields) -> str:
+def _pop_skip_note(fields: Fields) -> str:
     """A pair's `label` says nothing about whether to learn it."""
     label = {"label": fields.pop("label")} if "label" in fields else {}
-    note = flagged(fields)
+    note = pop_skip_note(fields)
     fields |= label
     return note
 
 
-def _is_empty(side: Any, other: Any, where: str) -> bool:
+def _has_no_answer(side: Any, other: Any, where: str) -> bool:
     """Whether it has no answer: it is blank, ends with a blank answer, or is only the start of the other side."""
     if not are_messages(side):
-        return blank(side) or side == "[]"
+        return is_blank(side) or side == "[]"
     last = side[-1]
-    if all(blank(value) for name, value in last.items() if name not in ("role", "from")):
+    if all(is_blank(value) for name, value in last.items() if name not in ("role", "from")):
         return True
     is_start = isinstance(other, list) and len(side) < len(other) and other[: len(side)] == side
     return is_start and _roles([last], where) != ["assistant"]
 
 
-def _parsed(value: Any) -> Any:
+def _parse_messages(value: Any) -> Any:
     """Messages, as a table's cell or a single object may hold them. Anything else stays as it is."""
-    found = from_json(value)
+    found = maybe_parse_json(value)
     found = [found] if isinstance(found, dict) else found
     return found if are_messages(found) or (isinstance(value, list) and value) else value
 
 
-def _prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, where: str) -> tuple[Any, int]:
+def _extract_prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, where: str) -> tuple[Any, int]:
     """The pair's prompt, and how much of each side's start it is.
 
     An implicit prompt is what both sides start with. Some data sets also repeat it in a column.
     """
-    shared = _shared(chosen, rejected)
+    shared = _common_prefix_length(chosen, rejected)
     start = chosen[:shared]
     asks = isinstance(chosen, list) and "user" in _roles(start, where)
-    if not blank(given):
+    if not is_blank(given):
         if not (asks and (isinstance(given, str) or chosen[: len(given)] == given)):
             return given, 0
-        if not repeats(given, start):
-            raise unused_error("prompt", given, where)
+        if not is_repeated_in(given, start):
+            raise unused_column_error("prompt", given, where)
     elif not asks:
-        if asked := _asked(fields, chosen, where, start):
+        if asked := _pop_prompt_columns(fields, chosen, where, start):
             return asked, 0
         _refuse_unknown_prompt(fields, start, [chosen, rejected], where)
     shared = min(shared, len(chosen) - 1, len(rejected) - 1)
@@ -148,25 +167,25 @@ def _prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, where: str) 
     return chosen[:shared], shared
 
 
-def _asked(fields: Fields, answer: Any, where: str, start: Any = "") -> list[Any]:
+def _pop_prompt_columns(fields: Fields, answer: Any, where: str, start: Any = "") -> list[Any]:
     """Takes the prompt from the columns that other layouts have for it, unless the answers `start` with it."""
     for name in _CHATS:
-        if are_messages(messages := from_json(fields.get(name))) and not repeats(messages, start):
+        if are_messages(messages := maybe_parse_json(fields.get(name))) and not is_repeated_in(messages, start):
             del fields[name]
-            ends_with_answer = _roles(messages[-1:], where) == ["assistant"] and repeats(messages[-1], answer)
+            ends_with_answer = _roles(messages[-1:], where) == ["assistant"] and is_repeated_in(messages[-1], answer)
             return list(messages[:-1] if ends_with_answer else messages)
-    if repeats([fields.get(name) for name in QUESTION_COLUMNS], start):
+    if is_repeated_in([fields.get(name) for name in QUESTION_COLUMNS], start):
         return []
-    return take_question(fields, where)
+    return pop_question(fields, where)
 
 
 def _refuse_unknown_prompt(fields: Fields, start: Any, sides: list[Any], where: str) -> None:
     """Answers that share little have no implicit prompt, so a column with more text than that is likely the prompt."""
     has_start = bool(_SENTENCE.search(str(start)))
     for name, value in fields.items():
-        if name in (*SYSTEM, "tools", "chat_template_kwargs") or len(str(value)) <= len(str(start)):
+        if name in (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs") or len(str(value)) <= len(str(start)):
             continue
-        if _may_be_prompt(name, value, has_start) and not repeats(value, sides):
+        if _may_be_prompt(name, value, has_start) and not is_repeated_in(value, sides):
             raise FullpipeError(
                 f"{where}: the row has no prompt, and the column {name!r} ({value!r:.60}) is not read; "
                 "rename it to prompt, or remove it."
@@ -179,11 +198,11 @@ def _may_be_prompt(name: str, value: Any, has_start: bool) -> bool:
     if _METADATA.fullmatch(name):
         return is_sentence and not has_start
     if has_start:
-        return is_sentence or are_messages(from_json(value))
-    return not all(map(_NAME.fullmatch, texts_in(value)))
+        return is_sentence or are_messages(maybe_parse_json(value))
+    return not all(map(_NAME.fullmatch, iter_strings(value)))
 
 
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next((at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), len(first))
 
 

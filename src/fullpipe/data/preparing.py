@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.cache import cached, digest
-from fullpipe.data.corpus import NOTE, STOP, Corpus, Part, notes_in
+from fullpipe.data.cache import file_sha256, get_or_build
+from fullpipe.data.corpus import NOTE_PREFIX, STOP_PREFIX, Corpus, CorpusPart, format_notes
 from fullpipe.data.encoding import Document, Encode, Encoder
-from fullpipe.data.examples import example_documents, sides_of
-from fullpipe.data.files.arrow import download
+from fullpipe.data.examples import example_documents, split_example
+from fullpipe.data.files.arrow import download_dataset
 from fullpipe.data.files.readers import read_rows
-from fullpipe.data.files.sources import Hub, format_of, locate, walk
-from fullpipe.data.preferences import Kind, to_example
-from fullpipe.data.rows import to_row
-from fullpipe.data.store import Packer, writing
-from fullpipe.data.tokenizer import identity
-from fullpipe.data.workers import encode
+from fullpipe.data.files.sources import HubDataset, format_of, locate_data, walk_folder
+from fullpipe.data.preferences import PreferenceKind, parse_example
+from fullpipe.data.rows import parse_row
+from fullpipe.data.store import Packer, open_writer
+from fullpipe.data.tokenizer import tokenizer_digest
+from fullpipe.data.workers import tokenize_in_parallel
 from fullpipe.errors import FullpipeError
 from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.progress import progress, progress_on
@@ -37,7 +37,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _Source = tuple[str, list[Path]]  # its name and its files
 
 
-class _Group(NamedTuple):
+class _SourceGroup(NamedTuple):
     """Sources that are packed together, into one entry of the cache."""
 
     sources: list[_Source]
@@ -45,8 +45,8 @@ class _Group(NamedTuple):
     holdout: float
 
     @classmethod
-    def of(cls, sources: list[_Source], holdout: float) -> "_Group":
-        return cls(sources, [_contents(files) for _, files in sources], float(holdout))
+    def of(cls, sources: list[_Source], holdout: float) -> "_SourceGroup":
+        return cls(sources, [_file_digests(files) for _, files in sources], float(holdout))
 
     @property
     def key(self) -> list[Any]:
@@ -54,11 +54,11 @@ class _Group(NamedTuple):
 
     def check_unchanged(self) -> None:
         for (name, files), before in zip(self.sources, self.contents, strict=True):
-            if _contents(files) != before:
+            if _file_digests(files) != before:
                 raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
 
     def write(self, documents: Iterator[Document], folder: Path, seq_len: int, pack: bool) -> dict[str, Counter[str]]:
-        counts = _write(documents, folder, seq_len, pack, self.holdout)
+        counts = _write_splits(documents, folder, seq_len, pack, self.holdout)
         if not counts[_TRAINING]["sequences"]:
             raise FullpipeError(
                 f"{' with '.join(name for name, _ in self.sources)} is too short: "
@@ -67,7 +67,7 @@ class _Group(NamedTuple):
         return counts
 
 
-def prepare(
+def prepare_corpus(
     source: str | Sequence[str],
     tokenizer: PreTrainedTokenizerBase,
     seq_len: int,
@@ -78,7 +78,7 @@ def prepare(
     cache: Path | None = None,
     console: Console | None = None,
     stop_tokens: Sequence[int] = (),
-    preferences: Kind | None = None,
+    preferences: PreferenceKind | None = None,
     weights: Sequence[Fraction] = (),
     fit_length: bool = False,
     also_fit: str | Sequence[str] = (),
@@ -93,52 +93,54 @@ def prepare(
     `also_fit` is cached too, for a later call with that length.
     """
     encoder_at = partial(Encoder, tokenizer, vocabulary=vocabulary, stop_tokens=stop_tokens)
-    encode_rows = partial(encode, encoder_at(seq_len))
+    encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
     if not 0 <= holdout < 1:
         raise FullpipeError(f"the held-out share is {holdout}; give one from 0 to below 1, such as 0.01.")
-    sources = _sources(source, console)
-    groups = [_Group.of(some, holdout) for some in ([[one] for one in sources] if weights else [sources])]
-    settings = [identity(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
+    sources = _locate_sources(source, console)
+    groups = [_SourceGroup.of(some, holdout) for some in ([[one] for one in sources] if weights else [sources])]
+    settings = [tokenizer_digest(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
-    def tokenised(group: _Group) -> Generator[Document, None, None]:
-        yield from _documents(group.sources, encode_rows, seq_len, console, preferences)
+    def tokenised(group: _SourceGroup) -> Generator[Document, None, None]:
+        yield from _tokenize_sources(group.sources, encode_rows, seq_len, console, preferences)
         group.check_unchanged()
 
-    def entry(group: _Group, length: int, found: Generator[Document, None, None]) -> tuple[Path, dict[str, Any]]:
+    def entry(group: _SourceGroup, length: int, found: Generator[Document, None, None]) -> tuple[Path, dict[str, Any]]:
         """`found` is read only if the cache lacks the entry."""
 
         def build(folder: Path) -> dict[str, Counter[str]]:
             return group.write(encoder_at(length).split(found), folder, length, pack)
 
         with closing(found):  # after a failed write, this ends its workers and its progress bar
-            return cached(cache, [group.key, length, settings], build)
+            return get_or_build(cache, [group.key, length, settings], build)
 
-    def fit(measured: list[_Group], folder: Path) -> int:
+    def fit(measured: list[_SourceGroup], folder: Path) -> int:
         """Builds each group's entry before the other processes learn the length, so that none tokenises again."""
         paths = [folder / f"{number}.spool" for number in range(len(measured))]
-        needs = [spool(tokenised(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)]
-        length = round_length(max(needs), seq_len, pack)
+        needs = [
+            _write_spool(tokenised(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)
+        ]
+        length = _round_length(max(needs), seq_len, pack)
         for group, path in zip(measured, paths, strict=True):
-            entry(group, length, spooled(path))
+            entry(group, length, _read_spool(path))
             path.unlink()
         return length
 
     if fit_length:
-        measured = [*groups, _Group.of(_sources(also_fit, console), 0)] if also_fit else groups
+        measured = [*groups, _SourceGroup.of(_locate_sources(also_fit, console), 0)] if also_fit else groups
         key = ["length", [group.key for group in measured], seq_len, settings]
-        seq_len = cached(cache, key, partial(fit, measured))[1]["facts"]
-        encode_rows = partial(encode, encoder_at(seq_len))
+        seq_len = get_or_build(cache, key, partial(fit, measured))[1]["facts"]
+        encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
     entries = [(group.sources[0][0], *entry(group, seq_len, tokenised(group))) for group in groups]
 
-    def parts(side: str) -> list[Part]:
-        return [Part(name, folder / side, manifest) for name, folder, manifest in entries]
+    def parts(side: str) -> list[CorpusPart]:
+        return [CorpusPart(name, folder / side, manifest) for name, folder, manifest in entries]
 
     return Corpus(parts(_TRAINING), seq_len, pack, weights), Corpus(
         parts(_HELD_OUT), seq_len, pack
     ) if holdout else None
 
 
-def documents(
+def iter_documents(
     source: str | Sequence[str],
     tokenizer: PreTrainedTokenizerBase,
     seq_len: int,
@@ -146,31 +148,31 @@ def documents(
     vocabulary: int | None = None,
     stop_tokens: Sequence[int] = (),
     console: Console | None = None,
-    preferences: Kind | None = None,
+    preferences: PreferenceKind | None = None,
 ) -> Iterator[Document]:
     """The documents that `prepare` would write, read only as far as they are taken, and not cached."""
     encoder = Encoder(tokenizer, seq_len, vocabulary, stop_tokens)
-    found = _documents(_sources(source, console), encoder.tokenise, seq_len, None, preferences)
-    return (document for document in encoder.split(found) if document.labels)
+    found = _tokenize_sources(_locate_sources(source, console), encoder.tokenize, seq_len, None, preferences)
+    return (document for document in encoder.split(found) if document.num_labels)
 
 
-def _sources(source: str | Sequence[str], console: Console | None) -> list[_Source]:
+def _locate_sources(source: str | Sequence[str], console: Console | None) -> list[_Source]:
     if not (names := [source] if isinstance(source, str) else source):
         raise FullpipeError("there is no data; give --data a file, a folder or a hub name such as owner/name.")
-    return [(name, _files(name, console)) for name in names]
+    return [(name, _source_files(name, console)) for name in names]
 
 
-def _documents(
-    sources: list[_Source], encode_rows: Encode, seq_len: int, console: Console | None, kind: Kind | None
+def _tokenize_sources(
+    sources: list[_Source], encode_rows: Encode, seq_len: int, console: Console | None, kind: PreferenceKind | None
 ) -> Iterator[Document]:
     """Refuses a source that adds nothing to train on."""
     for source, files in sources:
         counts = Counter[str]()
-        with _shown(source, files, console) as reached:
-            rows = _rows(files, partial(to_example, kind) if kind else to_row, reached)
+        with _tokenizing_progress(source, files, console) as reached:
+            rows = _read_files(files, partial(parse_example, kind) if kind else parse_row, reached)
             for document in example_documents(kind, rows, encode_rows) if kind else encode_rows(rows):
-                counts.update(rows=document.starts_row, labels=document.labels, cut=document.overflows == "cut")
-                counts.update(NOTE + note for note in document.notes)
+                counts.update(rows=document.starts_row, labels=document.num_labels, cut=document.overflow == "cut")
+                counts.update(NOTE_PREFIX + note for note in document.notes)
                 yield document
         if not counts["rows"]:
             raise FullpipeError(f"{source} is empty; give data with text in it.")
@@ -178,24 +180,24 @@ def _documents(
             short = f"raise --seq-len, as {seq_len} tokens end before the answer"
             raise FullpipeError(
                 f"none of the {counts['rows']:,} row(s) of {source} holds a label, that is text, a completion or an "
-                f"assistant's turn to predict; {short if counts['cut'] else 'add some'}.{notes_in(counts)}"
+                f"assistant's turn to predict; {short if counts['cut'] else 'add some'}.{format_notes(counts)}"
             )
 
 
-def _files(source: str, console: Console | None) -> list[Path]:
-    found = locate(source)
-    if isinstance(found, Hub):
+def _source_files(source: str, console: Console | None) -> list[Path]:
+    found = locate_data(source)
+    if isinstance(found, HubDataset):
         _say(console, f"{source} is not a local path; reading the data set from the Hugging Face Hub")
-        return download(found, progress=bool(console and console.is_terminal))
+        return download_dataset(found, progress=bool(console and console.is_terminal))
     folder = expand_user(source)
-    if folder.is_dir() and (others := [file for file in walk(folder) if not format_of(file)]):
+    if folder.is_dir() and (others := [file for file in walk_folder(folder) if not format_of(file)]):
         _say(console, f"Leaving out {len(others):,} file(s) of other types, such as {others[0]}")
     return found
 
 
-def _contents(files: list[Path]) -> list[tuple[str | None, str]]:
+def _file_digests(files: list[Path]) -> list[tuple[str | None, str]]:
     try:
-        return [(format_of(file), digest(file)) for file in files]
+        return [(format_of(file), file_sha256(file)) for file in files]
     except OSError as error:
         raise FullpipeError(f"cannot read {error.filename}: {error.strerror}.") from None
 
@@ -206,7 +208,7 @@ def _say(console: Console | None, line: str) -> None:
 
 
 @contextmanager
-def _shown(source: str, files: list[Path], console: Console | None) -> Iterator[Callable[[float], None]]:
+def _tokenizing_progress(source: str, files: list[Path], console: Console | None) -> Iterator[Callable[[float], None]]:
     """Shows the progress of tokenising, if there is a console. Yields a function to call with the bytes read."""
     if not console:
         yield lambda done: None
@@ -216,7 +218,9 @@ def _shown(source: str, files: list[Path], console: Console | None) -> Iterator[
         yield reached
 
 
-def _rows(files: list[Path], read: Callable[[object, str], Any], reached: Callable[[float], None]) -> Iterator[Any]:
+def _read_files(
+    files: list[Path], read: Callable[[object, str], Any], reached: Callable[[float], None]
+) -> Iterator[Any]:
     done = 0
 
     def reached_in_file(position: int) -> None:
@@ -227,16 +231,16 @@ def _rows(files: list[Path], read: Callable[[object, str], Any], reached: Callab
         done += file.stat().st_size
 
 
-def _write(
+def _write_splits(
     documents: Iterator[Document], folder: Path, seq_len: int, pack: bool, holdout: float
 ) -> dict[str, Counter[str]]:
-    with writing(folder / _TRAINING) as training, writing(folder / _HELD_OUT) as held_out:
+    with open_writer(folder / _TRAINING) as training, open_writer(folder / _HELD_OUT) as held_out:
         writers = {_TRAINING: training, _HELD_OUT: held_out}
         packers = {name: Packer(seq_len, writer.write) for name, writer in writers.items()}
         counts = {name: Counter[str]() for name in writers}
-        sides, side, seen = _sides(holdout), _TRAINING, set[str]()
+        sides, side, seen = _assign_splits(holdout), _TRAINING, set[str]()
         for document in documents:
-            labels = document.labels
+            labels = document.num_labels
             if document.stands_alone:
                 side = next(sides) if labels else _TRAINING
             if document.starts_row:
@@ -244,10 +248,10 @@ def _write(
                 counts[side]["unlabelled"] += not labels
             counts[side]["rows"] += side not in seen
             seen.add(side)
-            if document.overflows:
-                counts[side][document.overflows] += 1
-            counts[side].update(NOTE + note for note in document.notes)
-            counts[side].update(f"{STOP}{token}" for token in document.stop_tokens)
+            if document.overflow:
+                counts[side][document.overflow] += 1
+            counts[side].update(NOTE_PREFIX + note for note in document.notes)
+            counts[side].update(f"{STOP_PREFIX}{token}" for token in document.stop_tokens)
             if labels:
                 counts[side]["labels"] += labels
                 (packers[side].add if pack else writers[side].write)(document.tokens)
@@ -257,7 +261,7 @@ def _write(
     return counts
 
 
-def _sides(holdout: float) -> Iterator[str]:
+def _assign_splits(holdout: float) -> Iterator[str]:
     """One row of each run of 1/holdout is held out. Its place varies, so that no pattern in the file lines up."""
     share = Fraction(str(holdout))
     for run in count():
@@ -266,10 +270,10 @@ def _sides(holdout: float) -> Iterator[str]:
         yield from (_HELD_OUT if place == chosen else _TRAINING for place in range(length))
 
 
-_MULTIPLE = 64
+_LENGTH_MULTIPLE = 64
 
 
-def spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> int:
+def _write_spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> int:
     """Writes the documents to `path`, and returns the sequence length that those with labels need."""
     needed = 0
     with path.open("wb") as file:
@@ -277,19 +281,22 @@ def spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> i
             pickle.dump(document, file)
             if document.is_text:
                 needed = max(needed, DEFAULT_SEQ_LEN)
-            elif len(document.tokens) > needed and document.labels:
-                rows = sides_of(document.tokens)[0] if are_preferences else [document.tokens]
+            elif len(document.tokens) > needed and document.num_labels:
+                rows = split_example(document.tokens)[0] if are_preferences else [document.tokens]
                 needed = max(needed, *map(len, rows))
     return needed
 
 
-def spooled(path: Path) -> Generator[Document, None, None]:
+def _read_spool(path: Path) -> Generator[Document, None, None]:
     """The documents that `spool` wrote."""
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
 
 
-def round_length(needed: int, limit: int, pack: bool) -> int:
+def _round_length(needed: int, limit: int, pack: bool) -> int:
     """The smallest round length that holds `needed` tokens, within the limit."""
-    return min(limit, max(math.ceil(needed / _MULTIPLE) * _MULTIPLE, DEFAULT_SEQ_LEN if pack else _MULTIPLE))
+    return min(
+        limit,
+        max(math.ceil(needed / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, DEFAULT_SEQ_LEN if pack else _LENGTH_MULTIPLE),
+    )

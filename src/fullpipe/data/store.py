@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.uint32]
 
 # A token's two highest bits say that it carries loss, and that it starts a document.
-LEARNED, FIRST = 1 << 31, 1 << 30
+LABEL_BIT, START_BIT = 1 << 31, 1 << 30
 
 
-class Writer:
+class SequenceWriter:
     def __init__(self, tokens: BinaryIO, index: BinaryIO) -> None:
         self._tokens, self._index = tokens, index
         self.sequences = self.tokens = 0
@@ -30,14 +30,14 @@ class Writer:
 
 
 @contextmanager
-def writing(stem: Path) -> Iterator[Writer]:
+def open_writer(stem: Path) -> Iterator[SequenceWriter]:
     with stem.with_suffix(".tokens").open("wb") as tokens, stem.with_suffix(".index").open("wb") as index:
-        yield Writer(tokens, index)
+        yield SequenceWriter(tokens, index)
 
 
-class Sequences:
+class SequenceReader:
     def __init__(self, stem: Path) -> None:
-        self._tokens, self._index = _mapped(stem.with_suffix(".tokens")), _mapped(stem.with_suffix(".index"))
+        self._tokens, self._index = _mmap_file(stem.with_suffix(".tokens")), _mmap_file(stem.with_suffix(".index"))
 
     def __len__(self) -> int:
         return len(self._index) // 8 - 1
@@ -53,7 +53,7 @@ class Sequences:
         return sequence
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def _mmap_file(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.adapters.sources import has_tokenizer
 from fullpipe.models.loading.files import read_json
-from fullpipe.models.loading.source import home, read_tokenizer
+from fullpipe.models.loading.source import read_tokenizer, repo_or_folder
 from fullpipe.text import expand_user, read_text
 
 
-def tokenizer_home(model: str, base: str) -> str:
+def tokenizer_source(model: str, base: str) -> str:
     """An adapter's own tokenizer comes before its base's."""
-    return model if model != base and has_tokenizer(model) else home(base)
+    return model if model != base and has_tokenizer(model) else repo_or_folder(base)
 
 
 def load_tokenizer(model: str, chat_template: str | None = None, may_grow: bool = False) -> PreTrainedTokenizerBase:
@@ -23,7 +23,7 @@ def load_tokenizer(model: str, chat_template: str | None = None, may_grow: bool 
     try:
         tokenizer = read_tokenizer(model)
     except Exception as error:  # each tokenizer backend has its own kinds, plain Exception among them
-        raise FullpipeError(f"{model} has no tokenizer that loads ({one_line(error)}); {advice}.") from error
+        raise FullpipeError(f"{model} has no tokenizer that loads ({summarize_error(error)}); {advice}.") from error
     # Where its files are missing, transformers builds some tokenizers with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise FullpipeError(f"{model} has no tokenizer; {advice}.")
@@ -63,7 +63,7 @@ def _read_template(name: str) -> tuple[Any, list[str]]:
     return template, marks
 
 
-def identity(tokenizer: PreTrainedTokenizerBase) -> str:
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """A digest of all that decides which tokens a row becomes."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # Truncation and padding are left over from the last call.

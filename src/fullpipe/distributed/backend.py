@@ -13,7 +13,7 @@ import torch.distributed as dist
 LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
-def take_device() -> torch.device:
+def select_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -21,13 +21,13 @@ def take_device() -> torch.device:
     return device
 
 
-def gpu_id(device: torch.device) -> str:
+def gpu_uuid(device: torch.device) -> str:
     """Names the physical GPU, whatever its number in this process. Empty for the CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
-def ranks_on_visible_gpus(gpus: Sequence[str]) -> int:
-    visible = {gpu_id(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
+def count_ranks_on_visible_gpus(gpus: Sequence[str]) -> int:
+    visible = {gpu_uuid(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     return sum(gpu in visible for gpu in gpus)
 
 
@@ -35,16 +35,16 @@ def agree_on_backend(store: Any, rank: int, size: int, device: torch.device) -> 
     """All ranks call this before there is a group, and get one answer."""
     attempt = store.add(f"gpus/{rank}", 1)  # the store may outlive a group
     # NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
-    gpu = gpu_id(device)
+    gpu = gpu_uuid(device)
     store.set(f"gpus/{attempt}/{rank}", gpu and gpu + os.environ.get("NCCL_HOSTID", ""))
     gpus = [gpu.decode() for gpu in store.multi_get([f"gpus/{attempt}/{peer}" for peer in range(size)])]
-    return "gloo" if _obstacle(gpus) else "nccl"
+    return "gloo" if _nccl_obstacle(gpus) else "nccl"
 
 
 def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool) -> str | None:
     """What the user should know of the backend that ranks on these GPUs have."""
     if not nccl and any(gpus):
-        why = _obstacle(gpus) or "the process group was started without NCCL; let Pipeline start it"
+        why = _nccl_obstacle(gpus) or "the process group was started without NCCL; let Pipeline start it"
         return f"the ranks use Gloo, which is slow because it copies through host memory: {why}."
     if nccl and several_communicators and os.environ.get(LAUNCH_ORDER) != "1":
         return (
@@ -54,7 +54,7 @@ def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool
     return None
 
 
-def _obstacle(gpus: Sequence[str]) -> str | None:
+def _nccl_obstacle(gpus: Sequence[str]) -> str | None:
     first: dict[str, int] = {}
     for rank, gpu in enumerate(gpus):
         if not gpu:

@@ -11,14 +11,14 @@ from fullpipe.costs.grid import BUCKET_BYTES
 from fullpipe.launch import watchdog
 
 
-class Handle(NamedTuple):
+class AllReduceHandle(NamedTuple):
     work: Any
 
     def wait(self) -> None:
         watchdog.wait(self.work)
 
 
-def start_sum(weights: Sequence[Tensor], group: dist.ProcessGroup) -> list[Handle]:
+def start_grad_all_reduce(weights: Sequence[Tensor], group: dist.ProcessGroup) -> list[AllReduceHandle]:
     """Each weight's `.grad` holds the sum once the handles have been waited for."""
     handles = []
     for bucket in _buckets(weights):
@@ -26,7 +26,7 @@ def start_sum(weights: Sequence[Tensor], group: dist.ProcessGroup) -> list[Handl
         flat = grads[0].flatten() if len(grads) == 1 else torch.cat([grad.flatten() for grad in grads])
         for weight, grad in zip(bucket, flat.split([grad.numel() for grad in grads]), strict=True):
             weight.grad = grad.view(weight.shape)
-        handles.append(Handle(dist.all_reduce(flat, group=group, async_op=True)))
+        handles.append(AllReduceHandle(dist.all_reduce(flat, group=group, async_op=True)))
     return handles
 
 

@@ -6,24 +6,24 @@ from typing import TypeVar
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.sources import commits_in, pin, quantize_for
+from fullpipe.models.adapters.sources import pin_revisions, pinned_commits, resolve_quantize
 from fullpipe.options import PipelineOptions
 
 Options = TypeVar("Options", bound=PipelineOptions)
 
 
-def pin_together(options: Options, mesh: Mesh, recorded: Mapping[str, str] | None = None) -> Options:
+def pin_commit_on_all_ranks(options: Options, mesh: Mesh, recorded: Mapping[str, str] | None = None) -> Options:
     """Collective. Rank 0 asks the hub for what is not `recorded`. The options' model then carries its revision."""
     model, revision, trusted = options.model, options.revision, options.trust_remote_code
-    with mesh.together():
+    with mesh.sync_errors():
         if mesh.rank == 0:
-            model = pin(model, revision, trusted, recorded)
-    revisions, commits = zip(*mesh.gather((repr(revision), commits_in(model))), strict=True)
+            model = pin_revisions(model, revision, trusted, recorded)
+    revisions, commits = zip(*mesh.all_gather_object((repr(revision), pinned_commits(model))), strict=True)
     if len(set(revisions)) > 1:
         given = " and ".join(dict.fromkeys(revisions))
         raise FullpipeError(f"the ranks were given different revisions, {given}; give each the same.")
-    with mesh.together():
+    with mesh.sync_errors():
         if mesh.rank > 0:
-            model = pin(model, revision, trusted, commits[0])
-        quantize = quantize_for(model, options.quantize)
+            model = pin_revisions(model, revision, trusted, commits[0])
+        quantize = resolve_quantize(model, options.quantize)
     return replace(options, model=model, revision=None, quantize=quantize)

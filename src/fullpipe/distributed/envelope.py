@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fullpipe.models.devices import upload
-from fullpipe.models.inspection.structure import Spec
+from fullpipe.models.inspection.structure import TensorSpec
 
-LEAST = 128  # bytes
-PREVIEW = 4096  # bytes; the header of about a hundred tensors
+MIN_BYTES = 128  # bytes
+HEADER_COPY_BYTES = 4096  # bytes; the header of about a hundred tensors
 
 _ALIGNMENT = 64
 _WORD, _WORDS = 8, struct.Struct("2q")
@@ -42,15 +42,15 @@ def pack(tensors: Sequence[Tensor | None], at_least: int, device: torch.device) 
     return torch.cat(pieces), size
 
 
-def preview(tensors: Sequence[Tensor | None]) -> Tensor:
-    """The header of their envelope in host memory, padded or cut to `PREVIEW` bytes."""
+def header_on_host(tensors: Sequence[Tensor | None]) -> Tensor:
+    """The header of their envelope in host memory, padded or cut to `HEADER_COPY_BYTES` bytes."""
     header = _layout(_specs(tensors), torch.device("cpu"))[0]
-    return torch.nn.functional.pad(header, (0, PREVIEW - len(header)))
+    return torch.nn.functional.pad(header, (0, HEADER_COPY_BYTES - len(header)))
 
 
-def size_of(buffer: Tensor) -> tuple[int, bytes]:
+def read_header(buffer: Tensor) -> tuple[int, bytes]:
     """The size of the whole envelope that starts so in host memory, and its first bytes."""
-    start = buffer.numpy()[:PREVIEW].tobytes()
+    start = buffer.numpy()[:HEADER_COPY_BYTES].tobytes()
     return _WORDS.unpack_from(start)[0], start
 
 
@@ -82,7 +82,9 @@ def _layout(specs: _Specs, device: torch.device) -> tuple[Tensor, list[list[Tens
 def _parts(header: bytes) -> list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int] | None]:
     """The type, shape, strides and offset of each tensor."""
     words = iter(memoryview(header).cast("q")[2:])
-    specs = tuple(None if code == _ABSENT else Spec(tuple(islice(words, next(words))), _DTYPES[code]) for code in words)
+    specs = tuple(
+        None if code == _ABSENT else TensorSpec(tuple(islice(words, next(words))), _DTYPES[code]) for code in words
+    )
     return [
         spec and (spec.dtype, spec.shape, torch.empty(spec.shape, device="meta").stride(), start // spec.dtype.itemsize)
         for spec, start in zip(specs, _starts(specs, len(header) // _WORD), strict=False)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def calm_threads() -> None:
+def deprioritize_network_threads() -> None:
     """Call it once a group has been used, since its thread takes its name only as it starts."""
     if sys.platform == "linux":
         for task in Path("/proc/self/task").glob("*"):

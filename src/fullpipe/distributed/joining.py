@@ -7,7 +7,7 @@ from fullpipe.launch import watchdog
 from fullpipe.models.library_output import quiet_libraries
 
 
-def join_ranks(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False) -> Mesh:
+def init_command_mesh(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False) -> Mesh:
     quiet_libraries()
     watchdog.set_timeout(timeout)
     with warnings.catch_warnings():

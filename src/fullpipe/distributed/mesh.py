@@ -36,51 +36,51 @@ class Mesh:
             raise FullpipeError(
                 f"ep={ep} spreads the experts over some of the dp={dp} replicas; make dp a multiple of it."
             )
-        self.size, self._timeout = _world_size(pp, tp, dp), watchdog.NOW.timeout
+        self.size, self._timeout = _world_size(pp, tp, dp), watchdog.ACTIVITY.timeout
         self.pp, self.tp, self.dp, self.fsdp = pp, tp, dp, fsdp and dp > 1
-        self.device, self.local_size = backend.take_device(), int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.device, self.local_size = backend.select_device(), int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         if self.size > 1 and not dist.is_initialized():
             # Messages and each kind of reduction have a communicator of their own. NCCL rules out a deadlock between
             # communicators only if it may order their kernels.
             os.environ.setdefault(backend.LAUNCH_ORDER, "1")
             _start_group(self.device)
         elif self.size > 1 and torchrun.under_torchrun():
-            torchrun.watch()
+            torchrun.start_supervisor()
         self.rank = dist.get_rank() if self.size > 1 else 0
         self.pp_rank, self.dp_rank, self.tp_rank = self.rank // (dp * tp), self.rank // tp % dp, self.rank % tp
         self.ep, self.ep_rank = ep, self.dp_rank % ep
         self._nccl = self.size > 1 and "nccl" in dist.get_backend_config()
-        self.wire = self.device if self._nccl else torch.device("cpu")  # where a tensor must be to be sent
+        self.comm_device = self.device if self._nccl else torch.device("cpu")  # where a tensor must be to be sent
         # Small facts travel between hosts on Gloo, so that exchanging them never waits for a GPU.
-        self.control = dist.group.WORLD if self.size > 1 else None
+        self.control_group = dist.group.WORLD if self.size > 1 else None
         if self._nccl:
-            self.control = _group(dist.group.WORLD, tuple(range(self.size)), "gloo")
-            _outlast_watchdog(self.control)
+            self.control_group = _group(dist.group.WORLD, tuple(range(self.size)), "gloo")
+            _extend_group_timeout(self.control_group)
         if tp * dp > 1:
-            self._whole = _device_mesh(dist.group.WORLD, self.device.type, (pp, dp, tp), _AXES, self._nccl)
+            self._dense_mesh = _device_mesh(dist.group.WORLD, self.device.type, (pp, dp, tp), _AXES, self._nccl)
             for name in (name for name, size in (("tp", tp), ("dp", dp)) if size > 1):
-                self._warm_up(self.axis(name).get_group())
+                self._warm_up(self.submesh(name).get_group())
         if ep > 1:
             shape = pp, dp // ep, ep, tp
-            self._of_experts = _device_mesh(dist.group.WORLD, self.device.type, shape, _EXPERT_AXES, self._nccl)
+            self._expert_mesh = _device_mesh(dist.group.WORLD, self.device.type, shape, _EXPERT_AXES, self._nccl)
             for name in ("edp", "ep"):
-                self._warm_up(self.axis(name).get_group())
-            warming.warm_all_to_all(self.axis("ep").get_group(), self.wire)
+                self._warm_up(self.submesh(name).get_group())
+            warming.warm_up_all_to_all(self.submesh("ep").get_group(), self.comm_device)
         if self.size > 1:
             self._warm_up(dist.group.WORLD, bulk=False)
             self._survey_gpus()
         if tp > 1:
             self._warn_of_slow_links()
 
-    def axis(self, *names: str) -> DeviceMesh:
+    def submesh(self, *names: str) -> DeviceMesh:
         """The ranks that differ from this one only along these axes."""
-        return (self._of_experts if {"ep", "edp"} & set(names) else self._whole)[names]
+        return (self._expert_mesh if {"ep", "edp"} & set(names) else self._dense_mesh)[names]
 
-    def replica(self, of_experts: bool) -> tuple[int, int]:
+    def replica_index_and_count(self, of_experts: bool) -> tuple[int, int]:
         """This rank's place among those that have copies of a weight, or shards of it, and their number."""
         return (self.dp_rank // self.ep, self.dp // self.ep) if of_experts else (self.dp_rank, self.dp)
 
-    def peer(self, pp_rank: int) -> int:
+    def global_rank_of(self, pp_rank: int) -> int:
         """The global rank of a rank of this pipeline."""
         return self.rank + (pp_rank - self.pp_rank) * self.dp * self.tp
 
@@ -92,7 +92,7 @@ class Mesh:
     def pipeline_group(self, pp_ranks: tuple[int, ...]) -> dist.ProcessGroup | None:
         """Some ranks of this pipeline. Every rank must ask for the same groups in the same order, members or not."""
         if len(pp_ranks) == self.size:
-            if self.size > 1 and self.wire.type == "cuda":
+            if self.size > 1 and self.comm_device.type == "cuda":
                 self._warm_up(dist.group.WORLD)
             return dist.group.WORLD
         width = self.dp * self.tp
@@ -101,71 +101,71 @@ class Mesh:
             self._warm_up(group)
         return group
 
-    def use_timeout(self) -> None:
+    def activate_timeout(self) -> None:
         """Put the timeout that this mesh was made under back in force, since another pipeline may have run."""
-        watchdog.NOW.timeout = self._timeout
+        watchdog.ACTIVITY.timeout = self._timeout
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        self.use_timeout()
-        if self.control is None:
+        self.activate_timeout()
+        if self.control_group is None:
             return [value]
         values: list[Any] = [None] * self.size
-        with watchdog.watched("an exchange between the ranks"):
-            dist.all_gather_object(values, value, group=self.control)
+        with watchdog.enforce_timeout("an exchange between the ranks"):
+            dist.all_gather_object(values, value, group=self.control_group)
         return values
 
-    def reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a small tensor over all ranks."""
-        self.use_timeout()
+        self.activate_timeout()
         if self.size > 1:
-            with watchdog.watched("a sum over the ranks"):
-                dist.all_reduce(tensor, group=self.control if tensor.is_cpu else None)
+            with watchdog.enforce_timeout("a sum over the ranks"):
+                dist.all_reduce(tensor, group=self.control_group if tensor.is_cpu else None)
         return tensor
 
-    def start_reduce(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def all_reduce_async(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Start summing a small CPU tensor over all ranks. The result waits for the sum, and gives it."""
-        handle = dist.all_reduce(tensor, group=self.control, async_op=True) if self.size > 1 else None
+        handle = dist.all_reduce(tensor, group=self.control_group, async_op=True) if self.size > 1 else None
 
         def wait() -> torch.Tensor:
-            self.use_timeout()
+            self.activate_timeout()
             if handle is not None:
-                with watchdog.watched("a sum over the ranks"):
+                with watchdog.enforce_timeout("a sum over the ranks"):
                     watchdog.wait(handle)
             return tensor
 
         return wait
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """If any rank refuses its input within this, all raise, and none is left waiting."""
         refusal = None
         try:
             yield
         except FullpipeError as error:
             refusal = error
-        messages = [message for message in self.gather(refusal and str(refusal)) if message]
+        messages = [message for message in self.all_gather_object(refusal and str(refusal)) if message]
         if messages:
             raise refusal or FullpipeError(messages[0])
 
     def _warm_up(self, group: dist.ProcessGroup | None, bulk: bool = True) -> None:
         """NCCL blocks to make a communicator at its first use, which must not happen among pending receives."""
-        _outlast_watchdog(group)
-        dist.all_reduce(torch.zeros(1, device=self.wire), group=group)
-        if bulk and self.wire.type == "cuda":
-            _warm_collectives(group, self.wire)
-        gloo.calm_threads()
+        _extend_group_timeout(group)
+        dist.all_reduce(torch.zeros(1, device=self.comm_device), group=group)
+        if bulk and self.comm_device.type == "cuda":
+            _warm_collectives(group, self.comm_device)
+        gloo.deprioritize_network_threads()
 
     def _survey_gpus(self) -> None:
-        gpus = self.gather(backend.gpu_id(self.device))
+        gpus = self.all_gather_object(backend.gpu_uuid(self.device))
         if self.device.type == "cuda":  # a node's other ranks take nothing from this one if it cannot see their GPUs
-            self.local_size = backend.ranks_on_visible_gpus(gpus)
+            self.local_size = backend.count_ranks_on_visible_gpus(gpus)
         several = self.pp > 1 or (self.tp > 1 and self.dp > 1)  # each link of a pipeline has a communicator
         if self.rank == 0 and (warning := backend.backend_warning(gpus, self._nccl, several)):
             warnings.warn(warning, stacklevel=5)
 
     def _warn_of_slow_links(self) -> None:
-        nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        nodes = self.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
         split = [start for start in range(0, self.size, self.tp) if len(set(nodes[start : start + self.tp])) > 1]
         if split and self.rank == 0:
             warnings.warn(
@@ -176,26 +176,26 @@ class Mesh:
             )
 
 
-def _timeout() -> timedelta:
+def _backend_timeout() -> timedelta:
     """The backend's own limit is a last resort: it comes after the watchdog's, which can name the rank at fault."""
-    return timedelta(seconds=min(watchdog.NOW.longest, 1e8) + 60)
+    return timedelta(seconds=min(watchdog.ACTIVITY.longest_timeout, 1e8) + 60)
 
 
-def _outlast_watchdog(group: dist.ProcessGroup | None) -> None:
+def _extend_group_timeout(group: dist.ProcessGroup | None) -> None:
     """Pipelines use the same groups, so a group's limit suits the longest of their timeouts."""
-    if group is not None and watchdog.NOW.longest > watchdog.DEFAULT_TIMEOUT:
-        group.set_timeout(_timeout())
+    if group is not None and watchdog.ACTIVITY.longest_timeout > watchdog.DEFAULT_TIMEOUT:
+        group.set_timeout(_backend_timeout())
 
 
 def _start_group(device: torch.device) -> None:
     if torchrun.under_torchrun():
-        heartbeats = torchrun.watch().heartbeats
+        heartbeats = torchrun.start_supervisor().heartbeats
         store, rank, size = heartbeats.group_store(), heartbeats.rank, heartbeats.size
     else:
-        shared, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))  # type: ignore[attr-defined]
+        shared, rank, size = next(dist.rendezvous("env://", timeout=_backend_timeout()))  # type: ignore[attr-defined]
         store = dist.PrefixStore("fullpipe", shared)  # type: ignore[attr-defined]
     name = backend.agree_on_backend(store, rank, size, device)
-    dist.init_process_group(name, timeout=_timeout(), store=store, rank=rank, world_size=size)
+    dist.init_process_group(name, timeout=_backend_timeout(), store=store, rank=rank, world_size=size)
     atexit.register(_shut_down)
 
 
@@ -203,7 +203,7 @@ def _world_size(pp: int, tp: int, dp: int) -> int:
     for name, size in (("pp", pp), ("tp", tp), ("dp", dp)):
         check_count(name, size)
     if pp * tp * dp > 1:  # tasks that each build a pipeline of one rank are jobs of their own
-        slurm.adopt()
+        slurm.export_rank_variables()
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     if world != pp * tp * dp:
         raise FullpipeError(
@@ -216,7 +216,7 @@ def _world_size(pp: int, tp: int, dp: int) -> int:
 # Groups are kept for as long as their world, so that building many pipelines does not pile them up.
 @cache
 def _group(world: dist.ProcessGroup, ranks: tuple[int, ...], name: str | None) -> dist.ProcessGroup | None:
-    group: dist.ProcessGroup = dist.new_group(list(ranks), timeout=_timeout(), backend=name)
+    group: dist.ProcessGroup = dist.new_group(list(ranks), timeout=_backend_timeout(), backend=name)
     return group if dist.get_rank() in ranks else None
 
 
@@ -229,11 +229,11 @@ def _device_mesh(
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=axes, backend_override=backends)
     for group in mesh.get_all_groups():
         if group is not world:
-            group.set_timeout(_timeout())  # a new group does not inherit it
+            group.set_timeout(_backend_timeout())  # a new group does not inherit it
     return mesh
 
 
-_warm_collectives = cache(warming.warm_collectives)
+_warm_collectives = cache(warming.warm_up_collectives)
 
 
 def _shut_down() -> None:

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.distributed.buckets import start_sum
-from fullpipe.distributed.dtensors import Slices, local
+from fullpipe.distributed.buckets import start_grad_all_reduce
+from fullpipe.distributed.dtensors import DTensorFactory, local_tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.models import precision
-from fullpipe.models.tensors import stand_in
+from fullpipe.models.tensors import placeholder_like
 from fullpipe.stages.local_model import LocalModel
 
 
-class Replicated:
+class ReplicatedParameters:
     """With one replica there is nothing to reduce, and this only hands the gradients to the optimizer's parameters."""
 
-    def __init__(self, mesh: Mesh, local_model: LocalModel, slices: Slices) -> None:
+    def __init__(self, mesh: Mesh, local_model: LocalModel, slices: DTensorFactory) -> None:
         self._mesh, self._local_model, self._slices = mesh, local_model, slices
         self.parameters = {
-            name: nn.Parameter(slices.whole(name, weight), weight.requires_grad) if mesh.tp > 1 else weight
+            name: nn.Parameter(slices.from_tp_shard(name, weight), weight.requires_grad) if mesh.tp > 1 else weight
             for name, weight in local_model.parameters.items()
         }
         self._handles: list[Any] = []
@@ -31,50 +31,52 @@ class Replicated:
             master = self._local_model.parameters[name].requires_grad_(parameter.requires_grad)
             if training and master.requires_grad:
                 # Every copy holds the gradient of earlier steps. Keep one, or the sum would count it again.
-                again = self._mesh.replica(name in self._local_model.plan.experts)[0] or (
-                    self._mesh.tp_rank and name in self._local_model.plan.partial
+                again = self._mesh.replica_index_and_count(name in self._local_model.plan.expert_weights)[0] or (
+                    self._mesh.tp_rank and name in self._local_model.plan.partial_grads
                 )
                 earlier, parameter.grad = parameter.grad, None
-                master.grad = None if earlier is None or again else local(earlier)
+                master.grad = None if earlier is None or again else local_tensor(earlier)
         for name, working in self._local_model.working.items():
             if name in self._given_up:
                 working.requires_grad_(self.parameters[name].requires_grad)
             else:
-                precision.refresh(working)
+                precision.sync_from_master(working)
 
-    def gather(self, names: Sequence[str]) -> None:
+    def unshard(self, names: Sequence[str]) -> None:
         """The weights are here already."""
 
-    def await_gather(self, names: Sequence[str]) -> None:
+    def wait_for_unshard(self, names: Sequence[str]) -> None:
         """The weights are here already."""
 
-    def reduce(self, names: Sequence[str]) -> None:
+    def reduce_grads(self, names: Sequence[str]) -> None:
         for of_experts in (False, True):
-            own = [name for name in names if (name in self._local_model.plan.experts) == of_experts]
-            if own and self._mesh.replica(of_experts)[1] > 1:
-                self._handles += start_sum(self._local_model.trained(own), self._slices.replicas(own[0]))
+            own = [name for name in names if (name in self._local_model.plan.expert_weights) == of_experts]
+            if own and self._mesh.replica_index_and_count(of_experts)[1] > 1:
+                self._handles += start_grad_all_reduce(
+                    self._local_model.trainable_parameters(own), self._slices.replica_group(own[0])
+                )
 
-    def await_reduce(self, names: Sequence[str]) -> None:
+    def wait_for_reduce_grads(self, names: Sequence[str]) -> None:
         while self._handles:
             self._handles.pop(0).wait()
         for name in names:
             if (grad := (master := self._local_model.parameters[name]).grad) is not None:
                 master.grad = None
-                self.parameters[name].grad = self._slices.whole(name, grad)
+                self.parameters[name].grad = self._slices.from_tp_shard(name, grad)
 
     def end_step(self) -> None:
         """The weights stay."""
 
-    def resident(self) -> Iterator[Tensor]:
+    def gather_buffers(self) -> Iterator[Tensor]:
         """The model's own tensors are all."""
         return iter(())
 
-    def give_up_master(self, name: str) -> Tensor:
+    def release_master_weight(self, name: str) -> Tensor:
         """Returns where a step reads the weight's values from. The master stays as the place of its gradient."""
         master, working = self._local_model.parameters[name], self._local_model.working[name]
         if master is not working:
-            master.data = stand_in(master.data, torch.nan, master.dtype, master.device)
+            master.data = placeholder_like(master.data, torch.nan, master.dtype, master.device)
             if self._mesh.tp > 1:
-                self.parameters[name] = nn.Parameter(self._slices.whole(name, master), master.requires_grad)
+                self.parameters[name] = nn.Parameter(self._slices.from_tp_shard(name, master), master.requires_grad)
         self._given_up.add(name)
         return working.data

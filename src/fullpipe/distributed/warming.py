@@ -7,17 +7,17 @@ batch, so each operation runs at all of them, a factor of four apart. Above the 
 import torch
 import torch.distributed as dist
 
-LARGEST = 256 << 20  # bytes
+MAX_BYTES = 256 << 20  # bytes
 
 
-def sizes(device: torch.device) -> list[int]:
+def warmup_sizes(device: torch.device) -> list[int]:
     """Counts of float32 numbers, largest first. Gloo has nothing to allocate, and needs only first contact."""
-    return [LARGEST // 4 >> shift for shift in range(0, 20, 2)] if device.type == "cuda" else [1]
+    return [MAX_BYTES // 4 >> shift for shift in range(0, 20, 2)] if device.type == "cuda" else [1]
 
 
-def warm_collectives(group: dist.ProcessGroup, device: torch.device) -> None:
+def warm_up_collectives(group: dist.ProcessGroup, device: torch.device) -> None:
     ranks = group.size()
-    for size in sizes(device):
+    for size in warmup_sizes(device):
         part = torch.zeros(-(-size // ranks), dtype=torch.float32, device=device)
         whole = part.repeat(ranks)
         dist.all_reduce(whole, group=group)
@@ -27,14 +27,14 @@ def warm_collectives(group: dist.ProcessGroup, device: torch.device) -> None:
         dist.reduce_scatter(part, list(whole.chunk(ranks)), group=group)
 
 
-def warm_all_to_all(group: dist.ProcessGroup, device: torch.device) -> None:
+def warm_up_all_to_all(group: dist.ProcessGroup, device: torch.device) -> None:
     """It connects every pair of ranks."""
-    for size in sizes(device):
+    for size in warmup_sizes(device):
         given = torch.zeros(-(-size // group.size()) * group.size(), dtype=torch.float32, device=device)
         dist.all_to_all_single(torch.empty_like(given), given, group=group)
 
 
-def warm_autograd(device: torch.device) -> None:
+def warm_up_autograd_thread(device: torch.device) -> None:
     """Launch a kernel on autograd's thread, which gives that thread its CUDA context.
 
     A stage's backward may begin with a matmul, and cuBLAS warns if it is the thread's first call.

@@ -127,7 +127,7 @@ def _queue_product(grad: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
         for tensor in (grad, input)
     )
     pair = (inputs, grads) if isinstance(layer, Conv1D) else (grads, inputs)
-    deferred.defer(partial(deferred.add_product, layer.weight, *pair))
+    deferred.defer(partial(deferred.accumulate_weight_grad, layer.weight, *pair))
     return torch.zeros_like(ticket)
 
 

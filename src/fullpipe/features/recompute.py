@@ -12,7 +12,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.offload import activations as offload
 from fullpipe.models import compat
 from fullpipe.models.randomness import reseed
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 # How many tensors the block that is running again has yet to save. Not thread-local: see `deferred._queue`.
 _missing, _again = 0, False
@@ -52,7 +52,7 @@ class _Slot:
 class _Run:
     def __init__(self, call: Callable[[Any], Any], input: Any, device: torch.device, seed: int, index: int) -> None:
         self._call, self._device, self._seed, self._index = call, device, seed, index
-        self._input = [(offload.save(tensor), tensor.requires_grad) for tensor in tensors_in(input)]
+        self._input = [(offload.save(tensor), tensor.requires_grad) for tensor in iter_tensors(input)]
         self._form = map_tensors(lambda tensor: _PLACE, input)
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._slots: list[weakref.ref[_Slot]] = []
@@ -105,12 +105,12 @@ class _Result(torch.autograd.Function):
 _as_result = compat.quick_apply(_Result)
 
 
-def asks_to_recompute(model: nn.Module) -> bool:
+def has_gradient_checkpointing(model: nn.Module) -> bool:
     """Whether `gradient_checkpointing_enable()` was called on it."""
     return any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
-def take_over(model: nn.Module) -> None:
+def disable_gradient_checkpointing(model: nn.Module) -> None:
     """Turn the model's own checkpointing off, or its blocks would run a third time."""
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):

@@ -12,33 +12,33 @@ _PATIENCE = 4  # the others are served this many times as much as its own prefil
 _QUANTUM = 64  # tokens that it then gets to make
 
 
-class Aging:
+class StarvationGuard:
     def __init__(self, sequence: RequestState, chunk: int) -> None:
-        self.sequence = sequence
+        self.state = sequence
         self._patience = _PATIENCE * (len(sequence.tokens) + chunk)
-        self._next_try: float = self._patience
-        self._goal = sequence.answered + _QUANTUM
-        self._passed = Usage()
+        self._next_attempt: float = self._patience
+        self._output_goal = sequence.num_output_tokens + _QUANTUM
+        self._service_missed = Usage()
 
     @property
-    def is_over(self) -> bool:
-        return self.sequence.answered >= self._goal
+    def is_done(self) -> bool:
+        return self.state.num_output_tokens >= self._output_goal
 
-    def pass_over(self, other: RequestState, cost: float) -> None:
+    def record_service(self, other: RequestState, cost: float) -> None:
         """Count service that another request got while this one waited."""
-        if other.key > self.sequence.key and other.request.client != self.sequence.request.client:
-            self._passed.add(other.request.client, cost)
+        if other.key > self.state.key and other.request.client != self.state.request.client:
+            self._service_missed.add(other.request.client, cost)
 
-    def take_try(self) -> bool:
+    def claim_attempt(self) -> bool:
         """Whether it may preempt others now. A try can fail after some preemptions, so tries are far apart."""
-        if self._passed.total < self._next_try or self.sequence.drawing or self.sequence.awaits_mask:
+        if self._service_missed.total < self._next_attempt or self.state.awaits_token or self.state.awaits_mask:
             return False
-        self._next_try = self._passed.total + self._patience
+        self._next_attempt = self._service_missed.total + self._patience
         return True
 
-    def outranks(self, first: RequestState, second: RequestState) -> bool:
+    def has_priority(self, first: RequestState, second: RequestState) -> bool:
         """Whether `first` is this request, and is overdue as far as the client of `second` is concerned."""
-        if first is not self.sequence or second is first or first.awaits_mask:
+        if first is not self.state or second is first or first.awaits_mask:
             return False
-        own_side, _ = self._passed.compare(first.request.client, second.request.client)
-        return self._passed.total - own_side >= self._patience
+        own_side, _ = self._service_missed.compare(first.request.client, second.request.client)
+        return self._service_missed.total - own_side >= self._patience

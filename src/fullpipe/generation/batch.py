@@ -8,14 +8,14 @@ from typing import Any
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.generation.decoder import Decoder
-from fullpipe.generation.requests import Arrivals, Request, Sampling, Token, token_ids
+from fullpipe.generation.decoder import EngineCore
+from fullpipe.generation.requests import Request, RequestUpdates, SamplingParams, TokenOutput, as_token_ids
 from fullpipe.generation.text import TextOptions, TextStream, stop_strings
 from fullpipe.limits import MAX_ANSWERS
-from fullpipe.models.randomness import derive
+from fullpipe.models.randomness import derive_seed
 
 
-class Prompts:
+class OfflineSource:
     """A source that hands over all its requests at once, and cancels those that reach a stop string."""
 
     def __init__(self, requests: list[Request], stop: Sequence[str] = (), tokenizer: Any = None) -> None:
@@ -24,26 +24,26 @@ class Prompts:
         self.requests, self.stop, self.tokenizer = requests, stop, tokenizer
         self.outputs: list[list[int]] = [[] for _ in requests]
         self._streams = [TextStream(tokenizer, one.prompt, TextOptions(stop)) for one in requests if stop]
-        self._news = Arrivals(requests, [], True)
+        self._updates = RequestUpdates(requests, [], True)
 
-    def poll(self, block: bool) -> Arrivals:
-        news, self._news = self._news, Arrivals([], [], True)
+    def poll(self, block: bool) -> RequestUpdates:
+        news, self._updates = self._updates, RequestUpdates([], [], True)
         return news
 
-    def emit(self, tokens: list[Token]) -> None:
+    def emit(self, tokens: list[TokenOutput]) -> None:
         for request, token, *_ in tokens:
             self.outputs[request].append(token)
             if self._streams:
                 self._streams[request].add(token)
                 if self._streams[request].stopped:
-                    self._news.cancelled.append(request)
+                    self._updates.cancelled.append(request)
 
 
 def make_requests(
-    decoder: Decoder,
+    decoder: EngineCore,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
-    sampling: Sampling,
+    sampling: SamplingParams,
     stop_tokens: Sequence[int] | None,
     samples: int = 1,
 ) -> list[Request]:
@@ -60,15 +60,15 @@ def make_requests(
     if not sampling.temperature:  # the ranks compare their requests, and need not agree on a seed that nothing reads
         sampling = replace(sampling, seed=0)
     elif decoder.replica:
-        sampling = replace(sampling, seed=derive(sampling.seed, "replica", decoder.replica))
-    ends = decoder.stop_tokens if stop_tokens is None else frozenset(token_ids("stop_tokens", stop_tokens))
+        sampling = replace(sampling, seed=derive_seed(sampling.seed, "replica", decoder.replica))
+    ends = decoder.stop_tokens if stop_tokens is None else frozenset(as_token_ids("stop_tokens", stop_tokens))
     requests: list[Request] = []
     for number, prompt in enumerate(prompts):
-        ids = token_ids(f"prompts[{number}]", prompt)
+        ids = as_token_ids(f"prompts[{number}]", prompt)
         for _ in range(samples):
             requests.append(Request(len(requests), ids, max_new_tokens, sampling, ends))
         try:
-            decoder.check(requests[-1])
+            decoder.check_request(requests[-1])
         except FullpipeError as error:
             raise FullpipeError(f"prompts[{number}]: {error}") from None
     return list(with_distinct_seeds(requests))
@@ -80,23 +80,29 @@ def with_distinct_seeds(requests: Iterable[Request]) -> Iterator[Request]:
     for request in requests:
         sampling, repeats = request.sampling, seen[request.prompt]
         seen[request.prompt] += 1
-        yield replace(request, sampling=replace(sampling, seed=derive(sampling.seed, repeats))) if repeats else request
+        yield (
+            replace(request, sampling=replace(sampling, seed=derive_seed(sampling.seed, repeats)))
+            if repeats
+            else request
+        )
 
 
-def complete(decoder: Decoder, mesh: Mesh, batch: Prompts) -> list[list[int]]:
+def generate_offline(decoder: EngineCore, mesh: Mesh, batch: OfflineSource) -> list[list[int]]:
     """This replica's outputs, on each of its ranks."""
     # Only numbers have the same hash in every process.
     given = tuple((one.prompt, one.max_new_tokens, one.sampling, one.stop_tokens) for one in batch.requests)
-    digests = set(mesh.gather((mesh.dp_rank, hash(given))))
+    digests = set(mesh.all_gather_object((mesh.dp_rank, hash(given))))
     if len(digests) > mesh.dp:
         raise FullpipeError("the ranks of one replica were given different prompts or options; pass the same on each.")
     first, own = (mesh.dp_rank - mesh.ep_rank) * mesh.tp, slice(None)
     if mesh.ep > 1:  # replicas that share their experts all decode all their prompts
-        requests, stops = zip(*mesh.gather((batch.requests, batch.stop)), strict=True)
+        requests, stops = zip(*mesh.all_gather_object((batch.requests, batch.stop)), strict=True)
         if len(set(stops)) > 1:
             raise FullpipeError("under ep the replicas decode together, so they cannot differ in stop; pass the same.")
         parts = requests[first : first + mesh.ep * mesh.tp : mesh.tp]
         own = slice(start := sum(map(len, parts[: mesh.ep_rank])), start + len(batch.requests))
-        batch = Prompts([replace(one, id=at) for at, one in enumerate(chain(*parts))], batch.stop, batch.tokenizer)
+        batch = OfflineSource(
+            [replace(one, id=at) for at, one in enumerate(chain(*parts))], batch.stop, batch.tokenizer
+        )
     decoder.run(batch if mesh.rank == first else None, batch.requests)
-    return mesh.gather(batch.outputs)[first][own]
+    return mesh.all_gather_object(batch.outputs)[first][own]

@@ -10,17 +10,17 @@ from torch import Tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.launch import watchdog
 
-Sending = list[tuple[Tensor, Any]]
+PendingSends = list[tuple[Tensor, Any]]
 
 _HEADER, _FIRST = 8, 4096  # bytes; what does not fit the first message follows in a second
 _TAG = 1  # where Gloo carries the hidden states too, this keeps out of their posting order
 
 
-class Channel:
+class ControlChannel:
     def __init__(self, mesh: Mesh) -> None:
-        self._group = mesh.control
+        self._group = mesh.control_group
 
-    def send(self, value: object, targets: list[int]) -> Sending:
+    def send(self, value: object, targets: list[int]) -> PendingSends:
         """Keep the result until `finish`."""
         body = pickle.dumps(value)
         data = bytearray((len(body).to_bytes(_HEADER) + body).ljust(_FIRST))
@@ -40,6 +40,6 @@ class Channel:
         return data
 
 
-def finish(sending: Sending) -> None:
+def wait_for_sends(sending: PendingSends) -> None:
     while sending:
         watchdog.wait(sending.pop()[1])

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 REPLACEMENT = "\ufffd"  # what invalid bytes and an unfinished character decode to
 _WINDOW = 4  # tokens of context, which is enough for the longest character
-_MOST_CONTEXT = 64  # tokens of a prompt
+_MAX_CONTEXT = 64  # tokens of a prompt
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Piece(NamedTuple):
+class TokenText(NamedTuple):
     """The characters that end in one token. A special token's piece has its spelling, even if that is skipped."""
 
     token: int
@@ -36,27 +36,27 @@ class Detokenizer:
         self.preview: list[str] = []  # the unsettled text, as far as it is whole characters
         self._window: list[int] = []  # the last tokens, on which the text of the next depends
         self._window_text = ""
-        self._unsettled: list[Piece] = []
-        self._run: list[int] = []  # the places of the byte-fallback tokens among the unsettled
+        self._pending: list[TokenText] = []
+        self._byte_run: list[int] = []  # the places of the byte-fallback tokens among the unsettled
         self._utf8: codecs.IncrementalDecoder | None = None  # for the run; None once that is invalid
 
     @property
-    def last_unsettled(self) -> Piece | None:
-        return self._unsettled[-1] if self._unsettled else None
+    def last_pending(self) -> TokenText | None:
+        return self._pending[-1] if self._pending else None
 
-    def add(self, token: int) -> list[Piece]:
+    def add(self, token: int) -> list[TokenText]:
         """The pieces that are now settled."""
         alone = decode(self._tokenizer, [token], skip_special_tokens=True)
         spelling = "" if alone else decode(self._tokenizer, [token])
         unknown = not (alone or spelling) and self._tokenizer.convert_ids_to_tokens(token) is None
         if unknown or (spelling and self.skip_special_tokens):
-            self._unsettled.append(Piece(token, spelling, special=not unknown))
-            return self.flush() if len(self._unsettled) == 1 else []
+            self._pending.append(TokenText(token, spelling, special=not unknown))
+            return self.flush() if len(self._pending) == 1 else []
         if (byte := fallback_byte(self._tokenizer, token, alone)) is not None:
-            self._extend_run(token, byte)
+            self._extend_byte_run(token, byte)
             return []
         settled = self.flush()
-        before, after = self._advance([token])
+        before, after = self._extend_window([token])
         start = len(before)
         # Bytes that continue a character take fewer characters in place than they do alone.
         if settled and before.endswith(REPLACEMENT) and len(after) < start + len(alone) and alone[0] == REPLACEMENT:
@@ -65,52 +65,52 @@ class Detokenizer:
         if len(self._window) > 4 * _WINDOW:
             self._window = self._window[-_WINDOW:]
             self._window_text = decode(self._tokenizer, self._window)
-        piece = Piece(token, after[start:], special=bool(spelling))
+        piece = TokenText(token, after[start:], special=bool(spelling))
         if not piece.text.endswith(REPLACEMENT):
             return [*settled, piece]
-        self._unsettled = [piece]
+        self._pending = [piece]
         self.preview = [piece.text[:-1]]
         return settled
 
-    def flush(self) -> list[Piece]:
+    def flush(self) -> list[TokenText]:
         """The unsettled pieces, as they are if no token follows."""
-        if self._run:
-            self._end_run()
-        pieces = self._unsettled
-        self._unsettled, self.preview = [], []
+        if self._byte_run:
+            self._end_byte_run()
+        pieces = self._pending
+        self._pending, self.preview = [], []
         return pieces
 
-    def _advance(self, tokens: list[int]) -> tuple[str, str]:
+    def _extend_window(self, tokens: list[int]) -> tuple[str, str]:
         """The window's text before and after it takes these tokens."""
         before = self._window_text
         self._window += tokens
         self._window_text = decode(self._tokenizer, self._window)
         return before, self._window_text
 
-    def _extend_run(self, token: int, byte: bytes) -> None:
-        if not self._run:
+    def _extend_byte_run(self, token: int, byte: bytes) -> None:
+        if not self._byte_run:
             self._utf8 = codecs.getincrementaldecoder("utf-8")()
         try:
             character = self._utf8.decode(byte) if self._utf8 else ""
         except UnicodeDecodeError:
             self._utf8, character = None, ""
         self.preview += character
-        self._run.append(len(self._unsettled))
-        self._unsettled.append(Piece(token, character))
+        self._byte_run.append(len(self._pending))
+        self._pending.append(TokenText(token, character))
 
-    def _end_run(self) -> None:
+    def _end_byte_run(self) -> None:
         """Shares out the run's real text from its end, since a space at its start may have been stripped."""
-        pieces = self._unsettled
-        before, after = self._advance([pieces[place].token for place in self._run])
+        pieces = self._pending
+        before, after = self._extend_window([pieces[place].token for place in self._byte_run])
         text = after[len(before) :]
         valid = self._utf8 is not None and not self._utf8.getstate()[0]
         end = len(text)
-        for place in reversed(self._run):
+        for place in reversed(self._byte_run):
             size = len(pieces[place].text) if valid else 1
-            start = 0 if place == self._run[0] else max(0, end - size)
+            start = 0 if place == self._byte_run[0] else max(0, end - size)
             pieces[place] = pieces[place]._replace(text=text[start:end])
             end = start
-        self._run = []
+        self._byte_run = []
 
 
 def decode(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -127,10 +127,10 @@ def fallback_byte(tokenizer: Any, token: int, text: str) -> bytes | None:
     return bytes.fromhex(found[1]) if found else None
 
 
-def context_of(tokenizer: Any, prompt: Sequence[int]) -> Sequence[int]:
+def prompt_context(tokenizer: Any, prompt: Sequence[int]) -> Sequence[int]:
     """The end of a prompt, on which the text of its answer depends. It does not start within a run of bytes."""
     starts_a_character, words = len(prompt), 0
-    for start in reversed(range(max(0, len(prompt) - _MOST_CONTEXT), len(prompt))):
+    for start in reversed(range(max(0, len(prompt) - _MAX_CONTEXT), len(prompt))):
         text = decode(tokenizer, prompt[start : start + 1], skip_special_tokens=True)
         byte = fallback_byte(tokenizer, prompt[start], text)
         words += bool(text) and byte is None

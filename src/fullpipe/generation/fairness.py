@@ -35,7 +35,7 @@ class Usage:
         scaled = ((prefix, amount * factor) for prefix, amount in self._amounts.items())
         self._amounts = {prefix: amount for prefix, amount in scaled if amount >= _NEGLIGIBLE}
 
-    def of(self, client: Client) -> tuple[float, ...]:
+    def by_level(self, client: Client) -> tuple[float, ...]:
         """The amount at each level of the path. As a sort key it puts the lightest client first."""
         return tuple(self._amounts.get(prefix, 0) for prefix in _prefixes(client))
 
@@ -54,7 +54,7 @@ class Usage:
         return capacity
 
 
-def lightest(clients: Sequence[Client], weight: Callable[[Client, int], tuple[float, ...]]) -> Client:
+def lightest_client(clients: Sequence[Client], weight: Callable[[Client, int], tuple[float, ...]]) -> Client:
     """The lightest user of each address stands for that address. `weight` takes a client and a level of its path."""
     for level in reversed(range(len(clients[0]))):
         weights = {client: weight(client, level) for client in clients}

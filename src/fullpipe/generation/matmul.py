@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fullpipe.backward.deferred import DeferredLinear
 from fullpipe.models.wrapping import Wrapper, wrap
 
-_LEAST = 1 << 16  # values in a matrix, below which the call costs more than it gains
+_MIN_WEIGHT_NUMEL = 1 << 16  # values in a matrix, below which the call costs more than it gains
 
 
 class _ByOneDnn(Wrapper):
@@ -23,20 +23,24 @@ class _ByOneDnn(Wrapper):
 
 
 @contextmanager
-def by_onednn(model: nn.Module) -> Iterator[None]:
+def use_onednn_linears(model: nn.Module) -> Iterator[None]:
     """Without gradients. It leaves alone a layer that does more than multiply, such as one that `tp` splits."""
     mkldnn = torch.backends.mkldnn
     suits = mkldnn.is_available() and mkldnn.enabled and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     with ExitStack() as undo:
-        for layer in filter(_is_plain, model.modules() if suits else ()):
+        for layer in filter(_is_plain_linear, model.modules() if suits else ()):
             own = vars(layer).get("forward")
             undo.callback(*((setattr, layer, "forward", own) if own else (delattr, layer, "forward")))
             wrap(layer, _ByOneDnn())
         yield
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain_linear(layer: Any) -> bool:
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
         return False
     owner = getattr(layer.forward, "__self__", None)
-    return (owner is layer or type(owner) is DeferredLinear) and layer.weight.is_cpu and layer.weight.numel() >= _LEAST
+    return (
+        (owner is layer or type(owner) is DeferredLinear)
+        and layer.weight.is_cpu
+        and layer.weight.numel() >= _MIN_WEIGHT_NUMEL
+    )

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
-from fullpipe.generation.cache.packed import Packed
-from fullpipe.generation.cache.padded import Padded, States, padded_parts
-from fullpipe.generation.cache.store import Store
-from fullpipe.generation.model import Model
-from fullpipe.generation.turn import Turn
+from fullpipe.generation.cache.packed import PackedForward
+from fullpipe.generation.cache.padded import PaddedForward, RecurrentStates, padded_forwards
+from fullpipe.generation.cache.store import KVCache
+from fullpipe.generation.model import ModelInfo
+from fullpipe.generation.turn import ScheduledBatch
 
-Part = Packed | Padded
+ForwardPass = PackedForward | PaddedForward
 
 
-def parts_of(model: Model, store: Store, states: States, turn: Turn) -> Sequence[Part]:
-    return [Packed(model, store, turn)] if model.packs else list(padded_parts(model, store, states, turn))
+def forward_passes(
+    model: ModelInfo, store: KVCache, states: RecurrentStates, turn: ScheduledBatch
+) -> Sequence[ForwardPass]:
+    return (
+        [PackedForward(model, store, turn)]
+        if model.uses_packed_forward
+        else list(padded_forwards(model, store, states, turn))
+    )

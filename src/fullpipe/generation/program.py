@@ -24,17 +24,17 @@ from fullpipe.schedule import (
     Receive,
     Schedule,
     Send,
-    flow_of,
+    cached_dataflow,
     verify,
 )
 
 
-class Step(NamedTuple):
+class LaggedInstruction(NamedTuple):
     lag: int  # in beats, behind the one in which its turn started
     instruction: Instruction  # as for turn 0
 
 
-class Route:
+class DecodeProgram:
     def __init__(self, placement: tuple[int, ...], pp: int, in_flight: int | None) -> None:
         """None is as many turns in flight as keep every rank busy."""
         self._placement, self._pp = placement, pp
@@ -43,29 +43,29 @@ class Route:
         self._places = _places(placement, period)
         self.depth = self._places[-1] // period  # beats after its own that a turn needs to end
         self.in_flight = in_flight or max(pp, self.depth + 1)
-        self.wait = max(self.in_flight, self.depth + 1)  # and after which the leader takes its tokens
+        self.result_lag = max(self.in_flight, self.depth + 1)  # and after which the leader takes its tokens
         self._steps = [self._of_rank(rank, period) for rank in range(pp)]
 
-    def work(self, rank: int, beat: int) -> list[tuple[int, Instruction]]:
+    def instructions_at(self, rank: int, beat: int) -> list[tuple[int, Instruction]]:
         """Each instruction with the beat in which its turn started."""
         return [(beat - lag, _numbered(one, beat - lag)) for lag, one in self._steps[rank]]
 
-    def frees(self, rank: int, turn: int) -> list[Instruction]:
-        return [FreeSend(one.message.of(turn)) for _, one in self._steps[rank] if isinstance(one, Send)]
+    def free_sends(self, rank: int, turn: int) -> list[Instruction]:
+        return [FreeSend(one.message.for_microbatch(turn)) for _, one in self._steps[rank] if isinstance(one, Send)]
 
     def unrolled(self, turns: int) -> Program:
         code: list[list[Instruction]] = [[] for _ in range(self._pp)]
         for rank, own in enumerate(code):
-            for beat in range(turns + self.wait):
-                own += self.frees(rank, beat - self.wait) if beat >= self.wait else []
-                own += (one for turn, one in self.work(rank, beat) if 0 <= turn < turns)
+            for beat in range(turns + self.result_lag):
+                own += self.free_sends(rank, beat - self.result_lag) if beat >= self.result_lag else []
+                own += (one for turn, one in self.instructions_at(rank, beat) if 0 <= turn < turns)
         orders = tuple(tuple(one for one in own if isinstance(one, Op)) for own in code)
         return Program(Schedule(self._placement, orders, "generate"), tuple(map(tuple, code)))
 
-    def _of_rank(self, rank: int, period: int) -> list[Step]:
+    def _of_rank(self, rank: int, period: int) -> list[LaggedInstruction]:
         if rank not in self._placement:
             return []
-        flow, first, found = flow_of(self._placement), self._placement.index(rank), []
+        flow, first, found = cached_dataflow(self._placement), self._placement.index(rank), []
         for stage, home in enumerate(self._placement):
             op = Op(Kind.F, stage, 0)
             runs: list[Instruction] = [*map(AwaitReceive, flow.incoming(op)), op] if home == rank else []
@@ -77,7 +77,7 @@ class Route:
                 lag, place = divmod(self._places[stage] - self._places[first] + 1, period)
                 if not place and (not after or stage >= first):
                     lag, place = lag - 1, period
-                found += [((place, after, -stage), Step(lag, one)) for one in instructions]
+                found += [((place, after, -stage), LaggedInstruction(lag, one)) for one in instructions]
         return [step for _, step in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -92,9 +92,9 @@ def _places(placement: tuple[int, ...], period: int) -> list[int]:
 
 
 @cache
-def verified_route(placement: tuple[int, ...], pp: int, in_flight: int | None) -> Route:
-    route = Route(placement, pp, in_flight)
-    verify(route.unrolled(2 * route.wait))  # after two rounds the pattern repeats
+def verified_program(placement: tuple[int, ...], pp: int, in_flight: int | None) -> DecodeProgram:
+    route = DecodeProgram(placement, pp, in_flight)
+    verify(route.unrolled(2 * route.result_lag))  # after two rounds the pattern repeats
     return route
 
 
@@ -102,4 +102,4 @@ def _numbered(one: Instruction, turn: int) -> Instruction:
     if isinstance(one, Op):
         return one._replace(microbatch=turn)
     assert isinstance(one, Send | Receive | AwaitReceive)
-    return type(one)(one.message.of(turn))
+    return type(one)(one.message.for_microbatch(turn))

@@ -14,7 +14,7 @@ NO_TOKEN = -1  # ends a request that asked for none
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The bias and penalties come first. A temperature of 0 is then greedy; else `top_k`, `top_p`, `min_p` follow."""
 
     temperature: float = 0.0
@@ -28,7 +28,7 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
 
     @property
-    def penalises(self) -> bool:
+    def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def __post_init__(self) -> None:
@@ -47,88 +47,90 @@ class Request:
     id: int
     prompt: tuple[int, ...]
     max_new_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     stop_tokens: frozenset[int]
     group: int = 0  # the requests of one HTTP request. A client's groups take turns.
-    top: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
-    scores_prompt: bool = False  # and then it may ask for no new token
+    num_logprobs: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
+    prompt_logprobs: bool = False  # and then it may ask for no new token
     min_tokens: int = 0  # no stop token is drawn until the answer has this many
     client: Client = ()
     # A bit for each token that may come first, lowest first. Each later token then waits for a mask from the source.
-    mask: bytes | None = None
+    grammar_mask: bytes | None = None
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """How many tokens it may come to."""
         return len(self.prompt) + self.max_new_tokens
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """By the model's own logits, before any bias, penalty, grammar or temperature."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]
 
 
-class Token(NamedTuple):
-    request: int
+class TokenOutput(NamedTuple):
+    request_id: int
     token: int
-    finish: Literal["stop", "length"] | None
-    score: Score | None = None
-    of_prompt: tuple[Score, ...] = ()  # with the first token: the scores of the prompt's, from its second on
+    finish_reason: Literal["stop", "length"] | None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: tuple[
+        TokenLogprobs, ...
+    ] = ()  # with the first token: the scores of the prompt's, from its second on
 
 
-class Arrivals(NamedTuple):
+class RequestUpdates(NamedTuple):
     requests: list[Request]
     cancelled: list[int]  # ids; those of requests that have ended are passed over
     closed: bool  # no more requests will come, though cancellations may
     masks: tuple[tuple[int, bytes], ...] = ()  # pairs of a request's id and the mask for its next token
 
 
-class Source(Protocol):
+class RequestSource(Protocol):
     """Where a decoder's requests come from and its tokens go. Only the thread that runs the decoder calls it."""
 
-    def poll(self, block: bool) -> Arrivals:
+    def poll(self, block: bool) -> RequestUpdates:
         """What is new since the last call. With `block` nothing can run, and it may wait for a few seconds."""
 
-    def emit(self, tokens: list[Token]) -> None:
+    def emit(self, tokens: list[TokenOutput]) -> None:
         """The next token of some requests. A request gets none once `poll` has cancelled it."""
 
 
 @dataclass(frozen=True)
-class Limits:
-    vocabulary: int
-    positions: int | None
+class RequestLimits:
+    vocab_size: int
+    max_positions: int | None
     cache_tokens: int
 
     def check(self, request: Request) -> None:
         prompt, new = request.prompt, request.max_new_tokens
         if not prompt:
             raise FullpipeError("the prompt is empty; give at least one token.")
-        if not (request.scores_prompt and new == 0):
+        if not (request.prompt_logprobs and new == 0):
             check_count("max_new_tokens", new)
-        size = f"a prompt of {len(prompt)} tokens and up to {new} new ones come to {request.longest}"
-        if self.positions is not None and request.longest > self.positions:
+        size = f"a prompt of {len(prompt)} tokens and up to {new} new ones come to {request.max_length}"
+        if self.max_positions is not None and request.max_length > self.max_positions:
             raise FullpipeError(
-                f"{size}, but the model has {self.positions} positions; shorten the prompt or ask for fewer tokens."
+                f"{size}, but the model has {self.max_positions} positions; shorten the prompt or ask for fewer tokens."
             )
-        if request.longest > self.cache_tokens:
+        if request.max_length > self.cache_tokens:
             raise FullpipeError(
                 f"{size}, but the cache holds {self.cache_tokens}; "
                 "shorten the prompt, ask for fewer tokens or raise cache_tokens."
             )
         for token, _ in request.sampling.logit_bias:
-            if not 0 <= token < self.vocabulary:
-                raise FullpipeError(f"logit_bias has the token id {token}; the model knows 0 to {self.vocabulary - 1}.")
+            if not 0 <= token < self.vocab_size:
+                raise FullpipeError(f"logit_bias has the token id {token}; the model knows 0 to {self.vocab_size - 1}.")
         for token in prompt:
-            if type(token) is not int or not 0 <= token < self.vocabulary:
+            if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise FullpipeError(
-                    f"the prompt holds the token id {token!r}, but the model knows 0 to {self.vocabulary - 1}; "
+                    f"the prompt holds the token id {token!r}, but the model knows 0 to {self.vocab_size - 1}; "
                     "use the model's own tokenizer."
                 )
 
 
-def token_ids(name: str, values: Iterable[Any]) -> tuple[int, ...]:
+def as_token_ids(name: str, values: Iterable[Any]) -> tuple[int, ...]:
     """Plain numbers from a list, an array or a tensor."""
     try:
         return tuple(map(index, values))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fullpipe.generation.requests import Sampling, Score
-from fullpipe.generation.turn import Drawn, Row
+from fullpipe.generation.requests import SamplingParams, TokenLogprobs
+from fullpipe.generation.turn import SamplerOutput, ScheduledRow
 from fullpipe.models.devices import upload
-from fullpipe.models.randomness import derive
+from fullpipe.models.randomness import derive_seed
 
 _IMPOSSIBLE = -9999.0  # OpenAI's log-probability for that, since JSON has no infinity
 _CPU_LOGITS = 1 << 17  # that a CPU samples from at once, so that they stay in its cache
@@ -22,36 +22,39 @@ _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def wanted_logits(row: Row) -> range:
+def logits_indices(row: ScheduledRow) -> range:
     """The places, among a row's tokens, whose logits `draw` needs."""
     length = len(row.tokens)
-    return range(0 if row.targets else length - 1, length if row.sampling else len(row.targets))
+    return range(0 if row.logprob_targets else length - 1, length if row.sampling else len(row.logprob_targets))
 
 
-def draw(logits: Tensor, rows: Sequence[Row]) -> list[Drawn]:
+def sample_batch(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[SamplerOutput]:
     """`logits` has the wanted ones of each row in turn."""
-    ends = list(accumulate(len(wanted_logits(row)) for row in rows))
+    ends = list(accumulate(len(logits_indices(row)) for row in rows))
     drawing = {index: row for index, row in enumerate(rows) if row.sampling}
-    tokens = _tokens(logits[[ends[index] - 1 for index in drawing]], list(drawing.values())) if drawing else []
+    tokens = _sample_tokens(logits[[ends[index] - 1 for index in drawing]], list(drawing.values())) if drawing else []
     chosen, results = dict(zip(drawing, tokens, strict=True)), []
     for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        token, scores = chosen.get(index), list[Score]()
-        if row.top is not None and (scored := [*row.targets, *([] if token is None else [token])]):
-            scores = _scores(logits[end - len(scored) : end], scored, row.top)
-        results.append(Drawn(token, scores.pop() if scores and token is not None else None, tuple(scores)))
+        token, scores = chosen.get(index), list[TokenLogprobs]()
+        if row.num_logprobs is not None and (scored := [*row.logprob_targets, *([] if token is None else [token])]):
+            scores = _compute_logprobs(logits[end - len(scored) : end], scored, row.num_logprobs)
+        results.append(SamplerOutput(token, scores.pop() if scores and token is not None else None, tuple(scores)))
     return results
 
 
-def _tokens(logits: Tensor, rows: Sequence[Row]) -> list[int]:
+def _sample_tokens(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[int]:
     """Rows with like options are drawn at once, and the host reads once. `logits` is a copy."""
-    groups: dict[Sampling, dict[int, int]] = defaultdict(dict)  # the seed of each row's draw
+    groups: dict[SamplingParams, dict[int, int]] = defaultdict(dict)  # the seed of each row's draw
     logits = logits.float()
     for index, row in enumerate(rows):
         assert row.sampling
-        _adjust(logits[index], row, row.sampling)
+        _apply_logits_processors(logits[index], row, row.sampling)
         if row.sampling.temperature:
-            own, seed = row.sampling, derive(row.sampling.seed, row.salt, row.cached + len(row.tokens))
-            groups[Sampling(own.temperature, own.top_k, own.top_p, min_p=own.min_p)][index] = seed
+            own, seed = (
+                row.sampling,
+                derive_seed(row.sampling.seed, row.prompt_hash, row.num_computed_tokens + len(row.tokens)),
+            )
+            groups[SamplingParams(own.temperature, own.top_k, own.top_p, min_p=own.min_p)][index] = seed
     tokens = logits.argmax(-1)
     at_once = -(-_CPU_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(rows)
     for sampling, group in groups.items():
@@ -61,34 +64,37 @@ def _tokens(logits: Tensor, rows: Sequence[Row]) -> list[int]:
     return found
 
 
-def _adjust(logits: Tensor, row: Row, sampling: Sampling) -> None:
+def _apply_logits_processors(logits: Tensor, row: ScheduledRow, sampling: SamplingParams) -> None:
     """In place."""
     if sampling.logit_bias:
         tokens, biases = zip(*sampling.logit_bias, strict=True)
         logits[list(tokens)] += logits.new_tensor(biases)
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = list({*row.prompt, *row.answer})
+        seen = list({*row.prompt, *row.output})
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-    if counts := Counter(row.answer):
+    if counts := Counter(row.output):
         repeats = logits.new_tensor(list(counts.values()))
         logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * repeats
-    if banned := [token for token in row.banned if token < len(logits)]:  # a tokenizer may know more than its model
+    if banned := [
+        token for token in row.banned_tokens if token < len(logits)
+    ]:  # a tokenizer may know more than its model
         logits[banned] = -torch.inf
-    if row.allowed is not None:
-        bits = np.unpackbits(np.frombuffer(row.allowed, np.uint8), count=len(logits), bitorder="little")
+    if row.grammar_mask is not None:
+        bits = np.unpackbits(np.frombuffer(row.grammar_mask, np.uint8), count=len(logits), bitorder="little")
         logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
 
 
-def _scores(logits: Tensor, tokens: list[int], top: int) -> list[Score]:
+def _compute_logprobs(logits: Tensor, tokens: list[int], top: int) -> list[TokenLogprobs]:
     logprobs = logits.float().log_softmax(-1).nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
     values, best = (part.tolist() for part in logprobs.topk(min(top, logits.shape[-1])))
     return [
-        Score(one, tuple(zip(ids, theirs, strict=True))) for one, ids, theirs in zip(own, best, values, strict=True)
+        TokenLogprobs(one, tuple(zip(ids, theirs, strict=True)))
+        for one, ids, theirs in zip(own, best, values, strict=True)
     ]
 
 
-def sample(logits: Tensor, sampling: Sampling, seeds: Tensor) -> Tensor:
+def sample(logits: Tensor, sampling: SamplingParams, seeds: Tensor) -> Tensor:
     """A token for each row of `logits`, by that row's seed."""
     temperature = min(max(sampling.temperature, _FLOAT.tiny), 1 / _FLOAT.tiny)
     scores = (logits.float() - logits.amax(-1, keepdim=True)).div_(temperature)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.detokenizer import Detokenizer, Piece, context_of
+from fullpipe.generation.detokenizer import Detokenizer, TokenText, prompt_context
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class TextOptions:
     include_stop: bool = False  # whether the text keeps the stop string or stop token that ends it
     min_tokens: int = 0  # so many tokens complete no stop string
     skip_special_tokens: bool = True
-    markup: bool = False  # whether a parser reads the text, and so gets all special tokens
+    is_parsed: bool = False  # whether a parser reads the text, and so gets all special tokens
     strip_space: bool = False  # whether a space at the start belongs to the chat template
     special_in_prompt: bool = False  # whether the prompt's special tokens count as text, as they do in an echo
 
@@ -30,16 +30,16 @@ class TextStream:
         self.stopped = False
         self.texts: list[str] = []  # of each token of the answer that has settled, whatever a stop string cuts off
         self._options, self._stop = options, stop_strings(options.stop)
-        self._longest = max(map(len, self._stop), default=0)
-        self._skips = options.skip_special_tokens and not options.markup
-        self._held: list[Piece] = []
-        self._count = 0
+        self._max_stop_length = max(map(len, self._stop), default=0)
+        self._skips_special = options.skip_special_tokens and not options.is_parsed
+        self._held: list[TokenText] = []
+        self._num_tokens = 0
         self._at_start = True
-        self._detokenizer = Detokenizer(tokenizer, self._skips and not options.special_in_prompt)
-        context = context_of(tokenizer, prompt)
+        self._detokenizer = Detokenizer(tokenizer, self._skips_special and not options.special_in_prompt)
+        context = prompt_context(tokenizer, prompt)
         self._tail_size = len(context) - sum(len(self._detokenizer.add(token)) for token in context)
         self._tail: list[str] = []
-        self._detokenizer.skip_special_tokens = self._skips
+        self._detokenizer.skip_special_tokens = self._skips_special
         self._detokenizer.preview.clear()
 
     @property
@@ -47,24 +47,24 @@ class TextStream:
         """The texts of the prompt's last tokens, as far as they depend on the answer. None until they have settled."""
         return self._tail if len(self._tail) == self._tail_size else None
 
-    def add(self, token: int) -> list[Piece]:
+    def add(self, token: int) -> list[TokenText]:
         """The pieces that are now safe to show."""
         if self.stopped:
             return []
-        self._count += 1
-        self._note(self._detokenizer.add(token))
-        if self._stop and self._unsettled_text_stops():
-            self._note(self._detokenizer.flush())
-        return self._release(final=False)
+        self._num_tokens += 1
+        self._record(self._detokenizer.add(token))
+        if self._stop and self._pending_text_has_stop():
+            self._record(self._detokenizer.flush())
+        return self._release_safe_text(final=False)
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[TokenText]:
         """The pieces that were held back, now that no token follows."""
-        self._note(self._detokenizer.flush())
-        return [] if self.stopped else self._release(final=True)
+        self._record(self._detokenizer.flush())
+        return [] if self.stopped else self._release_safe_text(final=True)
 
-    def _note(self, pieces: list[Piece]) -> None:
+    def _record(self, pieces: list[TokenText]) -> None:
         for piece in pieces:
-            hidden = piece.special and self._skips
+            hidden = piece.special and self._skips_special
             if self.prompt_tail is None:
                 self._tail.append("" if hidden and not self._options.special_in_prompt else piece.text)
                 continue
@@ -73,39 +73,41 @@ class TextStream:
                 if self._options.strip_space:
                     piece = piece._replace(text=piece.text.removeprefix(" "))
             self.texts.append("" if hidden else piece.text)
-            if piece.text and (not hidden or self._is_named(piece)):
+            if piece.text and (not hidden or self._is_in_stop_string(piece)):
                 self._held.append(piece)
 
-    def _is_named(self, special: Piece) -> bool:
+    def _is_in_stop_string(self, special: TokenText) -> bool:
         return any(special.text in stop for stop in self._stop)
 
-    def _unsettled_text_stops(self) -> bool:
+    def _pending_text_has_stop(self) -> bool:
         """Whether the text would hold a stop string if the answer ended here, as it then must."""
-        last = self._detokenizer.last_unsettled
-        if last is None or self._count <= self._options.min_tokens:
+        last = self._detokenizer.last_pending
+        if last is None or self._num_tokens <= self._options.min_tokens:
             return False
         if last.special:
-            return self._is_named(last)
+            return self._is_in_stop_string(last)
         preview = self._detokenizer.preview
-        held = [piece.text for piece in self._held] if len(preview) <= self._longest else []
-        text = "".join([*held, *preview[-self._longest :]])
+        held = [piece.text for piece in self._held] if len(preview) <= self._max_stop_length else []
+        text = "".join([*held, *preview[-self._max_stop_length :]])
         return any(stop in text for stop in self._stop)
 
-    def _release(self, final: bool) -> list[Piece]:
+    def _release_safe_text(self, final: bool) -> list[TokenText]:
         text = "".join(piece.text for piece in self._held)
-        inside = set(self._within_special_tokens())
-        found = min(self._matches(text, inside), default=None) if self._count > self._options.min_tokens else None
+        inside = set(self._offsets_in_special_tokens())
+        found = (
+            min(self._stop_matches(text, inside), default=None) if self._num_tokens > self._options.min_tokens else None
+        )
         if found:
             self.stopped = True
             start, end = found
-            return self._take(end if self._options.include_stop else start)
-        for start in () if final else range(max(0, len(text) - self._longest + 1), len(text)):
+            return self._pop_held(end if self._options.include_stop else start)
+        for start in () if final else range(max(0, len(text) - self._max_stop_length + 1), len(text)):
             rest = text[start:]
             if start not in inside and any(stop.startswith(rest) and stop != rest for stop in self._stop):
-                return self._take(start)
-        return self._take(len(text))
+                return self._pop_held(start)
+        return self._pop_held(len(text))
 
-    def _within_special_tokens(self) -> Iterator[int]:
+    def _offsets_in_special_tokens(self) -> Iterator[int]:
         """The places in the held text at which no stop string may start or end."""
         start = 0
         for piece in self._held:
@@ -113,7 +115,7 @@ class TextStream:
                 yield from range(start + len(piece.text) - len(piece.text.lstrip()) + 1, start + len(piece.text))
             start += len(piece.text)
 
-    def _matches(self, text: str, inside: set[int]) -> Iterator[tuple[int, int]]:
+    def _stop_matches(self, text: str, inside: set[int]) -> Iterator[tuple[int, int]]:
         """The start and end of each stop string's first match."""
         for stop in self._stop:
             start = text.find(stop)
@@ -122,11 +124,11 @@ class TextStream:
             if start >= 0:
                 yield start, start + len(stop)
 
-    def _take(self, size: int) -> list[Piece]:
+    def _pop_held(self, size: int) -> list[TokenText]:
         """Removes so many characters from the held text, and returns the pieces of them that are shown."""
         shown, rest = [], []
         for piece in self._held:
-            if size and not (piece.special and self._skips):
+            if size and not (piece.special and self._skips_special):
                 shown.append(piece._replace(text=piece.text[:size]))
             if size < len(piece.text):
                 rest.append(piece._replace(text=piece.text[size:]))

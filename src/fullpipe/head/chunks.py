@@ -28,39 +28,39 @@ _CHUNKS, _CHUNKS_WITH_TEMPORARIES = 10, 20
 ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record a function whose weights it does not see
 
 
-class Group(Protocol):
+class VocabParallelGroup(Protocol):
     """The ranks among which the vocabulary is split."""
 
-    def window(self, width: int) -> tuple[int, int]: ...
-    def replicate(self, whole: Tensor) -> Tensor: ...
-    def gather(self, part: Tensor, width: int) -> Tensor: ...
-    def reduce(self, tensor: Tensor, op: Any = ...) -> Tensor: ...
+    def shard_range(self, width: int) -> tuple[int, int]: ...
+    def copy_to_region(self, whole: Tensor) -> Tensor: ...
+    def gather_from_region(self, part: Tensor, width: int) -> Tensor: ...
+    def all_reduce(self, tensor: Tensor, op: Any = ...) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LogitsRecipe:
     """How to make logits from any rows of the hidden state."""
 
     steps: tuple[Callable[[Tensor], Tensor], ...]  # the head's forward, then the recorded ops
     vocabulary: int
-    group: Group | None
+    group: VocabParallelGroup | None
     dtype: torch.dtype
     autocast: Callable[[], AbstractContextManager[Any]]
     differentiable: bool
-    temporaries: bool  # whether the steps need more of the logits' size than a cast does
+    needs_temporaries: bool  # whether the steps need more of the logits' size than a cast does
     labelled: LabelledRows
     result_saved: bool = False  # whether the last step's backward reads its result
     reads_tensors: bool = False  # whether a recorded op has a tensor among its constants
     loss: Callable[..., Tensor] | None = None  # in place of `cross_entropy`
 
-    def fuses(self, hidden: Tensor) -> bool:
+    def can_fuse(self, hidden: Tensor) -> bool:
         """Whether the loss can be taken straight from the head's bf16 logits, which the model at most casts to fp32."""
         only_widened = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
-        if self.group or self.temporaries or not only_widened or hidden.dtype != torch.bfloat16:
+        if self.group or self.needs_temporaries or not only_widened or hidden.dtype != torch.bfloat16:
             return False
-        return len(hidden) * self.vocabulary > _SMALL and fused.works(hidden.device, self.vocabulary)
+        return len(hidden) * self.vocabulary > _SMALL and fused.is_available(hidden.device, self.vocabulary)
 
-    def local(self, hidden: Tensor, widen: bool = True) -> Tensor:
+    def local_logits(self, hidden: Tensor, widen: bool = True) -> Tensor:
         """This rank's part of the vocabulary. Without `widen`, the model's cast of it is left out."""
         with self.autocast():
             for step in self.steps if widen else self.steps[:1]:
@@ -69,7 +69,7 @@ class Recipe:
 
 
 @dataclass
-class Forecast:
+class LossState:
     """The gradient that a mean loss is expected to get, and the losses that have acted on that."""
 
     loss_weight: float = 0.0
@@ -85,13 +85,13 @@ class Forecast:
 
 
 def cross_entropy(
-    recipe: Recipe, hidden: Tensor, target: Tensor, counted: Tensor, mean: bool, forecast: Forecast
+    recipe: LogitsRecipe, hidden: Tensor, target: Tensor, counted: Tensor, mean: bool, forecast: LossState
 ) -> Tensor:
     dtype = torch.float32 if torch.is_autocast_enabled(hidden.device.type) else recipe.dtype
     chunking = choose_chunking(recipe, hidden)
     if (rows := recipe.labelled.pick(counted)) is not None:
         hidden, target, counted = (tensor.index_select(0, rows) for tensor in (hidden, target, counted))
-    chunks = Chunks(recipe, hidden, target, counted, mean, chunking, accuracy.wanted())
+    chunks = ChunkedCrossEntropy(recipe, hidden, target, counted, mean, chunking, accuracy.wanted())
     if not recipe.differentiable:
         return chunks.run(None)[0].to(dtype)
     # A sum is yet to be divided, by a number of the model's choice, so its gradients wait for the loss's backward.
@@ -105,14 +105,14 @@ def cross_entropy(
 
 
 class Chunking(NamedTuple):
-    longest: int  # in rows
+    max_rows: int  # in rows
     fused: bool
 
 
-def choose_chunking(recipe: Recipe, hidden: Tensor) -> Chunking:
+def choose_chunking(recipe: LogitsRecipe, hidden: Tensor) -> Chunking:
     """Memory is planned for a label on every row, so fewer labels make fewer chunks, and not shorter ones."""
-    rows, fuses = len(hidden), recipe.fuses(hidden)
-    most = _CHUNKS_WITH_TEMPORARIES if recipe.temporaries else _CHUNKS
+    rows, fuses = len(hidden), recipe.can_fuse(hidden)
+    most = _CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _CHUNKS
     longest = math.ceil(rows / min(most, math.ceil(rows * recipe.vocabulary / _SMALL)))
     return Chunking(longest * fused.ROWS_FACTOR if fuses else longest, fuses)
 
@@ -120,9 +120,15 @@ def choose_chunking(recipe: Recipe, hidden: Tensor) -> Chunking:
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, hidden: Tensor, chunks: "Chunks", assumed: Any, forecast: Forecast, dtype: Any
+        ctx: Any,
+        anchor: Tensor,
+        hidden: Tensor,
+        chunks: "ChunkedCrossEntropy",
+        assumed: Any,
+        forecast: LossState,
+        dtype: Any,
     ) -> Tensor:
-        ctx.chunks, ctx.assumed, ctx.forecast, ctx.replay = chunks, assumed, forecast, replay(hidden)
+        ctx.chunks, ctx.assumed, ctx.forecast, ctx.replay = chunks, assumed, forecast, snapshot_rng(hidden)
         loss, ctx.grad = chunks.run(assumed)
         return loss.to(dtype)
 
@@ -151,7 +157,7 @@ def _corrected(ctx: Any, real: float, assumed: float) -> Tensor | None:
     return grad
 
 
-def replay(hidden: Tensor) -> Callable[[], AbstractContextManager[None]]:
+def snapshot_rng(hidden: Tensor) -> Callable[[], AbstractContextManager[None]]:
     """Within the result, an adapter's dropout draws what it is about to draw now."""
     kind, state, (devices, states) = hidden.device.type, torch.get_rng_state(), get_device_states(hidden)
 
@@ -166,10 +172,10 @@ def replay(hidden: Tensor) -> Callable[[], AbstractContextManager[None]]:
     return again
 
 
-class Chunks:
+class ChunkedCrossEntropy:
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: LogitsRecipe,
         hidden: Tensor,
         target: Tensor,
         counted: Tensor,
@@ -183,15 +189,15 @@ class Chunks:
         self._target, self._ignored = target.masked_fill(~counted, 0)[:, None], ~counted[:, None]
         self._exact = torch.promote_types(recipe.dtype, torch.float32)
         self._divisor = (counted.sum() if mean else counted.new_ones(())).to(self._exact)
-        self._length = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.longest))
+        self._length = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.max_rows))
         self._fused = chunking.fused
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
         """The loss, and the hidden state's gradient of `scale` times it. The weights' is added to their `.grad`."""
-        losses, grad = self.by_row(None if scale is None else torch.where(self._ignored, 0, scale / self._divisor))
+        losses, grad = self.run_per_row(None if scale is None else torch.where(self._ignored, 0, scale / self._divisor))
         return losses.masked_fill_(self._ignored, 0).sum() / self._divisor, grad
 
-    def by_row(self, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def run_per_row(self, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The same for each row's own loss, and their sum by `weights`. Both are columns."""
         parts = [
             self._chunk(slice(start, start + self._length), weights)
@@ -208,7 +214,7 @@ class Chunks:
     def _chunk(self, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         recipe, hidden = self._recipe, self._hidden[rows].requires_grad_(self._wanted)
         with torch.set_grad_enabled(weights is not None):
-            logits = recipe.local(hidden, widen=not self._fused)
+            logits = recipe.local_logits(hidden, widen=not self._fused)
             edge = get_gradient_edge(logits) if logits.requires_grad else None
         dtype = logits.dtype
         backward_reads_them = recipe.result_saved and edge is not None
@@ -216,11 +222,11 @@ class Chunks:
         weights = None if weights is None else weights[rows]
         hits: Tensor | None
         if self._fused:
-            losses, hits = fused.losses(logits, self._target[rows], weights)
+            losses, hits = fused.cross_entropy_rows(logits, self._target[rows], weights)
         elif recipe.group is None:
             losses, hits = _whole_losses(logits, self._target[rows], weights, self._noted is not None)
         else:
-            start, _ = recipe.group.window(recipe.vocabulary)
+            start, _ = recipe.group.shard_range(recipe.vocabulary)
             losses, hits = _split_losses(logits, self._target[rows] - start, weights, recipe.group)
         if edge is not None:
             logits = logits.to(dtype)
@@ -240,13 +246,15 @@ def _whole_losses(logits: Tensor, target: Tensor, weights: Tensor | None, ranked
     return losses, hits
 
 
-def _split_losses(logits: Tensor, target: Tensor, weights: Tensor | None, group: Group) -> tuple[Tensor, Tensor]:
+def _split_losses(
+    logits: Tensor, target: Tensor, weights: Tensor | None, group: VocabParallelGroup
+) -> tuple[Tensor, Tensor]:
     """The same from three exchanged numbers a row. A target outside the local columns belongs to another rank."""
     column = target.clamp(0, logits.shape[1] - 1)
     foreign = column != target
-    logits.sub_(group.reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
+    logits.sub_(group.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     chosen = logits.gather(1, column).masked_fill_(foreign, 0)
-    chosen, total = group.reduce(torch.stack([chosen, logits.exp_().sum(1, keepdim=True)]))
+    chosen, total = group.all_reduce(torch.stack([chosen, logits.exp_().sum(1, keepdim=True)]))
     if weights is not None:
         logits.mul_(weights / total).scatter_add_(1, column, weights.neg().masked_fill_(foreign, 0))
     return total.log() - chosen, chosen >= 0

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.errors import one_line
+from fullpipe.errors import summarize_error
 from fullpipe.models import compat
-from fullpipe.models.devices import can_compile
+from fullpipe.models.devices import can_compile_gpu_kernels
 
 ROWS_FACTOR = 3
 _TRIAL_ROWS = 256  # Inductor shapes its kernels for the first size that it sees
 _MOST_GRAPHS = 64
 
 
-def losses(logits: Tensor, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+def cross_entropy_rows(logits: Tensor, target: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's loss in fp32, and whether no logit is above its target's. All but the logits are columns.
 
     Given `weights`, the logits become the gradient of the losses' weighted sum.
@@ -34,14 +34,14 @@ def losses(logits: Tensor, target: Tensor, weights: Tensor | None) -> tuple[Tens
 
 
 @cache
-def works(device: torch.device, vocabulary: int) -> bool:
+def is_available(device: torch.device, vocabulary: int) -> bool:
     """Compile the kernels for this vocabulary, and compare them with torch's own on the device."""
-    if not can_compile(device):
+    if not can_compile_gpu_kernels(device):
         return False
     try:
         _compare_with_torch(device, vocabulary)
     except Exception as error:  # the compiler raises what it likes
-        logging.getLogger("fullpipe").warning(f"Cross entropy runs unfused, which is slower: {one_line(error)}.")
+        logging.getLogger("fullpipe").warning(f"Cross entropy runs unfused, which is slower: {summarize_error(error)}.")
         return False
     return True
 
@@ -54,7 +54,7 @@ def _compare_with_torch(device: torch.device, vocabulary: int) -> None:
     checked = slice(None, None, 37)  # a few rows, so that the trial takes no more memory than a chunk
     log_probs = logits[checked].float().log_softmax(1)
     gradient = (log_probs.exp() * weights[checked]).scatter_add_(1, target[checked], -weights[checked])
-    found, _ = losses(logits, target, weights)
+    found, _ = cross_entropy_rows(logits, target, weights)
     torch.testing.assert_close(found[checked], -log_probs.gather(1, target[checked]), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(logits[checked].float(), gradient, rtol=2**-7, atol=1e-6)
 

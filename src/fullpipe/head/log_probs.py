@@ -10,28 +10,28 @@ import torch
 from torch import Tensor
 
 from fullpipe.backward.deferred import deferring
-from fullpipe.head.chunks import ANCHOR, Chunks, choose_chunking, replay
+from fullpipe.head.chunks import ANCHOR, ChunkedCrossEntropy, choose_chunking, snapshot_rng
 from fullpipe.head.logits import LazyLogits
 
 
 def log_probs(logits: Tensor, places: Tensor, targets: Tensor) -> Tensor:
     """Of each target, under the logits at its place among all rows' tokens. In fp32 at least."""
-    if not (lazy := isinstance(logits, LazyLogits) and logits.unmade()):
+    if not (lazy := isinstance(logits, LazyLogits) and logits.lazy_source()):
         picked = logits.flatten(0, -2).index_select(0, places)
         exact = picked.to(torch.promote_types(picked.dtype, torch.float32))
         return exact.log_softmax(-1).gather(1, targets[:, None])[:, 0]
     hidden, recipe = lazy[0].flatten(0, -2), lazy[1]
     chunking, hidden = choose_chunking(recipe, hidden), hidden.index_select(0, places)
-    chunks = Chunks(recipe, hidden, targets, torch.ones_like(targets, dtype=torch.bool), False, chunking)
+    chunks = ChunkedCrossEntropy(recipe, hidden, targets, torch.ones_like(targets, dtype=torch.bool), False, chunking)
     values: Tensor = _LogProbs.apply(ANCHOR if recipe.differentiable else None, hidden, chunks)
     return values
 
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor | None, hidden: Tensor, chunks: Chunks) -> Tensor:
-        ctx.chunks, ctx.replay = chunks, replay(hidden)
-        return -chunks.by_row(None)[0][:, 0]
+    def forward(ctx: Any, anchor: Tensor | None, hidden: Tensor, chunks: ChunkedCrossEntropy) -> Tensor:
+        ctx.chunks, ctx.replay = chunks, snapshot_rng(hidden)
+        return -chunks.run_per_row(None)[0][:, 0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

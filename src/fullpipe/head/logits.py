@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.head import chunks
-from fullpipe.head.chunks import ANCHOR, Forecast, Recipe
+from fullpipe.head.chunks import ANCHOR, LogitsRecipe, LossState
 from fullpipe.models.tensors import map_tensors
 
 _DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__"}
@@ -27,14 +27,16 @@ class LazyLogits(Tensor):
     """The tensor itself is one NaN spread over the whole shape."""
 
     _hidden: Tensor
-    _recipe: Recipe
-    _forecast: Forecast
+    _recipe: LogitsRecipe
+    _forecast: LossState
     _make: Callable[[], Tensor]
     _whole: Tensor | None
     _derived: list["weakref.ref[LazyLogits]"]
 
     @staticmethod
-    def of(hidden: Tensor, recipe: Recipe, forecast: Forecast, make: Callable[[], Tensor] | None = None) -> Tensor:
+    def create(
+        hidden: Tensor, recipe: LogitsRecipe, forecast: LossState, make: Callable[[], Tensor] | None = None
+    ) -> Tensor:
         logits: LazyLogits = _Blank.apply(ANCHOR if recipe.differentiable else None, hidden, recipe)
         logits = logits.as_subclass(LazyLogits)
         logits._hidden, logits._recipe, logits._forecast = hidden, recipe, forecast
@@ -54,7 +56,7 @@ class LazyLogits(Tensor):
                     derived.full_tensor()
         return self._whole
 
-    def unmade(self) -> tuple[Tensor, Recipe] | None:
+    def lazy_source(self) -> tuple[Tensor, LogitsRecipe] | None:
         """What they would be made of, unless they have been."""
         return (self._hidden, self._recipe) if self._may_wait() else None
 
@@ -94,12 +96,12 @@ class LazyLogits(Tensor):
             hidden, recipe = self._rows(name, args, kwargs), self._recipe  # type: ignore[assignment]
         if hidden is None or recipe is None:
             return None
-        result: Any = LazyLogits.of(hidden, recipe, self._forecast, make)
+        result: Any = LazyLogits.create(hidden, recipe, self._forecast, make)
         reference: weakref.ref[LazyLogits] = weakref.ref(result)
         self._derived.append(reference)
         return result  # type: ignore[no-any-return]
 
-    def _followed_by(self, step: Callable[[Tensor], Tensor], name: str) -> Recipe | None:
+    def _followed_by(self, step: Callable[[Tensor], Tensor], name: str) -> LogitsRecipe | None:
         recipe = self._recipe
         sample = torch.zeros(1, 1, dtype=recipe.dtype, device=self.device)
         result = step(sample)
@@ -111,7 +113,7 @@ class LazyLogits(Tensor):
             recipe,
             steps=(*recipe.steps, step),
             dtype=result.dtype,
-            temporaries=recipe.temporaries or name not in _CASTS,
+            needs_temporaries=recipe.needs_temporaries or name not in _CASTS,
             result_saved=name in _SAVE_RESULT,
         )
 
@@ -147,16 +149,16 @@ class LazyLogits(Tensor):
         )
 
 
-def _compute(recipe: Recipe, hidden: Tensor) -> Tensor:
-    local = recipe.local(hidden)
-    return local if recipe.group is None else recipe.group.gather(local, recipe.vocabulary)
+def _compute(recipe: LogitsRecipe, hidden: Tensor) -> Tensor:
+    local = recipe.local_logits(hidden)
+    return local if recipe.group is None else recipe.group.gather_from_region(local, recipe.vocabulary)
 
 
 class _Blank(torch.autograd.Function):
     """The body of lazy logits. A gradient reaches it only from a custom autograd function, which no subclass sees."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor | None, hidden: Tensor, recipe: Recipe) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor | None, hidden: Tensor, recipe: LogitsRecipe) -> Tensor:
         ctx.hidden, ctx.recipe = hidden.detach(), recipe
         return hidden.new_full((), torch.nan, dtype=recipe.dtype).expand(*hidden.shape[:-1], recipe.vocabulary).detach()
 

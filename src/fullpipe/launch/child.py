@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from fullpipe.launch import signals
-from fullpipe.launch.failure import Failure, raised, stopped
-from fullpipe.launch.watchdog import BEAT, NOW, Pulse, die_with_parent
+from fullpipe.launch.failure import Failure, failure_from_exception, failure_from_signal
+from fullpipe.launch.watchdog import ACTIVITY, HEARTBEAT_SECONDS, HeartbeatSampler, die_with_parent
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def serve(link_fd: int, listener_fd: int, graceful: bool) -> None:
     """The rank stays until the launcher hangs up, so that its failure sets off no others."""
     die_with_parent()
     gc.set_threshold(20_000)  # importing torch makes a million objects, which each full collection would walk
-    link, sending, inbox = Connection(link_fd), threading.Lock(), signals.Inbox()
+    link, sending, inbox = Connection(link_fd), threading.Lock(), signals.SignalPipe()
     os.set_inheritable(link_fd, False)
     os.set_inheritable(listener_fd, False)
     rank = int(os.environ["RANK"])
@@ -38,7 +38,7 @@ def serve(link_fd: int, listener_fd: int, graceful: bool) -> None:
     except (EOFError, OSError):
         return
     if graceful:
-        inbox.listen(signals.STOPPING)
+        inbox.listen(signals.STOP_SIGNALS)
         os.register_at_fork(after_in_child=inbox.restore)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     watch = threading.Thread(target=_watch, args=(link, sending, inbox), name="fullpipe-watch", daemon=True)
@@ -48,8 +48,8 @@ def serve(link_fd: int, listener_fd: int, graceful: bool) -> None:
         result = pickle.loads(job)()
         outcome = pickle.dumps(Outcome(result if rank == 0 else None))
     except Exception as error:
-        outcome = pickle.dumps(Outcome(failure=raised(rank, error)))
-    NOW.finished = True
+        outcome = pickle.dumps(Outcome(failure=failure_from_exception(rank, error)))
+    ACTIVITY.finished = True
     with suppress(OSError):
         sys.stdout.flush()
     with suppress(OSError), sending:
@@ -57,17 +57,17 @@ def serve(link_fd: int, listener_fd: int, graceful: bool) -> None:
     watch.join()
 
 
-def _watch(link: Connection, sending: threading.Lock, inbox: signals.Inbox) -> None:
-    pulse = Pulse()
+def _watch(link: Connection, sending: threading.Lock, inbox: signals.SignalPipe) -> None:
+    pulse = HeartbeatSampler()
     numbers: list[int] = []
     with suppress(EOFError, OSError):
         while True:
-            refused = [number for number in numbers if not (NOW.finished or signals.request_stop(number))]
+            refused = [number for number in numbers if not (ACTIVITY.finished or signals.request_stop(number))]
             with sending:
-                for message in (pulse.take(), *(Outcome(failure=stopped(number)) for number in refused)):
+                for message in (pulse.sample(), *(Outcome(failure=failure_from_signal(number)) for number in refused)):
                     link.send(message)
-            ready = wait([link, inbox.fileno()], BEAT)
-            numbers = [link.recv()] if link in ready else inbox.take() if ready else []
+            ready = wait([link, inbox.fileno()], HEARTBEAT_SECONDS)
+            numbers = [link.recv()] if link in ready else inbox.read() if ready else []
     os._exit(1)
 
 

@@ -8,24 +8,24 @@ import traceback
 from dataclasses import dataclass
 
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.watchdog import NOTE, Status
+from fullpipe.launch.watchdog import NOTE_PREFIX, Heartbeat
 
-REFUSED = 2  # the exit code for bad input
+EXIT_BAD_INPUT = 2  # the exit code for bad input
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc", re.I)
 _LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|read error|broken pipe|socket closed)", re.I | re.S)
-_SPREAD = "raise pp or tp, or use fsdp with dp above 1"
+_SHARD_MORE = "raise pp or tp, or use fsdp with dp above 1"
 _ADVICE = (
-    (r"optimi[sz]er", f"to hold less optimizer state on a rank, {_SPREAD}, or train an adapter with lora_rank"),
+    (r"optimi[sz]er", f"to hold less optimizer state on a rank, {_SHARD_MORE}, or train an adapter with lora_rank"),
     (r"tokeni[sz]|data", "use shorter records, or run fewer ranks on this machine"),
     (r"saving|export", "saving needs host memory for a copy of the state: run fewer ranks on this machine"),
-    (r"load|build|resum|restor", f"to hold fewer weights on a rank, {_SPREAD}"),
+    (r"load|build|resum|restor", f"to hold fewer weights on a rank, {_SHARD_MORE}"),
     (
         r"stage \d|_step|evaluat",
         "to hold fewer activations, raise microbatches, turn on recompute, lower memory_limit, "
         "or use shorter or fewer rows",
     ),
-    ("", f"for activations, raise microbatches or turn on recompute; for weights and optimizer state, {_SPREAD}"),
+    ("", f"for activations, raise microbatches or turn on recompute; for weights and optimizer state, {_SHARD_MORE}"),
 )
 
 
@@ -34,8 +34,8 @@ class Failure:
     message: str
     details: str = ""  # the traceback
     code: int = 1
-    echo: bool = False  # it only follows from the loss of a peer
-    frozen: int | None = None  # a rank that cannot end itself
+    secondary: bool = False  # it only follows from the loss of a peer
+    frozen_rank: int | None = None  # a rank that cannot end itself
 
     def show(self, details: bool = False) -> None:
         details = details or os.environ.get("FULLPIPE_TRACEBACK") == "1"
@@ -57,41 +57,43 @@ class RankError(RuntimeError):
         return self.failure.message
 
 
-def raised(rank: int, error: BaseException) -> Failure:
+def failure_from_exception(rank: int, error: BaseException) -> Failure:
     if isinstance(error, RankError):
         return error.failure
     if isinstance(error, KeyboardInterrupt):
-        return stopped(signal.SIGINT)
-    places = [note.removeprefix(NOTE) for note in getattr(error, "__notes__", ()) if note.startswith(NOTE)]
+        return failure_from_signal(signal.SIGINT)
+    places = [
+        note.removeprefix(NOTE_PREFIX) for note in getattr(error, "__notes__", ()) if note.startswith(NOTE_PREFIX)
+    ]
     place, text = places[0] if places else "", str(error).strip()
     if isinstance(error, FullpipeError):  # one from within an op is this rank's alone
-        return Failure(f"rank {rank} failed in {place}: {error}" if place else str(error), code=REFUSED)
+        return Failure(f"rank {rank} failed in {place}: {error}" if place else str(error), code=EXIT_BAD_INPUT)
     cause = ": ".join(filter(None, (type(error).__name__, text.partition("\n")[0])))
     where, details = f" in {place}" if place else "", "".join(traceback.format_exception(error))
     names = {kind.__name__ for kind in type(error).__mro__}  # by name, since the launcher imports no torch
     if names & {"MemoryError", "OutOfMemoryError"} or (names & {"RuntimeError", "OSError"} and _NO_MEMORY.search(text)):
-        return Failure(f"rank {rank} ran out of memory{where}; {_advice(place)}. {cause}", details)
+        return Failure(f"rank {rank} ran out of memory{where}; {_memory_advice(place)}. {cause}", details)
     echo = bool(names & {"DistNetworkError", "DistBackendError"} or _LOST_PEER.search(text))
-    return Failure(f"rank {rank} failed{where}: {cause}", details, echo=echo)
+    return Failure(f"rank {rank} failed{where}: {cause}", details, secondary=echo)
 
 
-def died(rank: int, status: Status, code: int | None = None) -> Failure:
+def failure_from_exit(rank: int, status: Heartbeat, code: int | None = None) -> Failure:
     """`code` is the process's return code, which only its parent knows."""
-    seen = f", last seen in {status.place}" if status.place else ""
+    seen = f", last seen in {status.phase}" if status.phase else ""
     if code is None and status.finished:
         return Failure(f"rank {rank} exited while other ranks still needed it")
     if code is None:
-        return Failure(f"rank {rank} was killed or crashed{seen}. If memory ran out: {_advice(status.place)}")
+        return Failure(f"rank {rank} was killed or crashed{seen}. If memory ran out: {_memory_advice(status.phase)}")
     if code >= 0:
         return Failure(f"rank {rank} exited with code {code} before it had finished{seen}")
-    hint = f". That often means that memory ran out; {_advice(status.place)}" if -code == signal.SIGKILL else ""
+    hint = f". That often means that memory ran out; {_memory_advice(status.phase)}" if -code == signal.SIGKILL else ""
     return Failure(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}){seen}{hint}")
 
 
-def stopped(number: int) -> Failure:
+def failure_from_signal(number: int) -> Failure:
     message = "interrupted" if number == signal.SIGINT else f"stopped by {signal.Signals(number).name}"
     return Failure(message, code=128 + number)
 
 
-def _advice(place: str) -> str:
+def _memory_advice(place: str) -> str:
     return next(advice for pattern, advice in _ADVICE if re.search(pattern, place))

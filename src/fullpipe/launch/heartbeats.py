@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from fullpipe.launch.failure import Failure
-from fullpipe.launch.watchdog import DEFAULT_TIMEOUT, Status
+from fullpipe.launch.watchdog import DEFAULT_TIMEOUT, Heartbeat
 
 _CALL_SECONDS = 10
 _POLL_SECONDS = 0.05
@@ -40,24 +40,24 @@ class HeartbeatStore:
         # A client serves one call at a time, so the group's long waits need their own.
         return PrefixStore(f"{self._prefix}/group/{count}", connect(DEFAULT_TIMEOUT))
 
-    def post(self, status: Status) -> None:
+    def post(self, status: Heartbeat) -> None:
         self._store.set(f"status/{self.rank}", json.dumps(asdict(status)))
 
-    def statuses(self) -> dict[int, Status]:
+    def read_all(self) -> dict[int, Heartbeat]:
         keys = {rank: f"status/{rank}" for rank in range(self.size)}
         if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
         values = self._store.multi_get(list(keys.values()))
-        return {rank: Status(**json.loads(value)) for rank, value in zip(keys, values, strict=True)}
+        return {rank: Heartbeat(**json.loads(value)) for rank, value in zip(keys, values, strict=True)}
 
     def failure(self) -> Failure | None:
         return Failure(**json.loads(self._store.get("failure"))) if self._store.check(["failure"]) else None
 
-    def first(self, failure: Failure) -> Failure:
+    def record_failure(self, failure: Failure) -> Failure:
         """Record a failure unless one is there already, and return the one that counts."""
         return Failure(**json.loads(self._store.compare_set("failure", "", json.dumps(asdict(failure)))))
 
-    def may_speak(self) -> bool:
+    def claim_reporting(self) -> bool:
         """True for one rank of each machine, since each machine has its own log."""
         return self._store.add(f"speakers/{os.environ.get('GROUP_RANK')}", 1) == 1
 

@@ -18,23 +18,30 @@ from typing import TypeVar
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals, slurm, torchrun
 from fullpipe.launch.child import Outcome
-from fullpipe.launch.failure import REFUSED, Failure, RankError, died, raised, stopped
+from fullpipe.launch.failure import (
+    EXIT_BAD_INPUT,
+    Failure,
+    RankError,
+    failure_from_exception,
+    failure_from_exit,
+    failure_from_signal,
+)
 from fullpipe.launch.supervisor import SETTLE_SECONDS, Supervisor
-from fullpipe.launch.watchdog import Status
+from fullpipe.launch.watchdog import Heartbeat
 
-__all__ = ["RankError", "cores", "joined_world_size", "launch"]
+__all__ = ["RankError", "available_cores", "joined_world_size", "launch"]
 
 T = TypeVar("T")
 
 _HOST = "127.0.0.1"
-_MOST_RANKS = 64  # unless there are more cores. Each holds a copy of torch.
+_MAX_RANKS = 64  # unless there are more cores. Each holds a copy of torch.
 # Ranks take the launcher's import path, so they can unpickle whatever it can pickle.
 _RANK_MAIN = (
     "import sys; sys.path[:] = {path!r}; from fullpipe.launch.child import serve; serve({link}, {listener}, {graceful})"
 )
 
 
-def cores() -> int:
+def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -44,7 +51,7 @@ def joined_world_size(wanted: int | None = None) -> int | None:
     Tasks of srun whose job has `wanted` just one rank are jobs of their own.
     """
     if wanted != 1:
-        slurm.adopt()
+        slurm.export_rank_variables()
     return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
@@ -60,47 +67,47 @@ def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *,
     A process that is a rank already just calls the function, and returns its own result.
     """
     if joined_world_size(ranks) is not None:
-        return _join(function, graceful)
-    if ranks > max(_MOST_RANKS, cores()):
+        return _run_as_rank(function, graceful)
+    if ranks > max(_MAX_RANKS, available_cores()):
         raise FullpipeError(
             f"{ranks:,} ranks are too many to start on one machine; lower --pp, --tp or --dp, or start the job on "
             "several with torchrun."
         )
     job = pickle.dumps(function)
     with ExitStack() as stack:
-        inbox = stack.enter_context(closing(signals.Inbox()))
-        inbox.listen(signals.STOPPING if graceful else ())
+        inbox = stack.enter_context(closing(signals.SignalPipe()))
+        inbox.listen(signals.STOP_SIGNALS if graceful else ())
         with socket.create_server((_HOST, 0)) as listener:
-            environment = _environment(ranks, threads, port=listener.getsockname()[1])
-            started = [stack.enter_context(_start(rank, environment, listener, graceful)) for rank in range(ranks)]
+            environment = _rank_environment(ranks, threads, port=listener.getsockname()[1])
+            started = [stack.enter_context(_start_rank(rank, environment, listener, graceful)) for rank in range(ranks)]
         # Ending every rank before waiting for any leaves none the time to complain of a lost peer.
         for _, process in started:
             stack.callback(process.kill)
         for link, _ in started:
             with suppress(ConnectionError):  # a rank that is dead already is reported below
                 link.send_bytes(job)
-        supervisor = _LocalRanks(started, inbox)
+        supervisor = _LocalSupervisor(started, inbox)
         failure = supervisor.supervise()
-    if failure == stopped(signal.SIGINT):
+    if failure == failure_from_signal(signal.SIGINT):
         raise KeyboardInterrupt
     if failure:
-        raise FullpipeError(failure.message) if failure.code == REFUSED else RankError(failure)
+        raise FullpipeError(failure.message) if failure.code == EXIT_BAD_INPUT else RankError(failure)
     result: T = supervisor.outcomes[0].result
     return result
 
 
-def _join(function: Callable[[], T], graceful: bool) -> T:
+def _run_as_rank(function: Callable[[], T], graceful: bool) -> T:
     try:
         if torchrun.under_torchrun():
-            torchrun.watch().serve_command(graceful)
+            torchrun.start_supervisor().configure_for_cli(graceful)
         return function()
     except FullpipeError:
         raise
     except Exception as error:
-        raise RankError(raised(int(os.environ["RANK"]), error)) from error
+        raise RankError(failure_from_exception(int(os.environ["RANK"]), error)) from error
 
 
-def _environment(ranks: int, threads: int | None, port: int) -> dict[str, str]:
+def _rank_environment(ranks: int, threads: int | None, port: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         **os.environ,
@@ -110,12 +117,12 @@ def _environment(ranks: int, threads: int | None, port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
-        "OMP_NUM_THREADS": str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, cores() // ranks)),
+        "OMP_NUM_THREADS": str(threads or os.environ.get("OMP_NUM_THREADS") or max(1, available_cores() // ranks)),
     }
 
 
 @contextmanager
-def _start(
+def _start_rank(
     rank: int, environment: dict[str, str], listener: socket.socket, graceful: bool
 ) -> Iterator[tuple[Connection, subprocess.Popen[bytes]]]:
     link, far_end = Pipe()
@@ -140,8 +147,8 @@ def _start(
         process.wait()
 
 
-class _LocalRanks(Supervisor):
-    def __init__(self, ranks: list[tuple[Connection, subprocess.Popen[bytes]]], inbox: signals.Inbox) -> None:
+class _LocalSupervisor(Supervisor):
+    def __init__(self, ranks: list[tuple[Connection, subprocess.Popen[bytes]]], inbox: signals.SignalPipe) -> None:
         super().__init__(inbox, [link for link, _ in ranks])
         self._ranks = ranks
         self.outcomes: dict[int, Outcome] = {}
@@ -149,24 +156,24 @@ class _LocalRanks(Supervisor):
     def finished(self) -> bool:
         return len(self.outcomes) == len(self._ranks)
 
-    def listen(self) -> Iterator[Failure]:
+    def poll_ranks(self) -> Iterator[Failure]:
         for rank, (link, process) in enumerate(self._ranks):
             # A child of the rank, such as a data loader's worker, may keep a dead rank's link open.
-            if (link.poll() or process.poll() is not None) and (failure := self._hear(rank)):
+            if (link.poll() or process.poll() is not None) and (failure := self._receive(rank)):
                 yield failure
 
-    def pass_on(self, number: int) -> None:
+    def forward_signal(self, number: int) -> None:
         for link in self.links:
             with suppress(ConnectionError):
                 link.send(number)
 
-    def _hear(self, rank: int) -> Failure | None:
+    def _receive(self, rank: int) -> Failure | None:
         link, process = self._ranks[rank]
         try:
             message = link.recv() if link.poll() else None
         except (EOFError, OSError):
             message = None
-        if isinstance(message, Status):
+        if isinstance(message, Heartbeat):
             self.detector.observe({rank: message}, 0)
             return None
         if isinstance(message, Outcome):
@@ -174,4 +181,4 @@ class _LocalRanks(Supervisor):
             return message.failure
         with suppress(subprocess.TimeoutExpired):
             process.wait(SETTLE_SECONDS)
-        return died(rank, self.detector.statuses.get(rank, Status()), process.returncode)
+        return failure_from_exit(rank, self.detector.heartbeats.get(rank, Heartbeat()), process.returncode)

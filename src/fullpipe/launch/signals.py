@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 STOP = threading.Event()
-STOPPING = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _LATE = 0x80  # marks the copy of a signal that comes from its Python handler
 _received: list[int] = []
@@ -25,7 +25,7 @@ def stoppable() -> Iterator[None]:
         _scopes.pop()
 
 
-def received() -> int | None:
+def stop_signal() -> int | None:
     """The number of the signal that set `STOP` on this rank."""
     return _received[0] if _received else None
 
@@ -42,7 +42,7 @@ def request_stop(number: int) -> bool:
     return bool(_received)
 
 
-class Inbox:
+class SignalPipe:
     """Signals as something to `wait` on.
 
     A Python handler runs only once the main thread is out of native code, which a rank that waits for a peer is not.
@@ -71,7 +71,7 @@ class Inbox:
             if not self._wakes:
                 signal.set_wakeup_fd(other)
 
-    def take(self) -> list[int]:
+    def read(self) -> list[int]:
         """The signals since the last call."""
         new = []
         with suppress(BlockingIOError):

@@ -4,7 +4,7 @@ import os
 import re
 
 
-def tasks() -> int | None:
+def srun_task_count() -> int | None:
     """How many tasks `srun` started, if this process is one of several.
 
     A batch script and the shell of `salloc` have the allocation's variables, but not a step's. Under `srun --pty`, only
@@ -15,10 +15,10 @@ def tasks() -> int | None:
     return count if count > 1 and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env else None
 
 
-def adopt() -> None:
+def export_rank_variables() -> None:
     """Make this task a rank. Variables that are set stay, and ranks that another launcher numbered are left alone."""
     env = os.environ
-    if (count := tasks()) is None:
+    if (count := srun_task_count()) is None:
         return
     place = {"RANK": env["SLURM_PROCID"], "WORLD_SIZE": str(count)}
     if any(env.get(name, value) != value for name, value in place.items()):

@@ -12,12 +12,12 @@ from fullpipe.models import compat
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def with_plain_attention(copy: _Model) -> _Model:
+def use_cpu_attention(copy: _Model) -> _Model:
     """In place. Flash attention, FlexAttention and hub kernels give way to what transformers would choose by itself."""
     owners = [module for module in copy.modules() if isinstance(module, PreTrainedModel)]
     for module in copy.modules():
         config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig) and _needs_device(compat.attention_of(config)):
+        if isinstance(config, PreTrainedConfig) and _needs_gpu(compat.attention_of(config)):
             compat.swap_attention(config, "sdpa" if all(map(compat.supports_sdpa, owners)) else "eager")
     return copy
 
@@ -29,5 +29,5 @@ def check_attention_runs(model: nn.Module, device: torch.device) -> None:
         raise FullpipeError(f"this model attends with {name!r}, which does not run on a CPU; use attention='sdpa'.")
 
 
-def _needs_device(name: str) -> bool:
+def _needs_gpu(name: str) -> bool:
     return any(mark in name for mark in ("flash", "flex", "/"))

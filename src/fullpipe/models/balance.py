@@ -10,41 +10,43 @@ from typing import Any
 from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.parts import core_of
+from fullpipe.models.parts import unwrap_peft
 
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
-def router_logits(output: Any) -> list[Tensor]:
+def get_router_logits(output: Any) -> list[Tensor]:
     """Those in the output of the module that holds the blocks. A block that was passed over leaves none."""
     return [logits for logits in getattr(output, "router_logits", None) or () if isinstance(logits, Tensor)]
 
 
 def has_balance_loss(model: nn.Module) -> bool:
     """Whether the model's code can compute one. Llama 4's config has a coefficient that its code never reads."""
-    sources = (inspect.getmodule(kind) for kind in type(core_of(model)).__mro__)
-    return bool(_coefficients(model)) and any(hasattr(source, "load_balancing_loss_func") for source in sources)
+    sources = (inspect.getmodule(kind) for kind in type(unwrap_peft(model)).__mro__)
+    return bool(_coefficient_attributes(model)) and any(
+        hasattr(source, "load_balancing_loss_func") for source in sources
+    )
 
 
 def set_balance_loss(model: nn.Module, coefficient: float) -> None:
     if not 0 <= coefficient < float("inf"):
         raise FullpipeError(f"balance_loss={coefficient} must be a finite number, 0 or more, such as 0.01.")
     config: Any = model.config
-    if not _coefficients(model) or (coefficient and not has_balance_loss(model)):
+    if not _coefficient_attributes(model) or (coefficient and not has_balance_loss(model)):
         raise FullpipeError(f"transformers gives {config.model_type} models no balance loss; leave balance_loss out.")
     config.get_text_config().output_router_logits = coefficient > 0
-    for holder, name in _coefficients(model):
+    for holder, name in _coefficient_attributes(model):
         setattr(holder, name, coefficient)
 
 
 def balance_coefficient(model: nn.Module) -> float:
-    holder, name = _coefficients(model)[0]
+    holder, name = _coefficient_attributes(model)[0]
     return float(getattr(holder, name))
 
 
 def experts_per_token(model: nn.Module) -> int:
     """How many of each token's experts the balance loss counts."""
-    core = core_of(model)
+    core = unwrap_peft(model)
     return int(vars(core).get("num_experts_per_tok") or core.config.get_text_config().num_experts_per_tok)
 
 
@@ -54,9 +56,9 @@ def scaled_balance_loss(model: nn.Module, output: Any) -> Tensor | float:
     return 0.0 if loss is None else balance_coefficient(model) * loss
 
 
-def _coefficients(model: nn.Module) -> list[tuple[Any, str]]:
+def _coefficient_attributes(model: nn.Module) -> list[tuple[Any, str]]:
     """Each object that holds the coefficient, with its name there. The model's own copy of its config's comes first."""
-    core = core_of(model)
+    core = unwrap_peft(model)
     text = core.config.get_text_config()
     holders = (core, text, getattr(text, "ffn_config", None))
     return [(holder, name) for holder in holders for name in _COEFFICIENT_NAMES if hasattr(holder, name)]

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fullpipe.errors import FullpipeError
 
 # Called in place of a block, with the block's index and the arguments that the model passed.
-Intercept = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
+BlockCallHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def find_blocks(model: nn.Module) -> str:
+def find_blocks_name(model: nn.Module) -> str:
     """The name of the list of blocks: the one that holds the most weights, in the text decoder if there is one."""
     decoder: nn.Module = getattr(model, "get_decoder", lambda: model)()
     for root in (decoder, model):
@@ -23,30 +23,30 @@ def find_blocks(model: nn.Module) -> str:
     raise FullpipeError(f"{type(model).__name__} cannot be cut: it holds no nn.ModuleList of blocks.")
 
 
-def hidden_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def get_input_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("hidden_states")
 
 
-def call_on(block: Callable[..., Any], hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_hidden(block: Callable[..., Any], hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a block as the model did, but on another hidden state."""
     return block(hidden, *args[1:], **kwargs) if args else block(**{**kwargs, "hidden_states": hidden})
 
 
-def hidden_result(result: Any) -> Any:
+def get_output_hidden(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
 
 
-def with_hidden(result: Any, hidden: Tensor) -> Any:
+def replace_output_hidden(result: Any, hidden: Tensor) -> Any:
     """A block's result with another hidden state in it."""
     return (hidden, *result[1:]) if isinstance(result, tuple | list) else hidden
 
 
-class Gate:
-    """Looks like a block to the model's forward, but hands each call to an `Intercept`."""
+class BlockProxy:
+    """Looks like a block to the model's forward, but hands each call to an `BlockCallHandler`."""
 
     __slots__ = ("_block", "_index", "_intercept")
 
-    def __init__(self, block: nn.Module, index: int, intercept: Intercept) -> None:
+    def __init__(self, block: nn.Module, index: int, intercept: BlockCallHandler) -> None:
         self._block, self._index, self._intercept = block, index, intercept
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,17 +60,17 @@ class Gate:
         return type(self._block)  # some models choose a block's mask by isinstance
 
 
-class GatedBlocks:
+class InterceptedBlocks:
     """A model's blocks, and a way to run its forward with gates in their place."""
 
-    def __init__(self, model: nn.Module, name: str, intercept: Intercept) -> None:
+    def __init__(self, model: nn.Module, name: str, intercept: BlockCallHandler) -> None:
         parent, _, self._attribute = name.rpartition(".")
         self._parent = model.get_submodule(parent)
         self.blocks: Sequence[nn.Module] = list(getattr(self._parent, self._attribute))
-        self._gates = [Gate(block, index, intercept) for index, block in enumerate(self.blocks)]
+        self._gates = [BlockProxy(block, index, intercept) for index, block in enumerate(self.blocks)]
 
     @contextmanager
-    def gated(self, after: Callable[[Any], None]) -> Iterator[None]:
+    def intercept(self, after: Callable[[Any], None]) -> Iterator[None]:
         """`after` is shown the output of the module that holds the blocks."""
         hook = self._parent.register_forward_hook(lambda module, args, output: after(output))
         # An instance attribute hides the registered submodule of the same name and leaves it registered.

@@ -19,7 +19,7 @@ def upload(numbers: Sequence[Any] | Tensor, device: torch.device) -> Tensor:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def can_compile(device: torch.device) -> bool:
+def can_compile_gpu_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and _has_triton() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

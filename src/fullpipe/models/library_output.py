@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub.utils import are_progress_bars_disabled, tqdm  # type: ignore[attr-defined]
 
 from fullpipe.progress import progress
-from fullpipe.report.numbers import size
+from fullpipe.report.numbers import format_bytes
 
 
 def quiet_libraries() -> None:
@@ -33,7 +33,7 @@ def download_progress(title: str) -> Iterator[dict[str, Any]]:
             super().__init__(*args, **kwargs | {"disable": True})
             bars.append(self)
             if reached is None:
-                named = f"{title} ({size(self.total)})" if self.total else title
+                named = f"{title} ({format_bytes(self.total)})" if self.total else title
                 reached = phase.enter_context(progress(named, self.total))
 
         def update(self, n: float = 1) -> None:

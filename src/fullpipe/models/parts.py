@@ -9,17 +9,17 @@ from transformers import (
 )
 
 
-def core_of(model: Any) -> Any:
+def unwrap_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def end_names(model: PreTrainedModel) -> list[str]:
+def embedding_and_head_names(model: PreTrainedModel) -> list[str]:
     """The names of the embedding and the head."""
     names = {module: name for name, module in model.named_modules()}
     return [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
 
 
-def vocabulary(model: Any) -> int:
+def get_vocab_size(model: Any) -> int:
     table = model.get_input_embeddings()
     # Under trainable tokens, `weight` would be a new copy of the whole table.
     return len((table.original_module if hasattr(table, "token_adapter") else table).weight)
@@ -30,7 +30,7 @@ def tower_names(model: Any) -> list[str]:
     if model.config.get_text_config() is model.config:
         return []
     text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    return list(_outside(model, text, ""))
+    return list(_names_outside(model, text, ""))
 
 
 def drop_towers(model: nn.Module) -> None:
@@ -41,12 +41,12 @@ def drop_towers(model: nn.Module) -> None:
         delattr(modules[owner], attribute)
 
 
-def _outside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:
+def _names_outside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:
     if module in text:
         return
     yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
     for name, child in module.named_children():
         if not text.isdisjoint(child.modules()):
-            yield from _outside(child, text, f"{prefix}{name}.")
+            yield from _names_outside(child, text, f"{prefix}{name}.")
         elif any(True for _ in child.parameters()):
             yield prefix + name

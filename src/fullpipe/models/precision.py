@@ -46,13 +46,13 @@ def weight_dtypes(
     return kept, used
 
 
-def working_copy(master: Tensor, dtype: torch.dtype, value: Tensor | None = None) -> Tensor:
+def make_compute_copy(master: Tensor, dtype: torch.dtype, value: Tensor | None = None) -> Tensor:
     if master.dtype == dtype and value is None:
         return master
     working = master.detach().to(dtype) if value is None else value
     if isinstance(master, nn.Parameter):
         working = nn.Parameter(working)
-        working.register_post_accumulate_grad_hook(_hand_over)
+        working.register_post_accumulate_grad_hook(_move_grad_to_master)
         working.requires_grad_(master.requires_grad)
     setattr(working, _MASTER, master)
     return working
@@ -62,7 +62,7 @@ def master_of(weight: Tensor) -> Tensor:
     return getattr(weight, _MASTER, weight)
 
 
-def refresh(working: Tensor) -> None:
+def sync_from_master(working: Tensor) -> None:
     """Bring a working copy up to date with its master."""
     if (master := master_of(working)) is not working:
         working.data.copy_(master.detach())  # not a change that autograd counts: a step may be under way on it
@@ -78,7 +78,7 @@ def add_gradient(weight: Tensor, gradient: Tensor) -> None:
         master.grad.add_(gradient)
 
 
-def _hand_over(working: Tensor) -> None:
+def _move_grad_to_master(working: Tensor) -> None:
     if working.grad is not None:
         add_gradient(working, working.grad)
         working.grad = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 
-def state_names(model: nn.Module) -> dict[str, tuple[Tensor, list[str]]]:
+def state_with_aliases(model: nn.Module) -> dict[str, tuple[Tensor, list[str]]]:
     """Each parameter and stored buffer under its first name, with all the names that it goes by."""
     found: dict[int, tuple[Tensor, list[str]]] = {}
     stored = model.state_dict(keep_vars=True).keys()
@@ -19,7 +19,7 @@ def state_names(model: nn.Module) -> dict[str, tuple[Tensor, list[str]]]:
 
 
 def state_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, (tensor, _) in state_names(model).items()}
+    return {name: tensor for name, (tensor, _) in state_with_aliases(model).items()}
 
 
 def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
@@ -27,33 +27,33 @@ def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, value)
 
 
-def stand_in(like: Tensor, fill: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def placeholder_like(like: Tensor, fill: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One value spread over the shape of `like`."""
     value = torch.full((), fill if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(like.shape)
     return nn.Parameter(value, requires_grad=False) if isinstance(like, nn.Parameter) else value
 
 
-def copy_with(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+def copy_with_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
     """A copy of the model's structure that holds `tensors`, keyed as in `state_names`. The model is left as it was."""
-    memo: dict[int, Any] = {id(tensor): tensors[name] for name, (tensor, _) in state_names(model).items()}
+    memo: dict[int, Any] = {id(tensor): tensors[name] for name, (tensor, _) in state_with_aliases(model).items()}
     for module in model.modules():
         # The copy calls the very hooks that the user registered, not copies of them.
         for attribute, hooks in vars(module).items():
             if attribute.endswith("_hooks") and isinstance(hooks, dict):
-                memo.update({id(hook): hook for hook in hooks.values() if not _is_module_method(hook)})
+                memo.update({id(hook): hook for hook in hooks.values() if not _is_bound_to_module(hook)})
     return copy.deepcopy(model, memo)
 
 
-def _is_module_method(hook: object) -> bool:
+def _is_bound_to_module(hook: object) -> bool:
     return isinstance(getattr(hook, "__self__", None), nn.Module)
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def iter_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from iter_tensors(item)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -12,28 +12,28 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.models.blocks import find_blocks
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models.blocks import find_blocks_name
 from fullpipe.models.loading.source import DEPTH_NAMES, build_model
 
-Fields = dict[str, Any]
+ConfigFields = dict[str, Any]
 
-VOCABULARY = 128
-WINDOW = 5  # shorter than a test row, so that windows and chunks take effect
+TINY_VOCAB_SIZE = 128
+_SLIDING_WINDOW = 5  # shorter than a test row, so that windows and chunks take effect
 
-_HEAD, _ROTARY = 16, 8
-_EXPERTS, _POSITIONS, _INITIAL_SPREAD = 8, 4096, 0.05
+_HEAD_DIM, _ROTARY_DIM = 16, 8
+_NUM_EXPERTS, _MAX_POSITIONS, _INIT_STD = 8, 4096, 0.05
 
 _WIDTH_NAMES = ("hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
 _QUERY_HEADS = r"(.*attention_heads(_per_layer)?|(num|n)_heads?)"
 _KEY_HEADS = r".*(key_value_heads|kv_heads|kv_n_heads|query_groups)"
 
-_INNER_NAMES = r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|_ff_dim|mlp_dim)|dff|d_ff|dim_ff|[dn]_inner"
+_INTERMEDIATE_NAMES = r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|_ff_dim|mlp_dim)|dff|d_ff|dim_ff|[dn]_inner"
 _OTHER_WIDTHS = r".*(_dim|_width|_channels?|(hidden|embedding|input|output|forward|proj)_size.*)"
-_RANDOM = r".*(drop|jitter|noise).*"
+_NOISE_NAMES = r".*(drop|jitter|noise).*"
 
 
-class _Size(NamedTuple):
+class _TinySizes(NamedTuple):
     """The tiny copy's widths. Beyond tp=2 they grow, so that each rank has a key head and two query heads."""
 
     tp: int
@@ -46,29 +46,29 @@ class _Size(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.heads * _HEAD
+        return self.heads * _HEAD_DIM
 
     @property
-    def inner(self) -> int:
+    def intermediate(self) -> int:
         return self.width * 3 // 4
 
 
-def narrow(fields: Mapping[str, Any], tp: int = 1, positions: int = 0, ep: int = 1) -> Fields:
+def shrink_config(fields: Mapping[str, Any], tp: int = 1, positions: int = 0, ep: int = 1) -> ConfigFields:
     """Small widths, few heads and experts, a short window and no dropout, in sub-configs too."""
-    return _narrow(fields, {}, _Size(tp, max(positions, _POSITIONS), ep))
+    return _shrink_fields(fields, {}, _TinySizes(tp, max(positions, _MAX_POSITIONS), ep))
 
 
-def depth_of(fields: Mapping[str, Any]) -> int | None:
+def _config_depth(fields: Mapping[str, Any]) -> int | None:
     """The number of blocks that the text decoder's fields state."""
     text = fields.get("text_config") or fields
     return next((text[name] for name in DEPTH_NAMES if type(text.get(name)) is int), None)
 
 
-def shorten(fields: Mapping[str, Any], depth: int) -> Fields:
+def truncate_layers(fields: Mapping[str, Any], depth: int) -> ConfigFields:
     """Keep the text decoder's first `depth` blocks."""
     if fields.get("text_config"):
-        return {**fields, "text_config": shorten(fields["text_config"], depth)}
-    full, short = depth_of(fields), dict(fields)
+        return {**fields, "text_config": truncate_layers(fields["text_config"], depth)}
+    full, short = _config_depth(fields), dict(fields)
     for name, value in fields.items():
         if name in DEPTH_NAMES and value == full:
             short[name] = depth
@@ -77,40 +77,43 @@ def shorten(fields: Mapping[str, Any], depth: int) -> Fields:
     return short
 
 
-def _limits(size: _Size) -> tuple[tuple[str, int | None], ...]:
+def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
     """The first pattern that matches a whole name gives the largest value that the field may keep."""
     return (
         (r".*(image|patch|feature|kernel|stride)_size|.*_conv_kernel_dim|.*_base_size|dim_model_base", None),
-        (r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size", VOCABULARY),
-        (r"(sliding|attention|keep)_window(_size)?|window_size|attention_chunk_size|.*attention_window_len", WINDOW),
+        (r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size", TINY_VOCAB_SIZE),
+        (
+            r"(sliding|attention|keep)_window(_size)?|window_size|attention_chunk_size|.*attention_window_len",
+            _SLIDING_WINDOW,
+        ),
         (r"local_attention|(mamba_)?chunk_size|index_topk", 8),
         (r"max_(position_embeddings|seq_len)|n_positions", size.positions),
-        (r"(swa_)?qk_rope_head_dim|rotary_dim", _ROTARY),
-        (r"(swa_)?qk_head_dim", _HEAD + _ROTARY),
-        (r".*(head_?dim|d_head|dim_head|head_size)|kv_channels|d_kv", _HEAD),
-        (r".*mamba.*_heads", 2 * size.width // _HEAD),
+        (r"(swa_)?qk_rope_head_dim|rotary_dim", _ROTARY_DIM),
+        (r"(swa_)?qk_head_dim", _HEAD_DIM + _ROTARY_DIM),
+        (r".*(head_?dim|d_head|dim_head|head_size)|kv_channels|d_kv", _HEAD_DIM),
+        (r".*mamba.*_heads", 2 * size.width // _HEAD_DIM),
         (r"linear_num_key_heads|n_groups?|.*_n_?groups|o_groups", size.heads // 2),
         (r"index_num_heads|num_expert_group", 2),
         (r".*_heads", size.heads),
         (r"topk_group", 1),
         (r".*experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts", 2),
         (r".*shared_experts", 2),
-        (r".*_experts|zero_expert_num", math.lcm(_EXPERTS, size.ep * size.tp) if size.ep > 1 else _EXPERTS),
-        (r".*(_rank|d_state|state_size)|hidden_size_per_layer_input", _HEAD),
+        (r".*_experts|zero_expert_num", math.lcm(_NUM_EXPERTS, size.ep * size.tp) if size.ep > 1 else _NUM_EXPERTS),
+        (r".*(_rank|d_state|state_size)|hidden_size_per_layer_input", _HEAD_DIM),
         (r"mamba_d_ssm", 2 * size.width),
         (r"hidden_size_global", size.width),
         (r"(block_multiple|.*round_up_to_multiple)_of", 8),
     )
 
 
-def _narrow(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _Size) -> Fields:
+def _shrink_fields(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _TinySizes) -> ConfigFields:
     known = {**outer, **fields}
-    small = {name: _narrow_field(str(name), value, known, size) for name, value in fields.items()}
+    small = {name: _shrink_field(str(name), value, known, size) for name, value in fields.items()}
     for prefix in ("", "swa_"):
         # With latent attention, head_dim repeats the rotary part of a head, or the whole of it.
         head, rotary, plain = (prefix + name for name in ("head_dim", "qk_rope_head_dim", "qk_nope_head_dim"))
         if fields.get(head) and known.get(rotary) and known.get(plain):
-            small_rotary, small_plain = (_narrow_size(name, known[name], known, size) for name in (rotary, plain))
+            small_rotary, small_plain = (_shrink_size(name, known[name], known, size) for name in (rotary, plain))
             sizes = {known[rotary]: small_rotary, known[rotary] + known[plain]: small_rotary + small_plain}
             small[head] = sizes.get(fields[head], small[head])
     if all(type(fields.get(name)) is int for name in ("mamba_d_ssm", "mamba_n_heads", "mamba_d_head")):
@@ -120,7 +123,7 @@ def _narrow(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _Size) ->
     return small
 
 
-def _narrow_field(name: str, value: Any, known: Mapping[str, Any], size: _Size) -> Any:
+def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySizes) -> Any:
     if name == "mrope_section":
         return _rotary_sections(value, known)
     if name in ("short_factor", "long_factor"):
@@ -130,39 +133,39 @@ def _narrow_field(name: str, value: Any, known: Mapping[str, Any], size: _Size) 
         depths = [other for other in (*DEPTH_NAMES, "depth", "num_blocks") if type(value.get(other)) is int]
         value = {**value, **{other: min(value[other], 2) for other in depths}}
     if isinstance(value, dict):
-        return value if name in ("id2label", "label2id") else _narrow(value, known, size)
+        return value if name in ("id2label", "label2id") else _shrink_fields(value, known, size)
     if isinstance(value, list | tuple):
-        return type(value)(_narrow_field(name, item, known, size) for item in value)
-    if type(value) in (int, float) and re.fullmatch(_RANDOM, name):
+        return type(value)(_shrink_field(name, item, known, size) for item in value)
+    if type(value) in (int, float) and re.fullmatch(_NOISE_NAMES, name):
         return type(value)(0)
     if type(value) is float and name in ("initializer_range", "init_std"):
-        return _INITIAL_SPREAD
-    return _narrow_size(name, value, known, size) if type(value) is int and value > 0 else value
+        return _INIT_STD
+    return _shrink_size(name, value, known, size) if type(value) is int and value > 0 else value
 
 
-def _narrow_size(name: str, value: int, known: Mapping[str, Any], size: _Size) -> int:
+def _shrink_size(name: str, value: int, known: Mapping[str, Any], size: _TinySizes) -> int:
     if re.fullmatch(r".*token_(id|index)", name):
         # Ids that lie beyond the small vocabulary move to its upper half, which test rows leave out.
-        return value if value < VOCABULARY else VOCABULARY // 2 + value % (VOCABULARY // 2)
+        return value if value < TINY_VOCAB_SIZE else TINY_VOCAB_SIZE // 2 + value % (TINY_VOCAB_SIZE // 2)
     if re.fullmatch(_QUERY_HEADS, name):
         return size.heads
     if re.fullmatch(_KEY_HEADS, name):
         equal = any(value == heads for other, heads in known.items() if re.fullmatch(_QUERY_HEADS, str(other)))
         shared = min(value, 2) if size.tp == 1 else math.gcd(value, size.tp)
         return size.heads if equal else shared
-    for pattern, limit in _limits(size):
+    for pattern, limit in _field_limits(size):
         if re.fullmatch(pattern, name):
             return min(value, limit or value)
     if name in _WIDTH_NAMES:
         return size.width
-    if re.fullmatch(_INNER_NAMES, name) or re.fullmatch(_OTHER_WIDTHS, name):
+    if re.fullmatch(_INTERMEDIATE_NAMES, name) or re.fullmatch(_OTHER_WIDTHS, name):
         width = next((known[other] for other in _WIDTH_NAMES if known.get(other)), None)
-        return size.width * value // width if width and value in (width, 2 * width) else min(value, size.inner)
+        return size.width * value // width if width and value in (width, 2 * width) else min(value, size.intermediate)
     return value
 
 
 def _rotary_pairs(known: Mapping[str, Any]) -> int:
-    head = _ROTARY if known.get("qk_rope_head_dim") else _HEAD
+    head = _ROTARY_DIM if known.get("qk_rope_head_dim") else _HEAD_DIM
     return int(head * (known.get("partial_rotary_factor") or 1)) // 2
 
 
@@ -171,15 +174,15 @@ def _rotary_sections(sections: list[int], known: Mapping[str, Any]) -> list[int]
     return [pairs // len(sections) + (index < pairs % len(sections)) for index in range(len(sections))]
 
 
-_MOST_PARAMETERS = 50_000_000
-_NOISE = 0.1
+_MAX_PARAMETERS = 50_000_000
+_NOISE_STD = 0.1
 
 
 class NoTinyCopyError(FullpipeError):
     """The model has no small version that transformers can run. That says nothing about the model itself."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, reason: str) -> "NoTinyCopyError":
+    def for_config(cls, config: PreTrainedConfig, reason: str) -> "NoTinyCopyError":
         return cls(f"this {config.model_type} model cannot be built small, so it cannot be checked: {reason}.")
 
 
@@ -191,47 +194,47 @@ def build_tiny_copy(
     Head counts that `tp` divides in the model, it divides in the tiny copy. So does `ep` × `tp` the experts.
     """
     try:
-        fields = narrow(config.to_dict(), tp, positions, ep)
+        fields = shrink_config(config.to_dict(), tp, positions, ep)
         with torch.device("meta"):
             try:
-                whole = _build(config, fields)
+                whole = _build_from_fields(config, fields)
             except Exception:  # sizes that are tiny already may not go with the usual ones
-                if (whole := _build(config, fields := config.to_dict())).num_parameters() > _MOST_PARAMETERS:
+                if (whole := _build_from_fields(config, fields := config.to_dict())).num_parameters() > _MAX_PARAMETERS:
                     raise
         if blocks is not None:
-            fields = _fewest_blocks(config, fields, _kinds(whole), blocks)
+            fields = _drop_redundant_blocks(config, fields, _block_signatures(whole), blocks)
         with torch.device("meta"):
-            size = _build(config, fields).num_parameters()
-        if size > _MOST_PARAMETERS:
+            size = _build_from_fields(config, fields).num_parameters()
+        if size > _MAX_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed the GPUs too
-            tiny_copy = _build(config, fields)
+            tiny_copy = _build_from_fields(config, fields)
     except Exception as error:
-        raise NoTinyCopyError.of(config, one_line(error)) from error
+        raise NoTinyCopyError.for_config(config, summarize_error(error)) from error
     for module in tiny_copy.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # a few rates are not in the config
-    _slow_decays(tiny_copy)
-    stir(tiny_copy, seed)
+    _limit_decay_rates(tiny_copy)
+    perturb_constant_weights(tiny_copy, seed)
     tiny_copy.train()
     return tiny_copy
 
 
-def depth(model: nn.Module) -> int:
-    return len(list(model.get_submodule(find_blocks(model)).children()))
+def count_blocks(model: nn.Module) -> int:
+    return len(list(model.get_submodule(find_blocks_name(model)).children()))
 
 
-def stir(model: nn.Module, seed: int) -> None:
+def perturb_constant_weights(model: nn.Module, seed: int) -> None:
     """Add noise to each weight that starts as one value. A zero would make other weights' gradients zero."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in model.parameters():
             if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
-                weight.add_(torch.randn(weight.shape, generator=generator), alpha=_NOISE)
+                weight.add_(torch.randn(weight.shape, generator=generator), alpha=_NOISE_STD)
 
 
-def _slow_decays(model: nn.Module) -> None:
+def _limit_decay_rates(model: nn.Module) -> None:
     """A recurrent state that forgets all within a token tests no recurrence, and its rate's gradient is rounding."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -239,30 +242,35 @@ def _slow_decays(model: nn.Module) -> None:
                 weight.clamp_(max=0)
 
 
-def _build(like: PreTrainedConfig, fields: Fields) -> PreTrainedModel:
+def _build_from_fields(like: PreTrainedConfig, fields: ConfigFields) -> PreTrainedModel:
     fields = {name: value for name, value in fields.items() if name != "quantization_config"}
     return build_model(type(like).from_dict(copy.deepcopy(fields)))
 
 
-def _fewest_blocks(config: PreTrainedConfig, fields: Fields, kinds: list[Hashable], least: int) -> Fields:
+def _drop_redundant_blocks(
+    config: PreTrainedConfig, fields: ConfigFields, kinds: list[Hashable], least: int
+) -> ConfigFields:
     blocks = max(least, *(kinds.index(kind) + 1 for kind in kinds))
-    if blocks < len(kinds) == depth_of(fields):
-        short = shorten(fields, blocks)
+    if blocks < len(kinds) == _config_depth(fields):
+        short = truncate_layers(fields, blocks)
         # A config may state its pattern in a way that holds at the full depth only.
         with suppress(Exception), torch.device("meta"):
-            if _kinds(_build(config, short)) == kinds[:blocks]:
+            if _block_signatures(_build_from_fields(config, short)) == kinds[:blocks]:
                 return short
     return fields
 
 
-def _kinds(model: Any) -> list[Hashable]:
+def _block_signatures(model: Any) -> list[Hashable]:
     """What sets each block apart: its modules, their switches and weights, and its entry in `layer_types`."""
-    blocks = model.get_submodule(find_blocks(model))
+    blocks = model.get_submodule(find_blocks_name(model))
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return [(tuple(types[index : index + 1]), *map(_traits, block.modules())) for index, block in enumerate(blocks)]
+    return [
+        (tuple(types[index : index + 1]), *map(_module_signature, block.modules()))
+        for index, block in enumerate(blocks)
+    ]
 
 
-def _traits(module: nn.Module) -> tuple[object, ...]:
+def _module_signature(module: nn.Module) -> tuple[object, ...]:
     switches = tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | str | None))
     shapes = tuple(weight.shape for weight in module.parameters(recurse=False))
     return type(module), tuple(item for item in switches if not item[0].startswith("_")), shapes

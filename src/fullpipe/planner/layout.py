@@ -10,14 +10,14 @@ from typing import Any
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.lowering import Pairing, find_pairs
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.planner.cuts import Cutter, Partition, Score
-from fullpipe.planner.order import Order, table
-from fullpipe.planner.partition import Recompute, balance, check_partition, even, recompute_counts
+from fullpipe.planner.cuts import Partition, Partitioner, Score
+from fullpipe.planner.order import ScheduleEvaluator, cost_table
+from fullpipe.planner.partition import Recompute, balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.planner.plan import Balance, Memory
-from fullpipe.planner.prices import Backward, Prices
+from fullpipe.planner.prices import BackwardMode, StageCosts
 from fullpipe.schedule import Costs, Schedule
-from fullpipe.schedule.families.custom import ScheduleLike, is_custom, is_fixed, resolve
-from fullpipe.schedule.families.registry import Fixed, family_of
+from fullpipe.schedule.families.custom import ScheduleLike, has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SEARCH_TWICE_UP_TO = 20_000  # ops
 _USUAL_GAIN = 0.2  # of a pair of ops, where the tokens' size is not known
@@ -32,7 +32,7 @@ class Layout:
 
     def __init__(
         self,
-        prices: Prices,
+        prices: StageCosts,
         schedule: ScheduleLike,
         microbatches: int | None,
         chunks: int | None = None,
@@ -49,7 +49,7 @@ class Layout:
         self.capacity, self._goal, self._quick = capacity, goal, quick
         # A schedule's own limit counts micro-batches, whatever their size. A user's is an amount of memory.
         family = None if is_custom(schedule) else family_of(str(schedule))
-        backward: Backward = "fused" if isinstance(family, Fixed) and not family.split else "split"
+        backward: BackwardMode = "fused" if isinstance(family, FixedFamily) and not family.splits_backward else "split"
         self._saving = None if memory_limit is None else backward
         given = None if partition is None else check_partition(partition, blocks)
         per_stage = given or (recompute if isinstance(recompute, list | tuple) else None)
@@ -64,12 +64,12 @@ class Layout:
                     f"{len(placement)}; give one number for each stage."
                 )
             again = recompute_counts(recompute or False, len(placement), blocks)
-            return given or balance(prices.work[recompute is True], placement), again
+            return given or balanced_partition(prices.segment_times[recompute is True], placement), again
 
         def price(placement: tuple[int, ...]) -> Costs | None:
             if schedule == "auto" and chunks is None and len(placement) > max(pp, blocks + 1):
                 return None  # more stages than there is work to put on them
-            return prices.costs(start(placement)[0], placement, start(placement)[1], self._saving)
+            return prices.simulator_costs(start(placement)[0], placement, start(placement)[1], self._saving)
 
         self.schedule = resolve(schedule, pp, microbatches, chunks, price, memory_limit, prices.grid.slices)
         if self.schedule.vocab_parallel and not prices.grid.vocab_parallel:
@@ -77,92 +77,97 @@ class Layout:
                 f"the schedule {self.schedule.name} has the passes of vocabulary parallelism; turn vocab_parallel on, "
                 "or take its E, S, C, T and G out."
             )
-        self.partition, self.again = before = start(self.schedule.placement)
-        self._plain, self.schedule = self.schedule, self.completed(self.schedule)
-        self.order = Order(self.schedule, self.costs, prices)
+        self.partition, self.recompute_counts = before = start(self.schedule.placement)
+        self._plain, self.schedule = self.schedule, self.with_vocabulary_passes(self.schedule)
+        self.evaluator = ScheduleEvaluator(self.schedule, self.costs, prices)
         self._cut(movable=given is None, choose_recomputation=recompute is None)
-        if (self.partition, self.again) != before:
+        if (self.partition, self.recompute_counts) != before:
             self._reorder()
             if prices.grid.offload:  # which activations travel follows from the costs
-                self.order = Order(self.schedule, self.costs, prices)
-        self.again = tuple(map(min, self.again, self.partition))
+                self.evaluator = ScheduleEvaluator(self.schedule, self.costs, prices)
+        self.recompute_counts = tuple(map(min, self.recompute_counts, self.partition))
 
     @property
     def costs(self) -> Costs:
-        return self.prices.costs(self.partition, self.schedule.placement, self.again, self._saving)
+        return self.prices.simulator_costs(self.partition, self.schedule.placement, self.recompute_counts, self._saving)
 
     @property
     def recomputed(self) -> frozenset[int]:
-        stages = zip(pairwise([0, *accumulate(self.partition)]), self.again, strict=True)
+        stages = zip(pairwise([0, *accumulate(self.partition)]), self.recompute_counts, strict=True)
         return frozenset(block for (start, stop), count in stages for block in range(start, stop)[:count])
 
     @property
-    def price(self) -> Any:
+    def cost_table(self) -> Any:
         """A `Price` whose fields are indexed by (stage, 0)."""
-        return table(self.prices, [self.partition], self.schedule.placement, self.again)
+        return cost_table(self.prices, [self.partition], self.schedule.placement, self.recompute_counts)
 
-    def memory(self) -> tuple[Memory, ...]:
+    def peak_memory(self) -> tuple[Memory, ...]:
         """What each rank holds at its peak."""
-        return self.order.peak_memory(self.price)
+        return self.evaluator.peak_memory(self.cost_table)
 
     @property
-    def standing(self) -> Score:
-        return self._score(self.order)
+    def score(self) -> Score:
+        return self._score(self.evaluator)
 
-    def pairing(self, schedule: Schedule) -> Pairing | None:
+    def paired_ops(self, schedule: Schedule) -> Pairing | None:
         """Under expert parallelism, the ops that take turns. They hide the lesser of their traffic and their work."""
         if not self.prices.grid.pairs_ops:
             return None
-        price = self.price
-        share = float(price.routing.sum() / (price.forward + price.backward + price.weight).sum())
-        return find_pairs(schedule, self.costs, min(share, 1 - share) if self.prices.profile.boundary else _USUAL_GAIN)
+        price = self.cost_table
+        share = float(price.ep_seconds.sum() / (price.forward + price.backward + price.weight).sum())
+        return find_pairs(
+            schedule, self.costs, min(share, 1 - share) if self.prices.profile.boundary_bytes else _USUAL_GAIN
+        )
 
-    def completed(self, schedule: Schedule) -> Schedule:
+    def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
         """With the passes of vocabulary parallelism, if that is on."""
         if self.prices.grid.vocab_parallel and not schedule.vocab_parallel:
             return add_vocabulary(schedule, self.costs, self._memory_limit, self._quick)
         return schedule
 
     def _cut(self, movable: bool, choose_recomputation: bool) -> None:
-        cutter = Cutter(self.order, self.prices, self.capacity, self._goal, self._memory_limit, self._saving)
-        movable = movable and len(self.partition) > 1 and cutter.allows(self.partition)
+        cutter = Partitioner(self.evaluator, self.prices, self.capacity, self._goal, self._memory_limit, self._saving)
+        movable = movable and len(self.partition) > 1 and cutter.keeps_bonds(self.partition)
         if (
             movable
             and self.schedule.chunks > 1
-            and cutter.allows(plain := even(self.prices.blocks, len(self.partition)))
+            and cutter.keeps_bonds(plain := even_partition(self.prices.blocks, len(self.partition)))
             and plain != self.partition
         ):
             # Ranks may be balanced while their chunks are not, and moving single blocks is slow to mend that.
             scores = [
-                replace(cutter, capacity=math.inf).scores([one], self.again)[0] for one in (self.partition, plain)
+                replace(cutter, capacity=math.inf).scores([one], self.recompute_counts)[0]
+                for one in (self.partition, plain)
             ]
             self.partition = (
-                plain if scores[1] < scores[0] and cutter.within_limit(plain, self.again) else self.partition
+                plain if scores[1] < scores[0] and cutter.within_limit(plain, self.recompute_counts) else self.partition
             )
-        options = [(self.partition, self.again)]
+        options = [(self.partition, self.recompute_counts)]
         if choose_recomputation and any(again := cutter.least_recomputation(self.partition)):
             options.append((self.partition, again))
         if movable and not self._quick:
-            options = [(cutter.best(partition, again), again) for partition, again in options]
+            options = [(cutter.best_partition(partition, again), again) for partition, again in options]
             if len(options) > 1:
                 options.append((options[1][0], cutter.least_recomputation(options[1][0])))
         if len(options) > 1:
             scores = [cutter.scores([partition], again)[0] for partition, again in options]
             options = [options[scores.index(min(scores))]]
-        self.partition, self.again = options[0]
+        self.partition, self.recompute_counts = options[0]
 
     def _reorder(self) -> None:
         """An order that follows from costs may be better made again for the new ones."""
-        fixed = is_custom(self._source) or isinstance(family_of(str(self._source)), Fixed)
+        fixed = is_custom(self._source) or isinstance(family_of(str(self._source)), FixedFamily)
         if (fixed and self.schedule is self._plain) or self.schedule.ops > _SEARCH_TWICE_UP_TO or self._quick:
             return
         plain = self._plain if fixed else self._resolve(self.schedule.microbatches)
-        order = Order(self.completed(plain), self.costs, self.prices)
-        if self._score(order) < self._score(self.order):
-            self.schedule, self.order = order.schedule, order
+        order = ScheduleEvaluator(self.with_vocabulary_passes(plain), self.costs, self.prices)
+        if self._score(order) < self._score(self.evaluator):
+            self.schedule, self.evaluator = order.schedule, order
 
-    def _score(self, order: Order) -> Score:
-        return Cutter(order, self.prices, self.capacity, self._goal).scores([self.partition], self.again)[0]
+    def _score(self, order: ScheduleEvaluator) -> Score:
+        return Partitioner(order, self.prices, self.capacity, self._goal).scores(
+            [self.partition], self.recompute_counts
+        )[0]
 
     def _resolve(self, microbatches: int) -> Schedule:
         own = self.schedule
@@ -171,9 +176,9 @@ class Layout:
     def schedule_for(self, microbatches: int) -> Schedule:
         own = self.schedule
         if microbatches <= own.microbatches:
-            return own.first(microbatches)
-        if not is_fixed(self._source) and (schedule := self._resolve(microbatches)).placement == own.placement:
-            return self.completed(schedule)
+            return own.truncated(microbatches)
+        if not has_fixed_size(self._source) and (schedule := self._resolve(microbatches)).placement == own.placement:
+            return self.with_vocabulary_passes(schedule)
         raise FullpipeError(
             f"the batch holds {microbatches} micro-batches, but the schedule {own.name} has room for "
             f"{own.microbatches}; pass at most that many."

@@ -11,7 +11,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.schedule.families.placements import sum_by_rank
 
 
-class Work(NamedTuple):
+class PassTimes(NamedTuple):
     forward: float
     backward: float
     weight: float
@@ -44,11 +44,11 @@ def recompute_counts(recompute: Recompute, stages: int, blocks: int) -> tuple[in
     return tuple(counts)
 
 
-def even(blocks: int, stages: int) -> tuple[int, ...]:
+def even_partition(blocks: int, stages: int) -> tuple[int, ...]:
     return tuple(blocks // stages + (stage < blocks % stages) for stage in range(stages))
 
 
-def balance(work: Sequence[Work], placement: Sequence[int]) -> tuple[int, ...]:
+def balanced_partition(work: Sequence[PassTimes], placement: Sequence[int]) -> tuple[int, ...]:
     """Where the search starts: even out the ranks' loads first, and then the stages'."""
     totals = [sum(segment) for segment in work]
     before = [0.0, *accumulate(totals[1:-1])]  # the cost of the blocks before each cut

@@ -135,7 +135,7 @@ class Plan:
         return max(self.peak_memory) <= self.capacity
 
 
-class Change(NamedTuple):
+class Remedy(NamedTuple):
     """What makes a job fit."""
 
     flags: tuple[str, ...]  # to add, as they are typed
@@ -144,13 +144,15 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class SearchResult:
     cluster: Cluster
     parameters: int
     plans: list[Plan]  # the best first. If it does not fit, none does, and it is the one that overflows least.
-    cuts: dict[str, Plan] = field(default_factory=dict)  # the best plan's layout under other partitions, by label
+    other_partitions: dict[str, Plan] = field(
+        default_factory=dict
+    )  # the best plan's layout under other partitions, by label
     fewest: Plan | None = None  # if nothing fits: a plan on the fewest GPUs that do, if any number does
     unsliced: Plan | None = None  # if the best plan has slices: the best that was found without
     fewest_drops: tuple[str, ...] = ()  # the user's pins that `fewest` does not keep
-    change: Change | None = None  # if nothing fits: the smallest that would, on the same GPUs
+    change: Remedy | None = None  # if nothing fits: the smallest that would, on the same GPUs
     chose_quantize: bool = False  # whether 4 bits were the search's choice

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from fullpipe.costs.hardware.cluster import Cluster
-from fullpipe.declaring import Option, as_typed, flag
+from fullpipe.declaring import Option, flag, to_argv
 from fullpipe.errors import FullpipeError
-from fullpipe.options import used_by
-from fullpipe.planner.plan import Answer, Job, Plan
+from fullpipe.options import options_used_by
+from fullpipe.planner.plan import Job, Plan, SearchResult
 from fullpipe.schedule import Schedule
 from fullpipe.schedule.families import csv, custom
 from fullpipe.text import read_text
@@ -35,7 +35,7 @@ class SavedPlan:
     compile: bool = False  # whether it was priced so. That is not pinned, since a plan may be tried on other devices.
 
 
-def to_json(answer: Answer) -> dict[str, Any]:
+def to_json(answer: SearchResult) -> dict[str, Any]:
     """The best plan's keys are at the top level. Sizes are in bytes, times in seconds."""
     (best, *others), change = answer.plans, answer.change
     return {
@@ -46,7 +46,7 @@ def to_json(answer: Answer) -> dict[str, Any]:
         "job": asdict(best.job),
         "cluster": asdict(answer.cluster),
         "alternatives": [_describe(plan) for plan in others],
-        "compared": {label: _describe(plan) for label, plan in answer.cuts.items()},
+        "compared": {label: _describe(plan) for label, plan in answer.other_partitions.items()},
         "fewest_gpus": answer.fewest.job.gpus if answer.fewest else None,
         "fewest": _describe(answer.fewest) if answer.fewest else None,
         "unsliced": _describe(answer.unsliced) if answer.unsliced else None,
@@ -55,7 +55,7 @@ def to_json(answer: Answer) -> dict[str, Any]:
     }
 
 
-def dumps(answer: Answer) -> str:
+def dumps(answer: SearchResult) -> str:
     """The text of a plan file: `to_json`, and each rank's ops as a row of a schedule's CSV."""
     schedule = answer.plans[0].schedule
     orders = {"schedule": schedule.name, "ranks": csv.dumps(schedule).splitlines()}
@@ -81,7 +81,7 @@ def launch_command(plan: Plan, cluster: Cluster, plan_file: Path | None, schedul
     job, pinned = plan.job, options_of(plan)
     if job.inference:  # each replica is a server of its own
         count = plan.schedule.microbatches
-        values = {name: value for name, value in pinned.items() if name in used_by("serve")}
+        values = {name: value for name, value in pinned.items() if name in options_used_by("serve")}
         values |= {"ep": None, "microbatches": count, "cache_tokens": count * plan.microbatch_size * job.seq_len}
         train, gpus = f"fullpipe serve {_flags(job, values)}", plan.tp * plan.pp
     else:
@@ -89,7 +89,7 @@ def launch_command(plan: Plan, cluster: Cluster, plan_file: Path | None, schedul
         pinned["ep"] = plan.ep if plan.ep > 1 else None
         pinned["optimizer"] = None if job.optimizer == Job.optimizer else job.optimizer
         pinned |= {"schedule": schedule or plan.schedule.name, "batch_size": job.batch_size, "seq_len": job.seq_len}
-        trust = as_typed("trust_remote_code", job.trust_remote_code)
+        trust = to_argv("trust_remote_code", job.trust_remote_code)
         flags = shlex.join(["--plan", str(plan_file), *trust]) if plan_file else _flags(job, pinned)
         train, gpus = f"fullpipe train {flags}{' --compile' * plan.compile} --data DATA.txt --out RUN", job.gpus
     if gpus <= cluster.gpus_per_node:
@@ -105,12 +105,12 @@ def options_of(plan: Plan) -> dict[str, Any]:
     schedule = plan.schedule
     values = vars(plan.job) | vars(plan)
     values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
-    return {name: values[name] for name in used_by("plan file")}
+    return {name: values[name] for name in options_used_by("plan file")}
 
 
 def _flags(job: Job, values: dict[str, Any]) -> str:
     source = {"model": job.model, "revision": job.revision, "trust_remote_code": job.trust_remote_code}
-    return shlex.join(word for name, value in (source | values).items() for word in as_typed(name, value))
+    return shlex.join(word for name, value in (source | values).items() for word in to_argv(name, value))
 
 
 def _describe(plan: Plan) -> dict[str, Any]:
@@ -197,9 +197,9 @@ def _saved_plan(content: dict[str, Any]) -> SavedPlan:
     slices = get("slices") if "slices" in content else 1
     schedule = custom.resolve(Schedule((), orders, get("orders.schedule", _NAME), slices), None, None)
     gpus, seq_len, batch_size = (get(f"job.{key}") for key in ("gpus", "seq_len", "batch_size"))
-    pinned = {name: _option(content, name, option) for name, option in used_by("plan file").items()}
+    pinned = {name: _option(content, name, option) for name, option in options_used_by("plan file").items()}
     job = Job(get("job.model", _NAME), gpus, seq_len, batch_size, **{n: pinned[n] for n in _OF_THE_JOB & set(pinned)})
-    job = replace(job, revision=_option(content, "revision", used_by("plan")["revision"]))
+    job = replace(job, revision=_option(content, "revision", options_used_by("plan")["revision"]))
     by_stage = len(pinned["recompute"]) if isinstance(pinned["recompute"], tuple) else schedule.stages
     for name, stated, found in (
         ("schedule", pinned["schedule"], schedule.name),

@@ -19,7 +19,7 @@ def simulate_steps(schedule: Schedule, costs: Costs, steps: int, joined: Collect
     if steps == 1:
         return simulate(schedule, costs)
     if schedule.weight_versions > 1:
-        unflushed = _unflushed(schedule, steps)
+        unflushed = _continuous_1f1b(schedule, steps)
         return simulate(add_vocabulary(unflushed, costs) if schedule.vocab_parallel else unflushed, costs)
     events: list[list[Event]] = [[] for _ in schedule.orders]
     starts, count = [0.0] * schedule.pp, schedule.units
@@ -31,7 +31,7 @@ def simulate_steps(schedule: Schedule, costs: Costs, steps: int, joined: Collect
     return Timeline(schedule.placement, tuple(map(tuple, events)), schedule.slices)
 
 
-def steady_step(schedule: Schedule, costs: Costs, joined: Collection[int] = ()) -> float:
+def steady_step_time(schedule: Schedule, costs: Costs, joined: Collection[int] = ()) -> float:
     """The time that one more step adds to a long run."""
     count, stale = schedule.units, schedule.weight_versions > 1
     steps = _STEPS_TO_STEADY + 2 * stale  # its last two steps drain
@@ -46,7 +46,7 @@ def steady_step(schedule: Schedule, costs: Costs, joined: Collection[int] = ()) 
     return seconds
 
 
-def _unflushed(schedule: Schedule, steps: int) -> Schedule:
+def _continuous_1f1b(schedule: Schedule, steps: int) -> Schedule:
     """1F1B, in which no forward is more than a step ahead of the backward."""
     count, orders = schedule.microbatches, []
     for rank in range(schedule.pp):

@@ -4,26 +4,26 @@ from functools import cache
 
 import torch
 
-from fullpipe.costs.profile import Pass, Profile, Segment
+from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.plan import TensorPlan
+from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.tensors import tensors_in
+from fullpipe.models.tensors import iter_tensors
 from fullpipe.profiling.describe import bonds_of
-from fullpipe.profiling.fake import fake
-from fullpipe.profiling.meter import Meter
-from fullpipe.profiling.partial_model import PartialModel, kinds_of_segment, weights_of
+from fullpipe.profiling.fake import fake_tensor
+from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.partial_model import PartialModel, segment_kinds, weight_groups
 
 # At a step's peak, for each token of the vocabulary: 192 rows of logits, with their sorted copies and noise.
 SAMPLING_BYTES = 192 * 48
 _PREFILL = 2048  # tokens in the pass that needs the most scratch memory, which is the chunk on a GPU
 
 
-class DecodingDescriber:
-    def __init__(self, meta_model: MetaModel, plan: TensorPlan) -> None:
-        self._meta_model, self._kinds = meta_model, kinds_of_segment(meta_model)
-        self._weights = weights_of(meta_model, plan)
-        self._partial_model = PartialModel(meta_model, plan, set(self._kinds), fake, torch.device("cpu"))
+class DecodeProfiler:
+    def __init__(self, meta_model: MetaModel, plan: ShardingPlan) -> None:
+        self._meta_model, self._kinds = meta_model, segment_kinds(meta_model)
+        self._weights = weight_groups(meta_model, plan)
+        self._partial_model = PartialModel(meta_model, plan, set(self._kinds), fake_tensor, torch.device("cpu"))
         self._partial_model.model.eval()
         self._cached = self._cache_sizes()
         self.profile = cache(self._profile)
@@ -36,30 +36,32 @@ class DecodingDescriber:
             for_a_token, for_a_row = self._cached[kind]
             held = rows * (length * for_a_token + for_a_row)
             if kind == head:  # the server leaves room for its fullest step, whatever the batch
-                peak = max(peak, SAMPLING_BYTES * self._meta_model.vocabulary)
+                peak = max(peak, SAMPLING_BYTES * self._meta_model.vocab_size)
             else:
                 peak = self._forward(kind, 1, min(length, _PREFILL))[1]
             segments[kind] = Segment(
-                (work - start if kind else work) + Pass(moved=held), held=held, forward_peak=held + peak
+                (work - start if kind else work) + PassWork(memory_bytes=held),
+                activations=held,
+                forward_peak=held + peak,
             )
         ordered = tuple(segments[kind] for kind in self._kinds)
         spec = self._meta_model.structure.boundaries[0].spec(rows, 1)
         boundary = torch.Size(spec.shape).numel() * spec.dtype.itemsize
-        prelude = Segment(Pass(start.flops, start.moved, start.ops))
+        prelude = Segment(PassWork(start.flops, start.memory_bytes, start.ops))
         return Profile(ordered, ordered, prelude, self._weights, boundary, bonds_of(self._meta_model))
 
-    def _forward(self, segment: int, rows: int, length: int) -> tuple[Pass, int]:
+    def _forward(self, segment: int, rows: int, length: int) -> tuple[PassWork, int]:
         partial_model = self._partial_model
         stage = partial_model.stage(segment, torch.zeros(rows, length, dtype=torch.int64))
-        partial_model.exchanged()
-        with torch.no_grad(), Meter() as meter:
-            stage.forward(0, partial_model.boundary(stage, output=False) if segment else [])
-        work, peak = meter.take()
-        return work + partial_model.exchanged(), peak
+        partial_model.take_traffic()
+        with torch.no_grad(), OpCounter() as meter:
+            stage.forward(0, partial_model.boundary_tensors(stage, output=False) if segment else [])
+        work, peak = meter.take_work_and_peak()
+        return work + partial_model.take_traffic(), peak
 
     def _cache_sizes(self) -> list[tuple[int, int]]:
         """By segment, the bytes for each token and for each row, from the cache that the model's own forward makes."""
-        with torch.no_grad(), Meter():
+        with torch.no_grad(), OpCounter():
             output = self._partial_model.model(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True)
         made = getattr(output, "past_key_values", None) or getattr(output, "cache_params", None)
         layers = getattr(made, "layers", ())
@@ -73,4 +75,4 @@ class DecodingDescriber:
 
 
 def _bytes(layer: object, *names: str) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in([getattr(layer, name, None) for name in names]))
+    return sum(tensor.nbytes for tensor in iter_tensors([getattr(layer, name, None) for name in names]))

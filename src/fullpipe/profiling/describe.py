@@ -9,48 +9,52 @@ from typing import Any
 import torch
 from torch import nn
 
-from fullpipe.costs.profile import Pass, Profile, Segment, Weight
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.features.slices.choice import effort_of
-from fullpipe.features.tensor.plan import TensorPlan
+from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.features.slices.choice import estimate_effort
+from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models import compat
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.profiling.fake import fake
-from fullpipe.profiling.meter import Meter
-from fullpipe.profiling.partial_model import PartialModel, documents_in, kinds_of_segment, weights_of
+from fullpipe.profiling.fake import fake_tensor
+from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds, weight_groups
 
 _CPU = torch.device("cpu")
 
 
 def bonds_of(meta_model: MetaModel) -> tuple[tuple[int, int], ...]:
-    return tuple({(bond.source - PRELUDE, bond.target - PRELUDE): None for bond in meta_model.structure.bonds})
+    return tuple({(bond.source - PRELUDE, bond.target - PRELUDE): None for bond in meta_model.structure.constraints})
 
 
-class Describer:
+class Profiler:
     """For one tensor-parallel rank. `gpu` says that attention's dropout costs no memory, as in a GPU's kernels."""
 
-    def __init__(self, meta_model: MetaModel, plan: TensorPlan, gpu: bool) -> None:
-        self._meta_model, self.kinds, self._tp = meta_model, kinds_of_segment(meta_model), plan.size
-        self._weights: tuple[Weight, ...] = weights_of(meta_model, plan)
-        self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake, _CPU)
+    def __init__(self, meta_model: MetaModel, plan: ShardingPlan, gpu: bool) -> None:
+        self._meta_model, self.kinds, self._tp = meta_model, segment_kinds(meta_model), plan.tp
+        self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
+        self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU)
         if gpu and compat.attention_of(self._partial_model.model.config) == "sdpa":
             _drop_attention_dropout(self._partial_model.model)
         self.profile = cache(self._profile)
 
-    def on_data(self, rows: int, length: int, labelled: float, document: float | None) -> Profile:
+    def profile_for_data(self, rows: int, length: int, labelled: float, document: float | None) -> Profile:
         """Time follows the usual micro-batch, and memory the worst: one document a row, with every token labelled."""
         worst = usual = self.profile(rows, length)
-        if (documents := documents_in(self._meta_model, length, document)) > 1:
+        if (documents := documents_per_row(self._meta_model, length, document)) > 1:
             usual = self.profile(rows * documents, length // documents)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
             times = [segment[:3] for segment in for_time]
-            f, b, w = (Pass(ops=work.ops).plus(replace(work, ops=0), labelled) for work in times.pop())
+            f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), labelled) for work in times.pop())
             return tuple(Segment(*time, *held[3:]) for held, time in zip(for_memory, [*times, (f, b, w)], strict=True))
 
         plain, again = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)
-        row: dict[str, Any] = {"effort": effort_of(self._meta_model), "length": length, "document": length // documents}
+        row: dict[str, Any] = {
+            "effort": estimate_effort(self._meta_model),
+            "length": length,
+            "document": length // documents,
+        }
         return replace(worst, segments=plain, recomputed=again, **row)
 
     def _profile(self, rows: int, length: int) -> Profile:
@@ -65,12 +69,12 @@ class Describer:
         except (RuntimeError, IndexError, ValueError, OSError) as error:
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model does not run on {rows} × {length} tokens "
-                f"({one_line(error)}); try a shorter sequence."
+                f"({summarize_error(error)}); try a shorter sequence."
             ) from error
         # Every stage's forward runs what the embedding's does, but only the embedding's holder exchanges anything.
         start = plain[0].forward
-        prelude = max(preludes, key=lambda p: (p.held, p.forward_peak))._replace(
-            forward=replace(start, reduced=0, reductions=0)
+        prelude = max(preludes, key=lambda p: (p.activations, p.forward_peak))._replace(
+            forward=replace(start, all_reduce_bytes=0, all_reduces=0)
         )
 
         def in_order(measured: dict[int, Segment]) -> tuple[Segment, ...]:
@@ -78,10 +82,11 @@ class Describer:
             return tuple(own[kind] for kind in self.kinds)
 
         specs = [
-            template.spec(rows, length) for template in self._meta_model.structure.crossing(len(self.kinds) // 2 - 1)
+            template.spec(rows, length)
+            for template in self._meta_model.structure.boundary_templates(len(self.kinds) // 2 - 1)
         ]
         boundary = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in specs)
-        logits = rows * length * self._meta_model.vocabulary * specs[0].dtype.itemsize // self._tp
+        logits = rows * length * self._meta_model.vocab_size * specs[0].dtype.itemsize // self._tp
         return Profile(
             in_order(plain),
             in_order(again),
@@ -90,62 +95,62 @@ class Describer:
             boundary,
             bonds_of(self._meta_model),
             logits,
-            choices=self._partial_model.lone.choices,
+            experts_per_token=self._partial_model.counting_group.choices,
         )
 
     def _measure(self, segment: int, ids: torch.Tensor, again: bool) -> tuple[Segment, Segment]:
         """The segment and, if it is a block, the memory that the code before the blocks takes for it."""
-        partial_model, meter = self._partial_model, Meter()
+        partial_model, meter = self._partial_model, OpCounter()
         stage = partial_model.stage(segment, ids, microbatches=2, again=again, opaque=True)
         before: dict[int, int] = {}  # what the prelude has allocated
 
-        def take(level: int) -> tuple[Pass, int]:
-            work, peak = meter.take()
-            return work + partial_model.exchanged(), max(0, peak - level)
+        def take(level: int) -> tuple[PassWork, int]:
+            work, peak = meter.take_work_and_peak()
+            return work + partial_model.take_traffic(), max(0, peak - level)
 
         def own() -> int:
-            return meter.now - sum(size for key, size in before.items() if key in meter.alive)
+            return meter.live_bytes - sum(size for key, size in before.items() if key in meter.live_storages)
 
         def forward(index: int) -> None:
-            inputs = partial_model.boundary(stage, output=False) if segment else []
-            meter.take()
-            partial_model.lone.released = 0
-            with self._entering(segment, meter, before, set(meter.alive)):
+            inputs = partial_model.boundary_tensors(stage, output=False) if segment else []
+            meter.take_work_and_peak()
+            partial_model.counting_group.released = 0
+            with self._entering(segment, meter, before, set(meter.live_storages)):
                 stage.forward(index, inputs)
 
         def gradients() -> list[torch.Tensor]:
-            grads = partial_model.boundary(stage, output=True)
-            meter.counted = Pass()
+            grads = partial_model.boundary_tensors(stage, output=True)
+            meter.counted = PassWork()
             return grads
 
         with meter:
             forward(0)
-            (f, f_peak), held, level = take(sum(before.values())), own(), meter.now
-            prelude = Segment(held=level - held, forward_peak=sum(before.values()))
+            (f, f_peak), held, level = take(sum(before.values())), own(), meter.live_bytes
+            prelude = Segment(activations=level - held, forward_peak=sum(before.values()))
             before.clear()
-            released = partial_model.lone.released
-            keys = again * sum(count * size for count, size in meter.keys)
-            key_grads = sum(count * max(size, 4) for count, size in meter.keys)
+            released = partial_model.counting_group.released
+            keys = again * sum(count * size for count, size in meter.kv_sizes)
+            key_grads = sum(count * max(size, 4) for count, size in meter.kv_sizes)
             stage.backward_input(0, gradients())
-            (b, b_peak), kept = take(level), meter.now
+            (b, b_peak), kept = take(level), meter.live_bytes
             stage.backward_weights(0)
             w, w_peak = take(kept)
             forward(1)
             take(0)
-            level = meter.now
+            level = meter.live_bytes
             stage.backward(1, gradients())
             _, fused_peak = take(level)
-        b += Pass(routed=f.routed)
+        b += PassWork(routed_bytes=f.routed_bytes)
         peaks = f_peak - released // 2, b_peak + released, w_peak, fused_peak + released // 2
         return Segment(f, b, w, held - released, kept, *peaks, keys, key_grads), prelude
 
     @contextmanager
-    def _entering(self, segment: int, meter: Meter, before: dict[int, int], received: set[int]) -> Iterator[None]:
+    def _entering(self, segment: int, meter: OpCounter, before: dict[int, int], received: set[int]) -> Iterator[None]:
         """Fills `before` as the segment's block is entered."""
 
         def note(*_: object) -> None:
-            before.update({key: size for key, size in meter.alive.items() if key not in received})
-            meter.peak = meter.now
+            before.update({key: size for key, size in meter.live_storages.items() if key not in received})
+            meter.peak = meter.live_bytes
 
         hooks = [block.register_forward_pre_hook(note) for block in self._partial_model.blocks[segment - 1 : segment]]
         yield

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.costs.profile import Pass, Profile, Segment
+from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.plan import TensorPlan
+from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import Prices
-from fullpipe.profiling.describe import Describer, bonds_of
-from fullpipe.profiling.partial_model import weights_of
-from fullpipe.report.numbers import size
+from fullpipe.planner.prices import StageCosts
+from fullpipe.profiling.describe import Profiler, bonds_of
+from fullpipe.profiling.partial_model import weight_groups
+from fullpipe.report.numbers import format_bytes
 from fullpipe.schedule import Copy, lower
 
 # Only the ratios between these figures matter to a cut.
@@ -31,9 +31,9 @@ _PASS = 0.03  # starting an op
 _DECODING = 0.5  # of the time that generating takes. The rest reads prompts, for which the head does not run.
 
 
-def estimate(
+def estimate_stage_costs(
     meta_model: MetaModel,
-    plan: TensorPlan,
+    plan: ShardingPlan,
     pp: int,
     dp: int = 1,
     fsdp: bool = False,
@@ -45,47 +45,47 @@ def estimate(
     slices: int = 1,
     device: str = "h100",
     **memory: Any,
-) -> Prices:
+) -> StageCosts:
     """`shape` is a micro-batch's (rows, length). Without it, time follows the weights and activations do not count.
 
-    `device` is the preset to price a GPU by, and `memory` has further fields of `Grid`.
+    `device` is the preset to price a GPU by, and `memory` has further fields of `CostModel`.
     """
-    bf16 = torch.bfloat16 in meta_model.used_dtypes.values()
-    grid = Grid(_FREE, plan.size, pp, dp, fsdp, "bf16" if bf16 else "fp32", stale, compiled=compiled, slices=slices)
+    bf16 = torch.bfloat16 in meta_model.compute_dtypes.values()
+    grid = CostModel(_FREE, plan.tp, pp, dp, fsdp, "bf16" if bf16 else "fp32", stale, compiled=compiled, slices=slices)
     grid = replace(grid, ep=plan.ep, **memory)
     match shape:
         case None:
             return _from_weights(meta_model, plan, grid, labelled_share)
         case (int(rows), int(length)) if min(rows, length) > 0 and not meta_model.sequential:
             gpu = torch.cuda.is_available()
-            profile = Describer(meta_model, plan, gpu).on_data(rows, length, labelled_share, document_length)
-            return Prices(profile, replace(grid, cluster=preset(device) if gpu else _CPU))
+            profile = Profiler(meta_model, plan, gpu).profile_for_data(rows, length, labelled_share, document_length)
+            return StageCosts(profile, replace(grid, cluster=preset(device) if gpu else _CPU))
     raise FullpipeError(f"microbatch_shape={shape!r} must be (rows, length) of a language model's input_ids, or None.")
 
 
-def flops_per_token(meta_model: MetaModel, prices: Prices, shape: tuple[int, int] | None) -> float:
+def flops_per_token(meta_model: MetaModel, prices: StageCosts, shape: tuple[int, int] | None) -> float:
     if shape is None:
         return 2 * sum(map(sum, meta_model.structure.work))
     # Tensor-parallel ranks may each repeat some work, so theirs does not add up to the model's.
-    profile = prices.profile if prices.grid.tp == 1 else Describer(meta_model, TensorPlan(), gpu=True).profile(*shape)
+    profile = prices.profile if prices.grid.tp == 1 else Profiler(meta_model, ShardingPlan(), gpu=True).profile(*shape)
     return profile.flops / math.prod(shape)
 
 
-def overflow_of(layout: Layout) -> tuple[int, int] | None:
+def find_overflow(layout: Layout) -> tuple[int, int] | None:
     """The pipeline rank that needs the most memory and its peak in bytes, if that is more than it has."""
-    peaks = [sum(memory) for memory in layout.memory()]
+    peaks = [sum(memory) for memory in layout.peak_memory()]
     return (peaks.index(max(peaks)), max(peaks)) if max(peaks) > layout.capacity else None
 
 
 def warn_of_overflow(layout: Layout) -> None:
-    if overflow := overflow_of(layout):
+    if overflow := find_overflow(layout):
         rank, peak = overflow
         profile, optimizer = layout.prices.profile, layout.prices.grid.optimizer.replace("adamw", "AdamW")
-        known = "" if profile.boundary else " before any activations"
-        known += f" to train with {optimizer}" if any(weight.trained for weight in profile.weights) else ""
+        known = "" if profile.boundary_bytes else " before any activations"
+        known += f" to train with {optimizer}" if any(weight.grad_bytes for weight in profile.weights) else ""
         warnings.warn(
-            f"pipeline rank {rank} will need about {size(peak)}{known}, "
-            f"and has {size(layout.capacity)}; use more ranks, fsdp, recompute, LoRA or more micro-batches. "
+            f"pipeline rank {rank} will need about {format_bytes(peak)}{known}, "
+            f"and has {format_bytes(layout.capacity)}; use more ranks, fsdp, recompute, LoRA or more micro-batches. "
             "`fullpipe plan` finds a layout that fits.",
             stacklevel=4,
         )
@@ -102,13 +102,13 @@ def warn_of_idle_offload(layout: Layout) -> None:
             )
 
 
-def _from_weights(meta_model: MetaModel, plan: TensorPlan, grid: Grid, labelled: float) -> Prices:
+def _from_weights(meta_model: MetaModel, plan: ShardingPlan, grid: CostModel, labelled: float) -> StageCosts:
     *work, head = (w._replace(backward=0.0) if meta_model.frozen else w for w in meta_model.structure.work)
     labelled *= _DECODING if meta_model.frozen else 1
     block = sum(w.forward for w in work[1:]) / len(work[1:])
 
     def segment(*seconds: float) -> Segment:
-        return Segment(*(Pass(seconds=value) for value in seconds))  # type: ignore[arg-type]
+        return Segment(*(PassWork(seconds=value) for value in seconds))  # type: ignore[arg-type]
 
     plain = (
         segment(*work[0]),
@@ -116,5 +116,5 @@ def _from_weights(meta_model: MetaModel, plan: TensorPlan, grid: Grid, labelled:
         segment(labelled * sum(head)),
     )
     again = (plain[0], *(segment(f, f + b, w) for f, b, w in work[1:]), plain[-1])
-    profile = Profile(plain, again, Segment(), weights_of(meta_model, plan), 0, bonds_of(meta_model))
-    return Prices(profile, grid, _HOP * block / grid.slices, _PASS * block / grid.slices)
+    profile = Profile(plain, again, Segment(), weight_groups(meta_model, plan), 0, bonds_of(meta_model))
+    return StageCosts(profile, grid, _HOP * block / grid.slices, _PASS * block / grid.slices)

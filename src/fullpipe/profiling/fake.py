@@ -18,30 +18,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 _LARGE = 1 << 18  # elements
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_NOWHERE = 1 << 55
+_UNMAPPED_ADDRESS = 1 << 55
 _PLACES = count()
 _META_RESULTS: dict[str, Any] = {}
 
 
-def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def fake_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return _allocate(torch.empty(shape, dtype=dtype, device="meta"))
 
 
-def pretend(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_fake_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of an ATen op that is no view."""
-    inputs = list(tensors_in((args, kwargs)))
+    inputs = list(iter_tensors((args, kwargs)))
     key = repr((op, map_tensors(lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs))))  # type: ignore[arg-type, return-value]
     if key not in _META_RESULTS:
         _META_RESULTS[key] = _on_meta(op, args, kwargs)
     if _META_RESULTS[key] is None:
-        args, kwargs = map_tensors(lambda t: _allocate(t, real=True) if _is_nowhere(t) else t, (args, kwargs))
+        args, kwargs = map_tensors(lambda t: _allocate(t, real=True) if _is_unmapped(t) else t, (args, kwargs))
         return op(*args, **kwargs)
     result, written = _META_RESULTS[key]
-    if all(tensor.numel() <= _LARGE for tensor in (*inputs, *tensors_in(result))) and not any(map(_is_nowhere, inputs)):
+    if all(tensor.numel() <= _LARGE for tensor in (*inputs, *iter_tensors(result))) and not any(
+        map(_is_unmapped, inputs)
+    ):
         return op(*args, **kwargs)
     return map_tensors(lambda t: inputs[written[id(t)]] if id(t) in written else _allocate(t), result)
 
@@ -57,16 +59,16 @@ def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any,
         result = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
     except (RuntimeError, NotImplementedError):
         return None
-    given = {id(tensor): index for index, tensor in enumerate(tensors_in((args, kwargs)))}
-    return result, {id(tensor): given[id(tensor)] for tensor in tensors_in(result) if id(tensor) in given}
+    given = {id(tensor): index for index, tensor in enumerate(iter_tensors((args, kwargs)))}
+    return result, {id(tensor): given[id(tensor)] for tensor in iter_tensors(result) if id(tensor) in given}
 
 
 def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _is_nowhere(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().data_ptr() >= _NOWHERE
+def _is_unmapped(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() >= _UNMAPPED_ADDRESS
 
 
 def _allocate(like: Tensor, real: bool = False) -> Tensor:
@@ -76,7 +78,9 @@ def _allocate(like: Tensor, real: bool = False) -> Tensor:
         return torch.zeros(max(span, 0), dtype=dtype).as_strided(shape, stride).detach()
     pages: Any
     if dtype.is_floating_point and not real and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        pages = (ctypes.c_char * (span * dtype.itemsize)).from_address(_NOWHERE + next(_PLACES) * mmap.PAGESIZE)
+        pages = (ctypes.c_char * (span * dtype.itemsize)).from_address(
+            _UNMAPPED_ADDRESS + next(_PLACES) * mmap.PAGESIZE
+        )
     else:
         pages = mmap.mmap(-1, span * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | _NO_RESERVE)
     return torch.frombuffer(pages, dtype=dtype).as_strided(shape, stride).detach()

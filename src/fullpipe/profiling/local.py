@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from fullpipe.costs.hardware.cluster import Cluster, Link
-from fullpipe.costs.profile import Pass, Profile, Segment
+from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import launch
 from fullpipe.options import LoraSettings
 from fullpipe.planner.plan import Job
-from fullpipe.profiling.machine import capacity, devices
+from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.timing import Timing, time_machine, time_segments
 
 VERSION = 2
@@ -34,12 +34,12 @@ def is_gpu() -> bool:
 
 
 def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
-    if gpus > devices():
+    if gpus > device_count():
         raise FullpipeError(
-            f"--device local measures this machine, which has {devices()} {'GPUs' if is_gpu() else 'cores'}, not "
-            f"{gpus}; use --gpus {devices()}, or a preset such as --device h100."
+            f"--device local measures this machine, which has {device_count()} {'GPUs' if is_gpu() else 'cores'}, not "
+            f"{gpus}; use --gpus {device_count()}, or a preset such as --device h100."
         )
-    folder = _folder(gpus)
+    folder = _cache_folder(gpus)
     if refresh:
         shutil.rmtree(folder, ignore_errors=True)
     figures = _read(folder / "machine.json", len(_FIGURES))
@@ -48,19 +48,23 @@ def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
         _write(folder / "machine.json", figures := [measured[name] for name in _FIGURES])
     flops, fp32_flops, memory_bandwidth, bandwidth, latency, slowdown = figures
     link = Link(bandwidth, latency)
-    cluster = Cluster("local", capacity(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
+    cluster = Cluster("local", memory_per_rank(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
     return replace(cluster, sharding_slowdown=slowdown, measured=True, host_memory=None if is_gpu() else 0)
 
 
-def timings(
+def cached_timings(
     job: Job, config: Any, wanted: Mapping[tuple[int, int], Profile], cluster: Cluster, quantize: bool = False
 ) -> dict[tuple[int, int], Timing]:
     """For the pairs of (tp, rows) whose blocks can run here. The others keep their estimates, and fit no plan."""
     ranks, method = cluster.gpus_per_node, (job.dtype, job.lora_rank, LoraSettings.of(job), job.attention, quantize)
     model = config.to_json_string(), job.seq_len, job.document_length, method
-    paths = {pair: _folder(ranks) / f"{_digest(model, pair)}.json" for pair in wanted}
+    paths = {pair: _cache_folder(ranks) / f"{_digest(model, pair)}.json" for pair in wanted}
     found = {pair: _read(path, 3 * len(wanted[pair].segments)) for pair, path in paths.items()}
-    if new := [pair for pair, seconds in found.items() if not seconds and _needs(wanted[pair]) < capacity(ranks)]:
+    if new := [
+        pair
+        for pair, seconds in found.items()
+        if not seconds and _memory_for_timing(wanted[pair]) < memory_per_rank(ranks)
+    ]:
         for pair, timing in zip(new, launch(partial(time_segments, job, new, ranks, quantize), ranks), strict=True):
             found[pair] = [seconds for segment in timing for seconds in segment]
             _write(paths[pair], found[pair])
@@ -83,21 +87,23 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
             )
         return tuple(result)
 
-    starting = profile.prelude._replace(forward=Pass(seconds=prelude))
+    starting = profile.prelude._replace(forward=PassWork(seconds=prelude))
     return replace(profile, segments=timed(profile.segments), recomputed=timed(profile.recomputed), prelude=starting)
 
 
-def _needs(profile: Profile) -> int:
+def _memory_for_timing(profile: Profile) -> int:
     """The memory for timing a few blocks and both ends, with room for the other sizes of tp."""
-    sizes = sorted((weight.kept + weight.copied + weight.trained for weight in profile.weights), reverse=True)
-    return 2 * sum(sizes[:5]) + sum(sorted({s.forward_peak + 3 * s.held for s in profile.segments})[-2:])
+    sizes = sorted(
+        (weight.master_bytes + weight.copy_bytes + weight.grad_bytes for weight in profile.weights), reverse=True
+    )
+    return 2 * sum(sizes[:5]) + sum(sorted({s.forward_peak + 3 * s.activations for s in profile.segments})[-2:])
 
 
-def _folder(ranks: int) -> Path:
+def _cache_folder(ranks: int) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     device = torch.cuda.get_device_name() if is_gpu() else (platform.machine(), os.environ.get("OMP_NUM_THREADS"))
     software = [found.version for name in ("fullpipe", "torch", "transformers") for found in distributions(name=name)]
-    return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, devices(), ranks, software))
+    return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, device_count(), ranks, software))
 
 
 def _digest(*parts: object) -> str:

@@ -9,22 +9,22 @@ from pathlib import Path
 import psutil
 import torch
 
-from fullpipe.launch.launcher import cores
+from fullpipe.launch.launcher import available_cores
 
 # Of a GPU's memory, what is left to the CUDA context, NCCL's buffers and fragmentation. The fraction is about what the
 # presets leave by reading gibibytes as gigabytes, and the least is assumed.
 _HEADROOM, _LEAST_HEADROOM = 0.07, 1 << 30
 
 
-def devices() -> int:
+def device_count() -> int:
     """Its GPUs, or else its cores."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else cores()
+    return torch.cuda.device_count() if torch.cuda.is_available() else available_cores()
 
 
-def capacity(local_ranks: int) -> int:
+def memory_per_rank(local_ranks: int) -> int:
     """The memory for each of this many ranks."""
     if torch.cuda.is_available():
-        memory: int = torch.cuda.get_device_properties().total_memory // -(-local_ranks // devices())
+        memory: int = torch.cuda.get_device_properties().total_memory // -(-local_ranks // device_count())
         return memory - min(max(int(memory * _HEADROOM), _LEAST_HEADROOM), memory // 2)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # a container's limit, where there is one

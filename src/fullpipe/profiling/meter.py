@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # documented under this name in "Extending PyTorch"
 from torch.utils.flop_counter import flop_registry
 
-from fullpipe.costs.profile import Pass
-from fullpipe.models.tensors import tensors_in
-from fullpipe.profiling.fake import pretend
+from fullpipe.costs.profile import PassWork
+from fullpipe.models.tensors import iter_tensors
+from fullpipe.profiling.fake import run_fake_op
 
 _ALIASES = {"_unsafe_view", "detach_", "set_", "lift_fresh", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_"}
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}  # they read only what they return
@@ -20,48 +20,48 @@ _SCATTERS = {"index_add_", "scatter_add_"}  # they write only what they are give
 _UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 
 
-class Meter(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     """Runs large ops on fake tensors."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.counted = Pass()
-        self.alive: dict[int, int] = {}  # the size of each storage that was allocated within this
-        self.now = self.peak = 0
-        self.keys: list[tuple[int, int]] = []  # the elements and item size of each key and value given to attention
+        self.counted = PassWork()
+        self.live_storages: dict[int, int] = {}  # the size of each storage that was allocated within this
+        self.live_bytes = self.peak = 0
+        self.kv_sizes: list[tuple[int, int]] = []  # the elements and item size of each key and value given to attention
         self._serials = count()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if op.is_view or name in _ALIASES:
             return op(*args, **kwargs)
-        result = pretend(op, args, kwargs)
-        inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
+        result = run_fake_op(op, args, kwargs)
+        inputs, outputs = list(iter_tensors((args, kwargs))), list(iter_tensors(result))
         known = {id(tensor.untyped_storage()) for tensor in inputs}
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if id(storage) not in known:
                 known.add(id(storage))
-                self.alive[serial := next(self._serials)] = storage.nbytes()
-                self.now += storage.nbytes()
+                self.live_storages[serial := next(self._serials)] = storage.nbytes()
+                self.live_bytes += storage.nbytes()
                 weakref.finalize(storage, self._forget, serial)
-        self.peak = max(self.peak, self.now)
+        self.peak = max(self.peak, self.live_bytes)
         if name == "attend":
-            self.keys += [(tensor.numel(), tensor.itemsize) for tensor in args[1:3]]
+            self.kv_sizes += [(tensor.numel(), tensor.itemsize) for tensor in args[1:3]]
         if name not in _UNWRITTEN:
             flops = _flops(op, name, args, kwargs, result)
             # A matmul's reads hide behind its arithmetic, but for those of its larger operand.
             touched = 2 * outputs if name in _LOOKUPS else 3 * inputs[1:] if name in _SCATTERS else inputs + outputs
             moved = max(map(_bytes, inputs)) if flops else sum(map(_bytes, touched))
-            self.counted += Pass(flops, moved, 1)
+            self.counted += PassWork(flops, moved, 1)
         return result
 
-    def take(self) -> tuple[Pass, int]:
+    def take_work_and_peak(self) -> tuple[PassWork, int]:
         """The work and the peak since the last call."""
-        taken, self.counted, self.peak = (self.counted, self.peak), Pass(), self.now
+        taken, self.counted, self.peak = (self.counted, self.peak), PassWork(), self.live_bytes
         return taken
 
     def _forget(self, key: int) -> None:
-        self.now -= self.alive.pop(key)
+        self.live_bytes -= self.live_storages.pop(key)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from fullpipe.attention.choice import choose_attention
 from fullpipe.costs.grid import UPDATE_PASSES
-from fullpipe.distributed.buckets import start_sum
+from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.features.tensor.collectives import TensorGroup
-from fullpipe.features.tensor.plan import tensor_plan
-from fullpipe.models.adapters.sources import named_base
+from fullpipe.features.tensor.collectives import TensorParallelGroup
+from fullpipe.features.tensor.plan import plan_tensor_parallel
+from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES
 from fullpipe.options import LoraSettings
 from fullpipe.planner.plan import Job
-from fullpipe.profiling.partial_model import PartialModel, documents_in, kinds_of_segment
+from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds
 
 Timing = list[list[float]]  # for each segment, the seconds of F, B and W
 
@@ -34,10 +34,10 @@ _LARGE = 1 << 23  # numbers in a tensor that measures a bandwidth
 
 def time_segments(job: Job, wanted: Sequence[tuple[int, int]], ranks: int, quantize: bool = False) -> list[Timing]:
     """For each pair of (tp, rows)."""
-    return mean_of(islice(timed_rounds(job, wanted, ranks, quantize), 1, 1 + _REPEATS))
+    return mean_timings(islice(timed_rounds(job, wanted, ranks, quantize), 1, 1 + _REPEATS))
 
 
-def mean_of(rounds: Iterable[list[Timing]]) -> list[Timing]:
+def mean_timings(rounds: Iterable[list[Timing]]) -> list[Timing]:
     means: list[Timing] = np.mean(list(rounds), 0).tolist()
     return means
 
@@ -47,7 +47,9 @@ def timed_rounds(
 ) -> Iterator[list[Timing]]:
     """The pairs take turns, so that a drift in speed falls on all alike. The first round warms up."""
     mesh = Mesh(ranks, 1, 1, False)
-    config = read_config(named_base(job.model) or job.model)  # that of a model with its own code cannot be pickled
+    config = read_config(
+        resolve_base_model(job.model) or job.model
+    )  # that of a model with its own code cannot be pickled
     meta_model = MetaModel(
         config,
         DTYPES[job.dtype],
@@ -57,7 +59,7 @@ def timed_rounds(
         attention=job.attention,
     )
     choose_attention(meta_model)
-    kinds = kinds_of_segment(meta_model)
+    kinds = segment_kinds(meta_model)
     segments = [index for index, kind in enumerate(kinds) if kinds[:index].count(kind) < _COPIES]
 
     def random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -65,18 +67,20 @@ def timed_rounds(
 
     sizes = dict.fromkeys(tp for tp, _ in wanted)
     # An exchange costs more than its bytes: each is a moment at which the group waits for its slowest rank.
-    groups = {tp: TensorGroup(Mesh(ranks // tp, tp, 1, False).axis("tp")) for tp in sizes if tp > 1}
-    plans = {tp: tensor_plan(meta_model.model, tp) for tp in sizes}
+    groups = {tp: TensorParallelGroup(Mesh(ranks // tp, tp, 1, False).submesh("tp")) for tp in sizes if tp > 1}
+    plans = {tp: plan_tensor_parallel(meta_model.model, tp) for tp in sizes}
     partial_models = {
         tp: PartialModel(meta_model, plan, segments, random, mesh.device, groups.get(tp)) for tp, plan in plans.items()
     }
-    documents, same = documents_in(meta_model, job.seq_len, job.document_length), torch.Generator().manual_seed(0)
+    documents, same = documents_per_row(meta_model, job.seq_len, job.document_length), torch.Generator().manual_seed(0)
 
     def timing(tp: int, rows: int) -> Timing:
         shape = (rows * documents, job.seq_len // documents)
-        ids = torch.randint(meta_model.vocabulary, shape, generator=same, device="cpu").to(mesh.device)
+        ids = torch.randint(meta_model.vocab_size, shape, generator=same, device="cpu").to(mesh.device)
         # Ranks that work together go at the pace of whichever is slowest at the time.
-        taken = max(mesh.gather(_time_pass(partial_models[tp], segments, ids)), key=lambda one: sum(one.values()))
+        taken = max(
+            mesh.all_gather_object(_time_pass(partial_models[tp], segments, ids)), key=lambda one: sum(one.values())
+        )
         alike = {kind: [segment for segment in segments if kinds[segment] == kind] for kind in set(kinds)}
         return [[fmean(taken[segment, op] for segment in alike[kind]) for op in range(3)] for kind in kinds]
 
@@ -96,11 +100,11 @@ def _time_pass(partial_model: PartialModel, segments: Sequence[int], ids: Tensor
         taken[segment, op] = _now(ids.device) - start
 
     for segment, stage in stages.items():
-        inputs = [tensor.normal_() for tensor in partial_model.boundary(stage, output=False)] if segment else []
+        inputs = [tensor.normal_() for tensor in partial_model.boundary_tensors(stage, output=False)] if segment else []
         with timing(segment, 0):
             stage.forward(0, inputs)
     for segment, stage in reversed(stages.items()):
-        grads = [tensor.normal_() for tensor in partial_model.boundary(stage, output=True)]
+        grads = [tensor.normal_() for tensor in partial_model.boundary_tensors(stage, output=True)]
         with timing(segment, 1):
             stage.backward_input(0, grads)
     for segment, stage in stages.items():
@@ -114,13 +118,13 @@ def time_machine(ranks: int) -> dict[str, float]:
     device = mesh.device
 
     def seconds(action: Callable[[], object], repeats: int = _REPEATS) -> float:
-        mesh.reduce(torch.zeros(1))
+        mesh.all_reduce(torch.zeros(1))
         taken = []
         for _ in range(1 + repeats):
             start = _now(device)
             action()
             taken.append(_now(device) - start)
-        return median(mesh.gather(median(taken[1:])))
+        return median(mesh.all_gather_object(median(taken[1:])))
 
     def rate(dtype: torch.dtype) -> float:
         side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
@@ -142,18 +146,18 @@ def time_machine(ranks: int) -> dict[str, float]:
     figures["memory_bandwidth"] = UPDATE_PASSES * sum(weight.nbytes for weight in weights) / seconds(update)
     if ranks > 1:
         # An all-reduce is 2 × (ranks − 1) steps, each of which sends 1 / ranks of the tensor.
-        small, large = (torch.zeros(size, device=mesh.wire) for size in (ranks, _LARGE // ranks * ranks))
+        small, large = (torch.zeros(size, device=mesh.comm_device) for size in (ranks, _LARGE // ranks * ranks))
         part = large[: len(large) // ranks].clone()
 
         def sharded() -> None:
             dist.reduce_scatter(part, list(large.chunk(ranks)))
             dist.all_gather(list(large.chunk(ranks)), part)
 
-        replicas = Mesh(1, 1, ranks, False).axis("dp").get_group()
+        replicas = Mesh(1, 1, ranks, False).submesh("dp").get_group()
 
         def summed() -> None:
             """As replicas sum their gradients, through buckets."""
-            for handle in start_sum(weights, replicas):
+            for handle in start_grad_all_reduce(weights, replicas):
                 handle.wait()
 
         for weight in weights:

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.planner.steps import simulate_steps, steady_step
-from fullpipe.report.numbers import short
-from fullpipe.report.outcome import Misfit, Outcome, Steady
-from fullpipe.report.view import View
+from fullpipe.planner.steps import simulate_steps, steady_step_time
+from fullpipe.report.numbers import format_number
+from fullpipe.report.outcome import SimulationResult, SkippedSchedule, SteadyState
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Costs, peak_memory
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import custom
-from fullpipe.schedule.families.limits import check_size
+from fullpipe.schedule.families.limits import check_num_ops
 
 
 @dataclass(frozen=True)
-class Setting:
+class SimulationSettings:
     pp: int
     microbatches: int
     chunks: int | None = None
@@ -28,7 +28,7 @@ class Setting:
     vocab_parallel: bool = False
     slices: int = 1
 
-    def price(self, placement: Sequence[int]) -> Costs:
+    def costs_for(self, placement: Sequence[int]) -> Costs:
         forward, backward, weight, comm, op = (*self.costs, 0.0)[:5]
         costs = Costs.uniform(placement, forward, backward, weight, comm, self.w_memory, op, self.slices)
         head = self.head / self.slices
@@ -40,25 +40,25 @@ class Setting:
     def __str__(self) -> str:
         named = zip(("F", "B", "W", "COMM", "OP"), self.costs, strict=False)
         costs = ", ".join(f"{name} {cost:g}" for name, cost in (*named, *[("head", self.head)] * bool(self.head)))
-        limit = "" if self.memory_limit is None else f"; memory limit {short(self.memory_limit)}"
+        limit = "" if self.memory_limit is None else f"; memory limit {format_number(self.memory_limit)}"
         steps = f", {self.steps} steps" if self.steps > 1 else ""
         sliced = f" in {self.slices} slices" * (self.slices > 1)
         spread = ", vocabulary parallel" * self.vocab_parallel
         return f"P={self.pp}, M={self.microbatches}{sliced}{steps}{spread}; costs {costs}{limit}"
 
 
-def evaluate(name: str, setting: Setting) -> Outcome:
+def evaluate(name: str, setting: SimulationSettings) -> SimulationResult:
     """`name` is a schedule's name, a CSV file or `file.py:function`."""
     pp, microbatches, limit = setting.pp, setting.microbatches, setting.memory_limit
-    schedule = custom.resolve(name, pp, microbatches, setting.chunks, setting.price, limit, setting.slices)
-    costs = setting.price(schedule.placement)
+    schedule = custom.resolve(name, pp, microbatches, setting.chunks, setting.costs_for, limit, setting.slices)
+    costs = setting.costs_for(schedule.placement)
     if setting.vocab_parallel and not schedule.vocab_parallel:
         schedule = add_vocabulary(schedule, costs, limit)
     own = custom.is_custom(name)
     if limit is None and not own:
-        limit = schedules.default_limit(name, pp, microbatches, setting.price, setting.chunks, setting.slices)
-    check_size(pp, microbatches, schedule.stages // pp, setting.slices, setting.steps)
-    view = View(schedule.name if own else name, simulate_steps(schedule, costs, setting.steps), costs)
+        limit = schedules.default_limit(name, pp, microbatches, setting.costs_for, setting.chunks, setting.slices)
+    check_num_ops(pp, microbatches, schedule.stages // pp, setting.slices, setting.steps)
+    view = TimelineView(schedule.name if own else name, simulate_steps(schedule, costs, setting.steps), costs)
     if limit is not None and schedule.vocab_parallel:  # its passes may add one to a schedule's own limit
         limit = max(limit, *peak_memory(schedule, costs))
     count = microbatches * setting.steps
@@ -66,16 +66,16 @@ def evaluate(name: str, setting: Setting) -> Outcome:
     if schedule.vocab_parallel:
         bound = max(bound, view.timeline.busy)
     if setting.steps == 1 and schedule.weight_versions == 1:
-        return Outcome(view, bound, limit)
-    return Outcome(view, bound, limit, Steady(setting.steps, steady_step(schedule, costs)))
+        return SimulationResult(view, bound, limit)
+    return SimulationResult(view, bound, limit, SteadyState(setting.steps, steady_step_time(schedule, costs)))
 
 
-def compare(names: Sequence[str], setting: Setting) -> list[Outcome | Misfit]:
+def compare(names: Sequence[str], setting: SimulationSettings) -> list[SimulationResult | SkippedSchedule]:
     """Every schedule that can be built for the setting, fastest first, and then why the others cannot."""
     outcomes, misfits = [], []
     for name in names:
         try:
             outcomes.append(evaluate(name, setting))
         except FullpipeError as error:
-            misfits.append(Misfit(name, str(error)))
-    return [*sorted(outcomes, key=Outcome.standing), *misfits]
+            misfits.append(SkippedSchedule(name, str(error)))
+    return [*sorted(outcomes, key=SimulationResult.sort_key), *misfits]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fullpipe.report.numbers import count, short, size
+from fullpipe.report.numbers import format_bytes, format_count, format_number
 
 # A chart's plot, in the units of its SVG in run.html.
 WIDTH, HEIGHT = 300, 130
@@ -22,18 +22,18 @@ def _percent(value: float) -> str:
 
 # Title -> how a value is written, and each line's key with its label.
 _CHARTS: dict[str, tuple[Callable[[float], str], dict[str, str]]] = {
-    "Loss": (short, {"loss": "training", "eval_loss": "held out"}),
-    "Perplexity": (short, {"eval_perplexity": "held out"}),
+    "Loss": (format_number, {"loss": "training", "eval_loss": "held out"}),
+    "Perplexity": (format_number, {"eval_perplexity": "held out"}),
     "Token accuracy": (_percent, {"token_accuracy": "training", "eval_token_accuracy": "held out"}),
-    "Margin": (short, {"margin": "training", "eval_margin": "held out"}),
+    "Margin": (format_number, {"margin": "training", "eval_margin": "held out"}),
     "Accuracy": (_percent, {"accuracy": "training", "eval_accuracy": "held out"}),
-    "Gradient norm": (short, {"grad_norm": ""}),
+    "Gradient norm": (format_number, {"grad_norm": ""}),
     "Learning rate": ("{:.3g}".format, {"lr": ""}),
-    "Tokens a step": (count, {"real_tokens": "real", "labelled_tokens": "labelled"}),
-    "Tokens a second": (count, {"tokens_per_second": ""}),
+    "Tokens a step": (format_count, {"real_tokens": "real", "labelled_tokens": "labelled"}),
+    "Tokens a second": (format_count, {"tokens_per_second": ""}),
     "MFU": (_percent, {"mfu": ""}),
     "Bubble": (_percent, {"bubble": ""}),
-    "Peak memory": (size, {"most_memory": "most", "least_memory": "least"}),
+    "Peak memory": (format_bytes, {"most_memory": "most", "least_memory": "least"}),
 }
 _NOT_FROM_ZERO = ("Loss", "Perplexity", "Token accuracy", "Margin")
 
@@ -96,7 +96,9 @@ def _chart(
         band = [*(at(step, max(run)) for step, run in runs), *(at(step, min(run)) for step, run in reversed(runs))]
         points = [at(step, fmean(run)) for step, run in runs]
         lines.append(Line(label, write(values[-1]), points, band if width > 1 else [], len(points) <= _MOST_DOTS))
-    x_ticks = [(at(step, lowest)[0], count(step)) for step in _ticks(0, last) if step <= last and step == int(step)]
+    x_ticks = [
+        (at(step, lowest)[0], format_count(step)) for step in _ticks(0, last) if step <= last and step == int(step)
+    ]
     y_ticks = [(at(0, level)[1], write(level)) for level in levels]
     return Chart(title, lines, x_ticks, y_ticks, sorted({at(step, lowest)[0] for step in skipped}))
 

@@ -1,35 +1,35 @@
 """Numbers as the reports write them."""
 
 
-def short(value: float) -> str:
+def format_number(value: float) -> str:
     """About four significant digits, with no exponent at everyday sizes."""
     return f"{value:.0f}" if 1e4 <= value < 1e12 else f"{value:.4g}" if value < 100 else f"{value:.5g}"
 
 
-def duration(value: float, seconds: bool) -> str:
+def format_duration(value: float, seconds: bool) -> str:
     """A time in seconds, or in the costs' own unit, which has no name."""
     if not seconds:
-        return short(value)
-    return f"{short(value)} s" if value >= 1 else f"{short(value * 1000)} ms"
+        return format_number(value)
+    return f"{format_number(value)} s" if value >= 1 else f"{format_number(value * 1000)} ms"
 
 
-def rough_duration(seconds: float) -> str:
+def format_rough_duration(seconds: float) -> str:
     """Four digits at most, which is more than a prediction is good for."""
-    return duration(float(f"{seconds:.4g}"), seconds=True)
+    return format_duration(float(f"{seconds:.4g}"), seconds=True)
 
 
-def size_unit(value: float) -> tuple[str, float]:
+def byte_unit(value: float) -> tuple[str, float]:
     """The decimal unit that suits so many bytes, and the bytes in it."""
     units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
     return next(((name, unit) for name, unit in units if value >= 0.9995 * unit), ("B", 1.0))
 
 
-def size(value: float) -> str:
-    name, unit = size_unit(value)
+def format_bytes(value: float) -> str:
+    name, unit = byte_unit(value)
     return f"{value / unit:.3g} {name}"
 
 
-def count(value: float) -> str:
+def format_count(value: float) -> str:
     """Three digits, as in 70.6B."""
     for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= 0.9995 * unit:
@@ -37,5 +37,5 @@ def count(value: float) -> str:
     return f"{value:.3g}"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fullpipe.report.view import View
+from fullpipe.report.view import TimelineView
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Steady:
+class SteadyState:
     """Of a view in which steps run into each other."""
 
     steps: int
@@ -19,11 +19,11 @@ class Steady:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    view: View
+class SimulationResult:
+    view: TimelineView
     lower_bound: float  # no order of these stages is faster, within `memory_limit`
     memory_limit: float | None
-    steady: Steady | None = None
+    steady: SteadyState | None = None
 
     @property
     def step(self) -> float:
@@ -40,20 +40,20 @@ class Outcome:
         """By what share the step is longer than the lower bound."""
         return max(0.0, self.view.timeline.makespan / self.lower_bound - 1) if self.lower_bound else 0.0
 
-    def standing(self) -> tuple[float, float]:
+    def sort_key(self) -> tuple[float, float]:
         """Sorts by step time and, where that differs only by rounding, by memory."""
         return float(f"{self.step:.9g}"), max(self.view.peak_memory)
 
 
 @dataclass(frozen=True)
-class Misfit:
+class SkippedSchedule:
     """A schedule that a comparison had to leave out."""
 
     name: str
     reason: str
 
 
-def to_json(lead: Outcome, compared: Sequence[Outcome | Misfit]) -> dict[str, Any]:
+def to_json(lead: SimulationResult, compared: Sequence[SimulationResult | SkippedSchedule]) -> dict[str, Any]:
     """All about `lead` and, if there are several schedules, the figures of each."""
     schedule = lead.view.schedule
     steps = lead.steady.steps if lead.steady else 1
@@ -67,14 +67,14 @@ def to_json(lead: Outcome, compared: Sequence[Outcome | Misfit]) -> dict[str, An
     if len(compared) > 1:
         result["schedules"] = [_figures(entry) for entry in compared]
     result["orders"] = [
-        [{"kind": str(op.kind), "stage": op.stage, **lead.view.numbers(op.microbatch)} for op in order]
+        [{"kind": str(op.kind), "stage": op.stage, **lead.view.microbatch_and_slice(op.microbatch)} for op in order]
         for order in schedule.orders
     ]
     return result
 
 
-def _figures(entry: Outcome | Misfit) -> dict[str, Any]:
-    if isinstance(entry, Misfit):
+def _figures(entry: SimulationResult | SkippedSchedule) -> dict[str, Any]:
+    if isinstance(entry, SkippedSchedule):
         return {"schedule": entry.name, "fits": False, "reason": entry.reason}
     view, timeline = entry.view, entry.view.timeline
     return {

@@ -6,18 +6,20 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fullpipe.report.numbers import duration, short
-from fullpipe.report.palette import MEANINGS, kinds_in, paint
-from fullpipe.report.view import View
+from fullpipe.report.numbers import format_duration, format_number
+from fullpipe.report.palette import MEANINGS, kinds_in, op_colour
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Kind, memory_over_time
 
 
-def to_html(views: Sequence[View], title: str, notes: Sequence[str] = (), seconds: bool = False) -> str:
+def to_html(views: Sequence[TimelineView], title: str, notes: Sequence[str] = (), seconds: bool = False) -> str:
     """The views share one time axis, so their times must be in one unit: `seconds`, or one without a name."""
     return render("page.html", views, title, notes, seconds)
 
 
-def render(template: str, views: Sequence[View], title: str, notes: Sequence[str], seconds: bool, **more: Any) -> str:
+def render(
+    template: str, views: Sequence[TimelineView], title: str, notes: Sequence[str], seconds: bool, **more: Any
+) -> str:
     """`template` is page.html, or extends it: its block `summary` is above the timelines, and `after` below them."""
     environment = Environment(loader=PackageLoader("fullpipe.report"), autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -27,7 +29,7 @@ def render(template: str, views: Sequence[View], title: str, notes: Sequence[str
     data = {
         "seconds": seconds,
         "end": end,
-        "opening": _opening(views) or end,
+        "opening": _initial_axis_end(views) or end,
         "memory": max(max(view.peak_memory) for view in views) or 1.0,
         "kinds": [{"name": kind, "meaning": MEANINGS[kind]} for kind in Kind],
         "views": [_view_data(view, decimals) for view in views],
@@ -36,24 +38,24 @@ def render(template: str, views: Sequence[View], title: str, notes: Sequence[str
         title=title,
         notes=notes,
         views=views,
-        legend=[(kind, MEANINGS[kind], paint(kind).fill) for kind in kinds_in(views)],
+        legend=[(kind, MEANINGS[kind], op_colour(kind).fill) for kind in kinds_in(views)],
         chunked=any(view.chunks > 1 for view in views),
         microbatches=max(view.schedule.microbatches for view in views),
         data=data,
-        short=short,
-        duration=lambda value: duration(value, seconds),
+        short=format_number,
+        duration=lambda value: format_duration(value, seconds),
         percent="{:.1%}".format,
         **more,
     )
 
 
-def _opening(views: Sequence[View]) -> float:
+def _initial_axis_end(views: Sequence[TimelineView]) -> float:
     """Where the first view of the axis ends. One step far longer than the rest would squeeze them, so it is cut."""
     *rest, longest = sorted(view.timeline.makespan for view in views)
     return 1.05 * rest[-1] if len(rest) > 1 and longest > 1.5 * rest[-1] else longest
 
 
-def _view_data(view: View, decimals: int) -> dict[str, Any]:
+def _view_data(view: TimelineView, decimals: int) -> dict[str, Any]:
     """Each rank's ops in columns, which are far smaller than an object for each op."""
     codes, slices = {kind: code for code, kind in enumerate(Kind)}, view.timeline.slices
     ranks = [
@@ -68,7 +70,7 @@ def _view_data(view: View, decimals: int) -> dict[str, Any]:
         }
         for events, levels in zip(view.timeline.events, memory_over_time(view.timeline, view.costs), strict=True)
     ]
-    paints = [[paint(kind, chunk, view.chunks) for kind in Kind] for chunk in range(view.chunks)]
+    paints = [[op_colour(kind, chunk, view.chunks) for kind in Kind] for chunk in range(view.chunks)]
     return {
         "end": view.timeline.makespan,
         "chunkOf": view.chunk_of,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fullpipe.report.view import View
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Kind
 
 MEANINGS = {Kind.F: "forward", Kind.B: "input gradient", Kind.W: "weight gradient", Kind.BW: "both gradients"}
@@ -29,7 +29,7 @@ _BASE |= {
 _PALEST = 0.5
 
 
-class Paint(NamedTuple):
+class Colour(NamedTuple):
     rgb: tuple[int, ...]
 
     @property
@@ -47,12 +47,12 @@ class Paint(NamedTuple):
         return "#ffffff" if self.dark else "#14202b"
 
 
-def paint(kind: Kind, chunk: int = 0, chunks: int = 1) -> Paint:
+def op_colour(kind: Kind, chunk: int = 0, chunks: int = 1) -> Colour:
     white = _PALEST * chunk / max(1, chunks - 1)
-    return Paint(tuple(round(value + (255 - value) * white) for value in _BASE[kind]))
+    return Colour(tuple(round(value + (255 - value) * white) for value in _BASE[kind]))
 
 
-def kinds_in(views: Iterable[View]) -> list[Kind]:
+def kinds_in(views: Iterable[TimelineView]) -> list[Kind]:
     """The kinds that a legend for these views must explain."""
     used = {kind for view in views for kind in view.kinds}
     return [kind for kind in Kind if kind in used]

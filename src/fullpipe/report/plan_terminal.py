@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from fullpipe.planner.plan import Answer, Plan
+from fullpipe.planner.plan import Plan, SearchResult
 from fullpipe.report import plan_words as words
-from fullpipe.report.numbers import size
-from fullpipe.report.tables import aligned, labelled, wrap
+from fullpipe.report.numbers import format_bytes
+from fullpipe.report.tables import aligned_lines, labelled_lines, wrap
 
 _MOST_PLANS = 5
 _MOST_RANKS = 8
 _BAR = 30
 
 
-def show_answer(answer: Answer, command: str, console: Console) -> None:
+def print_plans(answer: SearchResult, command: str, console: Console) -> None:
     """`command` launches the best plan. It is left out if that plan does not fit."""
     best = answer.plans[0]
     for line in _report(answer, console.width):
@@ -26,7 +26,7 @@ def show_answer(answer: Answer, command: str, console: Console) -> None:
         console.print(Text(command), soft_wrap=True)
 
 
-def _report(answer: Answer, width: int) -> Iterator[Text]:
+def _report(answer: SearchResult, width: int) -> Iterator[Text]:
     best, plans = answer.plans[0], answer.plans[:_MOST_PLANS]
     yield from _wrap(words.title(answer), width, style="bold")
     for note in words.notes(answer):
@@ -38,11 +38,11 @@ def _report(answer: Answer, width: int) -> Iterator[Text]:
     yield from _wrap(words.figures_key(plans), width, style="dim")
 
     yield from _heading("The best plan" if best.fits else "The closest plan")
-    yield from map(Text, labelled(words.details(best, answer.unsliced).items(), width))
+    yield from map(Text, labelled_lines(words.details(best, answer.unsliced).items(), width))
     yield from _heading("Where the time goes, on the average device")
     yield from _time(best, width)
     yield from _memory(best, width)
-    if answer.cuts:
+    if answer.other_partitions:
         yield from _cuts(answer, width)
 
     # The last lines stay on the screen, so they say what to do next.
@@ -56,7 +56,7 @@ def _report(answer: Answer, width: int) -> Iterator[Text]:
 
 def _time(plan: Plan, width: int) -> Iterator[Text]:
     causes = words.causes(plan)
-    lines = map(Text, aligned([(cause, time, f"{share:.1%}") for cause, time, share in causes], width, left=1))
+    lines = map(Text, aligned_lines([(cause, time, f"{share:.1%}") for cause, time, share in causes], width, left=1))
     for line, (_, _, share) in zip(lines, causes, strict=True):
         cells = round(share * min(_BAR, width - len(line) - 2))
         yield line.append("  " + "█" * cells, "cyan") if cells > 0 else line
@@ -64,17 +64,17 @@ def _time(plan: Plan, width: int) -> Iterator[Text]:
 
 def _memory(plan: Plan, width: int) -> Iterator[Text]:
     unit, (headings, *rows) = words.memory_rows(plan)
-    yield from _heading(f"Peak memory of each pipeline rank, in {unit}, against {size(plan.capacity)}")
+    yield from _heading(f"Peak memory of each pipeline rank, in {unit}, against {format_bytes(plan.capacity)}")
     peaks, ranks = plan.peak_memory, _shown_ranks([plan])
     styles = ["red" if rank is not None and peaks[rank] > plan.capacity else "" for rank in ranks]
     yield from _table([headings, *(["..."] if rank is None else rows[rank] for rank in ranks)], width, ["dim", *styles])
 
 
-def _cuts(answer: Answer, width: int) -> Iterator[Text]:
+def _cuts(answer: SearchResult, width: int) -> Iterator[Text]:
     best, partitions = answer.plans[0], words.partitions(answer)
     yield from _heading("The same layout under other partitions")
     texts = [(label, f"{words.per_stage(plan.partition)}\n{words.outcome(plan, best)}") for label, plan in partitions]
-    yield from map(Text, labelled(texts, width))
+    yield from map(Text, labelled_lines(texts, width))
     yield Text()
     plans = [plan for _, plan in partitions]
     rows = [["rank", *(label for label, _ in partitions)]]
@@ -87,7 +87,7 @@ def _cuts(answer: Answer, width: int) -> Iterator[Text]:
 
 def _peak(plan: Plan, rank: int) -> str:
     peak = sum(plan.memory[rank])
-    return size(peak) + (f" ({size(peak - plan.capacity)} over)" if peak > plan.capacity else "")
+    return format_bytes(peak) + (f" ({format_bytes(peak - plan.capacity)} over)" if peak > plan.capacity else "")
 
 
 def _shown_ranks(plans: Sequence[Plan]) -> list[int | None]:
@@ -112,4 +112,4 @@ def _wrap(text: str, width: int, style: str = "") -> list[Text]:
 
 
 def _table(rows: Sequence[Sequence[str]], width: int, styles: Sequence[str], left: int = 0) -> list[Text]:
-    return [Text(line, style) for line, style in zip(aligned(rows, width, left), styles, strict=True)]
+    return [Text(line, style) for line, style in zip(aligned_lines(rows, width, left), styles, strict=True)]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from fullpipe.planner.partition import recompute_counts
-from fullpipe.planner.plan import Answer, Change, Memory, Plan
-from fullpipe.report.numbers import count, counted, rough_duration, size, size_unit
+from fullpipe.planner.plan import Memory, Plan, Remedy, SearchResult
+from fullpipe.report.numbers import byte_unit, format_bytes, format_count, format_rough_duration, pluralize
 
 _MOST_LISTED = 16
 _CHOSE_QUANTIZE = (
@@ -14,16 +14,16 @@ _CHOSE_QUANTIZE = (
 )
 
 
-def title(answer: Answer) -> str:
+def title(answer: SearchResult) -> str:
     job = answer.plans[0].job
     return f"{job.model} on {job.gpus:,} × {answer.cluster.name}"
 
 
-def notes(answer: Answer) -> list[str]:
+def notes(answer: SearchResult) -> list[str]:
     best = answer.plans[0]
     job = best.job
     lora = "" if job.lora_rank is None else f", LoRA rank {job.lora_rank}"
-    room = answer.cluster.host_room(job.gpus)
+    room = answer.cluster.host_memory_per_device(job.gpus)
     doing = "in the cache, and a step makes one token for each" if job.inference else "a step"
     source = "blocks timed on this machine" if answer.cluster.measured and not job.inference else "the device's figures"
     bits, optimizer = (
@@ -31,16 +31,16 @@ def notes(answer: Answer) -> list[str]:
         f", {job.optimizer}" * (job.optimizer != "adamw"),
     )
     return [
-        f"{count(answer.parameters)} parameters in {job.dtype}{bits}{lora}{optimizer}; {size(best.capacity)} a device; "
-        f"{counted(job.batch_size, 'sequence')} of {counted(job.seq_len, 'token')} {doing}.",
+        f"{format_count(answer.parameters)} parameters in {job.dtype}{bits}{lora}{optimizer}; {format_bytes(best.capacity)} a device; "
+        f"{pluralize(job.batch_size, 'sequence')} of {pluralize(job.seq_len, 'token')} {doing}.",
         f"These figures are predictions, from {source}{', with --compile' * best.compile}.",
         *[_CHOSE_QUANTIZE] * answer.chose_quantize,
-        *[f"Offload needs more host memory than the {size(room)} a device that are assumed; see --host-memory."]
+        *[f"Offload needs more host memory than the {format_bytes(room)} a device that are assumed; see --host-memory."]
         * (max(best.host_memory, default=0) > room),
     ]
 
 
-def plans_heading(answer: Answer) -> str:
+def plans_heading(answer: SearchResult) -> str:
     if answer.plans[0].fits:
         return "The best plans" if len(answer.plans) > 1 else "The plan"
     return "The plans that come closest" if len(answer.plans) > 1 else "The plan that comes closest"
@@ -53,11 +53,11 @@ def figures(plan: Plan) -> dict[str, str]:
         "schedule": plan.schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
         "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}" + f"/{plan.slices}" * (plan.slices > 1),
         "recomp": _recomputed_briefly(plan),
-        "step": rough_duration(plan.step_seconds),
-        "tok/s": count(plan.tokens_per_second),
+        "step": format_rough_duration(plan.step_seconds),
+        "tok/s": format_count(plan.tokens_per_second),
         "MFU": f"{plan.mfu:.1%}",
         "bubble": f"{plan.bubble:.1%}",
-        "memory": size(max(plan.peak_memory)) + ("" if plan.fits else "!"),
+        "memory": format_bytes(max(plan.peak_memory)) + ("" if plan.fits else "!"),
     }
 
 
@@ -83,12 +83,12 @@ def layout(plan: Plan) -> str:
     sliced = f" in {plan.slices} slices" * (plan.slices > 1)
     return (
         f"tp={plan.tp}, pp={plan.pp}, dp={plan.dp}{fsdp}{spread}; {plan.schedule.name}{chunks}; "
-        f"{counted(plan.schedule.microbatches, 'micro-batch')} of {counted(plan.microbatch_size, 'row')}{sliced}"
+        f"{pluralize(plan.schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}{sliced}"
     )
 
 
 def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
-    traffic = ", ".join(f"{axis} {size(sent) if sent else 'none'}" for axis, sent in plan.traffic.items())
+    traffic = ", ".join(f"{axis} {format_bytes(sent) if sent else 'none'}" for axis, sent in plan.traffic.items())
     rows = {
         "layout": layout(plan),
         "partition": f"{per_stage(plan.partition)} blocks a stage",
@@ -96,9 +96,11 @@ def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
         "traffic": f"{traffic}, from the busiest device in a step",
     }
     if moved := ["activations"] * plan.offload + ["the optimizer"] * plan.offload_optimizer:
-        rows["offload"] = f"{' and '.join(moved)}; up to {size(max(plan.host_memory))} of host memory for a device"
+        rows["offload"] = (
+            f"{' and '.join(moved)}; up to {format_bytes(max(plan.host_memory))} of host memory for a device"
+        )
     if plan.pp > 1:
-        rows["boundary"] = f"{size(plan.boundary_bytes)} for one micro-batch across one cut"
+        rows["boundary"] = f"{format_bytes(plan.boundary_bytes)} for one micro-batch across one cut"
     if unsliced:
         costs = f"bubble {unsliced.bubble:.1%}, recomputing {_recomputed(unsliced)}"
         rows["unsliced"] = f"at best {layout(unsliced)}; {costs}; {outcome(unsliced, plan)}"
@@ -118,12 +120,12 @@ def per_stage(values: Sequence[int]) -> str:
 def causes(plan: Plan) -> list[tuple[str, str, float]]:
     """Each cause that takes any time, with that time and its share of the step, the largest first."""
     taken = sorted(plan.time.items(), key=lambda item: -item[1])
-    return [(cause, rough_duration(time), time / plan.step_seconds) for cause, time in taken if time > 0]
+    return [(cause, format_rough_duration(time), time / plan.step_seconds) for cause, time in taken if time > 0]
 
 
-def partitions(answer: Answer) -> list[tuple[str, Plan]]:
+def partitions(answer: SearchResult) -> list[tuple[str, Plan]]:
     """The chosen partition, and then those that it is compared with."""
-    return [("chosen", answer.plans[0]), *answer.cuts.items()]
+    return [("chosen", answer.plans[0]), *answer.other_partitions.items()]
 
 
 def fullest(plan: Plan) -> int:
@@ -135,8 +137,8 @@ def verdict(plan: Plan) -> str:
     peaks = plan.peak_memory
     over = [rank for rank, peak in enumerate(peaks) if peak > plan.capacity]
     if not over:
-        return f"fits, with {size(plan.capacity - max(peaks))} to spare on rank {fullest(plan)}"
-    excess = size(max(peaks) - plan.capacity)
+        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {fullest(plan)}"
+    excess = format_bytes(max(peaks) - plan.capacity)
     if len(over) == 1:
         return f"does not fit: rank {over[0]} overflows by {excess}"
     return f"does not fit: ranks {_ranks(over)} overflow by up to {excess}"
@@ -146,12 +148,12 @@ def outcome(plan: Plan, best: Plan) -> str:
     """One partition's step, beside the chosen one's, and whether it fits."""
     change = plan.step_seconds / best.step_seconds - 1
     beside = f" ({change:+.1%})" if abs(change) >= 0.0005 else ""
-    return f"step {rough_duration(plan.step_seconds)}{beside}; {verdict(plan)}"
+    return f"step {format_rough_duration(plan.step_seconds)}{beside}; {verdict(plan)}"
 
 
 def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
     """The unit, and a row for each rank under a row of headings."""
-    name, unit = size_unit(max(plan.peak_memory))
+    name, unit = byte_unit(max(plan.peak_memory))
     rows = [
         [str(rank), *(f"{value / unit:.1f}" for value in (*held, sum(held), plan.capacity - sum(held)))]
         for rank, held in enumerate(plan.memory)
@@ -159,27 +161,27 @@ def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
     return name, [["rank", *plan.memory_kinds, "total", "free"], *rows]
 
 
-def overflow(answer: Answer) -> list[str]:
+def overflow(answer: SearchResult) -> list[str]:
     """Why nothing fits, and what would."""
     best = answer.plans[0]
     rank = fullest(best)
     held = best.memory[rank]
     kinds = sorted(zip(best.memory_kinds, held, strict=True), key=lambda item: -item[1])
-    room = ", ".join(f"{kind} {size(value)}" for kind, value in kinds if value)
+    room = ", ".join(f"{kind} {format_bytes(value)}" for kind, value in kinds if value)
     return [
         f"The closest plan {verdict(best)}.",
-        f"Rank {rank} needs {size(sum(held))} and has {size(best.capacity)}: {room}.",
+        f"Rank {rank} needs {format_bytes(sum(held))} and has {format_bytes(best.capacity)}: {room}.",
         *([_change(answer.change)] if answer.change else []),
         _remedy(answer.fewest, best, held) + _drops(answer.fewest_drops),
     ]
 
 
-def _change(change: Change) -> str:
+def _change(change: Remedy) -> str:
     plan, steps = change.plan, [f"add {' '.join(change.flags)}"] * bool(change.flags)
     steps += [f"drop your {', '.join(change.dropped)}"] * bool(change.dropped)
     return (
         f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {layout(plan)}; a step of "
-        f"{rough_duration(plan.step_seconds)}, and a peak of {size(max(plan.peak_memory))}."
+        f"{format_rough_duration(plan.step_seconds)}, and a peak of {format_bytes(max(plan.peak_memory))}."
     )
 
 
@@ -191,8 +193,8 @@ def _remedy(fewest: Plan | None, best: Plan, held: Memory) -> str:
     if fewest is not None:
         return (
             f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {layout(fewest)}; recomputing "
-            f"{_recomputed(fewest)}. A step then takes {rough_duration(fewest.step_seconds)}, and memory peaks at "
-            f"{size(max(fewest.peak_memory))}."
+            f"{_recomputed(fewest)}. A step then takes {format_rough_duration(fewest.step_seconds)}, and memory peaks at "
+            f"{format_bytes(max(fewest.peak_memory))}."
         )
     weights_fill = held.weights + held.gradients + held.optimizer > sum(held) / 2
     if best.quantize or best.job.optimizer != "adamw":
@@ -225,7 +227,9 @@ def _recomputed(plan: Plan) -> str:
         return "no blocks"
     if counts == plan.partition:
         return "every block"
-    return f"{counted(counts[0], 'block')} a stage" if len(set(counts)) == 1 else f"{per_stage(counts)} blocks a stage"
+    return (
+        f"{pluralize(counts[0], 'block')} a stage" if len(set(counts)) == 1 else f"{per_stage(counts)} blocks a stage"
+    )
 
 
 def _ranks(ranks: Sequence[int]) -> str:

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from fullpipe.report.numbers import duration, short
-from fullpipe.report.palette import MEANINGS, Paint, kinds_in, paint
-from fullpipe.report.view import View
-from fullpipe.schedule import VOCABULARY, Kind
+from fullpipe.report.numbers import format_duration, format_number
+from fullpipe.report.palette import MEANINGS, Colour, kinds_in, op_colour
+from fullpipe.report.view import TimelineView
+from fullpipe.schedule import VOCAB_KINDS, Kind
 
 _WIDTH, _LEFT, _RIGHT = 960, 62, 16
 _PLOT = _WIDTH - _LEFT - _RIGHT
@@ -22,7 +22,7 @@ _STYLE = (
 _INK, _MUTED, _IDLE = "#14202b", "#5b6773", "#eceff2"
 
 
-def to_svg(views: Sequence[View], seconds: bool = False) -> str:
+def to_svg(views: Sequence[TimelineView], seconds: bool = False) -> str:
     end = max(view.timeline.makespan for view in views) or 1.0
     parts: list[str] = []
     top = 0
@@ -31,8 +31,8 @@ def to_svg(views: Sequence[View], seconds: bool = False) -> str:
         parts += [_heading(view, top + 25, seconds), *_ranks(view, top + _HEADING, row, _PLOT / end)]
         top += _HEADING + row * len(view.timeline.events)
     kinds = kinds_in(views)
-    lines = [[_key(kind) for kind in kinds if kind not in VOCABULARY] + [(_IDLE, "idle")]]
-    if passes := [_key(kind) for kind in kinds if kind in VOCABULARY]:
+    lines = [[_key(kind) for kind in kinds if kind not in VOCAB_KINDS] + [(_IDLE, "idle")]]
+    if passes := [_key(kind) for kind in kinds if kind in VOCAB_KINDS]:
         lines.append(passes)
     parts += _axis(end, top + 2, seconds)
     for index, keys in enumerate(lines):
@@ -53,19 +53,19 @@ def to_svg(views: Sequence[View], seconds: bool = False) -> str:
     )
 
 
-def _heading(view: View, y: int, seconds: bool) -> str:
+def _heading(view: TimelineView, y: int, seconds: bool) -> str:
     timeline = view.timeline
     figures = (
-        f"step {duration(timeline.makespan, seconds)} · bubble {timeline.bubble:.1%} · "
-        f"peak memory {short(max(view.peak_memory))}"
+        f"step {format_duration(timeline.makespan, seconds)} · bubble {timeline.bubble:.1%} · "
+        f"peak memory {format_number(max(view.peak_memory))}"
     )
     name = f'<tspan class="h" fill="{_INK}">{_text(view.name)}</tspan>'
     return f'<text x="{_LEFT}" y="{y}">{name}<tspan dx="12">{figures}</tspan></text>'
 
 
-def _ranks(view: View, top: int, row: int, scale: float) -> Iterator[str]:
+def _ranks(view: TimelineView, top: int, row: int, scale: float) -> Iterator[str]:
     """Ops of one colour share a path, which keeps the file small."""
-    boxes: defaultdict[Paint, list[str]] = defaultdict(list)
+    boxes: defaultdict[Colour, list[str]] = defaultdict(list)
     labels: defaultdict[str, list[str]] = defaultdict(list)
     length, height = view.timeline.makespan * scale, row - 2
     for rank, events in enumerate(view.timeline.events):
@@ -79,7 +79,7 @@ def _ranks(view: View, top: int, row: int, scale: float) -> Iterator[str]:
                 right -= 1
             elif (left := round(left)) == (right := round(right)):
                 continue
-            tint = paint(op.kind, view.chunk_of[op.stage], view.chunks)
+            tint = op_colour(op.kind, view.chunk_of[op.stage], view.chunks)
             boxes[tint].append(f"M{_round(left)} {y}H{_round(right)}v{height}H{_round(left)}z")
             if right - left >= _DIGIT * len(label := view.label(op.microbatch)):
                 labels[tint.ink].append(f'<text x="{_round((left + right) / 2)}" y="{baseline}">{label}</text>')
@@ -96,11 +96,11 @@ def _axis(end: float, y: int, seconds: bool) -> Iterator[str]:
     for index in range(math.floor(end / step + 1e-9) + 1):
         x = _round(_LEFT + index * step / end * _PLOT)
         yield f'<path d="M{x} {y}v5" stroke="#b6bec6"/>'
-        yield f'<text x="{x}" y="{y + 18}" text-anchor="middle">{duration(index * step, seconds)}</text>'
+        yield f'<text x="{x}" y="{y + 18}" text-anchor="middle">{format_duration(index * step, seconds)}</text>'
 
 
 def _key(kind: Kind) -> tuple[str, str]:
-    return paint(kind).fill, f"{kind} {MEANINGS[kind]}"
+    return op_colour(kind).fill, f"{kind} {MEANINGS[kind]}"
 
 
 def _legend(keys: Sequence[tuple[str, str]], y: int) -> Iterator[str]:

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from operator import call
 
-from fullpipe.report.numbers import counted, short
-from fullpipe.report.outcome import Misfit, Outcome
+from fullpipe.report.numbers import format_number, pluralize
+from fullpipe.report.outcome import SimulationResult, SkippedSchedule
 
 _HEADINGS = ("schedule", "chunks", "step", "bubble", "overhead", "span", "memory", "messages", "gap")
 _KEY = (
@@ -19,12 +19,12 @@ _KEY = (
 )
 
 
-def figures(outcome: Outcome, width: int) -> list[str]:
+def summary_lines(outcome: SimulationResult, width: int) -> list[str]:
     view, timeline = outcome.view, outcome.view.timeline
-    limit = "" if outcome.memory_limit is None else f"; the limit is {short(outcome.memory_limit)}"
+    limit = "" if outcome.memory_limit is None else f"; the limit is {format_number(outcome.memory_limit)}"
     rows = {
-        "step time": short(timeline.makespan),
-        "lower bound": f"{short(outcome.lower_bound)}, a gap of {outcome.gap:.2%}",
+        "step time": format_number(timeline.makespan),
+        "lower bound": f"{format_number(outcome.lower_bound)}, a gap of {outcome.gap:.2%}",
         "bubble": f"{timeline.bubble:.2%} of the step is idle",
         "bubble overhead": f"{timeline.bubble_overhead:.2%} of useful time",
         "span bubble": f"{timeline.span_bubble:.2%} of the longest rank's span",
@@ -33,21 +33,21 @@ def figures(outcome: Outcome, width: int) -> list[str]:
     }
     if steady := outcome.steady:
         rows = {
-            "steady step": f"{short(outcome.step)}, with no wait between steps; {outcome.bubble:.2%} of it is idle",
-            f"{counted(steady.steps, 'step')} alone": f"{rows['step time']}; {timeline.bubble:.2%} of that is idle",
+            "steady step": f"{format_number(outcome.step)}, with no wait between steps; {outcome.bubble:.2%} of it is idle",
+            f"{pluralize(steady.steps, 'step')} alone": f"{rows['step time']}; {timeline.bubble:.2%} of that is idle",
             "peak memory": rows["peak memory"],
             "messages": rows["messages"],
         }
-    return labelled(rows.items(), width)
+    return labelled_lines(rows.items(), width)
 
 
-def comparison(entries: Sequence[Outcome | Misfit], width: int) -> list[str]:
+def comparison_lines(entries: Sequence[SimulationResult | SkippedSchedule], width: int) -> list[str]:
     """A table, fastest first, with the schedules that do not fit below it."""
-    fitting = sorted((entry for entry in entries if isinstance(entry, Outcome)), key=Outcome.standing)
-    misfits = [entry for entry in entries if isinstance(entry, Misfit)]
+    fitting = sorted((entry for entry in entries if isinstance(entry, SimulationResult)), key=SimulationResult.sort_key)
+    misfits = [entry for entry in entries if isinstance(entry, SkippedSchedule)]
     rows = [_HEADINGS, *map(_cells, fitting)]
     first = max(len(name) for name in [row[0] for row in rows] + [misfit.name for misfit in misfits])
-    lines = aligned([(name.ljust(first), *cells) for name, *cells in rows], math.inf)
+    lines = aligned_lines([(name.ljust(first), *cells) for name, *cells in rows], math.inf)
     for misfit in misfits:
         lines += wrap(f"does not fit: {misfit.reason}", width, misfit.name.ljust(first + 2))
     steady = " step and bubble are those of the steady state." if any(entry.steady for entry in fitting) else ""
@@ -56,8 +56,8 @@ def comparison(entries: Sequence[Outcome | Misfit], width: int) -> list[str]:
 
 def _memory(peaks: Sequence[float]) -> str:
     if len(set(peaks)) == 1:
-        return f"{short(peaks[0])} on every rank, in micro-batches"
-    return f"{', '.join(map(short, peaks))} by rank, in micro-batches"
+        return f"{format_number(peaks[0])} on every rank, in micro-batches"
+    return f"{', '.join(map(format_number, peaks))} by rank, in micro-batches"
 
 
 def _messages(messages: Mapping[tuple[int, int], int]) -> str:
@@ -68,11 +68,11 @@ def _messages(messages: Mapping[tuple[int, int], int]) -> str:
     return f"{sum(messages.values())} in all; {'; '.join(groups)}" if messages else "none"
 
 
-def _cells(outcome: Outcome) -> tuple[str, ...]:
+def _cells(outcome: SimulationResult) -> tuple[str, ...]:
     view, timeline = outcome.view, outcome.view.timeline
     bubbles = (f"{share:.1%}" for share in (outcome.bubble, timeline.bubble_overhead, timeline.span_bubble))
-    memory, messages = short(max(view.peak_memory)), str(sum(view.messages.values()))
-    return view.name, str(view.chunks), short(outcome.step), *bubbles, memory, messages, f"{outcome.gap:.1%}"
+    memory, messages = format_number(max(view.peak_memory)), str(sum(view.messages.values()))
+    return view.name, str(view.chunks), format_number(outcome.step), *bubbles, memory, messages, f"{outcome.gap:.1%}"
 
 
 def wrap(text: str, width: int, label: str = "") -> list[str]:
@@ -81,13 +81,13 @@ def wrap(text: str, width: int, label: str = "") -> list[str]:
     return textwrap.wrap(text, width, initial_indent=label, subsequent_indent=" " * len(label), break_on_hyphens=False)
 
 
-def labelled(rows: Collection[tuple[str, str]], width: int) -> list[str]:
+def labelled_lines(rows: Collection[tuple[str, str]], width: int) -> list[str]:
     margin = max(len(label) for label, _ in rows) + 2
     parts = (("" if index else label, part) for label, text in rows for index, part in enumerate(text.split("\n")))
     return [line for label, part in parts for line in wrap(part, width, label.ljust(margin))]
 
 
-def aligned(rows: Sequence[Sequence[str]], width: float, left: int = 0) -> list[str]:
+def aligned_lines(rows: Sequence[Sequence[str]], width: float, left: int = 0) -> list[str]:
     """The first `left` columns are aligned to the left. A row may stop short."""
     widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
     gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= width else " "

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fullpipe.report.numbers import short
-from fullpipe.report.palette import MEANINGS, Paint, paint
-from fullpipe.report.view import View
+from fullpipe.report.numbers import format_number
+from fullpipe.report.palette import MEANINGS, Colour, op_colour
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Event, Kind
 
 _LETTERS = {kind: str(kind) for kind in Kind} | {Kind.BW: "X"}
@@ -13,7 +13,7 @@ _IDLE = "."
 _WIDEST_SHORTEST_OP = 6
 
 
-def draw(view: View, width: int, colour: bool) -> list[str]:
+def draw_timeline(view: TimelineView, width: int, colour: bool) -> list[str]:
     """A line for each rank, then an axis and a legend, none wider than `width`."""
     timeline = view.timeline
     digits = len(str(len(timeline.events) - 1))
@@ -25,11 +25,11 @@ def draw(view: View, width: int, colour: bool) -> list[str]:
         f"rank {rank:>{digits}} {_row(view, events, scale, cells, numbered, colour)}"
         for rank, events in enumerate(timeline.events)
     ]
-    lines.append(" " * margin + "0" + f" {short(timeline.makespan)}".rjust(cells - 1))
+    lines.append(" " * margin + "0" + f" {format_number(timeline.makespan)}".rjust(cells - 1))
     return lines + _legend(view, width, colour, numbered, sampled=room < 1)
 
 
-def _scale(view: View, cells: int) -> tuple[float, float]:
+def _scale(view: TimelineView, cells: int) -> tuple[float, float]:
     """Cells for a unit of time, and for the shortest op. The latter is whole if it can be, so like ops look alike."""
     lengths = [end - start for events in view.timeline.events for _, start, end in events if end > start]
     if not lengths:
@@ -46,7 +46,7 @@ def _cell(time: float, scale: float) -> int:
     return math.floor(time * scale + 0.5)
 
 
-def _row(view: View, events: Sequence[Event], scale: float, cells: int, numbered: bool, colour: bool) -> str:
+def _row(view: TimelineView, events: Sequence[Event], scale: float, cells: int, numbered: bool, colour: bool) -> str:
     """Each cell shows what the rank does at the cell's middle."""
     parts, done = [], 0
     for op, start, end in events:
@@ -57,13 +57,13 @@ def _row(view: View, events: Sequence[Event], scale: float, cells: int, numbered
         letter = _LETTERS[op.kind].lower() if chunk % 2 else _LETTERS[op.kind]
         label = f"{letter}{view.label(op.microbatch)}" if numbered else letter
         text = label.ljust(right - left, " " if colour else "-")[: right - left]
-        parts += [_idle(left - done, colour), _painted(text, paint(op.kind, chunk, view.chunks), colour)]
+        parts += [_idle(left - done, colour), _painted(text, op_colour(op.kind, chunk, view.chunks), colour)]
         done = right
     return "".join(parts) + _idle(cells - done, colour)
 
 
-def _legend(view: View, width: int, colour: bool, numbered: bool, sampled: bool) -> list[str]:
-    items = [(_LETTERS[kind], paint(kind), MEANINGS[kind]) for kind in Kind if kind in view.kinds]
+def _legend(view: TimelineView, width: int, colour: bool, numbered: bool, sampled: bool) -> list[str]:
+    items = [(_LETTERS[kind], op_colour(kind), MEANINGS[kind]) for kind in Kind if kind in view.kinds]
     shown = [(f"{_painted(letter, tint, colour)} {text}", len(text) + 2) for letter, tint, text in items]
     notes = [f"{_IDLE} idle"]
     if view.chunks > 1:
@@ -85,7 +85,7 @@ def _idle(cells: int, colour: bool) -> str:
     return f"\x1b[2m{_IDLE * cells}\x1b[0m" if colour and cells else _IDLE * cells
 
 
-def _painted(text: str, tint: Paint, colour: bool) -> str:
+def _painted(text: str, tint: Colour, colour: bool) -> str:
     if not colour:
         return text
     # The nearest of the 256 colours that nearly every terminal has.

@@ -4,18 +4,18 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fullpipe.report.view import View
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import memory_over_time
 
 
-def to_trace(views: Sequence[View], seconds: bool = False) -> str:
+def to_trace(views: Sequence[TimelineView], seconds: bool = False) -> str:
     """A unit of time is shown as a millisecond, unless the times are `seconds`."""
     nanoseconds = 1e9 if seconds else 1e6
     events = [event for pid, view in enumerate(views, start=1) for event in _events(view, pid, nanoseconds)]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":")) + "\n"
 
 
-def _events(view: View, pid: int, nanoseconds: float) -> Iterator[dict[str, Any]]:
+def _events(view: TimelineView, pid: int, nanoseconds: float) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": view.name}}
     ranks = len(view.timeline.events)
     memory = memory_over_time(view.timeline, view.costs)
@@ -28,7 +28,7 @@ def _events(view: View, pid: int, nanoseconds: float) -> Iterator[dict[str, Any]
             # Ends are rounded, not lengths: Perfetto drops slices that overlap by a nanosecond.
             first, last = round(start * nanoseconds), round(end * nanoseconds)
             times = {"ts": first / 1000, "dur": (last - first) / 1000}
-            args = {"stage": op.stage, **view.numbers(op.microbatch)}
+            args = {"stage": op.stage, **view.microbatch_and_slice(op.microbatch)}
             name = f"{op.kind} {view.label(op.microbatch)}"
             yield {"ph": "X", "name": name, "cat": op.kind, **thread, **times, "args": args}
         for time, level in levels:

@@ -8,7 +8,7 @@ from fullpipe.schedule import Costs, Kind, Schedule, Timeline, dataflow, peak_me
 
 
 @dataclass(frozen=True)
-class View:
+class TimelineView:
     name: str
     timeline: Timeline
     costs: Costs  # only the memory is read: times come from the timeline
@@ -21,9 +21,9 @@ class View:
 
     def label(self, unit: int) -> str:
         """An op's micro-batch, and after a point its slice."""
-        return ".".join(map(str, self.numbers(unit).values()))
+        return ".".join(map(str, self.microbatch_and_slice(unit).values()))
 
-    def numbers(self, unit: int) -> dict[str, int]:
+    def microbatch_and_slice(self, unit: int) -> dict[str, int]:
         microbatch, slice = divmod(unit, self.timeline.slices)
         return {"microbatch": microbatch, "slice": slice} if self.timeline.slices > 1 else {"microbatch": microbatch}
 
@@ -49,8 +49,8 @@ class View:
     def messages(self) -> dict[tuple[int, int], int]:
         """For each pair of ranks that talk, the messages between them in a step, both ways together."""
         schedule, counts = self.schedule, Counter[tuple[int, int]]()
-        for message in dataflow(schedule).makers:
+        for message in dataflow(schedule).producers:
             low, high = sorted((message.source, message.target))
-            if low != high and (schedule.trains or not message.gradient):
+            if low != high and (schedule.trains or not message.is_gradient):
                 counts[low, high] += schedule.units
         return dict(counts)

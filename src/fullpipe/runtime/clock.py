@@ -9,7 +9,7 @@ from fullpipe.schedule.ops import Op
 from fullpipe.schedule.timeline import Event
 
 
-class Clock:
+class OpTimer:
     """Starts when it is made. On a GPU it marks the stream with events, which are read only when asked for."""
 
     def __init__(self, device: torch.device) -> None:

@@ -9,26 +9,26 @@ from torch.optim import Optimizer
 
 from fullpipe.attention.kernels import without_cudnn
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.distributed.transport import Transport, warm_up
+from fullpipe.distributed.transport import Transport, warm_up_links
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.dispatch import Dispatcher
-from fullpipe.features.experts.load import CountedCut, Load
-from fullpipe.features.objectives.findings import Findings
+from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
+from fullpipe.features.objectives.findings import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.offload.activations import Offloader
-from fullpipe.features.offload.work import Offloading
-from fullpipe.features.vocabulary.work import Vocabulary
+from fullpipe.features.offload.work import OffloadingWork
+from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.launch import watchdog
-from fullpipe.models.randomness import derive
+from fullpipe.models.randomness import derive_seed
 from fullpipe.planner.layout import Layout
-from fullpipe.runtime.batching import Batch, Intake
+from fullpipe.runtime.batching import Batch, PendingBatch
 from fullpipe.runtime.executor import Executor
 from fullpipe.runtime.formats import BatchFormat
-from fullpipe.runtime.loss_parameters import LossParameters, Report
+from fullpipe.runtime.loss_parameters import LossParameters, LossReport
 from fullpipe.runtime.optimizer_guard import OptimizerGuard
 from fullpipe.runtime.programs import Programs
 from fullpipe.runtime.weights import Weights
-from fullpipe.schedule import Instruction, Timeline, dataflow, flow_of
+from fullpipe.schedule import Instruction, Timeline, cached_dataflow, dataflow
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -40,7 +40,7 @@ _NO_GRADIENT = (
 )
 
 
-class Alarm(NamedTuple):
+class BackgroundFailure(NamedTuple):
     """A failure outside the steps, such as that of a background save, at which the next step must stop."""
 
     has_failed: Callable[[], bool] = lambda: False
@@ -56,133 +56,147 @@ class Engine:
         batch_format: BatchFormat,
         seed: int,
         may_differ: bool,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: VocabParallel | None = None,
         dispatcher: Dispatcher | None = None,
-        load: Load | None = None,
+        load: ExpertLoad | None = None,
     ) -> None:
         """`may_differ` says that each rank brought weights of its own, and did not read them from one source."""
-        warm_up(mesh, dataflow(layout.schedule).links)
+        warm_up_links(mesh, dataflow(layout.schedule).links)
         self.mesh, self.local_model, self.layout, self._batch_format = mesh, local_model, layout, batch_format
         grid = layout.prices.grid
         self.weights = Weights(mesh, local_model, may_differ, grid.reshard, grid.offload_optimizer)
         self.transport, self.offloader = Transport(mesh), Offloader(mesh.device)
         self._dispatcher, self.load = dispatcher, load
         if dispatcher and self.weights.resharder:
-            dispatcher.reach = self.weights.resharder.reach
+            dispatcher.unshard_block = self.weights.resharder.unshard_block
         self.programs = Programs(layout, self.weights.ties, mesh.fsdp)
         self.seed, self.step = seed, 0  # every dropout mask follows from these two
-        self.last = layout.schedule  # as it was last run
+        self.last_schedule = layout.schedule  # as it was last run
         self.metrics: dict[str, float] = {}  # the objective's, in the latest step
-        self.sums = torch.zeros(3, device="cpu")  # of the latest `whole_step`, over all ranks
+        self.loss_sums = torch.zeros(3, device="cpu")  # of the latest `whole_step`, over all ranks
         self._microbatches = layout.schedule.microbatches
-        self._latest, self._vocabulary = self.executor(), vocabulary
-        self.guard, self.alarm = OptimizerGuard(mesh, local_model, self.weights), Alarm()
-        findings = batch_format.own_loss.findings if batch_format.own_loss else Findings()
-        findings.model_weights = self.weights.read_in_place()
+        self._latest, self._vocabulary = self.make_executor(), vocabulary
+        self.optimizer_guard, self.background_failure = (
+            OptimizerGuard(mesh, local_model, self.weights),
+            BackgroundFailure(),
+        )
+        findings = batch_format.user_loss.tracker if batch_format.user_loss else LossTracker()
+        findings.model_weights = self.weights.unsharded_parameters()
         findings.head_ranks = mesh.ranks_at(layout.schedule.placement[-1]) if mesh.pp > 1 else None
         self.loss_parameters = LossParameters(mesh, findings, self._has_loss, layout.schedule.weight_versions > 1)
 
     @property
-    def has_own_attention(self) -> bool:
+    def uses_document_attention(self) -> bool:
         return getattr(self._batch_format, "boundaries", None) is not None
 
-    def executor(self) -> Executor:
+    def make_executor(self) -> Executor:
         lockstep = [one for one in (self.weights.resharder, self._dispatcher) if one]
         return Executor(self.mesh, self.transport, self.weights, self.offloader, lockstep)
 
-    def work(self, microbatches: Sequence[Microbatch], training: bool) -> StageWork:
+    def make_work(self, microbatches: Sequence[Microbatch], training: bool) -> StageWork:
         schedule, vocabulary = self.layout.schedule, self._vocabulary
-        flow = flow_of(schedule.placement, schedule.vocab_parallel, training)
+        flow = cached_dataflow(schedule.placement, schedule.vocab_parallel, training)
         cuts = vocabulary.cuts if vocabulary else self.local_model.cuts
         stages = {
-            index: Stage(CountedCut(cut, self.load) if self.load and training else cut, microbatches)
+            index: Stage(TokenCountingCut(cut, self.load) if self.load and training else cut, microbatches)
             for index, cut in cuts.items()
         }
         return vocabulary.work(stages, flow, microbatches, training) if vocabulary else StageWork(stages, flow)
 
-    def take(self, batch: Batch | None, step: int, objective: Objective | None = None, training: bool = True) -> Intake:
+    def prepare_batch(
+        self, batch: Batch | None, step: int, objective: Objective | None = None, training: bool = True
+    ) -> PendingBatch:
         """Start splitting a batch and comparing it with the other ranks'. None says that the data has ended."""
-        self.mesh.use_timeout()
-        seed, alarm = derive(self.seed, step), self.alarm.has_failed() or (training and self.guard.has_old_gradients())
-        return Intake(batch, self._microbatches, self._batch_format, self.mesh, seed, objective, training, alarm)
+        self.mesh.activate_timeout()
+        seed, alarm = (
+            derive_seed(self.seed, step),
+            self.background_failure.has_failed() or (training and self.optimizer_guard.has_stale_gradients()),
+        )
+        return PendingBatch(batch, self._microbatches, self._batch_format, self.mesh, seed, objective, training, alarm)
 
-    def whole_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
+    def run_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
         """The batch's loss, with gradients finished if `training`."""
         intake = self._take_now(batch, objective, training)
         sums = self.run(intake, training)
         assert sums is not None
-        report, has_metrics = self.report(intake, training), False
-        flags = self.weights.used() if training else []
-        if flags or self.functions(objective):
-            summed = self.mesh.reduce(torch.tensor([bool(report), self.has_metrics(intake), *flags], dtype=torch.int32))
+        report, has_metrics = self.loss_report(intake, training), False
+        flags = self.weights.used_flags() if training else []
+        if flags or self.loss_functions(objective):
+            summed = self.mesh.all_reduce(
+                torch.tensor([bool(report), self.has_metrics(intake), *flags], dtype=torch.int32)
+            )
             has_report, has_metrics, *users = summed.tolist()
-            self.weights.drop_unused(users)
+            self.weights.drop_unused_grads(users)
             if has_report:
                 self._share(report, training)
         self.sum_metrics(intake, has_metrics)
-        if training and self.load and self.load.steers:
-            self.load.steer(self.mesh.reduce(self.load.counts()))
-        self.sums = self.mesh.reduce(sums)
-        return self.sums[0].clone()
+        if training and self.load and self.load.updates_biases:
+            self.load.update_biases(self.mesh.all_reduce(self.load.counts()))
+        self.loss_sums = self.mesh.all_reduce(sums)
+        return self.loss_sums[0].clone()
 
-    def _share(self, report: Report, training: bool) -> None:
+    def _share(self, report: LossReport, training: bool) -> None:
         try:
-            self.loss_parameters.share(report)
+            self.loss_parameters.synchronize(report)
         except FullpipeError:
             if training:  # they are those of only a part of the batch
-                for weight in (*self.weights.parameters.values(), *self.loss_parameters.known()):
+                for weight in (*self.weights.parameters.values(), *self.loss_parameters.parameters()):
                     weight.grad = None
             raise
 
-    def functions(self, objective: Objective | None) -> dict[str, object]:
+    def loss_functions(self, objective: Objective | None) -> dict[str, object]:
         """The user's own code that computes a step's loss, by its argument's name."""
         if objective:
             return {"objective": objective.function}
-        return {"loss_fn": own_loss.function} if (own_loss := self._batch_format.own_loss) else {}
+        return {"loss_fn": own_loss.function} if (own_loss := self._batch_format.user_loss) else {}
 
-    def report(self, intake: Intake, training: bool, optimizer: Optimizer | None = None) -> Report:
+    def loss_report(self, intake: PendingBatch, training: bool, optimizer: Optimizer | None = None) -> LossReport:
         """What the objective or the loss_fn did on this rank, in a step that has just run."""
-        findings, scorings = self.loss_parameters.findings, [one for one in intake.scorings if one.shares]
-        if refusal := intake.loss_refusal():
-            findings.fail(refusal)
+        findings, scorings = self.loss_parameters.tracker, [one for one in intake.objective_calls if one.inputs]
+        if refusal := intake.loss_fn_error():
+            findings.record_failure(refusal)
         is_constant = training and self._has_loss and not any(scoring.has_gradient for scoring in scorings)
-        if is_constant and any(scoring.outcome[0] for scoring in scorings):
-            findings.fail(FullpipeError(_NO_GRADIENT))
-        return self.loss_parameters.report(self.functions(intake.objective), optimizer)
+        if is_constant and any(scoring.result[0] for scoring in scorings):
+            findings.record_failure(FullpipeError(_NO_GRADIENT))
+        return self.loss_parameters.take_report(self.loss_functions(intake.objective), optimizer)
 
-    def raise_alarm(self, intake: Intake) -> None:
+    def raise_background_failure(self, intake: PendingBatch) -> None:
         """Collective. Raise on all ranks what has gone wrong on any of them outside the steps."""
-        if intake.has_alarm():
-            with self.mesh.together():
-                self.alarm.raise_failure()
+        if intake.has_background_failure():
+            with self.mesh.sync_errors():
+                self.background_failure.raise_failure()
                 if intake.training:
-                    self.guard.check_zeroed()
+                    self.optimizer_guard.check_zeroed()
 
-    def values(self, batch: Batch) -> list[Tensor]:
+    def objective_inputs(self, batch: Batch) -> list[Tensor]:
         """What an objective would get for each of this replica's micro-batches, on every rank."""
         self.run(intake := self._take_now(batch, Objective(None), False), training=False)
-        own = [scoring.values().cpu() for scoring in intake.scorings] if self._has_loss else []
-        found = self.mesh.gather(own)[self.mesh.peer(self.layout.schedule.placement[-1]) - self.mesh.tp_rank]
+        own = [scoring.values().cpu() for scoring in intake.objective_calls] if self._has_loss else []
+        found = self.mesh.all_gather_object(own)[
+            self.mesh.global_rank_of(self.layout.schedule.placement[-1]) - self.mesh.tp_rank
+        ]
         return [values.to(self.mesh.device) for values in found]
 
-    def has_metrics(self, intake: Intake) -> bool:
+    def has_metrics(self, intake: PendingBatch) -> bool:
         """Whether the objective reported any on this rank."""
-        return self._has_loss and any(scoring.outcome[1] for scoring in intake.scorings)
+        return self._has_loss and any(scoring.result[1] for scoring in intake.objective_calls)
 
-    def sum_metrics(self, intake: Intake, any_rank_has_some: bool) -> None:
+    def sum_metrics(self, intake: PendingBatch, any_rank_has_some: bool) -> None:
         """Over the micro-batches and replicas of a step that has run."""
         self.metrics = {}
         if any_rank_has_some:
-            parts = [scoring.outcome[1] for scoring in intake.scorings if self._has_loss]
-            for theirs in self.mesh.gather([(name, float(value)) for part in parts for name, value in part.items()]):
+            parts = [scoring.result[1] for scoring in intake.objective_calls if self._has_loss]
+            for theirs in self.mesh.all_gather_object(
+                [(name, float(value)) for part in parts for name, value in part.items()]
+            ):
                 for name, value in theirs:
                     self.metrics[name] = self.metrics.get(name, 0.0) + value
 
-    def _take_now(self, batch: Batch, objective: Objective | None, training: bool) -> Intake:
+    def _take_now(self, batch: Batch, objective: Objective | None, training: bool) -> PendingBatch:
         if batch is None:
             raise FullpipeError("a batch cannot be None; a replica whose data has ended passes an empty list.")
-        intake = self.take(batch, self.step, objective, training)
-        self.raise_alarm(intake)
+        intake = self.prepare_batch(batch, self.step, objective, training)
+        self.raise_background_failure(intake)
         return intake
 
     @property
@@ -193,21 +207,23 @@ class Engine:
     def _has_loss(self) -> bool:
         return self._has_head and not self.mesh.tp_rank
 
-    def run(self, intake: Intake, training: bool, settle: Callable[[], bool] | None = None) -> Tensor | None:
+    def run(self, intake: PendingBatch, training: bool, settle: Callable[[], bool] | None = None) -> Tensor | None:
         """This rank's `own_sums`. None if `settle`, which validates the step before, called this one off."""
-        microbatches, most = intake.microbatches(self.loss_parameters.findings)
+        microbatches, most = intake.microbatches(self.loss_parameters.tracker)
         own = len(microbatches) // self.layout.schedule.slices
         if training and intake.objective and self._vocabulary and self.layout.schedule.slices > 1:
             # A slice's T runs before the row's last F, so the objective's gradient takes a forward pass of its own.
             code = self.programs.step(own, most, False).instructions[self.mesh.pp_rank]
-            self.execute(self.executor(), code, self.work(microbatches, False), False, None)
+            self.execute(self.make_executor(), code, self.make_work(microbatches, False), False, None)
         program = self.programs.step(own, most, training, validating=settle is not None)
-        self.last, code, work = (
+        self.last_schedule, code, work = (
             program.schedule,
             program.instructions[self.mesh.pp_rank],
-            self.work(microbatches, training),
+            self.make_work(microbatches, training),
         )
-        return self.own_sums(work, intake) if self.execute(self.executor(), code, work, training, settle) else None
+        return (
+            self.local_sums(work, intake) if self.execute(self.make_executor(), code, work, training, settle) else None
+        )
 
     def execute(
         self,
@@ -218,25 +234,25 @@ class Engine:
         settle: Callable[[], bool] | None,
     ) -> bool:
         device, self._latest = self.mesh.device, executor
-        self.mesh.use_timeout()
-        watchdog.start_steps()
+        self.mesh.activate_timeout()
+        watchdog.end_startup()
         # Stages reseed the generator, and the caller's own random numbers must not notice.
         own_random = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-        with watchdog.watched("a step"), own_random, torch.set_grad_enabled(training), without_cudnn():
+        with watchdog.enforce_timeout("a step"), own_random, torch.set_grad_enabled(training), without_cudnn():
             for one in (self.weights, self._dispatcher, self.load):
                 if one is not None:
                     one.begin_step(training)
-            offloading = Offloading(work, self.offloader, code)
-            with self.offloader.step(self.weights.resident() if offloading.chosen else ()):
+            offloading = OffloadingWork(work, self.offloader, code)
+            with self.offloader.step(self.weights.device_tensors() if offloading.chosen else ()):
                 done = executor.run(code, offloading if offloading.chosen else work, settle or (lambda: True))
             self.weights.end_step()
         return done
 
-    def own_sums(self, work: StageWork, intake: Intake) -> Tensor:
+    def local_sums(self, work: StageWork, intake: PendingBatch) -> Tensor:
         """This rank's part of the loss, of the accuracy, and of the share of the labels that the accuracy covers."""
         zero = torch.zeros((), device=self.mesh.device)
         # Under tp every rank with the head calls the objective alike, so that any state of it stays the same on all.
-        parts = [(scoring.outcome[0], 1.0) for scoring in intake.scorings if self._has_head]
+        parts = [(scoring.result[0], 1.0) for scoring in intake.objective_calls if self._has_head]
         if not self._has_loss:
             return zero.repeat(3)
 
@@ -247,12 +263,12 @@ class Engine:
         losses, known = [*work.losses, *parts], work.accuracies
         return torch.stack([weighted(losses), weighted(known), zero + sum(weight for _, weight in known)])
 
-    def busy_and_span(self) -> tuple[float, float]:
+    def busy_and_elapsed_seconds(self) -> tuple[float, float]:
         """How long this rank computed in the latest step, and how long it took to its last op's end."""
-        events = self._latest.clock.events()
+        events = self._latest.timer.events()
         return sum(end - start for _, start, end in events), events[-1].end if events else 0.0
 
     def timeline(self) -> Timeline:
-        mesh, events = self.mesh, self.mesh.gather(self._latest.clock.events())
-        ranks, schedule = tuple(events[mesh.peer(rank)] for rank in range(mesh.pp)), self.layout.schedule
+        mesh, events = self.mesh, self.mesh.all_gather_object(self._latest.timer.events())
+        ranks, schedule = tuple(events[mesh.global_rank_of(rank)] for rank in range(mesh.pp)), self.layout.schedule
         return Timeline(schedule.placement, ranks, schedule.slices)

@@ -8,23 +8,23 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.transport import Transport
 from fullpipe.features.experts.overlap import together
 from fullpipe.features.offload.activations import Offloader
-from fullpipe.launch.watchdog import NOTE, NOW, describe
-from fullpipe.runtime.clock import Clock
+from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX, describe_op
+from fullpipe.runtime.clock import OpTimer
 from fullpipe.runtime.weights import Weights
 from fullpipe.schedule import (
     Action,
+    AllReduceTied,
     AwaitReceive,
     Collective,
+    CommitUpdate,
     Copy,
     FreeSend,
     Instruction,
     Message,
     Op,
+    PairedOps,
     Receive,
     Send,
-    Settle,
-    SumTied,
-    Together,
 )
 from fullpipe.stages.work import Tensors, Work
 
@@ -43,19 +43,19 @@ class Executor:
     ) -> None:
         self._lockstep = lockstep
         self._device, self._transport, self._weights, self._offloader = mesh.device, transport, weights, offloader
-        self.clock = Clock(mesh.device)  # of the latest run
+        self.timer = OpTimer(mesh.device)  # of the latest run
         # Tensors between their producer and their consumer. Two ops on one rank meet here, and nothing is sent.
         self.mailbox: dict[Message, Tensors] = {}
 
     def run(self, instructions: Sequence[Instruction], work: Work, settle: Callable[[], bool] = lambda: True) -> bool:
         """Returns False if `settle` called the program off."""
-        self.clock = Clock(self._device)
+        self.timer = OpTimer(self._device)
         return self._walk(instructions, work, settle)
 
     def _walk(self, instructions: Sequence[Instruction], work: Work, settle: Callable[[], bool]) -> bool:
-        transport, mailbox, clock = self._transport, self.mailbox, self.clock
+        transport, mailbox, clock = self._transport, self.mailbox, self.timer
         for instruction in instructions:
-            NOW.op = instruction
+            ACTIVITY.op = instruction
             try:
                 match instruction:
                     case Op():
@@ -76,26 +76,26 @@ class Executor:
                     case Collective(Action.LEAVE):
                         for one in reversed(self._lockstep):
                             one.leave()
-                    case Together(forward, backward):
+                    case PairedOps(forward, backward):
                         walk = partial(self._walk, work=work, settle=settle)
                         together(partial(walk, forward), partial(walk, backward), self._device)
                     case Collective():
-                        self._weights.run(instruction)
+                        self._weights.run_collective(instruction)
                     case Copy():
                         self._offloader.run(instruction)
-                    case SumTied(ranks):
-                        self._weights.sum_tied(ranks)
-                    case Settle(otherwise):
+                    case AllReduceTied(ranks):
+                        self._weights.all_reduce_tied(ranks)
+                    case CommitUpdate(otherwise):
                         if not settle() and otherwise is not None:
                             self.run(otherwise, work)
                             mailbox.clear()
                             return False
             except Exception as error:
-                error.add_note(NOTE + describe(instruction))
+                error.add_note(NOTE_PREFIX + describe_op(instruction))
                 raise
         return True
 
     def _compute(self, op: Op, work: Work) -> None:
-        inputs, outputs = work.flow.ends(op)
+        inputs, outputs = work.flow.messages_of(op)
         made = work.compute(op, list(map(self.mailbox.pop, inputs)))
         self.mailbox.update(zip(outputs, made, strict=False))  # at either end nothing is handed on

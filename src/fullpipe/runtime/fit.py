@@ -14,72 +14,72 @@ from functools import partial
 
 from fullpipe.runtime.batching import Batch
 from fullpipe.runtime.engine import Engine
-from fullpipe.runtime.pipedream import Unflushed
+from fullpipe.runtime.pipedream import PipeDreamLoop
 from fullpipe.runtime.record import StepRecord
 from fullpipe.runtime.tracker import StepTracker
-from fullpipe.runtime.update import Rule, Update
+from fullpipe.runtime.update import OptimizerConfig, PendingUpdate
 
 # An attempt that is taken back costs about twice what one that stands saves.
 _REMEMBERED, _MOST_NOT_PLAIN = 6, 1
 
 
-def fit(engine: Engine, rule: Rule, batches: Iterable[Batch], validating: bool) -> Iterator[StepRecord]:
+def fit(engine: Engine, rule: OptimizerConfig, batches: Iterable[Batch], validating: bool) -> Iterator[StepRecord]:
     unflushed = engine.layout.schedule.weight_versions > 1
     tracker = StepTracker(engine, rule, batches, ahead=int(unflushed or validating))
-    steps = Unflushed(engine, rule, tracker) if unflushed else _Flushed(engine, rule, tracker, validating)
+    steps = PipeDreamLoop(engine, rule, tracker) if unflushed else _Flushed(engine, rule, tracker, validating)
     later = None  # the next step's update, if that step ran while this one's was settled
     while tracker.has_more(later):
         update = later or steps.run()
         later = steps.settle(update)
         try:
-            yield tracker.close(update)
+            yield tracker.record_step(update)
         except GeneratorExit:
-            tracker.finish(later)
+            tracker.drain(later)
             raise
         if update.totals.stop:
-            return tracker.finish(later)
-        tracker.since = time.perf_counter()  # the caller's time between two records counts for neither
-    tracker.finish()
+            return tracker.drain(later)
+        tracker.step_started = time.perf_counter()  # the caller's time between two records counts for neither
+    tracker.drain()
     tracker.peek().has_ended()  # raises if it was refused
 
 
 class _Flushed:
     """Steps on one version of the weights, with post-validation (Qi et al., 2024) while that pays."""
 
-    def __init__(self, engine: Engine, rule: Rule, tracker: StepTracker, validating: bool) -> None:
+    def __init__(self, engine: Engine, rule: OptimizerConfig, tracker: StepTracker, validating: bool) -> None:
         self._engine, self._rule, self._tracker, self._validating = engine, rule, tracker, validating
         self._unused = frozenset[str]()  # in the latest step
         self._not_plain: deque[bool] = deque(maxlen=_REMEMBERED)
 
-    def run(self) -> Update:
+    def run(self) -> PendingUpdate:
         intake = self._tracker.peek()
         sums = self._engine.run(intake, training=True)
         assert sums is not None
-        return Update(self._engine, self._rule, sums, intake)
+        return PendingUpdate(self._engine, self._rule, sums, intake)
 
-    def settle(self, update: Update) -> Update | None:
+    def settle(self, update: PendingUpdate) -> PendingUpdate | None:
         """Make `update` stand. If the next step ran meanwhile, give that step's own."""
         later = None
-        if self._validating and self._tracker.peek(1).is_sound() and sum(self._not_plain) <= _MOST_NOT_PLAIN:
+        if self._validating and self._tracker.peek(1).is_runnable() and sum(self._not_plain) <= _MOST_NOT_PLAIN:
             later = self._attempt(update)
         if later is None:
-            self._tracker.share_report(update)
+            self._tracker.sync_loss_report(update)
             update.apply()
-        self._not_plain.append(not update.is_plain(self._unused))
+        self._not_plain.append(not update.needs_no_rollback(self._unused))
         self._unused = update.totals.unused
         return later
 
-    def _attempt(self, update: Update) -> Update | None:
+    def _attempt(self, update: PendingUpdate) -> PendingUpdate | None:
         """Try `update`, and run the next step on it. None if that step was called off."""
-        update.attempt(self._unused)
+        update.speculative_step(self._unused)
         try:
             sums = self._engine.run(self._tracker.peek(1), training=True, settle=partial(self._stands, update))
         except BaseException:
-            update.take_back()
+            update.rollback()
             raise
-        return None if sums is None else Update(self._engine, self._rule, sums, self._tracker.peek(1))
+        return None if sums is None else PendingUpdate(self._engine, self._rule, sums, self._tracker.peek(1))
 
-    def _stands(self, update: Update) -> bool:
-        if stands := update.is_plain(self._unused) and not update.totals.stop:
-            update.keep_attempt()
+    def _stands(self, update: PendingUpdate) -> bool:
+        if stands := update.needs_no_rollback(self._unused) and not update.totals.stop:
+            update.commit()
         return stands

@@ -17,71 +17,71 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.findings import Findings
-from fullpipe.features.objectives.references import Path, find_paths, follow
+from fullpipe.features.objectives.findings import LossTracker
+from fullpipe.features.objectives.references import ObjectPath, find_paths, follow_path
 from fullpipe.runtime.checksum import checksum
-from fullpipe.runtime.optimizer_guard import is_model_weight, outside_parameters, parameters_of
+from fullpipe.runtime.optimizer_guard import is_model_weight, non_model_parameters, parameters_of
 
 # Whether some optimizer steps a parameter: None until the optimizers have been seen.
 _STEPPED: Any = WeakTensorKeyDictionary()
 
 
-class Report(NamedTuple):
+class LossReport(NamedTuple):
     """What one rank has to tell after a step. It is true if there is anything."""
 
     functions: Mapping[str, object]  # the objective and the loss_fn
     optimizer: Optimizer | None
     failure: FullpipeError | None
-    gradients: dict[Path, Tensor]
+    gradients: dict[ObjectPath, Tensor]
 
     def __bool__(self) -> bool:
         return bool(self.failure or self.gradients)
 
 
 class LossParameters:
-    def __init__(self, mesh: Mesh, findings: Findings, has_loss: bool, is_stale: bool) -> None:
+    def __init__(self, mesh: Mesh, findings: LossTracker, has_loss: bool, is_stale: bool) -> None:
         """`has_loss` is true on one rank of each replica. `is_stale` says that steps run on older weights."""
-        self._mesh, self.findings, self._has_loss, self._is_stale = mesh, findings, has_loss, is_stale
+        self._mesh, self.tracker, self._has_loss, self._is_stale = mesh, findings, has_loss, is_stale
         self._known: Any = WeakTensorKeyDictionary()
 
-    def report(self, functions: Mapping[str, object], optimizer: Optimizer | None) -> Report:
+    def take_report(self, functions: Mapping[str, object], optimizer: Optimizer | None) -> LossReport:
         """Call once after each step. It takes that step's gradients off the parameters."""
-        failure, gradients = self.findings.take()
+        failure, gradients = self.tracker.pop_results()
         if failure or not gradients or not self._has_loss:
-            return Report(functions, optimizer, failure, {})
-        paths = find_paths(_roots(functions, optimizer), gradients)
+            return LossReport(functions, optimizer, failure, {})
+        paths = find_paths(_search_roots(functions, optimizer), gradients)
         for parameter in gradients:
-            if reason := self._obstacle(parameter, parameter in paths):
+            if reason := self._why_untrainable(parameter, parameter in paths):
                 what = f"the loss reads a tensor of shape {tuple(parameter.shape)} that requires a gradient"
-                return Report(functions, optimizer, FullpipeError(f"{what}, {reason}"), {})
-        return Report(functions, optimizer, None, {paths[one]: gradient for one, gradient in gradients.items()})
+                return LossReport(functions, optimizer, FullpipeError(f"{what}, {reason}"), {})
+        return LossReport(functions, optimizer, None, {paths[one]: gradient for one, gradient in gradients.items()})
 
-    def share(self, report: Report) -> None:
+    def synchronize(self, report: LossReport) -> None:
         """Collective. Raise any rank's failure on all, or add the replicas' gradients to every rank's `.grad`."""
-        mesh, roots = self._mesh, _roots(report.functions, report.optimizer)
-        with mesh.together():
+        mesh, roots = self._mesh, _search_roots(report.functions, report.optimizer)
+        with mesh.sync_errors():
             if report.failure:
                 raise report.failure
-        own = {path: (tuple(grad.shape), checksum(follow(roots, path))) for path, grad in report.gradients.items()}
-        found: dict[Path, tuple[int, Tensor]] = {}
-        everyone = mesh.gather(own)
-        with mesh.together():
+        own = {path: (tuple(grad.shape), checksum(follow_path(roots, path))) for path, grad in report.gradients.items()}
+        found: dict[ObjectPath, tuple[int, Tensor]] = {}
+        everyone = mesh.all_gather_object(own)
+        with mesh.sync_errors():
             for rank, theirs in enumerate(everyone):
                 for path, (shape, _) in theirs.items():
-                    first, _ = found.setdefault(path, (rank, _own_copy(roots, path, shape)))
+                    first, _ = found.setdefault(path, (rank, _find_local_copy(roots, path, shape)))
                     if everyone[first][path] != theirs[path]:
                         raise FullpipeError(
-                            f"the loss's parameter {_shown(path)} differs between replicas; "
+                            f"the loss's parameter {_format_path(path)} differs between replicas; "
                             "make it after the same torch.manual_seed() on every rank, and step it on every rank."
                         )
         for path, (first, parameter) in found.items():
-            self._sum(parameter, report.gradients.get(path), gives_values=mesh.rank == first)
+            self._all_reduce(parameter, report.gradients.get(path), gives_values=mesh.rank == first)
 
-    def known(self) -> list[Tensor]:
+    def parameters(self) -> list[Tensor]:
         """Those that have had a gradient so far."""
         return list(self._known)
 
-    def trained(self, model_weights: Container[Tensor]) -> list[Tensor]:
+    def parameters_to_clip(self, model_weights: Container[Tensor]) -> list[Tensor]:
         """Those that have a gradient, but for any that the optimizers of a hand-written loop have left out."""
         if any(_STEPPED.get(one) is None for one in self._known):
             self._find_optimizers(model_weights)
@@ -96,22 +96,22 @@ class LossParameters:
             if _STEPPED.get(parameter) is None and (has_optimizer or parameter in held):
                 _STEPPED[parameter] = parameter in held
 
-    def _sum(self, parameter: Tensor, gradient: Tensor | None, gives_values: bool) -> None:
+    def _all_reduce(self, parameter: Tensor, gradient: Tensor | None, gives_values: bool) -> None:
         """The values travel too, so that the ranks without the head have those that the loss was computed with."""
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        both = torch.zeros(2, *parameter.shape, dtype=dtype, device=self._mesh.wire)
+        both = torch.zeros(2, *parameter.shape, dtype=dtype, device=self._mesh.comm_device)
         if gradient is not None:
             both[0] = gradient.to_dense()
         if gives_values:
             both[1] = parameter.detach()
-        summed, values = self._mesh.reduce(both).to(parameter.device, parameter.dtype)
+        summed, values = self._mesh.all_reduce(both).to(parameter.device, parameter.dtype)
         parameter.detach().copy_(values)
         parameter.grad = summed.clone() if parameter.grad is None else parameter.grad + summed
         self._known[parameter] = None
         _STEPPED.setdefault(parameter, None)
         _install_hook()
 
-    def _obstacle(self, parameter: Tensor, is_reachable: bool) -> str | None:
+    def _why_untrainable(self, parameter: Tensor, is_reachable: bool) -> str | None:
         if is_model_weight(parameter):
             return "which is a weight of the model that the rank with the head does not hold whole; detach() it."
         if self._is_stale:
@@ -124,31 +124,31 @@ class LossParameters:
         return None
 
 
-def _roots(functions: Mapping[str, object], optimizer: Optimizer | None) -> dict[str, object]:
+def _search_roots(functions: Mapping[str, object], optimizer: Optimizer | None) -> dict[str, object]:
     """Where the paths to the parameters start."""
-    return {"optimizer": outside_parameters(optimizer) if optimizer else [], **functions}
+    return {"optimizer": non_model_parameters(optimizer) if optimizer else [], **functions}
 
 
-def _own_copy(roots: Mapping[str, object], path: Path, shape: tuple[int, ...]) -> Tensor:
-    found = follow(roots, path)
+def _find_local_copy(roots: Mapping[str, object], path: ObjectPath, shape: tuple[int, ...]) -> Tensor:
+    found = follow_path(roots, path)
     if not isinstance(found, Tensor) or found.shape != shape or not (found.requires_grad and found.is_leaf):
         raise FullpipeError(
-            f"the loss trains {_shown(path)}, of shape {shape}, which not every rank has; "
+            f"the loss trains {_format_path(path)}, of shape {shape}, which not every rank has; "
             "build the same objective, loss_fn and optimizer on each."
         )
     return found
 
 
-def _shown(path: Path) -> str:
+def _format_path(path: ObjectPath) -> str:
     return ".".join(map(str, path))
 
 
 @cache
 def _install_hook() -> None:
-    register_optimizer_step_pre_hook(_note_stepped)
+    register_optimizer_step_pre_hook(_record_stepped)
 
 
-def _note_stepped(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _record_stepped(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """No `zero_grad` clears a parameter that no optimizer holds, so its growing gradient must stay out of the norm."""
     if open_ones := [parameter for parameter, is_stepped in _STEPPED.items() if not is_stepped]:
         held = set(parameters_of(optimizer))

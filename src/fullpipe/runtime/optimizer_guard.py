@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.references import find_paths
 from fullpipe.models import compat
-from fullpipe.runtime.optimizer_trial import is_elementwise, steps_slices_apart, steps_tensors_apart
+from fullpipe.runtime.optimizer_trial import is_elementwise, updates_shards_independently, updates_tensors_independently
 from fullpipe.runtime.weights import Weights
 from fullpipe.stages.local_model import LocalModel
 
@@ -34,10 +34,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def is_model_weight(tensor: Tensor) -> bool:
     """Whether it is a parameter of some pipeline, or of the model object that one was built from."""
-    return any(guard.knows(tensor) for guard in _GUARDS)
+    return any(guard.is_model_weight(tensor) for guard in _GUARDS)
 
 
-def outside_parameters(optimizer: Optimizer) -> list[Tensor]:
+def non_model_parameters(optimizer: Optimizer) -> list[Tensor]:
     """Those that the optimizer holds beside a model's, such as an objective's, in their order."""
     return [weight for weight in parameters_of(optimizer) if weight.numel() and not is_model_weight(weight)]
 
@@ -48,7 +48,7 @@ class OptimizerGuard:
         self._names: dict[Tensor, str] = {weight: name for name, weight in weights.parameters.items()}
         # For each parameter of the model object: its name if the pipeline trains a copy instead, or else None.
         # The references are weak, since dropping that object must free the weights of other ranks.
-        self._given: Any = WeakTensorKeyDictionary()
+        self._user_weights: Any = WeakTensorKeyDictionary()
         self._approved = WeakKeyDictionary[Optimizer, int]()  # with how many parameters each had then
         # A weight that an optimizer has just stepped and the model object does not have, with the gradient that it had.
         self._stepped: tuple[Tensor, ref[Tensor]] | None = None
@@ -56,30 +56,30 @@ class OptimizerGuard:
         _GUARDS.add(self)
         _install_hook()
 
-    def watch(self, model: nn.Module) -> None:
+    def watch_model(self, model: nn.Module) -> None:
         """Collective. Learn which parameters of the user's model object no optimizer step can train."""
         given, own = dict(model.named_parameters()), set(self._names.values())
         shared = {name for name, weight in given.items() if weight in self._names}
-        everyone = self._mesh.gather((shared, (own & given.keys()) - shared))
+        everyone = self._mesh.all_gather_object((shared, (own & given.keys()) - shared))
         trained = {name for names, _ in everyone for name in names} - {name for _, names in everyone for name in names}
         for name, weight in given.items():
-            self._given[weight] = None if name in trained | shared else name
+            self._user_weights[weight] = None if name in trained | shared else name
 
-    def knows(self, tensor: Tensor) -> bool:
-        return tensor in self._names or tensor in self._given
+    def is_model_weight(self, tensor: Tensor) -> bool:
+        return tensor in self._names or tensor in self._user_weights
 
-    def note_train_step(self) -> None:
+    def record_train_step(self) -> None:
         self.trained_at, self._stepped = next(_CLOCK), None
 
-    def has_old_gradients(self) -> bool:
+    def has_stale_gradients(self) -> bool:
         """Whether gradients have outlived an optimizer's step, as they do if the loop calls `model.zero_grad()`."""
         if self._stepped is None:
             return False
         weight, gradient = self._stepped
-        return weight.grad is not None and weight.grad is gradient() and bool(local(weight.grad).any())
+        return weight.grad is not None and weight.grad is gradient() and bool(local_tensor(weight.grad).any())
 
     def check_zeroed(self) -> None:
-        if self.has_old_gradients():
+        if self.has_stale_gradients():
             raise FullpipeError(
                 "the gradients of the optimizer's last step are still there; call optimizer.zero_grad(), since the "
                 "model object's zero_grad() does not reach this pipeline's own parameters."
@@ -87,37 +87,37 @@ class OptimizerGuard:
 
     def check_for_fit(self, optimizer: Optimizer, functions: Mapping[str, object]) -> None:
         """Collective. `functions` compute the loss, and an optimizer may train their parameters alone."""
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if not hasattr(optimizer, "param_groups"):
                 raise FullpipeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer.")
             self._check_parameters(optimizer)
             self._check_algorithm(optimizer)
         is_trained = any(weight in self._names and weight.requires_grad for weight in parameters_of(optimizer))
-        self._check_related(is_trained or bool(find_paths(functions, outside_parameters(optimizer))))
+        self._check_any_rank_trains(is_trained or bool(find_paths(functions, non_model_parameters(optimizer))))
 
     def check_for_checkpoint(self, optimizer: object, of_the_loss: Collection[Tensor] | None = None) -> None:
         """Collective. For a save, `of_the_loss` are the parameters that the loss has trained."""
         if not isinstance(optimizer, Optimizer):
             return
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             self._check_parameters(optimizer)
         held = parameters_of(optimizer)
         # A load compares the outside parameters with those that were saved.
-        outside = outside_parameters(optimizer) if of_the_loss is None else set(of_the_loss) & set(held)
-        self._check_related(bool(outside) or any(weight in self._names for weight in held))
+        outside = non_model_parameters(optimizer) if of_the_loss is None else set(of_the_loss) & set(held)
+        self._check_any_rank_trains(bool(outside) or any(weight in self._names for weight in held))
 
-    def _check_related(self, on_this_rank: bool) -> None:
+    def _check_any_rank_trains(self, on_this_rank: bool) -> None:
         """One rank's optimizer may well have nothing to train, but not every rank's."""
-        if not any(self._mesh.gather(on_this_rank)):
+        if not any(self._mesh.all_gather_object(on_this_rank)):
             raise FullpipeError(
                 "the optimizer holds no parameter that this pipeline trains; build it from pipe.parameters()."
             )
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
         """Refuse an optimizer that holds the model object's parameters where the pipeline has copies."""
-        for weight in self._replaced(parameters_of(optimizer)):
+        for weight in self._replaced_by_copies(parameters_of(optimizer)):
             raise FullpipeError(
-                f"the optimizer holds the model object's {self._given[weight]}, which this pipeline does not train: "
+                f"the optimizer holds the model object's {self._user_weights[weight]}, which this pipeline does not train: "
                 "it has parameters of its own where weights are split, offloaded, converted, moved to another device "
                 "or given an adapter. Build the optimizer from pipe.parameters()."
             )
@@ -127,7 +127,7 @@ class OptimizerGuard:
         count = len(parameters_of(optimizer))
         if is_elementwise(optimizer) or self._approved.get(optimizer) == count:
             return
-        if wrapped := list(_wrapped(optimizer)):
+        if wrapped := list(_inner_optimizers(optimizer)):
             for inner in wrapped:
                 self._check_algorithm(inner)
         else:
@@ -137,47 +137,49 @@ class OptimizerGuard:
 
     def before_step(self, optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
         """Check an optimizer that is about to step `weights`. Returns those that this pipeline does not know."""
-        replaced = self._replaced(weights)
+        replaced = self._replaced_by_copies(weights)
         # If they have gradients, the model object is being trained by itself, as a reference perhaps.
         if replaced and not any(weight.grad is not None and weight.grad.any() for weight in replaced):
             self._check_parameters(optimizer)
         self._check_algorithm(optimizer)
-        if self._given and self._stepped is None:
+        if self._user_weights and self._stepped is None:
             # The last is taken, since LoRA's A, which comes first, starts with a gradient of zero.
-            copies = (weight for weight in weights[::-1] if weight in self._names and weight not in self._given)
+            copies = (weight for weight in weights[::-1] if weight in self._names and weight not in self._user_weights)
             self._stepped = next(((weight, ref(weight.grad)) for weight in copies if weight.grad is not None), None)
-        return [weight for weight in weights if not self.knows(weight)]
+        return [weight for weight in weights if not self.is_model_weight(weight)]
 
     def before_clipping(self, weights: list[Tensor]) -> None:
         """Refuse torch's clipping of the whole model, where the norm would be that of only a part of it."""
         given = set(weights)
-        if any(weight.grad is not None for weight in given if weight in self._given and weight not in self._names):
+        if any(
+            weight.grad is not None for weight in given if weight in self._user_weights and weight not in self._names
+        ):
             return  # the model object is being trained by itself
         trained = [weight for weight in self._names if weight.grad is not None]
         is_partial = (self._mesh.pp > 1 or self._mesh.ep > 1) and len(trained) > 1 and given.issuperset(trained)
-        if is_partial or (trained and self._replaced(weights)):
+        if is_partial or (trained and self._replaced_by_copies(weights)):
             raise FullpipeError(
                 "torch's clip_grad_norm_ sees only a part of this pipeline's gradient, so it would clip otherwise than "
                 "on one device; call pipe.clip_grad_norm_(max_norm)."
             )
 
-    def _replaced(self, weights: list[Tensor]) -> list[Tensor]:
-        return [w for w in weights if w not in self._names and w.requires_grad and self._given.get(w)]
+    def _replaced_by_copies(self, weights: list[Tensor]) -> list[Tensor]:
+        return [w for w in weights if w not in self._names and w.requires_grad and self._user_weights.get(w)]
 
     def _check_group(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         kind, tried = type(optimizer).__name__, set[object]()
         own = [weight for weight in group["params"] if weight in self._names and weight.requires_grad]
-        if own and self._mesh.pp > 1 and steps_tensors_apart(optimizer, group, local(own[0])) is False:
+        if own and self._mesh.pp > 1 and updates_tensors_independently(optimizer, group, local_tensor(own[0])) is False:
             raise FullpipeError(
                 f"{kind} steps each weight by what it sees of all the others, but under pp={self._mesh.pp} a rank has "
                 "only some of them; use an optimizer such as AdamW, or pp=1."
             )
         for weight in own:
-            for feature, dim in self._splits(weight):
+            for feature, dim in self._sharded_dims(weight):
                 if (feature, dim, weight.ndim) in tried:
                     continue
                 tried.add((feature, dim, weight.ndim))
-                alike = steps_slices_apart(optimizer, group, local(weight), dim)
+                alike = updates_shards_independently(optimizer, group, local_tensor(weight), dim)
                 # One that cannot be tried sees the whole of a DTensor, but has no way to see the other ranks' rows.
                 if alike is False or (alike is None and feature in ("vocab_parallel", "ep")):
                     raise FullpipeError(
@@ -186,20 +188,20 @@ class OptimizerGuard:
                         f"use an optimizer such as AdamW for that weight, or leave {feature} out."
                     )
 
-    def _splits(self, weight: Tensor) -> Iterator[tuple[str, int]]:
+    def _sharded_dims(self, weight: Tensor) -> Iterator[tuple[str, int]]:
         """Each feature that splits a weight over ranks, and along which dimension."""
         name, plan = self._names[weight], self._local_model.plan
-        if name in self._local_model.spread:
+        if name in self._local_model.vocab_rows:
             yield "vocab_parallel", 0
-        if name in plan.experts and self._mesh.ep > 1:
+        if name in plan.expert_weights and self._mesh.ep > 1:
             yield "ep", 0
-        if name in plan.dims and self._mesh.tp > 1:
-            yield "tp", plan.dims[name]
+        if name in plan.shard_dims and self._mesh.tp > 1:
+            yield "tp", plan.shard_dims[name]
         if self._mesh.fsdp and isinstance(weight, DTensor):
             yield "fsdp", 0
 
 
-def _wrapped(optimizer: Optimizer) -> Iterator[Optimizer]:
+def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
     """The optimizers that do the work of one that combines several."""
     for value in vars(optimizer).values():
         for item in value if isinstance(value, list | tuple) else [value]:

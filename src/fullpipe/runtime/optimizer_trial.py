@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from fullpipe.features.objectives.dry_run import on_trial
+from fullpipe.features.objectives.dry_run import dry_run
 
 # Each element's update follows from that element's gradients alone.
 _ELEMENTWISE = (
@@ -33,27 +33,27 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     return any(issubclass(own, kind) and inspect.unwrap(own.step) is inspect.unwrap(kind.step) for kind in _ELEMENTWISE)
 
 
-def steps_tensors_apart(optimizer: optim.Optimizer, group: Group, like: Tensor) -> bool | None:
+def updates_tensors_independently(optimizer: optim.Optimizer, group: Group, like: Tensor) -> bool | None:
     """Whether a tensor's update is the same without the other tensors. None if the optimizer cannot be tried."""
     if type(optimizer).__module__.startswith(_TENSORWISE):
         return not isinstance(optimizer, optim.LBFGS)
-    return _compare(
+    return _updates_match(
         like,
-        lambda values: _updates(optimizer, group, [values, 30 * values.flip(0)])[0],
-        lambda values: _updates(optimizer, group, [values])[0],
+        lambda values: _run_steps(optimizer, group, [values, 30 * values.flip(0)])[0],
+        lambda values: _run_steps(optimizer, group, [values])[0],
     )
 
 
-def steps_slices_apart(optimizer: optim.Optimizer, group: Group, like: Tensor, dim: int) -> bool | None:
+def updates_shards_independently(optimizer: optim.Optimizer, group: Group, like: Tensor, dim: int) -> bool | None:
     """Whether the halves of a tensor along `dim` get the updates of the whole. None if it cannot be tried."""
-    return _compare(
+    return _updates_match(
         like,
-        lambda values: _updates(optimizer, group, [values])[0],
-        lambda values: torch.cat([_updates(optimizer, group, [half])[0] for half in values.chunk(2, dim + 1)], dim),
+        lambda values: _run_steps(optimizer, group, [values])[0],
+        lambda values: torch.cat([_run_steps(optimizer, group, [half])[0] for half in values.chunk(2, dim + 1)], dim),
     )
 
 
-def _compare(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[Tensor], Tensor]) -> bool | None:
+def _updates_match(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[Tensor], Tensor]) -> bool | None:
     """Both functions take a first value and the gradient of each step, stacked, and give the sum of the updates."""
     shape = _SHAPES.get(like.ndim) or (*_SHAPES[3], *[2] * (like.ndim - 3))[: like.ndim]
     generator = torch.Generator().manual_seed(0)
@@ -63,7 +63,7 @@ def _compare(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[T
         values *= torch.linspace(0.1, 1, size, device="cpu").view(size, *[1] * (len(shape) - dim))
     values = values.to(like.device)
     try:
-        with on_trial():
+        with dry_run():
             first, again, joined = whole(values), whole(values), parts(values)
     except Exception:  # a user's class raises what it likes
         return None
@@ -71,7 +71,7 @@ def _compare(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[T
     return bool((first - joined).norm() <= 1e-4 * first.norm() + 2 * noise)
 
 
-def _updates(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) -> list[Tensor]:
+def _run_steps(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) -> list[Tensor]:
     weights = [nn.Parameter(values[0].clone(memory_format=torch.contiguous_format)) for values in tensors]
     options = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
     if options.get("lr") is not None:

@@ -9,11 +9,11 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
-from fullpipe.models.inspection.structure import Spec
-from fullpipe.runtime.batching import Intake
+from fullpipe.models.inspection.structure import TensorSpec
+from fullpipe.runtime.batching import PendingBatch
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.tracker import StepTracker
-from fullpipe.runtime.update import Rule, Update
+from fullpipe.runtime.update import OptimizerConfig, PendingUpdate
 from fullpipe.schedule import Message, Op
 from fullpipe.stages.weight_store import Version, WeightStore
 from fullpipe.stages.work import StageWork, Tensors
@@ -23,18 +23,18 @@ class _Step(NamedTuple):
     work: StageWork
     microbatches: int
     version: Version
-    intake: Intake
+    intake: PendingBatch
 
 
-class Unflushed:
-    def __init__(self, engine: Engine, rule: Rule, tracker: StepTracker) -> None:
+class PipeDreamLoop:
+    def __init__(self, engine: Engine, rule: OptimizerConfig, tracker: StepTracker) -> None:
         self._engine, self._rule, self._tracker = engine, rule, tracker
-        self._executor, self._store = engine.executor(), engine.local_model.store
+        self._executor, self._store = engine.make_executor(), engine.local_model.store
         self._store.start()
         self._versions = cycle((self._store.older, self._store.newer))
         self._next = self._step(tracker.peek())
 
-    def run(self, before: Update | None = None) -> Update:
+    def run(self, before: PendingUpdate | None = None) -> PendingUpdate:
         """The rest of a step and the start of the next, with the update of the step `before` in between."""
         engine, executor, rank, begun = self._engine, self._executor, self._engine.mesh.pp_rank, before is not None
         step, self._next = self._next, self._step(self._tracker.peek(1 + begun))
@@ -44,26 +44,30 @@ class Unflushed:
             engine.execute(executor, code, both, True, partial(self._apply, before) if before else None)
         finally:
             self._store.use(self._store.newer)
-        executor.mailbox = {key.of(key.microbatch - step.microbatches): one for key, one in executor.mailbox.items()}
-        return Update(engine, self._rule, engine.own_sums(step.work, step.intake), step.intake)
+        executor.mailbox = {
+            key.for_microbatch(key.microbatch - step.microbatches): one for key, one in executor.mailbox.items()
+        }
+        return PendingUpdate(engine, self._rule, engine.local_sums(step.work, step.intake), step.intake)
 
-    def settle(self, update: Update) -> Update | None:
-        later = self.run(update) if self._tracker.peek(1).is_sound() else None
+    def settle(self, update: PendingUpdate) -> PendingUpdate | None:
+        later = self.run(update) if self._tracker.peek(1).is_runnable() else None
         if later is None:
             self._apply(update)
-        self._tracker.share_report(update, later)
+        self._tracker.sync_loss_report(update, later)
         return later
 
-    def _apply(self, update: Update) -> bool:
-        if not update.totals.has_report:  # here that is always a failure, which `settle` raises
+    def _apply(self, update: PendingUpdate) -> bool:
+        if not update.totals.has_loss_report:  # here that is always a failure, which `settle` raises
             update.apply()
         self._store.advance()
         return True
 
-    def _step(self, intake: Intake) -> _Step:
-        findings = self._engine.loss_parameters.findings
-        microbatches = intake.microbatches(findings)[0] if intake.is_sound() else []
-        return _Step(self._engine.work(microbatches, training=True), len(microbatches), next(self._versions), intake)
+    def _step(self, intake: PendingBatch) -> _Step:
+        findings = self._engine.loss_parameters.tracker
+        microbatches = intake.microbatches(findings)[0] if intake.is_runnable() else []
+        return _Step(
+            self._engine.make_work(microbatches, training=True), len(microbatches), next(self._versions), intake
+        )
 
 
 class _TwoSteps:
@@ -72,9 +76,9 @@ class _TwoSteps:
     def __init__(self, store: WeightStore, step: _Step, later: _Step) -> None:
         self._store, self._step, self._later, self.flow = store, step, later, step.work.flow
 
-    def specs(self, message: Message, sending: bool) -> list[Spec] | None:
+    def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
         step, index = self._find(message.microbatch)
-        return step.work.specs(message.of(index), sending)
+        return step.work.specs(message.for_microbatch(index), sending)
 
     def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
         step, index = self._find(op.microbatch)

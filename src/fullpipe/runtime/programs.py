@@ -41,13 +41,17 @@ class Programs:
         """For a step of a schedule that never flushes, when the next step has `following` micro-batches."""
         pp = self._layout.schedule.pp
         return window(
-            self._layout.completed(one_f_one_b(pp, own + min(following, pp - 1))), self._costs, own, begun, self._ties
+            self._layout.with_vocabulary_passes(one_f_one_b(pp, own + min(following, pp - 1))),
+            self._costs,
+            own,
+            begun,
+            self._ties,
         )
 
     def _lower(self, microbatches: int, training: bool) -> tuple[Program, dict[Op, Op]]:
         schedule, costs = self._layout.schedule_for(microbatches), self._costs
         grid = self._layout.prices.grid
-        pairing = self._layout.pairing(schedule) if training else None
+        pairing = self._layout.paired_ops(schedule) if training else None
         program = lower(schedule, costs, self._ties, pairing) if training else lower(schedule.forward_only(), costs)
         program = add_collectives(program, gather=self._sharded, reduce=training)
         pairs = adjacent(program, pairing.pairs) if pairing else {}

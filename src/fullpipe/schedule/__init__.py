@@ -6,26 +6,26 @@
 
 from fullpipe.schedule.collectives import add_collectives, add_lockstep, first_microbatches
 from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.dataflow import Dataflow, dataflow, flow_of, homes
+from fullpipe.schedule.dataflow import Dataflow, cached_dataflow, dataflow, first_stages
 from fullpipe.schedule.instructions import (
     Action,
+    AllReduceTied,
     AwaitReceive,
     Collective,
+    CommitUpdate,
     Copy,
+    CopyPhase,
     FreeSend,
     Instruction,
-    Leg,
     Message,
+    PairedOps,
     Program,
     Receive,
     Send,
-    Settle,
-    SumTied,
-    Together,
 )
 from fullpipe.schedule.lower import lower
 from fullpipe.schedule.memory import memory_over_time, peak_memory
-from fullpipe.schedule.ops import STALE, VOCABULARY, Kind, Op, Schedule, backward_turn
+from fullpipe.schedule.ops import PIPEDREAM_2BW, VOCAB_KINDS, Kind, Op, Schedule, nth_backward_unit
 from fullpipe.schedule.simulate import simulate
 from fullpipe.schedule.spanning import add_validation, window
 from fullpipe.schedule.timeline import Event, Timeline

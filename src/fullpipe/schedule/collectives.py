@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 from fullpipe.schedule.instructions import (
     Action,
+    AllReduceTied,
     AwaitReceive,
     Collective,
+    CommitUpdate,
     Copy,
     Instruction,
+    PairedOps,
     Program,
     Send,
-    Settle,
-    SumTied,
-    Together,
 )
-from fullpipe.schedule.ops import VOCABULARY, Op
+from fullpipe.schedule.ops import VOCAB_KINDS, Op
 
 
 def add_collectives(program: Program, gather: bool, reduce: bool) -> Program:
@@ -33,7 +33,7 @@ def add_lockstep(program: Program, wide: bool) -> Program:
     def around(code: Sequence[Instruction]) -> tuple[Instruction, ...]:
         before: dict[int, list[Instruction]] = defaultdict(list)
         for index, op in enumerate(code):
-            if isinstance(op, Op) and op.kind not in VOCABULARY:
+            if isinstance(op, Op) and op.kind not in VOCAB_KINDS:
                 start = index
                 while wide and start and isinstance(code[start - 1], AwaitReceive):
                     start -= 1
@@ -49,11 +49,11 @@ def first_microbatches(program: Program, count: int) -> Program:
     units = count * program.schedule.slices
 
     def kept(instruction: Instruction) -> bool:
-        if isinstance(instruction, Collective | SumTied | Settle | Together):
+        if isinstance(instruction, Collective | AllReduceTied | CommitUpdate | PairedOps):
             return True
         return (instruction if isinstance(instruction, Op | Copy) else instruction.message).microbatch < units
 
-    return Program(program.schedule.first(count), tuple(tuple(filter(kept, code)) for code in program.instructions))
+    return Program(program.schedule.truncated(count), tuple(tuple(filter(kept, code)) for code in program.instructions))
 
 
 def _add(code: Sequence[Instruction], gather: bool, reduce: bool) -> tuple[Instruction, ...]:
@@ -67,7 +67,7 @@ def _add(code: Sequence[Instruction], gather: bool, reduce: bool) -> tuple[Instr
     if reduce:
         for stage in sorted(last, key=last.__getitem__):
             before[_after_sends(code, last[stage])].append(Collective(Action.REDUCE, stage))
-        end = len(code) - sum(isinstance(instruction, SumTied) for instruction in code)
+        end = len(code) - sum(isinstance(instruction, AllReduceTied) for instruction in code)
         before[end] += [Collective(Action.AWAIT_REDUCE, stage) for stage in sorted(last, key=last.__getitem__)]
     if gather:
         due = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedule.ops import VOCABULARY, Kind
+from fullpipe.schedule.ops import VOCAB_KINDS, Kind
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Costs:
     comm: float = 0.0
     w_memory: float = 0.5
     transfer: float = 0.0
-    vocabulary: tuple[float, ...] = (0.0,) * len(VOCABULARY)
+    vocabulary: tuple[float, ...] = (0.0,) * len(VOCAB_KINDS)
     op: float = 0.0
     skew: tuple[tuple[float, float, float], ...] = ()
     offload: tuple[float, ...] = ()
 
-    def of_slice(self, index: int) -> "Costs":
+    def for_slice(self, index: int) -> "Costs":
         if not self.skew:
             return self
         f, b, w = self.skew[index]
@@ -48,7 +48,7 @@ class Costs:
         """Of each kind of op, by stage."""
         fused = tuple(b + w - self.op for b, w in zip(self.backward, self.weight, strict=True))
         own = {Kind.F: self.forward, Kind.B: self.backward, Kind.W: self.weight, Kind.BW: fused}
-        return own | {kind: (cost,) * len(fused) for kind, cost in zip(VOCABULARY, self.vocabulary, strict=True)}
+        return own | {kind: (cost,) * len(fused) for kind, cost in zip(VOCAB_KINDS, self.vocabulary, strict=True)}
 
     @classmethod
     def uniform(

@@ -11,18 +11,18 @@ from fullpipe.schedule.ops import Kind, Op, Schedule
 class Message(NamedTuple):
     """The input of `stage` for one micro-batch or, if `gradient`, the gradient of its output."""
 
-    gradient: bool
+    is_gradient: bool
     stage: int  # the stage that consumes it
     microbatch: int
     source: int  # ranks
     target: int
-    vocabulary: Kind | None = None  # the vocabulary pass that consumes it, or else that makes it
+    vocab_kind: Kind | None = None  # the vocabulary pass that consumes it, or else that makes it
 
-    def of(self, microbatch: int) -> "Message":
-        return Message(self.gradient, self.stage, microbatch, self.source, self.target, self.vocabulary)
+    def for_microbatch(self, microbatch: int) -> "Message":
+        return Message(self.is_gradient, self.stage, microbatch, self.source, self.target, self.vocab_kind)
 
     def __str__(self) -> str:
-        what = ("gradient" if self.gradient else "input") + (f" ({self.vocabulary})" if self.vocabulary else "")
+        what = ("gradient" if self.is_gradient else "input") + (f" ({self.vocab_kind})" if self.vocab_kind else "")
         return f"the {what} {self.source}->{self.target} for stage {self.stage}, micro-batch {self.microbatch}"
 
 
@@ -50,7 +50,7 @@ class FreeSend(Transfer):
 
 
 @dataclass(frozen=True, slots=True)
-class SumTied:
+class AllReduceTied:
     """Sum the gradients of the weights that exactly these ranks share. Blocks until all of them join."""
 
     ranks: tuple[int, ...]
@@ -66,7 +66,7 @@ class Action(StrEnum):
     LEAVE = "Leave"
 
 
-AWAITED = {Action.AWAIT_GATHER: Action.GATHER, Action.AWAIT_REDUCE: Action.REDUCE}
+STARTED_BY = {Action.AWAIT_GATHER: Action.GATHER, Action.AWAIT_REDUCE: Action.REDUCE}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ class Collective:
         return f"{self.action} {self.op}" if self.op else f"{self.action}(stage {self.stage})"
 
 
-class Leg(StrEnum):
+class CopyPhase(StrEnum):
     OFFLOAD = "Offload"  # start copying to the host
     AWAIT_OFFLOAD = "AwaitOffload"  # and free the device's memory
     RELOAD = "Reload"  # take memory on the device, and start copying back
@@ -92,26 +92,26 @@ class Leg(StrEnum):
 class Copy:
     """A step in the trip that an F's activations make to the host and back."""
 
-    leg: Leg
+    phase: CopyPhase
     stage: int
     microbatch: int
 
     def __str__(self) -> str:
-        return f"{self.leg}(stage {self.stage}, micro-batch {self.microbatch})"
+        return f"{self.phase}(stage {self.stage}, micro-batch {self.microbatch})"
 
 
 @dataclass(frozen=True, slots=True)
-class Settle:
+class CommitUpdate:
     """Wait for the totals of the step before. If its update does not stand, run `otherwise` and end the program."""
 
-    otherwise: "tuple[Instruction, ...] | None"  # None if nothing can be called off
+    on_rollback: "tuple[Instruction, ...] | None"  # None if nothing can be called off
 
     def __str__(self) -> str:
         return "the wait for the gradient norm of the step before"
 
 
 @dataclass(frozen=True, slots=True)
-class Together:
+class PairedOps:
     """Two ops, each with its Enter and Leave, that take turns."""
 
     forward: "tuple[Instruction, ...]"
@@ -121,7 +121,9 @@ class Together:
         return " beside ".join(str(getattr(strand[0], "op", None)) for strand in (self.forward, self.backward))
 
 
-Instruction = Op | Send | Receive | AwaitReceive | FreeSend | SumTied | Collective | Copy | Settle | Together
+Instruction = (
+    Op | Send | Receive | AwaitReceive | FreeSend | AllReduceTied | Collective | Copy | CommitUpdate | PairedOps
+)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Program:
     instructions: tuple[tuple[Instruction, ...], ...]  # per rank
 
 
-def describe(rank: int, code: Sequence[Instruction], index: int) -> str:
+def describe_instruction(rank: int, code: Sequence[Instruction], index: int) -> str:
     one = code[index]
     what = f"{type(one).__name__} of {one.message}" if isinstance(one, Transfer) else one
     return f"{what} (rank {rank}, instruction {index})"

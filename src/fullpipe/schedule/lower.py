@@ -16,7 +16,16 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.offload.lowering import place_copies
 from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.dataflow import dataflow
-from fullpipe.schedule.instructions import AwaitReceive, FreeSend, Instruction, Message, Program, Receive, Send, SumTied
+from fullpipe.schedule.instructions import (
+    AllReduceTied,
+    AwaitReceive,
+    FreeSend,
+    Instruction,
+    Message,
+    Program,
+    Receive,
+    Send,
+)
 from fullpipe.schedule.ops import Schedule
 from fullpipe.schedule.simulate import causal_events
 
@@ -80,5 +89,5 @@ def lower(
         for rank in ranks:
             if not 0 <= rank < schedule.pp:
                 raise FullpipeError(f"ranks {ranks} share a weight, but the ranks are 0 to {schedule.pp - 1}.")
-            code[rank].append(SumTied(ranks))
+            code[rank].append(AllReduceTied(ranks))
     return Program(schedule, tuple(map(tuple, code)))

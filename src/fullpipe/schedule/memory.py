@@ -3,18 +3,20 @@
 from collections.abc import Iterable, Iterator
 
 from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.ops import VOCABULARY, Kind, Op, Schedule
+from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
 from fullpipe.schedule.timeline import Timeline
 
 # What an op adds to the micro-batches of its stage that wait for their B, and to those that wait for their W.
-WAITING = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)} | dict.fromkeys(VOCABULARY, (0, 0))
+IN_FLIGHT_CHANGE = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)} | dict.fromkeys(
+    VOCAB_KINDS, (0, 0)
+)
 
 
 def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:
     """What an op of each kind and stage adds to its rank's memory."""
     return {
         kind: tuple((for_b + for_w * costs.w_memory) * size for size in costs.memory)
-        for kind, (for_b, for_w) in WAITING.items()
+        for kind, (for_b, for_w) in IN_FLIGHT_CHANGE.items()
     }
 
 

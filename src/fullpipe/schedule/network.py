@@ -9,21 +9,23 @@ from collections.abc import Sequence
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.instructions import (
-    AWAITED,
+    STARTED_BY,
+    AllReduceTied,
     Collective,
     Instruction,
     Message,
     Program,
     Receive,
     Send,
-    SumTied,
     Transfer,
-    describe,
+    describe_instruction,
 )
 
 
 def _blocks(instruction: Instruction) -> bool:
-    return isinstance(instruction, SumTied) or (isinstance(instruction, Collective) and instruction.op is not None)
+    return isinstance(instruction, AllReduceTied) or (
+        isinstance(instruction, Collective) and instruction.op is not None
+    )
 
 
 class Network:
@@ -52,10 +54,10 @@ class Network:
             if queue and _blocks(code[queue[-1]]):
                 return
             instruction = code[index]
-            if isinstance(instruction, Collective) and instruction.action in AWAITED:
-                if Collective(AWAITED[instruction.action], instruction.stage) not in finished:
+            if isinstance(instruction, Collective) and instruction.action in STARTED_BY:
+                if Collective(STARTED_BY[instruction.action], instruction.stage) not in finished:
                     return
-            elif isinstance(instruction, Send | Receive | SumTied | Collective):
+            elif isinstance(instruction, Send | Receive | AllReduceTied | Collective):
                 queue.append(index)
             elif isinstance(instruction, Transfer) and instruction.message not in finished:
                 return
@@ -72,9 +74,9 @@ class Network:
                 return
             if send.message != receive.message:
                 raise FullpipeError(f"messages are mismatched: {' meets '.join(map(self._describe_head, members))}.")
-        elif isinstance(head, SumTied | Collective):
+        elif isinstance(head, AllReduceTied | Collective):
             across_replicas = list(range(node % self.pp, len(self.code), self.pp))
-            members = [offset + rank for rank in head.ranks] if isinstance(head, SumTied) else across_replicas
+            members = [offset + rank for rank in head.ranks] if isinstance(head, AllReduceTied) else across_replicas
             if any(self._head(member) != head for member in members):
                 return
         else:
@@ -89,4 +91,4 @@ class Network:
 
     def _describe_head(self, node: int) -> str:
         replica = f" of replica {node // self.pp}" if len(self.code) > self.pp else ""
-        return describe(node % self.pp, self.code[node], self.queues[node][0]) + replica
+        return describe_instruction(node % self.pp, self.code[node], self.queues[node][0]) + replica

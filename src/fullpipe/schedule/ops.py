@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-STALE = "pipedream-2bw"  # 1F1B's order, but the steps run into each other, and gradients are one step old
+PIPEDREAM_2BW = "pipedream-2bw"  # 1F1B's order, but the steps run into each other, and gradients are one step old
 
 
 class Kind(StrEnum):
@@ -21,8 +21,8 @@ class Kind(StrEnum):
     G = "G"  # the gradient of its part of the embedding
 
 
-VOCABULARY = (Kind.E, Kind.S, Kind.C, Kind.T, Kind.G)
-FORWARD = frozenset({Kind.F, Kind.E, Kind.S, Kind.C})
+VOCAB_KINDS = (Kind.E, Kind.S, Kind.C, Kind.T, Kind.G)
+FORWARD_KINDS = frozenset({Kind.F, Kind.E, Kind.S, Kind.C})
 
 
 class Op(NamedTuple):
@@ -52,7 +52,7 @@ class Schedule:
     @property
     def weight_versions(self) -> int:
         """How many versions of the weights are in use at once. With two, a step starts before the last has ended."""
-        return 2 if self.name == STALE else 1
+        return 2 if self.name == PIPEDREAM_2BW else 1
 
     @property
     def pp(self) -> int:
@@ -86,22 +86,24 @@ class Schedule:
 
     @property
     def trains(self) -> bool:
-        return not self.kinds <= FORWARD
+        return not self.kinds <= FORWARD_KINDS
 
     @property
     def vocab_parallel(self) -> bool:
-        return not self.kinds.isdisjoint(VOCABULARY)
+        return not self.kinds.isdisjoint(VOCAB_KINDS)
 
-    def first(self, microbatches: int) -> "Schedule":
+    def truncated(self, microbatches: int) -> "Schedule":
         """The same order with only the first few micro-batches. Leaving work out cannot add a deadlock."""
         units = microbatches * self.slices
         return replace(self, orders=tuple(tuple(op for op in order if op.microbatch < units) for order in self.orders))
 
     def forward_only(self) -> "Schedule":
         """The forward passes alone, for evaluation."""
-        return replace(self, orders=tuple(tuple(op for op in order if op.kind in FORWARD) for order in self.orders))
+        return replace(
+            self, orders=tuple(tuple(op for op in order if op.kind in FORWARD_KINDS) for order in self.orders)
+        )
 
 
-def backward_turn(place: int, slices: int) -> int:
+def nth_backward_unit(place: int, slices: int) -> int:
     """The unit that is `place`-th to go backward: micro-batches in order, each from its last slice to its first."""
     return place + slices - 1 - 2 * (place % slices)

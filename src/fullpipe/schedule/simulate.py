@@ -28,10 +28,10 @@ def causal_events(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()
     """The events of all ranks, each after every event that it waits for."""
     validate(schedule)
     costs.check(schedule.stages)
-    return walk(schedule, costs, {stage: starts[rank] for stage, rank in enumerate(schedule.placement) if starts})
+    return time_ops(schedule, costs, {stage: starts[rank] for stage, rank in enumerate(schedule.placement) if starts})
 
 
-def walk(
+def time_ops(
     schedule: Schedule, costs: Costs, ready: dict[int, Any], later: Callable[[Any, Any], Any] = max
 ) -> Iterator[Event]:
     """`causal_events` of a valid schedule. `ready` says when a stage can first run, if not at 0.
@@ -40,14 +40,14 @@ def walk(
     """
     flow, unstarted = dataflow(schedule), dict(ready)
     # A message is known by a number: its place among those of one micro-batch, and so on through the micro-batches.
-    numbers = {message: number for number, message in enumerate(flow.makers)}
-    by_slice = [costs.of_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
+    numbers = {message: number for number, message in enumerate(flow.producers)}
+    by_slice = [costs.for_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
     passes = {
         (kind, stage): (
             [durations[kind][stage] for durations in by_slice],
             [numbers[one] for one in flow.inputs[kind, stage]],
             [
-                (numbers[one], one[3:5] if one.source != one.target else None, costs.transfer * flow.size(one))
+                (numbers[one], one[3:5] if one.source != one.target else None, costs.transfer * flow.relative_size(one))
                 for one in flow.outputs[kind, stage]
             ],
         )
@@ -85,7 +85,10 @@ def walk(
     if waiting:
         messages = list(numbers)
         stuck = {
-            rank: (schedule.orders[rank][positions[rank]], messages[key % len(numbers)].of(key // len(numbers)))
+            rank: (
+                schedule.orders[rank][positions[rank]],
+                messages[key % len(numbers)].for_microbatch(key // len(numbers)),
+            )
             for key, rank in waiting.items()
         }
         raise FullpipeError(_describe_cycle(schedule, stuck))

@@ -1,6 +1,6 @@
 """Lowering passes for programs that do not stop between steps.
 
-Each rank posts its part of a step's totals (norm, loss) as it finishes that step, and goes on. `Settle`, within the
+Each rank posts its part of a step's totals (norm, loss) as it finishes that step, and goes on. `CommitUpdate`, within the
 next step's program, is where it waits for them. They depend on nothing in that program, so the wait cannot deadlock.
 """
 
@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.dataflow import dataflow, needs_settled_weights
+from fullpipe.schedule.dataflow import dataflow, needs_committed_weights
 from fullpipe.schedule.instructions import (
     Action,
+    AllReduceTied,
     AwaitReceive,
     Collective,
+    CommitUpdate,
     FreeSend,
     Instruction,
     Message,
     Program,
     Receive,
     Send,
-    Settle,
-    SumTied,
 )
 from fullpipe.schedule.lower import lower
 from fullpipe.schedule.ops import Kind, Op, Schedule
@@ -30,10 +30,10 @@ from fullpipe.schedule.verify import verify, verify_part
 def add_validation(program: Program) -> Program:
     """Post-validation: run forwards on weights that may yet be taken back, as far as that can be called off.
 
-    A posted receive cannot be withdrawn, so none stands before a rank's `Settle` unless its send does too.
+    A posted receive cannot be withdrawn, so none stands before a rank's `CommitUpdate` unless its send does too.
     """
     codes, stages = program.instructions, program.schedule.stages
-    cuts = [next((i for i, one in enumerate(c) if needs_settled_weights(one, stages)), len(c)) for c in codes]
+    cuts = [next((i for i, one in enumerate(c) if needs_committed_weights(one, stages)), len(c)) for c in codes]
     while True:
         sent = {one.message for code, cut in zip(codes, cuts, strict=True) for one in code[:cut] if type(one) is Send}
         earlier = [
@@ -43,7 +43,7 @@ def add_validation(program: Program) -> Program:
         if earlier == cuts:
             break
         cuts = earlier
-    ranks = ((*c[:cut], Settle(_finishing(c[cut:], sent)), *c[cut:]) for c, cut in zip(codes, cuts, strict=True))
+    ranks = ((*c[:cut], CommitUpdate(_finishing(c[cut:], sent)), *c[cut:]) for c, cut in zip(codes, cuts, strict=True))
     return Program(program.schedule, tuple(ranks))
 
 
@@ -84,7 +84,7 @@ def window(
         code = [one for one in all_parts if part_of(one) == 1]
         ahead = next((i for i, one in enumerate(code) if isinstance(one, Op) and one.microbatch >= own), len(code))
         sums = [Collective(Action.REDUCE, rank), Collective(Action.AWAIT_REDUCE, rank)]
-        tied = [SumTied(tie) for tie in sorted(ties) if rank in tie]
-        ranks.append((*code[:ahead], Settle(None), *code[ahead:], *sums, *tied))
+        tied = [AllReduceTied(tie) for tie in sorted(ties) if rank in tie]
+        ranks.append((*code[:ahead], CommitUpdate(None), *code[ahead:], *sums, *tied))
     verify_part(Program(schedule, tuple(ranks)))
     return tuple(ranks)

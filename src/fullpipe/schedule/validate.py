@@ -3,8 +3,8 @@
 from collections import Counter
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedule.dataflow import homes
-from fullpipe.schedule.ops import FORWARD, VOCABULARY, Kind, Op, Schedule
+from fullpipe.schedule.dataflow import first_stages
+from fullpipe.schedule.ops import FORWARD_KINDS, VOCAB_KINDS, Kind, Op, Schedule
 
 # The life of one micro-batch on one stage is F, BW or F, B, W.
 _FOLLOWS = {Kind.F: None, Kind.B: Kind.F, Kind.BW: Kind.F, Kind.W: Kind.B}
@@ -26,7 +26,7 @@ def validate(schedule: Schedule) -> None:
     for rank, order in enumerate(schedule.orders):
         for position, op in enumerate(order):
             kind, stage, microbatch = op
-            if kind in VOCABULARY:
+            if kind in VOCAB_KINDS:
                 continue
             if not 0 <= stage < stages or microbatch < 0 or kind not in _FOLLOWS:
                 raise FullpipeError(
@@ -59,13 +59,13 @@ def _slice_fault(op: Op, slices: int, latest: dict[tuple[int, int], Kind]) -> st
 
 def _check_vocabulary(schedule: Schedule) -> None:
     """Their order follows from what they hand each other, so it is `simulate` that finds a fault in it."""
-    if len(stages := homes(schedule.placement)) < schedule.pp:
+    if len(stages := first_stages(schedule.placement)) < schedule.pp:
         raise FullpipeError("under vocabulary parallelism every rank needs a stage.")
-    kinds = [kind for kind in VOCABULARY if kind is not Kind.C and (schedule.trains or kind in FORWARD)]
+    kinds = [kind for kind in VOCAB_KINDS if kind is not Kind.C and (schedule.trains or kind in FORWARD_KINDS)]
     for rank, home in enumerate(stages):
         passes = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
         wanted = Counter(Op(kind, stage, index) for index in range(schedule.units) for kind, stage in passes)
-        found = Counter(op for op in schedule.orders[rank] if op.kind in VOCABULARY)
+        found = Counter(op for op in schedule.orders[rank] if op.kind in VOCAB_KINDS)
         for op in found - wanted:
             where = "twice" if op in wanted else f"but C is the last stage's, and E, S, T and G are stage {home}'s here"
             raise FullpipeError(f"rank {rank} runs {op} {where}.")

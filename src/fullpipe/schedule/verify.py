@@ -5,24 +5,24 @@ from itertools import zip_longest
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.dataflow import dataflow, needs_settled_weights
+from fullpipe.schedule.dataflow import dataflow, needs_committed_weights
 from fullpipe.schedule.instructions import (
-    AWAITED,
+    STARTED_BY,
     Action,
+    AllReduceTied,
     AwaitReceive,
     Collective,
+    CommitUpdate,
     Copy,
+    CopyPhase,
     FreeSend,
     Instruction,
-    Leg,
     Message,
+    PairedOps,
     Program,
     Receive,
     Send,
-    Settle,
-    SumTied,
-    Together,
-    describe,
+    describe_instruction,
 )
 from fullpipe.schedule.network import Network
 from fullpipe.schedule.ops import Kind, Op, Schedule
@@ -36,7 +36,7 @@ def verify(*replicas: Program) -> None:
     """
     for program in replicas:
         _check_alone(program)
-        if any(isinstance(one, Settle) for code in program.instructions for one in code):
+        if any(isinstance(one, CommitUpdate) for code in program.instructions for one in code):
             verify_part(_called_off(program))
     Network(replicas).run()
 
@@ -55,13 +55,15 @@ def _called_off(program: Program) -> Program:
     """What runs if the step before does not stand."""
     ranks = []
     for rank, code in enumerate(program.instructions):
-        settles = [(index, one) for index, one in enumerate(code) if isinstance(one, Settle)]
+        settles = [(index, one) for index, one in enumerate(code) if isinstance(one, CommitUpdate)]
         if len(settles) != 1:
             raise FullpipeError(f"rank {rank} settles the step before {len(settles)} times; all ranks must, once.")
         for index in range(settles[0][0]):
-            if needs_settled_weights(code[index], program.schedule.stages):
-                raise FullpipeError(f"{describe(rank, code, index)} comes before the step before is settled.")
-        ranks.append((*code[: settles[0][0]], *(settles[0][1].otherwise or ())))
+            if needs_committed_weights(code[index], program.schedule.stages):
+                raise FullpipeError(
+                    f"{describe_instruction(rank, code, index)} comes before the step before is settled."
+                )
+        ranks.append((*code[: settles[0][0]], *(settles[0][1].on_rollback or ())))
     return Program(program.schedule, tuple(ranks))
 
 
@@ -85,7 +87,7 @@ def _check_ops(schedule: Schedule, rank: int, code: Sequence[Instruction]) -> No
             raise FullpipeError(f"rank {rank} never runs {expected}.")
         if found[1] != expected:
             raise FullpipeError(
-                f"{describe(rank, code, found[0])} stands where the schedule has {expected or 'no op'}."
+                f"{describe_instruction(rank, code, found[0])} stands where the schedule has {expected or 'no op'}."
             )
 
 
@@ -105,9 +107,11 @@ def _check_data_flow(schedule: Schedule, rank: int, code: Sequence[Instruction])
     def advance(message: Message, life: dict[type, type | None], index: int) -> None:
         step = type(code[index])
         if (message, step) in seen:
-            raise FullpipeError(f"{describe(rank, code, index)} comes twice.")
+            raise FullpipeError(f"{describe_instruction(rank, code, index)} comes twice.")
         if (earlier := life[step]) and (message, earlier) not in seen:
-            raise FullpipeError(f"{describe(rank, code, index)} comes before {message} is {_TOO_EARLY[earlier]}.")
+            raise FullpipeError(
+                f"{describe_instruction(rank, code, index)} comes before {message} is {_TOO_EARLY[earlier]}."
+            )
         seen.add((message, step))
         if step in life.values():
             unfinished[message] = index
@@ -120,19 +124,21 @@ def _check_data_flow(schedule: Schedule, rank: int, code: Sequence[Instruction])
                 advance(needed, _ON_TARGET, index)
             for made in flow.outgoing(instruction):
                 advance(made, _ON_SOURCE, index)
-        elif isinstance(instruction, SumTied):
+        elif isinstance(instruction, AllReduceTied):
             ranks = instruction.ranks
             if rank not in ranks or len(set(ranks)) < len(ranks) or not all(0 <= r < schedule.pp for r in ranks):
                 raise FullpipeError(
-                    f"{describe(rank, code, index)} must list this rank, and only ranks that exist, once."
+                    f"{describe_instruction(rank, code, index)} must list this rank, and only ranks that exist, once."
                 )
-        elif not isinstance(instruction, Collective | Copy | Settle | Together):
+        elif not isinstance(instruction, Collective | Copy | CommitUpdate | PairedOps):
             message, sends = instruction.message, isinstance(instruction, Send | FreeSend)
             if rank != (message.source if sends else message.target):
-                raise FullpipeError(f"{describe(rank, code, index)} is on the wrong rank.")
+                raise FullpipeError(f"{describe_instruction(rank, code, index)} is on the wrong rank.")
             advance(message, _ON_SOURCE if sends else _ON_TARGET, index)
     for index in unfinished.values():
-        raise FullpipeError(f"the message of {describe(rank, code, index)} is never {_UNFINISHED[type(code[index])]}.")
+        raise FullpipeError(
+            f"the message of {describe_instruction(rank, code, index)} is never {_UNFINISHED[type(code[index])]}."
+        )
 
 
 # The order of things in a stage's step. Its ops stand where None does.
@@ -145,23 +151,23 @@ def _check_collectives(schedule: Schedule, rank: int, code: Sequence[Instruction
     actions: dict[int, set[Action]] = {stage: set() for stage, home in enumerate(schedule.placement) if home == rank}
     tied = False
     for index, instruction in enumerate(code):
-        tied |= isinstance(instruction, SumTied)
+        tied |= isinstance(instruction, AllReduceTied)
         if not isinstance(instruction, Op | Collective) or getattr(instruction, "op", None):
             continue
         stage, action = instruction.stage, getattr(instruction, "action", None)
         if stage not in actions:
-            raise FullpipeError(f"{describe(rank, code, index)} is on the wrong rank.")
+            raise FullpipeError(f"{describe_instruction(rank, code, index)} is on the wrong rank.")
         if action in actions[stage]:
-            raise FullpipeError(f"{describe(rank, code, index)} comes twice.")
+            raise FullpipeError(f"{describe_instruction(rank, code, index)} comes twice.")
         if _STAGE_LIFE.index(action) < latest.get(stage, 0) or (tied and action):
             raise FullpipeError(
-                f"{describe(rank, code, index)} comes too late; "
+                f"{describe_instruction(rank, code, index)} comes too late; "
                 "the order is Gather, AwaitGather, the stage's ops, Reduce, AwaitReduce, SumTied."
             )
         latest[stage] = _STAGE_LIFE.index(action)
         actions[stage] |= {action} if action else set()
     needed = {action for done in actions.values() for action in done}
-    needed |= {action for pair in AWAITED.items() if needed & set(pair) for action in pair}
+    needed |= {action for pair in STARTED_BY.items() if needed & set(pair) for action in pair}
     for stage, done in actions.items():
         for action in sorted(needed - done):
             raise FullpipeError(f"rank {rank} never runs {Collective(action, stage)}.")
@@ -169,13 +175,15 @@ def _check_collectives(schedule: Schedule, rank: int, code: Sequence[Instruction
 
 def _check_trips(rank: int, code: Sequence[Instruction]) -> None:
     """Activations that leave for the host take each leg once, after their F and before their B."""
-    lives: dict[tuple[int, int], list[Kind | Leg]] = {(c.stage, c.microbatch): [] for c in code if type(c) is Copy}
+    lives: dict[tuple[int, int], list[Kind | CopyPhase]] = {
+        (c.stage, c.microbatch): [] for c in code if type(c) is Copy
+    }
     for one in code if lives else ():
         if isinstance(one, Copy) or (isinstance(one, Op) and one.kind in (Kind.F, Kind.B, Kind.BW)):
-            lives.get((one.stage, one.microbatch), []).append(one.leg if isinstance(one, Copy) else one.kind)
+            lives.get((one.stage, one.microbatch), []).append(one.phase if isinstance(one, Copy) else one.kind)
     for (stage, microbatch), life in lives.items():
-        if life not in ([Kind.F, *Leg, Kind.B], [Kind.F, *Leg, Kind.BW]):
+        if life not in ([Kind.F, *CopyPhase, Kind.B], [Kind.F, *CopyPhase, Kind.BW]):
             raise FullpipeError(
                 f"rank {rank} runs {', '.join(life)} for stage {stage}, micro-batch {microbatch}; "
-                f"the order is F, {', '.join(Leg)}, B."
+                f"the order is F, {', '.join(CopyPhase)}, B."
             )

@@ -7,13 +7,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.generation.detokenizer import decode
-from fullpipe.generation.requests import NO_TOKEN, Token
+from fullpipe.generation.requests import NO_TOKEN, TokenOutput
 from fullpipe.generation.text import TextOptions, TextStream
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.chat.parsing import Parser
 
 
-class Answer:
+class OutputProcessor:
     """Detokenises an answer, ends it at a stop string or one of `stop_tokens`, and feeds its text to the parser."""
 
     def __init__(
@@ -25,37 +25,37 @@ class Answer:
         stop_tokens: Collection[int] = (),
     ) -> None:
         self._tokenizer, self._parser, self._stop_tokens = tokenizer, parser, stop_tokens
-        self._options = replace(options, markup=parser.reads_markup)
+        self._options = replace(options, is_parsed=parser.reads_markup)
         self.stream = TextStream(tokenizer, prompt, self._options)
         self.tokens: list[int] = []  # with the stop token
-        self.length = 0  # of the text that the parser has been given
-        self.finish: str | None = None
+        self.text_length = 0  # of the text that the parser has been given
+        self.finish_reason: str | None = None
 
-    def add(self, token: Token) -> list[Json]:
+    def add(self, token: TokenOutput) -> list[Json]:
         """The new deltas. If `finish` is then set and the token's is not, the request must be cancelled."""
         if token.token in self._stop_tokens:
-            token = token._replace(finish="stop")
+            token = token._replace(finish_reason="stop")
         pieces = []
         if token.token != NO_TOKEN:
             self.tokens.append(token.token)
-        if token.token != NO_TOKEN and (token.finish != "stop" or self._options.include_stop):
+        if token.token != NO_TOKEN and (token.finish_reason != "stop" or self._options.include_stop):
             pieces = self.stream.add(token.token)
-        if token.finish or self.stream.stopped:
+        if token.finish_reason or self.stream.stopped:
             pieces += self.stream.finish()
             self.stream.texts += [""] * (len(self.tokens) - len(self.stream.texts))  # the stop token's
-        self.finish = "stop" if self.stream.stopped else token.finish
+        self.finish_reason = "stop" if self.stream.stopped else token.finish_reason
         deltas = []
         for piece in pieces:
-            self.length += len(piece.text)
-            deltas += self._parser.feed(piece.text, False, Token(token.request, piece.token, None))
-        return deltas + self._end(token) if self.finish else deltas
+            self.text_length += len(piece.text)
+            deltas += self._parser.feed(piece.text, False, TokenOutput(token.request_id, piece.token, None))
+        return deltas + self._flush_parser(token) if self.finish_reason else deltas
 
-    def _end(self, token: Token) -> list[Json]:
+    def _flush_parser(self, token: TokenOutput) -> list[Json]:
         """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
-        if token.finish == "stop" and self._options.markup and not self.stream.stopped:
+        if token.finish_reason == "stop" and self._options.is_parsed and not self.stream.stopped:
             return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
-        cut_short = self.finish == "length"
-        return self._parser.feed("", True, Token(token.request, NO_TOKEN, "length" if cut_short else None))
+        cut_short = self.finish_reason == "length"
+        return self._parser.feed("", True, TokenOutput(token.request_id, NO_TOKEN, "length" if cut_short else None))
 
 
 def merge_deltas(deltas: Sequence[Json]) -> Json:

@@ -7,19 +7,19 @@ from typing import BinaryIO
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.distributed.joining import join_ranks
+from fullpipe.distributed.joining import init_command_mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.batch import with_distinct_seeds
-from fullpipe.generation.requests import Arrivals, Request, Token
+from fullpipe.generation.requests import Request, RequestUpdates, TokenOutput
 from fullpipe.generation.text import TextOptions
-from fullpipe.serving.answer import Answer, merge_deltas
+from fullpipe.serving.answer import OutputProcessor, merge_deltas
 from fullpipe.serving.chat.calls import Json
-from fullpipe.serving.chat.markup import Markup
-from fullpipe.serving.chat.parsing import Plain, chat_parser
-from fullpipe.serving.loading import find_model, load_decoder, pin_model
+from fullpipe.serving.chat.markup import ChatMarkup
+from fullpipe.serving.chat.parsing import PlainParser, chat_parser
+from fullpipe.serving.loading import find_model, load_engine, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.prompts import Prompt
-from fullpipe.serving.tokenizing import encode, end_of_turn, template_spaces_answers
+from fullpipe.serving.tokenizing import encode, end_of_turn_tokens, template_spaces_answers
 
 # JSON allows these within a string, but many readers of lines end a line at them.
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -27,27 +27,27 @@ _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt], out: BinaryIO) -> None:
     """Collective. Only rank 0's prompts count."""
-    mesh = join_ranks(model.timeout, model.pp, model.tp, model.dp)
+    mesh = init_command_mesh(model.timeout, model.pp, model.tp, model.dp)
     model = pin_model(model, mesh)
     prompts = prompts if mesh.rank == 0 else []
-    with mesh.together():
+    with mesh.sync_errors():
         found = find_model(model)
-        requests = [_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
-    decoder = load_decoder(found, model)
+        requests = [_make_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
+    decoder = load_engine(found, model)
     requests = [
         replace(request, stop_tokens=request.stop_tokens | decoder.stop_tokens)
         for request in with_distinct_seeds(requests)
     ]
-    with mesh.together():
+    with mesh.sync_errors():
         for prompt, request in zip(prompts, requests, strict=True):
             try:
-                decoder.check(request)
+                decoder.check_request(request)
             except FullpipeError as error:
                 raise FullpipeError(f"{prompt.where}: {error}") from None
-    decoder.run(_Batch(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
+    decoder.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
 
 
-def _request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
+def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
     content = prompt.content
     if options.chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
@@ -55,11 +55,11 @@ def _request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, opt
         tokens = encode(tokenizer, content)
     except FullpipeError as error:
         raise FullpipeError(f"{prompt.where}: {error}") from None
-    stop_tokens = options.stop_tokens | end_of_turn(tokenizer, content)
+    stop_tokens = options.stop_tokens | end_of_turn_tokens(tokenizer, content)
     return Request(index, tokens, options.max_new_tokens, options.sampling, stop_tokens)
 
 
-class _Batch:
+class _JsonLinesSource:
     """The decoder's source."""
 
     def __init__(
@@ -72,33 +72,33 @@ class _Batch:
     ) -> None:
         self._prompts, self._requests, self._out = prompts, requests, out
         chats = [options.chat or not isinstance(prompt.content, str) for prompt in prompts]
-        markup = Markup(tokenizer) if any(chats) else None
+        markup = ChatMarkup(tokenizer) if any(chats) else None
         spaced = any(chats) and template_spaces_answers(tokenizer)
-        self._answers: dict[int, Answer] = {}
+        self._answers: dict[int, OutputProcessor] = {}
         for request, chat in zip(requests, chats, strict=True):
             text_options = TextOptions(options.stop, strip_space=chat and spaced)
-            parser = chat_parser(markup, request.prompt) if chat and markup else Plain()
-            self._answers[request.id] = Answer(tokenizer, request.prompt, text_options, parser)
+            parser = chat_parser(markup, request.prompt) if chat and markup else PlainParser()
+            self._answers[request.id] = OutputProcessor(tokenizer, request.prompt, text_options, parser)
         self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._new, self._written = requests, 0
         self._cancelled: list[int] = []
 
-    def poll(self, block: bool) -> Arrivals:
-        arrivals = Arrivals(self._new, self._cancelled, not self._answers)
+    def poll(self, block: bool) -> RequestUpdates:
+        arrivals = RequestUpdates(self._new, self._cancelled, not self._answers)
         self._new, self._cancelled = [], []
         return arrivals
 
-    def emit(self, tokens: list[Token]) -> None:
+    def emit(self, tokens: list[TokenOutput]) -> None:
         for token in tokens:
-            if (answer := self._answers.get(token.request)) and not answer.finish:
-                self._deltas[token.request] += answer.add(token)
-                if answer.finish and not token.finish:
+            if (answer := self._answers.get(token.request_id)) and not answer.finish_reason:
+                self._deltas[token.request_id] += answer.add(token)
+                if answer.finish_reason and not token.finish_reason:
                     self._cancelled.append(token.request)
-        while (answer := self._answers.get(self._written)) and answer.finish:
+        while (answer := self._answers.get(self._written)) and answer.finish_reason:
             self._write(self._written, self._answers.pop(self._written))
             self._written += 1
 
-    def _write(self, index: int, answer: Answer) -> None:
+    def _write(self, index: int, answer: OutputProcessor) -> None:
         prompt, message = self._prompts[index], merge_deltas(self._deltas.pop(index))
         record = {
             "index": index,
@@ -106,7 +106,7 @@ class _Batch:
             "prompt" if isinstance(prompt.content, str) else "messages": prompt.content,
             "text": message.pop("content", ""),
             **message,
-            "finish_reason": answer.finish,
+            "finish_reason": answer.finish_reason,
             "prompt_tokens": len(self._requests[index].prompt),
             "tokens": answer.tokens,
         }
@@ -115,7 +115,7 @@ class _Batch:
             self._out.write(line.encode(errors="backslashreplace"))
             self._out.flush()
         except BrokenPipeError:  # the reader has all that it wants, as with `| head`
-            self._cancelled += [request for request, other in self._answers.items() if not other.finish]
+            self._cancelled += [request for request, other in self._answers.items() if not other.finish_reason]
             self._answers.clear()
         except OSError as error:
             raise FullpipeError(f"cannot write answer {index} to standard output: {error.strerror}.") from None

@@ -7,42 +7,42 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
-from fullpipe.extras import require
+from fullpipe.extras import require_extra
 from fullpipe.launch.launcher import joined_world_size, launch
 from fullpipe.progress import importing
-from fullpipe.serving.http.address import bind, resolve
+from fullpipe.serving.http.address import bind_socket, resolve_address
 from fullpipe.serving.options import GenerateOptions, ModelOptions, ServeOptions
 from fullpipe.serving.prompts import Prompt
 
 
 def run_generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
-    launch(partial(_generate, model, options, prompts), model.ranks)
+    launch(partial(_generate_on_rank, model, options, prompts), model.ranks)
 
 
 def run_serve(model: ModelOptions, options: ServeOptions) -> None:
-    require("serve", "serving", "fastapi", "uvicorn", "llguidance")
+    require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance")
     if joined_world_size() is None:
-        bind(options).close()
+        bind_socket(options).close()
     elif os.environ["RANK"] == "0":  # only its machine listens, so only that needs the key
-        resolve(options)
-    launch(partial(_serve, model, options), model.ranks, graceful=True)
+        resolve_address(options)
+    launch(partial(_serve_on_rank, model, options), model.ranks, graceful=True)
 
 
-def _generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
-    with _sole_use_of_stdout() as out:
+def _generate_on_rank(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
+    with _exclusive_stdout() as out:
         with importing(announce=False):
             from fullpipe.serving.batch import generate
         generate(model, options, prompts, out)
 
 
-def _serve(model: ModelOptions, options: ServeOptions) -> None:
+def _serve_on_rank(model: ModelOptions, options: ServeOptions) -> None:
     with importing(announce=False):
         from fullpipe.serving.back import serve
     serve(model, options)
 
 
 @contextmanager
-def _sole_use_of_stdout() -> Iterator[BinaryIO]:
+def _exclusive_stdout() -> Iterator[BinaryIO]:
     """Whatever else is printed, by native libraries too, goes to stderr."""
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

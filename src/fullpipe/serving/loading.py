@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
-from fullpipe.distributed.commits import pin_together
+from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
+from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.decoder import Decoder
-from fullpipe.models.adapters.sources import Adapted, named_base
+from fullpipe.generation.decoder import EngineCore
+from fullpipe.models.adapters.sources import AdapterSource, resolve_base_model
 from fullpipe.models.loading.source import is_config_only, read_config
 from fullpipe.models.precision import choose_dtype
 from fullpipe.pipeline import Pipeline
@@ -18,8 +18,8 @@ from fullpipe.progress import progress
 from fullpipe.serving.options import ModelOptions
 
 
-class Found(NamedTuple):
-    model: str | Adapted
+class FoundModel(NamedTuple):
+    model: str | AdapterSource
     tokenizer_home: str
     tokenizer: PreTrainedTokenizerBase
 
@@ -27,29 +27,31 @@ class Found(NamedTuple):
 def pin_model(options: ModelOptions, mesh: Mesh) -> ModelOptions:
     """Collective. --revision is that of --model."""
     if not options.adapter:
-        return pin_together(options, mesh)
-    both: Any = pin_together(options.for_pipeline(model=Adapted(options.model, options.adapter)), mesh).model
+        return pin_commit_on_all_ranks(options, mesh)
+    both: Any = pin_commit_on_all_ranks(
+        options.for_pipeline(model=AdapterSource(options.model, options.adapter)), mesh
+    ).model
     return replace(options, model=both.base, adapter=both.adapter, revision=None)
 
 
-def find_model(options: ModelOptions) -> Found:
+def find_model(options: ModelOptions) -> FoundModel:
     """All that can be known without reading a weight."""
     base, adapter = options.model, options.adapter
-    if named := named_base(base):
+    if named := resolve_base_model(base):
         if adapter:
             raise FullpipeError(f"--model {base} is an adapter, and so is --adapter {adapter}; use --model {named}.")
         base, adapter = named, base
     read_config(base)
     if is_config_only(base):
         raise FullpipeError(f"{base} has no weights, so it would answer with noise; give a trained model.")
-    home = tokenizer_home(adapter or base, base)
-    return Found(Adapted(base, adapter) if adapter else base, home, load_tokenizer(home))
+    home = tokenizer_source(adapter or base, base)
+    return FoundModel(AdapterSource(base, adapter) if adapter else base, home, load_tokenizer(home))
 
 
-def load_decoder(found: Found, options: ModelOptions) -> Decoder:
+def load_engine(found: FoundModel, options: ModelOptions) -> EngineCore:
     dtype = choose_dtype(options.dtype)
     built = options.for_pipeline(model=found.model, schedule="1f1b", microbatches=None, dtype=dtype, inference=True)
     with progress(f"loading {options.model}"):
         decoder = Pipeline(**vars(built))._decoder(options.microbatches)
-        decoder.fit_cache(options.cache_tokens)
+        decoder.size_kv_cache(options.cache_tokens)
     return decoder

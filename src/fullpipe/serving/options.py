@@ -2,9 +2,9 @@
 
 from dataclasses import MISSING, dataclass, field
 
-from fullpipe.declaring import GENERAL, LAYOUT, SERVER, at_least, check_flags, declared, option, within
+from fullpipe.declaring import GENERAL, LAYOUT, SERVER, at_least, check_flags, declared_options, option, within
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.requests import Sampling
+from fullpipe.generation.requests import SamplingParams
 from fullpipe.limits import MAX_IN_FLIGHT
 from fullpipe.options import CommandOptions
 
@@ -37,7 +37,7 @@ class ModelOptions(CommandOptions):
 @dataclass(frozen=True)
 class GenerateOptions:
     max_new_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
     chat: bool = False
@@ -76,7 +76,7 @@ class ServeOptions:
     )
 
     def __post_init__(self) -> None:
-        check_flags(declared(ServeOptions), vars(self))
+        check_flags(declared_options(ServeOptions), vars(self))
         if not self.host.strip():
             raise FullpipeError("--host is empty; use 127.0.0.1 for this machine alone, or 0.0.0.0 for all addresses.")
         key = self.api_key

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fullpipe.data.chat.messages import read_messages
-from fullpipe.data.fields import blank, column
+from fullpipe.data.fields import is_blank, normalize_name
 from fullpipe.data.files.json_files import json_records
-from fullpipe.data.rows import to_row
+from fullpipe.data.rows import parse_row
 from fullpipe.errors import FullpipeError
-from fullpipe.text import decode, read_text
+from fullpipe.text import decode_chunks, read_text
 
 Messages = list[dict[str, Any]]
 
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 def gather_prompts(given: Sequence[str], path: Path | None, form: str | None) -> list[Prompt]:
     """Those of `--prompt`, then those of the file. With neither, those of standard input."""
-    prompts = [_from_record(text, f"--prompt number {number}") for number, text in enumerate(given, 1)]
+    prompts = [_prompt_from_record(text, f"--prompt number {number}") for number, text in enumerate(given, 1)]
     if path is None and given:
         return prompts
     if path is None or str(path) == "-":
@@ -40,7 +40,7 @@ def gather_prompts(given: Sequence[str], path: Path | None, form: str | None) ->
         raise FullpipeError(f"{path} is a table; save its prompts as JSON Lines, or one on each line of a text file.")
     else:
         text = read_text(path)
-    if not (read := list(_parse(text, path, form))):
+    if not (read := list(_parse_prompts(text, path, form))):
         raise FullpipeError(f"{path} holds no prompt; give --prompt TEXT, or a file with --prompts.")
     return prompts + read
 
@@ -50,12 +50,12 @@ def as_text(value: object, where: str) -> str:
         raise FullpipeError(f"{where}: the prompt must be a string, not {value!r:.60}.")
     if not value:
         raise FullpipeError(f"{where}: the prompt is empty; give some text.")
-    to_row(value, where)  # refuses what a row of data may not hold
+    parse_row(value, where)  # refuses what a row of data may not hold
     return value
 
 
 def as_messages(value: object, where: str) -> Messages:
-    if blank(value) or not (messages := read_messages(value, where).messages):
+    if is_blank(value) or not (messages := read_messages(value, where).messages):
         raise FullpipeError(f"{where}: there are no messages; give at least one, with role and content.")
     return messages
 
@@ -63,26 +63,26 @@ def as_messages(value: object, where: str) -> Messages:
 def _read_stdin() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise FullpipeError("there is no prompt; give --prompt TEXT or --prompts FILE, or pipe some in.")
-    return "".join(decode(BytesIO(sys.stdin.buffer.read()), _STDIN))
+    return "".join(decode_chunks(BytesIO(sys.stdin.buffer.read()), _STDIN))
 
 
-def _parse(text: str, path: Path, form: str | None) -> Iterator[Prompt]:
+def _parse_prompts(text: str, path: Path, form: str | None) -> Iterator[Prompt]:
     text = text.removesuffix("\x1a")  # old Windows tools end a file with Ctrl-Z
     if form == "json" or (form is None and (path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text))):
         try:
             records = list(json_records(iter([text]), path))
         except FullpipeError as error:
             raise FullpipeError(f"{error} For one plain prompt on each line, add --format lines.") from None
-        yield from (_from_record(record, where) for where, record in records)
+        yield from (_prompt_from_record(record, where) for where, record in records)
     else:
         lines = enumerate(text.split("\n"), 1)
         yield from (Prompt(f"{path}, line {number}", line) for number, line in lines if line.strip())
 
 
-def _from_record(record: object, where: str) -> Prompt:
+def _prompt_from_record(record: object, where: str) -> Prompt:
     if not isinstance(record, Mapping):
         return Prompt(where, as_text(record, where))
-    fields = {column(name): value for name, value in record.items() if value is not None}
+    fields = {normalize_name(name): value for name, value in record.items() if value is not None}
     if settings := [name for name in _FLAGS if name in fields]:
         raise FullpipeError(f"{where}: a row cannot set {settings[0]}; remove it, and set it for all with a flag.")
     for name in ("tools", "functions", "documents", "chat_template_kwargs"):

@@ -6,14 +6,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.template import QUESTION, WORD
+from fullpipe.data.chat.template import PROBE_QUESTION, PROBE_WORD
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.detokenizer import decode
 from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.prompts import Messages
 
 _CHARACTERS_PER_TOKEN = 8  # A long text's first piece has this many for each token that is allowed.
-_UNSURE_TOKENS = 64  # What follows a piece may change this many tokens at its end.
+_UNSTABLE_TOKENS = 64  # What follows a piece may change this many tokens at its end.
 
 
 class TooLongError(FullpipeError):
@@ -36,9 +36,9 @@ def encode(
 ) -> tuple[int, ...]:
     """A text is refused as soon as its beginning has more tokens than `most`."""
     text = prompt if isinstance(prompt, str) else _render(tokenizer, prompt, options)
-    size = _CHARACTERS_PER_TOKEN * ((most or 0) + _UNSURE_TOKENS)
+    size = _CHARACTERS_PER_TOKEN * ((most or 0) + _UNSTABLE_TOKENS)
     while most and size < len(text):
-        if len(tokenizer.encode(text[:size], verbose=False)) > most + _UNSURE_TOKENS:
+        if len(tokenizer.encode(text[:size], verbose=False)) > most + _UNSTABLE_TOKENS:
             raise TooLongError(f"the prompt has more than {most} tokens")
         size *= 2
     if not (isinstance(prompt, str) if options.add_special_tokens is None else options.add_special_tokens):
@@ -53,7 +53,7 @@ def encode(
     return (*(before if own[:start] != before else ()), *own, *(after if own[-len(after) :] != after else ()))
 
 
-def end_of_turn(tokenizer: PreTrainedTokenizerBase, prompt: object) -> frozenset[int]:
+def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase, prompt: object) -> frozenset[int]:
     """A chat model's config may know only the token that ends a document."""
     token = tokenizer.eos_token_id
     return frozenset([token] if isinstance(prompt, list) and isinstance(token, int) else [])
@@ -64,13 +64,13 @@ def template_spaces_answers(tokenizer: PreTrainedTokenizerBase) -> bool:
 
     The model then writes that space, but it is no part of the content: sent back as history, it would be doubled.
     """
-    chat = [QUESTION, {"role": "assistant", "content": WORD}]
+    chat = [PROBE_QUESTION, {"role": "assistant", "content": PROBE_WORD}]
     try:
         prompt = encode(tokenizer, chat[:1])
         whole = encode(tokenizer, chat, PromptOptions(add_generation_prompt=False))
     except FullpipeError:
         return False
-    return decode(tokenizer, whole).startswith(f"{decode(tokenizer, prompt)} {WORD}")
+    return decode(tokenizer, whole).startswith(f"{decode(tokenizer, prompt)} {PROBE_WORD}")
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: PromptOptions) -> str:

@@ -12,19 +12,19 @@ from fullpipe.backward import deferred, lookup
 from fullpipe.errors import FullpipeError
 from fullpipe.features import compiled, recompute
 from fullpipe.features.experts import deferred as experts
-from fullpipe.features.tensor.plan import TensorPlan, chunk
-from fullpipe.features.vocabulary.weights import part
+from fullpipe.features.tensor.plan import ShardingPlan, chunk_range
+from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.head import lazy
 from fullpipe.models import compat
-from fullpipe.models.adapters.lora import beyond_lora, is_peft
-from fullpipe.models.loading.window import Window, Windows, cut
+from fullpipe.models.adapters.lora import describe_base_changes, is_peft
+from fullpipe.models.loading.window import Window, Windows, copy_window
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.quantized import linear as quantized
-from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.tensors import copy_with, stand_in
+from fullpipe.models.quantized.matrix import QuantizedMatrix
+from fullpipe.models.tensors import copy_with_tensors, placeholder_like
 from fullpipe.planner.layout import Layout
 from fullpipe.stages.cut import LanguageModelCut
-from fullpipe.stages.section import Section
+from fullpipe.stages.section import StageSpec
 from fullpipe.stages.sequential import SequentialCut
 from fullpipe.stages.stage import Cut
 from fullpipe.stages.weight_store import WeightStore
@@ -48,7 +48,7 @@ class LocalModel:
         layout: Layout,
         rank: int,
         device: torch.device,
-        plan: TensorPlan,
+        plan: ShardingPlan,
         tp_rank: int = 0,
         private: bool = False,
         backend: str | None = None,
@@ -57,11 +57,15 @@ class LocalModel:
     ) -> None:
         partition, placement, whole = layout.partition, layout.schedule.placement, meta_model.state
         self.plan, self.owners, self._rank = plan, meta_model.structure.owners, rank
-        self.holders = meta_model.structure.holders(partition, placement) | dict.fromkeys(spread, (rank,))
+        self.holders = meta_model.structure.weight_ranks(partition, placement) | dict.fromkeys(spread, (rank,))
         self.shapes = {name: tensor.shape for name, tensor in whole.items()}
-        self.placement, self._tp_rank, self.quantized = placement, tp_rank, meta_model.quantized
-        self.spread = {name: part(len(whole[name]), layout.schedule.pp, rank) for name in whole if name in spread}
-        self._rows = self.spread | {name: chunk(len(whole[name]), plan.ep, ep_rank) for name in plan.experts}
+        self.placement, self._tp_rank, self.quantized = placement, tp_rank, meta_model.quantized_names
+        self.vocab_rows = {
+            name: vocab_shard_range(len(whole[name]), layout.schedule.pp, rank) for name in whole if name in spread
+        }
+        self._rows = self.vocab_rows | {
+            name: chunk_range(len(whole[name]), plan.ep, ep_rank) for name in plan.expert_weights
+        }
         # What a replica's ranks at one place in the pipeline hold between them.
         self.stage_shapes = self.shapes | {
             n: torch.Size((rows, *whole[n].shape[1:])) for n, (_, rows) in self._rows.items()
@@ -69,13 +73,18 @@ class LocalModel:
         self.parameter_names = [name for name, tensor in whole.items() if isinstance(tensor, nn.Parameter)]
         trainable = set(self.parameter_names)
         own = [name for name, ranks in self.holders.items() if rank in ranks]
-        self.matrices = meta_model.matrices([name for name in own if name in meta_model.quantized], device)
+        self.matrices = meta_model.read_quantized([name for name in own if name in meta_model.quantized_names], device)
         own = [name for name in own if name not in self.matrices]
         windows = {name: window for name in own if (window := self.window(name))}
         hollow = {
-            n: cut(whole[n].to("meta"), windows.get(n)) for n in own if layout.prices.grid.fsdp and n in trainable
+            n: copy_window(whole[n].to("meta"), windows.get(n))
+            for n in own
+            if layout.prices.grid.fsdp and n in trainable
         }
-        values, kept = meta_model.read([name for name in own if name not in hollow], windows), meta_model.kept_dtypes
+        values, kept = (
+            meta_model.read_weights([name for name in own if name not in hollow], windows),
+            meta_model.master_dtypes,
+        )
         self.state = {
             name: _hollow(hollow[name], whole[name], kept[name], device)
             if name in hollow
@@ -84,31 +93,31 @@ class LocalModel:
         }
         self._unread = _read_by_block(meta_model, list(hollow), windows) if hollow else iter(())
         self.parameters = {name: t for name, t in self.state.items() if isinstance(t, nn.Parameter)}
-        stage_of = meta_model.structure.stage_of(partition)
+        stage_of = meta_model.structure.segment_stages(partition)
         stages = {name: {stage_of[owner] for owner in self.owners[name]} for name in self.parameters}
         stages |= {name: {placement.index(rank)} for name in spread}
-        self.names_of = {
+        self.names_by_stage = {
             stage: [name for name in self.parameters if stage in stages[name]]
             for stage, home in enumerate(placement)
             if home == rank
         }
 
-        self.store = WeightStore(self.state, meta_model.used_dtypes, layout.schedule.weight_versions, hollow)
+        self.store = WeightStore(self.state, meta_model.compute_dtypes, layout.schedule.weight_versions, hollow)
         self.working = self.store.working
         weights = {name: weight for name, weight in self.working.items() if name not in spread}
-        self.model = assemble(meta_model, weights, self.matrices, device)
+        self.model = build_local_copy(meta_model, weights, self.matrices, device)
         self.cuts = _cut(self.model, meta_model, layout, rank, device, backend)
         self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
         spans = list(pairwise(accumulate(partition, initial=0)))
-        self.blocks_of = {stage: range(*spans[stage]) for stage in self.cuts}
+        self.blocks_by_stage = {stage: range(*spans[stage]) for stage in self.cuts}
 
-    def unread(self) -> Iterator[tuple[str, Tensor]]:
+    def unloaded_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Once."""
         return self._unread
 
     def window(self, name: str) -> Window | None:
         """This rank's slice of a weight. Tensor parallelism divides its rows of a vocabulary or of experts further."""
-        window = self.plan.window(name, self.stage_shapes[name], self._tp_rank)
+        window = self.plan.shard_window(name, self.stage_shapes[name], self._tp_rank)
         if name not in self._rows:
             return window
         start, length = self._rows[name]
@@ -117,7 +126,7 @@ class LocalModel:
     def is_first_copy(self, name: str) -> bool:
         return self.holders[name][0] == self._rank
 
-    def trained(self, names: Iterable[str]) -> list[Tensor]:
+    def trainable_parameters(self, names: Iterable[str]) -> list[Tensor]:
         return [self.parameters[name] for name in names if self.parameters[name].requires_grad]
 
     @contextmanager
@@ -141,7 +150,7 @@ class LocalModel:
         """The model is then its base."""
         if not is_peft(self.model):
             raise FullpipeError("adapter=False needs a model with an adapter; pass lora_rank= to Pipeline.")
-        if change := beyond_lora(self.model):
+        if change := describe_base_changes(self.model):
             raise FullpipeError(
                 f"adapter=False cannot give the base model, since {change}; "
                 "take the reference's log-probabilities before the first step."
@@ -163,7 +172,7 @@ def _cut(
     for stage, stop in enumerate(accumulate(partition)):
         if placement[stage] == rank:
             blocks, last = range(stop - partition[stage], stop), stage == len(partition) - 1
-            section = Section(blocks, stage == 0, last, device, recomputed, meta_model.loss_fn)
+            section = StageSpec(blocks, stage == 0, last, device, recomputed, meta_model.loss_fn)
             later = [index for index in own if stop <= index < len(homes) - partition[-1]]
             cuts[stage] = (
                 SequentialCut(model, section, meta_model.dtype)
@@ -173,34 +182,34 @@ def _cut(
     return cuts
 
 
-def assemble(
-    meta_model: MetaModel, weights: dict[str, Tensor], matrices: Mapping[str, Matrix], device: torch.device
+def build_local_copy(
+    meta_model: MetaModel, weights: dict[str, Tensor], matrices: Mapping[str, QuantizedMatrix], device: torch.device
 ) -> Any:
     """A copy of the model that computes with `weights`, holds NaN for all others, and defers its weight gradients."""
     absent = {
-        name: stand_in(tensor, torch.nan, meta_model.used_dtypes[name], device)
+        name: placeholder_like(tensor, torch.nan, meta_model.compute_dtypes[name], device)
         for name, tensor in meta_model.state.items()
         if name not in weights
     }
-    model = copy_with(meta_model.model, absent | weights).to(device)
-    quantized.install(model, matrices)
+    model = copy_with_tensors(meta_model.model, absent | weights).to(device)
+    quantized.install_quantized_linears(model, matrices)
     deferred.install(model)
     experts.install(model)
     lazy.install(model)
     lookup.install(model)
-    recompute.take_over(model)
+    recompute.disable_gradient_checkpointing(model)
     return model
 
 
 def _read_by_block(meta_model: MetaModel, names: list[str], windows: Windows) -> Iterator[tuple[str, Tensor]]:
     for _, block in groupby(names, meta_model.structure.owners.__getitem__):
-        values = dict(meta_model.read(together := list(block), windows))
+        values = dict(meta_model.read_weights(together := list(block), windows))
         for name in together:
             yield name, values.pop(name)
 
 
 def _hollow(own: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return nn.Parameter(stand_in(own.detach(), torch.nan, dtype, device), like.requires_grad)
+    return nn.Parameter(placeholder_like(own.detach(), torch.nan, dtype, device), like.requires_grad)
 
 
 def _place(value: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device, private: bool) -> Tensor:

@@ -9,7 +9,7 @@ from fullpipe.attention.kernels import Documents
 from fullpipe.features.slices.carry import Slice
 
 
-class Scored(Protocol):
+class MicrobatchObjective(Protocol):
     """A micro-batch's or a slice's side of an objective."""
 
     def __call__(self, logits: Tensor) -> Tensor:
@@ -26,10 +26,12 @@ class Microbatch:
     inputs: dict[str, Any]  # keyword arguments of the model, labels included
     loss_weight: float  # its part of the step's labelled tokens, by which its mean loss is scaled
     seed: int  # for dropout
-    labelled: int | None = None  # how many labels it has, counted on the host
+    num_labels: int | None = None  # how many labels it has, counted on the host
     documents: Documents | None = None  # for fullpipe's attention; without them the model uses its own
-    on_host: dict[str, Any] | None = None  # the inputs before they went to the device
-    slice: Slice | None = None  # if it is only a part of its rows
-    objective: Scored | None = None
+    host_inputs: dict[str, Any] | None = None  # the inputs before they went to the device
+    continuation: Slice | None = None  # if it is only a part of its rows
+    objective: MicrobatchObjective | None = None
     # What the model passed to blocks of this rank's later stages, beside the hidden state, by block.
-    calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=dict, init=False, compare=False)
+    block_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = field(
+        default_factory=dict, init=False, compare=False
+    )

@@ -8,7 +8,7 @@ from fullpipe.models.meta_model import LossFunction
 
 
 @dataclass(frozen=True)
-class Section:
+class StageSpec:
     blocks: range
     first: bool  # it holds the embedding
     last: bool  # it holds the head and the loss

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.recompute import run_block
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.section import Section
+from fullpipe.stages.section import StageSpec
 
 # A boundary's structure goes ahead of its tensors, as one code an item. A code from 0 up is a tuple of that length.
 _NONE, _CONSTANT, _VARIABLE, _LIST = -1, -2, -3, -4
 
 
 class SequentialCut:
-    def __init__(self, model: nn.Module, section: Section, dtype: torch.dtype | None) -> None:
+    def __init__(self, model: nn.Module, section: StageSpec, dtype: torch.dtype | None) -> None:
         self.last = section.last
         self._layers, self._section, self._dtype = list(cast(nn.Sequential, model)), section, dtype
         self._unchecked = True
@@ -50,7 +50,7 @@ class SequentialCut:
             tensors = list(_flatten(value, codes))
             outputs = [torch.tensor(codes), *tensors]
         if self._unchecked and torch.is_grad_enabled():
-            self._check_reach(list(tensors_in(value)))
+            self._check_reach(list(iter_tensors(value)))
             self._unchecked = False
         return outputs
 

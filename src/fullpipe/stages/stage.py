@@ -12,7 +12,7 @@ from fullpipe.backward.deferred import Job, deferring
 from fullpipe.features.slices.balance import BalancedSlice
 from fullpipe.head import accuracy, labelled
 from fullpipe.models import compat
-from fullpipe.models.inspection.structure import Spec
+from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.stages.microbatch import Microbatch
 
 _ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record `_Enter`; it never gets a gradient
@@ -23,7 +23,7 @@ class Cut(Protocol):
 
     last: bool
 
-    def specs(self, microbatch: Microbatch, output: bool) -> list[Spec] | None:
+    def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
         """What crosses into the stage, or with `output` out of it. None if only the sender can tell."""
 
     def __call__(
@@ -33,7 +33,7 @@ class Cut(Protocol):
 
 
 @dataclass
-class Inlet:
+class GraphInput:
     """Starts a new graph at a tensor, and catches the gradient that flows back to it.
 
     A leaf would do that too, but would keep its data until B and forbid a block to change it in place.
@@ -47,7 +47,7 @@ class Inlet:
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, inlet: Inlet, box: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, inlet: GraphInput, box: list[Tensor]) -> Tensor:
         ctx.inlet = inlet
         ctx.set_materialize_grads(False)
         return box[0].detach()
@@ -70,13 +70,13 @@ def _edge(output: Tensor) -> GradientEdge | None:
 class _Pass:
     """One micro-batch between its F and its B."""
 
-    inlets: list[Inlet]
+    inlets: list[GraphInput]
     edges: list[GradientEdge | None] = field(default_factory=list)
-    head: list[Inlet] = field(default_factory=list)
+    head: list[GraphInput] = field(default_factory=list)
 
     def enter_head(self, tensor: Tensor) -> Tensor:
         self.edges.append(_edge(tensor))
-        self.head.append(Inlet())
+        self.head.append(GraphInput())
         return self.head[-1].enter(tensor)
 
 
@@ -91,19 +91,19 @@ class Stage:
         self._passes: dict[int, _Pass] = {}
         self._queues: dict[int, list[Job]] = {}
 
-    def specs(self, index: int, output: bool) -> list[Spec] | None:
+    def specs(self, index: int, output: bool) -> list[TensorSpec] | None:
         return self.cut.specs(self._microbatches[index], output)
 
     def forward(self, index: int, inputs: list[Tensor]) -> list[Tensor]:
         microbatch, training = self._microbatches[index], torch.is_grad_enabled()
-        held = _Pass([Inlet() for _ in inputs])
+        held = _Pass([GraphInput() for _ in inputs])
         inputs = [inlet.enter(tensor) for inlet, tensor in zip(held.inlets, inputs, strict=True)]
-        with labelled.counted(microbatch.inputs, microbatch.labelled), accuracy.noting() as noted:
+        with labelled.counted(microbatch.inputs, microbatch.num_labels), accuracy.noting() as noted:
             outputs = self.cut(inputs, microbatch, held.enter_head)
         if training:
             self._passes[index] = held
-        if isinstance(microbatch.slice, BalancedSlice):
-            self.losses += microbatch.slice.balance.take_finished()
+        if isinstance(microbatch.continuation, BalancedSlice):
+            self.losses += microbatch.continuation.balance.take_finished()
         if not self.cut.last:
             held.edges = [_edge(output) for output in outputs]
             return [output.detach() for output in outputs]
@@ -111,7 +111,7 @@ class Stage:
         self.losses.append((loss.detach(), microbatch.loss_weight))
         self.accuracies += [(share, microbatch.loss_weight) for share in noted]
         if not held.head:  # the loss is part of the stage's one graph
-            held.edges, held.head = [_edge(loss)], [Inlet(torch.full_like(loss, microbatch.loss_weight))]
+            held.edges, held.head = [_edge(loss)], [GraphInput(torch.full_like(loss, microbatch.loss_weight))]
         elif loss.requires_grad:
             # The head goes backward at once, weights and all, so that no logits wait for B or W.
             compat.run_backward([loss], [torch.full_like(loss, microbatch.loss_weight)])

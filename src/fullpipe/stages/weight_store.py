@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.models import precision
-from fullpipe.models.tensors import stand_in
+from fullpipe.models.tensors import placeholder_like
 
 Version = dict[str, Tensor]  # values of the trained weights
 
@@ -32,11 +32,13 @@ class WeightStore:
         )
         self.has_older = False  # whether a run has left values in `older` for the next step
         values = self.newer | {
-            name: stand_in(master.data, torch.nan, dtypes[name], master.device)
+            name: placeholder_like(master.data, torch.nan, dtypes[name], master.device)
             for name, master in masters.items()
             if name in hollow and master.dtype != dtypes[name]
         }
-        self.working = {name: precision.working_copy(masters[name], dtypes[name], values.get(name)) for name in masters}
+        self.working = {
+            name: precision.make_compute_copy(masters[name], dtypes[name], values.get(name)) for name in masters
+        }
         self._in_use = self.newer
 
     def use(self, version: Version) -> None:
@@ -51,7 +53,7 @@ class WeightStore:
         self.older, self.newer = self.newer, self.older
         self.use(self.newer)
         for working in self.working.values():
-            precision.refresh(working)
+            precision.sync_from_master(working)
 
     def start(self) -> None:
         """Unless a run goes on, its first two steps both take the weights as they are."""

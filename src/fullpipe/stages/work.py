@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from fullpipe.models.inspection.structure import Spec
+from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.schedule import Dataflow, Kind, Message, Op
 
 Tensors = list[Any]  # of one message. A gradient may be None.
@@ -17,7 +17,7 @@ class Work(Protocol):
     def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
         """From the op's inputs to its outputs, both in the order of `flow`."""
 
-    def specs(self, message: Message, sending: bool) -> list[Spec] | None:
+    def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
         """None if only the sender can tell."""
 
 
@@ -45,7 +45,7 @@ class StageWork:
             return []
         return [(stage.backward_input if kind is Kind.B else stage.backward)(op.microbatch, tensors)]
 
-    def specs(self, message: Message, sending: bool) -> list[Spec] | None:
-        stage = self.stages[message.stage + sending * (1 if message.gradient else -1)]
-        specs: list[Spec] | None = stage.specs(message.microbatch, message.gradient != sending)
+    def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
+        stage = self.stages[message.stage + sending * (1 if message.is_gradient else -1)]
+        specs: list[TensorSpec] | None = stage.specs(message.microbatch, message.is_gradient != sending)
         return specs

@@ -10,27 +10,27 @@ from rich.console import Console
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset, preset_for
-from fullpipe.data.batches import typical
-from fullpipe.declaring import listed
-from fullpipe.distributed.joining import join_ranks
+from fullpipe.data.batches import sample_statistics
+from fullpipe.declaring import split_list
+from fullpipe.distributed.joining import init_command_mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
-from fullpipe.launch.watchdog import doing
-from fullpipe.models.adapters.sources import named_base, pin, quantize_for
+from fullpipe.launch.watchdog import named_phase
+from fullpipe.models.adapters.sources import pin_revisions, resolve_base_model, resolve_quantize
 from fullpipe.models.library_output import quiet_libraries
-from fullpipe.models.loading.source import positions_of, read_config, skeleton
-from fullpipe.models.parts import end_names
+from fullpipe.models.loading.source import build_meta_model, max_positions, read_config
+from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.precision import choose_dtype
-from fullpipe.planner.plan import Answer, Job, Pins
+from fullpipe.planner.plan import Job, Pins, SearchResult
 from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster
-from fullpipe.profiling.machine import capacity, devices
+from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.planning import make_plan
 from fullpipe.report import plan_words
-from fullpipe.report.numbers import rough_duration, size
+from fullpipe.report.numbers import format_bytes, format_rough_duration
 from fullpipe.report.working import working
 from fullpipe.schedule.families.custom import is_custom
-from fullpipe.training.data.inputs import Reader
+from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 
@@ -42,13 +42,13 @@ def choose_layout(options: TrainOptions, commits: dict[str, str] | None = None) 
     quiet_libraries()
     if (world := joined_world_size()) is None:
         return _choose(options, commits, _ranks(options), run_console(quiet=False))
-    mesh = join_ranks(options.timeout, world, 1)
-    with doing("planning the layout"), mesh.together():
-        chosen = _choose(options, mesh.gather(commits)[0], world, run_console(quiet=mesh.rank > 0))
+    mesh = init_command_mesh(options.timeout, world, 1)
+    with named_phase("planning the layout"), mesh.sync_errors():
+        chosen = _choose(options, mesh.all_gather_object(commits)[0], world, run_console(quiet=mesh.rank > 0))
     if torch.cuda.is_available():  # the blocks were timed in this process
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    return replace(options, layout=None, **mesh.gather(_changes(options, chosen))[0])
+    return replace(options, layout=None, **mesh.all_gather_object(_changes(options, chosen))[0])
 
 
 def _changes(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
@@ -56,18 +56,18 @@ def _changes(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
 
 
 def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, console: Console) -> TrainOptions:
-    model = pin(options.model, options.revision, options.trust_remote_code, commits)
-    options = replace(options, quantize=quantize_for(model, options.quantize))
-    base = named_base(model) or model
+    model = pin_revisions(options.model, options.revision, options.trust_remote_code, commits)
+    options = replace(options, quantize=resolve_quantize(model, options.quantize))
+    base = resolve_base_model(model) or model
     config = read_config(base)
-    seq_len = options.sequence_length(positions_of(config))
+    seq_len = options.seq_len_without_data(max_positions(config))
     labelled, document, alone, saved = 1.0, None, False, options.modules_to_save
     if options.data:  # `check` may have none
-        inputs = Reader(replace(options, model=model)).read(console)
+        inputs = DataReader(replace(options, model=model)).read(console)
         seq_len = inputs.corpus.seq_len
-        (labelled, document), alone = typical(inputs.corpus), inputs.isolation.rows == "alone"
+        (labelled, document), alone = sample_statistics(inputs.corpus), inputs.isolation.rows == "alone"
     if options.resize_embeddings and options.lora_rank and base == model:  # new tokens make both ends train whole
-        saved = [*listed(saved), *end_names(skeleton(base))]
+        saved = [*split_list(saved), *embedding_and_head_names(build_meta_model(base))]
     group = 1 + (options.objective in ("dpo", "reward"))
     job = Job(
         model,
@@ -78,7 +78,7 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
         labelled_share=labelled,
         document_length=document,
         group_size=group,
-        modules_to_save=",".join(listed(saved)) or None,
+        modules_to_save=",".join(split_list(saved)) or None,
         attention="eager" if options.attention.strip().lower() == "eager" else "auto",  # only that holds all scores
         **{name: getattr(options, name) for name in ("lora_rank", "lora_dropout", "lora_targets", "optimizer")},
     )
@@ -88,8 +88,8 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
     plan = answer.plans[0]
     _check_fits(answer)
     console.print(
-        f"--layout auto chose {plan_words.layout(plan)}; it predicts a step of {rough_duration(plan.step_seconds)} "
-        f"and a peak of {size(max(plan.peak_memory))} on {ranks} × {answer.cluster.name}"
+        f"--layout auto chose {plan_words.layout(plan)}; it predicts a step of {format_rough_duration(plan.step_seconds)} "
+        f"and a peak of {format_bytes(max(plan.peak_memory))} on {ranks} × {answer.cluster.name}"
     )
     chosen = {name: value for name, value in options_of(plan).items() if hasattr(Pins, name) and name != "quantize"}
     if is_custom(options.schedule):
@@ -103,7 +103,7 @@ def _ranks(options: TrainOptions) -> int:
     pinned = [getattr(options, name) for name in ("pp", "tp", "dp") if name in options.given]
     if len(pinned) == 3:
         return math.prod(pinned)
-    most = devices() if torch.cuda.is_available() else min(devices(), max(_MOST_CPU_RANKS, math.prod(pinned)))
+    most = device_count() if torch.cuda.is_available() else min(device_count(), max(_MOST_CPU_RANKS, math.prod(pinned)))
     if most < math.prod(pinned):
         raise FullpipeError(
             f"--layout auto has {most} device(s) here, but --pp, --tp and --dp ask for {math.prod(pinned)}; "
@@ -120,7 +120,7 @@ def _pins(options: TrainOptions, alone: bool) -> Pins:
     if options.objective == "reward" or (options.preferences and options.slices > 1):
         ruled_out["vocab_parallel"] = False
     if alone:
-        ruled_out |= {"dp": options.dp, "microbatches": options.rows}
+        ruled_out |= {"dp": options.dp, "microbatches": options.rows_per_replica}
     given = {one.name: getattr(options, one.name) for one in fields(Pins) if one.name in options.given - {"compile"}}
     return Pins(**ruled_out | given)
 
@@ -128,17 +128,17 @@ def _pins(options: TrainOptions, alone: bool) -> Pins:
 def _cluster(ranks: int) -> Cluster:
     """One machine is measured. Of several, only the GPU's name is known."""
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if local == ranks <= devices():
+    if local == ranks <= device_count():
         return local_cluster(ranks)
     if name := torch.cuda.is_available() and preset_for(torch.cuda.get_device_name()):
-        return replace(preset(name), memory=capacity(local), gpus_per_node=local)
+        return replace(preset(name), memory=memory_per_rank(local), gpus_per_node=local)
     raise FullpipeError(
         f"--layout auto measures one machine with a device for each rank, or knows GPUs by name, and these {ranks} "
         "ranks are neither; describe them to `fullpipe plan --out plan.json`, and train with --plan."
     )
 
 
-def _check_fits(answer: Answer) -> None:
+def _check_fits(answer: SearchResult) -> None:
     if answer.chose_quantize:
         raise FullpipeError(
             "--layout auto finds a layout that fits only with the frozen weights in 4 bits, which changes the model "

@@ -4,20 +4,20 @@ import math
 
 from fullpipe.data.corpus import Corpus
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.runtime.formats import IGNORED
-from fullpipe.training.data.steps import Steps
+from fullpipe.runtime.formats import IGNORE_INDEX
+from fullpipe.training.data.steps import MicrobatchBuilder
 
 _LARGEST_EXPONENT = 700
 
 
-def evaluate(steps: Steps, mesh: Mesh, corpus: Corpus, batch_size: int) -> dict[str, float]:
+def evaluate(steps: MicrobatchBuilder, mesh: Mesh, corpus: Corpus, batch_size: int) -> dict[str, float]:
     """Means over all labelled tokens, with no balance loss, so they depend on neither the batch size nor the layout."""
     pipe, sums, counts = steps.pipe, [], []
-    for batch in steps.of(corpus, batch_size, None, 0, len(corpus)):
+    for batch in steps.steps(corpus, batch_size, None, 0, len(corpus)):
         pipe.eval_step(batch)
-        sums.append(pipe._engine.sums.tolist())
-        counts.append(sum(int((part["labels"] != IGNORED).sum()) for part in batch))
-    replicas = dict(mesh.gather((pipe.dp_rank, counts)))
+        sums.append(pipe._engine.loss_sums.tolist())
+        counts.append(sum(int((part["labels"] != IGNORE_INDEX).sum()) for part in batch))
+    replicas = dict(mesh.all_gather_object((pipe.dp_rank, counts)))
     weights = [sum(column) for column in zip(*replicas.values(), strict=True)]
     total, hits, covered = (
         sum(value * weight for value, weight in zip(column, weights, strict=True) if weight)

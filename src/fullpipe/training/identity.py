@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.digests import files_digest
 from fullpipe.models.loading.files import commit_of
-from fullpipe.models.loading.remote_code import has_own_code
-from fullpipe.models.quantized.stored import four_bit_settings
+from fullpipe.models.loading.remote_code import has_remote_code
+from fullpipe.models.quantized.stored import get_4bit_config
 from fullpipe.options import LoraSettings
 from fullpipe.training.options import TrainOptions
 
@@ -23,7 +23,7 @@ _AT_FIRST = dict.fromkeys(("--quantize", "--lora-alpha", "--lora-targets", "--mo
 _AT_FIRST |= {"--optimizer": "adamw", "--objective": "sft"}
 
 
-def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: Mapping[str, Any]) -> dict[str, Any]:
+def run_identity(options: TrainOptions, base: str, config: PreTrainedConfig, data: Mapping[str, Any]) -> dict[str, Any]:
     """`names` are only for messages, so that a model's folder or a data file may move."""
     adapter = files_digest(options.model) if base != options.model else None
     lora = LoraSettings.of(options)
@@ -43,20 +43,20 @@ def identify(options: TrainOptions, base: str, config: PreTrainedConfig, data: M
             "--lora-alpha": None if lora.alpha == 2 * (options.lora_rank or 0) else lora.alpha,
             "--lora-targets": _names(name for name in lora.targets if name.lower() != "all-linear"),
             "--modules-to-save": _names(lora.modules_to_save),
-            "--data-weights": ",".join(map(str, options.weights)) if len(options.weights) > 1 else None,
+            "--data-weights": ",".join(map(str, options.source_weights)) if len(options.source_weights) > 1 else None,
             "--objective": options.objective,
-            "--quantize": "nf4" if options.quantize == "nf4" or four_bit_settings(config) else None,
+            "--quantize": "nf4" if options.quantize == "nf4" or get_4bit_config(config) else None,
             "--optimizer": options.optimizer,
             "--seed": options.seed,
             "--resize-embeddings": options.resize_embeddings,
-            "--trust-remote-code": has_own_code(config),
+            "--trust-remote-code": has_remote_code(config),
         },
     }
     plain: dict[str, Any] = json.loads(json.dumps(identity, default=str), parse_constant=str)
     return plain
 
 
-def check_same(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> None:
+def check_same_run(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> None:
     earlier_rules = before.get("tokenising") != _TOKENISING
     before = {**before, "data": {"labels": "next token", **before.get("data", {})}}  # the first release recorded none
     before["options"] = {**_AT_FIRST, **before.get("options", {})}

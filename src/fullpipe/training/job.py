@@ -3,39 +3,39 @@
 from dataclasses import replace
 from functools import partial
 
-from fullpipe.data.files.sources import locate
-from fullpipe.extras import require
+from fullpipe.data.files.sources import locate_data
+from fullpipe.extras import require_extra
 from fullpipe.launch.launcher import joined_world_size, launch
 from fullpipe.launch.restarts import job_ids
 from fullpipe.progress import IMPORTING, importing, progress_on
-from fullpipe.report.numbers import counted
+from fullpipe.report.numbers import pluralize
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.output.console import leaders_console
+from fullpipe.training.output.console import rank0_console
 from fullpipe.training.output.folder import RunFolder
-from fullpipe.training.resuming import as_resumed
+from fullpipe.training.resuming import with_resumed_settings
 
 
 def run_job(options: TrainOptions) -> int | None:
     """Returns the number of the signal that stopped the run early, if one did."""
     for name in options.trackers:
-        require(name, f"--report-to {name}", name)
+        require_extra(name, f"--report-to {name}", name)
     if options.lora_rank:
-        require("lora", "LoRA", "peft")
+        require_extra("lora", "LoRA", "peft")
     for source in (*options.data, *options.eval_data):
-        locate(source)
+        locate_data(source)
     if joined_world_size() is not None and not options.preview:
         return launch(partial(_join_job, options), options.ranks, graceful=True)
-    options = as_resumed(options, [job_ids(options.command)])
+    options = with_resumed_settings(options, [job_ids(options.command)])
     if options.preview:
-        with progress_on(leaders_console()):
+        with progress_on(rank0_console()):
             with importing():
                 from fullpipe.training.data.preview import preview
             preview(options)
         return None
     with RunFolder(options.out).claim(options):
-        with progress_on(console := leaders_console()):
+        with progress_on(console := rank0_console()):
             options = _with_layout(options)
-        console.print(f"starting {counted(options.ranks, 'rank')}, and {IMPORTING} ...")
+        console.print(f"starting {pluralize(options.ranks, 'rank')}, and {IMPORTING} ...")
         return launch(partial(_run_rank, options), options.ranks, graceful=True)
 
 
@@ -49,7 +49,7 @@ def _with_layout(options: TrainOptions) -> TrainOptions:
 
 def _run_rank(options: TrainOptions) -> int | None:
     """Train as a rank of our launcher, which has settled the options and holds the folder."""
-    with progress_on(console := leaders_console()):
+    with progress_on(console := rank0_console()):
         with importing(announce=False):
             from fullpipe.training.trainer import train
         return train(options, console, claimed=True)
@@ -57,14 +57,14 @@ def _run_rank(options: TrainOptions) -> int | None:
 
 def _join_job(options: TrainOptions) -> int | None:
     """Train as one of torchrun's ranks, of which rank 0 reads the folder for all and claims it."""
-    with progress_on(console := leaders_console()):
+    with progress_on(console := rank0_console()):
         with importing():
-            from fullpipe.distributed.joining import join_ranks
+            from fullpipe.distributed.joining import init_command_mesh
             from fullpipe.training.trainer import train
-        mesh = join_ranks(options.timeout, joined_world_size() or 1, 1)
-        ids = mesh.gather(job_ids(options.command))
-        with mesh.together():
-            resumed = as_resumed(options, ids) if mesh.rank == 0 else options
+        mesh = init_command_mesh(options.timeout, joined_world_size() or 1, 1)
+        ids = mesh.all_gather_object(job_ids(options.command))
+        with mesh.sync_errors():
+            resumed = with_resumed_settings(options, ids) if mesh.rank == 0 else options
         changes = {name: value for name, value in vars(resumed).items() if value != vars(options)[name]}
-        options = _with_layout(replace(options, **mesh.gather(changes)[0]))
+        options = _with_layout(replace(options, **mesh.all_gather_object(changes)[0]))
         return train(options, console, claimed=False)

@@ -29,7 +29,7 @@ def kto(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> Part:
     return torch.sigmoid(-margins).sum() * rows["share"], metrics
 
 
-def step_arguments(name: str, beta: float | None) -> dict[str, Any]:
+def objective_arguments(name: str, beta: float | None) -> dict[str, Any]:
     """For `train_step` and its like."""
     if name == "reward":
         return {"objective": reward, "group_size": 2}

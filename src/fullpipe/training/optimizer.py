@@ -12,7 +12,7 @@ from transformers.optimization import Adafactor
 from fullpipe.costs.optimizers import is_decayed, is_hidden_matrix
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 
 
 def lr_factor(options: TrainOptions, steps: int, done: float) -> float:
@@ -38,7 +38,7 @@ class MuonAndAdamW(Optimizer):
 
 
 def make_optimizer(
-    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, progress: Progress
+    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, progress: TrainState
 ) -> tuple[Optimizer, LambdaLR]:
     """Every rank has the same groups, even where one is empty. The last has no weight decay."""
     hidden, decayed, others = groups = [{"params": [], "weight_decay": options.weight_decay} for _ in range(3)]
@@ -49,7 +49,7 @@ def make_optimizer(
             group: Any = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else others
             group["params"].append(weight)
     optimizer = _build(groups, options)
-    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *progress.on_schedule(done)))
+    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *progress.lr_schedule_position(done)))
 
 
 def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
@@ -66,7 +66,7 @@ def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
     return optimizer
 
 
-def retune(scheduler: LambdaLR, options: TrainOptions) -> None:
+def apply_hyperparameters(scheduler: LambdaLR, options: TrainOptions) -> None:
     """A checkpoint brings back the settings that it was saved with, but today's options must win."""
     groups, lr = scheduler.optimizer.param_groups, options.learning_rate()
     scheduler.base_lrs = [lr] * len(groups)

@@ -17,18 +17,18 @@ from fullpipe.declaring import (
     LONG_RUNS,
     METHOD,
     OPTIMIZER,
-    as_typed,
     at_least,
     flag,
-    listed,
     option,
+    split_list,
+    to_argv,
     within,
 )
 from fullpipe.errors import FullpipeError
-from fullpipe.extras import require
+from fullpipe.extras import require_extra
 from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
 from fullpipe.options import DEFAULT_SEQ_LEN, CommandOptions
-from fullpipe.settings import nearest
+from fullpipe.settings import did_you_mean
 from fullpipe.unsupported import Features, check_features
 
 DEFAULT_BETA, DEFAULT_BETAS = 0.1, (0.9, 0.999)
@@ -39,7 +39,7 @@ _LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5), "kto": (1e-6, 1e-5)
 TRACKERS = ("tensorboard", "wandb", "trackio", "mlflow")
 
 # Pairs of options of which a job has at most one.
-RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("resume", "force"))
+MUTUALLY_EXCLUSIVE = (("steps", "epochs"), ("eval_data", "holdout"), ("resume", "force"))
 
 
 @dataclass(frozen=True)
@@ -194,8 +194,8 @@ class TrainOptions(CommandOptions, _Required):
         if self.betas is not None and self.optimizer == "muon" and self.lora_rank and not own_rows:
             raise FullpipeError(f"--betas {self.betas} is AdamW's, and Muon takes all of an adapter; leave it out.")
         if self.optimizer == "adamw-8bit":
-            require("quantize", "--optimizer adamw-8bit", "bitsandbytes")
-        for one, other in RIVALS:
+            require_extra("quantize", "--optimizer adamw-8bit", "bitsandbytes")
+        for one, other in MUTUALLY_EXCLUSIVE:
             if getattr(self, one) and getattr(self, other):
                 raise FullpipeError(f"{flag(one)} and {flag(other)} contradict each other; give one of the two.")
         if self.decay_floor and self.decay == "constant":
@@ -206,25 +206,25 @@ class TrainOptions(CommandOptions, _Required):
     def _check_data(self) -> None:
         for name in ("eval_every", "eval_on_start", "keep_best"):
             if (value := getattr(self, name)) and not (self.eval_data or self.holdout):
-                typed = " ".join(as_typed(name, value))
+                typed = " ".join(to_argv(name, value))
                 raise FullpipeError(f"{typed} has nothing to evaluate; add --eval-data or --holdout.")
         if self.keep_best and not self.eval_every:
             raise FullpipeError("--keep-best chooses among the evaluations of a run; add --eval-every.")
         if unknown := [name for name in self.trackers if name not in TRACKERS]:
-            hint = nearest(unknown[0], TRACKERS)
+            hint = did_you_mean(unknown[0], TRACKERS)
             raise FullpipeError(f"--report-to {unknown[0]} is not known{hint}; use some of {', '.join(TRACKERS)}.")
-        if self.data_weights is not None and len(self.weights) != len(self.data):
+        if self.data_weights is not None and len(self.source_weights) != len(self.data):
             raise FullpipeError(
-                f"--data-weights {self.data_weights} has {len(self.weights)} number(s) for {len(self.data)} source(s); "
+                f"--data-weights {self.data_weights} has {len(self.source_weights)} number(s) for {len(self.data)} source(s); "
                 "give one for each --data, in their order."
             )
-        self.sequence_length(None if self.seq_len else 2)
+        self.seq_len_without_data(None if self.seq_len else 2)
 
     @property
-    def weights(self) -> list[Fraction]:
+    def source_weights(self) -> list[Fraction]:
         """Of the sources, adding up to 1, if they were given any."""
         with suppress(ValueError):
-            numbers = [float(word.removesuffix("%")) for word in listed(self.data_weights)]
+            numbers = [float(word.removesuffix("%")) for word in split_list(self.data_weights)]
             if all(0 < number < math.inf for number in numbers):
                 exact = [Fraction(str(number)) for number in numbers]
                 return [weight / sum(exact) for weight in exact]
@@ -234,7 +234,7 @@ class TrainOptions(CommandOptions, _Required):
 
     @property
     def trackers(self) -> list[str]:
-        names = [name.lower() for name in listed(self.report_to)]
+        names = [name.lower() for name in split_list(self.report_to)]
         return [] if names == ["none"] else list(dict.fromkeys(names))
 
     def learning_rate(self, adapter: bool = False) -> float:
@@ -260,13 +260,13 @@ class TrainOptions(CommandOptions, _Required):
         if self.betas is None:
             return DEFAULT_BETAS
         with suppress(ValueError):
-            first, second = map(float, listed(self.betas))
+            first, second = map(float, split_list(self.betas))
             if 0 <= first < 1 and 0 <= second < 1:
                 return first, second
         raise FullpipeError(f"--betas {self.betas!r} is not two numbers from 0 to below 1; write it like 0.9,0.95.")
 
     @property
-    def rows(self) -> int:
+    def rows_per_replica(self) -> int:
         """The most that a replica gets in a step."""
         return math.ceil(self.batch_size / self.dp)
 
@@ -275,7 +275,7 @@ class TrainOptions(CommandOptions, _Required):
         return None if self.objective == "sft" else self.objective
 
     @property
-    def grid(self) -> str:
+    def parallelism_summary(self) -> str:
         """The ranks in words, leaving out the kinds of parallelism that are not used."""
         tp = f", tp={self.tp}{' with sequence parallelism' * self.sequence_parallel}" if self.tp > 1 else ""
         tp += f", ep={self.ep}" * (self.ep > 1)
@@ -283,12 +283,12 @@ class TrainOptions(CommandOptions, _Required):
         fsdp = " with FSDP" + " block by block" * self.reshard
         return f"pp={self.pp}{tp}{dp}{fsdp if self.fsdp and dp else ''}"
 
-    def longest_sequence(self, positions: int | None) -> int:
+    def max_seq_len(self, positions: int | None) -> int:
         """The most that the data may ask for, from a model that has this many positions, or no limit."""
         most = min(positions or LIMITS["seq_len"], LIMITS["seq_len"], MAX_STEP_TOKENS // self.batch_size)
-        return self.sequence_length(positions) if self.seq_len else most
+        return self.seq_len_without_data(positions) if self.seq_len else most
 
-    def sequence_length(self, positions: int | None) -> int:
+    def seq_len_without_data(self, positions: int | None) -> int:
         """The length where no data has been read, for a model that has this many positions, or no limit."""
         length = self.seq_len or min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
         if positions and length > positions:
@@ -303,10 +303,10 @@ class TrainOptions(CommandOptions, _Required):
         return length
 
 
-def without_tensorboard_switch(stored: Mapping[str, Any]) -> dict[str, Any]:
+def migrate_tensorboard_option(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Migrate the options of a job file or a run from the former `tensorboard` switch to `report_to`."""
     options = {name: value for name, value in stored.items() if name != "tensorboard"}
     if stored.get("tensorboard"):
-        others = [name for name in listed(stored.get("report_to")) if name.lower() not in ("none", "tensorboard")]
+        others = [name for name in split_list(stored.get("report_to")) if name.lower() not in ("none", "tensorboard")]
         options["report_to"] = ",".join([*others, "tensorboard"])
     return options

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fullpipe.checkpoint.folder import MANIFEST, fault, newest_whole, read_extra, step_path
+from fullpipe.checkpoint.folder import MANIFEST, find_newest_valid, invalid_reason, read_extra, step_path
 from fullpipe.errors import FullpipeError
-from fullpipe.training.identity import check_same
+from fullpipe.training.identity import check_same_run
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 
@@ -22,7 +22,7 @@ class FiniteStep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainState:
     """Positions count sequences over all replicas and passes, so the layout and the batch size may change."""
 
     batch_size: int
@@ -44,7 +44,7 @@ class Progress:
     def position_after(self, step: int) -> int:
         return min(self.end_position, self.position + (step - self.step) * self.batch_size)
 
-    def on_schedule(self, step: int) -> tuple[int, float]:
+    def lr_schedule_position(self, step: int) -> tuple[int, float]:
         """The length of the learning rate's schedule, and the place in it after `step`, whatever the batch size."""
         if self.schedule_batch is None:
             return self.steps, step
@@ -53,18 +53,18 @@ class Progress:
         ) / self.schedule_batch
 
 
-def find_progress(
+def find_train_state(
     options: TrainOptions, folder: RunFolder, identity: dict[str, Any], sequences: int
-) -> tuple[Progress, list[str]]:
+) -> tuple[TrainState, list[str]]:
     """Where the run stands, and notes on the checkpoints that were passed over."""
     if not options.resume:
-        return _progress(options, sequences, {}), []
+        return _state_from(options, sequences, {}), []
     if state := folder.state():
-        check_same(state["identity"], identity, folder.path)
+        check_same_run(state["identity"], identity, folder.path)
     finished = state.get("finished") if folder.has_model() else None
-    if finished and (progress := _progress(options, sequences, finished, finished=True)).steps == progress.step:
+    if finished and (progress := _state_from(options, sequences, finished, finished=True)).steps == progress.step:
         return progress, []
-    checkpoint, notes = newest_whole(folder.checkpoints)
+    checkpoint, notes = find_newest_valid(folder.checkpoints)
     if checkpoint is None:
         _check_none_was_lost(folder, state, bool(finished))
         if finished:
@@ -72,12 +72,12 @@ def find_progress(
                 f"{folder.path} finished at step {finished['step']} and has no whole checkpoint to go on from; "
                 f"train --model {folder.model} into another --out, or replace the run with --force."
             )
-        return _progress(options, sequences, {}), [*notes, f"no whole checkpoint in {folder.path}: starting afresh"]
+        return _state_from(options, sequences, {}), [*notes, f"no whole checkpoint in {folder.path}: starting afresh"]
     extra = read_extra(checkpoint)
     if not isinstance(extra, dict) or not {"identity", "step", "position"} <= extra.keys():
         raise FullpipeError(f"{checkpoint} was not written by `fullpipe train`; open it with load_checkpoint().")
-    check_same(extra["identity"], identity, folder.path)
-    return _progress(options, sequences, extra, checkpoint), [*notes, f"resuming from {checkpoint}"]
+    check_same_run(extra["identity"], identity, folder.path)
+    return _state_from(options, sequences, extra, checkpoint), [*notes, f"resuming from {checkpoint}"]
 
 
 def _check_none_was_lost(folder: RunFolder, state: dict[str, Any], has_model: bool) -> None:
@@ -86,16 +86,16 @@ def _check_none_was_lost(folder: RunFolder, state: dict[str, Any], has_model: bo
     recorded = None if has_model else state.get("checkpoint")
     if recorded or len(found) > 1 or any(state.get("finished") or (path / MANIFEST).exists() for path in found):
         newest = found[-1] if found else step_path(folder.checkpoints, recorded or 0)
-        reason = fault(newest) if (newest / MANIFEST).exists() else f"{MANIFEST} is missing"
+        reason = invalid_reason(newest) if (newest / MANIFEST).exists() else f"{MANIFEST} is missing"
         raise FullpipeError(
             f"cannot resume {folder.path}, since none of its checkpoints is whole: in {newest}, {reason}. Nothing was "
             "changed; restore that file, or start again with --force in place of --resume."
         )
 
 
-def _progress(
+def _state_from(
     options: TrainOptions, sequences: int, done: dict[str, Any], checkpoint: Path | None = None, finished: bool = False
-) -> Progress:
+) -> TrainState:
     step, position = done.get("step", 0), done.get("position", 0)
     end = options.end_position(sequences, step, position)
     if end < position:
@@ -111,7 +111,7 @@ def _progress(
     last_finite = FiniteStep(**done.get("last_finite", {"step": step, "stop": position}))
     if last_finite.stop - last_finite.start > size:  # only its end fits a step, and that has another loss
         last_finite = last_finite._replace(start=last_finite.stop - size, loss=None)
-    return Progress(
+    return TrainState(
         size,
         end,
         step,

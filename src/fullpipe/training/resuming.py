@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fullpipe.checkpoint.folder import MANIFEST, read_metadata
-from fullpipe.declaring import declared
+from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.restarts import JobIds
 from fullpipe.training.options import TrainOptions
@@ -24,7 +24,7 @@ _KEPT = (
 _DECISIVE = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
 
 
-def as_resumed(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
+def with_resumed_settings(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
     """Turn a restart of the job that made the run into --resume, and fill in the settings that the run had.
 
     `ids` has each rank's job ids.
@@ -35,7 +35,7 @@ def as_resumed(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
         options = replace(options, resume=True, force=False)
     if not options.resume:
         return options
-    recorded, defaults = _recorded(folder), {name: one.default for name, one in declared(TrainOptions).items()}
+    recorded, defaults = _recorded(folder), {name: one.default for name, one in declared_options(TrainOptions).items()}
     if any(recorded.get(name, value) != value for name, value in vars(options).items() if name in _DECISIVE):
         return options  # it is another run, and will be refused as such
     kept = {

@@ -11,28 +11,28 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from fullpipe.checkpoint.pretrained.tokenizer_files import finish_tokenizer
+from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals
-from fullpipe.launch.watchdog import doing
+from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.precision import DTYPES
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
 from fullpipe.runtime.record import StepRecord
 from fullpipe.schedule import Costs, Timeline
-from fullpipe.training.data.inputs import Inputs
-from fullpipe.training.data.steps import Steps
+from fullpipe.training.data.inputs import TrainingData
+from fullpipe.training.data.steps import MicrobatchBuilder
 from fullpipe.training.evaluation import evaluate
-from fullpipe.training.optimizer import make_optimizer, retune
+from fullpipe.training.optimizer import apply_hyperparameters, make_optimizer
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.display import describe_evaluation, show_progress
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.interval import SaveInterval
 from fullpipe.training.output.recorder import Recorder
-from fullpipe.training.output.saver import Saver
-from fullpipe.training.preferences import Preferences
-from fullpipe.training.progress import FiniteStep, Progress
+from fullpipe.training.output.saver import CheckpointSaver
+from fullpipe.training.preferences import PreferenceTraining
+from fullpipe.training.progress import FiniteStep, TrainState
 
 _MOST_SKIPPED = 5  # steps in a row
 
@@ -43,8 +43,8 @@ class Run:
         options: TrainOptions,
         mesh: Mesh,
         pipe: Pipeline,
-        inputs: Inputs,
-        progress: Progress,
+        inputs: TrainingData,
+        progress: TrainState,
         console: Console,
         recorder: Recorder,
         peak_flops: float,
@@ -53,11 +53,11 @@ class Run:
         self._console, self._recorder, self._peak_flops = console, recorder, peak_flops
         self._folder, self._leader = RunFolder(options.out), mesh.rank == 0
         self._optimizer, self._scheduler = make_optimizer(pipe.named_parameters(), options, progress)
-        self._saver = Saver(pipe, mesh, self._scheduler, self._folder, options.keep, console, progress)
-        self._steps, self._best = Steps(pipe, inputs.isolation), progress.best
+        self._saver = CheckpointSaver(pipe, mesh, self._scheduler, self._folder, options.keep, console, progress)
+        self._steps, self._best = MicrobatchBuilder(pipe, inputs.isolation), progress.best
         self._step, self._skipped = progress.step, progress.skipped
         self._last_finite = progress.last_finite
-        self._preferences = Preferences(options, pipe, mesh, inputs) if options.preferences else None
+        self._preferences = PreferenceTraining(options, pipe, mesh, inputs) if options.preferences else None
         self._timed: dict[int, tuple[Timeline, Timeline, Costs]] = {}
 
     def train(self) -> int | None:
@@ -65,11 +65,11 @@ class Run:
         if self._preferences:  # before a checkpoint takes the place of the first weights
             end, resumed = self._progress.end_position, self._progress.checkpoint and self._folder.reference
             positions = range(self._last_finite.start, end)
-            self._preferences.find_reference(positions, resumed, self._console)
+            self._preferences.compute_reference(positions, resumed, self._console)
         if self._progress.checkpoint is not None:
-            with doing("loading the checkpoint"), showing("loading the checkpoint", announce=True):
+            with named_phase("loading the checkpoint"), showing("loading the checkpoint", announce=True):
                 self._pipe.load_checkpoint(self._progress.checkpoint, self._optimizer, scheduler=self._scheduler)
-            retune(self._scheduler, self._options)
+            apply_hyperparameters(self._scheduler, self._options)
         with signals.stoppable():
             if self._step < self._progress.steps:
                 self._take_steps()
@@ -105,11 +105,11 @@ class Run:
             if not record.skipped:
                 start, stop = progress.position_after(record.step - 1), progress.position_after(record.step)
                 self._last_finite = FiniteStep(record.step, start, stop, record.loss)
-                self._saver.vouch()
+                self._saver.confirm()
             self._saver.poll()
             if self._skipped_in_a_row >= _MOST_SKIPPED:
                 break
-            if not record.skipped and (due or interval.is_over(record.step, self._saver.is_saving)):
+            if not record.skipped and (due or interval.is_due(record.step, self._saver.is_saving)):
                 self._save()
                 interval.restart(record.step)
                 due = False
@@ -140,7 +140,7 @@ class Run:
         """
         last, loss = self._last_finite.step, self._last_finite.loss
         cause = f"no step after step {last} had a finite loss and gradient, so the run was stopped at step {self._step}"
-        replayed = self._replay() if last else None
+        replayed = self._replay_last_finite_step() if last else None
         if replayed and not replayed.skipped and (loss is None or replayed.loss <= loss + max(1, abs(loss))):
             if self._skipped_in_a_row < _MOST_SKIPPED or self._step == self._progress.steps:
                 return
@@ -151,16 +151,16 @@ class Run:
                 "those batches, perhaps with a lower --lr."
             )
         else:
-            if last and self._saver.doubtful is None:
+            if last and self._saver.unconfirmed is None:
                 self._save()  # to be put aside: the user may still have a use for it
             self._saver.wait()
             problem = None
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if self._leader:
                 raise FullpipeError(problem or f"{cause} and no model was saved; {self._way_back()}.")
 
     def _way_back(self) -> str:
-        good, aside = self._saver.fall_back()
+        good, aside = self._saver.roll_back()
         spoiled = f". The weights that diverged are in {aside}" if aside else ""
         if good is not None:
             return f"the last good checkpoint is {good}; add --resume and a lower --lr{spoiled}"
@@ -172,12 +172,12 @@ class Run:
         """Take steps on these positions in the data."""
         options, pipe, start, stop = self._options, self._pipe, positions.start, positions.stop
         if self._preferences:
-            batches, arguments = self._preferences.batches(start, stop), arguments | self._preferences.for_fit
+            batches, arguments = self._preferences.batches(start, stop), arguments | self._preferences.fit_arguments
         else:
-            batches = self._steps.of(self._inputs.corpus, options.batch_size, options.seed, start, stop)
+            batches = self._steps.steps(self._inputs.corpus, options.batch_size, options.seed, start, stop)
         yield from pipe.fit(batches, optimizer, **arguments)
 
-    def _replay(self) -> StepRecord:
+    def _replay_last_finite_step(self) -> StepRecord:
         """Run the batch of the last finite step once more, on the weights as they are, and leave them so."""
         step, start, stop, _ = self._last_finite
         engine = self._pipe._engine
@@ -192,7 +192,7 @@ class Run:
     def _begin(self, evaluation: dict[str, float] | None = None) -> None:
         """`evaluation` is that from before the first step."""
         self._recorder.begin(self._inputs.identity, self._best)
-        with self._mesh.together(), self._folder.writing():
+        with self._mesh.sync_errors(), self._folder.writing():
             if self._leader and self._preferences:
                 self._preferences.store_reference(self._folder.reference)
             if evaluation:
@@ -234,7 +234,7 @@ class Run:
     def _save(self) -> None:
         if self._step in (self._saver.step, self._progress.step):
             return
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             self._recorder.sync()
             if self._leader and self._saver.step is None:
                 self._folder.save_tokenizer(self._inputs.tokenizer, self._folder.tokenizer)
@@ -244,13 +244,13 @@ class Run:
     def _save_last(self) -> None:
         """No step will follow to vouch for this checkpoint, so the step before it, or its replay, has to."""
         is_new = self._step not in (self._saver.step, self._progress.step)
-        with doing("saving a checkpoint"), showing("saving a checkpoint", announce=is_new):
+        with named_phase("saving a checkpoint"), showing("saving a checkpoint", announce=is_new):
             self._save()
-            self._saver.vouch()
+            self._saver.confirm()
             self._saver.wait()
 
     def _stop(self) -> int:
-        number = next(filter(None, self._mesh.gather(signals.received())), signal.SIGTERM)
+        number = next(filter(None, self._mesh.all_gather_object(signals.stop_signal())), signal.SIGTERM)
         self._save_last()
         if self._step > self._progress.step:
             self._report()
@@ -258,7 +258,7 @@ class Run:
         self._console.print(
             f"stopped after step {self._step} of {self._progress.steps}; to go on, run the command {how}"
         )
-        self._mesh.gather(None)  # torchrun ends all ranks as soon as one exits with a signal's code
+        self._mesh.all_gather_object(None)  # torchrun ends all ranks as soon as one exits with a signal's code
         return int(number)
 
     def _finish(self) -> None:
@@ -279,28 +279,28 @@ class Run:
                 f"`fullpipe export {shlex.quote(str(folder.path))} --best --out FOLDER` writes that {saved}"
             )
         if self._step == self._progress.step:  # the report needs a measured step
-            self._replay()
+            self._replay_last_finite_step()
         self._report()
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if self._leader:
-                folder.mark(self._inputs.identity, finished=self._done())
+                folder.record_identity(self._inputs.identity, finished=self._done())
 
     def _save_model(self) -> None:
         options, folder = self._options, self._folder
         dtype = {**DTYPES, "fp16": torch.float16}.get(options.save_dtype or "")
         try:
             saving = showing(f"saving the {'adapter' if self._inputs.adapter else 'model'}", announce=True)
-            with doing("saving the model"), saving, warnings.catch_warnings(record=True) as unkept:
+            with named_phase("saving the model"), saving, warnings.catch_warnings(record=True) as unkept:
                 self._pipe._save_pretrained(folder.model, options.resume or options.force, dtype)
         except FullpipeError as error:
             self._save_last()
             raise FullpipeError(f"{error} The run is kept in {folder.checkpoints}; add --resume.") from None
         for warning in unkept:
             self._console.print(f"warning: {warning.message}")
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if self._leader and (options.chat_template or not any(folder.model.glob("tokenizer*"))):
                 folder.save_tokenizer(self._inputs.tokenizer, folder.model)
-                finish_tokenizer(folder.model, self._pipe._local_model.model, options.trust_remote_code)
+                finalize_tokenizer(folder.model, self._pipe._local_model.model, options.trust_remote_code)
 
     def _timelines(self) -> tuple[Timeline, Timeline, Costs]:
         """The last step as measured and as predicted. All ranks take part."""

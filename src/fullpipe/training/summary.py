@@ -1,24 +1,24 @@
 """What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
 
-from fullpipe.declaring import as_typed
+from fullpipe.declaring import to_argv
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.pipeline import Pipeline
-from fullpipe.report.numbers import counted, size
-from fullpipe.training.data.inputs import Inputs
+from fullpipe.report.numbers import format_bytes, pluralize
+from fullpipe.training.data.inputs import TrainingData
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.room import SavedBytes
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 
-SPREAD = ", vocabulary parallel"
+VOCAB_PARALLEL_NOTE = ", vocabulary parallel"
 
 
 def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
-    microbatches = min(pipe.schedule.microbatches, options.rows)
+    microbatches = min(pipe.schedule.microbatches, options.rows_per_replica)
     return (
-        f"{pipe.device.type} in {options.dtype}: {options.grid}{SPREAD * pipe.schedule.vocab_parallel}, "
+        f"{pipe.device.type} in {options.dtype}: {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * pipe.schedule.vocab_parallel}, "
         f"schedule {pipe.schedule.name}, "
-        f"{counted(microbatches, 'micro-batch')}{' a replica' if options.dp > 1 else ''}{in_slices(options.slices)}, "
+        f"{pluralize(microbatches, 'micro-batch')}{' a replica' if options.dp > 1 else ''}{in_slices(options.slices)}, "
         f"blocks per stage {list(pipe.partition)}"
     )
 
@@ -27,7 +27,9 @@ def in_slices(count: int) -> str:
     return f" in {count} slices" * (count > 1)
 
 
-def summary(options: TrainOptions, pipe: Pipeline, inputs: Inputs, progress: Progress, saved: SavedBytes) -> list[str]:
+def summary_lines(
+    options: TrainOptions, pipe: Pipeline, inputs: TrainingData, progress: TrainState, saved: SavedBytes
+) -> list[str]:
     """`options` are the settled ones, in which each default has become a value."""
     corpus, objective = inputs.corpus, f", by {options.objective}," * bool(options.preferences)
     bits = " in 4 bits" * bool(pipe._features["quantize"])
@@ -36,7 +38,7 @@ def summary(options: TrainOptions, pipe: Pipeline, inputs: Inputs, progress: Pro
     lines += [*inputs.notes, f"{progress.steps:,} steps of {options.batch_size} make {passes:.2f} passes"]
     if options.warmup > progress.steps:
         lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
-    lines += corpus.mix(range(progress.end_position), options.seed)
+    lines += corpus.describe_mix(range(progress.end_position), options.seed)
     return lines + _balance_loss(options, pipe) + _choices(options, pipe, inputs, saved)
 
 
@@ -55,13 +57,13 @@ def _balance_loss(options: TrainOptions, pipe: Pipeline) -> list[str]:
     ]
 
 
-def _method(options: TrainOptions, inputs: Inputs) -> str:
+def _method(options: TrainOptions, inputs: TrainingData) -> str:
     if inputs.adapter:
         return f" with LoRA of rank {options.lora_rank}" if options.lora_rank else " (an adapter)"
     return " from scratch (a config without weights)" if is_config_only(options.model) else ""
 
 
-def _choices(options: TrainOptions, pipe: Pipeline, inputs: Inputs, saved: SavedBytes) -> list[str]:
+def _choices(options: TrainOptions, pipe: Pipeline, inputs: TrainingData, saved: SavedBytes) -> list[str]:
     """A line for each setting whose default depends on the job, and one for the others that a resumed run kept."""
     reasons = {
         "seq_len": "the plan's" if "plan" in options.given else inputs.length_reason,
@@ -74,7 +76,7 @@ def _choices(options: TrainOptions, pipe: Pipeline, inputs: Inputs, saved: Saved
     reasons |= dict.fromkeys(reasons.keys() & options.kept, "kept from the run")
     if options.save_every or options.save_minutes:
         reasons[next(reversed(reasons))] += (
-            f"; a checkpoint takes {size(saved.checkpoint)}, and {options.keep} are kept"
+            f"; a checkpoint takes {format_bytes(saved.checkpoint)}, and {options.keep} are kept"
         )
     lines = [f"{_typed(options, name):<20}{reason}" for name, reason in reasons.items()]
     others = sorted(options.kept - reasons.keys())
@@ -83,4 +85,4 @@ def _choices(options: TrainOptions, pipe: Pipeline, inputs: Inputs, saved: Saved
 
 def _typed(options: TrainOptions, name: str) -> str:
     value = getattr(options, name)
-    return " ".join(as_typed(name, f"{value:g}" if isinstance(value, float) else value))
+    return " ".join(to_argv(name, f"{value:g}" if isinstance(value, float) else value))

@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.folder import step_path
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.models.adapters.sources import named_base
+from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.files import ModelFiles
 from fullpipe.planner.plan import Job
-from fullpipe.profiling.planning import DescribedModel
+from fullpipe.profiling.planning import ProfiledModel
 from tests.cli.test_check import run_here
 from tests.cli.test_export import export, loss
 from tests.oracle import assert_same_gradients, make_batch, reference_step, tiny
@@ -98,7 +98,7 @@ def test_an_adapter_on_the_hub_merges(base, tmp_path, monkeypatch):
 
 def test_only_an_adapter_names_a_base(base):
     others = [base, base / "config.json", base / "absent", "llama3-8b", "", tiny(blocks=1).config]
-    assert [named_base(model) for model in others] == [None] * len(others)
+    assert [resolve_base_model(model) for model in others] == [None] * len(others)
 
 
 @pytest.mark.parametrize(
@@ -175,10 +175,10 @@ def test_check_and_plan_see_the_adapter(ranks, base, tmp_path):
     reference = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], lora_dropout=0.1)
     code, output = ranks(2).run(run_here, "--model", str(tmp_path / "adapter"), "--pp", "2")[0]
     assert (code, "the loss and 4 gradients match" in output) == (0, True), output
-    described = DescribedModel(Job(str(tmp_path / "adapter"), 2, 16, 4), preset("h100"))
+    described = ProfiledModel(Job(str(tmp_path / "adapter"), 2, 16, 4), preset("h100"))
     assert described.parameters == reference.num_parameters()
     trained = sum(weight.nbytes for name, weight in reference.named_parameters() if ".lora_" in name)
-    assert sum(weight.trained for weight in described.profile(1, 1).weights) == trained
+    assert sum(weight.grad_bytes for weight in described.profile(1, 1).weights) == trained
 
 
 def test_the_tokenizer_and_the_stop_tokens_reach_the_merge(tmp_path):

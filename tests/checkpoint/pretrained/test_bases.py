@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.models.loading.digests import tensors_digest
-from fullpipe.training.output.card import _public
+from fullpipe.training.output.card import _publishable_name
 from tests.checkpoint.pretrained.test_adapters import SIMPLE, step
 from tests.cli.test_export import export as command
 from tests.cli.test_export import loss
@@ -224,4 +224,4 @@ def test_a_card_names_no_folder_and_no_secret(tmp_path, monkeypatch):
         ".": "a local folder",
         str(tmp_path): "a local folder",
     }
-    assert {name: _public(name) for name in names} == names
+    assert {name: _publishable_name(name) for name in names} == names

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from fullpipe import Pipeline
 from fullpipe.checkpoint.pretrained.export import export
-from fullpipe.checkpoint.pretrained.merging import Merged
-from fullpipe.checkpoint.pretrained.stored import StoredModel
+from fullpipe.checkpoint.pretrained.merging import MergedModel
+from fullpipe.checkpoint.pretrained.stored import CheckpointReader
 from fullpipe.errors import FullpipeError
-from fullpipe.models.tensors import state_names
+from fullpipe.models.tensors import state_with_aliases
 from tests.oracle import make_batch, tiny
 
 QUERY = {"target_modules": ["q_proj"]}
@@ -47,7 +47,7 @@ def store(path, model, options):
         if weight.requires_grad:
             weight.data.add_(torch.randn_like(weight), alpha=0.1)
     Pipeline(model).save_checkpoint(path)
-    return model, StoredModel(path)
+    return model, CheckpointReader(path)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -55,12 +55,12 @@ def test_any_lora_adapter_merges(tmp_path, case):
     options, apart = CASES[case]
     kind = "gpt_oss" if case == "experts" else "llama"
     model, stored = store(tmp_path / "saved", base(kind), options)
-    merged = Merged(stored)
+    merged = MergedModel(stored)
     assert merged.untied == ["model.embed_tokens.weight", "lm_head.weight"] * apart
     assert (merged.model.config.tie_word_embeddings, stored.base.config.tie_word_embeddings) == (not apart, True)
     plain = base(kind, tie_word_embeddings=not apart)
-    assert state_names(plain).keys() == state_names(merged.model).keys()
-    for name, (tensor, _) in state_names(plain).items():
+    assert state_with_aliases(plain).keys() == state_with_aliases(merged.model).keys()
+    for name, (tensor, _) in state_with_aliases(plain).items():
         tensor.data = merged.read(name)
     ids = torch.cat([make_batch()["input_ids"], torch.tensor([[5, 6, 90] * 3])])
     torch.testing.assert_close(plain(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-5)
@@ -80,7 +80,7 @@ def test_an_adapter_folder_becomes_a_model_that_transformers_opens(tmp_path, cas
 
 def test_one_stack_of_experts_is_read_at_a_time(tmp_path):
     _, stored = store(tmp_path / "saved", base("gpt_oss"), EXPERTS)
-    merged = Merged(stored)
+    merged = MergedModel(stored)
     for name, reads in [("gate_up_proj", 3), ("down_proj", 3), ("down_proj_bias", 1)]:
         with mock.patch.object(stored, "read", side_effect=stored.read) as read:
             merged.read(f"model.layers.0.mlp.experts.{name}")
@@ -90,4 +90,4 @@ def test_one_stack_of_experts_is_read_at_a_time(tmp_path):
 def test_a_bias_with_no_place_is_refused(tmp_path):
     _, stored = store(tmp_path / "saved", base(attention_bias=False), {**QUERY, "lora_bias": True})
     with pytest.raises(FullpipeError, match=r"adds a bias to model\.layers\.0\.self_attn\.q_proj"):
-        Merged(stored)
+        MergedModel(stored)

@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from fullpipe import Pipeline
-from fullpipe.checkpoint.pretrained.configs import patched
+from fullpipe.checkpoint.pretrained.configs import apply_config_diff
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.model import save_pretrained
-from fullpipe.checkpoint.pretrained.own_files import own_files
+from fullpipe.checkpoint.pretrained.own_files import select_model_files
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.names import original_names
-from fullpipe.models.loading.source import skeleton
+from fullpipe.models.loading.source import build_meta_model
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import default_config
 from tests.oracle import make_batch, reference_step, tiny, world_size
@@ -90,7 +90,7 @@ def test_a_vision_language_model_trains_its_text_and_keeps_the_rest(tmp_path, mo
 
     pipe = Pipeline(source, microbatches=2)
     torch.testing.assert_close(pipe.train_step(BATCH), expected, rtol=1e-5, atol=0)
-    names = original_names(skeleton(source), source)
+    names = original_names(build_meta_model(source), source)
     gradients = {names[name]: weight.grad for name, weight in pipe.named_parameters() if weight.grad is not None}
     assert gradients.keys() == {name for name, weight in weights.items() if weight.grad is not None}
     for name, gradient in gradients.items():
@@ -382,7 +382,7 @@ def test_a_patch_changes_what_differs_and_nothing_else(stored, defaults, changes
     old = defaults | stored
     expected = stored | {key: value for key, value in changes.items() if old.get(key) != value}
     wrap = (lambda text: {"text_config": text}) if nested and stored else dict
-    assert patched(wrap(stored), {"text_config": old}, {"text_config": old | changes}) == wrap(expected)
+    assert apply_config_diff(wrap(stored), {"text_config": old}, {"text_config": old | changes}) == wrap(expected)
 
 
 def test_a_models_own_code_is_what_its_configs_name_and_that_imports(tmp_path):
@@ -396,4 +396,4 @@ def test_a_models_own_code_is_what_its_configs_name_and_that_imports(tmp_path):
     others = ["train.py", "train.jsonl", "run.json", "tokenizer/tokenizer.json", "model/README.md", "a/b.tiktoken"]
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
-    assert own_files([*texts, *others], tmp_path.joinpath) == sorted(texts.keys() - {"config.json"})
+    assert select_model_files([*texts, *others], tmp_path.joinpath) == sorted(texts.keys() - {"config.json"})

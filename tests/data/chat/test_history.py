@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fullpipe.data.chat.loops import with_early_exits
-from fullpipe.data.examples import sides_of
-from fullpipe.data.store import FIRST, LEARNED
+from fullpipe.data.examples import split_example
+from fullpipe.data.store import LABEL_BIT, START_BIT
 from fullpipe.errors import FullpipeError
 from tests.data.templates import PLAIN, THINKING, Seen, answer, call, result, turns, user, using
 from tests.data.tools import learned, prepared, texts
@@ -40,8 +40,8 @@ def agent(field):
 def answers_in(corpus, made):
     """Each run of labelled text, and the text before it."""
     for tokens in corpus:
-        ids, start = (tokens % FIRST).tolist(), 0
-        for labelled, run in groupby(tokens >= LEARNED):
+        ids, start = (tokens % START_BIT).tolist(), 0
+        for labelled, run in groupby(tokens >= LABEL_BIT):
             end = start + len(list(run))
             if labelled:
                 yield made.decode(ids[:start]), made.decode(ids[start:end])
@@ -126,9 +126,9 @@ def test_a_side_of_a_preference_has_its_real_history_and_loses_no_reasoning(tmp_
         row = {"prompt": chat[:start], "chosen": chat[start:7], "rejected": [answer("No", thinking="Hm")]}
         return prepared(tmp_path, [row], 4096, made, pack=False, stop_tokens=stops, preferences=kind)[0][0]
 
-    assert re.findall(r"why\d", learned(sides_of(read(2))[0], made)[0]) == ["why0", "why1", "why2"]
-    assert all("why1" in text for text in texts(sides_of(read(6))[0], made))
-    assert "why1" not in texts(sides_of(read(6, "reward"))[0], made)[0]  # as a reward model is given a chat
+    assert re.findall(r"why\d", learned(split_example(read(2))[0], made)[0]) == ["why0", "why1", "why2"]
+    assert all("why1" in text for text in texts(split_example(read(6))[0], made))
+    assert "why1" not in texts(split_example(read(6, "reward"))[0], made)[0]  # as a reward model is given a chat
     row = {"prompt": [user("Q")], "chosen": [*thought(1)[1:], *thought(2)], "rejected": [answer("No")]}
     with pytest.raises(FullpipeError, match=r"drops the reasoning .*'R1'.* end the row after that answer"):
         prepared(tmp_path, [row], 256, using(THINKING), pack=False, preferences="dpo")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.data.chat.template import Template
+from fullpipe.data.chat.template import ChatTemplate
 from fullpipe.errors import FullpipeError
 from fullpipe.serving.tokenizing import encode
 from tests.data.templates import (
@@ -256,13 +256,13 @@ def test_nor_is_one_added_to_a_prompt_that_has_it():
     ("template", "seq_len"), [(CALLING, 1 << 16), (HEADERS, 1 << 16), (CALLING, 64), (THINKING, 64), (CHANNELS, 64)]
 )
 def test_the_work_on_a_long_chat_grows_with_what_is_kept(monkeypatch, template, seq_len):
-    rendered, render = [], Template.render
+    rendered, render = [], ChatTemplate.render
 
     def counted(self, messages, *others, **named):
         rendered.append(len(messages))
         return render(self, messages, *others, **named)
 
-    monkeypatch.setattr(Template, "render", counted)
+    monkeypatch.setattr(ChatTemplate, "render", counted)
     kept = len(Seen(CHAT * 500, template, ["<|user|>"], seq_len).learned)
     assert kept == 1000 or seq_len == 64
     assert sum(rendered) < 3 * 2000 + 12 * kept + 1000

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fullpipe import extras
-from fullpipe.data.files.sources import Hub, locate
+from fullpipe.data.files.sources import HubDataset, locate_data
 from fullpipe.errors import FullpipeError
 
 
@@ -18,13 +18,13 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_folder_gives_its_data_files_in_order():
-    assert locate("data") == [Path("data/a.jsonl.gz"), Path("data/books/B.TXT")]
+    assert locate_data("data") == [Path("data/a.jsonl.gz"), Path("data/books/B.TXT")]
 
 
 def test_hub_names():
-    assert locate("owner/name") == Hub("owner/name", None, "train")
-    assert locate("owner/name-v1.5:en@test") == Hub("owner/name-v1.5", "en", "test")
-    assert locate("hf:data/name") == Hub("data/name", None, "train")
+    assert locate_data("owner/name") == HubDataset("owner/name", None, "train")
+    assert locate_data("owner/name-v1.5:en@test") == HubDataset("owner/name-v1.5", "en", "test")
+    assert locate_data("hf:data/name") == HubDataset("data/name", None, "train")
 
 
 @pytest.mark.parametrize(
@@ -40,16 +40,16 @@ def test_hub_names():
 )
 def test_refusals(source, message):
     with pytest.raises(FullpipeError, match=message):
-        locate(source)
+        locate_data(source)
 
 
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda package: None)
     Path("a.parquet").touch()
-    locate("data")
+    locate_data("data")
     for source in ("a.parquet", "owner/name"):
         with pytest.raises(FullpipeError, match=r"pip install '.\[data\]'"):
-            locate(source)
+            locate_data(source)
 
 
 def test_checking_needs_no_torch():

@@ -5,7 +5,7 @@ from fullpipe.features.experts.lowering import adjacent, find_pairs, join_pairs
 from fullpipe.schedule import (
     Costs,
     Kind,
-    Together,
+    PairedOps,
     add_collectives,
     add_lockstep,
     first_microbatches,
@@ -28,7 +28,7 @@ def test_pairs_and_idle_replicas_never_deadlock(name, pp, microbatches, comm, da
     pairs, fullest = adjacent(program, pairing.pairs), add_lockstep(program, wide=False)
     verify(fullest, fewer := first_microbatches(fullest, data.draw(st.integers(0, microbatches))))
     for replica in (fullest, fewer):
-        joined = [one for code in join_pairs(replica, pairs).instructions for one in code if isinstance(one, Together)]
+        joined = [one for code in join_pairs(replica, pairs).instructions for one in code if isinstance(one, PairedOps)]
         assert len(joined) == len(pairs)
         assert all(one.forward[0].op.kind is Kind.F and max(len(one.forward), len(one.backward)) <= 3 for one in joined)
 

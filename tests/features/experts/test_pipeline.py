@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.distributed.dtensors import local
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts import overlap as turns
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import perturb_constant_weights
 from tests.oracle import assert_matches, gather, joined, make_batch, reference_step, replica_part, tiny, world_size
 
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
@@ -28,7 +28,7 @@ MODELS = {
 def mixture(model_type="deepseek_v3", blocks=3, lora=False):
     model = tiny(model_type, blocks, num_experts_per_tok=2, **MODELS[model_type])
     model = add_adapter(model, 2, seed=0) if lora else model
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     return model
 
 
@@ -92,7 +92,9 @@ def through_checkpoints(source, folder):
         if layout.get("ep") == 4:
             weight = dict(pipe.named_parameters())[name := "model.layers.1.mlp.experts.gate_up_proj"]
             held = [weight, *(optimizer.state[weight][key] for key in ("exp_avg", "exp_avg_sq"))]
-            assert {local(one).untyped_storage().nbytes() for one in held} == {reference.get_parameter(name).nbytes / 4}
+            assert {local_tensor(one).untyped_storage().nbytes() for one in held} == {
+                reference.get_parameter(name).nbytes / 4
+            }
     pipe.save_pretrained(folder / "out")
     saved = AutoModelForCausalLM.from_pretrained(folder / "out")
     torch.testing.assert_close(saved.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)

@@ -16,8 +16,8 @@ def placed_like_torch():
     for name, dim in (("q_proj", 0), ("o_proj", 1)):
         ours, layer = dict(pipe.named_parameters())[f"model.layers.0.self_attn.{name}.weight"], nn.Module()
         own = ours.full_tensor().detach().chunk(2, dim)[pipe._mesh.tp_rank].contiguous()
-        layer.weight = nn.Parameter(DTensor.from_local(own, pipe._mesh.axis("tp"), [Shard(dim)]))
-        fully_shard(layer, mesh=pipe._mesh.axis("dp"))
+        layer.weight = nn.Parameter(DTensor.from_local(own, pipe._mesh.submesh("tp"), [Shard(dim)]))
+        fully_shard(layer, mesh=pipe._mesh.submesh("dp"))
         assert ours.placements == layer.weight.placements and torch.equal(ours.to_local(), layer.weight.to_local())
 
 

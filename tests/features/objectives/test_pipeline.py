@@ -11,7 +11,7 @@ import torch
 import fullpipe
 from fullpipe.head import chunks
 from fullpipe.models.tiny import build_tiny_copy
-from fullpipe.schedule import STALE
+from fullpipe.schedule import PIPEDREAM_2BW
 from fullpipe.training import objectives
 from tests.architectures import default_config
 from tests.live_bytes import LiveBytes
@@ -110,7 +110,7 @@ def fits(schedule):
     assert records[2].metrics["margin"] > records[0].metrics["margin"]
 
 
-@pytest.mark.parametrize("schedule", ["zbv", STALE])
+@pytest.mark.parametrize("schedule", ["zbv", PIPEDREAM_2BW])
 def test_metrics_reach_the_records(ranks, schedule):
     ranks(2).run(fits, schedule)
 

@@ -46,7 +46,10 @@ def test_gradients_are_bit_equal(ranks, model_type, options):
 def test_a_backward_that_did_not_wait_would_be_seen():
     pipe = fullpipe.Pipeline(tiny(blocks=1), schedule="gpipe", offload=True)
     use_late_pool(pipe)
-    with mock.patch.object(offload._Trip, "end"), pytest.raises((AssertionError, IndexError, RuntimeError)):
+    with (
+        mock.patch.object(offload.OffloadedActivations, "end"),
+        pytest.raises((AssertionError, IndexError, RuntimeError)),
+    ):
         assert all(grad.isfinite().all() for grad in gradients(pipe, make_batch())[1].values())
 
 
@@ -79,13 +82,13 @@ def test_the_first_of_four_ranks_holds_two_micro_batches_and_not_four(ranks):
 
 def test_the_inputs_of_recomputed_blocks_travel_too():
     pipe = fullpipe.Pipeline(tiny(blocks=4), schedule="gpipe", offload=True, recompute=True)
-    held, run = [], offload._Trip.let_go
+    held, run = [], offload.OffloadedActivations.let_go
 
     def noting(trip):
         run(trip)
         held.extend(storage.size for storage in trip._storages.values() if storage.original() is None)
 
-    with mock.patch.object(offload._Trip, "let_go", noting):
+    with mock.patch.object(offload.OffloadedActivations, "let_go", noting):
         pipe.train_step(make_batch(8, 16, padded=False))
     assert held and held.count(16 * 32 * 4) % 4 == 0 < held.count(16 * 32 * 4)
 

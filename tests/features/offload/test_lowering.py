@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedule import Copy, Costs, Kind, Leg, Op, Program, first_microbatches, lower, simulate, verify
+from fullpipe.schedule import Copy, CopyPhase, Costs, Kind, Op, Program, first_microbatches, lower, simulate, verify
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import resolve
 
@@ -18,7 +18,7 @@ def lowered(name, pp, microbatches, trip):
 
 
 def most_on_device(code):
-    changes = {Kind.F: 1, Kind.B: -1, Kind.BW: -1, Leg.AWAIT_OFFLOAD: -1, Leg.RELOAD: 1}
+    changes = {Kind.F: 1, Kind.B: -1, Kind.BW: -1, CopyPhase.AWAIT_OFFLOAD: -1, CopyPhase.RELOAD: 1}
     level = most = 0
     for one in code:
         level += changes.get(getattr(one, "kind", None) or getattr(one, "leg", None), 0)
@@ -55,7 +55,7 @@ def test_copies_on_one_stream_hold_up_no_op(name, pp, microbatches, trip):
             if isinstance(one, Op):
                 assert now <= times[one][0] + 1e-6
                 now = times[one][1]
-            elif isinstance(one, Copy) and one.leg in (Leg.OFFLOAD, Leg.RELOAD):
+            elif isinstance(one, Copy) and one.phase in (CopyPhase.OFFLOAD, CopyPhase.RELOAD):
                 free = ends[one.stage, one.microbatch] = max(free, now) + costs.offload[one.stage]
             elif isinstance(one, Copy):
                 now = max(now, ends[one.stage, one.microbatch])
@@ -63,6 +63,8 @@ def test_copies_on_one_stream_hold_up_no_op(name, pp, microbatches, trip):
 
 def test_a_reload_that_is_never_awaited_is_refused():
     program = lowered("1f1b", 4, 8, 0.5)[0]
-    codes = tuple(tuple(one for one in code if one != Copy(Leg.AWAIT_RELOAD, 0, 2)) for code in program.instructions)
+    codes = tuple(
+        tuple(one for one in code if one != Copy(CopyPhase.AWAIT_RELOAD, 0, 2)) for code in program.instructions
+    )
     with pytest.raises(FullpipeError, match="rank 0 runs F, Offload, AwaitOffload, Reload, BW for stage 0"):
         verify(Program(program.schedule, codes))

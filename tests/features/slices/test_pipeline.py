@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.attention.kernels import Keys
+from fullpipe.attention.kernels import KVChunk
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.schedule import families as schedules
 from tests.architectures import default_config
@@ -105,7 +105,7 @@ def test_no_keys_outlive_a_step(frozen):
     model = tiny()
     model.model.embed_tokens.requires_grad_(not frozen), model.model.layers[0].requires_grad_(not frozen)
     pipe = fullpipe.Pipeline(model, slices=3, recompute=2)
-    keys = watch_instances(Keys)
+    keys = watch_instances(KVChunk)
     gc.disable()
     try:
         for step in (pipe.train_step, pipe.eval_step):
@@ -122,7 +122,7 @@ def peak(slices, recompute):
     pipe.train_step(make_batch(1, 16))  # makes the gradients
     with LiveBytes() as live:
         pipe.train_step(batch)
-    predicted = pipe._engine.layout.memory()[pipe.rank]
+    predicted = pipe._engine.layout.peak_memory()[pipe.rank]
     return live.peak, predicted.activations + predicted.logits + predicted.buffers
 
 

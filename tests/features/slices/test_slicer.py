@@ -6,14 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.attention.boundaries import Boundaries
-from fullpipe.features.slices.choice import effort_of
-from fullpipe.features.slices.cost import Effort
-from fullpipe.features.slices.slicer import Method, Slicer
+from fullpipe.attention.boundaries import DocumentFinder
+from fullpipe.features.slices.choice import estimate_effort
+from fullpipe.features.slices.cost import TokenCosts
+from fullpipe.features.slices.slicer import Slicer, SlicingMethod
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import tiny
 
-EFFORT = Effort(100, 10, ((None, 1), (50, 2)))
+EFFORT = TokenCosts(100, 10, ((None, 1), (50, 2)))
 
 
 def packed(sizes):
@@ -26,7 +26,7 @@ def packed(sizes):
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=5), st.integers(2, 9), st.booleans())
 def test_each_label_is_scored_once_after_the_token_before_it(sizes, count, recurrent):
     batch = packed(sizes)
-    pieces = Slicer(count, EFFORT, Boundaries(True), Method(recurrent))(batch)
+    pieces = Slicer(count, EFFORT, DocumentFinder(True), SlicingMethod(recurrent))(batch)
     pairs = []
     for inputs, weight, lengths, _ in pieces:
         assert sum(map(abs, lengths)) == inputs["input_ids"].numel()
@@ -42,7 +42,7 @@ def test_each_label_is_scored_once_after_the_token_before_it(sizes, count, recur
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.lists(st.integers(200, 3000), min_size=1, max_size=4), st.integers(2, 8))
 def test_slices_cost_the_same_to_within_two_tokens(sizes, count):
-    slicer = Slicer(count, EFFORT, Boundaries(True), Method())
+    slicer = Slicer(count, EFFORT, DocumentFinder(True), SlicingMethod())
     work = [100 + 10 * (seen < size) + seen + 2 * min(seen, 50) for size in sizes for seen in range(1, size + 1)]
     spans = [piece.slice.columns for piece in slicer(packed(sizes))]
     costs = [sum(work[span.start : span.stop]) for span in spans]
@@ -50,13 +50,13 @@ def test_slices_cost_the_same_to_within_two_tokens(sizes, count):
 
 
 def test_later_slices_of_a_document_are_shorter_with_more_b_and_less_w():
-    tokens, skew = EFFORT.shares(4096, 4096, 4)
+    tokens, skew = EFFORT.slice_shares(4096, 4096, 4)
     assert all(before > after for before, after in pairwise(tokens))
     assert all(before[1] < after[1] and before[2] > after[2] for before, after in pairwise(skew))
     assert np.mean(skew, 0) == pytest.approx([1, 1, 1])
-    assert EFFORT.shares(4096, 64, 4).tokens == pytest.approx([0.25] * 4)
+    assert EFFORT.slice_shares(4096, 64, 4).tokens == pytest.approx([0.25] * 4)
 
 
 def test_the_effort_counts_each_layers_own_window():
-    effort = effort_of(MetaModel(tiny("gemma2", 4, sliding_window=7), None))
+    effort = estimate_effort(MetaModel(tiny("gemma2", 4, sliding_window=7), None))
     assert dict(effort.pairs) == {7: 2 * 5 * 2 * 4 * 8, None: 2 * 5 * 2 * 4 * 8}

@@ -15,11 +15,11 @@ from torch import nn
 import fullpipe
 from fullpipe.backward import deferred
 from fullpipe.checking.batches import padded_batch
-from fullpipe.checking.compare import Outcome, compare
+from fullpipe.checking.compare import StepResult, compare
 from fullpipe.checking.trial import unsplit_step
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.collectives import TensorGroup
-from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, stir
+from fullpipe.features.tensor.collectives import TensorParallelGroup
+from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, perturb_constant_weights
 from fullpipe.stages.stage import Stage
 from tests.architectures import ALL, EXACT, NO_TINY_COPY, REFUSED, WRONG, Result, default_config, documented
 from tests.oracle import gather, make_batch, reference_step, tiny, whole
@@ -51,7 +51,7 @@ def build(model_type="llama", adapter=None):
     model = tiny(model_type, BLOCKS, **BIASED if adapter and model_type == "llama" else MODELS[model_type])
     if adapter:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **ADAPTERS[adapter]))
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     return model
 
 
@@ -61,7 +61,7 @@ def split(model, **options):
 
 def step_against(pipe, batch, expected, dtype=torch.float32):
     loss = pipe.train_step(batch).item()
-    own = Outcome(loss, {name: whole(weight.grad) for name, weight in pipe.named_parameters()})
+    own = StepResult(loss, {name: whole(weight.grad) for name, weight in pipe.named_parameters()})
     return compare(gather(own), expected, dtype)
 
 
@@ -70,7 +70,7 @@ def matches(model_type="llama", adapter=None, dtype=torch.float32, **options):
     expected = unsplit_step(model, batch, MICROBATCHES, dtype)
     pipe = split(model, dtype=dtype, **options)
     comparison = step_against(pipe, batch, expected, dtype)
-    assert not comparison.wrong, comparison.worst
+    assert not comparison.mismatched, comparison.worst
     balanced = getattr(model.config, "output_router_logits", False)  # which an evaluation leaves out
     wanted = model(**batch, output_router_logits=False).loss.item() if balanced else expected.loss
     assert float(pipe.eval_step(batch)) == pytest.approx(wanted, rel=comparison.tolerance)
@@ -128,7 +128,7 @@ def other_losses_match():
         output = reference(**batch)
         loss = output.loss if own else custom_loss(output.logits, batch["labels"])
         loss.backward()
-        expected = Outcome(loss.item(), {name: weight.grad for name, weight in reference.named_parameters()})
+        expected = StepResult(loss.item(), {name: weight.grad for name, weight in reference.named_parameters()})
         assert not step_against(split(model, loss_fn=None if own else custom_loss), batch, expected).wrong
 
 
@@ -177,7 +177,7 @@ def work_by_phase(adapter):
         within("forward"),
         within("backward_input"),
         within("backward_weights"),
-        counted(TensorGroup, "reduce"),
+        counted(TensorParallelGroup, "reduce"),
         counted(deferred, "add_product"),
     ):
         pipe.train_step(make_batch())
@@ -225,13 +225,13 @@ def try_type(model_type):
         pipe = split(copy.deepcopy(tiny_copy), schedule="zb1p")
         if model_type in IN_FLOAT64:
             loss = reference_step(tiny_copy, batch).item()
-            expected = Outcome(loss, {name: weight.grad for name, weight in tiny_copy.named_parameters()})
+            expected = StepResult(loss, {name: weight.grad for name, weight in tiny_copy.named_parameters()})
         else:
             expected = unsplit_step(tiny_copy, batch, MICROBATCHES, torch.float32)
     except FullpipeError as error:
         return Result(NO_TINY_COPY if isinstance(error, NoTinyCopyError) else REFUSED, str(error))
     comparison = step_against(pipe, batch, expected)
-    return Result(WRONG if comparison.wrong else EXACT, *comparison.worst)
+    return Result(WRONG if comparison.mismatched else EXACT, *comparison.worst)
 
 
 def test_a_whole_rotary_key_copied_among_split_heads_keeps_its_gradient(ranks):

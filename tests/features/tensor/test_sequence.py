@@ -6,8 +6,8 @@ from transformers import AutoModelForSequenceClassification
 
 import fullpipe
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.plan import tensor_plan, with_sequence_split
-from fullpipe.features.tensor.sequence_plan import _try
+from fullpipe.features.tensor.plan import plan_tensor_parallel, with_sequence_parallel
+from fullpipe.features.tensor.sequence_plan import _probe_sublayers
 from fullpipe.runtime.executor import Executor
 from tests.oracle import assert_matches, make_batch, tiny
 from tests.planned import Resizable
@@ -88,23 +88,23 @@ def test_a_block_with_llamas_proportions_saves_a_fifth_of_its_activations(ranks)
 
 def test_plain_layers_need_no_all_reduce_and_norms_have_partial_gradients():
     model = tiny(blocks=1)
-    plan = with_sequence_split(tensor_plan(model, 2), model, "model.layers")
-    assert [(len(one.readers), one.last.split(".")[-1]) for one in plan.mixers.values()] == [
+    plan = with_sequence_parallel(plan_tensor_parallel(model, 2), model, "model.layers")
+    assert [(len(one.input_layers), one.output_layer.split(".")[-1]) for one in plan.sublayers.values()] == [
         (3, "o_proj"),
         (2, "down_proj"),
     ]
-    assert {name.split(".")[-2] for name in plan.partial} == {"input_layernorm", "post_attention_layernorm"}
+    assert {name.split(".")[-2] for name in plan.partial_grads} == {"input_layernorm", "post_attention_layernorm"}
 
 
 def test_a_block_whose_own_code_mixes_tokens_is_refused():
     model = tiny(blocks=2)
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, args, output: output - output.mean(1, True))
     with pytest.raises(ValueError, match="tokens meet outside"):
-        _try(model)
+        _probe_sublayers(model)
     with pytest.raises(FullpipeError, match="cannot be split along the sequence"):
-        with_sequence_split(mock.Mock(size=2, layers={}), tiny("opt", 1, ffn_dim=48), "model.decoder.layers")
+        with_sequence_parallel(mock.Mock(size=2, layers={}), tiny("opt", 1, ffn_dim=48), "model.decoder.layers")
 
 
 def test_a_classifier_without_a_padding_token_can_be_split():
     model = AutoModelForSequenceClassification.from_config(tiny(blocks=1, pad_token_id=None).config)
-    assert len(with_sequence_split(tensor_plan(model, 2), model, "model.layers").mixers) == 2
+    assert len(with_sequence_parallel(plan_tensor_parallel(model, 2), model, "model.layers").sublayers) == 2

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.schedule import VOCABULARY, Costs, Kind, add_validation, lower, peak_memory, simulate, verify
+from fullpipe.schedule import VOCAB_KINDS, Costs, Kind, add_validation, lower, peak_memory, simulate, verify
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import csv, custom
 
@@ -24,14 +24,14 @@ def spread(name, pp, microbatches, passes=(0.05, 1.0, 0.05, 0.5, 0.05), comm=0.0
 def test_any_schedule_takes_the_passes_and_still_verifies(name, pp, microbatches, passes, comm):
     plain, schedule, costs = spread(name, pp, microbatches, passes, comm / 4)
     for before, after in zip(plain.orders, schedule.orders, strict=True):
-        assert sorted(before) == sorted(op for op in after if op.kind not in VOCABULARY)
+        assert sorted(before) == sorted(op for op in after if op.kind not in VOCAB_KINDS)
     assert schedule.ops == plain.ops + microbatches * (4 * pp + 1)
     for before, after in zip(peak_memory(plain, costs), peak_memory(schedule, costs), strict=True):
         assert after <= before + 1 + 1e-9
     verify(lower(schedule, costs))
     verify(add_validation(lower(schedule, costs)))
     verify(lower(schedule.forward_only(), costs))
-    verify(lower(schedule.first(1), costs))
+    verify(lower(schedule.truncated(1), costs))
 
 
 @pytest.mark.parametrize("name", ["1f1b", "zbv"])
@@ -52,7 +52,7 @@ def test_the_passes_survive_a_csv(tmp_path):
     assert custom.resolve(path, None, None).orders == schedule.orders
 
 
-@pytest.mark.parametrize("kind", VOCABULARY)
+@pytest.mark.parametrize("kind", VOCAB_KINDS)
 def test_a_missing_pass_is_named(kind):
     _, schedule, costs = spread("1f1b", 2, 2)
     gone = next(op for op in schedule.orders[1] if op.kind is kind)

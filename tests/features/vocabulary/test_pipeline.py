@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checking.trial import run_trial, unsplit_step
+from fullpipe.checking.trial import step_and_compare, unsplit_step
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary import softmax
-from fullpipe.models.tiny import stir
+from fullpipe.models.tiny import perturb_constant_weights
 from tests.oracle import VOCABULARY, assert_matches, gather, joined, make_batch, tiny, world_size
 
 
@@ -44,7 +44,9 @@ def test_each_rank_has_a_part_of_a_tied_table_and_nothing_is_exchanged(ranks):
 def in_bf16():
     model, batch = tiny(), make_batch()
     expected = unsplit_step(model, batch, 3, torch.bfloat16)
-    return run_trial(spread(model, dtype=torch.bfloat16, attention="sdpa"), batch, expected, torch.bfloat16).wrong
+    return step_and_compare(
+        spread(model, dtype=torch.bfloat16, attention="sdpa"), batch, expected, torch.bfloat16
+    ).mismatched
 
 
 def test_bf16(ranks):
@@ -84,7 +86,7 @@ def test_a_checkpoint_goes_on_in_any_layout(ranks, tmp_path, size, tied, before,
 
 def save_and_generate(folder, tied, options):
     model = tiny(tie_word_embeddings=tied)
-    stir(model, 0)
+    perturb_constant_weights(model, 0)
     pipe = spread(copy.deepcopy(model), **options)
     optimizer = torch.optim.SGD(pipe.parameters(), lr=0.5)
     step(pipe, optimizer, 0)

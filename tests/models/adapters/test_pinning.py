@@ -16,9 +16,9 @@ from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.cli import app
 from fullpipe.cli.planned import train_options
 from fullpipe.data.tokenizer import load_tokenizer
-from fullpipe.distributed.commits import pin_together
+from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.models.adapters.sources import commits_in, pin
+from fullpipe.models.adapters.sources import pin_revisions, pinned_commits
 from fullpipe.models.loading.source import read_config
 from fullpipe.options import PipelineOptions
 from fullpipe.serving.loading import find_model, pin_model
@@ -53,20 +53,22 @@ def norm_of(folder):
 
 
 def test_all_files_come_from_the_commit_although_main_moves(hub, tmp_path):
-    source = pickle.loads(pickle.dumps(pin(NAME, None, False)))
+    source = pickle.loads(pickle.dumps(pin_revisions(NAME, None, False)))
     point(hub, "main", NEW)
     assert load_tokenizer(source).encode("") == [] and load_tokenizer(NAME).encode("") == [BOS]
     with pytest.warns(UserWarning, match="only those in the cache"):
         Pipeline(source).save_pretrained(tmp_path / "out")
     assert norm_of(tmp_path / "out") == 1 and (tmp_path / "out/README.md").read_text() == OLD
-    assert [pin(NAME, revision, False).commit for revision in (None, "v1", OLD)] == [NEW, OLD, OLD]
+    assert [pin_revisions(NAME, revision, False).commit for revision in (None, "v1", OLD)] == [NEW, OLD, OLD]
 
 
 def commits_on_a_rank(folder, revisions):
     mesh = Mesh(2, 1, 1, False)
     with offline(folder / str(mesh.rank)):
         try:
-            return commits_in(pin_together(PipelineOptions(NAME, revision=revisions[mesh.rank]), mesh).model)
+            return pinned_commits(
+                pin_commit_on_all_ranks(PipelineOptions(NAME, revision=revisions[mesh.rank]), mesh).model
+            )
         except FullpipeError as error:
             return str(error)
 
@@ -86,7 +88,7 @@ def test_a_revision_of_what_is_not_on_the_hub_is_refused(hub):
             Pipeline(model, revision="v1")
     for revision, trusted, message in [("", False, "names no"), (1, False, "names no"), (None, "no", "neither True")]:
         with pytest.raises(FullpipeError, match=message):
-            pin(NAME, revision, trusted)
+            pin_revisions(NAME, revision, trusted)
 
 
 def test_a_resume_keeps_its_commit_and_refuses_another(hub, tmp_path, capsys):
@@ -134,7 +136,7 @@ def test_an_adapter_stays_on_the_commit_of_its_base(hub, tmp_path):
 
     shutil.copytree(adapter, snapshot(hub, NEW, "someone/adapter"))
     point(hub, "v2", NEW, "someone/adapter")
-    assert commits_in(pin("someone/adapter", "v2", False)) == {"someone/adapter": NEW, NAME: OLD}
+    assert pinned_commits(pin_revisions("someone/adapter", "v2", False)) == {"someone/adapter": NEW, NAME: OLD}
     for options, commit in [
         (ModelOptions(adapter), OLD),
         (ModelOptions(NAME, adapter=adapter), OLD),
@@ -142,7 +144,7 @@ def test_an_adapter_stays_on_the_commit_of_its_base(hub, tmp_path):
         (ModelOptions(NAME, revision="v1"), OLD),
     ]:
         found = find_model(pin_model(options, Mesh(1, 1, 1, False)))
-        assert commits_in(found.model) == {NAME: commit} and found.tokenizer_home.commit == commit
+        assert pinned_commits(found.model) == {NAME: commit} and found.tokenizer_home.commit == commit
 
 
 def test_a_plan_keeps_its_revision_and_grants_no_trust(hub, tmp_path):
@@ -174,8 +176,8 @@ def test_check_reads_the_revision(hub, tmp_path):
 
 def test_a_model_on_the_real_hub():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    source = pin(name, "main", False)
-    assert len(source.commit) == 40 and pin(name, source.commit, False).commit == source.commit
+    source = pin_revisions(name, "main", False)
+    assert len(source.commit) == 40 and pin_revisions(name, source.commit, False).commit == source.commit
     assert read_config(source).num_hidden_layers == 30 and load_tokenizer(source).chat_template
 
 

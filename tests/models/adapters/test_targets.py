@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.models.adapters.lora import add_adapter
-from fullpipe.models.tiny import build_tiny_copy, stir
+from fullpipe.models.tiny import build_tiny_copy, perturb_constant_weights
 from tests.architectures import default_config
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, reference_step, tiny
 
@@ -26,7 +26,7 @@ def small(model_type, blocks=2):
 def adapted(model, **options):
     """With B away from zero, so that A has a gradient."""
     model = add_adapter(model, 2, seed=0, **options)
-    stir(model, 1)
+    perturb_constant_weights(model, 1)
     return model
 
 

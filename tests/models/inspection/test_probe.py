@@ -141,6 +141,6 @@ def test_a_405b_model_is_probed_without_its_weights(tmp_path):
     type(tiny().config)(**sizes, num_hidden_layers=126, vocab_size=128256).save_pretrained(tmp_path)
     with LiveBytes() as live:
         structure = MetaModel(tmp_path, None).structure
-    assert (structure.blocks, structure.bonds) == (126, ())
+    assert (structure.blocks, structure.constraints) == (126, ())
     assert sum(work.forward for work in structure.work) == pytest.approx(403.7e9, rel=1e-3)
     assert live.peak < 256 << 20

@@ -6,19 +6,25 @@ from transformers import GPT2Config
 from fullpipe.cli.options import MODEL_HELP
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.source import SHIPPED, home, is_config_only, read_config, skeleton
+from fullpipe.models.loading.source import (
+    BUILTIN_CONFIGS,
+    build_meta_model,
+    is_config_only,
+    read_config,
+    repo_or_folder,
+)
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), list(zip(SHIPPED, (8.03, 70.55, 405.85, 1008.0, 671.03, 235.09), strict=True))
+    ("name", "billions"), list(zip(BUILTIN_CONFIGS, (8.03, 70.55, 405.85, 1008.0, 671.03, 235.09), strict=True))
 )
 def test_a_shape_has_its_published_size(name, billions):
-    assert skeleton(name).num_parameters() / 1e9 == pytest.approx(billions, rel=1e-3)
+    assert build_meta_model(name).num_parameters() / 1e9 == pytest.approx(billions, rel=1e-3)
     assert is_config_only(name) and name in MODEL_HELP
 
 
 def test_they_train_on_bytes():
-    assert len(load_tokenizer(home("llama3-8b")).encode("naïve.!", add_special_tokens=False)) == 8
+    assert len(load_tokenizer(repo_or_folder("llama3-8b")).encode("naïve.!", add_special_tokens=False)) == 8
 
 
 def test_a_folder_of_the_same_name_wins(tmp_path, monkeypatch):

@@ -8,14 +8,14 @@ from fullpipe import Pipeline
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.loading.initial import initial_tensors
-from fullpipe.models.loading.source import is_config_only, skeleton
-from fullpipe.models.tensors import state_names
+from fullpipe.models.loading.source import build_meta_model, is_config_only
+from fullpipe.models.tensors import state_with_aliases
 from tests.oracle import make_batch, tiny, world_size
 
 
 def initial(config, seed=0):
-    model = skeleton(config)
-    return initial_tensors(model, list(state_names(model)), seed)
+    model = build_meta_model(config)
+    return initial_tensors(model, list(state_with_aliases(model)), seed)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "mamba"])
@@ -56,7 +56,7 @@ def test_every_layout_starts_from_the_same_weights(ranks, tmp_path):
 
 
 def test_only_the_block_that_is_asked_for_gets_memory(monkeypatch):
-    model, real, rule = skeleton(tiny().config), set(), compat.initialize_module
+    model, real, rule = build_meta_model(tiny().config), set(), compat.initialize_module
 
     def spy(owner, module):
         real.update(name for name, weight in module.named_parameters() if module is owner and not weight.is_meta)
@@ -91,7 +91,7 @@ def test_a_constructors_values_survive_and_rules_may_scale_them(monkeypatch):
     values = initial(config)
     assert values[name].mean() == pytest.approx(10, abs=0.5)
     assert not torch.equal(values[name], values["model.layers.0.mlp.extra"])
-    assert torch.equal(values[name], initial_tensors(skeleton(config), [name], 0)[name])
+    assert torch.equal(values[name], initial_tensors(build_meta_model(config), [name], 0)[name])
     assert not any(weight.is_meta for weight in AutoModelForCausalLM.from_config(config).parameters())
 
 

@@ -14,8 +14,8 @@ from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.cli import app
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.data.tokenizer import load_tokenizer
-from fullpipe.models.adapters.sources import pin
-from fullpipe.models.loading.source import read_config, skeleton
+from fullpipe.models.adapters.sources import pin_revisions
+from fullpipe.models.loading.source import build_meta_model, read_config
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.profiling.planning import make_plan
@@ -30,7 +30,7 @@ FLAG = "--trust-remote-code"
 
 
 def trusted(source):
-    return pin(source, None, True)
+    return pin_revisions(source, None, True)
 
 
 def loss(model):
@@ -53,9 +53,9 @@ def test_it_trains_exactly_and_is_saved_with_its_code(tmp_path, own_config):
     assert type(build_tiny_copy(read_config(trusted(folder)))).__name__ == "GainForCausalLM"
     if own_config:
         with pytest.raises(FullpipeError, match=FLAG):
-            skeleton(folder)
+            build_meta_model(folder)
     else:
-        assert type(skeleton(folder)).__name__ == "LlamaForCausalLM"
+        assert type(build_meta_model(folder)).__name__ == "LlamaForCausalLM"
 
 
 def test_it_trains_exactly_on_two_ranks(ranks, tmp_path):
@@ -119,9 +119,9 @@ def test_code_on_the_hub_is_that_of_the_commit(tmp_path):
     (snapshot(tmp_path, NEW) / "layers.py").write_text("raise RuntimeError('the new code ran')")
     point(tmp_path, "main", NEW)
     with offline(tmp_path):
-        assert type(skeleton(pin(NAME, OLD, True))).__name__ == "GainForCausalLM"
+        assert type(build_meta_model(pin_revisions(NAME, OLD, True))).__name__ == "GainForCausalLM"
         with pytest.raises(FullpipeError, match=r"cannot be imported .*the new code ran"):
-            skeleton(trusted(NAME))
+            build_meta_model(trusted(NAME))
 
 
 def test_a_tokenizer_with_its_own_code(tmp_path):

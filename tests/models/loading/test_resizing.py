@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from fullpipe import FullpipeError, Pipeline
-from fullpipe.models.loading.resizing import grown
+from fullpipe.models.loading.resizing import pad_with_mean
 from tests.checkpoint.pretrained.test_adapters import SIMPLE, exported, save_seeing, step
 from tests.oracle import VOCABULARY, assert_same_gradients, make_batch, reference_step, replica_part, tiny
 
@@ -49,7 +49,7 @@ def resized_by_transformers(folder, tokens=TOKENS):
 @given(st.integers(1, 9000), st.integers(0, 3), st.integers(0, 1))
 def test_old_rows_stay_and_new_ones_are_their_mean(rows, more, dim):
     weight = torch.randn(rows, 3, generator=torch.Generator().manual_seed(rows))
-    result = grown(weight.movedim(0, dim), [rows + more, 3][:: 1 - 2 * dim]).movedim(dim, 0)
+    result = pad_with_mean(weight.movedim(0, dim), [rows + more, 3][:: 1 - 2 * dim]).movedim(dim, 0)
     assert torch.equal(result[:rows], weight)
     torch.testing.assert_close(result[rows:], weight.mean(0).expand(more, 3))
 

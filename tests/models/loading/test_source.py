@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.source import read_config, skeleton
+from fullpipe.models.loading.source import build_meta_model, read_config
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
@@ -27,7 +27,7 @@ def test_skeleton_with_weights_is_the_pretrained_model(tmp_path, model_type, opt
     (tmp_path / "model.safetensors").unlink()
     random_state = torch.get_rng_state()
 
-    model = skeleton(tmp_path)
+    model = build_meta_model(tmp_path)
 
     assert torch.equal(torch.get_rng_state(), random_state)
     assert model.training and model.name_or_path == str(tmp_path)
@@ -42,13 +42,13 @@ def test_skeleton_with_weights_is_the_pretrained_model(tmp_path, model_type, opt
 def test_skeleton_of_405b_parameters(tmp_path):
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
     LlamaConfig(vocab_size=128256, num_hidden_layers=126, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
-    model = skeleton(tmp_path)
+    model = build_meta_model(tmp_path)
     assert model.num_parameters() > 405e9 and model.dtype == torch.float32
 
 
 def test_skeleton_can_still_be_initialised(tmp_path):
     LlamaConfig(**SMALL, intermediate_size=48).save_pretrained(tmp_path)
-    model = skeleton(tmp_path).to_empty(device="cpu")
+    model = build_meta_model(tmp_path).to_empty(device="cpu")
     model.lm_head.weight.detach().fill_(torch.nan)
     model.initialize_weights()
     assert model.lm_head.weight.isfinite().all()
@@ -57,7 +57,7 @@ def test_skeleton_can_still_be_initialised(tmp_path):
 def test_generation_config_is_read(tmp_path):
     LlamaConfig(**SMALL).save_pretrained(tmp_path)
     GenerationConfig(eos_token_id=[5, 7]).save_pretrained(tmp_path)
-    assert skeleton(tmp_path).generation_config.eos_token_id == [5, 7]
+    assert build_meta_model(tmp_path).generation_config.eos_token_id == [5, 7]
 
 
 @pytest.mark.parametrize(

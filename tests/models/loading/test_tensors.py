@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.source import skeleton
+from fullpipe.models.loading.source import build_meta_model
 from fullpipe.models.loading.tensors import has_weights, load_tensors
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
@@ -39,7 +39,7 @@ def edit(folder, change):
 
 def assert_loads_as_transformers(source, dtype=torch.float32):
     expected = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(dtype).state_dict()
-    model = skeleton(source)
+    model = build_meta_model(source)
     for names in (list(expected)[0::2], list(expected)[1::2]):
         loaded = load_tensors(source, model, names, dtype)
         assert list(loaded) == names
@@ -50,7 +50,7 @@ def assert_loads_as_transformers(source, dtype=torch.float32):
 
 
 def assert_refused(folder, message):
-    model = skeleton(folder)
+    model = build_meta_model(folder)
     with pytest.raises(FullpipeError, match=message) as caught:
         load_tensors(folder, model, list(model.state_dict()))
     assert "\n" not in str(caught.value)
@@ -87,7 +87,7 @@ def test_checkpoint_without_the_base_models_prefix(tmp_path):
 def test_a_tied_weight_loads_under_any_name_into_stand_ins(tmp_path, held):
     weight = save(tmp_path, "llama")[HEAD]
     save_file({name: weight.clone() for name in held}, tmp_path / "model.safetensors")
-    model = skeleton(tmp_path)
+    model = build_meta_model(tmp_path)
     for module in (model.lm_head, model.model.embed_tokens):
         module.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(weight.shape))
     for name in (EMBEDDING, HEAD):
@@ -100,7 +100,7 @@ def test_only_the_needed_shards_are_opened(tmp_path):
     for shard in tmp_path.glob("*.safetensors"):
         if shard.name != needed:
             shard.unlink()
-    assert torch.equal(load_tensors(tmp_path, skeleton(tmp_path), [NORM])[NORM], state[NORM])
+    assert torch.equal(load_tensors(tmp_path, build_meta_model(tmp_path), [NORM])[NORM], state[NORM])
     assert_refused(tmp_path, "lacks its file model-0")
 
 

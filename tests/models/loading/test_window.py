@@ -35,10 +35,10 @@ def test_a_window_is_the_whole_weights_slice_in_memory_of_its_own(tmp_path, mode
     source = {"folder": tmp_path, "config": model.config, "object": model}[origin]
     meta_model = MetaModel(source, None, lora_rank=lora_rank)
     names = list(meta_model.state)
-    whole = meta_model.read(names)
+    whole = meta_model.read_weights(names)
     for windows in windows_of(whole):
         del windows[names[-1]]
-        parts = meta_model.read(names, windows)
+        parts = meta_model.read_weights(names, windows)
         assert torch.equal(parts[names[-1]], whole[names[-1]])
         assert origin != "object" or parts[names[-1]] is whole[names[-1]]
         for name, window in windows.items():
@@ -59,7 +59,7 @@ def test_only_a_windows_bytes_are_read(tmp_path, monkeypatch, window):
 
     monkeypatch.setattr(shards, "FileIO", Counted)
     monkeypatch.setattr(shards, "_CHUNK_ELEMENTS", 10)
-    stored, expected = shards.Shards(ModelFiles(tmp_path))["weight"], tensor.narrow(*window)
+    stored, expected = shards.SafetensorsCheckpoint(ModelFiles(tmp_path))["weight"], tensor.narrow(*window)
     assert torch.equal(stored.read(torch.float32, window), expected.float())
     assert sum(counts) == expected.nbytes
     assert stored.equals(expected.contiguous(), window)

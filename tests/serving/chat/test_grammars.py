@@ -6,7 +6,7 @@ import pytest
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
-from fullpipe.generation.requests import Token
+from fullpipe.generation.requests import TokenOutput
 from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.errors import ApiError
@@ -74,7 +74,7 @@ class Model:
 
     def request(self, **options):
         body = ChatBody.parse(json.dumps({"messages": user("Hi"), **options}).encode())
-        return body, self.tokenizer.encode(render_chat(self.tokenizer, user("Hi"), body.variables(), True))
+        return body, self.tokenizer.encode(render_chat(self.tokenizer, user("Hi"), body.template_variables(), True))
 
     def says(self, text, **options):
         """The message, or None if a mask forbids one of the text's tokens or the stop token after them."""
@@ -158,4 +158,4 @@ def test_only_max_tokens_may_leave_json_unfinished(options):
     with pytest.raises(ApiError, match="neither whole JSON nor a call"):
         feed_tokens(model.format.parser(body, prompt), model.tokenizer, [*tokens, model.tokenizer.eos_token_id])
     with pytest.raises(ApiError, match="leave out stop"):
-        model.format.parser(body, prompt).feed('{"no', True, Token(0, tokens[-1], None))
+        model.format.parser(body, prompt).feed('{"no', True, TokenOutput(0, tokens[-1], None))

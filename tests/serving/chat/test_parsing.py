@@ -40,7 +40,9 @@ def family(name):
 def parser_for(model, **options):
     tokenizer, chat_format = model
     body = ChatBody.parse(json.dumps({"messages": user("Hi"), **options}).encode())
-    return chat_format.parser(body, tokenizer.encode(render_chat(tokenizer, user("Hi"), body.variables(), True)))
+    return chat_format.parser(
+        body, tokenizer.encode(render_chat(tokenizer, user("Hi"), body.template_variables(), True))
+    )
 
 
 def parse(model, text, finish="stop", **options):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from trl.chat_template_utils import add_response_schema
 
-from fullpipe.data.chat.template import Template, TemplateError
+from fullpipe.data.chat.template import ChatTemplate, TemplateError
 from fullpipe.serving.chat.rendering import render_chat
 from fullpipe.serving.http.chat_format import ChatFormat
 from fullpipe.serving.http.errors import ApiError
@@ -63,8 +63,8 @@ def written_answer(tokenizer, tools, **fields):
     """The prompt, and what a model would write after it if it had learned the template's text for these fields."""
     variables = {"tools": tools} if tools else {}
     options = {"enable_thinking": True, "thinking": True} if "reasoning_content" in fields else {}
-    template = Template(tokenizer, tools=bool(tools))
-    chat = template.fit([QUESTION, {"role": "assistant", "content": "", **fields}])
+    template = ChatTemplate(tokenizer, tools=bool(tools))
+    chat = template.adapt_messages([QUESTION, {"role": "assistant", "content": "", **fields}])
     prompt = template.render([QUESTION], variables | options, prompt=True)
     header, answer = (
         text.rpartition(QUESTION["content"])[2] for text in (prompt, template.render(chat, variables | options))

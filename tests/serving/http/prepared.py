@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from fullpipe.generation.requests import NO_TOKEN, Score, Token
+from fullpipe.generation.requests import NO_TOKEN, TokenLogprobs, TokenOutput
 from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.link import Ready
-from fullpipe.serving.http.preparing import Preparer
+from fullpipe.serving.http.link import EngineInfo
+from fullpipe.serving.http.preparing import Preprocessor
 from fullpipe.serving.http.protocol import ChatBody, CompletionBody
-from fullpipe.serving.http.replies import Reply
+from fullpipe.serving.http.replies import ResponseBuilder
 from fullpipe.serving.options import ServeOptions
 from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
@@ -25,13 +25,13 @@ class Prepared:
         self.tokenizer = hermes_tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
         self.tokenizer.chat_template = template or self.tokenizer.chat_template
         ends = frozenset([self.tokenizer.eos_token_id])
-        ready = Ready(LONGEST, LONGEST, ends, len(self.tokenizer), "llama", generation_defaults=defaults or {})
-        self._preparer = Preparer(ready, self.tokenizer, ServeOptions("x", **options))
+        ready = EngineInfo(LONGEST, LONGEST, ends, len(self.tokenizer), "llama", generation_defaults=defaults or {})
+        self._preparer = Preprocessor(ready, self.tokenizer, ServeOptions("x", **options))
 
     def _choice(self, fields):
         kind, fields = (CompletionBody, fields) if "prompt" in fields else (ChatBody, {"messages": user("hi")} | fields)
         body, contents = self._preparer.parse(kind, json.dumps(fields).encode())
-        return body, self._preparer.choices(body, contents, range(len(contents) * body.n))[0][0]
+        return body, self._preparer.make_choices(body, contents, range(len(contents) * body.n))[0][0]
 
     def request(self, **fields):
         return self._choice(fields)[1].request
@@ -48,18 +48,18 @@ class Prepared:
     def replies(self, answer, **fields):
         """The whole reply in a list, or its chunks, if the model says these tokens and then reaches its limit."""
         body, choice = self._choice(fields)
-        request, reply = choice.request, Reply("x", body, self.tokenizer, [choice])
-        chunks, answer = reply.opening(), answer or [NO_TOKEN]
+        request, reply = choice.request, ResponseBuilder("x", body, self.tokenizer, [choice])
+        chunks, answer = reply.opening_chunks(), answer or [NO_TOKEN]
         for index, token in enumerate(answer):
             finish = "stop" if token in request.stop_tokens else "length" if index == len(answer) - 1 else None
-            of_prompt = tuple(map(_score, request.prompt[1:])) if request.scores_prompt and not index else ()
-            choice.add(Token(request.id, token, finish, _score(token), of_prompt))
+            of_prompt = tuple(map(_score, request.prompt[1:])) if request.prompt_logprobs and not index else ()
+            choice.add(TokenOutput(request.id, token, finish, _score(token), of_prompt))
             if body.stream and choice.has_news:
-                chunks.append(reply.piece(choice))
+                chunks.append(reply.delta_chunk(choice))
             if choice.answer.finish:
                 break
         if body.stream:
-            return [*chunks, reply.closing()]
+            return [*chunks, reply.usage_chunk()]
         return [reply.envelope() | {"choices": [reply.whole_choice(choice)]}]
 
     def choice(self, answer, **fields):
@@ -77,4 +77,4 @@ class Prepared:
 
 
 def _score(token):
-    return Score(-1.0, ((token, -1.0),))
+    return TokenLogprobs(-1.0, ((token, -1.0),))

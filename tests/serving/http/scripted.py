@@ -10,10 +10,10 @@ from multiprocessing.connection import Pipe
 import numpy as np
 import openai
 
-from fullpipe.generation.requests import Token
-from fullpipe.generation.scheduler import Load
+from fullpipe.generation.requests import TokenOutput
+from fullpipe.generation.scheduler import SchedulerStats
 from fullpipe.serving.http import front
-from fullpipe.serving.http.link import Masks, Progress, Ready, Stop, Submit
+from fullpipe.serving.http.link import EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import user
 from tests.training.tiny import byte_tokenizer
@@ -41,7 +41,7 @@ class Scripted:
         self.end = self.tokenizer.eos_token_id
         (self.link, far_end), listener = Pipe(), socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()
-        ready = Ready(10**6, 10**6, frozenset([self.end]), len(self.tokenizer), model_type)
+        ready = EngineInfo(10**6, 10**6, frozenset([self.end]), len(self.tokenizer), model_type)
         serving = front.serve(far_end, listener, ready, self.tokenizer, ServeOptions("tiny"))
         self.thread = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
         for thread in (self.thread, threading.Thread(target=self.answer, daemon=True)):
@@ -51,39 +51,41 @@ class Scripted:
         )
 
     def close(self):
-        self.link.send(Stop())
+        self.link.send(StopMessage())
         self.thread.join(10)
 
     def answer(self):
         samplers = {}  # for each request that follows a grammar
         with suppress(EOFError, OSError):
             while message := self.link.recv():
-                if isinstance(message, Submit):
+                if isinstance(message, SubmitMessage):
                     for request in message.requests:
                         self.prompts.append(self.tokenizer.decode(request.prompt))
-                        if request.mask is None:
+                        if request.grammar_mask is None:
                             self.say(request)
                         else:
                             samplers[request.id] = self.allowed(request)
                             next(samplers[request.id])
-                elif isinstance(message, Masks):
+                elif isinstance(message, MasksMessage):
                     for id, mask in message.masks.items():
                         samplers[id].send(mask)
                 else:
                     self.cancelled.set()
 
     def say(self, request):
-        ending = [Token(request.id, self.end, "stop")] * bool(request.stop_tokens)
-        tokens = [Token(request.id, one, None) for one in self.tokenizer.encode(self.text)]
-        self.link.send(Progress([*tokens, *ending], Load()))
+        ending = [TokenOutput(request.id, self.end, "stop")] * bool(request.stop_tokens)
+        tokens = [TokenOutput(request.id, one, None) for one in self.tokenizer.encode(self.text)]
+        self.link.send(OutputMessage([*tokens, *ending], SchedulerStats()))
 
     def allowed(self, request):
         """A generator that is sent each mask, and draws one of the tokens in it."""
-        mask, random = request.mask, np.random.default_rng(0)
+        mask, random = request.grammar_mask, np.random.default_rng(0)
         while True:
             token = int(random.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]))
             self.link.send(
-                Progress([Token(request.id, token, "stop" if token in request.stop_tokens else None)], Load())
+                OutputMessage(
+                    [TokenOutput(request.id, token, "stop" if token in request.stop_tokens else None)], SchedulerStats()
+                )
             )
             mask = yield
 

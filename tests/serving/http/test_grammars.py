@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from fullpipe.serving.http import grammars
-from fullpipe.serving.masks.matcher import GrammarError, Matcher, Vocabulary
+from fullpipe.serving.masks.matcher import GrammarError, GrammarMatcher, GrammarVocabulary
 from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
 
@@ -56,7 +56,7 @@ def test_a_slow_grammar_holds_up_no_other_and_its_worker_is_killed(monkeypatch):
     ends, known = frozenset([tokenizer.eos_token_id]), set(psutil.Process().children(recursive=True))
 
     async def main():
-        pool = grammars.Grammars(tokenizer, len(tokenizer))
+        pool = grammars.GrammarClient(tokenizer, len(tokenizer))
         with ExitStack() as cleanup:
             slow = [asyncio.create_task(pool.compile(("a", ""), SLOW, ends, cleanup)) for _ in range(3)]
             await pool.compile(("a", "other"), 'start: "yes"', ends, cleanup)
@@ -75,11 +75,11 @@ def test_a_slow_grammar_holds_up_no_other_and_its_worker_is_killed(monkeypatch):
 
 def test_any_stop_tokens_are_allowed_just_where_the_answer_is_whole():
     tokenizer = hermes_tokenizer()
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str(), len(tokenizer) + 8)
+    vocabulary = GrammarVocabulary(tokenizer.backend_tokenizer.to_str(), len(tokenizer) + 8)
     a, b, c, end = *tokenizer.encode("abc"), tokenizer.eos_token_id
 
     def allowed(grammar, stop_tokens, *tokens):
-        matcher = Matcher.compile(vocabulary, grammar, frozenset(stop_tokens))
+        matcher = GrammarMatcher.compile(vocabulary, grammar, frozenset(stop_tokens))
         for token in tokens:
             matcher.accept(token)
         bits = int.from_bytes(matcher.mask(), "little")

@@ -12,9 +12,9 @@ from transformers import GenerationConfig, LlamaConfig
 from typing_extensions import get_type_hints, is_typeddict
 
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.requests import Sampling
+from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.settings import generation_defaults, stop_tokens
-from fullpipe.serving.http.defaults import describe
+from fullpipe.serving.http.defaults import describe_defaults
 from tests.serving.http.prepared import LONGEST, Prepared
 from tests.serving.models import user
 
@@ -155,20 +155,20 @@ def test_the_models_defaults_hold_unless_the_request_has_its_own(tmp_path):
     stored = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
     (tmp_path / "generation_config.json").write_text(json.dumps(stored | {"max_new_tokens": 7}))
     defaults = generation_defaults(GenerationConfig.from_pretrained(tmp_path), LlamaConfig())
-    assert "top_k=20" in describe(defaults, None) and "max_new_tokens" not in describe(defaults, 30)
+    assert "top_k=20" in describe_defaults(defaults, None) and "max_new_tokens" not in describe_defaults(defaults, 30)
     server = Prepared(defaults=defaults)
     for route in ({}, {"prompt": "a"}):
         request = server.request(seed=0, top_p=None, **route)
-        assert (request.sampling, request.max_new_tokens) == (Sampling(**stored), 7)
+        assert (request.sampling, request.max_new_tokens) == (SamplingParams(**stored), 7)
     off = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     request = server.request(seed=0, max_tokens=9, **off)
-    assert (request.sampling, request.max_new_tokens) == (Sampling(1.0), 9)
+    assert (request.sampling, request.max_new_tokens) == (SamplingParams(1.0), 9)
     assert Prepared(defaults=defaults, max_new_tokens=30).request().max_new_tokens == 30
 
 
 def test_only_what_the_file_sets_is_a_default():
     config = LlamaConfig()
-    assert generation_defaults(GenerationConfig(eos_token_id=2), config) == {} and describe({}, None) is None
+    assert generation_defaults(GenerationConfig(eos_token_id=2), config) == {} and describe_defaults({}, None) is None
     assert generation_defaults(GenerationConfig(do_sample=False), config) == {"temperature": 0}
     config.top_k = 2  # as a router's
     assert generation_defaults(GenerationConfig(do_sample=True, top_k=2), config) == {}

@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 
 from fullpipe.cli import app
 from fullpipe.serving import job
-from fullpipe.serving.http.address import resolve
+from fullpipe.serving.http.address import resolve_address
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import POSITIONS, Tiny, user
 
@@ -411,5 +411,5 @@ def test_an_open_address_without_a_key_is_refused_before_anything_listens(monkey
 
 def test_a_key_or_the_flag_or_loopback_lets_an_address_through():
     for given in ({"api_key": KEY}, {"allow_unauthenticated": True}):
-        assert resolve(ServeOptions("m", "0.0.0.0", **given))[1] == ("0.0.0.0", 8000)
-    assert resolve(ServeOptions("m", "127.0.0.2"))[1] == ("127.0.0.2", 8000)
+        assert resolve_address(ServeOptions("m", "0.0.0.0", **given))[1] == ("0.0.0.0", 8000)
+    assert resolve_address(ServeOptions("m", "127.0.0.2"))[1] == ("127.0.0.2", 8000)

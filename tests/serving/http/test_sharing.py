@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.serving.http.clients import client_of
+from fullpipe.serving.http.clients import client_id
 from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.lane import Lane
-from fullpipe.serving.http.quota import OVERDRAFT, Quota
+from fullpipe.serving.http.lane import FairSemaphore
+from fullpipe.serving.http.quota import MAX_OVERCOMMIT, Quota
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -26,13 +26,13 @@ class Holder:
 def take(quota, client, amount):
     """The clients whose requests were evicted, or None for a refusal."""
     try:
-        victims = quota.victims(client, amount)
+        victims = quota.find_victims(client, amount)
     except ApiError as error:
         assert error.status == 429
         return None
     for victim in victims:
         quota.release(victim)
-    quota.take(Holder(client), amount)
+    quota.acquire(Holder(client), amount)
     return [victim.client for victim in victims]
 
 
@@ -50,26 +50,26 @@ def test_however_many_users_an_address_invents_another_is_let_in(flood, amount):
     quota = Quota(16, "answers")
     for user, count in flood:
         take(quota, ("a", str(user)), count)
-        assert quota.total <= OVERDRAFT * 16
+        assert quota.total <= MAX_OVERCOMMIT * 16
     for _ in range(amount):
         assert take(quota, ("b", ""), 1) is not None
     for user, count in flood:
         assert ("b", "") not in (take(quota, ("a", f"new {user}"), count) or ())
-    assert quota.total <= OVERDRAFT * 16
+    assert quota.total <= MAX_OVERCOMMIT * 16
 
 
 def test_slow_jobs_queue_only_behind_their_own_client_even_if_it_hangs_up():
     async def main():
-        lane, release, started = Lane(), threading.Event(), []
+        lane, release, started = FairSemaphore(), threading.Event(), []
 
         def job(client):
-            return asyncio.create_task(lane.run(client, lambda: started.append(client) or release.wait(20)))
+            return asyncio.create_task(lane.run_in_thread(client, lambda: started.append(client) or release.wait(20)))
 
         first, *others = [job(("a", "")) for _ in range(20)] + [job(("b", str(user))) for user in range(20)]
         await asyncio.sleep(0)
         for task in (first, others.pop(3)):
             task.cancel()
-        assert [await lane.run(client, int) for client in (("a", "other"), ("c", ""))] == [0, 0]
+        assert [await lane.run_in_thread(client, int) for client in (("a", "other"), ("c", ""))] == [0, 0]
         assert len(started) <= 3
         release.set()
         await asyncio.gather(*others)
@@ -79,11 +79,11 @@ def test_slow_jobs_queue_only_behind_their_own_client_even_if_it_hangs_up():
 
 
 def test_an_ipv6_network_is_one_address_whose_hosts_are_its_users():
-    first, second, other = (client_of(host, "") for host in ("2001:db8::1", "2001:db8::2:1", "2001:db8:0:1::1"))
+    first, second, other = (client_id(host, "") for host in ("2001:db8::1", "2001:db8::2:1", "2001:db8:0:1::1"))
     assert first[0] == second[0] != other[0] and first != second
-    mapped = [client_of(f"::ffff:192.0.2.{host}", "")[0] for host in (1, 2)]  # as a socket on :: sees IPv4
-    assert mapped == [client_of(f"192.0.2.{host}", "")[0] for host in (1, 2)] == ["192.0.2.1", "192.0.2.2"]
-    assert client_of("fe80::1%eth0", "")[0] == "fe80::/64"
+    mapped = [client_id(f"::ffff:192.0.2.{host}", "")[0] for host in (1, 2)]  # as a socket on :: sees IPv4
+    assert mapped == [client_id(f"192.0.2.{host}", "")[0] for host in (1, 2)] == ["192.0.2.1", "192.0.2.2"]
+    assert client_id("fe80::1%eth0", "")[0] == "fe80::/64"
 
 
 def post(server, body, source="127.0.0.1", **headers):

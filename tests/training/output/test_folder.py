@@ -134,7 +134,7 @@ def test_force_removes_the_side_files_that_the_run_copied_and_no_others(tmp_path
     identity = {"names": {"model": str(source)}}
     folder.begin(identity, replace=False)
     shutil.copytree(source, folder.model, dirs_exist_ok=True)
-    folder.mark(identity, finished={"step": 1})
+    folder.record_identity(identity, finished={"step": 1})
     folder.begin(identity, replace=False)
     (folder.model / "README.md").write_text("my own card")
     (folder.model / "notes.txt").touch()

@@ -23,7 +23,7 @@ class Documents:
     opaque: bool = False  # attention is one op, as it is to the compiler, so that a profiler prices it for any device
 
     @classmethod
-    def of(cls, lengths: tuple[int, ...], device: torch.device | str) -> "Documents":
+    def from_lengths(cls, lengths: tuple[int, ...], device: torch.device | str) -> "Documents":
         lengths, device = tuple(filter(None, lengths)), torch.device(device)
         *firsts, tokens = accumulate(map(abs, lengths), initial=0)
         table = _on_host(lengths + (0,) * (tokens - len(lengths)))
@@ -40,16 +40,16 @@ class Documents:
             yield row, start, size
 
     @cached_property
-    def longest(self) -> int:
+    def max_seqlen(self) -> int:
         return max(0, *self.lengths)
 
     @cached_property
-    def offsets(self) -> Tensor:
+    def cu_seqlens(self) -> Tensor:
         """Where each document starts once the padding is taken out, and where the last one ends."""
         return upload(_on_host(tuple(accumulate((n for n in self.lengths if n > 0), initial=0))), self.device)
 
     @cached_property
-    def kept(self) -> Tensor | None:
+    def unpadded_indices(self) -> Tensor | None:
         """The indices of the tokens that are no padding, or None if all are."""
         if min(self.lengths) > 0:
             return None

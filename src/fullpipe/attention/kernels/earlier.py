@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels import fused, tiles, varlen
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.scoring import AttentionParams
 
 
 @dataclass(eq=False)
-class Keys:
+class KVChunk:
     """One slice's keys and values in one layer, and the gradients that later slices have given them."""
 
     columns: range  # of the row
@@ -32,22 +32,22 @@ class Keys:
 class _Tile(NamedTuple):
     row: slice
     queries: slice
-    held: Keys
+    held: KVChunk
     keys: slice
     shape: Literal["rectangle", "triangle", "block"]
     gap: int = 0  # how far a block's last query lies beyond its last key
 
 
 @dataclass(eq=False)
-class Earlier:
+class PrefixAttention:
     """`documents` has, for each row, the columns of the one that reaches into this slice from those before."""
 
-    before: Sequence[Keys]
-    own: Keys
+    prefix: Sequence[KVChunk]
+    current: KVChunk
     documents: Sequence[range]
     seed: Tensor | None = None
 
-    def forward(self, query: Tensor, out: Tensor, lse: Tensor, scoring: Scoring) -> Tensor:
+    def forward(self, query: Tensor, out: Tensor, lse: Tensor, scoring: AttentionParams) -> Tensor:
         """The slice's own `out`, with the earlier keys' part merged in. `lse` is changed in place."""
         self.seed = tiles.draw_seed(query.device) if scoring.dropout else None
         generator, total = self._generator(scoring, query.device), out.to(lse.dtype)
@@ -64,7 +64,14 @@ class Earlier:
         return total.to(out.dtype)
 
     def backward(
-        self, grads: list[Tensor], grad: Tensor, query: Tensor, out: Tensor, lse: Tensor, scoring: Scoring, owed: bool
+        self,
+        grads: list[Tensor],
+        grad: Tensor,
+        query: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scoring: AttentionParams,
+        owed: bool,
     ) -> list[Tensor]:
         """The slice's own `grads` of query, key and value, completed. If any is `owed`, earlier keys get theirs."""
         generator, of_query = self._generator(scoring, query.device), grads[0].to(lse.dtype)
@@ -80,22 +87,22 @@ class Earlier:
                 held.grads = held.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (held.key, held.value)]
                 for total, part in zip(held.grads, parts, strict=True):
                     total[seen].add_(part)
-        later, self.own.grads = self.own.grads, None
+        later, self.current.grads = self.current.grads, None
         shared = [total.add_(own).to(own.dtype) for total, own in zip(later or (), grads[1:], strict=False)]
         return [of_query.to(query.dtype), *(shared or grads[1:])]
 
-    def _generator(self, scoring: Scoring, device: torch.device) -> torch.Generator | None:
-        return None if self.seed is None else tiles.generator_of(self.seed, scoring, device)
+    def _generator(self, scoring: AttentionParams, device: torch.device) -> torch.Generator | None:
+        return None if self.seed is None else tiles.dropout_generator(self.seed, scoring, device)
 
-    def _tiles(self, query: Tensor, scoring: Scoring) -> Iterator[_Tile]:
-        start, can_fuse = self.own.columns.start, fused.takes(query, scoring)
-        window = scoring.window or self.own.columns.stop
+    def _tiles(self, query: Tensor, scoring: AttentionParams) -> Iterator[_Tile]:
+        start, can_fuse = self.current.columns.start, fused.supports(query, scoring)
+        window = scoring.window or self.current.columns.stop
         for index, document in enumerate(self.documents):
-            for held in self.before:
+            for held in self.prefix:
                 # In columns of the row: the keys that the first query sees, and where the queries that see any end.
                 origin, end = held.columns.start, held.columns.stop
                 first = max(origin, document.start, start - window + 1)
-                stop = min(document.stop, self.own.columns.stop, end + window - 1)
+                stop = min(document.stop, self.current.columns.stop, end + window - 1)
                 if first >= end or stop <= start:
                     continue
                 parts = _fused_tiles if can_fuse else _blocks
@@ -115,16 +122,16 @@ def _fused_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[ran
 
 
 def _blocks(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:
-    for first in queries[:: tiles.BLOCK]:
-        block = range(first, min(first + tiles.BLOCK, queries.stop))
+    for first in queries[:: tiles.QUERY_BLOCK_SIZE]:
+        block = range(first, min(first + tiles.QUERY_BLOCK_SIZE, queries.stop))
         yield block, range(max(keys.start, first - window + 1), keys.stop), "block"
 
 
-def _kernel(query: Tensor, scoring: Scoring) -> Any:
-    return varlen.OneDocument if varlen.has_kernel(query, scoring) else fused
+def _kernel(query: Tensor, scoring: AttentionParams) -> Any:
+    return varlen.SingleSequence if varlen.has_kernel(query, scoring) else fused
 
 
-def _run(kernel: Any, inputs: Sequence[Tensor], scoring: Scoring, tile: _Tile) -> Sequence[Tensor]:
+def _run(kernel: Any, inputs: Sequence[Tensor], scoring: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
     """Read backwards, a triangle is causal."""
     if tile.shape == "rectangle":
         return tuple(kernel(*inputs, scoring.scale, False))

@@ -13,9 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.scoring import AttentionParams
 from fullpipe.models import compat
-from fullpipe.models.devices import can_compile
+from fullpipe.models.devices import can_compile_gpu_kernels
 
 _BLOCK = 128
 # Past the limit torch would run it uncompiled, on every pair. Its own 8 are soon used up by sizes and windows.
@@ -25,18 +25,18 @@ _SHARED_MEMORY = 114_688
 _SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
 
 
-def takes(query: Tensor, scoring: Scoring) -> bool:
+def supports(query: Tensor, scoring: AttentionParams) -> bool:
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
         and bool(scoring.softcap)
         and not scoring.dropout
         and 16 <= query.shape[-1] <= 256
-        and can_compile(query.device)
+        and can_compile_gpu_kernels(query.device)
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: AttentionParams) -> Tensor:
     """All tensors are [rows, length, heads, d]."""
     cap = scoring.softcap or 1.0
 

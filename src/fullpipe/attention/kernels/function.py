@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from fullpipe.attention.kernels import flex, tiles, varlen
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.earlier import Earlier
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.earlier import PrefixAttention
+from fullpipe.attention.kernels.scoring import AttentionParams
 
 
 def attend(
@@ -30,7 +30,7 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
-    earlier: Callable[[Tensor, Tensor], Earlier] | None = None,
+    earlier: Callable[[Tensor, Tensor], PrefixAttention] | None = None,
 ) -> Tensor:
     """Causal attention within each document, from [rows, heads, length, d] to [rows, length, heads, dv].
 
@@ -47,12 +47,12 @@ def attend(
     width = max(width, value_width)
     width += -width % 8 if query.is_cuda else 0
     query, key, value = (_widened(t.transpose(1, 2).to(dtype), width) for t in (query, key, value))
-    scoring = Scoring(scale, window, softcap, dropout)
+    scoring = AttentionParams(scale, window, softcap, dropout)
     out: Tensor
     if earlier:
         key, value = key.contiguous(), value.contiguous()  # a view would keep all that it is part of
         out = _Attend.apply(query, key, value, sinks, documents, scoring, earlier(key, value))
-    elif sinks is None and flex.takes(query, scoring):
+    elif sinks is None and flex.supports(query, scoring):
         out = flex.attend(query, key, value, documents, scoring)
     elif torch.compiler.is_compiling() or documents.opaque:
         out = _forward_op(query, key, value, sinks, documents.table, *scoring)[0]
@@ -73,13 +73,13 @@ def _forward(
     value: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    scoring: Scoring,
-    earlier: Earlier | None = None,
+    scoring: AttentionParams,
+    earlier: PrefixAttention | None = None,
 ) -> tuple[Tensor, ...]:
     """The result, `lse`, and what the backward needs to repeat the dropout."""
     state, seed = _no_dropout(query)
     with torch.autocast(query.device.type, enabled=False):
-        if varlen.takes(query, documents, scoring):
+        if varlen.supports(query, documents, scoring):
             out, lse, state = varlen.forward(query, key, value, documents, scoring)
         else:
             seed = tiles.draw_seed(query.device) if scoring.dropout else seed
@@ -93,13 +93,18 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor, saved: Any, documents: Documents, scoring: Scoring, earlier: Earlier | None = None, owed: bool = True
+    grad: Tensor,
+    saved: Any,
+    documents: Documents,
+    scoring: AttentionParams,
+    earlier: PrefixAttention | None = None,
+    owed: bool = True,
 ) -> list[Tensor]:
     """The gradients of query, key and value, and of the sinks if there are any."""
     query, key, value, sinks, out, lse, state, seed = saved
     inputs = grad, query, key, value, out, lse, documents, scoring
     with torch.autocast(query.device.type, enabled=False):
-        flash = varlen.takes(query, documents, scoring)
+        flash = varlen.supports(query, documents, scoring)
         grads = list(varlen.backward(*inputs, state) if flash else tiles.backward(*inputs, seed))
         if earlier:
             grads = earlier.backward(grads, grad, query, out, lse, scoring, owed)
@@ -134,7 +139,7 @@ class _Attend(torch.autograd.Function):
 _SCORING = "float scale, SymInt? window, float? softcap, float dropout"
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
 _RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed"
-_documents_of = lru_cache(maxsize=64)(Documents.of)
+_documents_of = lru_cache(maxsize=64)(Documents.from_lengths)
 
 
 def _documents(table: Tensor, device: torch.device) -> Documents:
@@ -149,7 +154,7 @@ def _documents(table: Tensor, device: torch.device) -> Documents:
 )
 def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
     query, key, value, sinks, table, *scoring = inputs
-    return _forward(query, key, value, sinks, _documents(table, query.device), Scoring(*scoring))
+    return _forward(query, key, value, sinks, _documents(table, query.device), AttentionParams(*scoring))
 
 
 @torch.library.custom_op(
@@ -159,12 +164,12 @@ def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
 )
 def _backward_op(grad: Tensor, *inputs: Any) -> list[Tensor]:
     table, *scoring = inputs[8:]
-    return _backward(grad, inputs[:8], _documents(table, grad.device), Scoring(*scoring))
+    return _backward(grad, inputs[:8], _documents(table, grad.device), AttentionParams(*scoring))
 
 
 @_forward_op.register_fake
 def _(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    lse = query.new_empty(query.shape[:-1], dtype=tiles.exact_dtype(query))
+    lse = query.new_empty(query.shape[:-1], dtype=tiles.accumulation_dtype(query))
     return query.new_empty(query.shape), lse, *_no_dropout(query)
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.scoring import AttentionParams
 from fullpipe.models import compat
 
 _LSE_MULTIPLE = 32  # to which the memory-efficient kernel pads the length of `lse`
 
 
-def takes(query: Tensor, scoring: Scoring) -> bool:
+def supports(query: Tensor, scoring: AttentionParams) -> bool:
     if scoring.softcap or scoring.dropout:
         return False
     if query.is_cuda and not torch.version.hip:

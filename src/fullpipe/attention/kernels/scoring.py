@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     scale: float
     window: int | None  # a query sees this many keys at most, its own among them
     softcap: float | None

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from fullpipe.attention.kernels import fused
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import Scoring
-from fullpipe.models.randomness import derive
+from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.models.randomness import derive_seed
 
-BLOCK = 128  # queries
+QUERY_BLOCK_SIZE = 128  # queries
 
 
 class _Tile(NamedTuple):
@@ -30,14 +30,14 @@ class _Tile(NamedTuple):
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: Scoring, seed: Tensor
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: AttentionParams, seed: Tensor
 ) -> tuple[Tensor, Tensor]:
     if _is_one_kernel(query, documents, scoring):
         out, lse = fused.forward(query, key, value, scoring.scale)
         return out.contiguous(), lse.contiguous()
     out = _room_for(query, documents)
-    lse = query.new_zeros(query.shape[:-1], dtype=exact_dtype(query))
-    generator = generator_of(seed, scoring, query.device)
+    lse = query.new_zeros(query.shape[:-1], dtype=accumulation_dtype(query))
+    generator = dropout_generator(seed, scoring, query.device)
     for tile in _tiles(query, documents, scoring):
         inputs = query[tile.queries], key[tile.keys], value[tile.keys]
         out[tile.queries], lse[tile.queries] = (
@@ -54,7 +54,7 @@ def backward(
     out: Tensor,
     lse: Tensor,
     documents: Documents,
-    scoring: Scoring,
+    scoring: AttentionParams,
     seed: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if _is_one_kernel(query, documents, scoring):
@@ -62,7 +62,7 @@ def backward(
         return of_query.contiguous(), of_key.to(key.dtype).contiguous(), of_value.to(value.dtype).contiguous()
     grad_query = _room_for(query, documents)
     grad_key, grad_value = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (key, value))
-    generator = generator_of(seed, scoring, query.device)
+    generator = dropout_generator(seed, scoring, query.device)
     for tile in _tiles(query, documents, scoring):
         at, seen = tile.queries, tile.keys
         inputs = grad[at], query[at], key[seen], value[seen], out[at], lse[at]
@@ -74,15 +74,15 @@ def backward(
     return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
 
 
-def exact_dtype(tensor: Tensor) -> torch.dtype:
+def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _is_one_kernel(query: Tensor, documents: Documents, scoring: Scoring) -> bool:
+def _is_one_kernel(query: Tensor, documents: Documents, scoring: AttentionParams) -> bool:
     """Then its results need no copying together."""
     rows, length = query.shape[:2]
     whole = documents.lengths == (length,) * rows and (scoring.window or length) >= length
-    return whole and fused.takes(query, scoring)
+    return whole and fused.supports(query, scoring)
 
 
 def _room_for(query: Tensor, documents: Documents) -> Tensor:
@@ -95,30 +95,30 @@ def draw_seed(device: torch.device) -> Tensor:
         return torch.randint(1 << 62, (), device="cpu")
     generator = torch.cuda.default_generators[device.index]
     generator.set_offset(offset := generator.get_offset() + 4)  # it moves in fours
-    return torch.tensor(derive(generator.initial_seed(), offset), device="cpu")
+    return torch.tensor(derive_seed(generator.initial_seed(), offset), device="cpu")
 
 
-def generator_of(seed: Tensor, scoring: Scoring, device: torch.device) -> torch.Generator | None:
+def dropout_generator(seed: Tensor, scoring: AttentionParams, device: torch.device) -> torch.Generator | None:
     return torch.Generator(device).manual_seed(int(seed)) if scoring.dropout else None
 
 
-def _tiles(query: Tensor, documents: Documents, scoring: Scoring) -> Iterator[_Tile]:
+def _tiles(query: Tensor, documents: Documents, scoring: AttentionParams) -> Iterator[_Tile]:
     rows, length = query.shape[:2]
     spans = [(slice(row, row + 1), start, start + size) for row, start, size in documents.spans(length) if size > 0]
     if documents.lengths == (length,) * rows:
         spans = [(slice(None), 0, length)]
-    window, can_fuse = scoring.window or length, fused.takes(query, scoring)
+    window, can_fuse = scoring.window or length, fused.supports(query, scoring)
     for row, start, stop in spans:
         rest = min(stop, start + window) if can_fuse else start
         if can_fuse:
             yield _Tile((row, slice(start, rest)), (row, slice(start, rest)), True)
-        for first in range(rest, stop, BLOCK):
-            last = min(first + BLOCK, stop)
+        for first in range(rest, stop, QUERY_BLOCK_SIZE):
+            last = min(first + QUERY_BLOCK_SIZE, stop)
             yield _Tile((row, slice(first, last)), (row, slice(max(start, first - window + 1), last)), False)
 
 
 def block_forward(
-    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, generator: torch.Generator | None, gap: int = 0
+    query: Tensor, key: Tensor, value: Tensor, scoring: AttentionParams, generator: torch.Generator | None, gap: int = 0
 ) -> tuple[Tensor, Tensor]:
     count, groups = query.shape[1], key.shape[2]
     query, key, value = (_grouped(t, groups) for t in (query, key, value))
@@ -137,7 +137,7 @@ def block_backward(
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    scoring: Scoring,
+    scoring: AttentionParams,
     generator: torch.Generator | None,
     gap: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -160,14 +160,14 @@ def block_backward(
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
     """[rows, groups, heads of a group x length, d]: the heads that share a key meet it in one matmul."""
-    return torch.unflatten(tensor.transpose(1, 2), 1, (groups, -1)).flatten(2, 3).to(exact_dtype(tensor))
+    return torch.unflatten(tensor.transpose(1, 2), 1, (groups, -1)).flatten(2, 3).to(accumulation_dtype(tensor))
 
 
 def _ungrouped(tensor: Tensor, length: int) -> Tensor:
     return torch.unflatten(tensor, 2, (-1, length)).flatten(1, 2).transpose(1, 2)
 
 
-def _scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
+def _scores(query: Tensor, key: Tensor, scoring: AttentionParams) -> Tensor:
     scores = (query * (scoring.scale / (scoring.softcap or 1))) @ key.mT
     return scores.tanh_().mul_(scoring.softcap) if scoring.softcap else scores
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import Scoring
+from fullpipe.attention.kernels.scoring import AttentionParams
 from fullpipe.models import compat
 from fullpipe.models.devices import upload
 
 
-def takes(query: Tensor, documents: Documents, scoring: Scoring) -> bool:
-    return documents.longest > 0 and has_kernel(query, scoring)
+def supports(query: Tensor, documents: Documents, scoring: AttentionParams) -> bool:
+    return documents.max_seqlen > 0 and has_kernel(query, scoring)
 
 
-def has_kernel(query: Tensor, scoring: Scoring) -> bool:
+def has_kernel(query: Tensor, scoring: AttentionParams) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
@@ -34,7 +34,7 @@ def has_kernel(query: Tensor, scoring: Scoring) -> bool:
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: AttentionParams
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result is the state from which the backward draws the same dropout."""
     inputs = (_packed(t, documents) for t in (query, key, value))
@@ -50,7 +50,7 @@ def backward(
     out: Tensor,
     lse: Tensor,
     documents: Documents,
-    scoring: Scoring,
+    scoring: AttentionParams,
     state: Tensor,
 ) -> tuple[Tensor, ...]:
     inputs = (_packed(t, documents) for t in (grad.contiguous(), query, key, value, out))
@@ -61,7 +61,7 @@ def backward(
     return tuple(_unpacked(t, query, documents) for t in grads)
 
 
-class OneDocument:
+class SingleSequence:
     """The functions of `fused`, for one row. Its keys may be fewer or more than its queries, unless it is causal."""
 
     @staticmethod
@@ -91,21 +91,21 @@ def _offsets(length: int, device: torch.device) -> Tensor:
     return upload(torch.tensor([0, length], dtype=torch.int32, device="cpu"), device)
 
 
-def _layout(documents: Documents, scoring: Scoring) -> tuple[Any, ...]:
-    return documents.offsets, documents.offsets, documents.longest, documents.longest, scoring.dropout, True
+def _layout(documents: Documents, scoring: AttentionParams) -> tuple[Any, ...]:
+    return documents.cu_seqlens, documents.cu_seqlens, documents.max_seqlen, documents.max_seqlen, scoring.dropout, True
 
 
-def _options(scoring: Scoring) -> dict[str, Any]:
+def _options(scoring: AttentionParams) -> dict[str, Any]:
     return {"scale": scoring.scale, "window_size_left": (scoring.window or 0) - 1, "window_size_right": 0}
 
 
 def _packed(tensor: Tensor, documents: Documents) -> Tensor:
     tokens = tensor.flatten(0, 1)
-    return tokens if documents.kept is None else tokens.index_select(0, documents.kept)
+    return tokens if documents.unpadded_indices is None else tokens.index_select(0, documents.unpadded_indices)
 
 
 def _unpacked(tokens: Tensor, query: Tensor, documents: Documents) -> Tensor:
     rows, length = query.shape[:2]
-    if documents.kept is not None:
-        tokens = tokens.new_zeros(rows * length, *tokens.shape[1:]).index_copy_(0, documents.kept, tokens)
+    if documents.unpadded_indices is not None:
+        tokens = tokens.new_zeros(rows * length, *tokens.shape[1:]).index_copy_(0, documents.unpadded_indices, tokens)
     return torch.unflatten(tokens.contiguous(), 0, (rows, length))

@@ -12,47 +12,47 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fullpipe.checkpoint.pretrained.casting import Casting
-from fullpipe.checkpoint.pretrained.gathering import gathering
-from fullpipe.checkpoint.pretrained.staging import Staging, weight_files, write_weights
-from fullpipe.distributed.dtensors import local
+from fullpipe.checkpoint.pretrained.casting import DtypeCaster
+from fullpipe.checkpoint.pretrained.gathering import gather_lazily
+from fullpipe.checkpoint.pretrained.staging import StagingFolder, weight_files, write_safetensors
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import BaseChanges, base_name, import_peft
-from fullpipe.models.adapters.names import renamed, renamed_config, under_loadable_keys
-from fullpipe.models.adapters.saved import PADDING
+from fullpipe.models.adapters.lora import BaseChanges, base_weight_name, import_peft
+from fullpipe.models.adapters.names import rename_adapter_config, rename_key, to_loadable_keys
+from fullpipe.models.adapters.saved import PAD_TOKEN_KEY
 from fullpipe.models.adapters.sources import ADAPTER_FILE, Provenance
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.files import GENERATION_CONFIG
-from fullpipe.models.tensors import state_names
+from fullpipe.models.loading.files import GENERATION_CONFIG_NAME
+from fullpipe.models.tensors import state_with_aliases
 
 
 def save_adapter(
-    staging: Staging,
+    staging: StagingFolder,
     model: Any,
     tensors: dict[str, Tensor],
-    cast: Casting,
+    cast: DtypeCaster,
     overwrite: bool,
     writer: bool,
     base: Provenance,
 ) -> None:
     """Write the active adapter, and any base weight that is trained. Collective: all ranks return, or all raise."""
-    wanted = staging.on_first(lambda: adapter_names(model))
+    wanted = staging.run_on_rank_zero(lambda: adapter_names(model))
     own = {name: tensor for name, tensor in tensors.items() if name in wanted or tensor.requires_grad}
     if cast.dtype is not None:
         # Each rank tries its own slices first, since one may overflow where no other does.
         dtypes: dict[str, torch.dtype] = {}
-        staging.on_all(
-            lambda: dtypes.update({name: _dtype_for(cast, name, local(t.detach())) for name, t in own.items()})
+        staging.run_on_all_ranks(
+            lambda: dtypes.update({name: _dtype_for(cast, name, local_tensor(t.detach())) for name, t in own.items()})
         )
         own = {name: tensor.detach().to(dtypes[name]) for name, tensor in own.items()}
-    staging.on_first(lambda: _check_folder(staging.folder))
-    with staging.writing(overwrite):
-        staging.on_all(lambda: _write_part(staging, own, writer))
-        staging.on_first(lambda: _join(staging.path, model, base))
+    staging.run_on_rank_zero(lambda: _check_folder(staging.folder))
+    with staging.transaction(overwrite):
+        staging.run_on_all_ranks(lambda: _write_part(staging, own, writer))
+        staging.run_on_rank_zero(lambda: _join(staging.path, model, base))
 
 
-def _dtype_for(cast: Casting, name: str, tensor: Tensor) -> torch.dtype:
-    return cast(name, tensor, names=[base_name(name) or name]).dtype
+def _dtype_for(cast: DtypeCaster, name: str, tensor: Tensor) -> torch.dtype:
+    return cast(name, tensor, names=[base_weight_name(name) or name]).dtype
 
 
 def _check_folder(folder: Path) -> None:
@@ -62,7 +62,7 @@ def _check_folder(folder: Path) -> None:
 
 def _select(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
     """What peft stores of these values, under its own keys."""
-    state = {alias: values[name] for name, (_, aliases) in state_names(model).items() for alias in aliases}
+    state = {alias: values[name] for name, (_, aliases) in state_with_aliases(model).items() for alias in aliases}
     # peft would store a grown embedding again beside the adapter's own copy of it.
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embeddings = False if all(hasattr(layer, "modules_to_save") for layer in ends) else "auto"
@@ -75,7 +75,7 @@ def _select(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _blanks(model: Any) -> dict[str, Tensor]:
-    return {name: torch.empty(tensor.shape, device="meta") for name, (tensor, _) in state_names(model).items()}
+    return {name: torch.empty(tensor.shape, device="meta") for name, (tensor, _) in state_with_aliases(model).items()}
 
 
 def adapter_names(model: Any) -> set[str]:
@@ -86,8 +86,8 @@ def adapter_names(model: Any) -> set[str]:
     return own | BaseChanges.of(model).weights
 
 
-def _write_part(staging: Staging, tensors: dict[str, Tensor], writer: bool) -> None:
-    with gathering(tensors) as whole:
+def _write_part(staging: StagingFolder, tensors: dict[str, Tensor], writer: bool) -> None:
+    with gather_lazily(tensors) as whole:
         if writer:
             staging.check_shared()
             save_file(
@@ -110,15 +110,15 @@ def _join(staging: Path, model: Any, base: Provenance) -> None:
             entries[name] = tensor
     config = deepcopy(model.active_peft_config)
     if names := BaseChanges.of(model).names:
-        config = renamed_config(config, entries, names)
-        entries = {renamed(key, names): tensor for key, tensor in entries.items()}
+        config = rename_adapter_config(config, entries, names)
+        entries = {rename_key(key, names): tensor for key, tensor in entries.items()}
     else:
-        entries = under_loadable_keys(model, entries)
+        entries = to_loadable_keys(model, entries)
     padding = model.config.get_text_config().pad_token_id if is_classifier(model) else None
-    metadata = base.to_metadata() | ({} if padding is None else {PADDING: str(padding)})
-    write_weights(staging / ADAPTER_FILE, entries, **metadata)
+    metadata = base.to_metadata() | ({} if padding is None else {PAD_TOKEN_KEY: str(padding)})
+    write_safetensors(staging / ADAPTER_FILE, entries, **metadata)
     config.inference_mode = True
     config.base_model_name_or_path = base.name or config.base_model_name_or_path or None
     config.save_pretrained(staging)
     if model.can_generate():
-        model.generation_config.to_json_file(staging / GENERATION_CONFIG)
+        model.generation_config.to_json_file(staging / GENERATION_CONFIG_NAME)

@@ -11,7 +11,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 
 
-class Casting:
+class DtypeCaster:
     """Casts to `dtype`, or else to a tensor's type in the source, but rounds nothing that transformers keeps in fp32.
 
     Those are tensors such as a router's biases, whose differences are below bf16's precision.

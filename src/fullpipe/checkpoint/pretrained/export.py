@@ -12,19 +12,19 @@ from torch import Tensor
 
 from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.pretrained.adapter import adapter_names
-from fullpipe.checkpoint.pretrained.casting import Casting
+from fullpipe.checkpoint.pretrained.casting import DtypeCaster
 from fullpipe.checkpoint.pretrained.export_tokenizer import add_tokenizer, runs_tokenizer, stamp_tokenizer
-from fullpipe.checkpoint.pretrained.inventory import SourceLostError, is_gone
-from fullpipe.checkpoint.pretrained.merging import Merged
+from fullpipe.checkpoint.pretrained.inventory import SourceLostError, is_missing_folder
+from fullpipe.checkpoint.pretrained.merging import MergedModel
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
-from fullpipe.checkpoint.pretrained.own_files import TOKENIZER, matches
-from fullpipe.checkpoint.pretrained.stored import SavedModel, StoredModel
+from fullpipe.checkpoint.pretrained.own_files import TOKENIZER_FILES, matches_any
+from fullpipe.checkpoint.pretrained.stored import CheckpointReader, PretrainedReader
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.lora import base_name
+from fullpipe.models.adapters.lora import base_weight_name
 from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS
-from fullpipe.models.adapters.sources import absolute, find_adapter
+from fullpipe.models.adapters.sources import absolute_source, find_adapter_config
 from fullpipe.models.loading.digests import tensors_digest, weights_differ
-from fullpipe.models.loading.files import INDEX, WEIGHTS, Pinned, commit_of
+from fullpipe.models.loading.files import WEIGHTS_INDEX_NAME, WEIGHTS_NAME, PinnedSource, commit_of
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.tensors import state_tensors
 from fullpipe.progress import progress
@@ -49,25 +49,25 @@ def export(
         raise FullpipeError(f"--dtype {dtype!r} is not supported; use {', '.join(_DTYPES)}.")
     out = out.expanduser()
     _check_out(out, force)
-    place = None if base is None else str(absolute(base))
+    place = None if base is None else str(absolute_source(base))
     if place is not None:
-        read_config(Pinned(place, None, trusted))
+        read_config(PinnedSource(place, None, trusted))
     with progress(f"reading {path}"):
         found, stored, notes = _open(path.expanduser(), place, trusted)
     adapted, stored_as = stored.model is not stored.base, _DTYPES.get(dtype or stored.save_dtype or "")
     if merge and not adapted:
         raise FullpipeError(f"{found} holds a whole model, with no adapter to merge; leave --merge out.")
-    if isinstance(stored, SavedModel) and out.resolve() == found.resolve():
+    if isinstance(stored, PretrainedReader) and out.resolve() == found.resolve():
         raise FullpipeError(f"{out} is the folder that is being exported; use another --out.")
     if adapted and stored.source and out.resolve() == Path(stored.source):
         raise FullpipeError(f"{out} is the base model that the adapter needs; use another folder.")
-    if without_source and (adapted or base or isinstance(stored, SavedModel)):
+    if without_source and (adapted or base or isinstance(stored, PretrainedReader)):
         raise FullpipeError("--without-source is for a whole model's checkpoint, and not with --base; leave it out.")
     if adapted:
         notes += _settle_base(found, stored, base, merge)
     if base and stored.holds_base and merge:
         notes.append(f"{found} holds the base's weights itself, so only the other files come from {base}")
-    elif base and isinstance(stored, SavedModel) and not adapted:
+    elif base and isinstance(stored, PretrainedReader) and not adapted:
         notes.append(f"{found} is a whole model, so it needs nothing of {base}")
     what = "merged model" if merge else "adapter" if adapted else "model"
     in_place = stored.source is not None and out.resolve() == Path(stored.source)
@@ -80,7 +80,7 @@ def export(
     return [*notes, f"wrote the {what} of {found} to {out}"]
 
 
-def best_of(run: Path) -> Path:
+def best_checkpoint(run: Path) -> Path:
     """The checkpoint with the lowest held-out loss."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         step = json.loads((run.expanduser() / "run.json").read_bytes())["best"]["step"]
@@ -88,25 +88,25 @@ def best_of(run: Path) -> Path:
     raise FullpipeError(f"{run} is no run with a best checkpoint; name the --out of `fullpipe train --keep-best`.")
 
 
-def _open(path: Path, base: str | None, trusted: bool) -> tuple[Path, StoredModel, list[str]]:
+def _open(path: Path, base: str | None, trusted: bool) -> tuple[Path, CheckpointReader, list[str]]:
     """What `path` stands for, and a line for each checkpoint that was passed over."""
-    if _is_saved(path) or (not Path(*path.parts[:1]).exists() and find_adapter(str(path))):
-        return path, SavedModel(str(path), base, trusted), []
+    if _is_saved(path) or (not Path(*path.parts[:1]).exists() and find_adapter_config(str(path))):
+        return path, PretrainedReader(str(path), base, trusted), []
     final, step = path / "model", _last_step(path)
     if _is_saved(final) and (step is not None or not any(path.glob("checkpoints/step-*"))):
         # A checkpoint of the last step has the weights before they were rounded, but needs the source for the rest.
-        whole = step is not None and folder.fault(last := folder.step_path(path / "checkpoints", step)) is None
-        if whole and not is_gone(base or folder.read_metadata(last)["model"]["source"]):
-            return last, StoredModel(last, base, trusted), []
-        return final, SavedModel(str(final), base, trusted), []
+        whole = step is not None and folder.invalid_reason(last := folder.step_path(path / "checkpoints", step)) is None
+        if whole and not is_missing_folder(base or folder.read_metadata(last)["model"]["source"]):
+            return last, CheckpointReader(last, base, trusted), []
+        return final, PretrainedReader(str(final), base, trusted), []
     found, notes = folder.locate(path)
     if found == path:
         folder.verify(found)
-    return found, StoredModel(found, base, trusted), notes
+    return found, CheckpointReader(found, base, trusted), notes
 
 
 def _is_saved(path: Path) -> bool:
-    names = (WEIGHTS, INDEX, *ADAPTER_WEIGHTS)
+    names = (WEIGHTS_NAME, WEIGHTS_INDEX_NAME, *ADAPTER_WEIGHTS)
     return any((path / name).is_file() for name in names) and not (path / folder.MANIFEST).exists()
 
 
@@ -127,13 +127,13 @@ def _check_out(out: Path, force: bool) -> None:
         raise FullpipeError(f"cannot read --out {out} ({error.strerror}); use another folder.") from error
 
 
-def _settle_base(found: Path, stored: StoredModel, base: str | None, merge: bool) -> list[str]:
+def _settle_base(found: Path, stored: CheckpointReader, base: str | None, merge: bool) -> list[str]:
     """Refuse a base that has changed, and choose whether it is rounded to 4 bits. Returns what to tell the user.
 
     `--base` names weights that are taken as they are, unless it only says where the trained base has moved to.
     """
     source, trained_on = stored.source, stored.provenance
-    if source is None or is_gone(source):  # merging says so when it reads the base
+    if source is None or is_missing_folder(source):  # merging says so when it reads the base
         return []
     known = stored.holds_base or (base is None and commit_of(source))
     differs = not known and weights_differ(source, trained_on.digest)
@@ -155,16 +155,18 @@ def _settle_base(found: Path, stored: StoredModel, base: str | None, merge: bool
 
 
 def _write_model(
-    found: Path, stored: StoredModel, out: Path, dtype: torch.dtype | None, without_source: bool
+    found: Path, stored: CheckpointReader, out: Path, dtype: torch.dtype | None, without_source: bool
 ) -> list[str]:
     """Merges the adapter, if there is one. Returns what was left out."""
-    merged = Merged(stored) if stored.model is not stored.base else None
+    merged = MergedModel(stored) if stored.model is not stored.base else None
     model = merged.model if merged else stored.base
     shard = min(MAX_SHARD_BYTES, max(_SMALL_BYTES, sum(4 * prod(s) for s in stored.shapes.values()) // _SHARDS))
-    blanks, cast, done = state_tensors(model), Casting(model, dtype, "use --dtype"), 0
+    blanks, cast, done = state_tensors(model), DtypeCaster(model, dtype, "use --dtype"), 0
     inventory = stored.inventory
     if inventory and runs_tokenizer(found):
-        inventory = replace(inventory, files=[name for name in inventory.files if not matches(name, TOKENIZER)])
+        inventory = replace(
+            inventory, files=[name for name in inventory.files if not matches_any(name, TOKENIZER_FILES)]
+        )
 
     def read(name: str) -> Tensor:
         nonlocal done
@@ -206,13 +208,13 @@ def _write_model(
     return notes
 
 
-def _write_adapter(stored: StoredModel, out: Path, dtype: torch.dtype | None) -> None:
+def _write_adapter(stored: CheckpointReader, out: Path, dtype: torch.dtype | None) -> None:
     names = sorted(adapter_names(stored.model) | stored.trained)
-    cast = Casting(stored.base, dtype, "use --dtype")
+    cast = DtypeCaster(stored.base, dtype, "use --dtype")
     tensors: dict[str, Tensor] = {}
     with progress("writing the adapter", len(names), announce=True) as reached:
         for name in names:
-            tensor = cast(name, stored.read(name), names=[base_name(name) or name])
+            tensor = cast(name, stored.read(name), names=[base_weight_name(name) or name])
             tensors[name] = tensor.requires_grad_(name in stored.trained)
             reached(len(tensors))
         save_pretrained(out, stored.model, tensors, None, overwrite=True, provenance=stored.provenance)

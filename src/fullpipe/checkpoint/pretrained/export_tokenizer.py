@@ -6,11 +6,11 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from fullpipe.checkpoint.pretrained.inventory import is_gone
-from fullpipe.checkpoint.pretrained.own_files import own_files
-from fullpipe.checkpoint.pretrained.stored import StoredModel
-from fullpipe.checkpoint.pretrained.tokenizer_files import find_tokenizer, finish_tokenizer, tokenizer_files
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.checkpoint.pretrained.inventory import is_missing_folder
+from fullpipe.checkpoint.pretrained.own_files import select_model_files
+from fullpipe.checkpoint.pretrained.stored import CheckpointReader
+from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer, load_source_tokenizer, tokenizer_files
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.loading.files import ModelFiles
 
 Stamps = dict[Path, tuple[int, int]]
@@ -21,16 +21,16 @@ def stamp_tokenizer(out: Path) -> Stamps:
     return {file: _stamp(file) for file in tokenizer_files(out)}
 
 
-def add_tokenizer(checkpoint: Path, stored: StoredModel, out: Path, earlier: Stamps, trusted: bool) -> str:
+def add_tokenizer(checkpoint: Path, stored: CheckpointReader, out: Path, earlier: Stamps, trusted: bool) -> str:
     """Returns the line to tell the user."""
     template = _template(out)
     try:
         line = _copy(checkpoint, stored, out, earlier)
-        finish_tokenizer(out, stored.model, trusted)
+        finalize_tokenizer(out, stored.model, trusted)
         if template != _template(out):
             (out / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
     except OSError as error:
-        raise FullpipeError(f"cannot add the tokenizer to {out} ({one_line(error)}); export again.") from error
+        raise FullpipeError(f"cannot add the tokenizer to {out} ({summarize_error(error)}); export again.") from error
     return line
 
 
@@ -40,7 +40,7 @@ def runs_tokenizer(checkpoint: Path) -> Path | None:
     return beside if checkpoints.name == "checkpoints" and beside.is_dir() else None
 
 
-def _copy(checkpoint: Path, stored: StoredModel, out: Path, earlier: Stamps) -> str:
+def _copy(checkpoint: Path, stored: CheckpointReader, out: Path, earlier: Stamps) -> str:
     # transformers would prefer some of another tokenizer's files to those of the one that is written now.
     stale = [file for file, stamp in earlier.items() if _stamp(file) == stamp]
     templates = [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]
@@ -48,19 +48,19 @@ def _copy(checkpoint: Path, stored: StoredModel, out: Path, earlier: Stamps) -> 
         if beside != out.resolve():
             _remove([*stale, *templates])
             files = ModelFiles(beside)
-            for name in own_files(files.names(), files.fetch):
+            for name in select_model_files(files.list_files(), files.fetch):
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(beside / name, out / name)
         return f"copied the tokenizer from {beside}"
     source = stored.tokenizer_home or stored.source
     if source is None:
         return _no_tokenizer("the checkpoint names no folder or hub model to take one from")
-    if is_gone(source):
+    if is_missing_folder(source):
         if stored.tokenizer_home:  # the base's may have another template
             _remove([file for file in tokenizer_files(out) if file not in stale])
         return _no_tokenizer(f"{source} no longer exists")
     try:
-        tokenizer = find_tokenizer(source)
+        tokenizer = load_source_tokenizer(source)
     except FullpipeError as error:
         return _no_tokenizer(str(error))
     _remove(stale)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fullpipe.checkpoint.pretrained.stored import StoredModel
+from fullpipe.checkpoint.pretrained.stored import CheckpointReader
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import import_peft
-from fullpipe.models.tensors import copy_with, set_tensor, state_names, state_tensors
+from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors, state_with_aliases
 
 
 class _Place(NamedTuple):
@@ -22,25 +22,25 @@ class _Place(NamedTuple):
         """What the merged value is made of. A wrapper of one parameter needs none of the others under it."""
         if self.layer is None:
             return [self.tensor]
-        state = state_names(self.layer)
+        state = state_with_aliases(self.layer)
         whole = not hasattr(self.layer, "parameter_name")
         return [t for key, (t, _) in state.items() if whole or t is self.tensor or not key.startswith("base_layer.")]
 
 
-class Merged:
+class MergedModel:
     """`read` gives the weights of `model`, which is the base, by name.
 
     `untied` names the tied weights that the adapter sets apart. If there are any, `model` is a copy of the base that
     ties nothing, and its config says so.
     """
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: CheckpointReader) -> None:
         self._stored = stored
         self._adapter, self._inner = stored.model.active_adapters[0], stored.model.get_base_model()
         if getattr(stored.model.active_peft_config, "layer_replication", None):
             raise _unmergeable("its layer_replication makes the model deeper than its base")
-        self._names = {id(tensor): name for name, (tensor, _) in state_names(stored.model).items()}
-        groups = [aliases for _, aliases in state_names(stored.base).values()]
+        self._names = {id(tensor): name for name, (tensor, _) in state_with_aliases(stored.model).items()}
+        groups = [aliases for _, aliases in state_with_aliases(stored.base).values()]
         self._places = {alias: self._place(alias) for aliases in groups for alias in aliases}
         inputs = {name: frozenset(map(id, place.inputs)) for name, place in self._places.items()}
         used = frozenset().union(*inputs.values())
@@ -54,8 +54,10 @@ class Merged:
         if place.layer is None:
             return self._stored.read(self._names[id(place.tensor)])
         needed = set(map(id, place.inputs))
-        values = {key: self._fill(t) if id(t) in needed else t for key, (t, _) in state_names(place.layer).items()}
-        filled: Any = copy_with(place.layer, values)
+        values = {
+            key: self._fill(t) if id(t) in needed else t for key, (t, _) in state_with_aliases(place.layer).items()
+        }
+        filled: Any = copy_with_tensors(place.layer, values)
         with torch.no_grad():
             filled.merge(adapter_names=[self._adapter])
         merged: Tensor = getattr(filled.get_base_layer(), name.rpartition(".")[2])
@@ -91,8 +93,8 @@ def _untie(base: Any, untied: list[str]) -> Any:
     configs = base.config, base.config.get_text_config()
     if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
         raise _unmergeable(f"it changes one of {' and '.join(untied[:2])}, which no config can untie")
-    model: Any = copy_with(base, state_tensors(base))
-    for tensor, (_, *aliases) in state_names(base).values():
+    model: Any = copy_with_tensors(base, state_tensors(base))
+    for tensor, (_, *aliases) in state_with_aliases(base).values():
         for alias in aliases if isinstance(tensor, nn.Parameter) else ():
             set_tensor(model, alias, nn.Parameter(tensor.detach(), requires_grad=False))
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

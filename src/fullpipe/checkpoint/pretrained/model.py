@@ -20,18 +20,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fullpipe.checkpoint.pretrained.adapter import save_adapter
-from fullpipe.checkpoint.pretrained.casting import Casting
-from fullpipe.checkpoint.pretrained.configs import write_own_configs
-from fullpipe.checkpoint.pretrained.gathering import any_sliced, gathering
-from fullpipe.checkpoint.pretrained.inventory import Inventory, SourceLostError, is_gone
+from fullpipe.checkpoint.pretrained.casting import DtypeCaster
+from fullpipe.checkpoint.pretrained.configs import write_model_configs
+from fullpipe.checkpoint.pretrained.gathering import any_sliced, gather_lazily
+from fullpipe.checkpoint.pretrained.inventory import SourceInventory, SourceLostError, is_missing_folder
 from fullpipe.checkpoint.pretrained.source_folder import SourceFolder
 from fullpipe.checkpoint.pretrained.source_weights import SourceWeights
-from fullpipe.checkpoint.pretrained.staging import Staging, write_weights
+from fullpipe.checkpoint.pretrained.staging import StagingFolder, write_safetensors
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft
 from fullpipe.models.adapters.sources import Provenance
-from fullpipe.models.loading.files import INDEX, WEIGHTS
+from fullpipe.models.loading.files import WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.tensors import tied_names
 from fullpipe.models.parts import tower_names
@@ -67,7 +67,7 @@ def save_pretrained(
     source_dtypes: bool = False,
     keep_side_files: bool = False,
     had_weights: bool = False,
-    inventory: Inventory | None = None,
+    inventory: SourceInventory | None = None,
     provenance: Provenance | None = None,
 ) -> None:
     """Write this rank's entries of the state dict. Collective over `group`: all ranks return, or all raise.
@@ -83,13 +83,15 @@ def save_pretrained(
     `had_weights` says that the source was more than a config when the model was read, and rank 0's `inventory` what it
     had then: a source that has lost any of that is a `SourceLostError`. An adapter records rank 0's `provenance`.
     """
-    staging = Staging(Path(path).expanduser(), group)
+    staging = StagingFolder(Path(path).expanduser(), group)
     if dtype is not None and dtype not in _DTYPES:
         raise FullpipeError(f"a model cannot be saved in dtype={dtype!r}; use {', '.join(map(str, _DTYPES))} or None.")
-    cast = Casting(model, dtype)
+    cast = DtypeCaster(model, dtype)
     if is_peft(model):
         return save_adapter(staging, model, tensors, cast, overwrite, writer, provenance or Provenance())
-    held = staging.on_all(lambda: {name: (t.dtype, t.numel()) for name, t in tensors.items()} if writer else {})
+    held = staging.run_on_all_ranks(
+        lambda: {name: (t.dtype, t.numel()) for name, t in tensors.items()} if writer else {}
+    )
     names = [name for part in held for name in part]
     _check_whole(model, names)
     if any_sliced(tensors):
@@ -98,7 +100,7 @@ def save_pretrained(
 
     def write() -> list[_Shard]:
         blocks = _blocks(model, tensors, set(names), as_source=weights is not None)
-        with gathering({key: tensor for block in blocks for key, tensor in block.items()}) as whole:
+        with gather_lazily({key: tensor for block in blocks for key, tensor in block.items()}) as whole:
             if not writer:
                 return []
             if read is not None:
@@ -117,7 +119,7 @@ def save_pretrained(
         _name_shards(staging.path, shards)
         stored = sum((shard.elements for shard in shards), Counter[torch.dtype]())
         if beside is None:
-            return write_own_configs(staging.path, model, dtype or stored.most_common(1)[0][0])
+            return write_model_configs(staging.path, model, dtype or stored.most_common(1)[0][0])
         main = dtype or (stored.most_common(1)[0][0] if as_stored else _main_dtype(held))
         mixed = set(stored) != {main}
         beside.write(staging.path, main, retyped=not as_stored, mixed=mixed, replace=not keep_side_files)
@@ -125,15 +127,20 @@ def save_pretrained(
     opened = (None, None, []) if source is None else _open(source, model, held, staging, had_weights, inventory)
     weights, beside, notes = opened
     as_stored = source_dtypes and dtype is None and weights is not None
-    with staging.writing(overwrite):
-        shards = [shard for shards in staging.on_all(write) for shard in shards]
-        staging.on_first(lambda: describe(shards))
+    with staging.transaction(overwrite):
+        shards = [shard for shards in staging.run_on_all_ranks(write) for shard in shards]
+        staging.run_on_rank_zero(lambda: describe(shards))
     for note in notes if staging.rank == 0 else ():
         warnings.warn(note, stacklevel=2)
 
 
 def _open(
-    source: str, model: PreTrainedModel, held: _Held, staging: Staging, had_weights: bool, inventory: Inventory | None
+    source: str,
+    model: PreTrainedModel,
+    held: _Held,
+    staging: StagingFolder,
+    had_weights: bool,
+    inventory: SourceInventory | None,
 ) -> tuple[SourceWeights | None, SourceFolder | None, list[str]]:
     """Collective. A source that cannot be read stops the save, unless it had nothing that the model lacks."""
     rank, folder = staging.rank, staging.folder
@@ -141,7 +148,7 @@ def _open(
 
     def attempt() -> str | None:
         nonlocal weights, beside
-        if is_gone(source):
+        if is_missing_folder(source):
             return "it no longer exists."
         try:
             if inventory is not None:
@@ -157,8 +164,8 @@ def _open(
         return None
 
     as_transformers = f"{folder} has the names and types that transformers gives, since {source}"
-    if reason := next(filter(None, staging.on_all(attempt)), None):
-        if staging.on_first(lambda: inventory is not None and inventory.is_empty):
+    if reason := next(filter(None, staging.run_on_all_ranks(attempt)), None):
+        if staging.run_on_rank_zero(lambda: inventory is not None and inventory.is_empty):
             return None, None, [f"{as_transformers} cannot be read: {reason}"]
         raise SourceLostError(
             f"{folder} would not be a whole model without the other files and tensors of {source}: {reason}"
@@ -208,7 +215,7 @@ def _blocks(
     return list(blocks.values())
 
 
-def _write_shards(staging: Staging, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_Shard]:
+def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_Shard]:
     staging.check_shared()
     shards: list[_Shard] = []
     batch: dict[str, Tensor] = {}
@@ -225,7 +232,7 @@ def _write_shards(staging: Staging, entries: Iterator[tuple[str, Tensor]], max_b
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> _Shard:
-    write_weights(path, tensors)
+    write_safetensors(path, tensors)
     elements: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         if tensor.is_floating_point():
@@ -237,9 +244,9 @@ def _name_shards(staging: Path, shards: list[_Shard]) -> None:
     """Give the shards their final names, and write the index beside them."""
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        filename = WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        filename = WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         (staging / shard.filename).rename(staging / filename)
         weight_map |= dict.fromkeys(shard.keys, filename)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(shard.nbytes for shard in shards)}, "weight_map": weight_map}
-        (staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        (staging / WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -11,25 +11,25 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_imports
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import CONFIG, read_json
+from fullpipe.models.loading.files import CONFIG_NAME, read_json
 
-TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-TOKENIZER = (
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]*"),
     *("spiece.model", "sentencepiece*.model", "spm*.model", "tiktoken.model", "*.tiktoken", "tekken.json"),
     # Each of these is read by one or two of transformers' tokenizers.
     *("bpe.codes", "byte_maps.json", "dict.txt", "emoji.json", "normalizer.json", "prophetnet.tokenizer"),
     *("word_shape.json", "word_pronunciation.json"),
-    *TEMPLATES,
+    *TEMPLATE_FILES,
 )
-SETTINGS = (
+SETTINGS_FILES = (
     *("tokenizer_config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     "audio_tokenizer_config.json",
 )
-CARD = ("README.md", ".gitattributes")
+CARD_FILES = ("README.md", ".gitattributes")
 _GENERATE = "custom_generate/generate.py"
-_FURTHER_TOKENIZERS = tuple(f"*_tokenizer/{name}" for name in TOKENIZER)  # of a processor that has several
+_FURTHER_TOKENIZERS = tuple(f"*_tokenizer/{name}" for name in TOKENIZER_FILES)  # of a processor that has several
 _LICENCE = re.compile(
     r"(?!.*(?i:key|secret))([A-Z]+[-_ ])*"
     r"((?i:licen[sc]e|copying|notices?|use_policy)|(LICEN[SC]E|NOTICE)[-_.][A-Za-z0-9-]+(\.\d)?)"
@@ -38,22 +38,22 @@ _LICENCE = re.compile(
 _CODE_DATA = (".json", ".model", ".txt", ".jinja", ".ttf", ".yaml", ".cpp", ".cu", ".cuh", ".h")
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
     """Unlike fnmatch's own, a `*` here stays within one folder."""
     return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def own_files(names: Collection[str], fetch: Callable[[str], Path | None]) -> list[str]:
+def select_model_files(names: Collection[str], fetch: Callable[[str], Path | None]) -> list[str]:
     """Those of `names` that transformers or the model's code reads, other than weights, and the licence and card."""
-    known = (*TOKENIZER, *SETTINGS, *CARD, *_FURTHER_TOKENIZERS, "custom_generate/requirements.txt")
-    listed = {name for name in names if matches(name, known) or _LICENCE.fullmatch(name)}
+    known = (*TOKENIZER_FILES, *SETTINGS_FILES, *CARD_FILES, *_FURTHER_TOKENIZERS, "custom_generate/requirements.txt")
+    listed = {name for name in names if matches_any(name, known) or _LICENCE.fullmatch(name)}
     return sorted(listed | _code_files(names, fetch))
 
 
 def _code_files(names: Collection[str], fetch: Callable[[str], Path | None]) -> set[str]:
     """The modules that an `auto_map` names, those that they import, and the data files that they name."""
     waiting, found = [_GENERATE], set[str]()
-    for name in (CONFIG, *SETTINGS):
+    for name in (CONFIG_NAME, *SETTINGS_FILES):
         with suppress(FullpipeError):
             if name in names and (path := fetch(name)):
                 waiting += _modules(read_json(path).get("auto_map"))

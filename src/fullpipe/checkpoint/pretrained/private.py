@@ -9,22 +9,22 @@ _SECRETS = ("token", "use_auth_token", "hf_token", "hub_token")
 _PLACES = ("name_or_path", "_file", "cache_dir")  # how the keys end that transformers has recorded paths under
 
 
-def without_private(fields: dict[str, Any]) -> dict[str, Any]:
+def redact(fields: dict[str, Any]) -> dict[str, Any]:
     """Of the keys of secrets only the outermost count, since "token" has other meanings further in."""
     return _without_paths({k: v for k, v in fields.items() if not (k in _SECRETS and isinstance(v, str))})
 
 
-def public_bytes(path: Path) -> bytes:
+def read_redacted(path: Path) -> bytes:
     """A JSON file's content, byte for byte unless it has something private."""
     content = path.read_bytes()
     with suppress(ValueError):
-        if isinstance(fields := json.loads(content), dict) and (public := without_private(fields)) != fields:
+        if isinstance(fields := json.loads(content), dict) and (public := redact(fields)) != fields:
             return json.dumps(public, indent=2).encode() + b"\n"
     return content
 
 
-def remove_private(path: Path) -> None:
-    if path.is_file() and (public := public_bytes(path)) != path.read_bytes():
+def redact_file(path: Path) -> None:
+    if path.is_file() and (public := read_redacted(path)) != path.read_bytes():
         path.write_bytes(public)
 
 

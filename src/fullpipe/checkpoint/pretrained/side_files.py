@@ -8,15 +8,28 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from fullpipe.checkpoint.pretrained.own_files import SETTINGS, TEMPLATES, TOKENIZER, matches, own_files
-from fullpipe.checkpoint.pretrained.private import public_bytes
+from fullpipe.checkpoint.pretrained.own_files import (
+    SETTINGS_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    matches_any,
+    select_model_files,
+)
+from fullpipe.checkpoint.pretrained.private import read_redacted
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, ModelFiles, NameOrFolder
-from fullpipe.models.loading.shards import Shards
-from fullpipe.models.loading.source import config_file, home
+from fullpipe.models.loading.files import (
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    ModelFiles,
+    NameOrFolder,
+)
+from fullpipe.models.loading.shards import SafetensorsCheckpoint
+from fullpipe.models.loading.source import repo_or_folder, standalone_config_file
 
 # transformers prefers these to what a tokenizer that was saved later says.
-_OVERRIDES = (*TEMPLATES, "special_tokens_map.json", "added_tokens.json")
+_OVERRIDES = (*TEMPLATE_FILES, "special_tokens_map.json", "added_tokens.json")
 _COPIES = ("consolidated*", "model.*", "*-of-*", "adapter_*", "*optim*")
 _DRAFT_LAYERS = ("*mtp*", "*nextn*", "draft*")  # which predict further tokens
 _MOST_NAMED = 8
@@ -24,13 +37,13 @@ _MOST_NAMED = 8
 
 def fetch_side_files(source: NameOrFolder, target: Path | None = None) -> tuple[dict[str, Path], list[str]]:
     """Where each side file lies, by its name within the model, and a sentence for all that stays behind."""
-    files, notes = ModelFiles(home(source)), []
-    if (file := config_file(source)) is not None:  # its folder need not be a model's
-        return {path.name: path for path in file.parent.iterdir() if matches(path.name, TOKENIZER)}, []
+    files, notes = ModelFiles(repo_or_folder(source)), []
+    if (file := standalone_config_file(source)) is not None:  # its folder need not be a model's
+        return {path.name: path for path in file.parent.iterdir() if matches_any(path.name, TOKENIZER_FILES)}, []
     try:
-        names = files.names()
+        names = files.list_files()
     except FullpipeError:
-        names = files.cached_names()
+        names = files.list_cached_files()
         notes.append(
             f"the hub did not list the files of {files.name}, so only those in the cache were copied; "
             f"`hf download {files.name}` fetches them all."
@@ -38,9 +51,9 @@ def fetch_side_files(source: NameOrFolder, target: Path | None = None) -> tuple[
     if files.folder and target and target.resolve().is_relative_to(files.folder.resolve()):
         inside = target.resolve().relative_to(files.folder.resolve()).parts
         names = [name for name in names if inside and _top(name) != f"{inside[0]}/"]
-    shards = Shards(files) if files.first((WEIGHTS, INDEX)) else None
-    written = {CONFIG, GENERATION_CONFIG, *(shards.filenames if shards else ())}  # by the save itself
-    wanted = [name for name in own_files(names, files.fetch) if name not in written]
+    shards = SafetensorsCheckpoint(files) if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)) else None
+    written = {CONFIG_NAME, GENERATION_CONFIG_NAME, *(shards.filenames if shards else ())}  # by the save itself
+    wanted = [name for name in select_model_files(names, files.fetch) if name not in written]
     others = [name for name in names if name not in written and name not in wanted and "/." not in f"/{name}"]
     wanted += [name for name in others if shards and _holds_other_tensors(files, name, shards)]
     if left := sorted({_top(name) for name in others if name not in wanted}):
@@ -53,12 +66,12 @@ def copy_side_files(paths: dict[str, Path], staging: Path, folder: Path, replace
     """Returns the names of those that were held back, because `folder` has the user's own."""
     kept = [] if replace else [name for name in paths if _is_another(folder / name, paths[name])]
     if "tokenizer_config.json" in kept:
-        kept += [name for name in paths if matches(name, _OVERRIDES) and not (folder / name).exists()]
+        kept += [name for name in paths if matches_any(name, _OVERRIDES) and not (folder / name).exists()]
     for name, path in paths.items():
         if name not in kept:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            if path.name in SETTINGS:
-                (staging / name).write_bytes(public_bytes(path))
+            if path.name in SETTINGS_FILES:
+                (staging / name).write_bytes(read_redacted(path))
             else:
                 shutil.copyfile(path, staging / name)
     return kept
@@ -67,8 +80,8 @@ def copy_side_files(paths: dict[str, Path], staging: Path, folder: Path, replace
 def _is_another(present: Path, original: Path) -> bool:
     if not present.exists():
         return False
-    if original.name in SETTINGS:
-        return public_bytes(present) != public_bytes(original)
+    if original.name in SETTINGS_FILES:
+        return read_redacted(present) != read_redacted(original)
     return not filecmp.cmp(present, original, shallow=False)
 
 
@@ -81,12 +94,12 @@ def _readable(files: ModelFiles, name: str) -> Path | None:
     return path
 
 
-def _holds_other_tensors(files: ModelFiles, name: str, shards: Shards) -> bool:
+def _holds_other_tensors(files: ModelFiles, name: str, shards: SafetensorsCheckpoint) -> bool:
     """Whether a file outside the index, such as mtp.safetensors, adds layers to the model and is no copy of any."""
-    if matches(name, ["*.safetensors"]) and not matches(name, _COPIES):
+    if matches_any(name, ["*.safetensors"]) and not matches_any(name, _COPIES):
         with suppress(FullpipeError, OSError, SafetensorError), safe_open(files.fetch(name) or "", "pt") as file:
             keys = set(file.keys())
-            return keys.isdisjoint(shards) and (matches(name, _DRAFT_LAYERS) or _roots(keys) <= _roots(set(shards)))
+            return keys.isdisjoint(shards) and (matches_any(name, _DRAFT_LAYERS) or _roots(keys) <= _roots(set(shards)))
     return False
 
 

@@ -7,15 +7,15 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fullpipe.checkpoint.pretrained.casting import Casting
+from fullpipe.checkpoint.pretrained.casting import DtypeCaster
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.models.classifiers import head_names, is_classifier
+from fullpipe.models.classifiers import classifier_head_names, is_classifier
 from fullpipe.models.loading.files import ModelFiles
-from fullpipe.models.loading.shards import Shards
+from fullpipe.models.loading.shards import SafetensorsCheckpoint
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.loading.tensors import tied_names
-from fullpipe.models.quantized.stored import is_stored_in_four_bits, read_matrix
+from fullpipe.models.quantized.stored import is_4bit_key, read_4bit_matrix
 
 
 class SourceWeights:
@@ -29,11 +29,11 @@ class SourceWeights:
         self, source: str, model: PreTrainedModel, saved: Collection[str], names: Collection[str], rest: bool
     ) -> None:
         self._model, self._tied = model, tied_names(model)
-        self._shards = Shards(ModelFiles(source))
+        self._shards = SafetensorsCheckpoint(ModelFiles(source))
         self._conversions = compat.plan_conversions(model, model.state_dict(), self._shards)
         self._saved, self._buffers = saved, {name for name, _ in model.named_buffers(remove_duplicate=False)}
         head = set(map(id, getattr(model.get_output_embeddings(), "parameters", tuple)()))  # it may have been untied
-        new = [name for name in head_names(model) if not self._aliases(name)] if is_classifier(model) else []
+        new = [name for name in classifier_head_names(model) if not self._aliases(name)] if is_classifier(model) else []
         for name, weight in model.named_parameters():
             if id(weight) not in head and name not in new and not self._aliases(name):
                 raise FullpipeError(f"its weights lack {name}.")
@@ -42,12 +42,12 @@ class SourceWeights:
         self._rest = unwritten if rest and not new else []  # a new head takes the place of the old one
         needed = (*self._rest, *(key for name in names for key in self._keys(name)))
         self._stored = {key: self._shards[key] for key in needed}
-        self._packed = {key for key in needed if is_stored_in_four_bits(self._shards, key)}
+        self._packed = {key for key in needed if is_4bit_key(self._shards, key)}
         named = read_config(source).dtype if self._packed else None
         self._unpacked_dtype = named if isinstance(named, torch.dtype) else torch.bfloat16
 
     def entries(
-        self, blocks: Iterable[dict[str, Tensor]], untrained: Collection[str], cast: Casting, source_dtypes: bool
+        self, blocks: Iterable[dict[str, Tensor]], untrained: Collection[str], cast: DtypeCaster, source_dtypes: bool
     ) -> Iterator[tuple[str, Tensor]]:
         """The blocks, then what the model does not load, such as a tower or layers that predict further tokens."""
         for block in blocks:
@@ -55,7 +55,7 @@ class SourceWeights:
         yield from ((key, cast(key, self._read(key))) for key in self._rest)
 
     def _block(
-        self, block: dict[str, Tensor], untrained: Collection[str], cast: Casting, source_dtypes: bool
+        self, block: dict[str, Tensor], untrained: Collection[str], cast: DtypeCaster, source_dtypes: bool
     ) -> Iterator[tuple[str, Tensor]]:
         """A block's weights as the source stores them. A buffer that it leaves out stays out."""
         values = {alias: tensor for name, tensor in block.items() for alias in self._aliases(name)}
@@ -80,7 +80,7 @@ class SourceWeights:
     def _is_scale(self, key: str) -> bool:
         """Whether it is part of the quantisation state of a weight in 4 bits."""
         layer, weight, _ = key.partition(".weight.")
-        return bool(weight) and is_stored_in_four_bits(self._shards, f"{layer}.weight")
+        return bool(weight) and is_4bit_key(self._shards, f"{layer}.weight")
 
     def _aliases(self, name: str) -> list[str]:
         """The names under which the source stores this weight, but for those that are saved in their own right."""
@@ -93,7 +93,7 @@ class SourceWeights:
 
     def _read(self, key: str) -> Tensor:
         if key in self._packed:
-            return read_matrix(self._shards, key).dequantized(self._unpacked_dtype)
+            return read_4bit_matrix(self._shards, key).dequantize(self._unpacked_dtype)
         stored = self._stored[key]
         if stored.dtype is not None:
             return stored.read(stored.dtype)

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.models.loading.files import GENERATION_CONFIG, INDEX, WEIGHTS
-from fullpipe.models.loading.source import ADAPTER_CONFIG
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models.loading.files import GENERATION_CONFIG_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from fullpipe.models.loading.source import ADAPTER_CONFIG_NAME
 
 T = TypeVar("T")
 
@@ -25,14 +25,14 @@ _WEIGHT_FILE = re.compile(
 )
 
 
-class Staging:
+class StagingFolder:
     """The ranks of `group` write into `path`, and what they wrote becomes part of `folder`."""
 
     def __init__(self, folder: Path, group: dist.ProcessGroup | None) -> None:
         self.folder, self.path, self._group = folder, folder / ".incomplete", group
         self.rank = 0 if group is None else group.rank()
 
-    def on_all(self, step: Callable[[], T]) -> list[T]:
+    def run_on_all_ranks(self, step: Callable[[], T]) -> list[T]:
         """Run a step and give every rank all the results, or raise the first rank's failure on every rank."""
         result, message = None, None
         cause: Exception | None = None
@@ -43,7 +43,7 @@ class Staging:
         except Exception as error:
             who = "" if self._group is None else f"rank {self.rank} "
             advice = "use a writable folder with room for the model."
-            message, cause = f"{who}cannot save to {self.folder} ({one_line(error)}); {advice}", error
+            message, cause = f"{who}cannot save to {self.folder} ({summarize_error(error)}); {advice}", error
         outcomes: list[Any] = [(result, message)]
         if self._group is not None:
             outcomes *= self._group.size()
@@ -53,27 +53,27 @@ class Staging:
                 raise FullpipeError(failure) from cause
         return [value for value, _ in outcomes]
 
-    def on_first(self, step: Callable[[], Any]) -> Any:
-        return self.on_all(lambda: step() if self.rank == 0 else None)[0]
+    def run_on_rank_zero(self, step: Callable[[], Any]) -> Any:
+        return self.run_on_all_ranks(lambda: step() if self.rank == 0 else None)[0]
 
     @contextmanager
-    def writing(self, overwrite: bool) -> Iterator[None]:
+    def transaction(self, overwrite: bool) -> Iterator[None]:
         """Collective. `path` starts empty, and is swapped in on leaving, unless a step failed."""
-        self.on_first(lambda: _prepare(self.path, self.folder, overwrite))
+        self.run_on_rank_zero(lambda: _prepare(self.path, self.folder, overwrite))
         try:
             yield
         except FullpipeError:
             if self.rank == 0:
                 shutil.rmtree(self.path, ignore_errors=True)
             raise
-        self.on_first(lambda: _swap_in(self.path, self.folder))
+        self.run_on_rank_zero(lambda: _swap_in(self.path, self.folder))
 
     def check_shared(self) -> None:
         if not self.path.is_dir():
             raise FullpipeError(f"rank {self.rank} does not see {self.folder}; save to a folder that all ranks share.")
 
 
-def write_weights(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     """Write through to the disk."""
     apart, starts = {}, set()
     for key, tensor in tensors.items():
@@ -98,13 +98,15 @@ def _prepare(staging: Path, folder: Path, overwrite: bool) -> None:
 
 
 def _swap_in(staging: Path, folder: Path) -> None:
-    if weight_files(folder) and not (staging / GENERATION_CONFIG).exists():
-        (folder / GENERATION_CONFIG).unlink(missing_ok=True)  # it has the stop tokens of the model that is replaced
+    if weight_files(folder) and not (staging / GENERATION_CONFIG_NAME).exists():
+        (folder / GENERATION_CONFIG_NAME).unlink(
+            missing_ok=True
+        )  # it has the stop tokens of the model that is replaced
     # The file that loaders start from goes first and comes back last, so old and new shards never load as one model.
     for file in sorted(weight_files(folder), key=lambda file: file.suffix != ".json"):
         file.unlink()
     files = [file for file in staging.rglob("*") if file.is_file()]
-    for file in sorted(files, key=lambda file: file.name in (WEIGHTS, INDEX, ADAPTER_CONFIG)):
+    for file in sorted(files, key=lambda file: file.name in (WEIGHTS_NAME, WEIGHTS_INDEX_NAME, ADAPTER_CONFIG_NAME)):
         target = folder / file.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):  # safetensors makes files that only their owner may read

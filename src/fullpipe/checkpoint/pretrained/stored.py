@@ -13,40 +13,46 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.checkpoint import folder, storage
-from fullpipe.checkpoint.adapter_base import provenance_of, provenance_of_run
-from fullpipe.checkpoint.pretrained.inventory import Inventory
+from fullpipe.checkpoint.adapter_base import checkpoint_provenance, run_provenance
+from fullpipe.checkpoint.pretrained.inventory import SourceInventory
 from fullpipe.checkpoint.state_shard import check_same_model, weight_key
-from fullpipe.checkpoint.values import decode, dtype_named
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.models.adapters.lora import BaseChanges, attach_adapter, base_name, import_peft
-from fullpipe.models.adapters.names import other_names
+from fullpipe.checkpoint.values import decode, parse_dtype
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models.adapters.lora import BaseChanges, attach_adapter, base_weight_name, import_peft
+from fullpipe.models.adapters.names import vision_language_names
 from fullpipe.models.adapters.saved import SavedAdapter
 from fullpipe.models.adapters.sources import (
-    Adapted,
+    AdapterSource,
     Provenance,
-    absolute,
+    absolute_source,
     base_revision,
-    find_adapter,
+    find_adapter_config,
     has_tokenizer,
-    named_base,
+    resolve_base_model,
 )
 from fullpipe.models.loading.digests import weights_differ
-from fullpipe.models.loading.files import CONFIG, GENERATION_CONFIG, Pinned, commit_of, read_json
-from fullpipe.models.loading.resizing import grown
-from fullpipe.models.loading.source import parse_config, pin_source, read_config, read_generation_config, skeleton
-from fullpipe.models.loading.tensors import Loader
-from fullpipe.models.quantized.layers import quantized_weights
-from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.quantized.stored import four_bit_settings
-from fullpipe.models.tensors import state_names
+from fullpipe.models.loading.files import CONFIG_NAME, GENERATION_CONFIG_NAME, PinnedSource, commit_of, read_json
+from fullpipe.models.loading.resizing import pad_with_mean
+from fullpipe.models.loading.source import (
+    build_meta_model,
+    parse_config,
+    pin_source,
+    read_config,
+    read_generation_config,
+)
+from fullpipe.models.loading.tensors import TensorLoader
+from fullpipe.models.quantized.layers import choose_quantized_weights
+from fullpipe.models.quantized.matrix import QuantizedMatrix
+from fullpipe.models.quantized.stored import get_4bit_config
+from fullpipe.models.tensors import state_with_aliases
 
 
-class StoredModel:
+class CheckpointReader:
     """`model` has the adapter, if there is one, and `base` does not. `source` is where the base has moved to."""
 
     save_dtype: str | None = None  # as the run was asked to save it
     had_weights = False  # whether the source had any when the run began
-    inventory: Inventory | None = None
+    inventory: SourceInventory | None = None
     tokenizer_home: str | None = None  # an adapter with a tokenizer of its own
     holds_base = False  # whether the frozen base under the adapter is stored with it
     _rounded: frozenset[str] = frozenset()
@@ -57,14 +63,14 @@ class StoredModel:
         if facts["config"] is None:
             raise FullpipeError(f"{path} holds an nn.Sequential, not a transformers model; use load_checkpoint().")
         self._path, self._tensors = path, metadata["tensors"]
-        self._recorded = Pinned(facts["source"], facts.get("commit"), trusted) if facts["source"] else None
+        self._recorded = PinnedSource(facts["source"], facts.get("commit"), trusted) if facts["source"] else None
         self.source: str | None = self._recorded
         if source and source != facts["source"]:
             self.source = pin_source(source, None, trusted)
-        self.provenance, self.inventory = provenance_of(metadata), _inventory(metadata)
+        self.provenance, self.inventory = checkpoint_provenance(metadata), _inventory(metadata)
         self.holds_base = facts["source"] is None and self.provenance.quantize != "nf4"
         if tokenizer := (facts["adapter"] or {}).get("tokenizer"):
-            self.tokenizer_home = Pinned(tokenizer[0], tokenizer[1], trusted)
+            self.tokenizer_home = PinnedSource(tokenizer[0], tokenizer[1], trusted)
         self.had_weights = facts.get("had_weights", False)
         self.in_source_dtypes: bool = facts.get("bf16", False)
         self.trained = set(metadata["trained"])
@@ -72,15 +78,15 @@ class StoredModel:
             self.save_dtype = metadata["extra"].get("save_dtype")
         self.base = _build(facts, self.source, path)
         self.model: Any = self.base if facts["adapter"] is None else _adapt(self.base, facts["adapter"], self.source)
-        self.shapes = {name: list(tensor.shape) for name, (tensor, _) in state_names(self.model).items()}
+        self.shapes = {name: list(tensor.shape) for name, (tensor, _) in state_with_aliases(self.model).items()}
         self._original = self.base
         check_same_model(path, facts["shapes"], self.shapes)
 
     def read(self, name: str) -> Tensor:
         if weight_key(name) not in self._tensors:
-            return self._read_from_source(base_name(name) or name)
-        tensor = torch.empty(self.shapes[name], dtype=dtype_named(self._tensors[weight_key(name)]["dtype"]))
-        storage.read(self._path, self._tensors, {weight_key(name): storage.Piece.whole(tensor)})
+            return self._read_from_source(base_weight_name(name) or name)
+        tensor = torch.empty(self.shapes[name], dtype=parse_dtype(self._tensors[weight_key(name)]["dtype"]))
+        storage.read(self._path, self._tensors, {weight_key(name): storage.TensorShard.unsharded(tensor)})
         return tensor
 
     def base_is_in_place(self) -> bool:
@@ -93,8 +99,8 @@ class StoredModel:
 
     def round_as_trained(self) -> None:
         """From now on, the base's matrices are read as training saw them: quantised to nf4, then dequantised."""
-        if self.source and not four_bit_settings(read_config(self.source)):
-            self._rounded = quantized_weights(self._original, {})
+        if self.source and not get_4bit_config(read_config(self.source)):
+            self._rounded = choose_quantized_weights(self._original, {})
 
     def _recorded_base(self) -> str | None:
         return self._recorded
@@ -102,13 +108,13 @@ class StoredModel:
     def _round(self, name: str, weight: Tensor) -> Tensor:
         dtype = torch.bfloat16 if self.provenance.dtype == "bfloat16" else torch.float32
         transposed = isinstance(self._original.get_submodule(name.removesuffix(".weight")), Conv1D)
-        matrix = Matrix.of((weight.t() if transposed else weight).to(dtype), torch.device("cpu"))
-        rounded = matrix.dequantized(dtype).float()
+        matrix = QuantizedMatrix.quantize((weight.t() if transposed else weight).to(dtype), torch.device("cpu"))
+        rounded = matrix.dequantize(dtype).float()
         return rounded.t().contiguous() if transposed else rounded
 
     @cached_property
-    def _base_weights(self) -> Loader:
-        return Loader(self.source or "", self._original, four_bits=True)
+    def _base_weights(self) -> TensorLoader:
+        return TensorLoader(self.source or "", self._original, four_bits=True)
 
     def _read_from_source(self, name: str) -> Tensor:
         if self.source is None:
@@ -122,59 +128,59 @@ class StoredModel:
         return self._round(name, weight) if name in self._rounded else weight
 
 
-class SavedModel(StoredModel):
+class PretrainedReader(CheckpointReader):
     """From a folder or a hub name that holds a whole model, or an adapter for `source`."""
 
     def __init__(self, name: str, source: str | None = None, trusted: bool = False) -> None:
         self._name = name = pin_source(name, None, trusted)
-        if source and find_adapter(name):
+        if source and find_adapter_config(name):
             source = pin_source(source, base_revision(name, source), trusted)
         else:
-            source = named_base(name, "name the weights to use with --base.")
-        self._path, self.source, self.in_source_dtypes = Path(name), absolute(source or name), True
-        self._adapter = SavedAdapter(Adapted(self.source, name), towers=True) if source else None
+            source = resolve_base_model(name, "name the weights to use with --base.")
+        self._path, self.source, self.in_source_dtypes = Path(name), absolute_source(source or name), True
+        self._adapter = SavedAdapter(AdapterSource(self.source, name), towers=True) if source else None
         self.provenance = _provenance_of_adapter(name) if source else Provenance()
         if self._adapter:
             self.tokenizer_home = name if has_tokenizer(name) else None
             self._original, self.base, self.model = self._adapter.original, self._adapter.base, self._adapter.model
             self.model.active_peft_config.revision = commit_of(source)
         else:
-            self._original = self.base = self.model = skeleton(name)
-        state = state_names(self.model)
+            self._original = self.base = self.model = build_meta_model(name)
+        state = state_with_aliases(self.model)
         self.shapes = {key: list(tensor.shape) for key, (tensor, _) in state.items()}
         self.trained = {key for key, (tensor, _) in state.items() if tensor.requires_grad}
 
     def read(self, name: str) -> Tensor:
-        if self._adapter and self._adapter.holds(name):
+        if self._adapter and self._adapter.has_weight(name):
             return self._adapter.read(name, torch.float32)
-        return grown(self._read_from_source(base_name(name) or name), self.shapes[name])
+        return pad_with_mean(self._read_from_source(base_weight_name(name) or name), self.shapes[name])
 
     def _recorded_base(self) -> str | None:
-        return named_base(self._name)
+        return resolve_base_model(self._name)
 
 
 def _provenance_of_adapter(adapter: str) -> Provenance:
     """One from an earlier release records nothing, but may still lie in the folder of its run."""
-    found, run = Provenance.of_adapter(adapter), Path(adapter).absolute().parent / "run.json"
-    named = read_json(find_adapter(adapter) or Path(adapter)).get("base_model_name_or_path")
+    found, run = Provenance.from_adapter(adapter), Path(adapter).absolute().parent / "run.json"
+    named = read_json(find_adapter_config(adapter) or Path(adapter)).get("base_model_name_or_path")
     if found == Provenance() and Path(adapter).absolute().name == "model" and run.is_file():
         state = read_json(run)
         in_bf16 = any(launch["options"].get("dtype") == "bf16" for launch in state.get("launches", []))
-        found = replace(provenance_of_run(state.get("identity")), dtype="bfloat16" if in_bf16 else "float32")
+        found = replace(run_provenance(state.get("identity")), dtype="bfloat16" if in_bf16 else "float32")
         return replace(found, name=found.name or named)
     # A base that the user has written into the config since is theirs to choose.
     return found if found.name == named else replace(found, name=named, digest=None)
 
 
-def _inventory(metadata: dict[str, Any]) -> Inventory | None:
+def _inventory(metadata: dict[str, Any]) -> SourceInventory | None:
     """A checkpoint from an earlier release has none. Its model is taken to need its source only for a vision tower."""
     facts = metadata["model"]
     if "inventory" in facts:
-        return Inventory(**facts["inventory"]) if facts["inventory"] else None
+        return SourceInventory(**facts["inventory"]) if facts["inventory"] else None
     configs = [facts["config"]]
     with suppress(KeyError, TypeError):
         configs.append(metadata["extra"]["identity"]["model"]["config"])
-    return None if any("vision_config" in config for config in configs) else Inventory()
+    return None if any("vision_config" in config for config in configs) else SourceInventory()
 
 
 def _build(facts: dict[str, Any], source: str | None, checkpoint: Path) -> Any:
@@ -183,9 +189,9 @@ def _build(facts: dict[str, Any], source: str | None, checkpoint: Path) -> Any:
         for name in ("config", "generation_config"):
             if facts[name] is not None:
                 Path(scratch, f"{name}.json").write_text(json.dumps(facts[name]), encoding="utf-8")
-        model = skeleton(parse_config(source or str(checkpoint), Path(scratch, CONFIG)))
+        model = build_meta_model(parse_config(source or str(checkpoint), Path(scratch, CONFIG_NAME)))
         if facts["generation_config"] is not None:
-            model.generation_config = read_generation_config(Path(scratch, GENERATION_CONFIG))
+            model.generation_config = read_generation_config(Path(scratch, GENERATION_CONFIG_NAME))
     model.name_or_path = model.config.name_or_path = str(source or "")
     return model
 
@@ -201,7 +207,7 @@ def _adapt(base: Any, adapter: dict[str, Any], source: str | None) -> Any:
         model = attach_adapter(base, config, adapter["name"])
     except Exception as error:
         raise FullpipeError(
-            f"peft cannot build this adapter without weights ({one_line(error)}); "
+            f"peft cannot build this adapter without weights ({summarize_error(error)}); "
             "use load_checkpoint() and save_pretrained()."
         ) from error
     model.active_peft_config.base_model_name_or_path = base.name_or_path or named
@@ -210,6 +216,6 @@ def _adapt(base: Any, adapter: dict[str, Any], source: str | None) -> Any:
         model.active_peft_config.revision = commit_of(source)
     if names is None and source:
         with suppress(FullpipeError):  # the adapter alone is exported even if its base is gone
-            names = other_names(base, source)
+            names = vision_language_names(base, source)
     BaseChanges(names or {}, frozenset(adapter.get("changed", ()))).attach(model)
     return model

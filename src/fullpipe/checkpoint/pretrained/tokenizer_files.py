@@ -7,37 +7,37 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.checkpoint.pretrained.own_files import TOKENIZER
-from fullpipe.checkpoint.pretrained.private import remove_private
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.checkpoint.pretrained.own_files import TOKENIZER_FILES
+from fullpipe.checkpoint.pretrained.private import redact_file
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.files import Pinned, read_json
-from fullpipe.models.loading.source import home, read_tokenizer
+from fullpipe.models.loading.files import PinnedSource, read_json
+from fullpipe.models.loading.source import read_tokenizer, repo_or_folder
 
 _CONFIG = "tokenizer_config.json"
 
 
-def find_tokenizer(source: str) -> PreTrainedTokenizerBase:
+def load_source_tokenizer(source: str) -> PreTrainedTokenizerBase:
     """Its error is only the reason, for the caller to put into a sentence."""
     try:
-        tokenizer = read_tokenizer(home(source))
+        tokenizer = read_tokenizer(repo_or_folder(source))
     except Exception as error:  # each tokenizer backend has its own kinds, plain Exception among them
-        raise FullpipeError(f"that of {source} does not load ({one_line(error)})") from error
+        raise FullpipeError(f"that of {source} does not load ({summarize_error(error)})") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one up
         raise FullpipeError(f"{source} has none")
     return tokenizer
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in TOKENIZER for path in folder.glob(pattern) if path.is_file()})
+    return sorted({path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()})
 
 
-def finish_tokenizer(folder: Path, model: Any, trusted: bool) -> None:
+def finalize_tokenizer(folder: Path, model: Any, trusted: bool) -> None:
     """Make the tokenizer in `folder`, if there is one, fit to publish, and have it pad as a classifier was trained."""
-    remove_private(folder / _CONFIG)
+    redact_file(folder / _CONFIG)
     if is_classifier(model) and tokenizer_files(folder):
         with suppress(FullpipeError):  # without one that loads, no rows are padded by it either
-            tokenizer = find_tokenizer(Pinned(str(folder), None, trusted))
+            tokenizer = load_source_tokenizer(PinnedSource(str(folder), None, trusted))
             _set_pad_token(folder, tokenizer, model.config.get_text_config().pad_token_id)
 
 

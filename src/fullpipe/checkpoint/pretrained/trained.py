@@ -12,15 +12,15 @@ from torch import Tensor
 
 from fullpipe.checkpoint.pretrained.inventory import SourceLostError
 from fullpipe.checkpoint.pretrained.model import save_pretrained
-from fullpipe.checkpoint.pretrained.staging import Staging
-from fullpipe.checkpoint.pretrained.tokenizer_files import finish_tokenizer, tokenizer_files
+from fullpipe.checkpoint.pretrained.staging import StagingFolder
+from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer, tokenizer_files
 from fullpipe.checkpoint.state_shard import StateShard
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.files import is_trusted
 
 
-def save_trained(
+def save_trained_model(
     path: str | os.PathLike[str],
     state_shard: StateShard,
     tensors: dict[str, Tensor],
@@ -34,7 +34,7 @@ def save_trained(
         folder,
         state_shard.model,
         tensors,
-        mesh.control,
+        mesh.control_group,
         overwrite=overwrite,
         writer=mesh.dp_rank == mesh.tp_rank == 0,
         source=source,
@@ -52,13 +52,13 @@ def save_trained(
             return
         if state_shard.tokenizer is not None and not tokenizer_files(folder):
             state_shard.tokenizer.save_pretrained(folder)
-        finish_tokenizer(folder, state_shard.model, is_trusted(source))
+        finalize_tokenizer(folder, state_shard.model, is_trusted(source))
 
-    Staging(folder, mesh.control).on_first(finish)
+    StagingFolder(folder, mesh.control_group).run_on_rank_zero(finish)
 
 
 @contextmanager
-def keeping_the_training(
+def checkpoint_if_source_lost(
     path: str | os.PathLike[str], mesh: Mesh, save_checkpoint: Callable[[Path], object]
 ) -> Iterator[None]:
     """Collective. An error that ends a script takes its weights with it, so they are saved beside `path` first."""
@@ -67,7 +67,7 @@ def keeping_the_training(
     except SourceLostError as error:
         folder = Path(path).expanduser().resolve()
         names = (f"{folder}-checkpoint{f'-{number}' * (number > 1)}" for number in count(1))
-        checkpoint = mesh.gather(next(name for name in names if not os.path.lexists(name)))[0]
+        checkpoint = mesh.all_gather_object(next(name for name in names if not os.path.lexists(name)))[0]
         try:
             save_checkpoint(Path(checkpoint))
         except FullpipeError as second:

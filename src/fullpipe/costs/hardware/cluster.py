@@ -30,14 +30,14 @@ class Cluster:
     host_bandwidth: float = 32e9  # between a device and pinned host memory, one way
     host_memory: int | None = None  # of a node. None is twice that of its devices.
 
-    def host_room(self, gpus: int) -> float:
+    def host_memory_per_device(self, gpus: int) -> float:
         """For each device."""
         return 2 * self.memory if self.host_memory is None else self.host_memory / min(gpus, self.gpus_per_node)
 
-    def peak(self, dtype: str) -> float:
+    def peak_flops(self, dtype: str) -> float:
         return self.flops if dtype == "bf16" else self.fp32_flops
 
-    def link(self, span: int, gpus: int) -> Link:
+    def slowest_link(self, span: int, gpus: int) -> Link:
         """The slowest link within groups that each lie in a run of `span` neighbouring ranks."""
         on_one_node = gpus <= self.gpus_per_node or self.gpus_per_node % span == 0
         return self.inside if on_one_node else self.between
@@ -45,6 +45,6 @@ class Cluster:
     def send_seconds(self, link: Link, size: float) -> float:
         return link.latency + size / (link.bandwidth * self.link_efficiency)
 
-    def gather_seconds(self, link: Link, ranks: int, size: float, count: float = 1) -> float:
+    def all_gather_seconds(self, link: Link, ranks: int, size: float, count: float = 1) -> float:
         """For `count` ring all-gathers or reduce-scatters of `size` in all. An all-reduce is one of each."""
         return (ranks - 1) * (count * link.latency + size / ranks / (link.bandwidth * self.link_efficiency))

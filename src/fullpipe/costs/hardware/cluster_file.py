@@ -9,7 +9,7 @@ from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, device_name
 from fullpipe.costs.hardware.units import parse_bandwidth, parse_flops, parse_seconds, parse_size
 from fullpipe.errors import FullpipeError
-from fullpipe.settings import read_table
+from fullpipe.settings import read_toml_settings
 
 VERSION = 1
 _BETWEEN = {"between_bandwidth", "node_bandwidth"}
@@ -87,7 +87,7 @@ def _check_one_link(figures: Mapping[str, Any], both: str) -> None:
 
 
 def read_cluster(path: Path) -> ClusterSpec:
-    table = read_table(path, ("version", "device", *_READERS))
+    table = read_toml_settings(path, ("version", "device", *_READERS))
     try:
         if (version := _count(table.pop("version", VERSION), "version")) > VERSION:
             raise FullpipeError(f"version {version} is newer than this fullpipe's {VERSION}; upgrade fullpipe.")

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.errors import FullpipeError
-from fullpipe.settings import nearest
+from fullpipe.settings import did_you_mean
 
 DEFAULT_DEVICE = "h100"
 LOCAL = "local"  # not a preset: it is measured
 
 
-class _Sheet(NamedTuple):
+class _Datasheet(NamedTuple):
     """Gigabytes are read as decimal, which leaves headroom for the CUDA context."""
 
     gigabytes: int
@@ -31,18 +31,18 @@ _THROUGH_HOST_4, _THROUGH_HOST_5 = (Link(link.bandwidth / 2, link.latency) for l
 _INFINIBAND = Link(400e9 / 8, 9.6e-6)
 _GPUS_PER_NODE = 8
 
-_SHEETS = {
-    "a100": _Sheet(80, 312, 19.5, 2039, _NVLINK_3, 4),
-    "a100-40gb": _Sheet(40, 312, 19.5, 1555, _NVLINK_3, 4),
-    "h100": _Sheet(80, 989, 67, 3350, _NVLINK_4, 5),
-    "h200": _Sheet(141, 989, 67, 4800, _NVLINK_4, 5),
-    "b200": _Sheet(180, 2250, 75, 8000, _NVLINK_5, 5),
-    "l40s": _Sheet(44, 362, 91.6, 864, _PCIE_4, 4),  # sold as 48 GB, of which torch sees 44.4 GiB
+_DATASHEETS = {
+    "a100": _Datasheet(80, 312, 19.5, 2039, _NVLINK_3, 4),
+    "a100-40gb": _Datasheet(40, 312, 19.5, 1555, _NVLINK_3, 4),
+    "h100": _Datasheet(80, 989, 67, 3350, _NVLINK_4, 5),
+    "h200": _Datasheet(141, 989, 67, 4800, _NVLINK_4, 5),
+    "b200": _Datasheet(180, 2250, 75, 8000, _NVLINK_5, 5),
+    "l40s": _Datasheet(44, 362, 91.6, 864, _PCIE_4, 4),  # sold as 48 GB, of which torch sees 44.4 GiB
     # With sums in fp32, as torch has them. GeForce cards are advertised at twice that, with sums in fp16.
-    "rtx3090": _Sheet(24, 71, 35.6, 936, _THROUGH_HOST_4, 4),
-    "rtx4090": _Sheet(24, 165.2, 82.6, 1008, _THROUGH_HOST_4, 4),
-    "rtx5090": _Sheet(32, 209.5, 104.8, 1792, _THROUGH_HOST_5, 5),
-    "rtx-pro-6000": _Sheet(96, 503.8, 126, 1792, _PCIE_5, 5),
+    "rtx3090": _Datasheet(24, 71, 35.6, 936, _THROUGH_HOST_4, 4),
+    "rtx4090": _Datasheet(24, 165.2, 82.6, 1008, _THROUGH_HOST_4, 4),
+    "rtx5090": _Datasheet(32, 209.5, 104.8, 1792, _THROUGH_HOST_5, 5),
+    "rtx-pro-6000": _Datasheet(96, 503.8, 126, 1792, _PCIE_5, 5),
 }
 
 # Fitted by benchmarks/published.py: the matmuls' share on A100 runs, and what fused kernels leave on an H100 run.
@@ -54,7 +54,7 @@ _MEMORY_EFFICIENCY = _LINK_EFFICIENCY = 0.8
 
 _ALIASES = {"a100-80gb": "a100", "h100-80gb": "h100", "rtxpro6000": "rtx-pro-6000"}
 
-NAMES = tuple(_SHEETS)
+NAMES = tuple(_DATASHEETS)
 
 
 def device_name(text: str) -> str:
@@ -64,7 +64,7 @@ def device_name(text: str) -> str:
     name = _ALIASES.get(name, name)
     if name not in (valid := (*NAMES, LOCAL)):
         raise FullpipeError(
-            f"unknown device {text!r}{nearest(name, valid)}; use one of {', '.join(valid)}, "
+            f"unknown device {text!r}{did_you_mean(name, valid)}; use one of {', '.join(valid)}, "
             "or give its figures in a cluster file."
         )
     return name
@@ -82,7 +82,7 @@ def preset(name: str) -> Cluster:
     name = device_name(name)
     if name == LOCAL:
         raise FullpipeError(f"the device {LOCAL!r} is measured, and has no preset; use one of {', '.join(NAMES)}.")
-    sheet = _SHEETS[name]
+    sheet = _DATASHEETS[name]
     return Cluster(
         name=name,
         memory=sheet.gigabytes * 10**9,

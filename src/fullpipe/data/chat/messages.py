@@ -3,46 +3,56 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fullpipe.data.fields import blank, column, from_json, named, objects, string, take_flags
+from fullpipe.data.fields import (
+    is_blank,
+    maybe_parse_json,
+    normalize_keys,
+    normalize_name,
+    pop_train_flags,
+    read_objects,
+    read_string,
+)
 from fullpipe.data.media import is_media_part, media_error, refuse_media_fields
 from fullpipe.errors import FullpipeError
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_OTHER_NAMES = {
+_ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-REASONING = ("reasoning_content", "thinking", "reasoning")  # the fields in which an answer may hold it
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the fields in which an answer may hold it
 
 
-class Messages(NamedTuple):
+class ParsedMessages(NamedTuple):
     messages: list[Message]
-    unlearned: set[int]
+    masked: set[int]
     notes: list[str]
 
 
-def read_messages(given: object, where: str) -> Messages:
-    records = from_json(given)
+def read_messages(given: object, where: str) -> ParsedMessages:
+    records = maybe_parse_json(given)
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise FullpipeError(f"{where}: messages must be a list of objects with role and content, not {given!r:.60}.")
-    read, legacy = Messages([], set(), []), False
+    read, legacy = ParsedMessages([], set(), []), False
     for index, record in enumerate(records):
         place = f"{where}, message {index + 1}"
         # Parquet gives every message the fields of all others, as nulls.
-        fields = {key: value for key, value in named(record, place, ("role", "content")).items() if value is not None}
-        flags, legacy = take_flags(fields), legacy or not blank(fields.get("function_call"))
-        if not blank(weight := fields.pop("weight", None)):
+        fields = {
+            key: value for key, value in normalize_keys(record, place, ("role", "content")).items() if value is not None
+        }
+        flags, legacy = pop_train_flags(fields), legacy or not is_blank(fields.get("function_call"))
+        if not is_blank(weight := fields.pop("weight", None)):
             raise FullpipeError(f"{place}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
         refuse_media_fields(fields, place)
-        message = _message(fields, place)
+        message = _read_message(fields, place)
         if legacy and message["role"] == "function":
             message["role"] = "tool"
         if not all(flags.values()):
-            read.unlearned.add(index)
+            read.masked.add(index)
         if message["role"] == "assistant":
             read.notes.extend(f"an answer is not learned, as its {name!r} says" for name in flags if not flags[name])
         elif flags and all(flags.values()):
@@ -59,32 +69,34 @@ def as_function(function: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": inner} | {key: function[key] for key in ("id",) if key in function}
 
 
-def _message(fields: dict[str, Any], where: str) -> Message:
+def _read_message(fields: dict[str, Any], where: str) -> Message:
     for name, other in (("role", "from"), ("content", "value")):
         if name not in fields and other in fields:
             fields[name] = fields.pop(other)
     given = fields.pop("role", None)
-    if (role := _OTHER_NAMES.get(column(given), column(given))) not in _ROLES:
+    if (role := _ROLE_ALIASES.get(normalize_name(given), normalize_name(given))) not in _ROLES:
         raise FullpipeError(f"{where}: the role is {given!r:.60}; use one of {', '.join(_ROLES)}.")
-    if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING}:
+    if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING_FIELDS}:
         raise FullpipeError(f"{where}: it has no content; give each message a role and content.")
-    legacy = fields.pop("content" if column(given) == "function_call" else "function_call", None)
-    calls = objects(fields.pop("tool_calls", None), "tool_calls", where)
-    if calls := calls + list(map(as_function, objects(legacy, "a function_call", where))):
+    legacy = fields.pop("content" if normalize_name(given) == "function_call" else "function_call", None)
+    calls = read_objects(fields.pop("tool_calls", None), "tool_calls", where)
+    if calls := calls + list(map(as_function, read_objects(legacy, "a function_call", where))):
         fields["tool_calls"] = calls
     content = fields.pop("content", None)
     parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     is_result = role in ("tool", "function", "ipython") and isinstance(content, dict | list)
     if parts and (not is_result or all(part["type"] in _TEXT_PARTS or is_media_part(part) for part in content)):
-        content, thought = _joined(content, where)
+        content, thought = _join_parts(content, where)
         if thought:
-            fields["reasoning_content"] = string(fields.get("reasoning_content"), "reasoning_content", where) + thought
+            fields["reasoning_content"] = (
+                read_string(fields.get("reasoning_content"), "reasoning_content", where) + thought
+            )
     elif not is_result:  # a tool's result may be any JSON
-        content = string(content, "content", where)
+        content = read_string(content, "content", where)
     return {"role": role, "content": content, **dict(sorted(fields.items()))}
 
 
-def _joined(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
+def _join_parts(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
     """The text and the reasoning of a list of parts."""
     text, thought = list[str](), list[str]()
     for part in parts:
@@ -95,5 +107,5 @@ def _joined(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
             raise FullpipeError(
                 f'{where}: a part of content must be {{"type": "text", "text": ...}}, not {part!r:.60}.'
             )
-        (text if part["type"] in _TEXT_PARTS else thought).extend(string(part[key], key, where) for key in keys)
+        (text if part["type"] in _TEXT_PARTS else thought).extend(read_string(part[key], key, where) for key in keys)
     return "".join(text), "".join(thought)

@@ -10,18 +10,18 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.loops import with_early_exits
-from fullpipe.data.chat.messages import REASONING, Message, as_function
-from fullpipe.data.fields import from_json
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.data.chat.messages import REASONING_FIELDS, Message, as_function
+from fullpipe.data.fields import maybe_parse_json
+from fullpipe.errors import FullpipeError, summarize_error
 
 # The arguments of apply_chat_template that are not variables of the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _RESERVED -= {"tools", "documents"}
 _DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcCdDefFgGhHIjmMpRSTuUVwWxXyY"]
 
-WORD = "zq7probe"
-QUESTION: Message = {"role": "user", "content": "Why?"}
-_OBJECT = {"key": WORD}
+PROBE_WORD = "zq7probe"
+PROBE_QUESTION: Message = {"role": "user", "content": "Why?"}
+_PROBE_OBJECT = {"key": PROBE_WORD}
 _THINK, _END_THINK = "<think>", "</think>"
 _HIDDEN_END_THINK = "<zq7/think>"
 
@@ -30,7 +30,7 @@ class TemplateError(FullpipeError):
     """The template raised an error."""
 
 
-class Template:
+class ChatTemplate:
     """One of the tokenizer's templates: the one for chats with tools, or the one for chats without.
 
     With `keep_reasoning`, the newest answer keeps its reasoning under a template that cuts it from every turn.
@@ -44,19 +44,19 @@ class Template:
         keep_reasoning: bool = False,
     ) -> None:
         self._tokenizer, self._restores_reasoning = tokenizer, False
-        self._probe_variables = {"tools": [as_function(_tool("probe"))]} if tools else {}
+        self._probe_variables = {"tools": [as_function(_dummy_tool("probe"))]} if tools else {}
         try:
             self.source: str = tokenizer.get_chat_template(tools=[] if tools else None)
         except ValueError as error:
-            raise TemplateError(one_line(error)) from None
-        clock = _clock(today) if today and "strftime_now" in self.source else ""
+            raise TemplateError(summarize_error(error)) from None
+        clock = _fixed_date_macro(today) if today and "strftime_now" in self.source else ""
         self._rewritten = clock + with_early_exits(self.source)
         self._probed: dict[str, str] = {}
         # Some templates read content only as a list of parts.
-        self._parts, asked = False, {"role": "user", "content": WORD}
-        if WORD not in self.probe([asked]):
-            self._parts = WORD in self.probe([asked | {"content": _as_parts(WORD)}])
-        self._restores_reasoning = keep_reasoning and self._cuts_reasoning()
+        self._needs_content_parts, asked = False, {"role": "user", "content": PROBE_WORD}
+        if PROBE_WORD not in self.probe([asked]):
+            self._needs_content_parts = PROBE_WORD in self.probe([asked | {"content": _as_parts(PROBE_WORD)}])
+        self._restores_reasoning = keep_reasoning and self._strips_all_reasoning()
 
     def render(
         self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False, continues: bool = False
@@ -66,7 +66,7 @@ class Template:
             raise TemplateError(f"chat_template_kwargs cannot set {reserved[0]}; remove it")
         if self._restores_reasoning and not prompt and messages and messages[-1]["role"] == "assistant":
             messages = [*messages[:-1], _with_hidden_tag(messages[-1])]
-        if self._parts:
+        if self._needs_content_parts:
             messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
@@ -80,7 +80,7 @@ class Template:
             text = str(text).replace(_HIDDEN_END_THINK, _END_THINK)
             return text.encode().decode()  # a tool call may hold half of a character
         except Exception as error:  # a template raises what it likes
-            raise TemplateError(one_line(error)) from None
+            raise TemplateError(summarize_error(error)) from None
 
     def probe(self, messages: list[Message], prompt: bool = False, **variables: Any) -> str:
         """The text of a made-up chat, or none if the template refuses it."""
@@ -91,67 +91,89 @@ class Template:
                 self._probed[key] = ""
         return self._probed[key]
 
-    def fit_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def adapt_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         tools = variables.get("tools")
         bare = isinstance(tools, list) and all(isinstance(tool, dict) and "function" not in tool for tool in tools)
-        if bare and WORD not in self.probe([QUESTION], tools=[_tool(WORD)]):
+        if bare and PROBE_WORD not in self.probe([PROBE_QUESTION], tools=[_dummy_tool(PROBE_WORD)]):
             return {**variables, "tools": list(map(as_function, variables["tools"]))}
         return dict(variables)
 
-    def fit(self, messages: list[Message]) -> list[Message]:
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """A value stays as it is given, unless the template would lose it, refuse it or escape it twice."""
         fitted = [dict(message) for message in messages]
         for message in fitted:
             if message["role"] == "assistant":
-                self._fit_reasoning(message)
+                self._adapt_reasoning(message)
             if "tool_calls" in message:
-                message["tool_calls"] = list(map(self._fit_call, message["tool_calls"]))
-            if not isinstance(message["content"], str) and not _whole(self._probe_call(_OBJECT, result=True)):
+                message["tool_calls"] = list(map(self._adapt_call, message["tool_calls"]))
+            if not isinstance(message["content"], str) and not _renders_probe_object(
+                self._probe_call(_PROBE_OBJECT, result=True)
+            ):
                 message["content"] = _as_json(message["content"])
         # Some files spell out the token that the template starts with.
         bos, first = self._tokenizer.bos_token, fitted[0]["content"] if fitted else None
-        if bos and isinstance(first, str) and first.startswith(bos) and self.probe([QUESTION]).startswith(bos):
+        if bos and isinstance(first, str) and first.startswith(bos) and self.probe([PROBE_QUESTION]).startswith(bos):
             fitted[0]["content"] = first.removeprefix(bos)
         return fitted
 
-    def _fit_reasoning(self, message: Message) -> None:
+    def _adapt_reasoning(self, message: Message) -> None:
         """Moves an answer's reasoning to where the template reads it."""
-        given = _with_reasoning(message)
+        given = _filled_reasoning_fields(message)
         if given and self._reasoning_fields and not set(given) & set(self._reasoning_fields):
             message[self._reasoning_fields[0]] = message.pop(given[0])
 
     @cached_property
     def _reasoning_fields(self) -> list[str]:
         """The fields of a message from which the template takes reasoning. Some write it only before a call."""
-        answers: list[Message] = [{"content": "Yes."}, {"content": "", "tool_calls": [as_function(_call("probe", {}))]}]
+        answers: list[Message] = [
+            {"content": "Yes."},
+            {"content": "", "tool_calls": [as_function(_dummy_call("probe", {}))]},
+        ]
         return [
             name
-            for name in REASONING
-            if any(WORD in self.probe([QUESTION, {"role": "assistant", name: WORD, **answer}]) for answer in answers)
+            for name in REASONING_FIELDS
+            if any(
+                PROBE_WORD in self.probe([PROBE_QUESTION, {"role": "assistant", name: PROBE_WORD, **answer}])
+                for answer in answers
+            )
         ]
 
-    def _cuts_reasoning(self) -> bool:
+    def _strips_all_reasoning(self) -> bool:
         """Whether the prompt leaves room for a block of reasoning, which is cut even from the newest answer."""
-        inline = {"role": "assistant", "content": f"{_THINK}{WORD}{_END_THINK}Yes."}
-        if _END_THINK not in self.source or WORD in self.probe([QUESTION, inline]) or self._reasoning_fields:
+        inline = {"role": "assistant", "content": f"{_THINK}{PROBE_WORD}{_END_THINK}Yes."}
+        if (
+            _END_THINK not in self.source
+            or PROBE_WORD in self.probe([PROBE_QUESTION, inline])
+            or self._reasoning_fields
+        ):
             return False
-        prompt = self.probe([QUESTION], prompt=True)
-        answer = {"role": "assistant", "content": "Yes.", "reasoning": WORD}
-        return _END_THINK not in prompt and self.probe([QUESTION, _with_hidden_tag(answer)]).startswith(prompt)
+        prompt = self.probe([PROBE_QUESTION], prompt=True)
+        answer = {"role": "assistant", "content": "Yes.", "reasoning": PROBE_WORD}
+        return _END_THINK not in prompt and self.probe([PROBE_QUESTION, _with_hidden_tag(answer)]).startswith(prompt)
 
-    def _fit_call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(call.get("function"), dict):
             if "name" not in call:
                 return call
-            bare = {"role": "assistant", "content": "", "tool_calls": [_call(WORD, {})]}
-            if WORD not in self.probe([QUESTION, bare]):
+            bare = {"role": "assistant", "content": "", "tool_calls": [_dummy_call(PROBE_WORD, {})]}
+            if PROBE_WORD not in self.probe([PROBE_QUESTION, bare]):
                 call = as_function(call)
         function = call["function"] if isinstance(call.get("function"), dict) else call
         arguments = function.get("arguments")
-        as_string, as_object = (self._probe_call(value, function is call) for value in (json.dumps(_OBJECT), _OBJECT))
-        if isinstance(arguments, str) and _whole(as_object) and _unspaced(as_string) != _unspaced(as_object):
-            arguments = from_json(arguments) if arguments.strip() else {}
-        elif isinstance(arguments, dict) and not _whole(as_object) and json.dumps(_OBJECT) in as_string:
+        as_string, as_object = (
+            self._probe_call(value, function is call) for value in (json.dumps(_PROBE_OBJECT), _PROBE_OBJECT)
+        )
+        if (
+            isinstance(arguments, str)
+            and _renders_probe_object(as_object)
+            and _unspaced(as_string) != _unspaced(as_object)
+        ):
+            arguments = maybe_parse_json(arguments) if arguments.strip() else {}
+        elif (
+            isinstance(arguments, dict)
+            and not _renders_probe_object(as_object)
+            and json.dumps(_PROBE_OBJECT) in as_string
+        ):
             arguments = _as_json(arguments)
         else:
             return call
@@ -160,20 +182,20 @@ class Template:
 
     def _probe_call(self, value: object, bare: bool = False, result: bool = False) -> str:
         """The text of a call that has `value` as its arguments, or as its result."""
-        call = _call("probe", {} if result else value)
+        call = _dummy_call("probe", {} if result else value)
         asked = {"role": "assistant", "content": "", "tool_calls": [call if bare else as_function(call)]}
         answered = {"role": "tool", "content": value, "name": "probe", "tool_call_id": call["id"]}
-        return self.probe([QUESTION, asked, answered] if result else [QUESTION, asked])
+        return self.probe([PROBE_QUESTION, asked, answered] if result else [PROBE_QUESTION, asked])
 
 
-def _with_reasoning(answer: Message) -> list[str]:
+def _filled_reasoning_fields(answer: Message) -> list[str]:
     """The fields in which the answer has reasoning."""
-    return [name for name in REASONING if isinstance(answer.get(name), str) and answer[name].strip()]
+    return [name for name in REASONING_FIELDS if isinstance(answer.get(name), str) and answer[name].strip()]
 
 
 def _with_hidden_tag(answer: Message) -> Message:
     """The answer with its reasoning in a whole block, whose closing tag the template does not recognise."""
-    content, fields = answer["content"], _with_reasoning(answer)
+    content, fields = answer["content"], _filled_reasoning_fields(answer)
     if _END_THINK not in content:
         if not fields:
             return answer
@@ -182,17 +204,17 @@ def _with_hidden_tag(answer: Message) -> Message:
     return answer | {"content": opened.replace(_END_THINK, _HIDDEN_END_THINK)}
 
 
-def _tool(name: str) -> dict[str, Any]:
+def _dummy_tool(name: str) -> dict[str, Any]:
     return {"name": name, "description": "A tool.", "parameters": {"type": "object", "properties": {}, "required": []}}
 
 
-def _call(name: str, arguments: object) -> dict[str, Any]:
+def _dummy_call(name: str, arguments: object) -> dict[str, Any]:
     return {"name": name, "arguments": arguments, "id": "call00001"}  # some templates want nine characters
 
 
-def _whole(text: str) -> bool:
+def _renders_probe_object(text: str) -> bool:
     """Whether the probe's object was written out, and not in Python's spelling."""
-    return WORD in text and repr(_OBJECT) not in text
+    return PROBE_WORD in text and repr(_PROBE_OBJECT) not in text
 
 
 def _unspaced(text: str) -> str:
@@ -207,7 +229,7 @@ def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _clock(today: datetime) -> str:
+def _fixed_date_macro(today: datetime) -> str:
     """A macro that hides transformers' `strftime_now`, since a template cannot be passed a function."""
     replacements = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in _DATE_CODES)
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n"

@@ -15,15 +15,17 @@ from difflib import SequenceMatcher
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
-from fullpipe.data.chat.messages import REASONING, Message
-from fullpipe.data.chat.template import Template, TemplateError
-from fullpipe.data.fields import blank, from_json, is_reasoning
+from fullpipe.data.chat.messages import REASONING_FIELDS, Message
+from fullpipe.data.chat.template import ChatTemplate, TemplateError
+from fullpipe.data.fields import is_blank, is_reasoning, maybe_parse_json
 
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
-RESULT = re.compile("response|result|output|observation")  # fields that hold a tool's words in an assistant's message
+RESULT_FIELD = re.compile(
+    "response|result|output|observation"
+)  # fields that hold a tool's words in an assistant's message
 
 # Letters and digits pass through any escaping. Templates cut content at tags such as </think>, so each piece gets one.
-_TRACER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
+_MARKER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
 _PIECE_END = re.compile(rf"{TAG}|\Z")
 _CALLS = re.compile(r"(tool|function)_?(call|use)s?")
 _NOT_TEXT = ("role", "type", "id", "tool_call_id", "index")
@@ -34,19 +36,19 @@ class Piece(NamedTuple):
     field: str
     text: str
     end: int  # of the piece in that text
-    spoken: bool  # by the assistant
+    by_assistant: bool  # by the assistant
     is_detail: bool = False  # a field of a call other than its name and its arguments
 
 
 class Rendering(NamedTuple):
     text: str
-    places: dict[int, int]  # by a piece's number, where it ends in the text; in the text's order
+    offsets: dict[int, int]  # by a piece's number, where it ends in the text; in the text's order
 
 
-class Trace:
+class ChatTrace:
     """A chat with its tracers, and renderings of its parts. A piece has the same number in all of them."""
 
-    def __init__(self, template: Template, messages: list[Message], variables: Mapping[str, Any]) -> None:
+    def __init__(self, template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any]) -> None:
         self._template, self._given, self._given_variables = template, messages, variables
         self.answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         self._previous = dict(zip(self.answers[1:], self.answers, strict=False))
@@ -54,31 +56,31 @@ class Trace:
         self._prompts: dict[tuple[int, int], Rendering | None] = {}
         text = template.render(messages, variables)
         try:
-            traced = self._render(variables, names=True)
+            traced = self._render_with_markers(variables, names=True)
         except TemplateError:  # it may look functions up by name
-            traced = self._render(variables, names=False)
-        self.whole = _aligned(self._untraced(traced), text)
+            traced = self._render_with_markers(variables, names=False)
+        self.whole = _align_offsets(self._strip_markers(traced), text)
 
-    def as_newest(self, index: int) -> Rendering:
+    def render_through_answer(self, index: int) -> Rendering:
         """The chat up to and with an answer, which follows the history that the model is given to write it.
 
         A template may render that history otherwise once the answer is there, so it is taken from the prompt.
         """
-        answered = self.whole if index == len(self._given) - 1 else self._exact(index + 1, prompt=False)
+        answered = self.whole if index == len(self._given) - 1 else self._render_prefix(index + 1, prompt=False)
         prompt = self._prompt(self.answers[0], index)
-        if prompt is None or self._joined(prompt, answered, index).text == answered.text:
+        if prompt is None or self._splice(prompt, answered, index).text == answered.text:
             return answered
-        return self._joined(self._exact(index, prompt=True), answered, index)
+        return self._splice(self._render_prefix(index, prompt=True), answered, index)
 
     def window_start(self, index: int) -> int:
         """An answer's window is the chat's opening, and then the messages from this one on: the previous answer."""
         return self._previous.get(index, self.answers[0])
 
-    def window(self, index: int, then: list[Message]) -> Rendering | None:
+    def render_window(self, index: int, then: list[Message]) -> Rendering | None:
         """The window before the answer `index`, followed by `then`. None if the template refuses that."""
         return self._window(self.window_start(index), index, then, prompt=False)
 
-    def window_prompt(self, index: int) -> Rendering | None:
+    def render_window_prompt(self, index: int) -> Rendering | None:
         """The window before the answer `index`, with the generation prompt."""
         return self._prompt(self.window_start(index), index)
 
@@ -90,50 +92,52 @@ class Trace:
     def _window(self, start: int, index: int, then: list[Message], prompt: bool) -> Rendering | None:
         messages = self.messages[: self.answers[0]] + self.messages[start:index] + then
         try:
-            return self._untraced(self._template.render(messages, self.variables, prompt))
+            return self._strip_markers(self._template.render(messages, self.variables, prompt))
         except TemplateError:
             return None
 
-    def _exact(self, count: int, prompt: bool) -> Rendering:
+    def _render_prefix(self, count: int, prompt: bool) -> Rendering:
         """The first `count` messages, in the text that they have without tracers."""
         traced = self._template.render(self.messages[:count], self.variables, prompt)
         text = self._template.render(self._given[:count], self._given_variables, prompt)
-        return _aligned(self._untraced(traced), text)
+        return _align_offsets(self._strip_markers(traced), text)
 
-    def _joined(self, prompt: Rendering, answered: Rendering, index: int) -> Rendering:
+    def _splice(self, prompt: Rendering, answered: Rendering, index: int) -> Rendering:
         """The prompt up to the last piece that both have before the answer `index`, and then the answered chat."""
-        history = takewhile(lambda number: self.pieces[number].message != index, answered.places)
-        shared = [number for number in history if number in prompt.places]
+        history = takewhile(lambda number: self.pieces[number].message != index, answered.offsets)
+        shared = [number for number in history if number in prompt.offsets]
         if not shared:
             return answered
-        end, start = prompt.places[shared[-1]], answered.places[shared[-1]]
-        places = {number: place for number, place in prompt.places.items() if place <= end}
-        for number, place in answered.places.items():
+        end, start = prompt.offsets[shared[-1]], answered.offsets[shared[-1]]
+        places = {number: place for number, place in prompt.offsets.items() if place <= end}
+        for number, place in answered.offsets.items():
             if place > start:
                 places.setdefault(number, place - start + end)
         return Rendering(prompt.text[:end] + answered.text[start:], places)
 
-    def _untraced(self, traced: str) -> Rendering:
+    def _strip_markers(self, traced: str) -> Rendering:
         """The text without its tracers, and where each first stood in it."""
-        parts = _TRACER.split(self._without_early_echoes(traced))
+        parts = _MARKER.split(self._without_early_echoes(traced))
         places: dict[int, int] = {}
         for number, place in zip(map(int, parts[1::2]), accumulate(map(len, parts[::2])), strict=False):
             if number < len(self.pieces):
                 places.setdefault(number, place)
         return Rendering("".join(parts[::2]), places)
 
-    def _render(self, variables: Mapping[str, Any], names: bool) -> str:
+    def _render_with_markers(self, variables: Mapping[str, Any], names: bool) -> str:
         self.pieces: list[Piece] = []
         self._numbers: dict[Piece, int] = {}
-        unread = [name for name in variables if name not in ("tools", "documents") and not self._reads(name)]
+        unread = [
+            name for name in variables if name not in ("tools", "documents") and not self._template_mentions(name)
+        ]
         self.unread = [(-1, f"the variable {name!r}") for name in unread]
         self.misnamed: list[tuple[int, str, str]] = []  # an answer's index, an unread field, and the name that is read
         self._names = names
-        self.messages = [self._message(index, message) for index, message in enumerate(self._given)]
+        self.messages = [self._mark_message(index, message) for index, message in enumerate(self._given)]
         self.variables = dict(variables)
         for name, keys in (("tools", ("name", "description")[not names :]), ("documents", None)):
             if name in variables:
-                self.variables[name] = self._traced(variables[name], Piece(-1, f"the {name}", "", 0, False), keys)
+                self.variables[name] = self._mark_value(variables[name], Piece(-1, f"the {name}", "", 0, False), keys)
         return self._template.render(self.messages, self.variables)
 
     def _without_early_echoes(self, traced: str) -> str:
@@ -141,7 +145,7 @@ class Trace:
         if not self._has_calls:
             return traced
         found = [
-            (match, self.pieces[n]) for match in _TRACER.finditer(traced) if (n := int(match[1])) < len(self.pieces)
+            (match, self.pieces[n]) for match in _MARKER.finditer(traced) if (n := int(match[1])) < len(self.pieces)
         ]
         starts = {piece.message: match.start() for match, piece in reversed(found) if piece.field != "the tool_calls"}
         last = {match[0]: match.start() for match, _ in found}
@@ -150,47 +154,49 @@ class Trace:
             for match, piece in found
             if piece.field == "the tool_calls" and match.start() < starts.get(piece.message - 1, 0) < last[match[0]]
         }
-        return _TRACER.sub(lambda match: "" if match.start() in early else match[0], traced)
+        return _MARKER.sub(lambda match: "" if match.start() in early else match[0], traced)
 
-    def _reads(self, name: str) -> bool:
+    def _template_mentions(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", self._template.source))
 
-    def _message(self, index: int, message: Message) -> Message:
+    def _mark_message(self, index: int, message: Message) -> Message:
         traced, assistant = dict(message), message["role"] == "assistant"
         for name, value in message.items():
             # A result's name only repeats its call's.
-            if name in _NOT_TEXT or blank(value) or (name == "name" and message["role"] in ("tool", "ipython")):
+            if name in _NOT_TEXT or is_blank(value) or (name == "name" and message["role"] in ("tool", "ipython")):
                 continue
-            field = "reasoning" if name in REASONING else name
+            field = "reasoning" if name in REASONING_FIELDS else name
             known = field in ("content", "reasoning", "tool_calls")
-            piece = Piece(index, f"the {field}", "", 0, assistant and name != "name" and not RESULT.search(name))
-            if not known and not self._reads(name):
+            piece = Piece(index, f"the {field}", "", 0, assistant and name != "name" and not RESULT_FIELD.search(name))
+            if not known and not self._template_mentions(name):
                 self.unread.append((index, f"the field {name!r}"))
-                if assistant and (usual := _usual_name(name, message)):
+                if assistant and (usual := _standard_field_name(name, message)):
                     self.misnamed.append((index, name, usual))
-            elif known or name == "name" or RESULT.search(name) or " " in str(value):  # one word may be a switch
-                traced[name] = self._traced(value, piece) if field != "tool_calls" else self._calls(value, piece)
+            elif known or name == "name" or RESULT_FIELD.search(name) or " " in str(value):  # one word may be a switch
+                traced[name] = (
+                    self._mark_value(value, piece) if field != "tool_calls" else self._mark_calls(value, piece)
+                )
         return traced
 
-    def _calls(self, calls: list[dict[str, Any]], piece: Piece) -> list[dict[str, Any]]:
+    def _mark_calls(self, calls: list[dict[str, Any]], piece: Piece) -> list[dict[str, Any]]:
         def traced(call: dict[str, Any], piece: Piece) -> dict[str, Any]:
             changed = dict(call)
             for key, value in call.items():
                 if key == "function" and isinstance(value, dict):
                     changed[key] = traced(value, piece)
-                elif RESULT.search(key):
-                    changed[key] = self._traced(value, piece._replace(spoken=False))
+                elif RESULT_FIELD.search(key):
+                    changed[key] = self._mark_value(value, piece._replace(by_assistant=False))
                 elif key not in _NOT_TEXT and (self._names or key != "name"):
-                    changed[key] = self._traced(value, piece._replace(is_detail=key not in ("name", "arguments")))
+                    changed[key] = self._mark_value(value, piece._replace(is_detail=key not in ("name", "arguments")))
             return changed
 
         return [traced(call, piece) for call in calls]
 
-    def _traced(self, value: Any, piece: Piece, keys: Collection[str] | None = None, key: str = "") -> Any:
+    def _mark_value(self, value: Any, piece: Piece, keys: Collection[str] | None = None, key: str = "") -> Any:
         if isinstance(value, dict):
-            return {name: self._traced(item, piece, keys, name) for name, item in value.items()}
+            return {name: self._mark_value(item, piece, keys, name) for name, item in value.items()}
         if isinstance(value, list):
-            return [self._traced(item, piece, keys) for item in value]
+            return [self._mark_value(item, piece, keys) for item in value]
         if not isinstance(value, str) or not value.strip() or (keys is not None and key not in keys):
             return value
         ends, start = [], 0
@@ -209,15 +215,15 @@ class Trace:
         return "".join(parts) + value[start:]
 
 
-def _usual_name(name: str, message: Message) -> str | None:
+def _standard_field_name(name: str, message: Message) -> str | None:
     """For a field that holds an answer's only reasoning or calls, the name under which templates read those."""
-    if is_reasoning(name, message[name]) and all(blank(message.get(usual)) for usual in REASONING):
-        return REASONING[0]
-    has_calls = _CALLS.fullmatch(name) and isinstance(from_json(message[name]), dict | list)
+    if is_reasoning(name, message[name]) and all(is_blank(message.get(usual)) for usual in REASONING_FIELDS):
+        return REASONING_FIELDS[0]
+    has_calls = _CALLS.fullmatch(name) and isinstance(maybe_parse_json(message[name]), dict | list)
     return "tool_calls" if has_calls and "tool_calls" not in message else None
 
 
-def _aligned(found: Rendering, text: str) -> Rendering:
+def _align_offsets(found: Rendering, text: str) -> Rendering:
     """Moves places from one text to a like one, for templates that compare or measure what they are given."""
     plain, places = found
     if plain == text:

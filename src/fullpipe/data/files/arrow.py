@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from fullpipe.data import rows
-from fullpipe.data.fields import column
-from fullpipe.data.files.sources import Hub
+from fullpipe.data.fields import normalize_name
+from fullpipe.data.files.sources import HubDataset
 from fullpipe.data.media import is_media_field
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 
 _BATCH_ROWS = 64
 
 
-def download(hub: Hub, progress: bool) -> list[Path]:
+def download_dataset(hub: HubDataset, progress: bool) -> list[Path]:
     import datasets
 
     hide = not progress and datasets.is_progress_bar_enabled()
@@ -26,7 +26,7 @@ def download(hub: Hub, progress: bool) -> list[Path]:
         loaded = datasets.load_dataset(hub.name, hub.config, split=hub.split)
     except Exception as error:  # the hub, the network and each file format have their own kinds
         raise FullpipeError(
-            f"{hub.name} is not a local path, and the hub's data set of that name did not load ({one_line(error)}); "
+            f"{hub.name} is not a local path, and the hub's data set of that name did not load ({summarize_error(error)}); "
             "give a file, a folder or owner/name[:config][@split]."
         ) from error
     finally:
@@ -40,7 +40,7 @@ def arrow_records(file: BufferedIOBase, path: Path, kind: str, report: Callable[
 
     number = 1
     try:
-        batches, unread = _open(file, path, kind)
+        batches, unread = _open_batches(file, path, kind)
         for batch in batches:
             report()
             types = {field.name: field.type for field in batch.schema}
@@ -53,11 +53,11 @@ def arrow_records(file: BufferedIOBase, path: Path, kind: str, report: Callable[
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise FullpipeError(
-            f"{path}, row {number}: not valid {kind.title()} ({one_line(error)}); it may have been cut short."
+            f"{path}, row {number}: not valid {kind.title()} ({summarize_error(error)}); it may have been cut short."
         ) from None
 
 
-def _open(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], dict[str, bytes]]:
+def _open_batches(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], dict[str, bytes]]:
     """The batches, without columns of pictures, sound and other bytes; and a placeholder for each of those."""
     from pyarrow import ipc, parquet
 
@@ -65,13 +65,17 @@ def _open(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], d
     # With a buffer, a row group is read a page at a time and not whole.
     table = ipc.open_stream(file) if arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     schema = table.schema if arrow else table.schema_arrow
-    columns = set(map(column, schema.names))
-    if not (kinds := rows.kinds(columns)) and not {"completion", "label"} <= columns:  # KTO's prompt has many names
-        raise FullpipeError(f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.WANTED}.")
+    columns = set(map(normalize_name, schema.names))
+    if (
+        not (kinds := rows.matching_layouts(columns)) and not {"completion", "label"} <= columns
+    ):  # KTO's prompt has many names
+        raise FullpipeError(
+            f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.EXPECTED_COLUMNS}."
+        )
     # Beside an answer, the first row that has an image is refused, so it must be known whether a row has one.
-    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(column(name))]
+    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(normalize_name(name))]
     names = [field.name for field in schema if not _has_bytes(field.type) or field.name in checked]
-    if rows.kinds(map(column, names)) != kinds:
+    if rows.matching_layouts(map(normalize_name, names)) != kinds:
         names = schema.names
     unread = {name: b"..." for name in schema.names if name not in names}
     if arrow:

@@ -14,16 +14,16 @@ from fullpipe.data.files.arrow import arrow_records
 from fullpipe.data.files.json_files import is_row, json_records
 from fullpipe.data.files.sources import format_of
 from fullpipe.data.files.tables import table_records
-from fullpipe.data.rows import Text, to_row
+from fullpipe.data.rows import TextRow, parse_row
 from fullpipe.errors import FullpipeError
-from fullpipe.text import decode, open_bytes
+from fullpipe.text import decode_chunks, open_bytes
 
 _JSON_START = re.compile(r"""[\s\[]*\{\s*["'][^\n]{0,200}?["']\s*:""")
-_MOST_SPACE = 1 << 20
+_MAX_WHITESPACE = 1 << 20
 
 
 def read_rows(
-    path: Path, reached: Callable[[int], None] = lambda position: None, read: Callable[[object, str], Any] = to_row
+    path: Path, reached: Callable[[int], None] = lambda position: None, read: Callable[[object, str], Any] = parse_row
 ) -> Iterator[Any]:
     """Use up each row before taking the next. `reached` is told how many of the file's bytes have been read.
 
@@ -35,12 +35,12 @@ def read_rows(
         if kind in ("parquet", "arrow"):
             records = arrow_records(file, path, kind, lambda: reached(raw.tell()))
         else:
-            chunks = _chunks(file, path, lambda: reached(raw.tell()))
+            chunks = _read_chunks(file, path, lambda: reached(raw.tell()))
             chunks = chain([first := next(chunks, "")], chunks)
             if kind == "text" and not _is_json(first):
-                if read is not to_row:
+                if read is not parse_row:
                     raise FullpipeError(f"{path} is plain text, which has no columns; give JSON, CSV or Parquet rows.")
-                yield Text(str(path), _trimmed(chunks), whole_file=True)
+                yield TextRow(str(path), _strip_chunks(chunks), whole_file=True)
                 return
             records = (table_records if kind in ("csv", "tsv") else json_records)(chunks, path)
         yield from filter(None, (read(record, where) for where, record in records))
@@ -57,10 +57,10 @@ def _is_json(start: str) -> bool:
     return is_row(first) or start[end:].lstrip(", \t\n\x1a")[:1] in ("", "{") or isinstance(first, list)
 
 
-def _chunks(file: BufferedIOBase, path: Path, report: Callable[[], None]) -> Iterator[str]:
+def _read_chunks(file: BufferedIOBase, path: Path, report: Callable[[], None]) -> Iterator[str]:
     line = 1
     try:
-        for chunk in decode(file, path):
+        for chunk in decode_chunks(file, path):
             report()
             line += chunk.count("\n")
             yield chunk
@@ -69,15 +69,15 @@ def _chunks(file: BufferedIOBase, path: Path, report: Callable[[], None]) -> Ite
         raise FullpipeError(f"{path}, line {line} or later: {cause}.") from None
 
 
-def _trimmed(chunks: Iterator[str]) -> Iterator[str]:
+def _strip_chunks(chunks: Iterator[str]) -> Iterator[str]:
     """Without empty lines at the start or space at the end, which editors add and remove unasked."""
     held, started = "", False
     for chunk in chunks:
         text = held + chunk
         body = text.rstrip()
-        if started and len(text) - len(body) > _MOST_SPACE:
+        if started and len(text) - len(body) > _MAX_WHITESPACE:
             body = text
-        held = text[len(body) :][-_MOST_SPACE:]
+        held = text[len(body) :][-_MAX_WHITESPACE:]
         if body:
             yield body if started else body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :]
             started = True

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.errors import FullpipeError
-from fullpipe.extras import require
+from fullpipe.extras import require_extra
 from fullpipe.text import expand_user
 
 _FORMATS = {
@@ -18,27 +18,41 @@ _FORMATS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-_PACKED = (".gz", ".gzip")
-_UNREAD = (".zip", ".zst", ".bz2", ".xz", ".tar", ".tgz", ".7z", ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf")
-_ABOUT_THE_DATA = r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json"
+_GZIP_SUFFIXES = (".gz", ".gzip")
+_UNSUPPORTED_SUFFIXES = (
+    ".zip",
+    ".zst",
+    ".bz2",
+    ".xz",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".xls",
+    ".xlsx",
+    ".ods",
+    ".doc",
+    ".docx",
+    ".pdf",
+)
+_METADATA_FILES = r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json"
 _HUB_NAME = r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?"
 
 
-class Hub(NamedTuple):
+class HubDataset(NamedTuple):
     name: str
     config: str | None
     split: str
 
 
-def locate(source: str) -> list[Path] | Hub:
+def locate_data(source: str) -> list[Path] | HubDataset:
     """Refuses what is neither readable files nor a hub name. Reads no data and asks no server."""
     if not source.strip():
         raise FullpipeError("the data's name is empty; give a file, a folder or a hub name such as owner/name.")
     path = expand_user(source)
     try:
         if not path.exists():
-            return _hub(source, path)
-        files = _folder(path) if path.is_dir() else [path]
+            return _parse_hub_name(source, path)
+        files = _data_files_in(path) if path.is_dir() else [path]
         for file in files:
             _check_file(file)
     except OSError as error:
@@ -52,7 +66,7 @@ def format_of(path: Path) -> str | None:
 
 def _extension(path: Path) -> str:
     extensions = [part.strip() for part in path.name.lower().split(".")[1:]]
-    kept = [f".{part}" for part in extensions if f".{part}" not in _PACKED]
+    kept = [f".{part}" for part in extensions if f".{part}" not in _GZIP_SUFFIXES]
     # Notepad saves rows.jsonl as rows.jsonl.txt.
     if kept[-1:] == [".txt"] and len(kept) > 1 and kept[-2] in _FORMATS:
         kept.pop()
@@ -62,39 +76,43 @@ def _extension(path: Path) -> str:
 def _check_file(path: Path) -> None:
     if not path.is_file():
         raise FullpipeError(f"{path} is not a regular file; data is read more than once, so save it to a file.")
-    if _extension(path) in _UNREAD:
+    if _extension(path) in _UNSUPPORTED_SUFFIXES:
         raise FullpipeError(
             f"{path} is a {_extension(path)} file, which is not read; "
             "unpack it or save it as text, JSON Lines, JSON, CSV, TSV or Parquet, plain or with gzip."
         )
     if format_of(path) in ("parquet", "arrow"):
-        require("data", f"reading {path}", "pyarrow")
+        require_extra("data", f"reading {path}", "pyarrow")
     path.open("rb").close()
 
 
-def _folder(folder: Path) -> list[Path]:
-    files = [file for file in walk(folder) if format_of(file)]
+def _data_files_in(folder: Path) -> list[Path]:
+    files = [file for file in walk_folder(folder) if format_of(file)]
     if not files:
         raise FullpipeError(f"the folder {folder} holds no data; its files must end in {', '.join(_FORMATS)}.")
     return files
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk_folder(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The files under a folder in order of name, but for hidden ones and those that only describe the data."""
     if folder.resolve() in above:
         return
     for path in sorted(folder.iterdir(), key=lambda path: (path.name.lower(), path.name)):
-        if path.name.startswith((".", "~$", "__MACOSX")) or re.fullmatch(_ABOUT_THE_DATA, path.name.lower()):
+        if path.name.startswith((".", "~$", "__MACOSX")) or re.fullmatch(_METADATA_FILES, path.name.lower()):
             continue
-        yield from walk(path, (*above, folder.resolve())) if path.is_dir() else [path]
+        yield from walk_folder(path, (*above, folder.resolve())) if path.is_dir() else [path]
 
 
-def _hub(source: str, path: Path) -> Hub:
+def _parse_hub_name(source: str, path: Path) -> HubDataset:
     match = re.fullmatch(_HUB_NAME, source.removeprefix("hf:"))
-    local = _extension(path) in (*_FORMATS, *_UNREAD) or source.lower().endswith(_PACKED) or path.parent.is_dir()
+    local = (
+        _extension(path) in (*_FORMATS, *_UNSUPPORTED_SUFFIXES)
+        or source.lower().endswith(_GZIP_SUFFIXES)
+        or path.parent.is_dir()
+    )
     if match and (source.startswith("hf:") or not local):
-        require("data", f"reading {source}, which is no local path, from the hub", "datasets")
-        return Hub(match[1], match[2], match[3] or "train")
+        require_extra("data", f"reading {source}, which is no local path, from the hub", "datasets")
+        return HubDataset(match[1], match[2], match[3] or "train")
     names = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     near = difflib.get_close_matches(path.name, names, n=1)
     advice = f"did you mean {path.parent / near[0]}? Give" if near else "give"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.data import rows
-from fullpipe.data.fields import column
+from fullpipe.data.fields import normalize_name
 from fullpipe.errors import FullpipeError
 
 _DELIMITERS = "\x1f,;\t|"  # the first is in no text, so that a table of one column keeps its commas
@@ -21,8 +21,8 @@ class _Header(NamedTuple):
 
 
 def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), rows.RECORD_LIMIT))
-    lines = _lines(chunks, path)
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_RECORD_CHARACTERS))
+    lines = _split_lines(chunks, path)
     top = list(islice(lines, _TITLE_LINES))
     if len(top) < _TITLE_LINES and not "".join(top).strip():
         return
@@ -36,10 +36,12 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
     try:
         for cells in reader:
             where, line = f"{path}, line {line}", above + reader.line_num + 1
-            repeated = len(names) > 1 and list(map(column, cells)) == names
+            repeated = len(names) > 1 and list(map(normalize_name, cells)) == names
             if repeated or cells == fence or not "".join(cells).strip().strip(",;\x1a"):
                 continue
-            if "".join(cells[named:]).strip() or rows.kinds(names[: len(cells)]) != rows.kinds(names):
+            if "".join(cells[named:]).strip() or rows.matching_layouts(names[: len(cells)]) != rows.matching_layouts(
+                names
+            ):
                 raise FullpipeError(
                     f"{where}: the row has {len(cells)} cell(s) where the header on line {above} names {named}; "
                     f"put quotes around a cell that holds {delimiter!r} or a line break."
@@ -48,7 +50,7 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
     except csv.Error as error:
         where = f"{path}, line {line}"
         if "field limit" in str(error):
-            raise rows.too_large(where) from None
+            raise rows.too_large_error(where) from None
         cause = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
         raise FullpipeError(f'{where}: {cause}; put the cell in quotes and write each " in it as "".') from None
 
@@ -57,43 +59,43 @@ def _find_header(top: list[str], path: Path) -> tuple[int, _Header]:
     """The first line that names a row's columns, and its number."""
     filled = [(number, line.strip("\n")) for number, line in enumerate(top, 1) if line.strip().strip(_DELIMITERS)]
     for (number, line), (_, below) in pairwise([*filled, (0, "")]):
-        if (header := _as_header(line)) and not _is_title(line, header, below):
+        if (header := _parse_header(line)) and not _is_title(line, header, below):
             return number, header
     number, line = filled[0] if filled else (1, "")
     raise FullpipeError(
-        f"{path}, line {number}: no header names the columns {rows.WANTED}; "
+        f"{path}, line {number}: no header names the columns {rows.EXPECTED_COLUMNS}; "
         f"the file starts with {line[:100]!r}. Add a header, or rename the columns."
     )
 
 
 def _is_title(line: str, header: _Header, below: str) -> bool:
     """A title such as "Text, cleaned" names a column too. The line below is then a header, and no row of it."""
-    if not (other := _as_header(below)):
+    if not (other := _parse_header(below)):
         return False
     prose = not line.islower() and (header.spaced or len(header.names) == 1)
-    fits = len(_names(below, header.delimiter)) == len(header.names)
+    fits = len(_column_names(below, header.delimiter)) == len(header.names)
     return not fits or (prose and len(other.names) > 1 and not other.spaced)
 
 
-def _names(line: str, delimiter: str) -> list[str]:
-    return list(map(column, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
+def _column_names(line: str, delimiter: str) -> list[str]:
+    return list(map(normalize_name, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
 
 
-def _as_header(line: str) -> _Header | None:
+def _parse_header(line: str) -> _Header | None:
     found = [
         _Header(names, delimiter, 0 < line.count(f"{delimiter} ") == line.count(delimiter))
         for delimiter in _DELIMITERS
-        if rows.kinds(names := _names(line, delimiter))
+        if rows.matching_layouts(names := _column_names(line, delimiter))
     ]
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def _lines(chunks: Iterator[str], path: Path) -> Iterator[str]:
+def _split_lines(chunks: Iterator[str], path: Path) -> Iterator[str]:
     rest, number = "", 1
     for chunk in chunks:
         *lines, rest = (rest + chunk).split("\n")
         yield from (line + "\n" for line in lines)
         number += len(lines)
-        if len(rest) > rows.RECORD_LIMIT:
-            raise rows.too_large(f"{path}, line {number}")
+        if len(rest) > rows.MAX_RECORD_CHARACTERS:
+            raise rows.too_large_error(f"{path}, line {number}")
     yield rest

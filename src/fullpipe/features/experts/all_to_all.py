@@ -8,26 +8,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.distributed.mesh import Mesh
-from fullpipe.features.experts.local_experts import Routed
+from fullpipe.features.experts.local_experts import RoutedTokens
 from fullpipe.launch import watchdog
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-class Route(NamedTuple):
-    tokens: Tensor  # the rows that are sent, by destination
-    sent: list[int]  # for each rank
-    received: list[int]
+class DispatchPlan(NamedTuple):
+    token_indices: Tensor  # the rows that are sent, by destination
+    input_splits: list[int]  # for each rank
+    output_splits: list[int]
 
 
-class Wire:
+class AllToAll:
     """`meanwhile` runs while rows are under way."""
 
     def __init__(self, mesh: Mesh, meanwhile: Callable[[], None]) -> None:
-        self._mesh, self._group, self._meanwhile = mesh, mesh.axis("ep").get_group(), meanwhile
+        self._mesh, self._group, self._meanwhile = mesh, mesh.submesh("ep").get_group(), meanwhile
 
-    def route(self, routed: Routed | None, destinations: Tensor | None) -> tuple[Route, Routed] | None:
-        """Tell the others what they will get. A rank without tokens learns their form, and gets an empty `Routed`.
+    def exchange_counts(
+        self, routed: RoutedTokens | None, destinations: Tensor | None
+    ) -> tuple[DispatchPlan, RoutedTokens] | None:
+        """Tell the others what they will get. A rank without tokens learns their form, and gets an empty `RoutedTokens`.
 
         None if no rank has any.
         """
@@ -37,27 +39,31 @@ class Wire:
             goes = (destinations == torch.arange(ranks, device=device)[:, None, None]).any(2)
             tokens, header[:, 0] = goes.nonzero()[:, 1], goes.sum(1).cpu()
             dtypes = (_DTYPES.index(tensor.dtype) for tensor in (routed.hidden, routed.weights))
-            header[:, 1:] = header.new_tensor([routed.hidden.shape[1], routed.chosen.shape[1], *dtypes])
-        theirs = torch.empty_like(header, device=self._mesh.wire)
+            header[:, 1:] = header.new_tensor([routed.hidden.shape[1], routed.expert_indices.shape[1], *dtypes])
+        theirs = torch.empty_like(header, device=self._mesh.comm_device)
         dist.all_to_all_single(theirs, header.to(theirs.device), group=self._group)
         theirs = theirs.cpu()
         width, choices, of_hidden, of_weights = theirs[:, 1:].amax(0).tolist()
         if not choices:
             return None
         forms = (width, _DTYPES[of_hidden]), (choices, torch.int64), (choices, _DTYPES[of_weights])
-        routed = routed or Routed(*(torch.zeros(0, size, dtype=dtype, device=device) for size, dtype in forms))
-        return Route(tokens, header[:, 0].tolist(), theirs[:, 0].tolist()), routed
+        routed = routed or RoutedTokens(*(torch.zeros(0, size, dtype=dtype, device=device) for size, dtype in forms))
+        return DispatchPlan(tokens, header[:, 0].tolist(), theirs[:, 0].tolist()), routed
 
-    def out(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def dispatch(self, route: DispatchPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The rows that the ranks send to this one."""
-        return self._exchange([tensor[route.tokens] for tensor in tensors], route.sent, route.received)
+        return self._exchange(
+            [tensor[route.token_indices] for tensor in tensors], route.input_splits, route.output_splits
+        )
 
-    def back(self, route: Route, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
+    def combine(self, route: DispatchPlan, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
         """For each of this rank's `count` tokens, the sum of what its destinations made of it."""
         totals = []
-        for returned in self._exchange(tensors, route.received, route.sent):
+        for returned in self._exchange(tensors, route.output_splits, route.input_splits):
             totals.append(total := returned.new_zeros(count, returned.shape[1]))
-            for tokens, rows in zip(route.tokens.split(route.sent), returned.split(route.sent), strict=True):
+            for tokens, rows in zip(
+                route.token_indices.split(route.input_splits), returned.split(route.input_splits), strict=True
+            ):
                 total.index_add_(0, tokens, rows)  # no token twice at a time, so the sum has one order
         return totals
 
@@ -65,7 +71,7 @@ class Wire:
         """The tensors travel side by side, as bytes."""
         widths = [tensor.shape[1] * tensor.itemsize for tensor in tensors]
         parts = [_as(tensor, torch.uint8, width) for tensor, width in zip(tensors, widths, strict=True)]
-        given = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(self._mesh.wire)
+        given = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(self._mesh.comm_device)
         taken = given.new_empty(sum(received), sum(widths))
         work = dist.all_to_all_single(taken, given, received, sent, self._group, async_op=True)
         self._meanwhile()

@@ -22,26 +22,26 @@ from fullpipe.backward import deferred
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts import overlap as turns
-from fullpipe.features.experts.all_to_all import Route, Wire
-from fullpipe.features.experts.local_experts import Routed, Share
+from fullpipe.features.experts.all_to_all import AllToAll, DispatchPlan
+from fullpipe.features.experts.local_experts import LocalExperts, RoutedTokens
 from fullpipe.models import compat
 from fullpipe.schedule import Kind, Op
-from fullpipe.stages.stage import Inlet
+from fullpipe.stages.stage import GraphInput
 
 _ANCHOR = torch.zeros((), requires_grad=True)  # so that every exchange has its backward, on every replica
 
 
 class _Step(NamedTuple):
-    share: Share
+    share: LocalExperts
     backward: bool
 
 
 class _Served(NamedTuple):
     """What this rank's experts did for one micro-batch of each replica."""
 
-    route: Route
+    route: DispatchPlan
     nothing: Tensor  # the gradient of a replica without tokens
-    inlets: tuple[Inlet, Inlet]
+    inlets: tuple[GraphInput, GraphInput]
     edge: GradientEdge
 
 
@@ -55,10 +55,10 @@ class _Running:
 class Dispatcher:
     def __init__(self, mesh: Mesh, blocks_of: Mapping[int, range], recomputed: frozenset[int]) -> None:
         self._mesh, self._blocks_of, self._recomputed = mesh, blocks_of, recomputed
-        self._wire = Wire(mesh, self._meanwhile)
-        self.blocks: dict[Share, int] = {}  # in the order in which they run
-        self.reach: Callable[[int], None] = lambda block: None  # makes a block's weights whole
-        self._served: dict[tuple[int, Share], _Served | None] = {}
+        self._wire = AllToAll(mesh, self._meanwhile)
+        self.blocks: dict[LocalExperts, int] = {}  # in the order in which they run
+        self.unshard_block: Callable[[int], None] = lambda block: None  # makes a block's weights whole
+        self._served: dict[tuple[int, LocalExperts], _Served | None] = {}
         self._jobs: dict[tuple[int, int], list[deferred.Job]] = {}  # of steps that no stage's backward took
         self._now: _Running | None = None
         self._training = False
@@ -84,41 +84,43 @@ class Dispatcher:
         self._catch_up(None)
         self._now = None
 
-    def carry(self, share: Share, routed: Routed) -> Tensor:
+    def run_experts(self, share: LocalExperts, routed: RoutedTokens) -> Tensor:
         """Outside an op the model generates, and then all ranks have the same tokens."""
         if self._now is not None:
-            return cast(Tensor, _exchange(_ANCHOR, routed.hidden, routed.weights, routed.chosen, share, self))
+            return cast(Tensor, _exchange(_ANCHOR, routed.hidden, routed.weights, routed.expert_indices, share, self))
         result = share.compute(routed)
-        torch.distributed.all_reduce(result, group=self._mesh.axis("ep").get_group())
+        torch.distributed.all_reduce(result, group=self._mesh.submesh("ep").get_group())
         return result
 
-    def forward(self, share: Share, routed: Routed | None) -> Tensor | None:
+    def forward(self, share: LocalExperts, routed: RoutedTokens | None) -> Tensor | None:
         op = self._start(_Step(share, False))
-        found = self._wire.route(routed, None if routed is None else share.destinations(routed.chosen))
+        found = self._wire.exchange_counts(
+            routed, None if routed is None else share.destination_ranks(routed.expert_indices)
+        )
         self._served[op.microbatch, share] = None
         if found is None:
             return None
-        (route, routed), inlets, again = found, (Inlet(), Inlet()), op.kind is not Kind.F
-        hidden, chosen, weights = self._wire.out(route, routed)
+        (route, routed), inlets, again = found, (GraphInput(), GraphInput()), op.kind is not Kind.F
+        hidden, chosen, weights = self._wire.dispatch(route, routed)
         graph = self._training and (again or self.blocks[share] not in self._recomputed)
         # What the experts save is their own affair, and none of the recomputed block's.
         with torch.set_grad_enabled(graph), saved_tensors_hooks(Tensor.detach, _same) if again else nullcontext():
-            result = share.compute(Routed(inlets[0].enter(hidden), chosen, inlets[1].enter(weights)))
+            result = share.compute(RoutedTokens(inlets[0].enter(hidden), chosen, inlets[1].enter(weights)))
         if graph:
             nothing = result.new_zeros(0, result.shape[1])
             self._served[op.microbatch, share] = _Served(route, nothing, inlets, get_gradient_edge(result))
         del hidden, chosen, weights
-        return self._wire.back(route, [result.detach()], len(routed.hidden))[0]
+        return self._wire.combine(route, [result.detach()], len(routed.hidden))[0]
 
-    def backward(self, share: Share, grad: Tensor | None) -> list[Tensor]:
+    def backward(self, share: LocalExperts, grad: Tensor | None) -> list[Tensor]:
         """The gradients of the tokens and of their weights."""
         op = self._start(_Step(share, True))
         if (served := self._served.pop((op.microbatch, share))) is None:
             return []
         grad = served.nothing if grad is None else grad
-        compat.run_backward([served.edge], self._wire.out(served.route, [grad]))
+        compat.run_backward([served.edge], self._wire.dispatch(served.route, [grad]))
         grads = [inlet.grad for inlet in served.inlets if inlet.grad is not None]
-        return self._wire.back(served.route, grads, len(grad))
+        return self._wire.combine(served.route, grads, len(grad))
 
     def _start(self, step: _Step) -> Op:
         assert self._now is not None
@@ -135,7 +137,7 @@ class Dispatcher:
         op, steps = self._now.op, self._now.steps
         while steps and steps[0] != until:
             share, backward = steps[0]
-            self.reach(self.blocks[share])
+            self.unshard_block(self.blocks[share])
             with torch.no_grad(), deferred.deferring(self._jobs.setdefault(op[1:], []) if op.kind is Kind.B else None):
                 (self.backward if backward else self.forward)(share, None)
 
@@ -159,11 +161,17 @@ def _same(tensor: Tensor) -> Tensor:
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, hidden: Tensor, weights: Tensor, chosen: Tensor, share: Share, dispatcher: Dispatcher
+        ctx: Any,
+        anchor: Tensor,
+        hidden: Tensor,
+        weights: Tensor,
+        chosen: Tensor,
+        share: LocalExperts,
+        dispatcher: Dispatcher,
     ) -> Tensor | None:
         ctx.share, ctx.dispatcher = share, dispatcher
         ctx.save_for_backward(anchor)
-        return dispatcher.forward(share, Routed(hidden, chosen, weights))
+        return dispatcher.forward(share, RoutedTokens(hidden, chosen, weights))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

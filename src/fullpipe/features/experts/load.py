@@ -11,8 +11,8 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features import recompute
 from fullpipe.models import precision
-from fullpipe.models.inspection.experts import Stack
-from fullpipe.models.inspection.structure import Spec
+from fullpipe.models.inspection.experts import ExpertStack
+from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.models.wrapping import Wrapper, wrap
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
@@ -21,7 +21,7 @@ from fullpipe.stages.stage import Cut
 _BIAS = re.compile(r"(correction_bias|expert_bias)$")
 
 
-def find_biases(stacks: Mapping[str, Stack], state: Mapping[str, Tensor]) -> dict[str, str]:
+def find_router_biases(stacks: Mapping[str, ExpertStack], state: Mapping[str, Tensor]) -> dict[str, str]:
     """The name of each stack's bias, which lies under the module that holds both the stack and its router."""
     biases = {
         stack: name
@@ -38,24 +38,29 @@ def find_biases(stacks: Mapping[str, Stack], state: Mapping[str, Tensor]) -> dic
     return biases
 
 
-class Load:
+class ExpertLoad:
     """Padding does not count."""
 
     def __init__(
-        self, mesh: Mesh, local_model: LocalModel, stacks: Mapping[str, Stack], biases: Mapping[str, str], rate: float
+        self,
+        mesh: Mesh,
+        local_model: LocalModel,
+        stacks: Mapping[str, ExpertStack],
+        biases: Mapping[str, str],
+        rate: float,
     ) -> None:
         self._mesh, self._local_model, self.bias_rate = mesh, local_model, rate
         self._sizes, self._biases = [stack.count for stack in stacks.values()], [biases.get(name) for name in stacks]
         self._counts = torch.zeros(sum(self._sizes), dtype=torch.int64, device=mesh.device)
         self.real: Tensor | None = None  # for each token of the F that is running
         self.counting = False
-        own = {block for blocks in local_model.blocks_of.values() for block in blocks}
+        own = {block for blocks in local_model.blocks_by_stage.values() for block in blocks}
         for (name, stack), counts in zip(stacks.items(), self._counts.split(self._sizes), strict=True):
             if stack.block in own and not mesh.tp_rank:
                 wrap(local_model.model.get_submodule(name), _Counted(self, counts))
 
     @property
-    def steers(self) -> bool:
+    def updates_biases(self) -> bool:
         return any(self._biases)
 
     def begin_step(self, training: bool) -> None:
@@ -70,16 +75,16 @@ class Load:
         shares = [float(own.max() / own.mean()) for own in totals.split(self._sizes) if own.any()]
         return sum(shares) / len(shares) if shares else 1.0
 
-    def steer(self, totals: Tensor) -> None:
+    def update_biases(self, totals: Tensor) -> None:
         """An expert with more than the mean becomes less likely, and one with fewer more likely."""
         for name, counts in zip(self._biases, totals.split(self._sizes), strict=True):
             if name is not None and (bias := self._local_model.state.get(name)) is not None:
                 bias.data += (self.bias_rate * (counts.mean() - counts).sign()).to(bias).view_as(bias)
-                precision.refresh(self._local_model.working[name])
+                precision.sync_from_master(self._local_model.working[name])
 
 
 class _Counted(Wrapper):
-    def __init__(self, load: Load, counts: Tensor) -> None:
+    def __init__(self, load: ExpertLoad, counts: Tensor) -> None:
         self._load, self._counts = load, counts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,11 +99,11 @@ class _Counted(Wrapper):
             self._counts.index_add_(0, chosen.flatten().long(), ones.flatten().long())
 
 
-class CountedCut:
-    def __init__(self, inner: Cut, load: Load) -> None:
+class TokenCountingCut:
+    def __init__(self, inner: Cut, load: ExpertLoad) -> None:
         self._inner, self._load, self.last = inner, load, inner.last
 
-    def specs(self, microbatch: Microbatch, output: bool) -> list[Spec] | None:
+    def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
         return self._inner.specs(microbatch, output)
 
     def __call__(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.dataflow import Dataflow, dataflow
-from fullpipe.schedule.instructions import Action, Collective, Instruction, Message, Program, Together
+from fullpipe.schedule.instructions import Action, Collective, Instruction, Message, PairedOps, Program
 from fullpipe.schedule.ops import Kind, Op, Schedule
 from fullpipe.schedule.simulate import simulate
 from fullpipe.schedule.timeline import Event, Timeline
@@ -85,7 +85,7 @@ def _timed(timeline: Timeline, flow: Dataflow, comm: float, pairs: dict[Op, Op],
 
 def _independent(first: Op, second: Op, flow: Dataflow) -> bool:
     forward, other = (first, second) if first.kind is Kind.F else (second, first)
-    handed_on = not set(flow.ends(first)[1]).isdisjoint(flow.ends(second)[0])
+    handed_on = not set(flow.messages_of(first)[1]).isdisjoint(flow.messages_of(second)[0])
     return forward.kind is Kind.F and other.kind in _BACKWARD and first[1:] != second[1:] and not handed_on
 
 
@@ -99,7 +99,7 @@ def join_pairs(program: Program, pairs: dict[Op, Op]) -> Program:
         for start, first in sorted(own, reverse=True):
             middle, stop = places[Action.ENTER, pairs[first]], places[Action.LEAVE, pairs[first]] + 1
             strands = tuple(code[start:middle]), tuple(code[middle:stop])
-            result[start:stop] = [Together(*strands[:: 1 if first.kind is Kind.F else -1])]
+            result[start:stop] = [PairedOps(*strands[:: 1 if first.kind is Kind.F else -1])]
         return tuple(result)
 
     return Program(program.schedule, tuple(map(joined, program.instructions)))

@@ -14,26 +14,29 @@ from typing import Any
 from torch import Tensor
 
 from fullpipe.backward import deferred
-from fullpipe.features.fsdp.shards import Unit
-from fullpipe.models.tensors import tensors_in
+from fullpipe.features.fsdp.shards import FSDPParamGroup
+from fullpipe.models.tensors import iter_tensors
 from fullpipe.models.wrapping import Wrapper, wrap
 from fullpipe.schedule import Kind, Op
 from fullpipe.stages.local_model import LocalModel
 
 
-class Resharder:
+class BlockResharder:
     """`units` go by their owners. `before_reduce` is called with the names of the weights that are about to be."""
 
     def __init__(
-        self, local_model: LocalModel, units: Mapping[object, Unit], before_reduce: Callable[[list[str]], None]
+        self,
+        local_model: LocalModel,
+        units: Mapping[object, FSDPParamGroup],
+        before_reduce: Callable[[list[str]], None],
     ) -> None:
         found = {index: units.get(frozenset({index})) for index in range(len(local_model.blocks))}
         self._units = {index: unit for index, unit in found.items() if unit}
         self._blocks_of = {
             stage: [index for index in blocks if index in self._units]
-            for stage, blocks in local_model.blocks_of.items()
+            for stage, blocks in local_model.blocks_by_stage.items()
         }
-        self.names = frozenset(shard.name for unit in self._units.values() for shard in unit.shards)
+        self.param_names = frozenset(shard.name for unit in self._units.values() for shard in unit.params)
         self._before_reduce = before_reduce
         self._kind: Kind | None = None  # of the op that is running
         self._order: Sequence[int] = ()
@@ -45,7 +48,7 @@ class Resharder:
         self._kind, self._place = op.kind, -1
         self._order = self._blocks_of[op.stage][:: -1 if op.kind in (Kind.B, Kind.BW) else 1]
         if op.kind is not Kind.W and self._order:
-            self._units[self._order[0]].gather()
+            self._units[self._order[0]].unshard()
 
     def leave(self) -> None:
         self._advance(len(self._order) + 1)
@@ -54,7 +57,7 @@ class Resharder:
     def reset(self) -> None:
         self._kind, self._order = None, ()
 
-    def reach(self, index: int) -> None:
+    def unshard_block(self, index: int) -> None:
         """Make a block's weights whole, where no hook will."""
         if index in self._order:
             self._advance(self._order.index(index))
@@ -80,29 +83,29 @@ class Resharder:
             older, done, now, following = (self._at(self._place + shift) for shift in (-2, -1, 0, 1))
             gathers, reduces = self._kind is not Kind.W, self._kind in (Kind.W, Kind.BW)
             if done and gathers:
-                done.take_back()
+                done.reshard()
             if older and reduces:
-                older.await_reduce()
+                older.wait_for_reduce_grads()
             if following and gathers:
-                following.gather()
+                following.unshard()
             if done and reduces:
-                self._before_reduce([shard.name for shard in done.shards])
-                done.reduce()
+                self._before_reduce([shard.name for shard in done.params])
+                done.reduce_grads()
             if now and gathers:
-                now.await_gather()
+                now.wait_for_unshard()
 
-    def _at(self, place: int) -> Unit | None:
+    def _at(self, place: int) -> FSDPParamGroup | None:
         return self._units[self._order[place]] if 0 <= place < len(self._order) else None
 
 
 class _Resharded(Wrapper):
-    def __init__(self, resharder: Resharder, index: int) -> None:
+    def __init__(self, resharder: BlockResharder, index: int) -> None:
         self._resharder, self._index = resharder, index
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         first_run = self._resharder.run_forward(self._index)
         result = self.inner(*args, **kwargs)
-        for tensor in tensors_in(result if first_run else ()):
+        for tensor in iter_tensors(result if first_run else ()):
             if tensor.grad_fn is not None:
                 tensor.register_hook(partial(self._resharder.run_backward, self._index))
         return result

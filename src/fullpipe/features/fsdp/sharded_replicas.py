@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
-from fullpipe.distributed.dtensors import Slices
+from fullpipe.distributed.dtensors import DTensorFactory
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features.fsdp.shards import Shard, Unit
+from fullpipe.features.fsdp.shards import FSDPParam, FSDPParamGroup
 from fullpipe.stages.local_model import LocalModel
 
 
@@ -21,54 +21,54 @@ def check_shardable(model: nn.Module) -> None:
             raise FullpipeError(f"FSDP cannot shard {name}, which is a single number; use fsdp=False.")
 
 
-class Sharded:
+class ShardedParameters:
     """It takes its shards from `values` as they come, so a rank never holds more than a block whole."""
 
     def __init__(
-        self, mesh: Mesh, local_model: LocalModel, slices: Slices, values: Iterable[tuple[str, Tensor]]
+        self, mesh: Mesh, local_model: LocalModel, slices: DTensorFactory, values: Iterable[tuple[str, Tensor]]
     ) -> None:
         masters, working = local_model.parameters, local_model.working
-        made = {name: Shard(name, value, masters[name], working[name], slices) for name, value in values}
+        made = {name: FSDPParam(name, value, masters[name], working[name], slices) for name, value in values}
         self._shards = {name: made[name] for name in masters}
         self.parameters = {name: shard.parameter for name, shard in self._shards.items()}
-        homes: dict[object, list[Shard]] = {}
+        homes: dict[object, list[FSDPParam]] = {}
         for name, shard in self._shards.items():
-            homes.setdefault(None if name in local_model.spread else local_model.owners[name], []).append(shard)
-        self.units = {home: Unit(shards) for home, shards in homes.items()}
+            homes.setdefault(None if name in local_model.vocab_rows else local_model.owners[name], []).append(shard)
+        self.param_groups = {home: FSDPParamGroup(shards) for home, shards in homes.items()}
 
     def begin_step(self, training: bool) -> None:
         for shard in self._shards.values():
             shard.master.requires_grad_(shard.parameter.requires_grad)
             shard.working.requires_grad_(shard.parameter.requires_grad)
 
-    def gather(self, names: Sequence[str]) -> None:
-        self._each(Unit.gather, names)
+    def unshard(self, names: Sequence[str]) -> None:
+        self._each(FSDPParamGroup.unshard, names)
 
-    def await_gather(self, names: Sequence[str]) -> None:
-        self._each(Unit.await_gather, names)
+    def wait_for_unshard(self, names: Sequence[str]) -> None:
+        self._each(FSDPParamGroup.wait_for_unshard, names)
 
-    def reduce(self, names: Sequence[str]) -> None:
-        self._each(Unit.take_back, names)
-        self._each(Unit.reduce, names)
+    def reduce_grads(self, names: Sequence[str]) -> None:
+        self._each(FSDPParamGroup.reshard, names)
+        self._each(FSDPParamGroup.reduce_grads, names)
 
-    def await_reduce(self, names: Sequence[str]) -> None:
-        self._each(Unit.await_reduce, names)
+    def wait_for_reduce_grads(self, names: Sequence[str]) -> None:
+        self._each(FSDPParamGroup.wait_for_reduce_grads, names)
 
     def end_step(self) -> None:
-        for unit in self.units.values():
-            unit.take_back()
+        for unit in self.param_groups.values():
+            unit.reshard()
 
-    def resident(self) -> Iterator[Tensor]:
-        return (shard.whole for shard in self._shards.values())
+    def gather_buffers(self) -> Iterator[Tensor]:
+        return (shard.unsharded for shard in self._shards.values())
 
-    def give_up_master(self, name: str) -> Tensor:
+    def release_master_weight(self, name: str) -> Tensor:
         """Returns where a step reads the weight's values from."""
-        (shard := self._shards[name]).give_up_master()
+        (shard := self._shards[name]).release_master_weight()
         self.parameters[name] = shard.parameter
-        return shard.values
+        return shard.local_shard
 
-    def _each(self, action: Callable[[Unit], None], names: Sequence[str]) -> None:
+    def _each(self, action: Callable[[FSDPParamGroup], None], names: Sequence[str]) -> None:
         wanted = set(names)
-        for unit in self.units.values():
-            if unit.shards[0].name in wanted:
+        for unit in self.param_groups.values():
+            if unit.params[0].name in wanted:
                 action(unit)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 
 @contextmanager
-def on_trial() -> Iterator[None]:
+def dry_run() -> Iterator[None]:
     """Random state is put back, warnings are hidden, and a collective raises, since no peer would join it."""
     python, numpy = random.getstate(), np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []

@@ -8,49 +8,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.attention.boundaries import IGNORED
+from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.dry_run import on_trial
-from fullpipe.features.objectives.findings import Findings, graph_nodes
-from fullpipe.features.objectives.references import isolated
+from fullpipe.features.objectives.dry_run import dry_run
+from fullpipe.features.objectives.findings import LossTracker, graph_nodes
+from fullpipe.features.objectives.references import isolated_copy
 from fullpipe.models.meta_model import LossFunction
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 
-class OwnLoss:
+class UserLoss:
     """What the last stage calls in place of the user's `function`."""
 
     def __init__(self, function: LossFunction) -> None:
-        self.function, self.findings = function, Findings()
-        self.counted = "labelled tokens"  # what it must be the mean over
+        self.function, self.tracker = function, LossTracker()
+        self.mean_over = "labelled tokens"  # what it must be the mean over
         self._evidence: str | None = None  # that it is no such mean
         self._is_mean_over_rows = True  # in each trial that gave such evidence
-        self._is_tried = False
+        self._is_probed = False
         self._weigh: Callable[[Tensor], float] | None = None  # a micro-batch's weight, by its targets
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
-        if not self._is_tried:
-            self._try_on_a_real_row(outputs, targets)
+        if not self._is_probed:
+            self._probe_real_row(outputs, targets)
         inputs = graph_nodes(outputs)
         try:
-            with self.findings.checking_collectives("loss_fn"):
+            with self.tracker.checking_collectives("loss_fn"):
                 loss: object = self.function(outputs, targets)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise FullpipeError("the loss must be a tensor that holds one number; make loss_fn return its mean.")
         except FullpipeError as error:
-            self.findings.fail(error)
-            return torch.stack([0.0 * tensor.sum() for tensor in tensors_in(outputs)]).sum()
-        self.findings.note_parameters(loss, inputs)
+            self.tracker.record_failure(error)
+            return torch.stack([0.0 * tensor.sum() for tensor in iter_tensors(outputs)]).sum()
+        self.tracker.record_parameters(loss, inputs)
         return loss
 
-    def stand_in(self) -> LossFunction:
+    def profiling_copy(self) -> LossFunction:
         """What is profiled in its place, on made-up values: a copy, or a cross-entropy if the copy cannot take them."""
         twin = None
         with suppress(Exception):
-            twin = isolated(self.function)
+            twin = isolated_copy(self.function)
 
         def loss(logits: Any, labels: Any) -> Tensor:
-            with suppress(Exception), on_trial():
+            with suppress(Exception), dry_run():
                 assert twin is not None
                 result: Tensor = twin(logits, labels)
                 return result.reshape(())
@@ -58,7 +58,7 @@ class OwnLoss:
 
         return loss
 
-    def refusal(self, rows_weigh_alike: bool) -> FullpipeError | None:
+    def split_error(self, rows_weigh_alike: bool) -> FullpipeError | None:
         """Why the function cannot be used on a batch that is split, if it cannot.
 
         Where each micro-batch's weight is in proportion to its rows, a mean over rows is right too.
@@ -66,12 +66,12 @@ class OwnLoss:
         if self._evidence is None or (rows_weigh_alike and self._is_mean_over_rows):
             return None
         return FullpipeError(
-            f"loss_fn is not a mean over {self.counted}, by which micro-batches are weighted: {self._evidence}. Sum "
-            f"the loss over all {self.counted} and divide by their number, or use microbatches=1 and dp=1. "
+            f"loss_fn is not a mean over {self.mean_over}, by which micro-batches are weighted: {self._evidence}. Sum "
+            f"the loss over all {self.mean_over} and divide by their number, or use microbatches=1 and dp=1. "
             "A language model also takes objective=, whose parts are summed as they are."
         )
 
-    def try_on(self, shape: tuple[int, ...], targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
+    def probe(self, shape: tuple[int, ...], targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
         """Compare the loss of made-up outputs of `shape`, whole and in two parts. Returns whether it took them."""
         self._weigh = weigh
         outputs = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -80,39 +80,39 @@ class OwnLoss:
     def _compare_parts(self, outputs: Tensor, targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
         """Changes `outputs`. Returns whether the function took them."""
         whole = again = joined = by_rows = math.nan
-        with suppress(Exception), on_trial():
+        with suppress(Exception), dry_run():
             half = len(targets) // 2
             # The parts' losses must differ. Outputs may have to be probabilities, and on a GPU an error is fatal.
             outputs[:half] *= 30 if outputs.is_cpu and not targets.is_floating_point() else 0.1
 
             def loss(rows: slice) -> float:
                 given = outputs[rows].clone().requires_grad_().clone()
-                return float(isolated(self.function)(given, targets[rows].clone()))
+                return float(isolated_copy(self.function)(given, targets[rows].clone()))
 
             whole, again = loss(slice(None)), loss(slice(None))
             weights = [(rows, weigh(targets[rows])) for rows in (slice(half), slice(half, None))]
             joined = sum(loss(rows) * weight for rows, weight in weights if weight) / weigh(targets)
             by_rows = sum(loss(rows) * len(targets[rows]) for rows, _ in weights) / len(targets)
         if whole == again and math.isfinite(whole + joined):  # else it is random, or has failed
-            self._is_tried = True
+            self._is_probed = True
             if not _is_close(joined, whole):
                 self._evidence = f"a trial batch gave {whole:.5g} whole and {joined:.5g} in two parts"
                 self._is_mean_over_rows &= _is_close(by_rows, whole)
         return not math.isnan(joined)
 
-    def _try_on_a_real_row(self, outputs: Any, targets: Any) -> None:
+    def _probe_real_row(self, outputs: Any, targets: Any) -> None:
         """For a function that takes no made-up outputs, or is random. A sum doubles when its row is given twice."""
 
         def loss(copies: int) -> float:
             given = map_tensors(lambda t: torch.cat([t.detach()[:1]] * copies) if t.ndim else t, (outputs, targets))
-            with on_trial():
-                return float(isolated(self.function)(*given))
+            with dry_run():
+                return float(isolated_copy(self.function)(*given))
 
-        self._is_tried = True
+        self._is_probed = True
         with suppress(Exception):
             once, twice = loss(1), loss(2)
             if not once or math.isnan(once):  # the row has no label, so the next micro-batch is tried
-                self._is_tried = False
+                self._is_probed = False
             elif 1.7 < twice / once < 2.3:
                 self._evidence = f"one row gave {once:.5g}, and two copies of it {twice:.5g}"
                 self._is_mean_over_rows = False
@@ -135,6 +135,6 @@ def _with_uneven_copy(row: Tensor) -> Tensor:
     It holds no value that the row lacks, since on a GPU a target that the function cannot take is a fatal error.
     """
     flat = row.flatten().clone()
-    counted = (flat != IGNORED).nonzero().flatten()
-    flat[counted[(len(counted) + 1) // 2 :]] = IGNORED if (flat[1:] == IGNORED).any() else int(flat[-1])
+    counted = (flat != IGNORE_INDEX).nonzero().flatten()
+    flat[counted[(len(counted) + 1) // 2 :]] = IGNORE_INDEX if (flat[1:] == IGNORE_INDEX).any() else int(flat[-1])
     return torch.stack([row, flat.view_as(row)])

@@ -19,7 +19,7 @@ class Objective:
     group_size: int = 1
 
     @classmethod
-    def of(cls, function: ObjectiveFunction | None, group_size: int) -> "Objective | None":
+    def from_arguments(cls, function: ObjectiveFunction | None, group_size: int) -> "Objective | None":
         """From the arguments of a step."""
         check_count("group_size", group_size)
         if function is None and group_size > 1:
@@ -36,19 +36,23 @@ class Objective:
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             raise FullpipeError(
-                f"the objective returned {_shown(loss)}, not a float tensor that holds one number; sum it over the "
+                f"the objective returned {_describe(loss)}, not a float tensor that holds one number; sum it over the "
                 "micro-batch's rows, and divide by what the whole batch calls for."
             )
         if not isinstance(metrics, Mapping):
-            raise FullpipeError(f"the objective returned {_shown(metrics)} beside its loss; return a dict of metrics.")
+            raise FullpipeError(
+                f"the objective returned {_describe(metrics)} beside its loss; return a dict of metrics."
+            )
         for name, value in metrics.items():
             single = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
             if not isinstance(name, str) or not single:
-                raise FullpipeError(f"the objective's metric {name!r} is {_shown(value)}; name one number by a string.")
+                raise FullpipeError(
+                    f"the objective's metric {name!r} is {_describe(value)}; name one number by a string."
+                )
         return loss.reshape(()), {n: v.detach() if isinstance(v, Tensor) else v for n, v in metrics.items()}
 
 
-def _shown(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"the {type(value).__name__} {value!r:.40}"

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from torch import Generator, Tensor, nn
 
-Path = tuple[str | int, ...]
+ObjectPath = tuple[str | int, ...]
 
 # A closure may hold a whole data set, so the search and the copy are bounded.
 _MOST_ITEMS, _MOST_OBJECTS, _MOST_VALUES = 1000, 50_000, 1 << 20
@@ -28,10 +28,10 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Genera
 _SEQUENCE_ITERATORS = tuple(type(iter(sequence)) for sequence in ([0], (0,), range(1)))
 
 
-def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, Path]:
+def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, ObjectPath]:
     """The shortest path to each of the tensors that can be reached."""
-    wanted, found = set(tensors), dict[Tensor, Path]()
-    queue, seen = deque[tuple[Path, object]]([((), root)]), {id(root): root}
+    wanted, found = set(tensors), dict[Tensor, ObjectPath]()
+    queue, seen = deque[tuple[ObjectPath, object]]([((), root)]), {id(root): root}
     while queue and len(found) < len(wanted):
         path, value = queue.popleft()
         if isinstance(value, Tensor) and value in wanted:
@@ -43,14 +43,14 @@ def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, Path]:
     return found
 
 
-def follow(root: object, path: Path) -> object:
+def follow_path(root: object, path: ObjectPath) -> object:
     """None if the path leads nowhere."""
     for key in path:
         root = _children(root).get(key)
     return root
 
 
-def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+def isolated_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of a function whose calls leave the original's counters, lists, buffers and iterators as they are."""
     copied: Callable[..., Any] = _Copier(getattr(getattr(function, "func", function), "__module__", None))(function)
     return copied

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.schedule import Copy, Leg
+from fullpipe.schedule import Copy, CopyPhase
 
 _PAGE = 16 << 20  # bytes. torch rounds each pinned allocation up to a power of two, so tensors share pages of one.
 _ONE_NUMBER = 8  # bytes
@@ -27,15 +27,15 @@ class HostPool:
     """Pinned pages, and the one stream that fills and reads them. A page is free once its last copy is queued."""
 
     def __init__(self, device: torch.device, page: int = _PAGE) -> None:
-        self.device, self.page = device, page
-        self.free: list[Tensor] = []
+        self.device, self.page_bytes = device, page
+        self.free_pages: list[Tensor] = []
 
-    def take(self) -> Tensor:
-        if self.free:
-            return self.free.pop()
-        return torch.empty(self.page, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+    def take_page(self) -> Tensor:
+        if self.free_pages:
+            return self.free_pages.pop()
+        return torch.empty(self.page_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
 
-    def start(self, pairs: Pairs) -> Callable[[], object]:
+    def start_copies(self, pairs: Pairs) -> Callable[[], object]:
         """Returns what makes later kernels wait for the copies. Their tensors must live until that is called."""
         if self.device.type != "cuda":
             _copy(pairs)
@@ -70,7 +70,7 @@ def _over(storage: Any, dtype: torch.dtype, device: torch.device, *form: Any) ->
     return torch.empty(0, dtype=dtype, device=device).set_(storage, *form)
 
 
-class Saved:
+class SavedTensor:
     """A tensor for the backward pass; call it for its value. Under hooks, autograd checks no version, so this does."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -96,18 +96,18 @@ class Saved:
         return _over(self.storage.bytes.untyped_storage(), *self._form)
 
 
-class _Trip:
+class OffloadedActivations:
     """Of one stage's activations for one micro-batch. It holds them weakly, so B frees them as it always does."""
 
     def __init__(self, pool: HostPool, staying: dict[int, Any]) -> None:
         self._pool, self._staying = pool, staying
-        self._saved = weakref.WeakSet[Saved]()
+        self._saved = weakref.WeakSet[SavedTensor]()
         self._storages = weakref.WeakValueDictionary[int, _Storage]()
         self._pages: list[Tensor] = []
         self._under_way: tuple[Callable[[], object], Pairs] | None = None
 
-    def save(self, tensor: Tensor) -> Saved:
-        saved = Saved(tensor)
+    def save(self, tensor: Tensor) -> SavedTensor:
+        saved = SavedTensor(tensor)
         plain = type(saved.tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
         if plain and tensor.device == self._pool.device:
             storage = tensor.untyped_storage()
@@ -123,12 +123,12 @@ class _Trip:
             rest = storage.bytes if storage.bytes is not None and storage.bytes.untyped_storage().nbytes() else None
             while rest is not None and len(rest):
                 if not len(room):
-                    self._pages.append(room := self._pool.take())
+                    self._pages.append(room := self._pool.take_page())
                 size = min(len(room), len(rest))
                 storage.parts.append(room[:size])
                 pairs.append((room[:size], rest[:size]))
                 room, rest = room[size:], rest[size:]
-        self._under_way = self._pool.start(pairs), pairs
+        self._under_way = self._pool.start_copies(pairs), pairs
 
     def let_go(self) -> None:
         self.wait()
@@ -145,7 +145,7 @@ class _Trip:
             else:
                 storage.bytes = torch.empty(storage.size, dtype=torch.uint8, device=device)
                 pairs += zip(storage.bytes.split(list(map(len, storage.parts))), storage.parts, strict=True)
-        self._under_way = self._pool.start(pairs), pairs
+        self._under_way = self._pool.start_copies(pairs), pairs
 
     def wait(self) -> None:
         if self._under_way:
@@ -154,23 +154,23 @@ class _Trip:
 
     def end(self) -> None:
         self.wait()
-        self._pool.free += self._pages
+        self._pool.free_pages += self._pages
 
 
 # Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(_Trip.save, Saved.__init__, _Storage.__init__, _over)
-_saving: _Trip | None = None
+compat.never_compile(OffloadedActivations.save, SavedTensor.__init__, _Storage.__init__, _over)
+_saving: OffloadedActivations | None = None
 
 
-def save(tensor: Tensor) -> Saved:
+def save(tensor: Tensor) -> SavedTensor:
     """For what must last until B but is not saved through autograd."""
-    return _saving.save(tensor) if _saving else Saved(tensor)
+    return _saving.save(tensor) if _saving else SavedTensor(tensor)
 
 
 class Offloader:
     def __init__(self, device: torch.device) -> None:
         self.pool = HostPool(device)
-        self._trips: dict[tuple[int, int], _Trip] = {}
+        self._trips: dict[tuple[int, int], OffloadedActivations] = {}
         self._staying: dict[int, Any] = {}
 
     @contextmanager
@@ -188,21 +188,21 @@ class Offloader:
     def saving(self, stage: int, microbatch: int) -> Iterator[None]:
         """Around the F whose activations will travel."""
         global _saving
-        _saving = self._trips[stage, microbatch] = _Trip(self.pool, self._staying)
+        _saving = self._trips[stage, microbatch] = OffloadedActivations(self.pool, self._staying)
         try:
-            with saved_tensors_hooks(_saving.save, Saved.__call__):
+            with saved_tensors_hooks(_saving.save, SavedTensor.__call__):
                 yield
         finally:
             _saving = None
 
     def run(self, copy: Copy) -> None:
         trip = self._trips[copy.stage, copy.microbatch]
-        match copy.leg:
-            case Leg.OFFLOAD:
+        match copy.phase:
+            case CopyPhase.OFFLOAD:
                 trip.offload()
-            case Leg.AWAIT_OFFLOAD:
+            case CopyPhase.AWAIT_OFFLOAD:
                 trip.let_go()
-            case Leg.RELOAD:
+            case CopyPhase.RELOAD:
                 trip.reload()
-            case Leg.AWAIT_RELOAD:
+            case CopyPhase.AWAIT_RELOAD:
                 self._trips.pop((copy.stage, copy.microbatch)).end()

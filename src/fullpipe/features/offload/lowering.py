@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fullpipe.schedule.instructions import Copy, Leg
+from fullpipe.schedule.instructions import Copy, CopyPhase
 from fullpipe.schedule.ops import Kind, Op
 from fullpipe.schedule.timeline import Event
 
@@ -51,12 +51,12 @@ def _of_rank(events: Sequence[Event], seconds: Sequence[float]) -> Iterable[tupl
         if length and freed <= last:
             insort(busy, out)
             insort(busy, back)
-            yield out[0], True, ops[min(freed, bisect_right(ends, out[0])) - 1], Copy(Leg.OFFLOAD, *unit)
+            yield out[0], True, ops[min(freed, bisect_right(ends, out[0])) - 1], Copy(CopyPhase.OFFLOAD, *unit)
             done = out[1] <= ends[freed - 1]  # then their memory is free for a reload in the same gap
-            yield out[1], done, ops[freed - done], Copy(Leg.AWAIT_OFFLOAD, *unit)
+            yield out[1], done, ops[freed - done], Copy(CopyPhase.AWAIT_OFFLOAD, *unit)
             early = back[0] < starts[last + 1]  # else it can wait until this gap's offloads have freed their memory
-            yield back[0], early, ops[last + 1 - early], Copy(Leg.RELOAD, *unit)
-            yield back[1], False, ops[needed], Copy(Leg.AWAIT_RELOAD, *unit)
+            yield back[0], early, ops[last + 1 - early], Copy(CopyPhase.RELOAD, *unit)
+            yield back[1], False, ops[needed], Copy(CopyPhase.AWAIT_RELOAD, *unit)
 
 
 def _earliest(busy: Sequence[Span], start: float, length: float) -> Span:

@@ -7,24 +7,24 @@ up as a step begins, and gradients come down as it ends.
 import torch
 from torch import nn
 
-from fullpipe.distributed.dtensors import local, on_host
-from fullpipe.distributed.replicas import Replicated
-from fullpipe.features.fsdp.sharded_replicas import Sharded
+from fullpipe.distributed.dtensors import cpu_copy, local_tensor
+from fullpipe.distributed.replicas import ReplicatedParameters
+from fullpipe.features.fsdp.sharded_replicas import ShardedParameters
 
 
-class HostMasters:
-    def __init__(self, replicas: Replicated | Sharded) -> None:
+class HostMasterWeights:
+    def __init__(self, replicas: ReplicatedParameters | ShardedParameters) -> None:
         self._on_device = replicas.parameters
         self.parameters: dict[str, nn.Parameter] = {}
         self._values = {}
         for name in [name for name, weight in replicas.parameters.items() if weight.requires_grad]:
-            self.parameters[name] = nn.Parameter(on_host(replicas.parameters[name]))
-            self._values[name] = replicas.give_up_master(name)
+            self.parameters[name] = nn.Parameter(cpu_copy(replicas.parameters[name]))
+            self._values[name] = replicas.release_master_weight(name)
 
     @torch.no_grad()
     def begin_step(self) -> None:
         for name, master in self.parameters.items():
-            self._values[name].copy_(local(master))
+            self._values[name].copy_(local_tensor(master))
             self._on_device[name].requires_grad_(master.requires_grad)
 
     @torch.no_grad()
@@ -33,6 +33,6 @@ class HostMasters:
             if (grad := self._on_device[name].grad) is not None:
                 self._on_device[name].grad = None
                 if master.grad is None:
-                    master.grad = on_host(grad)
+                    master.grad = cpu_copy(grad)
                 else:
-                    local(master.grad).add_(local(grad).cpu())
+                    local_tensor(master.grad).add_(local_tensor(grad).cpu())

@@ -7,7 +7,7 @@ from fullpipe.schedule import Copy, Instruction, Kind, Op
 from fullpipe.stages.work import Tensors, Work
 
 
-class Offloading:
+class OffloadingWork:
     def __init__(self, work: Work, offloader: Offloader, code: Sequence[Instruction]) -> None:
         self._work, self._offloader, self.flow, self.specs = work, offloader, work.flow, work.specs
         self.chosen = {Op(Kind.F, one.stage, one.microbatch) for one in code if isinstance(one, Copy)}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward.supplied import zero_with_gradient
+from fullpipe.backward.supplied import surrogate_loss
 from fullpipe.features.slices.carry import Slice
 from fullpipe.models.balance import balance_coefficient, experts_per_token
 
@@ -40,7 +40,7 @@ class SlicedBalanceLoss:
         self._loss_weight += loss_weight
         if last:
             self._finish(balance_coefficient(model))
-        return zero_with_gradient(probabilities, self.gradient)
+        return surrogate_loss(probabilities, self.gradient)
 
     def take_finished(self) -> list[tuple[Tensor, float]]:
         """The loss with its weight in the step, for the first call after the last slice's F. Otherwise it is empty."""

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.attention.kernels import Earlier, Keys
+from fullpipe.attention.kernels import KVChunk, PrefixAttention
 from fullpipe.errors import FullpipeError
-from fullpipe.models.blocks import hidden_result, with_hidden
+from fullpipe.models.blocks import get_output_hidden, replace_output_hidden
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -43,7 +43,7 @@ class Link:
     slice: Slice
     block: nn.Module
     before: "Link | None"
-    keys: list[Keys] = field(default_factory=list)  # of each of the block's calls to attention
+    keys: list[KVChunk] = field(default_factory=list)  # of each of the block's calls to attention
     states: dict[Any, Tensor] | None = None  # leaves
     calls: int = 0
 
@@ -55,11 +55,11 @@ class Link:
         finally:
             running = outer
 
-    def earlier(self, key: Tensor, value: Tensor) -> Earlier:
+    def earlier(self, key: Tensor, value: Tensor) -> PrefixAttention:
         call, self.calls = self.calls, self.calls + 1
         if call == len(self.keys):
-            self.keys.append(Keys(self.slice.columns, key.detach(), value.detach()))
-        return Earlier([link.keys[call] for link in self._chain()], self.keys[call], self.slice.documents)
+            self.keys.append(KVChunk(self.slice.columns, key.detach(), value.detach()))
+        return PrefixAttention([link.keys[call] for link in self._chain()], self.keys[call], self.slice.documents)
 
     def _chain(self) -> Iterator["Link"]:
         link = self.before
@@ -79,7 +79,7 @@ class Link:
         if self.slice.last or not (made := {key: t for key, t in state.made.items() if t.requires_grad}):
             return result
         leaves = [self.states[key] for key in made]
-        return with_hidden(result, _HandBack.apply(hidden_result(result), leaves, *made.values()))
+        return replace_output_hidden(result, _HandBack.apply(get_output_hidden(result), leaves, *made.values()))
 
 
 running: Link | None = None  # of the block that is being called

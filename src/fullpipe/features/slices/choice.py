@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from fullpipe.attention.boundaries import Boundaries
-from fullpipe.attention.choice import insisted_boundaries
+from fullpipe.attention.boundaries import DocumentFinder
+from fullpipe.attention.choice import require_document_finder
 from fullpipe.errors import FullpipeError
-from fullpipe.features.slices.cost import Effort
-from fullpipe.features.slices.slicer import Method, Slicer
-from fullpipe.features.slices.trial import method_for
+from fullpipe.features.slices.cost import TokenCosts
+from fullpipe.features.slices.slicer import Slicer, SlicingMethod
+from fullpipe.features.slices.trial import find_slicing_method
 from fullpipe.models.balance import has_balance_loss
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
@@ -28,25 +28,25 @@ def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> 
             f"in slices each block of this {structure.model_type} model reads its own state, so none would share a "
             "compiled graph; leave out compile or slices."
         )
-    meta_model.own_attention = True
+    meta_model.uses_fullpipe_attention = True
     routed = bool(structure.routers) and has_balance_loss(meta_model.model)
-    return Slicer(count, effort_of(meta_model), *found, routed=routed)
+    return Slicer(count, estimate_effort(meta_model), *found, has_balance_loss=routed)
 
 
-def _exact_way(meta_model: MetaModel) -> tuple[Boundaries, Method] | str:
+def _exact_way(meta_model: MetaModel) -> tuple[DocumentFinder, SlicingMethod] | str:
     model, structure = meta_model.model, meta_model.structure
     if any(getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()):
         return "its adapter starts at tokens that it looks for in the whole row"
-    if isinstance(boundaries := insisted_boundaries(meta_model), str):
+    if isinstance(boundaries := require_document_finder(meta_model), str):
         return f"they need fullpipe's attention, and {boundaries}"
     try:
-        method = method_for(model.config, structure.shifts_labels)
+        method = find_slicing_method(model.config, structure.shifts_labels)
     except NoTinyCopyError as error:
         return f"it has no tiny copy ({str(error).partition(': ')[2].rstrip('.')})"
     return method if isinstance(method, str) else (boundaries, method)
 
 
-def effort_of(meta_model: MetaModel) -> Effort:
+def estimate_effort(meta_model: MetaModel) -> TokenCosts:
     """In multiply-adds. An error here costs time, never exactness, so the config's usual fields will do."""
     config, (_, *blocks, head) = meta_model.model.config.get_text_config(), meta_model.structure.work
     kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
@@ -54,7 +54,7 @@ def effort_of(meta_model: MetaModel) -> Effort:
     windows = Counter(window if "sliding" in kind else None for kind in kinds if "sliding" in kind or "full" in kind)
     heads = getattr(config, "num_attention_heads", None)
     if type(heads) is not int:
-        return Effort(sum(map(sum, blocks)), sum(head))
+        return TokenCosts(sum(map(sum, blocks)), sum(head))
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
     pair = _ATTENTION_PASSES * 2 * heads * width
-    return Effort(sum(map(sum, blocks)), sum(head), tuple((size, count * pair) for size, count in windows.items()))
+    return TokenCosts(sum(map(sum, blocks)), sum(head), tuple((size, count * pair) for size, count in windows.items()))

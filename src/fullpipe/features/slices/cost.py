@@ -11,7 +11,7 @@ from fullpipe.limits import MIN_SLICE_TOKENS
 Array = Any
 
 
-class Shares(NamedTuple):
+class SliceShares(NamedTuple):
     """Of each slice of a row."""
 
     tokens: tuple[float, ...]  # as a part of the row's
@@ -19,7 +19,7 @@ class Shares(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Effort:
+class TokenCosts:
     """What training costs the whole model, in any one unit."""
 
     token: float
@@ -30,7 +30,7 @@ class Effort:
         """For tokens that have `seen` tokens of their document up to and with themselves."""
         return sum((cost * np.minimum(seen, window or seen) for window, cost in self.pairs), np.zeros(seen.shape))
 
-    def cuts(self, seen: Array, labelled: Array, slices: int, first: int = 0) -> list[int]:
+    def slice_bounds(self, seen: Array, labelled: Array, slices: int, first: int = 0) -> list[int]:
         """The column at which each slice begins, and then the length. Both arrays are [rows, length].
 
         The first slice takes at least `first` columns. There must be room for the others.
@@ -43,13 +43,13 @@ class Effort:
         return [*cuts, length]
 
     @lru_cache(maxsize=64)  # noqa: B019  a planner has one
-    def shares(self, length: int, document: int, slices: int) -> Shares:
+    def slice_shares(self, length: int, document: int, slices: int) -> SliceShares:
         """For a row of like documents. Attention takes twice as long in B as in F, and has no part in W."""
         seen = 1 + np.arange(length := max(length, MIN_SLICE_TOKENS * slices))[None] % max(1, document)
-        cuts = self.cuts(seen, np.ones(seen.shape), slices)
+        cuts = self.slice_bounds(seen, np.ones(seen.shape), slices)
         linear, attention = (
             np.diff(cuts) * (self.token + self.label),
             np.add.reduceat(self.attention(seen)[0], cuts[:-1]),
         )
         f, b, w = ((work / work.mean()).tolist() for work in (linear + attention, linear + 2 * attention, linear))
-        return Shares(tuple((np.diff(cuts) / length).tolist()), tuple(zip(f, b, w, strict=True)))
+        return SliceShares(tuple((np.diff(cuts) / length).tolist()), tuple(zip(f, b, w, strict=True)))

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fullpipe.attention.boundaries import IGNORED, Boundaries, Lengths, host_columns
+from fullpipe.attention.boundaries import IGNORE_INDEX, DocumentFinder, Lengths, host_columns
 from fullpipe.features.slices.balance import BalancedSlice, SlicedBalanceLoss
 from fullpipe.features.slices.carry import Link, Slice
-from fullpipe.features.slices.cost import Array, Effort
+from fullpipe.features.slices.cost import Array, TokenCosts
 from fullpipe.limits import MIN_SLICE_TOKENS
 
 
-class Piece(NamedTuple):
+class HostMicrobatch(NamedTuple):
     """A micro-batch or a slice, on the host."""
 
     inputs: dict[str, Any]
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     slice: Slice | None = None
 
 
-class Method(NamedTuple):
+class SlicingMethod(NamedTuple):
     """What it takes to slice one kind of model."""
 
     recurrent: bool = False
@@ -41,21 +41,21 @@ class Method(NamedTuple):
 @dataclass(frozen=True)
 class Slicer:
     count: int
-    effort: Effort
-    boundaries: Boundaries
-    method: Method
-    routed: bool = False  # whether the model has a balance loss, which needs to be told what is padding
+    effort: TokenCosts
+    finder: DocumentFinder
+    method: SlicingMethod
+    has_balance_loss: bool = False  # whether the model has a balance loss, which needs to be told what is padding
 
-    def __call__(self, part: dict[str, Any]) -> list[Piece]:
-        inputs, lengths = self.boundaries.find(part)
+    def __call__(self, part: dict[str, Any]) -> list[HostMicrobatch]:
+        inputs, lengths = self.finder.find(part)
         assert lengths is not None
-        masked = self.routed or inputs.get("attention_mask") is not None
+        masked = self.has_balance_loss or inputs.get("attention_mask") is not None
         rows = self._rows(inputs, lengths)
         real = rows["attention_mask"] == 1
         first = int(real.any(0).argmax()) + 1
         rows = _widened(rows, max(first, MIN_SLICE_TOKENS) + MIN_SLICE_TOKENS * (self.count - 1))
         seen = np.where(rows["attention_mask"], np.arange(rows["start"].shape[1]) - rows["start"] + 1, 0)
-        cuts = self.effort.cuts(seen, rows["targets"] != IGNORED, self.count, first)
+        cuts = self.effort.slice_bounds(seen, rows["targets"] != IGNORE_INDEX, self.count, first)
         latest: dict[int, Link] = {}
         balance = SlicedBalanceLoss()
         pieces = []
@@ -66,11 +66,13 @@ class Slicer:
             )
             documents = tuple(range(begin, end) if real else range(0) for begin, end, real in spans)
             facts = range(start, stop), documents, stop == cuts[-1], self.method.recurrent, latest
-            slice = BalancedSlice(*facts, balance) if self.routed else Slice(*facts)
-            weight, own_lengths = int((own["targets"] != IGNORED).sum()), self._lengths(own)
+            slice = BalancedSlice(*facts, balance) if self.has_balance_loss else Slice(*facts)
+            weight, own_lengths = int((own["targets"] != IGNORE_INDEX).sum()), self._lengths(own)
             # A mean over nothing is NaN, even at a weight of 0.
             own["targets"][0, 0] = own["targets"][0, 0] if weight else rows["targets"].max()
-            pieces.append(Piece(self._inputs(own, rows["position_ids"].max(), masked), weight, own_lengths, slice))
+            pieces.append(
+                HostMicrobatch(self._inputs(own, rows["position_ids"].max(), masked), weight, own_lengths, slice)
+            )
         return pieces
 
     def _rows(self, inputs: dict[str, Any], lengths: Lengths) -> dict[str, Array]:
@@ -87,7 +89,7 @@ class Slicer:
             "input_ids": ids,
             "position_ids": given.get("position_ids", np.maximum(counted.cumsum(1) - 1, 0)),
             "attention_mask": real.astype(np.int64),
-            "targets": given.get("shift_labels", self.boundaries.targets(given["labels"])),
+            "targets": given.get("shift_labels", self.finder.targets(given["labels"])),
             "start": start,
             "stop": start + size,
         }
@@ -100,9 +102,9 @@ class Slicer:
         return tuple(lengths)
 
     def _inputs(self, own: dict[str, Array], largest: int, masked: bool) -> dict[str, Any]:
-        targets, shifts = own["targets"], self.boundaries.shifts_labels
+        targets, shifts = own["targets"], self.finder.shifts_labels
         names = ["input_ids", "position_ids", *["attention_mask"] * masked]
-        labels = np.insert(targets, 0 if shifts else targets.shape[1], IGNORED, 1)
+        labels = np.insert(targets, 0 if shifts else targets.shape[1], IGNORE_INDEX, 1)
         if self.method.recurrent:
             inputs = {name: own[name] for name in names} | {"labels": labels[:, :-1]}
             inputs |= {"shift_labels": targets} if shifts else {}
@@ -119,7 +121,10 @@ def _widened(rows: dict[str, Array], length: int) -> dict[str, Array]:
     have = rows["start"].shape[1]
     if have >= length:
         return rows
-    fill, more = {"attention_mask": 0, "targets": IGNORED, "start": have, "stop": length}, ((0, 0), (0, length - have))
+    fill, more = (
+        {"attention_mask": 0, "targets": IGNORE_INDEX, "start": have, "stop": length},
+        ((0, 0), (0, length - have)),
+    )
     return {
         name: np.pad(column, more, constant_values=fill[name]) if name in fill else np.pad(column, more, "edge")
         for name, column in rows.items()

@@ -18,18 +18,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fullpipe.features.tensor.plan import chunk
+from fullpipe.features.tensor.plan import chunk_range
 
 _MIRRORS = {"keep": "sum", "sum": "keep", "join": "cut", "cut": "join", "share": "scatter", "scatter": "share"}
-_groups: "WeakValueDictionary[int, TensorGroup]" = WeakValueDictionary()
+_groups: "WeakValueDictionary[int, TensorParallelGroup]" = WeakValueDictionary()
 _numbers = count()
 
 
 class _Mirrored(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: "TensorGroup", how: str, width: int) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: "TensorParallelGroup", how: str, width: int) -> Tensor:
         ctx.mirror = group, _MIRRORS[how], width
-        return group.exchange(tensor, how, width).detach()  # no longer a view, so the model may change it in place
+        return group.run_collective(
+            tensor, how, width
+        ).detach()  # no longer a view, so the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
@@ -55,7 +57,7 @@ class _Traced(torch.autograd.Function):
 
 @torch.library.custom_op("fullpipe::exchange", mutates_args=())
 def _exchange(tensor: Tensor, number: int, how: str, width: int, own: int) -> Tensor:
-    result = _groups[number].exchange(tensor.clone() if how == "sum" else tensor, how, width)
+    result = _groups[number].run_collective(tensor.clone() if how == "sum" else tensor, how, width)
     return result.clone() if how == "cut" else result  # an op's result may be no view of its input
 
 
@@ -64,7 +66,7 @@ def _(tensor: Tensor, number: int, how: str, width: int, own: int) -> Tensor:
     return tensor.new_empty(*tensor.shape[:-1], own if how in ("cut", "scatter") else width)
 
 
-class TensorGroup:
+class TensorParallelGroup:
     """Tensors are split along their last dimension, whose whole size is `width`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
@@ -73,51 +75,53 @@ class TensorGroup:
         _groups[self._number] = self
 
     @property
-    def place(self) -> tuple[int, int]:
+    def rank_and_size(self) -> tuple[int, int]:
         """This rank, and the number of ranks."""
         return self._rank, self._size
 
-    def window(self, width: int) -> tuple[int, int]:
-        return chunk(width, self._size, self._rank)
+    def shard_range(self, width: int) -> tuple[int, int]:
+        return chunk_range(width, self._size, self._rank)
 
-    def replicate(self, whole: Tensor) -> Tensor:
+    def copy_to_region(self, whole: Tensor) -> Tensor:
         return self._apply(whole, "keep", whole.shape[-1])
 
-    def add_up(self, term: Tensor) -> Tensor:
+    def reduce_from_region(self, term: Tensor) -> Tensor:
         """May overwrite `term`."""
         return self._apply(term, "sum", term.shape[-1])
 
-    def gather(self, part: Tensor, width: int) -> Tensor:
+    def gather_from_region(self, part: Tensor, width: int) -> Tensor:
         return self._apply(part, "join", width)
 
-    def slice(self, whole: Tensor) -> Tensor:
+    def scatter_to_region(self, whole: Tensor) -> Tensor:
         return self._apply(whole, "cut", whole.shape[-1])
 
-    def gather_shared(self, part: Tensor, width: int) -> Tensor:
+    def gather_to_region(self, part: Tensor, width: int) -> Tensor:
         """`replicate` of `gather`, with less traffic."""
         return self._apply(part, "share", width)
 
-    def scatter_sum(self, term: Tensor) -> Tensor:
+    def reduce_scatter_from_region(self, term: Tensor) -> Tensor:
         """`slice` of `add_up`, with less traffic. The ranks must divide the width."""
         return self._apply(term, "scatter", term.shape[-1])
 
-    def release(self, whole: Tensor) -> None:
+    def free_storage(self, whole: Tensor) -> None:
         """Free a gathered tensor's memory, though autograd has saved it."""
         whole.untyped_storage().resize_(0)
 
-    def restore(self, whole: Tensor, values: Tensor) -> None:
+    def restore_storage(self, whole: Tensor, values: Tensor) -> None:
         whole.untyped_storage().resize_(values.untyped_storage().nbytes())
         whole.copy_(values)
 
-    def exchange(self, tensor: Tensor, how: str, width: int) -> Tensor:
+    def run_collective(self, tensor: Tensor, how: str, width: int) -> Tensor:
         """Outside autograd. A sum may be taken in place."""
         if how == "sum":
-            return self.reduce(tensor.contiguous())
+            return self.all_reduce(tensor.contiguous())
         if how == "scatter":
-            return self._scatter(tensor)
-        return tensor if how == "keep" else self._cut(tensor) if how == "cut" else self._join(tensor, width)
+            return self._reduce_scatter(tensor)
+        return (
+            tensor if how == "keep" else self._local_shard(tensor) if how == "cut" else self._all_gather(tensor, width)
+        )
 
-    def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place, and outside autograd."""
         dist.all_reduce(tensor, op, self._group)
         return tensor
@@ -125,22 +129,22 @@ class TensorGroup:
     def _apply(self, tensor: Tensor, how: str, width: int) -> Tensor:
         result: Tensor
         if torch.compiler.is_compiling():
-            result = _Traced.apply(tensor, self._number, how, width, self.window(width)[1])
+            result = _Traced.apply(tensor, self._number, how, width, self.shard_range(width)[1])
         else:
             result = _Mirrored.apply(tensor, self, how, width)
         return result
 
-    def _scatter(self, term: Tensor) -> Tensor:
+    def _reduce_scatter(self, term: Tensor) -> Tensor:
         parts = [part.contiguous() for part in term.chunk(self._size, -1)]
         dist.reduce_scatter(own := torch.empty_like(parts[0]), parts, group=self._group)
         return own
 
-    def _cut(self, whole: Tensor) -> Tensor:
-        return whole.narrow(-1, *self.window(whole.shape[-1])).contiguous()
+    def _local_shard(self, whole: Tensor) -> Tensor:
+        return whole.narrow(-1, *self.shard_range(whole.shape[-1])).contiguous()
 
-    def _join(self, part: Tensor, width: int) -> Tensor:
-        missing = chunk(width, self._size, 0)[1] - part.shape[-1]
+    def _all_gather(self, part: Tensor, width: int) -> Tensor:
+        missing = chunk_range(width, self._size, 0)[1] - part.shape[-1]
         padded = (nn.functional.pad(part, (0, missing)) if missing else part).contiguous()
         parts = [torch.empty_like(padded) for _ in range(self._size)]
         dist.all_gather(parts, padded, self._group)
-        return torch.cat([part[..., : chunk(width, self._size, rank)[1]] for rank, part in enumerate(parts)], -1)
+        return torch.cat([part[..., : chunk_range(width, self._size, rank)[1]] for rank, part in enumerate(parts)], -1)

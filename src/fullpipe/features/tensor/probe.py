@@ -17,13 +17,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.features.tensor.styles import Layer, Style, base_of, share_heads
-from fullpipe.models.attention_backend import with_plain_attention
-from fullpipe.models.classifiers import trial_labels
-from fullpipe.models.inspection.dataflow import Dataflow, tensors_written, values_read
-from fullpipe.models.inspection.structure import FIRST
-from fullpipe.models.tensors import copy_with, stand_in, state_names, tensors_in
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.features.tensor.styles import ParallelLayer, ParallelStyle, base_layer, use_one_kv_head
+from fullpipe.models.attention_backend import use_cpu_attention
+from fullpipe.models.classifiers import dummy_labels
+from fullpipe.models.inspection.dataflow import DataflowTracer, inputs_read, mutated_inputs
+from fullpipe.models.inspection.structure import PROBE_SHAPE
+from fullpipe.models.tensors import copy_with_tensors, iter_tensors, placeholder_like, state_with_aliases
 from fullpipe.models.wrapping import Wrapper, wrap
 
 _ACROSS_FEATURES = {
@@ -44,7 +44,7 @@ class _Mark:
     rotary: int = 0  # how many of its last features count as split, since their gradient is summed over ranks
 
 
-def parent_of(name: str) -> str:
+def parent_name(name: str) -> str:
     return name.rpartition(".")[0]
 
 
@@ -56,12 +56,12 @@ class _Probed(Wrapper):
         return self.visit(self, *args, **kwargs)
 
 
-class SplitProbe(TorchFunctionMode):
+class ShardingProbe(TorchFunctionMode):
     """`unfit` are the modules whose tensors cannot stay split. If there are none, `partial` is complete."""
 
-    def __init__(self, model: nn.Module, tp: int, layers: Mapping[str, Layer], dims: Mapping[str, int]) -> None:
+    def __init__(self, model: nn.Module, tp: int, layers: Mapping[str, ParallelLayer], dims: Mapping[str, int]) -> None:
         super().__init__()
-        self.unfit: set[str] = set()
+        self.unshardable: set[str] = set()
         self.uncalled = set(layers)
         self._tp, self._dims = tp, dims
         self._marks = WeakIdKeyDictionary()
@@ -71,38 +71,40 @@ class SplitProbe(TorchFunctionMode):
         self._in_embedding = False
         self._run(self._weightless(model, layers))
         for name in self._beside_whole & self._beside_split.keys():
-            self.unfit |= self._beside_split[name]
-        self.partial = frozenset(self._beside_split)
+            self.unshardable |= self._beside_split[name]
+        self.partial_grads = frozenset(self._beside_split)
 
-    def _weightless(self, model: nn.Module, layers: Mapping[str, Layer]) -> nn.Module:
+    def _weightless(self, model: nn.Module, layers: Mapping[str, ParallelLayer]) -> nn.Module:
         weights = {}
-        for name, (tensor, _) in state_names(model).items():
+        for name, (tensor, _) in state_with_aliases(model).items():
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            weights[name] = stand_in(tensor, 0.0, dtype, torch.device("cpu"))
+            weights[name] = placeholder_like(tensor, 0.0, dtype, torch.device("cpu"))
             if isinstance(tensor, nn.Parameter):
                 self._marks[weights[name]] = _Mark(weights=frozenset([name]))
-        weightless = with_plain_attention(copy_with(model, weights))
+        weightless = use_cpu_attention(copy_with_tensors(model, weights))
         for module in weightless.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.cpu())
         for name, layer in layers.items():
-            visit = self._embed if layer.style is Style.EMBEDDING else partial(self._linear, name, layer)
+            visit = self._embed if layer.style is ParallelStyle.EMBEDDING else partial(self._linear, name, layer)
             wrap(weightless.get_submodule(name), _Probed(visit))
-            if layer.heads:
-                share_heads(weightless.get_submodule(parent_of(name)), self._tp)
+            if layer.shared_kv_heads:
+                use_one_kv_head(weightless.get_submodule(parent_name(name)), self._tp)
         return weightless
 
     def _run(self, weightless: nn.Module) -> None:
-        ids = torch.zeros(FIRST, dtype=torch.long)
+        ids = torch.zeros(PROBE_SHAPE, dtype=torch.long)
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad(), Dataflow({}), self:
-                weightless(input_ids=ids, labels=trial_labels(weightless, ids), use_cache=False)
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), DataflowTracer({}), self:
+                weightless(input_ids=ids, labels=dummy_labels(weightless, ids), use_cache=False)
         except FullpipeError:
             raise
         except Exception as error:
             if self._open is None:
-                raise FullpipeError(f"this model's forward fails once split ({one_line(error)}); use tp=1.") from error
-            self.unfit.add(self._open)
+                raise FullpipeError(
+                    f"this model's forward fails once split ({summarize_error(error)}); use tp=1."
+                ) from error
+            self.unshardable.add(self._open)
             self.uncalled.clear()
 
     def _embed(self, table: Wrapper, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -112,37 +114,37 @@ class SplitProbe(TorchFunctionMode):
         self._marks[rows] = _Mark(activation=True)
         return rows
 
-    def _linear(self, name: str, layer: Layer, linear: Wrapper, input: Tensor) -> Tensor:
+    def _linear(self, name: str, layer: ParallelLayer, linear: Wrapper, input: Tensor) -> Tensor:
         self.uncalled.discard(name)
-        own, mark = frozenset([parent_of(name)]), self._marks.get(input, _Mark())
+        own, mark = frozenset([parent_name(name)]), self._marks.get(input, _Mark())
         self._beside_whole |= mark.weights
-        if layer.style is not Style.ROWS:
-            self.unfit |= mark.split
+        if layer.style is not ParallelStyle.ROWWISE:
+            self.unshardable |= mark.split
         elif not mark.split or input.shape[-1] * self._tp != layer.width:
-            self.unfit |= own | mark.split
-        split = layer.style in (Style.COLUMNS, Style.SHARED_HEADS)
-        base = base_of(linear.module)
+            self.unshardable |= own | mark.split
+        split = layer.style in (ParallelStyle.COLWISE, ParallelStyle.SHARED_KV_HEADS)
+        base = base_layer(linear.module)
         width = base.weight.shape[isinstance(base, Conv1D)]
-        output = input.new_zeros(*input.shape[:-1], width // (layer.heads or self._tp) if split else width)
-        if layer.style is Style.LATENT:
+        output = input.new_zeros(*input.shape[:-1], width // (layer.shared_kv_heads or self._tp) if split else width)
+        if layer.style is ParallelStyle.MLA_KV_A_PROJ:
             self._marks[output] = _Mark(split=own, rotary=layer.width)
         else:
             self._marks[output] = _Mark(split=own, flat=True) if split else _Mark(activation=True)
-        self._open = parent_of(name) if split else self._open
+        self._open = parent_name(name) if split else self._open
         return output
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, inputs = getattr(func, "__name__", ""), list(tensors_in((args, kwargs)))
+        name, inputs = getattr(func, "__name__", ""), list(iter_tensors((args, kwargs)))
         if name == "scaled_dot_product_attention" and not all(tensor.numel() for tensor in inputs):
             raise ValueError("attention is left with no heads")  # torch 2.11's kernel would end the process
         result = func(*args, **kwargs or {})
-        outputs = [*tensors_in(result), *tensors_written(name, inputs)]
-        read = [tensor for tensor in values_read(name, inputs) if tensor in self._marks]
+        outputs = [*iter_tensors(result), *mutated_inputs(name, inputs)]
+        read = [tensor for tensor in inputs_read(name, inputs) if tensor in self._marks]
         if outputs and (latent := next((self._marks[t] for t in read if self._marks[t].rotary), None)):
             if name != "split" or outputs[-1].shape[-1] != latent.rotary:
-                self.unfit |= latent.split
+                self.unshardable |= latent.split
             for output in outputs:
                 self._marks[output] = _Mark(split=latent.split) if output is outputs[-1] else _Mark(activation=True)
         elif outputs and read:
@@ -165,7 +167,7 @@ class SplitProbe(TorchFunctionMode):
             self._beside_whole |= weights if activation else set()
             return _Mark(activation=True) if activation else _Mark(weights=weights)
         if activation or (function in _ACROSS_FEATURES and marks[0].flat):
-            self.unfit |= split
+            self.unshardable |= split
         for name in weights:
             self._beside_split[name] |= split
         return _Mark(split=split)

@@ -4,34 +4,34 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.vocabulary.trial import Split, check_room, find_split
+from fullpipe.features.vocabulary.trial import VocabPlan, check_vocab_size, plan_vocab_parallel
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.options import PipelineOptions
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import Prices
-from fullpipe.schedule.families.custom import is_custom, is_fixed, resolve
+from fullpipe.planner.prices import StageCosts
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
 from fullpipe.unsupported import Features
 
 _LEAST_GAIN = 0.03  # of a step. It costs messages, and a checkpoint that takes longer.
 
 
 def choose_layout(
-    priced_by: Callable[[Prices], Layout],
-    prices: Prices,
+    priced_by: Callable[[StageCosts], Layout],
+    prices: StageCosts,
     meta_model: MetaModel,
     options: PipelineOptions,
     features: Features,
-) -> tuple[Layout, Split | None]:
+) -> tuple[Layout, VocabPlan | None]:
     """Left to itself, it keeps off a partition or an order that the user has made with the head in mind."""
 
-    def spread() -> tuple[Layout, Split]:
-        split = find_split(meta_model)
-        check_room(meta_model, split.ends, options.pp, options.tp)
+    def spread() -> tuple[Layout, VocabPlan]:
+        split = plan_vocab_parallel(meta_model)
+        check_vocab_size(meta_model, split.layers, options.pp, options.tp)
         return priced_by(prices.with_vocab_parallel()), split
 
     wanted = options.vocab_parallel
-    if wanted is None and is_fixed(options.schedule):
+    if wanted is None and has_fixed_size(options.schedule):
         wanted = resolve(options.schedule, None, None, slices=options.slices).vocab_parallel
     if wanted and options.pp > 1:
         return spread()
@@ -42,7 +42,7 @@ def choose_layout(
     given = given or features["an optimizer of whole embeddings"]
     if wanted is None and options.pp > 1 and not (given or options.inference or meta_model.sequential):
         with suppress(FullpipeError):
-            (layout, split), (overflow, seconds, _) = spread(), whole.standing
-            if layout.standing[:2] < (overflow, seconds * (1 - _LEAST_GAIN)):
+            (layout, split), (overflow, seconds, _) = spread(), whole.score
+            if layout.score[:2] < (overflow, seconds * (1 - _LEAST_GAIN)):
                 return layout, split
     return whole, None

@@ -17,9 +17,9 @@ from random import Random
 from typing import NamedTuple
 
 from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.dataflow import Pass, flow_of, homes
+from fullpipe.schedule.dataflow import OpKey, cached_dataflow, first_stages
 from fullpipe.schedule.memory import memory_changes, peak_memory
-from fullpipe.schedule.ops import VOCABULARY, Kind, Op, Schedule
+from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
 
 _ALLOWANCE = 1.0  # whole-rank micro-batches, or slices, beyond the order's own peak
 _SCORES_HELD = 2  # micro-batches whose logits wait for their T
@@ -46,7 +46,8 @@ def add_vocabulary(
     def best(allowances: list[float]) -> tuple[float, Schedule]:
         policies = enumerate(islice(_policies(), tries))
         plays = (
-            _Play(schedule, costs, list(map(_Rank, schedule.orders, peaks, allowances)), p, n) for n, p in policies
+            _ListScheduler(schedule, costs, list(map(_Rank, schedule.orders, peaks, allowances)), p, n)
+            for n, p in policies
         )
         return min((play.run() for play in plays), key=lambda found: found[0])
 
@@ -63,12 +64,12 @@ def _policies() -> Iterator[_Policy]:
 
 
 @lru_cache(maxsize=16)
-def _takers(placement: tuple[int, ...], kinds: frozenset[Kind]) -> dict[Pass, list[tuple[Kind, int, int, int]]]:
+def _consumers(placement: tuple[int, ...], kinds: frozenset[Kind]) -> dict[OpKey, list[tuple[Kind, int, int, int]]]:
     """For each pass, those that wait for it: their kind, stage and rank, and how many inputs they have."""
-    flow, found = flow_of(placement, True), defaultdict(list)
+    flow, found = cached_dataflow(placement, True), defaultdict(list)
     for (kind, stage), inputs in list(flow.inputs.items()):
-        for message in inputs if kind in (*kinds, *VOCABULARY) else ():
-            found[flow.makers[message]].append((kind, stage, message.target, len(inputs)))
+        for message in inputs if kind in (*kinds, *VOCAB_KINDS) else ():
+            found[flow.producers[message]].append((kind, stage, message.target, len(inputs)))
     found.update({(Kind.BW, stage): found[Kind.B, stage] for stage in range(len(placement))})
     return found
 
@@ -77,24 +78,26 @@ class _Rank:
     def __init__(self, order: tuple[Op, ...], room: float, allowance: float) -> None:
         self.todo = deque(op for op in order if op.kind is not Kind.W)
         self.early: set[Op] = set()  # those of `todo` that have run
-        self.queues: dict[Kind, deque[Op]] = {kind: deque() for kind in (Kind.W, *VOCABULARY)}
+        self.queues: dict[Kind, deque[Op]] = {kind: deque() for kind in (Kind.W, *VOCAB_KINDS)}
         self.urgent = [self.queues[kind] for kind in (Kind.C, Kind.G, Kind.E)]
         self.weights, self.softmaxes, self.heads = (self.queues[kind] for kind in (Kind.W, Kind.S, Kind.T))
         self.done: list[Op] = []
-        self.room, self.allowance = room + allowance + _SLACK, allowance + _SLACK
+        self.capacity, self.allowance = room + allowance + _SLACK, allowance + _SLACK
         self.clock = self.level = 0.0
         self.scores = 0
 
 
-class _Play:
+class _ListScheduler:
     def __init__(self, schedule: Schedule, costs: Costs, ranks: list[_Rank], policy: _Policy, seed: int) -> None:
         self._schedule, self._comm, self._policy, self._random = schedule, costs.comm, policy, Random(seed).random
-        self._ranks, self._homes, self._last = ranks, homes(schedule.placement), schedule.stages - 1
+        self._ranks, self._homes, self._last = ranks, first_stages(schedule.placement), schedule.stages - 1
         self._durations, self._changes = costs.durations(), memory_changes(costs)
-        self._reach = 2 * schedule.chunks + 4  # how far down its order a rank looks
+        self._lookahead = 2 * schedule.chunks + 4  # how far down its order a rank looks
         self._unembedded = (op.microbatch for op in schedule.orders[schedule.placement[0]] if op[:2] == (Kind.F, 0))
-        self._takers = _takers(schedule.placement, schedule.kinds)
-        self._coming: dict[tuple[Kind, int, int], tuple[int, float]] = {}  # an op's inputs so far, and the latest
+        self._consumers = _consumers(schedule.placement, schedule.kinds)
+        self._partial_inputs: dict[
+            tuple[Kind, int, int], tuple[int, float]
+        ] = {}  # an op's inputs so far, and the latest
         self._ready: dict[
             tuple[Kind, int, int], float
         ] = {}  # when its inputs are there, once all their ops have started
@@ -102,7 +105,7 @@ class _Play:
 
     def run(self) -> tuple[float, Schedule]:
         for _ in range(_EMBEDDED_AHEAD):
-            self._ask(Kind.E, next(self._unembedded, None), 0.0)
+            self._enqueue_on_all_ranks(Kind.E, next(self._unembedded, None), 0.0)
         while self._wakes:
             now, index = heapq.heappop(self._wakes)
             if (rank := self._ranks[index]).clock <= now and (op := self._choose(rank, now)):
@@ -114,7 +117,7 @@ class _Play:
         policy, ready, due = self._policy, self._ready.get, math.inf
         scores = rank.softmaxes if rank.scores < _SCORES_HELD or not rank.softmaxes else rank.heads
         own = rank.todo
-        if own and rank.weights and rank.level + self._changes[own[0].kind][own[0].stage] > rank.room:
+        if own and rank.weights and rank.level + self._changes[own[0].kind][own[0].stage] > rank.capacity:
             own = rank.weights
         pair = (scores, own) if policy.scores_first != (self._random() < policy.noise) else (own, scores)
         for queue in (*rank.urgent, *pair):
@@ -130,7 +133,7 @@ class _Play:
 
     def _overtaking(self, rank: _Rank, now: float) -> Iterator[Op]:
         """Later ops that are ready and have room. A stage takes its micro-batches in the order given."""
-        waiting = [op for op in islice(rank.todo, self._reach) if op not in rank.early]
+        waiting = [op for op in islice(rank.todo, self._lookahead) if op not in rank.early]
         for place, op in enumerate(waiting):
             if not place or self._ready.get(op, math.inf) > now:
                 continue
@@ -140,7 +143,7 @@ class _Play:
                 continue
             if forward:
                 ahead = sum(self._changes[Kind.F][one.stage] for one in sorted(rank.early) if one.kind is Kind.F)
-                if ahead + size <= rank.allowance and rank.level + size <= rank.room:
+                if ahead + size <= rank.allowance and rank.level + size <= rank.capacity:
                     yield op
             elif all(other.microbatch != op.microbatch for other in before):
                 yield op
@@ -163,29 +166,29 @@ class _Play:
             rank.weights.append(weights := Op(Kind.W, stage, microbatch))
             self._ready[weights] = 0.0
         if stage == 0 and kind is Kind.F:
-            self._ask(Kind.E, next(self._unembedded, None), now)
+            self._enqueue_on_all_ranks(Kind.E, next(self._unembedded, None), now)
         elif stage == 0:
-            self._ask(Kind.G, microbatch, now)
+            self._enqueue_on_all_ranks(Kind.G, microbatch, now)
         if stage == self._last and kind is Kind.F:
             rank.queues[Kind.C].append(Op(Kind.C, stage, microbatch))
-            self._ask(Kind.S, microbatch, now)
-            self._ask(Kind.T, microbatch, now)
+            self._enqueue_on_all_ranks(Kind.S, microbatch, now)
+            self._enqueue_on_all_ranks(Kind.T, microbatch, now)
 
     def _send(self, index: int, op: Op, end: float) -> None:
         """A rank that is busy by the time that an op of its own is ready wakes by itself."""
-        for kind, stage, target, inputs in self._takers[op[:2]]:
+        for kind, stage, target, inputs in self._consumers[op[:2]]:
             taker, arrival = (kind, stage, op.microbatch), end + self._comm if target != index else end
             if inputs > 1:
-                count, latest = self._coming.pop(taker, (0, 0.0))
+                count, latest = self._partial_inputs.pop(taker, (0, 0.0))
                 arrival = max(arrival, latest)
                 if count + 1 < inputs:
-                    self._coming[taker] = count + 1, arrival
+                    self._partial_inputs[taker] = count + 1, arrival
                     continue
             self._ready[taker] = arrival
             if self._ranks[target].clock <= arrival:
                 heapq.heappush(self._wakes, (arrival, target))
 
-    def _ask(self, kind: Kind, microbatch: int | None, now: float) -> None:
+    def _enqueue_on_all_ranks(self, kind: Kind, microbatch: int | None, now: float) -> None:
         """Have every rank run this pass."""
         if microbatch is not None:
             for index, home in enumerate(self._homes):

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fullpipe.attention.boundaries import IGNORED
-from fullpipe.features.vocabulary.weights import part
+from fullpipe.attention.boundaries import IGNORE_INDEX
+from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.stages.microbatch import Microbatch
 
 
-class Holding(NamedTuple):
+class VocabShard(NamedTuple):
     """A rank's rows of one weight."""
 
     rows: int  # of the whole weight
@@ -32,9 +32,9 @@ class Route(NamedTuple):
     local: Tensor  # the rows of its part that `own` stands for
 
     @classmethod
-    def of(cls, ids: np.ndarray, holding: Holding, device: torch.device) -> "Route":
+    def of(cls, ids: np.ndarray, holding: VocabShard, device: torch.device) -> "Route":
         rows, ranks, rank, start, length = holding
-        bounds = ids.searchsorted([*(part(rows, ranks, each)[0] for each in range(ranks)), rows]).tolist()
+        bounds = ids.searchsorted([*(vocab_shard_range(rows, ranks, each)[0] for each in range(ranks)), rows]).tolist()
         own, uploaded = slice(*ids.searchsorted([start, start + length]).tolist()), torch.from_numpy(ids).to(device)
         return cls(uploaded, np.diff(bounds).tolist(), slice(*bounds[rank : rank + 2]), own, uploaded[own] - start)
 
@@ -54,12 +54,14 @@ class Routes(NamedTuple):
     target_order: Tensor  # the place among the labels of each of `targets`
 
     @classmethod
-    def of(cls, microbatch: Microbatch, shifts: bool, table: Holding, head: Holding, device: torch.device) -> "Routes":
-        given = microbatch.on_host or microbatch.inputs
+    def of(
+        cls, microbatch: Microbatch, shifts: bool, table: VocabShard, head: VocabShard, device: torch.device
+    ) -> "Routes":
+        given = microbatch.host_inputs or microbatch.inputs
         if (labels := given.get("shift_labels")) is None:
             labels = given["labels"][:, int(shifts) :]
         ids, targets = (tensor.cpu().long().numpy().ravel() for tensor in (given["input_ids"], labels))
         order = ids.argsort(kind="stable")
-        turns = (targets := targets[targets != IGNORED]).argsort(kind="stable")
+        turns = (targets := targets[targets != IGNORE_INDEX]).argsort(kind="stable")
         places, target_places = (torch.from_numpy(one).to(device) for one in (order, turns))
         return cls(Route.of(ids[order], table, device), places, Route.of(targets[turns], head, device), target_places)

@@ -15,31 +15,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fullpipe.backward.deferred import add_product
-from fullpipe.backward.lookup import add_rows
+from fullpipe.backward.deferred import accumulate_weight_grad
+from fullpipe.backward.lookup import accumulate_embedding_grad
 from fullpipe.features.vocabulary.routes import Route
-from fullpipe.head.chunks import Group
+from fullpipe.head.chunks import VocabParallelGroup
 from fullpipe.models.precision import add_gradient
 
-Steps = Sequence[Callable[[Tensor], Tensor]]
+LogitOps = Sequence[Callable[[Tensor], Tensor]]
 
 _SMALL, _CHUNKS = 1 << 23, 8  # logits of more elements take their fp32 temporaries in chunks
 
 
-class Part(NamedTuple):
+class HeadShard(NamedTuple):
     """A rank's part of the head."""
 
     matrices: Sequence[Tensor]
     bias: Tensor | None
-    steps: Steps  # what the model does to each logit, if it is more than a cast
-    group: Group | None
+    steps: LogitOps  # what the model does to each logit, if it is more than a cast
+    group: VocabParallelGroup | None
 
     @property
     def trained(self) -> bool:
         return any(weight is not None and weight.requires_grad for weight in (*self.matrices, self.bias))
 
 
-class Scores(NamedTuple):
+class LocalSoftmax(NamedTuple):
     """What S keeps for T."""
 
     features: Sequence[Tensor]
@@ -48,11 +48,13 @@ class Scores(NamedTuple):
     slopes: Tensor  # at the rank's own targets
 
 
-def exact(dtype: torch.dtype) -> torch.dtype:
+def softmax_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def score(part: Part, features: Sequence[Tensor], route: Route, training: bool) -> tuple[list[Tensor], Scores]:
+def local_softmax(
+    part: HeadShard, features: Sequence[Tensor], route: Route, training: bool
+) -> tuple[list[Tensor], LocalSoftmax]:
     """S. For C: each row's maximum and sum, then the targets' logits; and by feature, the gradients of those two."""
     logits = torch.nn.functional.linear(features[0], part.matrices[0], part.bias)
     for feature, matrix in zip(features[1:], part.matrices[1:], strict=True):
@@ -76,21 +78,21 @@ def score(part: Part, features: Sequence[Tensor], route: Route, training: bool) 
         results.append(with_targets(logits.to(matrix.dtype) @ matrix, matrix[route.local] * slopes[:, None]))
     highest = tops
     if part.group:
-        highest = part.group.reduce(tops.clone(), dist.ReduceOp.MAX)
+        highest = part.group.all_reduce(tops.clone(), dist.ReduceOp.MAX)
         scales = (tops - highest).exp_()
         for result in results:
             result[:rows].view(rows, -1).mul_(scales[:, None])
-            part.group.reduce(result)
-    return [torch.cat([highest, results[0]]), *results[1:]], Scores(features, logits, tops, slopes)
+            part.group.all_reduce(result)
+    return [torch.cat([highest, results[0]]), *results[1:]], LocalSoftmax(features, logits, tops, slopes)
 
 
-def _exponentiate(logits: Tensor, own: slice, columns: Tensor, steps: Steps, training: bool) -> tuple[Tensor, ...]:
+def _exponentiate(logits: Tensor, own: slice, columns: Tensor, steps: LogitOps, training: bool) -> tuple[Tensor, ...]:
     """In place. The rows `own` have their targets here, in `columns`."""
     with torch.set_grad_enabled(training):
         raw = final = logits.detach().requires_grad_(training and bool(steps))
         for step in steps:
             final = step(final)
-    exps = final.detach().to(exact(logits.dtype), copy=final.requires_grad)
+    exps = final.detach().to(softmax_dtype(logits.dtype), copy=final.requires_grad)
     tops, chosen = exps.amax(1, keepdim=True), exps[own].gather(1, columns)[:, 0]
     exps.sub_(tops).exp_()[own].scatter_(1, columns, 0)
     sums, slopes = exps.sum(1), torch.ones_like(chosen)
@@ -104,7 +106,7 @@ def _exponentiate(logits: Tensor, own: slice, columns: Tensor, steps: Steps, tra
     return tops[:, 0], sums, chosen, slopes
 
 
-def combine(
+def combine_softmax(
     parts: Sequence[Sequence[Tensor]], rows: int, weigh: Callable[[Tensor], Tensor | float]
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     """C, from each rank's S.
@@ -127,14 +129,14 @@ def combine(
     return losses, (chosen >= 0).sum() / rows, torch.stack([top, shares, misses]), grads
 
 
-def accumulate(part: Part, scores: Scores, route: Route, combined: Tensor) -> None:
+def accumulate_head_grads(part: HeadShard, scores: LocalSoftmax, route: Route, combined: Tensor) -> None:
     """T"""
     top, shares, misses = combined
     scales, misses = (scores.tops - top).exp_() * shares, misses[route.own] * scores.slopes
     for feature, matrix in zip(scores.features, part.matrices, strict=True):
         if matrix.requires_grad:
-            add_product(matrix, scores.exps.to(matrix.dtype), (feature * scales[:, None]).to(matrix.dtype))
-            add_rows(matrix, route.local, feature[route.own] * misses[:, None])
+            accumulate_weight_grad(matrix, scores.exps.to(matrix.dtype), (feature * scales[:, None]).to(matrix.dtype))
+            accumulate_embedding_grad(matrix, route.local, feature[route.own] * misses[:, None])
     if part.bias is not None and part.bias.requires_grad:
         add_gradient(part.bias, scales.to(scores.exps.dtype) @ scores.exps)
-        add_rows(part.bias, route.local, misses)
+        accumulate_embedding_grad(part.bias, route.local, misses)

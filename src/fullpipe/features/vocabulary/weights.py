@@ -6,24 +6,24 @@ from typing import Any
 from torch import nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.styles import base_of, is_linear, is_plain_table
+from fullpipe.features.tensor.styles import base_layer, is_linear, is_plain_embedding
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.trainable_tokens import head_rows
-from fullpipe.models.tensors import state_names
+from fullpipe.models.adapters.trainable_tokens import find_head_rows
+from fullpipe.models.tensors import state_with_aliases
 
 _ALIGNED, _ALIGNED_FROM = 64, 1024  # rows; a GPU's matmuls are slow on sizes that are odd
 
 
 @dataclass(frozen=True)
-class Ends:
+class VocabLayers:
     """The embedding and the head, by the names of their modules and weights.
 
     The logits are a sum of products of a feature and a matrix: the hidden state with the head's own, and for each
     LoRA adapter what its A makes of that with its B. Trainable tokens add one more, whose matrix is one-hot.
     """
 
-    table: str
-    table_weight: str
+    embedding: str
+    embedding_weight: str
     head: str
     matrices: tuple[str, ...]
     bias: str | None
@@ -35,37 +35,39 @@ class Ends:
 
     @property
     def weights(self) -> frozenset[str]:
-        return frozenset({self.table_weight, *self.head_weights})
+        return frozenset({self.embedding_weight, *self.head_weights})
 
 
-def part(rows: int, ranks: int, rank: int) -> tuple[int, int]:
+def vocab_shard_range(rows: int, ranks: int, rank: int) -> tuple[int, int]:
     """The start and length of a rank's part."""
     unit = _ALIGNED if rows >= _ALIGNED_FROM * ranks else 1
     start, stop = (rows if at == ranks else rows * at // ranks // unit * unit for at in (rank, rank + 1))
     return start, stop - start
 
 
-def find_ends(model: Any) -> Ends:
+def find_vocab_layers(model: Any) -> VocabLayers:
     core = model.get_base_model() if is_peft(model) else model
     table, head = _active(core.get_input_embeddings()), _active(core.get_output_embeddings())
-    if not is_plain_table(table):
-        raise unsplittable(f"its embedding is a {type(table).__name__}, which is more than a table")
+    if not is_plain_embedding(table):
+        raise vocab_parallel_error(f"its embedding is a {type(table).__name__}, which is more than a table")
     adapted = hasattr(head, "lora_A")
-    plain = not (head.lora_variant or any(head.lora_bias.values())) if adapted else base_of(head) is head
-    if rows := head_rows(head):
+    plain = not (head.lora_variant or any(head.lora_bias.values())) if adapted else base_layer(head) is head
+    if rows := find_head_rows(head):
         plain = not rows.base.weight.requires_grad
-    if not (plain and isinstance(base := base_of(head), nn.Linear) and is_linear(head)):
-        raise unsplittable(f"its head is a {type(head).__name__}, which is more than a linear layer with plain LoRA")
+    if not (plain and isinstance(base := base_layer(head), nn.Linear) and is_linear(head)):
+        raise vocab_parallel_error(
+            f"its head is a {type(head).__name__}, which is more than a linear layer with plain LoRA"
+        )
     in_use = adapted and not (head.disable_adapters or head.merged)
     adapters = tuple(name for name in head.active_adapters if name in head.lora_A) if in_use else ()
     modules = {module: name for name, module in model.named_modules()}
-    weights = {id(tensor): name for name, (tensor, _) in state_names(model).items()}
+    weights = {id(tensor): name for name, (tensor, _) in state_with_aliases(model).items()}
     matrices = (base.weight, *(head.lora_B[name].weight for name in adapters))
-    if not all(id(weight) in weights for weight in (base_of(table).weight, *matrices)):
-        raise unsplittable("the weight of its embedding or head is computed, and is no parameter")
-    return Ends(
-        table=modules[base_of(table)],
-        table_weight=weights[id(base_of(table).weight)],
+    if not all(id(weight) in weights for weight in (base_layer(table).weight, *matrices)):
+        raise vocab_parallel_error("the weight of its embedding or head is computed, and is no parameter")
+    return VocabLayers(
+        embedding=modules[base_layer(table)],
+        embedding_weight=weights[id(base_layer(table).weight)],
         head=modules[head],
         matrices=tuple(weights[id(matrix)] for matrix in matrices),
         bias=weights.get(id(base.bias)),
@@ -73,7 +75,7 @@ def find_ends(model: Any) -> Ends:
     )
 
 
-def unsplittable(reason: str) -> FullpipeError:
+def vocab_parallel_error(reason: str) -> FullpipeError:
     return FullpipeError(f"this model's vocabulary cannot be split: {reason}; leave vocab_parallel off.")
 
 

@@ -6,51 +6,53 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fullpipe.backward.lookup import add_rows
+from fullpipe.backward.lookup import accumulate_embedding_grad
 from fullpipe.features.vocabulary import softmax
-from fullpipe.features.vocabulary.cut import EndCut, install
-from fullpipe.features.vocabulary.routes import Holding, Route, Routes
-from fullpipe.features.vocabulary.trial import Split
-from fullpipe.head.chunks import Group
-from fullpipe.models.adapters.trainable_tokens import head_rows
-from fullpipe.models.inspection.structure import Spec
-from fullpipe.schedule import VOCABULARY, Dataflow, Kind, Message, Op
+from fullpipe.features.vocabulary.cut import VocabParallelCut, install
+from fullpipe.features.vocabulary.routes import Route, Routes, VocabShard
+from fullpipe.features.vocabulary.trial import VocabPlan
+from fullpipe.head.chunks import VocabParallelGroup
+from fullpipe.models.adapters.trainable_tokens import find_head_rows
+from fullpipe.models.inspection.structure import TensorSpec
+from fullpipe.schedule import VOCAB_KINDS, Dataflow, Kind, Message, Op
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
 from fullpipe.stages.work import StageWork, Tensors
 
 
-class Vocabulary:
+class VocabParallel:
     """A rank's parts of the embedding and the head. `group` is its tensor-parallel one."""
 
-    def __init__(self, local_model: LocalModel, split: Split, rank: int, group: Group | None, shifts: bool) -> None:
+    def __init__(
+        self, local_model: LocalModel, split: VocabPlan, rank: int, group: VocabParallelGroup | None, shifts: bool
+    ) -> None:
         self._local_model, self._rank, self._shifts, self.group = local_model, rank, shifts, group
         (ends, steps), working, self.last = split, local_model.working, len(local_model.placement) - 1
-        self._names, self.ranks = (ends.table_weight, ends.matrices[0]), 1 + max(local_model.placement)
+        self._names, self.ranks = (ends.embedding_weight, ends.matrices[0]), 1 + max(local_model.placement)
         table, head = install(local_model.model, ends)
-        self.table, self.padding = working[ends.table_weight], table.module.padding_idx
+        self.table, self.padding = working[ends.embedding_weight], table.module.padding_idx
         bias = working[ends.bias] if ends.bias else None
         matrices = [working[name] for name in ends.matrices]
-        if (rows := head_rows(head.module)) and (window := local_model.window(ends.matrices[0])):
+        if (rows := find_head_rows(head.module)) and (window := local_model.window(ends.matrices[0])):
             matrices.append(rows.one_hot(window[1], matrices[0]))
-        self.head = softmax.Part(matrices, bias, steps, group)
+        self.head = softmax.HeadShard(matrices, bias, steps, group)
         self.cuts = dict(local_model.cuts)
         for stage in self.cuts.keys() & {0, self.last}:
-            self.cuts[stage] = EndCut(self.cuts[stage], None if stage else table, head if stage else None)
+            self.cuts[stage] = VocabParallelCut(self.cuts[stage], None if stage else table, head if stage else None)
 
     def work(
         self, stages: Mapping[int, Stage], flow: Dataflow, microbatches: Sequence[Microbatch], training: bool
     ) -> StageWork:
         table, head = self._holdings
         routes = [Routes.of(one, self._shifts, table, head, self.table.device) for one in microbatches]
-        return _Work(stages, flow, self, microbatches, routes, training)
+        return _VocabParallelWork(stages, flow, self, microbatches, routes, training)
 
     @cached_property
-    def _holdings(self) -> list[Holding]:
+    def _holdings(self) -> list[VocabShard]:
         model = self._local_model
         windows = ((model.shapes[name][0], model.window(name)) for name in self._names)
-        return [Holding(rows, self.ranks, self._rank, *window[1:]) for rows, window in windows if window]
+        return [VocabShard(rows, self.ranks, self._rank, *window[1:]) for rows, window in windows if window]
 
     def look_up(self, route: Route) -> Tensor:
         """E"""
@@ -58,7 +60,7 @@ class Vocabulary:
         if self.group is None or not route.length:
             return rows
         route.own_of(run := rows.new_zeros(route.length, rows.shape[1])).copy_(rows)
-        return self.group.reduce(run)
+        return self.group.all_reduce(run)
 
     def add_gradient(self, route: Route, run: Tensor) -> None:
         """G"""
@@ -66,22 +68,22 @@ class Vocabulary:
             rows = route.own_of(run)
             if self.padding is not None:
                 rows = rows.masked_fill((route.ids[route.own] == self.padding)[:, None], 0)
-            add_rows(self.table, route.local, rows)
+            accumulate_embedding_grad(self.table, route.local, rows)
 
 
-class _Work(StageWork):
+class _VocabParallelWork(StageWork):
     def __init__(
         self,
         stages: Mapping[int, Stage],
         flow: Dataflow,
-        vocabulary: Vocabulary,
+        vocabulary: VocabParallel,
         microbatches: Sequence[Microbatch],
         routes: Sequence[Routes],
         training: bool,
     ) -> None:
         super().__init__(stages, flow)
         self._vocabulary, self._microbatches, self._routes, self._training = vocabulary, microbatches, routes, training
-        self._scores: dict[int, softmax.Scores] = {}
+        self._scores: dict[int, softmax.LocalSoftmax] = {}
         self._terms: dict[int, Tensor] = {}  # of the loss, beside the cross entropy
         self._losses: list[tuple[Tensor, float]] = []
         self._accuracies: list[tuple[Tensor, float]] = []
@@ -96,7 +98,7 @@ class _Work(StageWork):
 
     def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
         (kind, stage, index), routes = op, self._routes[op.microbatch]
-        if kind in VOCABULARY:
+        if kind in VOCAB_KINDS:
             with torch.no_grad(), torch.autocast(routes.order.device.type, enabled=False):
                 return self._pass(kind, index, given)
         if kind is Kind.W or 0 < stage < self._vocabulary.last:
@@ -121,13 +123,13 @@ class _Work(StageWork):
             case Kind.E:
                 return [[vocabulary.look_up(inputs)]]
             case Kind.S:
-                results, scores = softmax.score(vocabulary.head, given[0], targets, self._training)
+                results, scores = softmax.local_softmax(vocabulary.head, given[0], targets, self._training)
                 if self._training and vocabulary.head.trained:
                     self._scores[index] = scores
                 return [results]
             case Kind.C:
                 weight, term = self._microbatches[index].loss_weight, self._terms.pop(index)
-                losses, accuracy, combined, grads = softmax.combine(
+                losses, accuracy, combined, grads = softmax.combine_softmax(
                     given, len(targets.ids), partial(self._weigh, index)
                 )
                 own = not self._microbatches[index].objective
@@ -135,7 +137,7 @@ class _Work(StageWork):
                 self._accuracies += [(accuracy, weight)] * own
                 return [*[[combined]] * vocabulary.ranks, [torch.full_like(term, weight), *grads]]
             case Kind.T if index in self._scores:
-                softmax.accumulate(vocabulary.head, self._scores.pop(index), targets, given[0][0])
+                softmax.accumulate_head_grads(vocabulary.head, self._scores.pop(index), targets, given[0][0])
             case Kind.G:
                 vocabulary.add_gradient(inputs, given[0][0])
         return []
@@ -148,17 +150,17 @@ class _Work(StageWork):
         microbatch.objective.take(torch.empty_like(losses).index_copy_(0, order, -losses))
         return -microbatch.objective.gradient()[order] if self._training else 0.0
 
-    def specs(self, message: Message, sending: bool) -> list[Spec] | None:
-        if (kind := message.vocabulary) is None:
+    def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
+        if (kind := message.vocab_kind) is None:
             return super().specs(message, sending)
         inputs, _, targets, _ = self._routes[message.microbatch]
         table, matrices, rows = self._vocabulary.table, self._vocabulary.head.matrices, len(targets.ids)
         if kind in (Kind.E, Kind.G):
             count = inputs.counts[message.source if kind is Kind.E else message.target]
-            return [Spec((count, table.shape[1]), table.dtype)]
-        exact = softmax.exact(matrices[0].dtype)
+            return [TensorSpec((count, table.shape[1]), table.dtype)]
+        exact = softmax.softmax_dtype(matrices[0].dtype)
         if kind is Kind.T:
-            return [Spec((3, rows), exact)]
+            return [TensorSpec((3, rows), exact)]
         length = rows + (targets.counts[message.source] if kind is Kind.C else 0)
-        features = [Spec((length, matrix.shape[1]), matrix.dtype) for matrix in matrices]
-        return features if kind is Kind.S else [Spec((rows + length,), exact), *features * self._training]
+        features = [TensorSpec((length, matrix.shape[1]), matrix.dtype) for matrix in matrices]
+        return features if kind is Kind.S else [TensorSpec((rows + length,), exact), *features * self._training]

@@ -17,108 +17,122 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from fullpipe.generation.cache.store import Store, new_places
-from fullpipe.generation.model import Model
-from fullpipe.generation.sampling import wanted_logits
-from fullpipe.generation.turn import GATHERED_TOKENS, PAGE, Row, Turn
+from fullpipe.generation.cache.store import KVCache, slot_mapping
+from fullpipe.generation.model import ModelInfo
+from fullpipe.generation.sampling import logits_indices
+from fullpipe.generation.turn import BLOCK_SIZE, MAX_GATHERED_TOKENS, ScheduledBatch, ScheduledRow
 from fullpipe.models import compat
 from fullpipe.stages.cut import LanguageModelCut
 
 # By stage and slot, each recurrent layer with one request's state.
-States = dict[tuple[int, int], dict[int, Any]]
+RecurrentStates = dict[tuple[int, int], dict[int, Any]]
 
 
-def padded_parts(model: Model, store: Store, states: States, turn: Turn) -> Iterator["Padded"]:
-    for decoding, rows in groupby(turn.rows, lambda row: len(row.tokens) == 1 and row.cached > 0):
-        for part in _batches(rows) if decoding else ((row,) for row in rows):
-            yield Padded(model, store, states, turn._replace(rows=part))
+def padded_forwards(
+    model: ModelInfo, store: KVCache, states: RecurrentStates, turn: ScheduledBatch
+) -> Iterator["PaddedForward"]:
+    for decoding, rows in groupby(turn.rows, lambda row: len(row.tokens) == 1 and row.num_computed_tokens > 0):
+        for part in _split_decode_rows(rows) if decoding else ((row,) for row in rows):
+            yield PaddedForward(model, store, states, turn._replace(rows=part))
 
 
-def _batches(rows: Iterable[Row]) -> Iterator[tuple[Row, ...]]:
+def _split_decode_rows(rows: Iterable[ScheduledRow]) -> Iterator[tuple[ScheduledRow, ...]]:
     """Split decoding rows, so that one long row does not pad all the others to its length."""
-    batch: list[Row] = []
+    batch: list[ScheduledRow] = []
     longest = 0
     for row in rows:
-        if batch and row.pages and max(longest, row.cached) * (len(batch) + 1) > GATHERED_TOKENS:
+        if (
+            batch
+            and row.block_tables
+            and max(longest, row.num_computed_tokens) * (len(batch) + 1) > MAX_GATHERED_TOKENS
+        ):
             yield tuple(batch)
             batch, longest = [], 0
         batch.append(row)
-        longest = max(longest, row.cached)
+        longest = max(longest, row.num_computed_tokens)
     yield tuple(batch)
 
 
-class Padded:
-    def __init__(self, model: Model, store: Store, states: States, turn: Turn) -> None:
-        self._model, self._store, self._states, self._turn, rows = model, store, states, turn, turn.rows
+class PaddedForward:
+    def __init__(self, model: ModelInfo, store: KVCache, states: RecurrentStates, turn: ScheduledBatch) -> None:
+        self._model, self._kv_cache, self._states, self._batch, rows = model, store, states, turn, turn.rows
         self.shape, device = (len(rows), len(rows[0].tokens)), model.device
-        self.start = max(row.cached for row in rows)  # the column at which it writes
+        self.start = max(row.num_computed_tokens for row in rows)  # the column at which it writes
         self.end = self.start + self.shape[1]
         positions = torch.arange(self.end, device=device) - self.start
-        positions = positions + torch.tensor([[row.cached] for row in rows], device=device)
-        self._every = any(row.targets for row in rows)
+        positions = positions + torch.tensor([[row.num_computed_tokens] for row in rows], device=device)
+        self._every = any(row.logprob_targets for row in rows)
         self._arguments = {"input_ids": torch.tensor([row.tokens for row in rows], device=device), "use_cache": True}
-        self._arguments |= {"attention_mask": (positions >= 0).long()} if turn.pages else {}
-        self._arguments |= model.optional(position_ids=positions[:, self.start :], logits_to_keep=int(not self._every))
-        self._new = [new_places(rows, kind, device) for kind in range(len(turn.pages))]
-        self._all = [_places(rows, kind, positions.clamp(min=0)) for kind in range(len(turn.pages))]
+        self._arguments |= {"attention_mask": (positions >= 0).long()} if turn.num_blocks else {}
+        self._arguments |= model.accepted_arguments(
+            position_ids=positions[:, self.start :], logits_to_keep=int(not self._every)
+        )
+        self._slot_mappings = [slot_mapping(rows, kind, device) for kind in range(len(turn.num_blocks))]
+        self._context_slots = [
+            _context_slots(rows, kind, positions.clamp(min=0)) for kind in range(len(turn.num_blocks))
+        ]
 
     def run(self, cut: LanguageModelCut, hidden: Tensor | None) -> Tensor:
         """The stage's hidden state, or on the last stage the logits that the rows want."""
-        model, rows = self._model, self._turn.rows
-        layers = [self._layer(index, id(cut)) for index in range(len(model.layers))]
-        output: Tensor = cut.infer(hidden, self._arguments | {model.cache_name: Cache(layers=layers)})
-        for at, row in enumerate(rows if model.needs.recurrent else ()):
-            own = partial(_one_row, at)
-            self._states[id(cut), row.slot] = {i: _mapped(own, [layers[i]]) for i in model.recurrent_layers}
+        model, rows = self._model, self._batch.rows
+        layers = [self._cache_layer(index, id(cut)) for index in range(len(model.cache_layers))]
+        output: Tensor = cut.infer(hidden, self._arguments | {model.cache_argument: Cache(layers=layers)})
+        for at, row in enumerate(rows if model.cache_spec.recurrent else ()):
+            own = partial(_select_row, at)
+            self._states[id(cut), row.slot] = {i: _map_states(own, [layers[i]]) for i in model.recurrent_layers}
         if not cut.last:
             return output
         length = self.shape[1]
-        wanted = [(at, column - length) for at, row in enumerate(rows) for column in wanted_logits(row)]
+        wanted = [(at, column - length) for at, row in enumerate(rows) for column in logits_indices(row)]
         logits: Tensor = output[[at for at, _ in wanted], [column for _, column in wanted]]
         return logits
 
-    def exchange(self, index: int, part: int, states: Tensor) -> Tensor:
+    def write_and_gather(self, index: int, part: int, states: Tensor) -> Tensor:
         """Write a layer's new keys or values, and give all of them."""
-        kind = self._model.kinds[index]
+        kind = self._model.layer_groups[index]
         by_token = states.movedim(-2, 1).flatten(0, 1)
-        pool = self._store.write((index, part), self._new[kind], by_token, self._turn.pages[kind])
-        by_row = pool.index_select(0, self._all[kind]).view(len(states), -1, *pool.shape[1:])
+        pool = self._kv_cache.write((index, part), self._slot_mappings[kind], by_token, self._batch.num_blocks[kind])
+        by_row = pool.index_select(0, self._context_slots[kind]).view(len(states), -1, *pool.shape[1:])
         return by_row.movedim(1, -2).contiguous()
 
-    def _layer(self, index: int, stage: int) -> Any:
-        blank, rows = self._model.layers[index], self._turn.rows
+    def _cache_layer(self, index: int, stage: int) -> Any:
+        blank, rows = self._model.cache_layers[index], self._batch.rows
         if index not in self._model.recurrent_layers:
-            layer: Any = _paging(DynamicLayer)()
+            layer: Any = _paged_layer_class(DynamicLayer)()
         elif self.start:
-            layer = _mapped(torch.cat, [self._states[stage, row.slot][index] for row in rows])
+            layer = _map_states(torch.cat, [self._states[stage, row.slot][index] for row in rows])
             compat.mark_as_continuing(layer, self.start)  # the model may ask a layer whose block is another stage's
         else:
-            layer = object.__new__(_paging(type(blank)) if isinstance(blank, DynamicLayer) else type(blank))
+            layer = object.__new__(_paged_layer_class(type(blank)) if isinstance(blank, DynamicLayer) else type(blank))
             vars(layer).update(copy.deepcopy(vars(blank)))
-        if isinstance(layer, _Paging):
+        if isinstance(layer, _PagedLayer):
             layer.part, layer.index, layer.length, layer.is_sliding = self, index, self.start, False
         return layer
 
 
-def _places(rows: Sequence[Row], kind: int, positions: Tensor) -> Tensor:
+def _context_slots(rows: Sequence[ScheduledRow], kind: int, positions: Tensor) -> Tensor:
     """A page that has left its window is read as any other, and the model's mask hides it."""
-    most = max(len(row.pages[kind]) for row in rows)
-    tables = torch.tensor([row.pages[kind] + (0,) * (most - len(row.pages[kind])) for row in rows]).clamp(min=0)
-    return (tables.to(positions.device).gather(1, positions // PAGE) * PAGE + positions % PAGE).flatten()
+    most = max(len(row.block_tables[kind]) for row in rows)
+    tables = torch.tensor([row.block_tables[kind] + (0,) * (most - len(row.block_tables[kind])) for row in rows]).clamp(
+        min=0
+    )
+    return (
+        tables.to(positions.device).gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+    ).flatten()
 
 
-class _Paging:
+class _PagedLayer:
     """Knows the length even for a block of another rank, since the model may ask any layer for it."""
 
-    part: Padded
+    part: PaddedForward
     index: int
     length: int
     is_sliding: bool
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (
-            self.part.exchange(self.index, 0, key_states),
-            self.part.exchange(self.index, 1, value_states),
+            self.part.write_and_gather(self.index, 0, key_states),
+            self.part.write_and_gather(self.index, 1, value_states),
         )
         self.length, self.is_initialized = self.part.end, True
         return self.keys, self.values
@@ -131,15 +145,15 @@ class _Paging:
 
 
 @cache
-def _paging(kind: type) -> type:
-    return type(kind.__name__, (_Paging, kind), {"layer_type": None, "_layer_type": None})
+def _paged_layer_class(kind: type) -> type:
+    return type(kind.__name__, (_PagedLayer, kind), {"layer_type": None, "_layer_type": None})
 
 
-def _one_row(at: int, tensors: list[Tensor]) -> Tensor:
+def _select_row(at: int, tensors: list[Tensor]) -> Tensor:
     return tensors[0][at : at + 1].clone()
 
 
-def _mapped(function: Callable[[list[Tensor]], Tensor], layers: Sequence[Any]) -> Any:
+def _map_states(function: Callable[[list[Tensor]], Tensor], layers: Sequence[Any]) -> Any:
     """A recurrent layer whose states are made from those of `layers`."""
 
     def mapped(values: list[Any]) -> Any:

@@ -15,20 +15,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fullpipe.errors import FullpipeError, one_line
-from fullpipe.extras import require
-from fullpipe.models.adapters.targets import choose_saved, choose_targets, is_named
-from fullpipe.models.adapters.trainable_tokens import add_tokens, is_rows, rows_origin
+from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.extras import require_extra
+from fullpipe.models.adapters.targets import choose_modules_to_save, choose_targets, matches_suffix
+from fullpipe.models.adapters.trainable_tokens import add_trainable_tokens, frozen_weight_and_tokens, is_token_rows
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.parts import end_names
+from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
-from fullpipe.models.randomness import derive
-from fullpipe.models.tensors import copy_with, set_tensor, state_names
+from fullpipe.models.randomness import derive_seed
+from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_with_aliases
 from fullpipe.options import PLAIN_LORA, LoraSettings
 
 
 def import_peft() -> ModuleType:
-    require("lora", "LoRA", "peft")
+    require_extra("lora", "LoRA", "peft")
     if find_spec("bitsandbytes"):
         import_bitsandbytes()  # before peft does
     import peft
@@ -59,11 +59,11 @@ def check_adapter(model: Any) -> None:
     raise FullpipeError(f"{kind} cannot be cut into stages: {reason}; use plain LoRA.")
 
 
-def trains_whole_layers(model: Any) -> bool:
+def trains_embeddings_or_experts(model: Any) -> bool:
     """Whether a PEFT model trains an embedding, a head over the vocabulary or experts, and not only their adapters."""
     ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     weights = (named for end in ends for named in end.named_parameters())
-    whole = {weight for name, weight in weights if "lora_" not in name and not is_rows(name)}
+    whole = {weight for name, weight in weights if "lora_" not in name and not is_token_rows(name)}
     return any(weight.requires_grad and (weight in whole or weight.ndim == 3) for weight in model.parameters())
 
 
@@ -83,8 +83,8 @@ def add_adapter(
     """
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise FullpipeError(f"lora_rank={rank!r} is not a rank; use a whole number from 1 up, such as 16.")
-    ends, saved = end_names(model), choose_saved(model, settings.modules_to_save)
-    saved += [name for name in ends if new_tokens and not is_named(name, saved)]
+    ends, saved = embedding_and_head_names(model), choose_modules_to_save(model, settings.modules_to_save)
+    saved += [name for name in ends if new_tokens and not matches_suffix(name, saved)]
     targets = choose_targets(model, settings.targets, saved)
     if settings.dropout and targets.parameters:
         raise FullpipeError(
@@ -99,32 +99,32 @@ def add_adapter(
         target_parameters=targets.parameters or None,
         exclude_modules=targets.excluded,
         modules_to_save=saved or None,
-        ensure_weight_tying=all(is_named(name, saved) for name in ends) and can_tie(model),
+        ensure_weight_tying=all(matches_suffix(name, saved) for name in ends) and can_tie_saved_copies(model),
         task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
     )
-    add_tokens(model, config, trainable_tokens)
+    add_trainable_tokens(model, config, trainable_tokens)
     try:
         adapted = attach_adapter(model, config)
     except ValueError as error:
         raise FullpipeError(
-            f"peft cannot adapt this {model.config.model_type} model ({one_line(error)}); "
+            f"peft cannot adapt this {model.config.model_type} model ({summarize_error(error)}); "
             "pass a PEFT model with target_modules of your choice."
         ) from error
-    warn_of_unadapted(model, targets.skipped)
+    warn_unadapted(model, targets.skipped)
     for name, weight in list(adapted.named_parameters()):
-        if is_rows(name):
-            frozen, tokens = rows_origin(adapted, name)
+        if is_token_rows(name):
+            frozen, tokens = frozen_weight_and_tokens(adapted, name)
             set_tensor(adapted, name, nn.Parameter(adapted.get_parameter(frozen)[tokens].float()))
-        elif base_name(name) is None:
+        elif base_weight_name(name) is None:
             device = next(adapted.get_submodule(name.partition(".lora_")[0]).get_base_layer().parameters()).device
-            value = weight if device.type == "meta" else initial_adapter(name, weight, seed)
+            value = weight if device.type == "meta" else init_lora_weight(name, weight, seed)
             set_tensor(adapted, name, nn.Parameter(value.detach().to(device, torch.float32)))
     return adapted.train(model.training)
 
 
 def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
     """`peft.get_peft_model`, with the adapter's own weights on the meta device, over a frozen copy of `base`."""
-    base = copy_with(base, {key: _frozen(tensor) for key, (tensor, _) in state_names(base).items()})
+    base = copy_with_tensors(base, {key: _frozen_view(tensor) for key, (tensor, _) in state_with_aliases(base).items()})
     saved = copy(getattr(config, "modules_to_save", None))
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each rank would give peft's advice, on a config that the user did not write
@@ -140,7 +140,7 @@ def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
     return model
 
 
-def warn_of_unadapted(model: Any, layers: Collection[str]) -> None:
+def warn_unadapted(model: Any, layers: Collection[str]) -> None:
     if layers and not (dist.is_initialized() and dist.get_rank()):
         warnings.warn(
             f"LoRA cannot adapt {', '.join(sorted(layers))}, whose weights this {model.config.model_type} model uses "
@@ -149,36 +149,38 @@ def warn_of_unadapted(model: Any, layers: Collection[str]) -> None:
         )
 
 
-def base_name(name: str) -> str | None:
+def base_weight_name(name: str) -> str | None:
     """What a weight, or the one of which it is a trainable copy, was called before `add_adapter`.
 
     It is None for the adapter's own weights: A, B and the rows of trainable tokens.
     """
-    if ".lora_A." in name or ".lora_B." in name or is_rows(name):
+    if ".lora_A." in name or ".lora_B." in name or is_token_rows(name):
         return None
     parts = re.sub(r"\.modules_to_save\.[^.]+", "", name).removeprefix("base_model.model.").split(".")
     return ".".join(part for part in parts if part not in ("base_layer", "original_module", "token_adapter"))
 
 
-def initial_adapter(name: str, like: Tensor, seed: int) -> Tensor:
+def init_lora_weight(name: str, like: Tensor, seed: int) -> Tensor:
     """peft's own initialisation, drawn from the seed and the name alone."""
     value = torch.zeros(like.shape, dtype=torch.float32, device="cpu")
     if ".lora_A." in name:
-        nn.init.kaiming_uniform_(value, a=math.sqrt(5), generator=torch.Generator().manual_seed(derive(seed, name)))
+        nn.init.kaiming_uniform_(
+            value, a=math.sqrt(5), generator=torch.Generator().manual_seed(derive_seed(seed, name))
+        )
     return value
 
 
-def _frozen(tensor: Tensor) -> Tensor:
+def _frozen_view(tensor: Tensor) -> Tensor:
     return nn.Parameter(tensor.detach(), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor.clone()
 
 
-def can_tie(model: Any) -> bool:
+def can_tie_saved_copies(model: Any) -> bool:
     """peft's tied copy of a head has no bias."""
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight and head.bias is None
 
 
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -197,13 +199,13 @@ class BaseChanges:
         model.fullpipe_base_changes = self
 
 
-def beyond_lora(model: Any) -> str:
+def describe_base_changes(model: Any) -> str:
     """What sets a PEFT model apart from its base even with LoRA and trainable tokens off, if anything does."""
     config, adapter, changed = model.active_peft_config, model.active_adapters[0], BaseChanges.of(model).weights
-    if (start := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE_ALONE:
+    if (start := getattr(config, "init_lora_weights", True)) not in BASE_PRESERVING_INITS:
         return f"init_lora_weights={start!r} has changed its weights"
     for name, weight in model.named_parameters():
-        turns_off = ".lora_" in name or is_rows(name)
+        turns_off = ".lora_" in name or is_token_rows(name)
         if not turns_off and (weight.requires_grad or adapter in name.split(".") or name in changed):
             return f"the adapter has {name} too"
     return "the adapter has its biases too" if getattr(config, "bias", "none") != "none" else ""

@@ -21,45 +21,45 @@ from transformers import (
 
 from fullpipe.models import compat
 from fullpipe.models.loading.source import Source, read_config
-from fullpipe.models.parts import end_names, tower_names
+from fullpipe.models.parts import embedding_and_head_names, tower_names
 
-PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
-def renamed(name: str, names: Mapping[str, str]) -> str:
+def rename_key(name: str, names: Mapping[str, str]) -> str:
     """The name of a module or a weight, or peft's key for one, with its longest known start replaced."""
-    parts = name.removeprefix(PREFIX).split(".")
+    parts = name.removeprefix(PEFT_PREFIX).split(".")
     for length in range(len(parts), 0, -1):
         if (start := ".".join(parts[:length])) in names:
-            return (PREFIX if name.startswith(PREFIX) else "") + ".".join([names[start], *parts[length:]])
+            return (PEFT_PREFIX if name.startswith(PEFT_PREFIX) else "") + ".".join([names[start], *parts[length:]])
     return name
 
 
-def renamed_config(config: Any, keys: Iterable[str], names: Mapping[str, str]) -> Any:
+def rename_adapter_config(config: Any, keys: Iterable[str], names: Mapping[str, str]) -> Any:
     """The config of an adapter that has these keys. It lists each target in full, since a tower has a q_proj too."""
     config = deepcopy(config)
     endings = tuple(f".{target}" for target in config.target_parameters or ())
     parameters = [name for name in names if f".{name}".endswith(endings)]
-    layers = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
+    layers = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
     modules = {layer.replace(".base_layer", "") for layer in layers} - {name.rpartition(".")[0] for name in parameters}
-    config.target_modules = {renamed(name, names) for name in modules}
+    config.target_modules = {rename_key(name, names) for name in modules}
     config.target_parameters = [names[name] for name in parameters] or None
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     if config.modules_to_save:
-        config.modules_to_save = [renamed(name, names) for name in config.modules_to_save]
+        config.modules_to_save = [rename_key(name, names) for name in config.modules_to_save]
     if isinstance(tokens := config.trainable_token_indices, dict):
-        config.trainable_token_indices = {renamed(name, names): indices for name, indices in tokens.items()}
+        config.trainable_token_indices = {rename_key(name, names): indices for name, indices in tokens.items()}
     for field in ("rank_pattern", "alpha_pattern"):
         values: dict[str, int] = {}
         for pattern, value in (getattr(config, field) or {}).items():
             for name in (*sorted(modules), *parameters):
                 if re.fullmatch(rf"(.*\.)?({pattern})", name):
-                    values.setdefault(renamed(name, names), value)
+                    values.setdefault(rename_key(name, names), value)
         setattr(config, field, values)
     return config
 
 
-def under_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A PEFT model's saved tensors, under keys that peft finds again.
 
     On loading, peft puts each key through transformers' renamings for old checkpoints. A loose pattern, such as
@@ -78,7 +78,7 @@ def under_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Ten
     return tensors
 
 
-def find_towers(source: str) -> dict[str, nn.Module]:
+def build_towers(source: str) -> dict[str, nn.Module]:
     """A vision-language model's towers and projectors, by name, on the meta device."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         whole = AutoModelForImageTextToText.from_config(read_config(source), trust_remote_code=False).float()
@@ -86,7 +86,7 @@ def find_towers(source: str) -> dict[str, nn.Module]:
     return {name: modules[name] for name in tower_names(whole) if name in modules}
 
 
-def mount(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str]:
+def attach_towers(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str]:
     """Put towers into a language model under their own names. Returns the names of their modules and weights."""
     names: list[str] = []
     for name, tower in towers.items():
@@ -98,10 +98,13 @@ def mount(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str]:
 def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, str]:
     """For each module and weight of `skeleton(source)`, its name in the class that the source was saved from."""
     names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
-    if source is None or (original := _original(model, read_config(source))) is None:
+    if source is None or (original := _build_vision_language_model(model, read_config(source))) is None:
         return {name: name for name in names}
     # The decoder is the module that holds the embedding.
-    (embedding, *head), (their_embedding, their_head) = end_names(model), end_names(original)  # a classifier has none
+    (embedding, *head), (their_embedding, their_head) = (
+        embedding_and_head_names(model),
+        embedding_and_head_names(original),
+    )  # a classifier has none
     moved = dict.fromkeys(head, their_head) | {embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
 
     def rename(name: str) -> str:
@@ -111,7 +114,7 @@ def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, s
     return {name: rename(name) for name in names}
 
 
-def _original(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
+def _build_vision_language_model(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
     """The vision-language model of which `model` is the text part, if it is one."""
     is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not is_part or type(model).__name__ in (config.architectures or ()):
@@ -121,7 +124,7 @@ def _original(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedMod
     return original
 
 
-def other_names(base: Any, source: str | None) -> dict[str, str]:
+def vision_language_names(base: Any, source: str | None) -> dict[str, str]:
     """`original_names`, if the source is a vision-language model."""
     names = original_names(base, source)
     composite = base.config.get_text_config() is not base.config

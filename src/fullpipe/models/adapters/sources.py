@@ -13,19 +13,19 @@ from safetensors import SafetensorError, safe_open
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.digests import weights_differ
 from fullpipe.models.loading.files import (
-    CONFIG,
-    INDEX,
-    WEIGHTS,
+    CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
     ModelFiles,
     NameOrFolder,
-    Pinned,
+    PinnedSource,
     is_trusted,
     read_json,
 )
-from fullpipe.models.loading.source import ADAPTER_CONFIG, pin_source
+from fullpipe.models.loading.source import ADAPTER_CONFIG_NAME, pin_source
 
 ADAPTER_FILE = "adapter_model.safetensors"
-_KEY = "fullpipe_base"  # in that file's metadata, since peft warns of keys that it does not know in its config
+_METADATA_KEY = "fullpipe_base"  # in that file's metadata, since peft warns of keys that it does not know in its config
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,19 @@ class Provenance:
     dtype: str | None = None  # in which it was read before it was quantised
 
     @classmethod
-    def of_fields(cls, stored: Mapping[str, Any]) -> "Provenance":
+    def from_fields(cls, stored: Mapping[str, Any]) -> "Provenance":
         return cls(**{one.name: stored[one.name] for one in fields(cls) if isinstance(stored.get(one.name), str)})
 
     @classmethod
-    def of_adapter(cls, adapter: NameOrFolder) -> "Provenance":
+    def from_adapter(cls, adapter: NameOrFolder) -> "Provenance":
         """A damaged file records nothing here, and is refused where its tensors are read."""
         faults = FullpipeError, OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError
         with suppress(*faults), safe_open(ModelFiles(adapter).fetch(ADAPTER_FILE) or "", "pt") as file:
-            return cls.of_fields(json.loads(file.metadata()[_KEY]))
+            return cls.from_fields(json.loads(file.metadata()[_METADATA_KEY]))
         return cls()
 
     def to_metadata(self) -> dict[str, str]:
-        return {_KEY: json.dumps(asdict(self))}
+        return {_METADATA_KEY: json.dumps(asdict(self))}
 
 
 def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: str) -> str | None:
@@ -59,12 +59,12 @@ def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: st
     A relative path is tried from the working directory, then from each folder above the adapter, and never on the hub.
     `config` is the adapter's. If the user has put another base there, the record does not apply to that one.
     """
-    base = Provenance.of_adapter(adapter)
+    base = Provenance.from_adapter(adapter)
     if not (base.name and base.digest) or base.name != config.get("base_model_name_or_path") or config.get("revision"):
         return None
     path, own = Path(base.name).expanduser(), Path(adapter).expanduser()
     places = dict.fromkeys([path, *(above / path for above in (*own.absolute().parents, *own.resolve().parents))])
-    found = {place: weights_differ(str(place), base.digest) for place in places if (place / CONFIG).is_file()}
+    found = {place: weights_differ(str(place), base.digest) for place in places if (place / CONFIG_NAME).is_file()}
     # A folder without weights is enough for planning, and is refused where they are read.
     for wanted in (False, None):
         if place := next((place for place, differs in found.items() if differs is wanted), None):
@@ -75,27 +75,31 @@ def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: st
 
 
 @dataclass(frozen=True)
-class Adapted:
+class AdapterSource:
     """A model, as the hub names or folders of its base and its adapter."""
 
     base: str
     adapter: str
 
 
-def absolute(source: str | os.PathLike[str]) -> str:
+def absolute_source(source: str | os.PathLike[str]) -> str:
     """A hub name as it is, and a folder as a path that holds in any working directory."""
     path = Path(source).expanduser()
-    return Pinned(str(path.resolve()), None, is_trusted(source)) if source and path.exists() else os.fspath(source)
+    return (
+        PinnedSource(str(path.resolve()), None, is_trusted(source)) if source and path.exists() else os.fspath(source)
+    )
 
 
-def named_base(model: object, advice: str | None = None, commits: Mapping[str, str] | None = None) -> str | None:
+def resolve_base_model(
+    model: object, advice: str | None = None, commits: Mapping[str, str] | None = None
+) -> str | None:
     """The base that `model` names, if it is a folder or a hub name that holds only an adapter.
 
     One on the hub is pinned to its entry in `commits`, or else to the revision that the adapter names.
     """
-    if isinstance(model, Pinned) and model.base:
+    if isinstance(model, PinnedSource) and model.base:
         return model.base
-    if (path := find_adapter(model)) is None:
+    if (path := find_adapter_config(model)) is None:
         return None
     fields = read_json(path)
     base, revision = fields.get("base_model_name_or_path"), fields.get("revision")
@@ -116,12 +120,12 @@ def named_base(model: object, advice: str | None = None, commits: Mapping[str, s
 
 def base_revision(adapter: str, base: str) -> str | None:
     """The revision of `base` that an adapter was trained on, if it names that model on the hub."""
-    fields = read_json(path) if (path := ModelFiles(adapter).optional(ADAPTER_CONFIG)) else {}
+    fields = read_json(path) if (path := ModelFiles(adapter).try_fetch(ADAPTER_CONFIG_NAME)) else {}
     named = fields.get("base_model_name_or_path") == base and not Path(base).expanduser().exists()
     return fields.get("revision") if named else None
 
 
-def find_adapter(model: object) -> Path | None:
+def find_adapter_config(model: object) -> Path | None:
     """The adapter's config, if `model` is a folder or a hub name that holds only an adapter."""
     if not isinstance(model, str | os.PathLike):
         return None
@@ -132,34 +136,34 @@ def find_adapter(model: object) -> Path | None:
     except FullpipeError:
         return None
     with suppress(FullpipeError):  # offline, the cache cannot tell that a file is absent
-        if files.first((WEIGHTS, INDEX)):
+        if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
             return None
-    return files.optional(ADAPTER_CONFIG)
+    return files.try_fetch(ADAPTER_CONFIG_NAME)
 
 
 def has_tokenizer(adapter: str) -> bool:
     files = ModelFiles(adapter)
     with suppress(FullpipeError):  # offline, the cache cannot tell that a file is absent
-        return files.first(["tokenizer_config.json"]) is not None
+        return files.first_existing(["tokenizer_config.json"]) is not None
     return False
 
 
-def with_base(model: Any) -> Any:
-    """An adapter's folder or hub name as `Adapted`, and any other model as it is."""
-    return Adapted(base, os.fspath(model)) if (base := named_base(model)) else model
+def as_adapter_source(model: Any) -> Any:
+    """An adapter's folder or hub name as `AdapterSource`, and any other model as it is."""
+    return AdapterSource(base, os.fspath(model)) if (base := resolve_base_model(model)) else model
 
 
-def pin(model: Any, revision: str | None, trusted: bool, commits: Mapping[str, str] | None = None) -> Any:
+def pin_revisions(model: Any, revision: str | None, trusted: bool, commits: Mapping[str, str] | None = None) -> Any:
     """`commits` are those that another rank, or the run so far, has settled on. They come before any revision."""
     commits = commits or {}
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise FullpipeError(f"revision={revision!r} names no branch, tag or commit; use one such as 'main'.")
     if not isinstance(trusted, bool):
         raise FullpipeError(f"trust_remote_code={trusted!r} is neither True nor False; pass one of them.")
-    if isinstance(model, Adapted):
+    if isinstance(model, AdapterSource):
         adapter = pin_source(model.adapter, commits.get(model.adapter), trusted)
         revision = commits.get(model.base) or revision or base_revision(adapter, model.base)
-        return Adapted(pin(model.base, revision, trusted, commits), adapter)
+        return AdapterSource(pin_revisions(model.base, revision, trusted, commits), adapter)
     if not isinstance(model, str | os.PathLike):
         if revision is not None:
             raise FullpipeError(
@@ -167,23 +171,23 @@ def pin(model: Any, revision: str | None, trusted: bool, commits: Mapping[str, s
                 "pass the hub name, or leave the revision out."
             )
         return model
-    if isinstance(model, Pinned):
+    if isinstance(model, PinnedSource):
         return model
     source = pin_source(model, commits.get(os.fspath(model), revision), trusted)
-    source.base = named_base(source, commits=commits)
+    source.base = resolve_base_model(source, commits=commits)
     return source
 
 
-def commits_in(model: object) -> dict[str, str]:
+def pinned_commits(model: object) -> dict[str, str]:
     """The commit of each hub name in what `pin` gave."""
-    parts = (model.base, model.adapter) if isinstance(model, Adapted) else (model, getattr(model, "base", None))
-    return {str(part): part.commit for part in parts if isinstance(part, Pinned) and part.commit}
+    parts = (model.base, model.adapter) if isinstance(model, AdapterSource) else (model, getattr(model, "base", None))
+    return {str(part): part.commit for part in parts if isinstance(part, PinnedSource) and part.commit}
 
 
-def quantize_for(model: object, asked: str | None) -> str | None:
+def resolve_quantize(model: object, asked: str | None) -> str | None:
     """The `quantize` option for what `pin` gave. By default an adapter's base is held as it was in training."""
-    is_adapter = isinstance(model, Pinned) and model.base
-    adapter: Any = model.adapter if isinstance(model, Adapted) else model if is_adapter else None
-    if asked is None and adapter and Provenance.of_adapter(adapter).quantize == "nf4":
+    is_adapter = isinstance(model, PinnedSource) and model.base
+    adapter: Any = model.adapter if isinstance(model, AdapterSource) else model if is_adapter else None
+    if asked is None and adapter and Provenance.from_adapter(adapter).quantize == "nf4":
         return "nf4"
     return asked

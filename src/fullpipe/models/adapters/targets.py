@@ -10,27 +10,27 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
-from fullpipe.settings import nearest
+from fullpipe.settings import did_you_mean
 
-_ALL, _FUSED, _HALVES = "all-linear", "gate_up_proj", {"gate_proj", "up_proj"}
+_ALL_LINEAR, _FUSED, _HALVES = "all-linear", "gate_up_proj", {"gate_proj", "up_proj"}
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-class Targets(NamedTuple):
+class LoraTargets(NamedTuple):
     """What sets them apart from peft's `all-linear`."""
 
     excluded: str | None  # a pattern for the modules that are not wrapped as linear layers
     parameters: list[str]  # the ends of the names of matrices to which the adapter's product is added instead
     skipped: list[str]  # the matrices that get no adapter
-    modules: str | list[str] = _ALL
+    modules: str | list[str] = _ALL_LINEAR
 
 
-def choose_targets(model: Any, wanted: Sequence[str], saved: Sequence[str] = ()) -> Targets:
+def choose_targets(model: Any, wanted: Sequence[str], saved: Sequence[str] = ()) -> LoraTargets:
     """`wanted` are ends of layers' names, as peft takes them. The layers that are `saved` whole get no adapter."""
-    found = find_targets(model)
-    if [name.lower() for name in wanted] in ([], [_ALL]):
+    found = find_default_targets(model)
+    if [name.lower() for name in wanted] in ([], [_ALL_LINEAR]):
         parameters, skipped = (
-            [name for name in names if not _is_within(name, saved)] for names in (found.parameters, found.skipped)
+            [name for name in names if not _is_inside(name, saved)] for names in (found.parameters, found.skipped)
         )
         return found._replace(parameters=parameters, skipped=skipped)
     layers = [
@@ -40,57 +40,63 @@ def choose_targets(model: Any, wanted: Sequence[str], saved: Sequence[str] = ())
     ]
     matrices = {name.removesuffix(".weight"): name for name in found.parameters}
     names = {name.lower() for name in wanted}
-    if names >= _HALVES and any(is_named(name, [_FUSED]) for name in (*layers, *matrices)):  # as they were once called
-        halves = [name for name in _HALVES if any(is_named(layer, [name]) for layer in layers)]
+    if names >= _HALVES and any(
+        matches_suffix(name, [_FUSED]) for name in (*layers, *matrices)
+    ):  # as they were once called
+        halves = [name for name in _HALVES if any(matches_suffix(layer, [name]) for layer in layers)]
         wanted = [*(name for name in wanted if name.lower() not in _HALVES), *halves, _FUSED]
-    chosen = _spelled("lora_targets", wanted, [*layers, *matrices])
-    if twice := [name for name in (*layers, *matrices) if is_named(name, chosen) and _is_within(name, saved)]:
+    chosen = _resolve_names("lora_targets", wanted, [*layers, *matrices])
+    if twice := [name for name in (*layers, *matrices) if matches_suffix(name, chosen) and _is_inside(name, saved)]:
         raise FullpipeError(f"{twice[0]} is trained whole, so it needs no adapter; take it out of lora_targets.")
-    modules = [name for name in chosen if any(is_named(layer, [name]) for layer in layers)]
-    return Targets(found.excluded, [full for name, full in matrices.items() if is_named(name, chosen)], [], modules)
+    modules = [name for name in chosen if any(matches_suffix(layer, [name]) for layer in layers)]
+    return LoraTargets(
+        found.excluded, [full for name, full in matrices.items() if matches_suffix(name, chosen)], [], modules
+    )
 
 
-def choose_saved(model: Any, wanted: Sequence[str]) -> list[str]:
+def choose_modules_to_save(model: Any, wanted: Sequence[str]) -> list[str]:
     """peft wraps each of them, which hides what is inside, so each must be one layer."""
     layers = [name for name, one in model.named_modules() if any(True for _ in one.parameters(recurse=False))]
-    return _spelled("modules_to_save", wanted, [name for name in layers if name and not _is_stack(model, name)])
+    return _resolve_names(
+        "modules_to_save", wanted, [name for name in layers if name and not _is_compound(model, name)]
+    )
 
 
-def is_named(name: str, ends: Iterable[str]) -> bool:
+def matches_suffix(name: str, ends: Iterable[str]) -> bool:
     return f".{name}".endswith(tuple(f".{end}" for end in ends))
 
 
-def _is_within(name: str, ends: Iterable[str]) -> bool:
+def _is_inside(name: str, ends: Iterable[str]) -> bool:
     return any(f".{end}." in f".{name}." for end in ends)
 
 
-def _is_stack(model: Any, name: str) -> bool:
+def _is_compound(model: Any, name: str) -> bool:
     module = model.get_submodule(name)
     return bool(list(module.children())) or hasattr(module, "num_experts")
 
 
-def _spelled(option: str, wanted: Iterable[str], layers: Sequence[str]) -> list[str]:
+def _resolve_names(option: str, wanted: Iterable[str], layers: Sequence[str]) -> list[str]:
     """Each name as the model spells it. peft would pass over one that matches nothing."""
     found = []
     for name in wanted:
-        if not (layer := next((one for one in layers if is_named(one.lower(), [name.lower()])), None)):
+        if not (layer := next((one for one in layers if matches_suffix(one.lower(), [name.lower()])), None)):
             valid = sorted({one.rpartition(".")[2] for one in layers})
             raise FullpipeError(
-                f"{option} has {name!r}, which is none of the layers that it can take{nearest(name, valid)}; "
+                f"{option} has {name!r}, which is none of the layers that it can take{did_you_mean(name, valid)}; "
                 f"use some of {', '.join(valid)}."
             )
         found.append(layer[-len(name) :])
     return list(dict.fromkeys(found))
 
 
-def find_targets(model: Any) -> Targets:
-    towers = set(_towers(model))
+def find_default_targets(model: Any) -> LoraTargets:
+    towers = set(_tower_modules(model))
     excluded, parameters, skipped = set(towers), set(), set()
     for name, module in model.named_modules():
         if module is model.get_output_embeddings() or any(f"{name}.".startswith(f"{tower}.") for tower in towers):
             continue
         if isinstance(module, nn.Linear | Conv1D):
-            if is_bypassed(model, name):
+            if is_read_by_ssm_kernel(model, name):
                 excluded.add(name_in_block(name))
                 skipped.add(name_in_block(name))
             elif not _acts_as_linear(module):
@@ -102,10 +108,10 @@ def find_targets(model: Any) -> Targets:
                     parameters.add(f"{name_in_block(name)}.{key}")
                 elif sum(size > 1 for size in weight.shape) > 1 and not re.search("bias|A_log|norm", f"{name}.{key}"):
                     skipped.add(f"{name_in_block(name)}.{key}")
-    return Targets(_pattern(excluded) if excluded else None, sorted(parameters), sorted(skipped))
+    return LoraTargets(_exclusion_pattern(excluded) if excluded else None, sorted(parameters), sorted(skipped))
 
 
-def _towers(model: Any) -> Iterator[str]:
+def _tower_modules(model: Any) -> Iterator[str]:
     """The parts of a multimodal model that text never reaches: its encoders and their projectors."""
     if not model.config.sub_configs:
         return
@@ -122,7 +128,7 @@ def _towers(model: Any) -> Iterator[str]:
                     yield f"{name}.{key}".lstrip(".")
 
 
-def is_bypassed(model: nn.Module, name: str) -> bool:
+def is_read_by_ssm_kernel(model: nn.Module, name: str) -> bool:
     """A state-space mixer hands these layers' weights to its kernels, and so would pass an adapter by."""
     parent, _, key = name.rpartition(".")
     mixer = model.get_submodule(parent)
@@ -151,5 +157,5 @@ def name_in_block(name: str) -> str:
     return re.sub(r"^.*?\.\d+\.", "", name)
 
 
-def _pattern(names: Iterable[str]) -> str:
+def _exclusion_pattern(names: Iterable[str]) -> str:
     return rf"(.*\.)?({'|'.join(map(re.escape, sorted(names)))})(\..*)?"

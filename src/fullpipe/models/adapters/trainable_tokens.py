@@ -7,40 +7,42 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.targets import is_named
-from fullpipe.models.parts import end_names, vocabulary
+from fullpipe.models.adapters.targets import matches_suffix
+from fullpipe.models.parts import embedding_and_head_names, get_vocab_size
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
-ROWS = "trainable_tokens_delta"  # peft's name for the rows. They replace the frozen ones, and are not added to them.
+_DELTA_NAME = (
+    "trainable_tokens_delta"  # peft's name for the rows. They replace the frozen ones, and are not added to them.
+)
 
 
-def is_rows(name: str) -> bool:
-    return ROWS in name.split(".")
+def is_token_rows(name: str) -> bool:
+    return _DELTA_NAME in name.split(".")
 
 
-def listed_tokens(indices: Sequence[int] | Mapping[str, Sequence[int]] | None) -> list[int]:
+def flatten_token_indices(indices: Sequence[int] | Mapping[str, Sequence[int]] | None) -> list[int]:
     """The tokens in a config's `trainable_token_indices`, in the order of their rows."""
     lists = indices.values() if isinstance(indices, Mapping) else [indices or ()]
     return list(dict.fromkeys(token for own in lists for token in own))
 
 
-def rows_origin(model: Any, name: str) -> tuple[str, list[int]]:
+def frozen_weight_and_tokens(model: Any, name: str) -> tuple[str, list[int]]:
     """For an adapter's rows, the name of the frozen matrix whose rows they replace, and their tokens."""
-    layer, _, adapter = name.partition(f".{ROWS}.")
+    layer, _, adapter = name.partition(f".{_DELTA_NAME}.")
     return f"{layer}.base_layer.weight", list(model.get_submodule(layer).token_indices[adapter])
 
 
-def trained_tokens(model: Any, config: Any) -> dict[str, list[int]]:
+def _trained_tokens(model: Any, config: Any) -> dict[str, list[int]]:
     """The tokens whose rows an adapter trains, for each of the embedding and the head that it leaves frozen otherwise.
 
     `model` is the transformers model, with or without the adapter's layers.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    ends, given = end_names(model), config.trainable_token_indices or []
+    ends, given = embedding_and_head_names(model), config.trainable_token_indices or []
     given = given if isinstance(given, dict) else {ends[0]: given}
-    tokens = {end: next((list(own) for key, own in given.items() if is_named(end, [key])), []) for end in ends}
-    whole = [end for end in ends if is_named(end, config.modules_to_save or ())]
+    tokens = {end: next((list(own) for key, own in given.items() if matches_suffix(end, [key])), []) for end in ends}
+    whole = [end for end in ends if matches_suffix(end, config.modules_to_save or ())]
     adapted = {*whole, *(end for end in ends if check_target_module_exists(config, end))}
     if len(ends) == 2 and getattr(model.config, "tie_word_embeddings", False):
         embedding, head = ends
@@ -48,38 +50,44 @@ def trained_tokens(model: Any, config: Any) -> dict[str, list[int]]:
         if head in adapted or (embedding in adapted and config.ensure_weight_tying):
             return {}
         tokens[head] = tokens[head] or tokens[embedding]
-    return {end: tokens[end] for end in ends if end not in adapted and takes_rows(_frozen_layer(model, end))}
+    return {
+        end: tokens[end] for end in ends if end not in adapted and _supports_trainable_tokens(_frozen_layer(model, end))
+    }
 
 
-def add_tokens(base: Any, config: Any, tokens: Sequence[int]) -> None:
+def add_trainable_tokens(base: Any, config: Any, tokens: Sequence[int]) -> None:
     """Make the config of an adapter on `base` train these tokens' rows too. They come after those that it has."""
     if not tokens:
         return
-    if max(tokens) >= vocabulary(base):
+    if max(tokens) >= get_vocab_size(base):
         raise FullpipeError(
-            f"trainable_tokens has {max(tokens)}, but this model has {vocabulary(base):,} tokens; use ids below that."
+            f"trainable_tokens has {max(tokens)}, but this model has {get_vocab_size(base):,} tokens; use ids below that."
         )
-    trained, given = trained_tokens(base, config), config.trainable_token_indices
-    head = end_names(base)[1:]
-    if head and not takes_rows(base.get_submodule(head[0])) and not is_named(head[0], config.modules_to_save or ()):
+    trained, given = _trained_tokens(base, config), config.trainable_token_indices
+    head = embedding_and_head_names(base)[1:]
+    if (
+        head
+        and not _supports_trainable_tokens(base.get_submodule(head[0]))
+        and not matches_suffix(head[0], config.modules_to_save or ())
+    ):
         raise FullpipeError(
             f"peft cannot train the rows of the tokens {list(tokens)} in this model's {head[0]}, which is more than a "
             f"linear layer; train it whole, with modules_to_save={head[0]!r}."
         )
     if any(set(tokens) - set(own) for own in trained.values()):
         kept = given if isinstance(given, dict) else {}
-        kept = {key: own for key, own in kept.items() if not any(is_named(end, [key]) for end in trained)}
+        kept = {key: own for key, own in kept.items() if not any(matches_suffix(end, [key]) for end in trained)}
         config.trainable_token_indices = kept | {
             end: [*own, *sorted(set(tokens) - set(own))] for end, own in trained.items()
         }
 
 
-def lacking_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
+def untrainable_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
     """Those of `tokens` that have a row which a PEFT model's adapter cannot change."""
     config = model.active_peft_config
     if not hasattr(config, "trainable_token_indices"):  # a method other than LoRA
         return []
-    trained = trained_tokens(model.get_base_model(), config).values()
+    trained = _trained_tokens(model.get_base_model(), config).values()
     return sorted({token for token in tokens for own in trained if token not in own})
 
 
@@ -90,7 +98,7 @@ def check_tokens_are_trained(model: Any, tokens: Sequence[int]) -> None:
             f"trainable_tokens={list(tokens)} is for an adapter, and without one all rows are trained; "
             "add lora_rank, or leave it out."
         )
-    if lacking := lacking_tokens(model, tokens):
+    if lacking := untrainable_tokens(model, tokens):
         raise FullpipeError(
             f"trainable_tokens would change the PEFT model that was passed, which lacks rows for {lacking}; put them "
             "in its trainable_token_indices, for the embedding and the head, or pass the adapter's folder."
@@ -102,7 +110,7 @@ def _frozen_layer(model: Any, name: str) -> Any:
     return layer.token_adapter.base_layer if hasattr(layer, "token_adapter") else layer
 
 
-def takes_rows(layer: nn.Module) -> bool:
+def _supports_trainable_tokens(layer: nn.Module) -> bool:
     """Whether peft's trainable tokens keep what a layer computes. They replace its forward by a plain one."""
     if isinstance(layer, nn.Embedding):
         plain = type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
@@ -110,27 +118,27 @@ def takes_rows(layer: nn.Module) -> bool:
     return type(layer).forward is nn.Linear.forward
 
 
-def install(model: Any) -> None:
+def wrap_trainable_tokens(model: Any) -> None:
     """A layer with rows of an unusual kind, such as merged ones, keeps peft's own forward."""
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer: Any = getattr(end, "token_adapter", None)
-        if layer is None or layer.merged or token_rows(end) or not takes_rows(layer.base_layer):
+        if layer is None or layer.merged or find_token_rows(end) or not _supports_trainable_tokens(layer.base_layer):
             continue
         adapters = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
         if len(adapters) == 1:
-            kind = _EmbeddingRows if isinstance(layer.base_layer, nn.Embedding) else HeadRows
+            kind = _TrainableEmbeddingRows if isinstance(layer.base_layer, nn.Embedding) else TrainableHeadRows
             wrap(end, kind(layer, adapters[0]))
 
 
-def token_rows(layer: Any) -> "TokenRows | None":
-    return find_wrapper(layer, TokenRows) if hasattr(layer, "token_adapter") else None
+def find_token_rows(layer: Any) -> "TrainableRows | None":
+    return find_wrapper(layer, TrainableRows) if hasattr(layer, "token_adapter") else None
 
 
-def head_rows(layer: Any) -> "HeadRows | None":
-    return rows if isinstance(rows := token_rows(layer), HeadRows) else None
+def find_head_rows(layer: Any) -> "TrainableHeadRows | None":
+    return rows if isinstance(rows := find_token_rows(layer), TrainableHeadRows) else None
 
 
-class TokenRows(Wrapper):
+class TrainableRows(Wrapper):
     """Wraps peft's `TrainableTokensWrapper`. Indices are buffers of its layer, so that they move with the model."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
@@ -152,7 +160,7 @@ class TokenRows(Wrapper):
         return not self._layer.disable_adapters
 
 
-class _EmbeddingRows(TokenRows):
+class _TrainableEmbeddingRows(TrainableRows):
     def __init__(self, layer: Any, adapter: str) -> None:
         super().__init__(layer, adapter)
         slots = torch.full((len(self.base.weight),), -1, device="cpu")  # each token's place among the rows, or -1
@@ -172,7 +180,7 @@ class _EmbeddingRows(TokenRows):
         return torch.where((slots >= 0)[..., None], own, frozen)
 
 
-class HeadRows(TokenRows):
+class TrainableHeadRows(TrainableRows):
     """Adds to a token's logit the product of the hidden state with the difference between its two rows."""
 
     # The frozen rows of `tokens`. They are set under vocabulary parallelism, where the last stage lacks the matrix.
@@ -181,11 +189,11 @@ class HeadRows(TokenRows):
 
     def __init__(self, layer: Any, adapter: str) -> None:
         super().__init__(layer, adapter)
-        self._keep_indices(0, len(self.base.weight), torch.device("cpu"))
+        self._register_indices(0, len(self.base.weight), torch.device("cpu"))
 
-    def split(self, start: int, length: int, replicate: Callable[[Tensor], Tensor]) -> None:
+    def set_vocab_shard(self, start: int, length: int, replicate: Callable[[Tensor], Tensor]) -> None:
         """The frozen layer holds only this part of the vocabulary. `replicate` all-reduces the rows' gradient."""
-        self._keep_indices(start, length, self._layer.token_columns.device)
+        self._register_indices(start, length, self._layer.token_columns.device)
         self._replicate = replicate
 
     def forward(self, input: Tensor) -> Tensor:
@@ -197,7 +205,7 @@ class HeadRows(TokenRows):
         change = rows.index_select(0, slots) - self.base.weight.index_select(0, columns)
         return logits.index_add_(-1, columns, nn.functional.linear(input, change))
 
-    def corrections(self, hidden: Tensor) -> Tensor:
+    def logit_corrections(self, hidden: Tensor) -> Tensor:
         """[..., tokens]: what the adapter adds to each of its tokens' logits. It needs `frozen_rows`."""
         return nn.functional.linear(hidden, self.rows - self.frozen_rows) * self.enabled
 
@@ -206,7 +214,7 @@ class HeadRows(TokenRows):
         vocabulary = torch.arange(start, start + len(like), device=like.device)
         return (vocabulary[:, None] == torch.tensor(self.tokens, device=like.device)).to(like.dtype)
 
-    def _keep_indices(self, start: int, length: int, device: torch.device) -> None:
+    def _register_indices(self, start: int, length: int, device: torch.device) -> None:
         slots = [slot for slot, token in enumerate(self.tokens) if start <= token < start + length]
         for name, indices in (("token_slots", slots), ("token_columns", [self.tokens[s] - start for s in slots])):
             self._layer.register_buffer(name, torch.tensor(indices, dtype=torch.long, device=device), persistent=False)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fullpipe.models.tensors import map_tensors, tensors_in
+from fullpipe.models.tensors import iter_tensors, map_tensors
 
 PRELUDE = -1
 
-_LARGE = 1 << 20  # elements
+_LARGE_NUMEL = 1 << 20  # elements
 # These take only the shape, type or device of their arguments; the second set, of all but the first.
 _READS_NO_VALUES = {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")} | {
     f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")
@@ -25,35 +25,35 @@ _READS_FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
 
 
-def tensors_written(function: str, inputs: list[Tensor]) -> list[Tensor]:
+def mutated_inputs(function: str, inputs: list[Tensor]) -> list[Tensor]:
     """The input that the function of this name changes in place, with the tensor of which it is a view."""
     if not inputs or not (function in _IN_PLACE or (function.endswith("_") and not function.endswith("__"))):
         return []
     return [inputs[0], *([] if inputs[0]._base is None else [inputs[0]._base])]
 
 
-def values_read(function: str, inputs: list[Tensor]) -> list[Tensor]:
+def inputs_read(function: str, inputs: list[Tensor]) -> list[Tensor]:
     """The inputs on whose values the result of the function of this name depends."""
     return [] if function in _READS_NO_VALUES else inputs[:1] if function in _READS_FIRST_ONLY else inputs
 
 
-def _zeros(like: Tensor) -> Tensor:
+def _zeros_from_meta(like: Tensor) -> Tensor:
     if not like.is_meta:
         return like
     zeros = torch.zeros((), dtype=like.dtype).expand(like.shape)
-    return zeros if like.numel() > _LARGE else zeros.contiguous()
+    return zeros if like.numel() > _LARGE_NUMEL else zeros.contiguous()
 
 
-def _call_cheaply(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_for_shapes(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Work out only the shape of a result that involves a large stand-in, and give zeros of that shape."""
     try:
         result = function(*map_tensors(lambda t: t.to("meta"), args), **map_tensors(lambda t: t.to("meta"), kwargs))
     except (RuntimeError, NotImplementedError):  # the shape depends on values, or meta tensors lack the op
         return function(*args, **kwargs)
-    return map_tensors(_zeros, result)
+    return map_tensors(_zeros_from_meta, result)
 
 
-class Dataflow(TorchFunctionMode):
+class DataflowTracer(TorchFunctionMode):
     """Records who reads each weight, and each value that reaches a segment from another one."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
@@ -61,21 +61,21 @@ class Dataflow(TorchFunctionMode):
         self.segment: int = PRELUDE  # also between two blocks: every stage runs that code
         self.readers: dict[str, set[int]] = defaultdict(set)
         self.lookups: set[tuple[str, int]] = set()  # reads that are no matmul
-        self.leaks: set[tuple[int, int]] = set()  # (where a value was made, where it was used)
-        self.strangers: set[int] = set()  # segments that read a parameter which the model does not register
-        self.targets: list[int] = []  # how many labels each cross-entropy counted
+        self.crossings: set[tuple[int, int]] = set()  # (where a value was made, where it was used)
+        self.unregistered_readers: set[int] = set()  # segments that read a parameter which the model does not register
+        self.label_counts: list[int] = []  # how many labels each cross-entropy counted
         self._written_outside = WeakIdKeyDictionary()
         self._names = {id(weight): name for name, weight in weights.items()}
         self._addresses = {weight.data_ptr() for weight in weights.values()}
         self._origins = WeakIdKeyDictionary()
 
-    def fresh(self, tensor: Tensor) -> Tensor:
+    def new_boundary_tensor(self, tensor: Tensor) -> Tensor:
         """A new hidden state that belongs to the current segment, as a received one would."""
         copy = torch.zeros_like(tensor)
         self._origins[copy] = frozenset([self.segment])
         return copy
 
-    def changed_outside(self, tensor: Tensor) -> bool:
+    def was_written_outside_blocks(self, tensor: Tensor) -> bool:
         """Whether code outside the blocks has written to the tensor."""
         return tensor in self._written_outside
 
@@ -84,18 +84,18 @@ class Dataflow(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        inputs = list(tensors_in((args, kwargs)))
-        large = name != "__get__" and any(t.numel() > _LARGE and not any(t.stride()) for t in inputs)
-        written = tensors_written(name, inputs)
+        inputs = list(iter_tensors((args, kwargs)))
+        large = name != "__get__" and any(t.numel() > _LARGE_NUMEL and not any(t.stride()) for t in inputs)
+        written = mutated_inputs(name, inputs)
         if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):  # it rejects a stand-in's strides
             result = args[0].new_zeros(len(args[0]), args[1].shape[-1])
         elif written and inputs[0].numel() > 1 and not any(inputs[0].stride()):
             result = inputs[0]  # one value spread over a shape cannot be written to
         else:
-            result = _call_cheaply(func, args, kwargs) if large and name != "to" else func(*args, **kwargs)
+            result = _call_for_shapes(func, args, kwargs) if large and name != "to" else func(*args, **kwargs)
         if name == "cross_entropy":
-            self.targets.append(int((inputs[1] != -100).sum()))
-        outputs = list(tensors_in(result))
+            self.label_counts.append(int((inputs[1] != -100).sum()))
+        outputs = list(iter_tensors(result))
         if written:
             outputs += written
             if self.segment == PRELUDE:
@@ -103,20 +103,20 @@ class Dataflow(TorchFunctionMode):
                     self._written_outside[output] = True
         elif not outputs:
             return result
-        origins = frozenset().union(*(self._read(tensor, name) for tensor in values_read(name, inputs)))
+        origins = frozenset().union(*(self._record_read(tensor, name) for tensor in inputs_read(name, inputs)))
         if self.segment != PRELUDE:
-            self.leaks.update((origin, self.segment) for origin in origins if origin != self.segment)
+            self.crossings.update((origin, self.segment) for origin in origins if origin != self.segment)
             origins = frozenset([self.segment])
         for output in outputs:
             # An op such as `contiguous` may hand back its input untouched.
             if written or not any(output is tensor for tensor in inputs):
-                self._origins[output] = origins | self.origin(output)
+                self._origins[output] = origins | self.source_segments(output)
         return result
 
-    def origin(self, tensor: Tensor) -> frozenset[int]:
+    def source_segments(self, tensor: Tensor) -> frozenset[int]:
         return frozenset(self._origins.get(tensor, ()))
 
-    def _read(self, tensor: Tensor, function: str) -> frozenset[int]:
+    def _record_read(self, tensor: Tensor, function: str) -> frozenset[int]:
         if (weight := self._names.get(id(tensor))) is not None:
             self.readers[weight].add(self.segment)
             if function == "embedding":
@@ -124,5 +124,5 @@ class Dataflow(TorchFunctionMode):
             return frozenset([self.segment])
         # DoRA wraps a weight's transpose in a parameter of its own.
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad and tensor.data_ptr() not in self._addresses:
-            self.strangers.add(self.segment)
-        return self.origin(tensor)
+            self.unregistered_readers.add(self.segment)
+        return self.source_segments(tensor)

@@ -3,14 +3,14 @@
 from torch import nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.inspection.structure import Structure
-from fullpipe.models.tensors import state_names
-from fullpipe.planner.partition import Work
+from fullpipe.models.inspection.structure import ModelStructure
+from fullpipe.models.tensors import state_with_aliases
+from fullpipe.planner.partition import PassTimes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def sequential_structure(model: nn.Sequential) -> Structure:
+def sequential_structure(model: nn.Sequential) -> ModelStructure:
     if type(model).forward is not nn.Sequential.forward or not len(model):
         raise FullpipeError(f"{type(model).__name__} has no layers or a forward of its own; use a plain nn.Sequential.")
     for name, module in model.named_modules():
@@ -22,14 +22,16 @@ def sequential_structure(model: nn.Sequential) -> Structure:
     held = [{id(tensor) for tensor in (*layer.parameters(), *layer.buffers())} for layer in model]
     owners = {
         name: frozenset([index for index, ids in enumerate(held) if id(tensor) in ids] or [0])
-        for name, (tensor, _) in state_names(model).items()
+        for name, (tensor, _) in state_with_aliases(model).items()
     }
-    ends = Work(0.0, 0.0, 0.0)
-    return Structure("nn.Sequential", "", (None,) * len(model), (), owners, (), (ends, *map(_work, model), ends), False)
+    ends = PassTimes(0.0, 0.0, 0.0)
+    return ModelStructure(
+        "nn.Sequential", "", (None,) * len(model), (), owners, (), (ends, *map(_estimate_work, model), ends), False
+    )
 
 
-def _work(layer: nn.Module) -> Work:
+def _estimate_work(layer: nn.Module) -> PassTimes:
     tables = {module.weight for module in layer.modules() if isinstance(module, nn.Embedding)}
     sizes = {weight: weight.shape[-1] if weight in tables else weight.numel() for weight in layer.parameters()}
     used = 1.0 + sum(sizes.values())
-    return Work(used, used, sum(size for weight, size in sizes.items() if weight.requires_grad))
+    return PassTimes(used, used, sum(size for weight, size in sizes.items() if weight.requires_grad))

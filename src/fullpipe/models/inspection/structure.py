@@ -9,32 +9,32 @@ import torch
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.planner.partition import Work
+from fullpipe.planner.partition import PassTimes
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a receiver must know to allocate a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class OwnSpec(Spec):
+class ShardedTensorSpec(TensorSpec):
     """Of a tensor that differs between the tensor-parallel ranks."""
 
 
-class Template(NamedTuple):
+class ShapeTemplate(NamedTuple):
     """A tensor's shape for any micro-batch: each size is a number, or "rows", "length" or "tokens"."""
 
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
 
-    def spec(self, rows: int, length: int) -> Spec:
+    def spec(self, rows: int, length: int) -> TensorSpec:
         named = {"rows": rows, "length": length, "tokens": rows * length}
-        return Spec(tuple(named[size] if isinstance(size, str) else size for size in self.sizes), self.dtype)
+        return TensorSpec(tuple(named[size] if isinstance(size, str) else size for size in self.sizes), self.dtype)
 
 
-class Bond(NamedTuple):
+class CutConstraint(NamedTuple):
     """Two segments that cannot be on different stages."""
 
     source: int
@@ -47,40 +47,40 @@ def segment_name(segment: int, blocks: int) -> str:
 
 
 @dataclass(frozen=True)
-class Structure:
+class ModelStructure:
     model_type: str
     blocks_name: str
     result_lengths: tuple[int | None, ...]  # per block: the length of the tuple that it returns, or None for a tensor
-    boundaries: tuple[Template, ...]  # the input of each block, then that of the head
+    boundaries: tuple[ShapeTemplate, ...]  # the input of each block, then that of the head
     owners: dict[str, frozenset[int]]  # the segments that hold each weight
-    bonds: tuple[Bond, ...]
-    work: tuple[Work, ...]  # per segment
+    constraints: tuple[CutConstraint, ...]
+    work: tuple[PassTimes, ...]  # per segment
     shifts_labels: bool
-    routers: tuple[tuple[int, Template], ...] = ()  # the logits that a balance loss needs, each with its block
+    routers: tuple[tuple[int, ShapeTemplate], ...] = ()  # the logits that a balance loss needs, each with its block
 
     @property
     def blocks(self) -> int:
         return len(self.result_lengths)
 
-    def crossing(self, block: int) -> list[Template]:
+    def boundary_templates(self, block: int) -> list[ShapeTemplate]:
         """What crosses a cut that lies before this block."""
         return [self.boundaries[block], *(logits for source, logits in self.routers if source < block)]
 
-    def stage_of(self, partition: Sequence[int]) -> dict[int, int]:
+    def segment_stages(self, partition: Sequence[int]) -> dict[int, int]:
         """The stage of each segment."""
         stages = {PRELUDE: 0, self.blocks: len(partition) - 1}
         for stage, stop in enumerate(accumulate(partition)):
             stages.update(dict.fromkeys(range(stop - partition[stage], stop), stage))
         return stages
 
-    def holders(self, partition: Sequence[int], placement: Sequence[int]) -> dict[str, tuple[int, ...]]:
+    def weight_ranks(self, partition: Sequence[int], placement: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """The pipeline ranks that hold each weight. Several hold a tied one."""
-        stage = self.stage_of(partition)
+        stage = self.segment_stages(partition)
         return {name: tuple(sorted({placement[stage[s]] for s in owners})) for name, owners in self.owners.items()}
 
     def check_cuts(self, partition: Sequence[int]) -> None:
-        stage = self.stage_of(partition)
-        for bond in self.bonds:
+        stage = self.segment_stages(partition)
+        for bond in self.constraints:
             if stage[bond.source] != stage[bond.target]:
                 raise FullpipeError(
                     f"this {self.model_type} model cannot be cut as {list(partition)}: {bond.reason}, which is on "
@@ -89,26 +89,29 @@ class Structure:
 
 
 # The (rows, length) of the probe's two passes. All are primes, so that each size can be told from the others.
-FIRST, SECOND = (3, 7), (2, 11)
+PROBE_SHAPE, SECOND_PROBE_SHAPE = (3, 7), (2, 11)
 
-_NAMES = {
-    (FIRST[0], SECOND[0]): "rows",
-    (FIRST[1], SECOND[1]): "length",
-    (FIRST[0] * FIRST[1], SECOND[0] * SECOND[1]): "tokens",
+_DIM_NAMES = {
+    (PROBE_SHAPE[0], SECOND_PROBE_SHAPE[0]): "rows",
+    (PROBE_SHAPE[1], SECOND_PROBE_SHAPE[1]): "length",
+    (PROBE_SHAPE[0] * PROBE_SHAPE[1], SECOND_PROBE_SHAPE[0] * SECOND_PROBE_SHAPE[1]): "tokens",
 }
-_PLAIN: dict[tuple[int, ...], tuple[str, ...]] = {FIRST: ("rows", "length"), (FIRST[0] * FIRST[1],): ("tokens",)}
+_LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {
+    PROBE_SHAPE: ("rows", "length"),
+    (PROBE_SHAPE[0] * PROBE_SHAPE[1],): ("tokens",),
+}
 
 
-def plain_template(first: Spec) -> Template | None:
+def template_from_one_pass(first: TensorSpec) -> ShapeTemplate | None:
     """For one vector a token, which the first pass alone shows. Its width is the model's own, even if it is 7."""
-    names = _PLAIN.get(first.shape[:-1])
-    return Template((*names, first.shape[-1]), first.dtype) if names else None
+    names = _LEADING_DIMS.get(first.shape[:-1])
+    return ShapeTemplate((*names, first.shape[-1]), first.dtype) if names else None
 
 
-def template_from(first: Spec, second: Spec) -> Template | None:
+def template_from_two_passes(first: TensorSpec, second: TensorSpec) -> ShapeTemplate | None:
     """None unless each size is fixed or one of the micro-batch's own. Padding and extra tokens are neither."""
     if len(first.shape) != len(second.shape):
         return None
-    sizes = [a if a == b else _NAMES.get((a, b), "") for a, b in zip(first.shape, second.shape, strict=True)]
+    sizes = [a if a == b else _DIM_NAMES.get((a, b), "") for a, b in zip(first.shape, second.shape, strict=True)]
     follows_batch = "tokens" in sizes or ("rows" in sizes and "length" in sizes)
-    return Template(tuple(sizes), first.dtype) if follows_batch and "" not in sizes else None
+    return ShapeTemplate(tuple(sizes), first.dtype) if follows_batch and "" not in sizes else None

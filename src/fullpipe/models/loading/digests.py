@@ -9,14 +9,14 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import CONFIG, ModelFiles, commit_of
-from fullpipe.models.loading.shards import Shards, StoredTensor
+from fullpipe.models.loading.files import CONFIG_NAME, ModelFiles, commit_of
+from fullpipe.models.loading.shards import SafetensorsCheckpoint, StoredTensor
 from fullpipe.models.loading.source import is_config_only
 
-OF_FILES = "digest "  # how a `files_digest` of a folder starts
+FILES_DIGEST_PREFIX = "digest "  # how a `files_digest` of a folder starts
 _FILE_SAMPLES, _FILE_SAMPLE_BYTES = 64, 4096
 # Stored digests depend on these three numbers.
-_VALUES, _READS, _MOST_READS_PER_TENSOR = 1 << 24, 8192, 16
+_TOTAL_VALUES, _TOTAL_READS, _MAX_READS_PER_TENSOR = 1 << 24, 8192, 16
 
 
 def files_digest(model: str) -> str:
@@ -32,7 +32,7 @@ def files_digest(model: str) -> str:
             for sample in range(_FILE_SAMPLES):
                 file.seek(size * sample // _FILE_SAMPLES)
                 digest.update(file.read(_FILE_SAMPLE_BYTES))
-    return f"{OF_FILES}{digest.hexdigest()[:12]}"
+    return f"{FILES_DIGEST_PREFIX}{digest.hexdigest()[:12]}"
 
 
 def tensors_digest(model: str, keys: Collection[str] | None = None) -> str | None:
@@ -44,12 +44,12 @@ def tensors_digest(model: str, keys: Collection[str] | None = None) -> str | Non
     try:
         if (folder := _local_folder(model)) is None:
             return None
-        shards = Shards(ModelFiles(folder))
+        shards = SafetensorsCheckpoint(ModelFiles(folder))
         keys = sorted(shards if keys is None else keys)
         for key in keys:
             digest.update(f"{key}{shards[key].shape}".encode())
-            reads = max(1, min(_MOST_READS_PER_TENSOR, _READS // len(keys)))
-            digest.update(_samples(shards[key], reads, max(1, _VALUES // len(keys) // reads)))
+            reads = max(1, min(_MAX_READS_PER_TENSOR, _TOTAL_READS // len(keys)))
+            digest.update(_sample_values(shards[key], reads, max(1, _TOTAL_VALUES // len(keys) // reads)))
     except (FullpipeError, OSError, KeyError):
         return None
     return digest.hexdigest()[:16]
@@ -59,7 +59,7 @@ def weights_differ(model: str, digest: str | None) -> bool | None:
     """Whether `model` has other weights than those that gave a digest of either kind. None if that is not known."""
     if digest is None:
         return None
-    if digest.startswith(OF_FILES):
+    if digest.startswith(FILES_DIGEST_PREFIX):
         return files_digest(model) != digest if any(Path(model).expanduser().glob("*.safetensors")) else None
     now = tensors_digest(model)
     return None if now is None else now != digest
@@ -69,11 +69,11 @@ def _local_folder(model: str) -> Path | None:
     """The model's own folder, or its commit's folder in the hub's cache."""
     if (folder := ModelFiles(model).folder) or not commit_of(model):
         return folder
-    config = try_to_load_from_cache(model, CONFIG, revision=commit_of(model))
+    config = try_to_load_from_cache(model, CONFIG_NAME, revision=commit_of(model))
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _samples(stored: StoredTensor, reads: int, length: int) -> bytes:
+def _sample_values(stored: StoredTensor, reads: int, length: int) -> bytes:
     """The fp32 bytes of `reads` evenly spaced runs of `length` values, or of the whole tensor if that is no more."""
     if stored.dtype is None:
         return b""

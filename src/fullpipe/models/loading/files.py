@@ -10,37 +10,37 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.library_output import download_progress
 
 NameOrFolder = str | os.PathLike[str]
 
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+CONFIG_NAME = "config.json"
+GENERATION_CONFIG_NAME = "generation_config.json"
+WEIGHTS_NAME = "model.safetensors"
+WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
+PICKLED_WEIGHTS_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-class Pinned(str):
+class PinnedSource(str):
     """A hub name or a path, with the commit to read and whether the user trusts its code. It passes for the name."""
 
     commit: str | None
     trusted: bool
     base: str | None = None  # of an adapter, once that is pinned too
 
-    def __new__(cls, name: str, commit: str | None = None, trusted: bool = False) -> "Pinned":
+    def __new__(cls, name: str, commit: str | None = None, trusted: bool = False) -> "PinnedSource":
         pinned = super().__new__(cls, name)
         pinned.commit, pinned.trusted = commit, trusted
         return pinned
 
 
 def commit_of(source: object) -> str | None:
-    return source.commit if isinstance(source, Pinned) else None
+    return source.commit if isinstance(source, PinnedSource) else None
 
 
 def is_trusted(source: object) -> bool:
-    return isinstance(source, Pinned) and source.trusted
+    return isinstance(source, PinnedSource) and source.trusted
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -49,7 +49,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise FullpipeError(f"cannot read {path} ({error.strerror}); check the file and its permissions.") from error
     except ValueError as error:
-        raise FullpipeError(f"{path} is not valid JSON ({one_line(error)}); mend it or download it again.") from error
+        raise FullpipeError(
+            f"{path} is not valid JSON ({summarize_error(error)}); mend it or download it again."
+        ) from error
     if not isinstance(content, dict):
         raise FullpipeError(f"{path} does not hold a JSON object; mend it or download it again.")
     return content
@@ -81,13 +83,13 @@ class ModelFiles:
         self.commit = path.parents[filename.count("/")].name
         return path
 
-    def optional(self, filename: str) -> Path | None:
+    def try_fetch(self, filename: str) -> Path | None:
         """As `fetch`, but never refuses. Offline, the cache cannot tell an absent file from one never downloaded."""
         with suppress(FullpipeError):
             return self.fetch(filename)
         return None
 
-    def first(self, filenames: Sequence[str]) -> str | None:
+    def first_existing(self, filenames: Sequence[str]) -> str | None:
         """One of these files that the model has, preferring earlier and cached ones. Downloads nothing."""
         if self.folder is not None:
             return next((name for name in filenames if (self.folder / name).is_file()), None)
@@ -96,7 +98,7 @@ class ModelFiles:
             found = next((name for name, path in cached.items() if isinstance(path, str)), None)
             # The cache also remembers files that do not exist: only None means that it does not know.
             unknown = (name for name, path in cached.items() if path is None)
-            return found or next((name for name in unknown if self._on_hub(name)), None)
+            return found or next((name for name in unknown if self._exists_on_hub(name)), None)
 
     def remote_keys(self, filename: str) -> list[str] | None:
         """The keys in a safetensors file that only the hub has. None if the file is here, or its header is refused."""
@@ -105,19 +107,19 @@ class ModelFiles:
                 return list(hub.parse_safetensors_file_metadata(self.name, filename, revision=self.commit).tensors)
         return None
 
-    def names(self) -> list[str]:
+    def list_files(self) -> list[str]:
         """All of the model's files, those in subfolders too."""
         if self.folder is not None:
-            return _names_in(self.folder)
+            return _list_folder(self.folder)
         with self._hub_errors():
             return hub.list_repo_files(self.name, revision=self.commit)
 
-    def cached_names(self) -> list[str]:
+    def list_cached_files(self) -> list[str]:
         """The files that have been downloaded."""
-        config = self.fetch(CONFIG)
-        return _names_in(config.parent) if config else []
+        config = self.fetch(CONFIG_NAME)
+        return _list_folder(config.parent) if config else []
 
-    def _on_hub(self, filename: str) -> bool:
+    def _exists_on_hub(self, filename: str) -> bool:
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.commit))
         except errors.RemoteEntryNotFoundError:
@@ -148,7 +150,7 @@ class ModelFiles:
             ) from error
 
 
-def _names_in(folder: Path) -> list[str]:
+def _list_folder(folder: Path) -> list[str]:
     names: list[str] = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

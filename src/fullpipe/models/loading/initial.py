@@ -20,28 +20,30 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models import compat
 from fullpipe.models.loading.source import build_model
-from fullpipe.models.loading.window import WHOLE, Windows, cut
+from fullpipe.models.loading.window import NO_WINDOWS, Windows, copy_window
 from fullpipe.models.randomness import reseed
-from fullpipe.models.tensors import copy_with, set_tensor, state_names
+from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_with_aliases
 
 _CPU = torch.device("cpu")
 
 
 def initial_tensors(
-    model: PreTrainedModel, names: Collection[str], seed: int, windows: Windows = WHOLE
+    model: PreTrainedModel, names: Collection[str], seed: int, windows: Windows = NO_WINDOWS
 ) -> dict[str, Tensor]:
     """CPU tensors for these keys of `state_names(model)`, or their windows. The skeleton is left as it is."""
     # A tied weight starts as the one that it is tied to: the head as the embedding, with its zero row for padding.
     ties = compat.declared_ties(model)
     sources = {name: ties.get(name, name) for name in names}
-    maker = _Maker(model, seed)
+    maker = _PartInitializer(model, seed)
     values: dict[str, Tensor] = {}
     for part in dict.fromkeys(map(_part_of, sources.values())):
-        made = maker.make(part)
-        values |= {name: cut(made[source], windows.get(name)) for name, source in sources.items() if source in made}
+        made = maker.initialize(part)
+        values |= {
+            name: copy_window(made[source], windows.get(name)) for name, source in sources.items() if source in made
+        }
         del made
     return values
 
@@ -51,27 +53,29 @@ def _part_of(name: str) -> str:
     return block[0] if block else name.rpartition(".")[0]
 
 
-class _Maker:
+class _PartInitializer:
     def __init__(self, model: PreTrainedModel, seed: int) -> None:
         self._seed = seed
-        self._model: Any = copy_with(model, {name: _blank(t) for name, (t, _) in state_names(model).items()})
+        self._model: Any = copy_with_tensors(
+            model, {name: _meta_like(t) for name, (t, _) in state_with_aliases(model).items()}
+        )
         self._state: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
         self._parts: dict[str, list[str]] = {}
         for name in self._state:
             self._parts.setdefault(_part_of(name), []).append(name)
 
-    def make(self, part: str) -> dict[str, Tensor]:
+    def initialize(self, part: str) -> dict[str, Tensor]:
         try:
             with torch.random.fork_rng(devices=[]), _CPU:
-                values = self._by_rules(part) or self._by_constructors(part)
+                values = self._by_init_weights(part) or self._by_constructors(part)
         except Exception as error:
-            raise self._refusal(f"initialising {part} alone fails ({one_line(error)})") from error
+            raise self._error(f"initialising {part} alone fails ({summarize_error(error)})") from error
         for name, value in values.items():
-            if _unset(value):
-                raise self._refusal(f"it leaves {name} uninitialised")
+            if _is_uninitialized(value):
+                raise self._error(f"it leaves {name} uninitialised")
         return values
 
-    def _by_rules(self, part: str) -> dict[str, Tensor] | None:
+    def _by_init_weights(self, part: str) -> dict[str, Tensor] | None:
         names = self._parts[part]
         if not all(self._state[name].is_floating_point() for name in names):
             return None  # integers have no NaN to show that a rule passed them by
@@ -86,7 +90,7 @@ class _Maker:
         values = {name: attrgetter(name)(self._model).detach() for name in names}
         for name in names:
             set_tensor(self._model, name, self._state[name])
-        return None if any(map(_unset, values.values())) else values
+        return None if any(map(_is_uninitialized, values.values())) else values
 
     def _by_constructors(self, part: str) -> dict[str, Tensor]:
         names, order = self._parts[part], self._registrations
@@ -106,20 +110,20 @@ class _Maker:
 
         def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             registered.append((module, name))
-            return parameter if parameter.is_meta or keep(len(registered) - 1) else _blank(parameter)
+            return parameter if parameter.is_meta or keep(len(registered) - 1) else _meta_like(parameter)
 
         config = deepcopy(self._model.config)
-        with register_module_parameter_registration_hook(drop), _MarkEmpty():
+        with register_module_parameter_registration_hook(drop), _MarkEmptyWithNan():
             return build_model(config), registered
 
-    def _refusal(self, reason: str) -> FullpipeError:
+    def _error(self, reason: str) -> FullpipeError:
         return FullpipeError(
             f"this {self._model.config.model_type} model cannot start from its config: {reason}; "
             "build and initialise it yourself, and pass the model object."
         )
 
 
-class _MarkEmpty(TorchFunctionMode):
+class _MarkEmptyWithNan(TorchFunctionMode):
     """Puts NaN at both ends of `torch.empty`'s tensors. Filling them would touch the whole model's memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,10 +145,10 @@ def _children_first(
     yield owner, module
 
 
-def _blank(like: Tensor) -> Tensor:
+def _meta_like(like: Tensor) -> Tensor:
     blank = like.detach().to("meta")
     return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
 
 
-def _unset(value: Tensor) -> bool:
+def _is_uninitialized(value: Tensor) -> bool:
     return value.is_meta or (value.numel() > 0 and bool(value.max().isnan()))

@@ -13,14 +13,14 @@ from typing import Any
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationMixin, PreTrainedConfig, dynamic_module_utils
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.loading.files import commit_of, is_trusted
 
-ADVICE = "read its code, and to run it add --trust-remote-code, or in Python trust_remote_code=True"
+TRUST_ADVICE = "read its code, and to run it add --trust-remote-code, or in Python trust_remote_code=True"
 
 
 @contextmanager
-def importing(source: str) -> Iterator[None]:
+def import_lock(source: str) -> Iterator[None]:
     """transformers copies code into a cache and imports it from there, so ranks take turns."""
     if not is_trusted(source):
         yield
@@ -31,37 +31,37 @@ def importing(source: str) -> Iterator[None]:
         yield
 
 
-def own_class(source: str, fields: Mapping[str, Any], auto: str) -> Any:
+def load_remote_class(source: str, fields: Mapping[str, Any], auto: str) -> Any:
     """The class that a trusted source's config names for `auto`, such as "AutoConfig", if it names one."""
     names = fields.get("auto_map")
     if not (is_trusted(source) and isinstance(names, dict) and auto in names):
         return None
     place = str(Path(source).expanduser()) if source.startswith("~") else str(source)
     try:
-        with importing(source):
+        with import_lock(source):
             found: Any = dynamic_module_utils.get_class_from_dynamic_module(
                 names[auto], place, revision=commit_of(source)
             )
         found.register_for_auto_class(auto)
     except Exception as error:  # someone else's code raises what it likes
         raise FullpipeError(
-            f"{names[auto]} of {source} cannot be imported ({one_line(error)}); "
+            f"{names[auto]} of {source} cannot be imported ({summarize_error(error)}); "
             "check that its files are there, and install the packages and the transformers that it was written for."
         ) from error
     return found
 
 
-def bind(config: Any, model_class: type) -> None:
+def bind_model_class(config: Any, model_class: type) -> None:
     """From now on, this config and its copies build `model_class`."""
     config_class: type = type(config)
-    config.__class__ = _bound_class(config_class, model_class)
+    config.__class__ = _bound_config_class(config_class, model_class)
 
 
-def has_own_code(config: PreTrainedConfig) -> bool:
+def has_remote_code(config: PreTrainedConfig) -> bool:
     return "fullpipe_bound" in vars(type(config))
 
 
-def save_code(model: Any, folder: Path, config: Any = None) -> None:
+def save_remote_code(model: Any, folder: Path, config: Any = None) -> None:
     """Copy the files that define a model's own classes, and name the classes in `config`."""
     for part in (model.config, model):
         if part._auto_class is not None:
@@ -69,7 +69,7 @@ def save_code(model: Any, folder: Path, config: Any = None) -> None:
 
 
 @cache
-def _bound_class(config_class: Any, model_class: Any) -> Any:
+def _bound_config_class(config_class: Any, model_class: Any) -> Any:
     body = {"__init__": config_class.__init__, "__module__": config_class.__module__, "fullpipe_bound": True}
     bound: Any = type(config_class.__name__, (config_class,), body)
     if not issubclass(model_class, GenerationMixin) and hasattr(model_class, "prepare_inputs_for_generation"):

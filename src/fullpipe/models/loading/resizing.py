@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.source import skeleton
-from fullpipe.models.parts import vocabulary
+from fullpipe.models.loading.source import build_meta_model
+from fullpipe.models.parts import get_vocab_size
 
 _ROWS_AT_ONCE = 4096
 
 
-def resized(model: Any, tokens: int) -> Any:
+def resize_vocabulary(model: Any, tokens: int) -> Any:
     """A skeleton like `model` that has at least this many tokens. The model's own code decides which weights grow."""
-    if tokens <= vocabulary(model):
+    if tokens <= get_vocab_size(model):
         return model
     config = deepcopy(model.config)
     text = config.get_text_config()
     for key, value in text.to_dict().items():
         if key.startswith("vocab_size") and value == model.config.get_text_config().vocab_size:
             setattr(text, key, tokens)
-    larger = skeleton(config)
-    if vocabulary(larger) < tokens:
+    larger = build_meta_model(config)
+    if get_vocab_size(larger) < tokens:
         raise FullpipeError(
             f"this {config.model_type} model cannot grow to {tokens} tokens, since vocab_size does not set the size of "
             "its embedding; use a tokenizer that fits it."
@@ -33,7 +33,7 @@ def resized(model: Any, tokens: int) -> Any:
     return larger
 
 
-def grown(weight: Tensor, shape: Sequence[int]) -> Tensor:
+def pad_with_mean(weight: Tensor, shape: Sequence[int]) -> Tensor:
     """The weight in a larger shape, with the mean of the old rows in each new one."""
     for dim, size in enumerate(shape):
         if (old := weight.shape[dim]) < size:

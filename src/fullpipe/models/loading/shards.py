@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.loading.files import INDEX, PICKLES, WEIGHTS, ModelFiles, read_json
-from fullpipe.models.loading.window import Window, shape_within
+from fullpipe.models.loading.files import PICKLED_WEIGHTS_NAMES, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, ModelFiles, read_json
+from fullpipe.models.loading.window import Window, window_shape
 
 _CHUNK_ELEMENTS = 1 << 18
 _MAX_HEADER_BYTES = 100_000_000
@@ -47,10 +47,10 @@ class StoredTensor:
     def chunks(self, window: Window | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Successive parts of the flattened tensor, or of its window. Each is valid until the next is read."""
         assert self.dtype is not None
-        total, itemsize = prod(shape_within(self.shape, window)), self.dtype.itemsize
+        total, itemsize = prod(window_shape(self.shape, window)), self.dtype.itemsize
         if not total:
             return
-        first, run, stride = self._runs(window)
+        first, run, stride = self._window_runs(window)
         buffer = torch.empty(min(total, _CHUNK_ELEMENTS), dtype=self.dtype, device="cpu")
         memory = buffer.view(torch.uint8).numpy().data
         with FileIO(self.path) as file:  # a buffer would read on into other ranks' columns
@@ -62,23 +62,23 @@ class StoredTensor:
                     file.seek(self.offset + (first + row * stride) * itemsize + column)
                     count = file.readinto(memory[filled : min(size, filled + run * itemsize - column)])
                     if not count:
-                        raise _damaged(self.path)
+                        raise _damaged_error(self.path)
                     filled += count
                 yield slice(start, start + len(chunk)), chunk
 
     def read(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
-        tensor = torch.empty(shape_within(self.shape, window), dtype=dtype, device="cpu")
+        tensor = torch.empty(window_shape(self.shape, window), dtype=dtype, device="cpu")
         for part, chunk in self.chunks(window):
             tensor.view(-1)[part] = chunk
         return tensor
 
     def equals(self, tensor: Tensor, window: Window | None = None) -> bool:
         """Whether `read(tensor.dtype, window)` would give `tensor`."""
-        return shape_within(self.shape, window) == tensor.shape and all(
+        return window_shape(self.shape, window) == tensor.shape and all(
             torch.equal(tensor.view(-1)[part], chunk.to(tensor.dtype)) for part, chunk in self.chunks(window)
         )
 
-    def _runs(self, window: Window | None) -> tuple[int, int, int]:
+    def _window_runs(self, window: Window | None) -> tuple[int, int, int]:
         """A window lies in the file as equal runs of elements: the first's start, their length and their spacing."""
         if window is None:
             return 0, prod(self.shape), 0
@@ -88,24 +88,24 @@ class StoredTensor:
         return start * inner, length * inner, stride
 
 
-class Shards:
+class SafetensorsCheckpoint:
     """A checkpoint's tensors by key. A shard is fetched when one of its tensors is first asked for."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self._headers: dict[str, dict[str, StoredTensor]] = {}
-        entry = files.first((WEIGHTS, INDEX))
+        entry = files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME))
         if entry is None:
-            raise _no_safetensors(files)
-        self._indexed = entry == INDEX
+            raise _no_safetensors_error(files)
+        self._indexed = entry == WEIGHTS_INDEX_NAME
 
     @cached_property
     def _shard_of(self) -> dict[str, str]:
-        return self._read_index() if self._indexed else dict.fromkeys(self._header(WEIGHTS), WEIGHTS)
+        return self._read_index() if self._indexed else dict.fromkeys(self._header(WEIGHTS_NAME), WEIGHTS_NAME)
 
     @property
     def filenames(self) -> set[str]:
-        return {INDEX, *self._shard_of.values()} if self._indexed else {WEIGHTS}
+        return {WEIGHTS_INDEX_NAME, *self._shard_of.values()} if self._indexed else {WEIGHTS_NAME}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shard_of)
@@ -128,10 +128,10 @@ class Shards:
         return path
 
     def _read_index(self) -> dict[str, str]:
-        path = self._fetch(INDEX)
+        path = self._fetch(WEIGHTS_INDEX_NAME)
         shard_of = read_json(path).get("weight_map")
         if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-            raise _damaged(path)
+            raise _damaged_error(path)
         return shard_of
 
     def _header(self, shard: str) -> dict[str, StoredTensor]:
@@ -142,14 +142,14 @@ class Shards:
             except OSError as error:
                 raise FullpipeError(f"cannot read {path} ({error.strerror}); check its permissions.") from error
             except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise _damaged(path) from error
+                raise _damaged_error(path) from error
         return self._headers[shard]
 
 
 def checkpoint_keys(files: ModelFiles) -> frozenset[str]:
     """The keys of a checkpoint's tensors. No weights are downloaded for them, if the hub gives a file's header."""
-    single = files.first((WEIGHTS, INDEX)) == WEIGHTS
-    return frozenset((single and files.remote_keys(WEIGHTS)) or Shards(files))
+    single = files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)) == WEIGHTS_NAME
+    return frozenset((single and files.remote_keys(WEIGHTS_NAME)) or SafetensorsCheckpoint(files))
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
@@ -170,14 +170,16 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _damaged(path: Path) -> FullpipeError:
+def _damaged_error(path: Path) -> FullpipeError:
     return FullpipeError(f"{path} is truncated or damaged; download or save it again.")
 
 
-def _no_safetensors(files: ModelFiles) -> FullpipeError:
-    if files.first(PICKLES):
+def _no_safetensors_error(files: ModelFiles) -> FullpipeError:
+    if files.first_existing(PICKLED_WEIGHTS_NAMES):
         return FullpipeError(
             f"{files.name} has only pickled .bin weights, which fullpipe never opens; "
             "convert them to safetensors with transformers' from_pretrained and save_pretrained."
         )
-    return FullpipeError(f"{files.name} has neither {WEIGHTS} nor {INDEX}; pass a model with safetensors weights.")
+    return FullpipeError(
+        f"{files.name} has neither {WEIGHTS_NAME} nor {WEIGHTS_INDEX_NAME}; pass a model with safetensors weights."
+    )

@@ -23,73 +23,75 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models import compat
-from fullpipe.models.classifiers import make_classifier, names_classifier
+from fullpipe.models.classifiers import convert_to_classifier_config, is_classifier_config
 from fullpipe.models.loading import remote_code
 from fullpipe.models.loading.files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    INDEX,
-    WEIGHTS,
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
     ModelFiles,
     NameOrFolder,
-    Pinned,
+    PinnedSource,
     commit_of,
     is_trusted,
     read_json,
 )
 from fullpipe.models.loading.tensors import has_weights
 from fullpipe.models.parts import drop_towers
-from fullpipe.models.quantized.stored import four_bit_settings
+from fullpipe.models.quantized.stored import get_4bit_config
 
 DEPTH_NAMES = ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers", "n_layer", "n_layers")
 
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
 
 # Our own configs of well-known shapes. Their folder also names a tokenizer with one token a byte, which needs no files.
-SHIPPED = ("llama3-8b", "llama3-70b", "llama3-405b", "gpt-1t", "deepseek-v3", "qwen3-235b-a22b")
-_SHIPPED_FOLDER = Path(__file__).parent / "configs"
+BUILTIN_CONFIGS = ("llama3-8b", "llama3-70b", "llama3-405b", "gpt-1t", "deepseek-v3", "qwen3-235b-a22b")
+_BUILTIN_FOLDER = Path(__file__).parent / "configs"
 
 _DEPTHS = (*DEPTH_NAMES, "depth", "num_blocks", "encoder_layers")
-_MOST_BLOCKS = 1024  # eight times those of the deepest published language model
+_MAX_BLOCKS = 1024  # eight times those of the deepest published language model
 
 Source = NameOrFolder | PreTrainedConfig
 
 
 def is_config_only(source: Source) -> bool:
     """Whether training starts from scratch. Never so for a hub name, whose weights may just be out of reach."""
-    if isinstance(source, PreTrainedConfig) or config_file(source):
+    if isinstance(source, PreTrainedConfig) or standalone_config_file(source):
         return True
     return ModelFiles(source).folder is not None and not has_weights(source)
 
 
-def home(source: NameOrFolder) -> str:
+def repo_or_folder(source: NameOrFolder) -> str:
     """The hub name or folder that has the model's other files, such as its tokenizer."""
-    file = config_file(source)
-    return Pinned(str(file.parent), None, is_trusted(source)) if file else os.fspath(source)
+    file = standalone_config_file(source)
+    return PinnedSource(str(file.parent), None, is_trusted(source)) if file else os.fspath(source)
 
 
-def pin_source(source: NameOrFolder, revision: str | None, trusted: bool) -> Pinned:
+def pin_source(source: NameOrFolder, revision: str | None, trusted: bool) -> PinnedSource:
     """A hub name with the commit that `revision`, or else main, is at: on the hub, or offline in the cache."""
-    if isinstance(source, Pinned):
+    if isinstance(source, PinnedSource):
         return source
     name = os.fspath(source)
-    if config_file(source) or ModelFiles(source).folder:
+    if standalone_config_file(source) or ModelFiles(source).folder:
         if revision is not None:
             raise FullpipeError(
                 f"revision {revision!r} is for a model on the hub, but {name} is on this machine; "
                 "give the hub name, or leave the revision out."
             )
-        return Pinned(name, None, trusted)
-    files = ModelFiles(Pinned(name, revision))
+        return PinnedSource(name, None, trusted)
+    files = ModelFiles(PinnedSource(name, revision))
     try:
-        _fetch_config(files) or files.optional(ADAPTER_CONFIG)
+        _fetch_config(files) or files.try_fetch(ADAPTER_CONFIG_NAME)
     except FullpipeError:
-        if not files.optional(ADAPTER_CONFIG):  # offline, the cache cannot tell that an adapter has no config.json
+        if not files.try_fetch(
+            ADAPTER_CONFIG_NAME
+        ):  # offline, the cache cannot tell that an adapter has no config.json
             raise
-    return Pinned(name, files.commit, trusted)
+    return PinnedSource(name, files.commit, trusted)
 
 
 def read_config(source: Source) -> PreTrainedConfig:
@@ -98,12 +100,12 @@ def read_config(source: Source) -> PreTrainedConfig:
         _check_causal(source, f"this {type(source).__name__}")
         _check_depth(f"this {type(source).__name__}", source.to_dict())
         return deepcopy(source)
-    if file := config_file(source):
+    if file := standalone_config_file(source):
         return parse_config(os.fspath(source), file)
     files = ModelFiles(source)
     path = _fetch_config(files)
-    no_model = path is None or (files.folder and not files.first((WEIGHTS, INDEX)))
-    if no_model and (adapter := files.optional(ADAPTER_CONFIG)):
+    no_model = path is None or (files.folder and not files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)))
+    if no_model and (adapter := files.try_fetch(ADAPTER_CONFIG_NAME)):
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         raise FullpipeError(
             f"{files.name} holds only an adapter for {base}; merge the two first, "
@@ -114,7 +116,7 @@ def read_config(source: Source) -> PreTrainedConfig:
     return parse_config(files.name, path)
 
 
-def positions_of(config: PreTrainedConfig) -> int | None:
+def max_positions(config: PreTrainedConfig) -> int | None:
     """The longest row that the model takes, if its config says."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
@@ -122,20 +124,20 @@ def positions_of(config: PreTrainedConfig) -> int | None:
 def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
     """Raises whatever the tokenizer's backend does."""
     try:
-        with remote_code.importing(source):
+        with remote_code.import_lock(source):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 str(source), revision=commit_of(source), trust_remote_code=is_trusted(source)
             )
     except ValueError as error:
         if "trust_remote_code" in str(error):
-            raise FullpipeError(f"it needs remote code; {remote_code.ADVICE}.") from error
+            raise FullpipeError(f"it needs remote code; {remote_code.TRUST_ADVICE}.") from error
         raise
     return tokenizer
 
 
 def build_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The fp32 model to train. A vision-language model with no causal class is its own class, without the towers."""
-    classifies = names_classifier(config)
+    classifies = is_classifier_config(config)
     causal = classifies or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     auto: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
     auto = AutoModelForSequenceClassification if classifies else auto
@@ -145,52 +147,54 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
     return model
 
 
-def skeleton(source: Source, labels: int | None = None) -> PreTrainedModel:
+def build_meta_model(source: Source, labels: int | None = None) -> PreTrainedModel:
     """The fp32 model in train mode, with parameters on the meta device and real buffers. Reads no weights.
 
     With `labels` it is a classifier, whatever the source is.
     """
     config = read_config(source)
     if labels is not None:
-        make_classifier(config, labels)
-    if four_bit_settings(config):  # the model has whole weights, and its checkpoint's keys say which are not
+        convert_to_classifier_config(config, labels)
+    if get_4bit_config(config):  # the model has whole weights, and its checkpoint's keys say which are not
         del config.quantization_config
     name = config.name_or_path
     try:
         with torch.random.fork_rng(devices=[]):
             with torch.device("meta"):
                 model = build_model(config)
-            _drop_parameters(model)
-            _make_buffers(model)
+            _move_parameters_to_meta(model)
+            _materialize_buffers(model)
     except Exception as error:
         raise FullpipeError(
-            f"transformers cannot build {name or config.model_type} ({one_line(error)}); check its config.json."
+            f"transformers cannot build {name or config.model_type} ({summarize_error(error)}); check its config.json."
         ) from error
     model.name_or_path = model.config.name_or_path = name
-    if not isinstance(source, PreTrainedConfig) and (path := ModelFiles(home(source)).optional(GENERATION_CONFIG)):
+    if not isinstance(source, PreTrainedConfig) and (
+        path := ModelFiles(repo_or_folder(source)).try_fetch(GENERATION_CONFIG_NAME)
+    ):
         read_json(path)  # says what is wrong with damaged JSON
         model.generation_config = read_generation_config(path)
     model.train()
     return model
 
 
-def config_file(source: NameOrFolder) -> Path | None:
+def standalone_config_file(source: NameOrFolder) -> Path | None:
     path = Path(source).expanduser()
-    if isinstance(source, str) and source.lower() in SHIPPED and not path.exists():
-        return _SHIPPED_FOLDER / f"{source.lower()}.json"
-    is_config = path.suffix == ".json" or path.name.lower() in SHIPPED
+    if isinstance(source, str) and source.lower() in BUILTIN_CONFIGS and not path.exists():
+        return _BUILTIN_FOLDER / f"{source.lower()}.json"
+    is_config = path.suffix == ".json" or path.name.lower() in BUILTIN_CONFIGS
     return path if is_config and path.is_file() else None
 
 
 def _fetch_config(files: ModelFiles) -> Path | None:
     try:
-        return files.fetch(CONFIG)
+        return files.fetch(CONFIG_NAME)
     except FullpipeError as error:
         name = files.name.lower()
-        if not name.startswith("meta-llama/") and not get_close_matches(name, SHIPPED, cutoff=0.7):
+        if not name.startswith("meta-llama/") and not get_close_matches(name, BUILTIN_CONFIGS, cutoff=0.7):
             raise
         raise FullpipeError(
-            f"{error} To plan, check or train from scratch, these shapes need no download: {', '.join(SHIPPED)}."
+            f"{error} To plan, check or train from scratch, these shapes need no download: {', '.join(BUILTIN_CONFIGS)}."
         ) from error
 
 
@@ -199,7 +203,7 @@ def parse_config(name: str, path: Path) -> PreTrainedConfig:
     fields = read_json(path)
     _check_implementations(name, fields)
     _check_depth(name, fields)
-    own = remote_code.own_class(home(name), fields, "AutoConfig")
+    own = remote_code.load_remote_class(repo_or_folder(name), fields, "AutoConfig")
     if own is None:
         _check_model_type(name, path, fields)
     try:
@@ -207,9 +211,9 @@ def parse_config(name: str, path: Path) -> PreTrainedConfig:
             own.from_pretrained(path) if own else AutoConfig.from_pretrained(path, trust_remote_code=False)
         )
     except Exception as error:
-        raise FullpipeError(f"transformers rejects {path} ({one_line(error)}); mend that value.") from error
-    if model_class := remote_code.own_class(home(name), fields, "AutoModelForCausalLM"):
-        remote_code.bind(config, model_class)
+        raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend that value.") from error
+    if model_class := remote_code.load_remote_class(repo_or_folder(name), fields, "AutoModelForCausalLM"):
+        remote_code.bind_model_class(config, model_class)
     _check_causal(config, name)
     config.name_or_path = name
     return config
@@ -226,8 +230,8 @@ def _check_depth(name: str, fields: dict[str, Any]) -> None:
     for key, value in fields.items():
         if isinstance(value, dict):
             _check_depth(name, value)
-        elif key in _DEPTHS and isinstance(value, int) and value > _MOST_BLOCKS:
-            raise FullpipeError(f"{name} has {key}={value}, and the most is {_MOST_BLOCKS} blocks; mend its config.")
+        elif key in _DEPTHS and isinstance(value, int) and value > _MAX_BLOCKS:
+            raise FullpipeError(f"{name} has {key}={value}, and the most is {_MAX_BLOCKS} blocks; mend its config.")
 
 
 def _check_implementations(name: str, fields: dict[str, Any]) -> None:
@@ -241,7 +245,7 @@ def _check_model_type(name: str, path: Path, fields: dict[str, Any]) -> None:
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
         return
     if "auto_map" in fields and not is_trusted(name):
-        raise FullpipeError(f"{name} needs remote code; {remote_code.ADVICE}.")
+        raise FullpipeError(f"{name} needs remote code; {remote_code.TRUST_ADVICE}.")
     if model_type is None:
         raise FullpipeError(f'{path} names no model_type; add one, such as "llama".')
     raise FullpipeError(f"transformers does not know {name}'s model_type {model_type!r}; upgrade transformers.")
@@ -255,14 +259,14 @@ def _is_causal(config: PreTrainedConfig) -> bool:
     return (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or sees) and not trained_otherwise
 
 
-def _drop_parameters(model: PreTrainedModel) -> None:
+def _move_parameters_to_meta(model: PreTrainedModel) -> None:
     # Some ways of making a tensor, such as torch.FloatTensor, ignore the default device.
     for parameter in model.parameters():
         if not parameter.is_meta:
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
 
-def _make_buffers(model: PreTrainedModel) -> None:
+def _materialize_buffers(model: PreTrainedModel) -> None:
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta:
@@ -275,4 +279,4 @@ def read_generation_config(path: Path) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(path.parent)
     except (OSError, TypeError, ValueError, AttributeError) as error:
-        raise FullpipeError(f"transformers rejects {path} ({one_line(error)}); mend or delete it.") from error
+        raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend or delete it.") from error

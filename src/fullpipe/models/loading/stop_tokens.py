@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def stop_tokens(model: Any) -> list[int]:
+def get_stop_tokens(model: Any) -> list[int]:
     return token_list(model.generation_config.eos_token_id if model.can_generate() else None)
 
 
 def add_stop_tokens(model: Any, tokens: Iterable[int]) -> None:
-    if new := [token for token in tokens if token not in stop_tokens(model)]:
-        model.generation_config.eos_token_id = [*stop_tokens(model), *new]
+    if new := [token for token in tokens if token not in get_stop_tokens(model)]:
+        model.generation_config.eos_token_id = [*get_stop_tokens(model), *new]
 
 
 def token_list(eos_token_id: int | Iterable[int] | None) -> list[int]:

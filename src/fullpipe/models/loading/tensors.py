@@ -8,13 +8,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models import compat
-from fullpipe.models.loading.files import INDEX, PICKLES, WEIGHTS, ModelFiles, NameOrFolder
-from fullpipe.models.loading.shards import Shards, StoredTensor
-from fullpipe.models.loading.window import WHOLE, Windows, cut, shape_within
-from fullpipe.models.quantized.matrix import Matrix
-from fullpipe.models.quantized.stored import Dequantized, is_stored_in_four_bits, read_matrix
+from fullpipe.models.loading.files import (
+    PICKLED_WEIGHTS_NAMES,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    ModelFiles,
+    NameOrFolder,
+)
+from fullpipe.models.loading.shards import SafetensorsCheckpoint, StoredTensor
+from fullpipe.models.loading.window import NO_WINDOWS, Windows, copy_window, window_shape
+from fullpipe.models.quantized.matrix import QuantizedMatrix
+from fullpipe.models.quantized.stored import StoredQuantizedTensor, is_4bit_key, read_4bit_matrix
 
 
 def has_weights(name_or_folder: NameOrFolder) -> bool:
@@ -23,7 +29,7 @@ def has_weights(name_or_folder: NameOrFolder) -> bool:
     Weights that `load_tensors` refuses count too, so that no caller takes them as a wish to start from scratch.
     """
     files = ModelFiles(name_or_folder)
-    if files.first((WEIGHTS, INDEX, *PICKLES)):
+    if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME, *PICKLED_WEIGHTS_NAMES)):
         return True
     patterns = ("*.safetensors", "*.bin", "*.gguf", "*.pth", "*.pt", "*.ckpt", "*.h5", "*.msgpack", "*.onnx")
     return files.folder is not None and any(chain.from_iterable(map(files.folder.glob, patterns)))
@@ -34,7 +40,7 @@ def load_tensors(
     model: PreTrainedModel,
     names: Collection[str],
     dtype: torch.dtype = torch.float32,
-    windows: Windows = WHOLE,
+    windows: Windows = NO_WINDOWS,
     four_bits: bool = False,
 ) -> dict[str, Tensor]:
     """Contiguous CPU tensors for these keys of `model.state_dict()`, with floats in `dtype`.
@@ -43,7 +49,7 @@ def load_tensors(
     Of a weight that has a window, only that slice is kept, and unless it must be converted only that slice is read.
     With `four_bits`, weights that bitsandbytes quantised are dequantised, and not refused.
     """
-    return Loader(name_or_folder, model, dtype, windows, four_bits).load(names) if names else {}
+    return TensorLoader(name_or_folder, model, dtype, windows, four_bits).load(names) if names else {}
 
 
 def tied_names(model: PreTrainedModel) -> dict[str, list[str]]:
@@ -57,7 +63,7 @@ def tied_names(model: PreTrainedModel) -> dict[str, list[str]]:
     return {name: groups[owner[name]] for name in state}
 
 
-class Loader:
+class TensorLoader:
     """`load_tensors` for many calls: the files are looked up, and their keys matched to the model's, only once."""
 
     def __init__(
@@ -65,16 +71,16 @@ class Loader:
         name_or_folder: NameOrFolder,
         model: PreTrainedModel,
         dtype: torch.dtype = torch.float32,
-        windows: Windows = WHOLE,
+        windows: Windows = NO_WINDOWS,
         four_bits: bool = False,
     ) -> None:
         files = ModelFiles(name_or_folder)
         if getattr(model.config, "quantization_config", None):
-            raise _quantized(files.name)
+            raise _quantized_error(files.name)
         self.source = files.name
         self.model = model
         self.dtype, self._four_bits = dtype, four_bits
-        self.shards = Shards(files)
+        self.shards = SafetensorsCheckpoint(files)
         self.state: dict[str, Tensor] = model.state_dict()
         self.conversions = compat.plan_conversions(model, self.state, self.shards)
         self.tied = tied_names(model)
@@ -86,7 +92,7 @@ class Loader:
         if unknown := [name for name in names if name not in tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
         stored = {name: [alias for alias in tied[name] if alias in self.conversions] for name in names}
-        loaded = self._defaults([name for name in names if not stored[name]])
+        loaded = self._default_buffers([name for name in names if not stored[name]])
         wanted = dict.fromkeys(aliases[0] for aliases in stored.values() if aliases)
         # Conversions need room to work in, so they go first and largest first, while little else is held.
         for name in sorted(wanted, key=lambda n: (self.conversions[n].converter is None, -self.state[n].numel())):
@@ -99,20 +105,20 @@ class Loader:
                     on_read(alias)
         return {name: loaded[stored[name][0] if stored[name] else name] for name in names}
 
-    def matrix(self, name: str) -> Matrix | None:
+    def load_4bit(self, name: str) -> QuantizedMatrix | None:
         """A linear layer's weight, if it is stored in 4 bits by itself."""
         conversion = self.conversions.get(name)
-        if not conversion or conversion.converter or not is_stored_in_four_bits(self.shards, conversion.keys[0]):
+        if not conversion or conversion.converter or not is_4bit_key(self.shards, conversion.keys[0]):
             return None
         stored = self._dequantized(conversion.keys[0], name)
         self._check_shape(name, stored.shape)
         return stored.matrix
 
-    def _dequantized(self, key: str, name: str) -> Dequantized:
+    def _dequantized(self, key: str, name: str) -> StoredQuantizedTensor:
         layer = self.model.get_submodule(name.rpartition(".")[0])
-        return Dequantized(read_matrix(self.shards, key), isinstance(layer, Conv1D))
+        return StoredQuantizedTensor(read_4bit_matrix(self.shards, key), isinstance(layer, Conv1D))
 
-    def _defaults(self, absent: list[str]) -> dict[str, Tensor]:
+    def _default_buffers(self, absent: list[str]) -> dict[str, Tensor]:
         """The model's own values for buffers that its checkpoints leave out. Anything else absent is an error."""
         buffers = {name for name, buffer in self.model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
         if missing := [name for name in absent if name not in buffers or not compat.may_be_absent(self.model, name)]:
@@ -120,7 +126,7 @@ class Loader:
             raise FullpipeError(
                 f"the weights of {self.source} lack {missing[0]}{others}; check that config.json belongs to them."
             )
-        values = {name: cut(self.state[name], self.windows.get(name)) for name in absent}
+        values = {name: copy_window(self.state[name], self.windows.get(name)) for name in absent}
         return {name: value.to("cpu", self._dtype_of(name), copy=True).contiguous() for name, value in values.items()}
 
     def _read(self, conversion: compat.Conversion, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -130,7 +136,7 @@ class Loader:
             self._check_shape(name, stored.shape)
             return {name: stored.read(self._dtype_of(name), self.windows.get(name))}
         if conversion.stacks_rows:
-            return {name: self._read_rows(conversion)}
+            return {name: self._read_stacked_experts(conversion)}
         sources = [(pattern, key) for pattern, keys in conversion.sources.items() for key in keys]
         converted = self._convert(conversion, sources)
         tensors = {}
@@ -138,16 +144,16 @@ class Loader:
             if target in wanted:
                 tensor = converted[target]
                 self._check_shape(target, tensor.shape)
-                tensor = cut(tensor, self.windows.get(target))
+                tensor = copy_window(tensor, self.windows.get(target))
                 owns_memory = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
                 tensors[target] = tensor if owns_memory else tensor.clone(memory_format=torch.contiguous_format)
         return tensors
 
-    def _read_rows(self, conversion: compat.Conversion) -> Tensor:
+    def _read_stacked_experts(self, conversion: compat.Conversion) -> Tensor:
         """Fuse experts one at a time: all at once, the largest tensor of a block would be held twice."""
         name = conversion.targets[0]
         shape, window = self.state[name].shape, self.windows.get(name)
-        tensor = torch.empty(shape_within(shape, window), dtype=self._dtype_of(name), device="cpu")
+        tensor = torch.empty(window_shape(shape, window), dtype=self._dtype_of(name), device="cpu")
         for pattern, keys in conversion.sources.items():
             if len(keys) != shape[0]:
                 raise FullpipeError(
@@ -160,7 +166,7 @@ class Loader:
         for row, keys_of_row in enumerate(rows):
             part = self._convert(conversion, zip(conversion.sources, keys_of_row, strict=True))[name]
             self._check_shape(name, (shape[0], *part.shape[1:]))
-            tensor[row] = cut(part, window)[0]
+            tensor[row] = copy_window(part, window)[0]
             del part
         return tensor
 
@@ -173,12 +179,12 @@ class Loader:
             raise
         except (RuntimeError, ValueError, IndexError, KeyError) as error:
             raise FullpipeError(
-                f"the weights of {self.source} do not convert to {name} ({one_line(error)}); "
+                f"the weights of {self.source} do not convert to {name} ({summarize_error(error)}); "
                 "check that config.json belongs to them."
             ) from error
 
-    def _stored(self, key: str, name: str) -> StoredTensor | Dequantized:
-        if is_stored_in_four_bits(self.shards, key):
+    def _stored(self, key: str, name: str) -> StoredTensor | StoredQuantizedTensor:
+        if is_4bit_key(self.shards, key):
             if not self._four_bits:
                 raise FullpipeError(
                     f"{self.source} is in 4 bits, and this needs whole weights; use its 16-bit release."
@@ -187,7 +193,7 @@ class Loader:
         stored = self.shards[key]
         packed = stored.dtype in (torch.int8, torch.uint8, torch.int32) and self.state[name].is_floating_point()
         if stored.dtype is None or packed:
-            raise _quantized(self.source)
+            raise _quantized_error(self.source)
         return stored
 
     def _dtype_of(self, name: str) -> torch.dtype:
@@ -214,5 +220,5 @@ class Loader:
             )
 
 
-def _quantized(source: str) -> FullpipeError:
+def _quantized_error(source: str) -> FullpipeError:
     return FullpipeError(f"{source} is quantized, but not in bitsandbytes' 4 bits; use its fp32, bf16 or fp16 release.")

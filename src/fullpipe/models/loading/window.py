@@ -9,11 +9,11 @@ from torch import Tensor
 Window = tuple[int, int, int]  # dim, start and length, as for `Tensor.narrow`
 Windows = Mapping[str, Window]
 
-WHOLE: Windows = MappingProxyType({})
-_WIDEST_GAP = 256  # rows that are read for nothing to save a second read
+NO_WINDOWS: Windows = MappingProxyType({})
+_MAX_ROW_GAP = 256  # rows that are read for nothing to save a second read
 
 
-def cut(tensor: Tensor, window: Window | None) -> Tensor:
+def copy_window(tensor: Tensor, window: Window | None) -> Tensor:
     """A copy of the slice, which does not keep the rest alive. With no window, the tensor itself."""
     if window is None:
         return tensor
@@ -24,7 +24,7 @@ def read_rows(read: Callable[[Window], Tensor], rows: Sequence[int]) -> Tensor:
     """These rows of a weight, in this order. `read` gives a window of it, and rows that lie close share one."""
     runs: list[list[int]] = []
     for row in sorted(set(rows)):
-        if not runs or row - runs[-1][-1] > _WIDEST_GAP:
+        if not runs or row - runs[-1][-1] > _MAX_ROW_GAP:
             runs.append([])
         runs[-1].append(row)
     found: dict[int, Tensor] = {}
@@ -34,6 +34,6 @@ def read_rows(read: Callable[[Window], Tensor], rows: Sequence[int]) -> Tensor:
     return torch.stack([found[row] for row in rows])
 
 
-def shape_within(shape: Sequence[int], window: Window | None) -> tuple[int, ...]:
+def window_shape(shape: Sequence[int], window: Window | None) -> tuple[int, ...]:
     """Raises, as `cut` does, if the window lies outside the shape."""
     return tuple(shape if window is None else torch.empty(shape, device="meta").narrow(*window).shape)

@@ -11,16 +11,18 @@ from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.models.adapters.targets import is_bypassed, name_in_block
-from fullpipe.models.attention_backend import with_plain_attention
-from fullpipe.models.classifiers import trial_labels
-from fullpipe.models.guard import on_tiny_copy, random_ids
-from fullpipe.models.tensors import state_names
+from fullpipe.models.adapters.targets import is_read_by_ssm_kernel, name_in_block
+from fullpipe.models.attention_backend import use_cpu_attention
+from fullpipe.models.classifiers import dummy_labels
+from fullpipe.models.guard import random_input_ids, run_on_tiny_copy
+from fullpipe.models.tensors import state_with_aliases
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.models.wrapping import Wrapper, wrap
 
 
-def quantized_weights(base: Any, settings: Mapping[str, Any], stored: Collection[str] | None = None) -> frozenset[str]:
+def choose_quantized_weights(
+    base: Any, settings: Mapping[str, Any], stored: Collection[str] | None = None
+) -> frozenset[str]:
     """By their names in `base`, which has no adapter. `settings` is the checkpoint's `quantization_config`.
 
     `stored` are the weights that the checkpoint has in 4 bits. Where they are known they decide, since the config's
@@ -29,17 +31,17 @@ def quantized_weights(base: Any, settings: Mapping[str, Any], stored: Collection
     patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.never_quantized(base)]
     in_fp32, read = compat.fp32_patterns(base), frozenset[str]()
     with suppress(NoTinyCopyError):
-        read = on_tiny_copy(base.config, _read_directly)
+        read = run_on_tiny_copy(base.config, _find_directly_read_layers)
     return frozenset(
         f"{name}.weight"
-        for name in _linear_layers(base)
+        for name in _quantizable_layers(base)
         if (compat.is_converted(name, patterns) if stored is None else f"{name}.weight" in stored)
         and not any(re.search(pattern, f"{name}.weight") for pattern in in_fp32)
-        and not (is_bypassed(base, name) or name_in_block(name) in read)
+        and not (is_read_by_ssm_kernel(base, name) or name_in_block(name) in read)
     )
 
 
-def check_adapters(model: nn.Module, names: Collection[str]) -> None:
+def check_adapters_on_quantized(model: nn.Module, names: Collection[str]) -> None:
     """Plain LoRA only calls the layer under it. Other methods compute with its weight."""
     for name in names:
         if name.endswith(".base_layer.weight"):
@@ -51,8 +53,8 @@ def check_adapters(model: nn.Module, names: Collection[str]) -> None:
                 )
 
 
-def _linear_layers(model: Any) -> list[str]:
-    shared = {name for _, names in state_names(model).values() if len(names) > 1 for name in names}
+def _quantizable_layers(model: Any) -> list[str]:
+    shared = {name for _, names in state_with_aliases(model).values() if len(names) > 1 for name in names}
     return [
         name
         for name, module in model.named_modules()
@@ -76,13 +78,13 @@ class _Hidden(Wrapper):
             self.module.weight.data = seen
 
 
-def _read_directly(tiny_copy: Any) -> frozenset[str]:
+def _find_directly_read_layers(tiny_copy: Any) -> frozenset[str]:
     """The layers whose weights spoil the loss if they are NaN between their own calls."""
-    with_plain_attention(tiny_copy)
-    layers = {name: tiny_copy.get_submodule(name) for name in _linear_layers(tiny_copy)}
+    use_cpu_attention(tiny_copy)
+    layers = {name: tiny_copy.get_submodule(name) for name in _quantizable_layers(tiny_copy)}
     hidden = {name: wrap(layer, _Hidden(layer.weight.data)) for name, layer in layers.items()}
-    ids, kinds = random_ids(tiny_copy, 2, 8), set(map(name_in_block, layers))
-    trial_labels(tiny_copy, ids)
+    ids, kinds = random_input_ids(tiny_copy, 2, 8), set(map(name_in_block, layers))
+    dummy_labels(tiny_copy, ids)
 
     def spoils(chosen: Collection[str]) -> bool:
         for name, layer in layers.items():

@@ -7,43 +7,47 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.models import compat
-from fullpipe.models.quantized.matrix import Matrix
+from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.wrapping import Wrapper, wrap
 
 
-def install(model: nn.Module, matrices: Mapping[str, Matrix]) -> None:
+def install_quantized_linears(model: nn.Module, matrices: Mapping[str, QuantizedMatrix]) -> None:
     """`matrices` go by the names of the weights that they stand for."""
     for name, matrix in matrices.items():
         wrap(model.get_submodule(name.removesuffix(".weight")), _QuantizedLinear(matrix))
 
 
 class _QuantizedLinear(Wrapper):
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: QuantizedMatrix) -> None:
         self.matrix = matrix
 
     def forward(self, input: Tensor) -> Any:
         matrix, bias = self.matrix, self.module.bias
         if torch.compiler.is_compiling():
-            layout = matrix.rows, matrix.columns, matrix.block, matrix.kind
+            layout = matrix.rows, matrix.columns, matrix.block_size, matrix.quant_type
             return _product(input, bias, matrix.codes, matrix.scales, *layout, False)
         return _linear(input, bias, matrix) if torch.is_grad_enabled() else matrix.linear(input, bias)
 
 
-class _Linear(torch.autograd.Function):
+class _DequantizingLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: Matrix) -> Tensor:
+    def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: QuantizedMatrix) -> Tensor:
         ctx.matrix = matrix
-        return nn.functional.linear(input, matrix.dequantized(input.dtype), bias).detach()  # no longer a view
+        return nn.functional.linear(input, matrix.dequantize(input.dtype), bias).detach()  # no longer a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        return grad @ ctx.matrix.dequantized(grad.dtype) if ctx.needs_input_grad[0] else None, _of_bias(ctx, grad), None
+        return (
+            grad @ ctx.matrix.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None,
+            _bias_grad(ctx, grad),
+            None,
+        )
 
 
-_linear = compat.quick_apply(_Linear)
+_linear = compat.quick_apply(_DequantizingLinear)
 
 
-def _of_bias(ctx: Any, grad: Tensor) -> Tensor | None:
+def _bias_grad(ctx: Any, grad: Tensor) -> Tensor | None:
     return grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
 
 
@@ -60,7 +64,7 @@ def _product(
     kind: str,
     backward: bool,
 ) -> Tensor:
-    weight = Matrix(codes, scales, rows, columns, block, kind).dequantized(input.dtype)
+    weight = QuantizedMatrix(codes, scales, rows, columns, block, kind).dequantize(input.dtype)
     return nn.functional.linear(input, weight.t() if backward else weight, bias).contiguous()
 
 
@@ -69,14 +73,14 @@ def _(input: Tensor, bias: Any, codes: Any, scales: Any, rows: int, columns: int
     return input.new_empty(*input.shape[:-1], columns if rest[-1] else rows)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_product_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2:4])
     ctx.layout = inputs[4:-1]
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     of_input = _product(grad, None, *ctx.saved_tensors, *ctx.layout, True) if ctx.needs_input_grad[0] else None
-    return of_input, _of_bias(ctx, grad), *[None] * 7
+    return of_input, _bias_grad(ctx, grad), *[None] * 7
 
 
-_product.register_autograd(_product_backward, setup_context=_remember)
+_product.register_autograd(_product_backward, setup_context=_setup_product_context)

@@ -7,11 +7,11 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
-from fullpipe.declaring import as_typed, flag
+from fullpipe.declaring import flag, to_argv
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.plan import Change, Job, Pins, Plan
-from fullpipe.planner.search.savings import with_savings
-from fullpipe.planner.search.searcher import OPS, Searcher
+from fullpipe.planner.plan import Job, Pins, Plan, Remedy
+from fullpipe.planner.search.savings import search_with_savings
+from fullpipe.planner.search.searcher import OP_BUDGET, Searcher
 from fullpipe.schedule.families.custom import is_custom
 
 _MOST_GPUS = 1 << 17
@@ -34,34 +34,34 @@ def fewest_gpus(searcher: Searcher) -> Plan | None:
         return None
     counts = [*range(1, node), *range(max(node, ceiling // 2 // node * node), 4 * ceiling + 1, node)]
     for gpus, _ in zip((gpus for gpus in counts if on(gpus).may_fit()), range(6), strict=False):
-        if (plan := on(gpus).plans(OPS / 8)[0]).fits:
+        if (plan := on(gpus).plans(OP_BUDGET / 8)[0]).fits:
             return plan
     return None
 
 
-def smallest_change(searcher: Searcher, given: Pins) -> Change | None:
+def smallest_change(searcher: Searcher, given: Pins) -> Remedy | None:
     """`given` are the pins as the user gave them."""
     for job, pins, quantize in _changes(searcher, given):
         with suppress(FullpipeError):
             other = Searcher(job, searcher.cluster, pins, searcher.model.variant(job, quantize), searcher.report)
-            if other.holds_weights() and (plan := with_savings(other, False, OPS / 8)[1][0]).fits:
+            if other.holds_weights() and (plan := search_with_savings(other, False, OP_BUDGET / 8)[1][0]).fits:
                 changed = [
                     name for name in ("optimizer", "lora_rank") if getattr(job, name) != getattr(searcher.job, name)
                 ]
-                flags = [" ".join(as_typed(name, getattr(job, name))) for name in changed]
+                flags = [" ".join(to_argv(name, getattr(job, name))) for name in changed]
                 flags += ["--quantize nf4"] * (quantize and not searcher.model.quantized)
                 flags += [flag(name) for name in _SAVINGS[:4] if getattr(plan, name) and not getattr(given, name)]
-                if (drops := dropped(given, plan)) or flags:
-                    return Change(tuple(flags), drops, plan)
+                if (drops := dropped_pins(given, plan)) or flags:
+                    return Remedy(tuple(flags), drops, plan)
     return None
 
 
-def dropped(given: Pins, plan: Plan) -> tuple[str, ...]:
+def dropped_pins(given: Pins, plan: Plan) -> tuple[str, ...]:
     """The pins that a plan does not keep, as they were typed."""
     found = vars(plan) | {"schedule": plan.schedule.name, "microbatches": plan.schedule.microbatches}
     found |= {"chunks": plan.chunks, "quantize": plan.quantize or "none", "balance": given.balance}
     return tuple(
-        " ".join(as_typed(one.name, pin)) or flag(f"no_{one.name}")
+        " ".join(to_argv(one.name, pin)) or flag(f"no_{one.name}")
         for one in fields(Pins)
         if (pin := getattr(given, one.name)) != one.default and pin != found[one.name]
     )

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.partition import check_partition, even
-from fullpipe.planner.plan import Answer, Job, Pins
-from fullpipe.planner.search.advice import dropped, fewest_gpus, smallest_change
-from fullpipe.planner.search.savings import with_savings
-from fullpipe.planner.search.searcher import OPS, SHOWN, Model, Searcher, is_stale
+from fullpipe.planner.partition import check_partition, even_partition
+from fullpipe.planner.plan import Job, Pins, SearchResult
+from fullpipe.planner.search.advice import dropped_pins, fewest_gpus, smallest_change
+from fullpipe.planner.search.savings import search_with_savings
+from fullpipe.planner.search.searcher import MAX_PLANS, OP_BUDGET, SearchedModel, Searcher, is_stale
 from fullpipe.schedule.families import placement
-from fullpipe.schedule.families.custom import is_custom, is_fixed, resolve
-from fullpipe.schedule.families.limits import check_size, check_slices
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.limits import check_num_ops, check_slices
 from fullpipe.unsupported import check_features
 
 _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for each
@@ -23,17 +23,17 @@ def _check_sizes(job: Job, pins: Pins, blocks: int) -> None:
         raise FullpipeError(f"--pp {pp} leaves most ranks none of this model's {blocks} blocks; use {blocks} or less.")
     slices = pins.slices or 1
     check_slices(slices, job.seq_len, f"--slices {slices}")
-    check_size(pp, pins.microbatches or 1, pins.chunks or 1, slices)
+    check_num_ops(pp, pins.microbatches or 1, pins.chunks or 1, slices)
 
 
 def search(
     job: Job,
     cluster: Cluster,
     pins: Pins,
-    model: Model,
+    model: SearchedModel,
     compare: Sequence[tuple[int, ...]] = (),
     report: Callable[[str], None] = lambda doing: None,
-) -> Answer:
+) -> SearchResult:
     given = pins
     _check_sizes(job, pins, model.blocks)
     for partition in filter(None, (pins.partition, *compare)):
@@ -42,7 +42,7 @@ def search(
         pins = replace(
             pins, schedule="gpipe", fsdp=False, recompute=False, vocab_parallel=False, compile=False, slices=1
         )
-    if is_fixed(pins.schedule):
+    if has_fixed_size(pins.schedule):
         own = resolve(pins.schedule, pins.pp, pins.microbatches, slices=pins.slices)
         pins = replace(
             pins,
@@ -69,16 +69,16 @@ def search(
     if pins.quantize == "none" and model.quantized:
         raise FullpipeError("--quantize none was given for a model that is stored in 4 bits; use its 16-bit release.")
     asked = Searcher(job, cluster, pins, model.variant(job, True) if pins.quantize == "nf4" else model, report)
-    searcher, plans = with_savings(asked, may_quantize=True)
+    searcher, plans = search_with_savings(asked, may_quantize=True)
     unsliced = searcher.unsliced() if plans[0].slices > 1 else None
     if unsliced and pins.slices is None and searcher.rank(unsliced) <= searcher.rank(plans[0]):
         plans, unsliced = [unsliced, *plans], None  # the guesses had put slices first
     best = plans[0]
-    others, plain = {",".join(map(str, p)): p for p in compare}, even(model.blocks, len(best.partition))
-    if plain not in (best.partition, *compare) and best.schedule.ops < OPS / 4:
+    others, plain = {",".join(map(str, p)): p for p in compare}, even_partition(model.blocks, len(best.partition))
+    if plain not in (best.partition, *compare) and best.schedule.ops < OP_BUDGET / 4:
         others = {"even": plain} | others
     cuts = {label: searcher.recut(best, partition) for label, partition in others.items()}
-    shown = [plan for plan in plans if plan.fits or not best.fits][:SHOWN]
+    shown = [plan for plan in plans if plan.fits or not best.fits][:MAX_PLANS]
     fewest, change = (None, None) if best.fits else (fewest_gpus(searcher), smallest_change(asked, given))
-    drops, chose = dropped(given, fewest) if fewest else (), searcher.model.quantized and not asked.model.quantized
-    return Answer(cluster, model.parameters, shown, cuts, fewest, unsliced, drops, change, chose)
+    drops, chose = dropped_pins(given, fewest) if fewest else (), searcher.model.quantized and not asked.model.quantized
+    return SearchResult(cluster, model.parameters, shown, cuts, fewest, unsliced, drops, change, chose)

@@ -11,20 +11,20 @@ from dataclasses import replace
 from fullpipe.errors import FullpipeError
 from fullpipe.options import optimizer_features
 from fullpipe.planner.plan import Plan
-from fullpipe.planner.search.searcher import AS_FAST, OPS, Searcher, is_stale
+from fullpipe.planner.search.searcher import OP_BUDGET, TIE_RATIO, Searcher, is_stale
 from fullpipe.unsupported import Features, check_features
 
 _EACH = ("sequence_parallel", "reshard", "offload", "offload_optimizer")
 
 
-def with_savings(searcher: Searcher, may_quantize: bool, ops: float = OPS) -> tuple[Searcher, list[Plan]]:
+def search_with_savings(searcher: Searcher, may_quantize: bool, ops: float = OP_BUDGET) -> tuple[Searcher, list[Plan]]:
     """The best plans, and the search that found them. If nothing fits, they are those with no saving but the pinned."""
-    start, model = allowed(searcher), searcher.model
+    start, model = apply_constraints(searcher), searcher.model
     found = _best(start, ops) if start.holds_weights() else None
     if may_quantize and not (found and found[1][0].fits) and searcher.pins.quantize is None:
         with suppress(FullpipeError):
             if model.adapted and not model.quantized:
-                small = allowed(replace(searcher, model=model.variant(searcher.job, True)))
+                small = apply_constraints(replace(searcher, model=model.variant(searcher.job, True)))
                 if small.holds_weights() and (in_four_bits := _best(small, ops))[1][0].fits:
                     return in_four_bits
     return found or (start, start.plans(ops))
@@ -38,7 +38,7 @@ def _best(start: Searcher, ops: float) -> tuple[Searcher, list[Plan]]:
     if first := next((other for other in others[:1] if _gains_much(other, start)), None):
         with suppress(FullpipeError):
             found = (first, plans) if _is_usable(plans := first.plans(ops), first) else None
-    if not found or found[1][0].step_seconds * AS_FAST > guesses[0].seconds:
+    if not found or found[1][0].step_seconds * TIE_RATIO > guesses[0].seconds:
         plans = start.plans(ops)
         found = found if found and _pays(found[1][0], plans[0]) else (start, plans)
     chosen, plans = found
@@ -52,7 +52,7 @@ def _best(start: Searcher, ops: float) -> tuple[Searcher, list[Plan]]:
     return chosen, plans
 
 
-def allowed(searcher: Searcher) -> Searcher:
+def apply_constraints(searcher: Searcher) -> Searcher:
     """Refuses pins that do not go together, and pins off what the others rule out."""
     pins, model = searcher.pins, searcher.model
     features: Features = {
@@ -84,7 +84,7 @@ def allowed(searcher: Searcher) -> Searcher:
 
 def _with_each(searcher: Searcher, together: bool) -> Iterator[Searcher]:
     pins, job = searcher.pins, searcher.job
-    host = not (job.inference or is_stale(pins)) and searcher.cluster.host_room(job.gpus) > 0
+    host = not (job.inference or is_stale(pins)) and searcher.cluster.host_memory_per_device(job.gpus) > 0
     possible = {
         "sequence_parallel": any(guess.shape.tp > 1 for guess in searcher.shortlist) and not job.inference,
         "reshard": any(guess.shape.fsdp for guess in searcher.shortlist),
@@ -109,7 +109,7 @@ def _is_promising(other: Searcher, start: Searcher, chosen: Searcher, best: Plan
         return other.may_fit()
     ideal = min(guess.seconds - guess.recomputing for guess in start.shortlist)
     is_new = other.pins.sequence_parallel != start.pins.sequence_parallel
-    if not (is_new or chosen.shortlist[0].overflow) and ideal * AS_FAST >= chosen.shortlist[0].seconds:
+    if not (is_new or chosen.shortlist[0].overflow) and ideal * TIE_RATIO >= chosen.shortlist[0].seconds:
         return False
     return other.may_fit() and _is_ahead(other, chosen)
 
@@ -117,12 +117,12 @@ def _is_promising(other: Searcher, start: Searcher, chosen: Searcher, best: Plan
 def _is_ahead(other: Searcher, chosen: Searcher) -> bool:
     """A guess is compared with a guess, since both err alike."""
     new, old = other.shortlist[0], chosen.shortlist[0]
-    return new.overflow < old.overflow or new.seconds * AS_FAST < old.seconds
+    return new.overflow < old.overflow or new.seconds * TIE_RATIO < old.seconds
 
 
 def _is_usable(plans: list[Plan], searcher: Searcher) -> bool:
-    return plans[0].fits and max(plans[0].host_memory) <= searcher.cluster.host_room(plans[0].job.gpus)
+    return plans[0].fits and max(plans[0].host_memory) <= searcher.cluster.host_memory_per_device(plans[0].job.gpus)
 
 
 def _pays(plan: Plan, best: Plan) -> bool:
-    return not best.fits or plan.step_seconds * AS_FAST < best.step_seconds
+    return not best.fits or plan.step_seconds * TIE_RATIO < best.step_seconds

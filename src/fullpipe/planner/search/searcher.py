@@ -7,27 +7,27 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Protocol
 
-from fullpipe.costs.grid import Grid
+from fullpipe.costs.grid import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile
-from fullpipe.declaring import as_typed
+from fullpipe.declaring import to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Pins, Plan
-from fullpipe.planner.prices import Prices
+from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.shortlist import Guess, Shape, divisors, guesses, shapes
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.schedule.families.registry import family_of
 
-SHOWN = 5
+MAX_PLANS = 5
 # The search stops by counted work and not by the clock, so that it always gives the same answer.
-OPS = 100_000
+OP_BUDGET = 100_000
 _OPS_FOR_STARTING = 4_000
 _TRIES_PER_GRID, _FINALISTS = 4, 3
 _LARGE = 15_000  # ops, from which searching a plan's cuts takes seconds
 _NEARLY = 0.05  # of a step or of a device: what better cuts and orders may gain
-AS_FAST = 1.03  # a step that is longer by less is within the error of a prediction
+TIE_RATIO = 1.03  # a step that is longer by less is within the error of a prediction
 _ENOUGH_ROOM, _SOME_ROOM = 0.8, 0.9  # shares of a device that a plan fills
 
 _NEEDS = (
@@ -39,7 +39,7 @@ _NEEDS = (
 )
 
 
-class Model(Protocol):
+class SearchedModel(Protocol):
     blocks: int
     parameters: int
     weight_bytes: int  # in the type that is computed in, or in 4 bits
@@ -48,7 +48,7 @@ class Model(Protocol):
     adapted: bool  # whether it trains an adapter
     only_adapters: bool  # and no embedding, head or expert beside it
 
-    def variant(self, job: Job, quantize: bool) -> "Model":
+    def variant(self, job: Job, quantize: bool) -> "SearchedModel":
         """The same model, for a job with another LoRA rank, or in 4 bits."""
 
     def check_split(self, tp: int) -> None:
@@ -77,10 +77,10 @@ class Searcher:
     job: Job
     cluster: Cluster
     pins: Pins
-    model: Model
+    model: SearchedModel
     report: Callable[[str], None] = lambda doing: None
 
-    def plans(self, ops: float = OPS) -> list[Plan]:
+    def plans(self, ops: float = OP_BUDGET) -> list[Plan]:
         """The best plan of each grid that was tried, the best first. Only the likeliest have their cuts searched."""
         tried = self._tried(ops)
         finalists = _FINALISTS if self.pins.balance == "time" else 0  # for the lowest peak, all cuts were searched
@@ -95,11 +95,11 @@ class Searcher:
             ):
                 with suppress(FullpipeError):
                     tried[guess] = min(self._simulate(guess), plan, key=self.rank)
-        best = preferred(list(tried.values()))
+        best = preferred_plan(list(tried.values()))
         chosen = next(guess for guess, plan in tried.items() if plan is best)
         if best.fits and _fullness(best) > _SOME_ROOM and self.pins.recompute is None:
             with suppress(FullpipeError):  # it recomputes as little as it must, and a little more may cost little
-                best = preferred(
+                best = preferred_plan(
                     [
                         min(tried.values(), key=self.rank),
                         best,
@@ -141,7 +141,7 @@ class Searcher:
     def unsliced(self) -> Plan | None:
         """The best plan without slices, if any layout holds under the other pins."""
         with suppress(FullpipeError):
-            return replace(self, pins=replace(self.pins, slices=1)).plans(OPS / 8)[0]
+            return replace(self, pins=replace(self.pins, slices=1)).plans(OP_BUDGET / 8)[0]
         return None
 
     @cached_property
@@ -219,11 +219,11 @@ class Searcher:
             return len(tried) >= _TRIES_PER_GRID + 2
         if guess.overflow > 0.1 * self.cluster.memory:
             return True
-        if guess.shape.slices > 1 and grids < SHOWN and any(plan.fits and plan.slices > 1 for plan in tried):
+        if guess.shape.slices > 1 and grids < MAX_PLANS and any(plan.fits and plan.slices > 1 for plan in tried):
             return not (self.pins.tp and self.pins.pp)  # each try has many ops, and other grids differ more than orders
-        if guess.seconds < AS_FAST * best.step_seconds:
+        if guess.seconds < TIE_RATIO * best.step_seconds:
             return len(tried) >= _TRIES_PER_GRID * (1 if grids > 1 else 3)
-        return any(plan.fits for plan in tried) or grids >= SHOWN
+        return any(plan.fits for plan in tried) or grids >= MAX_PLANS
 
     def _simulate(self, guess: Guess, share: float = 1.0, quick: bool = False) -> Plan:
         pins, shape = self.pins, guess.shape
@@ -243,7 +243,7 @@ class Searcher:
         self.model.check_cuts(layout.partition)
         return forecast(self.job, layout, shape.rows, pins.memory_limit, self._flops(), *self._methods)
 
-    def _prices(self, shape: Shape, rough: bool = False) -> Prices:
+    def _prices(self, shape: Shape, rough: bool = False) -> StageCosts:
         """A `rough` profile of many rows follows from those of one and of two."""
         method = self.job.dtype, is_stale(self.pins), shape.vocab_parallel, bool(self.pins.compile), shape.slices
         pins, optimizer = self.pins, self.job.optimizer
@@ -251,12 +251,12 @@ class Searcher:
         split = bool(pins.sequence_parallel) and shape.tp > 1
         if rough and shape.rows > 2 and not self.cluster.measured:
             one, two = (self.model.profile(shape.tp, rows, shape.ep, split) for rows in (1, 2))
-            profile = one.towards(two, shape.rows - 1)
+            profile = one.interpolate(two, shape.rows - 1)
         else:
             profile = self.model.profile(shape.tp, shape.rows, shape.ep, split)
-        return Prices(
+        return StageCosts(
             profile,
-            Grid(self.cluster, shape.tp, shape.pp, shape.dp, shape.fsdp, *method, *memory, shape.ep),
+            CostModel(self.cluster, shape.tp, shape.pp, shape.dp, shape.fsdp, *method, *memory, shape.ep),
         )
 
     @property
@@ -273,9 +273,7 @@ class Searcher:
     def _no_layout(self) -> FullpipeError:
         job, pins = self.job, self.pins
         given = [f"{name}={value}" for name in ("tp", "pp", "dp", "ep", "partition") if (value := getattr(pins, name))]
-        needs = [
-            f" {' '.join(as_typed(name, pin))} needs {need}." for name, need in _NEEDS if (pin := vars(pins)[name])
-        ]
+        needs = [f" {' '.join(to_argv(name, pin))} needs {need}." for name, need in _NEEDS if (pin := vars(pins)[name])]
         return FullpipeError(
             f"no layout puts {job.batch_size} sequences and {self.model.blocks} blocks on {job.gpus} GPUs"
             f"{' with ' + ', '.join(given) if given else ''}; tp × pp × dp must be the number of GPUs, with dp at "
@@ -283,10 +281,10 @@ class Searcher:
         )
 
 
-def preferred(plans: Sequence[Plan]) -> Plan:
+def preferred_plan(plans: Sequence[Plan]) -> Plan:
     """Of those that fit and are as fast as any, the one with room to spare: memory too is only a prediction."""
     fastest = min(plans, key=Searcher.rank)
-    alike = [plan for plan in plans if plan.fits and plan.step_seconds <= AS_FAST * fastest.step_seconds]
+    alike = [plan for plan in plans if plan.fits and plan.step_seconds <= TIE_RATIO * fastest.step_seconds]
     return min(alike, key=lambda plan: (max(_fullness(plan), _ENOUGH_ROOM), plan.step_seconds), default=fastest)
 
 

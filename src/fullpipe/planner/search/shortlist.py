@@ -6,11 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 from fullpipe.planner.plan import Job, Pins
-from fullpipe.planner.prices import Price, Prices
+from fullpipe.planner.prices import StageCost, StageCosts
 from fullpipe.schedule import Costs
 from fullpipe.schedule.families import MAX_OPS, lower_bound
 from fullpipe.schedule.families.custom import is_custom, resolve
-from fullpipe.schedule.families.registry import Fixed, family_of
+from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SEARCHED = [("1f1b", 1), ("zb1p", 1), ("zb2p", 1), ("zbv", 2), ("v-half", 2), ("v-min", 2)]
 _SEARCHED += [("interleaved", chunks) for chunks in (2, 3, 4)]
@@ -90,7 +90,7 @@ def _slices(job: Job, pins: Pins, shape: Shape) -> list[int]:
     return [1, *(count for count in _SLICES if wanted and count * _SHORTEST_SLICE <= job.seq_len)]
 
 
-def guesses(prices: Prices, shape: Shape, pins: Pins, capacity: float) -> Iterator[Guess]:
+def guesses(prices: StageCosts, shape: Shape, pins: Pins, capacity: float) -> Iterator[Guess]:
     pp, count = shape.pp, shape.microbatches * shape.slices
     per_stage = pins.partition or (pins.recompute if isinstance(pins.recompute, tuple) else None)
     wanted = pins.chunks or (per_stage and max(1, len(per_stage) // pp))
@@ -109,15 +109,15 @@ def guesses(prices: Prices, shape: Shape, pins: Pins, capacity: float) -> Iterat
             yield _guess(prices, shape, pins, capacity, name, chunks)
 
 
-def _on_device(prices: Prices, blocks: Price, in_flight: float, chunks: int) -> float:
+def _on_device(prices: StageCosts, blocks: StageCost, in_flight: float, chunks: int) -> float:
     """Under offload one stage's activations are in use and one or two under way, if the link keeps up with all."""
-    if not prices.grid.offload or not blocks.held:
+    if not prices.grid.offload or not blocks.activations:
         return in_flight
-    moved = min(1.0, sum(blocks[:3]) / (2 * prices.trip(blocks))) * blocks.movable / blocks.held
+    moved = min(1.0, sum(blocks[:3]) / (2 * prices.trip(blocks))) * blocks.offloadable / blocks.activations
     return in_flight - moved * max(0.0, in_flight - min(2, 3 / chunks) / prices.grid.slices)
 
 
-def _guess(prices: Prices, shape: Shape, pins: Pins, capacity: float, name: str, chunks: int) -> Guess:
+def _guess(prices: StageCosts, shape: Shape, pins: Pins, capacity: float, name: str, chunks: int) -> Guess:
     """Takes all blocks as alike. The fullest rank is taken to be a middle one, or the head's.
 
     It idles for as long as `lower_bound` says that evenly loaded ranks must.
@@ -128,24 +128,24 @@ def _guess(prices: Prices, shape: Shape, pins: Pins, capacity: float, name: str,
     placement = family.place(pp, v)
     plain, again = prices.all_blocks(False), prices.all_blocks(True)
     ends = prices.stage(0, 1, 0, False, shape.vocab_parallel), prices.stage(blocks + 1, blocks + 2, 0, pp == 1)
-    starts = 3 * prices.op  # in each price, for its F, B and W
+    starts = 3 * prices.launch_seconds  # in each price, for its F, B and W
     block = (sum(plain[:3]) - starts) / blocks
     head = sum(ends[1][:3]) - starts + (sum(ends[0][:3]) - starts) * (pp == 1)
     beside_head = blocks if pp == 1 else max(0, int((blocks + head / block) / pp - head / block + 0.5))
     most = max(beside_head, math.ceil((blocks - beside_head) / max(1, pp - 1)))
-    share, split = most / blocks, not isinstance(family, Fixed) or family.split
+    share, split = most / blocks, not isinstance(family, FixedFamily) or family.splits_backward
 
-    standing = [p.weights + p.optimizer + p.grads + p.earlier_grads for p in (plain, *ends)]
+    standing = [p.weights + p.optimizer + p.grads + p.stale_grads for p in (plain, *ends)]
     fixed = standing[0] * share + standing[1] + standing[2] * (placement[0] == placement[-1])
-    fixed += 2 * ends[0].scores / slices + plain.key_grads * share
+    fixed += 2 * ends[0].logit_shard / slices + plain.kv_grads * share
     fixed += max(plain.fused_peak, ends[1].forward_peak * (pp == 1 or v == 2), ends[0].fused_peak) / slices
-    units = min(count, pins.memory_limit * slices if pins.memory_limit else family.held(pp, v) + slices - 1)
+    units = min(count, pins.memory_limit * slices if pins.memory_limit else family.in_flight(pp, v) + slices - 1)
     rows, more = divmod(units, slices)  # the slices that are held beyond whole rows are a row's first and longest
-    in_flight = rows + sum(prices.shares.tokens[: int(more)]) + more % 1 / slices
-    full = fixed + plain.held * share * _on_device(prices, plain, in_flight, v)
-    kept = max(again.held, again.held_for_weights) if split else again.held
+    in_flight = rows + sum(prices.slice_shares.tokens[: int(more)]) + more % 1 / slices
+    full = fixed + plain.activations * share * _on_device(prices, plain, in_flight, v)
+    kept = max(again.activations, again.deferred_activations) if split else again.activations
     least = fixed + kept * share * _on_device(prices, again, in_flight, v)
-    least += plain.held / blocks / slices
+    least += plain.activations / blocks / slices
     if pins.recompute is None:
         redone = min(1.0, max(0.0, full - capacity) / (full - least)) if full > least else 0.0
     else:
@@ -153,17 +153,17 @@ def _guess(prices: Prices, shape: Shape, pins: Pins, capacity: float, name: str,
         redone = 1.0 if pins.recompute is True else min(1.0, sum(counts) / blocks)
     peak = full + redone * (least - full)
 
-    f, b, w = (seconds - prices.op for seconds in plain[:3])
+    f, b, w = (seconds - prices.launch_seconds for seconds in plain[:3])
     b += redone * again.recomputation
     load = max((f + b + w) * share, (f + b + w) * beside_head / blocks + head)
     f, b, w = (f + head) / pp, (b + w * (not split)) / pp, w * split / pp
-    costs = Costs.uniform(placement, f, b, w, prices.hop)
+    costs = Costs.uniform(placement, f, b, w, prices.p2p_seconds)
     if family.weight_versions > 1:  # it never drains, but only so many steps are under way
         pipeline = max(count * load, lower_bound(placement, 1, costs) / family.weight_versions)
     else:
         pipeline = lower_bound(placement, shape.microbatches, costs, units, slices, even=True)
         pipeline += (count - 1) * max(0.0, load - f - b - w)
-    pipeline += count * (sum(prices.vocabulary) + v * (2 + split) * prices.op)
+    pipeline += count * (sum(prices.vocabulary) + v * (2 + split) * prices.launch_seconds)
     seconds = pipeline + (plain.gather + plain.reduce) * share / v + ends[0].reduce + plain.update * share
     recomputing = pipeline * redone * again.recomputation * share / load
     return Guess(max(0.0, round(peak - capacity)), seconds, shape, name, chunks, recomputing)

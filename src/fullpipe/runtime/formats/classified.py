@@ -6,23 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
-from fullpipe.attention.boundaries import IGNORED
+from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.scoring import Scoring
-from fullpipe.features.slices.slicer import Piece
+from fullpipe.features.objectives.scoring import ObjectiveCall
+from fullpipe.features.slices.slicer import HostMicrobatch
 from fullpipe.runtime.formats.columns import checked_columns
-from fullpipe.runtime.formats.tokens import Tokens
+from fullpipe.runtime.formats.tokens import TokenFormat
 
 _CLASSES, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classified(Tokens):
+class ClassifierFormat(TokenFormat):
     """Rows for a sequence classifier, with a label for each."""
 
     config: Any  # the running model's, on which a padding token may yet be set
 
-    def checked(self, batch: Any) -> dict[str, Any]:
+    def validate(self, batch: Any) -> dict[str, Any]:
         rows, count = self._unlabelled(batch), self.config.num_labels
         labels, length = batch.get("labels"), len(rows["input_ids"])
         floats = isinstance(labels, Tensor) and labels.is_floating_point()
@@ -35,28 +35,28 @@ class Classified(Tokens):
                 f"for {problem}, a batch needs labels with one entry a row: {wanted}; "
                 "for another loss, set pipe.config.problem_type or pass objective=."
             )
-        if classes and len(wrong := labels[(labels != IGNORED) & ((labels < 0) | (labels >= count))]):
+        if classes and len(wrong := labels[(labels != IGNORE_INDEX) & ((labels < 0) | (labels >= count))]):
             raise FullpipeError(f"labels holds {int(wrong[0])}, but the model's classes are 0 to {count - 1}.")
         self.config.problem_type = problem  # as the model would, but on every rank
         return rows | {"labels": labels.long() if classes else labels.float()}
 
-    def for_model(self, batch: Any) -> dict[str, Any]:
-        return self._unlabelled(self._without_the_objectives(batch, self.arguments - {"labels"}))
+    def model_columns(self, batch: Any) -> dict[str, Any]:
+        return self._unlabelled(self._select_columns(batch, self.arguments - {"labels"}))
 
-    def weight(self, part: Mapping[str, Any]) -> float:
+    def loss_weight(self, part: Mapping[str, Any]) -> float:
         if (labels := part.get("labels")) is None or labels.is_floating_point():
             return float(len(part["input_ids"]))
-        return float((labels != IGNORED).sum())
+        return float((labels != IGNORE_INDEX).sum())
 
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         return len(part["input_ids"]), self.config.num_labels
 
-    def connect(self, scoring: Scoring, pieces: list[Piece]) -> None:
-        scoring.over_scores()
+    def attach_objective(self, scoring: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
+        scoring.expect_scores()
 
     def _unlabelled(self, batch: Any) -> dict[str, Any]:
         batch = checked_columns(batch, self.keywords)
-        ids = self._ids(batch, "input_ids")
+        ids = self._checked_ids(batch, "input_ids")
         if len(ids) > 1 and self.config.get_text_config().pad_token_id is None:
             raise FullpipeError(
                 "a classifier finds each row's last token by its pad_token_id, and this one has none; "

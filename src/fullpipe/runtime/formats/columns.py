@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.generic import TransformersKwargs
 
-from fullpipe.attention.boundaries import COLUMNS
+from fullpipe.attention.boundaries import TOKEN_COLUMNS
 from fullpipe.errors import FullpipeError
-from fullpipe.models.parts import core_of
+from fullpipe.models.parts import unwrap_peft
 
 RESERVED = (
     *("use_cache", "past_key_values", "return_dict", "num_items_in_batch"),
@@ -21,13 +21,13 @@ RESERVED = (
 _OPTIONAL = {"attention_mask": ("attn_mask", "att_mask"), "position_ids": ("pos_ids",)}
 
 
-def arguments_of(model: nn.Module, inner: bool) -> frozenset[str]:
+def forward_arguments(model: nn.Module, inner: bool) -> frozenset[str]:
     """What a model's forward names. With `inner`, also what it passes on to the models within it by `**kwargs`."""
-    core = core_of(model)
+    core = unwrap_peft(model)
     models = [core, *(module for module in core.modules() if inner and isinstance(module, PreTrainedModel))]
     parameters = (one for module in models for one in inspect.signature(module.forward).parameters.values())
     named = {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
-    return frozenset({*COLUMNS, *named, *TransformersKwargs.__annotations__, *RESERVED})
+    return frozenset({*TOKEN_COLUMNS, *named, *TransformersKwargs.__annotations__, *RESERVED})
 
 
 def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
             raise FullpipeError(f"a batch cannot hold {key}; leave it out.")
         if key == "output_router_logits":
             raise FullpipeError("a batch cannot hold output_router_logits; pass balance_loss= to Pipeline instead.")
-        if key not in arguments and not _says_nothing(key, value):
+        if key not in arguments and not _is_empty_column(key, value):
             raise FullpipeError(
                 f"the model does not take the batch's column {key}; leave it out, or pass an objective= that reads it."
             )
@@ -52,7 +52,7 @@ def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
 def check_spelling(batch: Mapping[Any, Any]) -> None:
     """Under an objective a misspelt column would pass for one of the objective's, and the model would lack it."""
     for name, abbreviations in _OPTIONAL.items():
-        for key in batch.keys() - COLUMNS if batch.get(name) is None else ():
+        for key in batch.keys() - TOKEN_COLUMNS if batch.get(name) is None else ():
             if difflib.get_close_matches(str(key).lower(), [name, *abbreviations], cutoff=0.9):
                 raise FullpipeError(
                     f"the batch has a column {key} but no {name}, which is the name that the model takes; "
@@ -60,6 +60,6 @@ def check_spelling(batch: Mapping[Any, Any]) -> None:
                 )
 
 
-def _says_nothing(key: str, value: object) -> bool:
+def _is_empty_column(key: str, value: object) -> bool:
     """Some tokenizers add token types that are all 0, also for a model that has none."""
     return value is None or (key == "token_type_ids" and isinstance(value, Tensor) and not value.any())

@@ -7,65 +7,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.attention.boundaries import IGNORED
+from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.loss_fn import OwnLoss
-from fullpipe.features.slices.slicer import Piece
-from fullpipe.models.tensors import tensors_in
+from fullpipe.features.objectives.loss_fn import UserLoss
+from fullpipe.features.slices.slicer import HostMicrobatch
+from fullpipe.models.tensors import iter_tensors
 
 _TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
 
 
 @dataclass
-class Pairs:
+class SequentialFormat:
     """(inputs, targets) for an nn.Sequential. Either may be a tuple of tensors."""
 
-    own_loss: OwnLoss
+    user_loss: UserLoss
     # A mean over rows is one over targets until rows differ in how many of theirs count, so each case is tried once.
     _tried: set[bool] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.own_loss.counted = "targets"
+        self.user_loss.mean_over = "targets"
 
     @property
     def loss_fn(self) -> object:
-        return self.own_loss.function
+        return self.user_loss.function
 
     def is_list(self, batch: Any) -> bool:
         # A DataLoader gives a pair as a list, so only a list of tuples is a list of micro-batches.
         return isinstance(batch, list) and all(isinstance(part, tuple) for part in batch)
 
-    def checked(self, batch: Any) -> dict[str, Any]:
+    def validate(self, batch: Any) -> dict[str, Any]:
         pair = isinstance(batch, tuple | list) and len(batch) == 2
-        if not pair or not all(any(tensor.ndim for tensor in tensors_in(side)) for side in batch):
+        if not pair or not all(any(tensor.ndim for tensor in iter_tensors(side)) for side in batch):
             raise FullpipeError("a batch for an nn.Sequential must be (inputs, targets), both with a row an example.")
         if isinstance(batch[1], Tensor) and len(batch[1]) > 1 and len(self._tried) < 2:
             is_uneven = self._is_uneven(batch[1])
             if is_uneven not in self._tried:
                 self._tried.add(is_uneven)
-                self._try_loss(batch[1])
+                self._probe_loss(batch[1])
         return {"inputs": batch[0], "targets": batch[1]}
 
-    def weight(self, part: Mapping[str, Any]) -> float:
-        targets = next(tensor for tensor in tensors_in(part["targets"]) if tensor.ndim)
+    def loss_weight(self, part: Mapping[str, Any]) -> float:
+        targets = next(tensor for tensor in iter_tensors(part["targets"]) if tensor.ndim)
         if targets.is_floating_point():
             return len(targets) if getattr(self.loss_fn, "reduction", "") == "batchmean" else targets.numel()
-        counted = targets[targets != getattr(self.loss_fn, "ignore_index", IGNORED)]
+        counted = targets[targets != getattr(self.loss_fn, "ignore_index", IGNORE_INDEX)]
         classes = getattr(self.loss_fn, "weight", None) if hasattr(self.loss_fn, "ignore_index") else None
         return len(counted) if classes is None else float(classes.cpu()[counted.cpu()].sum())
 
-    def tokens(self, part: Mapping[str, Any]) -> int:
-        return next(len(tensor) for tensor in tensors_in(part) if tensor.ndim)
+    def num_tokens(self, part: Mapping[str, Any]) -> int:
+        return next(len(tensor) for tensor in iter_tensors(part) if tensor.ndim)
 
-    real_tokens = tokens
+    num_real_tokens = num_tokens
 
-    def pieces(self, part: dict[str, Any], weight: float) -> list[Piece]:
-        return [Piece(part, weight)]
+    def model_inputs(self, part: dict[str, Any], weight: float) -> list[HostMicrobatch]:
+        return [HostMicrobatch(part, weight)]
 
     def _is_uneven(self, targets: Tensor) -> bool:
-        return not targets.is_floating_point() and bool((targets == IGNORED).any())
+        return not targets.is_floating_point() and bool((targets == IGNORE_INDEX).any())
 
-    def _try_loss(self, targets: Tensor) -> None:
+    def _probe_loss(self, targets: Tensor) -> None:
         """Only a batch shows what the targets are like. Integers are taken for classes, as in `cross_entropy`."""
         targets = targets[: max(2, _TRIED_TARGETS // max(1, targets[0].numel()))].detach().cpu()
         trials = [(tuple(targets.shape), targets)]
@@ -77,5 +77,5 @@ class Pairs:
             with_highest = clamped.where(targets < targets.max(), targets)
             trials = [(shape, tried) for tried in (with_highest, clamped) for shape in shapes]
         for shape, tried in trials:
-            if self.own_loss.try_on(shape, tried, lambda part: self.weight({"targets": part})):
+            if self.user_loss.probe(shape, tried, lambda part: self.loss_weight({"targets": part})):
                 break

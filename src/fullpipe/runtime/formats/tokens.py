@@ -7,72 +7,72 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fullpipe.attention.boundaries import COLUMNS, IGNORED, Boundaries
+from fullpipe.attention.boundaries import IGNORE_INDEX, TOKEN_COLUMNS, DocumentFinder
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.loss_fn import OwnLoss
-from fullpipe.features.objectives.scoring import Scoring
-from fullpipe.features.slices.slicer import Piece, Slicer
+from fullpipe.features.objectives.loss_fn import UserLoss
+from fullpipe.features.objectives.scoring import ObjectiveCall
+from fullpipe.features.slices.slicer import HostMicrobatch, Slicer
 from fullpipe.runtime.formats.columns import check_spelling, checked_columns
 
 _MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a row twice
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenFormat:
     """A language model's keyword arguments."""
 
-    vocabulary: int
+    vocab_size: int
     shifts_labels: bool
-    keywords: frozenset[str] = COLUMNS  # the columns that the model takes
-    boundaries: Boundaries | None = None
-    arguments: frozenset[str] = COLUMNS  # under an objective, the columns that are the model's too
-    own_loss: OwnLoss | None = None
+    keywords: frozenset[str] = TOKEN_COLUMNS  # the columns that the model takes
+    boundaries: DocumentFinder | None = None
+    arguments: frozenset[str] = TOKEN_COLUMNS  # under an objective, the columns that are the model's too
+    user_loss: UserLoss | None = None
     _tried_padding: set[int] = field(default_factory=set, init=False, compare=False)
 
     def is_list(self, batch: Any) -> bool:
         return isinstance(batch, list | tuple)
 
-    def checked(self, batch: Any) -> dict[str, Any]:
+    def validate(self, batch: Any) -> dict[str, Any]:
         batch = checked_columns(batch, self.keywords)
-        ids, labels = (self._ids(batch, key) for key in ("input_ids", "labels"))
+        ids, labels = (self._checked_ids(batch, key) for key in ("input_ids", "labels"))
         if labels.shape != ids.shape:
             raise FullpipeError(
                 f"labels have shape {tuple(labels.shape)} and input_ids {tuple(ids.shape)}; "
                 "give them the same, unshifted."
             )
-        if self.own_loss and labels.numel():  # it may leave out a padding token by itself, which the weights count
+        if self.user_loss and labels.numel():  # it may leave out a padding token by itself, which the weights count
             for label in _padding_labels(labels, batch.get("attention_mask")):
-                self.try_loss(self.own_loss, label)
+                self.probe_loss(self.user_loss, label)
         return {"input_ids": ids, **batch, "labels": labels.long()}
 
-    def for_model(self, batch: Any) -> dict[str, Any]:
+    def model_columns(self, batch: Any) -> dict[str, Any]:
         """Under an objective: what the model takes of a batch, checked. Any other column is the objective's."""
         if isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
             raise FullpipeError("log-probabilities are those of labels, so a batch cannot hold shift_labels for them.")
-        own = self._without_the_objectives(batch, self.arguments)
+        own = self._select_columns(batch, self.arguments)
         if not self.shifts_labels:  # its logits at t are scored against label t, which must then be the next token
-            labels = (own := Tokens.checked(self, own))["labels"]
-            own["labels"] = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        return self.checked(own)
+            labels = (own := TokenFormat.validate(self, own))["labels"]
+            own["labels"] = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        return self.validate(own)
 
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         """Of what an objective gets."""
         rows, length = part["input_ids"].shape
         return rows, length
 
-    def connect(self, scoring: Scoring, pieces: list[Piece]) -> None:
-        scoring.over_labels(pieces, self.shifts_labels)
+    def attach_objective(self, scoring: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
+        scoring.expect_log_probs(pieces, self.shifts_labels)
 
-    def weight(self, part: Mapping[str, Any]) -> float:
+    def loss_weight(self, part: Mapping[str, Any]) -> float:
         labels = part.get("shift_labels")
         if labels is None:
             labels = part["labels"][:, 1:] if self.shifts_labels else part["labels"]
-        return int((labels != IGNORED).sum())
+        return int((labels != IGNORE_INDEX).sum())
 
-    def tokens(self, part: Mapping[str, Any]) -> int:
+    def num_tokens(self, part: Mapping[str, Any]) -> int:
         return int(part["input_ids"].numel())
 
-    def real_tokens(self, part: Mapping[str, Any]) -> int:
+    def num_real_tokens(self, part: Mapping[str, Any]) -> int:
         """Padding is what a mask hides, or in a packed row a last document that has no label."""
         ids = part["input_ids"]
         mask, positions, labels = (part.get(key) for key in ("attention_mask", "position_ids", "labels"))
@@ -81,40 +81,40 @@ class Tokens:
         if not (_is_like(positions, ids) and _is_like(labels, ids) and ids.numel()):
             return int(ids.numel())
         lengths, places = positions[:, -1] + 1, torch.arange(ids.shape[1], 0, -1, device=ids.device)
-        is_padding = (lengths < ids.shape[1]) & ((labels == IGNORED) | (places > lengths[:, None])).all(1)
+        is_padding = (lengths < ids.shape[1]) & ((labels == IGNORE_INDEX) | (places > lengths[:, None])).all(1)
         return int(ids.numel() - (lengths * is_padding).sum())
 
-    def pieces(self, part: dict[str, Any], weight: float) -> list[Piece]:
+    def model_inputs(self, part: dict[str, Any], weight: float) -> list[HostMicrobatch]:
         inputs, lengths = self.boundaries.find(part) if self.boundaries else (part, None)
-        return [Piece(inputs, weight, lengths)]
+        return [HostMicrobatch(inputs, weight, lengths)]
 
-    def try_loss(self, own_loss: OwnLoss, padding: int = IGNORED) -> None:
+    def probe_loss(self, own_loss: UserLoss, padding: int = IGNORE_INDEX) -> None:
         """On two rows, of which one is mostly labelled `padding`. Each such label is tried once."""
         if padding in self._tried_padding or len(self._tried_padding) > _MOST_PADDING_LABELS:
             return
         self._tried_padding.add(padding)
-        labels = torch.arange(16, device="cpu").view(2, 8) % self.vocabulary
+        labels = torch.arange(16, device="cpu").view(2, 8) % self.vocab_size
         labels[1, :6] = padding
-        shape = (*labels.shape, self.vocabulary)
-        own_loss.try_on(shape, labels, lambda part: self.weight({"labels": part}))
+        shape = (*labels.shape, self.vocab_size)
+        own_loss.probe(shape, labels, lambda part: self.loss_weight({"labels": part}))
 
-    def _without_the_objectives(self, batch: Any, names: frozenset[str]) -> Any:
+    def _select_columns(self, batch: Any, names: frozenset[str]) -> Any:
         if not isinstance(batch, Mapping):
             return batch
         check_spelling(batch)
         return {key: value for key, value in batch.items() if key in names}
 
-    def _ids(self, batch: Mapping[str, Any], key: str) -> Tensor:
+    def _checked_ids(self, batch: Mapping[str, Any], key: str) -> Tensor:
         value = batch.get(key)
         if not isinstance(value, Tensor) or value.ndim != 2 or value.dtype not in (torch.int64, torch.int32):
             raise FullpipeError(
                 f"a batch needs {key}, an integer tensor of shape (rows, length); "
-                f"labels are the unshifted input_ids with {IGNORED} wherever no loss is wanted."
+                f"labels are the unshifted input_ids with {IGNORE_INDEX} wherever no loss is wanted."
             )
-        used = value[value != IGNORED] if key == "labels" else value
-        if len(wrong := used[(used < 0) | (used >= self.vocabulary)]):
+        used = value[value != IGNORE_INDEX] if key == "labels" else value
+        if len(wrong := used[(used < 0) | (used >= self.vocab_size)]):
             raise FullpipeError(
-                f"{key} holds {int(wrong[0])}, outside the model's vocabulary of {self.vocabulary}; "
+                f"{key} holds {int(wrong[0])}, outside the model's vocabulary of {self.vocab_size}; "
                 "use the model's own tokenizer."
             )
         return value
@@ -137,21 +137,23 @@ def _is_like(column: object, ids: Tensor) -> TypeGuard[Tensor]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlicedTokens(Tokens):
+class SlicedTokenFormat(TokenFormat):
     """Slices have no mask to fall back on, so a batch that would need one is refused."""
 
     slicer: Slicer
 
-    def checked(self, batch: Any) -> dict[str, Any]:
+    def validate(self, batch: Any) -> dict[str, Any]:
         given = {key: value for key, value in super().checked(batch).items() if value is not None}
-        for key in sorted(given.keys() - COLUMNS):
-            raise FullpipeError(f"the batch's column {key} cannot be sliced; keep to {', '.join(sorted(COLUMNS))}.")
-        if given["input_ids"].numel() and self.slicer.boundaries.find(given)[1] is None:
+        for key in sorted(given.keys() - TOKEN_COLUMNS):
+            raise FullpipeError(
+                f"the batch's column {key} cannot be sliced; keep to {', '.join(sorted(TOKEN_COLUMNS))}."
+            )
+        if given["input_ids"].numel() and self.slicer.finder.find(given)[1] is None:
             raise FullpipeError(
                 "this batch needs an attention mask that slices cannot apply; give every column the shape of "
-                f"input_ids, pad only at the ends of a row, and label padding and the token after it {IGNORED}."
+                f"input_ids, pad only at the ends of a row, and label padding and the token after it {IGNORE_INDEX}."
             )
         return given
 
-    def pieces(self, part: dict[str, Any], weight: float) -> list[Piece]:
+    def model_inputs(self, part: dict[str, Any], weight: float) -> list[HostMicrobatch]:
         return self.slicer(part)

@@ -5,20 +5,20 @@ from functools import partial
 
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.limits import MAX_OPS
-from fullpipe.schedule import STALE, Costs, Schedule, peak_memory
+from fullpipe.schedule import PIPEDREAM_2BW, Costs, Schedule, peak_memory
 from fullpipe.schedule.families import auto, limits
-from fullpipe.schedule.families.limits import Priced, Pricing
-from fullpipe.schedule.families.registry import EXACT, FAMILIES, Fixed, family_of
+from fullpipe.schedule.families.limits import CostFunction, CostsByPlacement
+from fullpipe.schedule.families.registry import FAMILIES, SYNCHRONOUS, FixedFamily, family_of
 from fullpipe.schedule.search.bound import lower_bound
-from fullpipe.schedule.search.problem import Problem
+from fullpipe.schedule.search.problem import SearchProblem
 from fullpipe.schedule.search.shortest import search
-from fullpipe.settings import nearest
+from fullpipe.settings import did_you_mean
 from fullpipe.unsupported import check_features
 
-__all__ = ["ALL_NAMES", "MAX_OPS", "NAMES", "Pricing", "build", "default_limit", "lower_bound", "placement"]
+__all__ = ["ALL_NAMES", "MAX_OPS", "NAMES", "CostFunction", "build", "default_limit", "lower_bound", "placement"]
 
-NAMES = (*EXACT, "auto")  # those that give the unsplit model's gradients
-ALL_NAMES = (*NAMES, *(name for name in FAMILIES if name not in EXACT))
+NAMES = (*SYNCHRONOUS, "auto")  # those that give the unsplit model's gradients
+ALL_NAMES = (*NAMES, *(name for name in FAMILIES if name not in SYNCHRONOUS))
 
 
 def build(
@@ -26,7 +26,7 @@ def build(
     pp: int,
     microbatches: int,
     chunks: int | None = None,
-    price: Pricing | None = None,
+    price: CostFunction | None = None,
     memory_limit: float | None = None,
     slices: int = 1,
 ) -> Schedule:
@@ -35,17 +35,19 @@ def build(
     `price` gives the stages' costs under a placement, by default equal ones. Where it gives None, "auto" leaves that
     placement out. `memory_limit` counts whole-rank micro-batches; a fixed order that needs more is refused.
     """
-    priced = _priced(name, pp, microbatches, chunks, price, slices)
+    priced = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
     own = _default_limit(name, pp, microbatches, priced, slices)
     limit = own if memory_limit is None else memory_limit
-    limits.check_limit(limit, priced, slices)
+    limits.check_memory_limit(limit, priced, slices)
     if name == "auto":
         return auto.auto(microbatches, priced, limit, slices)
     ((place, costs),) = priced.items()
     family = family_of(name)
-    if not isinstance(family, Fixed):
-        problem = Problem(place, microbatches * slices, costs, min(limit, own) if family.frugal else limit, slices)
-        return problem.schedule(search(problem).orders, name)
+    if not isinstance(family, FixedFamily):
+        problem = SearchProblem(
+            place, microbatches * slices, costs, min(limit, own) if family.ignores_spare_memory else limit, slices
+        )
+        return problem.to_schedule(search(problem).orders, name)
     schedule = replace(family.build(pp, microbatches, len(place) // pp, slices), name=name)
     if memory_limit is not None and (peak := max(peak_memory(schedule, costs))) > memory_limit:
         raise FullpipeError(
@@ -56,35 +58,41 @@ def build(
 
 
 def default_limit(
-    name: str, pp: int, microbatches: int, price: Pricing | None = None, chunks: int | None = None, slices: int = 1
+    name: str, pp: int, microbatches: int, price: CostFunction | None = None, chunks: int | None = None, slices: int = 1
 ) -> float | None:
     """The memory limit that `build` takes when it is given none. A fixed order has no limit."""
-    priced = _priced(name, pp, microbatches, chunks, price, slices)
-    return None if isinstance(family_of(name), Fixed) else _default_limit(name, pp, microbatches, priced, slices)
+    priced = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
+    return None if isinstance(family_of(name), FixedFamily) else _default_limit(name, pp, microbatches, priced, slices)
 
 
 def placement(name: str, pp: int, chunks: int | None = None) -> tuple[int, ...]:
     """The rank of each stage under the schedule `name`. `chunks=None` takes the schedule's usual number."""
-    count = _chunks(name, pp, chunks)
+    count = _min_chunks(name, pp, chunks)
     if name == "auto":
         raise FullpipeError("the placement of 'auto' follows from the costs; read it from the schedule that is built.")
     return family_of(name).place(pp, count)
 
 
-def _default_limit(name: str, pp: int, microbatches: int, priced: Priced, slices: int) -> float:
+def _default_limit(name: str, pp: int, microbatches: int, priced: CostsByPlacement, slices: int) -> float:
     if name == "auto":
         return auto.one_f_one_b_peak(pp, microbatches, priced, slices)
     family = family_of(name)
-    return float("inf") if isinstance(family, Fixed) else limits.holding(family.held(pp, family.chunks), priced, slices)
+    return (
+        float("inf")
+        if isinstance(family, FixedFamily)
+        else limits.limit_for_in_flight(family.in_flight(pp, family.chunks), priced, slices)
+    )
 
 
-def _priced(name: str, pp: int, microbatches: int, chunks: int | None, price: Pricing | None, slices: int) -> Priced:
+def _costs_by_placement(
+    name: str, pp: int, microbatches: int, chunks: int | None, price: CostFunction | None, slices: int
+) -> CostsByPlacement:
     """The placements that `name` may take, with their costs."""
-    count = _chunks(name, pp, chunks)
+    count = _min_chunks(name, pp, chunks)
     check_count("microbatches", microbatches)
     check_count("slices", slices)
-    check_features({"pipedream-2bw": name == STALE, "slices": slices > 1})
-    limits.check_size(pp, microbatches, count, slices)
+    check_features({"pipedream-2bw": name == PIPEDREAM_2BW, "slices": slices > 1})
+    limits.check_num_ops(pp, microbatches, count, slices)
     units, price = microbatches * slices, price or partial(Costs.uniform, slices=slices)
     places = auto.placements(pp, units, chunks) if name == "auto" else [family_of(name).place(pp, count)]
     priced = {place: costs for place in places if (costs := price(place)) is not None}
@@ -95,10 +103,10 @@ def _priced(name: str, pp: int, microbatches: int, chunks: int | None, price: Pr
     return priced
 
 
-def _chunks(name: str, pp: int, chunks: int | None) -> int:
+def _min_chunks(name: str, pp: int, chunks: int | None) -> int:
     """The fewest chunks that `name` may take."""
     if name not in ALL_NAMES:
-        hint = nearest(str(name), ALL_NAMES)
+        hint = did_you_mean(str(name), ALL_NAMES)
         raise FullpipeError(f"unknown schedule {name!r}{hint}; use one of {', '.join(ALL_NAMES)}.")
     family = FAMILIES.get(name)
     check_count("pp", pp)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from fullpipe.limits import MAX_OPS
 from fullpipe.schedule import Schedule, peak_memory, simulate
-from fullpipe.schedule.families.limits import Priced, holding
+from fullpipe.schedule.families.limits import CostsByPlacement, limit_for_in_flight
 from fullpipe.schedule.families.placements import looped, v_shaped
-from fullpipe.schedule.families.registry import EXACT, Fixed, Searched
+from fullpipe.schedule.families.registry import SYNCHRONOUS, FixedFamily, SearchedFamily
 from fullpipe.schedule.search.bound import lower_bound
-from fullpipe.schedule.search.problem import SLACK, Found, Orders, Problem
-from fullpipe.schedule.search.shortest import Search, passes, search
+from fullpipe.schedule.search.problem import TOLERANCE, Orders, SearchProblem, SearchResult
+from fullpipe.schedule.search.shortest import Search, search, search_budget
 
 MAX_CHUNKS = 4
 _PROBE = 0.2  # the share of a full search that ranks a placement
 
 
-class _Entry(NamedTuple):
+class _Candidate(NamedTuple):
     makespan: float
-    problem: Problem
+    problem: SearchProblem
     order: Schedule | Orders
 
 
@@ -31,87 +31,87 @@ def placements(pp: int, microbatches: int, chunks: int | None) -> list[tuple[int
     return list(dict.fromkeys(place(pp, count) for count in counts for place in (v_shaped, looped)))
 
 
-def one_f_one_b_peak(pp: int, microbatches: int, priced: Priced, slices: int = 1) -> float:
+def one_f_one_b_peak(pp: int, microbatches: int, priced: CostsByPlacement, slices: int = 1) -> float:
     """1F1B's peak memory or, if its placement has no price, that of as many micro-batches on another."""
     if costs := priced.get(looped(pp)):
         held = (min(microbatches * slices, pp - rank + slices - 1) for rank in range(pp))
         return round(max(count * size for count, size in zip(held, costs.memory, strict=True)), 9)
-    return holding(min(pp, (microbatches - 1) * slices + 1), priced, slices)
+    return limit_for_in_flight(min(pp, (microbatches - 1) * slices + 1), priced, slices)
 
 
-def auto(microbatches: int, priced: Priced, limit: float, slices: int = 1) -> Schedule:
+def auto(microbatches: int, priced: CostsByPlacement, limit: float, slices: int = 1) -> Schedule:
     """Try the placements that fit, the most promising first, until no other can do better. Ties go to fewer chunks."""
-    problems = [Problem(place, microbatches * slices, costs, limit, slices) for place, costs in priced.items()]
-    searches = [Search(one) for one in problems if holding(1, {one.placement: one.costs}, slices) <= limit]
-    entries = _race([one for one in searches if not _has_searched_family(one.problem)])
+    problems = [SearchProblem(place, microbatches * slices, costs, limit, slices) for place, costs in priced.items()]
+    searches = [Search(one) for one in problems if limit_for_in_flight(1, {one.placement: one.costs}, slices) <= limit]
+    entries = _search_placements([one for one in searches if not _has_searched_family(one.problem)])
     for one in sorted(searches, key=lambda one: one.bound):
-        if one.bound <= _shortest(entries):
-            entries += _named(one.problem, one.bound, _shortest(entries))
-    shortest = _shortest(entries)
-    _, problem, order = min((entry for entry in entries if entry.makespan <= shortest), key=_simplicity)
-    return replace(order, name="auto") if isinstance(order, Schedule) else problem.schedule(order, "auto")
+        if one.bound <= _tie_threshold(entries):
+            entries += _named_candidates(one.problem, one.bound, _tie_threshold(entries))
+    shortest = _tie_threshold(entries)
+    _, problem, order = min((entry for entry in entries if entry.makespan <= shortest), key=_complexity)
+    return replace(order, name="auto") if isinstance(order, Schedule) else problem.to_schedule(order, "auto")
 
 
-def _race(searches: list[Search]) -> list[_Entry]:
+def _search_placements(searches: list[Search]) -> list[_Candidate]:
     """A short search on each placement that might win, then a full one on the leader."""
-    started: dict[Search, _Entry] = {}
+    started: dict[Search, _Candidate] = {}
     for one in sorted(searches, key=lambda one: one.bound):
-        if all(one.bound <= entry.makespan * (1 + SLACK) for entry in started.values()):
-            started[one] = _entry(one.problem, one.run(_PROBE * passes(one.problem)))
+        if all(one.bound <= entry.makespan * (1 + TOLERANCE) for entry in started.values()):
+            started[one] = _candidate(one.problem, one.run(_PROBE * search_budget(one.problem)))
     if started:
         leader = min(started, key=lambda one: started[one].makespan)
-        started[leader] = _entry(leader.problem, leader.run(passes(leader.problem)))
+        started[leader] = _candidate(leader.problem, leader.run(search_budget(leader.problem)))
     return list(started.values())
 
 
-def _entry(problem: Problem, found: Found) -> _Entry:
+def _candidate(problem: SearchProblem, found: SearchResult) -> _Candidate:
     """The search takes links to be free at all times. Only the simulator lets messages queue, and slices differ."""
     costs, orders = problem.costs, found.orders
     exact = not (costs.transfer or costs.skew)
-    makespan = found.makespan if exact else simulate(problem.schedule(orders, ""), costs).makespan
-    return _Entry(makespan, problem, orders)
+    makespan = found.makespan if exact else simulate(problem.to_schedule(orders, ""), costs).makespan
+    return _Candidate(makespan, problem, orders)
 
 
-def _named(problem: Problem, bound: float, shortest: float) -> Iterator[_Entry]:
+def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> Iterator[_Candidate]:
     """Every named schedule on this placement that fits and might be the shortest, as `build` would give it."""
     place, costs, pp, slices = problem.placement, problem.costs, problem.pp, problem.slices
     microbatches = problem.microbatches // slices
     limits = [problem.limit] if _has_searched_family(problem) else []
     for family in _families(problem):
-        if isinstance(family, Searched):
-            limits.append(holding(family.held(pp, family.chunks), {place: costs}, slices))
+        if isinstance(family, SearchedFamily):
+            limits.append(limit_for_in_flight(family.in_flight(pp, family.chunks), {place: costs}, slices))
     for limit in dict.fromkeys(limits):
         if shortest >= bound and lower_bound(place, microbatches, costs, min(limit, problem.limit), slices) <= shortest:
             found = search(replace(problem, limit=limit))
             if limit <= problem.limit or problem.fits(found.orders):
-                yield (entry := _entry(problem, found))
-                shortest = min(shortest, entry.makespan * (1 - 2 * SLACK))
+                yield (entry := _candidate(problem, found))
+                shortest = min(shortest, entry.makespan * (1 - 2 * TOLERANCE))
     for family in reversed(_families(problem)):
-        if isinstance(family, Fixed) and (shortest > bound or pp == 1):
+        if isinstance(family, FixedFamily) and (shortest > bound or pp == 1):
             schedule = family.build(pp, microbatches, problem.stages // pp, slices)
             if max(peak_memory(schedule, costs)) <= problem.limit:
-                yield _Entry(simulate(schedule, costs).makespan, problem, schedule)
+                yield _Candidate(simulate(schedule, costs).makespan, problem, schedule)
 
 
-def _families(problem: Problem) -> list[Fixed | Searched]:
+def _families(problem: SearchProblem) -> list[FixedFamily | SearchedFamily]:
     chunks = problem.stages // problem.pp
     return [
         family
-        for family in EXACT.values()
+        for family in SYNCHRONOUS.values()
         if family.place(problem.pp, chunks if family.any_chunks else family.chunks) == problem.placement
     ]
 
 
-def _has_searched_family(problem: Problem) -> bool:
-    return any(isinstance(family, Searched) for family in _families(problem))
+def _has_searched_family(problem: SearchProblem) -> bool:
+    return any(isinstance(family, SearchedFamily) for family in _families(problem))
 
 
-def _shortest(entries: list[_Entry]) -> float:
+def _tie_threshold(entries: list[_Candidate]) -> float:
     """The longest makespan that still ties with the best."""
-    return min((entry.makespan for entry in entries), default=math.inf) * (1 + SLACK)
+    return min((entry.makespan for entry in entries), default=math.inf) * (1 + TOLERANCE)
 
 
-def _simplicity(entry: _Entry) -> tuple[int, int, bool]:
+def _complexity(entry: _Candidate) -> tuple[int, int, bool]:
     """Fewer chunks, then fewer messages, then a fixed order, whose backward is not split."""
     ranks = entry.problem.placement
     return len(ranks), sum(here != there for here, there in pairwise(ranks)), not isinstance(entry.order, Schedule)

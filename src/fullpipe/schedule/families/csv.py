@@ -10,12 +10,12 @@ import re
 from pathlib import Path
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedule import VOCABULARY, Kind, Op, Schedule
+from fullpipe.schedule import VOCAB_KINDS, Kind, Op, Schedule
 from fullpipe.text import read_text
 
 MAX_BYTES = 32 << 20
 
-_KINDS = {"F": Kind.F, "I": Kind.B, "W": Kind.W, "B": Kind.BW} | {str(kind): kind for kind in VOCABULARY}
+_KINDS = {"F": Kind.F, "I": Kind.B, "W": Kind.W, "B": Kind.BW} | {str(kind): kind for kind in VOCAB_KINDS}
 _LETTERS = {kind: letter for letter, kind in _KINDS.items()}
 # No op holds a delimiter, a quote or a space, so the cells can be found without guessing the file's dialect.
 _CELL = re.compile(r"""[^\s,;|"']+""")

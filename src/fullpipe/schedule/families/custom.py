@@ -9,7 +9,7 @@ from typing import Any
 
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.schedule import Costs, Kind, Op, Schedule, peak_memory, simulate
-from fullpipe.schedule.families import MAX_OPS, Pricing, build, csv
+from fullpipe.schedule.families import MAX_OPS, CostFunction, build, csv
 
 # From pp and the number of micro-batches to each rank's (kind, stage, micro-batch) in order.
 ScheduleFunction = Callable[[int, int], Iterable[Iterable[tuple[str, int, int]]]]
@@ -22,12 +22,12 @@ def is_custom(schedule: ScheduleLike) -> bool:
     return not isinstance(schedule, str) or "." in schedule or os.sep in schedule
 
 
-def spelled(schedule: Any) -> Any:
+def normalize_name(schedule: Any) -> Any:
     """A schedule's name in lower case. A user's own stays as it is."""
     return schedule if is_custom(schedule) else schedule.strip().lower()
 
 
-def is_fixed(schedule: ScheduleLike) -> bool:
+def has_fixed_size(schedule: ScheduleLike) -> bool:
     """Whether it is one list of ops, for its own number of ranks and micro-batches."""
     if isinstance(schedule, str | os.PathLike):
         return is_custom(schedule) and _function_reference(os.fspath(schedule)) is None
@@ -39,7 +39,7 @@ def resolve(
     pp: int | None,
     microbatches: int | None,
     chunks: int | None = None,
-    price: Pricing | None = None,
+    price: CostFunction | None = None,
     memory_limit: float | None = None,
     slices: int | None = None,
 ) -> Schedule:
@@ -48,7 +48,7 @@ def resolve(
     A user's own ops count slices, as a `Schedule`'s do. Only that knows how many make a micro-batch.
     """
     check_count("slices", count := 1 if slices is None else slices)
-    if is_fixed(schedule):
+    if has_fixed_size(schedule):
         if isinstance(schedule, Schedule):
             result = _assemble(schedule.orders, schedule.name, schedule.slices)
         else:
@@ -60,7 +60,7 @@ def resolve(
             raise FullpipeError(f"the schedule {schedule} needs a number of ranks; give pp.")
         if isinstance(schedule, str) and not is_custom(schedule):
             return build(schedule, pp, microbatches, chunks, price, memory_limit, count)
-        result = _call(schedule, pp, microbatches, count)
+        result = _call_schedule_function(schedule, pp, microbatches, count)
     for name, asked, found in (
         ("slices", slices, result.slices),
         ("pp", pp, result.pp),
@@ -83,7 +83,7 @@ def _function_reference(text: str) -> tuple[Path, str] | None:
     return (Path(file), function) if file.lower().endswith(".py") else None
 
 
-def _call(function: Any, pp: int, microbatches: int, slices: int) -> Schedule:
+def _call_schedule_function(function: Any, pp: int, microbatches: int, slices: int) -> Schedule:
     whole = type(pp) is type(microbatches) is int and pp > 0 and microbatches > 0
     if not (whole and 2 * pp * microbatches * slices <= MAX_OPS):
         raise FullpipeError(
@@ -123,7 +123,7 @@ def _assemble(orders: Iterable[Iterable[Any]], name: str, slices: int) -> Schedu
             for item in order:
                 if (count := count + 1) > MAX_OPS:
                     raise FullpipeError(f"it has more than {MAX_OPS:,} ops, the limit.")
-                ranks[rank].append(op := _op(item, rank))
+                ranks[rank].append(op := _parse_op(item, rank))
                 homes.setdefault(op.stage, rank)
             if not ranks[rank]:
                 raise FullpipeError(f"rank {rank} has no ops; give every rank a stage.")
@@ -138,7 +138,7 @@ def _assemble(orders: Iterable[Iterable[Any]], name: str, slices: int) -> Schedu
     return schedule
 
 
-def _op(item: Any, rank: int) -> Op:
+def _parse_op(item: Any, rank: int) -> Op:
     match item:
         case (str(kind), int(stage), int(microbatch)) if kind in Kind.__members__ and min(stage, microbatch) >= 0:
             return Op(Kind(kind), stage, microbatch)

@@ -9,7 +9,7 @@ from fullpipe.schedule.families.placements import v_shaped
 def dualpipev(pp: int, microbatches: int) -> Schedule:
     # The pattern needs 2P micro-batches; with fewer, the rest are left out.
     orders = tuple(_order(pp, max(microbatches, 2 * pp), rank) for rank in range(pp))
-    return Schedule(v_shaped(pp), orders, "dualpipev").first(microbatches)
+    return Schedule(v_shaped(pp), orders, "dualpipev").truncated(microbatches)
 
 
 def _order(pp: int, microbatches: int, rank: int) -> tuple[Op, ...]:

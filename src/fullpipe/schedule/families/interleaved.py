@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from fullpipe.schedule import Kind, Op, Schedule, backward_turn
+from fullpipe.schedule import Kind, Op, Schedule, nth_backward_unit
 from fullpipe.schedule.families.placements import looped
 
 
@@ -19,7 +19,7 @@ def interleaved(pp: int, microbatches: int, chunks: int = 2, slices: int = 1) ->
         for m in group
         for k in range(slices)
     ]
-    back = [(chunks - 1 - chunk, None if m is None else backward_turn(m, slices)) for chunk, m in steps]
+    back = [(chunks - 1 - chunk, None if m is None else nth_backward_unit(m, slices)) for chunk, m in steps]
     orders = []
     for rank in range(pp):
         forwards = [(Kind.F, chunk * pp + rank, m) for chunk, m in steps]

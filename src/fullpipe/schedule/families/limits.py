@@ -8,11 +8,11 @@ from fullpipe.limits import MAX_OPS, MIN_SLICE_TOKENS
 from fullpipe.schedule import Costs
 from fullpipe.schedule.families.placements import sum_by_rank
 
-Pricing = Callable[[tuple[int, ...]], Costs | None]  # the stages' costs under a placement; None rules it out
-Priced = Mapping[tuple[int, ...], Costs]
+CostFunction = Callable[[tuple[int, ...]], Costs | None]  # the stages' costs under a placement; None rules it out
+CostsByPlacement = Mapping[tuple[int, ...], Costs]
 
 
-def check_size(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
+def check_num_ops(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
     if (ops := 3 * pp * chunks * microbatches * slices * steps) > MAX_OPS:
         others = f", slices={slices}" * (slices > 1) + f", steps={steps}" * (steps > 1)
         raise FullpipeError(
@@ -36,18 +36,18 @@ def check_costs(costs: Costs, stages: int, microbatches: int) -> None:
         raise FullpipeError("the costs are too large to add up; give them in a larger unit.")
 
 
-def check_limit(limit: float, priced: Priced, slices: int = 1) -> None:
-    least = slices * least_memory(priced)
+def check_memory_limit(limit: float, priced: CostsByPlacement, slices: int = 1) -> None:
+    least = slices * min_unit_memory(priced)
     if not limit >= round(least, 9):
         enough = math.ceil(round(least * 1e4, 5)) / 1e4
         raise FullpipeError(f"memory_limit={limit:.10g} cannot hold one micro-batch; use {enough:.10g} or more.")
 
 
-def least_memory(priced: Priced) -> float:
+def min_unit_memory(priced: CostsByPlacement) -> float:
     """What one micro-batch or slice takes on the fullest rank, under the placement where that is least."""
     return min(max(sum_by_rank(placement, costs.memory)) for placement, costs in priced.items())
 
 
-def holding(count: float, priced: Priced, slices: int = 1) -> float:
+def limit_for_in_flight(count: float, priced: CostsByPlacement, slices: int = 1) -> float:
     """The limit that lets every rank hold `count` micro-batches, or one and `count` - 1 slices."""
-    return round((count + slices - 1) * least_memory(priced), 9)
+    return round((count + slices - 1) * min_unit_memory(priced), 9)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from fullpipe.schedule import STALE, Schedule
+from fullpipe.schedule import PIPEDREAM_2BW, Schedule
 from fullpipe.schedule.families.dualpipev import dualpipev
 from fullpipe.schedule.families.gpipe import gpipe
 from fullpipe.schedule.families.interleaved import interleaved
@@ -15,13 +15,13 @@ from fullpipe.schedule.families.placements import looped, v_shaped
 from fullpipe.schedule.families.sliced import sliced
 
 
-class Fixed(NamedTuple):
+class FixedFamily(NamedTuple):
     order: Callable[..., Schedule]  # from pp, microbatches and, if `any_chunks`, chunks and slices
-    held: Callable[[int, int], float]  # from pp and chunks, about how many micro-batches the fullest rank holds
+    in_flight: Callable[[int, int], float]  # from pp and chunks, about how many micro-batches the fullest rank holds
     place: Callable[[int, int], tuple[int, ...]] = looped
     chunks: int = 1
     any_chunks: bool = False
-    split: bool = False  # whether it runs any W apart from its B
+    splits_backward: bool = False  # whether it runs any W apart from its B
     weight_versions: int = 1
 
     def build(self, pp: int, microbatches: int, chunks: int, slices: int = 1) -> Schedule:
@@ -30,34 +30,34 @@ class Fixed(NamedTuple):
         return sliced(partial(self.order, pp), microbatches, slices)
 
 
-class Searched(NamedTuple):
-    held: Callable[[int, int], float]  # from pp and chunks, the micro-batches that a rank may hold by default
+class SearchedFamily(NamedTuple):
+    in_flight: Callable[[int, int], float]  # from pp and chunks, the micro-batches that a rank may hold by default
     place: Callable[[int, int], tuple[int, ...]] = looped
     chunks: int = 1
     any_chunks: bool = False
-    frugal: bool = False  # whether it keeps to its default when it is given more memory
+    ignores_spare_memory: bool = False  # whether it keeps to its default when it is given more memory
     weight_versions: int = 1
 
 
-FAMILIES: dict[str, Fixed | Searched] = {
-    "naive": Fixed(naive, lambda pp, _: 1),
-    "gpipe": Fixed(gpipe, lambda pp, _: math.inf),
-    "1f1b": Fixed(one_f_one_b, lambda pp, _: pp),
-    "interleaved": Fixed(interleaved, lambda pp, v: pp + (pp - 1) / v, chunks=2, any_chunks=True),
+FAMILIES: dict[str, FixedFamily | SearchedFamily] = {
+    "naive": FixedFamily(naive, lambda pp, _: 1),
+    "gpipe": FixedFamily(gpipe, lambda pp, _: math.inf),
+    "1f1b": FixedFamily(one_f_one_b, lambda pp, _: pp),
+    "interleaved": FixedFamily(interleaved, lambda pp, v: pp + (pp - 1) / v, chunks=2, any_chunks=True),
     # Zero Bubble Pipeline Parallelism (Qi et al., 2024)
-    "zb1p": Searched(lambda pp, _: pp),
-    "zb2p": Searched(lambda pp, _: 2 * pp),
-    "zbv": Searched(lambda pp, _: pp, v_shaped, 2),
+    "zb1p": SearchedFamily(lambda pp, _: pp),
+    "zb2p": SearchedFamily(lambda pp, _: 2 * pp),
+    "zbv": SearchedFamily(lambda pp, _: pp, v_shaped, 2),
     # Pipeline Parallelism with Controllable Memory (Qi et al., 2024)
-    "v-half": Searched(lambda pp, _: pp // 2 + 1, v_shaped, 2, frugal=True),
-    "v-min": Searched(lambda pp, _: 1.5 if pp == 2 else (pp + 4) // 3, v_shaped, 2, frugal=True),
-    "dualpipev": Fixed(dualpipev, lambda pp, _: pp + 0.5, v_shaped, 2, split=True),
+    "v-half": SearchedFamily(lambda pp, _: pp // 2 + 1, v_shaped, 2, ignores_spare_memory=True),
+    "v-min": SearchedFamily(lambda pp, _: 1.5 if pp == 2 else (pp + 4) // 3, v_shaped, 2, ignores_spare_memory=True),
+    "dualpipev": FixedFamily(dualpipev, lambda pp, _: pp + 0.5, v_shaped, 2, splits_backward=True),
     # Memory-Efficient Pipeline-Parallel DNN Training (Narayanan et al., 2021). Within a step its order is 1F1B's.
-    STALE: Fixed(one_f_one_b, lambda pp, _: pp, weight_versions=2),
+    PIPEDREAM_2BW: FixedFamily(one_f_one_b, lambda pp, _: pp, weight_versions=2),
 }
-EXACT = {name: family for name, family in FAMILIES.items() if family.weight_versions == 1}
+SYNCHRONOUS = {name: family for name, family in FAMILIES.items() if family.weight_versions == 1}
 
 
-def family_of(name: str) -> Fixed | Searched:
+def family_of(name: str) -> FixedFamily | SearchedFamily:
     """What to expect of a schedule before it is built. "auto" and a user's own are taken to be like ZB-1p."""
     return FAMILIES.get(name, FAMILIES["zb1p"])

@@ -10,7 +10,7 @@ and the last forwards and the first backwards are left out: every backward then 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fullpipe.schedule import Kind, Op, Schedule, backward_turn
+from fullpipe.schedule import Kind, Op, Schedule, nth_backward_unit
 
 
 def sliced(order_for: Callable[[int], Schedule], microbatches: int, slices: int) -> Schedule:
@@ -23,7 +23,7 @@ def sliced(order_for: Callable[[int], Schedule], microbatches: int, slices: int)
             if op.kind is Kind.F and op.microbatch < units:
                 yield op
             elif op.kind is not Kind.F and op.microbatch >= lag:
-                yield Op(op.kind, op.stage, backward_turn(op.microbatch - lag, slices))
+                yield Op(op.kind, op.stage, nth_backward_unit(op.microbatch - lag, slices))
 
     return (
         replace(longer, orders=tuple(tuple(kept(order)) for order in longer.orders), slices=slices) if lag else longer

@@ -3,16 +3,18 @@
 import math
 from collections import deque
 
-from fullpipe.schedule.search.problem import Found, Orders, Problem
+from fullpipe.schedule.search.problem import Orders, SearchProblem, SearchResult
 
 
-def fill(problem: Problem, skeleton: Orders, target: float, cutoff: float = math.inf) -> Found | None:
+def fill_weight_ops(
+    problem: SearchProblem, skeleton: Orders, target: float, cutoff: float = math.inf
+) -> SearchResult | None:
     """None if the skeleton deadlocks or cannot end before `cutoff`. It must fit in memory.
 
     A W runs in any wait that it fits. It runs in a shorter one too, and holds up the next op, if
     the rank would otherwise idle too long to end by `target`. Where the skeleton has a W, the oldest one runs.
     """
-    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.room
+    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.capacity
     ranks, hops = (*problem.ranks, 0), problem.hops
     arrivals: list[deque[float]] = [deque() for _ in ranks]
     arrivals[0].extend([0.0] * problem.microbatches)
@@ -21,7 +23,7 @@ def fill(problem: Problem, skeleton: Orders, target: float, cutoff: float = math
     orders: Orders = [[] for _ in skeleton]
     weights: list[deque[int]] = [deque() for _ in skeleton]
     # Per rank: its place in the skeleton, its clock, its memory, and when it would end if it never idled again.
-    states = [(0, 0.0, 0.0, work) for work in problem.work]
+    states = [(0, 0.0, 0.0, work) for work in problem.busy_time]
     runnable = deque(range(problem.pp))
     while runnable:
         rank = runnable.popleft()
@@ -71,4 +73,4 @@ def fill(problem: Problem, skeleton: Orders, target: float, cutoff: float = math
         states[rank] = position, clock, level, finish
     if any(awaited):
         return None
-    return Found(max(state[3] for state in states), [[*o, *w] for o, w in zip(orders, weights, strict=True)])
+    return SearchResult(max(state[3] for state in states), [[*o, *w] for o, w in zip(orders, weights, strict=True)])

@@ -15,21 +15,21 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from fullpipe.schedule import Costs, Kind, Op, Schedule, backward_turn
+from fullpipe.schedule import Costs, Kind, Op, Schedule, nth_backward_unit
 from fullpipe.schedule.memory import memory_changes
 
 Orders = list[list[int]]  # per rank, the stream of each op. A *skeleton* leaves out some or all of the W.
 
-SLACK = 1e-9  # what float drift may add to a memory level, or to a time as a share of it
+TOLERANCE = 1e-9  # what float drift may add to a memory level, or to a time as a share of it
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     makespan: float
     orders: Orders
 
 
 @dataclass(frozen=True)
-class Problem:
+class SearchProblem:
     placement: tuple[int, ...]
     microbatches: int
     costs: Costs
@@ -72,17 +72,17 @@ class Problem:
         return (*changes[Kind.F], *changes[Kind.B][::-1], *changes[Kind.W][::-1])
 
     @cached_property
-    def holds(self) -> tuple[float, ...]:
+    def skeleton_changes(self) -> tuple[float, ...]:
         """The same if each W ran at once after its B. No way to add W to a skeleton needs less memory."""
         return (*self.costs.memory, *(-size for size in self.costs.memory[::-1]), *(0.0,) * self.stages)
 
     @cached_property
-    def work(self) -> list[float]:
+    def busy_time(self) -> list[float]:
         """The time that each rank computes in a step."""
         f, b, w = self.costs.forward, self.costs.backward, self.costs.weight
         return [self.microbatches * sum(f[s] + b[s] + w[s] for s in stages) for stages in self.rank_stages]
 
-    def backward(self, stage: int) -> int:
+    def backward_stream(self, stage: int) -> int:
         """The B stream of a stage."""
         return 2 * self.stages - 1 - stage
 
@@ -90,7 +90,7 @@ class Problem:
         weights = 2 * self.stages
         return [[stream for stream in order if stream < weights] for order in orders]
 
-    def loosen(self, orders: Orders) -> Orders:
+    def drop_cooldown_weights(self, orders: Orders) -> Orders:
         """Leave out the W of the cool-down, which starts once a rank has taken in its last micro-batch."""
         loose = []
         for order in orders:
@@ -98,31 +98,31 @@ class Problem:
             loose.append(order[:end] + self.skeleton([order[end:]])[0])
         return loose
 
-    def schedule(self, orders: Orders, name: str) -> Schedule:
+    def to_schedule(self, orders: Orders, name: str) -> Schedule:
         stages = range(self.stages)
         streams = [(Kind.F, s) for s in stages] + [(kind, s) for kind in (Kind.B, Kind.W) for s in reversed(stages)]
         forth = range(self.microbatches)
-        back = [backward_turn(place, self.slices) for place in forth]
+        back = [nth_backward_unit(place, self.slices) for place in forth]
         ops = [iter([Op(kind, stage, m) for m in (forth if kind is Kind.F else back)]) for kind, stage in streams]
         ranks = tuple(tuple(next(ops[stream]) for stream in order) for order in orders)
         return Schedule(self.placement, ranks, name, self.slices)
 
     def fits(self, orders: Orders) -> bool:
         change = self.changes.__getitem__
-        return all(max(accumulate(map(change, order))) <= self.room for order in orders)
+        return all(max(accumulate(map(change, order))) <= self.capacity for order in orders)
 
     @cached_property
-    def room(self) -> float:
+    def capacity(self) -> float:
         """The limit, with an allowance for float drift that is lost again when a peak is rounded."""
-        return self.limit + SLACK * 0.499
+        return self.limit + TOLERANCE * 0.499
 
     @cached_property
-    def mirror(self) -> "Problem":
+    def mirror(self) -> "SearchProblem":
         """The problem with F and B swapped. Its skeletons are this one's read backwards, and hold as much."""
         return replace(self, costs=replace(self.costs, forward=self.costs.backward, backward=self.costs.forward))
 
     @cached_property
-    def even(self) -> "Problem":
+    def equal_cost(self) -> "SearchProblem":
         """The problem with ops of one length and no latency, where they interlock with no gap too short to use."""
         ones = (1.0,) * self.stages
         return replace(self, costs=replace(self.costs, forward=ones, backward=ones, weight=ones, comm=0.0))

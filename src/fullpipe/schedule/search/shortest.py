@@ -7,9 +7,9 @@ from itertools import cycle
 from random import Random
 
 from fullpipe.schedule.search.bound import lower_bound
-from fullpipe.schedule.search.fill import fill
-from fullpipe.schedule.search.patterns import one_at_a_time, patterns, published
-from fullpipe.schedule.search.problem import SLACK, Found, Orders, Problem
+from fullpipe.schedule.search.fill import fill_weight_ops
+from fullpipe.schedule.search.patterns import one_at_a_time, patterns, published_timetable
+from fullpipe.schedule.search.problem import TOLERANCE, Orders, SearchProblem, SearchResult
 from fullpipe.schedule.search.squeeze import Policy, squeeze
 
 _PATIENT = Policy(overtake=1.0, gap=1.0)
@@ -17,7 +17,7 @@ _POLICIES = (Policy(1.0, 0.5), Policy(1.0, 0.0), Policy(0.5, 0.5), Policy(0.5, 0
 _FILL = 0.25  # what a fill costs, in squeezes
 
 
-def passes(problem: Problem) -> float:
+def search_budget(problem: SearchProblem) -> float:
     """The budget of a full search, in squeezes of the whole step. It counts work, so that all ranks agree."""
     size = max(problem.pp, problem.stages / 4) * problem.microbatches
     at_once = min(100.0, 1600 / size)  # a small case must answer with no wait to be felt
@@ -26,55 +26,55 @@ def passes(problem: Problem) -> float:
 
 
 @lru_cache(maxsize=32)
-def search(problem: Problem) -> Found:
+def search(problem: SearchProblem) -> SearchResult:
     """The result of a full search. It is shared, so leave it unchanged."""
-    return Search(problem).run(passes(problem))
+    return Search(problem).run(search_budget(problem))
 
 
 class Search:
     """A search that can be taken up again. It ends early when it meets the lower bound."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: SearchProblem) -> None:
         self.problem = problem
         rows = problem.microbatches // problem.slices
         self.bound = lower_bound(problem.placement, rows, problem.costs, problem.limit, problem.slices)
-        self.best = Found(math.inf, [])
+        self.best = SearchResult(math.inf, [])
         self._latest = self.best
         self._spent = 0.0
         self._random = Random(0)  # only random() is used, which gives the same numbers in every version of Python
         self._steps = self._explore()
 
-    def run(self, budget: float) -> Found:
+    def run(self, budget: float) -> SearchResult:
         """Go on until `budget` is spent, counted from the start of the search."""
-        while not self.best.orders or (self._spent < budget and self.best.makespan > self.bound * (1 + SLACK)):
+        while not self.best.orders or (self._spent < budget and self.best.makespan > self.bound * (1 + TOLERANCE)):
             next(self._steps)
         return self.best
 
     def _explore(self) -> Iterator[None]:
         problem, policies = self.problem, cycle(_POLICIES)
-        if timetable := published(problem):
-            yield from self._interlock(timetable)
+        if timetable := published_timetable(problem):
+            yield from self._squeeze_timetable(timetable)
         for index, skeleton in enumerate(patterns(problem)):
             if problem.stages == problem.pp:
                 # First, since a tie stays: no rank idles, so each ends early and can run on into the next step.
                 self._fill(skeleton, 0.0)
             self._fill(skeleton, self.bound)
             yield
-            yield from self._settle(skeleton, next(policies))
+            yield from self._squeeze_and_fill(skeleton, next(policies))
             if index % 4 == 3 and self.best.orders:
-                yield from self._justify(self.best.orders, self._policy())
+                yield from self._squeeze_both_ways(self.best.orders, self._random_policy())
         if not self.best.orders:
-            yield from self._settle(one_at_a_time(problem), _PATIENT)
+            yield from self._squeeze_and_fill(one_at_a_time(problem), _PATIENT)
         current = self._latest = self.best
         while True:
-            yield from self._justify(current.orders, self._policy())
-            yield from self._settle(problem.loosen(self._latest.orders), self._policy())
+            yield from self._squeeze_both_ways(current.orders, self._random_policy())
+            yield from self._squeeze_and_fill(problem.drop_cooldown_weights(self._latest.orders), self._random_policy())
             target = self.bound + self._random.random() * (self.best.makespan - self.bound)
             for found in (self._latest, self.best):
                 self._fill(problem.skeleton(found.orders), target)
             current = self._latest if self._random.random() < 0.5 else self.best
 
-    def _settle(self, skeleton: Orders, policy: Policy) -> Iterator[None]:
+    def _squeeze_and_fill(self, skeleton: Orders, policy: Policy) -> Iterator[None]:
         """Squeeze a skeleton, then place its W afresh, with each rank idling no more than the bound allows."""
         found = self._squeeze(self.problem, skeleton, policy)
         yield
@@ -83,40 +83,42 @@ class Search:
             self._fill(self.problem.skeleton(found.orders), self.bound)
             yield
 
-    def _interlock(self, timetable: Orders) -> Iterator[None]:
+    def _squeeze_timetable(self, timetable: Orders) -> Iterator[None]:
         """Squeeze a timetable as if all ops were of one length, which keeps the pattern of its steady state."""
         problem = self.problem
         self._fill(timetable, math.inf)
         for policy in (_PATIENT, Policy(1.0, 1.0, weights_first=True)):
-            if found := self._squeeze(problem.even, timetable, policy):
-                self._fill(problem.loosen(found.orders), math.inf)
+            if found := self._squeeze(problem.equal_cost, timetable, policy):
+                self._fill(problem.drop_cooldown_weights(found.orders), math.inf)
             yield
-        yield from self._settle(timetable, _PATIENT)
-        yield from self._settle(problem.loosen(self.best.orders), Policy(1.0, 1.0, weights_first=True))
+        yield from self._squeeze_and_fill(timetable, _PATIENT)
+        yield from self._squeeze_and_fill(
+            problem.drop_cooldown_weights(self.best.orders), Policy(1.0, 1.0, weights_first=True)
+        )
 
-    def _justify(self, orders: Orders, policy: Policy) -> Iterator[None]:
+    def _squeeze_both_ways(self, orders: Orders, policy: Policy) -> Iterator[None]:
         """Squeeze towards the end of the step and back again, which brings forward the ops that others wait for."""
         problem = self.problem
         found = self._squeeze(problem.mirror, problem.reflect(orders), policy)
         if found:
-            yield from self._settle(problem.reflect(found.orders), policy)
+            yield from self._squeeze_and_fill(problem.reflect(found.orders), policy)
 
-    def _policy(self) -> Policy:
+    def _random_policy(self) -> Policy:
         draw = self._random.random
         return Policy(min(1.0, 1.5 * draw()), min(1.0, max(0.0, 2 * draw() - 0.5)), draw() < 0.2)
 
-    def _squeeze(self, problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
+    def _squeeze(self, problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchResult | None:
         self._spent += 1
         found = squeeze(problem, skeleton, policy)
         if found and problem is self.problem:
-            self._keep(found)
+            self._keep_if_best(found)
         return found
 
     def _fill(self, skeleton: Orders, target: float) -> None:
         self._spent += _FILL
-        if found := fill(self.problem, skeleton, target, self.best.makespan):
-            self._keep(found)
+        if found := fill_weight_ops(self.problem, skeleton, target, self.best.makespan):
+            self._keep_if_best(found)
 
-    def _keep(self, found: Found) -> None:
-        if found.makespan < self.best.makespan * (1 - SLACK):
+    def _keep_if_best(self, found: SearchResult) -> None:
+        if found.makespan < self.best.makespan * (1 - TOLERANCE):
             self.best = found

@@ -10,7 +10,7 @@ from heapq import heappop, heappush
 from itertools import accumulate
 from typing import NamedTuple
 
-from fullpipe.schedule.search.problem import Found, Orders, Problem
+from fullpipe.schedule.search.problem import Orders, SearchProblem, SearchResult
 
 
 class Policy(NamedTuple):
@@ -20,9 +20,9 @@ class Policy(NamedTuple):
 
 
 class _Rank:
-    def __init__(self, problem: Problem, rank: int, todo: list[int]) -> None:
+    def __init__(self, problem: SearchProblem, rank: int, todo: list[int]) -> None:
         self.todo = list(todo)  # an op that has run out of turn is struck out with -1
-        self.levels = list(accumulate(map(problem.holds.__getitem__, todo)))
+        self.levels = list(accumulate(map(problem.skeleton_changes.__getitem__, todo)))
         self.places: dict[int, deque[int]] = {stream: deque() for stream in sorted(set(todo))}
         for place, stream in enumerate(todo):
             self.places[stream].append(place)
@@ -31,12 +31,12 @@ class _Rank:
         self.order: list[int] = []
         self.weights: deque[int] = deque()
         self.clock = self.level = self.wake = 0.0
-        self.finish = problem.work[rank]
+        self.finish = problem.busy_time[rank]
 
 
-def squeeze(problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
+def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchResult | None:
     """None if the skeleton deadlocks."""
-    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.room
+    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.capacity
     hosts, hops, slices, turned = problem.ranks, problem.hops, problem.slices, 0
     ranks = [_Rank(problem, index, todo) for index, todo in enumerate(skeleton)]
     arrivals: list[deque[float]] = [deque() for _ in hosts]
@@ -54,7 +54,7 @@ def squeeze(problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
                 heappush(agenda, (now, index))
                 continue
         elif not (arrivals[stream] and arrivals[stream][0] <= now):
-            stream, rank.wake = _stand_in(problem, rank, arrivals, now, policy)
+            stream, rank.wake = _choose_overtaker(problem, rank, arrivals, now, policy)
             if stream < 0:
                 if rank.wake < math.inf:
                     heappush(agenda, (rank.wake, index))
@@ -69,7 +69,7 @@ def squeeze(problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
         if stream >= 2 * stages:
             continue
         arrivals[stream].popleft()
-        _strike(problem, rank, stream)
+        _mark_started(problem, rank, stream)
         if stream == stages - 1:
             if (turned := turned + 1) % slices == 0:
                 arrivals[stages].extend([now] * slices)
@@ -81,11 +81,11 @@ def squeeze(problem: Problem, skeleton: Orders, policy: Policy) -> Found | None:
                 heappush(agenda, (ready, hosts[stream + 1]))
     if any(rank.head < len(rank.todo) for rank in ranks):
         return None
-    return Found(max(rank.finish for rank in ranks), [[*rank.order, *rank.weights] for rank in ranks])
+    return SearchResult(max(rank.finish for rank in ranks), [[*rank.order, *rank.weights] for rank in ranks])
 
 
-def _stand_in(
-    problem: Problem, rank: _Rank, arrivals: list[deque[float]], now: float, policy: Policy
+def _choose_overtaker(
+    problem: SearchProblem, rank: _Rank, arrivals: list[deque[float]], now: float, policy: Policy
 ) -> tuple[int, float]:
     """The stream to run while the next op waits for its input or, with -1, the time to look again."""
     durations, head = problem.durations, rank.head
@@ -96,26 +96,26 @@ def _stand_in(
     if weight >= 0 and policy.weights_first:
         return weight, now
     choice, earliest = weight, len(rank.todo)
-    held = rank.levels[head] - problem.holds[rank.todo[head]]
+    held = rank.levels[head] - problem.skeleton_changes[rank.todo[head]]
     for stream, places in rank.passes:
         if not arrivals[stream] or places[0] > earliest:
             continue
         if (ready := arrivals[stream][0]) > now:
             wake = min(wake, ready)
         elif wait >= policy.overtake * durations[stream]:
-            spare = problem.room - problem.holds[stream]
+            spare = problem.capacity - problem.skeleton_changes[stream]
             if stream >= problem.stages or (held <= spare and max(rank.levels[head : places[0]]) <= spare):
                 choice, earliest = stream, places[0]
     return choice, wake
 
 
-def _strike(problem: Problem, rank: _Rank, stream: int) -> None:
+def _mark_started(problem: SearchProblem, rank: _Rank, stream: int) -> None:
     """Take an F or B that has started off the skeleton."""
     head, place = rank.head, rank.places[stream].popleft()
     if stream >= problem.stages:
         rank.weights.append(stream + problem.stages)
     if place > head:
-        size = problem.holds[stream]
+        size = problem.skeleton_changes[stream]
         rank.levels[head:place] = [level + size for level in rank.levels[head:place]]
     _advance(rank, place)
 

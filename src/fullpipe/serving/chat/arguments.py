@@ -25,7 +25,7 @@ def typed_argument(text: str, key: str, parameters: dict[str, Any] | None, quote
     root = parameters or {}
     properties = root.get("properties")
     declared = properties.get(key) if isinstance(properties, dict) else None
-    types = _types(declared or root.get("additionalProperties"), root, set())
+    types = _allowed_types(declared or root.get("additionalProperties"), root, set())
     if types == {"string"} or (quoted and ("string" in types or not types)):
         return text
     # Some chat templates write values as Python does: `True`, `None`, `['a']`.
@@ -40,16 +40,16 @@ def typed_argument(text: str, key: str, parameters: dict[str, Any] | None, quote
     return text
 
 
-def _types(schema: Any, root: dict[str, Any], followed: set[str]) -> set[str]:
+def _allowed_types(schema: Any, root: dict[str, Any], followed: set[str]) -> set[str]:
     """The names of the types that a schema allows. The set is empty if the schema names none."""
     if not isinstance(schema, dict):
         return set()
-    types = {name for name in _listed(schema.get("type")) if isinstance(name, str)}
-    constants = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    types = {name for name in _as_list(schema.get("type")) if isinstance(name, str)}
+    constants = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
     types |= {_TYPE_NAMES[type(value)] for value in constants}
     if schema.get("nullable") is True:
         types.add("null")
-    choices = [choice for union in ("anyOf", "oneOf", "allOf") for choice in _listed(schema.get(union))]
+    choices = [choice for union in ("anyOf", "oneOf", "allOf") for choice in _as_list(schema.get(union))]
     reference = schema.get("$ref")
     if isinstance(reference, str) and reference not in followed:
         followed.add(reference)
@@ -57,8 +57,8 @@ def _types(schema: Any, root: dict[str, Any], followed: set[str]) -> set[str]:
         for part in reference.split("/")[1:]:
             target = target.get(part) if isinstance(target, dict) else None
         choices.append(target)
-    return types.union(*(_types(choice, root, followed) for choice in choices))
+    return types.union(*(_allowed_types(choice, root, followed) for choice in choices))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

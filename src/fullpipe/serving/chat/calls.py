@@ -45,30 +45,32 @@ _ADJUSTMENTS = {
 }
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Json | str
 
 
 @dataclass(frozen=True, eq=False)
-class CallFormat:
+class ToolCallFormat:
     """`open` and `close` are patterns that find calls in an answer, and `field` of a response template reads them."""
 
     open: str
     close: str
     field: Json
     # The other fields of the tokenizer's own response template, where the calls cannot be found without them.
-    within: Json | None = None
+    enclosing_template: Json | None = None
     # Whether quoted strings have Python's escapes, which `field` leaves as they are.
     escapes: bool = False
 
-    def read(self, text: str, parameters: Mapping[str, Any]) -> list[Call]:
+    def parse(self, text: str, parameters: Mapping[str, Any]) -> list[ToolCall]:
         """The calls in `text`, or none if a part of it cannot be read. `parameters` has each tool's schema."""
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": self.field}}
         try:
             found = parse_response(self._as_lax_json(text), template, prefix="").get("tool_calls", [])
-            untyped = map(_as_call, _flat(found))
-            calls = [Call(name, self._typed(arguments, parameters.get(name))) for name, arguments in untyped]
+            untyped = map(_as_call, _flatten(found))
+            calls = [
+                ToolCall(name, self._typed_arguments(arguments, parameters.get(name))) for name, arguments in untyped
+            ]
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError):
             return []
         return [] if self._drops_text(text) else calls
@@ -85,7 +87,7 @@ class CallFormat:
             parts[index] = regex.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", with_keys)
         return str(quote.join(parts))
 
-    def _typed(self, arguments: Json | str, schema: Json | None) -> Json | str:
+    def _typed_arguments(self, arguments: Json | str, schema: Json | None) -> Json | str:
         if isinstance(arguments, str):
             return arguments
         as_text = self.field.get("content") == "xml-inline" and "value_parser_by" not in self.field["content_args"]
@@ -103,22 +105,22 @@ class CallFormat:
         """Whether a call has words outside its arguments' tags, which transformers would skip without an error."""
         if self.field.get("content") != "xml-inline":
             return False
-        call = f"(?:{pattern_of(self.field, 'open')})(?P<body>.*?)(?:{pattern_of(self.field, 'close')})"
+        call = f"(?:{delimiter_pattern(self.field, 'open')})(?P<body>.*?)(?:{delimiter_pattern(self.field, 'close')})"
         bodies = (match["body"] for match in regex.finditer(call, text, regex.DOTALL))
         rests = (regex.sub(self.field["content_args"]["tag_pattern"], "", body, flags=regex.DOTALL) for body in bodies)
         return any(regex.search(r"\w", regex.sub(r"</[^<>]+>", "", rest)) for rest in rests)
 
 
-def call_formats(response_template: Json) -> Iterator[CallFormat]:
+def tool_call_formats(response_template: Json) -> Iterator[ToolCallFormat]:
     """The ways to read calls that a response template offers, the more exact first."""
-    if not (given := response_template.get("fields", {}).get("tool_calls")) or not pattern_of(given, "open"):
+    if not (given := response_template.get("fields", {}).get("tool_calls")) or not delimiter_pattern(given, "open"):
         return
-    opening, closing = (_adjusted(pattern_of(given, side) or r"\Z") for side in ("open", "close"))
+    opening, closing = (_adjust_pattern(delimiter_pattern(given, side) or r"\Z") for side in ("open", "close"))
     field: Json = {key: value for key, value in given.items() if key not in ("open", "close", "join")}
     if field.get("content") == "xml-inline":
         # Only the tool's schema says whether `1` is a number, so no parser may guess it first.
         options = dict(field.get("content_args", {}))
-        options["tag_pattern"] = _adjusted(options.get("tag_pattern", ""))
+        options["tag_pattern"] = _adjust_pattern(options.get("tag_pattern", ""))
         if "value_parser_by" not in options:
             options.pop("value_parser", None)
         field["content_args"] = options
@@ -130,23 +132,23 @@ def call_formats(response_template: Json) -> Iterator[CallFormat]:
         closing = rf"(?<=[\]}}])\s{{0,16}}{closing}{_NOT_AFTER_ESCAPED_QUOTE}"
     field |= {"repeats": True, "open_pattern": opening, "close_pattern": closing}
     if _PYTHON_CALLS[0] not in opening:
-        yield CallFormat(opening, closing, field)
+        yield ToolCallFormat(opening, closing, field)
         return
     # TRL finds LFM2's later calls by their commas, which prose has too, so the whole list is found first.
     as_list = {"open_pattern": _PYTHON_CALLS[0], "close_pattern": _PYTHON_CALLS[1], "content": "python-call-list"}
-    yield CallFormat(*_PYTHON_CALLS, as_list)
-    yield CallFormat(*_PYTHON_CALLS, field)
-    yield CallFormat(*_PYTHON_CALLS, field, escapes=True)  # transformers 5.17 has no `python-call-list`.
+    yield ToolCallFormat(*_PYTHON_CALLS, as_list)
+    yield ToolCallFormat(*_PYTHON_CALLS, field)
+    yield ToolCallFormat(*_PYTHON_CALLS, field, escapes=True)  # transformers 5.17 has no `python-call-list`.
 
 
-def pattern_of(field: Json, side: str) -> str:
+def delimiter_pattern(field: Json, side: str) -> str:
     """A field's opening or closing delimiter as a pattern. It is empty if the field has none."""
     literals = field.get(side) or []
     escaped = map(regex.escape, [literals] if isinstance(literals, str) else literals)
     return str(field.get(f"{side}_pattern") or "|".join(escaped))
 
 
-def _adjusted(pattern: str) -> str:
+def _adjust_pattern(pattern: str) -> str:
     # White space around a call is left to the content, which trims it and keeps it around a call that fails.
     pattern = pattern.removeprefix(r"\s*").removeprefix(r"\n?").removesuffix(r"\s*")
     for part, replacement in _ADJUSTMENTS.items():
@@ -155,11 +157,11 @@ def _adjusted(pattern: str) -> str:
     return str(regex.sub(r"(?<=\(\?P<name>\[[^\]]+\])\+(?=\))", "{1,256}", pattern))
 
 
-def _flat(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]
+def _flatten(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flatten(item)] if isinstance(value, list) else [value]
 
 
-def _as_call(call: Json) -> Call:
+def _as_call(call: Json) -> ToolCall:
     function = call.get("function", call)
     others = function.keys() - {"name", "id", "type"}
     if len(others) > 1 or not others <= {"arguments", "parameters"}:
@@ -167,4 +169,4 @@ def _as_call(call: Json) -> Call:
     arguments = function[others.pop()] if others else {}
     if not isinstance(function["name"], str) or not isinstance(arguments, dict | str):
         raise ValueError("the call has no name or no arguments")
-    return Call(function["name"], arguments)
+    return ToolCall(function["name"], arguments)

@@ -11,9 +11,9 @@ from typing import Any
 
 import regex
 
-from fullpipe.serving.chat.calls import CallFormat, Json
-from fullpipe.serving.chat.markup import TAG, THINK, Markup, Prefill
-from fullpipe.serving.chat.parsing import Tools
+from fullpipe.serving.chat.calls import Json, ToolCallFormat
+from fullpipe.serving.chat.markup import TAG, THINK, AnswerPrefix, ChatMarkup
+from fullpipe.serving.chat.parsing import CallableTools
 from fullpipe.serving.chat.probes import NAME, NO_PARAMETERS, probe_answer, probe_call
 from fullpipe.serving.chat.special_tokens import any_of
 
@@ -43,7 +43,7 @@ def call_list_rule(parameters: Mapping[str, Any], parallel: bool) -> str:
     calls = []
     for name, schema in parameters.items():
         start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-        calls.append(f'{json.dumps(start)} {json_rule(_arguments(schema))} "}}"')
+        calls.append(f'{json.dumps(start)} {json_rule(_arguments_schema(schema))} "}}"')
     more = ' (", " listed_call)*' if parallel else ""
     return f'"[" listed_call{more} "]"\nlisted_call: {" | ".join(calls)}'
 
@@ -51,63 +51,63 @@ def call_list_rule(parameters: Mapping[str, Any], parallel: bool) -> str:
 class GrammarWriter:
     """Writes one grammar around a rule for the answer's content."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: ChatMarkup) -> None:
         self._markup = markup
         self._rules: list[str] = []
 
-    def write(self, content: str, prefill: Prefill, may_reason: bool, tools: Tools | None = None) -> str:
+    def write(self, content: str, prefill: AnswerPrefix, may_reason: bool, tools: CallableTools | None = None) -> str:
         """With `tools`, the answer is either `content` or calls in the model's own markup."""
         opening, closing, content_header = self._markup.reasoning or THINK
         gap = "" if content_header else _NEWLINES
         if prefill.reasoning == "open":
-            start = f"{self._until(closing) if may_reason else self._literal(closing)} {gap}"
+            start = f"{self._text_until(closing) if may_reason else self._literal(closing)} {gap}"
         elif prefill.reasoning == "unopened" and may_reason and self._markup.reasoning:
             newline = "" if content_header else r'"\n"?'
-            start = f"({newline} {self._literal(opening)} {self._until(closing)} {gap})?"
+            start = f"({newline} {self._literal(opening)} {self._text_until(closing)} {gap})?"
         else:
             start = ""
         if prefill.continues and prefill.reasoning == "closed":
             content_header = ""
-        choices = [f"{self._literal(content_header)} content", *(self._calls(tools) if tools else ())]
+        choices = [f"{self._literal(content_header)} content", *(self._call_alternatives(tools) if tools else ())]
         return "\n".join([f"start: {start} ({' | '.join(choices)})", f"content: {content}", *self._rules])
 
-    def _calls(self, tools: Tools) -> list[str]:
-        written = self._written_call(tools.format)
+    def _call_alternatives(self, tools: CallableTools) -> list[str]:
+        written = self._example_call(tools.format)
         examples = [written, _HARMONY_CALL] if "to=functions." in written else [written]
-        rules = [self._rule(self._call(example, tools.parameters)) for example in examples]
+        rules = [self._add_rule(self._call_rule(example, tools.parameters)) for example in examples]
         return [f"{rule} ({_NEWLINES} {rule})*" if tools.parallel else rule for rule in rules]
 
-    def _written_call(self, calls: CallFormat) -> str:
+    def _example_call(self, calls: ToolCallFormat) -> str:
         """One call as the chat template writes it, without a stop token."""
         template = self._markup.tool_template
         text = probe_answer(template, tool_calls=[probe_call(NAME, _ARGUMENTS)]) if template else ""
         found = regex.search(f"(?:{calls.open}).*?(?:{calls.close})", text, regex.DOTALL)
         if found is None:
             return _HERMES_CALL
-        return re.sub(rf"(?:{any_of(self._markup.endings).pattern})\Z", "", found[0])
+        return re.sub(rf"(?:{any_of(self._markup.end_of_turn_tags).pattern})\Z", "", found[0])
 
-    def _call(self, example: str, parameters: Mapping[str, Any]) -> str:
+    def _call_rule(self, example: str, parameters: Mapping[str, Any]) -> str:
         """A call like the example, to any of the tools. Arguments in JSON are held to the tool's schema."""
         with suppress(ValueError):
             # Llama's call starts as any JSON does, and llguidance's lexer would not turn back from a literal `{"`.
             whole = json.loads(example)
-            return " | ".join(json_rule(_like(whole, name, schema)) for name, schema in parameters.items())
+            return " | ".join(json_rule(_call_schema(whole, name, schema)) for name, schema in parameters.items())
         before, arguments, after = example.partition(json.dumps(_ARGUMENTS))
         if arguments:
             return " | ".join(
-                f"{self._literal(before.replace(NAME, name))} {json_rule(_arguments(schema))} {self._literal(after)}"
+                f"{self._literal(before.replace(NAME, name))} {json_rule(_arguments_schema(schema))} {self._literal(after)}"
                 for name, schema in parameters.items()
             )
         before, _, after = example.partition(NAME)
         separator = "" if after.startswith("<") else after[0]
         names = " | ".join(self._literal(before + name + separator) for name in parameters)
         *inner_tags, closing = re.findall(TAG, after) or [after[-1]]
-        return f"({names}) {self._until(closing, inner_tags)}"
+        return f"({names}) {self._text_until(closing, inner_tags)}"
 
-    def _until(self, closing: str, inner_tags: list[str] | None = None) -> str:
+    def _text_until(self, closing: str, inner_tags: list[str] | None = None) -> str:
         """Any text up to and with `closing`. Added tokens need naming, since no pattern matches them."""
         added = self._markup.added_tokens
-        first, *_ = self._pieces(closing)
+        first, *_ = self._split_added_tokens(closing)
         text = f"TEXT{len(self._rules)}"
         if first in added:
             self._rules.append(f"{text}: /(?s:.+)/ & ~(/(?s:.*)/ {json.dumps(first)} /(?s:.*)/)")
@@ -117,25 +117,27 @@ class GrammarWriter:
         earlier = f"({text}? ({tokens}))*" if tokens else ""
         if first in added:
             return f"{earlier} {text}? {self._literal(closing)}"
-        lazy = self._rule(f"{text} {json.dumps(first)}", "[lazy]")
+        lazy = self._add_rule(f"{text} {json.dumps(first)}", "[lazy]")
         return f"{earlier} {lazy} {self._literal(closing.removeprefix(first))}"
 
     def _literal(self, text: str) -> str:
         added = self._markup.added_tokens
-        return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in self._pieces(text))
+        return " ".join(
+            f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in self._split_added_tokens(text)
+        )
 
-    def _pieces(self, text: str) -> list[str]:
+    def _split_added_tokens(self, text: str) -> list[str]:
         """The added tokens in a text, and the runs of text between them."""
         tags = any_of([tag for tag in re.findall(TAG, text) if tag in self._markup.added_tokens])
         return [piece for piece in re.split(f"({tags.pattern})", text) if piece]
 
-    def _rule(self, body: str, attributes: str = "") -> str:
+    def _add_rule(self, body: str, attributes: str = "") -> str:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
 
 
-def _arguments(parameters: Json | None) -> Json:
+def _arguments_schema(parameters: Json | None) -> Json:
     """A function takes only the arguments that it lists, unless its schema says that there may be others."""
     schema = {"type": "object", **(parameters or NO_PARAMETERS)}
     listed, required = schema.get("properties"), schema.get("required", [])
@@ -144,9 +146,9 @@ def _arguments(parameters: Json | None) -> Json:
     return schema | {"additionalProperties": False} if all(str(name) in listed for name in required) else schema
 
 
-def _like(example: Json, name: str, parameters: Json | None) -> Json:
+def _call_schema(example: Json, name: str, parameters: Json | None) -> Json:
     """The schema of a call that has the example's fields."""
-    arguments = _arguments(parameters)
+    arguments = _arguments_schema(parameters)
     # References start at the root.
     definitions: Json = {key: arguments.pop(key) for key in ("$defs", "definitions") if key in arguments}
     properties = {

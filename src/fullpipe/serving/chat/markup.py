@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
-from fullpipe.data.chat.messages import REASONING
-from fullpipe.data.chat.template import Template, TemplateError
-from fullpipe.errors import one_line
+from fullpipe.data.chat.messages import REASONING_FIELDS
+from fullpipe.data.chat.template import ChatTemplate, TemplateError
+from fullpipe.errors import summarize_error
 from fullpipe.generation.detokenizer import decode
 from fullpipe.models import compat
 from fullpipe.serving.chat.probes import (
@@ -29,7 +29,7 @@ TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _TAIL_TOKENS = 256  # More than any generation prompt has, even in bytes.
 
 
-class Reasoning(NamedTuple):
+class ReasoningTags(NamedTuple):
     """The text before and after reasoning. A format with channels also has a header before the content."""
 
     open: str
@@ -37,10 +37,10 @@ class Reasoning(NamedTuple):
     content_header: str = ""
 
 
-THINK = Reasoning("<think>", "</think>")
+THINK = ReasoningTags("<think>", "</think>")
 
 
-class Prefill(NamedTuple):
+class AnswerPrefix(NamedTuple):
     """What a prompt has already written of the answer."""
 
     text: str  # the end of the prompt
@@ -48,44 +48,51 @@ class Prefill(NamedTuple):
     continues: bool = False  # whether the client wrote the answer's beginning
 
 
-class Markup:
+class ChatMarkup:
     """What a tokenizer and its chat template say about answers. Every property probes the template once."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        self.own_template = _own_template(tokenizer)
-        self._plain_template, self.tool_template = _template(tokenizer, False), _template(tokenizer, True)
+        self.response_template = _tokenizer_response_template(tokenizer)
+        self._plain_template, self.tool_template = (
+            _template_or_none(tokenizer, False),
+            _template_or_none(tokenizer, True),
+        )
 
     @cached_property
-    def reasoning(self) -> Reasoning | None:
+    def reasoning(self) -> ReasoningTags | None:
         """How the model marks reasoning, or None if neither its template nor its vocabulary shows that it does."""
         source = str(self.tokenizer.chat_template)
-        reasoned = self._answer(content=CONTENT, reasoning_content=THOUGHT)
-        own = list(_reasoning_in(self.own_template or {}))
-        for known in chain(own, [THINK], _libraries_reasoning(source)):
+        reasoned = self._render_answer(content=CONTENT, reasoning_content=THOUGHT)
+        own = list(_reasoning_tags_in(self.response_template or {}))
+        for known in chain(own, [THINK], _library_reasoning_tags(source)):
             if known.close in (reasoned if THOUGHT in reasoned else source):
                 return known
-        if found := self._reasoning_around(reasoned):
+        if found := self._infer_reasoning_tags(reasoned):
             return found
         if own:
             return own[0]
         return THINK if THINK.open in source or THINK.close in self.added_tokens else None
 
     @cached_property
-    def endings(self) -> list[str]:
+    def end_of_turn_tags(self) -> list[str]:
         """The tags that end a turn, each with the white space that the template puts before it."""
-        called = self._answer(content=CONTENT, tool_calls=[probe_call()])
-        after_content = (answer.partition(CONTENT)[2] for answer in (self._answer(content=CONTENT), called))
+        called = self._render_answer(content=CONTENT, tool_calls=[probe_call()])
+        after_content = (answer.partition(CONTENT)[2] for answer in (self._render_answer(content=CONTENT), called))
         found = [re.match(rf"\s*(?:{TAG})", text) for text in after_content if NAME not in text]
         # A turn with calls may end with a tag of its own, such as GLM's `<|observation|>`.
         found.append(re.search(r"<\|\w+\|>\Z", called.rstrip()))
         return list(dict.fromkeys(match[0] for match in found if match))
 
     @cached_property
-    def end_of_calls(self) -> frozenset[int]:
+    def end_of_calls_tokens(self) -> frozenset[int]:
         """The special token that ends a turn with calls, such as gpt-oss's `<|call|>`. A config may not list it."""
         calls = [probe_call(), probe_call()]
-        text = (self._answer(tool_calls=calls) or self._answer(tool_calls=calls[:1])).partition(NAME)[2].rstrip()
+        text = (
+            (self._render_answer(tool_calls=calls) or self._render_answer(tool_calls=calls[:1]))
+            .partition(NAME)[2]
+            .rstrip()
+        )
         special = self.special_tokens.items()
         return frozenset(token for token, tag in special if tag and text.endswith(tag) and text.count(tag) == 1)
 
@@ -99,39 +106,39 @@ class Markup:
         added = [token for token, entry in self.tokenizer.added_tokens_decoder.items() if entry.special]
         return {token: decode(self.tokenizer, [token]) for token in {*added, *self.tokenizer.all_special_ids}}
 
-    def prefill(self, prompt: Sequence[int], continues: bool = False) -> Prefill:
+    def answer_prefix(self, prompt: Sequence[int], continues: bool = False) -> AnswerPrefix:
         text = decode(self.tokenizer, prompt if continues else prompt[-_TAIL_TOKENS:])
         opening, closing, content_header = self.reasoning or THINK
         if continues:
-            return Prefill(text, "open" if text.rfind(opening) > text.rfind(closing) else "closed", continues)
+            return AnswerPrefix(text, "open" if text.rfind(opening) > text.rfind(closing) else "closed", continues)
         if text.rstrip().endswith(opening.rstrip()):
-            return Prefill(text, "open")
+            return AnswerPrefix(text, "open")
         # Between channels, what closes reasoning also closes the user's turn.
-        return Prefill(text, "closed" if text.rstrip().endswith(closing) and not content_header else "unopened")
+        return AnswerPrefix(text, "closed" if text.rstrip().endswith(closing) and not content_header else "unopened")
 
-    def _answer(self, **fields: Any) -> str:
+    def _render_answer(self, **fields: Any) -> str:
         template = self.tool_template if "tool_calls" in fields else self._plain_template
         return probe_answer(template, **fields) if template else ""
 
-    def _reasoning_around(self, reasoned: str) -> Reasoning | None:
+    def _infer_reasoning_tags(self, reasoned: str) -> ReasoningTags | None:
         """Reads the markers off an answer in which the template wrote reasoning and then content."""
         before, _, after = reasoned.partition(THOUGHT)
         if CONTENT not in after or self._plain_template is None:
             return None
         prompt = probe_generation_prompt(self._plain_template)
-        header = _common_start(prompt, before)
+        header = _common_prefix(prompt, before)
         opening = before.removeprefix(header)
         if not re.search(TAG, opening):  # The generation prompt opens the reasoning.
             opening = "".join(re.split(f"({TAG})", before)[-2:])
         between = after.partition(CONTENT)[0]
-        content_header = self._answer(content=CONTENT).partition(CONTENT)[0].removeprefix(header)
+        content_header = self._render_answer(content=CONTENT).partition(CONTENT)[0].removeprefix(header)
         closing = between.removesuffix(content_header)
         if closing != between and closing.strip() and content_header.strip():
-            return Reasoning(opening, closing, content_header)
-        return Reasoning(opening.strip(), between.strip()) if opening and between.strip() else None
+            return ReasoningTags(opening, closing, content_header)
+        return ReasoningTags(opening.strip(), between.strip()) if opening and between.strip() else None
 
 
-def _own_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
+def _tokenizer_response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
     """The tokenizer's response template, unless it needs a later transformers. The libraries' may still serve."""
     template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
     if not template:
@@ -139,33 +146,35 @@ def _own_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
     try:
         ResponseParser(template, prefix="")
     except (ValueError, TypeError) as error:
-        message = f"transformers rejects the tokenizer's response_template ({one_line(error)}), so it is not used."
+        message = (
+            f"transformers rejects the tokenizer's response_template ({summarize_error(error)}), so it is not used."
+        )
         warnings.warn(message, stacklevel=1)
         return None
     return template
 
 
-def _template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template | None:
+def _template_or_none(tokenizer: PreTrainedTokenizerBase, tools: bool) -> ChatTemplate | None:
     try:
         return shared_template(tokenizer, tools)
     except TemplateError:
         return None
 
 
-def _common_start(first: str, second: str) -> str:
+def _common_prefix(first: str, second: str) -> str:
     """The longest text that both start with and that splits no tag."""
     pairs = zip(*(re.findall(rf"(?s){TAG}|.", text) for text in (first, second)), strict=False)
     return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _libraries_reasoning(chat_template: str) -> Iterator[Reasoning]:
-    if any(name in chat_template for name in REASONING):  # Other models are spared the import.
+def _library_reasoning_tags(chat_template: str) -> Iterator[ReasoningTags]:
+    if any(name in chat_template for name in REASONING_FIELDS):  # Other models are spared the import.
         for response_template in compat.transformers_response_templates():
-            yield from _reasoning_in(response_template)
+            yield from _reasoning_tags_in(response_template)
 
 
-def _reasoning_in(response_template: dict[str, Any]) -> Iterator[Reasoning]:
-    for name in REASONING:
+def _reasoning_tags_in(response_template: dict[str, Any]) -> Iterator[ReasoningTags]:
+    for name in REASONING_FIELDS:
         field = response_template.get("fields", {}).get(name, {})
         if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-            yield Reasoning(field["open"], field["close"])
+            yield ReasoningTags(field["open"], field["close"])

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 import regex
 from transformers.utils.chat_parsing import ResponseParser
 
-from fullpipe.data.chat.messages import REASONING
-from fullpipe.generation.requests import Token
-from fullpipe.serving.chat.calls import Call, CallFormat, Json
-from fullpipe.serving.chat.markup import THINK, Markup, Prefill
-from fullpipe.serving.chat.response_template import response_template
+from fullpipe.data.chat.messages import REASONING_FIELDS
+from fullpipe.generation.requests import TokenOutput
+from fullpipe.serving.chat.calls import Json, ToolCall, ToolCallFormat
+from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
+from fullpipe.serving.chat.response_template import build_response_template
 from fullpipe.serving.chat.special_tokens import ESCAPE, SpecialTokenFilter, any_of
-from fullpipe.serving.chat.trimming import Trimmer
+from fullpipe.serving.chat.trimming import WhitespaceTrimmer
 
 
 class Parser(Protocol):
@@ -24,26 +24,30 @@ class Parser(Protocol):
     # Whether the text must have special tokens spelled out, the stop token among them.
     reads_markup: bool
 
-    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
         """`token` is the one that gave the text. Without it, all text that looks like markup is markup."""
 
 
-class Tools(NamedTuple):
-    format: CallFormat
+class CallableTools(NamedTuple):
+    format: ToolCallFormat
     parameters: Mapping[str, Any]  # the schema of each tool, by its name
     parallel: bool = True
 
 
-class Plain:
+class PlainParser:
     reads_markup = False
 
-    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
         return [{"content": text}] if text else []
 
 
-def chat_parser(markup: Markup, prompt: Sequence[int]) -> Parser:
+def chat_parser(markup: ChatMarkup, prompt: Sequence[int]) -> Parser:
     """The parser of an answer to a chat without tools."""
-    return MarkupParser(markup, markup.prefill(prompt)) if markup.reasoning or markup.own_template else Plain()
+    return (
+        MarkupParser(markup, markup.answer_prefix(prompt))
+        if markup.reasoning or markup.response_template
+        else PlainParser()
+    )
 
 
 class MarkupParser:
@@ -53,41 +57,43 @@ class MarkupParser:
 
     def __init__(
         self,
-        markup: Markup,
-        prefill: Prefill,
-        tools: Tools | None = None,
+        markup: ChatMarkup,
+        prefill: AnswerPrefix,
+        tools: CallableTools | None = None,
         separate_reasoning: bool = True,
         keep_special_tokens: bool = False,
     ) -> None:
         self._markup, self._tools, self._reasoning = markup, tools, markup.reasoning or THINK
-        self._template, spelled = _prepared(markup, tools.format if tools else None, separate_reasoning)
+        self._template, spelled = _template_and_markup_tokens(
+            markup, tools.format if tools else None, separate_reasoning
+        )
         self._filter = SpecialTokenFilter(markup.special_tokens, spelled, keep_special_tokens)
-        self._strays = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
+        self._stray_tags = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
         self._prompt_opened = separate_reasoning and prefill.reasoning == "open"
         self._may_skip_reasoning = self._prompt_opened and not prefill.continues
-        self._trimmer = Trimmer()
+        self._trimmer = WhitespaceTrimmer()
         if prefill.continues:
-            self._trimmer.begun.add("reasoning_content" if self._prompt_opened else "content")
+            self._trimmer.started_fields.add("reasoning_content" if self._prompt_opened else "content")
         self._trimmer.after_markup = prefill.reasoning == "closed" and prefill.text.endswith(self._reasoning.close)
         self._call_in_reasoning = ""  # the reasoning from the start of what may be a call
         self._num_calls = 0
         self._cut_short = False
-        self._start(prefill.text)
+        self._reset_parser(prefill.text)
 
     @property
     def _has_channels(self) -> bool:
         return bool(self._reasoning.content_header)
 
-    def _start(self, prompt: str) -> None:
+    def _reset_parser(self, prompt: str) -> None:
         if self._template.get("start_anchor_pattern") == r"\A":
             prompt = self._reasoning.open if self._prompt_opened else ""
         self._parser = ResponseParser(self._template, prefix=prompt)
         self._pieces: list[str] = []  # all that was fed since the last call
         self._in_call = False
 
-    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
-        stopped = token is not None and token.finish == "stop"
-        self._cut_short = token is not None and token.finish == "length"
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
+        stopped = token is not None and token.finish_reason == "stop"
+        self._cut_short = token is not None and token.finish_reason == "length"
         stop_text = text if stopped else ""
         if token is not None:
             text = "" if stopped else self._filter.feed(text, token.token)
@@ -99,10 +105,10 @@ class MarkupParser:
         # Some response templates close a call with the stop token.
         if self._in_call and self._tools and stop_text and stop_text in self._tools.format.close.replace("\\", ""):
             deltas += self._parse(stop_text, stop_text)
-        deltas += self._deltas(self._parser.finalize()[1], stop_text)
+        deltas += self._events_to_deltas(self._parser.finalize()[1], stop_text)
         if self._num_calls:
             return deltas
-        ending = self._markup.endings[0] if stopped and self._markup.endings else ""
+        ending = self._markup.end_of_turn_tags[0] if stopped and self._markup.end_of_turn_tags else ""
         return deltas + self._trimmer.finish(ending.removesuffix(ending.lstrip()))
 
     def _answered_without_reasoning(self) -> bool:
@@ -112,42 +118,44 @@ class MarkupParser:
     def _parse_again_as_answer(self) -> list[Json]:
         """The text has been streamed as reasoning, up to its first call. Now it gives the content and the calls."""
         answer = "".join(self._pieces)
-        deltas = self._deltas(event for event in self._parser.finalize()[1] if event["type"] == "region_chunk")
+        deltas = self._events_to_deltas(
+            event for event in self._parser.finalize()[1] if event["type"] == "region_chunk"
+        )
         self._prompt_opened = self._may_skip_reasoning = False
         self._call_in_reasoning = ""
-        self._start("")
+        self._reset_parser("")
         return deltas + self._parse(answer)
 
     def _parse(self, text: str, stop_text: str = "") -> list[Json]:
         if not text:
             return []
         self._pieces.append(text)
-        return self._deltas(self._parser.feed(text), stop_text)
+        return self._events_to_deltas(self._parser.feed(text), stop_text)
 
-    def _deltas(self, events: Iterable[Json], stop_text: str = "") -> list[Json]:
+    def _events_to_deltas(self, events: Iterable[Json], stop_text: str = "") -> list[Json]:
         deltas = []
         for event in events:
-            kind, field = event["type"], "reasoning_content" if event["field"] in REASONING else event["field"]
+            kind, field = event["type"], "reasoning_content" if event["field"] in REASONING_FIELDS else event["field"]
             if field == "tool_calls":
                 self._in_call = kind != "region_close"
                 if kind == "region_close":
                     deltas += self._close_call(event["value"]["opening"] + event["value"]["body"], stop_text)
             elif kind == "region_chunk" and field == "reasoning_content":
-                deltas += self._add(field, self._up_to_call(event["text"]))
+                deltas += self._text_deltas(field, self._reasoning_before_call(event["text"]))
             elif kind == "region_chunk":
-                deltas += self._add("content", event["text"])
+                deltas += self._text_deltas("content", event["text"])
             elif kind == "region_open" and self._has_channels:
                 self._trimmer.start_line(field)
             elif kind == "region_close" and field == "reasoning_content":
-                deltas += self._add(field, self._call_in_reasoning)
+                deltas += self._text_deltas(field, self._call_in_reasoning)
                 self._call_in_reasoning = ""
                 self._trimmer.after_markup |= not self._has_channels
         return deltas
 
-    def _add(self, field: str, text: str) -> list[Json]:
-        return self._trimmer.add(field, self._strays.sub("", text))
+    def _text_deltas(self, field: str, text: str) -> list[Json]:
+        return self._trimmer.add(field, self._stray_tags.sub("", text))
 
-    def _up_to_call(self, reasoning: str) -> str:
+    def _reasoning_before_call(self, reasoning: str) -> str:
         """Holds back the rest, which is reasoning only if the model goes on to close that."""
         if not (self._tools and self._may_skip_reasoning):
             return reasoning
@@ -166,7 +174,7 @@ class MarkupParser:
         text += closing[0] if closing else ""
         # JSON shows by itself that it is whole, so a model may leave out the tag, or a stop string may have cut it off.
         is_whole = closing or (self._tools.format.field.get("content") == "json" and not self._cut_short)
-        calls = self._tools.format.read(text, self._tools.parameters) if is_whole else []
+        calls = self._tools.format.parse(text, self._tools.parameters) if is_whole else []
         self._pieces = [fed[end:]]
         self._may_skip_reasoning = False
         if not calls:
@@ -177,7 +185,7 @@ class MarkupParser:
         return call_deltas(calls, self._num_calls - len(calls))
 
 
-def call_deltas(calls: Iterable[Call], first_index: int) -> list[Json]:
+def call_deltas(calls: Iterable[ToolCall], first_index: int) -> list[Json]:
     deltas = []
     for index, (name, arguments) in enumerate(calls, first_index):
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -189,9 +197,11 @@ def call_deltas(calls: Iterable[Call], first_index: int) -> list[Json]:
 
 
 @lru_cache(maxsize=16)
-def _prepared(markup: Markup, calls: CallFormat | None, separate_reasoning: bool) -> tuple[Json, frozenset[str]]:
+def _template_and_markup_tokens(
+    markup: ChatMarkup, calls: ToolCallFormat | None, separate_reasoning: bool
+) -> tuple[Json, frozenset[str]]:
     """A response template, and the special tokens that are part of its markup."""
-    template = response_template(markup, calls, separate_reasoning)
+    template = build_response_template(markup, calls, separate_reasoning)
     described = [template, markup.reasoning or THINK, calls.field if calls else None]
     text = json.dumps(described, ensure_ascii=False).replace("\\", "")
     return template, frozenset(token for token in markup.special_tokens.values() if token and token in text)

@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from fullpipe.data.chat.messages import REASONING, Message
-from fullpipe.data.chat.template import Template
-from fullpipe.data.fields import from_json
+from fullpipe.data.chat.messages import REASONING_FIELDS, Message
+from fullpipe.data.chat.template import ChatTemplate
+from fullpipe.data.fields import maybe_parse_json
 from fullpipe.serving.chat.probes import (
     CONTENT,
     STRICTEST_CALL_ID,
@@ -18,7 +18,7 @@ from fullpipe.serving.chat.probes import (
 )
 
 
-def fit_past_calls(template: Template, messages: list[Message]) -> list[Message]:
+def adapt_past_calls(template: ChatTemplate, messages: list[Message]) -> list[Message]:
     if not any(message.get("tool_calls") for message in messages):
         return messages
     if not renders_calls(template):
@@ -37,7 +37,7 @@ def _with_calls_in_content(message: Message, tagged: bool) -> Message:
     if not message.get("tool_calls"):
         return message
     functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in message["tool_calls"]]
-    calls = [{"name": one.get("name"), "arguments": from_json(one.get("arguments") or {})} for one in functions]
+    calls = [{"name": one.get("name"), "arguments": maybe_parse_json(one.get("arguments") or {})} for one in functions]
     if tagged:
         texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
     else:
@@ -68,10 +68,10 @@ def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
 
 def _with_content_in_reasoning(message: Message) -> Message:
     """gpt-oss's template takes either before a call, and writes both in the same way."""
-    thought = next((message[name] for name in REASONING if message.get(name)), None)
+    thought = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
     if not (message.get("tool_calls") and thought and message["content"]):
         return message
-    others = {name: value for name, value in message.items() if name not in REASONING}
+    others = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
     return others | {"content": "", "reasoning_content": f"{thought}\n{message['content']}"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.template import QUESTION, Template
+from fullpipe.data.chat.template import PROBE_QUESTION, ChatTemplate
 
 # No template writes these words itself, so a probe can find where each value went.
 CONTENT, THOUGHT, NAME, OTHER_NAME = "zq7content", "zq7thought", "zq7name", "zq7other"
@@ -14,15 +14,15 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 STRICTEST_CALL_ID = "call00001"  # Mistral's templates take only nine letters and digits.
 
 
-def shared_template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> Template:
-    """One `Template` for all requests, since it remembers its probes."""
-    return _template(tokenizer, tools, str(tokenizer.chat_template))
+def shared_template(tokenizer: PreTrainedTokenizerBase, tools: bool) -> ChatTemplate:
+    """One `ChatTemplate` for all requests, since it remembers its probes."""
+    return _cached_template(tokenizer, tools, str(tokenizer.chat_template))
 
 
 @lru_cache(maxsize=8)
-def _template(tokenizer: PreTrainedTokenizerBase, tools: bool, source: str) -> Template:
+def _cached_template(tokenizer: PreTrainedTokenizerBase, tools: bool, source: str) -> ChatTemplate:
     """`source` is only part of the key, since a tokenizer can be given another chat template."""
-    return Template(tokenizer, tools)
+    return ChatTemplate(tokenizer, tools)
 
 
 def probe_call(name: str = NAME, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -30,28 +30,28 @@ def probe_call(name: str = NAME, arguments: Mapping[str, Any] | None = None) -> 
     return {"type": "function", "id": STRICTEST_CALL_ID, "function": function}
 
 
-def probe_answer(template: Template, **fields: Any) -> str:
+def probe_answer(template: ChatTemplate, **fields: Any) -> str:
     """The text that follows the question when an answer has these fields. It is empty if the template refuses them."""
-    chat = template.fit([QUESTION, {"role": "assistant", "content": "", **fields}])
-    return template.probe(chat).rpartition(QUESTION["content"])[2]
+    chat = template.adapt_messages([PROBE_QUESTION, {"role": "assistant", "content": "", **fields}])
+    return template.probe(chat).rpartition(PROBE_QUESTION["content"])[2]
 
 
-def probe_generation_prompt(template: Template) -> str:
+def probe_generation_prompt(template: ChatTemplate) -> str:
     """The text that follows the question in a prompt."""
-    return template.probe([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+    return template.probe([PROBE_QUESTION], prompt=True).rpartition(PROBE_QUESTION["content"])[2]
 
 
-def renders_tools(template: Template) -> bool:
+def renders_tools(template: ChatTemplate) -> bool:
     """Whether the template lists the tools. Some do so only in a system message."""
     tools = [{"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": NO_PARAMETERS}}]
-    chats = [QUESTION], [{"role": "system", "content": "Be brief."}, QUESTION]
+    chats = [PROBE_QUESTION], [{"role": "system", "content": "Be brief."}, PROBE_QUESTION]
     return any(template.probe(chat, tools=tools) != template.probe(chat, tools=None) for chat in chats)
 
 
-def renders_calls(template: Template) -> bool:
+def renders_calls(template: ChatTemplate) -> bool:
     return NAME in probe_answer(template, tool_calls=[probe_call()])
 
 
-def renders_parallel_calls(template: Template) -> bool:
+def renders_parallel_calls(template: ChatTemplate) -> bool:
     text = probe_answer(template, tool_calls=[probe_call(), probe_call(OTHER_NAME)])
     return NAME in text and OTHER_NAME in text

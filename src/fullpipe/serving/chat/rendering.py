@@ -7,13 +7,13 @@ from typing import Any, Literal, get_args
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.messages import Message
-from fullpipe.data.chat.template import QUESTION, Template, TemplateError
+from fullpipe.data.chat.template import PROBE_QUESTION, ChatTemplate, TemplateError
 from fullpipe.errors import FullpipeError
-from fullpipe.serving.chat.past_calls import fit_past_calls
+from fullpipe.serving.chat.past_calls import adapt_past_calls
 from fullpipe.serving.chat.probes import NO_PARAMETERS, renders_calls, renders_tools, shared_template
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_EFFORTS = get_args(Effort)
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORTS = get_args(ReasoningEffort)
 
 
 def render_chat(
@@ -34,8 +34,8 @@ def render_chat(
                     "this model's chat template would leave out the tools; use a model that takes them."
                 )
             messages = _with_tools_in_system_message(messages, variables["tools"])
-        messages = template.fit(fit_past_calls(template, messages))
-        variables = template.fit_variables(variables)
+        messages = template.adapt_messages(adapt_past_calls(template, messages))
+        variables = template.adapt_variables(variables)
         try:
             return template.render(messages, variables, opens_answer, continues)
         except TemplateError:
@@ -54,17 +54,17 @@ def _with_tools_in_system_message(messages: list[Message], tools: list[dict[str,
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listed}"}, *messages[1:]]
 
 
-def _adapted_variables(template: Template, variables: Mapping[str, Any]) -> dict[str, Any]:
+def _adapted_variables(template: ChatTemplate, variables: Mapping[str, Any]) -> dict[str, Any]:
     """The variables for a template that takes less than OpenAI's protocol allows."""
     adapted = dict(variables)
     if variables.get("tools"):
-        adapted["tools"] = list(map(_completed_tool, variables["tools"]))
+        adapted["tools"] = list(map(_with_optional_fields, variables["tools"]))
     if variables.get("reasoning_effort") in _EFFORTS:
         adapted["reasoning_effort"] = _nearest_effort(template, variables["reasoning_effort"])
     return adapted
 
 
-def _completed_tool(tool: dict[str, Any]) -> dict[str, Any]:
+def _with_optional_fields(tool: dict[str, Any]) -> dict[str, Any]:
     """The tool with its optional fields filled in, since some templates read them without asking."""
     if not isinstance(tool.get("function"), dict):
         return tool
@@ -83,9 +83,11 @@ def _with_text_default(schema: Any) -> Any:
     return schema | {"default": json.dumps(schema["default"])}
 
 
-def _nearest_effort(template: Template, effort: str) -> str:
+def _nearest_effort(template: ChatTemplate, effort: str) -> str:
     """The nearest level that the template takes. A tie goes to the higher one, and only `none` stops reasoning."""
     wanted = _EFFORTS.index(effort)
     others = sorted(_EFFORTS[:0:-1], key=lambda level: abs(_EFFORTS.index(level) - wanted))
-    taken = (level for level in (effort, *others) if template.probe([QUESTION], prompt=True, reasoning_effort=level))
+    taken = (
+        level for level in (effort, *others) if template.probe([PROBE_QUESTION], prompt=True, reasoning_effort=level)
+    )
     return next(taken, effort)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fullpipe.data.chat.template import Template
-from fullpipe.data.fields import from_json
-from fullpipe.extras import require
+from fullpipe.data.chat.template import ChatTemplate
+from fullpipe.data.fields import maybe_parse_json
+from fullpipe.extras import require_extra
 from fullpipe.models import compat
 from fullpipe.serving.answer import merge_deltas
-from fullpipe.serving.chat.calls import CallFormat, Json, call_formats
-from fullpipe.serving.chat.markup import THINK, Markup, Prefill
-from fullpipe.serving.chat.parsing import MarkupParser, Tools
+from fullpipe.serving.chat.calls import Json, ToolCallFormat, tool_call_formats
+from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
+from fullpipe.serving.chat.parsing import CallableTools, MarkupParser
 from fullpipe.serving.chat.probes import (
     CONTENT,
     NAME,
@@ -33,17 +33,17 @@ _ARGUMENTS: list[Json] = [
 _PARAMETERS = {"properties": {"text": {"type": "string"}, "number": {"type": "integer"}, "list": {"type": "array"}}}
 
 
-def find_call_format(markup: Markup) -> CallFormat | None:
+def find_call_format(markup: ChatMarkup) -> ToolCallFormat | None:
     """None if no response template reads what the chat template writes."""
     if (template := markup.tool_template) is None:
         return None
     if not renders_calls(template):
         return _declared_format(markup, template)
     best, best_score = None, 0
-    for candidate in _candidates(markup):
-        if not _gives_back(markup, template, candidate, _ARGUMENTS[0]):
+    for candidate in _candidate_formats(markup):
+        if not _round_trips(markup, template, candidate, _ARGUMENTS[0]):
             continue
-        score = 1 + sum(_gives_back(markup, template, candidate, arguments) for arguments in _ARGUMENTS[1:])
+        score = 1 + sum(_round_trips(markup, template, candidate, arguments) for arguments in _ARGUMENTS[1:])
         if score == len(_ARGUMENTS):
             return candidate
         if score > best_score:
@@ -51,31 +51,31 @@ def find_call_format(markup: Markup) -> CallFormat | None:
     return best
 
 
-def _candidates(markup: Markup) -> Iterator[CallFormat]:
+def _candidate_formats(markup: ChatMarkup) -> Iterator[ToolCallFormat]:
     """TRL comes last, since importing it takes seconds."""
-    for own in call_formats(markup.own_template or {}):
+    for own in tool_call_formats(markup.response_template or {}):
         yield own
-        yield replace(own, within=markup.own_template)
+        yield replace(own, enclosing_template=markup.response_template)
     for template in compat.transformers_response_templates():
-        yield from call_formats(template)
-    require("serve", "reading this model's tool calls", "trl")
+        yield from tool_call_formats(template)
+    require_extra("serve", "reading this model's tool calls", "trl")
     for template in compat.trl_response_templates():
-        yield from call_formats(template)
+        yield from tool_call_formats(template)
 
 
-def _declared_format(markup: Markup, template: Template) -> CallFormat | None:
+def _declared_format(markup: ChatMarkup, template: ChatTemplate) -> ToolCallFormat | None:
     """A template may describe calls to the model and never write one, as SmolLM3's does. Then nothing can be probed."""
     if not renders_tools(template):
         return None
-    if own := next(call_formats(markup.own_template or {}), None):
-        return replace(own, within=markup.own_template)
+    if own := next(tool_call_formats(markup.response_template or {}), None):
+        return replace(own, enclosing_template=markup.response_template)
     if "<tool_call>" not in template.source:
         return None
     example = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-    return next((candidate for candidate in _candidates(markup) if candidate.read(example, {})), None)
+    return next((candidate for candidate in _candidate_formats(markup) if candidate.parse(example, {})), None)
 
 
-def _gives_back(markup: Markup, template: Template, candidate: CallFormat, arguments: Json) -> bool:
+def _round_trips(markup: ChatMarkup, template: ChatTemplate, candidate: ToolCallFormat, arguments: Json) -> bool:
     """Whether parsing a rendered answer gives all that the template wrote of it, and nothing else."""
     calls = [probe_call(name, arguments) for name in (NAME, OTHER_NAME)]
     text = (
@@ -85,10 +85,12 @@ def _gives_back(markup: Markup, template: Template, candidate: CallFormat, argum
     )
     prompt, answer = _split_turn(markup, template, text)
     parameters = dict.fromkeys((NAME, OTHER_NAME), _PARAMETERS)
-    deltas = MarkupParser(markup, Prefill(prompt, "unopened"), Tools(candidate, parameters)).feed(answer, last=True)
+    deltas = MarkupParser(markup, AnswerPrefix(prompt, "unopened"), CallableTools(candidate, parameters)).feed(
+        answer, last=True
+    )
     message = merge_deltas(deltas)
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    read = [(function["name"], from_json(function["arguments"])) for function in functions]
+    read = [(function["name"], maybe_parse_json(function["arguments"])) for function in functions]
     written = [name for name in (NAME, OTHER_NAME) if name in text]
     return (
         read == [(name, arguments) for name in written]
@@ -97,7 +99,7 @@ def _gives_back(markup: Markup, template: Template, candidate: CallFormat, argum
     )
 
 
-def _split_turn(markup: Markup, template: Template, text: str) -> tuple[str, str]:
+def _split_turn(markup: ChatMarkup, template: ChatTemplate, text: str) -> tuple[str, str]:
     """Splits what follows the question into the turn's header and what the model would write, reasoning included."""
     prompt = probe_generation_prompt(template)
     opening, closing, content_header = markup.reasoning or THINK

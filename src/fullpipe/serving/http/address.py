@@ -10,9 +10,9 @@ from fullpipe.errors import FullpipeError
 from fullpipe.serving.options import ServeOptions
 
 
-def resolve(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+def resolve_address(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     """The address to listen on. One that others can reach is refused unless there is a key, or leave to have none."""
-    with _listening(options):
+    with _explain_socket_errors(options):
         found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if not (options.api_key or options.allow_unauthenticated or ipaddress.ip_address(address[0]).is_loopback):
@@ -23,10 +23,10 @@ def resolve(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[Any, ...
     return family, address
 
 
-def bind(options: ServeOptions) -> socket.socket:
+def bind_socket(options: ServeOptions) -> socket.socket:
     """A socket that does not listen yet, so that clients are refused at once while the model loads."""
-    family, address = resolve(options)
-    with _listening(options), ExitStack() as on_failure:
+    family, address = resolve_address(options)
+    with _explain_socket_errors(options), ExitStack() as on_failure:
         listener = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -34,12 +34,12 @@ def bind(options: ServeOptions) -> socket.socket:
     return listener
 
 
-def url(host: str, port: int) -> str:
+def base_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
 @contextmanager
-def _listening(options: ServeOptions) -> Iterator[None]:
+def _explain_socket_errors(options: ServeOptions) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:

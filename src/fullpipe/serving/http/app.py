@@ -17,12 +17,12 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http import metrics
 from fullpipe.serving.http.bodies import BodyReader
-from fullpipe.serving.http.clients import client_of, host_of
-from fullpipe.serving.http.completer import Completer, ParsedRequest, Part
-from fullpipe.serving.http.engine import Engine
-from fullpipe.serving.http.errors import ApiError, refusing
-from fullpipe.serving.http.preparing import Preparer
-from fullpipe.serving.http.protocol import Body, ChatBody, CompletionBody
+from fullpipe.serving.http.clients import client_id, remote_host
+from fullpipe.serving.http.completer import CompletionHandler, ParsedRequest, ResponsePart
+from fullpipe.serving.http.engine import EngineClient
+from fullpipe.serving.http.errors import ApiError, as_bad_request
+from fullpipe.serving.http.preparing import Preprocessor
+from fullpipe.serving.http.protocol import ChatBody, CompletionBody, GenerationBody
 from fullpipe.serving.options import ServeOptions
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -31,26 +31,26 @@ _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
-    preparer = Preparer(engine.ready, tokenizer, options)
-    completer = Completer(engine, preparer, tokenizer, options)
+def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
+    preparer = Preprocessor(engine.info, tokenizer, options)
+    completer = CompletionHandler(engine, preparer, tokenizer, options)
     bodies = BodyReader(options)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "fullpipe"}
-    card["max_model_len"] = engine.ready.longest
+    card["max_model_len"] = engine.info.max_model_len
 
     async def authorised(request: Request) -> None:
-        _check_key(request, options.api_key)
+        _check_api_key(request, options.api_key)
 
     async def aside(request: Request, route: Callable[[bytes], Json]) -> Response:
-        with refusing(None):
-            reading = bodies.read(request, lambda raw: _json(route(raw)), is_quick=False)
-            return (await engine.while_open(reading))[0]
+        with as_bad_request(None):
+            reading = bodies.read(request, lambda raw: _json_response(route(raw)), is_quick=False)
+            return (await engine.run_while_open(reading))[0]
 
-    async def complete(request: Request, kind: type[Body]) -> Response:
+    async def complete(request: Request, kind: type[GenerationBody]) -> Response:
         reading = bodies.read(request, partial(preparer.parse, kind), is_quick=True)
-        (body, contents), length = await engine.while_open(reading)
-        client = client_of(host_of(request), body.user or "")
-        return _Answering(completer.run(ParsedRequest(client, body, contents, length)), body.stream)
+        (body, contents), length = await engine.run_while_open(reading)
+        client = client_id(remote_host(request), body.user or "")
+        return _CompletionResponse(completer.run(ParsedRequest(client, body, contents, length)), body.stream)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -63,12 +63,12 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
     @app.get("/health")
     async def health() -> Response:
         engine.check_open()
-        cache = {"cached_tokens": engine.load.cached_tokens, "cache_tokens": engine.ready.cache_tokens}
-        return _json({"status": "ok", "requests": engine.open_requests, **cache})
+        cache = {"cached_tokens": engine.stats.cached_tokens, "cache_tokens": engine.info.cache_tokens}
+        return _json_response({"status": "ok", "requests": engine.num_open_requests, **cache})
 
     @app.get("/metrics")
     async def figures() -> Response:
-        return Response(metrics.exposition(engine), media_type=metrics.CONTENT_TYPE)
+        return Response(metrics.prometheus_metrics(engine), media_type=metrics.CONTENT_TYPE)
 
     @app.post("/tokenize", dependencies=[Depends(authorised)])
     async def tokenize(request: Request) -> Response:
@@ -80,12 +80,12 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     @v1.get("/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+        return _json_response({"object": "list", "data": [card]})
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Response:
         preparer.check_model(name)
-        return _json(card)
+        return _json_response(card)
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -97,34 +97,34 @@ def make_app(engine: Engine, tokenizer: PreTrainedTokenizerBase, options: ServeO
 
     app.include_router(v1)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
-def _check_key(request: Request, key: str | None) -> None:
+def _check_api_key(request: Request, key: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if key and not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
         raise ApiError(401, "the API key is wrong or missing; send Authorization: Bearer KEY.", code="invalid_api_key")
 
 
-def _json(content: Json, status: int = 200) -> Response:
+def _json_response(content: Json, status: int = 200) -> Response:
     # Escaped to ASCII, since an error may quote half of a character.
     return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         advice = "use POST /v1/completions, POST /v1/chat/completions, GET /v1/models or GET /health"
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.100} is not served; {advice}.")
     if not isinstance(error, ApiError):
         error = ApiError(500, "the server failed on this request; its log has the cause.")
-    return _json(error.body, error.status)
+    return _json_response(error.body, error.status)
 
 
-class _Answering(Response):
+class _CompletionResponse(Response):
     """Watches for the client's leaving all along, also while its request waits and nothing is sent."""
 
-    def __init__(self, parts: AsyncGenerator[Part], stream: bool) -> None:
+    def __init__(self, parts: AsyncGenerator[ResponsePart], stream: bool) -> None:
         super().__init__()
         self._parts, self._stream = parts, stream
 
@@ -133,7 +133,7 @@ class _Answering(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        work, watch = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(until_gone())
+        work, watch = asyncio.create_task(self._send_parts(scope, receive, send)), asyncio.create_task(until_gone())
         try:
             done, _ = await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -143,8 +143,8 @@ class _Answering(Response):
             if work in done:
                 work.result()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(part: Part) -> None:
+    async def _send_parts(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(part: ResponsePart) -> None:
             text = f"data: {part.text}\n\n" if self._stream else part.text
             async with asyncio.timeout(_STALL_SECONDS):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": not part.last})
@@ -162,8 +162,8 @@ class _Answering(Response):
                     await write(part)
         except ApiError as error:
             if not started:
-                await _json(error.body, error.status)(scope, receive, send)
+                await _json_response(error.body, error.status)(scope, receive, send)
             elif self._stream:
-                await write(Part(json.dumps(error.body), last=True))
+                await write(ResponsePart(json.dumps(error.body), last=True))
             else:
                 raise

@@ -6,16 +6,16 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from fullpipe.serving.http.clients import client_of, host_of
+from fullpipe.serving.http.clients import client_id, remote_host
 from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.lane import Lane
+from fullpipe.serving.http.lane import FairSemaphore
 from fullpipe.serving.options import ServeOptions
 
 T = TypeVar("T")
 
-LARGE_BYTES = 1 << 15
-LARGE_REST = 3  # so one client's large bodies keep a thread busy for a quarter of the time
-_UPLOADS = 4  # large bodies of like size that one address sends at once. The others wait in their sockets.
+LARGE_BODY_BYTES = 1 << 15
+LARGE_BODY_COOLDOWN = 3  # so one client's large bodies keep a thread busy for a quarter of the time
+_MAX_UPLOADS = 4  # large bodies of like size that one address sends at once. The others wait in their sockets.
 _UPLOAD_SECONDS = 60
 
 
@@ -24,7 +24,11 @@ class BodyReader:
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._uploading, self._small, self._large = Lane(_UPLOADS), Lane(), Lane(rest=LARGE_REST)
+        self._uploading, self._small, self._large = (
+            FairSemaphore(_MAX_UPLOADS),
+            FairSemaphore(),
+            FairSemaphore(rest=LARGE_BODY_COOLDOWN),
+        )
 
     async def read(self, request: Request, parse: Callable[[bytes], T], is_quick: bool) -> tuple[T, int]:
         """What `parse` makes of the body, and the body's length. A quick `parse` of a small body needs no thread."""
@@ -32,22 +36,24 @@ class BodyReader:
         if "origin" in request.headers and not request.headers.get("content-type", "").startswith("application/json"):
             raise ApiError(400, "a request from a web page must have Content-Type: application/json.")
         body, parts = bytearray(), request.stream()
-        if await self._extend(body, parts, LARGE_BYTES):
+        if await self._read_up_to(body, parts, LARGE_BODY_BYTES):
             if is_quick:
                 return parse(bytes(body)), len(body)
-            return await self._small.run(client_of(host_of(request), request.url.path), parse, bytes(body)), len(body)
+            return await self._small.run_in_thread(
+                client_id(remote_host(request), request.url.path), parse, bytes(body)
+            ), len(body)
         length = int(request.headers.get("content-length") or self._options.max_body_bytes)
         self._check_length(length)
-        client = client_of(host_of(request), str(length.bit_length() // 2))
-        if self._uploading.waiting(client) >= self._options.max_requests:
+        client = client_id(remote_host(request), str(length.bit_length() // 2))
+        if self._uploading.num_waiting(client) >= self._options.max_requests:
             raise ApiError(
                 429, "too many large bodies from this address are waiting; try again soon.", code="queue_full"
             )
-        async with self._uploading.turn(client):
-            await self._extend(body, parts, self._options.max_body_bytes)
-            return await self._large.run(client, parse, bytes(body)), len(body)
+        async with self._uploading.acquire(client):
+            await self._read_up_to(body, parts, self._options.max_body_bytes)
+            return await self._large.run_in_thread(client, parse, bytes(body)), len(body)
 
-    async def _extend(self, body: bytearray, parts: AsyncIterator[bytes], enough: int) -> bool:
+    async def _read_up_to(self, body: bytearray, parts: AsyncIterator[bytes], enough: int) -> bool:
         """Read on until the body ends, which gives True, or is longer than `enough`."""
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):

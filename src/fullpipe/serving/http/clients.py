@@ -9,12 +9,12 @@ from fastapi import Request
 from fullpipe.generation.fairness import Client
 
 
-def host_of(request: Request) -> str:
+def remote_host(request: Request) -> str:
     """Behind a proxy in FORWARDED_ALLOW_IPS, uvicorn has put the address from X-Forwarded-For here."""
     return request.client.host if request.client else ""
 
 
-def client_of(host: str, name: str) -> Client:
+def client_id(host: str, name: str) -> Client:
     """One machine can take any address of its IPv6 /64, so those count as the users of one address."""
     network = host
     with suppress(ValueError):

@@ -2,13 +2,13 @@
 
 import json
 
-from fullpipe.generation.requests import Token
-from fullpipe.serving.chat.calls import Call, Json
+from fullpipe.generation.requests import TokenOutput
+from fullpipe.serving.chat.calls import Json, ToolCall
 from fullpipe.serving.chat.parsing import Parser, call_deltas
 from fullpipe.serving.http.errors import ApiError
 
 
-class CheckedJson:
+class JsonCheckingParser:
     """An answer that stops must be JSON or a call. Only `max_tokens` may leave it unfinished."""
 
     def __init__(self, parser: Parser) -> None:
@@ -16,23 +16,23 @@ class CheckedJson:
         self._content: list[str] = []
         self._called = False
 
-    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
         deltas = self._parser.feed(text, last, token)
         self._content += [delta["content"] for delta in deltas if "content" in delta]
         self._called |= any("tool_calls" in delta for delta in deltas)
         if last and not self._called and not _is_json(content := "".join(self._content)):
-            _refuse_unless_cut_short(content, token)
+            _raise_unless_truncated(content, token)
         return deltas
 
 
-class ForcedCalls:
+class ForcedCallParser:
     """The content is a JSON list of calls. One that `max_tokens` cut short stays text."""
 
     def __init__(self, parser: Parser) -> None:
         self._parser, self.reads_markup = parser, parser.reads_markup
         self._content: list[str] = []
 
-    def feed(self, text: str, last: bool, token: Token | None = None) -> list[Json]:
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
         deltas = self._parser.feed(text, last, token)
         self._content += [delta["content"] for delta in deltas if "content" in delta]
         deltas = [delta for delta in deltas if "content" not in delta]
@@ -40,9 +40,9 @@ class ForcedCalls:
             return deltas
         content = "".join(self._content)
         try:
-            return deltas + call_deltas([Call(call["name"], call["arguments"]) for call in json.loads(content)], 0)
+            return deltas + call_deltas([ToolCall(call["name"], call["arguments"]) for call in json.loads(content)], 0)
         except (ValueError, RecursionError):
-            _refuse_unless_cut_short(content, token)
+            _raise_unless_truncated(content, token)
             return [*deltas, {"content": content}]
 
 
@@ -54,8 +54,8 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _refuse_unless_cut_short(content: str, token: Token | None) -> None:
-    if token is None or token.finish == "length":
+def _raise_unless_truncated(content: str, token: TokenOutput | None) -> None:
+    if token is None or token.finish_reason == "length":
         return
     message = (
         f"the answer stopped at {content[-60:]!r}, which is neither whole JSON nor a call; "

@@ -12,7 +12,7 @@ def default_max_tokens(of_model: Mapping[str, float], flag: int | None, chat: bo
     return (flag or own) if chat else min(own, _COMPLETION_TOKENS)
 
 
-def describe(of_model: Mapping[str, float], max_new_tokens_flag: int | None) -> str | None:
+def describe_defaults(of_model: Mapping[str, float], max_new_tokens_flag: int | None) -> str | None:
     """The line in which the server says which defaults it took from the model, if it took any."""
     taken = [
         f"{name}={value}" for name, value in of_model.items() if name != "max_new_tokens" or not max_new_tokens_flag

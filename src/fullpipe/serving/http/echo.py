@@ -9,26 +9,26 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.generation.detokenizer import Detokenizer
 
 
-class Echo(NamedTuple):
+class PromptEcho(NamedTuple):
     texts: list[str]  # one for each token
     decoded: bool  # if so, the answer may yet change the last ones, by completing a character
 
-    def settled(self, tail: Sequence[str]) -> list[str]:
+    def final_texts(self, tail: Sequence[str]) -> list[str]:
         """The texts, given those that the prompt's last tokens turned out to have."""
         return [*self.texts[: len(self.texts) - len(tail)], *tail] if self.decoded else self.texts
 
 
-def echo_of(tokenizer: PreTrainedTokenizerBase, prompt: object, tokens: Sequence[int]) -> Echo:
+def prompt_echo(tokenizer: PreTrainedTokenizerBase, prompt: object, tokens: Sequence[int]) -> PromptEcho:
     """A string is echoed as it was given, unless it was truncated. Token ids are decoded, the special ones too."""
-    if isinstance(prompt, str) and (texts := _split(tokenizer, prompt, list(tokens))):
-        return Echo(texts, decoded=False)
+    if isinstance(prompt, str) and (texts := _split_by_offsets(tokenizer, prompt, list(tokens))):
+        return PromptEcho(texts, decoded=False)
     skips = isinstance(prompt, str)
     detokenizer = Detokenizer(tokenizer, skips)
     pieces = [piece for token in tokens for piece in detokenizer.add(token)] + detokenizer.flush()
-    return Echo(["" if skips and piece.special else piece.text for piece in pieces], decoded=True)
+    return PromptEcho(["" if skips and piece.special else piece.text for piece in pieces], decoded=True)
 
 
-def _split(tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: list[int]) -> list[str] | None:
+def _split_by_offsets(tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: list[int]) -> list[str] | None:
     """Cuts the string where the tokenizer did, since decoding undoes neither normalisation nor an added space."""
     if not tokenizer.is_fast:
         return None

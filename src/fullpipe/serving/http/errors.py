@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from fullpipe.errors import FullpipeError
 from fullpipe.serving.tokenizing import TooLongError
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = _KINDS.get(status, "invalid_request_error")
+        kind = _ERROR_TYPES.get(status, "invalid_request_error")
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 @contextmanager
-def refusing(param: str | None) -> Iterator[None]:
+def as_bad_request(param: str | None) -> Iterator[None]:
     try:
         yield
     except TooLongError as error:

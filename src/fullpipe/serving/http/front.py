@@ -16,10 +16,10 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.models.library_output import quiet_libraries
 from fullpipe.serving.http import defaults
-from fullpipe.serving.http.address import url
+from fullpipe.serving.http.address import base_url
 from fullpipe.serving.http.app import make_app
-from fullpipe.serving.http.engine import Engine
-from fullpipe.serving.http.link import Ready
+from fullpipe.serving.http.engine import EngineClient
+from fullpipe.serving.http.link import EngineInfo
 from fullpipe.serving.options import ServeOptions
 
 _FLUSH_SECONDS = 2
@@ -35,13 +35,13 @@ def main(link_fd: int, listener_fd: int) -> None:
         ready = link.recv()
     except (EOFError, OSError):
         return
-    _prepare_for_load()
+    _tune_process()
     with ThreadPoolExecutor(1) as thread:  # off the main thread, uvicorn leaves the signals alone
         thread.submit(asyncio.run, serve(link, listener, ready, tokenizer, start.options)).result()
     os._exit(0)  # without waiting for a prompt that is still being tokenised
 
 
-def _prepare_for_load() -> None:
+def _tune_process() -> None:
     # The event loop gives up the interpreter lock at each system call, and must get it back soon from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers
@@ -51,9 +51,13 @@ def _prepare_for_load() -> None:
 
 
 async def serve(
-    link: Connection, listener: socket.socket, ready: Ready, tokenizer: PreTrainedTokenizerBase, options: ServeOptions
+    link: Connection,
+    listener: socket.socket,
+    ready: EngineInfo,
+    tokenizer: PreTrainedTokenizerBase,
+    options: ServeOptions,
 ) -> None:
-    engine = Engine(link, ready, options)
+    engine = EngineClient(link, ready, options)
     app = make_app(engine, tokenizer, options)
     config = uvicorn.Config(
         app,
@@ -67,10 +71,10 @@ async def serve(
     server = uvicorn.Server(config)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
-    if note := defaults.describe(ready.generation_defaults, options.max_new_tokens):
+    if note := defaults.describe_defaults(ready.generation_defaults, options.max_new_tokens):
         print(note, file=sys.stderr, flush=True)
-    print(f"serving {options.name} at {url(host, port)}", flush=True)
-    engine.listen()
+    print(f"serving {options.name} at {base_url(host, port)}", flush=True)
+    engine.start_receiving()
     serving, ended = asyncio.create_task(server.serve([listener])), asyncio.create_task(engine.ended.wait())
     await asyncio.wait((serving, ended), return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True

@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from fullpipe.generation.fairness import Client
-from fullpipe.serving.http.lane import Lane
+from fullpipe.serving.http.lane import FairSemaphore
 from fullpipe.serving.masks.matcher import GrammarError
-from fullpipe.serving.masks.worker import HEADER_BYTES, framed
+from fullpipe.serving.masks.worker import HEADER_BYTES, frame_message
 
-SECONDS = 5.0  # of processor time, for compiling a grammar and for each mask
+CPU_SECONDS_LIMIT = 5.0  # of processor time, for compiling a grammar and for each mask
 _MAIN = "import sys; sys.path[:] = {path!r}; from fullpipe.serving.masks.worker import main; main({fd})"
 
 
@@ -34,7 +34,7 @@ class ForkServer(NamedTuple):
         with ExitStack() as on_failure:
             on_failure.callback(server.close)
             description = await asyncio.to_thread(tokenizer.backend_tokenizer.to_str)
-            await _ask(control, ((description, vocabulary), SECONDS))
+            await _call_worker(control, ((description, vocabulary), CPU_SECONDS_LIMIT))
             on_failure.pop_all()
         return server
 
@@ -44,12 +44,12 @@ class ForkServer(NamedTuple):
         self.process.wait()
 
 
-class Grammars:
+class GrammarClient:
     """A client compiles one grammar at a time, and computes one batch of masks at a time, beside other clients'."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._compiling, self._masking = Lane(), Lane()
+        self._compiling, self._masking = FairSemaphore(), FairSemaphore()
         self._starting = asyncio.Lock()
         self._server: ForkServer | None = None
 
@@ -59,26 +59,26 @@ class Grammars:
         """The socket of a new worker, which lives until `cleanup` closes it, and the mask for the first token."""
         if not stop_tokens:
             raise GrammarError("this model has no token that ends an answer")
-        async with self._compiling.turn(client):
+        async with self._compiling.acquire(client):
             # A client that leaves must not cancel a start that others wait for.
-            control = await asyncio.shield(self._fork_server())
+            control = await asyncio.shield(self._ensure_fork_server())
             worker, far_end = socket.socketpair()
             cleanup.enter_context(worker)
             with far_end:
                 socket.send_fds(control, [b"\0"], [far_end.fileno()])
-            (mask,) = await _ask(worker, (grammar, stop_tokens))
+            (mask,) = await _call_worker(worker, (grammar, stop_tokens))
         return worker, mask
 
-    async def masks(self, client: Client, worker: socket.socket, drawn: list[tuple[int, int]]) -> list[bytes]:
+    async def next_masks(self, client: Client, worker: socket.socket, drawn: list[tuple[int, int]]) -> list[bytes]:
         """The next mask for each pair of an answer's id and the token that was drawn for it."""
-        async with self._masking.turn(client):
-            return await _ask(worker, drawn)
+        async with self._masking.acquire(client):
+            return await _call_worker(worker, drawn)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
 
-    async def _fork_server(self) -> socket.socket:
+    async def _ensure_fork_server(self) -> socket.socket:
         """It is started for the first grammar, and again if it has been killed."""
         async with self._starting:
             if self._server is None or self._server.process.poll() is not None:
@@ -87,20 +87,20 @@ class Grammars:
             return self._server.control
 
 
-async def _ask(worker: socket.socket, message: object) -> list[bytes]:
+async def _call_worker(worker: socket.socket, message: object) -> list[bytes]:
     worker.setblocking(False)
     try:
-        await asyncio.get_running_loop().sock_sendall(worker, framed(message))
-        length = int.from_bytes(await _receive(worker, HEADER_BYTES))
-        reply: list[bytes] | str = pickle.loads(await _receive(worker, length))
+        await asyncio.get_running_loop().sock_sendall(worker, frame_message(message))
+        length = int.from_bytes(await _receive_exactly(worker, HEADER_BYTES))
+        reply: list[bytes] | str = pickle.loads(await _receive_exactly(worker, length))
     except (EOFError, ConnectionError):
-        raise GrammarError(f"it takes more than {SECONDS:g} seconds, or too much memory") from None
+        raise GrammarError(f"it takes more than {CPU_SECONDS_LIMIT:g} seconds, or too much memory") from None
     if isinstance(reply, str):
         raise GrammarError(reply)
     return reply
 
 
-async def _receive(worker: socket.socket, length: int) -> bytearray:
+async def _receive_exactly(worker: socket.socket, length: int) -> bytearray:
     data = bytearray()
     while len(data) < length:
         if not (part := await asyncio.get_running_loop().sock_recv(worker, length - len(data))):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _PER_ADDRESS, _IN_ALL = 2, 8  # times a client's turns
 
 
-class Lane:
+class FairSemaphore:
     """A fair semaphore. A client has at most `width` turns at once, so its slow jobs queue only behind each other.
 
     Threads share the interpreter lock with the event loop, and the cores with the ranks. So after a job in a thread,
@@ -23,22 +23,22 @@ class Lane:
     """
 
     def __init__(self, width: int = 1, rest: float = 0) -> None:
-        self._width, self._rest, self._running = width, rest, Usage()
+        self._permits, self._cooldown, self._running = width, rest, Usage()
         self._waiting: dict[Client, deque[asyncio.Future[None]]] = {}  # the client that has waited longest is first
         self._threads = ThreadPoolExecutor(_IN_ALL * width)
 
-    def waiting(self, client: Client) -> int:
+    def num_waiting(self, client: Client) -> int:
         return len(self._waiting.get(client, ()))
 
     @asynccontextmanager
-    async def turn(self, client: Client) -> AsyncIterator[None]:
-        await self._acquire(client)
+    async def acquire(self, client: Client) -> AsyncIterator[None]:
+        await self._wait_for_permit(client)
         try:
             yield
         finally:
             self._release(client)
 
-    async def run(self, client: Client, function: Callable[..., T], *arguments: Any) -> T:
+    async def run_in_thread(self, client: Client, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in a thread. The turn lasts until it returns, even if the caller has been cancelled."""
         loop, seconds = asyncio.get_running_loop(), 0.0
 
@@ -52,15 +52,15 @@ class Lane:
 
         def release(job: asyncio.Future[T]) -> None:
             job.exception()  # or asyncio would log one that a cancelled caller never read
-            loop.call_later(self._rest * seconds, self._release, client)
+            loop.call_later(self._cooldown * seconds, self._release, client)
 
-        await self._acquire(client)
+        await self._wait_for_permit(client)
         job = loop.run_in_executor(self._threads, timed)
         job.add_done_callback(release)
         await asyncio.wait([job])
         return job.result()
 
-    async def _acquire(self, client: Client) -> None:
+    async def _wait_for_permit(self, client: Client) -> None:
         granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(client, deque()).append(granted)
         self._grant()
@@ -80,8 +80,10 @@ class Lane:
         self._grant()
 
     def _grant(self) -> None:
-        while self._running.total < _IN_ALL * self._width and (clients := list(filter(self._has_room, self._waiting))):
-            client = min(clients, key=self._running.of)
+        while self._running.total < _IN_ALL * self._permits and (
+            clients := list(filter(self._has_room, self._waiting))
+        ):
+            client = min(clients, key=self._running.by_level)
             queue = self._waiting.pop(client)
             queue.popleft().set_result(None)
             self._running.add(client, 1)
@@ -89,5 +91,5 @@ class Lane:
                 self._waiting[client] = queue
 
     def _has_room(self, client: Client) -> bool:
-        of_address, of_user = self._running.of(client)
-        return of_address < _PER_ADDRESS * self._width and of_user < self._width
+        of_address, of_user = self._running.by_level(client)
+        return of_address < _PER_ADDRESS * self._permits and of_user < self._permits

@@ -3,49 +3,49 @@
     clients <-> front (HTTP, tokenizer) <-> back (rank 0's source) <-> the other ranks
 
 The front is a process of its own, so that it outlives any rank's death long enough to tell the clients, and so that
-parsing and tokenising never take rank 0's interpreter lock. Up go `Submit`, `Masks` and `Cancel`, and the
+parsing and tokenising never take rank 0's interpreter lock. Up go `SubmitMessage`, `MasksMessage` and `CancelMessage`, and the
 rest go down.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fullpipe.generation.requests import Request, Token
-from fullpipe.generation.scheduler import Load
+from fullpipe.generation.requests import Request, TokenOutput
+from fullpipe.generation.scheduler import SchedulerStats
 from fullpipe.serving.options import ServeOptions
 
 
-class Start(NamedTuple):
+class StartMessage(NamedTuple):
     options: ServeOptions
     tokenizer_home: str
 
 
-class Ready(NamedTuple):
-    longest: int  # a prompt and its answer together, in tokens
+class EngineInfo(NamedTuple):
+    max_model_len: int  # a prompt and its answer together, in tokens
     cache_tokens: int
     stop_tokens: frozenset[int]
-    vocabulary: int
+    vocab_size: int
     model_type: str
     generation_defaults: Mapping[str, float] = {}
 
 
-class Submit(NamedTuple):
+class SubmitMessage(NamedTuple):
     requests: list[Request]  # which the front has checked
 
 
-class Masks(NamedTuple):
+class MasksMessage(NamedTuple):
     masks: dict[int, bytes]  # for the next token of requests that follow a grammar, by their ids
 
 
-class Cancel(NamedTuple):
-    requests: set[int]
+class CancelMessage(NamedTuple):
+    request_ids: set[int]
 
 
-class Progress(NamedTuple):
-    tokens: list[Token]
-    load: Load
+class OutputMessage(NamedTuple):
+    tokens: list[TokenOutput]
+    stats: SchedulerStats
     step_seconds: float = 0.0
 
 
-class Stop(NamedTuple):
+class StopMessage(NamedTuple):
     """The front lets its open requests end, then hangs up."""

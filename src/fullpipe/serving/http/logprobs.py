@@ -8,14 +8,14 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fullpipe.generation.detokenizer import REPLACEMENT, decode, fallback_byte
-from fullpipe.generation.requests import Score
+from fullpipe.generation.requests import TokenLogprobs
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     token: int
-    score: Score | None
+    logprobs: TokenLogprobs | None
     text: str  # what it adds to the choice's text
     offset: int  # of the character that holds its first byte
 
@@ -32,42 +32,48 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
     return decode(tokenizer, [token, token])[len(alone) :].encode()
 
 
-class Logprobs:
+class LogprobsFormatter:
     """With `as_ids`, a token is named `token_id:N`, as in vLLM."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
-    def for_chat(self, tokens: Sequence[Scored]) -> dict[str, Any]:
+    def for_chat(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
         content = []
         for chosen in tokens:
-            if chosen.score:
-                top = [self._entry(token, logprob, chosen) for token, logprob in chosen.score.top]
-                content.append(self._entry(chosen.token, chosen.score.logprob, chosen) | {"top_logprobs": top})
+            if chosen.logprobs:
+                top = [self._chat_entry(token, logprob, chosen) for token, logprob in chosen.logprobs.top]
+                content.append(self._chat_entry(chosen.token, chosen.logprobs.logprob, chosen) | {"top_logprobs": top})
         return {"content": content, "refusal": None}
 
-    def for_completion(self, tokens: Sequence[Scored]) -> dict[str, Any]:
+    def for_completion(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
         return {
-            "tokens": [self._name(one.token, one) for one in tokens],
-            "token_logprobs": [one.score and one.score.logprob for one in tokens],
-            "top_logprobs": [one.score and self._likeliest(one, one.score) for one in tokens],
+            "tokens": [self._token_name(one.token, one) for one in tokens],
+            "token_logprobs": [one.logprobs and one.logprobs.logprob for one in tokens],
+            "top_logprobs": [one.logprobs and self._top_logprobs(one, one.logprobs) for one in tokens],
             "text_offset": [one.offset for one in tokens],
         }
 
-    def _likeliest(self, chosen: Scored, score: Score) -> dict[str, float]:
+    def _top_logprobs(self, chosen: ScoredToken, score: TokenLogprobs) -> dict[str, float]:
         """The chosen token is always among them. Of two tokens with one text, the likelier is listed."""
         top: dict[str, float] = {}
         for token, logprob in (*score.top, (chosen.token, score.logprob)):
-            top.setdefault(self._name(token, chosen), logprob)
+            top.setdefault(self._token_name(token, chosen), logprob)
         return top
 
-    def _entry(self, token: int, logprob: float, chosen: Scored) -> dict[str, Any]:
-        return {"token": self._name(token, chosen), "logprob": logprob, "bytes": list(self._bytes(token, chosen))}
+    def _chat_entry(self, token: int, logprob: float, chosen: ScoredToken) -> dict[str, Any]:
+        return {
+            "token": self._token_name(token, chosen),
+            "logprob": logprob,
+            "bytes": list(self._token_bytes(token, chosen)),
+        }
 
-    def _name(self, token: int, chosen: Scored) -> str:
-        return f"token_id:{token}" if self._as_ids else self._bytes(token, chosen).decode(errors="backslashreplace")
+    def _token_name(self, token: int, chosen: ScoredToken) -> str:
+        return (
+            f"token_id:{token}" if self._as_ids else self._token_bytes(token, chosen).decode(errors="backslashreplace")
+        )
 
-    def _bytes(self, token: int, chosen: Scored) -> bytes:
+    def _token_bytes(self, token: int, chosen: ScoredToken) -> bytes:
         """The token that starts a text has no leading space where the text has none."""
         own = token_bytes(self._tokenizer, token)
         lost_space = token == chosen.token and chosen.offset == 0 and not chosen.text.startswith(" ")

@@ -8,33 +8,33 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.requests import Sampling
+from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.text import TextOptions
-from fullpipe.serving.chat.rendering import Effort
+from fullpipe.serving.chat.rendering import ReasoningEffort
 from fullpipe.serving.http.errors import ApiError
 from fullpipe.serving.http.history import read_history
-from fullpipe.serving.http.tools import AllowedTools, Format, Strict, StructuredOutputs, Tool
-from fullpipe.serving.http.unsupported import asks_for_nothing
+from fullpipe.serving.http.tools import AllowedTools, ResponseFormat, StrictModel, StructuredOutputs, Tool
+from fullpipe.serving.http.unsupported import is_ignorable_option
 from fullpipe.serving.prompts import Messages, as_text
 from fullpipe.serving.tokenizing import PromptOptions
 
-Content = str | Messages | tuple[int, ...]
+PromptContent = str | Messages | tuple[int, ...]
 
-_MOST_STOPS, _LONGEST_STOP = 16, 256
-_MOST_LISTED = 20  # of the likeliest tokens
+_MAX_STOPS, _MAX_STOP_LENGTH = 16, 256
+_MAX_LOGPROBS = 20  # of the likeliest tokens
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Listed = Annotated[int, Field(ge=0, le=_MOST_LISTED)]
+_NumLogprobs = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
 _TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Messages = Annotated[list[dict[str, Any]], Field(max_length=1 << 14)]
 
 
-class _StreamOptions(Strict):
+class _StreamOptions(StrictModel):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Parsed(Strict):
+class RequestBody(StrictModel):
     model: str | None = None
     user: str | None = None
 
@@ -50,19 +50,19 @@ class Parsed(Strict):
         if given.get("best_of") == given.get("n"):  # all that are sampled are returned
             given.pop("best_of", None)
         for name in [name for name in given if name not in cls.model_fields]:
-            if asks_for_nothing(name, given[name]):
+            if is_ignorable_option(name, given[name]):
                 del given[name]
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise _invalid(error) from None
+            raise _validation_api_error(error) from None
 
 
-class Body(Parsed):
+class GenerationBody(RequestBody):
     """What chats and completions have in common."""
 
-    chat: ClassVar[bool]
-    param: ClassVar[str]  # the field that holds what is to be answered
+    is_chat: ClassVar[bool]
+    prompt_field: ClassVar[str]  # the field that holds what is to be answered
 
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
@@ -89,7 +89,7 @@ class Body(Parsed):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
 
-    response_format: Format = Format(type="text")
+    response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
     # These three are vLLM's older names for fields of structured_outputs.
     guided_json: Any = None
@@ -103,7 +103,7 @@ class Body(Parsed):
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] | None = None
 
     @model_validator(mode="after")
-    def _take_one_format(self) -> Self:
+    def _normalize_format(self) -> Self:
         """Afterwards a schema is in `response_format`, however it was given, and anything else in `regex`."""
         older = {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice")}
         given = [(name, value) for name, value in older.items() if value is not None]
@@ -115,7 +115,7 @@ class Body(Parsed):
             self.structured_outputs = StructuredOutputs.model_validate(dict(given))
             self.response_format = self.structured_outputs.as_format() or self.response_format
         except ValidationError as error:
-            raise _invalid(error, "structured_outputs") from None
+            raise _validation_api_error(error, "structured_outputs") from None
         return self
 
     @property
@@ -132,21 +132,21 @@ class Body(Parsed):
         unset = type(self).model_fields.keys() - self.model_fields_set
         return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
 
-    def listed(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         """How many of the likeliest tokens to give with each. None wants no log-probabilities."""
         raise NotImplementedError
 
     def prompt_options(self) -> PromptOptions:
         return PromptOptions(add_special_tokens=self.add_special_tokens)
 
-    def contents(self) -> list[Content]:
+    def prompts(self) -> list[PromptContent]:
         raise NotImplementedError
 
-    def limit(self) -> int | None:
+    def token_limit(self) -> int | None:
         return self.max_tokens
 
-    def sampling(self, index: int) -> Sampling:
-        return Sampling(
+    def sampling_params(self, index: int) -> SamplingParams:
+        return SamplingParams(
             temperature=self.temperature if self.top_p else 0.0,
             top_k=max(0, self.top_k),
             top_p=self.top_p or 1.0,
@@ -160,39 +160,39 @@ class Body(Parsed):
 
     def text_options(self) -> TextOptions:
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
-        if len(stops) > _MOST_STOPS or not all(isinstance(s, str) and 0 < len(s) <= _LONGEST_STOP for s in stops):
-            wanted = f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters"
+        if len(stops) > _MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= _MAX_STOP_LENGTH for s in stops):
+            wanted = f"up to {_MAX_STOPS} strings of 1 to {_MAX_STOP_LENGTH} characters"
             raise ApiError(400, f"stop is {self.stop!r:.60}; give {wanted}.", "stop", "invalid_value")
         return TextOptions(stops, self.include_stop_str_in_output, self.min_tokens, self.skip_special_tokens)
 
 
-class CompletionBody(Body):
-    chat, param = False, "prompt"
+class CompletionBody(GenerationBody):
+    is_chat, prompt_field = False, "prompt"
 
     prompt: Any
     echo: bool = False
-    logprobs: _Listed | Literal[False] = False
+    logprobs: _NumLogprobs | Literal[False] = False
 
     @property
     def echoes(self) -> bool:
         return self.echo
 
-    def listed(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return None if self.logprobs is False else self.logprobs
 
-    def contents(self) -> list[Content]:
-        several = isinstance(self.prompt, list) and self.prompt and not _is_tokens(self.prompt)
+    def prompts(self) -> list[PromptContent]:
+        several = isinstance(self.prompt, list) and self.prompt and not _is_token_list(self.prompt)
         prompts = self.prompt if several else [self.prompt]
-        return [tuple(prompt) if _is_tokens(prompt) else as_text(prompt, "prompt") for prompt in prompts]
+        return [tuple(prompt) if _is_token_list(prompt) else as_text(prompt, "prompt") for prompt in prompts]
 
 
-class _Templated(Parsed):
+class _ChatTemplateFields(RequestBody):
     """The fields that decide how messages become a prompt."""
 
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     documents: list[dict[str, Any]] | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
@@ -212,7 +212,7 @@ class _Templated(Parsed):
                 raise ApiError(400, message, "tool_choice", "invalid_value")
         return self
 
-    def variables(self) -> dict[str, Any]:
+    def template_variables(self) -> dict[str, Any]:
         """The chat template's variables."""
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
         fields = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "verbosity")}
@@ -233,7 +233,7 @@ class _Templated(Parsed):
             message = "continue_final_message leaves no room for a new turn; leave add_generation_prompt out."
             raise ApiError(400, message, "continue_final_message", "invalid_value")
         opens = not continues and self.add_generation_prompt is not False
-        return PromptOptions(self.variables(), opens, continues, self.add_special_tokens)
+        return PromptOptions(self.template_variables(), opens, continues, self.add_special_tokens)
 
     def _effort_variables(self) -> dict[str, Any]:
         """The names under which templates that do not read `reasoning_effort` take it."""
@@ -249,34 +249,34 @@ class _Templated(Parsed):
         return levels if switched else levels | dict.fromkeys(switches, effort != "none")
 
 
-class ChatBody(_Templated, Body):
-    chat, param = True, "messages"
+class ChatBody(_ChatTemplateFields, GenerationBody):
+    is_chat, prompt_field = True, "messages"
 
     messages: _Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: _Listed = 0
+    top_logprobs: _NumLogprobs = 0
     parallel_tool_calls: bool = True
     separate_reasoning: bool | None = None
     include_reasoning: bool = True
 
     @property
-    def must_call(self) -> bool:
+    def forces_tool_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
-    def contents(self) -> list[Content]:
+    def prompts(self) -> list[PromptContent]:
         return [read_history(self.messages)]
 
-    def limit(self) -> int | None:
+    def token_limit(self) -> int | None:
         return min((one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None)
 
-    def listed(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true.", "top_logprobs", "invalid_value")
         return self.top_logprobs if self.logprobs else None
 
 
-class TokenizeBody(_Templated):
+class TokenizeBody(_ChatTemplateFields):
     prompt: str | None = None
     messages: _Messages | None = None
     return_token_strs: bool = False
@@ -289,11 +289,11 @@ class TokenizeBody(_Templated):
         return self.prompt.encode(errors="replace").decode()
 
 
-class DetokenizeBody(Parsed):
+class DetokenizeBody(RequestBody):
     tokens: Annotated[list[_TokenId], Field(max_length=1 << 18)]
 
 
-def _invalid(error: ValidationError, *within: str) -> ApiError:
+def _validation_api_error(error: ValidationError, *within: str) -> ApiError:
     # Of a union's errors, the one that got furthest says most.
     errors = error.errors(include_url=False)
     first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
@@ -308,5 +308,5 @@ def _invalid(error: ValidationError, *within: str) -> ApiError:
     return ApiError(400, f"{name} is {first['input']!r:.60}. {first['msg']}.", name, "invalid_value")
 
 
-def _is_tokens(value: object) -> bool:
+def _is_token_list(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)

@@ -8,41 +8,43 @@ from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.generation.requests import NO_TOKEN, Request, Score, Token
-from fullpipe.serving.answer import Answer, merge_deltas
+from fullpipe.generation.requests import NO_TOKEN, Request, TokenLogprobs, TokenOutput
+from fullpipe.serving.answer import OutputProcessor, merge_deltas
 from fullpipe.serving.chat.calls import Json
-from fullpipe.serving.http.echo import Echo
-from fullpipe.serving.http.logprobs import Logprobs, Scored
-from fullpipe.serving.http.protocol import Body, ChatBody
+from fullpipe.serving.http.echo import PromptEcho
+from fullpipe.serving.http.logprobs import LogprobsFormatter, ScoredToken
+from fullpipe.serving.http.protocol import ChatBody, GenerationBody
 
-_MOST_PADDING = 32  # bytes that hide the length of a chunk
+_MAX_PADDING = 32  # bytes that hide the length of a chunk
 
 
 class Choice:
     """One answer. `piece` gives what is new since its last call, so a reply that is not streamed calls it once."""
 
-    def __init__(self, index: int, body: Body, request: Request, answer: Answer, echo: Echo | None) -> None:
-        self.index, self.request, self.answer = index, request, answer
+    def __init__(
+        self, index: int, body: GenerationBody, request: Request, answer: OutputProcessor, echo: PromptEcho | None
+    ) -> None:
+        self.index, self.request, self.output = index, request, answer
         self._body, self._echo = body, echo
         self._deltas: list[Json] = []
-        self._scores: list[Score | None] = []
-        self._of_prompt: Sequence[Score] = ()
+        self._logprobs: list[TokenLogprobs | None] = []
+        self._prompt_logprobs: Sequence[TokenLogprobs] = ()
         self._echoed: list[str] = []  # the texts of the prompt's tokens, until they are reported
         self._echo_length = 0
         self._num_reported = self._offset = 0  # the answer's tokens that have been reported, and their text's length
-        self.has_begun = self._called = False
+        self.has_reported = self._has_tool_calls = False
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._deltas or self.answer.finish)
+    def has_new_output(self) -> bool:
+        return bool(self._deltas or self.output.finish_reason)
 
-    def add(self, token: Token) -> None:
-        self._of_prompt = self._of_prompt or token.of_prompt
+    def add(self, token: TokenOutput) -> None:
+        self._prompt_logprobs = self._prompt_logprobs or token.prompt_logprobs
         if token.token != NO_TOKEN:
-            self._scores.append(token.score)
-        deltas = self.answer.add(token)
-        if self._echo and (tail := self.answer.stream.prompt_tail) is not None:
-            self._echoed = self._echo.settled(tail)
+            self._logprobs.append(token.logprobs)
+        deltas = self.output.add(token)
+        if self._echo and (tail := self.output.stream.prompt_tail) is not None:
+            self._echoed = self._echo.final_texts(tail)
             self._echo = None
             self._deltas.append({"content": "".join(self._echoed)})
             self._echo_length = sum(map(len, self._echoed))
@@ -50,22 +52,24 @@ class Choice:
             deltas = [delta for delta in deltas if "reasoning_content" not in delta]
         self._deltas += deltas
 
-    def piece(self, logprobs: Logprobs) -> Json:
-        body, tokens, message = self._body, self._new_tokens(), merge_deltas(self._deltas)
-        self._called |= "tool_calls" in message
-        finish = "tool_calls" if self._called and self.answer.finish == "stop" else self.answer.finish
-        choice: Json = {"index": self.index, "logprobs": None, "finish_reason": finish, **self._content(message)}
-        if self.request.top is not None:
-            form = logprobs.for_chat if body.chat else logprobs.for_completion
+    def pop_json(self, logprobs: LogprobsFormatter) -> Json:
+        body, tokens, message = self._body, self._pop_new_tokens(), merge_deltas(self._deltas)
+        self._has_tool_calls |= "tool_calls" in message
+        finish = (
+            "tool_calls" if self._has_tool_calls and self.output.finish_reason == "stop" else self.output.finish_reason
+        )
+        choice: Json = {"index": self.index, "logprobs": None, "finish_reason": finish, **self._content_fields(message)}
+        if self.request.num_logprobs is not None:
+            form = logprobs.for_chat if body.is_chat else logprobs.for_completion
             choice["logprobs"] = form([*self._prompt_tokens(), *tokens])
         if body.return_token_ids:
             choice["token_ids"] = [one.token for one in tokens]
-            choice |= {} if body.chat or self.has_begun else {"prompt_token_ids": list(self.request.prompt)}
-        self._deltas, self._echoed, self.has_begun = [], [], True
+            choice |= {} if body.is_chat or self.has_reported else {"prompt_token_ids": list(self.request.prompt)}
+        self._deltas, self._echoed, self.has_reported = [], [], True
         return choice
 
-    def _content(self, message: Json) -> Json:
-        if not self._body.chat:
+    def _content_fields(self, message: Json) -> Json:
+        if not self._body.is_chat:
             return {"text": message.get("content", "")}
         if "reasoning_content" in message:  # vLLM's newer name
             message["reasoning"] = message["reasoning_content"]
@@ -74,68 +78,72 @@ class Choice:
         for call in message.get("tool_calls", ()):
             del call["index"]
         absent = dict.fromkeys(("refusal", "reasoning_content", "reasoning"))
-        return {"message": {"role": "assistant", "content": None if self._called else "", **absent} | message}
+        return {"message": {"role": "assistant", "content": None if self._has_tool_calls else "", **absent} | message}
 
-    def _new_tokens(self) -> list[Scored]:
+    def _pop_new_tokens(self) -> list[ScoredToken]:
         """Those whose place in the text is known. A token that a stop string cuts off lies at the text's end."""
-        answer, tokens = self.answer, list[Scored]()
+        answer, tokens = self.output, list[ScoredToken]()
         for index in range(self._num_reported, len(answer.stream.texts)):
-            if self._offset > answer.length and not answer.finish:
+            if self._offset > answer.text_length and not answer.finish_reason:
                 break
             text = answer.stream.texts[index]
-            offset = self._echo_length + min(self._offset, answer.length)
-            tokens.append(Scored(answer.tokens[index], self._scores[index], text, offset))
+            offset = self._echo_length + min(self._offset, answer.text_length)
+            tokens.append(ScoredToken(answer.tokens[index], self._logprobs[index], text, offset))
             self._offset += len(text)
         self._num_reported += len(tokens)
         return tokens
 
-    def _prompt_tokens(self) -> list[Scored]:
+    def _prompt_tokens(self) -> list[ScoredToken]:
         """Nothing comes before the first token, so it has no score."""
         offsets = accumulate(map(len, self._echoed), initial=0)
-        return list(map(Scored, self.request.prompt, (None, *self._of_prompt), self._echoed, offsets))
+        return list(map(ScoredToken, self.request.prompt, (None, *self._prompt_logprobs), self._echoed, offsets))
 
 
-class Reply:
-    def __init__(self, model: str, body: Body, tokenizer: PreTrainedTokenizerBase, choices: Sequence[Choice]) -> None:
+class ResponseBuilder:
+    def __init__(
+        self, model: str, body: GenerationBody, tokenizer: PreTrainedTokenizerBase, choices: Sequence[Choice]
+    ) -> None:
         self._body, self._choices = body, choices
-        self._logprobs = Logprobs(tokenizer, body.return_tokens_as_token_ids)
+        self._formatter = LogprobsFormatter(tokenizer, body.return_tokens_as_token_ids)
         self._head: Json = {
-            "id": f"{'chatcmpl' if body.chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
         if body.service_tier:  # the tier that served it, and there is only one
             self._head["service_tier"] = "default"
-        self._ids = {"prompt_token_ids": list(choices[0].request.prompt)} if body.chat and body.return_token_ids else {}
+        self._ids = (
+            {"prompt_token_ids": list(choices[0].request.prompt)} if body.is_chat and body.return_token_ids else {}
+        )
 
     def envelope(self) -> Json:
         """All of a reply that is not streamed but its choices."""
-        kind = "chat.completion" if self._body.chat else "text_completion"
+        kind = "chat.completion" if self._body.is_chat else "text_completion"
         return {**self._head, "object": kind, "usage": self._usage(), **self._ids}
 
     def whole_choice(self, choice: Choice) -> Json:
-        return choice.piece(self._logprobs)
+        return choice.pop_json(self._formatter)
 
-    def opening(self) -> list[Json]:
+    def opening_chunks(self) -> list[Json]:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": one.index, **start}]) | self._ids for one in self._choices if self._body.chat]
+        return [self._chunk([{"index": one.index, **start}]) | self._ids for one in self._choices if self._body.is_chat]
 
-    def piece(self, choice: Choice) -> Json:
-        return self._chunk([choice.piece(self._logprobs)])
+    def delta_chunk(self, choice: Choice) -> Json:
+        return self._chunk([choice.pop_json(self._formatter)])
 
-    def closing(self) -> Json:
+    def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        kind = "chat.completion.chunk" if self._body.chat else "text_completion"
+        kind = "chat.completion.chunk" if self._body.is_chat else "text_completion"
         chunk, options = {**self._head, "object": kind, "choices": choices}, self._body.stream_options
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         if options.include_obfuscation:
-            chunk["obfuscation"] = secrets.token_urlsafe(secrets.randbelow(_MOST_PADDING))
+            chunk["obfuscation"] = secrets.token_urlsafe(secrets.randbelow(_MAX_PADDING))
         return chunk
 
     def _usage(self) -> Json:
         read = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
-        written = sum(len(choice.answer.tokens) for choice in self._choices)
+        written = sum(len(choice.output.tokens) for choice in self._choices)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -8,50 +8,50 @@ from pydantic import BaseModel, ConfigDict, Field, Json
 from fullpipe.errors import FullpipeError
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class _Function(Strict):
+class _Function(StrictModel):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Strict):
+class Tool(StrictModel):
     type: Literal["function"]
     function: _Function
 
 
-class _Allowed(Strict):
+class _Allowed(StrictModel):
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
-class AllowedTools(Strict):
+class AllowedTools(StrictModel):
     type: Literal["allowed_tools"]
     allowed_tools: _Allowed
 
 
-class _Schema(Strict):
+class _Schema(StrictModel):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
     strict: bool | None = None
 
 
-class Format(Strict):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
-    def wanted(self) -> dict[str, Any] | None:
+    def required_schema(self) -> dict[str, Any] | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise FullpipeError("response_format needs json_schema with the type json_schema, and with no other.")
         return self.json_schema.schema_ if self.json_schema else None if self.type == "text" else {"type": "object"}
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(StrictModel):
     """vLLM's way to ask for a format."""
 
     json_: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
@@ -59,10 +59,10 @@ class StructuredOutputs(Strict):
     regex: Annotated[str, Field(min_length=1)] | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
 
-    def as_format(self) -> Format | None:
+    def as_format(self) -> ResponseFormat | None:
         if self.json_ is not None:
-            return Format(type="json_schema", json_schema=_Schema(schema=self.json_))
-        return Format(type="json_object") if self.json_object else None
+            return ResponseFormat(type="json_schema", json_schema=_Schema(schema=self.json_))
+        return ResponseFormat(type="json_object") if self.json_object else None
 
     def as_regex(self) -> str | None:
         if self.choice is None:

@@ -53,7 +53,7 @@ UNSUPPORTED = {
 }
 
 
-def asks_for_nothing(name: str, value: object) -> bool:
+def is_ignorable_option(name: str, value: object) -> bool:
     """Whether an option that a route does not declare can be dropped. An unsupported value is refused by name."""
     if name not in UNSUPPORTED:
         return name in UNUSED

@@ -15,7 +15,7 @@ class GrammarError(FullpipeError):
     """A grammar is invalid, allows nothing, or is over one of llguidance's limits."""
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """A tokenizer as llguidance reads it. `size` counts the model's logits.
 
     llguidance's end token is one that is added for the purpose, so one vocabulary serves any request's stop tokens.
@@ -31,14 +31,14 @@ class Vocabulary:
         self.tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=max(size, self.end + 1), eos_token=self.end)
 
 
-class Matcher:
+class GrammarMatcher:
     """Follows one answer. It allows a stop token only if the answer is whole, before that token or with it."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: GrammarVocabulary, stop_tokens: frozenset[int]) -> None:
         self._matcher, self._vocabulary, self._stop_tokens = matcher, vocabulary, stop_tokens
 
     @classmethod
-    def compile(cls, vocabulary: Vocabulary, grammar: str, stop_tokens: frozenset[int]) -> Self:
+    def compile(cls, vocabulary: GrammarVocabulary, grammar: str, stop_tokens: frozenset[int]) -> Self:
         matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         return cls(matcher, vocabulary, frozenset(token for token in stop_tokens if token < vocabulary.size))
 
@@ -61,13 +61,13 @@ class Matcher:
         for token in self._stop_tokens:
             if is_whole:
                 bits |= 1 << token
-            elif bits >> token & 1 and not self._is_whole_with(token):
+            elif bits >> token & 1 and not self._is_complete_with(token):
                 bits ^= 1 << token
         bits &= (1 << self._vocabulary.size) - 1
         if not bits:
             raise GrammarError("none of the model's tokens can continue the answer")
         return bits.to_bytes(-(-self._vocabulary.size // 8), "little")
 
-    def _is_whole_with(self, token: int) -> bool:
+    def _is_complete_with(self, token: int) -> bool:
         trial = self._matcher.deep_copy()
         return trial.consume_token(token) and trial.is_accepting()

@@ -22,14 +22,14 @@ from typing import Any
 
 import psutil
 
-from fullpipe.serving.masks.matcher import GrammarError, Matcher, Vocabulary
+from fullpipe.serving.masks.matcher import GrammarError, GrammarMatcher, GrammarVocabulary
 
 HEADER_BYTES = 8
 _MEMORY_BYTES = 1 << 30  # that a worker may take, beyond the vocabulary
 _NICENESS = 10  # the ranks and the front come first
 
 
-def framed(message: object) -> bytes:
+def frame_message(message: object) -> bytes:
     data = pickle.dumps(message)
     return len(data).to_bytes(HEADER_BYTES) + data
 
@@ -42,7 +42,7 @@ def main(control_fd: int) -> None:
         with control.makefile("rwb") as stream:
             arguments, seconds = _read(stream)
             try:
-                vocabulary = Vocabulary(*arguments)
+                vocabulary = GrammarVocabulary(*arguments)
             except ValueError as error:
                 return _write(stream, str(error))
             _write(stream, [])
@@ -51,18 +51,18 @@ def main(control_fd: int) -> None:
                 if os.fork() == 0:
                     try:
                         control.close()
-                        _confine(front)
-                        _follow(front.makefile("rwb"), vocabulary, seconds)
+                        _limit_worker(front)
+                        _serve_masks(front.makefile("rwb"), vocabulary, seconds)
                     finally:
                         os._exit(0)
 
 
-def _follow(stream: BufferedRWPair, vocabulary: Vocabulary, seconds: float) -> None:
+def _serve_masks(stream: BufferedRWPair, vocabulary: GrammarVocabulary, seconds: float) -> None:
     grammar, stop_tokens = _read(stream)
-    matchers: dict[int, Matcher] = {}
+    matchers: dict[int, GrammarMatcher] = {}
     try:
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        compiled = Matcher.compile(vocabulary, grammar, stop_tokens)
+        compiled = GrammarMatcher.compile(vocabulary, grammar, stop_tokens)
         _write(stream, [compiled.mask()])
         while True:
             masks = []
@@ -77,7 +77,7 @@ def _follow(stream: BufferedRWPair, vocabulary: Vocabulary, seconds: float) -> N
         _write(stream, str(error))
 
 
-def _confine(front: socket.socket) -> None:
+def _limit_worker(front: socket.socket) -> None:
     """Make this worker the first to give way, and end it when the front hangs up, even in the middle of a compile."""
 
     def exit_on_hangup() -> None:
@@ -101,5 +101,5 @@ def _read(stream: BufferedRWPair) -> Any:
 
 
 def _write(stream: BufferedRWPair, message: list[bytes] | str) -> None:
-    stream.write(framed(message))
+    stream.write(frame_message(message))
     stream.flush()

@@ -8,18 +8,18 @@ from rich.console import Console
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.isolation import Isolation, isolation
-from fullpipe.data.preparing import prepare
-from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
+from fullpipe.data.isolation import Isolation, detect_isolation
+from fullpipe.data.preparing import prepare_corpus
+from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.saved import SavedAdapter
-from fullpipe.models.adapters.sources import Adapted, commits_in, named_base
+from fullpipe.models.adapters.sources import AdapterSource, pinned_commits, resolve_base_model
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.source import positions_of, read_config, skeleton
-from fullpipe.models.loading.stop_tokens import stop_tokens
-from fullpipe.models.parts import vocabulary
+from fullpipe.models.loading.source import build_meta_model, max_positions, read_config
+from fullpipe.models.loading.stop_tokens import get_stop_tokens
+from fullpipe.models.parts import get_vocab_size
 from fullpipe.options import DEFAULT_SEQ_LEN
-from fullpipe.training.identity import identify
+from fullpipe.training.identity import run_identity
 from fullpipe.training.options import TrainOptions
 
 _WHY_NOT_PACKED = {
@@ -29,7 +29,7 @@ _WHY_NOT_PACKED = {
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TrainingData:
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
     held_out: Corpus | None
@@ -41,7 +41,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class TokenizerSetup:
     """What a model needs of its tokens."""
 
     tokenizer: PreTrainedTokenizerBase
@@ -55,51 +55,57 @@ class Encoding:
         """The data to train on, that to evaluate on, and how the model of `config` needs their rows batched."""
 
         def isolation_at(length: int) -> Isolation:
-            return Isolation("padded") if options.objective == "reward" else isolation(config, length)
+            return Isolation("padded") if options.objective == "reward" else detect_isolation(config, length)
 
         first_guess = options.seq_len or min(self.seq_len, DEFAULT_SEQ_LEN)
         found = isolation_at(first_guess)
         pack, kind = options.pack and found.rows == "packed" and not options.preferences, options.preferences
-        tokenise = partial(prepare, **vars(self), preferences=kind, pack=pack, cache=options.cache, console=console)
+        tokenise = partial(
+            prepare_corpus, **vars(self), preferences=kind, pack=pack, cache=options.cache, console=console
+        )
         fitting: dict[str, Any] = {} if options.seq_len else {"fit_length": True, "also_fit": options.eval_data}
-        corpus, held_out = tokenise(source=options.data, holdout=options.holdout, weights=options.weights, **fitting)
+        corpus, held_out = tokenise(
+            source=options.data, holdout=options.holdout, weights=options.source_weights, **fitting
+        )
         length = corpus.seq_len
         if length != first_guess and isolation_at(length) != found:  # as under rotary scaling that follows the length
             return replace(self, seq_len=length).read(replace(options, seq_len=length), config, console)
         return corpus, tokenise(source=options.eval_data, seq_len=length)[0] if options.eval_data else held_out, found
 
 
-class Reader:
+class DataReader:
     """All that decides how a job's rows become tokens."""
 
     def __init__(self, options: TrainOptions) -> None:
-        self._options, base = options, named_base(options.model)
+        self._options, base = options, resolve_base_model(options.model)
         self._base, self._adapter = base or options.model, bool(base or options.lora_rank)
-        saved = SavedAdapter(Adapted(base, options.model)) if base else None  # it has its own tokens and stop tokens
-        self._config, self._model = read_config(self._base), saved.original if saved else skeleton(self._base)
+        saved = (
+            SavedAdapter(AdapterSource(base, options.model)) if base else None
+        )  # it has its own tokens and stop tokens
+        self._config, self._model = read_config(self._base), saved.original if saved else build_meta_model(self._base)
         text_config = self._config.get_text_config()
-        self._seq_len = options.longest_sequence(positions_of(self._config))
+        self._seq_len = options.max_seq_len(max_positions(self._config))
         self.tokenizer = load_tokenizer(
-            tokenizer_home(options.model, self._base), options.chat_template, options.resize_embeddings
+            tokenizer_source(options.model, self._base), options.chat_template, options.resize_embeddings
         )
         rewarding = options.objective == "reward"
         if is_classifier(self._model) and not rewarding:
             raise FullpipeError(f"{options.model} is a classifier; add --objective reward, or train it from Python.")
         grown = len(self.tokenizer) if options.resize_embeddings else 0
-        tokens = max(text_config.vocab_size, grown, vocabulary(saved.base) if saved else 0)
-        self.encoding = Encoding(self.tokenizer, self._seq_len, tokens, stop_tokens(self._model))
+        tokens = max(text_config.vocab_size, grown, get_vocab_size(saved.base) if saved else 0)
+        self.encoding = TokenizerSetup(self.tokenizer, self._seq_len, tokens, get_stop_tokens(self._model))
 
-    def read(self, console: Console) -> Inputs:
+    def read(self, console: Console) -> TrainingData:
         options = self._options
         corpus, held_out, found = self.encoding.read(options, self._config, console)
         labels = {"labels": "next token" if found.shifts_labels else "shifted for the model", **corpus.fingerprint}
-        identity = identify(options, self._base, self._config, labels)
+        identity = run_identity(options, self._base, self._config, labels)
         notes = [str(corpus.summary), *([f"evaluating on {held_out.summary}"] if held_out is not None else [])]
-        notes += [f"{name} is at commit {commit}" for name, commit in commits_in(options.model).items()]
+        notes += [f"{name} is at commit {commit}" for name, commit in pinned_commits(options.model).items()]
         if not found.checked:
             notes.append("no tiny copy of this model runs, so packing cannot be proved exact and rows are padded")
         elif found.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
             notes.append(_WHY_NOT_PACKED[found.rows])
         at_limit = not options.seq_len and corpus.seq_len == self._seq_len
         reason = "the most that this model and batch size allow" if at_limit else "chosen to hold the longest row"
-        return Inputs(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes, reason)
+        return TrainingData(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes, reason)

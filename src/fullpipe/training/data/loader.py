@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.store import LEARNED
-from fullpipe.data.tokenizer import load_tokenizer, tokenizer_home
+from fullpipe.data.store import LABEL_BIT
+from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.models.adapters.sources import named_base
-from fullpipe.models.loading.source import positions_of, read_config
-from fullpipe.models.loading.stop_tokens import stop_tokens
-from fullpipe.models.parts import vocabulary
+from fullpipe.models.adapters.sources import resolve_base_model
+from fullpipe.models.loading.source import max_positions, read_config
+from fullpipe.models.loading.stop_tokens import get_stop_tokens
+from fullpipe.models.parts import get_vocab_size
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
-from fullpipe.training.data.inputs import Encoding
-from fullpipe.training.data.next_token import verified
-from fullpipe.training.data.steps import Microbatch, Steps, examples
-from fullpipe.training.data.stopping import prepare_model
+from fullpipe.training.data.inputs import TokenizerSetup
+from fullpipe.training.data.next_token import verify_next_token_loss
+from fullpipe.training.data.steps import Microbatch, MicrobatchBuilder, step_indices
+from fullpipe.training.data.stopping import set_special_tokens
 from fullpipe.training.data.untrained import check_learnable
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
@@ -35,7 +35,7 @@ Source = str | os.PathLike[str]
 class Batches:
     """Each step's micro-batches for this replica. It can be gone through again, and gives the same."""
 
-    _steps: Steps
+    _steps: MicrobatchBuilder
     _corpus: Corpus
     _order: tuple[int, int | None, int, int]  # the batch size, the seed, and the first and last positions
     _pairs: bool
@@ -47,10 +47,12 @@ class Batches:
 
     def __iter__(self) -> Iterator[list[Microbatch]]:
         steps, corpus = self._steps, self._corpus
-        plain = steps.of(corpus, *self._order)
-        for numbers in examples(corpus, *self._order):
+        plain = steps.steps(corpus, *self._order)
+        for numbers in step_indices(corpus, *self._order):
             parts = (
-                [steps.rows(corpus, h, (0, 1)) for h in steps.hands(corpus, numbers)] if self._pairs else next(plain)
+                [steps.collate_preferences(corpus, h, (0, 1)) for h in steps.microbatch_indices(corpus, numbers)]
+                if self._pairs
+                else next(plain)
             )
             totals = self._totals(numbers)
             yield [part | totals for part in parts]
@@ -58,7 +60,7 @@ class Batches:
     def _totals(self, numbers: Sequence[int]) -> Microbatch:
         if not self._for_objective:
             return {}
-        labels = sum(int((self._corpus[number] >= LEARNED).sum()) for number in numbers)
+        labels = sum(int((self._corpus[number] >= LABEL_BIT).sum()) for number in numbers)
         return {"step_size": torch.tensor(len(numbers)), "step_labels": torch.tensor(labels)}
 
 
@@ -129,26 +131,26 @@ def load_batches(
         objective="reward" if scores else "dpo" if pairs else "sft",
     )
     model, config = pipe._local_model.model, read_config(pipe._source) if pipe._source else pipe.config
-    length = options.longest_sequence(positions_of(config))
-    encoding = Encoding(
-        _tokenizer(pipe) if tokenizer is None else tokenizer, length, vocabulary(model), stop_tokens(model)
+    length = options.max_seq_len(max_positions(config))
+    encoding = TokenizerSetup(
+        _tokenizer(pipe) if tokenizer is None else tokenizer, length, get_vocab_size(model), get_stop_tokens(model)
     )
     with progress_on(console := run_console(quiet=pipe.rank > 0)):
         corpus, _, found = encoding.read(options, config, console)
         check_learnable(pipe, corpus, encoding.tokenizer)
-    prepare_model(model, encoding.tokenizer, corpus.stop_tokens)
+    set_special_tokens(model, encoding.tokenizer, corpus.stop_tokens)
     stop = options.end_position(len(corpus))
-    console.print("\n".join([corpus.summary, *corpus.mix(range(stop), seed or 0)]))
+    console.print("\n".join([corpus.summary, *corpus.describe_mix(range(stop), seed or 0)]))
     if for_objective:  # which takes the labels as they are, and shifts them itself
         found = found._replace(shifts_labels=True)
-    elif not pipe._engine.functions(None):  # a loss_fn need not be the next-token loss
-        found = verified(found, pipe)
+    elif not pipe._engine.loss_functions(None):  # a loss_fn need not be the next-token loss
+        found = verify_next_token_loss(found, pipe)
     order = batch_size, seed, start * batch_size, stop
-    return Batches(Steps(pipe, found), corpus, order, pairs, pairs or for_objective)
+    return Batches(MicrobatchBuilder(pipe, found), corpus, order, pairs, pairs or for_objective)
 
 
 def _tokenizer(pipe: Pipeline) -> Any:
     name = pipe._name or pipe.config.name_or_path
     if not name:
         raise FullpipeError("this model was not loaded from a folder or the hub; pass its tokenizer as tokenizer=.")
-    return load_tokenizer(tokenizer_home(name, named_base(name) or name))
+    return load_tokenizer(tokenizer_source(name, resolve_base_model(name) or name))

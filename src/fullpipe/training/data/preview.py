@@ -11,12 +11,12 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.encoding import Document
-from fullpipe.data.examples import sides_of
-from fullpipe.data.preparing import documents
-from fullpipe.data.store import FIRST, LEARNED, Tokens
-from fullpipe.models.adapters.sources import pin
+from fullpipe.data.examples import split_example
+from fullpipe.data.preparing import iter_documents
+from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
+from fullpipe.models.adapters.sources import pin_revisions
 from fullpipe.models.library_output import quiet_libraries
-from fullpipe.training.data.inputs import Reader
+from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.training.output.folder import RunFolder
@@ -33,22 +33,24 @@ def preview(options: TrainOptions) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     quiet_libraries()
-    model = pin(options.model, options.revision, options.trust_remote_code, RunFolder(options.out).commits(options))
-    console, reader = run_console(quiet=False), Reader(replace(options, model=model))
+    model = pin_revisions(
+        options.model, options.revision, options.trust_remote_code, RunFolder(options.out).commits(options)
+    )
+    console, reader = run_console(quiet=False), DataReader(replace(options, model=model))
     inputs = reader.read(console)
     encoding = replace(reader.encoding, seq_len=inputs.corpus.seq_len)
     marks = _MARKS if console.encoding.startswith("utf") else _ASCII_MARKS
     console.print(f"The model learns what stands within {marks[0]} and {marks[1]}.")
     for source in options.data:
-        for row in _first_rows(documents(source, **vars(encoding), preferences=options.preferences)):
+        for row in _first_rows(iter_documents(source, **vars(encoding), preferences=options.preferences)):
             for number, document in enumerate(row[:_SEQUENCES], 1):
                 place = f", sequence {number} of {len(row)}" if len(row) > 1 else ""
-                fate = f", {document.overflows} at --seq-len" if document.overflows else ""
-                size = f"{len(document.tokens):,} tokens, {document.labels:,} labelled"
+                fate = f", {document.overflow} at --seq-len" if document.overflow else ""
+                size = f"{len(document.tokens):,} tokens, {document.num_labels:,} labelled"
                 console.print(_shown(f"\n{document.where}{place}: {size}{fate}"))
                 for title, tokens in _parts(document.tokens, options.objective):
                     console.print(Text(title, "bold") + _marked(tokens, reader.tokenizer, marks))
-    mix = inputs.corpus.mix(range(options.end_position(len(inputs.corpus))), options.seed)
+    mix = inputs.corpus.describe_mix(range(options.end_position(len(inputs.corpus))), options.seed)
     console.print("\n".join(["", *inputs.notes, *mix]))
 
 
@@ -68,7 +70,7 @@ def _first_rows(found: Iterator[Document]) -> list[list[Document]]:
 def _parts(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
     if objective == "sft":
         return [("", tokens)]
-    (first, second), label = sides_of(tokens)
+    (first, second), label = split_example(tokens)
     return (
         [(f"label {label}: ".lower(), first)] if objective == "kto" else [("chosen: ", first), ("rejected: ", second)]
     )
@@ -76,9 +78,9 @@ def _parts(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
 
 def _marked(tokens: Tokens, tokenizer: PreTrainedTokenizerBase, marks: tuple[str, str]) -> Text:
     """Each run is decoded after a few of the tokens before it, since some tokenizers drop a space at the start."""
-    text, ids, start = Text(), (tokens % FIRST).tolist(), 0
+    text, ids, start = Text(), (tokens % START_BIT).tolist(), 0
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    for learned, run in groupby(tokens >= LEARNED):
+    for learned, run in groupby(tokens >= LABEL_BIT):
         first, end = max(0, start - _CONTEXT), start + len(list(run))
         before = str(decode(ids[first:start]))
         shared = len(before.rstrip("\ufffd"))  # a token may end within a character

@@ -10,7 +10,7 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.stop_tokens import add_stop_tokens
 
 
-def prepare_model(model: Any, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> None:
+def set_special_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> None:
     """Make it stop on `tokens`. A classifier scores the last token that is not its padding token, so it gets one."""
     if is_classifier(model):
         config = model.config.get_text_config()

@@ -14,21 +14,21 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.corpus import Corpus
-from fullpipe.data.store import FIRST
+from fullpipe.data.store import START_BIT
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features.tensor.styles import base_of
+from fullpipe.features.tensor.styles import base_layer
 from fullpipe.models.adapters.lora import is_peft
-from fullpipe.models.adapters.sources import named_base
-from fullpipe.models.adapters.trainable_tokens import lacking_tokens, listed_tokens
+from fullpipe.models.adapters.sources import resolve_base_model
+from fullpipe.models.adapters.trainable_tokens import flatten_token_indices, untrainable_tokens
 from fullpipe.models.classifiers import is_classifier
-from fullpipe.models.loading.source import is_config_only, skeleton
+from fullpipe.models.loading.source import build_meta_model, is_config_only
 from fullpipe.models.loading.tensors import load_tensors
 from fullpipe.models.loading.window import Window, read_rows
-from fullpipe.models.tensors import state_names
+from fullpipe.models.tensors import state_with_aliases
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress
-from fullpipe.training.data.inputs import Inputs
+from fullpipe.training.data.inputs import TrainingData
 from fullpipe.training.options import TrainOptions
 
 _SAMPLE = 64  # rows
@@ -39,20 +39,20 @@ _MOST_NAMED = 8  # tokens in a message
 ReadRows = Callable[[str, list[int]], Tensor | None]
 
 
-def tokens_to_train(options: TrainOptions, inputs: Inputs, mesh: Mesh) -> list[int]:
+def tokens_to_train(options: TrainOptions, inputs: TrainingData, mesh: Mesh) -> list[int]:
     """A job's `trainable_tokens`. Collective. A reward model emits no token, and so needs none."""
-    with mesh.together():
+    with mesh.sync_errors():
         wanted = mesh.rank == 0 and inputs.adapter and options.objective != "reward"
         tokens = _untrained_in_source(options.model, inputs.corpus, inputs.tokenizer) if wanted else []
-    return mesh.gather(tokens)[0]
+    return mesh.all_gather_object(tokens)[0]
 
 
 def _untrained_in_source(model: str, corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The special tokens in `corpus` that are untrained in a model or an adapter's base. Reads only a few rows."""
-    source = named_base(model) or model
+    source = resolve_base_model(model) or model
     if is_config_only(source):
         return []
-    base = skeleton(source)
+    base = build_meta_model(source)
 
     def read_window(name: str, window: Window) -> Tensor:
         return load_tensors(source, base, [name], windows={name: window}, four_bits=True)[name]
@@ -72,8 +72,8 @@ def check_learnable(pipe: Pipeline, corpus: Corpus, tokenizer: PreTrainedTokeniz
     model = pipe._local_model.model
     if not is_peft(model) or is_classifier(model) or pipe._features["inference"]:
         return
-    own = lacking_tokens(model, _special_tokens(corpus, tokenizer))
-    lacking = sorted({token for tokens in pipe._mesh.gather(own) for token in tokens})
+    own = untrainable_tokens(model, _special_tokens(corpus, tokenizer))
+    lacking = sorted({token for tokens in pipe._mesh.all_gather_object(own) for token in tokens})
     if untrained := _untrained(model, lacking, partial(_gather_rows, pipe)):
         raise FullpipeError(
             f"the data has {_named(untrained, tokenizer)}, whose embeddings are untrained in this model, and LoRA "
@@ -84,7 +84,7 @@ def check_learnable(pipe: Pipeline, corpus: Corpus, tokenizer: PreTrainedTokeniz
 
 def _trained_by(model: Any) -> list[int]:
     config = model.active_peft_config if is_peft(model) else None
-    return sorted(listed_tokens(getattr(config, "trainable_token_indices", None)))
+    return sorted(flatten_token_indices(getattr(config, "trainable_token_indices", None)))
 
 
 def _named(tokens: Sequence[int], tokenizer: PreTrainedTokenizerBase) -> str:
@@ -98,16 +98,18 @@ def _special_tokens(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> list[
     seen = np.zeros(max(added, default=0) + 2, dtype=bool)  # the last entry stands for all later tokens
     with progress("looking for special tokens in the data", len(corpus)) as reached:
         for number in range(len(corpus)):
-            seen[np.minimum(corpus[number] % FIRST, len(seen) - 1)] = True
+            seen[np.minimum(corpus[number] % START_BIT, len(seen) - 1)] = True
             reached(number)
     return sorted({*added[seen[added]].tolist(), *corpus.stop_tokens})
 
 
 def _untrained(model: Any, tokens: Sequence[int], read: ReadRows) -> list[int]:
-    names = {id(tensor): name for name, (tensor, _) in state_names(model).items()}
+    names = {id(tensor): name for name, (tensor, _) in state_with_aliases(model).items()}
     found: set[int] = set()
     # Of tied layers the head comes last and counts, since it has no padding token, whose row is zero by design.
-    layers = [base_of(end) for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+    layers = [
+        base_layer(end) for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None
+    ]
     for name, layer in {names[id(one.weight)]: one for one in layers if id(one.weight) in names}.items():
         size, padding = len(layer.weight), getattr(layer, "padding_idx", None)
         own = [token for token in tokens if token < size and token != padding]
@@ -144,8 +146,8 @@ def _gather_rows(pipe: Pipeline, name: str, tokens: list[int]) -> Tensor | None:
     own: dict[int, Tensor] = {}
     weight = dict(pipe.named_parameters()).get(name)
     if weight is not None and not weight.requires_grad:
-        piece = pipe._state_shard.piece(name, weight)
+        piece = pipe._state_shard.tensor_shard(name, weight)
         held, start = piece.tensor, piece.offsets[0]
         own = {token: held[token - start].to("cpu", copy=True) for token in tokens if 0 <= token - start < len(held)}
-    rows = {token: row for theirs in pipe._mesh.gather(own) for token, row in theirs.items()}
+    rows = {token: row for theirs in pipe._mesh.all_gather_object(own) for token, row in theirs.items()}
     return torch.stack([rows[token] for token in tokens]) if rows else None

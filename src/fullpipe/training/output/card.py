@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import ModelCardData, metadata_load
 
-from fullpipe.models.adapters.sources import named_base
+from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.files import ModelFiles, commit_of
 from fullpipe.training.options import TrainOptions
 
@@ -32,24 +32,24 @@ _RESULTS = ("step", "epoch", "loss", "token_accuracy", "eval_loss", "eval_token_
 
 def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[str, Any], adapter: bool) -> str:
     """`last` is the last line of the metrics."""
-    base, scratch = named_base(options.model) or options.model, launch["model"]["weights"] == "from scratch"
+    base, scratch = resolve_base_model(options.model) or options.model, launch["model"]["weights"] == "from scratch"
     commit = None if scratch else commit_of(base)
     data = ModelCardData(
         base_model=str(base) if commit else None,  # the hub takes no other name there
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-classification" if options.objective == "reward" else "text-generation",
         tags=["fullpipe", options.objective, *["lora"] * adapter],
-        **{} if scratch else _inherited(base),
+        **{} if scratch else _inherited_metadata(base),
     )
-    start = f"{_code(base if commit else _public(base))}{f' at commit {_code(commit)}' if commit else ''}"
+    start = f"{_inline_code(base if commit else _publishable_name(base))}{f' at commit {_inline_code(commit)}' if commit else ''}"
     what = "trained from scratch in the shape of" if scratch else "a LoRA adapter for" if adapter else "fine-tuned from"
     versions = ", ".join(f"{name} {version}" for name, version in launch["versions"].items())
     settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_OF_ADAPTERS, "data_weights", "seed")]
     return "\n\n".join(
         [
             f"---\n{data.to_yaml()}\n---",
-            f"# {_code(_public(str(options.out)))}",
-            f"This model is {what} {start}. Its data was {', '.join(_code(_public(name)) for name in options.data)}.",
+            f"# {_inline_code(_publishable_name(str(options.out)))}",
+            f"This model is {what} {start}. Its data was {', '.join(_inline_code(_publishable_name(name)) for name in options.data)}.",
             _table("Setting", settings),
             _table("At the end", ((name, last.get(name)) for name in _RESULTS)),
             f"Trained with {versions}.\n",
@@ -57,15 +57,15 @@ def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[s
     )
 
 
-def _inherited(base: str) -> dict[str, Any]:
+def _inherited_metadata(base: str) -> dict[str, Any]:
     """What the source's own card says that holds for all that is made from it."""
     with suppress(Exception):  # a card is anyone's text, and YAML has errors of its own
-        metadata = metadata_load(ModelFiles(base).optional("README.md") or "") or {}
+        metadata = metadata_load(ModelFiles(base).try_fetch("README.md") or "") or {}
         return {key: metadata[key] for key in _INHERITED if key in metadata}
     return {}
 
 
-def _public(name: str) -> str:
+def _publishable_name(name: str) -> str:
     """A hub name as it is. Of a path, a pattern or a URL, which may hold a password or a token, only the last part."""
     if "://" in name:
         return Path(urlsplit(name).path).name or "a URL"
@@ -77,11 +77,11 @@ def _public(name: str) -> str:
 
 def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
     cells = ((name, f"{v:.4g}" if isinstance(v, float) else str(v)) for name, v in rows if v is not None)
-    lines = [f"| {name} | {_code(value.replace('|', '&#124;'))} |" for name, value in cells]
+    lines = [f"| {name} | {_inline_code(value.replace('|', '&#124;'))} |" for name, value in cells]
     return "\n".join([f"| {title} | |", "| --- | --- |", *lines])
 
 
-def _code(text: str) -> str:
+def _inline_code(text: str) -> str:
     """Within more backticks than it has in a row, and on one line, nothing in it is markup."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence, space = "`" * (longest + 1), " " * bool(longest)

@@ -13,7 +13,7 @@ def run_console(quiet: bool) -> Console:
     return Console(file=file, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def leaders_console() -> Console:
+def rank0_console() -> Console:
     """A console that prints on rank 0 alone, for use before the ranks have met."""
     return run_console(quiet=os.environ.get("RANK", "0") != "0")
 

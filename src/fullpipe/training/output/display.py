@@ -9,7 +9,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from fullpipe.report.numbers import size
+from fullpipe.report.numbers import format_bytes
 from fullpipe.runtime.record import StepRecord
 
 _RECENT_STEPS = 20
@@ -47,7 +47,7 @@ def _describe(record: StepRecord, steps: int, epoch: float) -> str:
     line = (
         f"step {record.step:>{len(str(steps))}}/{steps}  epoch {epoch:.2f}  loss {record.loss:.4f}  "
         f"grad norm {record.grad_norm:.2f}  lr {record.lr:.2e}  {record.tokens_per_second:,.0f} tokens/s  "
-        f"bubble {record.bubble:.1%}  memory {size(max(record.peak_memory))}"
+        f"bubble {record.bubble:.1%}  memory {format_bytes(max(record.peak_memory))}"
     )
     line += f"  expert imbalance {record.expert_imbalance:.2f}" if record.expert_imbalance else ""
     line += "".join(f"  {name} {value:.3f}" for name, value in record.metrics.items())

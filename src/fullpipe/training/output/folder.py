@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from fullpipe.checkpoint.folder import MANIFEST, write_file
-from fullpipe.data.cache import digest
+from fullpipe.data.cache import file_sha256
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.text import expand_user
-from fullpipe.training.options import TrainOptions, without_tensorboard_switch
+from fullpipe.training.options import TrainOptions, migrate_tensorboard_option
 from fullpipe.training.output.lock import locked
 
 VERSION = 1  # of the folder, in run.json
@@ -102,11 +102,11 @@ class RunFolder:
     def has_model(self) -> bool:
         return any(any(self.model.glob(pattern)) for pattern in _WEIGHTS)
 
-    def note_checkpoint(self, step: int | None, best: dict[str, Any] | None = None) -> None:
+    def record_checkpoint(self, step: int | None, best: dict[str, Any] | None = None) -> None:
         """Record that a save has finished, so that losing its files cannot pass for never having saved."""
         self._write_state({**self.state(), "checkpoint": step, "best": best})
 
-    def note_launch(self, launch: dict[str, Any], trackers: dict[str, str], best: dict[str, Any] | None) -> None:
+    def record_launch(self, launch: dict[str, Any], trackers: dict[str, str], best: dict[str, Any] | None) -> None:
         """A launch of whose steps none is kept is dropped. `trackers` has their ids for this run."""
         state, step = self.state(), launch["step"]
         earlier = [one for one in state.get("launches", []) if one["step"] < step]
@@ -141,7 +141,7 @@ class RunFolder:
             self._record(identity, None, side_files | self._side_files_to_come(identity))
             self.report.unlink(missing_ok=True)
 
-    def mark(self, identity: dict[str, Any], finished: dict[str, int] | None) -> None:
+    def record_identity(self, identity: dict[str, Any], finished: dict[str, int] | None) -> None:
         """Record what is being trained and, once the model is saved, how far it got."""
         self._record(identity, finished, self._side_files())
 
@@ -193,17 +193,17 @@ class RunFolder:
     def _side_files_to_come(self, identity: dict[str, Any]) -> dict[str, str]:
         """Recorded before they are copied, so that a kill leaves none unrecorded. One that is there is the user's."""
         from fullpipe.checkpoint.pretrained.side_files import fetch_side_files  # the launcher does without torch
-        from fullpipe.models.loading.files import Pinned
+        from fullpipe.models.loading.files import PinnedSource
 
         paths: dict[str, Path] = {}
         with suppress(FullpipeError, KeyError):
             source = identity["names"]["model"]
-            paths, _ = fetch_side_files(Pinned(source, _commits(identity).get(source)), self.model)
-        return {name: digest(path) for name, path in paths.items() if not (self.model / name).exists()}
+            paths, _ = fetch_side_files(PinnedSource(source, _commits(identity).get(source)), self.model)
+        return {name: file_sha256(path) for name, path in paths.items() if not (self.model / name).exists()}
 
     def _unchanged(self, digests: dict[str, str]) -> list[Path]:
         files = {path.relative_to(self.model).as_posix(): path for path in self.model.rglob("*") if path.is_file()}
-        return [path for name, path in files.items() if name in digests and digest(path) == digests[name]]
+        return [path for name, path in files.items() if name in digests and file_sha256(path) == digests[name]]
 
     def _remove(self, paths: list[Path]) -> None:
         for path in dict.fromkeys(paths):
@@ -248,7 +248,7 @@ def _migrate(launch: dict[str, Any]) -> None:
     """Rewrite a launch that recorded the former --tensorboard, so that it can be typed again."""
     if "tensorboard" not in launch.get("options", ()):
         return
-    launch["options"] = without_tensorboard_switch(launch["options"])
+    launch["options"] = migrate_tensorboard_option(launch["options"])
     spelled = {"--tensorboard": ["--report-to", "tensorboard"], "--no-tensorboard": []}
     launch["command"] = shlex.join(new for word in shlex.split(launch["command"]) for new in spelled.get(word, [word]))
 

@@ -18,11 +18,11 @@ class SaveInterval:
         """Count from now, as a checkpoint of `step` has been begun."""
         self._since, self._first_step, self._next_check = time.monotonic(), step, step + 1
 
-    def is_over(self, step: int, saving: bool) -> bool:
+    def is_due(self, step: int, saving: bool) -> bool:
         """Collective. While a checkpoint is still being written, the next is not due: waiting would stall the run."""
         if not self._seconds or step < self._next_check:
             return False
-        elapsed, saving = self._mesh.gather((time.monotonic() - self._since, saving))[0]
+        elapsed, saving = self._mesh.all_gather_object((time.monotonic() - self._since, saving))[0]
         unchecked = min((self._seconds - elapsed) / 2, _MOST_SECONDS_UNCHECKED)
         self._next_check = step + max(1, int(unchecked / elapsed * (step - self._first_step)))
         return elapsed >= self._seconds and not saving

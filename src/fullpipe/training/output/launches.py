@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from fullpipe.declaring import declared
+from fullpipe.declaring import declared_options
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import Progress
+from fullpipe.training.progress import TrainState
 
 _LIBRARIES = ("fullpipe", "torch", "transformers", "tokenizers", "safetensors", "peft", "bitsandbytes", "datasets")
 
 
 def describe_launch(
-    options: TrainOptions, pipe: Pipeline, identity: Mapping[str, Any], layout: str, progress: Progress
+    options: TrainOptions, pipe: Pipeline, identity: Mapping[str, Any], layout: str, progress: TrainState
 ) -> dict[str, Any]:
     """`options` are the settled ones, in which each default has become a value."""
     schedule, model = pipe.schedule, identity["model"]
-    values = {name: getattr(options, name) for name, one in declared(TrainOptions).items() if one.panel}
+    values = {name: getattr(options, name) for name, one in declared_options(TrainOptions).items() if one.panel}
     values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
     values |= {"partition": pipe.partition, "vocab_parallel": schedule.vocab_parallel, "steps": progress.steps}
     launch = {

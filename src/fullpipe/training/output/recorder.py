@@ -18,8 +18,8 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.card import model_card
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.metrics import MetricsLog, read_metrics
-from fullpipe.training.output.step_report import step_report
-from fullpipe.training.output.stragglers import stragglers
+from fullpipe.training.output.step_report import render_run_report
+from fullpipe.training.output.stragglers import describe_stragglers
 from fullpipe.training.output.trackers import Trackers
 
 _RECENT_STEPS = 100
@@ -36,10 +36,10 @@ class Recorder:
 
     def begin(self, identity: dict[str, Any], best: dict[str, Any] | None) -> None:
         """The first change to the run's folder."""
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if self._mesh.rank == 0:
                 self._folder.begin(identity, replace=self._options.force)
-                self._folder.note_launch(self._launch, self._trackers.ids, best)
+                self._folder.record_launch(self._launch, self._trackers.ids, best)
                 self._log = MetricsLog(self._folder, self._launch["step"], self._trackers)
                 self._trackers.begin(self._launch)
 
@@ -56,24 +56,24 @@ class Recorder:
     @contextmanager
     def adding_card(self, adapter: bool) -> Iterator[None]:
         """Around the saving of the model, which brings the source's card with it. The user's own stays."""
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             is_free = self._log is not None and self._folder.clear_card()
         yield
-        with self._mesh.together():
+        with self._mesh.sync_errors():
             if is_free and self._log is not None:
                 self._folder.write_card(model_card(self._options, self._launch, self._log.last, adapter))
 
     def report(self, step: int, measured: Timeline, predicted: Timeline, costs: Costs) -> None:
-        options, folder, hosts = self._options, self._folder, self._mesh.gather(socket.gethostname())
-        with self._mesh.together():
+        options, folder, hosts = self._options, self._folder, self._mesh.all_gather_object(socket.gethostname())
+        with self._mesh.sync_errors():
             if self._mesh.rank:
                 return
             rows = [len(range(replica, options.batch_size, options.dp)) for replica in range(options.dp)]
-            slow = stragglers(self._busy, predicted, rows, hosts)
+            slow = describe_stragglers(self._busy, predicted, rows, hosts)
             shown = " The first replica is shown." if options.dp > 1 else ""
             about = f"Step {step}, the last, on {self._launch['layout']}.{shown}"
             curves = charts(values for values, _ in read_metrics(folder.metrics))
             launches = folder.state().get("launches", [])
-            page = step_report(options.model, about, measured, predicted, costs, curves, slow, launches)
+            page = render_run_report(options.model, about, measured, predicted, costs, curves, slow, launches)
             seen = f"see the run in {folder.report}" if folder.write_report(page) else f"left {folder.report} as it was"
             self._console.print("\n".join([*slow, seen]))

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.checkpoint.state_shard import weight_key
-from fullpipe.costs.optimizers import needs
+from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.pipeline import Pipeline
-from fullpipe.report.numbers import counted, size
+from fullpipe.report.numbers import format_bytes, pluralize
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 
@@ -27,19 +27,19 @@ def saved_bytes(pipe: Pipeline, mesh: Mesh, options: TrainOptions, bf16: bool) -
     trained = {weight_key(name): name for name, weight in pipe.named_parameters() if weight.requires_grad}
     stored_as = options.save_dtype or ("bf16" if bf16 and "float32" not in str(pipe.config.dtype) else "fp32")
     own = {}
-    for key, piece in pipe._state_shard.to_save().items():
+    for key, piece in pipe._state_shard.shards_to_save().items():
         values = math.prod(piece.shape)
-        state = needs(options.optimizer, trained[key], piece.shape).state if key in trained else 0
+        state = optimizer_memory(options.optimizer, trained[key], piece.shape).state if key in trained else 0
         in_model = values * (4 if stored_as == "fp32" else 2) if key.startswith(weight_key("")) else 0
         own[key] = (values + state) * piece.tensor.element_size(), in_model
-    sizes = {key: pair for theirs in mesh.gather(own) for key, pair in theirs.items()}.values()
+    sizes = {key: pair for theirs in mesh.all_gather_object(own) for key, pair in theirs.items()}.values()
     return SavedBytes(*(math.ceil(_SPARE * sum(pair[side] for pair in sizes)) for side in (0, 1)))
 
 
-def check_room(folder: RunFolder, options: TrainOptions, saved: SavedBytes, steps_left: int) -> None:
+def check_disk_space(folder: RunFolder, options: TrainOptions, saved: SavedBytes, steps_left: int) -> None:
     """Checkpoints that are in the folder count as room, since they will be pruned or replaced."""
     existing = [_bytes_in(path) for path in folder.checkpoints.glob("step-[0-9]*")]
-    count = _most_checkpoints(options, 0 if options.force else len(existing), steps_left)
+    count = _max_checkpoints_on_disk(options, 0 if options.force else len(existing), steps_left)
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     room = shutil.disk_usage(nearest).free + (sum(existing) if count or options.force else 0)
     if (needed := saved.model + count * saved.checkpoint) <= room:
@@ -48,14 +48,14 @@ def check_room(folder: RunFolder, options: TrainOptions, saved: SavedBytes, step
     other = f", or use --keep {fitting}" if fitting > 0 else ""
     if not other and count and saved.model <= room:
         other = ", or do without checkpoints by --save-minutes 0" + " and no --save-every" * bool(options.save_every)
-    parts = f" and {counted(count, 'checkpoint')} of {size(saved.checkpoint)} at a time" if count else ""
+    parts = f" and {pluralize(count, 'checkpoint')} of {format_bytes(saved.checkpoint)} at a time" if count else ""
     raise FullpipeError(
-        f"--out {folder.path} has room for {size(room)}, but the run needs {size(needed)}, for {size(saved.model)} of "
+        f"--out {folder.path} has room for {format_bytes(room)}, but the run needs {format_bytes(needed)}, for {format_bytes(saved.model)} of "
         f"weights{parts}; free some, choose another --out{other}."
     )
 
 
-def _most_checkpoints(options: TrainOptions, existing: int, steps_left: int) -> int:
+def _max_checkpoints_on_disk(options: TrainOptions, existing: int, steps_left: int) -> int:
     """An old checkpoint is pruned only once its successor is whole, so one more than --keep exists for a while."""
     if options.checkpoint_minutes or options.keep_best:
         saves = steps_left

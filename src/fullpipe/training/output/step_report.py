@@ -5,7 +5,7 @@ from typing import Any
 
 from fullpipe.report.curves import Chart
 from fullpipe.report.page import render
-from fullpipe.report.view import View
+from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Costs, Event, Timeline
 
 _MEASURED = (
@@ -19,7 +19,7 @@ _PREDICTED = (
 _MEMORY = "In both views memory is counted from the order of ops, and was not read from the device."
 
 
-def step_report(
+def render_run_report(
     title: str,
     description: str,
     measured: Timeline,
@@ -32,8 +32,8 @@ def step_report(
     scale = measured.busy / predicted.busy if predicted.busy else 0.0
     events = tuple(tuple(Event(op, start * scale, end * scale) for op, start, end in rank) for rank in predicted.events)
     views = [
-        View("measured", measured, costs, _MEASURED),
-        View("predicted", Timeline(predicted.placement, events, predicted.slices), costs, _PREDICTED),
+        TimelineView("measured", measured, costs, _MEASURED),
+        TimelineView("predicted", Timeline(predicted.placement, events, predicted.slices), costs, _PREDICTED),
     ]
     more = {"charts": charts, "about_step": [description, _MEMORY], "findings": findings, "launches": launches}
     return render("run.html", views, title, [], seconds=True, **more)

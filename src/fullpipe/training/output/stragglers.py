@@ -9,7 +9,7 @@ _SLOWER = 1.3  # the estimated costs of two stages can be apart by a quarter
 _FEWEST_STEPS = 3
 
 
-def stragglers(
+def describe_stragglers(
     busy: Iterable[Sequence[float]], predicted: Timeline, rows: Sequence[int], hosts: Sequence[str]
 ) -> list[str]:
     """A sentence for each. `busy` has each step's seconds by global rank, and `rows` each replica's in a step."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from rich.console import Console
 
-from fullpipe.errors import FullpipeError, one_line
+from fullpipe.errors import FullpipeError, summarize_error
 
 _PROJECT = "fullpipe"
 
@@ -142,7 +142,7 @@ class Trackers:
                         self._open[name] = _KINDS[name](out, known.get(name))
                 except Exception as error:  # each client has its own kinds
                     raise FullpipeError(
-                        f"--report-to {name} cannot start ({one_line(error)}); {_KINDS[name].advice}."
+                        f"--report-to {name} cannot start ({summarize_error(error)}); {_KINDS[name].advice}."
                     ) from error
             yield
             failed = False
@@ -171,7 +171,9 @@ class Trackers:
                 action(tracker)
             except Exception as error:
                 del self._open[name]
-                self._console.print(f"warning: {name} failed ({one_line(error)}), so only metrics.jsonl has the rest")
+                self._console.print(
+                    f"warning: {name} failed ({summarize_error(error)}), so only metrics.jsonl has the rest"
+                )
 
 
 def _log(step: int, scalars: dict[str, float], tracker: _Tracker) -> None:
