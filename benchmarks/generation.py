@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 
 import fullpipe
 from benchmarks.timing import hide_gpus, positive, print_table, ratios, spread, verdict
-from fullpipe.generation.batch import OfflineSource
+from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
 from fullpipe.launch.launcher import launch
 
@@ -85,7 +85,7 @@ def ours(args: argparse.Namespace, name: str, requests: list[Request]) -> tuple[
 
 def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, list]:
     """One process, with the threads of both ranks and the matmul that they use."""
-    from fullpipe.generation.matmul import use_onednn_linears  # which a baseline may lack
+    from fullpipe.generation.onednn import use_onednn_linears  # which a baseline may lack
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)

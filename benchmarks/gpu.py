@@ -22,7 +22,7 @@ from transformers import AttentionInterface
 import fullpipe
 from benchmarks.gpu_jobs import JOBS, Job
 from benchmarks.timing import hide_gpus, positive, print_kernels, print_table
-from fullpipe.training.peak import peak_flops
+from fullpipe.training.peak_flops import peak_flops
 
 _ANSWER = 0.4  # the labelled end of a document
 _LOSS_TOLERANCE, _NORM_TOLERANCE = 2e-3, 3e-2  # bf16's rounding

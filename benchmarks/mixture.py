@@ -11,7 +11,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 import fullpipe
 from benchmarks.workloads import Workload, llama
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 
 WORKLOAD = Workload(
     llama(hidden=384, mlp=512, blocks=4, heads=6, kv_heads=2, vocabulary=1024) | {"num_local_experts": 8},

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from benchmarks.timing import print_table
 from benchmarks.workloads import WORKLOADS
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.launch.launcher import launch
 from fullpipe.planner.forecast import forecast

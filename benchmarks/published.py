@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.planner.partition import even_partition
+from fullpipe.costs.partition import even_partition
 from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.planning import ProfiledModel

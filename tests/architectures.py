@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fullpipe
 from fullpipe.checking.batches import LENGTH, padded_batch
-from fullpipe.checking.trial import step_and_compare, unsplit_step
+from fullpipe.checking.parity import step_and_compare, unsplit_step
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, count_blocks
 from fullpipe.runtime.formats import IGNORE_INDEX

@@ -15,7 +15,7 @@ from fullpipe.features.offload import optimizer as host_masters
 from fullpipe.models.precision import DTYPES
 from fullpipe.training.optimizer import make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 from tests.live_bytes import LiveBytes, storages
 
 METHODS = ("ep", "sequence_parallel", "vocab_parallel", "slices", "quantize", "offload", "offload_optimizer", "reshard")

@@ -13,7 +13,7 @@ import torch
 
 import fullpipe
 from fullpipe.checking.compare import StepResult, compare
-from fullpipe.checking.trial import quantized_like
+from fullpipe.checking.parity import quantized_like
 from fullpipe.declaring import declared_options
 from fullpipe.head import chunks
 from fullpipe.models.adapters.lora import add_adapter

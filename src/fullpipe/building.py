@@ -17,7 +17,7 @@ from fullpipe.features.compiled import choose_backend
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
-from fullpipe.features.fsdp.sharded_replicas import check_shardable
+from fullpipe.features.fsdp.replicas import check_shardable
 from fullpipe.features.recompute import has_gradient_checkpointing
 from fullpipe.features.slices.choice import choose_slicer
 from fullpipe.features.slices.slicer import Slicer
@@ -30,7 +30,7 @@ from fullpipe.features.tensor.plan import (
     with_sequence_parallel,
 )
 from fullpipe.features.vocabulary.choice import choose_layout
-from fullpipe.features.vocabulary.trial import VocabPlan
+from fullpipe.features.vocabulary.plan import VocabPlan
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_embeddings_or_experts

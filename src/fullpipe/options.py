@@ -106,13 +106,13 @@ class PipelineOptions:
         LAYOUT,
         flag_check=at_least(1),
         also=PLANNED,
-        shown="a CSV's own, or 8",
+        default_text="a CSV's own, or 8",
     )
     chunks: int | None = option(
-        None, "Stages on each rank.", LAYOUT, flag_check=at_least(1), also=PLANNED, shown="the schedule's own"
+        None, "Stages on each rank.", LAYOUT, flag_check=at_least(1), also=PLANNED, default_text="the schedule's own"
     )
     partition: Sequence[int] | None = option(
-        None, "Blocks in each stage, such as 18,12.", LAYOUT, also=EVERYWHERE, kind=str, shown="balanced by cost"
+        None, "Blocks in each stage, such as 18,12.", LAYOUT, also=EVERYWHERE, kind=str, default_text="balanced by cost"
     )
     _: KW_ONLY
     recompute: bool | int | Sequence[int] = option(
@@ -137,7 +137,7 @@ class PipelineOptions:
         METHOD,
         also=EVERYWHERE,
         kind=Literal["fp32", "bf16"],
-        shown="bf16 on GPUs that have it, else fp32",
+        default_text="bf16 on GPUs that have it, else fp32",
         doc="The type to compute in; under bf16, weights and gradients stay fp32. None is bf16 on GPUs that have it "
         "and fp32 elsewhere, but keeps the weights of a model object as they are.",
     )
@@ -150,7 +150,7 @@ class PipelineOptions:
         TUNING,
         flag_check=Check(lambda v: v > 0, "leaves no room; use a number above 0"),
         also=PLANNED,
-        shown="the schedule's own",
+        default_text="the schedule's own",
     )
     loss_fn: "LossFunction | None" = option(
         None, "From (logits, labels), or an nn.Sequential's (outputs, targets), to a micro-batch's mean loss."
@@ -160,7 +160,7 @@ class PipelineOptions:
         "Coefficient of the experts' balance loss.",
         METHOD,
         flag_check=within(lambda v: 0 <= v < math.inf, "0 or more, such as 0.01"),
-        shown="the config's own",
+        default_text="the config's own",
     )
     lora_rank: int | None = option(
         None,
@@ -180,7 +180,7 @@ class PipelineOptions:
         LONG_RUNS,
         flag_check=within(lambda v: 0 < v < 1e8, "a number of seconds above 0, such as 600"),
         also=("serve",),
-        shown="1800",
+        default_text="1800",
     )
     inference: bool = option(
         False, "Only evaluate and generate. Weights are frozen and kept in `dtype` alone, and cut by forward cost."
@@ -201,7 +201,7 @@ class PipelineOptions:
         also=("serve",),
     )
     revision: str | None = option(
-        None, "The branch, tag or commit of a model on the hub.", GENERAL, also=("serve", "plan"), shown="main"
+        None, "The branch, tag or commit of a model on the hub.", GENERAL, also=("serve", "plan"), default_text="main"
     )
     trust_remote_code: bool = option(
         False, "Run the Python code that comes with the model.", GENERAL, also=("serve", "plan")
@@ -221,7 +221,7 @@ class PipelineOptions:
         "Spread the embedding and the head over the pipeline's ranks.",
         LAYOUT,
         also=PLANNED,
-        shown="where it pays",
+        default_text="where it pays",
         doc="Spread the embedding and the head over the pipeline's ranks, whose named_parameters() then each have some "
         "rows of them. None does so where it pays.",
     )
@@ -238,7 +238,7 @@ class PipelineOptions:
         Check(lambda v: v in ("nf4", "none"), "is no type that fullpipe quantises to; use nf4"),
         also=EVERYWHERE,
         kind=Literal["nf4", "none"],
-        shown="as the checkpoint is",
+        default_text="as the checkpoint is",
     )
     offload: bool = option(
         False, "Let activations wait in host memory, where their wait hides the trip.", TUNING, also=PLANNED
@@ -284,7 +284,7 @@ class PipelineOptions:
         "The adapter's output is scaled by this over its rank.",
         LORA,
         within(lambda v: 0 < v < math.inf, "a number above 0, such as 16"),
-        shown="twice the rank",
+        default_text="twice the rank",
     )
     lora_dropout: float | None = option(
         None,
@@ -294,7 +294,13 @@ class PipelineOptions:
         also=PLANNED,
     )
     lora_targets: str | Sequence[str] | None = option(
-        None, "The layers to adapt, such as q_proj,v_proj.", LORA, _NAMES, also=PLANNED, kind=str, shown="all-linear"
+        None,
+        "The layers to adapt, such as q_proj,v_proj.",
+        LORA,
+        _NAMES,
+        also=PLANNED,
+        kind=str,
+        default_text="all-linear",
     )
     modules_to_save: str | Sequence[str] | None = option(
         None, "Layers to train whole beside the adapter, such as lm_head.", LORA, _NAMES, also=PLANNED, kind=str

@@ -26,9 +26,9 @@ from fullpipe.declaring import Option, declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.objectives.objective import Objective, ObjectiveFunction
-from fullpipe.generation.batch import OfflineSource, generate_offline, make_requests
-from fullpipe.generation.decoder import EngineCore
-from fullpipe.generation.host import ModelRunner
+from fullpipe.generation.engine_core import EngineCore
+from fullpipe.generation.model_runner import ModelRunner
+from fullpipe.generation.offline import OfflineSource, generate_offline, make_requests
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft

@@ -12,7 +12,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen, without_cudnn
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
 from tests.attention.dense import dense, inputs
 
 PACKED = (5, 9, -2, -3, 13)

@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checkpoint.pretrained import gathering, staging
+from fullpipe.checkpoint.pretrained import gathering
 from fullpipe.checkpoint.pretrained import model as pretrained
+from fullpipe.checkpoint.pretrained import writing as staging
 from fullpipe.errors import FullpipeError
 from tests.checkpoint.pretrained.test_model import assert_opens_as, contents
 from tests.oracle import make_batch, tiny

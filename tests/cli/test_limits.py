@@ -15,7 +15,7 @@ from fullpipe.costs.hardware.devices import preset
 from fullpipe.models.loading.source import read_config
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import ProfiledModel
-from fullpipe.profiling.stand_in import ShortModel
+from fullpipe.profiling.short_model import ShortModel
 from tests.oracle import tiny
 
 

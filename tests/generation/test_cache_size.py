@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import fullpipe
-from fullpipe.generation.batch import OfflineSource
-from fullpipe.generation.cache import profile
-from fullpipe.generation.cache.size import KVCacheSize, MemoryBudget, RankMemory
-from fullpipe.generation.cache.store import KVCache
+from fullpipe.generation.kv_cache import profile
+from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory
+from fullpipe.generation.kv_cache.tensors import KVCache
+from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
-from fullpipe.generation.turn import BLOCK_SIZE, KVCacheSpec
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec
 from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.profiling.machine import free_address_space
 from tests.live_bytes import LiveBytes

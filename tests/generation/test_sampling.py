@@ -12,7 +12,7 @@ from transformers import (
 
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.sampling import exponential_noise, sample, sample_batch
-from fullpipe.generation.turn import ScheduledRow
+from fullpipe.generation.scheduled_batch import ScheduledRow
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.5, 0.9, 1.1])
 

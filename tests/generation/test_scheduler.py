@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.generation.cache.size import KVCacheSize, max_running_requests
+from fullpipe.generation.kv_cache.size import KVCacheSize, max_running_requests
 from fullpipe.generation.requests import Request, SamplingParams, TokenLogprobs
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, SamplerOutput
 from fullpipe.generation.scheduler import BatchLimits, Scheduler
-from fullpipe.generation.turn import BLOCK_SIZE, KVCacheSpec, SamplerOutput
 
 
 def request(id, length, new, start=0, **more):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checking.trial import full_gradients, quantized_like
+from fullpipe.checking.parity import full_gradients, quantized_like
 from fullpipe.head import fused
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights

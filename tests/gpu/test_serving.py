@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.generation.batch import OfflineSource
-from fullpipe.generation.cache import profile
+from fullpipe.generation.kv_cache import profile
+from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
 from tests.oracle import tiny
 

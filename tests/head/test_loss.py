@@ -11,7 +11,7 @@ from torch import nn
 import fullpipe
 from benchmarks.head_memory import peak
 from fullpipe.checking.compare import StepResult, compare
-from fullpipe.checking.trial import unsplit_step
+from fullpipe.checking.parity import unsplit_step
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.head import chunks
 from fullpipe.models.meta_model import MetaModel

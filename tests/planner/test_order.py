@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.planner.evaluator import cost_table
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.order import cost_table
 from fullpipe.planner.plan import Pins
 from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.shortlist import Shape, guesses

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
-from fullpipe.planner import cuts
+from fullpipe.planner import partitioner as cuts
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.prices import StageCosts
 from fullpipe.schedule import simulate

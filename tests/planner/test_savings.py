@@ -17,7 +17,7 @@ from fullpipe.planner.plan import Job, Memory, Pins
 from fullpipe.planner.search.answer import search
 from fullpipe.planner.search.searcher import preferred_plan
 from fullpipe.profiling.planning import ProfiledModel
-from fullpipe.report import plan_words
+from fullpipe.report import plan_text as plan_words
 
 CARD = preset("rtx4090")
 QUICK = {"schedule": "1f1b", "vocab_parallel": False, "tp": 1}

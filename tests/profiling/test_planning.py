@@ -10,7 +10,7 @@ from transformers import AutoConfig, MambaConfig
 
 import fullpipe
 from benchmarks import published
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Job, Pins

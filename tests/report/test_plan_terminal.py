@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from fullpipe.report.numbers import format_bytes
+from fullpipe.formatting import format_bytes
 from fullpipe.report.plan_terminal import print_plans
 from tests.report.answers import CLUSTER, COMMAND, deep, fitting, overflowing
 

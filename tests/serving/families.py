@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fullpipe.generation.requests import TokenOutput
-from fullpipe.generation.text import TextOptions
-from fullpipe.serving.answer import OutputProcessor
+from fullpipe.generation.text_stream import TextOptions
+from fullpipe.serving.output_processor import OutputProcessor
 from tests.training.tiny import byte_tokenizer
 
 TEMPLATES = {

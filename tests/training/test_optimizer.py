@@ -5,7 +5,7 @@ import torch
 
 from fullpipe.training.optimizer import lr_factor, make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 
 
 def test_a_linear_decay_follows_the_warm_up():

@@ -11,7 +11,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.options import OPTIMIZERS
 from fullpipe.training.optimizer import apply_hyperparameters, make_optimizer
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 from tests.oracle import gather, joined, make_batch, replica_part, tiny
 
 

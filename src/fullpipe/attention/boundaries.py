@@ -45,7 +45,7 @@ class DocumentFinder:
         scored = (targets != IGNORE_INDEX) | (columns.get("shift_labels", targets) != IGNORE_INDEX)
         if mask is not None and not real.all():
             has_holes = ((starts & real).sum(1) > 1).any()
-            if not self.padding or has_holes or mask[~real].any() or scored[~real].any():
+            if not self.skips_padding or has_holes or mask[~real].any() or scored[~real].any():
                 return inputs, None
         firsts = np.flatnonzero(starts)
         if self.repacks and "shift_labels" not in columns:

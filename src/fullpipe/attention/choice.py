@@ -8,8 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fullpipe.attention.boundaries import DocumentFinder
+from fullpipe.attention.guard import INTERFACE_NOT_CALLED, check_attention
 from fullpipe.attention.interface import ATTENTION_NAME
-from fullpipe.attention.trial import INTERFACE_NOT_CALLED, check_attention
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.classifiers import is_classifier

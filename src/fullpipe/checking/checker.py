@@ -12,12 +12,12 @@ from fullpipe.building import resolve_layout
 from fullpipe.checking.batches import replica_batches
 from fullpipe.checking.compare import Comparison
 from fullpipe.checking.objectives import for_preferences
-from fullpipe.checking.trial import quantized_like, step_and_compare, unsplit_step
+from fullpipe.checking.parity import quantized_like, step_and_compare, unsplit_step
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.isolation import detect_isolation
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
-from fullpipe.distributed.joining import init_command_mesh
+from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.adapters.lora import add_adapter, import_peft

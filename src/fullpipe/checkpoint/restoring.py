@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fullpipe.checkpoint import background, folder, optimizers, storage
-from fullpipe.checkpoint.adapter_base import check_same_base
+from fullpipe.checkpoint.adapters import check_same_base
 from fullpipe.checkpoint.retargeting import match_adapter_layers
 from fullpipe.checkpoint.state_shard import StateShard, check_same_model
 from fullpipe.distributed.mesh import Mesh

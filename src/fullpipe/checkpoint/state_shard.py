@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.checkpoint.pretrained.inventory import SourceInventory
-from fullpipe.checkpoint.pretrained.tokenizer_files import load_source_tokenizer
+from fullpipe.checkpoint.pretrained.tokenizer import load_source_tokenizer
 from fullpipe.checkpoint.storage import TensorShard
 from fullpipe.checkpoint.values import encode
 from fullpipe.distributed.dtensors import local_tensor

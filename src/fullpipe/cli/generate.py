@@ -60,7 +60,7 @@ def generate(
 ) -> None:
     """Answer prompts, as JSON Lines in their order. Starts its own local ranks, or joins torchrun's."""
     from fullpipe.generation.requests import SamplingParams
-    from fullpipe.serving.job import run_generate
+    from fullpipe.serving.launch import run_generate
     from fullpipe.serving.options import GenerateOptions
     from fullpipe.serving.prompts import gather_prompts
 

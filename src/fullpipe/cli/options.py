@@ -39,7 +39,7 @@ JOB_FLAGS = {
 }
 _FIRST = ("model", "data", "out", "layout", "batch_size", "seq_len", "steps", "epochs", "lr", "objective")
 JOB_FLAGS = {name: JOB_FLAGS[name] for name in _FIRST} | JOB_FLAGS
-JOB_FLAGS["pp"] = JOB_FLAGS["pp"]._replace(shown="torchrun's ranks / (tp × dp), a CSV's, or 1")
+JOB_FLAGS["pp"] = JOB_FLAGS["pp"]._replace(default_text="torchrun's ranks / (tp × dp), a CSV's, or 1")
 # Those of `generate` and `serve`: a pipeline's that concern them, and their own.
 MODEL_FLAGS = {
     name: one._replace(default_text="1, or torchrun's") if name == "pp" else one

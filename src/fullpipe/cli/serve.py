@@ -21,7 +21,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a model over OpenAI's protocol. Starts its own local ranks, or joins torchrun's."""
-    from fullpipe.serving.job import run_serve
+    from fullpipe.serving.launch import run_serve
 
     with one_line_errors():
         own = {name: value for name, value in given_flags(flags).items() if name not in MODEL_FLAGS}

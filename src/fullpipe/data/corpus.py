@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fullpipe.data.store import SequenceReader, Tokens
-from fullpipe.report.numbers import pluralize
+from fullpipe.formatting import pluralize
 
 NOTE_PREFIX, STOP_PREFIX = "note: ", "stop: "  # counts whose names start so are of notes and of stop tokens
 _MAX_NOTES = 50

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fullpipe.costs.grid import BUCKET_BYTES
+from fullpipe.costs.cost_model import BUCKET_BYTES
 from fullpipe.launch import watchdog
 
 

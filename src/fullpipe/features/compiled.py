@@ -24,9 +24,9 @@ from transformers import Cache
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.backward import deferred
-from fullpipe.backward.lookup import RowLookup
+from fullpipe.backward.embedding import RowLookup
+from fullpipe.backward.grouped import DeferredExperts
 from fullpipe.errors import FullpipeError
-from fullpipe.features.experts.deferred import DeferredExperts
 from fullpipe.models import compat
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 

@@ -9,11 +9,11 @@ from collections import Counter, deque
 from collections.abc import Container, Sequence
 
 from fullpipe.generation.aging import StarvationGuard
-from fullpipe.generation.cache.pages import BlockPool
-from fullpipe.generation.cache.size import KVCacheSize
 from fullpipe.generation.fairness import Client, Usage, lightest_client
-from fullpipe.generation.sequence import RequestState
-from fullpipe.generation.turn import BLOCK_SIZE, KVCacheSpec, blocks_for
+from fullpipe.generation.kv_cache.block_pool import BlockPool
+from fullpipe.generation.kv_cache.size import KVCacheSize
+from fullpipe.generation.request_state import RequestState
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, blocks_for
 
 _PREEMPTION_MARGIN = 1.25  # without this margin two clients would preempt each other in turn
 

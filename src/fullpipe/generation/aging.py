@@ -6,7 +6,7 @@ until it has made some more tokens. Service within its own address gives it no c
 """
 
 from fullpipe.generation.fairness import Usage
-from fullpipe.generation.sequence import RequestState
+from fullpipe.generation.request_state import RequestState
 
 _PATIENCE = 4  # the others are served this many times as much as its own prefill would cost
 _QUANTUM = 64  # tokens that it then gets to make

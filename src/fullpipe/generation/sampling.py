@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.generation.requests import SamplingParams, TokenLogprobs
-from fullpipe.generation.turn import SamplerOutput, ScheduledRow
+from fullpipe.generation.scheduled_batch import SamplerOutput, ScheduledRow
 from fullpipe.models.devices import upload
 from fullpipe.models.randomness import derive_seed
 

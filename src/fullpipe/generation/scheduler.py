@@ -19,11 +19,11 @@ from itertools import count
 from typing import NamedTuple
 
 from fullpipe.generation.admission import AdmissionControl
-from fullpipe.generation.cache.size import KVCacheSize
 from fullpipe.generation.fairness import Client, Usage
+from fullpipe.generation.kv_cache.size import KVCacheSize
+from fullpipe.generation.request_state import RequestState
 from fullpipe.generation.requests import Request, TokenOutput
-from fullpipe.generation.sequence import RequestState
-from fullpipe.generation.turn import (
+from fullpipe.generation.scheduled_batch import (
     BLOCK_SIZE,
     CPU_CHUNK_SIZE,
     GPU_CHUNK_SIZE,

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fullpipe.generation.cache.padded import RecurrentStates
-from fullpipe.generation.cache.store import KVCache
-from fullpipe.generation.host import ModelRunner
-from fullpipe.generation.parts import ForwardPass, forward_passes
+from fullpipe.generation.forward_passes import ForwardPass, forward_passes
+from fullpipe.generation.kv_cache.padded import RecurrentStates
+from fullpipe.generation.kv_cache.tensors import KVCache
+from fullpipe.generation.model_runner import ModelRunner
 from fullpipe.generation.program import DecodeProgram
 from fullpipe.generation.sampling import sample_batch
-from fullpipe.generation.turn import SamplerOutput, ScheduledBatch
+from fullpipe.generation.scheduled_batch import SamplerOutput, ScheduledBatch
 from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.stages.cut import LanguageModelCut
 

@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 from huggingface_hub.utils import are_progress_bars_disabled, tqdm  # type: ignore[attr-defined]
 
+from fullpipe.formatting import format_bytes
 from fullpipe.progress import progress
-from fullpipe.report.numbers import format_bytes
 
 
 def quiet_libraries() -> None:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from fullpipe.costs.partition import Recompute
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.overlap import StepOverlap, step_overlap
-from fullpipe.planner.partition import Recompute
 from fullpipe.planner.plan import Job, Plan
 from fullpipe.schedule import dataflow, simulate
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fullpipe.costs.grid import BUCKET_BYTES, CostModel
+from fullpipe.costs.cost_model import BUCKET_BYTES, CostModel
 from fullpipe.costs.profile import WeightGroup
 from fullpipe.options import OPTIMIZERS
 

@@ -7,12 +7,12 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
+from fullpipe.costs.partition import Recompute, balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.lowering import Pairing, find_pairs
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.planner.cuts import Partition, Partitioner, Score
-from fullpipe.planner.order import ScheduleEvaluator, cost_table
-from fullpipe.planner.partition import Recompute, balanced_partition, check_partition, even_partition, recompute_counts
+from fullpipe.planner.evaluator import ScheduleEvaluator, cost_table
+from fullpipe.planner.partitioner import Partition, Partitioner, Score
 from fullpipe.planner.plan import Balance, Memory
 from fullpipe.planner.prices import BackwardMode, StageCosts
 from fullpipe.schedule import Costs, Schedule

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fullpipe.planner.evaluator import ROLLBACK_COPIES, ScheduleEvaluator
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.order import ROLLBACK_COPIES, ScheduleEvaluator
 from fullpipe.planner.plan import Memory
 from fullpipe.planner.steps import steady_step_time
 from fullpipe.schedule import simulate

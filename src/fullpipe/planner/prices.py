@@ -7,12 +7,12 @@ from functools import cache
 from itertools import accumulate, groupby, pairwise
 from typing import Literal, NamedTuple, TypeVar
 
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
+from fullpipe.costs.partition import PassTimes
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.features.fsdp.cost import resharded
 from fullpipe.features.slices.cost import SliceShares
 from fullpipe.planner.holdings import holdings
-from fullpipe.planner.partition import PassTimes
 from fullpipe.schedule import Costs, first_stages
 
 _T = TypeVar("_T")

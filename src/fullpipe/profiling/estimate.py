@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.plan import ShardingPlan
+from fullpipe.formatting import format_bytes
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.prices import StageCosts
 from fullpipe.profiling.describe import Profiler, bonds_of
 from fullpipe.profiling.partial_model import weight_groups
-from fullpipe.report.numbers import format_bytes
 from fullpipe.schedule import Copy, lower
 
 # Only the ratios between these figures matter to a cut.

@@ -18,7 +18,7 @@ from fullpipe.features.tensor.plan import (
     with_expert_parallel,
     with_sequence_parallel,
 )
-from fullpipe.features.vocabulary.trial import VocabPlan, check_vocab_size, plan_vocab_parallel
+from fullpipe.features.vocabulary.plan import VocabPlan, check_vocab_size, plan_vocab_parallel
 from fullpipe.models.adapters.lora import trains_embeddings_or_experts
 from fullpipe.models.adapters.sources import AdapterSource, resolve_base_model
 from fullpipe.models.inspection.experts import find_expert_stacks
@@ -32,7 +32,7 @@ from fullpipe.profiling.decoding import DecodeProfiler
 from fullpipe.profiling.describe import Profiler
 from fullpipe.profiling.local import cached_timings, is_gpu, with_timings
 from fullpipe.profiling.partial_model import weight_groups
-from fullpipe.profiling.stand_in import ShortModel
+from fullpipe.profiling.short_model import ShortModel
 from fullpipe.profiling.timing import Timing
 from fullpipe.report.working import Report, unreported
 

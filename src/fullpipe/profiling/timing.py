@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.attention.choice import choose_attention
-from fullpipe.costs.grid import UPDATE_PASSES
+from fullpipe.costs.cost_model import UPDATE_PASSES
 from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.features.tensor.collectives import TensorParallelGroup

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
+from fullpipe.formatting import format_number
 from fullpipe.planner.steps import simulate_steps, steady_step_time
-from fullpipe.report.numbers import format_number
 from fullpipe.report.outcome import SimulationResult, SkippedSchedule, SteadyState
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Costs, peak_memory

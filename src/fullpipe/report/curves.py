@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fullpipe.report.numbers import format_bytes, format_count, format_number
+from fullpipe.formatting import format_bytes, format_count, format_number
 
 # A chart's plot, in the units of its SVG in run.html.
 WIDTH, HEIGHT = 300, 130

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fullpipe.report.numbers import format_duration, format_number
+from fullpipe.formatting import format_duration, format_number
 from fullpipe.report.palette import MEANINGS, kinds_in, op_colour
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Kind, memory_over_time

@@ -1,8 +1,8 @@
 """The planner's answer as one HTML page, above the timeline of its best plan."""
 
+from fullpipe.formatting import format_bytes
 from fullpipe.planner.plan import SearchResult
-from fullpipe.report import plan_words as words
-from fullpipe.report.numbers import format_bytes
+from fullpipe.report import plan_text as words
 from fullpipe.report.page import render
 from fullpipe.report.palette import SERIES
 from fullpipe.report.view import TimelineView

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from fullpipe.formatting import format_bytes
 from fullpipe.planner.plan import Plan, SearchResult
-from fullpipe.report import plan_words as words
-from fullpipe.report.numbers import format_bytes
+from fullpipe.report import plan_text as words
 from fullpipe.report.tables import aligned_lines, labelled_lines, wrap
 
 _MOST_PLANS = 5

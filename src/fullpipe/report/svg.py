@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from fullpipe.report.numbers import format_duration, format_number
+from fullpipe.formatting import format_duration, format_number
 from fullpipe.report.palette import MEANINGS, Colour, kinds_in, op_colour
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import VOCAB_KINDS, Kind

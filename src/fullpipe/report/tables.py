@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from operator import call
 
-from fullpipe.report.numbers import format_number, pluralize
+from fullpipe.formatting import format_number, pluralize
 from fullpipe.report.outcome import SimulationResult, SkippedSchedule
 
 _HEADINGS = ("schedule", "chunks", "step", "bubble", "overhead", "span", "memory", "messages", "gap")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fullpipe.report.numbers import format_number
+from fullpipe.formatting import format_number
 from fullpipe.report.palette import MEANINGS, Colour, op_colour
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Event, Kind

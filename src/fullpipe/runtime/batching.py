@@ -12,7 +12,7 @@ from torch import Tensor
 from fullpipe.attention.kernels import Documents
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.findings import LossTracker
+from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.objectives.scoring import ObjectiveCall, chain_unlabelled
 from fullpipe.features.slices.slicer import HostMicrobatch

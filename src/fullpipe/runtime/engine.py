@@ -13,7 +13,7 @@ from fullpipe.distributed.transport import Transport, warm_up_links
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
-from fullpipe.features.objectives.findings import LossTracker
+from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.offload.activations import Offloader
 from fullpipe.features.offload.work import OffloadingWork

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.findings import LossTracker
+from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.references import ObjectPath, find_paths, follow_path
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.optimizer_guard import is_model_weight, non_model_parameters, parameters_of

@@ -20,7 +20,7 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.references import find_paths
 from fullpipe.models import compat
-from fullpipe.runtime.optimizer_trial import is_elementwise, updates_shards_independently, updates_tensors_independently
+from fullpipe.runtime.optimizer_probe import is_elementwise, updates_shards_independently, updates_tensors_independently
 from fullpipe.runtime.weights import Weights
 from fullpipe.stages.local_model import LocalModel
 

@@ -18,8 +18,8 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.replicas import ReplicatedParameters
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts import placement as spread
+from fullpipe.features.fsdp.replicas import ShardedParameters
 from fullpipe.features.fsdp.resharding import BlockResharder
-from fullpipe.features.fsdp.sharded_replicas import ShardedParameters
 from fullpipe.features.offload.optimizer import HostMasterWeights
 from fullpipe.features.vocabulary.gather import gather_vocab_shards
 from fullpipe.models.inspection.dataflow import PRELUDE

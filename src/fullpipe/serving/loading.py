@@ -9,7 +9,7 @@ from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.decoder import EngineCore
+from fullpipe.generation.engine_core import EngineCore
 from fullpipe.models.adapters.sources import AdapterSource, resolve_base_model
 from fullpipe.models.loading.source import is_config_only, read_config
 from fullpipe.models.precision import choose_dtype

@@ -17,14 +17,14 @@ class ModelOptions(CommandOptions):
         "Micro-batches in a step, which makes one token for each sequence.",
         LAYOUT,
         at_least(1),
-        shown="one for each pipeline rank",
+        default_text="one for each pipeline rank",
     )
     cache_tokens: int | None = option(
         None,
         "Tokens that the KV cache holds, over all sequences.",
         LAYOUT,
         at_least(1),
-        shown="from the free memory; at most 32768 on a CPU",
+        default_text="from the free memory; at most 32768 on a CPU",
     )
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class GenerateOptions:
 
 @dataclass(frozen=True)
 class ServeOptions:
-    name: str = option(MISSING, "What clients call the model.", SERVER, shown="--model")
+    name: str = option(MISSING, "What clients call the model.", SERVER, default_text="--model")
     host: str = option("127.0.0.1", "The address to listen on.", SERVER)
     port: int = option(
         8000, "0 picks a free port.", SERVER, within(lambda v: 0 <= v < 1 << 16, "1 to 65535, or 0 for a free one")
@@ -72,7 +72,7 @@ class ServeOptions:
         "The most tokens in an answer to a chat that sets no limit.",
         SERVER,
         at_least(1),
-        shown="the model's, else 512",
+        default_text="the model's, else 512",
     )
 
     def __post_init__(self) -> None:

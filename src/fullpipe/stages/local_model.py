@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward import deferred, lookup
+from fullpipe.backward import deferred
+from fullpipe.backward import embedding as lookup
+from fullpipe.backward import grouped as experts
 from fullpipe.errors import FullpipeError
 from fullpipe.features import compiled, recompute
-from fullpipe.features.experts import deferred as experts
 from fullpipe.features.tensor.plan import ShardingPlan, chunk_range
 from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.head import lazy

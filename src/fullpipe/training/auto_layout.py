@@ -12,8 +12,9 @@ from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset, preset_for
 from fullpipe.data.batches import sample_statistics
 from fullpipe.declaring import split_list
-from fullpipe.distributed.joining import init_command_mesh
+from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
+from fullpipe.formatting import format_bytes, format_rough_duration
 from fullpipe.launch.launcher import joined_world_size
 from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.adapters.sources import pin_revisions, resolve_base_model, resolve_quantize
@@ -26,8 +27,7 @@ from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster
 from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.planning import make_plan
-from fullpipe.report import plan_words
-from fullpipe.report.numbers import format_bytes, format_rough_duration
+from fullpipe.report import plan_text as plan_words
 from fullpipe.report.working import working
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.data.inputs import DataReader

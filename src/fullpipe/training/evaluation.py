@@ -5,7 +5,7 @@ import math
 from fullpipe.data.corpus import Corpus
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.runtime.formats import IGNORE_INDEX
-from fullpipe.training.data.steps import MicrobatchBuilder
+from fullpipe.training.data.microbatches import MicrobatchBuilder
 
 _LARGEST_EXPONENT = 700
 

@@ -5,10 +5,10 @@ from functools import partial
 
 from fullpipe.data.files.sources import locate_data
 from fullpipe.extras import require_extra
+from fullpipe.formatting import pluralize
 from fullpipe.launch.launcher import joined_world_size, launch
 from fullpipe.launch.restarts import job_ids
 from fullpipe.progress import IMPORTING, importing, progress_on
-from fullpipe.report.numbers import pluralize
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import rank0_console
 from fullpipe.training.output.folder import RunFolder
@@ -59,7 +59,7 @@ def _join_job(options: TrainOptions) -> int | None:
     """Train as one of torchrun's ranks, of which rank 0 reads the folder for all and claims it."""
     with progress_on(console := rank0_console()):
         with importing():
-            from fullpipe.distributed.joining import init_command_mesh
+            from fullpipe.distributed.startup import init_command_mesh
             from fullpipe.training.trainer import train
         mesh = init_command_mesh(options.timeout, joined_world_size() or 1, 1)
         ids = mesh.all_gather_object(job_ids(options.command))

@@ -12,7 +12,7 @@ from transformers.optimization import Adafactor
 from fullpipe.costs.optimizers import is_decayed, is_hidden_matrix
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 
 
 def lr_factor(options: TrainOptions, steps: int, done: float) -> float:

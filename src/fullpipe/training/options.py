@@ -62,17 +62,19 @@ class TrainOptions(CommandOptions, _Required):
         8, "Sequences in a step, over all replicas; pairs under dpo and reward.", DATA, at_least(1)
     )
     # A sequence needs a second token to have anything to predict.
-    seq_len: int | None = option(None, "Tokens in a sequence.", DATA, at_least(2), shown="what holds the longest row")
+    seq_len: int | None = option(
+        None, "Tokens in a sequence.", DATA, at_least(2), default_text="what holds the longest row"
+    )
     data_weights: str | None = option(
-        None, "Each --data's share of the sequences, such as 3,1.", DATA, shown="by their sizes"
+        None, "Each --data's share of the sequences, such as 3,1.", DATA, default_text="by their sizes"
     )
     pack: bool = option(True, "Fill each sequence with several rows, or else pad.", DATA)
     chat_template: str | None = option(
-        None, "A Jinja file, or a model to take the template from.", DATA, shown="the model's own"
+        None, "A Jinja file, or a model to take the template from.", DATA, default_text="the model's own"
     )
     resize_embeddings: bool = False
     preview: bool = option(False, "Print a few rows as the model will see them, and train nothing.", DATA)
-    cache: Path | None = option(None, "A folder for tokenised data.", DATA, shown="the user's cache")
+    cache: Path | None = option(None, "A folder for tokenised data.", DATA, default_text="the user's cache")
     eval_data: tuple[str, ...] = option(
         (), "Data to evaluate on, in any form that --data takes.", EVALUATION, kind=list[str]
     )
@@ -83,7 +85,7 @@ class TrainOptions(CommandOptions, _Required):
         within(lambda v: 0 <= v < 1, "a share of the data below 1, such as 0.01"),
     )
     eval_every: int | None = option(
-        None, "Steps between evaluations.", EVALUATION, at_least(1), shown="only after the last"
+        None, "Steps between evaluations.", EVALUATION, at_least(1), default_text="only after the last"
     )
     eval_on_start: bool = option(False, "Also evaluate before the first step.", EVALUATION)
     keep_best: bool = option(False, "Keep a checkpoint of the lowest held-out loss, for export --best.", EVALUATION)
@@ -95,14 +97,14 @@ class TrainOptions(CommandOptions, _Required):
         "Passes over the data.",
         OPTIMIZER,
         within(lambda v: 0 < v < 1e9, "a number above 0, such as 3 or 0.5"),
-        shown="1, without --steps",
+        default_text="1, without --steps",
     )
     lr: float | None = option(
         None,
         "The highest learning rate.",
         OPTIMIZER,
         within(lambda v: 0 <= v < math.inf, "a finite number from 0 up, such as 2e-5"),
-        shown="by --objective, and ten times that with LoRA",
+        default_text="by --objective, and ten times that with LoRA",
     )
     warmup: float = option(
         0,
@@ -129,7 +131,7 @@ class TrainOptions(CommandOptions, _Required):
         None,
         "How slowly AdamW's two moments forget, such as 0.9,0.95. Not Muon's momentum.",
         OPTIMIZER,
-        shown="0.9,0.999",
+        default_text="0.9,0.999",
     )
     max_grad_norm: float = option(
         1.0,
@@ -144,10 +146,10 @@ class TrainOptions(CommandOptions, _Required):
         "Minutes between checkpoints; 0 saves none by time.",
         LONG_RUNS,
         within(lambda v: 0 <= v < math.inf, "a number of minutes, or 0 for none"),
-        shown=f"{DEFAULT_SAVE_MINUTES:g}, without --save-every",
+        default_text=f"{DEFAULT_SAVE_MINUTES:g}, without --save-every",
     )
     save_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
-        None, "The type of the saved weights.", LONG_RUNS, shown="the source's under bf16"
+        None, "The type of the saved weights.", LONG_RUNS, default_text="the source's under bf16"
     )
     keep: int = option(2, "How many checkpoints to keep.", LONG_RUNS, at_least(1))
     resume: bool = option(
@@ -163,7 +165,7 @@ class TrainOptions(CommandOptions, _Required):
         "How strongly dpo and kto keep the model near the one that it started as.",
         METHOD,
         within(lambda v: 0 < v < math.inf, "a number above 0, such as 0.1"),
-        shown=str(DEFAULT_BETA),
+        default_text=str(DEFAULT_BETA),
     )
     layout: Literal["auto"] | None = option(
         None, "auto lets the planner choose all that you do not give, for the devices here.", LAYOUT

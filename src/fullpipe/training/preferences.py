@@ -15,11 +15,11 @@ from fullpipe.checkpoint.folder import write_file
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.examples import split_example
 from fullpipe.distributed.mesh import Mesh
+from fullpipe.formatting import pluralize
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress, progress_on
-from fullpipe.report.numbers import pluralize
 from fullpipe.training.data.inputs import TrainingData
-from fullpipe.training.data.steps import Microbatch, MicrobatchBuilder, step_indices
+from fullpipe.training.data.microbatches import Microbatch, MicrobatchBuilder, step_indices
 from fullpipe.training.objectives import objective_arguments
 from fullpipe.training.options import TrainOptions
 

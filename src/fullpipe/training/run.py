@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer
+from fullpipe.checkpoint.pretrained.tokenizer import finalize_tokenizer
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals
@@ -22,7 +22,7 @@ from fullpipe.progress import progress as showing
 from fullpipe.runtime.record import StepRecord
 from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.data.inputs import TrainingData
-from fullpipe.training.data.steps import MicrobatchBuilder
+from fullpipe.training.data.microbatches import MicrobatchBuilder
 from fullpipe.training.evaluation import evaluate
 from fullpipe.training.optimizer import apply_hyperparameters, make_optimizer
 from fullpipe.training.options import TrainOptions
@@ -32,7 +32,7 @@ from fullpipe.training.output.interval import SaveInterval
 from fullpipe.training.output.recorder import Recorder
 from fullpipe.training.output.saver import CheckpointSaver
 from fullpipe.training.preferences import PreferenceTraining
-from fullpipe.training.progress import FiniteStep, TrainState
+from fullpipe.training.state import FiniteStep, TrainState
 
 _MOST_SKIPPED = 5  # steps in a row
 

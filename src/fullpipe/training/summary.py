@@ -1,14 +1,14 @@
 """What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
 
 from fullpipe.declaring import to_argv
+from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.pipeline import Pipeline
-from fullpipe.report.numbers import format_bytes, pluralize
 from fullpipe.training.data.inputs import TrainingData
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.output.room import SavedBytes
-from fullpipe.training.progress import TrainState
+from fullpipe.training.output.disk_space import SavedBytes
+from fullpipe.training.state import TrainState
 
 VOCAB_PARALLEL_NOTE = ", vocabulary parallel"
 

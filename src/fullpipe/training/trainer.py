@@ -11,29 +11,29 @@ from fullpipe.building import longest_row_that_fits
 from fullpipe.data.batches import sample_statistics
 from fullpipe.data.corpus import Corpus
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
-from fullpipe.distributed.joining import init_command_mesh
 from fullpipe.distributed.mesh import Mesh
+from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
+from fullpipe.formatting import pluralize
 from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.precision import choose_dtype
 from fullpipe.options import DEFAULT_SEQ_LEN, PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress as showing
-from fullpipe.report.numbers import pluralize
 from fullpipe.schedule.families.custom import DEFAULT_MICROBATCHES, has_fixed_size
 from fullpipe.training.data.inputs import DataReader, TrainingData
 from fullpipe.training.data.next_token import verify_next_token_loss
 from fullpipe.training.data.stopping import set_special_tokens
-from fullpipe.training.data.untrained import describe_trained_tokens, tokens_to_train
+from fullpipe.training.data.untrained_tokens import describe_trained_tokens, tokens_to_train
 from fullpipe.training.options import TrainOptions
+from fullpipe.training.output.disk_space import check_disk_space, saved_bytes
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.launches import describe_launch
 from fullpipe.training.output.recorder import Recorder
-from fullpipe.training.output.room import check_disk_space, saved_bytes
 from fullpipe.training.output.trackers import Trackers
-from fullpipe.training.peak import peak_flops
-from fullpipe.training.progress import find_train_state
+from fullpipe.training.peak_flops import peak_flops
 from fullpipe.training.run import Run
+from fullpipe.training.state import find_train_state
 from fullpipe.training.summary import describe_layout, summary_lines
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.models.loading.digests import tensors_digest
-from fullpipe.training.output.card import _publishable_name
+from fullpipe.training.output.model_card import _publishable_name
 from tests.checkpoint.pretrained.test_adapters import SIMPLE, step
 from tests.cli.test_export import export as command
 from tests.cli.test_export import loss

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from fullpipe import Pipeline
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.merging import MergedModel
-from fullpipe.checkpoint.pretrained.stored import CheckpointReader
+from fullpipe.checkpoint.pretrained.readers import CheckpointReader
 from fullpipe.errors import FullpipeError
 from fullpipe.models.tensors import state_with_aliases
 from tests.oracle import make_batch, tiny

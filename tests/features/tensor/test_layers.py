@@ -16,7 +16,7 @@ import fullpipe
 from fullpipe.backward import deferred
 from fullpipe.checking.batches import padded_batch
 from fullpipe.checking.compare import StepResult, compare
-from fullpipe.checking.trial import unsplit_step
+from fullpipe.checking.parity import unsplit_step
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, perturb_constant_weights

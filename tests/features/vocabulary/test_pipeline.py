@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checking.trial import step_and_compare, unsplit_step
+from fullpipe.checking.parity import step_and_compare, unsplit_step
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary import softmax
 from fullpipe.models.tiny import perturb_constant_weights

@@ -7,10 +7,10 @@ from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
 from fullpipe.generation.requests import TokenOutput
+from fullpipe.serving.chat.format import ChatFormat
 from fullpipe.serving.chat.rendering import render_chat
-from fullpipe.serving.http.chat_format import ChatFormat
-from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.protocol import ChatBody
+from fullpipe.serving.protocol.errors import ApiError
+from fullpipe.serving.protocol.requests import ChatBody
 from tests.serving.families import family_tokenizer, feed_tokens, message_of
 from tests.serving.models import user
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from trl import chat_template_utils
 
 from fullpipe.serving.chat.arguments import typed_argument
+from fullpipe.serving.chat.format import ChatFormat
 from fullpipe.serving.chat.rendering import render_chat
-from fullpipe.serving.http.chat_format import ChatFormat
-from fullpipe.serving.http.protocol import ChatBody
+from fullpipe.serving.protocol.requests import ChatBody
 from tests.serving.families import family_tokenizer, feed_tokens, message_of
 from tests.serving.models import user
 

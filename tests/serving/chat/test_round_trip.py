@@ -9,10 +9,10 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from fullpipe.data.chat.template import ChatTemplate, TemplateError
+from fullpipe.serving.chat.format import ChatFormat
 from fullpipe.serving.chat.rendering import render_chat
-from fullpipe.serving.http.chat_format import ChatFormat
-from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.protocol import ChatBody
+from fullpipe.serving.protocol.errors import ApiError
+from fullpipe.serving.protocol.requests import ChatBody
 from tests.serving.families import TEMPLATES, family_tokenizer, feed_tokens, message_of
 
 QUESTION = {"role": "user", "content": "What makes the tides?"}

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from fullpipe.generation.requests import NO_TOKEN, TokenLogprobs, TokenOutput
-from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.link import EngineInfo
-from fullpipe.serving.http.preparing import Preprocessor
-from fullpipe.serving.http.protocol import ChatBody, CompletionBody
-from fullpipe.serving.http.replies import ResponseBuilder
+from fullpipe.serving.messages import EngineInfo
 from fullpipe.serving.options import ServeOptions
+from fullpipe.serving.protocol.errors import ApiError
+from fullpipe.serving.protocol.preprocessor import Preprocessor
+from fullpipe.serving.protocol.requests import ChatBody, CompletionBody
+from fullpipe.serving.protocol.responses import ResponseBuilder
 from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
 

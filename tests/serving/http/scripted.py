@@ -12,8 +12,8 @@ import openai
 
 from fullpipe.generation.requests import TokenOutput
 from fullpipe.generation.scheduler import SchedulerStats
-from fullpipe.serving.http import front
-from fullpipe.serving.http.link import EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
+from fullpipe.serving.http import api_server as front
+from fullpipe.serving.messages import EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import user
 from tests.training.tiny import byte_tokenizer

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from fullpipe.serving.http import grammars
+from fullpipe.serving.masks import client as grammars
 from fullpipe.serving.masks.matcher import GrammarError, GrammarMatcher, GrammarVocabulary
 from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user

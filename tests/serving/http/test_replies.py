@@ -12,7 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
-from tests.generation.test_text import decode, each_kind, sequences, tokens_of
+from tests.generation.test_text_stream import decode, each_kind, sequences, tokens_of
 from tests.generation.vocabularies import KINDS, tokenizer_of
 from tests.serving.http.prepared import Prepared
 from tests.serving.models import TEMPLATE, user

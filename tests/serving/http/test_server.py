@@ -21,7 +21,7 @@ import torch
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
-from fullpipe.serving import job
+from fullpipe.serving import launch as job
 from fullpipe.serving.http.address import resolve_address
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import POSITIONS, Tiny, user

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.serving.fair_semaphore import FairSemaphore
 from fullpipe.serving.http.clients import client_id
-from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.lane import FairSemaphore
 from fullpipe.serving.http.quota import MAX_OVERCOMMIT, Quota
+from fullpipe.serving.protocol.errors import ApiError
 
 pytestmark = pytest.mark.timeout(60)
 

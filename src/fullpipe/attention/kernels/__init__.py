@@ -2,7 +2,7 @@
 
 from fullpipe.attention.kernels.cudnn import without_cudnn
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.earlier import KVChunk, PrefixAttention
 from fullpipe.attention.kernels.function import attend
+from fullpipe.attention.kernels.prefix import KVChunk, PrefixAttention
 
 __all__ = ["Documents", "KVChunk", "PrefixAttention", "attend", "without_cudnn"]

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
 from fullpipe.models import compat
 from fullpipe.models.devices import can_compile_gpu_kernels
 

@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from fullpipe.attention.kernels import flex, tiles, varlen
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.earlier import PrefixAttention
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.prefix import PrefixAttention
 
 
 def attend(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
 from fullpipe.models import compat
 
 _LSE_MULTIPLE = 32  # to which the memory-efficient kernel pads the length of `lse`

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fullpipe.attention.kernels import fused
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
 from fullpipe.models.randomness import derive_seed
 
 QUERY_BLOCK_SIZE = 128  # queries

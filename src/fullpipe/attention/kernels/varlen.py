@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.scoring import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams
 from fullpipe.models import compat
 from fullpipe.models.devices import upload
 

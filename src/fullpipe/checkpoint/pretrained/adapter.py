@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fullpipe.checkpoint.pretrained.casting import DtypeCaster
 from fullpipe.checkpoint.pretrained.gathering import gather_lazily
-from fullpipe.checkpoint.pretrained.staging import StagingFolder, weight_files, write_safetensors
+from fullpipe.checkpoint.pretrained.writing import StagingFolder, weight_files, write_safetensors
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import BaseChanges, base_weight_name, import_peft

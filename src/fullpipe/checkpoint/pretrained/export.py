@@ -18,7 +18,7 @@ from fullpipe.checkpoint.pretrained.inventory import SourceLostError, is_missing
 from fullpipe.checkpoint.pretrained.merging import MergedModel
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
 from fullpipe.checkpoint.pretrained.own_files import TOKENIZER_FILES, matches_any
-from fullpipe.checkpoint.pretrained.stored import CheckpointReader, PretrainedReader
+from fullpipe.checkpoint.pretrained.readers import CheckpointReader, PretrainedReader
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_weight_name
 from fullpipe.models.adapters.saved import ADAPTER_WEIGHTS

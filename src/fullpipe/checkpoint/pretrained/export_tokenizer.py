@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from fullpipe.checkpoint.pretrained.inventory import is_missing_folder
 from fullpipe.checkpoint.pretrained.own_files import select_model_files
-from fullpipe.checkpoint.pretrained.stored import CheckpointReader
-from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer, load_source_tokenizer, tokenizer_files
+from fullpipe.checkpoint.pretrained.readers import CheckpointReader
+from fullpipe.checkpoint.pretrained.tokenizer import finalize_tokenizer, load_source_tokenizer, tokenizer_files
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.loading.files import ModelFiles
 

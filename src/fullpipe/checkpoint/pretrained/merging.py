@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fullpipe.checkpoint.pretrained.stored import CheckpointReader
+from fullpipe.checkpoint.pretrained.readers import CheckpointReader
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import import_peft
 from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors, state_with_aliases

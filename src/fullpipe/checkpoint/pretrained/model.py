@@ -24,9 +24,9 @@ from fullpipe.checkpoint.pretrained.casting import DtypeCaster
 from fullpipe.checkpoint.pretrained.configs import write_model_configs
 from fullpipe.checkpoint.pretrained.gathering import any_sliced, gather_lazily
 from fullpipe.checkpoint.pretrained.inventory import SourceInventory, SourceLostError, is_missing_folder
-from fullpipe.checkpoint.pretrained.source_folder import SourceFolder
+from fullpipe.checkpoint.pretrained.source import SourceFolder
 from fullpipe.checkpoint.pretrained.source_weights import SourceWeights
-from fullpipe.checkpoint.pretrained.staging import StagingFolder, write_safetensors
+from fullpipe.checkpoint.pretrained.writing import StagingFolder, write_safetensors
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fullpipe.checkpoint.pretrained.inventory import SourceLostError
 from fullpipe.checkpoint.pretrained.model import save_pretrained
-from fullpipe.checkpoint.pretrained.staging import StagingFolder
-from fullpipe.checkpoint.pretrained.tokenizer_files import finalize_tokenizer, tokenizer_files
+from fullpipe.checkpoint.pretrained.tokenizer import finalize_tokenizer, tokenizer_files
+from fullpipe.checkpoint.pretrained.writing import StagingFolder
 from fullpipe.checkpoint.state_shard import StateShard
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
+from fullpipe.costs.partition import PassTimes
 from fullpipe.costs.profile import Segment, WeightGroup
-from fullpipe.planner.partition import PassTimes
 
 _NONE = WeightGroup((), 0, 0, 0, 0)
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from fullpipe.backward import deferred
-from fullpipe.features.fsdp.shards import FSDPParamGroup
+from fullpipe.features.fsdp.params import FSDPParamGroup
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.models.wrapping import Wrapper, wrap
 from fullpipe.schedule import Kind, Op

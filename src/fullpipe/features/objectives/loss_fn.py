@@ -11,7 +11,7 @@ from torch import Tensor
 from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.dry_run import dry_run
-from fullpipe.features.objectives.findings import LossTracker, graph_nodes
+from fullpipe.features.objectives.loss_tracker import LossTracker, graph_nodes
 from fullpipe.features.objectives.references import isolated_copy
 from fullpipe.models.meta_model import LossFunction
 from fullpipe.models.tensors import iter_tensors, map_tensors

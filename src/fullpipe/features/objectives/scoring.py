@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORE_INDEX
-from fullpipe.backward.supplied import surrogate_loss
+from fullpipe.backward.graph import surrogate_loss
 from fullpipe.errors import FullpipeError, summarize_error
-from fullpipe.features.objectives.findings import LossTracker, graph_nodes
+from fullpipe.features.objectives.loss_tracker import LossTracker, graph_nodes
 from fullpipe.features.objectives.objective import Metrics, Objective
 from fullpipe.features.slices.slicer import HostMicrobatch
 from fullpipe.head.log_probs import log_probs

@@ -9,7 +9,7 @@ from torch import nn
 
 from fullpipe.distributed.dtensors import cpu_copy, local_tensor
 from fullpipe.distributed.replicas import ReplicatedParameters
-from fullpipe.features.fsdp.sharded_replicas import ShardedParameters
+from fullpipe.features.fsdp.replicas import ShardedParameters
 
 
 class HostMasterWeights:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward.supplied import surrogate_loss
+from fullpipe.backward.graph import surrogate_loss
 from fullpipe.features.slices.carry import Slice
 from fullpipe.models.balance import balance_coefficient, experts_per_token
 

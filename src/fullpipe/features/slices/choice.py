@@ -6,8 +6,8 @@ from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.attention.choice import require_document_finder
 from fullpipe.errors import FullpipeError
 from fullpipe.features.slices.cost import TokenCosts
+from fullpipe.features.slices.guard import find_slicing_method
 from fullpipe.features.slices.slicer import Slicer, SlicingMethod
-from fullpipe.features.slices.trial import find_slicing_method
 from fullpipe.models.balance import has_balance_loss
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fullpipe.backward.lookup import embedding_lookup
+from fullpipe.backward.embedding import embedding_lookup
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.features.tensor.sequence import GatherSequence, SequenceParallel

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.vocabulary.trial import VocabPlan, check_vocab_size, plan_vocab_parallel
+from fullpipe.features.vocabulary.plan import VocabPlan, check_vocab_size, plan_vocab_parallel
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.options import PipelineOptions

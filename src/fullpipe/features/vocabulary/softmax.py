@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.backward.deferred import accumulate_weight_grad
-from fullpipe.backward.lookup import accumulate_embedding_grad
+from fullpipe.backward.embedding import accumulate_embedding_grad
 from fullpipe.features.vocabulary.routes import Route
 from fullpipe.head.chunks import VocabParallelGroup
 from fullpipe.models.precision import add_gradient

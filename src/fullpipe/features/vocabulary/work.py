@@ -6,11 +6,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fullpipe.backward.lookup import accumulate_embedding_grad
+from fullpipe.backward.embedding import accumulate_embedding_grad
 from fullpipe.features.vocabulary import softmax
 from fullpipe.features.vocabulary.cut import VocabParallelCut, install
+from fullpipe.features.vocabulary.plan import VocabPlan
 from fullpipe.features.vocabulary.routes import Route, Routes, VocabShard
-from fullpipe.features.vocabulary.trial import VocabPlan
 from fullpipe.head.chunks import VocabParallelGroup
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
 from fullpipe.models.inspection.structure import TensorSpec

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fullpipe.costs.partition import PassTimes
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import warn_unadapted
 from fullpipe.models.adapters.targets import name_in_block
@@ -37,7 +38,6 @@ from fullpipe.models.inspection.structure import (
     template_from_two_passes,
 )
 from fullpipe.models.tensors import copy_with_tensors, placeholder_like, state_with_aliases
-from fullpipe.planner.partition import PassTimes
 
 
 def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelStructure:

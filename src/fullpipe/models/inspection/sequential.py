@@ -2,10 +2,10 @@
 
 from torch import nn
 
+from fullpipe.costs.partition import PassTimes
 from fullpipe.errors import FullpipeError
 from fullpipe.models.inspection.structure import ModelStructure
 from fullpipe.models.tensors import state_with_aliases
-from fullpipe.planner.partition import PassTimes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

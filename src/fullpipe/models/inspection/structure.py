@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from fullpipe.costs.partition import PassTimes
 from fullpipe.errors import FullpipeError
 from fullpipe.models.inspection.dataflow import PRELUDE
-from fullpipe.planner.partition import PassTimes
 
 
 class TensorSpec(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.partition import check_partition, even_partition
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.partition import check_partition, even_partition
 from fullpipe.planner.plan import Job, Pins, SearchResult
 from fullpipe.planner.search.advice import dropped_pins, fewest_gpus, smallest_change
 from fullpipe.planner.search.savings import search_with_savings

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Protocol
 
-from fullpipe.costs.grid import CostModel
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile
 from fullpipe.declaring import to_argv

@@ -9,9 +9,9 @@ from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.slices.slicer import HostMicrobatch, Slicer
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.runtime.formats.classified import ClassifierFormat
+from fullpipe.runtime.formats.classifier import ClassifierFormat
 from fullpipe.runtime.formats.columns import forward_arguments
-from fullpipe.runtime.formats.pairs import SequentialFormat
+from fullpipe.runtime.formats.sequential import SequentialFormat
 from fullpipe.runtime.formats.tokens import SlicedTokenFormat, TokenFormat
 
 __all__ = ["IGNORE_INDEX", "BatchFormat", "ClassifierFormat", "TokenFormat", "batch_format_of"]

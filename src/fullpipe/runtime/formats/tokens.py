@@ -143,7 +143,7 @@ class SlicedTokenFormat(TokenFormat):
     slicer: Slicer
 
     def validate(self, batch: Any) -> dict[str, Any]:
-        given = {key: value for key, value in super().checked(batch).items() if value is not None}
+        given = {key: value for key, value in super().validate(batch).items() if value is not None}
         for key in sorted(given.keys() - TOKEN_COLUMNS):
             raise FullpipeError(
                 f"the batch's column {key} cannot be sliced; keep to {', '.join(sorted(TOKEN_COLUMNS))}."

@@ -7,7 +7,6 @@ from fullpipe.data.chat.template import ChatTemplate
 from fullpipe.data.fields import maybe_parse_json
 from fullpipe.extras import require_extra
 from fullpipe.models import compat
-from fullpipe.serving.answer import merge_deltas
 from fullpipe.serving.chat.calls import Json, ToolCallFormat, tool_call_formats
 from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.parsing import CallableTools, MarkupParser
@@ -22,6 +21,7 @@ from fullpipe.serving.chat.probes import (
     renders_calls,
     renders_tools,
 )
+from fullpipe.serving.output_processor import merge_deltas
 
 # A format must give back the first of these. Of those that do, the one that gives back most of the others is taken.
 _ARGUMENTS: list[Json] = [

@@ -18,12 +18,12 @@ from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http import metrics
 from fullpipe.serving.http.bodies import BodyReader
 from fullpipe.serving.http.clients import client_id, remote_host
-from fullpipe.serving.http.completer import CompletionHandler, ParsedRequest, ResponsePart
-from fullpipe.serving.http.engine import EngineClient
-from fullpipe.serving.http.errors import ApiError, as_bad_request
-from fullpipe.serving.http.preparing import Preprocessor
-from fullpipe.serving.http.protocol import ChatBody, CompletionBody, GenerationBody
+from fullpipe.serving.http.completions import CompletionHandler, ParsedRequest, ResponsePart
+from fullpipe.serving.http.engine_client import EngineClient
 from fullpipe.serving.options import ServeOptions
+from fullpipe.serving.protocol.errors import ApiError, as_bad_request
+from fullpipe.serving.protocol.preprocessor import Preprocessor
+from fullpipe.serving.protocol.requests import ChatBody, CompletionBody, GenerationBody
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STALL_SECONDS = 15  # for which a reader may leave all buffers full

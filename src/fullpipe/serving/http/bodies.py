@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from fastapi import Request
 
+from fullpipe.serving.fair_semaphore import FairSemaphore
 from fullpipe.serving.http.clients import client_id, remote_host
-from fullpipe.serving.http.errors import ApiError
-from fullpipe.serving.http.lane import FairSemaphore
 from fullpipe.serving.options import ServeOptions
+from fullpipe.serving.protocol.errors import ApiError
 
 T = TypeVar("T")
 

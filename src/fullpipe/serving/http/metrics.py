@@ -1,6 +1,6 @@
 """The server's figures in Prometheus' text format."""
 
-from fullpipe.serving.http.engine import EngineClient
+from fullpipe.serving.http.engine_client import EngineClient
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -3,7 +3,7 @@
 from typing import Generic, Protocol, TypeVar
 
 from fullpipe.generation.fairness import Client, Usage
-from fullpipe.serving.http.errors import ApiError
+from fullpipe.serving.protocol.errors import ApiError
 
 MAX_OVERCOMMIT = 2
 

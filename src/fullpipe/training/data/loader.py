@@ -20,10 +20,10 @@ from fullpipe.models.parts import get_vocab_size
 from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import TokenizerSetup
+from fullpipe.training.data.microbatches import Microbatch, MicrobatchBuilder, step_indices
 from fullpipe.training.data.next_token import verify_next_token_loss
-from fullpipe.training.data.steps import Microbatch, MicrobatchBuilder, step_indices
 from fullpipe.training.data.stopping import set_special_tokens
-from fullpipe.training.data.untrained import check_learnable
+from fullpipe.training.data.untrained_tokens import check_learnable
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.unsupported import check_features

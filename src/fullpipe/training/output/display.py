@@ -9,7 +9,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from fullpipe.report.numbers import format_bytes
+from fullpipe.formatting import format_bytes
 from fullpipe.runtime.record import StepRecord
 
 _RECENT_STEPS = 20

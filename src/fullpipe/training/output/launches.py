@@ -13,7 +13,7 @@ import torch
 from fullpipe.declaring import declared_options
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 
 _LIBRARIES = ("fullpipe", "torch", "transformers", "tokenizers", "safetensors", "peft", "bitsandbytes", "datasets")
 

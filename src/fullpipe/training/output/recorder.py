@@ -15,9 +15,9 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.report.curves import charts
 from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.output.card import model_card
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.output.metrics import MetricsLog, read_metrics
+from fullpipe.training.output.model_card import model_card
 from fullpipe.training.output.step_report import render_run_report
 from fullpipe.training.output.stragglers import describe_stragglers
 from fullpipe.training.output.trackers import Trackers

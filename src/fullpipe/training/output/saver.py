@@ -21,7 +21,7 @@ from fullpipe.pipeline import Pipeline
 from fullpipe.profiling.machine import free_host_memory
 from fullpipe.progress import progress as showing
 from fullpipe.training.output.folder import RunFolder
-from fullpipe.training.progress import TrainState
+from fullpipe.training.state import TrainState
 
 _SHARE_OF_FREE_MEMORY = 0.8
 

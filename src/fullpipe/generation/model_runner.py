@@ -1,0 +1,78 @@
+"""The pipeline as generation sees it: this rank's stages, and the executor that runs them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+
+from fullpipe.attention.kernels import without_cudnn
+from fullpipe.errors import FullpipeError
+from fullpipe.generation.guard import check_cached_forward
+from fullpipe.generation.model_info import ModelInfo
+from fullpipe.generation.onednn import use_onednn_linears
+from fullpipe.launch import watchdog
+from fullpipe.runtime.engine import Engine
+from fullpipe.schedule import Action, Collective, Instruction, cached_dataflow
+from fullpipe.stages.cut import LanguageModelCut
+from fullpipe.stages.work import StageWork
+
+
+class ModelRunner:
+    """All ranks build it together, and all refuse a model that any stage cannot run with a cache."""
+
+    def __init__(self, engine: Engine) -> None:
+        mesh, local_model = engine.mesh, engine.local_model
+        self.mesh, self.placement, self._executor = mesh, engine.layout.schedule.placement, engine.make_executor()
+        self._local_model, self._weights = local_model, engine.weights
+        self.cuts = cast(dict[int, LanguageModelCut], local_model.cuts)
+        self.model = ModelInfo(local_model.model, mesh.device)
+        with watchdog.named_phase("trying the model's cache"), self.inference_mode():
+            for _ in self.model.forward_modes(engine.uses_document_attention):
+                if (refusal := self._check_stages()) is None:
+                    return
+        assert refusal is not None
+        raise refusal
+
+    def _check_stages(self) -> FullpipeError | None:
+        try:
+            with self.mesh.sync_errors():
+                for stage, cut in self.cuts.items():
+                    check_cached_forward(self.model, cut, stage == 0, self._is_low_precision())
+        except FullpipeError as refusal:
+            return refusal
+        return None
+
+    def execute(self, code: Sequence[Instruction], stages: Mapping[int, Any]) -> None:
+        self._executor.run(code, StageWork(stages, cached_dataflow(self.placement)))
+
+    @contextmanager
+    def inference_mode(self) -> Iterator[None]:
+        """The weights are whole and current within this, and training notices nothing of it."""
+        device = self.mesh.device
+        # Stages reseed the generator.
+        forked = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+        # Compiled blocks would be compiled anew for each length of the cache.
+        with (
+            torch.no_grad(),
+            self._local_model.evaluating(),
+            forked,
+            torch.compiler.set_stance("force_eager"),
+            without_cudnn(),
+            self._weights.whole_vocabulary(),
+        ):
+            self._weights.begin_step(training=False, whole_stages=True)
+            try:
+                if self.mesh.fsdp:
+                    actions = (Action.GATHER, Action.AWAIT_GATHER)
+                    with watchdog.enforce_timeout("gathering the weights"):
+                        self.execute([Collective(action, stage) for stage in self.cuts for action in actions], {})
+                with use_onednn_linears(self._local_model.model):
+                    yield
+            finally:
+                self._weights.end_step()
+
+    def _is_low_precision(self) -> bool:
+        halves = any(weight.dtype in (torch.bfloat16, torch.float16) for weight in self._local_model.model.parameters())
+        tf32 = self.mesh.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return halves or tf32 or torch.is_autocast_enabled(self.mesh.device.type)

@@ -1,0 +1,241 @@
+"""What the terminal and the page both say about a plan."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from fullpipe.costs.partition import recompute_counts
+from fullpipe.formatting import byte_unit, format_bytes, format_count, format_rough_duration, pluralize
+from fullpipe.planner.plan import Memory, Plan, Remedy, SearchResult
+
+_MOST_LISTED = 16
+_CHOSE_QUANTIZE = (
+    "Nothing fits with whole weights, so these plans have --quantize nf4 (QLoRA), which rounds the frozen weights and "
+    "so changes the model a little. --quantize none rules that out."
+)
+
+
+def title(answer: SearchResult) -> str:
+    job = answer.plans[0].job
+    return f"{job.model} on {job.gpus:,} × {answer.cluster.name}"
+
+
+def notes(answer: SearchResult) -> list[str]:
+    best = answer.plans[0]
+    job = best.job
+    lora = "" if job.lora_rank is None else f", LoRA rank {job.lora_rank}"
+    room = answer.cluster.host_memory_per_device(job.gpus)
+    doing = "in the cache, and a step makes one token for each" if job.inference else "a step"
+    source = "blocks timed on this machine" if answer.cluster.measured and not job.inference else "the device's figures"
+    bits, optimizer = (
+        ", the linear layers in 4 bits" * bool(best.quantize),
+        f", {job.optimizer}" * (job.optimizer != "adamw"),
+    )
+    return [
+        f"{format_count(answer.parameters)} parameters in {job.dtype}{bits}{lora}{optimizer}; {format_bytes(best.capacity)} a device; "
+        f"{pluralize(job.batch_size, 'sequence')} of {pluralize(job.seq_len, 'token')} {doing}.",
+        f"These figures are predictions, from {source}{', with --compile' * best.compile}.",
+        *[_CHOSE_QUANTIZE] * answer.chose_quantize,
+        *[f"Offload needs more host memory than the {format_bytes(room)} a device that are assumed; see --host-memory."]
+        * (max(best.host_memory, default=0) > room),
+    ]
+
+
+def plans_heading(answer: SearchResult) -> str:
+    if answer.plans[0].fits:
+        return "The best plans" if len(answer.plans) > 1 else "The plan"
+    return "The plans that come closest" if len(answer.plans) > 1 else "The plan that comes closest"
+
+
+def figures(plan: Plan) -> dict[str, str]:
+    """A row of the table of plans, by heading."""
+    return {
+        "tp×pp×dp": f"{plan.tp}×{plan.pp}×{plan.dp}{_marks(plan)}",
+        "schedule": plan.schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
+        "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}" + f"/{plan.slices}" * (plan.slices > 1),
+        "recomp": _recomputed_briefly(plan),
+        "step": format_rough_duration(plan.step_seconds),
+        "tok/s": format_count(plan.tokens_per_second),
+        "MFU": f"{plan.mfu:.1%}",
+        "bubble": f"{plan.bubble:.1%}",
+        "memory": format_bytes(max(plan.peak_memory)) + ("" if plan.fits else "!"),
+    }
+
+
+def _marks(plan: Plan) -> str:
+    return f"/{plan.ep}" * (plan.ep > 1) + " fsdp" * plan.fsdp + " v" * plan.vocab_parallel
+
+
+def figures_key(plans: Sequence[Plan]) -> str:
+    parts = ["×n: chunks a rank."] if any(plan.chunks > 1 for plan in plans) else []
+    parts += ["dp/n: n replicas share the experts."] if any(plan.ep > 1 for plan in plans) else []
+    parts += ["v: vocabulary parallel."] if any(plan.vocab_parallel for plan in plans) else []
+    parts += ["/K: slices of each micro-batch."] if any(plan.slices > 1 for plan in plans) else []
+    parts += ["M: micro-batches. recomp: blocks recomputed in a stage."]
+    parts += ["bubble: idle share of the pipeline's own time. memory: the fullest device's peak."]
+    return " ".join(parts if all(plan.fits for plan in plans) else [*parts, "!: does not fit."])
+
+
+def layout(plan: Plan) -> str:
+    fsdp = " with FSDP" * plan.fsdp + " block by block" * plan.reshard
+    spread = f", ep={plan.ep}" * (plan.ep > 1) + ", sequence parallel" * plan.sequence_parallel
+    spread += ", vocabulary parallel" * plan.vocab_parallel
+    chunks = f" with {plan.chunks} chunks a rank" if plan.chunks > 1 else ""
+    sliced = f" in {plan.slices} slices" * (plan.slices > 1)
+    return (
+        f"tp={plan.tp}, pp={plan.pp}, dp={plan.dp}{fsdp}{spread}; {plan.schedule.name}{chunks}; "
+        f"{pluralize(plan.schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}{sliced}"
+    )
+
+
+def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
+    traffic = ", ".join(f"{axis} {format_bytes(sent) if sent else 'none'}" for axis, sent in plan.traffic.items())
+    rows = {
+        "layout": layout(plan),
+        "partition": f"{per_stage(plan.partition)} blocks a stage",
+        "recompute": _recomputed(plan),
+        "traffic": f"{traffic}, from the busiest device in a step",
+    }
+    if moved := ["activations"] * plan.offload + ["the optimizer"] * plan.offload_optimizer:
+        rows["offload"] = (
+            f"{' and '.join(moved)}; up to {format_bytes(max(plan.host_memory))} of host memory for a device"
+        )
+    if plan.pp > 1:
+        rows["boundary"] = f"{format_bytes(plan.boundary_bytes)} for one micro-batch across one cut"
+    if unsliced:
+        costs = f"bubble {unsliced.bubble:.1%}, recomputing {_recomputed(unsliced)}"
+        rows["unsliced"] = f"at best {layout(unsliced)}; {costs}; {outcome(unsliced, plan)}"
+    return rows
+
+
+def per_stage(values: Sequence[int]) -> str:
+    """As the flags take it, or with runs folded if it is too long to read."""
+    listed = ",".join(map(str, values))
+    if len(values) <= _MOST_LISTED:
+        return listed
+    runs = [(value, len(list(run))) for value, run in groupby(values)]
+    folded = ", ".join(f"{value} (×{times})" if times > 2 else ", ".join([str(value)] * times) for value, times in runs)
+    return min(folded, listed, key=len)
+
+
+def causes(plan: Plan) -> list[tuple[str, str, float]]:
+    """Each cause that takes any time, with that time and its share of the step, the largest first."""
+    taken = sorted(plan.time.items(), key=lambda item: -item[1])
+    return [(cause, format_rough_duration(time), time / plan.step_seconds) for cause, time in taken if time > 0]
+
+
+def partitions(answer: SearchResult) -> list[tuple[str, Plan]]:
+    """The chosen partition, and then those that it is compared with."""
+    return [("chosen", answer.plans[0]), *answer.other_partitions.items()]
+
+
+def fullest(plan: Plan) -> int:
+    peaks = plan.peak_memory
+    return peaks.index(max(peaks))
+
+
+def verdict(plan: Plan) -> str:
+    peaks = plan.peak_memory
+    over = [rank for rank, peak in enumerate(peaks) if peak > plan.capacity]
+    if not over:
+        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {fullest(plan)}"
+    excess = format_bytes(max(peaks) - plan.capacity)
+    if len(over) == 1:
+        return f"does not fit: rank {over[0]} overflows by {excess}"
+    return f"does not fit: ranks {_ranks(over)} overflow by up to {excess}"
+
+
+def outcome(plan: Plan, best: Plan) -> str:
+    """One partition's step, beside the chosen one's, and whether it fits."""
+    change = plan.step_seconds / best.step_seconds - 1
+    beside = f" ({change:+.1%})" if abs(change) >= 0.0005 else ""
+    return f"step {format_rough_duration(plan.step_seconds)}{beside}; {verdict(plan)}"
+
+
+def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
+    """The unit, and a row for each rank under a row of headings."""
+    name, unit = byte_unit(max(plan.peak_memory))
+    rows = [
+        [str(rank), *(f"{value / unit:.1f}" for value in (*held, sum(held), plan.capacity - sum(held)))]
+        for rank, held in enumerate(plan.memory)
+    ]
+    return name, [["rank", *plan.memory_kinds, "total", "free"], *rows]
+
+
+def overflow(answer: SearchResult) -> list[str]:
+    """Why nothing fits, and what would."""
+    best = answer.plans[0]
+    rank = fullest(best)
+    held = best.memory[rank]
+    kinds = sorted(zip(best.memory_kinds, held, strict=True), key=lambda item: -item[1])
+    room = ", ".join(f"{kind} {format_bytes(value)}" for kind, value in kinds if value)
+    return [
+        f"The closest plan {verdict(best)}.",
+        f"Rank {rank} needs {format_bytes(sum(held))} and has {format_bytes(best.capacity)}: {room}.",
+        *([_change(answer.change)] if answer.change else []),
+        _remedy(answer.fewest, best, held) + _drops(answer.fewest_drops),
+    ]
+
+
+def _change(change: Remedy) -> str:
+    plan, steps = change.plan, [f"add {' '.join(change.flags)}"] * bool(change.flags)
+    steps += [f"drop your {', '.join(change.dropped)}"] * bool(change.dropped)
+    return (
+        f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {layout(plan)}; a step of "
+        f"{format_rough_duration(plan.step_seconds)}, and a peak of {format_bytes(max(plan.peak_memory))}."
+    )
+
+
+def _drops(pins: Sequence[str]) -> str:
+    return f" This drops your {', '.join(pins)}." * bool(pins)
+
+
+def _remedy(fewest: Plan | None, best: Plan, held: Memory) -> str:
+    if fewest is not None:
+        return (
+            f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {layout(fewest)}; recomputing "
+            f"{_recomputed(fewest)}. A step then takes {format_rough_duration(fewest.step_seconds)}, and memory peaks at "
+            f"{format_bytes(max(fewest.peak_memory))}."
+        )
+    weights_fill = held.weights + held.gradients + held.optimizer > sum(held) / 2
+    if best.quantize or best.job.optimizer != "adamw":
+        change = "Raise or unpin --pp" if weights_fill else "Shorten --seq-len, raise or unpin --microbatches"
+        change += ", leave out " + ("--quantize" if best.quantize else "--optimizer") + " to allow --tp and --fsdp"
+    elif weights_fill:
+        change = "Raise or unpin --tp or --pp, allow --fsdp, train with LoRA"
+    else:
+        change = "Shorten --seq-len, raise or unpin --microbatches or --tp, allow --recompute"
+    return f"No number of GPUs fits under these pins. {change}, or choose a device with more memory."
+
+
+def _recomputed_counts(plan: Plan) -> tuple[int, ...]:
+    partition = plan.partition
+    return tuple(map(min, recompute_counts(plan.recompute, len(partition), sum(partition)), partition))
+
+
+def _recomputed_briefly(plan: Plan) -> str:
+    counts = _recomputed_counts(plan)
+    if not any(counts):
+        return "none"
+    if counts == plan.partition:
+        return "all"
+    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)}-{max(counts)}"
+
+
+def _recomputed(plan: Plan) -> str:
+    counts = _recomputed_counts(plan)
+    if not any(counts):
+        return "no blocks"
+    if counts == plan.partition:
+        return "every block"
+    return (
+        f"{pluralize(counts[0], 'block')} a stage" if len(set(counts)) == 1 else f"{per_stage(counts)} blocks a stage"
+    )
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    """Such as 0-5, 7 and 63."""
+    names: list[str] = []
+    for _, group in groupby(enumerate(ranks), key=lambda item: item[1] - item[0]):
+        run = [str(rank) for _, rank in group]
+        names += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

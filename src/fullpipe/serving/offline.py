@@ -1,0 +1,121 @@
+"""Answer a list of prompts, and write each answer as soon as those before it are done."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from typing import BinaryIO
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.distributed.startup import init_command_mesh
+from fullpipe.errors import FullpipeError
+from fullpipe.generation.offline import with_distinct_seeds
+from fullpipe.generation.requests import Request, RequestUpdates, TokenOutput
+from fullpipe.generation.text_stream import TextOptions
+from fullpipe.serving.chat.calls import Json
+from fullpipe.serving.chat.markup import ChatMarkup
+from fullpipe.serving.chat.parsing import PlainParser, chat_parser
+from fullpipe.serving.loading import find_model, load_engine, pin_model
+from fullpipe.serving.options import GenerateOptions, ModelOptions
+from fullpipe.serving.output_processor import OutputProcessor, merge_deltas
+from fullpipe.serving.prompts import Prompt
+from fullpipe.serving.tokenizing import encode, end_of_turn_tokens, template_spaces_answers
+
+# JSON allows these within a string, but many readers of lines end a line at them.
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt], out: BinaryIO) -> None:
+    """Collective. Only rank 0's prompts count."""
+    mesh = init_command_mesh(model.timeout, model.pp, model.tp, model.dp)
+    model = pin_model(model, mesh)
+    prompts = prompts if mesh.rank == 0 else []
+    with mesh.sync_errors():
+        found = find_model(model)
+        requests = [_make_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
+    decoder = load_engine(found, model)
+    requests = [
+        replace(request, stop_tokens=request.stop_tokens | decoder.stop_tokens)
+        for request in with_distinct_seeds(requests)
+    ]
+    with mesh.sync_errors():
+        for prompt, request in zip(prompts, requests, strict=True):
+            try:
+                decoder.check_request(request)
+            except FullpipeError as error:
+                raise FullpipeError(f"{prompt.where}: {error}") from None
+    decoder.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
+
+
+def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
+    content = prompt.content
+    if options.chat and isinstance(content, str):
+        content = [{"role": "user", "content": content}]
+    try:
+        tokens = encode(tokenizer, content)
+    except FullpipeError as error:
+        raise FullpipeError(f"{prompt.where}: {error}") from None
+    stop_tokens = options.stop_tokens | end_of_turn_tokens(tokenizer, content)
+    return Request(index, tokens, options.max_new_tokens, options.sampling, stop_tokens)
+
+
+class _JsonLinesSource:
+    """The decoder's source."""
+
+    def __init__(
+        self,
+        prompts: list[Prompt],
+        requests: list[Request],
+        tokenizer: PreTrainedTokenizerBase,
+        options: GenerateOptions,
+        out: BinaryIO,
+    ) -> None:
+        self._prompts, self._requests, self._out = prompts, requests, out
+        chats = [options.chat or not isinstance(prompt.content, str) for prompt in prompts]
+        markup = ChatMarkup(tokenizer) if any(chats) else None
+        spaced = any(chats) and template_spaces_answers(tokenizer)
+        self._answers: dict[int, OutputProcessor] = {}
+        for request, chat in zip(requests, chats, strict=True):
+            text_options = TextOptions(options.stop, strip_space=chat and spaced)
+            parser = chat_parser(markup, request.prompt) if chat and markup else PlainParser()
+            self._answers[request.id] = OutputProcessor(tokenizer, request.prompt, text_options, parser)
+        self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
+        self._new, self._written = requests, 0
+        self._cancelled: list[int] = []
+
+    def poll(self, block: bool) -> RequestUpdates:
+        arrivals = RequestUpdates(self._new, self._cancelled, not self._answers)
+        self._new, self._cancelled = [], []
+        return arrivals
+
+    def emit(self, tokens: list[TokenOutput]) -> None:
+        for token in tokens:
+            if (answer := self._answers.get(token.request_id)) and not answer.finish_reason:
+                self._deltas[token.request_id] += answer.add(token)
+                if answer.finish_reason and not token.finish_reason:
+                    self._cancelled.append(token.request)
+        while (answer := self._answers.get(self._written)) and answer.finish_reason:
+            self._write(self._written, self._answers.pop(self._written))
+            self._written += 1
+
+    def _write(self, index: int, answer: OutputProcessor) -> None:
+        prompt, message = self._prompts[index], merge_deltas(self._deltas.pop(index))
+        record = {
+            "index": index,
+            **({} if prompt.id is None else {"id": prompt.id}),
+            "prompt" if isinstance(prompt.content, str) else "messages": prompt.content,
+            "text": message.pop("content", ""),
+            **message,
+            "finish_reason": answer.finish_reason,
+            "prompt_tokens": len(self._requests[index].prompt),
+            "tokens": answer.tokens,
+        }
+        line = json.dumps(record, ensure_ascii=False).translate(_LINE_ENDS) + "\n"
+        try:
+            self._out.write(line.encode(errors="backslashreplace"))
+            self._out.flush()
+        except BrokenPipeError:  # the reader has all that it wants, as with `| head`
+            self._cancelled += [request for request, other in self._answers.items() if not other.finish_reason]
+            self._answers.clear()
+        except OSError as error:
+            raise FullpipeError(f"cannot write answer {index} to standard output: {error.strerror}.") from None

@@ -1,0 +1,68 @@
+"""From a request's tokens to the deltas of its message."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.generation.detokenizer import decode
+from fullpipe.generation.requests import NO_TOKEN, TokenOutput
+from fullpipe.generation.text_stream import TextOptions, TextStream
+from fullpipe.serving.chat.calls import Json
+from fullpipe.serving.chat.parsing import Parser
+
+
+class OutputProcessor:
+    """Detokenises an answer, ends it at a stop string or one of `stop_tokens`, and feeds its text to the parser."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: Sequence[int],
+        options: TextOptions,
+        parser: Parser,
+        stop_tokens: Collection[int] = (),
+    ) -> None:
+        self._tokenizer, self._parser, self._stop_tokens = tokenizer, parser, stop_tokens
+        self._options = replace(options, is_parsed=parser.reads_markup)
+        self.stream = TextStream(tokenizer, prompt, self._options)
+        self.tokens: list[int] = []  # with the stop token
+        self.text_length = 0  # of the text that the parser has been given
+        self.finish_reason: str | None = None
+
+    def add(self, token: TokenOutput) -> list[Json]:
+        """The new deltas. If `finish` is then set and the token's is not, the request must be cancelled."""
+        if token.token in self._stop_tokens:
+            token = token._replace(finish_reason="stop")
+        pieces = []
+        if token.token != NO_TOKEN:
+            self.tokens.append(token.token)
+        if token.token != NO_TOKEN and (token.finish_reason != "stop" or self._options.include_stop):
+            pieces = self.stream.add(token.token)
+        if token.finish_reason or self.stream.stopped:
+            pieces += self.stream.finish()
+            self.stream.texts += [""] * (len(self.tokens) - len(self.stream.texts))  # the stop token's
+        self.finish_reason = "stop" if self.stream.stopped else token.finish_reason
+        deltas = []
+        for piece in pieces:
+            self.text_length += len(piece.text)
+            deltas += self._parser.feed(piece.text, False, TokenOutput(token.request_id, piece.token, None))
+        return deltas + self._flush_parser(token) if self.finish_reason else deltas
+
+    def _flush_parser(self, token: TokenOutput) -> list[Json]:
+        """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
+        if token.finish_reason == "stop" and self._options.is_parsed and not self.stream.stopped:
+            return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
+        cut_short = self.finish_reason == "length"
+        return self._parser.feed("", True, TokenOutput(token.request_id, NO_TOKEN, "length" if cut_short else None))
+
+
+def merge_deltas(deltas: Sequence[Json]) -> Json:
+    parts: dict[str, list[Any]] = {}
+    for field, value in (item for delta in deltas for item in delta.items()):
+        parts.setdefault(field, []).append(value)
+    return {
+        field: [call for some in own for call in some] if field == "tool_calls" else "".join(own)
+        for field, own in parts.items()
+    }

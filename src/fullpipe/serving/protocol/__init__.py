@@ -1,0 +1,1 @@
+"""OpenAI's protocol: request bodies, their preprocessing, responses and errors."""

@@ -1,0 +1,149 @@
+"""OpenAI's forms of an answer, whole and in chunks."""
+
+import secrets
+import time
+import uuid
+from collections.abc import Sequence
+from itertools import accumulate
+
+from transformers import PreTrainedTokenizerBase
+
+from fullpipe.generation.requests import NO_TOKEN, Request, TokenLogprobs, TokenOutput
+from fullpipe.serving.chat.calls import Json
+from fullpipe.serving.output_processor import OutputProcessor, merge_deltas
+from fullpipe.serving.protocol.echo import PromptEcho
+from fullpipe.serving.protocol.logprobs import LogprobsFormatter, ScoredToken
+from fullpipe.serving.protocol.requests import ChatBody, GenerationBody
+
+_MAX_PADDING = 32  # bytes that hide the length of a chunk
+
+
+class Choice:
+    """One answer. `piece` gives what is new since its last call, so a reply that is not streamed calls it once."""
+
+    def __init__(
+        self, index: int, body: GenerationBody, request: Request, answer: OutputProcessor, echo: PromptEcho | None
+    ) -> None:
+        self.index, self.request, self.output = index, request, answer
+        self._body, self._echo = body, echo
+        self._deltas: list[Json] = []
+        self._logprobs: list[TokenLogprobs | None] = []
+        self._prompt_logprobs: Sequence[TokenLogprobs] = ()
+        self._echoed: list[str] = []  # the texts of the prompt's tokens, until they are reported
+        self._echo_length = 0
+        self._num_reported = self._offset = 0  # the answer's tokens that have been reported, and their text's length
+        self.has_reported = self._has_tool_calls = False
+
+    @property
+    def has_new_output(self) -> bool:
+        return bool(self._deltas or self.output.finish_reason)
+
+    def add(self, token: TokenOutput) -> None:
+        self._prompt_logprobs = self._prompt_logprobs or token.prompt_logprobs
+        if token.token != NO_TOKEN:
+            self._logprobs.append(token.logprobs)
+        deltas = self.output.add(token)
+        if self._echo and (tail := self.output.stream.prompt_tail) is not None:
+            self._echoed = self._echo.final_texts(tail)
+            self._echo = None
+            self._deltas.append({"content": "".join(self._echoed)})
+            self._echo_length = sum(map(len, self._echoed))
+        if isinstance(self._body, ChatBody) and not self._body.include_reasoning:
+            deltas = [delta for delta in deltas if "reasoning_content" not in delta]
+        self._deltas += deltas
+
+    def pop_json(self, logprobs: LogprobsFormatter) -> Json:
+        body, tokens, message = self._body, self._pop_new_tokens(), merge_deltas(self._deltas)
+        self._has_tool_calls |= "tool_calls" in message
+        finish = (
+            "tool_calls" if self._has_tool_calls and self.output.finish_reason == "stop" else self.output.finish_reason
+        )
+        choice: Json = {"index": self.index, "logprobs": None, "finish_reason": finish, **self._content_fields(message)}
+        if self.request.num_logprobs is not None:
+            form = logprobs.for_chat if body.is_chat else logprobs.for_completion
+            choice["logprobs"] = form([*self._prompt_tokens(), *tokens])
+        if body.return_token_ids:
+            choice["token_ids"] = [one.token for one in tokens]
+            choice |= {} if body.is_chat or self.has_reported else {"prompt_token_ids": list(self.request.prompt)}
+        self._deltas, self._echoed, self.has_reported = [], [], True
+        return choice
+
+    def _content_fields(self, message: Json) -> Json:
+        if not self._body.is_chat:
+            return {"text": message.get("content", "")}
+        if "reasoning_content" in message:  # vLLM's newer name
+            message["reasoning"] = message["reasoning_content"]
+        if self._body.stream:  # A client that joins the deltas' content must not meet None while the model reasons.
+            return {"delta": {"content": ""} | message}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        absent = dict.fromkeys(("refusal", "reasoning_content", "reasoning"))
+        return {"message": {"role": "assistant", "content": None if self._has_tool_calls else "", **absent} | message}
+
+    def _pop_new_tokens(self) -> list[ScoredToken]:
+        """Those whose place in the text is known. A token that a stop string cuts off lies at the text's end."""
+        answer, tokens = self.output, list[ScoredToken]()
+        for index in range(self._num_reported, len(answer.stream.texts)):
+            if self._offset > answer.text_length and not answer.finish_reason:
+                break
+            text = answer.stream.texts[index]
+            offset = self._echo_length + min(self._offset, answer.text_length)
+            tokens.append(ScoredToken(answer.tokens[index], self._logprobs[index], text, offset))
+            self._offset += len(text)
+        self._num_reported += len(tokens)
+        return tokens
+
+    def _prompt_tokens(self) -> list[ScoredToken]:
+        """Nothing comes before the first token, so it has no score."""
+        offsets = accumulate(map(len, self._echoed), initial=0)
+        return list(map(ScoredToken, self.request.prompt, (None, *self._prompt_logprobs), self._echoed, offsets))
+
+
+class ResponseBuilder:
+    def __init__(
+        self, model: str, body: GenerationBody, tokenizer: PreTrainedTokenizerBase, choices: Sequence[Choice]
+    ) -> None:
+        self._body, self._choices = body, choices
+        self._formatter = LogprobsFormatter(tokenizer, body.return_tokens_as_token_ids)
+        self._head: Json = {
+            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        if body.service_tier:  # the tier that served it, and there is only one
+            self._head["service_tier"] = "default"
+        self._ids = (
+            {"prompt_token_ids": list(choices[0].request.prompt)} if body.is_chat and body.return_token_ids else {}
+        )
+
+    def envelope(self) -> Json:
+        """All of a reply that is not streamed but its choices."""
+        kind = "chat.completion" if self._body.is_chat else "text_completion"
+        return {**self._head, "object": kind, "usage": self._usage(), **self._ids}
+
+    def whole_choice(self, choice: Choice) -> Json:
+        return choice.pop_json(self._formatter)
+
+    def opening_chunks(self) -> list[Json]:
+        start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk([{"index": one.index, **start}]) | self._ids for one in self._choices if self._body.is_chat]
+
+    def delta_chunk(self, choice: Choice) -> Json:
+        return self._chunk([choice.pop_json(self._formatter)])
+
+    def usage_chunk(self) -> Json:
+        return self._chunk([]) | {"usage": self._usage()}
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self._body.is_chat else "text_completion"
+        chunk, options = {**self._head, "object": kind, "choices": choices}, self._body.stream_options
+        if options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        if options.include_obfuscation:
+            chunk["obfuscation"] = secrets.token_urlsafe(secrets.randbelow(_MAX_PADDING))
+        return chunk
+
+    def _usage(self) -> Json:
+        read = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
+        written = sum(len(choice.output.tokens) for choice in self._choices)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
