@@ -4,7 +4,7 @@ import inspect
 import re
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,7 +108,7 @@ def try_type(model_type, variant="plain"):
 def attention_of(pipe):
     """The rows that fullpipe's attention takes."""
     rule = pipe._engine._batch_format.boundaries
-    return ", ".join(["packed", *["padded"] * rule.padding, *["repacked"] * rule.repacking]) if rule else "no"
+    return ", ".join(["packed", *["padded"] * rule.skips_padding, *["repacked"] * rule.repacks]) if rule else "no"
 
 
 def spread(tiny_copy):
@@ -122,50 +122,61 @@ def run_type(ranks, model_type, variant="plain"):
 
 
 def table(results, sliced):
+    """Returns the page's generated part, in which types with the same verdicts share a row."""
     counts = Counter(result.verdict for result in results.values())
+    worst = max(result.error for result in results.values() if result.verdict == EXACT)
     lines = [
         "",
         f"With transformers {transformers.__version__} and torch {torch.__version__}, of {len(results)} types "
         f"**{counts[EXACT]} are exact**, {counts[REFUSED]} are refused,",
         f"{counts[NO_TINY_COPY]} have no tiny copy and {counts[WRONG]} are wrong. "
         f"fullpipe's attention runs {sum(result.attention not in ('', 'no') for result in results.values())} of them,",
-        f"and **{sum(result.verdict == EXACT for result in sliced.values())} are exact in slices**.",
+        f"and **{sum(result.verdict == EXACT for result in sliced.values())} are exact in slices**. "
+        f"The largest error of an exact type is {worst:.0e}.",
     ]
-    exact = "Worst error | fullpipe's attention | Slices"
-    for verdict, column in ((EXACT, exact), (REFUSED, "Reason"), (NO_TINY_COPY, "Reason"), (WRONG, "Where")):
-        if counts[verdict]:
-            lines += [
-                "",
-                f"### {verdict.capitalize()}",
-                "",
-                f"| Type | {column} |",
-                "| --- | --- |" + " --- |" * column.count("|"),
-            ]
+    columns = {EXACT: ["fullpipe's attention", "Slices"], REFUSED: ["Reason"], NO_TINY_COPY: [], WRONG: ["Where"]}
+    for verdict, titles in columns.items():
+        rows = defaultdict(list)
         for name, result in results.items():
             if result.verdict == verdict:
-                reason = " ".join(result.detail.split()).replace("|", "/")
-                cells = (
-                    f"{result.error:.0e} | {result.attention} | {sliced[name].verdict}" if verdict == EXACT else reason
-                )
-                lines.append(f"| `{name}` | {cells} |")
+                cells = (result.attention, sliced[name].verdict) if verdict == EXACT else (generic(result.detail),)
+                rows[cells[: len(titles)]].append(f"`{name}`")
+        if rows:
+            body = [[*cells, ", ".join(names)] for cells, names in sorted(rows.items(), key=lambda row: -len(row[1]))]
+            lines += ["", f"### {verdict.capitalize()}", ""]
+            lines += [f"| {' | '.join(row)} |" for row in ([*titles, "Types"], ["---"] * (len(titles) + 1), *body)]
     return "\n".join(lines) + "\n"
 
 
+def generic(reason):
+    """Returns a refusal without the tiny copy's block numbers and shapes."""
+    reason = re.sub(r"block \d+", "a block", " ".join(reason.split()).replace("|", "/"))
+    return re.sub(r"\([\d, ]+\)", "(…)", reason)
+
+
+def documented_rows():
+    """Returns each type's verdict on the page, followed by the other cells of its row."""
+    rows = {}
+    for section in PAGE.read_text(encoding="utf-8").partition(MARK)[2].split("\n### ")[1:]:
+        title, _, _, _, *lines = section.strip().splitlines()
+        for line in lines:
+            *cells, names = line.strip("| ").split(" | ")
+            rows |= dict.fromkeys(re.findall(r"`(.+?)`", names), (title.lower(), *cells))
+    return dict(sorted(rows.items()))
+
+
 def documented():
-    """The version of transformers that the page's table names, and each type's verdict there."""
-    summary, *sections = PAGE.read_text(encoding="utf-8").partition(MARK)[2].split("\n### ")
-    verdicts = {
-        name: section.partition("\n")[0].lower()
-        for section in sections
-        for name in re.findall(r"^\| `(.+?)` \|", section, re.MULTILINE)
-    }
-    return re.search(r"With transformers (\S+)", summary)[1], verdicts
+    """Returns the version of transformers that the page's table names, and each type's verdict there."""
+    version = re.search(r"With transformers (\S+)", PAGE.read_text(encoding="utf-8").partition(MARK)[2])[1]
+    return version, {name: row[0] for name, row in documented_rows().items()}
+
+
+def documented_attention(model_type):
+    return documented_rows()[model_type][1]
 
 
 def documented_in_slices():
-    return dict(
-        re.findall(r"^\| `(.+?)` \| \S+ \| [^|]+ \| ([^|]+) \|$", PAGE.read_text(encoding="utf-8"), re.MULTILINE)
-    )
+    return {name: row[2] for name, row in documented_rows().items() if row[0] == EXACT}
 
 
 def main():

@@ -93,7 +93,7 @@ def whole(tensor):
 def joined(pipe, tensors):
     """A rank's weights or gradients by name, each whole, those of spread experts and vocabularies too. Collective."""
     own = {name: whole(tensor) for name, tensor in tensors.items()}
-    for name in sorted(pipe._local_model.plan.experts & own.keys()):
+    for name in sorted(pipe._local_model.plan.expert_weights & own.keys()):
         if own[name] is not None:
             parts = [torch.empty_like(own[name]) for _ in range(pipe._mesh.ep)]
             dist.all_gather(parts, own[name].detach().contiguous(), pipe._mesh.submesh("ep").get_group())

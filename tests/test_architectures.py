@@ -16,6 +16,7 @@ from tests.architectures import (
     VARIANTS,
     WRONG,
     documented,
+    documented_attention,
     documented_in_slices,
     run_type,
 )
@@ -39,7 +40,7 @@ def test_a_named_type_is_exact(ranks, model_type):
     result = run_type(ranks(PP), model_type)
     assert result.verdict == EXACT, result
     if transformers.__version__ == VERSION:
-        assert re.search(rf"`{model_type}` \| \S+ \| {result.attention} \|", PAGE.read_text(encoding="utf-8"))
+        assert result.attention == documented_attention(model_type)
 
 
 @pytest.mark.parametrize(("model_type", "variant"), list(cases()))
