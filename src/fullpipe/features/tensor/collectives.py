@@ -38,7 +38,7 @@ class _Mirrored(torch.autograd.Function):
         group, how, width = ctx.mirror
         # The gradient is copied because a deferred weight gradient may still read it.
         grad = grad.clone(memory_format=torch.contiguous_format) if how == "sum" else grad
-        return group.exchange(grad, how, width), None, None, None
+        return group.run_collective(grad, how, width), None, None, None
 
 
 class _Traced(torch.autograd.Function):

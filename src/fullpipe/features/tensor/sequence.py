@@ -86,5 +86,5 @@ class _Regather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         whole, ctx.whole = ctx.whole, None
-        ctx.sequence.group.restore(whole, ctx.sequence.join(ctx.saved_tensors[0], whole.shape[1]))
+        ctx.sequence.group.restore_storage(whole, ctx.sequence.join(ctx.saved_tensors[0], whole.shape[1]))
         return grad, None, None, None
