@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
-from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
+from fullpipe.models.wrapping import Around, Within, Wrapper, find_wrapper, replace_lookup, wrap
 
 
 @dataclass
@@ -21,10 +21,18 @@ class Double(Wrapper):
         return 2 * self.inner(input)
 
 
+class Scaler:
+    def __init__(self):
+        self.factor = torch.tensor(4.0)
+
+    def scale(self, divisor, inner, input):
+        return self.factor / divisor * inner(input)
+
+
 def wrapped():
     layer = nn.Linear(3, 3)
     wrap(layer, Add(torch.randn(3)))
-    wrap(layer, Double())
+    wrap(layer, Around(Scaler().scale, 2))
     return layer
 
 
@@ -65,3 +73,20 @@ def test_like_blocks_share_one_graph():
     for layer in [wrapped() for _ in range(3)]:
         assert torch.equal(run(nn.Sequential(layer), input), expected(layer, input))
     assert counter.frame_count == 1
+
+
+def test_within_enters_a_new_manager_for_each_call():
+    layer = nn.Linear(3, 3)
+    wrap(layer, Within(torch.set_grad_enabled, False))
+    assert [layer(torch.randn(3)).requires_grad for _ in range(2)] == [False, False]
+    assert torch.is_grad_enabled()
+
+
+def test_replace_lookup_keeps_the_rest_of_a_subclass():
+    class Scaled(nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids) + nn.functional.embedding(ids, torch.ones(4, 3))
+
+    table = Scaled(4, 3)
+    replace_lookup(table, lambda ids, weight, **options: weight[ids + 1])
+    assert torch.equal(table(torch.tensor([0, 2])), 2 * table.weight[[1, 3]] + 1)

@@ -32,6 +32,16 @@ class Cut(Protocol):
         """The stage's outputs, or on the last stage the loss. What goes into a head passes through `enter_head`."""
 
 
+class WrappedCut:
+    """The base of cuts that add to what another cut does. A subclass defines `__call__`, which calls `inner`."""
+
+    def __init__(self, inner: Cut) -> None:
+        self.inner, self.last = inner, inner.last
+
+    def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
+        return self.inner.specs(microbatch, output)
+
+
 @dataclass
 class GraphInput:
     """Starts a new graph at a tensor, and catches the gradient that flows back to it.
