@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fullpipe.attention.choice import choose_attention
+from fullpipe.config import optimizer_features
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
@@ -41,7 +42,7 @@ from fullpipe.models.inspection.experts import find_expert_stacks
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quantized.matrix import require_bitsandbytes
-from fullpipe.options import LoraSettings, PipelineOptions, optimizer_features
+from fullpipe.options import LoraSettings, PipelineOptions
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.prices import StageCosts
 from fullpipe.profiling.estimate import (
@@ -72,7 +73,7 @@ class BuiltPipeline(NamedTuple):
 def build_engine(options: PipelineOptions) -> BuiltPipeline:
     """All ranks call this together. No weight is read until they have agreed on the layout."""
     watchdog.set_timeout(options.timeout)
-    mesh = Mesh(options.pp, options.tp, options.dp, options.fsdp, options.ep)
+    mesh = Mesh(options.config.parallel)
     options = pin_commit_on_all_ranks(options, mesh)
     with mesh.sync_errors():
         check_count("slices", options.slices)
@@ -264,6 +265,17 @@ def _layout(
             room,
         )
         meta_model.structure.check_cuts(layout.partition)
+        layout.config = options.config.normalized().override(
+            schedule=layout.schedule,
+            microbatches=layout.schedule.microbatches,
+            chunks=layout.schedule.chunks,
+            partition=layout.partition,
+            recompute=layout.recompute_counts,
+            vocab_parallel=prices.grid.vocab_parallel,
+            dtype=meta_model.dtype,
+            quantize="nf4" if meta_model.quantize else None,
+            num_labels=meta_model.model.config.num_labels if is_classifier(meta_model.model) else None,
+        )
         return layout
 
     return choose_layout(priced_by, prices, meta_model, options, _features_of(meta_model, options))

@@ -54,6 +54,7 @@ class Option(NamedTuple):
     kind: Any = None  # the flag's type, if it is not the field's
     default_text: str | None = None  # the default in words
     doc: str | None = None  # for `help(Pipeline)`, where Python takes more than the flag
+    searched: bool = False  # whether the planner chooses the value, unless the user pins it
     default: Any = None
 
 
@@ -63,20 +64,32 @@ def option(default: Any, help: str, panel: str | None = None, check: Check | Non
 
 
 def declared_options(cls: type) -> dict[str, Option]:
-    """A dataclass's options. A field that a subclass only gives another type or default stays its base's option."""
-    found = {}
+    """Returns a dataclass's options by name. A subclass that only changes a type or default inherits the option."""
+    options = {}
     for base in reversed(cls.__mro__[:-1]):
-        for one in (one for one in fields(base) if one.metadata):
-            kind = get_args(one.type)[0] if type(None) in get_args(one.type) else one.type
-            found[one.name] = one.metadata["option"]._replace(kind=one.metadata["option"].kind or kind)
-    defaults = {one.name: one.default for one in fields(cls) if one.default is not MISSING}
-    return {name: one._replace(default=defaults.get(name)) for name, one in found.items()}
+        for member in fields(base):
+            if declared := member.metadata.get("option"):
+                kind = get_args(member.type)[0] if type(None) in get_args(member.type) else member.type
+                options[member.name] = declared._replace(kind=declared.kind or kind)
+    defaults = {member.name: member.default for member in fields(cls) if member.default is not MISSING}
+    names = dict.fromkeys([*_LISTING_ORDER, *options])
+    return {name: options[name]._replace(default=defaults.get(name)) for name in names if name in options}
 
 
 def split_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
     """The items of a list that is typed with commas or spaces, repeated, or both."""
     texts = [value] if isinstance(value, str) else value or ()
     return tuple(item for text in texts for item in str(text).strip("[]() ").replace(",", " ").split())
+
+
+# The order in which signatures, help texts, JSON and printed commands list the options. Any other option follows.
+_LISTING_ORDER = split_list(
+    """pp tp dp fsdp schedule microbatches chunks partition recompute compile dtype seed memory_limit loss_fn
+    balance_loss lora_rank microbatch_shape timeout inference resize_embeddings attention revision trust_remote_code
+    labelled_share document_length vocab_parallel slices num_labels quantize offload offload_optimizer reshard
+    optimizer ep sequence_parallel router_bias_rate lora_alpha lora_dropout lora_targets modules_to_save
+    trainable_tokens"""
+)
 
 
 def flag(name: str) -> str:

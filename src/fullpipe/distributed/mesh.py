@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed import backend, gloo, warming
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.launch import slurm, torchrun, watchdog
@@ -30,7 +31,10 @@ _EXPERT_AXES = ("pp", "edp", "ep", "tp")  # "edp" runs over the replicas that ha
 class Mesh:
     """Starts the process group if none is there. A single process needs none."""
 
-    def __init__(self, pp: int, tp: int, dp: int, fsdp: bool, ep: int = 1) -> None:
+    def __init__(self, parallel: ParallelConfig | int, *sizes: Any) -> None:
+        if not isinstance(parallel, ParallelConfig):
+            parallel = ParallelConfig(parallel, *sizes)
+        pp, tp, dp, fsdp, ep = parallel.pp, parallel.tp, parallel.dp, parallel.fsdp, parallel.ep
         check_count("ep", ep)
         if isinstance(dp, int) and dp % ep:
             raise FullpipeError(

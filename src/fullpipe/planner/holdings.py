@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from fullpipe.config import OPTIMIZERS
 from fullpipe.costs.cost_model import BUCKET_BYTES, CostModel
 from fullpipe.costs.profile import WeightGroup
-from fullpipe.options import OPTIMIZERS
 
 
 def holdings(

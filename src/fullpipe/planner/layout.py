@@ -7,6 +7,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
+from fullpipe.config import PipelineConfig
 from fullpipe.costs.partition import Recompute, balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.lowering import Pairing, find_pairs
@@ -29,6 +30,8 @@ class Layout:
     `recompute=None` recomputes as few blocks as lets every rank fit. The passes of vocabulary parallelism load all
     ranks alike, and are worked into an order once it is made.
     """
+
+    config: PipelineConfig
 
     def __init__(
         self,
@@ -108,6 +111,15 @@ class Layout:
     @property
     def score(self) -> Score:
         return self._score(self.evaluator)
+
+    @property
+    def overlap_gain(self) -> float | None:
+        """The share of two paired ops' time that overlapping their all-to-alls hides, or None if ops are not paired."""
+        if not self.prices.grid.pairs_ops:
+            return None
+        table = self.cost_table
+        share = float(table.ep_seconds.sum() / (table.forward + table.backward + table.weight).sum())
+        return min(share, 1 - share) if self.prices.profile.boundary_bytes else _USUAL_GAIN
 
     def paired_ops(self, schedule: Schedule) -> Pairing | None:
         """Under expert parallelism, the ops that take turns. They hide the lesser of their traffic and their work."""

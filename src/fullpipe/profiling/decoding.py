@@ -7,6 +7,7 @@ import torch
 from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.plan import ShardingPlan
+from fullpipe.limits import GPU_PREFILL_CHUNK
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.profiling.describe import bonds_of
@@ -16,7 +17,6 @@ from fullpipe.profiling.partial_model import PartialModel, segment_kinds, weight
 
 # At a step's peak, for each token of the vocabulary: 192 rows of logits, with their sorted copies and noise.
 SAMPLING_BYTES = 192 * 48
-_PREFILL = 2048  # tokens in the pass that needs the most scratch memory, which is the chunk on a GPU
 
 
 class DecodeProfiler:
@@ -38,7 +38,7 @@ class DecodeProfiler:
             if kind == head:  # the server leaves room for its fullest step, whatever the batch
                 peak = max(peak, SAMPLING_BYTES * self._meta_model.vocab_size)
             else:
-                peak = self._forward(kind, 1, min(length, _PREFILL))[1]
+                peak = self._forward(kind, 1, min(length, GPU_PREFILL_CHUNK))[1]
             segments[kind] = Segment(
                 (work - start if kind else work) + PassWork(memory_bytes=held),
                 activations=held,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.attention.kernels import Documents
+from fullpipe.config import OPTIMIZERS
 from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.costs.profile import PassWork, WeightGroup
 from fullpipe.errors import FullpipeError
@@ -31,7 +32,6 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.quantized.matrix import QuantizedMatrix, quantized_nbytes
 from fullpipe.models.wrapping import wrap
-from fullpipe.options import OPTIMIZERS
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import build_local_copy

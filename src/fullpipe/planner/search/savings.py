@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from fullpipe.config import optimizer_features
 from fullpipe.errors import FullpipeError
-from fullpipe.options import optimizer_features
 from fullpipe.planner.plan import Plan
 from fullpipe.planner.search.searcher import OP_BUDGET, TIE_RATIO, Searcher, is_stale
 from fullpipe.unsupported import Features, check_features
