@@ -29,6 +29,9 @@ METHODS = {
     "trainable_tokens=None)",
     "named_parameters": "()",
     "parameters": "()",
+    "local_shards": "(*, saved=False)",
+    "all_gather_object": "(value)",
+    "dry_run": "(batch, objective=None, group_size=1)",
     "train_step": "(batch, objective=None, group_size=1)",
     "eval_step": "(batch, objective=None, group_size=1)",
     "log_probs": "(batch, *, adapter=True)",
@@ -38,13 +41,14 @@ METHODS = {
     "objective=None, group_size=1)",
     "generate": "(prompts, max_new_tokens=64, *, temperature=0.0, top_k=0, top_p=1.0, seed=None, stop_tokens=None, "
     "stop=(), tokenizer=None, microbatches=None, cache_tokens=None, n=1)",
-    "save_pretrained": "(path, overwrite=False, *, dtype=None)",
+    "save_pretrained": "(path, overwrite=False, *, dtype=None, fallback_checkpoint=True)",
     "save_checkpoint": "(path, optimizer=None, *, scheduler=None, extra=None, background=False, overwrite=False)",
     "load_checkpoint": "(path, optimizer=None, *, scheduler=None)",
     "timeline": "()",
     "predicted": "()",
 }
 PROPERTIES = {"rank", "dp_rank", "dp_size", "device", "config", "flops_per_token", "partition", "schedule", "metrics"}
+PROPERTIES |= {"module", "model_info"}
 RECORD = [
     "step",
     "loss",

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from fullpipe import progress as module
-from fullpipe.progress import progress, progress_on
+from fullpipe.progress import progress, progress_on, status_line
 from fullpipe.training.output.console import run_console
 
 
@@ -38,7 +38,7 @@ def test_a_slow_phase_shows_its_time_so_far_or_its_time_left(terminal):
 def test_the_time_left_counts_down_between_two_reports(monkeypatch):
     phase = module._Phase("reading", 4, started=0)
     monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=iter([10, 10, 25]).__next__))
-    phase.reach(1)
+    phase.update(1)
     assert [phase.status(), phase.status()] == ["25%, 0:00:30 left", "25%, 0:00:15 left"]
 
 
@@ -47,6 +47,15 @@ def test_a_quick_phase_of_a_script_shows_nothing(monkeypatch, capsys):
     with progress("reading", 2) as reached:
         reached(2)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_status_line_shows_its_latest_text(monkeypatch):
+    console = Console(file=io.StringIO())
+    monkeypatch.setattr(module, "Console", lambda **options: console)
+    with status_line() as show:
+        for text in ("measuring", "searching"):
+            show(text)
+            await_text(console, f"{text}: 0:00:")
 
 
 def test_a_console_escapes_what_its_encoding_lacks(monkeypatch):

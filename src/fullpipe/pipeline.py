@@ -1,4 +1,4 @@
-"""The public face: a model cut over ranks, used much like a model on one device."""
+"""`Pipeline`, the public API: a model that is split over ranks and used much like a model on one device."""
 
 import math
 import os
@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
 from itertools import starmap
-from typing import Any, Concatenate, Literal, ParamSpec, get_type_hints
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,8 @@ from fullpipe.checkpoint import background
 from fullpipe.checkpoint.pretrained.trained import checkpoint_if_source_lost, save_trained_model
 from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
-from fullpipe.checkpoint.state_shard import StateShard, find_model_source
+from fullpipe.checkpoint.state_shard import StateShard, find_model_source, weight_key
+from fullpipe.checkpoint.storage import TensorShard
 from fullpipe.declaring import Option, declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
@@ -47,50 +48,66 @@ from fullpipe.schedule import Costs, Schedule, Timeline, simulate
 from fullpipe.unsupported import check_features
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def _takes(options: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
-    """Show type checkers, `inspect` and `help` the fields of `options` as a method's arguments."""
+@dataclass(frozen=True)
+class ModelInfo:
+    """Facts about the unsplit model, which are the same on every rank."""
+
+    name: str | None  # the hub name or folder that was given; None for a model object
+    source: str | None  # the hub name or absolute path of the model, or of an adapter's base model
+    shapes: Mapping[str, Sequence[int]]  # of every parameter and buffer, by name
+    quantized: frozenset[str]  # the names of the weights that are held in 4 bits
+
+
+def _with_signature(
+    options: Callable[P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Returns a decorator that shows type checkers, `inspect` and `help` the fields of `options` as the arguments."""
 
     def decorate(method: Callable[..., None]) -> Callable[Concatenate[Any, P], None]:
         types = get_type_hints(options, localns={"torch": torch, "ModelLike": ModelLike, "LossFunction": LossFunction})
-        arguments = [one.replace(annotation=types[name]) for name, one in signature(options).parameters.items()]
-        own = signature(method)
-        vars(method)["__signature__"] = own.replace(parameters=[own.parameters["self"], *arguments])
-        method.__annotations__ = {one.name: one.annotation for one in arguments} | {"return": None}
-        method.__doc__ = "\n".join(["Args:", *starmap(_describe, declared_options(PipelineOptions).items())])
+        arguments = [arg.replace(annotation=types[name]) for name, arg in signature(options).parameters.items()]
+        original = signature(method)
+        vars(method)["__signature__"] = original.replace(parameters=[original.parameters["self"], *arguments])
+        method.__annotations__ = {arg.name: arg.annotation for arg in arguments} | {"return": None}
+        method.__doc__ = "\n".join(["Args:", *starmap(_argument_doc, declared_options(PipelineOptions).items())])
         return method
 
     return decorate
 
 
-def _describe(name: str, one: Option) -> str:
-    text = one.doc or one.help + (f" By default {one.default_text}." if one.default_text else "")
+def _argument_doc(name: str, option: Option) -> str:
+    text = option.doc or option.help + (f" By default {option.default_text}." if option.default_text else "")
     return textwrap.fill(f"{name}: {text}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
 
 
 class Pipeline:
-    """This rank's part of a model that is cut along its depth. Every rank makes the same calls, in the same order.
+    """This rank's stages of a pipeline-parallel model. Every rank makes the same calls, in the same order.
 
     `model` is a hub name, a folder, a transformers or PEFT model, or an nn.Sequential. From a name or folder a rank
     loads only its own weights. A config, a config.json or a folder without weights starts from scratch.
     """
 
-    @_takes(PipelineOptions)
+    @_with_signature(PipelineOptions)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = PipelineOptions(*args, **kwargs)
         if callable(options.loss_fn):
             options = replace(options, loss_fn=UserLoss(options.loss_fn))
         with watchdog.named_phase("loading the model"):
             self._engine, self._features, self._flops_per_token, model = build_engine(options)
-        self._mesh, self._local_model, self._weights = self._engine.mesh, self._engine.local_model, self._engine.weights
+        self._mesh = self._engine.mesh
+        self._local_model = self._engine.local_model
+        self._weights = self._engine.weights
         with self._mesh.sync_errors():  # no rank goes on, and perhaps deletes the source, while another looks at it
-            self._source, self._dtype = find_model_source(model), compute_dtype(options, self.device)
-            self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, self._source)
+            source, self._dtype = find_model_source(model), compute_dtype(options, self.device)
+            self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, source)
         self._engine.background_failure = BackgroundFailure(background.has_failed, background.raise_failure)
         if isinstance(options.model, nn.Module):
             self._engine.optimizer_guard.watch_model(options.model)
-        self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        self._model_info = ModelInfo(name, source, dict(self._local_model.shapes), self._local_model.quantized)
         self._placeholder = nn.Parameter(torch.empty(0, device=self.device))
         self._sampling_calls = 0  # calls of `generate` that sampled without a seed of their own
 
@@ -113,15 +130,28 @@ class Pipeline:
     @property
     def config(self) -> Any:
         """The model's transformers config."""
-        return self._local_model.model.config
+        return self.module.config
+
+    @property
+    def module(self) -> Any:
+        """This rank's copy of the model, for reading its structure or calling `eval()` and `train()`.
+
+        It cannot be called or saved directly, because the weights of other ranks are placeholders.
+        """
+        return self._local_model.model
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return self._model_info
 
     @property
     def flops_per_token(self) -> float:
-        """The unsplit model's arithmetic for training, without recomputation. Attention needs `microbatch_shape`."""
+        """The model FLOPs of training on one token, as MFU counts them. Attention counts if `microbatch_shape` is set."""
         return self._flops_per_token
 
     @property
     def partition(self) -> list[int]:
+        """The number of blocks in each stage."""
         return list(self._engine.layout.partition)
 
     @property
@@ -130,11 +160,11 @@ class Pipeline:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What the objective reported in the latest step, summed over its micro-batches and replicas."""
+        """The metrics that the objective returned in the latest step, summed over micro-batches and replicas."""
         return dict(self._engine.metrics)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, under the unsplit model's names. Each rank that uses a tied weight has a copy.
+        """Yields this rank's parameters under the unsplit model's names. Each rank that uses a tied weight has a copy.
 
         Under tensor parallelism or FSDP they are all DTensors. Under `vocab_parallel` each rank has some rows of the
         embedding and the head, in rank order, and under `ep` each replica has some of the experts. Weights in 4
@@ -143,22 +173,37 @@ class Pipeline:
         return iter(self._weights.parameters.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """This rank's parameters. A rank with nothing to train adds an empty one, since optimizers need one."""
+        """Yields this rank's parameters, plus an empty one if none is trainable, since optimizers need at least one."""
         yield from self._weights.parameters.values()
         if not any(weight.requires_grad for weight in self._weights.parameters.values()):
             yield self._placeholder
 
+    def local_shards(self, *, saved: bool = False) -> dict[str, TensorShard]:
+        """Returns, by name, this rank's `tensor` of each parameter, and its `offsets` in the unsharded `shape`.
+
+        With `saved`, returns what this rank can contribute to a checkpoint instead. That adds the buffers, and under
+        PipeDream-2BW the previous weights as "older/NAME", and leaves out the frozen base model under an adapter.
+        """
+        if saved:
+            shards = self._state_shard.shards_to_save()
+            return {key.removeprefix(weight_key("")): shard for key, shard in shards.items()}
+        return {name: self._state_shard.tensor_shard(name, weight) for name, weight in self.named_parameters()}
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Returns every rank's picklable `value`, in rank order. A single process needs no process group for it."""
+        return self._mesh.all_gather_object(value)
+
     @watchdog.enforce_timeout("train_step")
     def train_step(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> Tensor:
-        """Run forward and backward, adding to `.grad`. Returns the mean loss over all replicas' labelled tokens.
+        """Runs forward and backward, accumulating into `.grad`. Returns the mean loss over all labelled tokens.
 
         A replica whose data has ended passes an empty list.
 
         Args:
-            objective: in place of the model's loss. It gets a micro-batch's `log_probs`, or a classifier's `scores`,
+            objective: replaces the model's loss. It gets a micro-batch's `log_probs`, or a classifier's `scores`,
                 and a dict with its rows of every column. It returns that micro-batch's part of the loss, or that and a
                 dict of metrics. Parts are summed over micro-batches and replicas, and never rescaled.
-            group_size: each run of this many rows stays in one micro-batch.
+            group_size: this many consecutive rows always stay in one micro-batch.
         """
         check_features({**self._features, "train_step": True})
         loss = self._engine.run_step(batch, True, self._objective(objective, group_size))
@@ -168,29 +213,30 @@ class Pipeline:
 
     @watchdog.enforce_timeout("eval_step")
     def eval_step(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> Tensor:
-        """The batch's loss, with no dropout, no gradients and no auxiliary loss, such as the experts' balance loss."""
+        """Returns the batch's loss without dropout, gradients or auxiliary losses such as the MoE balance loss."""
         with self._local_model.evaluating():
             return self._engine.run_step(batch, False, self._objective(objective, group_size))
 
     @watchdog.enforce_timeout("log_probs")
     def log_probs(self, batch: Batch, *, adapter: bool = True) -> Any:
-        """[rows, length] for this replica's batch: the log-probability of label t given the tokens before it.
+        """Returns the log-probability of each label t given the tokens before it, as [rows, length].
 
         It is 0 where the label is -100 or t is 0. There is no dropout and no gradient. A list of micro-batches gives a
-        list. `adapter=False` turns LoRA off, which gives the base model's.
+        list. `adapter=False` turns LoRA off, which gives the base model's log-probabilities.
         """
         check_features({**self._features, "log_probs": True})
         with nullcontext() if adapter else self._local_model.without_adapter():
-            return self._values(batch)
+            return self._objective_inputs(batch)
 
     @watchdog.enforce_timeout("scores")
     def scores(self, batch: Batch) -> Any:
-        """[rows, labels] for this replica's batch: a classifier's logits. A list of micro-batches gives a list."""
+        """Returns a classifier's logits for this replica's batch, as [rows, labels], or a list for micro-batches."""
         if not self._features.get("a classifier"):
             raise FullpipeError("only a classifier has scores; pass num_labels= to Pipeline, or use log_probs().")
-        return self._values(batch)
+        return self._objective_inputs(batch)
 
-    def _values(self, batch: Batch) -> Tensor | list[Tensor]:
+    def _objective_inputs(self, batch: Batch) -> Tensor | list[Tensor]:
+        """Returns the log-probabilities, or a classifier's scores, that an objective would get for `batch`."""
         with self._local_model.evaluating():
             parts = self._engine.objective_inputs(batch)
         if not isinstance(batch, Mapping):
@@ -218,7 +264,7 @@ class Pipeline:
         cache_tokens: int | None = None,
         n: int = 1,
     ) -> list[list[int]]:
-        """The new tokens of each of this replica's prompts, up to and with the one that stopped it.
+        """Returns the generated tokens for each of this replica's prompts, including the stop token.
 
         Args:
             temperature: 0 is greedy. Equal prompts get different samples, and so do replicas.
@@ -227,17 +273,16 @@ class Pipeline:
             stop_tokens: None takes the model's end-of-sequence ids.
             stop: strings that end a text. They need `tokenizer`.
             microbatches: how many are in flight. None is as many as keep every rank busy.
-            cache_tokens: the most tokens that the cache holds, in pages of 16. None is 32768.
+            cache_tokens: the capacity of the KV cache, which has blocks of 16 tokens. None is 32768.
             n: how many samples each prompt gets. They follow each other in the result.
         """
-        decoder, mesh = self._decoder(microbatches, cache_tokens), self._mesh
-        fresh = derive_seed(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
-        with mesh.sync_errors():
-            sampling = SamplingParams(temperature, top_k, top_p, fresh if seed is None else seed)
-            source = OfflineSource(
-                make_requests(decoder, prompts, max_new_tokens, sampling, stop_tokens, n), stop, tokenizer
-            )
-        outputs = generate_offline(decoder, mesh, source)
+        core = self._decoder(microbatches, cache_tokens)
+        default_seed = derive_seed(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
+        with self._mesh.sync_errors():
+            sampling = SamplingParams(temperature, top_k, top_p, default_seed if seed is None else seed)
+            requests = make_requests(core, prompts, max_new_tokens, sampling, stop_tokens, n)
+            source = OfflineSource(requests, stop, tokenizer)
+        outputs = generate_offline(core, self._mesh, source)
         if seed is None and temperature:  # counted only now, since a call that one rank refuses must count on none
             self._sampling_calls += 1
         return outputs
@@ -262,7 +307,7 @@ class Pipeline:
         objective: ObjectiveFunction | None = None,
         group_size: int = 1,
     ) -> Iterator[StepRecord]:
-        """Take one optimizer step for each of this replica's batches, and yield a record of it.
+        """Takes one optimizer step for each of this replica's batches, and yields a record of each step.
 
         A step that is not finite is skipped on all ranks. The loop ends when every replica's batches have, or after the
         step in which any rank's `stop` was set. Between two records you may evaluate, generate and save.
@@ -276,48 +321,60 @@ class Pipeline:
             raise FullpipeError(f"post_validation={post_validation!r} is not supported; use True, False or 'auto'.")
         automatic = post_validation == "auto"
         check_features({**self._features, "fit": True, "post_validation": bool(post_validation) and not automatic})
-        rule = OptimizerConfig(
-            optimizer,
-            math.inf if max_grad_norm is None else max_grad_norm,
-            scheduler,
-            stop,
-            self._objective(objective, group_size),
-        )
-        check_max_norm(rule.max_grad_norm)
-        self._engine.optimizer_guard.check_for_fit(optimizer, self._engine.loss_functions(rule.objective))
+        max_norm = math.inf if max_grad_norm is None else max_grad_norm
+        config = OptimizerConfig(optimizer, max_norm, scheduler, stop, self._objective(objective, group_size))
+        check_max_norm(max_norm)
+        self._engine.optimizer_guard.check_for_fit(optimizer, self._engine.loss_functions(config.objective))
         if automatic:
-            post_validation = (
-                not self._features.get("router_bias_rate") and step_overlap(self._engine.layout) is not None
-            )
-        return fit(self._engine, rule, batches, bool(post_validation))
+            updates_biases = self._features.get("router_bias_rate")
+            post_validation = not updates_biases and step_overlap(self._engine.layout) is not None
+        return fit(self._engine, config, batches, bool(post_validation))
+
+    def dry_run(self, batch: Batch, objective: ObjectiveFunction | None = None, group_size: int = 1) -> StepRecord:
+        """Runs one step of `fit` that changes no parameter, router bias or step counter, and returns its record.
+
+        It shows a batch's loss, gradient norm, time and memory, and `timeline()` then has its ops. Under PipeDream-2BW
+        the previous version of the weights becomes equal to the current one.
+        """
+        engine, load = self._engine, self._engine.load
+        step, bias_rate = engine.step, load.bias_rate if load else 0.0
+        optimizer = torch.optim.SGD(self.parameters(), lr=0)
+        try:
+            if load:
+                load.bias_rate = 0.0
+            (record,) = self.fit([batch], optimizer, objective=objective, group_size=group_size)
+        finally:
+            engine.step = step
+            if load:
+                load.bias_rate = bias_rate
+        return record
 
     @watchdog.enforce_timeout("clip_grad_norm_")
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip by the 2-norm of the whole gradient, a loss's own parameters included. Returns the norm before."""
-        return self._weights.clip_grad_norm(
-            max_norm, self._engine.loss_parameters.parameters_to_clip(set(self.parameters()))
-        )
+        """Clips gradients by their global 2-norm, the loss's own parameters included. Returns the unclipped norm."""
+        loss_parameters = self._engine.loss_parameters.parameters_to_clip(set(self.parameters()))
+        return self._weights.clip_grad_norm(max_norm, loss_parameters)
 
     def save_pretrained(
-        self, path: str | os.PathLike[str], overwrite: bool = False, *, dtype: torch.dtype | None = None
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        fallback_checkpoint: bool = True,
     ) -> None:
-        """Write the source's folder with the new weights, or under LoRA the adapter. All ranks must see `path`.
+        """Saves the trained model as a Hugging Face folder, or under LoRA the adapter. All ranks must see `path`.
 
         A pipeline in bf16 saves each tensor in the type that the source has it in, and `dtype` overrides all types but
-        those that transformers keeps in fp32. If the source has moved, the weights go to a checkpoint beside `path`,
-        and the error names it.
+        those that transformers keeps in fp32. If the source has moved, the weights go to a checkpoint beside `path`
+        that the error names, unless `fallback_checkpoint` is False.
         """
-        with checkpoint_if_source_lost(path, self._mesh, self.save_checkpoint):
-            self._save_pretrained(path, overwrite, dtype)
-
-    @watchdog.named_phase("saving the model")
-    def _save_pretrained(self, path: str | os.PathLike[str], overwrite: bool, dtype: torch.dtype | None) -> None:
-        whole = not is_peft(self._local_model.model)
-        check_features({**self._features, "save_pretrained": True, "a whole model to save": whole})
-        self._mesh.activate_timeout()
-        save_trained_model(
-            path, self._state_shard, self._weights.state_to_save(), overwrite, dtype, self._dtype == torch.bfloat16
-        )
+        check_features({**self._features, "save_pretrained": True, "a whole model to save": not is_peft(self.module)})
+        fallback = checkpoint_if_source_lost(path, self._mesh, self.save_checkpoint)
+        with fallback if fallback_checkpoint else nullcontext(), watchdog.named_phase("saving the model"):
+            self._mesh.activate_timeout()
+            tensors = self._weights.state_to_save()
+            save_trained_model(path, self._state_shard, tensors, overwrite, dtype, self._dtype == torch.bfloat16)
 
     def save_checkpoint(
         self,
@@ -329,7 +386,7 @@ class Pipeline:
         background: bool = False,
         overwrite: bool = False,
     ) -> Future[None]:
-        """Save all that training needs to go on, in any layout, with rank 0's `extra`. All ranks must see `path`.
+        """Saves the training state and rank 0's `extra`, for resuming in any layout. All ranks must see `path`.
 
         With `background`, the state is copied and a thread writes it; the future's `result()` waits and raises a
         failure. Without, this call does both. A failure that nobody asks for is raised by the next step, save or load.
@@ -341,7 +398,7 @@ class Pipeline:
     def load_checkpoint(
         self, path: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None = None, *, scheduler: Any = None
     ) -> dict[str, Any]:
-        """Go on from a checkpoint, or from the newest whole one in a run's folder. Returns its `extra`."""
+        """Resumes from a checkpoint, or from the newest valid one in a run's folder. Returns its `extra`."""
         background.wait()
         with self._mesh.sync_errors():
             background.raise_failure()
@@ -351,10 +408,10 @@ class Pipeline:
         return extra
 
     def timeline(self) -> Timeline:
-        """What the ranks of this pipeline ran in the last step, in seconds."""
+        """Returns the ops that this pipeline's ranks ran in the last step, with their measured times in seconds."""
         return self._engine.timeline()
 
     def predicted(self) -> tuple[Timeline, Costs]:
-        """The last step as simulated, and the estimated costs behind it. Their unit of time is arbitrary."""
+        """Returns the last step as simulated, and the estimated costs behind it. Their unit of time is arbitrary."""
         costs = self._engine.layout.costs
         return simulate(self._engine.last_schedule, costs), costs

@@ -291,7 +291,9 @@ class Run:
         try:
             saving = showing(f"saving the {'adapter' if self._inputs.adapter else 'model'}", announce=True)
             with named_phase("saving the model"), saving, warnings.catch_warnings(record=True) as unkept:
-                self._pipe._save_pretrained(folder.model, options.resume or options.force, dtype)
+                self._pipe.save_pretrained(
+                    folder.model, options.resume or options.force, dtype=dtype, fallback_checkpoint=False
+                )
         except FullpipeError as error:
             self._save_last()
             raise FullpipeError(f"{error} The run is kept in {folder.checkpoints}; add --resume.") from None

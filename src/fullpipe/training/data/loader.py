@@ -130,7 +130,10 @@ def load_batches(
         cache=None if cache is None else Path(cache),
         objective="reward" if scores else "dpo" if pairs else "sft",
     )
-    model, config = pipe._local_model.model, read_config(pipe._source) if pipe._source else pipe.config
+    model, config = (
+        pipe._local_model.model,
+        read_config(pipe.model_info.source) if pipe.model_info.source else pipe.config,
+    )
     length = options.max_seq_len(max_positions(config))
     encoding = TokenizerSetup(
         _tokenizer(pipe) if tokenizer is None else tokenizer, length, get_vocab_size(model), get_stop_tokens(model)
@@ -150,7 +153,7 @@ def load_batches(
 
 
 def _tokenizer(pipe: Pipeline) -> Any:
-    name = pipe._name or pipe.config.name_or_path
+    name = pipe.model_info.name or pipe.config.name_or_path
     if not name:
         raise FullpipeError("this model was not loaded from a folder or the hub; pass its tokenizer as tokenizer=.")
     return load_tokenizer(tokenizer_source(name, resolve_base_model(name) or name))
