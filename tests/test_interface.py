@@ -48,7 +48,7 @@ METHODS = {
     "predicted": "()",
 }
 PROPERTIES = {"rank", "dp_rank", "dp_size", "device", "config", "flops_per_token", "partition", "schedule", "metrics"}
-PROPERTIES |= {"module", "model_info"}
+PROPERTIES |= {"pipeline_config", "module", "model_info"}
 RECORD = [
     "step",
     "loss",

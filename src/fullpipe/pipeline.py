@@ -16,13 +16,14 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, get_type_hints
 import torch
 from torch import Tensor, nn
 
-from fullpipe.building import build_engine, compute_dtype
+from fullpipe.building import build_engine
 from fullpipe.checkpoint import background
 from fullpipe.checkpoint.pretrained.trained import checkpoint_if_source_lost, save_trained_model
 from fullpipe.checkpoint.restoring import load_checkpoint
 from fullpipe.checkpoint.saving import save_checkpoint
 from fullpipe.checkpoint.state_shard import StateShard, find_model_source, weight_key
 from fullpipe.checkpoint.storage import TensorShard
+from fullpipe.config import PipelineConfig
 from fullpipe.declaring import Option, declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
@@ -68,7 +69,8 @@ def _with_signature(
 
     def decorate(method: Callable[..., None]) -> Callable[Concatenate[Any, P], None]:
         types = get_type_hints(options, localns={"torch": torch, "ModelLike": ModelLike, "LossFunction": LossFunction})
-        arguments = [arg.replace(annotation=types[name]) for name, arg in signature(options).parameters.items()]
+        parameters, names = signature(options).parameters, ("model", *declared_options(PipelineOptions))
+        arguments = [parameters[name].replace(annotation=types[name]) for name in names]
         original = signature(method)
         vars(method)["__signature__"] = original.replace(parameters=[original.parameters["self"], *arguments])
         method.__annotations__ = {arg.name: arg.annotation for arg in arguments} | {"return": None}
@@ -101,7 +103,7 @@ class Pipeline:
         self._local_model = self._engine.local_model
         self._weights = self._engine.weights
         with self._mesh.sync_errors():  # no rank goes on, and perhaps deletes the source, while another looks at it
-            source, self._dtype = find_model_source(model), compute_dtype(options, self.device)
+            source = find_model_source(model)
             self._state_shard = StateShard(self._mesh, self._local_model, self._weights.parameters, source)
         self._engine.background_failure = BackgroundFailure(background.has_failed, background.raise_failure)
         if isinstance(options.model, nn.Module):
@@ -131,6 +133,11 @@ class Pipeline:
     def config(self) -> Any:
         """The model's transformers config."""
         return self.module.config
+
+    @property
+    def pipeline_config(self) -> PipelineConfig:
+        """The options in force, frozen and grouped by subject, with everything that was left to choose resolved."""
+        return self._engine.layout.config
 
     @property
     def module(self) -> Any:
@@ -164,7 +171,7 @@ class Pipeline:
         return dict(self._engine.metrics)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yields this rank's parameters under the unsplit model's names. Each rank that uses a tied weight has a copy.
+        """Yields this rank's parameters under the unsplit model's names. Each user of a tied weight has a copy.
 
         Under tensor parallelism or FSDP they are all DTensors. Under `vocab_parallel` each rank has some rows of the
         embedding and the head, in rank order, and under `ep` each replica has some of the experts. Weights in 4
@@ -326,7 +333,7 @@ class Pipeline:
         check_max_norm(max_norm)
         self._engine.optimizer_guard.check_for_fit(optimizer, self._engine.loss_functions(config.objective))
         if automatic:
-            updates_biases = self._features.get("router_bias_rate")
+            updates_biases = self.pipeline_config.training.router_bias_rate
             post_validation = not updates_biases and step_overlap(self._engine.layout) is not None
         return fit(self._engine, config, batches, bool(post_validation))
 
@@ -374,7 +381,8 @@ class Pipeline:
         with fallback if fallback_checkpoint else nullcontext(), watchdog.named_phase("saving the model"):
             self._mesh.activate_timeout()
             tensors = self._weights.state_to_save()
-            save_trained_model(path, self._state_shard, tensors, overwrite, dtype, self._dtype == torch.bfloat16)
+            source_dtypes = self.pipeline_config.model.dtype == torch.bfloat16
+            save_trained_model(path, self._state_shard, tensors, overwrite, dtype, source_dtypes)
 
     def save_checkpoint(
         self,
