@@ -317,3 +317,19 @@ def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
         scale(parameters, *args, **kwargs)
 
     module._clip_grads_with_norm_ = checked
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """Returns the tensor of which `tensor` is a view, or None."""
+    return tensor._base
+
+
+def is_remote_class(model_or_config: Any) -> bool:
+    """Returns whether the object's class came with a model's own code and was registered for an Auto class."""
+    return model_or_config._auto_class is not None
+
+
+def registered_hooks(module: nn.Module) -> list[Any]:
+    """Returns the hooks of every kind that are registered on this module itself."""
+    tables = (hooks for name, hooks in vars(module).items() if name.endswith("_hooks") and isinstance(hooks, dict))
+    return [hook for hooks in tables for hook in hooks.values()]
