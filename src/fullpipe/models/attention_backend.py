@@ -1,29 +1,48 @@
-"""Let a copy of a model run on the CPU, whatever kernel the model itself attends with."""
+"""Sets and checks which of transformers' attention implementations a model uses."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError
+from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models import compat
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def use_cpu_attention(copy: _Model) -> _Model:
-    """In place. Flash attention, FlexAttention and hub kernels give way to what transformers would choose by itself."""
-    owners = [module for module in copy.modules() if isinstance(module, PreTrainedModel)]
-    for module in copy.modules():
+def set_attention(model: Any, name: str) -> None:
+    """Switches the model to transformers' attention implementation `name`, or raises FullpipeError."""
+    refusal = f"attention={name!r} cannot be used for this {model.config.model_type} model"
+    if name.startswith("paged|"):
+        raise FullpipeError(f"{refusal}, since it needs transformers' paged cache; use 'auto'.")
+    try:
+        model.set_attn_implementation(name)
+    except Exception as error:  # importing a kernel may raise anything
+        cause = summarize_error(error)
+        raise FullpipeError(f"{refusal} ({cause}); use 'auto', 'fullpipe', 'sdpa' or 'eager'.") from error
+    # transformers may substitute one flash kernel for another, and silently ignores a model that it cannot switch.
+    actual = compat.attention_of(model.config)
+    if actual != name and actual in ("sdpa", "eager"):
+        raise FullpipeError(
+            f"{refusal}, which chose {actual!r} when it was built; use 'auto', "
+            f"or pass a model that was loaded with attn_implementation={name!r}."
+        )
+
+
+def use_cpu_attention(model: _Model) -> _Model:
+    """Replaces flash attention, FlexAttention and hub kernels by sdpa or eager, in place, and returns the model."""
+    submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for module in model.modules():
         config = vars(module).get("config")
         if isinstance(config, PreTrainedConfig) and _needs_gpu(compat.attention_of(config)):
-            compat.swap_attention(config, "sdpa" if all(map(compat.supports_sdpa, owners)) else "eager")
-    return copy
+            compat.swap_attention(config, "sdpa" if all(map(compat.supports_sdpa, submodels)) else "eager")
+    return model
 
 
 def check_attention_runs(model: nn.Module, device: torch.device) -> None:
-    """The probes ran a plain copy, so they cannot tell."""
+    """Raises FullpipeError for flash attention on a CPU. The probes cannot tell, since they ran sdpa or eager."""
     name = compat.attention_of(model.config) if hasattr(model, "config") else ""
     if device.type == "cpu" and name.startswith("flash_attention"):
         raise FullpipeError(f"this model attends with {name!r}, which does not run on a CPU; use attention='sdpa'.")

@@ -1,4 +1,4 @@
-"""A whole model as far as it can be known without loading any weight."""
+"""The whole model before it is cut into stages: its modules, dtypes and structure, without loaded weights."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError, summarize_error
-from fullpipe.models import compat
-from fullpipe.models.adapters import trainable_tokens as token_rows
+from fullpipe.config import PipelineConfig
+from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.sources import AdapterSource
-from fullpipe.models.adapters.trainable_tokens import is_token_rows
+from fullpipe.models.adapters.trainable_tokens import is_token_rows, wrap_trainable_tokens
+from fullpipe.models.attention_backend import set_attention
 from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.inspection.probe import probe_structure
 from fullpipe.models.inspection.sequential import sequential_structure
@@ -24,108 +24,102 @@ from fullpipe.models.parts import get_vocab_size
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.tensors import copy_with_tensors, state_tensors
-from fullpipe.options import PLAIN_LORA, LoraSettings
 from fullpipe.unsupported import check_features
 
-# From the model's output and the labels or targets of one micro-batch to its mean loss.
+# Maps the model's output and the labels or targets of one micro-batch to the mean loss.
 LossFunction = Callable[[Any, Any], Tensor]
 
 
 class MetaModel:
+    """The unsplit model with the config's adapter and settings applied, from which each rank reads its own weights.
+
+    The parameters of `model` are on the meta device unless the user passed a model object, which is never modified.
+    `dtype` is the resolved compute dtype; None keeps the dtypes that the weights have.
+    """
+
     def __init__(
         self,
         model: ModelLike,
         dtype: torch.dtype | None,
-        loss_fn: LossFunction | None = None,
-        balance_loss: float | None = None,
-        lora_rank: int | None = None,
-        seed: int = 0,
-        frozen: bool = False,
-        tokens: int | None = None,
-        attention: str = "auto",
-        labels: int | None = None,
-        quantize: bool = False,
-        lora: LoraSettings = PLAIN_LORA,
-        trainable_tokens: Sequence[int] = (),
+        *old: Any,
+        config: PipelineConfig = PipelineConfig(),  # noqa: B008
+        **flat: Any,
     ) -> None:
+        if old or flat:
+            flat |= dict(zip(("loss_fn", "balance_loss", "lora_rank", "seed", "frozen", "tokens"), old, strict=False))
+            flat |= dict(
+                zip(
+                    ("lora_alpha", "lora_dropout", "lora_targets", "modules_to_save"),
+                    flat.pop("lora", ()),
+                    strict=False,
+                )
+            )
+            flat["quantize"] = "nf4" if flat.get("quantize") else None
+            names = {"frozen": "inference", "tokens": "resize_embeddings", "labels": "num_labels"}
+            config = config.override(**{names.get(name, name): value for name, value in flat.items()})
         self.sequential = isinstance(model, nn.Sequential)
-        if not (self.sequential or _is_language_model(model)):
+        kinds = str, os.PathLike, PreTrainedConfig, PreTrainedModel, AdapterSource, nn.Sequential
+        if not (isinstance(model, kinds) or hasattr(model, "peft_config")):
             raise FullpipeError(
                 f"a {type(model).__name__} is no hub name, folder, transformers or PEFT model, or nn.Sequential."
             )
-        if not callable(loss_fn) and (self.sequential or loss_fn is not None):
-            raise FullpipeError(f"loss_fn={loss_fn!r} cannot be called; pass a function of (outputs, targets).")
-        self.dtype, self.loss_fn = dtype, loss_fn
-        self._source = WeightSource(model, lora_rank, seed, tokens, labels, lora, trainable_tokens)
+        self.loss_fn = config.training.loss_fn
+        if not callable(self.loss_fn) and (self.sequential or self.loss_fn is not None):
+            raise FullpipeError(f"loss_fn={self.loss_fn!r} cannot be called; pass a function of (outputs, targets).")
+        self.dtype, self.frozen = dtype, config.model.inference
+        attention = config.model.attention.strip()
+        self.attention = attention if "/" in attention else attention.lower()
+        self.uses_fullpipe_attention = False  # set by `choose_attention`
+
+        self._source = WeightSource(model, config)
         self.model: Any = self._source.model
+        self.quantize = config.model.quantize == "nf4" or self._source.quantization_config is not None
+        full_training = not (self.frozen or hasattr(self.model, "peft_config"))
+        check_features({"quantize": self.quantize, "training without an adapter": full_training})
+        self.quantized_names = self._source.quantized_names() if self.quantize else frozenset()
         self.state = state_tensors(self.model)
-        self.quantize = quantize or self._source.quantization_config is not None
-        whole = not (frozen or hasattr(self.model, "peft_config"))
-        check_features({"quantize": self.quantize, "training without an adapter": whole})
-        self.quantized_names = (
-            self._source.quantized_names() if self.quantize else frozenset()
-        )  # the weights held in 4 bits
-        if any(map(is_token_rows, self.state)):
-            self.model = copy_with_tensors(self.model, self.state)  # the user's own layers stay as they are
-            token_rows.wrap_trainable_tokens(self.model)
-        if balance_loss is not None:
-            self.model = copy_with_tensors(self.model, self.state)  # the user's own config stays as it is
-            set_balance_loss(self.model, balance_loss)
-        self.attention = attention.strip() if "/" in attention else attention.strip().lower()
-        self.uses_fullpipe_attention = False  # whether it runs with fullpipe's; `choose_attention` settles that
-        if self.attention not in ("auto", "fullpipe") and not self.sequential:
-            self.model = copy_with_tensors(self.model, self.state)
-            _set_attention(self.model, self.attention)
-        if frozen:  # for inference; the user's own parameters stay as they are
-            self.state = {
-                n: nn.Parameter(t.data, False) if isinstance(t, nn.Parameter) else t for n, t in self.state.items()
-            }
-            self.model = copy_with_tensors(self.model, self.state).eval()
-        kept, self.compute_dtypes = weight_dtypes(self.model, self.state, dtype)
-        self.master_dtypes, self.frozen = self.compute_dtypes if frozen else kept, frozen
+        self._apply_settings(config.training.balance_loss)
+
+        master_dtypes, self.compute_dtypes = weight_dtypes(self.model, self.state, dtype)
+        self.master_dtypes = self.compute_dtypes if self.frozen else master_dtypes
         self.structure: ModelStructure = (
             sequential_structure(self.model) if self.sequential else probe_structure(self.model, self.compute_dtypes)
         )
+
+    def _apply_settings(self, balance_loss: float | None) -> None:
+        """Applies the options that modify modules to a copy, so that the user's own model stays as it is."""
+        has_token_rows = any(map(is_token_rows, self.state))
+        sets_attention = self.attention not in ("auto", "fullpipe") and not self.sequential
+        if self.frozen:
+            for name, tensor in self.state.items():
+                self.state[name] = nn.Parameter(tensor.data, False) if isinstance(tensor, nn.Parameter) else tensor
+        if self.frozen or has_token_rows or sets_attention or balance_loss is not None:
+            self.model = copy_with_tensors(self.model, self.state)
+        if has_token_rows:
+            wrap_trainable_tokens(self.model)
+        if balance_loss is not None:
+            set_balance_loss(self.model, balance_loss)
+        if sets_attention:
+            set_attention(self.model, self.attention)
+        if self.frozen:
+            self.model.eval()
 
     @property
     def vocab_size(self) -> int:
         return get_vocab_size(self.model)
 
     def read_weights(self, names: Sequence[str], windows: Windows = NO_WINDOWS) -> Mapping[str, Tensor]:
-        """These weights. Of one that has a window (dim, start, length), only that slice, in memory of its own."""
+        """Loads the named weights in their master dtypes. Of a weight in `windows`, only that slice is loaded."""
         return self._source.read({name: self.master_dtypes[name] for name in names}, windows)
 
     def loading_progress(self, names: Iterable[str]) -> AbstractContextManager[None]:
-        """Within this, the share of these weights that has been read is shown."""
+        """Returns a context that shows how much of the named weights has been read."""
         return self._source.loading_progress(names)
 
     def read_token_rows(self, name: str, tokens: Sequence[int]) -> Tensor:
-        """Some tokens' rows of the embedding or the head, in the type in which they are used."""
+        """Loads these tokens' rows of the embedding or head weight `name`, in its compute dtype."""
         return self._source.read_token_rows(name, tokens, self.compute_dtypes[name])
 
     def read_quantized(self, names: Sequence[str], device: torch.device) -> dict[str, QuantizedMatrix]:
+        """Loads the named linear weights onto `device` as 4-bit matrices."""
         return dict(self._source.read_quantized({name: self.compute_dtypes[name] for name in names}, device))
-
-
-def _set_attention(model: Any, name: str) -> None:
-    refusal = f"attention={name!r} cannot be used for this {model.config.model_type} model"
-    if name.startswith("paged|"):
-        raise FullpipeError(f"{refusal}, since it needs transformers' paged cache; use 'auto'.")
-    try:
-        model.set_attn_implementation(name)
-    except Exception as error:  # a kernel's import raises what it likes
-        raise FullpipeError(
-            f"{refusal} ({summarize_error(error)}); use 'auto', 'fullpipe', 'sdpa' or 'eager'."
-        ) from error
-    # transformers may put one flash kernel in the place of another, and leaves a model that it cannot change as it is.
-    if (given := compat.attention_of(model.config)) != name and given in ("sdpa", "eager"):
-        raise FullpipeError(
-            f"{refusal}, which chose {given!r} when it was built; use 'auto', "
-            f"or pass a model that was loaded with attn_implementation={name!r}."
-        )
-
-
-def _is_language_model(model: object) -> bool:
-    return isinstance(model, str | os.PathLike | PreTrainedConfig | PreTrainedModel | AdapterSource) or hasattr(
-        model, "peft_config"
-    )

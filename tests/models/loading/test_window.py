@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fullpipe.config import PipelineConfig
 from fullpipe.models.loading import shards
 from fullpipe.models.loading.files import ModelFiles
 from fullpipe.models.meta_model import MetaModel
@@ -33,7 +34,7 @@ def test_a_window_is_the_whole_weights_slice_in_memory_of_its_own(tmp_path, mode
     model = tiny(model_type, blocks=2, tie_word_embeddings=True)
     model.save_pretrained(tmp_path)
     source = {"folder": tmp_path, "config": model.config, "object": model}[origin]
-    meta_model = MetaModel(source, None, lora_rank=lora_rank)
+    meta_model = MetaModel(source, None, config=PipelineConfig.of(lora_rank=lora_rank))
     names = list(meta_model.state)
     whole = meta_model.read_weights(names)
     for windows in windows_of(whole):

@@ -1,10 +1,10 @@
-"""Low-rank adapters, through peft."""
+"""Adds LoRA adapters to a model through peft, and checks the adapters that a model already has."""
 
 import math
 import re
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.config import AdapterConfig
+from fullpipe.declaring import split_list
+from fullpipe.errors import FullpipeError, check_count, summarize_error
 from fullpipe.extras import require_extra
 from fullpipe.models.adapters.targets import choose_modules_to_save, choose_targets, matches_suffix
 from fullpipe.models.adapters.trainable_tokens import add_trainable_tokens, frozen_weight_and_tokens, is_token_rows
@@ -24,26 +26,27 @@ from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_with_aliases
-from fullpipe.options import PLAIN_LORA, LoraSettings
+from fullpipe.options import LoraSettings
 
 
 def import_peft() -> ModuleType:
+    """Imports and returns peft, or raises FullpipeError if it is not installed."""
     require_extra("lora", "LoRA", "peft")
     if find_spec("bitsandbytes"):
-        import_bitsandbytes()  # before peft does
+        import_bitsandbytes()  # before peft imports it the usual way
     import peft
 
     return peft
 
 
 def is_peft(model: object) -> bool:
-    """Without importing peft, which is slow to import and may be absent."""
+    """Returns whether `model` is a PeftModel, without importing peft, which is slow to import and may be absent."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def check_adapter(model: Any) -> None:
-    """Refuse a PEFT model whose method does more than change layers in place."""
+    """Raises FullpipeError for a PEFT model whose method does more than change layers in place."""
     if len(model.active_adapters) != 1:
         raise FullpipeError(f"the adapters {model.active_adapters} are all active; choose one with set_adapter().")
     config = model.active_peft_config
@@ -60,11 +63,11 @@ def check_adapter(model: Any) -> None:
 
 
 def trains_embeddings_or_experts(model: Any) -> bool:
-    """Whether a PEFT model trains an embedding, a head over the vocabulary or experts, and not only their adapters."""
-    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    weights = (named for end in ends for named in end.named_parameters())
-    whole = {weight for name, weight in weights if "lora_" not in name and not is_token_rows(name)}
-    return any(weight.requires_grad and (weight in whole or weight.ndim == 3) for weight in model.parameters())
+    """Returns whether a PEFT model trains an embedding, the LM head or expert weights, and not only adapters."""
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    weights = (named for layer in layers for named in layer.named_parameters())
+    full_weights = {weight for name, weight in weights if "lora_" not in name and not is_token_rows(name)}
+    return any(weight.requires_grad and (weight in full_weights or weight.ndim == 3) for weight in model.parameters())
 
 
 def add_adapter(
@@ -72,37 +75,40 @@ def add_adapter(
     rank: int,
     seed: int,
     new_tokens: range | None = None,
-    settings: LoraSettings = PLAIN_LORA,
-    trainable_tokens: Sequence[int] = (),
+    settings: AdapterConfig | LoraSettings = AdapterConfig(),  # noqa: B008
 ) -> Any:
-    """A PEFT model with LoRA on the layers that `choose_targets` names, over frozen views of the weights of `model`.
+    """Returns a PEFT model with a new LoRA adapter over frozen views of the weights of `model`, which is not modified.
 
-    `model` is left as it is. The adapters of layers on the meta device are there too; see `initial_adapter`.
-    With `new_tokens` the adapter also trains copies of the embedding and the head, which start as the `base_name`'s
-    values. Where it has no such copy, it trains the rows of `trainable_tokens`.
+    The adapters of layers on the meta device stay there; `init_lora_weight` gives their values. With `new_tokens` the
+    adapter also trains full copies of the embedding and the head. Otherwise it trains the rows of `trainable_tokens`.
     """
-    if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
-        raise FullpipeError(f"lora_rank={rank!r} is not a rank; use a whole number from 1 up, such as 16.")
-    ends, saved = embedding_and_head_names(model), choose_modules_to_save(model, settings.modules_to_save)
-    saved += [name for name in ends if new_tokens and not matches_suffix(name, saved)]
-    targets = choose_targets(model, settings.targets, saved)
-    if settings.dropout and targets.parameters:
-        raise FullpipeError(
-            f"lora_dropout={settings.dropout} cannot act on {targets.parameters[0]}, whose adapter peft adds to the "
-            "weights; leave it out, or name only linear layers in lora_targets, such as q_proj,v_proj."
+    check_count("lora_rank", rank)
+    if isinstance(settings, LoraSettings):
+        settings = AdapterConfig(
+            lora_alpha=settings[0], lora_dropout=settings[1], lora_targets=settings[2], modules_to_save=settings[3]
         )
+    vocab_layers = embedding_and_head_names(model)
+    saved = choose_modules_to_save(model, split_list(settings.modules_to_save))
+    saved += [name for name in vocab_layers if new_tokens and not matches_suffix(name, saved)]
+    targets = choose_targets(model, split_list(settings.lora_targets), saved)
+    if settings.lora_dropout and targets.parameters:
+        raise FullpipeError(
+            f"lora_dropout={settings.lora_dropout} cannot act on {targets.parameters[0]}, whose adapter peft adds to "
+            "the weights; leave it out, or name only linear layers in lora_targets, such as q_proj,v_proj."
+        )
+    alpha = settings.lora_alpha or 2 * rank
     config = import_peft().LoraConfig(
         r=rank,
-        lora_alpha=int(alpha) if (alpha := settings.alpha or 2 * rank) % 1 == 0 else alpha,
-        lora_dropout=settings.dropout or 0.0,
+        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
+        lora_dropout=settings.lora_dropout or 0.0,
         target_modules=targets.modules,
         target_parameters=targets.parameters or None,
         exclude_modules=targets.excluded,
         modules_to_save=saved or None,
-        ensure_weight_tying=all(matches_suffix(name, saved) for name in ends) and can_tie_saved_copies(model),
+        ensure_weight_tying=all(matches_suffix(name, saved) for name in vocab_layers) and can_tie_saved_copies(model),
         task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
     )
-    add_trainable_tokens(model, config, trainable_tokens)
+    add_trainable_tokens(model, config, settings.trainable_tokens or ())
     try:
         adapted = attach_adapter(model, config)
     except ValueError as error:
@@ -123,7 +129,7 @@ def add_adapter(
 
 
 def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
-    """`peft.get_peft_model`, with the adapter's own weights on the meta device, over a frozen copy of `base`."""
+    """Returns `peft.get_peft_model` of a frozen copy of `base`, with the adapter's own weights on the meta device."""
     base = copy_with_tensors(base, {key: _frozen_view(tensor) for key, (tensor, _) in state_with_aliases(base).items()})
     saved = copy(getattr(config, "modules_to_save", None))
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -131,7 +137,7 @@ def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
         model = import_peft().get_peft_model(base, config, name, low_cpu_mem_usage=True)
     if tied := getattr(config, "modules_to_tie", None):
         config.modules_to_save = saved  # peft drops the head's name, without which it may not tie it on loading
-        for layer in tied:  # on the meta device it makes a new parameter of each that it assigns
+        for layer in tied:  # on the meta device, peft's tying makes a new parameter for each layer
             weight = base.get_input_embeddings().modules_to_save[name].weight
             base.get_submodule(layer).modules_to_save[name].weight = weight
     for layer in model.modules():
@@ -141,6 +147,7 @@ def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
 
 
 def warn_unadapted(model: Any, layers: Collection[str]) -> None:
+    """Warns on rank 0 that these layers get no adapter and stay frozen."""
     if layers and not (dist.is_initialized() and dist.get_rank()):
         warnings.warn(
             f"LoRA cannot adapt {', '.join(sorted(layers))}, whose weights this {model.config.model_type} model uses "
@@ -150,9 +157,9 @@ def warn_unadapted(model: Any, layers: Collection[str]) -> None:
 
 
 def base_weight_name(name: str) -> str | None:
-    """What a weight, or the one of which it is a trainable copy, was called before `add_adapter`.
+    """Returns the name that a PEFT model's weight has in the base model.
 
-    It is None for the adapter's own weights: A, B and the rows of trainable tokens.
+    A modules_to_save copy gives its original's name. lora_A, lora_B and trainable token rows give None.
     """
     if ".lora_A." in name or ".lora_B." in name or is_token_rows(name):
         return None
@@ -161,7 +168,7 @@ def base_weight_name(name: str) -> str | None:
 
 
 def init_lora_weight(name: str, like: Tensor, seed: int) -> Tensor:
-    """peft's own initialisation, drawn from the seed and the name alone."""
+    """Returns peft's default initial value for lora_A or lora_B, drawn from the seed and the weight's name alone."""
     value = torch.zeros(like.shape, dtype=torch.float32, device="cpu")
     if ".lora_A." in name:
         nn.init.kaiming_uniform_(
@@ -175,7 +182,7 @@ def _frozen_view(tensor: Tensor) -> Tensor:
 
 
 def can_tie_saved_copies(model: Any) -> bool:
-    """peft's tied copy of a head has no bias."""
+    """Returns whether peft can tie its copies of the embedding and the head. Its tied head would lose any bias."""
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight and head.bias is None
 
@@ -185,10 +192,10 @@ BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 @dataclass(frozen=True)
 class BaseChanges:
-    """How the model under an adapter differs from its source. It travels with each copy of the PEFT model."""
+    """How the base model under an adapter differs from its source. Every copy of the PEFT model carries it."""
 
-    names: dict[str, str]  # see `other_names`
-    weights: frozenset[str]  # frozen ones that the source lacks, which are therefore saved with the adapter
+    names: dict[str, str]  # see `vision_language_names`
+    weights: frozenset[str]  # frozen weights that the source lacks, which are therefore saved with the adapter
 
     @staticmethod
     def of(model: Any) -> "BaseChanges":
@@ -200,12 +207,14 @@ class BaseChanges:
 
 
 def describe_base_changes(model: Any) -> str:
-    """What sets a PEFT model apart from its base even with LoRA and trainable tokens off, if anything does."""
-    config, adapter, changed = model.active_peft_config, model.active_adapters[0], BaseChanges.of(model).weights
-    if (start := getattr(config, "init_lora_weights", True)) not in BASE_PRESERVING_INITS:
-        return f"init_lora_weights={start!r} has changed its weights"
+    """Returns why a PEFT model differs from its base even with LoRA and trainable tokens disabled, or "" if not."""
+    config = model.active_peft_config
+    adapter = model.active_adapters[0]
+    changed = BaseChanges.of(model).weights
+    if (init := getattr(config, "init_lora_weights", True)) not in BASE_PRESERVING_INITS:
+        return f"init_lora_weights={init!r} has changed its weights"
     for name, weight in model.named_parameters():
-        turns_off = ".lora_" in name or is_token_rows(name)
-        if not turns_off and (weight.requires_grad or adapter in name.split(".") or name in changed):
+        can_be_disabled = ".lora_" in name or is_token_rows(name)
+        if not can_be_disabled and (weight.requires_grad or adapter in name.split(".") or name in changed):
             return f"the adapter has {name} too"
     return "the adapter has its biases too" if getattr(config, "bias", "none") != "none" else ""

@@ -62,7 +62,7 @@ class SavedAdapter:
         tokens: int = 0,
         towers: bool = False,
         trainable_tokens: Sequence[int] = (),
-        labels: int | None = None,
+        num_labels: int | None = None,
     ) -> None:
         self._source, files = adapted.adapter, ModelFiles(adapted.adapter)
         path = files.fetch(ADAPTER_CONFIG_NAME)
@@ -74,10 +74,10 @@ class SavedAdapter:
             )
         config, tensors = _read_lora_config(path, files.name), _mmap_weights(weights)
         own_labels = _saved_num_labels(config, tensors)
-        self.original = build_meta_model(adapted.base, own_labels or labels)
+        self.original = build_meta_model(adapted.base, own_labels or num_labels)
         self._new_head: list[str] = []
         self._advice = "use the base model that it was trained on."
-        if labels and not (own_labels or is_classifier_config(read_config(adapted.base))):
+        if num_labels and not (own_labels or is_classifier_config(read_config(adapted.base))):
             self._new_head, tensors = classifier_head_names(self.original), _drop_lm_head(config, tensors, adapted.base)
             self._advice = (
                 f"merge it first, with `fullpipe export {shlex.quote(adapted.adapter)} --merge --out merged`, "

@@ -1,4 +1,4 @@
-"""Load some entries of a model's state dict, and nothing else, from a hub name or a folder."""
+"""Loads chosen entries of a model's state dict, and nothing else, from a hub name or a folder."""
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import chain
@@ -24,9 +24,9 @@ from fullpipe.models.quantized.stored import StoredQuantizedTensor, is_4bit_key,
 
 
 def has_weights(name_or_folder: NameOrFolder) -> bool:
-    """Whether the model is more than a config. Downloads nothing.
+    """Returns whether the source holds weights and not only a config. Downloads nothing.
 
-    Weights that `load_tensors` refuses count too, so that no caller takes them as a wish to start from scratch.
+    Formats that `TensorLoader` refuses count too, so that no caller mistakes them for a wish to train from scratch.
     """
     files = ModelFiles(name_or_folder)
     if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME, *PICKLED_WEIGHTS_NAMES)):
@@ -49,11 +49,11 @@ def load_tensors(
     Of a weight that has a window, only that slice is kept, and unless it must be converted only that slice is read.
     With `four_bits`, weights that bitsandbytes quantised are dequantised, and not refused.
     """
-    return TensorLoader(name_or_folder, model, dtype, windows, four_bits).load(names) if names else {}
+    return TensorLoader(name_or_folder, model, dtype, windows).load(names) if names else {}
 
 
 def tied_names(model: PreTrainedModel) -> dict[str, list[str]]:
-    """For each key of the state dict, all the keys that name the same weight, itself included."""
+    """Returns, for each key of the state dict, all the keys that name the same weight, itself included."""
     state = model.state_dict(keep_vars=True)
     ties = compat.declared_ties(model)
     groups: dict[int, list[str]] = {}
@@ -64,7 +64,12 @@ def tied_names(model: PreTrainedModel) -> dict[str, list[str]]:
 
 
 class TensorLoader:
-    """`load_tensors` for many calls: the files are looked up, and their keys matched to the model's, only once."""
+    """A reader of single weights from a safetensors checkpoint, converted to the layout that `model` has.
+
+    `model` gives names, shapes and ties, and is not modified. Floats are returned in `dtype`, and bitsandbytes' 4-bit
+    weights are dequantized. Of a weight in `windows` only that slice is kept, and unless the weight needs a conversion
+    only that slice is read.
+    """
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class TensorLoader:
             raise _quantized_error(files.name)
         self.source = files.name
         self.model = model
-        self.dtype, self._four_bits = dtype, four_bits
+        self.dtype = dtype
         self.shards = SafetensorsCheckpoint(files)
         self.state: dict[str, Tensor] = model.state_dict()
         self.conversions = compat.plan_conversions(model, self.state, self.shards)
@@ -87,14 +92,17 @@ class TensorLoader:
         self.windows = {alias: window for name, window in windows.items() for alias in self.tied.get(name, ())}
 
     def load(self, names: Collection[str], on_read: Callable[[str], None] | None = None) -> dict[str, Tensor]:
-        """`on_read` is given each stored weight's name once it is read."""
+        """Returns contiguous CPU tensors for these state dict keys. Tied names get the same tensor.
+
+        `on_read` is called with each stored weight's name once the weight has been read.
+        """
         tied = self.tied
         if unknown := [name for name in names if name not in tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
         stored = {name: [alias for alias in tied[name] if alias in self.conversions] for name in names}
         loaded = self._default_buffers([name for name in names if not stored[name]])
         wanted = dict.fromkeys(aliases[0] for aliases in stored.values() if aliases)
-        # Conversions need room to work in, so they go first and largest first, while little else is held.
+        # Conversions need scratch memory, so they go first and largest first, while little else is held.
         for name in sorted(wanted, key=lambda n: (self.conversions[n].converter is None, -self.state[n].numel())):
             if name not in loaded:
                 loaded |= self._read(self.conversions[name], wanted)
@@ -106,7 +114,7 @@ class TensorLoader:
         return {name: loaded[stored[name][0] if stored[name] else name] for name in names}
 
     def load_4bit(self, name: str) -> QuantizedMatrix | None:
-        """A linear layer's weight, if it is stored in 4 bits by itself."""
+        """Returns a linear layer's weight as it is stored in 4 bits, or None if it is stored in any other way."""
         conversion = self.conversions.get(name)
         if not conversion or conversion.converter or not is_4bit_key(self.shards, conversion.keys[0]):
             return None
@@ -119,7 +127,7 @@ class TensorLoader:
         return StoredQuantizedTensor(read_4bit_matrix(self.shards, key), isinstance(layer, Conv1D))
 
     def _default_buffers(self, absent: list[str]) -> dict[str, Tensor]:
-        """The model's own values for buffers that its checkpoints leave out. Anything else absent is an error."""
+        """Returns the model's own values for buffers that checkpoints may omit. Any other absent name is an error."""
         buffers = {name for name, buffer in self.model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
         if missing := [name for name in absent if name not in buffers or not compat.may_be_absent(self.model, name)]:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -130,6 +138,7 @@ class TensorLoader:
         return {name: value.to("cpu", self._dtype_of(name), copy=True).contiguous() for name, value in values.items()}
 
     def _read(self, conversion: compat.Conversion, wanted: Collection[str]) -> dict[str, Tensor]:
+        """Reads one conversion's checkpoint tensors, and returns those of its target weights that are `wanted`."""
         name = conversion.targets[0]
         if conversion.converter is None:
             stored = self._stored(conversion.keys[0], name)
@@ -150,7 +159,7 @@ class TensorLoader:
         return tensors
 
     def _read_stacked_experts(self, conversion: compat.Conversion) -> Tensor:
-        """Fuse experts one at a time: all at once, the largest tensor of a block would be held twice."""
+        """Fuses experts one at a time. Fused all at once, the largest tensor of a block would be held twice."""
         name = conversion.targets[0]
         shape, window = self.state[name].shape, self.windows.get(name)
         tensor = torch.empty(window_shape(shape, window), dtype=self._dtype_of(name), device="cpu")
@@ -171,6 +180,7 @@ class TensorLoader:
         return tensor
 
     def _convert(self, conversion: compat.Conversion, sources: Iterable[tuple[str, str]]) -> dict[str, Tensor]:
+        """Reads the checkpoint tensors that these (pattern, key) pairs name, and applies the conversion to them."""
         name = conversion.targets[0]
         tensors = ((pattern, self._stored(key, name).read(self._dtype_of(name))) for pattern, key in sources)
         try:
@@ -184,11 +194,8 @@ class TensorLoader:
             ) from error
 
     def _stored(self, key: str, name: str) -> StoredTensor | StoredQuantizedTensor:
+        """Returns a handle on the checkpoint tensor `key`, which holds the model's weight `name` or a part of it."""
         if is_4bit_key(self.shards, key):
-            if not self._four_bits:
-                raise FullpipeError(
-                    f"{self.source} is in 4 bits, and this needs whole weights; use its 16-bit release."
-                )
             return self._dequantized(key, name)
         stored = self.shards[key]
         packed = stored.dtype in (torch.int8, torch.uint8, torch.int32) and self.state[name].is_floating_point()
@@ -207,6 +214,7 @@ class TensorLoader:
             )
 
     def _check_tie(self, name: str, tensor: Tensor, alias: str) -> None:
+        """Raises FullpipeError if the checkpoint stores other values under `alias` than under `name`, its tied twin."""
         conversion = self.conversions[alias]
         if conversion.converter is None:
             stored = self._stored(conversion.keys[0], alias)
