@@ -1,17 +1,15 @@
 import gc
 import os
-import random
-import subprocess
+import re
+import zlib
 from collections import defaultdict
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.ranks import Ranks
 
-CASES_ON_RANKS = 4
-WIDE_CASES, WIDE_SHARE = 2, 16  # of a test's other cases: this many, or one in so many
+QUICK_CASES = 1  # of each test on ranks
+WIDE_CASES, WIDE_SHARE = 4, 16  # of a test's other cases: this many, or one in so many
 RANK_BYTES = 2 << 30  # that the idle ranks of one pytest process may hold
 # These kill processes or hold them to a deadline, so other tests must not take their cores.
 ALONE = (
@@ -48,15 +46,7 @@ def pytest_runtest_teardown():
         del sizes[largest]
 
 
-def commit():
-    with suppress(OSError, subprocess.CalledProcessError):
-        command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=7", "HEAD"]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
-    return "0"
-
-
 def pytest_addoption(parser):
-    parser.addoption("--draw", default=commit(), help="seeds the choice of cases on ranks; by default the commit")
     parser.addoption("--every-case", action="store_true", help="leaves out no case, and no long test")
 
 
@@ -65,28 +55,43 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "long: it takes minutes, and only `make test-every` runs it")
 
 
-def pytest_report_header(config):
-    return f"cases on ranks: --draw={config.getoption('draw')}"
+def most_varied(cases, count):
+    """Picks `count` cases of one test, each with the most parameter values that those before it lack.
+
+    Ties are broken by a hash of the case's name, so the choice is spread over the list and is the same in every run.
+    """
+    if len(cases) <= count:
+        return cases
+    ordered = sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))
+    values = {case: {(name, label(value)) for name, value in case.callspec.params.items()} for case in ordered}
+    chosen, seen = [], set()
+    for _ in range(count):
+        chosen.append(max(values, key=lambda case: len(values[case] - seen)))
+        seen |= values.pop(chosen[-1])
+    return chosen
+
+
+def label(value):
+    """An object's address differs from one process to the next, so it is left out."""
+    return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Of a test on real ranks with many cases, `make test` draws a few, and `make test-all` some more."""
-    cases = defaultdict(list)
+    """Of a test on real ranks with many cases, `make test` runs a few, and `make test-all` some more."""
+    every_case, tests = config.getoption("every_case"), defaultdict(list)
+    left_out = {item for item in items if item.get_closest_marker("long") and not every_case}
     for item in items:
         if item.nodeid.startswith(ALONE):
             item.add_marker(pytest.mark.alone)
-        cases[item.path, item.originalname].append(item)
-    every_case = config.getoption("every_case")
-    left_out = {item for item in items if item.get_closest_marker("long") and not every_case}
-    for (_, name), alike in cases.items():
-        chance = random.Random(f"{config.getoption('draw')} {name}")
-        on_ranks = [item for item in alike if "ranks" in item.fixturenames]
-        free = [item for item in on_ranks if not any(map(item.get_closest_marker, ("sweep", "every_case")))]
-        for item in chance.sample(free, max(0, len(free) - CASES_ON_RANKS)):
-            item.add_marker(pytest.mark.sweep)
-        wide = [item for item in alike if item.get_closest_marker("sweep")]
+        if item not in left_out and not item.get_closest_marker("every_case"):
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        on_ranks = [case for case in cases if "ranks" in case.fixturenames and not case.get_closest_marker("sweep")]
+        for case in set(on_ranks) - set(most_varied(on_ranks, QUICK_CASES)):
+            case.add_marker(pytest.mark.sweep)
+        wide = [case for case in cases if case.get_closest_marker("sweep")]
         if not every_case:
-            left_out.update(chance.sample(wide, max(0, len(wide) - max(WIDE_CASES, len(wide) // WIDE_SHARE))))
+            left_out |= set(wide) - set(most_varied(wide, max(WIDE_CASES, len(wide) // WIDE_SHARE)))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
