@@ -51,6 +51,7 @@ def trained(run):
     return peft.PeftModel.from_pretrained(base, STORED / run / "model")
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("pp", [2, 1])
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_resumes_to_the_releases_losses(ranks, folder, run, pp):
