@@ -56,7 +56,7 @@ def plain_loop(pipe, batches, optimizer, max_norm, scheduler):
 
 
 def compare(clipped, optimizer, steps=20, inf=False, tied=False, **options):
-    """Returns how many attempts stood, and how many were taken back."""
+    """Returns how many speculative steps were committed, and how many updates were applied after waiting."""
     model = tiny(blocks=4, tie_word_embeddings=tied, attention_dropout=0.1)
     data = [make_batch(4, 5 if inf and step == 7 else 6 + step % 3, seed=step) for step in range(steps)]
     if inf:
@@ -67,7 +67,7 @@ def compare(clipped, optimizer, steps=20, inf=False, tied=False, **options):
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(one, 0.95) for one in optimizers]
     max_norm = {"none": 1e3, "all": 0.1, "some": 4.6}[clipped]
     expected = plain_loop(pipes[0], batches, optimizers[0], max_norm, schedulers[0])
-    counts, norms = {"keep_attempt": 0, "apply": 0}, []
+    counts, norms = {"commit": 0, "apply": 0}, []
     with pytest.MonkeyPatch.context() as patch:
         for name in counts:
             patch.setattr(update.PendingUpdate, name, counting(getattr(update.PendingUpdate, name), counts))
@@ -79,7 +79,7 @@ def compare(clipped, optimizer, steps=20, inf=False, tied=False, **options):
             norms.append(norm)
     share = sum(norm > max_norm for norm in norms) / steps
     assert {"none": share <= inf / steps, "all": share == 1, "some": 0 < share < 1}[clipped], norms
-    return counts["keep_attempt"], counts["apply"]
+    return counts["commit"], counts["apply"]
 
 
 def counting(method, counts):
@@ -221,7 +221,7 @@ def reads_ahead():
     for choice in (None, "auto"):
         read = []
         batches = (read.append(step) or make_batch(4) for step in range(4))
-        with mock.patch("fullpipe.pipeline.overlap"):  # so that the overlap pays
+        with mock.patch("fullpipe.pipeline.step_overlap"):  # so that the overlap pays
             found[choice] = [len(read) for _ in pipe.fit(batches, optimizer, post_validation=choice)]
     return found
 

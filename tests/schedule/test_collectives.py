@@ -3,16 +3,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe import FullpipeError
-from fullpipe.schedule import Action, Collective, Costs, Op, Program, add_collectives, first_microbatches, lower, verify
+from fullpipe.lowering import lower_unverified
+from fullpipe.schedule import Action, Collective, Costs, Op, Program, StepSpec, verify
 from fullpipe.schedule import families as schedules
 
 GATHER, AWAIT_GATHER, REDUCE, AWAIT_REDUCE, ENTER, LEAVE = Action
 
 
-def program(name="zbv", pp=2, microbatches=4):
+def program(name="zbv", pp=2, microbatches=4, **options):
     schedule = schedules.build(name, pp, microbatches)
     ties = [(0, pp - 1)] if pp > 1 else []
-    return add_collectives(lower(schedule, Costs.uniform(schedule.placement), ties), gather=True, reduce=True)
+    options |= {"tied_ranks": ties, "all_gather_weights": True, "reduce_gradients": True}
+    return lower_unverified(StepSpec(schedule, Costs.uniform(schedule.placement), **options))
 
 
 def changed(whole, remove, insert_at=None):
@@ -26,8 +28,7 @@ def changed(whole, remove, insert_at=None):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.sampled_from(schedules.NAMES), st.integers(1, 4), st.integers(1, 6), st.lists(st.integers(0, 6), max_size=3))
 def test_replicas_with_any_numbers_of_microbatches_run_together(name, pp, most, counts):
-    fullest = program(name, pp, most)
-    verify(fullest, *(first_microbatches(fullest, count) for count in counts))
+    verify(*(program(name, pp, most, num_microbatches=count) for count in (None, *counts)))
 
 
 def test_gathers_are_a_stage_ahead_and_reductions_follow_the_last_op():
@@ -57,3 +58,12 @@ def test_replicas_that_order_their_collectives_differently_deadlock():
     verify(swapped)
     with pytest.raises(FullpipeError, match=r"deadlocks.*Gather\(stage 0\).*replica 0.*Gather\(stage 3\).*replica 1"):
         verify(program(), swapped)
+
+
+@pytest.mark.parametrize(
+    ("remove", "cause"),
+    [(ENTER, "runs outside its Enter and Leave"), (LEAVE, "breaks the order Enter, the op, Leave")],
+)
+def test_an_op_that_is_not_entered_or_not_left(remove, cause):
+    with pytest.raises(FullpipeError, match=cause):
+        verify(changed(program(lockstep=True), Collective(remove, 0, Op("F", 0, 0))))

@@ -1,6 +1,7 @@
 import pytest
 
 from fullpipe.errors import FullpipeError
+from fullpipe.lowering import lower
 from fullpipe.schedule import (
     AllReduceTied,
     AwaitReceive,
@@ -12,7 +13,7 @@ from fullpipe.schedule import (
     Receive,
     Schedule,
     Send,
-    lower,
+    StepSpec,
     verify,
 )
 from fullpipe.schedule.families import build
@@ -63,7 +64,7 @@ def test_a_sound_program_passes():
         (0, "F0 send:a F1 send:b recv:x", "recv:x F0 send:a F1 send:b", "deadlocks.*rank 0, instruction 0"),
         # Both ranks send first, which only buffering would forgive.
         (1, "recv:b await:a F0 BW0 send:x", "await:a F0 BW0 send:x recv:b", "deadlocks.* Send .* Send "),
-        (0, "free:b", "free:b sum:01", "deadlocks.*SumTied"),
+        (0, "free:b", "free:b sum:01", "deadlocks.*AllReduceTied"),
         (0, "free:b", "free:b sum:1", "must list this rank"),
         (0, "free:b", "free:b sum:02", "only ranks that exist"),
     ],
@@ -94,7 +95,7 @@ def test_a_fault_between_stages_of_one_rank_is_refused():
 
 def test_no_instruction_can_be_dropped_or_doubled():
     schedule = build("zbv", 3, 2)
-    code = lower(schedule, Costs.uniform(schedule.placement), [(0, 2)]).instructions
+    code = lower(StepSpec(schedule, Costs.uniform(schedule.placement), tied_ranks=[(0, 2)])).instructions
     for rank, own in enumerate(code):
         for index in range(len(own)):
             for changed in own[:index] + own[index + 1 :], own[: index + 1] + own[index:]:

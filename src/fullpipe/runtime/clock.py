@@ -1,41 +1,43 @@
-"""Time each op without making the host wait for the device."""
+"""Timing of each op, without a host-device sync."""
 
 import time
 from typing import Any
 
 import torch
 
-from fullpipe.schedule.ops import Op
-from fullpipe.schedule.timeline import Event
+from fullpipe.schedule import Event, Op
 
 
 class OpTimer:
-    """Starts when it is made. On a GPU it marks the stream with events, which are read only when asked for."""
+    """A stopwatch for ops that starts when it is made. On a GPU it records CUDA events and reads them late."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
-        self._start = self.mark()
-        self._marks: list[tuple[Op, Any, Any]] = []
+        self._is_cuda = device.type == "cuda"
+        self._origin = self._mark()
+        self._spans: list[tuple[Op, Any, Any]] = []
 
-    def begin(self) -> tuple[Any, int]:
-        return self.mark(), len(self._marks)
+    def start(self) -> tuple[Any, int]:
+        """Marks the start of an op, and returns the token to pass to `stop`."""
+        return self._mark(), len(self._spans)
 
-    def note(self, op: Op, begun: tuple[Any, int]) -> None:
-        """The op ends now. If it took turns with another, it counts from that one's end."""
-        self._marks.append((op, begun[0] if begun[1] == len(self._marks) else self._marks[-1][2], self.mark()))
+    def stop(self, op: Op, started: tuple[Any, int]) -> None:
+        """Marks the end of `op`. If the op that it is paired with ended meanwhile, it counts from that one's end."""
+        start, num_spans = started
+        self._spans.append((op, start if num_spans == len(self._spans) else self._spans[-1][2], self._mark()))
 
     def events(self) -> tuple[Event, ...]:
-        return tuple(Event(op, self._seconds(start), self._seconds(end)) for op, start, end in self._marks)
+        """Returns each op's start and end in seconds. On a GPU this waits for the ops to finish."""
+        return tuple(Event(op, self._seconds(start), self._seconds(end)) for op, start, end in self._spans)
 
-    def mark(self) -> Any:
-        if not self._cuda:
+    def _mark(self) -> Any:
+        if not self._is_cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
     def _seconds(self, mark: Any) -> float:
-        if not self._cuda:
-            return float(mark - self._start)
+        if not self._is_cuda:
+            return float(mark - self._origin)
         mark.synchronize()
-        return float(self._start.elapsed_time(mark)) / 1000
+        return float(self._origin.elapsed_time(mark)) / 1000

@@ -1,37 +1,30 @@
-"""One rank's running pipeline: from a batch to its loss and gradients."""
+"""One rank's running pipeline, which takes a batch to its loss and gradients."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fullpipe.attention.kernels import without_cudnn
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.transport import Transport, warm_up_links
 from fullpipe.errors import FullpipeError
-from fullpipe.features.experts.dispatch import Dispatcher
-from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
-from fullpipe.features.offload.activations import Offloader
-from fullpipe.features.offload.work import OffloadingWork
-from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.launch import watchdog
 from fullpipe.models.randomness import derive_seed
 from fullpipe.planner.layout import Layout
 from fullpipe.runtime.batching import Batch, PendingBatch
 from fullpipe.runtime.executor import Executor
 from fullpipe.runtime.formats import BatchFormat
+from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.runtime.loss_parameters import LossParameters, LossReport
 from fullpipe.runtime.optimizer_guard import OptimizerGuard
 from fullpipe.runtime.programs import Programs
 from fullpipe.runtime.weights import Weights
-from fullpipe.schedule import Instruction, Timeline, cached_dataflow, dataflow
+from fullpipe.schedule import Program, Timeline, dataflow
 from fullpipe.stages.local_model import LocalModel
-from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.stage import Stage
 from fullpipe.stages.work import StageWork, Work
 
 _NO_GRADIENT = (
@@ -41,13 +34,15 @@ _NO_GRADIENT = (
 
 
 class BackgroundFailure(NamedTuple):
-    """A failure outside the steps, such as that of a background save, at which the next step must stop."""
+    """Callbacks that poll and raise a failure outside the steps, such as a background save's, to stop the next step."""
 
     has_failed: Callable[[], bool] = lambda: False
     raise_failure: Callable[[], None] = lambda: None
 
 
 class Engine:
+    """One rank's weights, programs and transport, with the methods that run a step on them."""
+
     def __init__(
         self,
         mesh: Mesh,
@@ -56,219 +51,208 @@ class Engine:
         batch_format: BatchFormat,
         seed: int,
         may_differ: bool,
-        vocabulary: VocabParallel | None = None,
-        dispatcher: Dispatcher | None = None,
-        load: ExpertLoad | None = None,
+        *features: Any,
     ) -> None:
-        """`may_differ` says that each rank brought weights of its own, and did not read them from one source."""
-        warm_up_links(mesh, dataflow(layout.schedule).links)
-        self.mesh, self.local_model, self.layout, self._batch_format = mesh, local_model, layout, batch_format
+        """`may_differ` says that each rank brought weights of its own, so they are broadcast from the first copy."""
+        schedule = layout.schedule
+        warm_up_links(mesh, dataflow(schedule).links)
+        self.mesh = mesh
+        self.local_model = local_model
+        self.layout = layout
+        self.hooks = hooks = FeatureHooks(local_model, schedule, mesh.device, *features)
+        self.load, self.offloader = hooks.expert_load, hooks.offloader
+        self._batch_format = batch_format
+        self._num_microbatches = schedule.microbatches
+        self._has_head = mesh.pp_rank == schedule.placement[-1]
+        self._has_loss = self._has_head and not mesh.tp_rank  # true on one rank of each replica
+
         grid = layout.prices.grid
         self.weights = Weights(mesh, local_model, may_differ, grid.reshard, grid.offload_optimizer)
-        self.transport, self.offloader = Transport(mesh), Offloader(mesh.device)
-        self._dispatcher, self.load = dispatcher, load
-        if dispatcher and self.weights.resharder:
-            dispatcher.unshard_block = self.weights.resharder.unshard_block
+        self.transport = Transport(mesh)
         self.programs = Programs(layout, self.weights.ties, mesh.fsdp)
+        self._handlers = hooks.make_handlers(self.weights)
+        self.optimizer_guard = OptimizerGuard(mesh, local_model, self.weights)
+        self.background_failure = BackgroundFailure()
+        tracker = batch_format.user_loss.tracker if batch_format.user_loss else LossTracker()
+        tracker.model_weights = self.weights.unsharded_parameters()
+        tracker.head_ranks = mesh.ranks_at(schedule.placement[-1]) if mesh.pp > 1 else None
+        self.loss_parameters = LossParameters(mesh, tracker, self._has_loss, schedule.weight_versions > 1)
+
         self.seed, self.step = seed, 0  # every dropout mask follows from these two
-        self.last_schedule = layout.schedule  # as it was last run
-        self.metrics: dict[str, float] = {}  # the objective's, in the latest step
-        self.loss_sums = torch.zeros(3, device="cpu")  # of the latest `whole_step`, over all ranks
-        self._microbatches = layout.schedule.microbatches
-        self._latest, self._vocabulary = self.make_executor(), vocabulary
-        self.optimizer_guard, self.background_failure = (
-            OptimizerGuard(mesh, local_model, self.weights),
-            BackgroundFailure(),
-        )
-        findings = batch_format.user_loss.tracker if batch_format.user_loss else LossTracker()
-        findings.model_weights = self.weights.unsharded_parameters()
-        findings.head_ranks = mesh.ranks_at(layout.schedule.placement[-1]) if mesh.pp > 1 else None
-        self.loss_parameters = LossParameters(mesh, findings, self._has_loss, layout.schedule.weight_versions > 1)
+        # What the latest step left behind.
+        self._last_executor = self.make_executor()
+        self.last_schedule = schedule
+        self.metrics: dict[str, float] = {}  # the objective's
+        self.loss_sums = torch.zeros(3, device="cpu")  # `local_sums` over all ranks; only `run_step` sets these two
+        self.labelled_tokens = 0
 
     @property
     def uses_document_attention(self) -> bool:
+        """Whether the model runs with fullpipe's attention, which keeps to the boundaries of packed documents."""
         return getattr(self._batch_format, "boundaries", None) is not None
 
     def make_executor(self) -> Executor:
-        lockstep = [one for one in (self.weights.resharder, self._dispatcher) if one]
-        return Executor(self.mesh, self.transport, self.weights, self.offloader, lockstep)
+        return Executor(self.mesh.device, self.transport, self._handlers)
 
-    def make_work(self, microbatches: Sequence[Microbatch], training: bool) -> StageWork:
-        schedule, vocabulary = self.layout.schedule, self._vocabulary
-        flow = cached_dataflow(schedule.placement, schedule.vocab_parallel, training)
-        cuts = vocabulary.cuts if vocabulary else self.local_model.cuts
-        stages = {
-            index: Stage(TokenCountingCut(cut, self.load) if self.load and training else cut, microbatches)
-            for index, cut in cuts.items()
-        }
-        return vocabulary.work(stages, flow, microbatches, training) if vocabulary else StageWork(stages, flow)
+    def run_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
+        """Runs the batch forward and, if `training`, backward with all gradient reductions. Returns the global loss."""
+        pending = self._prepare_now(batch, objective, training)
+        sums = self.run(pending, training)
+        assert sums is not None
+        report, has_metrics = self.loss_report(pending, training), False
+        used = self.weights.used_flags() if training else []
+        if used or self.loss_functions(objective):
+            flags = torch.tensor([bool(report), self.has_metrics(pending), *used], dtype=torch.int32)
+            has_report, has_metrics, *use_counts = self.mesh.all_reduce(flags).tolist()
+            self.weights.drop_unused_grads(use_counts)
+            if has_report:
+                self._sync_loss_report(report, training)
+        self.sum_metrics(pending, has_metrics)
+        if training and (load := self.hooks.expert_load) and load.updates_biases:
+            load.update_biases(self.mesh.all_reduce(load.counts()))
+        self.loss_sums = self.mesh.all_reduce(sums)
+        self.labelled_tokens = pending.token_counts().labelled
+        return self.loss_sums[0].clone()
+
+    def objective_inputs(self, batch: Batch) -> list[Tensor]:
+        """Returns on every rank the log-probabilities or scores of each of this replica's micro-batches."""
+        mesh, pending = self.mesh, self._prepare_now(batch, Objective(None), training=False)
+        self.run(pending, training=False)
+        local = [call.values().cpu() for call in pending.objective_calls] if self._has_loss else []
+        loss_rank = mesh.global_rank_of(self.layout.schedule.placement[-1]) - mesh.tp_rank
+        return [values.to(mesh.device) for values in mesh.all_gather_object(local)[loss_rank]]
 
     def prepare_batch(
         self, batch: Batch | None, step: int, objective: Objective | None = None, training: bool = True
     ) -> PendingBatch:
-        """Start splitting a batch and comparing it with the other ranks'. None says that the data has ended."""
+        """Splits a batch and starts comparing it with the other ranks'. None says that the data has ended."""
         self.mesh.activate_timeout()
-        seed, alarm = (
-            derive_seed(self.seed, step),
-            self.background_failure.has_failed() or (training and self.optimizer_guard.has_stale_gradients()),
+        has_failed = self.background_failure.has_failed() or (training and self.optimizer_guard.has_stale_gradients())
+        return PendingBatch(
+            batch,
+            self._num_microbatches,
+            self._batch_format,
+            self.mesh,
+            seed=derive_seed(self.seed, step),
+            objective=objective,
+            training=training,
+            has_failed=has_failed,
         )
-        return PendingBatch(batch, self._microbatches, self._batch_format, self.mesh, seed, objective, training, alarm)
 
-    def run_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
-        """The batch's loss, with gradients finished if `training`."""
-        intake = self._take_now(batch, objective, training)
-        sums = self.run(intake, training)
-        assert sums is not None
-        report, has_metrics = self.loss_report(intake, training), False
-        flags = self.weights.used_flags() if training else []
-        if flags or self.loss_functions(objective):
-            summed = self.mesh.all_reduce(
-                torch.tensor([bool(report), self.has_metrics(intake), *flags], dtype=torch.int32)
-            )
-            has_report, has_metrics, *users = summed.tolist()
-            self.weights.drop_unused_grads(users)
-            if has_report:
-                self._share(report, training)
-        self.sum_metrics(intake, has_metrics)
-        if training and self.load and self.load.updates_biases:
-            self.load.update_biases(self.mesh.all_reduce(self.load.counts()))
-        self.loss_sums = self.mesh.all_reduce(sums)
-        return self.loss_sums[0].clone()
+    def run(self, pending: PendingBatch, training: bool, commit: Callable[[], bool] | None = None) -> Tensor | None:
+        """Runs the batch's program, and returns this rank's `local_sums`.
 
-    def _share(self, report: LossReport, training: bool) -> None:
-        try:
-            self.loss_parameters.synchronize(report)
-        except FullpipeError:
-            if training:  # they are those of only a part of the batch
-                for weight in (*self.weights.parameters.values(), *self.loss_parameters.parameters()):
-                    weight.grad = None
-            raise
-
-    def loss_functions(self, objective: Objective | None) -> dict[str, object]:
-        """The user's own code that computes a step's loss, by its argument's name."""
-        if objective:
-            return {"objective": objective.function}
-        return {"loss_fn": own_loss.function} if (own_loss := self._batch_format.user_loss) else {}
-
-    def loss_report(self, intake: PendingBatch, training: bool, optimizer: Optimizer | None = None) -> LossReport:
-        """What the objective or the loss_fn did on this rank, in a step that has just run."""
-        findings, scorings = self.loss_parameters.tracker, [one for one in intake.objective_calls if one.inputs]
-        if refusal := intake.loss_fn_error():
-            findings.record_failure(refusal)
-        is_constant = training and self._has_loss and not any(scoring.has_gradient for scoring in scorings)
-        if is_constant and any(scoring.result[0] for scoring in scorings):
-            findings.record_failure(FullpipeError(_NO_GRADIENT))
-        return self.loss_parameters.take_report(self.loss_functions(intake.objective), optimizer)
-
-    def raise_background_failure(self, intake: PendingBatch) -> None:
-        """Collective. Raise on all ranks what has gone wrong on any of them outside the steps."""
-        if intake.has_background_failure():
-            with self.mesh.sync_errors():
-                self.background_failure.raise_failure()
-                if intake.training:
-                    self.optimizer_guard.check_zeroed()
-
-    def objective_inputs(self, batch: Batch) -> list[Tensor]:
-        """What an objective would get for each of this replica's micro-batches, on every rank."""
-        self.run(intake := self._take_now(batch, Objective(None), False), training=False)
-        own = [scoring.values().cpu() for scoring in intake.objective_calls] if self._has_loss else []
-        found = self.mesh.all_gather_object(own)[
-            self.mesh.global_rank_of(self.layout.schedule.placement[-1]) - self.mesh.tp_rank
-        ]
-        return [values.to(self.mesh.device) for values in found]
-
-    def has_metrics(self, intake: PendingBatch) -> bool:
-        """Whether the objective reported any on this rank."""
-        return self._has_loss and any(scoring.result[1] for scoring in intake.objective_calls)
-
-    def sum_metrics(self, intake: PendingBatch, any_rank_has_some: bool) -> None:
-        """Over the micro-batches and replicas of a step that has run."""
-        self.metrics = {}
-        if any_rank_has_some:
-            parts = [scoring.result[1] for scoring in intake.objective_calls if self._has_loss]
-            for theirs in self.mesh.all_gather_object(
-                [(name, float(value)) for part in parts for name, value in part.items()]
-            ):
-                for name, value in theirs:
-                    self.metrics[name] = self.metrics.get(name, 0.0) + value
-
-    def _take_now(self, batch: Batch, objective: Objective | None, training: bool) -> PendingBatch:
-        if batch is None:
-            raise FullpipeError("a batch cannot be None; a replica whose data has ended passes an empty list.")
-        intake = self.prepare_batch(batch, self.step, objective, training)
-        self.raise_background_failure(intake)
-        return intake
-
-    @property
-    def _has_head(self) -> bool:
-        return self.mesh.pp_rank == self.layout.schedule.placement[-1]
-
-    @property
-    def _has_loss(self) -> bool:
-        return self._has_head and not self.mesh.tp_rank
-
-    def run(self, intake: PendingBatch, training: bool, settle: Callable[[], bool] | None = None) -> Tensor | None:
-        """This rank's `own_sums`. None if `settle`, which validates the step before, called this one off."""
-        microbatches, most = intake.microbatches(self.loss_parameters.tracker)
-        own = len(microbatches) // self.layout.schedule.slices
-        if training and intake.objective and self._vocabulary and self.layout.schedule.slices > 1:
-            # A slice's T runs before the row's last F, so the objective's gradient takes a forward pass of its own.
-            code = self.programs.step(own, most, False).instructions[self.mesh.pp_rank]
-            self.execute(self.make_executor(), code, self.make_work(microbatches, False), False, None)
-        program = self.programs.step(own, most, training, validating=settle is not None)
-        self.last_schedule, code, work = (
-            program.schedule,
-            program.instructions[self.mesh.pp_rank],
-            self.make_work(microbatches, training),
-        )
-        return (
-            self.local_sums(work, intake) if self.execute(self.make_executor(), code, work, training, settle) else None
-        )
+        With `commit`, the program post-validates the previous update. If `commit` returns False, the step is
+        abandoned and the result is None.
+        """
+        microbatches, max_count = pending.microbatches(self.loss_parameters.tracker)
+        count = len(microbatches) // self.layout.schedule.slices
+        if training and pending.objective and self.hooks.objective_needs_extra_forward:
+            program = self.programs.step(count, max_count, training=False)
+            self.execute(self.make_executor(), program, self.hooks.make_work(microbatches, False), training=False)
+        program = self.programs.step(count, max_count, training=training, post_validation=commit is not None)
+        self.last_schedule = program.schedule
+        work = self.hooks.make_work(microbatches, training)
+        is_complete = self.execute(self.make_executor(), program, work, training, commit)
+        return self.local_sums(work, pending) if is_complete else None
 
     def execute(
-        self,
-        executor: Executor,
-        code: Sequence[Instruction],
-        work: Work,
-        training: bool,
-        settle: Callable[[], bool] | None,
+        self, executor: Executor, program: Program, work: Work, training: bool, commit: Callable[[], bool] | None = None
     ) -> bool:
-        device, self._latest = self.mesh.device, executor
+        """Runs this rank's part of a program as one step. Returns False if `commit` asked for a rollback."""
+        self._last_executor = executor
+        code, device = program.instructions[self.mesh.pp_rank], self.mesh.device
         self.mesh.activate_timeout()
         watchdog.end_startup()
-        # Stages reseed the generator, and the caller's own random numbers must not notice.
-        own_random = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-        with watchdog.enforce_timeout("a step"), own_random, torch.set_grad_enabled(training), without_cudnn():
-            for one in (self.weights, self._dispatcher, self.load):
-                if one is not None:
-                    one.begin_step(training)
-            offloading = OffloadingWork(work, self.offloader, code)
-            with self.offloader.step(self.weights.device_tensors() if offloading.chosen else ()):
-                done = executor.run(code, offloading if offloading.chosen else work, settle or (lambda: True))
-            self.weights.end_step()
-        return done
+        with (
+            watchdog.enforce_timeout("a step"),
+            # Stages reseed the generator, and the caller's own random numbers must not notice.
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+            torch.set_grad_enabled(training),
+            self.hooks.running_step(code, work, self.weights, training) as step_work,
+        ):
+            return executor.run(code, step_work, commit)
 
-    def local_sums(self, work: StageWork, intake: PendingBatch) -> Tensor:
-        """This rank's part of the loss, of the accuracy, and of the share of the labels that the accuracy covers."""
+    def local_sums(self, work: StageWork, pending: PendingBatch) -> Tensor:
+        """Returns this rank's terms of the loss, of the accuracy, and of the share of labels that it covers."""
         zero = torch.zeros((), device=self.mesh.device)
         # Under tp every rank with the head calls the objective alike, so that any state of it stays the same on all.
-        parts = [(scoring.result[0], 1.0) for scoring in intake.objective_calls if self._has_head]
+        objective_losses = [(call.result[0], 1.0) for call in pending.objective_calls if self._has_head]
         if not self._has_loss:
             return zero.repeat(3)
 
-        def weighted(pairs: list[tuple[Tensor, float]]) -> Tensor:
+        def weighted_sum(pairs: list[tuple[Tensor, float]]) -> Tensor:
             # A tensor of the weights would be copied from the host, which would wait there for the whole step.
             return torch.stack([value.float() * weight for value, weight in pairs]).sum() if pairs else zero
 
-        losses, known = [*work.losses, *parts], work.accuracies
-        return torch.stack([weighted(losses), weighted(known), zero + sum(weight for _, weight in known)])
+        loss, accuracies = weighted_sum([*work.losses, *objective_losses]), work.accuracies
+        return torch.stack([loss, weighted_sum(accuracies), zero + sum(weight for _, weight in accuracies)])
+
+    def loss_functions(self, objective: Objective | None) -> dict[str, object]:
+        """Returns the user's function that computes a step's loss, if any, under the key "objective" or "loss_fn"."""
+        if objective:
+            return {"objective": objective.function}
+        user_loss = self._batch_format.user_loss
+        return {"loss_fn": user_loss.function} if user_loss else {}
+
+    def loss_report(self, pending: PendingBatch, training: bool, optimizer: Optimizer | None = None) -> LossReport:
+        """Returns the error or the parameter gradients of the user's loss on this rank, in the latest step."""
+        tracker = self.loss_parameters.tracker
+        if error := pending.loss_fn_error():
+            tracker.record_failure(error)
+        calls = [call for call in pending.objective_calls if call.inputs]
+        is_constant = training and self._has_loss and not any(call.has_gradient for call in calls)
+        if is_constant and any(call.result[0] for call in calls):
+            tracker.record_failure(FullpipeError(_NO_GRADIENT))
+        return self.loss_parameters.take_report(self.loss_functions(pending.objective), optimizer)
+
+    def has_metrics(self, pending: PendingBatch) -> bool:
+        """Returns whether the objective reported any metric for this batch on this rank."""
+        return self._has_loss and any(call.result[1] for call in pending.objective_calls)
+
+    def sum_metrics(self, pending: PendingBatch, any_rank_has_metrics: bool) -> None:
+        """Sets `metrics` to the objective's metrics, summed over micro-batches and replicas. Collective."""
+        self.metrics = {}
+        if not any_rank_has_metrics:
+            return
+        parts = [call.result[1] for call in pending.objective_calls if self._has_loss]
+        local = [(name, float(value)) for part in parts for name, value in part.items()]
+        for entries in self.mesh.all_gather_object(local):
+            for name, value in entries:
+                self.metrics[name] = self.metrics.get(name, 0.0) + value
+
+    def raise_background_failure(self, pending: PendingBatch) -> None:
+        """Raises on all ranks what has gone wrong on any of them outside the steps. Collective."""
+        if pending.has_background_failure():
+            with self.mesh.sync_errors():
+                self.background_failure.raise_failure()
+                if pending.training:
+                    self.optimizer_guard.check_zeroed()
 
     def busy_and_elapsed_seconds(self) -> tuple[float, float]:
-        """How long this rank computed in the latest step, and how long it took to its last op's end."""
-        events = self._latest.timer.events()
+        """Returns how long this rank computed in the latest step, and how long it took until its last op ended."""
+        events = self._last_executor.timer.events()
         return sum(end - start for _, start, end in events), events[-1].end if events else 0.0
 
     def timeline(self) -> Timeline:
-        mesh, events = self.mesh, self.mesh.all_gather_object(self._latest.timer.events())
-        ranks, schedule = tuple(events[mesh.global_rank_of(rank)] for rank in range(mesh.pp)), self.layout.schedule
-        return Timeline(schedule.placement, ranks, schedule.slices)
+        """Returns when the ranks of this replica ran each op of the latest step. Collective."""
+        mesh, schedule = self.mesh, self.layout.schedule
+        events = mesh.all_gather_object(self._last_executor.timer.events())
+        by_rank = tuple(events[mesh.global_rank_of(rank)] for rank in range(mesh.pp))
+        return Timeline(schedule.placement, by_rank, schedule.slices)
+
+    def _prepare_now(self, batch: Batch, objective: Objective | None, training: bool) -> PendingBatch:
+        if batch is None:
+            raise FullpipeError("a batch cannot be None; a replica whose data has ended passes an empty list.")
+        pending = self.prepare_batch(batch, self.step, objective, training)
+        self.raise_background_failure(pending)
+        return pending
+
+    def _sync_loss_report(self, report: LossReport, training: bool) -> None:
+        try:
+            self.loss_parameters.synchronize(report)
+        except FullpipeError:
+            if training:  # the gradients are those of only a part of the batch
+                for weight in (*self.weights.parameters.values(), *self.loss_parameters.parameters()):
+                    weight.grad = None
+            raise

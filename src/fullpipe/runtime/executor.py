@@ -1,67 +1,49 @@
-"""The one executor: it walks a rank's instructions and knows no schedule by name."""
+"""The one executor, which walks a rank's instructions and knows no schedule or feature by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any
 
-from fullpipe.distributed.mesh import Mesh
+import torch
+
 from fullpipe.distributed.transport import Transport
-from fullpipe.features.experts.overlap import together
-from fullpipe.features.offload.activations import Offloader
 from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX, describe_op
 from fullpipe.runtime.clock import OpTimer
-from fullpipe.runtime.weights import Weights
-from fullpipe.schedule import (
-    Action,
-    AllReduceTied,
-    AwaitReceive,
-    Collective,
-    CommitUpdate,
-    Copy,
-    FreeSend,
-    Instruction,
-    Message,
-    Op,
-    PairedOps,
-    Receive,
-    Send,
-)
+from fullpipe.schedule import AwaitReceive, CommitUpdate, FreeSend, Instruction, Message, Op, Receive, Send
 from fullpipe.stages.work import Tensors, Work
 
-
-class Lockstep(Protocol):
-    """Has collectives within an op, which a replica that lacks the op must still post."""
-
-    def enter(self, op: Op) -> None: ...
-
-    def leave(self) -> None: ...
+RunNested = Callable[[Sequence[Instruction]], object]
+# A handler takes an instruction, and a function that runs any instructions that are nested in that one.
+Handler = Callable[[Any, RunNested], None]
 
 
 class Executor:
-    def __init__(
-        self, mesh: Mesh, transport: Transport, weights: Weights, offloader: Offloader, lockstep: Sequence[Lockstep]
-    ) -> None:
-        self._lockstep = lockstep
-        self._device, self._transport, self._weights, self._offloader = mesh.device, transport, weights, offloader
-        self.timer = OpTimer(mesh.device)  # of the latest run
+    """Runs ops, messages and `CommitUpdate` itself, and passes any other instruction to the handler of its type."""
+
+    def __init__(self, device: torch.device, transport: Transport, handlers: Mapping[type, Handler]) -> None:
+        self._device = device
+        self._transport = transport
+        self._handlers = handlers
+        self.timer = OpTimer(device)  # of the latest run
         # Tensors between their producer and their consumer. Two ops on one rank meet here, and nothing is sent.
         self.mailbox: dict[Message, Tensors] = {}
 
-    def run(self, instructions: Sequence[Instruction], work: Work, settle: Callable[[], bool] = lambda: True) -> bool:
-        """Returns False if `settle` called the program off."""
+    def run(self, instructions: Sequence[Instruction], work: Work, commit: Callable[[], bool] | None = None) -> bool:
+        """Runs the instructions, calling `commit` at `CommitUpdate`. Returns False if that asked for a rollback."""
         self.timer = OpTimer(self._device)
-        return self._walk(instructions, work, settle)
+        return self._walk(instructions, work, commit)
 
-    def _walk(self, instructions: Sequence[Instruction], work: Work, settle: Callable[[], bool]) -> bool:
-        transport, mailbox, clock = self._transport, self.mailbox, self.timer
+    def _walk(self, instructions: Sequence[Instruction], work: Work, commit: Callable[[], bool] | None) -> bool:
+        transport, mailbox = self._transport, self.mailbox
+        run_nested = partial(self._walk, work=work, commit=commit)
         for instruction in instructions:
             ACTIVITY.op = instruction
             try:
                 match instruction:
                     case Op():
-                        start = clock.begin()
+                        started = self.timer.start()
                         self._compute(instruction, work)
-                        clock.note(instruction, start)
+                        self.timer.stop(instruction, started)
                     case Send(message):
                         transport.send(message, mailbox.pop(message), work.specs(message, sending=True))
                     case Receive(message):
@@ -70,26 +52,13 @@ class Executor:
                         mailbox[message] = transport.await_receive(message)
                     case FreeSend(message):
                         transport.free_send(message)
-                    case Collective(Action.ENTER, _, Op() as op):
-                        for one in self._lockstep:
-                            one.enter(op)
-                    case Collective(Action.LEAVE):
-                        for one in reversed(self._lockstep):
-                            one.leave()
-                    case PairedOps(forward, backward):
-                        walk = partial(self._walk, work=work, settle=settle)
-                        together(partial(walk, forward), partial(walk, backward), self._device)
-                    case Collective():
-                        self._weights.run_collective(instruction)
-                    case Copy():
-                        self._offloader.run(instruction)
-                    case AllReduceTied(ranks):
-                        self._weights.all_reduce_tied(ranks)
-                    case CommitUpdate(otherwise):
-                        if not settle() and otherwise is not None:
-                            self.run(otherwise, work)
+                    case CommitUpdate(on_rollback):
+                        if commit and not commit() and on_rollback is not None:
+                            self.run(on_rollback, work)
                             mailbox.clear()
                             return False
+                    case _:
+                        self._handlers[type(instruction)](instruction, run_nested)
             except Exception as error:
                 error.add_note(NOTE_PREFIX + describe_op(instruction))
                 raise
@@ -97,5 +66,5 @@ class Executor:
 
     def _compute(self, op: Op, work: Work) -> None:
         inputs, outputs = work.flow.messages_of(op)
-        made = work.compute(op, list(map(self.mailbox.pop, inputs)))
-        self.mailbox.update(zip(outputs, made, strict=False))  # at either end nothing is handed on
+        results = work.compute(op, list(map(self.mailbox.pop, inputs)))
+        self.mailbox.update(zip(outputs, results, strict=False))  # at either end of the model nothing is handed on

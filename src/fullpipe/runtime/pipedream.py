@@ -21,70 +21,79 @@ from fullpipe.stages.work import StageWork, Tensors
 
 class _Step(NamedTuple):
     work: StageWork
-    microbatches: int
+    num_microbatches: int
     version: Version
-    intake: PendingBatch
+    batch: PendingBatch
 
 
 class PipeDreamLoop:
-    def __init__(self, engine: Engine, rule: OptimizerConfig, tracker: StepTracker) -> None:
-        self._engine, self._rule, self._tracker = engine, rule, tracker
-        self._executor, self._store = engine.make_executor(), engine.local_model.store
+    """The steps of PipeDream-2BW, with the two methods that `fit` calls."""
+
+    def __init__(self, engine: Engine, config: OptimizerConfig, tracker: StepTracker) -> None:
+        self._engine = engine
+        self._config = config
+        self._tracker = tracker
+        self._executor = engine.make_executor()  # kept, since its mailbox carries tensors from one step into the next
+        self._store = engine.local_model.store
         self._store.start()
         self._versions = cycle((self._store.older, self._store.newer))
-        self._next = self._step(tracker.peek())
+        self._next = self._prepare_step(tracker.peek())
 
-    def run(self, before: PendingUpdate | None = None) -> PendingUpdate:
-        """The rest of a step and the start of the next, with the update of the step `before` in between."""
-        engine, executor, rank, begun = self._engine, self._executor, self._engine.mesh.pp_rank, before is not None
-        step, self._next = self._next, self._step(self._tracker.peek(1 + begun))
-        code = engine.programs.window(step.microbatches, self._next.microbatches, begun)[rank]
-        both = _TwoSteps(self._store, step, self._next)
+    def run_step(self, previous: PendingUpdate | None = None) -> PendingUpdate:
+        """Runs the rest of a step and the warm-up of the next, and between the two applies the `previous` update."""
+        engine, executor = self._engine, self._executor
+        is_warmed_up = previous is not None
+        step, self._next = self._next, self._prepare_step(self._tracker.peek(1 + is_warmed_up))
+        program = engine.programs.window(step.num_microbatches, self._next.num_microbatches, is_warmed_up)
+        commit = partial(self._apply, previous) if previous else None
         try:
-            engine.execute(executor, code, both, True, partial(self._apply, before) if before else None)
+            engine.execute(executor, program, _TwoStepWork(self._store, step, self._next), training=True, commit=commit)
         finally:
             self._store.use(self._store.newer)
         executor.mailbox = {
-            key.for_microbatch(key.microbatch - step.microbatches): one for key, one in executor.mailbox.items()
+            message.for_microbatch(message.microbatch - step.num_microbatches): tensors
+            for message, tensors in executor.mailbox.items()
         }
-        return PendingUpdate(engine, self._rule, engine.local_sums(step.work, step.intake), step.intake)
+        return PendingUpdate(engine, self._config, engine.local_sums(step.work, step.batch), step.batch)
 
-    def settle(self, update: PendingUpdate) -> PendingUpdate | None:
-        later = self.run(update) if self._tracker.peek(1).is_runnable() else None
-        if later is None:
+    def finish_update(self, update: PendingUpdate) -> PendingUpdate | None:
+        """Applies `update`, within the next step if there is one. Returns that next step's update."""
+        next_update = self.run_step(update) if self._tracker.peek(1).is_runnable() else None
+        if next_update is None:
             self._apply(update)
-        self._tracker.sync_loss_report(update, later)
-        return later
+        self._tracker.sync_loss_report(update, next_update)
+        return next_update
 
     def _apply(self, update: PendingUpdate) -> bool:
-        if not update.totals.has_loss_report:  # here that is always a failure, which `settle` raises
+        if not update.totals.has_loss_report:  # here that is always a failure, which `finish_update` raises
             update.apply()
         self._store.advance()
         return True
 
-    def _step(self, intake: PendingBatch) -> _Step:
-        findings = self._engine.loss_parameters.tracker
-        microbatches = intake.microbatches(findings)[0] if intake.is_runnable() else []
-        return _Step(
-            self._engine.make_work(microbatches, training=True), len(microbatches), next(self._versions), intake
-        )
+    def _prepare_step(self, batch: PendingBatch) -> _Step:
+        microbatches = batch.microbatches(self._engine.loss_parameters.tracker)[0] if batch.is_runnable() else []
+        work = self._engine.hooks.make_work(microbatches, training=True)
+        return _Step(work, len(microbatches), next(self._versions), batch)
 
 
-class _TwoSteps:
-    """The work of two steps, whose micro-batches count on from the first to the second."""
+class _TwoStepWork:
+    """The work of two steps, each on its own version of the weights. The second's micro-batches follow the first's."""
 
-    def __init__(self, store: WeightStore, step: _Step, later: _Step) -> None:
-        self._store, self._step, self._later, self.flow = store, step, later, step.work.flow
+    def __init__(self, store: WeightStore, first: _Step, second: _Step) -> None:
+        self._store = store
+        self._first, self._second = first, second
+        self.flow = first.work.flow
 
     def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
-        step, index = self._find(message.microbatch)
+        step, index = self._locate(message.microbatch)
         return step.work.specs(message.for_microbatch(index), sending)
 
     def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        step, index = self._find(op.microbatch)
+        step, index = self._locate(op.microbatch)
         self._store.use(step.version)
         return step.work.compute(op._replace(microbatch=index), given)
 
-    def _find(self, index: int) -> tuple[_Step, int]:
-        own = self._step.microbatches
-        return (self._step, index) if index < own else (self._later, index - own)
+    def _locate(self, microbatch: int) -> tuple[_Step, int]:
+        """Returns the step that a micro-batch belongs to, and its index within that step."""
+        count = self._first.num_microbatches
+        return (self._first, microbatch) if microbatch < count else (self._second, microbatch - count)

@@ -1,58 +1,59 @@
-"""A layout's verified programs, for whatever numbers of micro-batches its steps turn out to have."""
+"""A pipeline's cache of verified programs, for whatever numbers of micro-batches its steps turn out to have."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
-from fullpipe.features.experts.lowering import adjacent, join_pairs
+from fullpipe.lowering import lower
 from fullpipe.planner.layout import Layout
-from fullpipe.schedule import (
-    Instruction,
-    Op,
-    Program,
-    add_collectives,
-    add_lockstep,
-    add_validation,
-    first_microbatches,
-    lower,
-    verify,
-    window,
-)
+from fullpipe.schedule import Program, StepSpec, Window
 from fullpipe.schedule.families.one_f_one_b import one_f_one_b
 
-_KEPT = 64
+_CACHE_SIZE = 64
 
 
 class Programs:
-    def __init__(self, layout: Layout, ties: Sequence[tuple[int, ...]], sharded: bool) -> None:
-        self._layout, self._costs, self._ties, self._sharded = layout, layout.costs, ties, sharded
-        self.step, self.window = lru_cache(_KEPT)(self._step), lru_cache(_KEPT)(self._window)
-        self._fullest = lru_cache(_KEPT)(self._lower)
+    """Describes each kind of step as a `StepSpec` and lowers it. Each result is verified and cached."""
 
-    def _step(self, own: int, most: int, training: bool, validating: bool = False) -> Program:
-        """For a replica with `own` micro-batches, when the fullest replica has `most`."""
-        most = max(most, 1)  # a step without any still sums the gradients that are there
-        fullest, pairs = self._fullest(most, training)
-        replicas = [first_microbatches(fullest, own), fullest] if own < most else [fullest]
-        replicas = [add_validation(program) if validating else program for program in replicas]
-        verify(*replicas)
-        return join_pairs(replicas[0], pairs) if pairs else replicas[0]
-
-    def _window(self, own: int, following: int, begun: bool) -> tuple[tuple[Instruction, ...], ...]:
-        """For a step of a schedule that never flushes, when the next step has `following` micro-batches."""
-        pp = self._layout.schedule.pp
-        return window(
-            self._layout.with_vocabulary_passes(one_f_one_b(pp, own + min(following, pp - 1))),
-            self._costs,
-            own,
-            begun,
-            self._ties,
+    def __init__(self, layout: Layout, tied_ranks: Sequence[tuple[int, ...]], sharded: bool) -> None:
+        grid = layout.prices.grid
+        self._layout = layout
+        self._training = StepSpec(
+            layout.schedule,
+            layout.costs,
+            tied_ranks=tied_ranks,
+            all_gather_weights=sharded,
+            reduce_gradients=True,
+            lockstep=grid.reshard or grid.ep > 1,
+            lockstep_spans_messages=grid.ep == 1,
+            overlap_gain=layout.overlap_gain,
         )
+        self._forward_only = replace(
+            self._training, forward_only=True, tied_ranks=(), reduce_gradients=False, overlap_gain=None
+        )
+        self._schedule_for = lru_cache(_CACHE_SIZE)(layout.schedule_for)
+        self.step = lru_cache(_CACHE_SIZE)(self._lower_step)
+        self.window = lru_cache(_CACHE_SIZE)(self._lower_window)
+        self.all_gather_weights = lru_cache(1)(self._lower_all_gather)
 
-    def _lower(self, microbatches: int, training: bool) -> tuple[Program, dict[Op, Op]]:
-        schedule, costs = self._layout.schedule_for(microbatches), self._costs
-        grid = self._layout.prices.grid
-        pairing = self._layout.paired_ops(schedule) if training else None
-        program = lower(schedule, costs, self._ties, pairing) if training else lower(schedule.forward_only(), costs)
-        program = add_collectives(program, gather=self._sharded, reduce=training)
-        pairs = adjacent(program, pairing.pairs) if pairing else {}
-        return add_lockstep(program, wide=grid.ep == 1) if grid.reshard or grid.ep > 1 else program, pairs
+    def _lower_step(self, count: int, max_count: int, training: bool, post_validation: bool = False) -> Program:
+        """Returns the program of a replica with `count` micro-batches, when the fullest replica has `max_count`."""
+        max_count = max(max_count, 1)  # a step without any still reduces the gradients that are there
+        step = replace(
+            self._training if training else self._forward_only,
+            schedule=self._schedule_for(max_count),
+            num_microbatches=count if count < max_count else None,
+            post_validation=post_validation,
+        )
+        return lower(step)
+
+    def _lower_window(self, count: int, next_count: int, is_warmed_up: bool) -> Program:
+        """Returns the program of a PipeDream-2BW step with `count` micro-batches, when the next has `next_count`."""
+        pp = self._layout.schedule.pp
+        schedule = self._layout.with_vocabulary_passes(one_f_one_b(pp, count + min(next_count, pp - 1)))
+        window = Window(count, is_warmed_up)
+        return lower(StepSpec(schedule, self._training.costs, tied_ranks=self._training.tied_ranks, window=window))
+
+    def _lower_all_gather(self) -> Program:
+        """Returns a program that runs no op, and only all-gathers the weights of every stage under FSDP."""
+        return lower(replace(self._forward_only, schedule=self._schedule_for(1), num_microbatches=0, lockstep=False))

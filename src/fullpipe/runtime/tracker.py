@@ -1,4 +1,4 @@
-"""What the training loop keeps track of: the batches that are coming, and the record of each step that is done."""
+"""The training loop's bookkeeping: the prefetched batches, and the record of each finished step."""
 
 import math
 import time
@@ -12,67 +12,71 @@ from fullpipe.runtime.update import OptimizerConfig, PendingUpdate
 
 
 class StepTracker:
-    def __init__(self, engine: Engine, rule: OptimizerConfig, batches: Iterable[Batch], ahead: int) -> None:
-        """Ranks can compare the batches that are read `ahead` without waiting for each other."""
-        self._engine, self._config, self._batches, self._ahead = engine, rule, iter(batches), ahead
+    """A queue of the coming steps' batches, from which each finished step is taken with its `StepRecord`."""
+
+    def __init__(self, engine: Engine, config: OptimizerConfig, batches: Iterable[Batch], prefetch: int) -> None:
+        """`prefetch` batches are read early, so that the ranks can compare them without waiting for each other."""
+        self._engine = engine
+        self._config = config
+        self._batches = iter(batches)
+        self._prefetch = prefetch
         self._prefetched: deque[PendingBatch] = deque()
         self._next_step = engine.step
         self.step_started = time.perf_counter()
 
-    def peek(self, later: int = 0) -> PendingBatch:
-        """The batch of the first step that has no record yet, or of one that many steps `later`."""
-        while len(self._prefetched) <= later + self._ahead:
-            self._prefetched.append(
-                self._engine.prepare_batch(next(self._batches, None), self._next_step, self._config.objective)
-            )
+    def peek(self, offset: int = 0) -> PendingBatch:
+        """Returns the batch of the first step that has no record yet, or of the step `offset` steps after that one."""
+        while len(self._prefetched) <= offset + self._prefetch:
+            batch = next(self._batches, None)
+            self._prefetched.append(self._engine.prepare_batch(batch, self._next_step, self._config.objective))
             self._next_step += 1
-        return self._prefetched[later]
+        return self._prefetched[offset]
 
-    def has_more(self, later: PendingUpdate | None) -> bool:
-        """Whether there is a step to take. `later` is its update, if it has run already."""
+    def has_next_step(self, next_update: PendingUpdate | None) -> bool:
+        """Returns whether there is a step to take. `next_update` is that step's update, if it has run already."""
         if self.peek().has_background_failure():
-            self.drain(later)
+            self.drain(next_update)
             self._engine.raise_background_failure(self.peek())
         return self.peek().is_runnable()
 
-    def sync_loss_report(self, update: PendingUpdate, later: PendingUpdate | None = None) -> None:
-        """It may raise on all ranks, so the sums that are under way end first."""
+    def sync_loss_report(self, update: PendingUpdate, next_update: PendingUpdate | None = None) -> None:
+        """Shares the update's loss report, if it has one. That may raise, so the all-reduces in flight end first."""
         if update.totals.has_loss_report:
-            self.drain(later)
+            self.drain(next_update)
             update.sync_loss_report()
 
     def record_step(self, update: PendingUpdate) -> StepRecord:
-        """Count a step whose update stands."""
-        totals, rate = update.totals, self._config.optimizer.param_groups[0].get("lr")
+        """Advances the step counter and the learning rate scheduler past a committed update, and returns its record."""
+        engine, totals = self._engine, update.totals
+        rate = self._config.optimizer.param_groups[0].get("lr")
         lr = math.nan if rate is None else float(rate)  # transformers' Adafactor has none by default
         if self._config.scheduler is not None:
             self._config.scheduler.step()
-        self._engine.step += 1
-        intake = self._prefetched.popleft()
-        self._engine.sum_metrics(intake, totals.has_metrics)
-        seconds, step = time.perf_counter() - self.step_started, self._engine.step
-        tokens, real, labelled = intake.token_counts()
+        engine.step += 1
+        batch = self._prefetched.popleft()
+        engine.sum_metrics(batch, totals.has_metrics)
+        counts, expert_load = batch.token_counts(), engine.hooks.expert_load
         return StepRecord(
-            step,
-            totals.loss,
-            totals.grad_norm,
-            not totals.is_finite,
-            lr,
-            tokens,
-            seconds,
-            totals.bubble,
-            totals.peak_memory,
-            dict(self._engine.metrics),
-            self._engine.load.imbalance(totals.expert_tokens) if self._engine.load else None,
-            real,
-            labelled,
-            totals.accuracy,
-            totals.busy_seconds,
+            step=engine.step,
+            loss=totals.loss,
+            grad_norm=totals.grad_norm,
+            skipped=not totals.is_finite,
+            lr=lr,
+            tokens=counts.padded,
+            seconds=time.perf_counter() - self.step_started,
+            bubble=totals.bubble,
+            peak_memory=totals.peak_memory,
+            metrics=dict(engine.metrics),
+            expert_imbalance=expert_load.imbalance(totals.expert_tokens) if expert_load else None,
+            real_tokens=counts.real,
+            labelled_tokens=counts.labelled,
+            token_accuracy=totals.accuracy,
+            busy_seconds=totals.busy_seconds,
         )
 
     def drain(self, update: PendingUpdate | None = None) -> None:
-        """Let the sums that are under way end, so that the process may."""
-        for intake in self._prefetched:
-            intake.wait()
+        """Waits for the all-reduces of the prefetched batches and of `update`, so that the process may exit."""
+        for batch in self._prefetched:
+            batch.wait()
         if update is not None:
             update.wait()

@@ -1,4 +1,4 @@
-"""One step's update: its gradients, the totals that decide what becomes of them, and a way to try it before then."""
+"""One optimizer step: its gradients, the totals that decide whether to clip or skip it, and its speculative form."""
 
 import copy
 import math
@@ -19,13 +19,13 @@ from fullpipe.features.objectives.objective import Objective
 from fullpipe.launch.watchdog import named_phase
 from fullpipe.runtime.batching import PendingBatch
 from fullpipe.runtime.engine import Engine
-from fullpipe.runtime.optimizer_guard import non_model_parameters
+from fullpipe.runtime.optimizer_guard import non_model_parameters, parameters_of
 from fullpipe.runtime.weights import clip_scale, squared_norm
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """How gradients become weights."""
+    """The arguments of `Pipeline.fit` that hold for all its steps."""
 
     optimizer: torch.optim.Optimizer
     max_grad_norm: float
@@ -35,6 +35,8 @@ class OptimizerConfig:
 
 
 class StepTotals(NamedTuple):
+    """A step's statistics and flags, all-reduced over all ranks."""
+
     loss: float
     grad_norm: float
     stop: bool
@@ -53,59 +55,78 @@ class StepTotals(NamedTuple):
 
 
 class PendingUpdate:
-    """Takes the finished gradients off the weights, and starts summing the totals over all ranks without waiting."""
+    """The optimizer step for a batch whose backward has run.
 
-    def __init__(self, engine: Engine, rule: OptimizerConfig, own_sums: Tensor, intake: PendingBatch) -> None:
+    Creating it takes the gradients off the weights, and starts the asynchronous all-reduce of the `StepTotals`.
+    """
+
+    def __init__(self, engine: Engine, config: OptimizerConfig, local_sums: Tensor, batch: PendingBatch) -> None:
         mesh, weights = engine.mesh, engine.weights
-        self._weights, self._config, self._loss_parameters = weights, rule, engine.loss_parameters
-        self._report = engine.loss_report(intake, True, rule.optimizer)
+        self._engine = engine
+        self._weights = weights
+        self._config = config
+        self._report = engine.loss_report(batch, training=True, optimizer=config.optimizer)
         self._loss_weights: list[Tensor] = []  # the optimizer's parameters beside the model's, once they have gradients
-        squares, (busy, span) = float(weights.local_squared_norm()), engine.busy_and_elapsed_seconds()
-        self._grads = weights.swap_grads({})
-        own = torch.zeros(3, mesh.size, dtype=torch.float64, device="cpu")
-        own[:, mesh.rank] = own.new_tensor([span, busy, _peak_memory(mesh.device)])
-        flags = bool(rule.stop and rule.stop.is_set()), bool(self._report), engine.has_metrics(intake)
-        sums = [*own_sums.tolist(), squares, *flags, *weights.used_flags()]
-        self._load, counts = engine.load, engine.load.counts() if engine.load else own.new_zeros(0)
-        self._size, self._experts = mesh.size, len(counts)
-        self.wait = mesh.all_reduce_async(torch.cat([counts, own.flatten(), own.new_tensor(sums)]))
         self._snapshot: _OptimizerSnapshot | None = None
+        squares = float(weights.local_squared_norm())
+        busy, elapsed = engine.busy_and_elapsed_seconds()
+        self._grads = weights.swap_grads({})
+
+        by_rank = torch.zeros(3, mesh.size, dtype=torch.float64, device="cpu")
+        by_rank[:, mesh.rank] = by_rank.new_tensor([elapsed, busy, _peak_memory(mesh.device)])
+        flags = bool(config.stop and config.stop.is_set()), bool(self._report), engine.has_metrics(batch)
+        scalars = by_rank.new_tensor([*local_sums.tolist(), squares, *flags, *weights.used_flags()])
+        self._expert_load = engine.hooks.expert_load
+        expert_tokens = self._expert_load.counts() if self._expert_load else by_rank.new_zeros(0)
+        self._sizes = [len(expert_tokens), by_rank.numel(), len(scalars)]
+        self.wait = mesh.all_reduce_async(torch.cat([expert_tokens, by_rank.flatten(), scalars]))
 
     @cached_property
     def totals(self) -> StepTotals:
-        """Waits for them."""
-        load, rest = (summed := self.wait())[: self._experts], summed[self._experts :]
-        numbers, size = rest.tolist(), self._size
-        loss, hits, covered, squares, stop, has_report, has_metrics, *users = numbers[3 * size :]
-        spans, busy, peaks = (tuple(numbers[row * size : (row + 1) * size]) for row in range(3))
-        bubble = max(0.0, 1 - sum(busy) / size / max(spans)) if any(spans) else 0.0
-        norm = float(torch.tensor(squares, dtype=torch.float64).sqrt().float())
-        unused, accuracy = self._weights.unused_names(users), hits / covered if covered else None
-        peak_memory, flags = tuple(map(int, peaks)), (bool(has_report), bool(has_metrics))
-        return StepTotals(loss, norm, bool(stop), bubble, peak_memory, unused, load, accuracy, busy, *flags)
+        """The step's totals. The first access waits for their all-reduce."""
+        expert_tokens, by_rank, scalars = self.wait().split(self._sizes)
+        elapsed, busy, peak_memory = by_rank.view(3, -1).tolist()
+        loss, hits, covered, squares, stop, has_report, has_metrics, *use_counts = scalars.tolist()
+        return StepTotals(
+            loss=loss,
+            grad_norm=float(torch.tensor(squares, dtype=torch.float64).sqrt().float()),
+            stop=bool(stop),
+            bubble=max(0.0, 1 - sum(busy) / len(busy) / max(elapsed)) if any(elapsed) else 0.0,
+            peak_memory=tuple(map(int, peak_memory)),
+            unused=self._weights.unused_names(use_counts),
+            expert_tokens=expert_tokens,
+            accuracy=hits / covered if covered else None,
+            busy_seconds=tuple(busy),
+            has_loss_report=bool(has_report),
+            has_metrics=bool(has_metrics),
+        )
 
     def sync_loss_report(self) -> None:
-        """Collective, so never within a program. Raises the loss's failure, or gives its parameters their gradients."""
-        if self.totals.has_loss_report:
-            self.rollback()
-            self._loss_parameters.synchronize(self._report)
-            self._loss_weights = non_model_parameters(self._config.optimizer)
-            squares = sum(float(squared_norm(weight.grad)) for weight in self._loss_weights if weight.grad is not None)
-            self.totals = self.totals._replace(grad_norm=math.sqrt(self.totals.grad_norm**2 + squares))
+        """Raises the user loss's error on all ranks, or gives its own parameters their gradients on all ranks.
+
+        It is a collective, so it may never run within a program. Call it only if `totals.has_loss_report`.
+        """
+        self.rollback()
+        self._engine.loss_parameters.synchronize(self._report)
+        self._loss_weights = non_model_parameters(self._config.optimizer)
+        squares = sum(float(squared_norm(weight.grad)) for weight in self._loss_weights if weight.grad is not None)
+        self.totals = self.totals._replace(grad_norm=math.sqrt(self.totals.grad_norm**2 + squares))
 
     def needs_no_rollback(self, unused: frozenset[str]) -> bool:
-        """Whether it needs no clipping, skipping or report, and leaves out just `unused`. Waits for the totals."""
+        """Returns whether `speculative_step(unused)` is the right update, with no clipping, skipping or loss report."""
         totals = self.totals
-        clipped = float(clip_scale(totals.grad_norm, self._config.max_grad_norm)) < 1
-        return totals.is_finite and not clipped and totals.unused == unused and not totals.has_loss_report
+        is_clipped = float(clip_scale(totals.grad_norm, self._config.max_grad_norm)) < 1
+        return totals.is_finite and not is_clipped and totals.unused == unused and not totals.has_loss_report
 
     def speculative_step(self, unused: frozenset[str]) -> None:
-        """Step as if it were plain. Every rank does, whatever its gradients show: an optimizer may use collectives."""
+        """Snapshots the optimizer and steps it without waiting for the gradient norm, skipping the `unused` weights.
+
+        Every rank steps, whatever its gradients show, since an optimizer may use collectives.
+        """
         optimizer = self._config.optimizer
         with self._use_grads(unused):
-            if not self._weights.local_squared_norm(
-                copies=True
-            ).isfinite():  # it will be skipped, and NaN may make a step raise
+            # Such a step will be rolled back and skipped, and NaN may make an optimizer raise.
+            if not self._weights.local_squared_norm(include_copies=True).isfinite():
                 for grad in self._grads.values():
                     local_tensor(grad).zero_()
             if any(group.get("nesterov") for group in optimizer.param_groups):  # SGD may add its momentum to `.grad`
@@ -114,29 +135,33 @@ class PendingUpdate:
             optimizer.step()
 
     def commit(self) -> None:
+        """Keeps the speculative step, and frees its snapshot and gradients."""
         self._snapshot, self._grads = None, {}
 
     def rollback(self) -> None:
+        """Undoes the speculative step, if there is one."""
         if self._snapshot is not None:
             self._snapshot.restore()
             self._snapshot = None
 
     def apply(self) -> None:
-        """What the plain loop does. Waits for the totals."""
+        """Undoes any speculative step, waits for the totals, and then clips and steps unless they are not finite."""
         self.rollback()
         if self.totals.is_finite:
             with self._use_grads(self.totals.unused):
-                if (scale := clip_scale(self.totals.grad_norm, self._config.max_grad_norm)) < 1:
+                scale = clip_scale(self.totals.grad_norm, self._config.max_grad_norm)
+                if scale < 1:
                     self._weights.scale_grads(scale, self._loss_weights)
                 self._config.optimizer.step()
-            if self._load and self._load.updates_biases:
-                self._load.update_biases(self.totals.expert_tokens)
+            if self._expert_load and self._expert_load.updates_biases:
+                self._expert_load.update_biases(self.totals.expert_tokens)
         self._grads = {}
         for weight in self._loss_weights:
             weight.grad = None
 
     @contextmanager
     def _use_grads(self, unused: frozenset[str]) -> Iterator[None]:
+        """Puts this step's gradients on all weights but the `unused`, and afterwards restores the next step's."""
         newer = self._weights.swap_grads({name: grad for name, grad in self._grads.items() if name not in unused})
         with named_phase("the optimizer's step"):
             yield
@@ -148,14 +173,12 @@ class _OptimizerSnapshot:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        stepped = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        stepped = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
         self._values = {weight: local_tensor(weight).detach().clone() for weight in stepped}
-        self._states = {
-            weight: _clone_entries(optimizer.state[weight]) for weight in stepped if weight in optimizer.state
-        }
-        self._groups = [
-            _clone_entries({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups
-        ]
+        state = optimizer.state
+        self._states = {weight: _clone_entries(state[weight]) for weight in stepped if weight in state}
+        options = ({key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups)
+        self._groups = list(map(_clone_entries, options))
 
     def restore(self) -> None:
         for weight, value in self._values.items():
@@ -171,6 +194,7 @@ def _clone_entries(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def _peak_memory(device: torch.device) -> int:
+    """Returns the most bytes that the process has had allocated on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -140,11 +140,11 @@ class Weights:
             weight.grad = grads.get(name)
         return earlier
 
-    def local_squared_norm(self, copies: bool = False) -> Tensor:
+    def local_squared_norm(self, include_copies: bool = False) -> Tensor:
         """This rank's part of the square of the whole gradient's norm. With `copies`, all that it holds counts."""
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for name, weight in self.parameters.items():
-            if weight.grad is not None and (copies or self._counts_in_norm(name)):
+            if weight.grad is not None and (include_copies or self._counts_in_norm(name)):
                 total += squared_norm(weight.grad)
         return total
 

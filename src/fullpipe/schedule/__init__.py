@@ -1,10 +1,9 @@
-"""Schedules as data: simulate them, lower them to programs, and verify those. Imports no torch."""
+"""Schedules and programs as data, with their simulator, general lowering passes and verifier. Imports no torch."""
 
 # Every import here is an export.
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from fullpipe.schedule.collectives import add_collectives, add_lockstep, first_microbatches
 from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.dataflow import Dataflow, cached_dataflow, dataflow, first_stages
 from fullpipe.schedule.instructions import (
@@ -19,14 +18,24 @@ from fullpipe.schedule.instructions import (
     Instruction,
     Message,
     PairedOps,
-    Program,
     Receive,
     Send,
 )
-from fullpipe.schedule.lower import lower
 from fullpipe.schedule.memory import memory_over_time, peak_memory
 from fullpipe.schedule.ops import PIPEDREAM_2BW, VOCAB_KINDS, Kind, Op, Schedule, nth_backward_unit
+from fullpipe.schedule.program import Program, StepSpec, Window
 from fullpipe.schedule.simulate import simulate
-from fullpipe.schedule.spanning import add_validation, window
 from fullpipe.schedule.timeline import Event, Timeline
 from fullpipe.schedule.verify import verify
+
+
+def lower(schedule: Schedule, costs: Costs) -> Program:
+    from fullpipe.lowering import lower_unverified
+
+    return lower_unverified(StepSpec(schedule, costs))
+
+
+def add_validation(program: Program) -> Program:
+    from fullpipe.schedule.cross_step import add_post_validation
+
+    return add_post_validation(program, StepSpec(program.schedule, Costs((), (), (), ()), post_validation=True))

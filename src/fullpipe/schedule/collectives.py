@@ -1,89 +1,83 @@
-"""Lowering passes for a pipeline that has replicas: add their collectives, and drop the work that one replica lacks.
+"""Lowering passes for data parallelism and tied weights: add their collectives, and drop the ops that a replica lacks.
 
 Gather 0, AwaitGather 0, Gather 3, F0 ... AwaitGather 3, F3 ... last W3, Reduce 3 ... last W0, Reduce 0,
-AwaitReduce 3, AwaitReduce 0, SumTied
+AwaitReduce 3, AwaitReduce 0, AllReduceTied
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import replace
 
-from fullpipe.schedule.instructions import (
-    Action,
-    AllReduceTied,
-    AwaitReceive,
-    Collective,
-    CommitUpdate,
-    Copy,
-    Instruction,
-    PairedOps,
-    Program,
-    Send,
-)
+from fullpipe.errors import FullpipeError
+from fullpipe.schedule.instructions import Action, AllReduceTied, Collective, Copy, Instruction, Transfer
 from fullpipe.schedule.ops import VOCAB_KINDS, Op
+from fullpipe.schedule.program import Code, Program, StepSpec, index_after_outputs, index_before_inputs, insert_before
 
 
-def add_collectives(program: Program, gather: bool, reduce: bool) -> Program:
-    """With `gather`, fetch each stage's weights one stage ahead. With `reduce`, reduce after its last op."""
-    return Program(program.schedule, tuple(_add(code, gather, reduce) for code in program.instructions))
+def add_replica_collectives(program: Program, step: StepSpec) -> Program:
+    """Prefetches each stage's weights one stage ahead, and reduces each stage's gradients after its last op."""
+
+    def with_collectives(code: Code) -> Code:
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for index, op in enumerate(code):
+            if isinstance(op, Op):
+                first.setdefault(op.stage, index)
+                last[op.stage] = index
+        additions: dict[int, list[Instruction]] = defaultdict(list)
+        if step.reduce_gradients:
+            by_finish = sorted(last, key=last.__getitem__)
+            for stage in by_finish:
+                additions[index_after_outputs(code, last[stage])].append(Collective(Action.REDUCE, stage))
+            additions[len(code)] += [Collective(Action.AWAIT_REDUCE, stage) for stage in by_finish]
+        if step.all_gather_weights:
+            prefetch_at = 0
+            for stage, index in first.items():
+                additions[prefetch_at].append(Collective(Action.GATHER, stage))
+                additions[index].append(Collective(Action.AWAIT_GATHER, stage))
+                prefetch_at = index
+        return insert_before(code, additions)
+
+    return program.map_ranks(with_collectives) if step.reduce_gradients or step.all_gather_weights else program
 
 
-def add_lockstep(program: Program, wide: bool) -> Program:
-    """Put Enter and Leave around each op that runs blocks. If `wide`, around its messages too, to overlap those."""
+def add_tied_all_reduces(program: Program, step: StepSpec) -> Program:
+    """Ends each rank's program with the all-reduces of its tied weights' gradients, in one order on all ranks."""
+    codes = list(program.instructions)
+    for ranks in sorted({tuple(sorted(set(tie))) for tie in step.tied_ranks}):
+        for rank in ranks:
+            if not 0 <= rank < len(codes):
+                raise FullpipeError(f"ranks {ranks} share a weight, but the ranks are 0 to {len(codes) - 1}.")
+            codes[rank] += (AllReduceTied(ranks),)
+    return replace(program, instructions=tuple(codes))
 
-    def around(code: Sequence[Instruction]) -> tuple[Instruction, ...]:
-        before: dict[int, list[Instruction]] = defaultdict(list)
+
+def add_lockstep(program: Program, step: StepSpec) -> Program:
+    """Puts Enter and Leave around each op that runs blocks, so that a replica without the op joins its collectives."""
+
+    def with_brackets(code: Code) -> Code:
+        additions: dict[int, list[Instruction]] = defaultdict(list)
         for index, op in enumerate(code):
             if isinstance(op, Op) and op.kind not in VOCAB_KINDS:
-                start = index
-                while wide and start and isinstance(code[start - 1], AwaitReceive):
-                    start -= 1
-                before[start].append(Collective(Action.ENTER, op.stage, op))
-                before[_after_sends(code, index) if wide else index + 1].append(Collective(Action.LEAVE, op.stage, op))
-        return _inserted(code, before)
+                start, stop = index, index + 1
+                if step.lockstep_spans_messages:
+                    start, stop = index_before_inputs(code, index), index_after_outputs(code, index)
+                additions[start].append(Collective(Action.ENTER, op.stage, op))
+                additions[stop].append(Collective(Action.LEAVE, op.stage, op))
+        return insert_before(code, additions)
 
-    return Program(program.schedule, tuple(map(around, program.instructions)))
-
-
-def first_microbatches(program: Program, count: int) -> Program:
-    """The program of a replica that has fewer micro-batches. It still joins every collective, in the same order."""
-    units = count * program.schedule.slices
-
-    def kept(instruction: Instruction) -> bool:
-        if isinstance(instruction, Collective | AllReduceTied | CommitUpdate | PairedOps):
-            return True
-        return (instruction if isinstance(instruction, Op | Copy) else instruction.message).microbatch < units
-
-    return Program(program.schedule.truncated(count), tuple(tuple(filter(kept, code)) for code in program.instructions))
+    return program.map_ranks(with_brackets) if step.lockstep else program
 
 
-def _add(code: Sequence[Instruction], gather: bool, reduce: bool) -> tuple[Instruction, ...]:
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
-    for index, op in enumerate(code):
-        if isinstance(op, Op):
-            first.setdefault(op.stage, index)
-            last[op.stage] = index
-    before: dict[int, list[Instruction]] = defaultdict(list)
-    if reduce:
-        for stage in sorted(last, key=last.__getitem__):
-            before[_after_sends(code, last[stage])].append(Collective(Action.REDUCE, stage))
-        end = len(code) - sum(isinstance(instruction, AllReduceTied) for instruction in code)
-        before[end] += [Collective(Action.AWAIT_REDUCE, stage) for stage in sorted(last, key=last.__getitem__)]
-    if gather:
-        due = 0
-        for stage, index in first.items():
-            before[due].append(Collective(Action.GATHER, stage))
-            before[due := index].append(Collective(Action.AWAIT_GATHER, stage))
-    return _inserted(code, before)
+def drop_microbatches(program: Program, step: StepSpec) -> Program:
+    """Drops the micro-batches that this replica lacks. It still joins every collective, in the same order."""
+    if step.num_microbatches is None:
+        return program
+    num_units = step.num_microbatches * program.schedule.slices
 
+    def is_kept(instruction: Instruction) -> bool:
+        if isinstance(instruction, Transfer):
+            return instruction.message.microbatch < num_units
+        return not isinstance(instruction, Op | Copy) or instruction.microbatch < num_units
 
-def _after_sends(code: Sequence[Instruction], index: int) -> int:
-    """A peer is waiting for an op's message, so that goes first."""
-    index += 1
-    while index < len(code) and isinstance(code[index], Send):
-        index += 1
-    return index
-
-
-def _inserted(code: Sequence[Instruction], before: dict[int, list[Instruction]]) -> tuple[Instruction, ...]:
-    return tuple(new for index in range(len(code) + 1) for new in (*before[index], *code[index : index + 1]))
+    program = replace(program, schedule=program.schedule.truncated(step.num_microbatches))
+    return program.map_ranks(lambda code: filter(is_kept, code))

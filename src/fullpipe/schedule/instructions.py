@@ -1,24 +1,25 @@
-"""A program: each rank's computation with its communication spelled out."""
+"""The instructions that a program holds beside its ops: point-to-point messages, collectives and host copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from fullpipe.schedule.ops import Kind, Op, Schedule
+from fullpipe.schedule.ops import Kind, Op
 
 
 class Message(NamedTuple):
-    """The input of `stage` for one micro-batch or, if `gradient`, the gradient of its output."""
+    """The identity of a point-to-point message: a stage's input activations, or the gradient of its output."""
 
     is_gradient: bool
     stage: int  # the stage that consumes it
     microbatch: int
     source: int  # ranks
     target: int
-    vocab_kind: Kind | None = None  # the vocabulary pass that consumes it, or else that makes it
+    vocab_kind: Kind | None = None  # the vocabulary op that consumes it, or else that produces it
 
     def for_microbatch(self, microbatch: int) -> "Message":
+        """Returns the same message of another micro-batch."""
         return Message(self.is_gradient, self.stage, microbatch, self.source, self.target, self.vocab_kind)
 
     def __str__(self) -> str:
@@ -28,40 +29,42 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """A step in the life of a message."""
+    """The base class of the four instructions that move a point-to-point message."""
 
     message: Message
 
 
 class Send(Transfer):
-    """Start sending. Does not block."""
+    """Starts sending the message, without blocking."""
 
 
 class Receive(Transfer):
-    """Allocate a buffer and start receiving into it. Does not block."""
+    """Allocates a buffer and starts receiving the message into it, without blocking."""
 
 
 class AwaitReceive(Transfer):
-    """Block until the message has arrived. Stands right before the op that consumes it."""
+    """Blocks until the message has arrived. It stands right before the op that consumes the message."""
 
 
 class FreeSend(Transfer):
-    """Block until the message has left, then drop its handle and its tensor."""
+    """Blocks until the message has left, then frees its handle and its send buffer."""
 
 
 @dataclass(frozen=True, slots=True)
 class AllReduceTied:
-    """Sum the gradients of the weights that exactly these ranks share. Blocks until all of them join."""
+    """All-reduces the gradients of the tied weights that exactly these pipeline ranks share. It blocks."""
 
     ranks: tuple[int, ...]
 
 
 class Action(StrEnum):
-    GATHER = "Gather"  # start fetching the stage's weights from the replicas' shards
+    """What a `Collective` does."""
+
+    GATHER = "Gather"  # start all-gathering the stage's weights from their FSDP shards
     AWAIT_GATHER = "AwaitGather"
-    REDUCE = "Reduce"  # start summing the stage's gradients over the replicas
+    REDUCE = "Reduce"  # start all-reducing or reduce-scattering the stage's gradients over the replicas
     AWAIT_REDUCE = "AwaitReduce"
-    # Between these two, the replicas run an op in lockstep: they gather its blocks, or trade tokens for their experts.
+    # Between these two, the replicas run an op in lockstep: they all-gather its blocks, or dispatch tokens to experts.
     ENTER = "Enter"
     LEAVE = "Leave"
 
@@ -71,7 +74,7 @@ STARTED_BY = {Action.AWAIT_GATHER: Action.GATHER, Action.AWAIT_REDUCE: Action.RE
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """Something that the ranks which hold one stage, one in each replica, do together."""
+    """A collective among the ranks that hold one stage, one rank in each data-parallel replica."""
 
     action: Action
     stage: int
@@ -82,15 +85,17 @@ class Collective:
 
 
 class CopyPhase(StrEnum):
+    """The four phases of offloading activations to the host and reloading them, in order."""
+
     OFFLOAD = "Offload"  # start copying to the host
     AWAIT_OFFLOAD = "AwaitOffload"  # and free the device's memory
-    RELOAD = "Reload"  # take memory on the device, and start copying back
+    RELOAD = "Reload"  # allocate on the device, and start copying back
     AWAIT_RELOAD = "AwaitReload"
 
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """A step in the trip that an F's activations make to the host and back."""
+    """Runs one phase of offloading the activations that a stage's F saved for a micro-batch."""
 
     phase: CopyPhase
     stage: int
@@ -102,9 +107,12 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class CommitUpdate:
-    """Wait for the totals of the step before. If its update does not stand, run `otherwise` and end the program."""
+    """Waits for the previous step's gradient norm, and commits that step's update.
 
-    on_rollback: "tuple[Instruction, ...] | None"  # None if nothing can be called off
+    If the update must be rolled back instead, the executor runs `on_rollback` and abandons the rest of the program.
+    """
+
+    on_rollback: "tuple[Instruction, ...] | None"  # None if the update cannot be rolled back
 
     def __str__(self) -> str:
         return "the wait for the gradient norm of the step before"
@@ -112,13 +120,16 @@ class CommitUpdate:
 
 @dataclass(frozen=True, slots=True)
 class PairedOps:
-    """Two ops, each with its Enter and Leave, that take turns."""
+    """Interleaves a forward op with a backward op, so that each computes during the other's all-to-all.
+
+    Each half is Enter, the op, Leave. A replica that lacks the op's micro-batch has only the Enter and the Leave.
+    """
 
     forward: "tuple[Instruction, ...]"
     backward: "tuple[Instruction, ...]"
 
     def __str__(self) -> str:
-        return " beside ".join(str(getattr(strand[0], "op", None)) for strand in (self.forward, self.backward))
+        return " beside ".join(str(getattr(half[0], "op", None)) for half in (self.forward, self.backward) if half)
 
 
 Instruction = (
@@ -126,13 +137,10 @@ Instruction = (
 )
 
 
-@dataclass(frozen=True)
-class Program:
-    schedule: Schedule
-    instructions: tuple[tuple[Instruction, ...], ...]  # per rank
-
-
 def describe_instruction(rank: int, code: Sequence[Instruction], index: int) -> str:
-    one = code[index]
-    what = f"{type(one).__name__} of {one.message}" if isinstance(one, Transfer) else one
+    """Names `code[index]`, with its rank and position, for an error message."""
+    instruction = code[index]
+    what = (
+        f"{type(instruction).__name__} of {instruction.message}" if isinstance(instruction, Transfer) else instruction
+    )
     return f"{what} (rank {rank}, instruction {index})"

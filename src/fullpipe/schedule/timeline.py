@@ -1,5 +1,6 @@
-"""When each op ran. The simulator and the executor both give one."""
+"""The record of when each op ran, which the simulator and the executor both produce."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,14 +8,21 @@ from fullpipe.schedule.ops import Op
 
 
 class Event(NamedTuple):
+    """An op with the times at which it started and ended."""
+
     op: Op
     start: float
     end: float
 
 
+def sorted_by_end(events: Iterable[Event]) -> tuple[Event, ...]:
+    """Sorts stably, so that ops that end together, as those of no cost do, stay in causal order."""
+    return tuple(sorted(events, key=lambda event: event.end))
+
+
 @dataclass(frozen=True)
 class Timeline:
-    """`events[r]` are rank r's ops in order, on a clock that starts with the step."""
+    """The timed ops of one step. `events[r]` are rank r's ops in order, on a clock that starts with the step."""
 
     placement: tuple[int, ...]
     events: tuple[tuple[Event, ...], ...]
@@ -22,6 +30,7 @@ class Timeline:
 
     @property
     def makespan(self) -> float:
+        """The time at which the last op ends."""
         return max((events[-1].end for events in self.events if events), default=0.0)
 
     @property
@@ -31,18 +40,18 @@ class Timeline:
 
     @property
     def bubble(self) -> float:
-        """Idle time over the whole step."""
+        """The share of the step for which the average rank idles."""
         return _idle_share(self.busy, self.makespan)
 
     @property
     def bubble_overhead(self) -> float:
-        """Idle time over useful time."""
+        """The average rank's idle time divided by its computing time."""
         busy = self.busy
         return max(0.0, self.makespan - busy) / busy if busy else 0.0
 
     @property
     def span_bubble(self) -> float:
-        """Idle time over the longest single rank's span, which presumes that steps overlap."""
+        """The idle share of the longest span from a rank's first op to its last, which presumes that steps overlap."""
         span = max((events[-1].end - events[0].start for events in self.events if events), default=0.0)
         return _idle_share(self.busy, span)
 

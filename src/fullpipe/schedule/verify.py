@@ -1,6 +1,7 @@
-"""Prove that a program neither deadlocks nor mixes up messages or collectives, before any tensor moves."""
+"""The proof, before any tensor moves, that a program neither deadlocks nor mixes up messages or collectives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 
 from fullpipe.errors import FullpipeError
@@ -19,76 +20,90 @@ from fullpipe.schedule.instructions import (
     Instruction,
     Message,
     PairedOps,
-    Program,
     Receive,
     Send,
+    Transfer,
     describe_instruction,
 )
 from fullpipe.schedule.network import Network
-from fullpipe.schedule.ops import Kind, Op, Schedule
+from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
+from fullpipe.schedule.program import Code, Program
 from fullpipe.schedule.simulate import simulate
 
 
 def verify(*replicas: Program) -> None:
-    """Raise a FullpipeError that names the rank and instruction at fault. Takes time linear in the programs.
+    """Raises a FullpipeError that names the rank and instruction at fault, unless the programs can run side by side.
 
-    Replicas that run the same program need to be given only once.
+    Replicas that run the same program need to be given only once. The time taken is linear in the programs.
     """
     for program in replicas:
-        _check_alone(program)
-        if any(isinstance(one, CommitUpdate) for code in program.instructions for one in code):
-            verify_part(_called_off(program))
+        _check_replica(program)
     Network(replicas).run()
 
 
-def verify_part(part: Program) -> None:
-    """For some of a verified program's instructions: they do not deadlock, and leave no message under way."""
-    for rank, code in enumerate(part.instructions):
-        for start, end in ((Send, FreeSend), (Receive, AwaitReceive)):
-            begun, ended = ({one.message for one in code if isinstance(one, kind)} for kind in (start, end))
-            for message in begun ^ ended:
-                raise FullpipeError(f"rank {rank} stops with {message} under way.")
-    Network([part]).run()
-
-
-def _called_off(program: Program) -> Program:
-    """What runs if the step before does not stand."""
-    ranks = []
-    for rank, code in enumerate(program.instructions):
-        settles = [(index, one) for index, one in enumerate(code) if isinstance(one, CommitUpdate)]
-        if len(settles) != 1:
-            raise FullpipeError(f"rank {rank} settles the step before {len(settles)} times; all ranks must, once.")
-        for index in range(settles[0][0]):
-            if needs_committed_weights(code[index], program.schedule.stages):
-                raise FullpipeError(
-                    f"{describe_instruction(rank, code, index)} comes before the step before is settled."
-                )
-        ranks.append((*code[: settles[0][0]], *(settles[0][1].on_rollback or ())))
-    return Program(program.schedule, tuple(ranks))
-
-
-def _check_alone(program: Program) -> None:
+def _check_replica(program: Program) -> None:
     schedule = program.schedule
     if len(program.instructions) != schedule.pp:
         raise FullpipeError(f"the program has {len(program.instructions)} ranks, but its schedule has {schedule.pp}.")
     # Stages on one rank exchange no messages, so only the simulator sees a fault in their order.
     simulate(schedule, Costs.uniform(schedule.placement))
-    for rank, code in enumerate(program.instructions):
-        _check_ops(schedule, rank, code)
-        _check_data_flow(schedule, rank, code)
+    is_window = bool(program.prologue)
+    for rank, paired_code in enumerate(program.instructions):
+        code = tuple(_unpair(schedule, rank, paired_code))
+        whole = _with_context(program, rank, code)
+        _check_ops(schedule, rank, whole)
+        _check_data_flow(schedule, rank, whole)
         _check_collectives(schedule, rank, code)
-        _check_trips(rank, code)
+        _check_lockstep(rank, code)
+        _check_copies(rank, code)
+    if is_window:
+        for rank, code in enumerate(program.instructions):
+            _find_commit(rank, code)
+            _check_drained(rank, code)
+        codes = tuple(_with_context(program, rank, code) for rank, code in enumerate(program.instructions))
+        Network([Program(schedule, codes)]).run()
+    elif any(isinstance(instruction, CommitUpdate) for code in program.instructions for instruction in code):
+        _check_rollback(program)
 
 
-def _check_ops(schedule: Schedule, rank: int, code: Sequence[Instruction]) -> None:
+def _with_context(program: Program, rank: int, code: Code) -> Code:
+    """Returns a window's `code` between its prologue and its epilogue, and any other program's as it is."""
+    return (*program.prologue[rank], *code, *program.epilogue[rank]) if program.prologue else code
+
+
+def _unpair(schedule: Schedule, rank: int, code: Code) -> Iterator[Instruction]:
+    """Yields the instructions with each pair taken apart, after checking that its halves may interleave freely."""
+    positions = {op: position for position, op in enumerate(schedule.orders[rank])}
+    for index, pair in enumerate(code):
+        if not isinstance(pair, PairedOps):
+            yield pair
+            continue
+        where = describe_instruction(rank, code, index)
+        forward, backward = _op_of_half(pair.forward), _op_of_half(pair.backward)
+        if forward is None or backward is None:
+            raise FullpipeError(f"each half of {where} must be Enter, its op and Leave, and nothing else.")
+        if forward.kind is not Kind.F or not dataflow(schedule).can_pair(forward, backward):
+            raise FullpipeError(f"{where} must pair an F with a B, W or BW of which it is independent.")
+        forward_leads = positions.get(forward, -1) < positions.get(backward, -1)
+        yield from pair.forward + pair.backward if forward_leads else pair.backward + pair.forward
+
+
+def _op_of_half(half: Code) -> Op | None:
+    """Returns the op that one half of a pair enters and leaves, or None if the half holds anything else."""
+    if not (half and isinstance(half[0], Collective) and (op := half[0].op)):
+        return None
+    enter, leave = Collective(Action.ENTER, op.stage, op), Collective(Action.LEAVE, op.stage, op)
+    return op if half in ((enter, op, leave), (enter, leave)) else None
+
+
+def _check_ops(schedule: Schedule, rank: int, code: Code) -> None:
+    """Checks that the rank runs exactly the schedule's ops, in the schedule's order."""
     ops = ((index, op) for index, op in enumerate(code) if isinstance(op, Op))
     for found, expected in zip_longest(ops, schedule.orders[rank]):
         if found is None:
             raise FullpipeError(f"rank {rank} never runs {expected}.")
         if found[1] != expected:
-            raise FullpipeError(
-                f"{describe_instruction(rank, code, found[0])} stands where the schedule has {expected or 'no op'}."
-            )
+            raise _error(rank, code, found[0], f"stands where the schedule has {expected or 'no op'}")
 
 
 # The life of a message on each of its ranks: an Op produces or consumes it, and every step follows the one named here.
@@ -98,8 +113,8 @@ _TOO_EARLY = {Op: "produced", Send: "sent", Receive: "posted for receiving", Awa
 _UNFINISHED = {Op: "sent", Send: "freed", Receive: "awaited", AwaitReceive: "used"}
 
 
-def _check_data_flow(schedule: Schedule, rank: int, code: Sequence[Instruction]) -> None:
-    """Every message goes through its whole life on this rank, once and in order."""
+def _check_data_flow(schedule: Schedule, rank: int, code: Code) -> None:
+    """Checks that every message goes through its whole life on this rank, once and in order."""
     seen: set[tuple[Message, type]] = set()
     unfinished: dict[Message, int] = {}
     flow = dataflow(schedule)
@@ -107,11 +122,9 @@ def _check_data_flow(schedule: Schedule, rank: int, code: Sequence[Instruction])
     def advance(message: Message, life: dict[type, type | None], index: int) -> None:
         step = type(code[index])
         if (message, step) in seen:
-            raise FullpipeError(f"{describe_instruction(rank, code, index)} comes twice.")
+            raise _error(rank, code, index, "comes twice")
         if (earlier := life[step]) and (message, earlier) not in seen:
-            raise FullpipeError(
-                f"{describe_instruction(rank, code, index)} comes before {message} is {_TOO_EARLY[earlier]}."
-            )
+            raise _error(rank, code, index, f"comes before {message} is {_TOO_EARLY[earlier]}")
         seen.add((message, step))
         if step in life.values():
             unfinished[message] = index
@@ -120,50 +133,45 @@ def _check_data_flow(schedule: Schedule, rank: int, code: Sequence[Instruction])
 
     for index, instruction in enumerate(code):
         if isinstance(instruction, Op):
-            for needed in flow.incoming(instruction):
-                advance(needed, _ON_TARGET, index)
-            for made in flow.outgoing(instruction):
-                advance(made, _ON_SOURCE, index)
+            for message in flow.incoming(instruction):
+                advance(message, _ON_TARGET, index)
+            for message in flow.outgoing(instruction):
+                advance(message, _ON_SOURCE, index)
         elif isinstance(instruction, AllReduceTied):
             ranks = instruction.ranks
             if rank not in ranks or len(set(ranks)) < len(ranks) or not all(0 <= r < schedule.pp for r in ranks):
-                raise FullpipeError(
-                    f"{describe_instruction(rank, code, index)} must list this rank, and only ranks that exist, once."
-                )
-        elif not isinstance(instruction, Collective | Copy | CommitUpdate | PairedOps):
-            message, sends = instruction.message, isinstance(instruction, Send | FreeSend)
-            if rank != (message.source if sends else message.target):
-                raise FullpipeError(f"{describe_instruction(rank, code, index)} is on the wrong rank.")
-            advance(message, _ON_SOURCE if sends else _ON_TARGET, index)
+                raise _error(rank, code, index, "must list this rank, and only ranks that exist, once")
+        elif isinstance(instruction, Transfer):
+            message, is_source = instruction.message, isinstance(instruction, Send | FreeSend)
+            if rank != (message.source if is_source else message.target):
+                raise _error(rank, code, index, "is on the wrong rank")
+            advance(message, _ON_SOURCE if is_source else _ON_TARGET, index)
     for index in unfinished.values():
-        raise FullpipeError(
-            f"the message of {describe_instruction(rank, code, index)} is never {_UNFINISHED[type(code[index])]}."
-        )
+        where = describe_instruction(rank, code, index)
+        raise FullpipeError(f"the message of {where} is never {_UNFINISHED[type(code[index])]}.")
 
 
 # The order of things in a stage's step. Its ops stand where None does.
 _STAGE_LIFE = (Action.GATHER, Action.AWAIT_GATHER, None, Action.REDUCE, Action.AWAIT_REDUCE)
 
 
-def _check_collectives(schedule: Schedule, rank: int, code: Sequence[Instruction]) -> None:
-    """A stage's weights are there before its first op, and its gradients are reduced once, after its last."""
+def _check_collectives(schedule: Schedule, rank: int, code: Code) -> None:
+    """Checks that a stage's weights are gathered before its first op, and its gradients reduced once after its last."""
     latest: dict[int, int] = {}
-    actions: dict[int, set[Action]] = {stage: set() for stage, home in enumerate(schedule.placement) if home == rank}
-    tied = False
+    actions: dict[int, set[Action]] = {stage: set() for stage, owner in enumerate(schedule.placement) if owner == rank}
+    is_after_tied = False
     for index, instruction in enumerate(code):
-        tied |= isinstance(instruction, AllReduceTied)
+        is_after_tied |= isinstance(instruction, AllReduceTied)
         if not isinstance(instruction, Op | Collective) or getattr(instruction, "op", None):
             continue
         stage, action = instruction.stage, getattr(instruction, "action", None)
         if stage not in actions:
-            raise FullpipeError(f"{describe_instruction(rank, code, index)} is on the wrong rank.")
+            raise _error(rank, code, index, "is on the wrong rank")
         if action in actions[stage]:
-            raise FullpipeError(f"{describe_instruction(rank, code, index)} comes twice.")
-        if _STAGE_LIFE.index(action) < latest.get(stage, 0) or (tied and action):
-            raise FullpipeError(
-                f"{describe_instruction(rank, code, index)} comes too late; "
-                "the order is Gather, AwaitGather, the stage's ops, Reduce, AwaitReduce, SumTied."
-            )
+            raise _error(rank, code, index, "comes twice")
+        if _STAGE_LIFE.index(action) < latest.get(stage, 0) or (is_after_tied and action):
+            order = "Gather, AwaitGather, the stage's ops, Reduce, AwaitReduce, AllReduceTied"
+            raise _error(rank, code, index, f"comes too late; the order is {order}")
         latest[stage] = _STAGE_LIFE.index(action)
         actions[stage] |= {action} if action else set()
     needed = {action for done in actions.values() for action in done}
@@ -173,17 +181,70 @@ def _check_collectives(schedule: Schedule, rank: int, code: Sequence[Instruction
             raise FullpipeError(f"rank {rank} never runs {Collective(action, stage)}.")
 
 
-def _check_trips(rank: int, code: Sequence[Instruction]) -> None:
-    """Activations that leave for the host take each leg once, after their F and before their B."""
+def _check_lockstep(rank: int, code: Code) -> None:
+    """Checks that, if the rank enters any op, each op that runs blocks lies between its own Enter and Leave."""
+    if not any(isinstance(instruction, Collective) and instruction.op for instruction in code):
+        return
+    entered = None
+    for index, instruction in enumerate(code):
+        if isinstance(instruction, Collective) and instruction.op:
+            is_enter = instruction.action is Action.ENTER
+            if entered != (None if is_enter else instruction.op):
+                raise _error(rank, code, index, "breaks the order Enter, the op, Leave")
+            entered = instruction.op if is_enter else None
+        elif isinstance(instruction, Op) and instruction.kind not in VOCAB_KINDS and instruction != entered:
+            raise _error(rank, code, index, "runs outside its Enter and Leave")
+    if entered:
+        raise FullpipeError(f"rank {rank} never leaves {entered}.")
+
+
+def _check_copies(rank: int, code: Code) -> None:
+    """Checks that offloaded activations go through each copy phase once, after their F and before their B."""
     lives: dict[tuple[int, int], list[Kind | CopyPhase]] = {
-        (c.stage, c.microbatch): [] for c in code if type(c) is Copy
+        (copy.stage, copy.microbatch): [] for copy in code if isinstance(copy, Copy)
     }
-    for one in code if lives else ():
-        if isinstance(one, Copy) or (isinstance(one, Op) and one.kind in (Kind.F, Kind.B, Kind.BW)):
-            lives.get((one.stage, one.microbatch), []).append(one.phase if isinstance(one, Copy) else one.kind)
+    for instruction in code if lives else ():
+        if isinstance(instruction, Copy):
+            lives[instruction.stage, instruction.microbatch].append(instruction.phase)
+        elif isinstance(instruction, Op) and instruction.kind in (Kind.F, Kind.B, Kind.BW):
+            lives.get((instruction.stage, instruction.microbatch), []).append(instruction.kind)
     for (stage, microbatch), life in lives.items():
         if life not in ([Kind.F, *CopyPhase, Kind.B], [Kind.F, *CopyPhase, Kind.BW]):
             raise FullpipeError(
                 f"rank {rank} runs {', '.join(life)} for stage {stage}, micro-batch {microbatch}; "
                 f"the order is F, {', '.join(CopyPhase)}, B."
             )
+
+
+def _check_rollback(program: Program) -> None:
+    """Checks what runs if the previous update is rolled back: it makes no gradient, and ends all that it starts."""
+    codes = []
+    for rank, code in enumerate(program.instructions):
+        position, commit = _find_commit(rank, code)
+        for index in range(position):
+            if needs_committed_weights(code[index], program.schedule.stages):
+                raise _error(rank, code, index, "comes before the previous update is committed")
+        codes.append((*code[:position], *(commit.on_rollback or ())))
+    for rank, code in enumerate(codes):
+        _check_drained(rank, code)
+    Network([replace(program, instructions=tuple(codes))]).run()
+
+
+def _find_commit(rank: int, code: Code) -> tuple[int, CommitUpdate]:
+    """Returns the rank's `CommitUpdate` with its index. Raises FullpipeError unless there is exactly one."""
+    commits = [(index, commit) for index, commit in enumerate(code) if isinstance(commit, CommitUpdate)]
+    if len(commits) != 1:
+        raise FullpipeError(f"rank {rank} commits the previous update {len(commits)} times; all ranks must, once.")
+    return commits[0]
+
+
+def _check_drained(rank: int, code: Code) -> None:
+    """Checks that the instructions leave no message in flight, and end none that they did not start."""
+    for start, end in ((Send, FreeSend), (Receive, AwaitReceive)):
+        started, ended = ({step.message for step in code if isinstance(step, kind)} for kind in (start, end))
+        for message in started ^ ended:
+            raise FullpipeError(f"rank {rank} stops with {message} in flight.")
+
+
+def _error(rank: int, code: Code, index: int, fault: str) -> FullpipeError:
+    return FullpipeError(f"{describe_instruction(rank, code, index)} {fault}.")

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
-from fullpipe.schedule import Copy, CopyPhase, Costs, Kind, Op, Program, first_microbatches, lower, simulate, verify
+from fullpipe.lowering import lower
+from fullpipe.schedule import Copy, CopyPhase, Costs, Kind, Op, Program, StepSpec, simulate, verify
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import resolve
 
@@ -14,14 +15,14 @@ def lowered(name, pp, microbatches, trip):
     schedule = resolve(name, pp, microbatches)
     costs = Costs.uniform(schedule.placement)
     costs = replace(costs, offload=tuple(trip * forward for forward in costs.forward))
-    return lower(schedule, costs), costs
+    return lower(StepSpec(schedule, costs)), costs
 
 
 def most_on_device(code):
     changes = {Kind.F: 1, Kind.B: -1, Kind.BW: -1, CopyPhase.AWAIT_OFFLOAD: -1, CopyPhase.RELOAD: 1}
     level = most = 0
     for one in code:
-        level += changes.get(getattr(one, "kind", None) or getattr(one, "leg", None), 0)
+        level += changes.get(getattr(one, "kind", None) or getattr(one, "phase", None), 0)
         most = max(most, level)
     return most
 
@@ -48,7 +49,7 @@ def test_activations_stay_where_their_wait_is_too_short():
 )
 def test_copies_on_one_stream_hold_up_no_op(name, pp, microbatches, trip):
     program, costs = lowered(name, pp, microbatches, trip)
-    verify(program, first_microbatches(program, microbatches // 2 + 1))
+    lower(StepSpec(program.schedule, costs, num_microbatches=microbatches // 2 + 1))
     for code, events in zip(program.instructions, simulate(program.schedule, costs).events, strict=True):
         times, ends, now, free = {op: (start, end) for op, start, end in events}, {}, 0.0, 0.0
         for one in code:

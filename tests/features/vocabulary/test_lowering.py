@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.schedule import VOCAB_KINDS, Costs, Kind, add_validation, lower, peak_memory, simulate, verify
+from fullpipe.lowering import lower
+from fullpipe.schedule import VOCAB_KINDS, Costs, Kind, StepSpec, peak_memory, simulate
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import csv, custom
 
@@ -28,10 +29,10 @@ def test_any_schedule_takes_the_passes_and_still_verifies(name, pp, microbatches
     assert schedule.ops == plain.ops + microbatches * (4 * pp + 1)
     for before, after in zip(peak_memory(plain, costs), peak_memory(schedule, costs), strict=True):
         assert after <= before + 1 + 1e-9
-    verify(lower(schedule, costs))
-    verify(add_validation(lower(schedule, costs)))
-    verify(lower(schedule.forward_only(), costs))
-    verify(lower(schedule.truncated(1), costs))
+    lower(StepSpec(schedule, costs))
+    lower(StepSpec(schedule, costs, post_validation=True))
+    lower(StepSpec(schedule, costs, forward_only=True))
+    lower(StepSpec(schedule.truncated(1), costs))
 
 
 @pytest.mark.parametrize("name", ["1f1b", "zbv"])

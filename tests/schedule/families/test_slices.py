@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.schedule import Costs, add_collectives, first_microbatches, lower, peak_memory, simulate, verify
+from fullpipe.lowering import lower
+from fullpipe.schedule import Costs, StepSpec, peak_memory, simulate
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import csv
 from fullpipe.schedule.families.custom import resolve
@@ -32,8 +33,8 @@ def test_every_schedule_runs_in_slices_within_its_limit_and_above_the_bound(name
     bound = schedules.lower_bound(schedule.placement, microbatches, costs, peak, slices)
     assert bound <= simulate(schedule, costs).makespan * (1 + 1e-8)
     for order in (schedule, add_vocabulary(schedule, costs))[: 1 + (pp > 1)]:
-        program = add_collectives(lower(order, costs), gather=True, reduce=True)
-        verify(first_microbatches(program, microbatches - 1), program)
+        step = StepSpec(order, costs, num_microbatches=microbatches - 1, all_gather_weights=True, reduce_gradients=True)
+        assert lower(step).schedule.microbatches == microbatches - 1
 
 
 @pytest.mark.parametrize(("pp", "microbatches", "slices"), [(8, 4, 8), (4, 2, 4), (2, 3, 5)])

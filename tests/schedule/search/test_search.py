@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.schedule import Costs, lower, peak_memory, simulate, verify
+from fullpipe.lowering import lower
+from fullpipe.schedule import Costs, StepSpec, peak_memory, simulate
 from fullpipe.schedule.families import NAMES, build, default_limit, lower_bound
 from fullpipe.schedule.families.placements import looped, v_shaped
 
@@ -43,7 +44,7 @@ def test_every_schedule_runs_within_its_limit_and_above_the_bound(pp, microbatch
     for name in NAMES:
         schedule = build(name, pp, microbatches, price=price)
         costs = price(schedule.placement)
-        verify(lower(schedule, costs))
+        lower(StepSpec(schedule, costs))
         makespan, peak = results[name] = measure(schedule, price)
         assert schedule.microbatches == microbatches
         assert lower_bound(schedule.placement, microbatches, costs, peak) <= makespan * (1 + 1e-7), name

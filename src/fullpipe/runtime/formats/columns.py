@@ -12,6 +12,7 @@ from transformers.utils.generic import TransformersKwargs
 from fullpipe.attention.boundaries import TOKEN_COLUMNS
 from fullpipe.errors import FullpipeError
 from fullpipe.models.parts import unwrap_peft
+from fullpipe.models.tensors import iter_tensors
 
 RESERVED = (
     *("use_cache", "past_key_values", "return_dict", "num_items_in_batch"),
@@ -47,6 +48,11 @@ def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
         if key in (*_OPTIONAL, "shift_labels") and not isinstance(value, Tensor | Mapping | None):
             raise FullpipeError(f"the batch's {key} is a {type(value).__name__}; make it a tensor.")
     return {key: value for key, value in batch.items() if key in arguments}
+
+
+def count_rows(value: Any) -> int:
+    """Returns the length of the first tensor in a nested `value` that is no scalar."""
+    return next(len(tensor) for tensor in iter_tensors(value) if tensor.ndim)
 
 
 def check_spelling(batch: Mapping[Any, Any]) -> None:

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
+from fullpipe.lowering import lower_unverified
 from fullpipe.schedule import (
     AllReduceTied,
     AwaitReceive,
@@ -15,14 +16,18 @@ from fullpipe.schedule import (
     Receive,
     Schedule,
     Send,
+    StepSpec,
     dataflow,
-    lower,
     simulate,
     verify,
 )
 from fullpipe.schedule.families import NAMES, build
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+
+
+def lowered(schedule, costs, **options):
+    return lower_unverified(StepSpec(schedule, costs, **options))
 
 
 @st.composite
@@ -57,7 +62,7 @@ def test_every_schedule_verifies(name, chunks):
         range(1, 6), (1, 2, 3, 4, 7, 11), [(1, 1, 1, 0), (0, 0, 0, 0), (3, 5, 1, 4)]
     ):
         schedule = build(name, pp, microbatches, chunks)
-        verify(lower(schedule, Costs.uniform(schedule.placement, *costs)))
+        verify(lowered(schedule, Costs.uniform(schedule.placement, *costs)))
 
 
 @quick
@@ -65,9 +70,9 @@ def test_every_schedule_verifies(name, chunks):
 def test_any_schedule_verifies_under_any_costs(case):
     schedule, costs = case
     ties = [(rank, (rank + 1) % schedule.pp) for rank in range(schedule.pp)]
-    verify(lower(schedule, costs, ties))
-    verify(lower(schedule.forward_only(), costs))
-    verify(lower(schedule.truncated(0), costs, ties))
+    verify(lowered(schedule, costs, tied_ranks=ties))
+    verify(lowered(schedule, costs, forward_only=True))
+    verify(lowered(schedule.truncated(0), costs, tied_ranks=ties))
 
 
 @quick
@@ -79,7 +84,7 @@ def test_communication_stands_where_it_overlaps_compute(case):
     flow = dataflow(schedule)
     leaves = {message: event.end for event in events for message in flow.outgoing(event.op)}
     consumed = {message: event.start for event in events for message in flow.incoming(event.op)}
-    for code, own in zip(lower(schedule, costs).instructions, timeline.events, strict=True):
+    for code, own in zip(lowered(schedule, costs).instructions, timeline.events, strict=True):
         ran, due_at = 0, {}
         for index, instruction in enumerate(code):
             match instruction:
@@ -103,7 +108,7 @@ def test_buffers_do_not_grow_with_the_number_of_microbatches(name):
     def most_buffers(microbatches):
         schedule = build(name, 4, microbatches)
         most = live = 0
-        for code in lower(schedule, Costs.uniform(schedule.placement)).instructions:
+        for code in lowered(schedule, Costs.uniform(schedule.placement)).instructions:
             for instruction in code:
                 live += isinstance(instruction, Send | Receive) - isinstance(instruction, FreeSend | AwaitReceive)
                 most = max(most, live)
@@ -114,16 +119,16 @@ def test_buffers_do_not_grow_with_the_number_of_microbatches(name):
 
 def test_stages_on_one_rank_exchange_no_messages():
     schedule = build("zbv", 1, 3)
-    assert lower(schedule, Costs.uniform(schedule.placement)).instructions == schedule.orders
+    assert lowered(schedule, Costs.uniform(schedule.placement)).instructions == schedule.orders
 
 
 def test_tied_sums_come_last_in_one_order():
     schedule, costs = build("1f1b", 3, 2), Costs.uniform((0, 1, 2))
-    code = lower(schedule, costs, [(2, 0), (0, 1), (0, 2)]).instructions
+    code = lowered(schedule, costs, tied_ranks=[(2, 0), (0, 1), (0, 2)]).instructions
     assert code[0][-2:] == (AllReduceTied((0, 1)), AllReduceTied((0, 2)))
     assert (code[1][-1], code[2][-1]) == code[0][-2:]
     with pytest.raises(FullpipeError, match="ranks are 0 to 2"):
-        lower(schedule, costs, [(0, 3)])
+        lowered(schedule, costs, tied_ranks=[(0, 3)])
 
 
 def test_no_rank_waits_to_free_a_send_when_the_costs_were_wrong():
@@ -131,7 +136,7 @@ def test_no_rank_waits_to_free_a_send_when_the_costs_were_wrong():
     schedule = build("zbv", 8, 24)
     real = Costs.uniform(schedule.placement)
     slow = (1.0, *real.forward[1:])
-    codes = [list(code) for code in lower(schedule, Costs(slow, slow, slow, real.memory, 0.05)).instructions]
+    codes = [list(code) for code in lowered(schedule, Costs(slow, slow, slow, real.memory, 0.05)).instructions]
     clocks, posts = [0.0] * 8, {}
     while any(codes):
         for rank, code in enumerate(codes):
