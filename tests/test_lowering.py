@@ -30,7 +30,7 @@ def test_a_fault_of_the_last_rewriting_pass_is_caught(monkeypatch):
 def test_a_prebuilt_program_is_verified_and_left_as_it_is():
     program = lowering.lower(step_of(forward_only=True))
     assert lowering.lower_prebuilt(program) == program
-    with pytest.raises(FullpipeError, match="never freed"):
+    with pytest.raises(FullpipeError, match="rank 0 never runs"):
         lowering.lower_prebuilt(replace(program, instructions=(program.instructions[0][:-1], program.instructions[1])))
 
 
