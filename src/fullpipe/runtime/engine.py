@@ -59,7 +59,8 @@ class Engine:
         self.mesh = mesh
         self.local_model = local_model
         self.layout = layout
-        self.hooks = hooks = FeatureHooks(local_model, schedule, mesh.device, *features)
+        hooks = features[0] if len(features) == 1 else FeatureHooks(local_model, schedule, mesh.device, *features)
+        self.hooks: FeatureHooks = hooks
         self.load, self.offloader = hooks.expert_load, hooks.offloader
         self._batch_format = batch_format
         self._num_microbatches = schedule.microbatches
