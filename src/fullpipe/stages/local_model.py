@@ -80,7 +80,7 @@ class LocalModel:
         hollow = {
             n: copy_window(whole[n].to("meta"), windows.get(n))
             for n in own
-            if layout.prices.grid.fsdp and n in trainable
+            if layout.config.parallel.fsdp and n in trainable
         }
         values, kept = (
             meta_model.read_weights([name for name in own if name not in hollow], windows),
