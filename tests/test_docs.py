@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 import fullpipe
 from fullpipe.cli import app
+from fullpipe.unsupported import REFUSALS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(page for pattern in ("*.md", "docs/*.md", "examples/*.md") for page in ROOT.glob(pattern))
@@ -118,6 +119,11 @@ def test_the_page_on_pipeline_has_all_its_arguments_and_members():
     members = [name for name in dir(fullpipe.Pipeline) if not name.startswith("_")]
     named = set(re.findall(r"`(\w+)[`(]", doc("pipeline")))
     assert {*inspect.signature(fullpipe.Pipeline).parameters, *members} - named == set()
+
+
+def test_the_page_of_unsupported_combinations_has_every_refused_pair():
+    rows = re.findall(r"^\| (.+) \| (.+) \|$", doc("unsupported").replace("`", ""), re.MULTILINE)[2:]
+    assert {(feature, other) for feature, others in rows for other in others.split(", ")} == set(REFUSALS)
 
 
 def test_the_manual_and_the_examples_import_no_submodule():
