@@ -34,14 +34,14 @@ def holdings(
         "gather": sum(grid.gather(w.compute_bytes, w) for w in whole) * grid.fsdp,
         "reduce": sum(grid.gather(w.grad_bytes, w) for w in whole if w.grad_bytes) * (1 if grid.fsdp else 2),
         "update": grid.update(own_trained, own([w.copy_bytes for w in weights])),
-        "replica_traffic": sum(size * (1 - 1 / grid.replicas_of(w)) for size, w in zip(sent, whole, strict=True)),
+        "dp_bytes": sum(size * (1 - 1 / grid.replicas_of(w)) for size, w in zip(sent, whole, strict=True)),
         "weights": math.ceil(own([w.master_bytes for w in weights]) - gone) + (used if grid.fsdp else copied) + stashed,
         "optimizer": math.ceil(own(states)) * on_device,
         "forward_grads": of_head,
         "backward_grads": of_embedding,
         "weight_grads": trained - of_head - of_embedding + own([w.grad_bytes for w in by_block], by_block),
         "reduce_peak": max(reducing if grid.fsdp else min(shared, BUCKET_BYTES), max(scratches, default=0) * on_device),
-        "earlier_grads": trained * grid.stale,
+        "stale_grads": trained * grid.stale,
         "on_host": (2 * own_trained + own(states)) * grid.offload_optimizer,
     }
 
