@@ -92,13 +92,13 @@ def make_steps(case):
 
 
 def unsplit_parts(case, replicas):
-    """A balance loss depends on which rows run together. Without one, each replica's rows are taken whole."""
-    parts = []
+    """A balance loss and bf16's rounding depend on which rows run together. Otherwise a replica's rows stay whole."""
+    parts, by_microbatch = [], case.options["balance_loss"] or case.bf16
     for rows in replicas:
         if isinstance(rows, list):
             parts += rows
             continue
-        count = min(case.options["microbatches"], len(rows["labels"])) if case.options["balance_loss"] else 1
+        count = min(case.options["microbatches"], len(rows["labels"])) if by_microbatch else 1
         parts += [{key: value.tensor_split(count)[index] for key, value in rows.items()} for index in range(count)]
     return [part for part in parts if (part["labels"][:, 1:] != -100).any()]
 
@@ -134,13 +134,13 @@ def in_bf16(model):
 
 
 def expected_step(case, reference, batches, max_norm):
-    """The unsplit model's step in fp32. In bf16, a gradient may be off by twice as much as that model's own is."""
+    """The unsplit model's step. Two bf16 results that are equally near to fp32 may be twice that far apart."""
     if not case.bf16:
         return unsplit_step(case, reference, batches, max_norm)
-    exact, norm = unsplit_step(case, in_bf16(reference).float(), batches, max_norm)
-    rounded = unsplit_step(case, in_bf16(reference), batches, max_norm)[0].gradients
-    farthest = {name: grad + 2 * (rounded[name] - grad) for name, grad in exact.gradients.items() if grad is not None}
-    return exact._replace(in_fp32=farthest), norm
+    rounded, norm = unsplit_step(case, in_bf16(reference), batches, max_norm)
+    exact = unsplit_step(case, in_bf16(reference).float(), batches, max_norm)[0].gradients
+    mirrored = {name: 2 * exact[name] - grad for name, grad in rounded.gradients.items() if grad is not None}
+    return rounded._replace(in_fp32=mirrored), norm
 
 
 @torch.no_grad()
