@@ -5,7 +5,7 @@ READY := .venv/.ready
 DEMO := runs/demo
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup lint test test-all test-every test-gpu demo bench bench-gpu pictures models
+.PHONY: setup lint test test-all test-every test-torch test-gpu demo bench bench-gpu pictures models
 
 setup: $(READY)
 
@@ -29,6 +29,18 @@ test test-all test-every: lint
 	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -m '$(CASES) and not alone' --numprocesses 2 --dist loadfile; status=$$?; \
 		$(BIN)/pytest -m '$(CASES) and alone' && exit $$status
+
+# The parity tests on another torch, and perhaps another transformers: make test-torch TORCH=2.11.0 TRANSFORMERS=5.17.0
+PARITY := tests/test_combinations.py tests/attention tests/simulated/test_fake_cuda.py \
+	tests/features/tensor/test_sequence.py tests/release/test_stored.py
+OTHER = .venv-torch-$(TORCH)
+
+test-torch:
+	$(if $(TORCH),,$(error give a version, as in make test-torch TORCH=2.11.0))
+	test -x $(OTHER)/bin/python || $(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/python -m pip install torch==$(TORCH) $(if $(TRANSFORMERS),transformers==$(TRANSFORMERS)) \
+		-e '.[quantize]' pytest pytest-timeout hypothesis
+	$(OTHER)/bin/python -m pytest $(PARITY)
 
 # Installs nothing, so that it runs on a GPU machine with no network. DEVICE=cpu runs the same tests without a GPU.
 DEVICE := cuda
