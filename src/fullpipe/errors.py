@@ -4,11 +4,11 @@ from fullpipe.limits import limit_complaint
 
 
 class FullpipeError(ValueError):
-    """Input that fullpipe refuses. The message names the cause and what would work."""
+    """The error for input that fullpipe refuses. Its message names the cause and what would work."""
 
 
 def check_count(name: str, value: object) -> None:
-    """Refuse all but a whole number from 1 up to the limit that `name` has in `fullpipe.limits`, if it has one."""
+    """Raises FullpipeError unless `value` is a whole number from 1 up to the limit, if any, in `fullpipe.limits`."""
     if type(value) is not int or value < 1:
         raise FullpipeError(f"{name}={value!r} must be a whole number, 1 or more.")
     if fault := limit_complaint(name, value):
@@ -16,5 +16,5 @@ def check_count(name: str, value: object) -> None:
 
 
 def summarize_error(error: BaseException) -> str:
-    """Another library's message, fit to quote inside one of ours."""
+    """Returns another library's error message as one short line, to quote inside a FullpipeError."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

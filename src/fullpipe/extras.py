@@ -1,4 +1,4 @@
-"""Refuse a feature whose optional packages are missing."""
+"""Refuses a feature whose optional packages are missing."""
 
 from importlib.util import find_spec
 
@@ -6,7 +6,7 @@ from fullpipe.errors import FullpipeError
 
 
 def require_extra(extra: str, feature: str, *packages: str) -> None:
-    """Imports nothing, so a command can ask before it starts any rank."""
+    """Raises FullpipeError if a package is missing. It imports none, so a command can ask before it starts any rank."""
     if missing := [name for name in packages if find_spec(name) is None]:
         raise FullpipeError(
             f"{feature} needs {' and '.join(missing)}; "

@@ -1,4 +1,4 @@
-"""Read settings from a TOML file, and answer a misspelt name with the nearest valid one."""
+"""Reads settings from a TOML file, and suggests the nearest valid name for a misspelt one."""
 
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -11,7 +11,7 @@ from fullpipe.text import read_text
 
 
 def did_you_mean(name: str, valid: Collection[str]) -> str:
-    """A hint to put after an unknown name, with its leading space. It is empty if no name is near."""
+    """Returns " (did you mean 'x'?)" with the valid name nearest to `name`, or "" if none is near."""
     matches = get_close_matches(name.lower(), valid, n=1, cutoff=0.4)
     return f" (did you mean {matches[0]!r}?)" if matches else ""
 
@@ -19,9 +19,10 @@ def did_you_mean(name: str, valid: Collection[str]) -> str:
 def read_toml_settings(
     path: Path, keys: Collection[str], former: Collection[str] = (), hint: Callable[[str], str | None] | None = None
 ) -> dict[str, Any]:
-    """The file's values under `keys`. Case is ignored, and `a-b`, `a.b` and `b` under `[a]` all stand for `a_b`.
+    """Returns the file's values by key, and raises FullpipeError for a key that is not in `keys`.
 
-    `former` keys are read for the caller to migrate, but never suggested. `hint` may know what an unknown key means.
+    Case is ignored, and `a-b`, `a.b` and `b` under `[a]` all stand for `a_b`. `former` keys are read for the caller to
+    migrate, but never suggested. `hint` may return advice for an unknown key.
     """
     try:
         table = tomllib.loads(read_text(path))

@@ -1,4 +1,4 @@
-"""Read a text file, however it was saved."""
+"""Reads text files in any Unicode encoding and with any line ending."""
 
 import codecs
 import io
@@ -18,7 +18,7 @@ _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 
 
 def _escape(error: Any) -> tuple[str, int]:
-    """Like surrogateescape, but for any byte. It leaves a bad byte in the text, where its line can be counted."""
+    """Handles a decoding error like surrogateescape, but for any byte, so that the bad byte's line can be counted."""
     return chr(0xDC00 + error.object[error.start]), error.end
 
 
@@ -30,7 +30,7 @@ def expand_user(name: str) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without byte-order marks and with \\n ending its lines."""
+    """Returns the file's text, without byte-order marks and with \\n ending its lines. An empty file is an error."""
     with open_bytes(path) as file:
         text = "".join(decode_chunks(file, path))
     if not text.strip():
@@ -40,6 +40,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file for binary reading, and turns an OSError into a FullpipeError."""
     try:
         with path.open("rb") as file:
             yield file
@@ -52,7 +53,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def decode_chunks(file: Any, path: Path) -> Iterator[str]:
-    """The text that `read_text` gives, a piece at a time, from a binary file, which is closed at its end."""
+    """Yields the text that `read_text` would return, in chunks, from a binary file, and closes the file at its end."""
     import chardet  # here, so that `make test-gpu` runs on a machine that has only torch and transformers
 
     raw, line = io.BufferedReader(file, 4096), 1

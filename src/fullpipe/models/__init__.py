@@ -1,1 +1,1 @@
-"""A model before it is cut: its source, its structure, its weights and its adapters."""
+"""Everything about a model before it is cut into stages: its source, structure, weights and adapters."""

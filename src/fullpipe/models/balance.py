@@ -1,7 +1,7 @@
-"""The balance loss of a mixture of experts.
+"""The auxiliary load-balancing loss of a mixture of experts.
 
-transformers multiplies averages taken over the routers of all blocks, so the loss is no sum of one term a block. Each
-stage therefore hands its routers' logits on with the hidden state, and the model's own head computes the loss from all.
+transformers multiplies averages taken over the routers of all blocks, so the loss is not a sum of per-block terms. Each
+stage therefore sends its router logits on with the hidden state, and the model's own head computes the loss from all.
 """
 
 import inspect
@@ -16,19 +16,20 @@ _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"
 
 
 def get_router_logits(output: Any) -> list[Tensor]:
-    """Those in the output of the module that holds the blocks. A block that was passed over leaves none."""
+    """Returns the router logits in a decoder's output. A block that the stage skipped contributes none."""
     return [logits for logits in getattr(output, "router_logits", None) or () if isinstance(logits, Tensor)]
 
 
 def has_balance_loss(model: nn.Module) -> bool:
-    """Whether the model's code can compute one. Llama 4's config has a coefficient that its code never reads."""
-    sources = (inspect.getmodule(kind) for kind in type(unwrap_peft(model)).__mro__)
+    """Returns whether the model's code can compute a balance loss. Llama 4 has a coefficient that it never reads."""
+    modules = (inspect.getmodule(cls) for cls in type(unwrap_peft(model)).__mro__)
     return bool(_coefficient_attributes(model)) and any(
-        hasattr(source, "load_balancing_loss_func") for source in sources
+        hasattr(module, "load_balancing_loss_func") for module in modules
     )
 
 
 def set_balance_loss(model: nn.Module, coefficient: float) -> None:
+    """Sets the balance loss coefficient on the model and its config, and turns router logits on unless it is 0."""
     if not 0 <= coefficient < float("inf"):
         raise FullpipeError(f"balance_loss={coefficient} must be a finite number, 0 or more, such as 0.01.")
     config: Any = model.config
@@ -45,19 +46,19 @@ def balance_coefficient(model: nn.Module) -> float:
 
 
 def experts_per_token(model: nn.Module) -> int:
-    """How many of each token's experts the balance loss counts."""
+    """Returns the top-k with which the balance loss counts each token's experts."""
     core = unwrap_peft(model)
     return int(vars(core).get("num_experts_per_tok") or core.config.get_text_config().num_experts_per_tok)
 
 
 def scaled_balance_loss(model: nn.Module, output: Any) -> Tensor | float:
-    """What the model would have added to its own loss."""
+    """Returns the output's auxiliary loss times its coefficient, which the model would add to its own loss."""
     loss = getattr(output, "aux_loss", None)
     return 0.0 if loss is None else balance_coefficient(model) * loss
 
 
 def _coefficient_attributes(model: nn.Module) -> list[tuple[Any, str]]:
-    """Each object that holds the coefficient, with its name there. The model's own copy of its config's comes first."""
+    """Returns an (object, attribute) pair for each copy of the coefficient. The model's precedes its config's."""
     core = unwrap_peft(model)
     text = core.config.get_text_config()
     holders = (core, text, getattr(text, "ffn_config", None))

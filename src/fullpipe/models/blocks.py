@@ -1,4 +1,4 @@
-"""Find a model's list of blocks, and stand between the model's forward and those blocks."""
+"""Finds a model's list of transformer blocks, and intercepts the calls that the model's forward makes to them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ BlockCallHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def find_blocks_name(model: nn.Module) -> str:
-    """The name of the list of blocks: the one that holds the most weights, in the text decoder if there is one."""
+    """Returns the name of the ModuleList with the most parameters, searching the text decoder first."""
     decoder: nn.Module = getattr(model, "get_decoder", lambda: model)()
     for root in (decoder, model):
         lists = [module for module in root.modules() if isinstance(module, nn.ModuleList) and len(module)]
@@ -24,33 +24,37 @@ def find_blocks_name(model: nn.Module) -> str:
 
 
 def get_input_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the hidden state among the arguments of a block's call."""
     return args[0] if args else kwargs.get("hidden_states")
 
 
 def call_with_hidden(block: Callable[..., Any], hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a block as the model did, but on another hidden state."""
+    """Calls a block with the given arguments, but with `hidden` in place of their hidden state."""
     return block(hidden, *args[1:], **kwargs) if args else block(**{**kwargs, "hidden_states": hidden})
 
 
 def get_output_hidden(result: Any) -> Any:
+    """Returns the hidden state in a block's result, which may be a tensor or a tuple."""
     return result[0] if isinstance(result, tuple | list) else result
 
 
 def replace_output_hidden(result: Any, hidden: Tensor) -> Any:
-    """A block's result with another hidden state in it."""
+    """Returns a block's result with `hidden` in place of its hidden state."""
     return (hidden, *result[1:]) if isinstance(result, tuple | list) else hidden
 
 
 class BlockProxy:
-    """Looks like a block to the model's forward, but hands each call to an `BlockCallHandler`."""
+    """A stand-in that looks like a block to the model's forward, but passes each call to a `BlockCallHandler`."""
 
-    __slots__ = ("_block", "_index", "_intercept")
+    __slots__ = ("_block", "_handler", "_index")
 
-    def __init__(self, block: nn.Module, index: int, intercept: BlockCallHandler) -> None:
-        self._block, self._index, self._intercept = block, index, intercept
+    def __init__(self, block: nn.Module, index: int, handler: BlockCallHandler) -> None:
+        self._block = block
+        self._index = index
+        self._handler = handler
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._intercept(self._index, args, kwargs)
+        return self._handler(self._index, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
@@ -61,20 +65,20 @@ class BlockProxy:
 
 
 class InterceptedBlocks:
-    """A model's blocks, and a way to run its forward with gates in their place."""
+    """A model's blocks, and a context in which its forward calls `handler` in place of each of them."""
 
-    def __init__(self, model: nn.Module, name: str, intercept: BlockCallHandler) -> None:
+    def __init__(self, model: nn.Module, name: str, handler: BlockCallHandler) -> None:
         parent, _, self._attribute = name.rpartition(".")
         self._parent = model.get_submodule(parent)
         self.blocks: Sequence[nn.Module] = list(getattr(self._parent, self._attribute))
-        self._gates = [BlockProxy(block, index, intercept) for index, block in enumerate(self.blocks)]
+        self._proxies = [BlockProxy(block, index, handler) for index, block in enumerate(self.blocks)]
 
     @contextmanager
-    def intercept(self, after: Callable[[Any], None]) -> Iterator[None]:
-        """`after` is shown the output of the module that holds the blocks."""
-        hook = self._parent.register_forward_hook(lambda module, args, output: after(output))
+    def intercept(self, on_decoder_output: Callable[[Any], None]) -> Iterator[None]:
+        """Swaps the blocks for proxies. `on_decoder_output` gets the output of the module that holds the blocks."""
+        hook = self._parent.register_forward_hook(lambda module, args, output: on_decoder_output(output))
         # An instance attribute hides the registered submodule of the same name and leaves it registered.
-        vars(self._parent)[self._attribute] = self._gates
+        vars(self._parent)[self._attribute] = self._proxies
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Sequence classifiers: transformers' `...ForSequenceClassification`, which score each row by one of its tokens."""
+"""Support for transformers' `...ForSequenceClassification` models, which score each row by one of its tokens."""
 
 from typing import Any
 
@@ -13,42 +13,46 @@ _CLASS_SUFFIX = "ForSequenceClassification"
 
 
 def is_classifier(model: Any) -> bool:
-    return any(kind.__name__.endswith(_CLASS_SUFFIX) for kind in type(unwrap_peft(model)).__mro__)
+    return any(cls.__name__.endswith(_CLASS_SUFFIX) for cls in type(unwrap_peft(model)).__mro__)
 
 
 def is_classifier_config(config: PreTrainedConfig) -> bool:
+    """Returns whether the config's `architectures` name a sequence classifier that transformers implements."""
     named = any(name.endswith(_CLASS_SUFFIX) for name in config.architectures or ())
     return named and type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 
-def convert_to_classifier_config(config: PreTrainedConfig, labels: int) -> None:
-    """In place."""
-    check_count("num_labels", labels)
+def convert_to_classifier_config(config: PreTrainedConfig, num_labels: int) -> None:
+    """Makes the config, in place, that of a sequence classifier with `num_labels` labels."""
+    check_count("num_labels", num_labels)
     if is_classifier_config(config):
-        return check_num_labels(config, labels)
+        return check_num_labels(config, num_labels)
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise FullpipeError(f"transformers has no classifier of the type {config.model_type}; use another model.")
-    kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    config.architectures, config.num_labels = [kind.__name__], labels
+    model_class: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    config.architectures, config.num_labels = [model_class.__name__], num_labels
 
 
-def check_num_labels(config: PreTrainedConfig, labels: int) -> None:
-    if config.num_labels != labels:
+def check_num_labels(config: PreTrainedConfig, num_labels: int) -> None:
+    if config.num_labels != num_labels:
         raise FullpipeError(
-            f"this classifier has {config.num_labels} label(s), not {labels}; a new head needs a language model."
+            f"this classifier has {config.num_labels} label(s), not {num_labels}; a new head needs a language model."
         )
 
 
 def classifier_head_names(model: Any) -> list[str]:
-    """The weights of a classifier that the language model under it lacks."""
+    """Returns the names of a classifier's weights that the language model under it lacks."""
     return [name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")]
 
 
-def dummy_labels(copy: Any, ids: Tensor) -> Tensor:
-    """For any model. A classifier takes several rows only with a padding token, so its copy gets one."""
-    if not is_classifier(copy):
+def dummy_labels(model: Any, ids: Tensor) -> Tensor:
+    """Returns labels with which a language model or a classifier computes a loss on `ids`.
+
+    A classifier takes several rows only if it has a padding token, so this sets one in its config. Pass a copy.
+    """
+    if not is_classifier(model):
         return ids.clone()
-    config = copy.config
+    config = model.config
     config.get_text_config().pad_token_id = config.get_text_config().pad_token_id or 0
     if config.problem_type == "single_label_classification" or (config.problem_type is None and config.num_labels > 1):
         return ids.new_zeros(len(ids))

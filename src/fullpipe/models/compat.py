@@ -1,4 +1,4 @@
-"""Every name of transformers or torch that is private or may change between releases."""
+"""All uses of names that are private, or may change between releases, in torch, transformers, peft and TRL."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,7 +26,7 @@ flash_attention_backward = torch.ops.aten._flash_attention_backward
 
 
 def initialize_buffers(model: PreTrainedModel) -> None:
-    """Fill the buffers as `from_pretrained` does, leaving the parameters open to a later initialisation."""
+    """Fills the buffers as `from_pretrained` does, and leaves the parameters open to a later initialisation."""
     for parameter in model.parameters():
         setattr(parameter, _INITIALIZED, True)
     model.initialize_weights()
@@ -35,7 +35,7 @@ def initialize_buffers(model: PreTrainedModel) -> None:
 
 
 def initialize_module(owner: PreTrainedModel, module: nn.Module) -> None:
-    """Apply the owner's rule for this one module. The rule may reach into the module's children."""
+    """Applies the `_init_weights` of `owner` to this one module. That may also touch the module's children."""
     with torch.no_grad():
         owner._init_weights(module)
 
@@ -45,39 +45,40 @@ def supports_sdpa(model: PreTrainedModel) -> bool:
 
 
 def declared_ties(model: PreTrainedModel) -> dict[str, str]:
-    """Map each tied weight to the name under which transformers stores it."""
+    """Maps each tied weight's name to the name under which transformers stores it."""
     return dict(model.all_tied_weights_keys)
 
 
 def never_quantized(model: PreTrainedModel) -> list[str]:
-    """Patterns for the modules that `from_pretrained` keeps whole under a `quantization_config`."""
+    """Returns patterns for the modules that `from_pretrained` leaves unquantized under a `quantization_config`."""
     return list(get_keys_to_not_convert(model))
 
 
 def is_converted(module: str, patterns: list[str]) -> bool:
+    """Returns whether transformers would quantize the named module, given the patterns of modules to skip."""
     return bool(should_convert_module(module, patterns))
 
 
 def may_be_absent(model: PreTrainedModel, name: str) -> bool:
-    """Whether the model expects checkpoints to leave this entry out."""
+    """Returns whether the model expects checkpoints to omit this state dict entry."""
     patterns = model._keys_to_ignore_on_load_missing or ()
     return is_never_saved(model, name) or any(search(pattern, name) for pattern in patterns)
 
 
 def is_never_saved(model: PreTrainedModel, name: str) -> bool:
-    """Whether `save_pretrained` drops this entry."""
+    """Returns whether `save_pretrained` drops this state dict entry."""
     return name in (model._keys_to_ignore_on_save or ())
 
 
 def to_checkpoint_layout(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename, split and fuse entries of the state dict as `save_pretrained` does."""
+    """Renames, splits and fuses state dict entries as `save_pretrained` does."""
     converted: dict[str, Tensor] = core.revert_weight_conversion(model, tensors)
     return converted
 
 
 @dataclass
 class Conversion:
-    """How some tensors of a checkpoint become some entries of the state dict."""
+    """The recipe by which some tensors of a checkpoint become some entries of the model's state dict."""
 
     targets: list[str]
     converter: Any = None  # None where one tensor is taken as it is
@@ -89,7 +90,7 @@ class Conversion:
 
     @property
     def stacks_rows(self) -> bool:
-        """Whether row i of the one target is made of the i-th key of each pattern alone, as with fused experts."""
+        """Whether row i of the only target is made of each pattern's i-th key alone, as with fused experts."""
         if self.converter is None or len(self.targets) != 1:
             return False
         first, *rest = self.converter.operations
@@ -100,7 +101,7 @@ class Conversion:
         )
 
     def apply(self, model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Convert (pattern, tensor) pairs. Given a generator, each tensor is freed as soon as it is used up."""
+        """Converts (pattern, tensor) pairs to the targets. Given a generator, each tensor is freed once it is used."""
         converter = deepcopy(self.converter)
         for pattern, tensor in tensors:
             converter.add_tensor(self.targets[0], pattern, pattern, tensor)
@@ -109,16 +110,16 @@ class Conversion:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def revert(self, model: PreTrainedModel, values: Mapping[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
-        """The checkpoint's tensors by key, from the targets' `values`. `shape` is the stored one of the first key."""
+        """Converts the targets' `values` back to checkpoint tensors. `shape` is the stored shape of the first key."""
         value = values[self.targets[0]]
         if self.converter is None:
             return dict.fromkeys(self.keys, value)
         first, *rest = self.converter.operations
         if not rest and getattr(first, "check_dims", False):  # transformers loads it either way round
             return dict.fromkeys(self.keys, value if value.shape == shape else value.transpose(first.dim0, first.dim1))
-        alone: Any = copy(model)
-        alone._weight_conversions = [self.converter]
-        parts = to_checkpoint_layout(alone, {name: values[name] for name in self.targets})
+        single_conversion_model: Any = copy(model)
+        single_conversion_model._weight_conversions = [self.converter]
+        parts = to_checkpoint_layout(single_conversion_model, {name: values[name] for name in self.targets})
         by_pattern: dict[str, list[Tensor]] = {}
         for name in sorted(parts, key=core.dot_natural_key):
             by_pattern.setdefault(self.converter.rename_source_key(name)[1], []).append(parts[name])
@@ -130,7 +131,7 @@ class Conversion:
 
 
 def plan_conversions(model: PreTrainedModel, state: Mapping[str, Tensor], keys: Iterable[str]) -> dict[str, Conversion]:
-    """Find the conversion that gives each entry of `state` from a checkpoint with these keys, reading no tensor."""
+    """Maps each entry of `state` to the conversion that makes it from a checkpoint with these keys. Reads no tensor."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, core.WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, core.WeightConverter)]
@@ -158,11 +159,12 @@ def plan_conversions(model: PreTrainedModel, state: Mapping[str, Tensor], keys: 
 
 
 def attention_of(config: Any) -> str:
+    """Returns the name of the attention implementation that a config selects."""
     return str(config._attn_implementation)
 
 
 def swap_attention(config: Any, name: str) -> str:
-    """Name another attention in this config alone, unchecked. Returns the one before."""
+    """Sets the attention implementation in this config alone, unchecked, and returns the previous one."""
     fields = vars(config)
     before: str = fields["_attn_implementation_internal"]
     fields["_attn_implementation_internal"] = name
@@ -170,18 +172,21 @@ def swap_attention(config: Any, name: str) -> str:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Returns whether this module itself has forward or backward hooks."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def has_own_loss(module: nn.Module) -> bool:
-    """Whether a model object was given a `loss_function`, which its config would not build."""
+    """Returns whether a model object was given a `loss_function` that its config would not build."""
     return "_loss_function" in vars(module)
 
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """As peft's `disable_adapter`, which would also change which weights require gradients."""
-    adapted = (one for one in model.modules() if hasattr(one, "lora_A") or hasattr(one, "trainable_tokens_delta"))
+    """Disables LoRA and trainable tokens. Unlike peft's `disable_adapter`, it leaves `requires_grad` alone."""
+    adapted = (
+        module for module in model.modules() if hasattr(module, "lora_A") or hasattr(module, "trainable_tokens_delta")
+    )
     layers = {layer: vars(layer).get("_disable_adapters", False) for layer in adapted}
     for layer in layers:
         vars(layer)["_disable_adapters"] = True
@@ -193,44 +198,46 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def fp32_patterns(model: object, dtype: torch.dtype = torch.bfloat16) -> list[str]:
-    """Regular expressions for the weights that transformers keeps in fp32 when the others are in `dtype`."""
+    """Returns regular expressions for the weights that transformers keeps in fp32 when the others are in `dtype`."""
     names = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
     return [pattern.replace("*", ".*") for name in names for pattern in getattr(model, name, None) or ()]
 
 
-def compiler_settings(most_graphs: int) -> Any:
-    return torch._dynamo.config.patch(recompile_limit=most_graphs)
+def compiler_settings(recompile_limit: int) -> Any:
+    """Returns a context in which torch.compile may build up to `recompile_limit` graphs for one function."""
+    return torch._dynamo.config.patch(recompile_limit=recompile_limit)
 
 
 def mark_size_varying(tensor: Tensor, dim: int) -> None:
-    """Have the compiler make one graph for all sizes of this dimension, from the first call on."""
+    """Marks a dimension as dynamic, so that torch.compile builds one graph for all its sizes from the first call."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def prefer_oldest_graph() -> None:
-    """From now on, of the compiled graphs that fit a call, the oldest runs. By default it is the last one used."""
+    """Makes torch.compile run the oldest graph whose guards pass, and not the most recently used, from now on."""
     cast(Any, torch._C._dynamo.eval_frame)._set_lru_cache(False)
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply` without its Python preamble, which serves only functorch and the compiler."""
+    """Returns an autograd function's `apply` without its Python preamble, which serves only functorch and compile."""
     direct = cast(Any, super(torch.autograd.Function, function)).apply
     return lambda *inputs: function.apply(*inputs) if torch.compiler.is_compiling() else direct(*inputs)
 
 
 def run_backward(edges: Sequence[Any], grads: Sequence[torch.Tensor]) -> None:
-    """`torch.autograd.backward` without its checks in Python. The engine makes them again."""
+    """Runs `torch.autograd.backward` from these edges without its Python checks, which the engine repeats."""
     torch.autograd.graph._engine_run_backward(
         tuple(edges), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often it was changed in place."""
+    """Returns the tensor's version counter, which counts its in-place modifications."""
     return tensor._version
 
 
-traced_assert = torch._check
+traced_assert = torch._check  # an assert that torch.compile turns into a guard
+assert_async = torch._assert_async  # checks a condition on the device, with no device-to-host sync
 
 
 def never_compile(*functions: Any) -> None:
@@ -239,36 +246,37 @@ def never_compile(*functions: Any) -> None:
         torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
-def rows_of_slice(slices: int) -> Any:
-    """The placement of FSDP's rows within rows that tensor parallelism has split, as `fully_shard` gives it."""
+def rows_of_slice(tp: int) -> Any:
+    """Returns the placement that `fully_shard` gives to dimension 0 when it is already split `tp` ways."""
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    return _StridedShard(0, split_factor=slices)
+    return _StridedShard(0, split_factor=tp)
 
 
-def start_all_gather(whole: torch.Tensor, own: torch.Tensor, group: Any) -> Any:
-    """torch 2.13 renamed this collective and the next."""
+def start_all_gather(full: torch.Tensor, shard: torch.Tensor, group: Any) -> Any:
+    """Starts an all-gather of `shard` into `full`, and returns its handle. torch 2.13 renamed the collective."""
     start = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
-    return start(whole, own, group=group, async_op=True)
+    return start(full, shard, group=group, async_op=True)
 
 
-def start_reduce_scatter(own: torch.Tensor, whole: torch.Tensor, group: Any) -> Any:
+def start_reduce_scatter(shard: torch.Tensor, full: torch.Tensor, group: Any) -> Any:
+    """Starts a reduce-scatter of `full` into `shard`, and returns its handle. torch 2.13 renamed the collective."""
     start = getattr(torch.distributed, "reduce_scatter_single", None) or torch.distributed.reduce_scatter_tensor
-    return start(own, whole, group=group, async_op=True)
+    return start(shard, full, group=group, async_op=True)
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether `use_experts_implementation` made it, so that it takes tokens, their experts, and their weights."""
+    """Returns whether the module implements transformers' experts interface (`use_experts_implementation`)."""
     return all(hasattr(module, name) for name in ("num_experts", "has_gate", "is_transposed"))
 
 
-def narrow_expert_adapter(wrapper: Any, own: Callable[[Tensor], Tensor]) -> None:
-    """Make peft's `ParamWrapper` add only some experts' part of its adapter, which stays whole."""
+def narrow_expert_adapter(wrapper: Any, select_local: Callable[[Tensor], Tensor]) -> None:
+    """Makes peft's `ParamWrapper` apply only the local experts' part of its adapter, which stays unsharded."""
     if factors := getattr(wrapper, "get_delta_factors", None):
-        wrapper.get_delta_factors = lambda name: (*map(own, (found := factors(name))[:2]), *found[2:])
+        wrapper.get_delta_factors = lambda name: (*map(select_local, (found := factors(name))[:2]), *found[2:])
     else:
         delta = wrapper.get_delta_weight
-        wrapper.get_delta_weight = lambda *args, **kwargs: own(delta(*args, **kwargs))
+        wrapper.get_delta_weight = lambda *args, **kwargs: select_local(delta(*args, **kwargs))
 
 
 # The layers of a `DynamicCache` that generation knows. By name, since older releases of transformers lack some.
@@ -279,10 +287,12 @@ PAGEABLE_LAYERS = {
 
 
 def has_state(layer: Any) -> bool:
+    """Returns whether a cache layer holds a recurrent state."""
     return hasattr(layer, "has_previous_state")
 
 
 def mark_as_continuing(layer: Any, tokens: int) -> None:
+    """Marks a recurrent cache layer as already holding the state of `tokens` tokens."""
     if hasattr(layer, "cumulative_length_linear"):  # masks are made from it
         layer.cumulative_length_linear.fill_(tokens)
     before = layer.has_previous_state
@@ -290,7 +300,7 @@ def mark_as_continuing(layer: Any, tokens: int) -> None:
 
 
 def transformers_response_templates() -> list[dict[str, Any]]:
-    """Those that transformers' own server keeps for models whose tokenizers have none."""
+    """Returns the response templates that transformers' own server uses for tokenizers that have none."""
     with suppress(ImportError):
         from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
@@ -299,7 +309,7 @@ def transformers_response_templates() -> list[dict[str, Any]]:
 
 
 def trl_response_templates() -> list[dict[str, Any]]:
-    """All of TRL's. Its public function gives one only for a chat template that it knows letter for letter."""
+    """Returns all of TRL's response templates. Its public function needs an exact match of the chat template."""
     from trl import chat_template_utils
 
     values = (value for name, value in vars(chat_template_utils).items() if name.endswith("_template"))
@@ -307,7 +317,7 @@ def trl_response_templates() -> list[dict[str, Any]]:
 
 
 def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
-    """Have `torch.nn.utils.clip_grad_norm_` show `check` its parameters before it scales them. It has no hook."""
+    """Patches `torch.nn.utils.clip_grad_norm_`, which has no hook, to call `check` on its parameters first."""
     module: Any = torch.nn.utils.clip_grad
     scale = module._clip_grads_with_norm_
 
@@ -319,9 +329,9 @@ def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
     module._clip_grads_with_norm_ = checked
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    """Returns the tensor of which `tensor` is a view, or None."""
-    return tensor._base
+def view_base(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_remote_class(model_or_config: Any) -> bool:

@@ -1,4 +1,4 @@
-"""From the host to the device, without waiting for the device."""
+"""Device helpers: host-to-device copies without a sync, and whether torch.compile can build GPU kernels."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def upload(numbers: Sequence[Any] | Tensor, device: torch.device) -> Tensor:
-    """`torch.tensor(numbers, device=device)` would wait for all the work that is queued on a GPU."""
+    """Copies `numbers` to the device through pinned memory. `torch.tensor(numbers, device=device)` would sync."""
     tensor = torch.as_tensor(numbers, device="cpu")
     pinned = tensor.pin_memory() if device.type == "cuda" and torch.cuda.is_available() else tensor
     return pinned.to(device, non_blocking=True)
@@ -25,5 +25,5 @@ def can_compile_gpu_kernels(device: torch.device) -> bool:
 
 @cache
 def _has_triton() -> bool:
-    """Triton builds its launchers with a C compiler, so it needs one too."""
+    """Returns whether Triton is installed, and also the C compiler with which it builds its launchers."""
     return bool(find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))

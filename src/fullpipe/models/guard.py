@@ -1,4 +1,4 @@
-"""Try a fast path on a tiny copy of a model before it is trusted with the model itself."""
+"""Runs a fast path on a tiny copy of a model and compares the results, before the model itself is trusted to it."""
 
 import json
 import warnings
@@ -15,9 +15,7 @@ from fullpipe.errors import summarize_error
 from fullpipe.models.tiny import TINY_VOCAB_SIZE, ConfigFields, NoTinyCopyError, build_tiny_copy
 
 _TOLERANCE = 1e-4
-_GRADIENT_NORM_FLOOR = (
-    1e-2  # of the largest gradient. One that should be zero is all rounding, so its own size is no measure.
-)
+_GRADIENT_NORM_FLOOR = 1e-2  # relative to the largest norm; a gradient that should be zero is only rounding
 
 _T = TypeVar("_T")
 _results: dict[Hashable, Any] = {}
@@ -30,7 +28,10 @@ def run_on_tiny_copy(
     positions: int = 0,
     edit: Callable[[ConfigFields], ConfigFields] | None = None,
 ) -> _T:
-    """`trial(tiny_copy, *arguments)`, run once in a process. Raises NoTinyCopyError where it cannot be run."""
+    """Returns `trial(tiny_copy, *arguments)`, cached for the process. Raises NoTinyCopyError if it cannot run.
+
+    The copy takes at least `positions` positions. `edit` may change the config's fields before the copy is built.
+    """
     fields = {name: value for name, value in config.to_dict().items() if name != "_name_or_path"}
     key: Any = type(config), json.dumps(fields, default=repr), trial, arguments, positions, edit
     if key not in _results:
@@ -40,18 +41,18 @@ def run_on_tiny_copy(
                 _results[key] = trial(build_tiny_copy(edited, blocks=2, positions=positions), *arguments), None
         except NoTinyCopyError as error:
             _results[key] = None, str(error)
-        except Exception as error:  # a model raises what it likes
+        except Exception as error:  # a model may raise anything
             _results[key] = None, str(NoTinyCopyError.for_config(config, f"it raises {summarize_error(error)}"))
-    verdict: _T
-    verdict, failure = _results[key]
+    result: _T
+    result, failure = _results[key]
     if failure:
         raise NoTinyCopyError(failure)
-    return verdict
+    return result
 
 
 @contextmanager
 def _isolated() -> Iterator[None]:
-    """The caller's random numbers, modes and console neither reach a trial nor notice it."""
+    """Isolates a trial from the caller's RNG state, default device, grad and autocast modes, and console."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -70,20 +71,23 @@ def _isolated() -> Iterator[None]:
 
 
 def random_input_ids(model: Any, rows: int, length: int) -> Tensor:
-    """None of them is a special token of the tiny copy."""
+    """Returns random token ids for a tiny copy, none of which is one of its special tokens."""
     return torch.randint(3, min(TINY_VOCAB_SIZE // 2, len(model.get_input_embeddings().weight)), (rows, length))
 
 
-def tensors_differ(found: Tensor, wanted: Tensor) -> bool:
-    return not (found - wanted).abs().max() <= _TOLERANCE * wanted.std()
+def tensors_differ(actual: Tensor, expected: Tensor) -> bool:
+    """Returns whether any element differs by more than the tolerance times the standard deviation of `expected`."""
+    return not (actual - expected).abs().max() <= _TOLERANCE * expected.std()
 
 
 def compute_gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """Returns the gradient of `loss` for each trainable parameter, by name, without touching `.grad`."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     return dict(zip(weights, torch.autograd.grad(loss, list(weights.values()), materialize_grads=True), strict=True))
 
 
-def gradients_differ(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> bool:
-    sizes = {name: float(gradient.norm()) for name, gradient in wanted.items()}
-    floor = _GRADIENT_NORM_FLOOR * max(sizes.values())
-    return not all((found[name] - wanted[name]).norm() <= _TOLERANCE * max(sizes[name], floor) for name in wanted)
+def gradients_differ(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
+    """Returns whether any gradient's error exceeds the tolerance, relative to the norm of the expected gradient."""
+    norms = {name: float(gradient.norm()) for name, gradient in expected.items()}
+    floor = _GRADIENT_NORM_FLOOR * max(norms.values())
+    return not all((actual[name] - expected[name]).norm() <= _TOLERANCE * max(norms[name], floor) for name in expected)

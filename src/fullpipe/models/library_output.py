@@ -1,4 +1,4 @@
-"""Turn off other libraries' notices and progress bars, which every rank of a command would repeat."""
+"""Silences other libraries' notices and progress bars, which every rank would repeat, and shows downloads instead."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -21,25 +21,28 @@ def quiet_libraries() -> None:
 
 @contextmanager
 def download_progress(title: str) -> Iterator[dict[str, Any]]:
-    """Yield further arguments for `hf_hub_download`. Nothing is shown for a file that is in the cache."""
-    reached: Callable[[float], None] | None = None
+    """Yields keyword arguments with which `hf_hub_download` reports to fullpipe's progress display.
+
+    They are empty while the hub draws its own bars. Nothing is shown for a file that is in the cache.
+    """
+    report: Callable[[float], None] | None = None
     bars: list[Any] = []  # Xet has one for the bytes that have arrived, and one for those that are written
 
     class Bar(tqdm):
-        """The hub counts bytes in it. It is turned off, so it draws nothing itself."""
+        """A disabled tqdm bar, in which the hub counts bytes but which draws nothing itself."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            nonlocal reached
+            nonlocal report
             super().__init__(*args, **kwargs | {"disable": True})
             bars.append(self)
-            if reached is None:
-                named = f"{title} ({format_bytes(self.total)})" if self.total else title
-                reached = phase.enter_context(progress(named, self.total))
+            if report is None:
+                title_with_size = f"{title} ({format_bytes(self.total)})" if self.total else title
+                report = phase.enter_context(progress(title_with_size, self.total))
 
         def update(self, n: float = 1) -> None:
             self.n += n
-            assert reached is not None
-            reached(max(bar.n for bar in bars))
+            assert report is not None
+            report(max(bar.n for bar in bars))
 
     with ExitStack() as phase:
         yield {"tqdm_class": Bar} if are_progress_bars_disabled() else {}

@@ -1,4 +1,4 @@
-"""Sequence classifiers: transformers' `...ForSequenceClassification`, which score each row by one of its tokens."""
+"""Finds the parts of a transformers model outside its blocks: the embedding, the LM head and any vision towers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,23 +10,27 @@ from transformers import (
 
 
 def unwrap_peft(model: Any) -> Any:
+    """Returns the transformers model inside a PEFT model, and any other model as it is."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def embedding_and_head_names(model: PreTrainedModel) -> list[str]:
-    """The names of the embedding and the head."""
+    """Returns the module names of the input embedding and, if the model has one, the LM head."""
     names = {module: name for name, module in model.named_modules()}
-    return [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+    return [
+        names[layer] for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
+    ]
 
 
 def get_vocab_size(model: Any) -> int:
+    """Returns the number of rows in the input embedding."""
     table = model.get_input_embeddings()
     # Under trainable tokens, `weight` would be a new copy of the whole table.
     return len((table.original_module if hasattr(table, "token_adapter") else table).weight)
 
 
 def tower_names(model: Any) -> list[str]:
-    """The modules and parameters that lie outside the text decoder, the embedding and the head."""
+    """Returns the names of a vision-language model's towers and projectors: all but decoder, embedding and head."""
     if model.config.get_text_config() is model.config:
         return []
     text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
@@ -34,7 +38,7 @@ def tower_names(model: Any) -> list[str]:
 
 
 def drop_towers(model: nn.Module) -> None:
-    """Lone parameters stay: they are small, and the model's rules of initialisation name them."""
+    """Deletes the towers in place. Lone parameters stay: they are small, and `_init_weights` refers to them."""
     modules = dict(model.named_modules())
     for name in modules.keys() & tower_names(model):
         owner, _, attribute = name.rpartition(".")
@@ -42,6 +46,7 @@ def drop_towers(model: nn.Module) -> None:
 
 
 def _names_outside(module: nn.Module, text: set[nn.Module], prefix: str) -> Iterator[str]:
+    """Yields the names of the parameters and the outermost submodules that contain none of the `text` modules."""
     if module in text:
         return
     yield from (prefix + name for name, _ in module.named_parameters(recurse=False))

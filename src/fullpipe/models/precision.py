@@ -1,6 +1,6 @@
-"""Mixed precision: the optimizer holds fp32 masters, and the model computes on bf16 working copies of them.
+"""Mixed precision: the optimizer holds fp32 master weights, and the model computes on bf16 copies of them.
 
-A working copy has no gradient of its own. Each micro-batch's goes straight to the master, and is added up in fp32.
+A compute copy keeps no gradient. Each micro-batch's gradient goes straight to the master, and accumulates in fp32.
 """
 
 import re
@@ -18,7 +18,10 @@ _MASTER = "fullpipe_master"
 
 
 def choose_dtype(name: str | None, device: torch.device | None = None) -> torch.dtype:
-    """By default bf16 on GPUs that have it, and fp32 elsewhere. Without a `device`, it is the one that a rank gets."""
+    """Returns the dtype called `name`, or by default bf16 on GPUs that support it and fp32 elsewhere.
+
+    Without a `device`, the default is that for the device which a rank would get.
+    """
     if name is None:
         on_gpu = device.type == "cuda" if device else torch.cuda.is_available()
         native = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -31,46 +34,51 @@ def choose_dtype(name: str | None, device: torch.device | None = None) -> torch.
 def weight_dtypes(
     model: nn.Module, state: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> tuple[dict[str, torch.dtype], dict[str, torch.dtype]]:
-    """For each weight, the type in which it is kept and the type in which it is used."""
+    """Returns two maps by weight name: the master dtype, in which it is stored, and the compute dtype."""
     if dtype is not None and dtype not in DTYPES.values():
         raise FullpipeError(f"dtype={dtype!r} is not supported; use torch.float32, torch.bfloat16 or None.")
-    kept = {name: tensor.dtype for name, tensor in state.items()}
-    used = dict(kept)
-    exempt = compat.fp32_patterns(model)
+    master = {name: tensor.dtype for name, tensor in state.items()}
+    compute = dict(master)
+    fp32_patterns = compat.fp32_patterns(model)
     for name, tensor in state.items():
         if dtype and tensor.is_floating_point():
-            used[name] = torch.float32 if any(re.search(pattern, name) for pattern in exempt) else dtype
+            compute[name] = torch.float32 if any(re.search(pattern, name) for pattern in fp32_patterns) else dtype
             # The weights under an adapter are neither trained nor saved, so they need no master.
             under_adapter = hasattr(model, "peft_config") and not tensor.requires_grad
-            kept[name] = used[name] if under_adapter else torch.float32
-    return kept, used
+            master[name] = compute[name] if under_adapter else torch.float32
+    return master, compute
 
 
 def make_compute_copy(master: Tensor, dtype: torch.dtype, value: Tensor | None = None) -> Tensor:
+    """Returns the copy of `master` in `dtype` that the model computes with, whose gradient flows to `master`.
+
+    That is `master` itself if it has this dtype. If `value` is given, it becomes the copy's data.
+    """
     if master.dtype == dtype and value is None:
         return master
-    working = master.detach().to(dtype) if value is None else value
+    compute_copy = master.detach().to(dtype) if value is None else value
     if isinstance(master, nn.Parameter):
-        working = nn.Parameter(working)
-        working.register_post_accumulate_grad_hook(_move_grad_to_master)
-        working.requires_grad_(master.requires_grad)
-    setattr(working, _MASTER, master)
-    return working
+        compute_copy = nn.Parameter(compute_copy)
+        compute_copy.register_post_accumulate_grad_hook(_move_grad_to_master)
+        compute_copy.requires_grad_(master.requires_grad)
+    setattr(compute_copy, _MASTER, master)
+    return compute_copy
 
 
 def master_of(weight: Tensor) -> Tensor:
+    """Returns the master weight of a compute copy, and any other tensor itself."""
     return getattr(weight, _MASTER, weight)
 
 
-def sync_from_master(working: Tensor) -> None:
-    """Bring a working copy up to date with its master."""
-    if (master := master_of(working)) is not working:
-        working.data.copy_(master.detach())  # not a change that autograd counts: a step may be under way on it
-        working.requires_grad_(master.requires_grad)
+def sync_from_master(weight: Tensor) -> None:
+    """Copies the master's values and `requires_grad` into a compute copy."""
+    if (master := master_of(weight)) is not weight:
+        weight.data.copy_(master.detach())  # through `.data`, as the graph of a step in flight may have saved it
+        weight.requires_grad_(master.requires_grad)
 
 
 def add_gradient(weight: Tensor, gradient: Tensor) -> None:
-    """Takes `gradient` over: it may become the master's `.grad`."""
+    """Adds `gradient` to the `.grad` of the weight's master. The tensor may become that `.grad`: do not reuse it."""
     master = master_of(weight)
     if master.grad is None:
         master.grad = gradient.to(master.dtype).contiguous()
@@ -78,7 +86,7 @@ def add_gradient(weight: Tensor, gradient: Tensor) -> None:
         master.grad.add_(gradient)
 
 
-def _move_grad_to_master(working: Tensor) -> None:
-    if working.grad is not None:
-        add_gradient(working, working.grad)
-        working.grad = None
+def _move_grad_to_master(weight: Tensor) -> None:
+    if weight.grad is not None:
+        add_gradient(weight, weight.grad)
+        weight.grad = None

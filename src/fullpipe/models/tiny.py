@@ -1,4 +1,7 @@
-"""A small model of the same make as a large one, from its config alone."""
+"""Builds a tiny model of the same architecture as a large one, from its config alone.
+
+The config is shrunk by rules that go by the names of its fields. A field that no rule names keeps its value.
+"""
 
 import copy
 import math
@@ -22,7 +25,9 @@ TINY_VOCAB_SIZE = 128
 _SLIDING_WINDOW = 5  # shorter than a test row, so that windows and chunks take effect
 
 _HEAD_DIM, _ROTARY_DIM = 16, 8
-_NUM_EXPERTS, _MAX_POSITIONS, _INIT_STD = 8, 4096, 0.05
+_NUM_EXPERTS = 8
+_MAX_POSITIONS = 4096
+_INIT_STD = 0.05
 
 _WIDTH_NAMES = ("hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
 _QUERY_HEADS = r"(.*attention_heads(_per_layer)?|(num|n)_heads?)"
@@ -34,7 +39,7 @@ _NOISE_NAMES = r".*(drop|jitter|noise).*"
 
 
 class _TinySizes(NamedTuple):
-    """The tiny copy's widths. Beyond tp=2 they grow, so that each rank has a key head and two query heads."""
+    """The tiny copy's sizes. Beyond tp=2 they grow, so that each rank has a KV head and two query heads."""
 
     tp: int
     positions: int
@@ -54,31 +59,31 @@ class _TinySizes(NamedTuple):
 
 
 def shrink_config(fields: Mapping[str, Any], tp: int = 1, positions: int = 0, ep: int = 1) -> ConfigFields:
-    """Small widths, few heads and experts, a short window and no dropout, in sub-configs too."""
+    """Returns the fields with small widths, few heads and experts, a short window and no dropout, sub-configs too."""
     return _shrink_fields(fields, {}, _TinySizes(tp, max(positions, _MAX_POSITIONS), ep))
 
 
 def _config_depth(fields: Mapping[str, Any]) -> int | None:
-    """The number of blocks that the text decoder's fields state."""
+    """Returns the text decoder's number of layers, or None if the fields do not state it."""
     text = fields.get("text_config") or fields
     return next((text[name] for name in DEPTH_NAMES if type(text.get(name)) is int), None)
 
 
 def truncate_layers(fields: Mapping[str, Any], depth: int) -> ConfigFields:
-    """Keep the text decoder's first `depth` blocks."""
+    """Returns the fields of a config that has only the text decoder's first `depth` layers."""
     if fields.get("text_config"):
         return {**fields, "text_config": truncate_layers(fields["text_config"], depth)}
-    full, short = _config_depth(fields), dict(fields)
+    full_depth, truncated = _config_depth(fields), dict(fields)
     for name, value in fields.items():
-        if name in DEPTH_NAMES and value == full:
-            short[name] = depth
-        elif isinstance(value, list | tuple) and len(value) == full:
-            short[name] = value[:depth]
-    return short
+        if name in DEPTH_NAMES and value == full_depth:
+            truncated[name] = depth
+        elif isinstance(value, list | tuple) and len(value) == full_depth:
+            truncated[name] = value[:depth]
+    return truncated
 
 
 def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
-    """The first pattern that matches a whole name gives the largest value that the field may keep."""
+    """Returns (pattern, limit) pairs. The first pattern that matches a field's name caps it; None keeps its value."""
     return (
         (r".*(image|patch|feature|kernel|stride)_size|.*_conv_kernel_dim|.*_base_size|dim_model_base", None),
         (r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size", TINY_VOCAB_SIZE),
@@ -107,6 +112,7 @@ def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
 
 
 def _shrink_fields(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _TinySizes) -> ConfigFields:
+    """Shrinks the fields of one config, whose enclosing configs have the fields `outer`."""
     known = {**outer, **fields}
     small = {name: _shrink_field(str(name), value, known, size) for name, value in fields.items()}
     for prefix in ("", "swa_"):
@@ -119,11 +125,12 @@ def _shrink_fields(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _T
     if all(type(fields.get(name)) is int for name in ("mamba_d_ssm", "mamba_n_heads", "mamba_d_head")):
         small["mamba_d_ssm"] = small["mamba_n_heads"] * small["mamba_d_head"]
     if all(type(fields.get(name)) is int for name in ("expand", "num_heads", "head_dim")):
-        small["num_heads"] = small["expand"] * size.width // small["head_dim"]  # a state-space mixer's heads fill it
+        small["num_heads"] = small["expand"] * size.width // small["head_dim"]  # an SSM's heads fill its width
     return small
 
 
 def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySizes) -> Any:
+    """Returns the tiny value of a field of any type. `known` holds the original values of the fields around it."""
     if name == "mrope_section":
         return _rotary_sections(value, known)
     if name in ("short_factor", "long_factor"):
@@ -144,6 +151,7 @@ def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySi
 
 
 def _shrink_size(name: str, value: int, known: Mapping[str, Any], size: _TinySizes) -> int:
+    """Returns the tiny value of a positive integer field."""
     if re.fullmatch(r".*token_(id|index)", name):
         # Ids that lie beyond the small vocabulary move to its upper half, which test rows leave out.
         return value if value < TINY_VOCAB_SIZE else TINY_VOCAB_SIZE // 2 + value % (TINY_VOCAB_SIZE // 2)
@@ -165,11 +173,13 @@ def _shrink_size(name: str, value: int, known: Mapping[str, Any], size: _TinySiz
 
 
 def _rotary_pairs(known: Mapping[str, Any]) -> int:
+    """Returns the number of rotary frequencies in one of the tiny copy's heads."""
     head = _ROTARY_DIM if known.get("qk_rope_head_dim") else _HEAD_DIM
     return int(head * (known.get("partial_rotary_factor") or 1)) // 2
 
 
 def _rotary_sections(sections: list[int], known: Mapping[str, Any]) -> list[int]:
+    """Returns an `mrope_section` that divides the tiny copy's rotary frequencies as evenly as possible."""
     pairs = _rotary_pairs(known)
     return [pairs // len(sections) + (index < pairs % len(sections)) for index in range(len(sections))]
 
@@ -179,7 +189,7 @@ _NOISE_STD = 0.1
 
 
 class NoTinyCopyError(FullpipeError):
-    """The model has no small version that transformers can run. That says nothing about the model itself."""
+    """The error for a model that has no tiny version which transformers can run. The model itself may be fine."""
 
     @classmethod
     def for_config(cls, config: PreTrainedConfig, reason: str) -> "NoTinyCopyError":
@@ -189,20 +199,23 @@ class NoTinyCopyError(FullpipeError):
 def build_tiny_copy(
     config: PreTrainedConfig, blocks: int | None = None, seed: int = 0, tp: int = 1, positions: int = 0, ep: int = 1
 ) -> PreTrainedModel:
-    """An fp32 tiny copy in train mode: `blocks` deep, or deeper until it has every kind of block. None keeps the depth.
+    """Returns a tiny fp32 model of this architecture, with random weights and in train mode.
 
-    Head counts that `tp` divides in the model, it divides in the tiny copy. So does `ep` × `tp` the experts.
+    It has `blocks` blocks, or more if it needs them to have every kind of block; None keeps the depth. Where `tp`
+    divides the model's head counts it divides the copy's too, and likewise `ep` × `tp` the number of experts.
     """
     try:
         fields = shrink_config(config.to_dict(), tp, positions, ep)
         with torch.device("meta"):
             try:
-                whole = _build_from_fields(config, fields)
-            except Exception:  # sizes that are tiny already may not go with the usual ones
-                if (whole := _build_from_fields(config, fields := config.to_dict())).num_parameters() > _MAX_PARAMETERS:
+                full_depth = _build_from_fields(config, fields)
+            except Exception:  # a config that is already tiny may have sizes that conflict with the shrunk ones
+                if (
+                    full_depth := _build_from_fields(config, fields := config.to_dict())
+                ).num_parameters() > _MAX_PARAMETERS:
                     raise
         if blocks is not None:
-            fields = _drop_redundant_blocks(config, fields, _block_signatures(whole), blocks)
+            fields = _drop_redundant_blocks(config, fields, _block_signatures(full_depth), blocks)
         with torch.device("meta"):
             size = _build_from_fields(config, fields).num_parameters()
         if size > _MAX_PARAMETERS:
@@ -226,7 +239,7 @@ def count_blocks(model: nn.Module) -> int:
 
 
 def perturb_constant_weights(model: nn.Module, seed: int) -> None:
-    """Add noise to each weight that starts as one value. A zero would make other weights' gradients zero."""
+    """Adds noise to each weight whose values are all equal. A zero weight would make other gradients zero."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in model.parameters():
@@ -235,7 +248,7 @@ def perturb_constant_weights(model: nn.Module, seed: int) -> None:
 
 
 def _limit_decay_rates(model: nn.Module) -> None:
-    """A recurrent state that forgets all within a token tests no recurrence, and its rate's gradient is rounding."""
+    """Caps SSM decay rates. A state that decays within one token tests no recurrence, and its gradient is noise."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):
@@ -248,20 +261,21 @@ def _build_from_fields(like: PreTrainedConfig, fields: ConfigFields) -> PreTrain
 
 
 def _drop_redundant_blocks(
-    config: PreTrainedConfig, fields: ConfigFields, kinds: list[Hashable], least: int
+    config: PreTrainedConfig, fields: ConfigFields, signatures: list[Hashable], minimum: int
 ) -> ConfigFields:
-    blocks = max(least, *(kinds.index(kind) + 1 for kind in kinds))
-    if blocks < len(kinds) == _config_depth(fields):
-        short = truncate_layers(fields, blocks)
+    """Returns the fields truncated to the fewest blocks, but at least `minimum`, that include every block signature."""
+    blocks = max(minimum, *(signatures.index(signature) + 1 for signature in signatures))
+    if blocks < len(signatures) == _config_depth(fields):
+        truncated = truncate_layers(fields, blocks)
         # A config may state its pattern in a way that holds at the full depth only.
         with suppress(Exception), torch.device("meta"):
-            if _block_signatures(_build_from_fields(config, short)) == kinds[:blocks]:
-                return short
+            if _block_signatures(_build_from_fields(config, truncated)) == signatures[:blocks]:
+                return truncated
     return fields
 
 
 def _block_signatures(model: Any) -> list[Hashable]:
-    """What sets each block apart: its modules, their switches and weights, and its entry in `layer_types`."""
+    """Returns what tells the kinds of block apart: their modules, flags and shapes, and their `layer_types` entry."""
     blocks = model.get_submodule(find_blocks_name(model))
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return [
@@ -271,6 +285,6 @@ def _block_signatures(model: Any) -> list[Hashable]:
 
 
 def _module_signature(module: nn.Module) -> tuple[object, ...]:
-    switches = tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | str | None))
-    shapes = tuple(weight.shape for weight in module.parameters(recurse=False))
-    return type(module), tuple(item for item in switches if not item[0].startswith("_")), shapes
+    public = ((name, value) for name, value in vars(module).items() if not name.startswith("_"))
+    flags = tuple((name, value) for name, value in public if isinstance(value, bool | str | None))
+    return type(module), flags, tuple(weight.shape for weight in module.parameters(recurse=False))

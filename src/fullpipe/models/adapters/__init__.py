@@ -1,1 +1,1 @@
-"""LoRA, through peft: new adapters and saved ones."""
+"""LoRA through peft: new adapters, and adapters that were saved."""

@@ -1,7 +1,7 @@
-"""An adapter under the names of another class.
+"""Translates an adapter's names between a vision-language model and its language model.
 
-Of a vision-language checkpoint only the language model is built, whose modules have other names than in the whole.
-A saved adapter has the whole's names, since that is the model on which others load it.
+Of a vision-language checkpoint only the language model is built, whose modules have other names than in the full model.
+A saved adapter uses the full model's names, since that is the model on which other tools load it.
 """
 
 import re
@@ -27,16 +27,19 @@ PEFT_PREFIX = "base_model.model."
 
 
 def rename_key(name: str, names: Mapping[str, str]) -> str:
-    """The name of a module or a weight, or peft's key for one, with its longest known start replaced."""
+    """Returns a module name, weight name or peft key with its longest prefix that is in `names` replaced."""
     parts = name.removeprefix(PEFT_PREFIX).split(".")
     for length in range(len(parts), 0, -1):
-        if (start := ".".join(parts[:length])) in names:
-            return (PEFT_PREFIX if name.startswith(PEFT_PREFIX) else "") + ".".join([names[start], *parts[length:]])
+        if (prefix := ".".join(parts[:length])) in names:
+            return (PEFT_PREFIX if name.startswith(PEFT_PREFIX) else "") + ".".join([names[prefix], *parts[length:]])
     return name
 
 
 def rename_adapter_config(config: Any, keys: Iterable[str], names: Mapping[str, str]) -> Any:
-    """The config of an adapter that has these keys. It lists each target in full, since a tower has a q_proj too."""
+    """Returns a copy of the LoRA config of an adapter with these keys, with its layer names mapped by `names`.
+
+    The copy lists each target by its full name, since a vision tower has a q_proj too.
+    """
     config = deepcopy(config)
     endings = tuple(f".{target}" for target in config.target_parameters or ())
     parameters = [name for name in names if f".{name}".endswith(endings)]
@@ -60,26 +63,27 @@ def rename_adapter_config(config: Any, keys: Iterable[str], names: Mapping[str, 
 
 
 def to_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A PEFT model's saved tensors, under keys that peft finds again.
+    """Returns a PEFT model's tensors to save, under keys that peft will match again on loading.
 
     On loading, peft puts each key through transformers' renamings for old checkpoints. A loose pattern, such as
-    Laguna's, also garbles today's name, and peft then leaves that layer at zero. Such a key gets its old name.
+    Laguna's, also garbles a current name, and peft then leaves that layer at zero. Such a key is saved under its old
+    name.
     """
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
 
-    def loaded(saved: Mapping[str, Tensor]) -> set[str]:
+    def keys_after_loading(saved: Mapping[str, Tensor]) -> set[str]:
         return set(convert(model, model.active_peft_config, dict(saved)))
 
     with suppress(ValueError, KeyError, RuntimeError):
-        if garbled := {key: tensors[key] for key in tensors.keys() - loaded(tensors)}:
+        if garbled := {key: tensors[key] for key in tensors.keys() - keys_after_loading(tensors)}:
             kept = {key: tensor for key, tensor in tensors.items() if key not in garbled}
             kept |= compat.to_checkpoint_layout(model.get_base_model(), garbled)
-            return kept if loaded(kept) == tensors.keys() else tensors
+            return kept if keys_after_loading(kept) == tensors.keys() else tensors
     return tensors
 
 
 def build_towers(source: str) -> dict[str, nn.Module]:
-    """A vision-language model's towers and projectors, by name, on the meta device."""
+    """Returns a vision-language model's towers and projectors by name, on the meta device."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         whole = AutoModelForImageTextToText.from_config(read_config(source), trust_remote_code=False).float()
     modules = dict(whole.named_modules())
@@ -87,7 +91,7 @@ def build_towers(source: str) -> dict[str, nn.Module]:
 
 
 def attach_towers(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str]:
-    """Put towers into a language model under their own names. Returns the names of their modules and weights."""
+    """Adds the towers to a language model under their own names, and returns the names of their modules and weights."""
     names: list[str] = []
     for name, tower in towers.items():
         model.set_submodule(name, tower)
@@ -96,16 +100,16 @@ def attach_towers(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str
 
 
 def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, str]:
-    """For each module and weight of `skeleton(source)`, its name in the class that the source was saved from."""
+    """Maps each module and weight name of `build_meta_model(source)` to its name in the class that was saved."""
     names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
     if source is None or (original := _build_vision_language_model(model, read_config(source))) is None:
         return {name: name for name in names}
     # The decoder is the module that holds the embedding.
-    (embedding, *head), (their_embedding, their_head) = (
+    (embedding, *head), (saved_embedding, saved_head) = (
         embedding_and_head_names(model),
         embedding_and_head_names(original),
     )  # a classifier has none
-    moved = dict.fromkeys(head, their_head) | {embedding.rpartition(".")[0]: their_embedding.rpartition(".")[0]}
+    moved = dict.fromkeys(head, saved_head) | {embedding.rpartition(".")[0]: saved_embedding.rpartition(".")[0]}
 
     def rename(name: str) -> str:
         root = next((root for root in moved if f"{name}.".startswith(f"{root}.")), None)
@@ -115,7 +119,7 @@ def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, s
 
 
 def _build_vision_language_model(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
-    """The vision-language model of which `model` is the text part, if it is one."""
+    """Returns, on the meta device, the vision-language model of which `model` is the text part, or None."""
     is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not is_part or type(model).__name__ in (config.architectures or ()):
         return None
@@ -125,7 +129,7 @@ def _build_vision_language_model(model: PreTrainedModel, config: PreTrainedConfi
 
 
 def vision_language_names(base: Any, source: str | None) -> dict[str, str]:
-    """`original_names`, if the source is a vision-language model."""
+    """Returns `original_names` if the source is a vision-language model, and otherwise an empty dict."""
     names = original_names(base, source)
     composite = base.config.get_text_config() is not base.config
-    return names if composite or any(ours != theirs for ours, theirs in names.items()) else {}
+    return names if composite or any(name != original for name, original in names.items()) else {}

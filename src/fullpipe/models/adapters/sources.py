@@ -1,4 +1,4 @@
-"""What an adapter records of the base that it was trained on, and how that base is found again."""
+"""Resolves a model as the user names it: an adapter's base model, and the commit of each hub name involved."""
 
 import json
 import os
@@ -30,45 +30,55 @@ _METADATA_KEY = "fullpipe_base"  # in that file's metadata, since peft warns of 
 
 @dataclass(frozen=True)
 class Provenance:
-    """An adapter's base. What an adapter does not record is None, as all is in one that peft wrote."""
+    """What an adapter records about the base model that it was trained on. An adapter from peft has only Nones."""
 
     name: str | None = None  # the hub name or the path, spelled as the user gave it
-    digest: str | None = None  # of its weights
+    digest: str | None = None  # of the base's weights
     quantize: str | None = None  # "nf4" or "none"
-    dtype: str | None = None  # in which it was read before it was quantised
+    dtype: str | None = None  # in which the base was read before it was quantized
 
     @classmethod
     def from_fields(cls, stored: Mapping[str, Any]) -> "Provenance":
-        return cls(**{one.name: stored[one.name] for one in fields(cls) if isinstance(stored.get(one.name), str)})
+        return cls(
+            **{field.name: stored[field.name] for field in fields(cls) if isinstance(stored.get(field.name), str)}
+        )
 
     @classmethod
     def from_adapter(cls, adapter: NameOrFolder) -> "Provenance":
-        """A damaged file records nothing here, and is refused where its tensors are read."""
-        faults = FullpipeError, OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError
-        with suppress(*faults), safe_open(ModelFiles(adapter).fetch(ADAPTER_FILE) or "", "pt") as file:
+        """Reads the record in an adapter's file. A damaged file gives an empty record, and is refused on loading."""
+        errors = FullpipeError, OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError
+        with suppress(*errors), safe_open(ModelFiles(adapter).fetch(ADAPTER_FILE) or "", "pt") as file:
             return cls.from_fields(json.loads(file.metadata()[_METADATA_KEY]))
         return cls()
 
     def to_metadata(self) -> dict[str, str]:
+        """Returns the record as safetensors metadata."""
         return {_METADATA_KEY: json.dumps(asdict(self))}
 
 
 def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: str) -> str | None:
-    """The folder that an adapter was trained on, with the same weights. None if it records no local base.
+    """Returns the local folder that an adapter was trained on, or None if the adapter records no local base.
 
     A relative path is tried from the working directory, then from each folder above the adapter, and never on the hub.
-    `config` is the adapter's. If the user has put another base there, the record does not apply to that one.
+    Raises FullpipeError if no such folder has the recorded weights. `config` is the adapter's; if the user has named
+    another base in it, the record does not apply.
     """
     base = Provenance.from_adapter(adapter)
     if not (base.name and base.digest) or base.name != config.get("base_model_name_or_path") or config.get("revision"):
         return None
-    path, own = Path(base.name).expanduser(), Path(adapter).expanduser()
-    places = dict.fromkeys([path, *(above / path for above in (*own.absolute().parents, *own.resolve().parents))])
-    found = {place: weights_differ(str(place), base.digest) for place in places if (place / CONFIG_NAME).is_file()}
+    path, adapter_path = Path(base.name).expanduser(), Path(adapter).expanduser()
+    candidates = dict.fromkeys(
+        [path, *(parent / path for parent in (*adapter_path.absolute().parents, *adapter_path.resolve().parents))]
+    )
+    found = {
+        candidate: weights_differ(str(candidate), base.digest)
+        for candidate in candidates
+        if (candidate / CONFIG_NAME).is_file()
+    }
     # A folder without weights is enough for planning, and is refused where they are read.
-    for wanted in (False, None):
-        if place := next((place for place, differs in found.items() if differs is wanted), None):
-            return base.name if place == path else str(place)
+    for verdict in (False, None):
+        if candidate := next((folder for folder, differs in found.items() if differs is verdict), None):
+            return base.name if candidate == path else str(candidate)
     if found:
         raise FullpipeError(f"{next(iter(found))} has other weights than {adapter} was trained on; {advice}")
     raise FullpipeError(f"{adapter} is an adapter whose base, {base.name!r}, is not found; {advice}")
@@ -76,14 +86,14 @@ def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: st
 
 @dataclass(frozen=True)
 class AdapterSource:
-    """A model, as the hub names or folders of its base and its adapter."""
+    """An adapted model, given as the hub names or folders of its base model and its adapter."""
 
     base: str
     adapter: str
 
 
 def absolute_source(source: str | os.PathLike[str]) -> str:
-    """A hub name as it is, and a folder as a path that holds in any working directory."""
+    """Returns a local path as an absolute one, and a hub name unchanged."""
     path = Path(source).expanduser()
     return (
         PinnedSource(str(path.resolve()), None, is_trusted(source)) if source and path.exists() else os.fspath(source)
@@ -93,9 +103,10 @@ def absolute_source(source: str | os.PathLike[str]) -> str:
 def resolve_base_model(
     model: object, advice: str | None = None, commits: Mapping[str, str] | None = None
 ) -> str | None:
-    """The base that `model` names, if it is a folder or a hub name that holds only an adapter.
+    """Returns the base model of an adapter's folder or hub name, or None if `model` is anything else.
 
-    One on the hub is pinned to its entry in `commits`, or else to the revision that the adapter names.
+    A base on the hub is pinned to its entry in `commits`, or else to the revision that the adapter names. If the base
+    is not found, the FullpipeError ends with `advice`.
     """
     if isinstance(model, PinnedSource) and model.base:
         return model.base
@@ -112,25 +123,26 @@ def resolve_base_model(
     with suppress(FullpipeError):
         if isinstance(base, str) and base:
             revision = None if ModelFiles(base).folder else (commits or {}).get(base, revision)
-            if ModelFiles(found := pin_source(base, revision, is_trusted(model))).fetch("config.json"):
-                return found
+            pinned = pin_source(base, revision, is_trusted(model))
+            if ModelFiles(pinned).fetch(CONFIG_NAME):
+                return pinned
     at = f" at revision {revision}" if revision else ""
     raise FullpipeError(f"{model} is an adapter whose base, {base!r}{at}, is not found; {advice}")
 
 
 def base_revision(adapter: str, base: str) -> str | None:
-    """The revision of `base` that an adapter was trained on, if it names that model on the hub."""
+    """Returns the revision of `base` that an adapter was trained on, if the adapter names that model on the hub."""
     fields = read_json(path) if (path := ModelFiles(adapter).try_fetch(ADAPTER_CONFIG_NAME)) else {}
     named = fields.get("base_model_name_or_path") == base and not Path(base).expanduser().exists()
     return fields.get("revision") if named else None
 
 
 def find_adapter_config(model: object) -> Path | None:
-    """The adapter's config, if `model` is a folder or a hub name that holds only an adapter."""
+    """Returns the path of adapter_config.json if `model` is a folder or hub name that holds only an adapter."""
     if not isinstance(model, str | os.PathLike):
         return None
     if not Path(model).expanduser().is_dir() and "/" not in os.fspath(model):
-        return None  # an adapter on the hub has an owner, so a shipped shape asks no server
+        return None  # an adapter on the hub has an owner, so a built-in config's name needs no request
     try:
         files = ModelFiles(model)
     except FullpipeError:
@@ -149,12 +161,15 @@ def has_tokenizer(adapter: str) -> bool:
 
 
 def as_adapter_source(model: Any) -> Any:
-    """An adapter's folder or hub name as `AdapterSource`, and any other model as it is."""
+    """Returns an adapter's folder or hub name as an `AdapterSource`, and any other model unchanged."""
     return AdapterSource(base, os.fspath(model)) if (base := resolve_base_model(model)) else model
 
 
 def pin_revisions(model: Any, revision: str | None, trusted: bool, commits: Mapping[str, str] | None = None) -> Any:
-    """`commits` are those that another rank, or the run so far, has settled on. They come before any revision."""
+    """Returns `model` with each hub name in it pinned to a commit: its own, an adapter's, and that adapter's base's.
+
+    `commits` holds those that another rank, or the run being resumed, has already chosen. They override `revision`.
+    """
     commits = commits or {}
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise FullpipeError(f"revision={revision!r} names no branch, tag or commit; use one such as 'main'.")
@@ -179,15 +194,15 @@ def pin_revisions(model: Any, revision: str | None, trusted: bool, commits: Mapp
 
 
 def pinned_commits(model: object) -> dict[str, str]:
-    """The commit of each hub name in what `pin` gave."""
+    """Returns the commit of each hub name in a result of `pin_revisions`."""
     parts = (model.base, model.adapter) if isinstance(model, AdapterSource) else (model, getattr(model, "base", None))
     return {str(part): part.commit for part in parts if isinstance(part, PinnedSource) and part.commit}
 
 
-def resolve_quantize(model: object, asked: str | None) -> str | None:
-    """The `quantize` option for what `pin` gave. By default an adapter's base is held as it was in training."""
+def resolve_quantize(model: object, requested: str | None) -> str | None:
+    """Returns the `quantize` option for a pinned model. By default an adapter's base is quantized as in training."""
     is_adapter = isinstance(model, PinnedSource) and model.base
     adapter: Any = model.adapter if isinstance(model, AdapterSource) else model if is_adapter else None
-    if asked is None and adapter and Provenance.from_adapter(adapter).quantize == "nf4":
+    if requested is None and adapter and Provenance.from_adapter(adapter).quantize == "nf4":
         return "nf4"
-    return asked
+    return requested

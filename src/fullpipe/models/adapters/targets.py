@@ -1,4 +1,4 @@
-"""Which weights an adapter changes. By default: the linear layers but the head, with the experts and routers."""
+"""Chooses the weights that LoRA adapts. The default is every linear layer but the LM head, with experts and routers."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,75 +12,88 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.errors import FullpipeError
 from fullpipe.settings import did_you_mean
 
-_ALL_LINEAR, _FUSED, _HALVES = "all-linear", "gate_up_proj", {"gate_proj", "up_proj"}
+_ALL_LINEAR = "all-linear"
+_FUSED = "gate_up_proj"
+_HALVES = {"gate_proj", "up_proj"}
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class LoraTargets(NamedTuple):
-    """What sets them apart from peft's `all-linear`."""
+    """The arguments of LoraConfig that select its targets, and the matrices that cannot be adapted."""
 
-    excluded: str | None  # a pattern for the modules that are not wrapped as linear layers
-    parameters: list[str]  # the ends of the names of matrices to which the adapter's product is added instead
+    excluded: str | None  # exclude_modules: a pattern for the modules that are not wrapped as linear layers
+    parameters: list[str]  # target_parameters: name suffixes of matrices to which B @ A is added instead
     skipped: list[str]  # the matrices that get no adapter
-    modules: str | list[str] = _ALL_LINEAR
+    modules: str | list[str] = _ALL_LINEAR  # target_modules
 
 
-def choose_targets(model: Any, wanted: Sequence[str], saved: Sequence[str] = ()) -> LoraTargets:
-    """`wanted` are ends of layers' names, as peft takes them. The layers that are `saved` whole get no adapter."""
-    found = find_default_targets(model)
-    if [name.lower() for name in wanted] in ([], [_ALL_LINEAR]):
+def choose_targets(model: Any, requested: Sequence[str], saved: Sequence[str] = ()) -> LoraTargets:
+    """Returns the targets for the user's name suffixes, or the defaults. Layers in `saved` get no adapter."""
+    defaults = find_default_targets(model)
+    if [name.lower() for name in requested] in ([], [_ALL_LINEAR]):
         parameters, skipped = (
-            [name for name in names if not _is_inside(name, saved)] for names in (found.parameters, found.skipped)
+            [name for name in names if not _is_inside(name, saved)] for names in (defaults.parameters, defaults.skipped)
         )
-        return found._replace(parameters=parameters, skipped=skipped)
+        return defaults._replace(parameters=parameters, skipped=skipped)
     layers = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and not (found.excluded and re.fullmatch(found.excluded, name))
+        if isinstance(module, nn.Linear | Conv1D) and not (defaults.excluded and re.fullmatch(defaults.excluded, name))
     ]
-    matrices = {name.removesuffix(".weight"): name for name in found.parameters}
-    names = {name.lower() for name in wanted}
-    if names >= _HALVES and any(
-        matches_suffix(name, [_FUSED]) for name in (*layers, *matrices)
-    ):  # as they were once called
+    matrices = {name.removesuffix(".weight"): name for name in defaults.parameters}
+    names = {name.lower() for name in requested}
+    if names >= _HALVES and any(matches_suffix(name, [_FUSED]) for name in (*layers, *matrices)):  # the unfused names
         halves = [name for name in _HALVES if any(matches_suffix(layer, [name]) for layer in layers)]
-        wanted = [*(name for name in wanted if name.lower() not in _HALVES), *halves, _FUSED]
-    chosen = _resolve_names("lora_targets", wanted, [*layers, *matrices])
-    if twice := [name for name in (*layers, *matrices) if matches_suffix(name, chosen) and _is_inside(name, saved)]:
-        raise FullpipeError(f"{twice[0]} is trained whole, so it needs no adapter; take it out of lora_targets.")
+        requested = [*(name for name in requested if name.lower() not in _HALVES), *halves, _FUSED]
+    chosen = _resolve_names("lora_targets", requested, [*layers, *matrices])
+    if conflicts := [name for name in (*layers, *matrices) if matches_suffix(name, chosen) and _is_inside(name, saved)]:
+        raise FullpipeError(f"{conflicts[0]} is trained whole, so it needs no adapter; take it out of lora_targets.")
     modules = [name for name in chosen if any(matches_suffix(layer, [name]) for layer in layers)]
     return LoraTargets(
-        found.excluded, [full for name, full in matrices.items() if matches_suffix(name, chosen)], [], modules
+        defaults.excluded, [full for name, full in matrices.items() if matches_suffix(name, chosen)], [], modules
     )
 
 
-def choose_modules_to_save(model: Any, wanted: Sequence[str]) -> list[str]:
-    """peft wraps each of them, which hides what is inside, so each must be one layer."""
-    layers = [name for name, one in model.named_modules() if any(True for _ in one.parameters(recurse=False))]
+def choose_modules_to_save(model: Any, requested: Sequence[str]) -> list[str]:
+    """Returns the user's modules_to_save as the model spells them.
+
+    Each must be a leaf: peft's wrapper hides children.
+    """
+    layers = [name for name, module in model.named_modules() if any(True for _ in module.parameters(recurse=False))]
     return _resolve_names(
-        "modules_to_save", wanted, [name for name in layers if name and not _is_compound(model, name)]
+        "modules_to_save", requested, [name for name in layers if name and not _is_compound(model, name)]
     )
 
 
-def matches_suffix(name: str, ends: Iterable[str]) -> bool:
-    return f".{name}".endswith(tuple(f".{end}" for end in ends))
+def matches_suffix(name: str, suffixes: Iterable[str]) -> bool:
+    """Returns whether a dotted name ends with one of `suffixes`, in whole components, as peft matches names."""
+    return f".{name}".endswith(tuple(f".{suffix}" for suffix in suffixes))
 
 
-def _is_inside(name: str, ends: Iterable[str]) -> bool:
-    return any(f".{end}." in f".{name}." for end in ends)
+def _is_inside(name: str, suffixes: Iterable[str]) -> bool:
+    """Returns whether a dotted name is, or lies inside, a module whose name ends with one of `suffixes`."""
+    return any(f".{suffix}." in f".{name}." for suffix in suffixes)
 
 
 def _is_compound(model: Any, name: str) -> bool:
+    """Returns whether the named module has submodules or holds several experts."""
     module = model.get_submodule(name)
     return bool(list(module.children())) or hasattr(module, "num_experts")
 
 
-def _resolve_names(option: str, wanted: Iterable[str], layers: Sequence[str]) -> list[str]:
-    """Each name as the model spells it. peft would pass over one that matches nothing."""
+def _resolve_names(option: str, requested: Iterable[str], layers: Sequence[str]) -> list[str]:
+    """Returns each requested suffix in the model's spelling.
+
+    Raises for one without a match, which peft would ignore.
+    """
     found = []
-    for name in wanted:
-        if not (layer := next((one for one in layers if matches_suffix(one.lower(), [name.lower()])), None)):
-            valid = sorted({one.rpartition(".")[2] for one in layers})
+    for name in requested:
+        if not (
+            layer := next(
+                (candidate for candidate in layers if matches_suffix(candidate.lower(), [name.lower()])), None
+            )
+        ):
+            valid = sorted({candidate.rpartition(".")[2] for candidate in layers})
             raise FullpipeError(
                 f"{option} has {name!r}, which is none of the layers that it can take{did_you_mean(name, valid)}; "
                 f"use some of {', '.join(valid)}."
@@ -90,8 +103,11 @@ def _resolve_names(option: str, wanted: Iterable[str], layers: Sequence[str]) ->
 
 
 def find_default_targets(model: Any) -> LoraTargets:
+    """Returns peft's all-linear, corrected for towers, fused experts, routers and layers that are not called."""
     towers = set(_tower_modules(model))
-    excluded, parameters, skipped = set(towers), set(), set()
+    excluded = set(towers)
+    parameters = set()
+    skipped = set()
     for name, module in model.named_modules():
         if module is model.get_output_embeddings() or any(f"{name}.".startswith(f"{tower}.") for tower in towers):
             continue
@@ -112,7 +128,7 @@ def find_default_targets(model: Any) -> LoraTargets:
 
 
 def _tower_modules(model: Any) -> Iterator[str]:
-    """The parts of a multimodal model that text never reaches: its encoders and their projectors."""
+    """Yields the names of a multimodal model's encoders and projectors, which text never reaches."""
     if not model.config.sub_configs:
         return
     decoder = model.get_decoder()
@@ -129,19 +145,21 @@ def _tower_modules(model: Any) -> Iterator[str]:
 
 
 def is_read_by_ssm_kernel(model: nn.Module, name: str) -> bool:
-    """A state-space mixer hands these layers' weights to its kernels, and so would pass an adapter by."""
+    """Returns whether a state-space mixer passes this layer's weight to its kernel, which would bypass an adapter."""
     parent, _, key = name.rpartition(".")
     mixer = model.get_submodule(parent)
     return key in ("out_proj", "dt_proj") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
 
 
 def _acts_as_linear(layer: Any) -> bool:
-    """Whether an adapter's output can be added to the layer's. Some subclasses route, or multiply in groups."""
+    """Returns whether an adapter's output can be added to the layer's. Some subclasses route, or multiply in groups."""
     if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    blanks = {name: torch.empty_like(weight, device="meta") for name, weight in layer.named_parameters()}
+    meta_weights = {name: torch.empty_like(weight, device="meta") for name, weight in layer.named_parameters()}
     try:
-        result = torch.func.functional_call(layer, blanks, blanks["weight"].new_empty(1, 2, layer.in_features))
+        result = torch.func.functional_call(
+            layer, meta_weights, meta_weights["weight"].new_empty(1, 2, layer.in_features)
+        )
     except Exception:
         return False
     return isinstance(result, Tensor) and result.shape == (1, 2, layer.out_features)
@@ -154,6 +172,7 @@ def _is_expert_or_router(name: str, module: nn.Module, key: str, weight: Tensor)
 
 
 def name_in_block(name: str) -> str:
+    """Returns a module's or weight's name relative to its block, such as "mlp.up_proj"."""
     return re.sub(r"^.*?\.\d+\.", "", name)
 
 

@@ -1,1 +1,1 @@
-"""Learn where a model can be cut and split, by running its forward without weights."""
+"""Learns where a model can be cut into stages and sharded, by running its forward without weights."""

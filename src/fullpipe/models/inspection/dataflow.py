@@ -1,4 +1,4 @@
-"""Follow which part of a model each tensor's values come from, while skipping the large computations.
+"""Traces which segment of a model each tensor's values come from, while skipping the large computations.
 
 A *segment* is the prelude before the blocks (-1), one block (its index), or the head after them (the block count).
 """
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fullpipe.models import compat
 from fullpipe.models.tensors import iter_tensors, map_tensors
 
 PRELUDE = -1
@@ -26,18 +27,20 @@ _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", 
 
 
 def mutated_inputs(function: str, inputs: list[Tensor]) -> list[Tensor]:
-    """The input that the function of this name changes in place, with the tensor of which it is a view."""
+    """Returns the input that the torch function of this name modifies in place, and its base if it is a view."""
     if not inputs or not (function in _IN_PLACE or (function.endswith("_") and not function.endswith("__"))):
         return []
-    return [inputs[0], *([] if inputs[0]._base is None else [inputs[0]._base])]
+    base = compat.view_base(inputs[0])
+    return [base] if base is inputs[0] else [inputs[0], base]
 
 
 def inputs_read(function: str, inputs: list[Tensor]) -> list[Tensor]:
-    """The inputs on whose values the result of the function of this name depends."""
+    """Returns the inputs on whose values the result of the torch function of this name depends."""
     return [] if function in _READS_NO_VALUES else inputs[:1] if function in _READS_FIRST_ONLY else inputs
 
 
 def _zeros_from_meta(like: Tensor) -> Tensor:
+    """Returns zeros in place of a meta tensor, as one expanded value if it is large. Other tensors pass through."""
     if not like.is_meta:
         return like
     zeros = torch.zeros((), dtype=like.dtype).expand(like.shape)
@@ -45,7 +48,7 @@ def _zeros_from_meta(like: Tensor) -> Tensor:
 
 
 def _call_for_shapes(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Work out only the shape of a result that involves a large stand-in, and give zeros of that shape."""
+    """Runs `function` on meta tensors and returns zeros of the result's shape, to skip work on a large placeholder."""
     try:
         result = function(*map_tensors(lambda t: t.to("meta"), args), **map_tensors(lambda t: t.to("meta"), kwargs))
     except (RuntimeError, NotImplementedError):  # the shape depends on values, or meta tensors lack the op
@@ -54,14 +57,14 @@ def _call_for_shapes(function: Callable[..., Any], args: Any, kwargs: Any) -> An
 
 
 class DataflowTracer(TorchFunctionMode):
-    """Records who reads each weight, and each value that reaches a segment from another one."""
+    """A torch function mode that records which segments read each weight, and which values cross between segments."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.segment: int = PRELUDE  # also between two blocks: every stage runs that code
         self.readers: dict[str, set[int]] = defaultdict(set)
-        self.lookups: set[tuple[str, int]] = set()  # reads that are no matmul
-        self.crossings: set[tuple[int, int]] = set()  # (where a value was made, where it was used)
+        self.lookups: set[tuple[str, int]] = set()  # (weight, segment) of each embedding lookup, which is no matmul
+        self.crossings: set[tuple[int, int]] = set()  # (segment that made a value, segment that used it)
         self.unregistered_readers: set[int] = set()  # segments that read a parameter which the model does not register
         self.label_counts: list[int] = []  # how many labels each cross-entropy counted
         self._written_outside = WeakIdKeyDictionary()
@@ -70,13 +73,12 @@ class DataflowTracer(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
 
     def new_boundary_tensor(self, tensor: Tensor) -> Tensor:
-        """A new hidden state that belongs to the current segment, as a received one would."""
+        """Returns zeros like `tensor` that belong to the current segment, as a received hidden state would."""
         copy = torch.zeros_like(tensor)
         self._origins[copy] = frozenset([self.segment])
         return copy
 
     def was_written_outside_blocks(self, tensor: Tensor) -> bool:
-        """Whether code outside the blocks has written to the tensor."""
         return tensor in self._written_outside
 
     def __torch_function__(
@@ -87,10 +89,10 @@ class DataflowTracer(TorchFunctionMode):
         inputs = list(iter_tensors((args, kwargs)))
         large = name != "__get__" and any(t.numel() > _LARGE_NUMEL and not any(t.stride()) for t in inputs)
         written = mutated_inputs(name, inputs)
-        if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):  # it rejects a stand-in's strides
+        if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):  # it rejects zero strides
             result = args[0].new_zeros(len(args[0]), args[1].shape[-1])
         elif written and inputs[0].numel() > 1 and not any(inputs[0].stride()):
-            result = inputs[0]  # one value spread over a shape cannot be written to
+            result = inputs[0]  # an expanded placeholder cannot be written to
         else:
             result = _call_for_shapes(func, args, kwargs) if large and name != "to" else func(*args, **kwargs)
         if name == "cross_entropy":
@@ -108,15 +110,17 @@ class DataflowTracer(TorchFunctionMode):
             self.crossings.update((origin, self.segment) for origin in origins if origin != self.segment)
             origins = frozenset([self.segment])
         for output in outputs:
-            # An op such as `contiguous` may hand back its input untouched.
+            # An op such as `contiguous` may return its input itself.
             if written or not any(output is tensor for tensor in inputs):
                 self._origins[output] = origins | self.source_segments(output)
         return result
 
     def source_segments(self, tensor: Tensor) -> frozenset[int]:
+        """Returns the segments whose weights or inputs the tensor's values depend on."""
         return frozenset(self._origins.get(tensor, ()))
 
     def _record_read(self, tensor: Tensor, function: str) -> frozenset[int]:
+        """Records that the current segment reads `tensor`, and returns the segments that its values come from."""
         if (weight := self._names.get(id(tensor))) is not None:
             self.readers[weight].add(self.segment)
             if function == "embedding":

@@ -1,7 +1,7 @@
-"""Learn a model's structure from one pass of its own forward, on a few tokens and without its weights.
+"""Learns a model's structure from one pass of its own forward, on a few tokens and without its weights.
 
-The pass applies both guards. Every block must run once, in order, on the very tensor that the block before
-returned. And whatever else reaches a block or the head from elsewhere, a weight or a value, becomes a `CutConstraint`.
+The pass checks that every block runs once, in order, on the very tensor that the previous block returned. Any other
+weight or value that reaches a block or the head from another segment becomes a `CutConstraint`.
 """
 
 from collections.abc import Callable, Iterable
@@ -41,109 +41,118 @@ from fullpipe.models.tensors import copy_with_tensors, placeholder_like, state_w
 
 
 def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelStructure:
-    """`dtypes` gives the type in which each weight will be used."""
+    """Returns the structure of a transformers model, or raises FullpipeError if it cannot be cut into stages.
+
+    `dtypes` gives each weight's compute dtype.
+    """
     state = state_with_aliases(model)
     weights = {
         name: placeholder_like(tensor, 0.0, dtypes[name], torch.device("cpu")) for name, (tensor, _) in state.items()
     }
     blocks_name = find_blocks_name(model)
-    # Stored buffers outside the blocks are on every rank, so reading them binds nothing.
-    homes = {name: _registering_blocks(names, blocks_name) for name, (_, names) in state.items()}
-    tracked = {name: w for name, w in weights.items() if isinstance(w, nn.Parameter) or None not in homes[name]}
+    # Persistent buffers outside the blocks are on every rank, so reading them constrains no cut.
+    registered_in = {name: _registering_blocks(names, blocks_name) for name, (_, names) in state.items()}
+    tracked = {name: w for name, w in weights.items() if isinstance(w, nn.Parameter) or None not in registered_in[name]}
     weightless = use_cpu_attention(copy_with_tensors(model, weights).to("cpu"))
 
-    def walk_on(shape: tuple[int, int]) -> _ProbePass:
-        walk = _ProbePass(weightless, blocks_name, DataflowTracer(tracked))
-        walk.run(*shape)
-        return walk
+    def run_pass(shape: tuple[int, int]) -> _ProbePass:
+        first_pass = _ProbePass(weightless, blocks_name, DataflowTracer(tracked))
+        first_pass.run(*shape)
+        return first_pass
 
-    walk = walk_on(PROBE_SHAPE)
-    templates = _boundary_templates(walk, walk_on)
+    first_pass = run_pass(PROBE_SHAPE)
+    templates = _boundary_templates(first_pass, run_pass)
 
-    flow, blocks = walk.tracer, len(walk.result_lengths)
-    bypassed = _bypassed_adapters(state, flow)
+    tracer, blocks = first_pass.tracer, len(first_pass.result_lengths)
+    bypassed = _bypassed_adapters(state, tracer)
     trained = {name for name, (tensor, _) in state.items() if tensor.requires_grad}
-    if bypassed and trained and not trained & flow.readers.keys():
+    if bypassed and trained and not trained & tracer.readers.keys():
         raise FullpipeError(
-            f"nothing would be trained: this {walk.model_type} model uses {', '.join(sorted(bypassed))} without "
+            f"nothing would be trained: this {first_pass.model_type} model uses {', '.join(sorted(bypassed))} without "
             "calling its adapter; name other layers in lora_targets, and this one in modules_to_save."
         )
     warn_unadapted(model, bypassed)
     owners = {name: frozenset(range(PRELUDE, blocks + 1)) for name in state}
-    bonds = [
+    constraints = [
         CutConstraint(
             source, target, f"{segment_name(target, blocks)} uses a value made by {segment_name(source, blocks)}"
         )
-        for source, target in sorted(flow.crossings)
+        for source, target in sorted(tracer.crossings)
     ]
     for name in tracked:
-        outside = flow.readers[name] & {PRELUDE, blocks} if None in homes[name] else set()
-        owners[name] = frozenset({home for home in homes[name] if home is not None} | outside or {PRELUDE})
-        for reader in sorted(flow.readers[name] - owners[name]):
+        outside_readers = tracer.readers[name] & {PRELUDE, blocks} if None in registered_in[name] else set()
+        owners[name] = frozenset(
+            {block for block in registered_in[name] if block is not None} | outside_readers or {PRELUDE}
+        )
+        for reader in sorted(tracer.readers[name] - owners[name]):
             reason = f"{segment_name(reader, blocks)} reads the weight {name}"
-            bonds.append(CutConstraint(min(owners[name]), reader, reason))
+            constraints.append(CutConstraint(min(owners[name]), reader, reason))
     return ModelStructure(
-        model_type=walk.model_type,
+        model_type=first_pass.model_type,
         blocks_name=blocks_name,
-        result_lengths=tuple(walk.result_lengths),
+        result_lengths=tuple(first_pass.result_lengths),
         boundaries=tuple(templates[: blocks + 1]),
         owners=owners,
-        constraints=tuple(bonds),
-        work=_estimate_work(model, flow, owners, blocks),
-        shifts_labels=walk.shifts_labels(),
-        routers=tuple(zip(walk.router_blocks, templates[blocks + 1 :], strict=True)),
+        constraints=tuple(constraints),
+        work=_estimate_work(model, tracer, owners, blocks),
+        shifts_labels=first_pass.shifts_labels(),
+        routers=tuple(zip(first_pass.router_blocks, templates[blocks + 1 :], strict=True)),
     )
 
 
-def _boundary_templates(walk: "_ProbePass", walk_on: Callable[[tuple[int, int]], "_ProbePass"]) -> list[ShapeTemplate]:
-    """The shapes that cross a cut, for any micro-batch. An unusual one takes a second pass, on another shape."""
-    templates = [template_from_one_pass(spec) for spec in walk.boundary_specs]
+def _boundary_templates(
+    first_pass: "_ProbePass", run_pass: Callable[[tuple[int, int]], "_ProbePass"]
+) -> list[ShapeTemplate]:
+    """Returns the shape template of each tensor that crosses a cut. An unusual shape takes a second pass."""
+    templates = [template_from_one_pass(spec) for spec in first_pass.boundary_specs]
     if None in templates:
-        templates = list(map(template_from_two_passes, walk.boundary_specs, walk_on(SECOND_PROBE_SHAPE).boundary_specs))
-    for spec, template in zip(walk.boundary_specs, templates, strict=True):
+        templates = list(
+            map(template_from_two_passes, first_pass.boundary_specs, run_pass(SECOND_PROBE_SHAPE).boundary_specs)
+        )
+    for spec, template in zip(first_pass.boundary_specs, templates, strict=True):
         if template is None:
-            walk.refuse(
+            first_pass.refuse(
                 f"for input_ids of shape {PROBE_SHAPE} its blocks pass on {spec.shape}, by no rule that is known"
             )
     return [template for template in templates if template]
 
 
-def _bypassed_adapters(names: Iterable[str], flow: DataflowTracer) -> set[str]:
-    """The layers under an adapter whose own weight was read, though the adapter's were not."""
+def _bypassed_adapters(names: Iterable[str], tracer: DataflowTracer) -> set[str]:
+    """Returns the LoRA layers whose base weight was read although their adapter's weights were not."""
     layers = {name.partition(".lora_B.")[0] for name in names if ".lora_B." in name}
-    layers -= {name.partition(".lora_B.")[0] for name in flow.readers}
-    return {name_in_block(layer) for layer in layers if f"{layer}.base_layer.weight" in flow.readers}
+    layers -= {name.partition(".lora_B.")[0] for name in tracer.readers}
+    return {name_in_block(layer) for layer in layers if f"{layer}.base_layer.weight" in tracer.readers}
 
 
 def _registering_blocks(names: list[str], blocks_name: str) -> set[int | None]:
-    """The blocks in which a weight is registered; None stands for outside the blocks."""
+    """Returns the blocks in which a weight with these names is registered. None stands for outside the blocks."""
     prefix = blocks_name + "."
     return {int(name.removeprefix(prefix).split(".")[0]) if name.startswith(prefix) else None for name in names}
 
 
 def _estimate_work(
-    model: nn.Module, flow: DataflowTracer, owners: dict[str, frozenset[int]], blocks: int
+    model: nn.Module, tracer: DataflowTracer, owners: dict[str, frozenset[int]], blocks: int
 ) -> tuple[PassTimes, ...]:
-    """Multiply-adds per token: one for each element of a matrix that a token meets."""
+    """Returns each segment's multiply-adds per token: one for each matrix element that a token is multiplied with."""
     config: Any = model.config
-    chosen = getattr(config.get_text_config(), "num_experts_per_tok", None)
+    top_k = getattr(config.get_text_config(), "num_experts_per_tok", None)
     used, trained = [0.0] * (blocks + 2), [0.0] * (blocks + 2)
     for name, weight in model.named_parameters():
         size = float(weight.numel())
-        if isinstance(chosen, int) and weight.ndim == 3 and "experts" in name:
-            size *= chosen / weight.shape[0]
-        for segment in owners[name] & flow.readers[name]:
-            cost = weight.shape[-1] if (name, segment) in flow.lookups else size
+        if isinstance(top_k, int) and weight.ndim == 3 and "experts" in name:
+            size *= top_k / weight.shape[0]
+        for segment in owners[name] & tracer.readers[name]:
+            cost = weight.shape[-1] if (name, segment) in tracer.lookups else size
             used[segment - PRELUDE] += cost
             trained[segment - PRELUDE] += cost * weight.requires_grad
     return tuple(PassTimes(forward, forward, weight) for forward, weight in zip(used, trained, strict=True))
 
 
 class _ProbePass:
-    """One forward pass with every block gated."""
+    """One forward pass with every block intercepted, and what it showed."""
 
-    def __init__(self, model: nn.Module, blocks_name: str, flow: DataflowTracer) -> None:
-        self.tracer = flow
+    def __init__(self, model: nn.Module, blocks_name: str, tracer: DataflowTracer) -> None:
+        self.tracer = tracer
         self.model_type: str = getattr(model.config, "model_type", "") or type(model).__name__
         self.result_lengths: list[int | None] = []
         self.boundary_specs: list[TensorSpec] = []  # the input of each block and of the head, then each router's logits
@@ -176,13 +185,15 @@ class _ProbePass:
             self.refuse(f"{reader} reads a weight that it does not hold; register the weight in it")
 
     def shifts_labels(self) -> bool:
-        """Whether the model's loss leaves out each row's first label. A few decoders take labels already shifted."""
+        """Returns whether the model's loss drops each row's first label. A few decoders expect shifted labels."""
         return self.tracer.label_counts[:1] != [PROBE_SHAPE[0] * PROBE_SHAPE[1]]
 
     def _run_block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hidden, due = get_input_hidden(args, kwargs), len(self.result_lengths)
-        if index != due:
-            self.refuse(f"block {index} runs more than once" if index < due else f"its forward skips block {due}")
+        hidden, expected = get_input_hidden(args, kwargs), len(self.result_lengths)
+        if index != expected:
+            self.refuse(
+                f"block {index} runs more than once" if index < expected else f"its forward skips block {expected}"
+            )
         if not isinstance(hidden, Tensor):
             self.refuse(f"the first argument of block {index} is no tensor")
         if index and (hidden is not self._hidden or self.tracer.was_written_outside_blocks(hidden)):
@@ -202,12 +213,14 @@ class _ProbePass:
         return replace_output_hidden(result, self.tracer.new_boundary_tensor(self._hidden))
 
     def _after_blocks(self, output: Any) -> None:
+        """Records the router logits, and gives the head fresh ones, as it would get them from an earlier stage."""
         if routers := get_router_logits(output):
             self.router_blocks = [max(self.tracer.source_segments(logits)) for logits in routers]
             self.boundary_specs += map(_spec_of, routers)
             output.router_logits = tuple(map(self.tracer.new_boundary_tensor, routers))
 
     def refuse(self, reason: str) -> NoReturn:
+        """Raises FullpipeError to say that the model cannot be cut, for this reason."""
         raise FullpipeError(f"this {self.model_type} model cannot be cut into stages: {reason}.")
 
 

@@ -11,6 +11,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def sequential_structure(model: nn.Sequential) -> ModelStructure:
+    """Returns the structure of an nn.Sequential, or raises FullpipeError if micro-batching would change its result."""
     if type(model).forward is not nn.Sequential.forward or not len(model):
         raise FullpipeError(f"{type(model).__name__} has no layers or a forward of its own; use a plain nn.Sequential.")
     for name, module in model.named_modules():
@@ -19,9 +20,9 @@ def sequential_structure(model: nn.Sequential) -> ModelStructure:
                 f"layer {name} normalises by its batch, which micro-batches would change; "
                 "freeze its statistics with eval(), or use GroupNorm or LayerNorm."
             )
-    held = [{id(tensor) for tensor in (*layer.parameters(), *layer.buffers())} for layer in model]
+    layer_tensors = [{id(tensor) for tensor in (*layer.parameters(), *layer.buffers())} for layer in model]
     owners = {
-        name: frozenset([index for index, ids in enumerate(held) if id(tensor) in ids] or [0])
+        name: frozenset([index for index, ids in enumerate(layer_tensors) if id(tensor) in ids] or [0])
         for name, (tensor, _) in state_with_aliases(model).items()
     }
     ends = PassTimes(0.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""What must be known about a model to cut it: who owns each weight, and where a cut would be wrong."""
+"""What must be known about a model to cut it: who owns each weight, what crosses each cut, and which cuts are wrong."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 
 
 class TensorSpec(NamedTuple):
-    """What a receiver must know to allocate a tensor."""
+    """The shape and dtype that a receiver needs to allocate a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class ShardedTensorSpec(TensorSpec):
-    """Of a tensor that differs between the tensor-parallel ranks."""
+    """The spec of a tensor whose values differ between the tensor-parallel ranks."""
 
 
 class ShapeTemplate(NamedTuple):
@@ -30,6 +30,7 @@ class ShapeTemplate(NamedTuple):
     dtype: torch.dtype
 
     def spec(self, rows: int, length: int) -> TensorSpec:
+        """Returns the tensor's spec for a micro-batch of `rows` rows of `length` tokens."""
         named = {"rows": rows, "length": length, "tokens": rows * length}
         return TensorSpec(tuple(named[size] if isinstance(size, str) else size for size in self.sizes), self.dtype)
 
@@ -43,11 +44,14 @@ class CutConstraint(NamedTuple):
 
 
 def segment_name(segment: int, blocks: int) -> str:
+    """Returns a segment's name for an error message, in a model that has `blocks` blocks."""
     return "the embedding" if segment == PRELUDE else "the head" if segment == blocks else f"block {segment}"
 
 
 @dataclass(frozen=True)
 class ModelStructure:
+    """The result of probing a model. Its segments are the prelude (-1), each block, and the head (`blocks`)."""
+
     model_type: str
     blocks_name: str
     result_lengths: tuple[int | None, ...]  # per block: the length of the tuple that it returns, or None for a tensor
@@ -63,27 +67,28 @@ class ModelStructure:
         return len(self.result_lengths)
 
     def boundary_templates(self, block: int) -> list[ShapeTemplate]:
-        """What crosses a cut that lies before this block."""
+        """Returns the templates of the tensors that cross a cut before this block: hidden state and router logits."""
         return [self.boundaries[block], *(logits for source, logits in self.routers if source < block)]
 
     def segment_stages(self, partition: Sequence[int]) -> dict[int, int]:
-        """The stage of each segment."""
+        """Maps each segment to its stage, given the number of blocks in each stage."""
         stages = {PRELUDE: 0, self.blocks: len(partition) - 1}
         for stage, stop in enumerate(accumulate(partition)):
             stages.update(dict.fromkeys(range(stop - partition[stage], stop), stage))
         return stages
 
     def weight_ranks(self, partition: Sequence[int], placement: Sequence[int]) -> dict[str, tuple[int, ...]]:
-        """The pipeline ranks that hold each weight. Several hold a tied one."""
+        """Maps each weight's name to the pipeline ranks that hold it. A tied weight may have several."""
         stage = self.segment_stages(partition)
         return {name: tuple(sorted({placement[stage[s]] for s in owners})) for name, owners in self.owners.items()}
 
     def check_cuts(self, partition: Sequence[int]) -> None:
+        """Raises FullpipeError if the partition puts the two segments of a constraint on different stages."""
         stage = self.segment_stages(partition)
-        for bond in self.constraints:
-            if stage[bond.source] != stage[bond.target]:
+        for constraint in self.constraints:
+            if stage[constraint.source] != stage[constraint.target]:
                 raise FullpipeError(
-                    f"this {self.model_type} model cannot be cut as {list(partition)}: {bond.reason}, which is on "
+                    f"this {self.model_type} model cannot be cut as {list(partition)}: {constraint.reason}, which is on "
                     "another stage; give a partition that keeps them together, or use pp=1."
                 )
 
@@ -103,13 +108,19 @@ _LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {
 
 
 def template_from_one_pass(first: TensorSpec) -> ShapeTemplate | None:
-    """For one vector a token, which the first pass alone shows. Its width is the model's own, even if it is 7."""
+    """Returns the template of a tensor with one vector per token, or None if a second probe pass is needed.
+
+    The last dimension is taken as the model's width, even if it equals one of the probe's sizes.
+    """
     names = _LEADING_DIMS.get(first.shape[:-1])
     return ShapeTemplate((*names, first.shape[-1]), first.dtype) if names else None
 
 
 def template_from_two_passes(first: TensorSpec, second: TensorSpec) -> ShapeTemplate | None:
-    """None unless each size is fixed or one of the micro-batch's own. Padding and extra tokens are neither."""
+    """Returns the template that explains a tensor's shapes in both probe passes, or None if there is none.
+
+    Each size must be constant or the micro-batch's rows, length or tokens. Padding and extra tokens are none of these.
+    """
     if len(first.shape) != len(second.shape):
         return None
     sizes = [a if a == b else _DIM_NAMES.get((a, b), "") for a, b in zip(first.shape, second.shape, strict=True)]

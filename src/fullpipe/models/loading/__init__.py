@@ -1,1 +1,1 @@
-"""Where a model's config and weights come from, and reading only those that a rank needs."""
+"""Finds a model's config and weights, and reads only the weights that a rank needs."""

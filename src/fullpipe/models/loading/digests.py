@@ -1,4 +1,7 @@
-"""Digests that tell two models of one shape apart. They take samples, since reading a large model takes minutes."""
+"""Digests that tell two models of one shape apart. They hash samples, since reading a large model takes minutes.
+
+Both kinds are stored: `files_digest` in a run's identity, and `tensors_digest` in checkpoints and adapters.
+"""
 
 import hashlib
 from collections.abc import Collection
@@ -16,11 +19,13 @@ from fullpipe.models.loading.source import is_config_only
 FILES_DIGEST_PREFIX = "digest "  # how a `files_digest` of a folder starts
 _FILE_SAMPLES, _FILE_SAMPLE_BYTES = 64, 4096
 # Stored digests depend on these three numbers.
-_TOTAL_VALUES, _TOTAL_READS, _MAX_READS_PER_TENSOR = 1 << 24, 8192, 16
+_TOTAL_VALUES = 1 << 24
+_TOTAL_READS = 8192
+_MAX_READS_PER_TENSOR = 16
 
 
 def files_digest(model: str) -> str:
-    """Identifies a run's weights: a folder by samples of its files' bytes, and a model on the hub by its name."""
+    """Returns an identity for a run's starting weights: a hash of samples of a folder's files, or the hub name."""
     if is_config_only(model):
         return "from scratch"
     if (folder := ModelFiles(model).folder) is None:
@@ -36,37 +41,37 @@ def files_digest(model: str) -> str:
 
 
 def tensors_digest(model: str, keys: Collection[str] | None = None) -> str | None:
-    """Samples each tensor's values, or those of `keys`, so that neither the sharding nor a wider dtype changes it.
+    """Returns a hash of samples of each tensor, or of those in `keys`, that ignores sharding and a wider dtype.
 
-    It downloads nothing, and is None unless all of those tensors are on this machine.
+    It downloads nothing, and returns None unless all of those tensors are on this machine.
     """
     digest = hashlib.sha256()
     try:
         if (folder := _local_folder(model)) is None:
             return None
-        shards = SafetensorsCheckpoint(ModelFiles(folder))
-        keys = sorted(shards if keys is None else keys)
+        checkpoint = SafetensorsCheckpoint(ModelFiles(folder))
+        keys = sorted(checkpoint if keys is None else keys)
         for key in keys:
-            digest.update(f"{key}{shards[key].shape}".encode())
+            digest.update(f"{key}{checkpoint[key].shape}".encode())
             reads = max(1, min(_MAX_READS_PER_TENSOR, _TOTAL_READS // len(keys)))
-            digest.update(_sample_values(shards[key], reads, max(1, _TOTAL_VALUES // len(keys) // reads)))
+            digest.update(_sample_values(checkpoint[key], reads, max(1, _TOTAL_VALUES // len(keys) // reads)))
     except (FullpipeError, OSError, KeyError):
         return None
     return digest.hexdigest()[:16]
 
 
 def weights_differ(model: str, digest: str | None) -> bool | None:
-    """Whether `model` has other weights than those that gave a digest of either kind. None if that is not known."""
+    """Returns whether the weights of `model` do not match a digest of either kind, or None if that is unknown."""
     if digest is None:
         return None
     if digest.startswith(FILES_DIGEST_PREFIX):
         return files_digest(model) != digest if any(Path(model).expanduser().glob("*.safetensors")) else None
-    now = tensors_digest(model)
-    return None if now is None else now != digest
+    current = tensors_digest(model)
+    return None if current is None else current != digest
 
 
 def _local_folder(model: str) -> Path | None:
-    """The model's own folder, or its commit's folder in the hub's cache."""
+    """Returns the model's own folder, or the folder of its commit in the hub's cache."""
     if (folder := ModelFiles(model).folder) or not commit_of(model):
         return folder
     config = try_to_load_from_cache(model, CONFIG_NAME, revision=commit_of(model))
@@ -74,7 +79,7 @@ def _local_folder(model: str) -> Path | None:
 
 
 def _sample_values(stored: StoredTensor, reads: int, length: int) -> bytes:
-    """The fp32 bytes of `reads` evenly spaced runs of `length` values, or of the whole tensor if that is no more."""
+    """Returns the fp32 bytes of `reads` evenly spaced runs of `length` values, or of a whole small tensor."""
     if stored.dtype is None:
         return b""
     total = prod(stored.shape)

@@ -1,4 +1,4 @@
-"""The files of a model, in a folder or on the hub."""
+"""Fetches the files of a model from a folder or from the hub."""
 
 import json
 import os
@@ -23,11 +23,11 @@ PICKLED_WEIGHTS_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class PinnedSource(str):
-    """A hub name or a path, with the commit to read and whether the user trusts its code. It passes for the name."""
+    """A hub name or path that also carries the commit to read and whether the user trusts the model's code."""
 
     commit: str | None
     trusted: bool
-    base: str | None = None  # of an adapter, once that is pinned too
+    base: str | None = None  # an adapter's base model, once that is pinned too
 
     def __new__(cls, name: str, commit: str | None = None, trusted: bool = False) -> "PinnedSource":
         pinned = super().__new__(cls, name)
@@ -36,14 +36,17 @@ class PinnedSource(str):
 
 
 def commit_of(source: object) -> str | None:
+    """Returns the commit that `source` is pinned to, or None."""
     return source.commit if isinstance(source, PinnedSource) else None
 
 
 def is_trusted(source: object) -> bool:
+    """Returns whether the user gave trust_remote_code for `source`."""
     return isinstance(source, PinnedSource) and source.trusted
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or raises FullpipeError."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -58,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class ModelFiles:
-    """Fetches a model's files one by one. All that come from the hub are of the same commit."""
+    """The files of one model, fetched one by one. All that come from the hub are of the same commit."""
 
     def __init__(self, name_or_folder: NameOrFolder) -> None:
         self.name = os.fspath(name_or_folder)
@@ -72,25 +75,28 @@ class ModelFiles:
             raise FullpipeError(f"the folder {self.name} does not exist; pass a model's folder or a hub name.")
 
     def fetch(self, filename: str) -> Path | None:
-        """The local path of a file, downloaded if need be, or None if the model has no such file."""
+        """Returns the local path of a file, downloading it if need be, or None if the model has no such file."""
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
-        with self._hub_errors(), download_progress(f"downloading {self.name}/{filename}") as showing:
+        with self._hub_errors(), download_progress(f"downloading {self.name}/{filename}") as kwargs:
             try:
-                path = Path(hub.hf_hub_download(self.name, filename, revision=self.commit, **showing))
+                path = Path(hub.hf_hub_download(self.name, filename, revision=self.commit, **kwargs))
             except errors.RemoteEntryNotFoundError:
                 return None
         self.commit = path.parents[filename.count("/")].name
         return path
 
     def try_fetch(self, filename: str) -> Path | None:
-        """As `fetch`, but never refuses. Offline, the cache cannot tell an absent file from one never downloaded."""
+        """Returns None where `fetch` would raise.
+
+        Offline, the cache cannot tell a missing file from an unfetched one.
+        """
         with suppress(FullpipeError):
             return self.fetch(filename)
         return None
 
     def first_existing(self, filenames: Sequence[str]) -> str | None:
-        """One of these files that the model has, preferring earlier and cached ones. Downloads nothing."""
+        """Returns one of these files that the model has, preferring earlier and cached ones. Downloads nothing."""
         if self.folder is not None:
             return next((name for name in filenames if (self.folder / name).is_file()), None)
         with self._hub_errors():
@@ -101,21 +107,21 @@ class ModelFiles:
             return found or next((name for name in unknown if self._exists_on_hub(name)), None)
 
     def remote_keys(self, filename: str) -> list[str] | None:
-        """The keys in a safetensors file that only the hub has. None if the file is here, or its header is refused."""
+        """Returns the keys of a safetensors file on the hub, or None if it is local or its header cannot be fetched."""
         if self.folder is None and not hub.try_to_load_from_cache(self.name, filename, revision=self.commit):
             with suppress(FullpipeError), self._hub_errors():
                 return list(hub.parse_safetensors_file_metadata(self.name, filename, revision=self.commit).tensors)
         return None
 
     def list_files(self) -> list[str]:
-        """All of the model's files, those in subfolders too."""
+        """Returns the relative paths of all the model's files, those in subfolders too."""
         if self.folder is not None:
             return _list_folder(self.folder)
         with self._hub_errors():
             return hub.list_repo_files(self.name, revision=self.commit)
 
     def list_cached_files(self) -> list[str]:
-        """The files that have been downloaded."""
+        """Returns the relative paths of the files that have been downloaded."""
         config = self.fetch(CONFIG_NAME)
         return _list_folder(config.parent) if config else []
 
@@ -128,6 +134,7 @@ class ModelFiles:
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
+        """Turns the hub client's errors into FullpipeErrors that say what to do."""
         try:
             yield
         except errors.GatedRepoError as error:

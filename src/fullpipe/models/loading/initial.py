@@ -1,10 +1,10 @@
-"""A model's own initial weights, made a part at a time.
+"""Initialises a model's weights from scratch, one part at a time.
 
-A part is a block, or the weights of one module outside the blocks. It is always made alone, while all else is on the
-meta device, and from a seed of its own. So its values cannot depend on which other parts a rank holds.
+A part is a block, or the weights of one module outside the blocks. It is always initialised alone, while all else is on
+the meta device, and from a seed of its own. So its values cannot depend on which other parts a rank holds.
 
-A part starts as NaN and goes through the model's rules for its modules and their parents. If NaN is left, the rules
-rely on a constructor, and the part is taken from a whole `from_config` in which only that part has memory.
+A part starts as NaN and goes through `_init_weights` for its modules and their parents. If NaN is left, the model
+relies on a constructor, and the part is taken from a whole `from_config` in which only that part has memory.
 """
 
 import re
@@ -33,27 +33,32 @@ _CPU = torch.device("cpu")
 def initial_tensors(
     model: PreTrainedModel, names: Collection[str], seed: int, windows: Windows = NO_WINDOWS
 ) -> dict[str, Tensor]:
-    """CPU tensors for these keys of `state_names(model)`, or their windows. The skeleton is left as it is."""
-    # A tied weight starts as the one that it is tied to: the head as the embedding, with its zero row for padding.
+    """Returns initial CPU values for the named weights of a meta model, or for their windows. `model` is unchanged."""
+    # A tied weight takes the values of its source: the head those of the embedding, with its zero row for padding.
     ties = compat.declared_ties(model)
     sources = {name: ties.get(name, name) for name in names}
-    maker = _PartInitializer(model, seed)
+    initializer = _PartInitializer(model, seed)
     values: dict[str, Tensor] = {}
     for part in dict.fromkeys(map(_part_of, sources.values())):
-        made = maker.initialize(part)
+        part_values = initializer.initialize(part)
         values |= {
-            name: copy_window(made[source], windows.get(name)) for name, source in sources.items() if source in made
+            name: copy_window(part_values[source], windows.get(name))
+            for name, source in sources.items()
+            if source in part_values
         }
-        del made
+        del part_values
     return values
 
 
 def _part_of(name: str) -> str:
+    """Returns the name of the block that holds a weight, or outside the blocks the name of its module."""
     block = re.match(r".*?\.\d+(?=\.)", name)
     return block[0] if block else name.rpartition(".")[0]
 
 
 class _PartInitializer:
+    """A private meta copy of a model, in which one part at a time is materialised and initialised."""
+
     def __init__(self, model: PreTrainedModel, seed: int) -> None:
         self._seed = seed
         self._model: Any = copy_with_tensors(
@@ -76,9 +81,10 @@ class _PartInitializer:
         return values
 
     def _by_init_weights(self, part: str) -> dict[str, Tensor] | None:
+        """Returns the part's weights as `_init_weights` sets them, or None if it leaves any unset."""
         names = self._parts[part]
         if not all(self._state[name].is_floating_point() for name in names):
-            return None  # integers have no NaN to show that a rule passed them by
+            return None  # integers have no NaN to show that `_init_weights` skipped them
         for name in names:
             like = self._state[name]
             value = torch.full(like.shape, torch.nan, dtype=like.dtype)
@@ -93,6 +99,7 @@ class _PartInitializer:
         return None if any(map(_is_uninitialized, values.values())) else values
 
     def _by_constructors(self, part: str) -> dict[str, Tensor]:
+        """Returns the part's weights from a newly constructed model in which no other parameter has memory."""
         names, order = self._parts[part], self._registrations
         reseed(_CPU, self._seed, "initial", part)
         model, _ = self._construct(lambda index: index < len(order) and order[index] in names)
@@ -100,12 +107,16 @@ class _PartInitializer:
 
     @cached_property
     def _registrations(self) -> list[str | None]:
-        """The name of each parameter, in the order of construction. A module does not yet know its name then."""
+        """The name of each parameter in the order of construction, during which a module does not know its name."""
         model, registered = self._construct(lambda index: False)
         paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
         return [paths[module] + name if module in paths else None for module, name in registered]
 
     def _construct(self, keep: Callable[[int], bool]) -> tuple[nn.Module, list[tuple[nn.Module, str]]]:
+        """Builds the model with only the parameters materialised whose index in construction order `keep` accepts.
+
+        Returns the model, and the (module, name) of each parameter in that order.
+        """
         registered: list[tuple[nn.Module, str]] = []
 
         def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -124,7 +135,10 @@ class _PartInitializer:
 
 
 class _MarkEmptyWithNan(TorchFunctionMode):
-    """Puts NaN at both ends of `torch.empty`'s tensors. Filling them would touch the whole model's memory."""
+    """A mode that puts NaN at both ends of `torch.empty`'s tensors.
+
+    Filling them would touch the model's whole memory.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -137,7 +151,7 @@ class _MarkEmptyWithNan(TorchFunctionMode):
 def _children_first(
     owner: PreTrainedModel, module: nn.Module, prefix: str, names: list[str]
 ) -> Iterator[tuple[PreTrainedModel, nn.Module]]:
-    """The modules that contain any of `names`, in transformers' order, each with the model whose rules it follows."""
+    """Yields (owning submodel, module) for each module that contains any of `names`, in transformers' init order."""
     owner = module if isinstance(module, PreTrainedModel) else owner
     for attribute, child in module.named_children():
         if any(name.startswith(f"{prefix}{attribute}.") for name in names):

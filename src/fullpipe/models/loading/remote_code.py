@@ -1,4 +1,4 @@
-"""The Python code that comes with a model. It runs only for a source that the user has said to trust.
+"""Imports the Python code that comes with a model, only for a source that the user trusts.
 
 Trust stays out of a config's fields, where a file could forge it. A trusted config gets a class of its own, for which
 transformers builds the model's own class. So copies of that config, tiny ones too, build it without any argument.
@@ -14,6 +14,7 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationMixin, PreTrainedConfig, dynamic_module_utils
 
 from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models import compat
 from fullpipe.models.loading.files import commit_of, is_trusted
 
 TRUST_ADVICE = "read its code, and to run it add --trust-remote-code, or in Python trust_remote_code=True"
@@ -21,7 +22,7 @@ TRUST_ADVICE = "read its code, and to run it add --trust-remote-code, or in Pyth
 
 @contextmanager
 def import_lock(source: str) -> Iterator[None]:
-    """transformers copies code into a cache and imports it from there, so ranks take turns."""
+    """Holds a file lock for a trusted source, since all ranks copy its code into one cache and import it from there."""
     if not is_trusted(source):
         yield
         return
@@ -31,45 +32,47 @@ def import_lock(source: str) -> Iterator[None]:
         yield
 
 
-def load_remote_class(source: str, fields: Mapping[str, Any], auto: str) -> Any:
-    """The class that a trusted source's config names for `auto`, such as "AutoConfig", if it names one."""
+def load_remote_class(source: str, fields: Mapping[str, Any], auto_class: str) -> Any:
+    """Returns the class that a trusted source's `auto_map` names for `auto_class`, such as "AutoConfig", or None."""
     names = fields.get("auto_map")
-    if not (is_trusted(source) and isinstance(names, dict) and auto in names):
+    if not (is_trusted(source) and isinstance(names, dict) and auto_class in names):
         return None
-    place = str(Path(source).expanduser()) if source.startswith("~") else str(source)
+    location = str(Path(source).expanduser()) if source.startswith("~") else str(source)
     try:
         with import_lock(source):
-            found: Any = dynamic_module_utils.get_class_from_dynamic_module(
-                names[auto], place, revision=commit_of(source)
+            remote_class: Any = dynamic_module_utils.get_class_from_dynamic_module(
+                names[auto_class], location, revision=commit_of(source)
             )
-        found.register_for_auto_class(auto)
-    except Exception as error:  # someone else's code raises what it likes
+        remote_class.register_for_auto_class(auto_class)
+    except Exception as error:  # remote code may raise anything
         raise FullpipeError(
-            f"{names[auto]} of {source} cannot be imported ({summarize_error(error)}); "
+            f"{names[auto_class]} of {source} cannot be imported ({summarize_error(error)}); "
             "check that its files are there, and install the packages and the transformers that it was written for."
         ) from error
-    return found
+    return remote_class
 
 
 def bind_model_class(config: Any, model_class: type) -> None:
-    """From now on, this config and its copies build `model_class`."""
+    """Makes this config, and every later copy of it, build `model_class`."""
     config_class: type = type(config)
     config.__class__ = _bound_config_class(config_class, model_class)
 
 
 def has_remote_code(config: PreTrainedConfig) -> bool:
+    """Returns whether the config builds a model class that came with the model's own code."""
     return "fullpipe_bound" in vars(type(config))
 
 
 def save_remote_code(model: Any, folder: Path, config: Any = None) -> None:
-    """Copy the files that define a model's own classes, and name the classes in `config`."""
+    """Copies the files that define a model's remote classes into `folder`, and names the classes in `config`."""
     for part in (model.config, model):
-        if part._auto_class is not None:
+        if compat.is_remote_class(part):
             dynamic_module_utils.custom_object_save(part, folder, config)
 
 
 @cache
 def _bound_config_class(config_class: Any, model_class: Any) -> Any:
+    """Returns a subclass of `config_class` for which AutoModelForCausalLM builds `model_class`."""
     body = {"__init__": config_class.__init__, "__module__": config_class.__module__, "fullpipe_bound": True}
     bound: Any = type(config_class.__name__, (config_class,), body)
     if not issubclass(model_class, GenerationMixin) and hasattr(model_class, "prepare_inputs_for_generation"):

@@ -1,4 +1,4 @@
-"""More rows for the embedding and the head, for tokens that were added to the tokenizer."""
+"""Adds rows to the embedding and the LM head, for tokens that were added to the tokenizer."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -14,27 +14,27 @@ from fullpipe.models.parts import get_vocab_size
 _ROWS_AT_ONCE = 4096
 
 
-def resize_vocabulary(model: Any, tokens: int) -> Any:
-    """A skeleton like `model` that has at least this many tokens. The model's own code decides which weights grow."""
-    if tokens <= get_vocab_size(model):
+def resize_vocabulary(model: Any, vocab_size: int) -> Any:
+    """Returns a meta model like `model` with at least `vocab_size` tokens. Its own code decides which weights grow."""
+    if vocab_size <= get_vocab_size(model):
         return model
     config = deepcopy(model.config)
     text = config.get_text_config()
     for key, value in text.to_dict().items():
         if key.startswith("vocab_size") and value == model.config.get_text_config().vocab_size:
-            setattr(text, key, tokens)
+            setattr(text, key, vocab_size)
     larger = build_meta_model(config)
-    if get_vocab_size(larger) < tokens:
+    if get_vocab_size(larger) < vocab_size:
         raise FullpipeError(
-            f"this {config.model_type} model cannot grow to {tokens} tokens, since vocab_size does not set the size of "
-            "its embedding; use a tokenizer that fits it."
+            f"this {config.model_type} model cannot grow to {vocab_size} tokens, since vocab_size does not set the "
+            "size of its embedding; use a tokenizer that fits it."
         )
     larger.generation_config = model.generation_config
     return larger
 
 
 def pad_with_mean(weight: Tensor, shape: Sequence[int]) -> Tensor:
-    """The weight in a larger shape, with the mean of the old rows in each new one."""
+    """Returns `weight` padded to `shape`, with the mean of the old rows in each new row."""
     for dim, size in enumerate(shape):
         if (old := weight.shape[dim]) < size:
             # In fp64, so that the order of the sum, which depends on a rank's threads, does not show.

@@ -1,7 +1,7 @@
-"""Single tensors out of a safetensors checkpoint.
+"""Reads single tensors, or slices of them, out of a safetensors checkpoint.
 
-The safetensors library maps a whole file, and every page that it touches then counts as the process's memory beside
-the copy. Plain reads cost only the tensor itself. A file is an 8-byte length, a JSON header of that length, then data.
+The safetensors library maps a whole file, and every page that it touches then counts as the process's memory beside the
+copy. Plain reads cost only the tensor itself. A file is an 8-byte length, a JSON header of that length, then data.
 """
 
 import json
@@ -37,7 +37,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies in a file."""
+    """The location, shape and dtype of a tensor in a safetensors file."""
 
     path: Path
     offset: int
@@ -45,7 +45,7 @@ class StoredTensor:
     dtype: torch.dtype | None  # None for the 8-bit and smaller floats of quantized models
 
     def chunks(self, window: Window | None = None) -> Iterator[tuple[slice, Tensor]]:
-        """Successive parts of the flattened tensor, or of its window. Each is valid until the next is read."""
+        """Yields (range, values) for successive chunks of the flattened window. The values' buffer is reused."""
         assert self.dtype is not None
         total, itemsize = prod(window_shape(self.shape, window)), self.dtype.itemsize
         if not total:
@@ -67,19 +67,20 @@ class StoredTensor:
                 yield slice(start, start + len(chunk)), chunk
 
     def read(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
+        """Returns the tensor, or only its window, as a new CPU tensor of `dtype`."""
         tensor = torch.empty(window_shape(self.shape, window), dtype=dtype, device="cpu")
         for part, chunk in self.chunks(window):
             tensor.view(-1)[part] = chunk
         return tensor
 
     def equals(self, tensor: Tensor, window: Window | None = None) -> bool:
-        """Whether `read(tensor.dtype, window)` would give `tensor`."""
+        """Returns whether `read(tensor.dtype, window)` would equal `tensor`, without allocating a second copy."""
         return window_shape(self.shape, window) == tensor.shape and all(
             torch.equal(tensor.view(-1)[part], chunk.to(tensor.dtype)) for part, chunk in self.chunks(window)
         )
 
     def _window_runs(self, window: Window | None) -> tuple[int, int, int]:
-        """A window lies in the file as equal runs of elements: the first's start, their length and their spacing."""
+        """Returns (start, length, stride), in elements, of the equal runs that make up a window in the file."""
         if window is None:
             return 0, prod(self.shape), 0
         dim, start, length = window
@@ -89,7 +90,7 @@ class StoredTensor:
 
 
 class SafetensorsCheckpoint:
-    """A checkpoint's tensors by key. A shard is fetched when one of its tensors is first asked for."""
+    """A checkpoint's stored tensors by key. A shard file is fetched when one of its tensors is first requested."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
@@ -147,7 +148,7 @@ class SafetensorsCheckpoint:
 
 
 def checkpoint_keys(files: ModelFiles) -> frozenset[str]:
-    """The keys of a checkpoint's tensors. No weights are downloaded for them, if the hub gives a file's header."""
+    """Returns the keys of a checkpoint's tensors, without downloading weights if the hub serves the file's header."""
     single = files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)) == WEIGHTS_NAME
     return frozenset((single and files.remote_keys(WEIGHTS_NAME)) or SafetensorsCheckpoint(files))
 

@@ -1,4 +1,4 @@
-"""A model's config, and the model without its weights, from a hub name, a folder or a config."""
+"""Reads a model's config and tokenizer, and builds the model without weights, from a hub name, a folder or a config."""
 
 import os
 import shlex
@@ -48,7 +48,7 @@ DEPTH_NAMES = ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num
 
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 
-# Our own configs of well-known shapes. Their folder also names a tokenizer with one token a byte, which needs no files.
+# Built-in configs of well-known shapes. Their folder also names a byte-level tokenizer, which needs no files.
 BUILTIN_CONFIGS = ("llama3-8b", "llama3-70b", "llama3-405b", "gpt-1t", "deepseek-v3", "qwen3-235b-a22b")
 _BUILTIN_FOLDER = Path(__file__).parent / "configs"
 
@@ -59,20 +59,20 @@ Source = NameOrFolder | PreTrainedConfig
 
 
 def is_config_only(source: Source) -> bool:
-    """Whether training starts from scratch. Never so for a hub name, whose weights may just be out of reach."""
+    """Returns whether training starts from scratch. It never does for a hub name, whose weights may be unreachable."""
     if isinstance(source, PreTrainedConfig) or standalone_config_file(source):
         return True
     return ModelFiles(source).folder is not None and not has_weights(source)
 
 
 def repo_or_folder(source: NameOrFolder) -> str:
-    """The hub name or folder that has the model's other files, such as its tokenizer."""
+    """Returns the hub name or folder that holds the model's other files, such as its tokenizer."""
     file = standalone_config_file(source)
     return PinnedSource(str(file.parent), None, is_trusted(source)) if file else os.fspath(source)
 
 
 def pin_source(source: NameOrFolder, revision: str | None, trusted: bool) -> PinnedSource:
-    """A hub name with the commit that `revision`, or else main, is at: on the hub, or offline in the cache."""
+    """Returns `source` pinned to the commit of `revision`, or else of main: on the hub, or offline in the cache."""
     if isinstance(source, PinnedSource):
         return source
     name = os.fspath(source)
@@ -95,7 +95,7 @@ def pin_source(source: NameOrFolder, revision: str | None, trusted: bool) -> Pin
 
 
 def read_config(source: Source) -> PreTrainedConfig:
-    """The config of a causal language model that transformers implements, or a trusted source itself."""
+    """Returns the config of a causal language model that transformers, or a trusted source's own code, implements."""
     if isinstance(source, PreTrainedConfig):
         _check_causal(source, f"this {type(source).__name__}")
         _check_depth(f"this {type(source).__name__}", source.to_dict())
@@ -117,12 +117,12 @@ def read_config(source: Source) -> PreTrainedConfig:
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:
-    """The longest row that the model takes, if its config says."""
+    """Returns the longest sequence that the model takes, or None if its config does not say."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    """Raises whatever the tokenizer's backend does."""
+    """Returns the source's tokenizer. Errors of the tokenizer's backend pass through to the caller."""
     try:
         with remote_code.import_lock(source):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -136,7 +136,7 @@ def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
 
 
 def build_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The fp32 model to train. A vision-language model with no causal class is its own class, without the towers."""
+    """Returns the fp32 model for a config. A vision-language model without a causal class loses its towers."""
     classifies = is_classifier_config(config)
     causal = classifies or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     auto: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
@@ -147,15 +147,15 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
     return model
 
 
-def build_meta_model(source: Source, labels: int | None = None) -> PreTrainedModel:
-    """The fp32 model in train mode, with parameters on the meta device and real buffers. Reads no weights.
+def build_meta_model(source: Source, num_labels: int | None = None) -> PreTrainedModel:
+    """Returns the fp32 model in train mode, with parameters on the meta device and real buffers. Reads no weights.
 
-    With `labels` it is a classifier, whatever the source is.
+    With `num_labels` it is a sequence classifier, whatever the source is.
     """
     config = read_config(source)
-    if labels is not None:
-        convert_to_classifier_config(config, labels)
-    if get_4bit_config(config):  # the model has whole weights, and its checkpoint's keys say which are not
+    if num_labels is not None:
+        convert_to_classifier_config(config, num_labels)
+    if get_4bit_config(config):  # build plain layers; the checkpoint's keys say which weights are in 4 bits
         del config.quantization_config
     name = config.name_or_path
     try:
@@ -169,9 +169,8 @@ def build_meta_model(source: Source, labels: int | None = None) -> PreTrainedMod
             f"transformers cannot build {name or config.model_type} ({summarize_error(error)}); check its config.json."
         ) from error
     model.name_or_path = model.config.name_or_path = name
-    if not isinstance(source, PreTrainedConfig) and (
-        path := ModelFiles(repo_or_folder(source)).try_fetch(GENERATION_CONFIG_NAME)
-    ):
+    files = None if isinstance(source, PreTrainedConfig) else ModelFiles(repo_or_folder(source))
+    if files and (path := files.try_fetch(GENERATION_CONFIG_NAME)):
         read_json(path)  # says what is wrong with damaged JSON
         model.generation_config = read_generation_config(path)
     model.train()
@@ -179,6 +178,7 @@ def build_meta_model(source: Source, labels: int | None = None) -> PreTrainedMod
 
 
 def standalone_config_file(source: NameOrFolder) -> Path | None:
+    """Returns the config's path if `source` is a JSON file or a built-in config's name, and otherwise None."""
     path = Path(source).expanduser()
     if isinstance(source, str) and source.lower() in BUILTIN_CONFIGS and not path.exists():
         return _BUILTIN_FOLDER / f"{source.lower()}.json"
@@ -193,22 +193,23 @@ def _fetch_config(files: ModelFiles) -> Path | None:
         name = files.name.lower()
         if not name.startswith("meta-llama/") and not get_close_matches(name, BUILTIN_CONFIGS, cutoff=0.7):
             raise
-        raise FullpipeError(
-            f"{error} To plan, check or train from scratch, these shapes need no download: {', '.join(BUILTIN_CONFIGS)}."
-        ) from error
+        advice = f"To plan, check or train from scratch, these shapes need no download: {', '.join(BUILTIN_CONFIGS)}."
+        raise FullpipeError(f"{error} {advice}") from error
 
 
 def parse_config(name: str, path: Path) -> PreTrainedConfig:
-    """The config in `path`. The model's own code, if it has any and is trusted, is that of the source `name`."""
+    """Returns the checked config in `path`. Any trusted remote code is taken from the source called `name`."""
     fields = read_json(path)
     _check_implementations(name, fields)
     _check_depth(name, fields)
-    own = remote_code.load_remote_class(repo_or_folder(name), fields, "AutoConfig")
-    if own is None:
+    remote_class = remote_code.load_remote_class(repo_or_folder(name), fields, "AutoConfig")
+    if remote_class is None:
         _check_model_type(name, path, fields)
     try:
         config: PreTrainedConfig = (
-            own.from_pretrained(path) if own else AutoConfig.from_pretrained(path, trust_remote_code=False)
+            remote_class.from_pretrained(path)
+            if remote_class
+            else AutoConfig.from_pretrained(path, trust_remote_code=False)
         )
     except Exception as error:
         raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend that value.") from error
@@ -226,7 +227,7 @@ def _check_causal(config: PreTrainedConfig, name: str) -> None:
 
 
 def _check_depth(name: str, fields: dict[str, Any]) -> None:
-    """Each block is built, so this must come first."""
+    """Raises FullpipeError for an absurd number of layers, before anything tries to build each of them."""
     for key, value in fields.items():
         if isinstance(value, dict):
             _check_depth(name, value)
@@ -253,10 +254,10 @@ def _check_model_type(name: str, path: Path, fields: dict[str, Any]) -> None:
 
 def _is_causal(config: PreTrainedConfig) -> bool:
     # BERT and BART have causal classes too, but weights trained as an encoder or a translator make no sense in them.
-    other = ("ForMaskedLM", "ForConditionalGeneration") if config.is_encoder_decoder else ("ForMaskedLM",)
-    trained_otherwise = any(name.endswith(other) for name in config.architectures or ())
-    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
-    return (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or sees) and not trained_otherwise
+    other_tasks = ("ForMaskedLM", "ForConditionalGeneration") if config.is_encoder_decoder else ("ForMaskedLM",)
+    trained_otherwise = any(name.endswith(other_tasks) for name in config.architectures or ())
+    is_vision_language = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_vision_language) and not trained_otherwise
 
 
 def _move_parameters_to_meta(model: PreTrainedModel) -> None:

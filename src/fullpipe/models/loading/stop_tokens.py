@@ -1,4 +1,4 @@
-"""The tokens that end a model's answer, as its generation config has them."""
+"""Reads and extends the stop tokens (`eos_token_id`) in a model's generation config."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,5 +13,8 @@ def add_stop_tokens(model: Any, tokens: Iterable[int]) -> None:
         model.generation_config.eos_token_id = [*get_stop_tokens(model), *new]
 
 
-def token_list(eos_token_id: int | Iterable[int] | None) -> list[int]:
-    return [] if eos_token_id is None else [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id)
+def token_list(eos_token_id: Any) -> list[Any]:
+    """Returns an `eos_token_id`, which may be None, one value or several, as a list. The values are not checked."""
+    if isinstance(eos_token_id, list | tuple):
+        return list(eos_token_id)
+    return [] if eos_token_id is None else [eos_token_id]

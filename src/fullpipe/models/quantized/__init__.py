@@ -1,1 +1,1 @@
-"""Frozen linear layers in 4 bits, through bitsandbytes."""
+"""Frozen linear layers with 4-bit weights, through bitsandbytes."""

@@ -1,8 +1,8 @@
-"""Which layers are held in 4 bits: those that transformers would quantise, unless the model reads their weights."""
+"""Chooses the layers to quantize: those that transformers would, unless the model reads their weights directly."""
 
 import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,32 +17,33 @@ from fullpipe.models.classifiers import dummy_labels
 from fullpipe.models.guard import random_input_ids, run_on_tiny_copy
 from fullpipe.models.tensors import state_with_aliases
 from fullpipe.models.tiny import NoTinyCopyError
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import Within, wrap
 
 
 def choose_quantized_weights(
     base: Any, settings: Mapping[str, Any], stored: Collection[str] | None = None
 ) -> frozenset[str]:
-    """By their names in `base`, which has no adapter. `settings` is the checkpoint's `quantization_config`.
+    """Returns the names of the weights of `base`, which has no adapter, to hold in 4 bits.
 
-    `stored` are the weights that the checkpoint has in 4 bits. Where they are known they decide, since the config's
-    list of skipped modules has the names of whichever class and release of transformers wrote it.
+    `settings` is the checkpoint's `quantization_config`, and `stored` the weights that it has in 4 bits. Where those
+    are known they decide, since the config's skipped modules are named as in whichever class and release wrote it.
     """
     patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.never_quantized(base)]
-    in_fp32, read = compat.fp32_patterns(base), frozenset[str]()
+    in_fp32 = compat.fp32_patterns(base)
+    read_directly = frozenset[str]()
     with suppress(NoTinyCopyError):
-        read = run_on_tiny_copy(base.config, _find_directly_read_layers)
+        read_directly = run_on_tiny_copy(base.config, _find_directly_read_layers)
     return frozenset(
         f"{name}.weight"
         for name in _quantizable_layers(base)
         if (compat.is_converted(name, patterns) if stored is None else f"{name}.weight" in stored)
         and not any(re.search(pattern, f"{name}.weight") for pattern in in_fp32)
-        and not (is_read_by_ssm_kernel(base, name) or name_in_block(name) in read)
+        and not (is_read_by_ssm_kernel(base, name) or name_in_block(name) in read_directly)
     )
 
 
 def check_adapters_on_quantized(model: nn.Module, names: Collection[str]) -> None:
-    """Plain LoRA only calls the layer under it. Other methods compute with its weight."""
+    """Raises FullpipeError if a quantized weight has an adapter other than plain LoRA, which would read that weight."""
     for name in names:
         if name.endswith(".base_layer.weight"):
             layer: Any = model.get_submodule(name.removesuffix(".base_layer.weight"))
@@ -54,6 +55,7 @@ def check_adapters_on_quantized(model: nn.Module, names: Collection[str]) -> Non
 
 
 def _quantizable_layers(model: Any) -> list[str]:
+    """Returns the names of the plain linear layers, except the LM head and layers with tied weights."""
     shared = {name for _, names in state_with_aliases(model).values() if len(names) > 1 for name in names}
     return [
         name
@@ -64,32 +66,29 @@ def _quantizable_layers(model: Any) -> list[str]:
     ]
 
 
-class _Hidden(Wrapper):
-    """Has the layer's values only while it is called."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
-
-    def forward(self, input: Tensor) -> Any:
-        seen, self.module.weight.data = self.module.weight.data, self.values
-        try:
-            return self.inner(input)
-        finally:
-            self.module.weight.data = seen
+@contextmanager
+def _real_weight(layer: Any, values: Tensor) -> Iterator[None]:
+    """Gives the layer its real weight values for the duration of its own forward."""
+    outside, layer.weight.data = layer.weight.data, values
+    try:
+        yield
+    finally:
+        layer.weight.data = outside
 
 
 def _find_directly_read_layers(tiny_copy: Any) -> frozenset[str]:
-    """The layers whose weights spoil the loss if they are NaN between their own calls."""
+    """Returns the in-block names of the layers that spoil the logits if their weights are NaN outside their forward."""
     use_cpu_attention(tiny_copy)
     layers = {name: tiny_copy.get_submodule(name) for name in _quantizable_layers(tiny_copy)}
-    hidden = {name: wrap(layer, _Hidden(layer.weight.data)) for name, layer in layers.items()}
+    real = {name: layer.weight.data for name, layer in layers.items()}
+    for name, layer in layers.items():
+        wrap(layer, Within(_real_weight, layer, real[name]))
     ids, kinds = random_input_ids(tiny_copy, 2, 8), set(map(name_in_block, layers))
-    dummy_labels(tiny_copy, ids)
+    dummy_labels(tiny_copy, ids)  # gives a classifier a padding token
 
     def spoils(chosen: Collection[str]) -> bool:
         for name, layer in layers.items():
-            values = hidden[name].values
-            layer.weight.data = torch.full_like(values, torch.nan) if name_in_block(name) in chosen else values
+            layer.weight.data = torch.full_like(real[name], torch.nan) if name_in_block(name) in chosen else real[name]
         with torch.no_grad():
             return not tiny_copy(input_ids=ids, use_cache=False).logits.isfinite().all()
 

@@ -1,4 +1,4 @@
-"""Frozen linear layers whose weights are in 4 bits. F and B each dequantise the weight, and neither keeps it."""
+"""Frozen linear layers with 4-bit weights. Forward and backward each dequantize the weight, and neither keeps it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,25 +8,21 @@ from torch import Tensor, nn
 
 from fullpipe.models import compat
 from fullpipe.models.quantized.matrix import QuantizedMatrix
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import Around, wrap
 
 
 def install_quantized_linears(model: nn.Module, matrices: Mapping[str, QuantizedMatrix]) -> None:
-    """`matrices` go by the names of the weights that they stand for."""
+    """Makes each linear layer whose weight is named in `matrices` compute with that 4-bit matrix."""
     for name, matrix in matrices.items():
-        wrap(model.get_submodule(name.removesuffix(".weight")), _QuantizedLinear(matrix))
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        wrap(layer, Around(_quantized_forward, layer, matrix))
 
 
-class _QuantizedLinear(Wrapper):
-    def __init__(self, matrix: QuantizedMatrix) -> None:
-        self.matrix = matrix
-
-    def forward(self, input: Tensor) -> Any:
-        matrix, bias = self.matrix, self.module.bias
-        if torch.compiler.is_compiling():
-            layout = matrix.rows, matrix.columns, matrix.block_size, matrix.quant_type
-            return _product(input, bias, matrix.codes, matrix.scales, *layout, False)
-        return _linear(input, bias, matrix) if torch.is_grad_enabled() else matrix.linear(input, bias)
+def _quantized_forward(layer: Any, matrix: QuantizedMatrix, inner: object, input: Tensor) -> Any:
+    if torch.compiler.is_compiling():
+        layout = matrix.rows, matrix.columns, matrix.block_size, matrix.quant_type
+        return _product(input, layer.bias, matrix.codes, matrix.scales, *layout, False)
+    return _linear(input, layer.bias, matrix) if torch.is_grad_enabled() else matrix.linear(input, layer.bias)
 
 
 class _DequantizingLinear(torch.autograd.Function):
@@ -51,7 +47,7 @@ def _bias_grad(ctx: Any, grad: Tensor) -> Tensor | None:
     return grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
 
 
-# One op, since a compiler that saw the dequantised weight would keep it for the backward pass.
+# A custom op, since a compiler that saw the dequantized weight would keep it for the backward pass.
 @torch.library.custom_op("fullpipe::quantized_product", mutates_args=())
 def _product(
     input: Tensor,
@@ -60,11 +56,12 @@ def _product(
     scales: Tensor,
     rows: int,
     columns: int,
-    block: int,
-    kind: str,
+    block_size: int,
+    quant_type: str,
     backward: bool,
 ) -> Tensor:
-    weight = QuantizedMatrix(codes, scales, rows, columns, block, kind).dequantize(input.dtype)
+    """Returns `input @ weight.T + bias` for a 4-bit weight, or with `backward` the input gradient `input @ weight`."""
+    weight = QuantizedMatrix(codes, scales, rows, columns, block_size, quant_type).dequantize(input.dtype)
     return nn.functional.linear(input, weight.t() if backward else weight, bias).contiguous()
 
 
@@ -79,8 +76,8 @@ def _setup_product_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) ->
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    of_input = _product(grad, None, *ctx.saved_tensors, *ctx.layout, True) if ctx.needs_input_grad[0] else None
-    return of_input, _bias_grad(ctx, grad), *[None] * 7
+    input_grad = _product(grad, None, *ctx.saved_tensors, *ctx.layout, True) if ctx.needs_input_grad[0] else None
+    return input_grad, _bias_grad(ctx, grad), *[None] * 7
 
 
 _product.register_autograd(_product_backward, setup_context=_setup_product_context)

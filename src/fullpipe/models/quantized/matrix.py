@@ -1,4 +1,4 @@
-"""A matrix in 4 bits, laid out as bitsandbytes does: two codes a byte, and a scale for each block of values."""
+"""A 4-bit matrix in bitsandbytes' layout: two codes per byte, and one scale for each block of values."""
 
 import logging
 import sys
@@ -13,9 +13,7 @@ from torch import Tensor
 from fullpipe.extras import require_extra
 
 BLOCK_SIZE = 64
-_CHUNK_NUMEL = (
-    BLOCK_SIZE << 12
-)  # values that are quantised at once: on a CPU, that takes several times their size to work in
+_CHUNK_NUMEL = BLOCK_SIZE << 12  # quantized at once; on a CPU that needs several times as much scratch memory
 
 
 def require_bitsandbytes(feature: str) -> None:
@@ -24,7 +22,7 @@ def require_bitsandbytes(feature: str) -> None:
 
 @cache
 def import_bitsandbytes() -> ModuleType:
-    """On some CPUs it would fetch a kernel's code from the hub, unasked, for a layout that fullpipe never uses."""
+    """Imports bitsandbytes with `kernels` hidden. On some CPUs it would fetch an unneeded kernel from the hub."""
     require_bitsandbytes("a model in 4 bits")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels, sys.modules["kernels"] = sys.modules.get("kernels"), cast(ModuleType, None)
@@ -36,22 +34,25 @@ def import_bitsandbytes() -> ModuleType:
     return cast(ModuleType, bitsandbytes)
 
 
-def quantized_nbytes(values: int) -> tuple[int, int]:
-    """The sizes of the codes and of the scales."""
-    return -(-values // 2), 4 * -(-values // BLOCK_SIZE)
+def quantized_nbytes(numel: int) -> tuple[int, int]:
+    """Returns the bytes of the codes and the bytes of the scales of a 4-bit matrix with `numel` values."""
+    return -(-numel // 2), 4 * -(-numel // BLOCK_SIZE)
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
+    """A linear layer's weight in 4 bits."""
+
     codes: Tensor
     scales: Tensor
-    rows: int  # a linear layer's outputs
+    rows: int  # the layer's out_features
     columns: int
     block_size: int = BLOCK_SIZE
     quant_type: str = "nf4"
 
     @classmethod
     def quantize(cls, weight: Tensor, device: torch.device) -> "QuantizedMatrix":
+        """Quantizes `weight` to NF4 on `device`, a chunk at a time."""
         flat, quantize = weight.detach().reshape(-1), import_bitsandbytes().functional.quantize_4bit
         codes, scales = (torch.empty(size, dtype=torch.uint8, device=device) for size in quantized_nbytes(len(flat)))
         scales = scales.view(torch.float32)
@@ -75,15 +76,13 @@ class QuantizedMatrix:
         return whole
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        """Without gradients. For the few tokens of a decoding step, a GPU's kernel reads only the codes."""
+        """Returns `F.linear` with this weight, without autograd. For a few tokens, the GPU kernel reads only codes."""
         output: Tensor = import_bitsandbytes().matmul_4bit(input, self.codes.view(-1, 1), self._quant_state, bias=bias)
         return output
 
     @cached_property
     def _quant_state(self) -> Any:
         functional = import_bitsandbytes().functional
-        code, shape = (
-            functional.get_4bit_type(self.quant_type, self.codes.device),
-            torch.Size((self.rows, self.columns)),
-        )
+        code = functional.get_4bit_type(self.quant_type, self.codes.device)
+        shape = torch.Size((self.rows, self.columns))
         return functional.QuantState(self.scales, shape, code, self.block_size, self.quant_type, torch.float32)

@@ -1,4 +1,4 @@
-"""Weights that bitsandbytes quantised before they were saved."""
+"""Reads weights that bitsandbytes quantized to 4 bits before they were saved."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -19,31 +19,37 @@ _PART_SUFFIXES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", *_
 
 
 def get_4bit_config(config: Any) -> Mapping[str, Any] | None:
-    """The `quantization_config`, if it is that of bitsandbytes' 4 bits."""
+    """Returns the config's `quantization_config` as a mapping if it is bitsandbytes' 4-bit one, and otherwise None."""
     settings = getattr(config, "quantization_config", None) or {}
     settings = settings if isinstance(settings, Mapping) else settings.to_dict()
     return settings if settings.get("load_in_4bit") else None
 
 
 def find_4bit_weights(source: NameOrFolder, model: Any) -> frozenset[str] | None:
-    """The weights of `model` that are each one 4-bit matrix in a checkpoint. None if its keys are out of reach."""
+    """Returns the weights of `model` that the checkpoint stores as 4-bit matrices, or None if it is unreachable."""
     try:
         keys = checkpoint_keys(ModelFiles(source))
     except FullpipeError:
         return None
     conversions = compat.plan_conversions(model, model.state_dict(), keys).items()
-    return frozenset(name for name, one in conversions if not one.converter and is_4bit_key(keys, one.keys[0]))
+    return frozenset(
+        name for name, conversion in conversions if not conversion.converter and is_4bit_key(keys, conversion.keys[0])
+    )
 
 
-def is_4bit_key(shards: Container[str], key: str) -> bool:
-    return any(f"{key}.{state}" in shards for state in _QUANT_STATE_SUFFIXES)
+def is_4bit_key(keys: Container[str], key: str) -> bool:
+    """Returns whether a checkpoint with these keys stores the tensor `key` in 4 bits."""
+    return any(f"{key}.{state}" in keys for state in _QUANT_STATE_SUFFIXES)
 
 
-def read_4bit_matrix(shards: SafetensorsCheckpoint, key: str) -> QuantizedMatrix:
-    """Scales that were quantised in their turn are given in fp32, with the values that bitsandbytes would use."""
+def read_4bit_matrix(checkpoint: SafetensorsCheckpoint, key: str) -> QuantizedMatrix:
+    """Reads a 4-bit matrix.
+
+    Double-quantized scales are expanded to fp32, with the values that bitsandbytes would use.
+    """
     functional = import_bitsandbytes().functional
-    parts = {part: _read_raw(shards, f"{key}.{part}") for part in _PART_SUFFIXES if f"{key}.{part}" in shards}
-    codes = _read_raw(shards, key).view(-1).view(torch.uint8)
+    parts = {part: _read_raw(checkpoint, f"{key}.{part}") for part in _PART_SUFFIXES if f"{key}.{part}" in checkpoint}
+    codes = _read_raw(checkpoint, key).view(-1).view(torch.uint8)
     try:
         state = functional.QuantState.from_dict(parts, torch.device("cpu"))
         scales = state.absmax
@@ -60,14 +66,14 @@ def read_4bit_matrix(shards: SafetensorsCheckpoint, key: str) -> QuantizedMatrix
     return QuantizedMatrix(codes, scales.float(), rows, columns, state.blocksize, state.quant_type)
 
 
-def _read_raw(shards: SafetensorsCheckpoint, key: str) -> Tensor:
-    stored = shards[key]
+def _read_raw(checkpoint: SafetensorsCheckpoint, key: str) -> Tensor:
+    stored = checkpoint[key]
     return stored.read(stored.dtype or torch.uint8)
 
 
 @dataclass(frozen=True)
 class StoredQuantizedTensor:
-    """Like a `StoredTensor`, for a weight that the model needs whole."""
+    """A 4-bit matrix behind the interface of `StoredTensor`, for a weight that the model needs dequantized."""
 
     matrix: QuantizedMatrix
     transposed: bool
