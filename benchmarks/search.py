@@ -11,7 +11,9 @@ from fullpipe.schedule import Costs, simulate
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.search.shortest import search
 
-SETTINGS = json.loads((Path(__file__).parents[1] / "tests" / "data" / "schedules.json").read_text())["settings"]
+SETTINGS = json.loads((Path(__file__).parents[1] / "tests" / "schedule" / "families" / "schedules.json").read_text())[
+    "settings"
+]
 SEARCHED = ("zb1p", "zb2p", "zbv", "v-half", "v-min")
 
 

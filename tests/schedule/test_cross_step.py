@@ -91,5 +91,5 @@ def test_steady_steps():
     plain, zb2p, stale = (schedules.build(name, 4, 12) for name in ("1f1b", "zb2p", PIPEDREAM_2BW))
     assert steady_step_time(plain, costs) == simulate(plain, costs).makespan == 3 * (12 + 3)
     assert steady_step_time(zb2p, costs) == steady_step_time(stale, costs) == 3 * 12
-    assert steady_step_time(zb2p, costs, joined={0, 3}) == simulate(zb2p, costs).makespan
+    assert steady_step_time(zb2p, costs, tied_ranks={0, 3}) == simulate(zb2p, costs).makespan
     assert simulate_steps(stale, costs, 3).makespan == 3 * (36 + 3)

@@ -1,4 +1,4 @@
-"""`fullpipe simulate`"""
+"""The flags of `fullpipe simulate`."""
 
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from fullpipe.schedule.families.limits import check_num_ops
 EXAMPLE = "Example: fullpipe simulate --schedule zbv --pp 4 --microbatches 8 --html zbv.html"
 
 _DEFAULT_PP = 4
-_HELP = {name: one.help for name, one in JOB_FLAGS.items()}
+_HELP = {name: flag.help for name, flag in JOB_FLAGS.items()}
 _cost, _output = partial(Option, rich_help_panel="Costs"), partial(Option, rich_help_panel="Output")
 
 Schedules = Annotated[
@@ -70,8 +70,8 @@ def simulate(
         check_flags({}, {"pp": pp, "chunks": chunks, "slices": slices})
         names = list(dict.fromkeys(map(custom.normalize_name, schedule or ())))
         # Sizes that are not given come from the first CSV, if there is one.
-        own = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.has_fixed_size(name))
-        fixed = next(own, None)
+        sized = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.has_fixed_size(name))
+        fixed = next(sized, None)
         if pp is None:
             pp = fixed.pp if fixed else _DEFAULT_PP
         if microbatches is None:

@@ -1,4 +1,4 @@
-"""What `fullpipe simulate` does with its flags."""
+"""The work of `fullpipe simulate`, which is imported only when that command runs."""
 
 import json
 import math
@@ -26,7 +26,10 @@ _SMALLEST_COST, LARGEST_COST = 1e-30, 1e30
 def run(
     names: Sequence[str], setting: SimulationSettings, as_json: bool, paths: Mapping[str, Path], force: bool
 ) -> None:
-    """The first schedule leads: it is the one that is drawn in the terminal, and whose order is written."""
+    """Simulates the named schedules, or all, prints the result, and writes the file of each output flag in `paths`.
+
+    The first schedule is the one that is drawn in the terminal, and whose order is written.
+    """
     # A user's schedule function may print, and standard output must stay JSON.
     with redirect_stdout(sys.stderr):
         outcomes = [evaluate(name, setting) for name in names or ["auto"]]
@@ -41,6 +44,7 @@ def run(
 
 
 def parse_costs(text: str) -> tuple[float, ...]:
+    """Parses the value of --costs into (F, B, W, COMM), with OP if it is given."""
     try:
         costs = tuple(float(part) for part in text.split(","))
     except ValueError:
@@ -60,6 +64,7 @@ def parse_costs(text: str) -> tuple[float, ...]:
 def _text(
     lead: SimulationResult, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings
 ) -> str:
+    """Returns the terminal's output: the first schedule's picture and figures, and a table if there are others."""
     width = shutil.get_terminal_size((120, 24)).columns
     capable = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     colour = not os.environ.get("NO_COLOR") and (capable or os.environ.get("FORCE_COLOR", "0") not in ("", "0"))
@@ -75,6 +80,7 @@ def _text(
 
 
 def _render(flag: str, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings) -> str:
+    """Returns the content of the file that `flag`, such as --svg, asks for."""
     views: list[TimelineView] = [entry.view for entry in entries if isinstance(entry, SimulationResult)]
     if flag == "--csv":
         return csv.dumps(views[0].schedule)

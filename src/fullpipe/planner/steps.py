@@ -1,4 +1,4 @@
-"""Simulate several steps that do not wait for each other. Micro-batches count on from step to step."""
+"""The simulation of several steps that do not wait for each other. Micro-batches count on from step to step."""
 
 from collections.abc import Collection
 
@@ -11,10 +11,11 @@ from fullpipe.schedule.timeline import Event, Timeline
 _STEPS_TO_STEADY = 3
 
 
-def simulate_steps(schedule: Schedule, costs: Costs, steps: int, joined: Collection[int] = ()) -> Timeline:
-    """Each rank starts a step as it ends the one before, but the ranks `joined`, which share a weight, start together.
+def simulate_steps(schedule: Schedule, costs: Costs, steps: int, tied_ranks: Collection[int] = ()) -> Timeline:
+    """Returns the timeline of `steps` steps, each of which a rank starts as it ends the one before.
 
-    A step's totals are there by the time that any rank needs them: each rank has run a forward of the next by then.
+    The `tied_ranks` share a weight, and so start each step together. A step's gradient norm is there by the time that
+    any rank needs it, since each rank has run a forward of the next step by then.
     """
     if steps == 1:
         return simulate(schedule, costs)
@@ -24,35 +25,39 @@ def simulate_steps(schedule: Schedule, costs: Costs, steps: int, joined: Collect
     events: list[list[Event]] = [[] for _ in schedule.orders]
     starts, count = [0.0] * schedule.pp, schedule.units
     for step in range(steps):
-        for own, new in zip(events, simulate(schedule, costs, starts).events, strict=True):
-            own += (Event(Op(op.kind, op.stage, op.microbatch + step * count), start, end) for op, start, end in new)
-        ends = [own[-1].end for own in events]
-        starts = [max(ends[other] for other in joined) if rank in joined else end for rank, end in enumerate(ends)]
+        for rank_events, new in zip(events, simulate(schedule, costs, starts).events, strict=True):
+            rank_events += (
+                Event(Op(op.kind, op.stage, op.microbatch + step * count), start, end) for op, start, end in new
+            )
+        ends = [rank_events[-1].end for rank_events in events]
+        starts = [
+            max(ends[other] for other in tied_ranks) if rank in tied_ranks else end for rank, end in enumerate(ends)
+        ]
     return Timeline(schedule.placement, tuple(map(tuple, events)), schedule.slices)
 
 
-def steady_step_time(schedule: Schedule, costs: Costs, joined: Collection[int] = ()) -> float:
-    """The time that one more step adds to a long run."""
-    count, stale = schedule.units, schedule.weight_versions > 1
-    steps = _STEPS_TO_STEADY + 2 * stale  # its last two steps drain
+def steady_step_time(schedule: Schedule, costs: Costs, tied_ranks: Collection[int] = ()) -> float:
+    """Returns the time that one more step adds to a long run whose steps do not wait for each other."""
+    count, is_pipedream = schedule.units, schedule.weight_versions > 1
+    steps = _STEPS_TO_STEADY + 2 * is_pipedream  # its last two steps drain
     ends = [0.0] * steps
-    for events in simulate_steps(schedule, costs, steps, joined).events:
+    for events in simulate_steps(schedule, costs, steps, tied_ranks).events:
         for op, _, end in events:
             ends[op.microbatch // count] = max(ends[op.microbatch // count], end)
     seconds = ends[_STEPS_TO_STEADY - 1] - ends[_STEPS_TO_STEADY - 2]
-    if stale and joined:  # the later rank waits while the step's last gradient travels to the earlier one
-        stages = range(min(joined), max(joined))
+    if is_pipedream and tied_ranks:  # the later rank waits while the step's last gradient travels to the earlier one
+        stages = range(min(tied_ranks), max(tied_ranks))
         seconds += sum(costs.backward[s] + costs.weight[s] + costs.comm for s in stages)
     return seconds
 
 
 def _continuous_1f1b(schedule: Schedule, steps: int) -> Schedule:
-    """1F1B, in which no forward is more than a step ahead of the backward."""
+    """Returns a 1F1B over `steps` steps without a flush, in which no forward is over a step ahead of the backward."""
     count, orders = schedule.microbatches, []
     for rank in range(schedule.pp):
-        order, forwards, lead = [], 0, schedule.pp - 1 - rank
+        order, forwards, warmup = [], 0, schedule.pp - 1 - rank
         for microbatch in range(steps * count):
-            while forwards < min(microbatch + lead + 1, (microbatch // count + 2) * count, steps * count):
+            while forwards < min(microbatch + warmup + 1, (microbatch // count + 2) * count, steps * count):
                 order.append(Op(Kind.F, rank, forwards))
                 forwards += 1
             order.append(Op(Kind.BW, rank, microbatch))

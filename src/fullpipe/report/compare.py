@@ -1,4 +1,4 @@
-"""Build and simulate schedules under one set of conditions."""
+"""The building and simulating of schedules under one set of conditions, for `fullpipe simulate`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from fullpipe.schedule.families.limits import check_num_ops
 
 @dataclass(frozen=True)
 class SimulationSettings:
+    """The sizes, costs and memory limit under which schedules are simulated."""
+
     pp: int
     microbatches: int
     chunks: int | None = None
@@ -29,6 +31,7 @@ class SimulationSettings:
     slices: int = 1
 
     def costs_for(self, placement: Sequence[int]) -> Costs:
+        """Returns the stages' costs under a placement, with the head's on the last stage or spread over all ranks."""
         forward, backward, weight, comm, op = (*self.costs, 0.0)[:5]
         costs = Costs.uniform(placement, forward, backward, weight, comm, self.w_memory, op, self.slices)
         head = self.head / self.slices
@@ -48,18 +51,19 @@ class SimulationSettings:
 
 
 def evaluate(name: str, setting: SimulationSettings) -> SimulationResult:
-    """`name` is a schedule's name, a CSV file or `file.py:function`."""
-    pp, microbatches, limit = setting.pp, setting.microbatches, setting.memory_limit
+    """Builds and simulates the schedule `name`, which may also be a CSV file or `file.py:function`."""
+    pp, microbatches = setting.pp, setting.microbatches
+    limit = setting.memory_limit
     schedule = custom.resolve(name, pp, microbatches, setting.chunks, setting.costs_for, limit, setting.slices)
     costs = setting.costs_for(schedule.placement)
     if setting.vocab_parallel and not schedule.vocab_parallel:
         schedule = add_vocabulary(schedule, costs, limit)
-    own = custom.is_custom(name)
-    if limit is None and not own:
+    is_custom = custom.is_custom(name)
+    if limit is None and not is_custom:
         limit = schedules.default_limit(name, pp, microbatches, setting.costs_for, setting.chunks, setting.slices)
     check_num_ops(pp, microbatches, schedule.stages // pp, setting.slices, setting.steps)
-    view = TimelineView(schedule.name if own else name, simulate_steps(schedule, costs, setting.steps), costs)
-    if limit is not None and schedule.vocab_parallel:  # its passes may add one to a schedule's own limit
+    view = TimelineView(schedule.name if is_custom else name, simulate_steps(schedule, costs, setting.steps), costs)
+    if limit is not None and schedule.vocab_parallel:  # the vocabulary ops may add one to a schedule's own limit
         limit = max(limit, *peak_memory(schedule, costs))
     count = microbatches * setting.steps
     bound = schedules.lower_bound(schedule.placement, count, costs, limit, setting.slices)
@@ -71,7 +75,7 @@ def evaluate(name: str, setting: SimulationSettings) -> SimulationResult:
 
 
 def compare(names: Sequence[str], setting: SimulationSettings) -> list[SimulationResult | SkippedSchedule]:
-    """Every schedule that can be built for the setting, fastest first, and then why the others cannot."""
+    """Simulates each named schedule. Returns the outcomes, fastest first, and then why the others cannot be built."""
     outcomes, misfits = [], []
     for name in names:
         try:

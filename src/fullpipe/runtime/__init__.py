@@ -1,1 +1,1 @@
-"""Micro-batching and the one executor."""
+"""A running rank: micro-batching, the one executor, the weights and the training loop."""

@@ -14,7 +14,7 @@ _DEEPEST = 8  # objects within objects, which may form a cycle
 
 
 def checksum(value: Any, running: int = 0, depth: int = 0) -> int:
-    """Of tensors, arrays, plain values and containers, and of any other object by the state that it would pickle."""
+    """Returns a CRC-32 of tensors, arrays, plain values and containers, and of other objects by their pickled state."""
     if isinstance(value, Tensor):
         data = value.detach().cpu().to_dense().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
         return zlib.crc32(data.numpy().data, _text(value.shape, running))
@@ -45,4 +45,5 @@ def checksum(value: Any, running: int = 0, depth: int = 0) -> int:
 
 
 def _text(value: object, running: int) -> int:
+    """Continues the CRC-32 `running` over the value's repr."""
     return zlib.crc32(repr(value).encode(errors="backslashreplace"), running)

@@ -1,7 +1,7 @@
-"""The parameters of a user's objective or loss_fn, such as a learned temperature, and the failures of those two.
+"""The parameters of a user's objective or loss_fn, such as a learned temperature, and the errors of those functions.
 
-Only the ranks that have the head call them. So each step's totals carry a flag, and only when some rank has something
-to tell do all ranks meet. Each then finds its own copy of each parameter, and gets the replicas' summed gradient.
+Only the ranks that have the head call them. So each step's totals carry a flag, and only when some rank has an error
+or a gradient do all ranks synchronize. Each then finds its own copy of each parameter, and gets the summed gradient.
 """
 
 import gc
@@ -27,7 +27,7 @@ _STEPPED: Any = WeakTensorKeyDictionary()
 
 
 class LossReport(NamedTuple):
-    """What one rank has to tell after a step. It is true if there is anything."""
+    """One rank's error in the user's loss, or its gradients of that loss's parameters. With neither it is falsy."""
 
     functions: Mapping[str, object]  # the objective and the loss_fn
     optimizer: Optimizer | None
@@ -39,13 +39,16 @@ class LossReport(NamedTuple):
 
 
 class LossParameters:
-    def __init__(self, mesh: Mesh, findings: LossTracker, has_loss: bool, is_stale: bool) -> None:
+    """The trainable tensors that the user's loss reads beside the model's, which are kept alike on all ranks."""
+
+    def __init__(self, mesh: Mesh, tracker: LossTracker, has_loss: bool, is_stale: bool) -> None:
         """`has_loss` is true on one rank of each replica. `is_stale` says that steps run on older weights."""
-        self._mesh, self.tracker, self._has_loss, self._is_stale = mesh, findings, has_loss, is_stale
+        self._mesh, self.tracker = mesh, tracker
+        self._has_loss, self._is_stale = has_loss, is_stale
         self._known: Any = WeakTensorKeyDictionary()
 
     def take_report(self, functions: Mapping[str, object], optimizer: Optimizer | None) -> LossReport:
-        """Call once after each step. It takes that step's gradients off the parameters."""
+        """Takes the step's gradients off the loss's parameters, and returns them or the loss's error. Once a step."""
         failure, gradients = self.tracker.pop_results()
         if failure or not gradients or not self._has_loss:
             return LossReport(functions, optimizer, failure, {})
@@ -54,22 +57,26 @@ class LossParameters:
             if reason := self._why_untrainable(parameter, parameter in paths):
                 what = f"the loss reads a tensor of shape {tuple(parameter.shape)} that requires a gradient"
                 return LossReport(functions, optimizer, FullpipeError(f"{what}, {reason}"), {})
-        return LossReport(functions, optimizer, None, {paths[one]: gradient for one, gradient in gradients.items()})
+        return LossReport(
+            functions, optimizer, None, {paths[tensor]: gradient for tensor, gradient in gradients.items()}
+        )
 
     def synchronize(self, report: LossReport) -> None:
-        """Collective. Raise any rank's failure on all, or add the replicas' gradients to every rank's `.grad`."""
+        """Raises any rank's error on all ranks, or adds the replicas' gradients to every rank's `.grad`. Collective."""
         mesh, roots = self._mesh, _search_roots(report.functions, report.optimizer)
         with mesh.sync_errors():
             if report.failure:
                 raise report.failure
-        own = {path: (tuple(grad.shape), checksum(follow_path(roots, path))) for path, grad in report.gradients.items()}
+        local = {
+            path: (tuple(grad.shape), checksum(follow_path(roots, path))) for path, grad in report.gradients.items()
+        }
         found: dict[ObjectPath, tuple[int, Tensor]] = {}
-        everyone = mesh.all_gather_object(own)
+        gathered = mesh.all_gather_object(local)
         with mesh.sync_errors():
-            for rank, theirs in enumerate(everyone):
-                for path, (shape, _) in theirs.items():
+            for rank, entries in enumerate(gathered):
+                for path, (shape, _) in entries.items():
                     first, _ = found.setdefault(path, (rank, _find_local_copy(roots, path, shape)))
-                    if everyone[first][path] != theirs[path]:
+                    if gathered[first][path] != entries[path]:
                         raise FullpipeError(
                             f"the loss's parameter {_format_path(path)} differs between replicas; "
                             "make it after the same torch.manual_seed() on every rank, and step it on every rank."
@@ -78,26 +85,29 @@ class LossParameters:
             self._all_reduce(parameter, report.gradients.get(path), gives_values=mesh.rank == first)
 
     def parameters(self) -> list[Tensor]:
-        """Those that have had a gradient so far."""
+        """Returns the loss's parameters that have had a gradient so far."""
         return list(self._known)
 
     def parameters_to_clip(self, model_weights: Container[Tensor]) -> list[Tensor]:
-        """Those that have a gradient, but for any that the optimizers of a hand-written loop have left out."""
-        if any(_STEPPED.get(one) is None for one in self._known):
+        """Returns the loss's parameters that have a gradient, except any that the user's optimizers leave out."""
+        if any(_STEPPED.get(tensor) is None for tensor in self._known):
             self._find_optimizers(model_weights)
-        return [one for one in self._known if one.grad is not None and _STEPPED.get(one) is not False]
+        return [tensor for tensor in self._known if tensor.grad is not None and _STEPPED.get(tensor) is not False]
 
     def _find_optimizers(self, model_weights: Container[Tensor]) -> None:
-        """A loop clips before its optimizers first step, so they are looked for. Without any, all parameters count."""
-        optimizers = [one for one in gc.get_objects() if issubclass(type(one), Optimizer)]
-        held = {weight for one in optimizers if "param_groups" in vars(one) for weight in parameters_of(one)}
+        """Searches the heap for optimizers, since a loop clips before they first step. With none, all parameters count."""
+        optimizers = [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
+        held = {weight for found in optimizers if "param_groups" in vars(found) for weight in parameters_of(found)}
         has_optimizer = any(weight in model_weights for weight in held)
         for parameter in self._known:
             if _STEPPED.get(parameter) is None and (has_optimizer or parameter in held):
                 _STEPPED[parameter] = parameter in held
 
     def _all_reduce(self, parameter: Tensor, gradient: Tensor | None, gives_values: bool) -> None:
-        """The values travel too, so that the ranks without the head have those that the loss was computed with."""
+        """Sums a parameter's gradient over all ranks, and copies its value from the rank that `gives_values`.
+
+        The ranks without the head thus have the values that the loss was computed with.
+        """
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         both = torch.zeros(2, *parameter.shape, dtype=dtype, device=self._mesh.comm_device)
         if gradient is not None:
@@ -112,6 +122,7 @@ class LossParameters:
         _install_hook()
 
     def _why_untrainable(self, parameter: Tensor, is_reachable: bool) -> str | None:
+        """Returns the end of an error message that says why the tensor cannot be trained, or None if it can."""
         if is_model_weight(parameter):
             return "which is a weight of the model that the rank with the head does not hold whole; detach() it."
         if self._is_stale:
@@ -125,11 +136,12 @@ class LossParameters:
 
 
 def _search_roots(functions: Mapping[str, object], optimizer: Optimizer | None) -> dict[str, object]:
-    """Where the paths to the parameters start."""
+    """Returns the objects at which the paths to the loss's parameters start."""
     return {"optimizer": non_model_parameters(optimizer) if optimizer else [], **functions}
 
 
 def _find_local_copy(roots: Mapping[str, object], path: ObjectPath, shape: tuple[int, ...]) -> Tensor:
+    """Returns this rank's copy of the loss's parameter at `path`. Raises FullpipeError if it has none of that shape."""
     found = follow_path(roots, path)
     if not isinstance(found, Tensor) or found.shape != shape or not (found.requires_grad and found.is_leaf):
         raise FullpipeError(
@@ -149,8 +161,11 @@ def _install_hook() -> None:
 
 
 def _record_stepped(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """No `zero_grad` clears a parameter that no optimizer holds, so its growing gradient must stay out of the norm."""
-    if open_ones := [parameter for parameter, is_stepped in _STEPPED.items() if not is_stepped]:
+    """Records which of the loss's parameters this optimizer holds, as a hook before its step.
+
+    No `zero_grad` clears a parameter that no optimizer holds, so its growing gradient must stay out of the norm.
+    """
+    if unclaimed := [parameter for parameter, is_stepped in _STEPPED.items() if not is_stepped]:
         held = set(parameters_of(optimizer))
-        for parameter in open_ones:
+        for parameter in unclaimed:
             _STEPPED[parameter] = parameter in held

@@ -1,4 +1,4 @@
-"""Refuse an optimizer that would not train the pipeline as it would train the model on one device.
+"""Checks that reject an optimizer that would not train the pipeline as it would train the model on one device.
 
 A hand-written loop never shows the pipeline its optimizer, so a global pre-step hook of torch's checks each one.
 """
@@ -33,16 +33,18 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def is_model_weight(tensor: Tensor) -> bool:
-    """Whether it is a parameter of some pipeline, or of the model object that one was built from."""
+    """Returns whether the tensor is a parameter of some pipeline, or of the model object that one was built from."""
     return any(guard.is_model_weight(tensor) for guard in _GUARDS)
 
 
 def non_model_parameters(optimizer: Optimizer) -> list[Tensor]:
-    """Those that the optimizer holds beside a model's, such as an objective's, in their order."""
+    """Returns the optimizer's parameters that are no model's, such as an objective's, in the optimizer's order."""
     return [weight for weight in parameters_of(optimizer) if weight.numel() and not is_model_weight(weight)]
 
 
 class OptimizerGuard:
+    """One pipeline's checks of the optimizers that step it, of their `zero_grad`, and of torch's gradient clipping."""
+
     def __init__(self, mesh: Mesh, local_model: LocalModel, weights: Weights) -> None:
         self._mesh, self._local_model = mesh, local_model
         self._names: dict[Tensor, str] = {weight: name for name, weight in weights.parameters.items()}
@@ -57,11 +59,11 @@ class OptimizerGuard:
         _install_hook()
 
     def watch_model(self, model: nn.Module) -> None:
-        """Collective. Learn which parameters of the user's model object no optimizer step can train."""
-        given, own = dict(model.named_parameters()), set(self._names.values())
+        """Records which parameters of the user's model object the pipeline has replaced by copies. Collective."""
+        given, local = dict(model.named_parameters()), set(self._names.values())
         shared = {name for name, weight in given.items() if weight in self._names}
-        everyone = self._mesh.all_gather_object((shared, (own & given.keys()) - shared))
-        trained = {name for names, _ in everyone for name in names} - {name for _, names in everyone for name in names}
+        gathered = self._mesh.all_gather_object((shared, (local & given.keys()) - shared))
+        trained = {name for names, _ in gathered for name in names} - {name for _, names in gathered for name in names}
         for name, weight in given.items():
             self._user_weights[weight] = None if name in trained | shared else name
 
@@ -69,16 +71,18 @@ class OptimizerGuard:
         return tensor in self._names or tensor in self._user_weights
 
     def record_train_step(self) -> None:
+        """Marks this pipeline as the one trained last, and forgets the previous optimizer step."""
         self.trained_at, self._stepped = next(_CLOCK), None
 
     def has_stale_gradients(self) -> bool:
-        """Whether gradients have outlived an optimizer's step, as they do if the loop calls `model.zero_grad()`."""
+        """Returns whether gradients have outlived an optimizer's step, as when the loop calls `model.zero_grad()`."""
         if self._stepped is None:
             return False
         weight, gradient = self._stepped
         return weight.grad is not None and weight.grad is gradient() and bool(local_tensor(weight.grad).any())
 
     def check_zeroed(self) -> None:
+        """Raises FullpipeError if the gradients of the optimizer's last step have not been cleared."""
         if self.has_stale_gradients():
             raise FullpipeError(
                 "the gradients of the optimizer's last step are still there; call optimizer.zero_grad(), since the "
@@ -86,7 +90,10 @@ class OptimizerGuard:
             )
 
     def check_for_fit(self, optimizer: Optimizer, functions: Mapping[str, object]) -> None:
-        """Collective. `functions` compute the loss, and an optimizer may train their parameters alone."""
+        """Raises FullpipeError on all ranks unless `fit` can train with the optimizer. Collective.
+
+        `functions` compute the loss, and an optimizer may train their parameters alone.
+        """
         with self._mesh.sync_errors():
             if not hasattr(optimizer, "param_groups"):
                 raise FullpipeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer.")
@@ -95,35 +102,38 @@ class OptimizerGuard:
         is_trained = any(weight in self._names and weight.requires_grad for weight in parameters_of(optimizer))
         self._check_any_rank_trains(is_trained or bool(find_paths(functions, non_model_parameters(optimizer))))
 
-    def check_for_checkpoint(self, optimizer: object, of_the_loss: Collection[Tensor] | None = None) -> None:
-        """Collective. For a save, `of_the_loss` are the parameters that the loss has trained."""
+    def check_for_checkpoint(self, optimizer: object, loss_parameters: Collection[Tensor] | None = None) -> None:
+        """Raises FullpipeError on all ranks if the optimizer to save or load is not this pipeline's. Collective.
+
+        For a save, `loss_parameters` are the parameters that the user's loss has trained.
+        """
         if not isinstance(optimizer, Optimizer):
             return
         with self._mesh.sync_errors():
             self._check_parameters(optimizer)
         held = parameters_of(optimizer)
         # A load compares the outside parameters with those that were saved.
-        outside = non_model_parameters(optimizer) if of_the_loss is None else set(of_the_loss) & set(held)
+        outside = non_model_parameters(optimizer) if loss_parameters is None else set(loss_parameters) & set(held)
         self._check_any_rank_trains(bool(outside) or any(weight in self._names for weight in held))
 
     def _check_any_rank_trains(self, on_this_rank: bool) -> None:
-        """One rank's optimizer may well have nothing to train, but not every rank's."""
+        """Raises FullpipeError if no rank's optimizer has anything to train. A single rank's may well have nothing."""
         if not any(self._mesh.all_gather_object(on_this_rank)):
             raise FullpipeError(
                 "the optimizer holds no parameter that this pipeline trains; build it from pipe.parameters()."
             )
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
-        """Refuse an optimizer that holds the model object's parameters where the pipeline has copies."""
+        """Raises FullpipeError if the optimizer holds the model object's parameters where the pipeline has copies."""
         for weight in self._replaced_by_copies(parameters_of(optimizer)):
             raise FullpipeError(
-                f"the optimizer holds the model object's {self._user_weights[weight]}, which this pipeline does not train: "
-                "it has parameters of its own where weights are split, offloaded, converted, moved to another device "
-                "or given an adapter. Build the optimizer from pipe.parameters()."
+                f"the optimizer holds the model object's {self._user_weights[weight]}, which this pipeline does not "
+                "train: it has parameters of its own where weights are split, offloaded, converted, moved to another "
+                "device or given an adapter. Build the optimizer from pipe.parameters()."
             )
 
     def _check_algorithm(self, optimizer: Optimizer) -> None:
-        """Refuse an optimizer whose updates would change because this pipeline splits the weights."""
+        """Raises FullpipeError if the optimizer's updates would change because this pipeline shards the weights."""
         count = len(parameters_of(optimizer))
         if is_elementwise(optimizer) or self._approved.get(optimizer) == count:
             return
@@ -136,7 +146,7 @@ class OptimizerGuard:
         self._approved[optimizer] = count
 
     def before_step(self, optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
-        """Check an optimizer that is about to step `weights`. Returns those that this pipeline does not know."""
+        """Checks an optimizer that is about to step `weights`, and returns those that this pipeline does not know."""
         replaced = self._replaced_by_copies(weights)
         # If they have gradients, the model object is being trained by itself, as a reference perhaps.
         if replaced and not any(weight.grad is not None and weight.grad.any() for weight in replaced):
@@ -149,7 +159,7 @@ class OptimizerGuard:
         return [weight for weight in weights if not self.is_model_weight(weight)]
 
     def before_clipping(self, weights: list[Tensor]) -> None:
-        """Refuse torch's clipping of the whole model, where the norm would be that of only a part of it."""
+        """Raises FullpipeError if torch's `clip_grad_norm_` on `weights` would see only part of the gradient."""
         given = set(weights)
         if any(
             weight.grad is not None for weight in given if weight in self._user_weights and weight not in self._names
@@ -164,21 +174,27 @@ class OptimizerGuard:
             )
 
     def _replaced_by_copies(self, weights: list[Tensor]) -> list[Tensor]:
+        """Returns those `weights` of the user's model object of which the pipeline trains copies instead."""
         return [w for w in weights if w not in self._names and w.requires_grad and self._user_weights.get(w)]
 
     def _check_group(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        kind, tried = type(optimizer).__name__, set[object]()
-        own = [weight for weight in group["params"] if weight in self._names and weight.requires_grad]
-        if own and self._mesh.pp > 1 and updates_tensors_independently(optimizer, group, local_tensor(own[0])) is False:
+        """Probes one parameter group, and raises FullpipeError if pipelining or sharding would change its updates."""
+        kind, probed = type(optimizer).__name__, set[object]()
+        trained = [weight for weight in group["params"] if weight in self._names and weight.requires_grad]
+        if (
+            trained
+            and self._mesh.pp > 1
+            and updates_tensors_independently(optimizer, group, local_tensor(trained[0])) is False
+        ):
             raise FullpipeError(
                 f"{kind} steps each weight by what it sees of all the others, but under pp={self._mesh.pp} a rank has "
                 "only some of them; use an optimizer such as AdamW, or pp=1."
             )
-        for weight in own:
+        for weight in trained:
             for feature, dim in self._sharded_dims(weight):
-                if (feature, dim, weight.ndim) in tried:
+                if (feature, dim, weight.ndim) in probed:
                     continue
-                tried.add((feature, dim, weight.ndim))
+                probed.add((feature, dim, weight.ndim))
                 alike = updates_shards_independently(optimizer, group, local_tensor(weight), dim)
                 # One that cannot be tried sees the whole of a DTensor, but has no way to see the other ranks' rows.
                 if alike is False or (alike is None and feature in ("vocab_parallel", "ep")):
@@ -189,7 +205,7 @@ class OptimizerGuard:
                     )
 
     def _sharded_dims(self, weight: Tensor) -> Iterator[tuple[str, int]]:
-        """Each feature that splits a weight over ranks, and along which dimension."""
+        """Yields the option name of each feature that shards the weight over ranks, with the sharded dimension."""
         name, plan = self._names[weight], self._local_model.plan
         if name in self._local_model.vocab_rows:
             yield "vocab_parallel", 0
@@ -202,7 +218,7 @@ class OptimizerGuard:
 
 
 def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """The optimizers that do the work of one that combines several."""
+    """Yields the optimizers that a wrapping optimizer holds as attributes."""
     for value in vars(optimizer).values():
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Optimizer) and item is not optimizer:
@@ -222,7 +238,7 @@ def _before_clipping(weights: list[Tensor]) -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Of several pipelines that were built from one model object, the one that was trained last judges its weights."""
+    """Runs every trained pipeline's checks before an optimizer's step. The one trained last judges shared weights."""
     guards = sorted((guard for guard in _GUARDS if guard.trained_at), key=lambda guard: -guard.trained_at)
     weights = parameters_of(optimizer) if guards else []
     for guard in guards:

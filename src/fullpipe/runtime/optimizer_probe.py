@@ -1,4 +1,4 @@
-"""Find out whether an optimizer steps the parts of a split model as it would step the whole.
+"""Probes of whether an optimizer updates the shards of a model as it would update the whole.
 
 A new optimizer of the same class and options takes a few steps on small tensors, whole and in parts.
 """
@@ -28,13 +28,13 @@ Group = Mapping[str, Any]
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Whether that is known without a trial, as it is for a subclass that inherits its `step`."""
-    own = type(optimizer)  # torch wraps each class's `step` in the code that calls the hooks
-    return any(issubclass(own, kind) and inspect.unwrap(own.step) is inspect.unwrap(kind.step) for kind in _ELEMENTWISE)
+    """Returns whether the optimizer is one of torch's elementwise ones, or a subclass that inherits its `step`."""
+    cls = type(optimizer)  # torch wraps each class's `step` in the code that calls the hooks
+    return any(issubclass(cls, kind) and inspect.unwrap(cls.step) is inspect.unwrap(kind.step) for kind in _ELEMENTWISE)
 
 
 def updates_tensors_independently(optimizer: optim.Optimizer, group: Group, like: Tensor) -> bool | None:
-    """Whether a tensor's update is the same without the other tensors. None if the optimizer cannot be tried."""
+    """Returns whether a tensor's update is the same without the other tensors, or None if the probe fails to run."""
     if type(optimizer).__module__.startswith(_TENSORWISE):
         return not isinstance(optimizer, optim.LBFGS)
     return _updates_match(
@@ -45,7 +45,7 @@ def updates_tensors_independently(optimizer: optim.Optimizer, group: Group, like
 
 
 def updates_shards_independently(optimizer: optim.Optimizer, group: Group, like: Tensor, dim: int) -> bool | None:
-    """Whether the halves of a tensor along `dim` get the updates of the whole. None if it cannot be tried."""
+    """Returns whether a tensor's halves along `dim` get the updates of the whole, or None if the probe fails to run."""
     return _updates_match(
         like,
         lambda values: _run_steps(optimizer, group, [values])[0],
@@ -54,7 +54,10 @@ def updates_shards_independently(optimizer: optim.Optimizer, group: Group, like:
 
 
 def _updates_match(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[Tensor], Tensor]) -> bool | None:
-    """Both functions take a first value and the gradient of each step, stacked, and give the sum of the updates."""
+    """Returns whether `whole` and `parts` give the same updates on random data, or None if either raises.
+
+    Both take an initial value and each step's gradient, stacked, and return the sum of the updates.
+    """
     shape = _SHAPES.get(like.ndim) or (*_SHAPES[3], *[2] * (like.ndim - 3))[: like.ndim]
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(1 + _STEPS, *shape, generator=generator, device="cpu") + 1
@@ -64,14 +67,18 @@ def _updates_match(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Calla
     values = values.to(like.device)
     try:
         with dry_run():
-            first, again, joined = whole(values), whole(values), parts(values)
+            first, repeated, joined = whole(values), whole(values), parts(values)
     except Exception:  # a user's class raises what it likes
         return None
-    noise = (first - again).norm()  # of an optimizer that draws random numbers
+    noise = (first - repeated).norm()  # of an optimizer that draws random numbers
     return bool((first - joined).norm() <= 1e-4 * first.norm() + 2 * noise)
 
 
 def _run_steps(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) -> list[Tensor]:
+    """Steps a fresh optimizer like `optimizer`, and returns each weight's total update.
+
+    Each of `tensors` stacks a weight's initial value and its gradient for each step.
+    """
     weights = [nn.Parameter(values[0].clone(memory_format=torch.contiguous_format)) for values in tensors]
     options = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
     if options.get("lr") is not None:
@@ -81,9 +88,9 @@ def _run_steps(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) 
     attributes = vars(optimizer) | getattr(getattr(optimizer, "args", None), "__dict__", {})
     known = {key: value for key, value in attributes.items() if isinstance(value, int | float | str)}
     arguments: dict[str, Any] = {key: value for key, value in (known | optimizer.defaults).items() if key in named}
-    twin = type(optimizer)([options | {"params": weights}], **arguments)
+    fresh = type(optimizer)([options | {"params": weights}], **arguments)
     for step in range(1, 1 + _STEPS):
         for weight, values in zip(weights, tensors, strict=True):
             weight.grad = values[step].clone(memory_format=torch.contiguous_format)
-        twin.step()
+        fresh.step()
     return [weight.detach() - values[0] for weight, values in zip(weights, tensors, strict=True)]

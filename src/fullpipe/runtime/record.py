@@ -1,11 +1,11 @@
-"""What is known about a finished step."""
+"""The record that `Pipeline.fit` yields for a finished step."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """All but `seconds` are the same on every rank."""
+    """The statistics of one optimizer step. All but `seconds` are the same on every rank."""
 
     step: int
     loss: float

@@ -1,4 +1,4 @@
-"""A rank's weights as the optimizer sees them, and everything that makes their gradients whole.
+"""A rank's weights as the optimizer sees them, with the reductions that complete their gradients.
 
 A gradient is summed over the tensor-parallel ranks if it is partial, then over the replicas, then over tied copies.
 """
@@ -17,7 +17,7 @@ from fullpipe.distributed.dtensors import DTensorFactory, full_tensor, lazy_full
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.replicas import ReplicatedParameters
 from fullpipe.errors import FullpipeError
-from fullpipe.features.experts import placement as spread
+from fullpipe.features.experts.placement import gather_experts
 from fullpipe.features.fsdp.replicas import ShardedParameters
 from fullpipe.features.fsdp.resharding import BlockResharder
 from fullpipe.features.offload.optimizer import HostMasterWeights
@@ -33,26 +33,27 @@ def check_max_norm(max_norm: float) -> None:
 
 
 def clip_scale(norm: Tensor | float, max_norm: float) -> Tensor:
-    """As in torch.nn.utils.clip_grad_norm_."""
+    """Returns the factor by which `torch.nn.utils.clip_grad_norm_` scales gradients of this norm."""
     return (max_norm / (torch.as_tensor(norm, dtype=torch.float32) + 1e-6)).clamp(max=1.0)
 
 
 def squared_norm(gradient: Tensor) -> Tensor:
-    """Of this rank's part."""
+    """Returns the squared 2-norm of this rank's shard of a gradient, in float64."""
     part = local_tensor(gradient)
     norm: Tensor = torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
     return norm.double() ** 2
 
 
 class Weights:
+    """A rank's master weights, and the all-gathers, gradient reductions and clipping that act on them."""
+
     def __init__(
         self, mesh: Mesh, local_model: LocalModel, may_differ: bool, reshard: bool = False, on_host: bool = False
     ) -> None:
-        """`may_differ` says that each rank brought weights of its own, and did not read them from one source."""
+        """`may_differ` says that each rank brought weights of its own, so they are broadcast from the first copy."""
         self._mesh, self._local_model = mesh, local_model
-        self.ties = sorted(
-            {local_model.holders[name] for name in local_model.parameter_names if len(local_model.holders[name]) > 1}
-        )
+        holders = {local_model.holders[name] for name in local_model.parameter_names}
+        self.ties = sorted(ranks for ranks in holders if len(ranks) > 1)  # each set of ranks that shares a weight
         self._tie_groups = {ranks: mesh.pipeline_group(ranks) for ranks in self.ties}
         self._replicas = replicas = self._distribute(may_differ)
         self.resharder = None
@@ -65,7 +66,7 @@ class Weights:
         self._used: set[str] = set()  # the weights that have a gradient on this rank
 
     def begin_step(self, training: bool, whole_stages: bool = False) -> None:
-        """`whole_stages` is for a program without Enter and Leave."""
+        """Readies the weights for a program. `whole_stages` is for one that has no Enter and Leave to reshard in."""
         self._reduced, self._used = set(), {name for name, w in self.parameters.items() if w.grad is not None}
         if self.resharder:
             self.resharder.reset()
@@ -79,6 +80,7 @@ class Weights:
         self._replicas.begin_step(training)
 
     def run_collective(self, collective: Collective) -> None:
+        """Starts or awaits the all-gather of a stage's weights, or the reduction of its gradients."""
         names = self._stage_weight_names(collective.stage)
         match collective.action:
             case Action.GATHER:
@@ -91,6 +93,7 @@ class Weights:
                 self._replicas.wait_for_reduce_grads(names)
 
     def all_reduce_tied(self, ranks: tuple[int, ...]) -> None:
+        """Sums the gradients of the tied weights that exactly these pipeline ranks share."""
         for name, weight in self._replicas.parameters.items():
             if weight.requires_grad and self._local_model.holders[name] == ranks:
                 if weight.grad is None:
@@ -103,19 +106,19 @@ class Weights:
             self._host.end_step()
 
     def device_tensors(self) -> Iterator[Tensor]:
-        """What the model computes with."""
+        """Yields the weight tensors that the model computes with, including 4-bit matrices and all-gather buffers."""
         yield from self._local_model.working.values()
         yield from (part for matrix in self._local_model.matrices.values() for part in (matrix.codes, matrix.scales))
         yield from self._replicas.gather_buffers()
 
     def unsharded_parameters(self) -> set[Tensor]:
-        """The parameters that are whole, and to whose `.grad` the stages add. A user's loss may read these too."""
+        """Returns the unsharded parameters to whose `.grad` the stages add directly. A user's loss may read them."""
         local_model = self._local_model
         parts = {*local_model.vocab_rows, *local_model.plan.expert_weights}
         return {w for name, w in self.parameters.items() if w is local_model.parameters[name] and name not in parts}
 
     def used_flags(self) -> list[bool]:
-        """For each of the model's weights, whether this rank made a gradient for it. Empty if no rank needs to know.
+        """Returns for each of the model's weights whether this rank made a gradient for it, or [] if none are summed.
 
         A sum needs zeros from a rank without a gradient. But a weight that no rank used must end with none, as in the
         unsplit model, or the optimizer would decay it.
@@ -123,25 +126,26 @@ class Weights:
         summed = self._mesh.dp > 1 or self.ties or self._local_model.plan.partial_grads
         return [name in self._used for name in self._local_model.parameter_names] if summed else []
 
-    def unused_names(self, users: Sequence[float]) -> frozenset[str]:
-        """From the sum of all ranks' `used`."""
+    def unused_names(self, use_counts: Sequence[float]) -> frozenset[str]:
+        """Returns the names of the weights that no rank used, from the sum of all ranks' `used_flags`."""
         return frozenset(
-            name for name, count in zip(self._local_model.parameter_names, users, strict=False) if not count
+            name for name, count in zip(self._local_model.parameter_names, use_counts, strict=False) if not count
         )
 
-    def drop_unused_grads(self, users: Sequence[float]) -> None:
-        for name in self.unused_names(users) & self.parameters.keys():
+    def drop_unused_grads(self, use_counts: Sequence[float]) -> None:
+        """Sets `.grad` to None on the weights that no rank used, from the sum of all ranks' `used_flags`."""
+        for name in self.unused_names(use_counts) & self.parameters.keys():
             self.parameters[name].grad = None
 
     def swap_grads(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Give the weights these gradients and no others. Returns those that they had."""
+        """Gives the weights these gradients and no others, and returns those that they had."""
         earlier = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
         for name, weight in self.parameters.items():
             weight.grad = grads.get(name)
         return earlier
 
     def local_squared_norm(self, include_copies: bool = False) -> Tensor:
-        """This rank's part of the square of the whole gradient's norm. With `copies`, all that it holds counts."""
+        """Returns this rank's term of the squared gradient norm, or with `include_copies` that of all it holds."""
         total = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         for name, weight in self.parameters.items():
             if weight.grad is not None and (include_copies or self._counts_in_norm(name)):
@@ -149,13 +153,18 @@ class Weights:
         return total
 
     def scale_grads(self, scale: Tensor, others: Sequence[Tensor] = ()) -> None:
+        """Multiplies the gradients of all weights, and of the parameters `others`, by `scale`."""
         on_host = scale.cpu() if self._host or any(weight.is_cpu for weight in others) else scale
         for weight in (*self.parameters.values(), *others):
             if weight.grad is not None:
-                (grad := local_tensor(weight.grad)).mul_(on_host if grad.is_cpu else scale)
+                grad = local_tensor(weight.grad)
+                grad.mul_(on_host if grad.is_cpu else scale)
 
     def clip_grad_norm(self, max_norm: float, others: Sequence[Tensor] = ()) -> Tensor:
-        """`others` are parameters outside the model, whose gradients are the same on every rank."""
+        """Clips by the gradient norm over all ranks, and returns that norm from before clipping. Collective.
+
+        `others` are parameters outside the model, whose gradients are the same on every rank.
+        """
         check_max_norm(max_norm)
         squares = self.local_squared_norm()
         for weight in others if self._mesh.rank == 0 else ():
@@ -168,58 +177,61 @@ class Weights:
         return norm
 
     def state_to_save(self) -> dict[str, Tensor]:
-        """Of a tied weight's copies, the first rank's is the one that is saved."""
+        """Returns the tensors that this rank saves, by name. Of a tied weight's copies, that is the first rank's."""
         state = self._local_model.state | self.parameters
-        own = {name: tensor for name, tensor in state.items() if self._local_model.is_first_copy(name)}
-        for name in own.keys() & self._local_model.plan.expert_weights:
-            fetch = partial(spread.gather_experts, self._mesh, own[name])
-            own[name] = lazy_full_tensor(self._local_model.shapes[name], own[name], fetch)
+        saved = {name: tensor for name, tensor in state.items() if self._local_model.is_first_copy(name)}
+        for name in saved.keys() & self._local_model.plan.expert_weights:
+            fetch = partial(gather_experts, self._mesh, saved[name])
+            saved[name] = lazy_full_tensor(self._local_model.shapes[name], saved[name], fetch)
         for name in self._local_model.vocab_rows:
-            if (whole := self.joined(name, own[name], first_only=True)) is None:
-                del own[name]
+            if (whole := self.joined(name, saved[name], first_only=True)) is None:
+                del saved[name]
             else:
-                own[name] = whole.requires_grad_(own[name].requires_grad)
-        return own
+                saved[name] = whole.requires_grad_(saved[name].requires_grad)
+        return saved
 
-    def joined(self, name: str, own: Tensor, first_only: bool = False) -> Tensor | None:
-        """All of a spread weight or of its gradient, on the first stage's host. Collective.
+    def joined(self, name: str, shard: Tensor, first_only: bool = False) -> Tensor | None:
+        """Gathers a vocabulary-parallel weight or gradient to the first stage's host, and returns None elsewhere.
 
-        With `first_only`, only the first pipeline has its values.
+        It is a collective. With `first_only`, only the first replica gets the values.
         """
-        mesh, shape, target = self._mesh, self._local_model.shapes[name], self._local_model.placement[0]
-        own, host = full_tensor(own.detach()), torch.device("cpu")
+        mesh = self._mesh
+        shape, target = self._local_model.shapes[name], self._local_model.placement[0]
+        shard, host = full_tensor(shard.detach()), torch.device("cpu")
         if not (first_only and (mesh.dp_rank or mesh.tp_rank)):
-            return gather_vocab_shards(mesh, own, shape[0], target, host)
-        return own.new_zeros((), device=host).expand(shape) if mesh.pp_rank == target else None
+            return gather_vocab_shards(mesh, shard, shape[0], target, host)
+        return shard.new_zeros((), device=host).expand(shape) if mesh.pp_rank == target else None
 
     @contextmanager
     def whole_vocabulary(self) -> Iterator[None]:
-        """Within this, the model has the spread weights whole, where it would have them if they were not spread."""
+        """Within this context, the first stage has the whole embedding and the last the whole head, not shards."""
         mesh, local_model = self._mesh, self._local_model
-        absent = {name: local_model.model.get_parameter(name).data for name in local_model.vocab_rows}
+        placeholders = {name: local_model.model.get_parameter(name).data for name in local_model.vocab_rows}
         try:
-            for name, blank in absent.items():
-                own = full_tensor(self.parameters[name].detach()).to(blank.dtype)
+            for name, placeholder in placeholders.items():
+                shard = full_tensor(self.parameters[name].detach()).to(placeholder.dtype)
                 ends = (0 if owner == PRELUDE else -1 for owner in local_model.owners[name])
                 for target in sorted({local_model.placement[end] for end in ends}):
-                    if (whole := gather_vocab_shards(mesh, own, len(blank), target, mesh.device)) is not None:
+                    if (whole := gather_vocab_shards(mesh, shard, len(placeholder), target, mesh.device)) is not None:
                         local_model.model.get_parameter(name).data = whole
             yield
         finally:
-            for name, blank in absent.items():
-                local_model.model.get_parameter(name).data = blank
+            for name, placeholder in placeholders.items():
+                local_model.model.get_parameter(name).data = placeholder
 
     def _counts_in_norm(self, name: str) -> bool:
-        """Whether the norm counts this rank's part of a gradient: each element must count on one rank."""
+        """Returns whether the norm counts this rank's shard of a gradient, so that each element counts on one rank."""
         mesh = self._mesh
         replica = mesh.replica_index_and_count(name in self._local_model.plan.expert_weights)[0]
-        own_slice = mesh.tp_rank == 0 or name in self._local_model.plan.shard_dims
-        return own_slice and (mesh.fsdp or replica == 0) and self._local_model.is_first_copy(name)
+        counts_under_tp = mesh.tp_rank == 0 or name in self._local_model.plan.shard_dims
+        return counts_under_tp and (mesh.fsdp or replica == 0) and self._local_model.is_first_copy(name)
 
     def _stage_weight_names(self, stage: int) -> list[str]:
+        """Returns the names of the weights that a stage gathers and reduces at once, and not block by block."""
         return [name for name in self._local_model.names_by_stage[stage] if name not in self._resharded_names]
 
     def _reduce(self, stage: int) -> None:
+        """Starts reducing a finished stage's gradients over the replicas."""
         local_model = self._local_model
         self._reduced.add(stage)
         # A weight that two of this rank's stages share waits for the later one.
@@ -231,38 +243,36 @@ class Weights:
         self._replicas.reduce_grads(names)
 
     def _before_reduce(self, names: list[str]) -> None:
+        """Records which of these weights have a gradient, and all-reduces those that are partial under tp."""
         local_model = self._local_model
         self._used.update(name for name in names if local_model.parameters[name].grad is not None)
-        if terms := local_model.trainable_parameters(
-            [name for name in names if name in local_model.plan.partial_grads]
-        ):
+        partial_names = [name for name in names if name in local_model.plan.partial_grads]
+        if terms := local_model.trainable_parameters(partial_names):
             for handle in start_grad_all_reduce(terms, self._mesh.submesh("tp").get_group()):
                 handle.wait()
 
     def _distribute(self, may_differ: bool) -> ReplicatedParameters | ShardedParameters:
+        """Builds the replicated or FSDP-sharded parameters from the local model's weights."""
         mesh, local_model = self._mesh, self._local_model
-        slices = DTensorFactory(mesh, local_model.plan, local_model.stage_shapes)
+        dtensors = DTensorFactory(mesh, local_model.plan, local_model.stage_shapes)
         for name, weight in local_model.state.items():
             if may_differ and not (mesh.fsdp and name in local_model.parameters):
                 weight.data.copy_(self._broadcast(name, weight))
         if not mesh.fsdp:
-            return ReplicatedParameters(mesh, local_model, slices)
+            return ReplicatedParameters(mesh, local_model, dtensors)
         with mesh.sync_errors():
             values = local_model.unloaded_weights()
             values = ((name, self._broadcast(name, value)) for name, value in values) if may_differ else values
-            return ShardedParameters(mesh, local_model, slices, values)
+            return ShardedParameters(mesh, local_model, dtensors, values)
 
     def _broadcast(self, name: str, weight: Tensor) -> Tensor:
-        """Copies of a weight start equal, whatever each rank was given, and equal gradients keep them so."""
+        """Returns the first copy's value of a tied or replicated weight. Equal gradients then keep the copies equal."""
         mesh, local_model = self._mesh, self._local_model
         tied = name in local_model.parameters and len(holders := local_model.holders[name]) > 1
         groups = [self._tie_groups[holders]] if tied else []
         groups += [mesh.submesh("tp").get_group()] if mesh.tp > 1 and name not in local_model.plan.shard_dims else []
-        groups += (
-            [mesh.submesh("edp" if name in local_model.plan.expert_weights else "dp").get_group()]
-            if mesh.dp > 1
-            else []
-        )
+        if mesh.dp > 1:
+            groups.append(mesh.submesh("edp" if name in local_model.plan.expert_weights else "dp").get_group())
         value = weight.detach().to(mesh.device, copy=True).contiguous() if groups else weight.detach()
         for group in groups:
             dist.broadcast(value, group=group, group_src=0)

@@ -1,4 +1,4 @@
-"""What each stage costs, in time and in activation memory."""
+"""The time and the activation memory that each stage's ops take."""
 
 import math
 from collections import Counter
@@ -11,29 +11,26 @@ from fullpipe.schedule.ops import VOCAB_KINDS, Kind
 
 @dataclass(frozen=True)
 class Costs:
-    """Per stage and micro-batch, or per mean slice of one, in any one unit of time.
+    """The simulator's input: costs for each stage and one micro-batch, or its mean slice, in any one unit of time.
 
-    `memory[s]` is what stage s holds from its F to its B, counted in whole-rank micro-batches;
-    the share `w_memory` of it stays until W. `comm` is the latency of one hop between ranks, and for the part
-    `transfer` of it the link takes no other message. `vocabulary` is what E, S, C, T and G each cost a rank.
-    `op` is the part of each F, B and W that starting any op costs the host. A fused BW pays it once.
-    Slices of equal work differ in its make-up: `skew[k]` is slice k's F, B and W as multiples of the mean slice's.
-    With `offload[s]`, the time that stage s's activations take to the host or back, they wait there where they can.
+    In `memory`, 1 is one micro-batch's activations on all of a rank's stages.
     """
 
     forward: tuple[float, ...]
-    backward: tuple[float, ...]
-    weight: tuple[float, ...]
-    memory: tuple[float, ...]
-    comm: float = 0.0
-    w_memory: float = 0.5
-    transfer: float = 0.0
-    vocabulary: tuple[float, ...] = (0.0,) * len(VOCAB_KINDS)
-    op: float = 0.0
+    backward: tuple[float, ...]  # the input gradient
+    weight: tuple[float, ...]  # the weight gradient
+    memory: tuple[float, ...]  # the activations that a stage holds from its F to its B
+    comm: float = 0.0  # the latency of one hop between ranks
+    w_memory: float = 0.5  # the share of `memory` that stays until W
+    transfer: float = 0.0  # the part of `comm` in which the link takes no other message
+    vocabulary: tuple[float, ...] = (0.0,) * len(VOCAB_KINDS)  # what E, S, C, T and G each cost a rank
+    op: float = 0.0  # the host's launch overhead, which is part of each F, B and W. A fused BW pays it once.
+    # Slices of equal work differ in its make-up: `skew[k]` is slice k's F, B and W as multiples of the mean slice's.
     skew: tuple[tuple[float, float, float], ...] = ()
-    offload: tuple[float, ...] = ()
+    offload: tuple[float, ...] = ()  # the time to copy a stage's activations to the host or back; empty for no offload
 
     def for_slice(self, index: int) -> "Costs":
+        """Returns the costs of slice `index` of a micro-batch, which are the mean slice's scaled by `skew`."""
         if not self.skew:
             return self
         f, b, w = self.skew[index]
@@ -41,14 +38,14 @@ class Costs:
         def scaled(times: tuple[float, ...], factor: float) -> tuple[float, ...]:
             return tuple((time - self.op) * factor + self.op for time in times)
 
-        own = scaled(self.forward, f), scaled(self.backward, b), scaled(self.weight, w)
-        return replace(self, forward=own[0], backward=own[1], weight=own[2], skew=())
+        forward, backward = scaled(self.forward, f), scaled(self.backward, b)
+        return replace(self, forward=forward, backward=backward, weight=scaled(self.weight, w), skew=())
 
     def durations(self) -> dict[Kind, tuple[float, ...]]:
-        """Of each kind of op, by stage."""
+        """Returns, for each kind of op, its duration on each stage."""
         fused = tuple(b + w - self.op for b, w in zip(self.backward, self.weight, strict=True))
-        own = {Kind.F: self.forward, Kind.B: self.backward, Kind.W: self.weight, Kind.BW: fused}
-        return own | {kind: (cost,) * len(fused) for kind, cost in zip(VOCAB_KINDS, self.vocabulary, strict=True)}
+        by_kind = {Kind.F: self.forward, Kind.B: self.backward, Kind.W: self.weight, Kind.BW: fused}
+        return by_kind | {kind: (cost,) * len(fused) for kind, cost in zip(VOCAB_KINDS, self.vocabulary, strict=True)}
 
     @classmethod
     def uniform(
@@ -62,14 +59,14 @@ class Costs:
         op: float = 0.0,
         slices: int = 1,
     ) -> "Costs":
-        """Costs given per rank, shared equally among its stages and the slices. Each op then takes `op` longer."""
+        """Divides each rank's costs equally among its stages and the slices, and adds the overhead `op` to each op."""
         chunks = Counter(placement)
         shares = [1 / chunks[rank] / slices for rank in placement]
         f, b, w = (tuple(total * share + op for share in shares) for total in (forward, backward, weight))
         return cls(f, b, w, tuple(shares), comm, w_memory, op=op)
 
     def check(self, stages: int) -> None:
-        """Raise a FullpipeError unless these are possible costs for that many stages."""
+        """Raises FullpipeError unless these are possible costs for that many stages."""
         per_stage = {"forward": self.forward, "backward": self.backward, "weight": self.weight, "memory": self.memory}
         per_stage |= {"offload": self.offload} if self.offload else {}
         for name, values in per_stage.items():

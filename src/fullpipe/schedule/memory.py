@@ -1,4 +1,7 @@
-"""Activation memory, in whole-rank micro-batches: F takes it, B lowers it to a share, W frees it."""
+"""A schedule's activation memory, where 1 is one micro-batch's activations on all of a rank's stages.
+
+F allocates the activations, B frees all but the share that W needs, and W frees the rest.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +16,7 @@ IN_FLIGHT_CHANGE = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (
 
 
 def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:
-    """What an op of each kind and stage adds to its rank's memory."""
+    """Returns, for each kind of op and each stage, the activation memory that it allocates or, if negative, frees."""
     return {
         kind: tuple((for_b + for_w * costs.w_memory) * size for size in costs.memory)
         for kind, (for_b, for_w) in IN_FLIGHT_CHANGE.items()
@@ -21,13 +24,13 @@ def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:
 
 
 def peak_memory(schedule: Schedule, costs: Costs) -> tuple[float, ...]:
-    """The most that each rank holds. It depends on the rank's order alone, not on timing."""
+    """Returns each rank's peak activation memory. It depends on the rank's order alone, not on timing."""
     changes = memory_changes(costs)
     return tuple(max(_levels(order, changes), default=0.0) for order in schedule.orders)
 
 
 def memory_over_time(timeline: Timeline, costs: Costs) -> tuple[tuple[tuple[float, float], ...], ...]:
-    """Per rank, a (time, level) step for each op. Memory is taken as F starts and given back as B or W ends."""
+    """Returns each rank's (time, memory) after each op. Memory rises as F starts, and falls as B or W ends."""
     changes = memory_changes(costs)
     return tuple(
         tuple(
@@ -39,6 +42,7 @@ def memory_over_time(timeline: Timeline, costs: Costs) -> tuple[tuple[tuple[floa
 
 
 def _levels(order: Iterable[Op], changes: dict[Kind, tuple[float, ...]]) -> Iterator[float]:
+    """Yields a rank's activation memory after each of its ops."""
     level = 0.0
     for op in order:
         level += changes[op.kind][op.stage]

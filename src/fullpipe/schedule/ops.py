@@ -1,4 +1,4 @@
-"""A schedule is data: where each stage lives, and the order in which each rank computes."""
+"""A schedule as data: the rank of each stage, and the order in which each rank runs its ops."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -9,6 +9,8 @@ PIPEDREAM_2BW = "pipedream-2bw"  # 1F1B's order, but the steps run into each oth
 
 
 class Kind(StrEnum):
+    """The kind of computation that an op does."""
+
     F = "F"  # forward
     B = "B"  # the gradient of a stage's input
     W = "W"  # the gradient of a stage's weights
@@ -26,7 +28,7 @@ FORWARD_KINDS = frozenset({Kind.F, Kind.E, Kind.S, Kind.C})
 
 
 class Op(NamedTuple):
-    """One piece of computation: one stage's pass over one micro-batch, or over one slice of it."""
+    """One stage's forward or backward computation on one micro-batch, or on one sequence slice of it."""
 
     kind: Kind
     stage: int
@@ -38,7 +40,7 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`placement[s]` is the rank of stage s, and `orders[r]` is what rank r computes, in order.
+    """A pipeline schedule, in which `placement[s]` is the rank of stage s and `orders[r]` lists rank r's ops in order.
 
     With K `slices`, ops count slices: slice k of micro-batch m is number m × K + k. On each stage a slice's F follows
     that of the slice before, and its B that of the slice after.
@@ -64,11 +66,12 @@ class Schedule:
 
     @property
     def chunks(self) -> int:
-        """The most stages that one rank has."""
+        """The most stages that one rank has, which Megatron calls virtual pipeline stages."""
         return max(map(self.placement.count, range(self.pp)))
 
     @property
     def ops(self) -> int:
+        """The number of ops on all ranks."""
         return sum(map(len, self.orders))
 
     @property
@@ -77,7 +80,7 @@ class Schedule:
 
     @property
     def units(self) -> int:
-        """How many micro-batches or slices pass each stage."""
+        """The number of micro-batches, or of their slices, that pass each stage."""
         return self.microbatches * self.slices
 
     @cached_property
@@ -86,6 +89,7 @@ class Schedule:
 
     @property
     def trains(self) -> bool:
+        """Whether the schedule has any backward op."""
         return not self.kinds <= FORWARD_KINDS
 
     @property
@@ -93,17 +97,17 @@ class Schedule:
         return not self.kinds.isdisjoint(VOCAB_KINDS)
 
     def truncated(self, microbatches: int) -> "Schedule":
-        """The same order with only the first few micro-batches. Leaving work out cannot add a deadlock."""
+        """Returns the schedule with only its first `microbatches` micro-batches. That cannot add a deadlock."""
         units = microbatches * self.slices
         return replace(self, orders=tuple(tuple(op for op in order if op.microbatch < units) for order in self.orders))
 
     def forward_only(self) -> "Schedule":
-        """The forward passes alone, for evaluation."""
+        """Returns the schedule without its backward ops, for evaluation."""
         return replace(
             self, orders=tuple(tuple(op for op in order if op.kind in FORWARD_KINDS) for order in self.orders)
         )
 
 
-def nth_backward_unit(place: int, slices: int) -> int:
-    """The unit that is `place`-th to go backward: micro-batches in order, each from its last slice to its first."""
-    return place + slices - 1 - 2 * (place % slices)
+def nth_backward_unit(n: int, slices: int) -> int:
+    """Returns the unit that is n-th to go backward: micro-batches in order, each from its last slice to its first."""
+    return n + slices - 1 - 2 * (n % slices)

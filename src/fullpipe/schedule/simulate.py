@@ -1,4 +1,4 @@
-"""The one model of time: each op starts once its rank is free and its input has arrived."""
+"""The schedule simulator, in which each op starts once its rank is free and its inputs have arrived."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from fullpipe.schedule.validate import validate
 
 
 def simulate(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> Timeline:
-    """The timeline of one step, in time linear in its ops. Raises FullpipeError for a faulty schedule.
+    """Returns the timeline of one step, in time linear in its ops. Raises FullpipeError for a faulty schedule.
 
     A message between two ranks takes `comm`, once its link is free. A fused BW sends at its end. `starts` says when
     each rank is free, if not at 0.
@@ -25,63 +25,69 @@ def simulate(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> 
 
 
 def causal_events(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> Iterator[Event]:
-    """The events of all ranks, each after every event that it waits for."""
+    """Validates the schedule, and yields the timed ops of all ranks, each after every op that it waits for."""
     validate(schedule)
     costs.check(schedule.stages)
     return time_ops(schedule, costs, {stage: starts[rank] for stage, rank in enumerate(schedule.placement) if starts})
 
 
 def time_ops(
-    schedule: Schedule, costs: Costs, ready: dict[int, Any], later: Callable[[Any, Any], Any] = max
+    schedule: Schedule, costs: Costs, ready: dict[int, Any], maximum: Callable[[Any, Any], Any] = max
 ) -> Iterator[Event]:
-    """`causal_events` of a valid schedule. `ready` says when a stage can first run, if not at 0.
+    """Yields a valid schedule's timed ops in causal order. `ready[s]` is when stage s can first run, if not at 0.
 
-    No branch depends on a time. So with `later=numpy.maximum` each cost may be an array, to time many cases at once.
+    No branch depends on a time. So with `maximum=numpy.maximum` each cost may be an array, to time many cases at once.
     """
     flow, unstarted = dataflow(schedule), dict(ready)
     # A message is known by a number: its place among those of one micro-batch, and so on through the micro-batches.
     numbers = {message: number for number, message in enumerate(flow.producers)}
     by_slice = [costs.for_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
-    passes = {
+    op_table = {
         (kind, stage): (
             [durations[kind][stage] for durations in by_slice],
-            [numbers[one] for one in flow.inputs[kind, stage]],
+            [numbers[message] for message in flow.inputs[kind, stage]],
             [
-                (numbers[one], one[3:5] if one.source != one.target else None, costs.transfer * flow.relative_size(one))
-                for one in flow.outputs[kind, stage]
+                (
+                    numbers[message],
+                    (message.source, message.target) if message.source != message.target else None,
+                    costs.transfer * flow.relative_size(message),
+                )
+                for message in flow.outputs[kind, stage]
             ],
         )
         for kind in schedule.kinds
         for stage in range(schedule.stages)
     }
-    clocks, positions, latency = [0.0] * schedule.pp, [0] * schedule.pp, costs.comm - costs.transfer
-    free: dict[tuple[int, int], Any] = {}  # when each link is
+    clocks, positions = [0.0] * schedule.pp, [0] * schedule.pp
+    latency = costs.comm - costs.transfer
+    link_free_at: dict[tuple[int, int], Any] = {}
     arrivals: dict[int, float] = {}
-    waiting: dict[int, int] = {}
+    waiting: dict[int, int] = {}  # the rank that waits for each message
     runnable = list(range(schedule.pp))
     while runnable:
         rank = runnable.pop()
         order = schedule.orders[rank]
         while positions[rank] < len(order):
             op = order[positions[rank]]
-            (times, inputs, outputs), first, start = passes[op[:2]], op.microbatch * len(numbers), clocks[rank]
-            if absent := [number for number in inputs if first + number not in arrivals]:
-                waiting[first + absent[0]] = rank
+            times, inputs, outputs = op_table[op[:2]]
+            offset, start = op.microbatch * len(numbers), clocks[rank]
+            if absent := [number for number in inputs if offset + number not in arrivals]:
+                waiting[offset + absent[0]] = rank
                 break
             for number in inputs:
-                start = later(start, arrivals.pop(first + number))
+                start = maximum(start, arrivals.pop(offset + number))
             if op.stage in unstarted:
-                start = later(start, unstarted.pop(op.stage))
+                start = maximum(start, unstarted.pop(op.stage))
             clocks[rank] = end = start + times[op.microbatch % len(times)]
             positions[rank] += 1
             yield Event(op, start, end)
             for number, link, transfer in outputs:
                 sent = end
                 if link and transfer:
-                    free[link] = sent = later(end, free.get(link, 0.0)) + transfer
-                arrivals[first + number] = sent + latency if link else end
-                if first + number in waiting:
-                    runnable.append(waiting.pop(first + number))
+                    link_free_at[link] = sent = maximum(end, link_free_at.get(link, 0.0)) + transfer
+                arrivals[offset + number] = sent + latency if link else end
+                if offset + number in waiting:
+                    runnable.append(waiting.pop(offset + number))
     if waiting:
         messages = list(numbers)
         stuck = {
@@ -95,7 +101,7 @@ def time_ops(
 
 
 def _describe_cycle(schedule: Schedule, stuck: dict[int, tuple[Op, Message]]) -> str:
-    """Follow each stuck rank to the rank that it waits for, until one comes up again."""
+    """Describes a deadlock, by following each stuck rank to the rank that it waits for until one comes up again."""
     links: dict[int, str] = {}
     rank = min(stuck)
     while rank not in links:

@@ -1,4 +1,4 @@
-"""Check that a schedule holds every op once, on the right rank, after the ops it follows there."""
+"""Checks that a schedule holds every op once, on the right rank, after the ops that it follows there."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ _FOLLOWS = {Kind.F: None, Kind.B: Kind.F, Kind.BW: Kind.F, Kind.W: Kind.B}
 
 
 def validate(schedule: Schedule) -> None:
-    """Raise a FullpipeError that names the first faulty op. Cycles across ranks are left to `simulate`.
+    """Raises a FullpipeError that names the first faulty op. Cycles across ranks are left to `simulate`.
 
     Any placement is legal, and so is a schedule of forward passes alone.
     """
@@ -46,7 +46,10 @@ def validate(schedule: Schedule) -> None:
 
 
 def _slice_fault(op: Op, slices: int, latest: dict[tuple[int, int], Kind]) -> str:
-    """A slice reads the keys and values of those before it, and gives them their gradients."""
+    """Says how `op` breaks the order of its row's slices, or returns "". `latest` has each unit's last op so far.
+
+    A slice reads the keys and values of those before it, and gives them their gradients.
+    """
     kind, stage, unit = op
     first = unit - unit % slices
     row = f"with {slices} slices, {first} to {first + slices - 1} are the slices of one micro-batch"
@@ -58,13 +61,13 @@ def _slice_fault(op: Op, slices: int, latest: dict[tuple[int, int], Kind]) -> st
 
 
 def _check_vocabulary(schedule: Schedule) -> None:
-    """Their order follows from what they hand each other, so it is `simulate` that finds a fault in it."""
+    """Checks that each rank has each of its vocabulary ops once. A fault in their order is left to `simulate`."""
     if len(stages := first_stages(schedule.placement)) < schedule.pp:
         raise FullpipeError("under vocabulary parallelism every rank needs a stage.")
     kinds = [kind for kind in VOCAB_KINDS if kind is not Kind.C and (schedule.trains or kind in FORWARD_KINDS)]
     for rank, home in enumerate(stages):
-        passes = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
-        wanted = Counter(Op(kind, stage, index) for index in range(schedule.units) for kind, stage in passes)
+        op_keys = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
+        wanted = Counter(Op(kind, stage, index) for index in range(schedule.units) for kind, stage in op_keys)
         found = Counter(op for op in schedule.orders[rank] if op.kind in VOCAB_KINDS)
         for op in found - wanted:
             where = "twice" if op in wanted else f"but C is the last stage's, and E, S, T and G are stage {home}'s here"
@@ -74,6 +77,7 @@ def _check_vocabulary(schedule: Schedule) -> None:
 
 
 def _fault(order: tuple[Op, ...], position: int) -> str:
+    """Says why the op at `position` is out of place: it is repeated, or the op that it follows has not run."""
     op, earlier = order[position], order[:position]
     if op in earlier:
         return "twice"
@@ -85,6 +89,7 @@ def _fault(order: tuple[Op, ...], position: int) -> str:
 
 
 def _check_complete(schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> None:
+    """Checks that every micro-batch has finished on every stage. `latest` has the kind of its last op there."""
     finished = (Kind.BW, Kind.W) if schedule.trains else (Kind.F,)
     for microbatch in range(schedule.units):
         for stage, rank in enumerate(schedule.placement):

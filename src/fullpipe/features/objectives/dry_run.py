@@ -1,4 +1,4 @@
-"""Run a user's code on trial, apart from the training and from the other ranks."""
+"""A context in which to probe a user's code, apart from the training and from the other ranks."""
 
 import random
 import warnings
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 @contextmanager
 def dry_run() -> Iterator[None]:
-    """Random state is put back, warnings are hidden, and a collective raises, since no peer would join it."""
+    """Restores the random state afterwards, hides warnings, and makes collectives raise, since no peer would join."""
     python, numpy = random.getstate(), np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     try:
@@ -28,5 +28,5 @@ class _NoCollectives(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         module = getattr(func, "__module__", None) or ""
         if module.startswith("torch.distributed") or "c10d" in module:
-            raise RuntimeError(f"{func} cannot be called on trial")
+            raise RuntimeError(f"{func} cannot be called in a dry run")
         return func(*args, **(kwargs or {}))

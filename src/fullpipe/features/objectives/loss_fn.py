@@ -1,4 +1,4 @@
-"""A user's loss_fn. Micro-batches are weighted as if it were a mean, so a copy of it is tried to see that it is one."""
+"""A user's loss_fn. Micro-batches are weighted as if it were a mean, so a copy is probed to see that it is one."""
 
 import math
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from fullpipe.models.tensors import iter_tensors, map_tensors
 
 
 class UserLoss:
-    """What the last stage calls in place of the user's `function`."""
+    """The wrapper that the last stage calls in place of a user's loss_fn, and that checks the function as it goes."""
 
     def __init__(self, function: LossFunction) -> None:
         self.function, self.tracker = function, LossTracker()
         self.mean_over = "labelled tokens"  # what it must be the mean over
         self._evidence: str | None = None  # that it is no such mean
-        self._is_mean_over_rows = True  # in each trial that gave such evidence
+        self._is_mean_over_rows = True  # in each probe that gave such evidence
         self._is_probed = False
         self._weigh: Callable[[Tensor], float] | None = None  # a micro-batch's weight, by its targets
 
@@ -44,24 +44,25 @@ class UserLoss:
         return loss
 
     def profiling_copy(self) -> LossFunction:
-        """What is profiled in its place, on made-up values: a copy, or a cross-entropy if the copy cannot take them."""
-        twin = None
+        """Returns a loss to profile on made-up values: a copy of the user's, or cross-entropy where that fails."""
+        copy = None
         with suppress(Exception):
-            twin = isolated_copy(self.function)
+            copy = isolated_copy(self.function)
 
         def loss(logits: Any, labels: Any) -> Tensor:
             with suppress(Exception), dry_run():
-                assert twin is not None
-                result: Tensor = twin(logits, labels)
+                assert copy is not None
+                result: Tensor = copy(logits, labels)
                 return result.reshape(())
             return torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
         return loss
 
     def split_error(self, rows_weigh_alike: bool) -> FullpipeError | None:
-        """Why the function cannot be used on a batch that is split, if it cannot.
+        """Returns the error for using the function on a split batch if a probe found it to be no mean, or else None.
 
-        Where each micro-batch's weight is in proportion to its rows, a mean over rows is right too.
+        Where `rows_weigh_alike`, each micro-batch's weight is in proportion to its rows, so a mean over rows is right
+        too.
         """
         if self._evidence is None or (rows_weigh_alike and self._is_mean_over_rows):
             return None
@@ -72,14 +73,20 @@ class UserLoss:
         )
 
     def probe(self, shape: tuple[int, ...], targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
-        """Compare the loss of made-up outputs of `shape`, whole and in two parts. Returns whether it took them."""
+        """Tests on random outputs of `shape` whether the function is a mean. Returns whether it accepted the outputs.
+
+        `weigh` gives a micro-batch's weight from its targets.
+        """
         self._weigh = weigh
         outputs = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
         return self._compare_parts(outputs, targets, weigh)
 
     def _compare_parts(self, outputs: Tensor, targets: Tensor, weigh: Callable[[Tensor], float]) -> bool:
-        """Changes `outputs`. Returns whether the function took them."""
-        whole = again = joined = by_rows = math.nan
+        """Compares the loss of a batch with the weighted mean of its halves', and records a mismatch.
+
+        It changes `outputs`, and returns whether the function accepted them.
+        """
+        whole = repeated = weighted = by_rows = math.nan
         with suppress(Exception), dry_run():
             half = len(targets) // 2
             # The parts' losses must differ. Outputs may have to be probabilities, and on a GPU an error is fatal.
@@ -89,19 +96,19 @@ class UserLoss:
                 given = outputs[rows].clone().requires_grad_().clone()
                 return float(isolated_copy(self.function)(given, targets[rows].clone()))
 
-            whole, again = loss(slice(None)), loss(slice(None))
+            whole, repeated = loss(slice(None)), loss(slice(None))
             weights = [(rows, weigh(targets[rows])) for rows in (slice(half), slice(half, None))]
-            joined = sum(loss(rows) * weight for rows, weight in weights if weight) / weigh(targets)
+            weighted = sum(loss(rows) * weight for rows, weight in weights if weight) / weigh(targets)
             by_rows = sum(loss(rows) * len(targets[rows]) for rows, _ in weights) / len(targets)
-        if whole == again and math.isfinite(whole + joined):  # else it is random, or has failed
+        if whole == repeated and math.isfinite(whole + weighted):  # else it is random, or has failed
             self._is_probed = True
-            if not _is_close(joined, whole):
-                self._evidence = f"a trial batch gave {whole:.5g} whole and {joined:.5g} in two parts"
+            if not _is_close(weighted, whole):
+                self._evidence = f"a trial batch gave {whole:.5g} whole and {weighted:.5g} in two parts"
                 self._is_mean_over_rows &= _is_close(by_rows, whole)
-        return not math.isnan(joined)
+        return not math.isnan(weighted)
 
     def _probe_real_row(self, outputs: Any, targets: Any) -> None:
-        """For a function that takes no made-up outputs, or is random. A sum doubles when its row is given twice."""
+        """Probes a function that rejects made-up outputs, or is random: a sum doubles when its row is given twice."""
 
         def loss(copies: int) -> float:
             given = map_tensors(lambda t: torch.cat([t.detach()[:1]] * copies) if t.ndim else t, (outputs, targets))
@@ -125,12 +132,13 @@ def _is_close(found: float, whole: float) -> bool:
 
 
 def _has_classes_in_rows(outputs: Any, targets: Any) -> bool:
+    """Returns whether each row of the targets is a sequence of class indices."""
     are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
     return are_tensors and targets.dtype == torch.int64 and targets.ndim > 1
 
 
 def _with_uneven_copy(row: Tensor) -> Tensor:
-    """A row of targets, and a copy whose later half is of one class, or is ignored if some of the row is.
+    """Stacks a row of targets with a copy whose later half is of one class, or is ignored if some of the row is.
 
     It holds no value that the row lacks, since on a GPU a target that the function cannot take is a fatal error.
     """

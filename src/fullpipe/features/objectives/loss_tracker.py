@@ -1,19 +1,22 @@
-"""What a user's objective or loss_fn did within a step, which only the ranks that have the head can know."""
+"""A record of what a user's objective or loss_fn did within a step, which only the ranks with the head can know."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.collectives import CollectivesAmong
 from fullpipe.models.tensors import iter_tensors
+
+_COLLECTIVES = ("all_", "broadcast", "reduce", "gather", "scatter")
 
 
 class LossTracker:
-    """Collects the first failure, and the gradients of the loss's own parameters, until the step ends."""
+    """Holds a step's first error in the user's loss, and the gradients of that loss's own parameters."""
 
     def __init__(self) -> None:
         self.model_weights: Container[Tensor] = ()  # those that a loss may read, whose stages reduce their gradients
@@ -23,21 +26,24 @@ class LossTracker:
         self._saved_grads: Any = WeakTensorKeyDictionary()
 
     def record_failure(self, error: FullpipeError) -> None:
-        """The step runs to its end all the same, so that no other rank is left waiting for a message."""
+        """Keeps the step's first error. The step still runs to its end, so that no rank waits for ever."""
         self._failure = self._failure or error
 
     def checking_collectives(self, caller: str) -> AbstractContextManager[object]:
-        """Within this, a collective raises if it would wait for a rank that does not call the loss."""
-        return CollectivesAmong(self.head_ranks, caller) if self.head_ranks else nullcontext()
+        """Returns a context in which a collective raises if it would wait for a rank that does not call the loss."""
+        return _CollectiveGuard(self.head_ranks, caller) if self.head_ranks else nullcontext()
 
     def record_parameters(self, loss: Tensor, inputs: set[object]) -> None:
-        """Call before the loss's backward. `inputs` are the `graph_nodes` of what the model gave the loss."""
+        """Finds the loss's own parameters and sets their earlier gradients aside. Call it before the loss's backward.
+
+        `inputs` are the `graph_nodes` of what the model gave the loss.
+        """
         for leaf in _leaves(loss, inputs):
             if leaf not in self.model_weights and leaf not in self._saved_grads:
                 self._saved_grads[leaf], leaf.grad = leaf.grad, None
 
     def pop_results(self) -> tuple[FullpipeError | None, dict[Tensor, Tensor]]:
-        """The failure and this rank's gradients of the step. Each parameter gets its earlier gradient back."""
+        """Returns and clears the step's error and gradients, and gives each parameter its earlier gradient back."""
         gradients = {}
         for leaf, earlier in self._saved_grads.items():
             if leaf.grad is not None:
@@ -48,13 +54,32 @@ class LossTracker:
         return failure, gradients
 
 
+class _CollectiveGuard(TorchFunctionMode):
+    """A mode in which a collective raises if it involves a rank outside `ranks`, which would never join it."""
+
+    def __init__(self, ranks: Collection[int], caller: str) -> None:
+        super().__init__()
+        self._ranks, self._caller = sorted(ranks), caller
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "group" in kwargs and func.__name__.startswith(_COLLECTIVES):
+            members = dist.get_process_group_ranks(kwargs["group"] or dist.group.WORLD)
+            if not set(members) <= set(self._ranks):
+                raise FullpipeError(
+                    f"{self._caller} calls {func.__name__} over the ranks {members}, but only {self._ranks} have the "
+                    f"head and run it; make a group with dist.new_group({self._ranks}), and pass that as group=."
+                )
+        return func(*args, **kwargs)
+
+
 def graph_nodes(value: Any) -> set[object]:
-    """Take them before the loss runs, since it may change its inputs in place."""
+    """Returns the `grad_fn` of each tensor in `value`. Call it before the loss, which may change them in place."""
     return {tensor.grad_fn for tensor in iter_tensors(value)}
 
 
 def _leaves(loss: Tensor, inputs: set[object]) -> Iterator[Tensor]:
-    """The tensors to whose `.grad` the loss's backward adds, other than by way of its inputs."""
+    """Yields the tensors to whose `.grad` the loss's backward adds, other than by way of the nodes `inputs`."""
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, *inputs}
     while nodes:

@@ -1,4 +1,4 @@
-"""A user's objective, and what it may return."""
+"""A user's objective, with checks of what it returns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ ObjectiveFunction = Callable[[Tensor, dict[str, Any]], Tensor | tuple[Tensor, Ma
 
 @dataclass(frozen=True)
 class Objective:
+    """A user's loss function of log-probabilities or scores, with the number of rows that it needs to see together."""
+
     function: ObjectiveFunction | None  # None only asks for the values
     group_size: int = 1
 
     @classmethod
     def from_arguments(cls, function: ObjectiveFunction | None, group_size: int) -> "Objective | None":
-        """From the arguments of a step."""
+        """Checks a step's `objective` and `group_size` arguments, and returns None if there is no objective."""
         check_count("group_size", group_size)
         if function is None and group_size > 1:
             raise FullpipeError(f"group_size={group_size} keeps rows together for an objective; pass objective= too.")
@@ -29,7 +31,7 @@ class Objective:
         return None if function is None else cls(function, group_size)
 
     def __call__(self, values: Tensor, rows: dict[str, Any]) -> tuple[Tensor, Metrics]:
-        """A micro-batch's part of the loss and of each metric."""
+        """Calls the function on one micro-batch, and returns its checked terms of the loss and of each metric."""
         if self.function is None:
             return values.new_zeros(()), {}
         result: Any = self.function(values, dict(rows))
@@ -53,6 +55,7 @@ class Objective:
 
 
 def _describe(value: object) -> str:
+    """Describes a value's type and shape for an error message."""
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"the {type(value).__name__} {value!r:.40}"

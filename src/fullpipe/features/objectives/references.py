@@ -1,4 +1,4 @@
-"""What a user's function refers to: its closure, the globals that it names, and the attributes and items of those.
+"""The objects that a user's function refers to: its closure, the globals that it names, and what those hold.
 
 Every rank runs the same script, so the path that leads to a tensor on one rank leads to its copy on the others.
 """
@@ -29,7 +29,7 @@ _SEQUENCE_ITERATORS = tuple(type(iter(sequence)) for sequence in ([0], (0,), ran
 
 
 def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, ObjectPath]:
-    """The shortest path to each of the tensors that can be reached."""
+    """Returns the shortest path of attributes, keys and variables from `root` to each tensor that can be reached."""
     wanted, found = set(tensors), dict[Tensor, ObjectPath]()
     queue, seen = deque[tuple[ObjectPath, object]]([((), root)]), {id(root): root}
     while queue and len(found) < len(wanted):
@@ -44,20 +44,20 @@ def find_paths(root: object, tensors: Collection[Tensor]) -> dict[Tensor, Object
 
 
 def follow_path(root: object, path: ObjectPath) -> object:
-    """None if the path leads nowhere."""
+    """Returns the object at the end of a path from `root`, or None if the path leads nowhere."""
     for key in path:
         root = _children(root).get(key)
     return root
 
 
 def isolated_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of a function whose calls leave the original's counters, lists, buffers and iterators as they are."""
+    """Returns a copy of a function whose calls leave the original's counters, lists, buffers and iterators alone."""
     copied: Callable[..., Any] = _Copier(getattr(getattr(function, "func", function), "__module__", None))(function)
     return copied
 
 
 class _Copier:
-    """Copies containers, modules, and whatever `home` or the user's other files define. Libraries are shared."""
+    """A deep copier of containers, modules, and what `home` or the user's other files define. Libraries are shared."""
 
     def __init__(self, home: str | None) -> None:
         self._home = home
@@ -83,10 +83,10 @@ class _Copier:
         if isinstance(value, np.ndarray | set):
             return value if getattr(value, "size", 0) > _MOST_VALUES else value.copy()
         if isinstance(value, list | deque | dict):
-            twin = self._copies[id(value)] = copy.copy(value)
+            clone = self._copies[id(value)] = copy.copy(value)
             for key in islice(value if isinstance(value, dict) else range(len(value)), _MOST_ITEMS):
-                twin[key] = self(value[key])
-            return twin
+                clone[key] = self(value[key])
+            return clone
         if type(value) is tuple:
             return tuple(map(self, value))
         if isinstance(value, partial):
@@ -95,34 +95,36 @@ class _Copier:
             return MethodType(self(value.__func__), self(value.__self__))
         if isinstance(value, FunctionType):
             return self._function(value) if self._is_users(value.__module__) else value
-        is_own = self._is_users(type(value).__module__) and hasattr(value, "__dict__") and not isinstance(value, type)
-        if is_own or isinstance(value, nn.Module | SimpleNamespace):
-            twin = self._copies[id(value)] = copy.copy(value)
-            vars(twin).update({name: self(item) for name, item in vars(value).items()})
-            return twin
+        is_users = self._is_users(type(value).__module__) and hasattr(value, "__dict__") and not isinstance(value, type)
+        if is_users or isinstance(value, nn.Module | SimpleNamespace):
+            clone = self._copies[id(value)] = copy.copy(value)
+            vars(clone).update({name: self(item) for name, item in vars(value).items()})
+            return clone
         return value
 
     def _is_users(self, module: str) -> bool:
+        """Returns whether the module of that name is part of the user's own program."""
         return module == self._home or not _is_library(module)
 
     def _function(self, function: FunctionType) -> FunctionType:
+        """Returns a copy of the function with its own copies of its closure, defaults and the globals that it names."""
         code, scope = function.__code__, dict(function.__globals__)
         cells = {name: CellType() for name in code.co_freevars}
-        twin = FunctionType(code, scope, function.__name__, None, tuple(cells.values()))
-        self._copies[id(function)] = twin
-        twin.__defaults__, twin.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
-        vars(twin).update(self(vars(function)))
+        clone = FunctionType(code, scope, function.__name__, None, tuple(cells.values()))
+        self._copies[id(function)] = clone
+        clone.__defaults__, clone.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
+        vars(clone).update(self(vars(function)))
         for name, value in _variables(function).items():
             if name in cells:
                 cells[name].cell_contents = self(value)
             else:
                 scope[name] = self(value)
-        return twin
+        return clone
 
 
 @cache
 def _is_library(module: str) -> bool:
-    """Whether it is built in or installed, as opposed to a file of the user's own program."""
+    """Returns whether the module is built in or installed, as opposed to a file of the user's own program."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if file is None or module.partition(".")[0] == "fullpipe":
         return True
@@ -130,6 +132,7 @@ def _is_library(module: str) -> bool:
 
 
 def _children(value: object) -> Mapping[Any, Any]:
+    """Returns the objects that `value` refers to directly, by attribute name, key or index."""
     if isinstance(value, dict):
         return {key: item for key, item in islice(value.items(), _MOST_ITEMS) if isinstance(key, str | int)}
     if isinstance(value, list | tuple):
@@ -148,7 +151,7 @@ def _children(value: object) -> Mapping[Any, Any]:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """The globals and the variables of enclosing functions that a function names."""
+    """Returns the globals and the closure variables that a function names, with their values."""
     scope, code = function.__globals__, function.__code__
     found = {name: scope[name] for name in _names(code) if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -158,5 +161,6 @@ def _variables(function: FunctionType) -> dict[str, Any]:
 
 
 def _names(code: CodeType) -> list[str]:
+    """Returns the global and attribute names that a code object uses, including those of nested functions."""
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
     return [*code.co_names, *inner]

@@ -1,4 +1,4 @@
-"""One micro-batch under an objective, on the rank that has the head.
+"""The call of an objective on one micro-batch, on the rank that has the head.
 
     F of each slice    its values -> `take`                 after the last, the objective runs on them all
     B of each slice    <- `gradient`
@@ -27,7 +27,10 @@ from fullpipe.models.tensors import map_tensors
 
 
 class ObjectiveCall:
-    """`rows` has all the micro-batch's columns, and the values have `shape`. It may have no piece at all."""
+    """One micro-batch's call of the objective, made once the head has given all its log-probabilities or scores.
+
+    `rows` has all the micro-batch's columns, and the values have `shape`. A micro-batch without labels has no inputs.
+    """
 
     def __init__(
         self,
@@ -36,58 +39,64 @@ class ObjectiveCall:
         shape: tuple[int, int],
         device: torch.device,
         training: bool,
-        findings: LossTracker,
+        tracker: LossTracker,
     ) -> None:
-        self._objective, self._rows, self._shape, self.device = objective, rows, shape, device
-        self._training, self._tracker = training, findings
+        self._objective, self._rows = objective, rows
+        self._shape, self.device = shape, device
+        self._training, self._tracker = training, tracker
         self.inputs: list[ObjectiveInput] = []
         self.unlabelled_before: list[ObjectiveCall] = []
         self.unlabelled_after: list[ObjectiveCall] = []
         self.has_gradient = False  # whether the objective's result had one
 
     def expect_scores(self) -> None:
+        """Sets up one input, which takes a classifier's scores for all rows."""
         self.inputs = [ObjectiveInput(self, np.arange(self._shape[0] * self._shape[1]))]
 
     def expect_log_probs(self, pieces: Sequence[HostMicrobatch], shifts: bool) -> None:
-        """Repacking and slicing move the labelled tokens, but each row keeps their order."""
+        """Sets up an input for each piece of the micro-batch, and maps its labelled tokens to their places in the rows.
+
+        Repacking and slicing move the labelled tokens, but each row keeps their order.
+        """
         labelled = self._rows["labels"].cpu().numpy() != IGNORE_INDEX
         labelled[:, 0] = False
         targets = [_targets(piece.inputs, shifts) for piece in pieces]
-        real = [(own != IGNORE_INDEX) & bool(piece.weight) for own, piece in zip(targets, pieces, strict=True)]
-        turns = np.hstack(real).cumsum().reshape(len(real[0]), -1) - 1
-        turns_of = np.hsplit(turns, np.cumsum([own.shape[1] for own in real])[:-1])
+        real = [(ids != IGNORE_INDEX) & bool(piece.weight) for ids, piece in zip(targets, pieces, strict=True)]
+        ordinals = np.hstack(real).cumsum().reshape(len(real[0]), -1) - 1
+        ordinals_by_piece = np.hsplit(ordinals, np.cumsum([ids.shape[1] for ids in real])[:-1])
         self.inputs = [
-            ObjectiveInput(self, np.flatnonzero(labelled)[turn[scored]], own)
-            for turn, scored, own in zip(turns_of, real, targets, strict=True)
+            ObjectiveInput(self, np.flatnonzero(labelled)[ordinal[scored]], ids)
+            for ordinal, scored, ids in zip(ordinals_by_piece, real, targets, strict=True)
         ]
 
     def values(self) -> Tensor:
-        """As the objective gets them."""
-        taken = [share.values for share in self.inputs if share.values is not None]
-        flat = torch.zeros(self._shape, dtype=taken[0].dtype if taken else None, device=self.device).view(-1)
-        if taken:
-            places = upload(torch.from_numpy(np.concatenate([share.indices for share in self.inputs])), self.device)
-            flat = flat.index_copy(0, places, torch.cat(taken))
+        """Returns the log-probabilities or scores as the objective gets them, with 0 where there is no label."""
+        parts = [source.values for source in self.inputs if source.values is not None]
+        flat = torch.zeros(self._shape, dtype=parts[0].dtype if parts else None, device=self.device).view(-1)
+        if parts:
+            indices = upload(torch.from_numpy(np.concatenate([source.indices for source in self.inputs])), self.device)
+            flat = flat.index_copy(0, indices, torch.cat(parts))
         return flat.view(self._shape)
 
     @cached_property
     def result(self) -> tuple[Tensor, Metrics]:
-        """The micro-batch's parts of the loss and of the metrics. Ask once all values are taken."""
+        """The micro-batch's terms of the loss and metrics. Read it once all values are in: it runs the objective."""
         for earlier in self.unlabelled_before:
             _ = earlier.result
-        taken = [share.values.requires_grad_(self._training) for share in self.inputs if share.values is not None]
+        leaves = [source.values.requires_grad_(self._training) for source in self.inputs if source.values is not None]
         try:
             outcome = self._call()
         except FullpipeError as error:
             self._tracker.record_failure(error)
             outcome = torch.zeros((), device=self.device), {}
-        for values in taken:
+        for values in leaves:
             values.requires_grad_(False)
         for later in self.unlabelled_after:
             _ = later.result
         return outcome
 
     def _call(self) -> tuple[Tensor, Metrics]:
+        """Runs the objective and its backward, and turns any exception of the user's code into a FullpipeError."""
         with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
             values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
             inputs = graph_nodes(values)
@@ -108,31 +117,31 @@ class ObjectiveCall:
         return loss.detach(), metrics
 
 
-def chain_unlabelled(scorings: Sequence[ObjectiveCall]) -> None:
-    """A micro-batch without labels passes no stage, so the objective gets it next to a neighbour that does."""
-    labelled = [scoring for scoring in scorings if scoring.inputs]
+def chain_unlabelled(calls: Sequence[ObjectiveCall]) -> None:
+    """Attaches each call without labels, which passes no stage, to a neighbour, so that all calls run in order."""
+    labelled = [call for call in calls if call.inputs]
     waiting: list[ObjectiveCall] = []
-    for scoring in scorings:
-        if scoring.inputs:
-            scoring.unlabelled_before, waiting = waiting, []
+    for call in calls:
+        if call.inputs:
+            call.unlabelled_before, waiting = waiting, []
         else:
-            waiting.append(scoring)
+            waiting.append(call)
     if labelled:
         labelled[-1].unlabelled_after = waiting
 
 
 @dataclass(eq=False)
 class ObjectiveInput:
-    """One piece's values: a classifier's scores, or the log-probabilities of its `targets` that are labels."""
+    """The values that one micro-batch or slice gives the objective: scores, or its labels' log-probabilities."""
 
     call: ObjectiveCall
-    indices: Any  # of the values among the micro-batch's. A slice that was only lent a label has none.
+    indices: Any  # of the values among the micro-batch's. Empty if the slice's only label is a dummy.
     targets: Any = None
     values: Tensor | None = None
-    _count: int = 0  # of those that were taken, a lent label's included
+    _count: int = 0  # of the values that the head gave, a dummy label's included
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """A loss of 0, whose backward brings the objective's gradient, whatever its own is."""
+        """Takes the values from `logits`, and returns a loss of 0 whose backward brings the objective's gradient."""
         if self.targets is None:
             values = logits.flatten().to(torch.promote_types(logits.dtype, torch.float32))
         else:
@@ -143,11 +152,12 @@ class ObjectiveInput:
         return surrogate_loss(values, self.gradient)
 
     def take(self, values: Tensor) -> None:
-        """Of a step that is run twice, the first values count."""
+        """Stores the values for the objective. If a step runs forward twice, the first values count."""
         self._count = len(values)
         self.values = values[: len(self.indices)].detach() if self.values is None else self.values
 
     def gradient(self) -> Tensor:
+        """Returns the objective's gradient for these values, and runs the objective if it has not run yet."""
         assert self.values is not None
         _ = self.call.result  # which leaves the gradients
         grad = torch.zeros_like(self.values) if self.values.grad is None else self.values.grad
@@ -155,7 +165,7 @@ class ObjectiveInput:
 
 
 def _targets(inputs: dict[str, Any], shifts: bool) -> Any:
-    """The label that each token's logits are scored against."""
+    """Returns the label that each token's logits are scored against, as a numpy array."""
     if (given := inputs.get("shift_labels")) is not None:
         return given.numpy()
     labels = inputs["labels"].cpu().numpy()

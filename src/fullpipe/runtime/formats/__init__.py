@@ -1,4 +1,4 @@
-"""The formats of a batch: how each is checked, and how much each part of it weighs in the loss."""
+"""The formats of a batch: how each is validated, and how much each of its micro-batches weighs in the loss."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -18,45 +18,50 @@ __all__ = ["IGNORE_INDEX", "BatchFormat", "ClassifierFormat", "TokenFormat", "ba
 
 
 class BatchFormat(Protocol):
+    """What batching needs to know about the batches of one kind of model. A part is one micro-batch's columns."""
+
     @property
     def user_loss(self) -> UserLoss | None:
         """The user's loss_fn, if there is one."""
 
     def is_list(self, batch: Any) -> bool:
-        """Whether the batch is a list of ready-made micro-batches."""
+        """Returns whether the batch is a list of ready-made micro-batches."""
 
     def validate(self, batch: Any) -> dict[str, Any]:
-        """The batch as a dict, whose first tensor has a row for each example."""
+        """Checks the batch, and returns it as a dict whose first tensor has a row for each example."""
 
     def loss_weight(self, part: Mapping[str, Any]) -> float:
-        """The denominator of the part's mean loss."""
+        """Returns the denominator of the part's mean loss, such as its number of labelled tokens."""
 
     def num_tokens(self, part: Mapping[str, Any]) -> int:
-        """What throughput counts."""
+        """Returns the part's tokens, padding included, or for an nn.Sequential its examples."""
 
     def num_real_tokens(self, part: Mapping[str, Any]) -> int:
-        """Those of them that are no padding."""
+        """Returns the part's tokens that are no padding."""
 
     def model_inputs(self, part: dict[str, Any], weight: float) -> list[HostMicrobatch]:
-        """What the model is given for the part: one piece, or its slices."""
+        """Returns what the model is given for the part: one micro-batch, or its slices."""
 
 
 def batch_format_of(
     meta_model: MetaModel, boundaries: DocumentFinder | None = None, slicer: Slicer | None = None
 ) -> BatchFormat:
-    own_loss = meta_model.loss_fn if isinstance(meta_model.loss_fn, UserLoss) else None
-    reduction = getattr(own_loss and own_loss.function, "reduction", "mean")
+    """Returns the batch format of the model, and probes the user's loss_fn if there is one."""
+    user_loss = meta_model.loss_fn if isinstance(meta_model.loss_fn, UserLoss) else None
+    reduction = getattr(user_loss and user_loss.function, "reduction", "mean")
     if reduction not in ("mean", "batchmean"):
         raise FullpipeError(f"loss_fn has reduction={reduction!r}, but must give a mean; use reduction='mean'.")
     if meta_model.sequential:
-        assert own_loss is not None
-        return SequentialFormat(own_loss)
+        assert user_loss is not None
+        return SequentialFormat(user_loss)
     model = meta_model.model
-    known = meta_model.vocab_size, meta_model.structure.shifts_labels, forward_arguments(model, inner=True), boundaries
+    common = meta_model.vocab_size, meta_model.structure.shifts_labels, forward_arguments(model, inner=True), boundaries
     arguments = forward_arguments(model, inner=False)
     if is_classifier(model):
-        return ClassifierFormat(*known, arguments, config=model.config)
-    tokens = SlicedTokenFormat(*known, arguments, slicer=slicer) if slicer else TokenFormat(*known, arguments, own_loss)
-    if own_loss is not None:
-        tokens.probe_loss(own_loss)
+        return ClassifierFormat(*common, arguments, config=model.config)
+    tokens = (
+        SlicedTokenFormat(*common, arguments, slicer=slicer) if slicer else TokenFormat(*common, arguments, user_loss)
+    )
+    if user_loss is not None:
+        tokens.probe_loss(user_loss)
     return tokens

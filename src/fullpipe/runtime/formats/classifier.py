@@ -1,4 +1,4 @@
-"""Batches for a sequence classifier."""
+"""The format of a sequence classifier's batches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _CLASSES, _MULTI_LABEL = "single_label_classification", "multi_label_classificat
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierFormat(TokenFormat):
-    """Rows for a sequence classifier, with a label for each."""
+    """The format of batches for a sequence classifier, with one label for each row."""
 
     config: Any  # the running model's, on which a padding token may yet be set
 
@@ -51,10 +51,11 @@ class ClassifierFormat(TokenFormat):
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         return len(part["input_ids"]), self.config.num_labels
 
-    def attach_objective(self, scoring: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
-        scoring.expect_scores()
+    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
+        call.expect_scores()
 
     def _unlabelled(self, batch: Any) -> dict[str, Any]:
+        """Validates a batch's columns other than its labels, and returns the batch with `input_ids` first."""
         batch = checked_columns(batch, self.keywords)
         ids = self._checked_ids(batch, "input_ids")
         if len(ids) > 1 and self.config.get_text_config().pad_token_id is None:

@@ -1,4 +1,4 @@
-"""Which columns of a batch a model takes. Any other would be ignored, or collide with an argument on some ranks."""
+"""Checks of which columns a model takes. Any other would be ignored, or collide with an argument on some ranks."""
 
 import difflib
 import inspect
@@ -23,16 +23,16 @@ _OPTIONAL = {"attention_mask": ("attn_mask", "att_mask"), "position_ids": ("pos_
 
 
 def forward_arguments(model: nn.Module, inner: bool) -> frozenset[str]:
-    """What a model's forward names. With `inner`, also what it passes on to the models within it by `**kwargs`."""
+    """Returns the keyword arguments that a model's forward takes, and with `inner` those of the models within it."""
     core = unwrap_peft(model)
     models = [core, *(module for module in core.modules() if inner and isinstance(module, PreTrainedModel))]
-    parameters = (one for module in models for one in inspect.signature(module.forward).parameters.values())
-    named = {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+    parameters = (item for module in models for item in inspect.signature(module.forward).parameters.values())
+    named = {item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)}
     return frozenset({*TOKEN_COLUMNS, *named, *TransformersKwargs.__annotations__, *RESERVED})
 
 
 def checked_columns(batch: Any, arguments: Collection[str]) -> dict[str, Any]:
-    """The batch as keyword arguments of the model, less the columns that say nothing."""
+    """Returns the batch as the model's keyword arguments. Raises FullpipeError for a column that it does not take."""
     if not isinstance(batch, Mapping):
         raise FullpipeError(f"a batch must be a dict of tensors or a list of such, not a {type(batch).__name__}.")
     check_spelling(batch)
@@ -56,7 +56,7 @@ def count_rows(value: Any) -> int:
 
 
 def check_spelling(batch: Mapping[Any, Any]) -> None:
-    """Under an objective a misspelt column would pass for one of the objective's, and the model would lack it."""
+    """Raises FullpipeError for a misspelt model column, which would otherwise pass for a column of the objective."""
     for name, abbreviations in _OPTIONAL.items():
         for key in batch.keys() - TOKEN_COLUMNS if batch.get(name) is None else ():
             if difflib.get_close_matches(str(key).lower(), [name, *abbreviations], cutoff=0.9):
@@ -67,5 +67,5 @@ def check_spelling(batch: Mapping[Any, Any]) -> None:
 
 
 def _is_empty_column(key: str, value: object) -> bool:
-    """Some tokenizers add token types that are all 0, also for a model that has none."""
+    """Returns whether a column is None, or the all-zero token types that some tokenizers add for any model."""
     return value is None or (key == "token_type_ids" and isinstance(value, Tensor) and not value.any())

@@ -1,4 +1,4 @@
-"""Batches for an nn.Sequential."""
+"""The format of an nn.Sequential's batches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +12,14 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.slices.slicer import HostMicrobatch
 from fullpipe.models.tensors import iter_tensors
+from fullpipe.runtime.formats.columns import count_rows
 
-_TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the trial of a loss small
+_TRIED_TARGETS, _TRIED_CLASSES = 4096, 32  # keep the probe of a loss small
 
 
 @dataclass
 class SequentialFormat:
-    """(inputs, targets) for an nn.Sequential. Either may be a tuple of tensors."""
+    """The format of batches that are (inputs, targets) for an nn.Sequential. Either may be a tuple of tensors."""
 
     user_loss: UserLoss
     # A mean over rows is one over targets until rows differ in how many of theirs count, so each case is tried once.
@@ -55,7 +56,7 @@ class SequentialFormat:
         return len(counted) if classes is None else float(classes.cpu()[counted.cpu()].sum())
 
     def num_tokens(self, part: Mapping[str, Any]) -> int:
-        return next(len(tensor) for tensor in iter_tensors(part) if tensor.ndim)
+        return count_rows(part)
 
     num_real_tokens = num_tokens
 
@@ -63,10 +64,11 @@ class SequentialFormat:
         return [HostMicrobatch(part, weight)]
 
     def _is_uneven(self, targets: Tensor) -> bool:
+        """Returns whether some class targets are ignored, so that rows may differ in how many count."""
         return not targets.is_floating_point() and bool((targets == IGNORE_INDEX).any())
 
     def _probe_loss(self, targets: Tensor) -> None:
-        """Only a batch shows what the targets are like. Integers are taken for classes, as in `cross_entropy`."""
+        """Tests whether the loss is a mean, on a batch's real targets. Integers are taken for classes."""
         targets = targets[: max(2, _TRIED_TARGETS // max(1, targets[0].numel()))].detach().cpu()
         trials = [(tuple(targets.shape), targets)]
         if targets.dtype == torch.int64 and targets.numel():

@@ -1,4 +1,4 @@
-"""Batches for a language model, whole or in slices."""
+"""The format of a language model's batches, whole or in slices."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a
 
 @dataclass(frozen=True)
 class TokenFormat:
-    """A language model's keyword arguments."""
+    """The format of batches that are dicts of a language model's keyword arguments."""
 
     vocab_size: int
     shifts_labels: bool
@@ -46,22 +46,23 @@ class TokenFormat:
         return {"input_ids": ids, **batch, "labels": labels.long()}
 
     def model_columns(self, batch: Any) -> dict[str, Any]:
-        """Under an objective: what the model takes of a batch, checked. Any other column is the objective's."""
+        """Returns the validated columns that go to the model under an objective. Any other is the objective's."""
         if isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
             raise FullpipeError("log-probabilities are those of labels, so a batch cannot hold shift_labels for them.")
-        own = self._select_columns(batch, self.arguments)
+        columns = self._select_columns(batch, self.arguments)
         if not self.shifts_labels:  # its logits at t are scored against label t, which must then be the next token
-            labels = (own := TokenFormat.validate(self, own))["labels"]
-            own["labels"] = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
-        return self.validate(own)
+            columns = TokenFormat.validate(self, columns)
+            columns["labels"] = nn.functional.pad(columns["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+        return self.validate(columns)
 
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
-        """Of what an objective gets."""
+        """Returns the shape of the log-probabilities or scores that an objective gets for this part."""
         rows, length = part["input_ids"].shape
         return rows, length
 
-    def attach_objective(self, scoring: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
-        scoring.expect_log_probs(pieces, self.shifts_labels)
+    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
+        """Sets up the objective's call to take its values from these pieces of a micro-batch."""
+        call.expect_log_probs(pieces, self.shifts_labels)
 
     def loss_weight(self, part: Mapping[str, Any]) -> float:
         labels = part.get("shift_labels")
@@ -73,7 +74,7 @@ class TokenFormat:
         return int(part["input_ids"].numel())
 
     def num_real_tokens(self, part: Mapping[str, Any]) -> int:
-        """Padding is what a mask hides, or in a packed row a last document that has no label."""
+        """Counts all tokens but those that a mask hides, or in a packed row a last document that has no label."""
         ids = part["input_ids"]
         mask, positions, labels = (part.get(key) for key in ("attention_mask", "position_ids", "labels"))
         if _is_like(mask, ids):
@@ -88,15 +89,15 @@ class TokenFormat:
         inputs, lengths = self.boundaries.find(part) if self.boundaries else (part, None)
         return [HostMicrobatch(inputs, weight, lengths)]
 
-    def probe_loss(self, own_loss: UserLoss, padding: int = IGNORE_INDEX) -> None:
-        """On two rows, of which one is mostly labelled `padding`. Each such label is tried once."""
+    def probe_loss(self, user_loss: UserLoss, padding: int = IGNORE_INDEX) -> None:
+        """Tests whether the loss is a mean, on two rows of which one is mostly labelled `padding`. Once a label."""
         if padding in self._tried_padding or len(self._tried_padding) > _MOST_PADDING_LABELS:
             return
         self._tried_padding.add(padding)
         labels = torch.arange(16, device="cpu").view(2, 8) % self.vocab_size
         labels[1, :6] = padding
         shape = (*labels.shape, self.vocab_size)
-        own_loss.probe(shape, labels, lambda part: self.loss_weight({"labels": part}))
+        user_loss.probe(shape, labels, lambda part: self.loss_weight({"labels": part}))
 
     def _select_columns(self, batch: Any, names: frozenset[str]) -> Any:
         if not isinstance(batch, Mapping):
@@ -105,6 +106,7 @@ class TokenFormat:
         return {key: value for key, value in batch.items() if key in names}
 
     def _checked_ids(self, batch: Mapping[str, Any], key: str) -> Tensor:
+        """Returns the column `key`, after checking that it is a 2-D tensor of ids within the vocabulary."""
         value = batch.get(key)
         if not isinstance(value, Tensor) or value.ndim != 2 or value.dtype not in (torch.int64, torch.int32):
             raise FullpipeError(
@@ -112,7 +114,8 @@ class TokenFormat:
                 f"labels are the unshifted input_ids with {IGNORE_INDEX} wherever no loss is wanted."
             )
         used = value[value != IGNORE_INDEX] if key == "labels" else value
-        if len(wrong := used[(used < 0) | (used >= self.vocab_size)]):
+        wrong = used[(used < 0) | (used >= self.vocab_size)]
+        if len(wrong):
             raise FullpipeError(
                 f"{key} holds {int(wrong[0])}, outside the model's vocabulary of {self.vocab_size}; "
                 "use the model's own tokenizer."
@@ -121,7 +124,7 @@ class TokenFormat:
 
 
 def _padding_labels(labels: Tensor, mask: object) -> list[int]:
-    """The labels at the ends of rows that look like padding: they are masked, or come twice in a row."""
+    """Returns the labels at the ends of rows that look like padding: they are masked, or come twice in a row."""
     if labels.shape[1] < 2:
         return []
     ends = labels[:, [0, -1]]
@@ -133,12 +136,13 @@ def _padding_labels(labels: Tensor, mask: object) -> list[int]:
 
 
 def _is_like(column: object, ids: Tensor) -> TypeGuard[Tensor]:
+    """Returns whether `column` is a tensor of the shape of `ids` and on the same device."""
     return isinstance(column, Tensor) and column.shape == ids.shape and column.device == ids.device
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlicedTokenFormat(TokenFormat):
-    """Slices have no mask to fall back on, so a batch that would need one is refused."""
+    """The format of batches that are sliced along the sequence. Slices have no mask, so none may be needed."""
 
     slicer: Slicer
 

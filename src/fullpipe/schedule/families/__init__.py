@@ -1,4 +1,4 @@
-"""The schedules by name: fixed orders, and a search for those that follow from costs. Imports no torch."""
+"""The named schedules: fixed orders, and a search for those that follow from costs. Imports no torch."""
 
 from dataclasses import replace
 from functools import partial
@@ -30,22 +30,23 @@ def build(
     memory_limit: float | None = None,
     slices: int = 1,
 ) -> Schedule:
-    """The schedule `name`, for any number of ranks and micro-batches. The same arguments give the same schedule.
+    """Builds the schedule `name`, for any number of ranks and micro-batches. The result is deterministic.
 
     `price` gives the stages' costs under a placement, by default equal ones. Where it gives None, "auto" leaves that
-    placement out. `memory_limit` counts whole-rank micro-batches; a fixed order that needs more is refused.
+    placement out. In `memory_limit`, 1 is one micro-batch's activations on all of a rank's stages. A fixed order
+    that needs more is refused.
     """
-    priced = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
-    own = _default_limit(name, pp, microbatches, priced, slices)
-    limit = own if memory_limit is None else memory_limit
-    limits.check_memory_limit(limit, priced, slices)
+    candidates = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
+    default = _default_limit(name, pp, microbatches, candidates, slices)
+    limit = default if memory_limit is None else memory_limit
+    limits.check_memory_limit(limit, candidates, slices)
     if name == "auto":
-        return auto.auto(microbatches, priced, limit, slices)
-    ((place, costs),) = priced.items()
+        return auto.auto(microbatches, candidates, limit, slices)
+    ((place, costs),) = candidates.items()
     family = family_of(name)
     if not isinstance(family, FixedFamily):
         problem = SearchProblem(
-            place, microbatches * slices, costs, min(limit, own) if family.ignores_spare_memory else limit, slices
+            place, microbatches * slices, costs, min(limit, default) if family.ignores_spare_memory else limit, slices
         )
         return problem.to_schedule(search(problem).orders, name)
     schedule = replace(family.build(pp, microbatches, len(place) // pp, slices), name=name)
@@ -60,13 +61,13 @@ def build(
 def default_limit(
     name: str, pp: int, microbatches: int, price: CostFunction | None = None, chunks: int | None = None, slices: int = 1
 ) -> float | None:
-    """The memory limit that `build` takes when it is given none. A fixed order has no limit."""
+    """Returns the memory limit that `build` takes when it is given none, or None for a fixed order."""
     priced = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
     return None if isinstance(family_of(name), FixedFamily) else _default_limit(name, pp, microbatches, priced, slices)
 
 
 def placement(name: str, pp: int, chunks: int | None = None) -> tuple[int, ...]:
-    """The rank of each stage under the schedule `name`. `chunks=None` takes the schedule's usual number."""
+    """Returns the rank of each stage under the schedule `name`. `chunks=None` takes the schedule's usual number."""
     count = _min_chunks(name, pp, chunks)
     if name == "auto":
         raise FullpipeError("the placement of 'auto' follows from the costs; read it from the schedule that is built.")
@@ -77,17 +78,15 @@ def _default_limit(name: str, pp: int, microbatches: int, priced: CostsByPlaceme
     if name == "auto":
         return auto.one_f_one_b_peak(pp, microbatches, priced, slices)
     family = family_of(name)
-    return (
-        float("inf")
-        if isinstance(family, FixedFamily)
-        else limits.limit_for_in_flight(family.in_flight(pp, family.chunks), priced, slices)
-    )
+    if isinstance(family, FixedFamily):
+        return float("inf")
+    return limits.limit_for_in_flight(family.in_flight(pp, family.chunks), priced, slices)
 
 
 def _costs_by_placement(
     name: str, pp: int, microbatches: int, chunks: int | None, price: CostFunction | None, slices: int
 ) -> CostsByPlacement:
-    """The placements that `name` may take, with their costs."""
+    """Checks the sizes, and returns the placements that the schedule `name` may take, with their costs."""
     count = _min_chunks(name, pp, chunks)
     check_count("microbatches", microbatches)
     check_count("slices", slices)
@@ -104,7 +103,7 @@ def _costs_by_placement(
 
 
 def _min_chunks(name: str, pp: int, chunks: int | None) -> int:
-    """The fewest chunks that `name` may take."""
+    """Checks the name and `chunks`, and returns the fewest stages for each rank that the schedule may take."""
     if name not in ALL_NAMES:
         hint = did_you_mean(str(name), ALL_NAMES)
         raise FullpipeError(f"unknown schedule {name!r}{hint}; use one of {', '.join(ALL_NAMES)}.")

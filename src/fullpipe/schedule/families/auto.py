@@ -1,4 +1,4 @@
-"""The shortest step within a memory limit, over placements, chunks and orders."""
+"""The schedule "auto": the shortest step within a memory limit, over placements, chunks and orders."""
 
 import math
 from collections.abc import Iterator
@@ -26,13 +26,13 @@ class _Candidate(NamedTuple):
 
 
 def placements(pp: int, microbatches: int, chunks: int | None) -> list[tuple[int, ...]]:
-    """Those to choose from, fewest chunks first."""
+    """Returns the placements that "auto" chooses from, fewest chunks first."""
     counts = [chunks] if chunks else [v for v in range(1, MAX_CHUNKS + 1) if 3 * pp * v * microbatches <= MAX_OPS]
     return list(dict.fromkeys(place(pp, count) for count in counts for place in (v_shaped, looped)))
 
 
 def one_f_one_b_peak(pp: int, microbatches: int, priced: CostsByPlacement, slices: int = 1) -> float:
-    """1F1B's peak memory or, if its placement has no price, that of as many micro-batches on another."""
+    """Returns 1F1B's peak memory or, if its placement has no costs, that of as many micro-batches on another."""
     if costs := priced.get(looped(pp)):
         held = (min(microbatches * slices, pp - rank + slices - 1) for rank in range(pp))
         return round(max(count * size for count, size in zip(held, costs.memory, strict=True)), 9)
@@ -40,32 +40,35 @@ def one_f_one_b_peak(pp: int, microbatches: int, priced: CostsByPlacement, slice
 
 
 def auto(microbatches: int, priced: CostsByPlacement, limit: float, slices: int = 1) -> Schedule:
-    """Try the placements that fit, the most promising first, until no other can do better. Ties go to fewer chunks."""
+    """Returns the fastest schedule that the search finds within the memory `limit`. Ties go to fewer chunks.
+
+    The placements that fit are tried, the most promising first, until no other can do better.
+    """
     problems = [SearchProblem(place, microbatches * slices, costs, limit, slices) for place, costs in priced.items()]
-    searches = [Search(one) for one in problems if limit_for_in_flight(1, {one.placement: one.costs}, slices) <= limit]
-    entries = _search_placements([one for one in searches if not _has_searched_family(one.problem)])
-    for one in sorted(searches, key=lambda one: one.bound):
-        if one.bound <= _tie_threshold(entries):
-            entries += _named_candidates(one.problem, one.bound, _tie_threshold(entries))
-    shortest = _tie_threshold(entries)
-    _, problem, order = min((entry for entry in entries if entry.makespan <= shortest), key=_complexity)
+    searches = [Search(p) for p in problems if limit_for_in_flight(1, {p.placement: p.costs}, slices) <= limit]
+    candidates = _search_placements([searcher for searcher in searches if not _has_searched_family(searcher.problem)])
+    for searcher in sorted(searches, key=lambda searcher: searcher.bound):
+        if searcher.bound <= _tie_threshold(candidates):
+            candidates += _named_candidates(searcher.problem, searcher.bound, _tie_threshold(candidates))
+    shortest = _tie_threshold(candidates)
+    _, problem, order = min((candidate for candidate in candidates if candidate.makespan <= shortest), key=_complexity)
     return replace(order, name="auto") if isinstance(order, Schedule) else problem.to_schedule(order, "auto")
 
 
 def _search_placements(searches: list[Search]) -> list[_Candidate]:
-    """A short search on each placement that might win, then a full one on the leader."""
+    """Runs a short search on each placement that might win, and then a full one on the leader."""
     started: dict[Search, _Candidate] = {}
-    for one in sorted(searches, key=lambda one: one.bound):
-        if all(one.bound <= entry.makespan * (1 + TOLERANCE) for entry in started.values()):
-            started[one] = _candidate(one.problem, one.run(_PROBE * search_budget(one.problem)))
+    for searcher in sorted(searches, key=lambda searcher: searcher.bound):
+        if all(searcher.bound <= candidate.makespan * (1 + TOLERANCE) for candidate in started.values()):
+            started[searcher] = _candidate(searcher.problem, searcher.run(_PROBE * search_budget(searcher.problem)))
     if started:
-        leader = min(started, key=lambda one: started[one].makespan)
+        leader = min(started, key=lambda searcher: started[searcher].makespan)
         started[leader] = _candidate(leader.problem, leader.run(search_budget(leader.problem)))
     return list(started.values())
 
 
 def _candidate(problem: SearchProblem, found: SearchResult) -> _Candidate:
-    """The search takes links to be free at all times. Only the simulator lets messages queue, and slices differ."""
+    """Times a search result. The search takes links to be free and slices alike, so the simulator may be needed."""
     costs, orders = problem.costs, found.orders
     exact = not (costs.transfer or costs.skew)
     makespan = found.makespan if exact else simulate(problem.to_schedule(orders, ""), costs).makespan
@@ -73,8 +76,9 @@ def _candidate(problem: SearchProblem, found: SearchResult) -> _Candidate:
 
 
 def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> Iterator[_Candidate]:
-    """Every named schedule on this placement that fits and might be the shortest, as `build` would give it."""
-    place, costs, pp, slices = problem.placement, problem.costs, problem.pp, problem.slices
+    """Yields each named schedule on this placement that fits and might beat `shortest`, as `build` would give it."""
+    place, costs = problem.placement, problem.costs
+    pp, slices = problem.pp, problem.slices
     microbatches = problem.microbatches // slices
     limits = [problem.limit] if _has_searched_family(problem) else []
     for family in _families(problem):
@@ -84,8 +88,9 @@ def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> 
         if shortest >= bound and lower_bound(place, microbatches, costs, min(limit, problem.limit), slices) <= shortest:
             found = search(replace(problem, limit=limit))
             if limit <= problem.limit or problem.fits(found.orders):
-                yield (entry := _candidate(problem, found))
-                shortest = min(shortest, entry.makespan * (1 - 2 * TOLERANCE))
+                candidate = _candidate(problem, found)
+                yield candidate
+                shortest = min(shortest, candidate.makespan * (1 - 2 * TOLERANCE))
     for family in reversed(_families(problem)):
         if isinstance(family, FixedFamily) and (shortest > bound or pp == 1):
             schedule = family.build(pp, microbatches, problem.stages // pp, slices)
@@ -94,6 +99,7 @@ def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> 
 
 
 def _families(problem: SearchProblem) -> list[FixedFamily | SearchedFamily]:
+    """Returns the synchronous schedule families that use the problem's placement."""
     chunks = problem.stages // problem.pp
     return [
         family
@@ -106,12 +112,12 @@ def _has_searched_family(problem: SearchProblem) -> bool:
     return any(isinstance(family, SearchedFamily) for family in _families(problem))
 
 
-def _tie_threshold(entries: list[_Candidate]) -> float:
-    """The longest makespan that still ties with the best."""
-    return min((entry.makespan for entry in entries), default=math.inf) * (1 + TOLERANCE)
+def _tie_threshold(candidates: list[_Candidate]) -> float:
+    """Returns the longest makespan that still ties with the best candidate."""
+    return min((candidate.makespan for candidate in candidates), default=math.inf) * (1 + TOLERANCE)
 
 
-def _complexity(entry: _Candidate) -> tuple[int, int, bool]:
-    """Fewer chunks, then fewer messages, then a fixed order, whose backward is not split."""
-    ranks = entry.problem.placement
-    return len(ranks), sum(here != there for here, there in pairwise(ranks)), not isinstance(entry.order, Schedule)
+def _complexity(candidate: _Candidate) -> tuple[int, int, bool]:
+    """Returns the key that breaks ties: fewer chunks, then fewer messages, then a fixed order."""
+    ranks = candidate.problem.placement
+    return len(ranks), sum(here != there for here, there in pairwise(ranks)), not isinstance(candidate.order, Schedule)

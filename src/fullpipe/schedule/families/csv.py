@@ -25,12 +25,13 @@ _COMMUNICATION = re.compile(r"[0-9]+(SEND_|RECV_|UNSHARD|RESHARD|REDUCE_GRAD)")
 
 
 def dumps(schedule: Schedule) -> str:
+    """Returns the schedule as CSV text."""
     rows = (",".join(f"{op.stage}{_LETTERS[op.kind]}{op.microbatch}" for op in order) for order in schedule.orders)
     return "".join(f"{row}\n" for row in rows)
 
 
 def read_orders(path: Path) -> list[list[Op]]:
-    """Each rank's ops. Whether they make a schedule is not checked here."""
+    """Reads each rank's ops from a CSV file, without checking that they make a schedule."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise FullpipeError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a schedule.")
     orders = []
@@ -42,6 +43,7 @@ def read_orders(path: Path) -> list[list[Op]]:
 
 
 def parse(cell: str, place: str) -> Op:
+    """Parses a cell such as "2F0" into an op. `place` names the cell's file and line in an error."""
     if match := _OP.fullmatch(cell):
         return Op(_KINDS[match[2]], int(match[1]), int(match[3]))
     if _COMMUNICATION.match(cell):

@@ -1,4 +1,4 @@
-"""Whatever a user gives as a schedule: a name, a CSV file, a function, or `file.py:function`."""
+"""The resolving of whatever a user gives as a schedule: a name, a CSV file, a function, or `file.py:function`."""
 
 import os
 import runpy
@@ -19,16 +19,17 @@ DEFAULT_MICROBATCHES = 8
 
 
 def is_custom(schedule: ScheduleLike) -> bool:
+    """Returns whether the schedule is the user's own file, function or object, and not a built-in name."""
     return not isinstance(schedule, str) or "." in schedule or os.sep in schedule
 
 
 def normalize_name(schedule: Any) -> Any:
-    """A schedule's name in lower case. A user's own stays as it is."""
+    """Strips and lower-cases a built-in schedule's name, and returns any other schedule unchanged."""
     return schedule if is_custom(schedule) else schedule.strip().lower()
 
 
 def has_fixed_size(schedule: ScheduleLike) -> bool:
-    """Whether it is one list of ops, for its own number of ranks and micro-batches."""
+    """Returns whether the schedule is a CSV file or an object, and so sets its own ranks and micro-batches."""
     if isinstance(schedule, str | os.PathLike):
         return is_custom(schedule) and _function_reference(os.fspath(schedule)) is None
     return isinstance(schedule, Schedule)
@@ -43,11 +44,13 @@ def resolve(
     memory_limit: float | None = None,
     slices: int | None = None,
 ) -> Schedule:
-    """A checked schedule. A fixed one has its own `pp` and `microbatches`, so those may be None.
+    """Builds or loads a schedule, and checks it against the sizes and the memory limit that are given.
 
-    A user's own ops count slices, as a `Schedule`'s do. Only that knows how many make a micro-batch.
+    A CSV file or `Schedule` has its own `pp` and `microbatches`, so those may be None. A user's ops count slices, as a
+    `Schedule`'s do, but only a `Schedule` knows how many slices make a micro-batch.
     """
-    check_count("slices", count := 1 if slices is None else slices)
+    count = 1 if slices is None else slices
+    check_count("slices", count)
     if has_fixed_size(schedule):
         if isinstance(schedule, Schedule):
             result = _assemble(schedule.orders, schedule.name, schedule.slices)
@@ -79,11 +82,13 @@ def resolve(
 
 
 def _function_reference(text: str) -> tuple[Path, str] | None:
+    """Splits `file.py:function` into a path and a name, by default "schedule". Returns None for other text."""
     file, _, function = text.rpartition(":") if ".py:" in text.lower() else (text, "", "schedule")
     return (Path(file), function) if file.lower().endswith(".py") else None
 
 
 def _call_schedule_function(function: Any, pp: int, microbatches: int, slices: int) -> Schedule:
+    """Calls a user's schedule function, given as a callable or as `file.py:function`, and checks its result."""
     whole = type(pp) is type(microbatches) is int and pp > 0 and microbatches > 0
     if not (whole and 2 * pp * microbatches * slices <= MAX_OPS):
         raise FullpipeError(
@@ -97,7 +102,8 @@ def _call_schedule_function(function: Any, pp: int, microbatches: int, slices: i
     if reference and not reference[0].is_file():
         raise FullpipeError(f"the file {reference[0]} does not exist; give a schedule as file.py:function.")
     try:
-        if reference and not callable(function := runpy.run_path(str(reference[0])).get(name)):
+        function = runpy.run_path(str(reference[0])).get(name) if reference else function
+        if reference and not callable(function):
             raise FullpipeError(f"{reference[0]} has no function {name!r}; give a schedule as file.py:function.")
         orders = function(pp, microbatches * slices)
         if not isinstance(orders, Iterable):
@@ -113,25 +119,29 @@ def _call_schedule_function(function: Any, pp: int, microbatches: int, slices: i
 
 
 def _assemble(orders: Iterable[Iterable[Any]], name: str, slices: int) -> Schedule:
-    """A stage lives on the rank that runs it."""
+    """Builds a checked `Schedule` from each rank's ops, and places each stage on the rank that runs it."""
     ranks: list[list[Op]] = []
-    homes: dict[int, int] = {}
+    stage_ranks: dict[int, int] = {}
     count = 0
     try:
         for rank, order in enumerate(orders):
             ranks.append([])
             for item in order:
-                if (count := count + 1) > MAX_OPS:
+                count += 1
+                if count > MAX_OPS:
                     raise FullpipeError(f"it has more than {MAX_OPS:,} ops, the limit.")
-                ranks[rank].append(op := _parse_op(item, rank))
-                homes.setdefault(op.stage, rank)
+                op = _parse_op(item, rank)
+                ranks[rank].append(op)
+                stage_ranks.setdefault(op.stage, rank)
             if not ranks[rank]:
                 raise FullpipeError(f"rank {rank} has no ops; give every rank a stage.")
-        if absent := [stage for stage in range(len(homes) or 1) if stage not in homes]:
+        if absent := [stage for stage in range(len(stage_ranks) or 1) if stage not in stage_ranks]:
             raise FullpipeError(f"no rank runs stage {absent[0]}; number the stages from 0, without gaps.")
         if all(op.kind == Kind.F for order in ranks for op in order):
             raise FullpipeError("it has no backward pass; follow each F with BW, or with B and then W.")
-        schedule = Schedule(tuple(homes[stage] for stage in range(len(homes))), tuple(map(tuple, ranks)), name, slices)
+        schedule = Schedule(
+            tuple(stage_ranks[stage] for stage in range(len(stage_ranks))), tuple(map(tuple, ranks)), name, slices
+        )
         simulate(schedule, Costs.uniform(schedule.placement))  # names a faulty op, or a cycle
     except FullpipeError as error:
         raise FullpipeError(f"schedule {name}: {error}") from None

@@ -13,6 +13,7 @@ def dualpipev(pp: int, microbatches: int) -> Schedule:
 
 
 def _order(pp: int, microbatches: int, rank: int) -> tuple[Op, ...]:
+    """Returns one rank's ops for at least 2 × pp micro-batches."""
     # Capitals are the chunk on the way down, small letters the one on the way up. W is the oldest that waits.
     F, B, BW = ((kind, rank) for kind in (Kind.F, Kind.B, Kind.BW))
     f, b, bw = ((kind, 2 * pp - 1 - rank) for kind in (Kind.F, Kind.B, Kind.BW))
@@ -29,7 +30,8 @@ def _order(pp: int, microbatches: int, rank: int) -> tuple[Op, ...]:
         if kind == Kind.W:
             order.append(waiting.popleft())
             continue
-        order.append(op := Op(kind, stage, done[kind == Kind.F, stage]))
+        op = Op(kind, stage, done[kind == Kind.F, stage])
+        order.append(op)
         done[kind == Kind.F, stage] += 1
         if kind == Kind.B:
             waiting.append(op._replace(kind=Kind.W))

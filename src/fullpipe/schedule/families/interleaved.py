@@ -32,7 +32,7 @@ def interleaved(pp: int, microbatches: int, chunks: int = 2, slices: int = 1) ->
 
 
 def _groups(pp: int, microbatches: int) -> list[list[int | None]]:
-    """Groups of P micro-batches, with any remainder spread among them: a smaller group cannot fill the loop.
+    """Splits the micro-batches into groups of P, with any remainder spread among them, as fewer cannot fill the loop.
 
     They are padded with None to one size. Leaving work out of a regular order cannot add a deadlock.
     """

@@ -1,4 +1,4 @@
-"""What can be asked for: sizes, costs and memory limits."""
+"""Checks of the sizes, costs and memory limits that a schedule is asked for."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ CostsByPlacement = Mapping[tuple[int, ...], Costs]
 
 
 def check_num_ops(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
+    """Raises FullpipeError if a schedule of this size would have more than `MAX_OPS` ops."""
     if (ops := 3 * pp * chunks * microbatches * slices * steps) > MAX_OPS:
         others = f", slices={slices}" * (slices > 1) + f", steps={steps}" * (steps > 1)
         raise FullpipeError(
@@ -22,12 +23,13 @@ def check_num_ops(pp: int, microbatches: int, chunks: int, slices: int = 1, step
 
 
 def check_slices(slices: int, seq_len: int, typed: str) -> None:
-    """`typed` is the option with its value, as the user gave it."""
+    """Raises FullpipeError if a row is too short for so many slices. `typed` is the option as the user gave it."""
     if slices > (most := max(1, seq_len // MIN_SLICE_TOKENS)):
         raise FullpipeError(f"{typed} is more than a row of {seq_len} tokens has; use {most} or less.")
 
 
 def check_costs(costs: Costs, stages: int, microbatches: int) -> None:
+    """Raises FullpipeError if the costs are invalid, all zero, or so large that a step's sum would overflow."""
     costs.check(stages)
     total = sum(costs.forward) + sum(costs.backward) + sum(costs.weight)
     if not total:
@@ -37,6 +39,7 @@ def check_costs(costs: Costs, stages: int, microbatches: int) -> None:
 
 
 def check_memory_limit(limit: float, priced: CostsByPlacement, slices: int = 1) -> None:
+    """Raises FullpipeError if `limit` cannot hold one micro-batch under any of the placements."""
     least = slices * min_unit_memory(priced)
     if not limit >= round(least, 9):
         enough = math.ceil(round(least * 1e4, 5)) / 1e4
@@ -44,10 +47,10 @@ def check_memory_limit(limit: float, priced: CostsByPlacement, slices: int = 1) 
 
 
 def min_unit_memory(priced: CostsByPlacement) -> float:
-    """What one micro-batch or slice takes on the fullest rank, under the placement where that is least."""
+    """Returns the memory of one micro-batch or slice on the fullest rank, under the placement where it is least."""
     return min(max(sum_by_rank(placement, costs.memory)) for placement, costs in priced.items())
 
 
 def limit_for_in_flight(count: float, priced: CostsByPlacement, slices: int = 1) -> float:
-    """The limit that lets every rank hold `count` micro-batches, or one and `count` - 1 slices."""
+    """Returns the memory limit for `count` micro-batches in flight, or with slices for one and `count` - 1 slices."""
     return round((count + slices - 1) * min_unit_memory(priced), 9)

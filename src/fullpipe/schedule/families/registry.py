@@ -1,4 +1,4 @@
-"""The named schedules. Some are one fixed order; the others are a placement and a memory limit for the search."""
+"""The table of named schedules. Each is a fixed order, or a placement and a memory limit to search in."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from fullpipe.schedule.families.sliced import sliced
 
 
 class FixedFamily(NamedTuple):
+    """A named schedule whose order of ops follows from the sizes alone."""
+
     order: Callable[..., Schedule]  # from pp, microbatches and, if `any_chunks`, chunks and slices
     in_flight: Callable[[int, int], float]  # from pp and chunks, about how many micro-batches the fullest rank holds
     place: Callable[[int, int], tuple[int, ...]] = looped
@@ -31,6 +33,8 @@ class FixedFamily(NamedTuple):
 
 
 class SearchedFamily(NamedTuple):
+    """A named schedule whose order of ops is searched for, from the costs and within a memory limit."""
+
     in_flight: Callable[[int, int], float]  # from pp and chunks, the micro-batches that a rank may hold by default
     place: Callable[[int, int], tuple[int, ...]] = looped
     chunks: int = 1
@@ -59,5 +63,5 @@ SYNCHRONOUS = {name: family for name, family in FAMILIES.items() if family.weigh
 
 
 def family_of(name: str) -> FixedFamily | SearchedFamily:
-    """What to expect of a schedule before it is built. "auto" and a user's own are taken to be like ZB-1p."""
+    """Returns a named schedule's traits. "auto" and a user's own schedule are taken to be like ZB-1p."""
     return FAMILIES.get(name, FAMILIES["zb1p"])

@@ -1,4 +1,4 @@
-"""A fixed order over slices. For 1F1B this is Seq1F1B (Sun et al., 2024).
+"""The extension of a fixed order to sequence slices. For 1F1B this is Seq1F1B (Sun et al., 2024).
 
 A row's first backward needs the forward of its last slice. So the order is made for K - 1 more slices than there are,
 and the last forwards and the first backwards are left out: every backward then runs K - 1 forwards later.
@@ -14,7 +14,10 @@ from fullpipe.schedule import Kind, Op, Schedule, nth_backward_unit
 
 
 def sliced(order_for: Callable[[int], Schedule], microbatches: int, slices: int) -> Schedule:
-    """In `order_for(count)` each stage takes its micro-batches in turn. Leaving work out cannot add a deadlock."""
+    """Turns the schedule that `order_for(count)` builds into one in which each micro-batch has `slices` slices.
+
+    In that schedule each stage must take its micro-batches in order. Leaving work out cannot add a deadlock.
+    """
     units, lag = microbatches * slices, slices - 1
     longer = order_for(units + lag)
 
@@ -25,6 +28,6 @@ def sliced(order_for: Callable[[int], Schedule], microbatches: int, slices: int)
             elif op.kind is not Kind.F and op.microbatch >= lag:
                 yield Op(op.kind, op.stage, nth_backward_unit(op.microbatch - lag, slices))
 
-    return (
-        replace(longer, orders=tuple(tuple(kept(order)) for order in longer.orders), slices=slices) if lag else longer
-    )
+    if not lag:
+        return longer
+    return replace(longer, orders=tuple(tuple(kept(order)) for order in longer.orders), slices=slices)

@@ -1,4 +1,4 @@
-"""A time that no order of ops on a placement can beat."""
+"""Lower bounds on the makespan of any schedule with a given placement."""
 
 import math
 from collections import Counter
@@ -18,9 +18,9 @@ def lower_bound(
     slices: int = 1,
     even: bool = False,
 ) -> float:
-    """No schedule with this placement, and within this limit if one is given, has a shorter makespan.
+    """Returns a time that no schedule with this placement can beat, within `memory_limit` if that is given.
 
-    Of `even` ranks only the first and the last are looked at.
+    `even` says that all ranks have equal costs, so that only the first and the last need to be looked at.
     """
     costs.check(len(placement))
     if microbatches < 1:
@@ -43,7 +43,7 @@ def lower_bound(
 
 
 def _work_bound(problem: SearchProblem, stages: list[int], starts: list[float], path: float) -> float:
-    """A rank's work, and the time that it must idle before its first B and after its last F."""
+    """Returns a rank's work plus the time that it must idle before its first B and after its last F."""
     costs, top = problem.costs, stages[-1]
     f, b, w, memory = costs.forward, costs.backward, costs.weight, costs.memory
     early = _most_work(problem, [(f[s], memory[s]) for s in stages])
@@ -59,7 +59,7 @@ def _work_bound(problem: SearchProblem, stages: list[int], starts: list[float], 
 
 
 def _most_work(problem: SearchProblem, items: Iterable[tuple[float, float]]) -> float:
-    """The most time that fits in memory, from M each of these (time, memory): a fractional knapsack."""
+    """Returns the most work that fits in memory, from M each of these (time, memory): a fractional knapsack."""
     room, total = problem.limit, 0.0
     for time, size in sorted(items, key=lambda item: item[1] / item[0] if item[0] else math.inf):
         count = min(problem.microbatches, room / size) if size else problem.microbatches
@@ -69,14 +69,14 @@ def _most_work(problem: SearchProblem, items: Iterable[tuple[float, float]]) -> 
 
 
 def _round_trip_bound(problem: SearchProblem, stages: list[int], starts: list[float], path: float) -> float:
-    """Every F and B of these stages of one rank lies between the way there and the way back."""
+    """Returns the time of all F and B ops of these stages of one rank, plus the way to them and the way back."""
     costs, first = problem.costs, stages[0]
     way_back = path - starts[problem.backward_stream(first)] - costs.backward[first]
     return starts[first] + problem.microbatches * sum(costs.forward[s] + costs.backward[s] for s in stages) + way_back
 
 
 def _memory_bound(problem: SearchProblem, stages: list[int], starts: list[float]) -> float:
-    """Little's law: a rank holds each activation for a round trip at least, and only so many at once."""
+    """Returns the bound of Little's law: a rank holds each activation for a round trip, and only so many at once."""
     costs = problem.costs
     held = sum(costs.memory[s] * (starts[problem.backward_stream(s)] + costs.backward[s] - starts[s]) for s in stages)
     waits = (problem.slices - 1) / 2  # the mean slice's, for the later ones of its row

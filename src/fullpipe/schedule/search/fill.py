@@ -1,4 +1,4 @@
-"""Time a skeleton, and put each W where its rank would wait for an input or runs out of memory."""
+"""The filling of a skeleton, an order of F and B ops, with W ops wherever a rank would idle or run out of memory."""
 
 import math
 from collections import deque
@@ -9,16 +9,19 @@ from fullpipe.schedule.search.problem import Orders, SearchProblem, SearchResult
 def fill_weight_ops(
     problem: SearchProblem, skeleton: Orders, target: float, cutoff: float = math.inf
 ) -> SearchResult | None:
-    """None if the skeleton deadlocks or cannot end before `cutoff`. It must fit in memory.
+    """Adds the W ops to an order of F and B ops that fits in memory, and times the result.
 
-    A W runs in any wait that it fits. It runs in a shorter one too, and holds up the next op, if
-    the rank would otherwise idle too long to end by `target`. Where the skeleton has a W, the oldest one runs.
+    A W runs in any wait that it fits. It runs in a shorter one too, and holds up the next op, if the rank would
+    otherwise idle too long to end by `target`. Where the skeleton has a W, the oldest one runs. Returns None if the
+    skeleton deadlocks or cannot end before `cutoff`.
     """
-    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.capacity
+    stages, durations = problem.stages, problem.durations
+    changes, capacity = problem.changes, problem.capacity
     ranks, hops = (*problem.ranks, 0), problem.hops
     arrivals: list[deque[float]] = [deque() for _ in ranks]
     arrivals[0].extend([0.0] * problem.microbatches)
-    slices, turn, turned = problem.slices, stages - 1, 0
+    slices, last_forward = problem.slices, stages - 1
+    num_forwarded = 0  # the slices that have passed the last stage
     awaited = [False] * len(ranks)
     orders: Orders = [[] for _ in skeleton]
     weights: list[deque[int]] = [deque() for _ in skeleton]
@@ -28,28 +31,28 @@ def fill_weight_ops(
     while runnable:
         rank = runnable.popleft()
         todo, order, pending = skeleton[rank], orders[rank], weights[rank]
-        first, clock, level, finish = states[rank]
+        first, clock, memory, finish = states[rank]
         for position in range(first, len(todo)):
             stream = todo[position]
             if stream >= 2 * stages:
                 if pending:
                     order.append(weight := pending.popleft())
                     clock += durations[weight]
-                    level += changes[weight]
+                    memory += changes[weight]
                 continue
             if not arrivals[stream]:
                 awaited[stream] = True
                 break
             ready = arrivals[stream].popleft()
-            level += changes[stream]
+            memory += changes[stream]
             while pending and (
-                level > room
+                memory > capacity
                 or (wait := ready - clock) >= durations[pending[0]]
                 or (wait > 0 and finish + wait > target)
             ):
                 order.append(weight := pending.popleft())
                 clock += durations[weight]
-                level += changes[weight]
+                memory += changes[weight]
             if ready > clock:
                 finish += ready - clock
                 clock = ready
@@ -59,9 +62,9 @@ def fill_weight_ops(
             order.append(stream)
             if stream >= stages:
                 pending.append(stream + stages)
-            if stream != turn:
+            if stream != last_forward:
                 arrivals[stream + 1].append(clock + hops[stream])
-            elif (turned := turned + 1) % slices:
+            elif (num_forwarded := num_forwarded + 1) % slices:
                 continue
             else:
                 arrivals[stages].extend([clock] * slices)
@@ -70,7 +73,7 @@ def fill_weight_ops(
                 runnable.append(ranks[stream + 1])
         else:
             position = len(todo)
-        states[rank] = position, clock, level, finish
+        states[rank] = position, clock, memory, finish
     if any(awaited):
         return None
     return SearchResult(max(state[3] for state in states), [[*o, *w] for o, w in zip(orders, weights, strict=True)])

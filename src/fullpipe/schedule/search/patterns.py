@@ -1,4 +1,4 @@
-"""Regular skeletons that fit in memory, from which the search starts."""
+"""Regular skeletons (orders of F and B ops) that fit in memory, from which the search starts."""
 
 import math
 from bisect import bisect
@@ -18,7 +18,7 @@ _PACES = [(2, 1, 2, 1), (3, 1, 3, 1), (1, 1, 1, 1), (1, 2, 1, 2), (1, 1, 2, 2), 
 
 
 def patterns(problem: SearchProblem) -> Iterator[Orders]:
-    """The likeliest first."""
+    """Yields regular orders of F and B ops that fit in memory, the most promising first."""
     if problem.placement == looped(problem.pp, problem.stages // problem.pp):
         yield from _looped_skeletons(problem)
     else:
@@ -26,7 +26,7 @@ def patterns(problem: SearchProblem) -> Iterator[Orders]:
 
 
 def published_timetable(problem: SearchProblem) -> Orders | None:
-    """For a V of two chunks, the first that fits of the timetables of ZB-V, V-Half and V-Min, W included."""
+    """Returns the first order of ZB-V, V-Half and V-Min that fits in memory, or None for any other placement."""
     pp = problem.pp
     if problem.placement != v_shaped(pp):
         return None
@@ -41,7 +41,7 @@ def published_timetable(problem: SearchProblem) -> Orders | None:
 
 
 def _weight_ticks(problem: SearchProblem, ticks: list[float]) -> list[float]:
-    """Each W takes the first free slot after its B."""
+    """Returns each W's tick in a timetable: the first free slot of its rank after its B."""
     weights = ticks[problem.stages :]
     for stages in problem.rank_stages:
         returns = [problem.backward_stream(stage) for stage in stages]
@@ -54,7 +54,7 @@ def _weight_ticks(problem: SearchProblem, ticks: list[float]) -> list[float]:
 
 
 def one_at_a_time(problem: SearchProblem) -> Orders:
-    """The skeleton that holds least."""
+    """Returns the order of F and B ops that needs least memory, with one micro-batch in flight."""
     slices = problem.slices
     return [
         (stages * slices + [problem.backward_stream(s) for s in stages[::-1]] * slices)
@@ -64,31 +64,35 @@ def one_at_a_time(problem: SearchProblem) -> Orders:
 
 
 def _looped_skeletons(problem: SearchProblem) -> Iterator[Orders]:
-    """1F1B and its interleaved form, over the size of a group and how far each rank's F runs ahead of its B."""
-    pp, microbatches, costs = problem.pp, problem.microbatches, problem.costs
+    """Yields variants of 1F1B and its interleaved form, over group sizes and warm-up lengths."""
+    pp, microbatches = problem.pp, problem.microbatches
     chunks, slices = problem.stages // pp, problem.slices
-    fullest = max(sum(costs.memory[s] for s in stages) for stages in problem.rank_stages)
+    fullest = max(sum(problem.costs.memory[s] for s in stages) for stages in problem.rank_stages)
     most = int(min(microbatches, problem.capacity / fullest)) if fullest else microbatches
     seen = []
     for share, slope in _LOOPS:
         size = max(1, min(most // slices, round(share * min(most, pp) / slices))) if chunks > 1 else 1
         groups = [rows * slices for rows in _group_sizes(microbatches // slices, size)]
         steps = [chunk for group in groups for chunk in range(chunks) for _ in range(group)]
-        leads = _warmup_lengths(problem, steps, ((chunks - 1) * size + 1) * slices, slope)
-        if leads and (groups, leads) not in seen:
-            seen.append((groups, leads))
-            yield [_alternate(problem, rank, steps, lead) for rank, lead in enumerate(leads)]
+        warmups = _warmup_lengths(problem, steps, ((chunks - 1) * size + 1) * slices, slope)
+        if warmups and (groups, warmups) not in seen:
+            seen.append((groups, warmups))
+            yield [_alternate(problem, rank, steps, warmup) for rank, warmup in enumerate(warmups)]
 
 
 def _group_sizes(microbatches: int, size: int) -> list[int]:
-    """The first group is full, to fill the pipeline, and the others share the rest evenly."""
+    """Splits the micro-batches into groups: a first of `size`, to fill the pipeline, and even ones for the rest."""
     rest = microbatches - size
     count = -(-rest // size)
     return [size, *((rest + index) // count for index in reversed(range(count)))]
 
 
 def _warmup_lengths(problem: SearchProblem, steps: list[int], least: int, slope: float | None) -> list[int] | None:
-    """The F that each rank runs before its first B: `slope` more than the next rank, or rising evenly to the limit."""
+    """Returns how many F ops each rank runs before its first B, or None if even `least` do not fit in memory.
+
+    Each runs `slope` more than the next rank or, without a slope, the counts rise evenly to the memory limit. `steps`
+    is the chunk of each F in turn.
+    """
     caps = list(accumulate((_longest_warmup(problem, rank, steps, least) for rank in range(problem.pp)), min))
     if caps[-1] < least:
         return None
@@ -99,31 +103,37 @@ def _warmup_lengths(problem: SearchProblem, steps: list[int], least: int, slope:
 
 
 def _longest_warmup(problem: SearchProblem, rank: int, steps: list[int], least: int) -> int:
+    """Returns the most F ops that the rank can run before its first B within the memory limit."""
     sizes = [problem.costs.memory[stage] for stage in problem.rank_stages[rank]]
     if min(sizes) == max(sizes):
         return int(min(len(steps), problem.capacity / sizes[0])) if sizes[0] else len(steps)
     taken = list(accumulate(map(sizes.__getitem__, steps)))
     freed = [0.0, *accumulate(map(sizes[::-1].__getitem__, steps))]
-    leads = range(least, len(steps) + 1)
-    return least - 1 + bisect(leads, problem.capacity, key=lambda lead: max(map(sub, taken[lead - 1 :], freed)))
+    warmups = range(least, len(steps) + 1)
+    return least - 1 + bisect(warmups, problem.capacity, key=lambda warmup: max(map(sub, taken[warmup - 1 :], freed)))
 
 
-def _alternate(problem: SearchProblem, rank: int, steps: list[int], lead: int) -> list[int]:
+def _alternate(problem: SearchProblem, rank: int, steps: list[int], warmup: int) -> list[int]:
+    """Returns a rank's order: `warmup` F ops, then B and F in turn, then the remaining B ops."""
     stages = problem.rank_stages[rank]
     returns = [problem.backward_stream(stage) for stage in reversed(stages)]
     forwards, backwards = [stages[chunk] for chunk in steps], [returns[chunk] for chunk in steps]
-    steady = chain.from_iterable(zip(backwards, forwards[lead:], strict=False))
-    return [*forwards[:lead], *steady, *backwards[len(steps) - lead :]]
+    steady = chain.from_iterable(zip(backwards, forwards[warmup:], strict=False))
+    return [*forwards[:warmup], *steady, *backwards[len(steps) - warmup :]]
 
 
 def _timetable_skeletons(problem: SearchProblem) -> Iterator[Orders]:
-    """Every micro-batch follows one timetable, a period after the one before (Qi et al., 2024, "building blocks")."""
+    """Yields orders in which all micro-batches repeat one timetable (the "building blocks" of Qi et al., 2024)."""
     for paces in _PACES:
         yield _repeat(problem, _stretch(problem, _timetable(problem, paces, (0.5, 0.5), 0)))
 
 
 def _timetable(problem: SearchProblem, paces: Sequence[float], turns: Sequence[float], pause: float) -> list[float]:
-    """When each stream runs. `paces` is the time from one to the next: for F down and up the ranks, then for B."""
+    """Returns the tick at which one micro-batch runs each of its F and B ops.
+
+    `paces` is the time from one op to the next: for F down and up the ranks, then for B. `turns` is that time for F and
+    for B within one rank, and `pause` is added before the first B.
+    """
     steps = [
         turns[stream >= problem.stages] if here == there else paces[2 * (stream >= problem.stages) + (there < here)]
         for stream, (here, there) in enumerate(pairwise(problem.ranks))
@@ -133,7 +143,7 @@ def _timetable(problem: SearchProblem, paces: Sequence[float], turns: Sequence[f
 
 
 def _stretch(problem: SearchProblem, ticks: list[float]) -> list[float]:
-    """The slowest pace that fits: the longer an activation may stay, the more slack there is to hide delays in."""
+    """Scales a timetable to the slowest pace that fits in memory, which leaves the most slack to hide delays in."""
     low, high = 0.5 / ticks[-1], 2.0
     for _ in range(10):
         middle = math.sqrt(low * high)
@@ -142,6 +152,7 @@ def _stretch(problem: SearchProblem, ticks: list[float]) -> list[float]:
 
 
 def _fits(problem: SearchProblem, offsets: list[float]) -> bool:
+    """Returns whether a timetable, repeated once a period for every micro-batch, stays within the memory limit."""
     hold, count = (
         problem.skeleton_changes.__getitem__,
         min(problem.microbatches, math.ceil(offsets[-1]) + problem.slices),
@@ -150,11 +161,12 @@ def _fits(problem: SearchProblem, offsets: list[float]) -> bool:
 
 
 def _repeat(problem: SearchProblem, offsets: list[float]) -> Orders:
+    """Returns each rank's order when every micro-batch follows the timetable `offsets`, one period after the last."""
     return list(_orders(problem, offsets, problem.microbatches))
 
 
 def _orders(problem: SearchProblem, offsets: list[float], count: int) -> Iterator[list[int]]:
-    """Each rank's ops by time. Between the start of one stream and the end of another, a period just repeats."""
+    """Yields each rank's order for `count` repeats of a timetable. A period repeats until a stream starts or ends."""
     lag = problem.slices - 1  # of every backward, so that it follows the forward of its row's last slice
     for stages in problem.rank_stages:
         streams = stages + [problem.backward_stream(stage) for stage in stages]

@@ -1,4 +1,4 @@
-"""What a search is asked, and the compact form in which it answers.
+"""The input of the schedule search, and the compact form of orders on which it works.
 
 Each stage takes its micro-batches in order, so an op is known by its *stream* alone: its kind and its stage. With S
 stages, the streams are numbered along a micro-batch's path, and the weight gradients follow:
@@ -24,12 +24,16 @@ TOLERANCE = 1e-9  # what float drift may add to a memory level, or to a time as 
 
 
 class SearchResult(NamedTuple):
+    """Each rank's order as stream numbers, with the time of the step that it gives."""
+
     makespan: float
     orders: Orders
 
 
 @dataclass(frozen=True)
 class SearchProblem:
+    """A placement, a number of micro-batches or slices, costs and a memory limit, for which an order is sought."""
+
     placement: tuple[int, ...]
     microbatches: int
     costs: Costs
@@ -46,6 +50,7 @@ class SearchProblem:
 
     @cached_property
     def rank_stages(self) -> list[list[int]]:
+        """The stages of each rank."""
         stages: list[list[int]] = [[] for _ in range(self.pp)]
         for stage, rank in enumerate(self.placement):
             stages[rank].append(stage)
@@ -63,17 +68,18 @@ class SearchProblem:
 
     @cached_property
     def durations(self) -> tuple[float, ...]:
+        """The time that an op of each stream takes."""
         return (*self.costs.forward, *self.costs.backward[::-1], *self.costs.weight[::-1])
 
     @cached_property
     def changes(self) -> tuple[float, ...]:
-        """What an op of each stream adds to its rank's memory."""
+        """The activation memory that an op of each stream allocates or, if negative, frees."""
         changes = memory_changes(self.costs)
         return (*changes[Kind.F], *changes[Kind.B][::-1], *changes[Kind.W][::-1])
 
     @cached_property
     def skeleton_changes(self) -> tuple[float, ...]:
-        """The same if each W ran at once after its B. No way to add W to a skeleton needs less memory."""
+        """The memory change of each stream if every W ran right after its B, which is the least that is possible."""
         return (*self.costs.memory, *(-size for size in self.costs.memory[::-1]), *(0.0,) * self.stages)
 
     @cached_property
@@ -83,15 +89,16 @@ class SearchProblem:
         return [self.microbatches * sum(f[s] + b[s] + w[s] for s in stages) for stages in self.rank_stages]
 
     def backward_stream(self, stage: int) -> int:
-        """The B stream of a stage."""
+        """Returns the number of the stream that holds the stage's B ops."""
         return 2 * self.stages - 1 - stage
 
     def skeleton(self, orders: Orders) -> Orders:
+        """Returns the orders without their W ops."""
         weights = 2 * self.stages
         return [[stream for stream in order if stream < weights] for order in orders]
 
     def drop_cooldown_weights(self, orders: Orders) -> Orders:
-        """Leave out the W of the cool-down, which starts once a rank has taken in its last micro-batch."""
+        """Returns the orders without the W ops that follow each rank's first F of its last micro-batch."""
         loose = []
         for order in orders:
             end = len(order) - order[::-1].index(order[0])
@@ -99,6 +106,7 @@ class SearchProblem:
         return loose
 
     def to_schedule(self, orders: Orders, name: str) -> Schedule:
+        """Expands orders of stream numbers into a `Schedule` of ops."""
         stages = range(self.stages)
         streams = [(Kind.F, s) for s in stages] + [(kind, s) for kind in (Kind.B, Kind.W) for s in reversed(stages)]
         forth = range(self.microbatches)
@@ -108,12 +116,13 @@ class SearchProblem:
         return Schedule(self.placement, ranks, name, self.slices)
 
     def fits(self, orders: Orders) -> bool:
+        """Returns whether every rank's order stays within the memory limit."""
         change = self.changes.__getitem__
         return all(max(accumulate(map(change, order))) <= self.capacity for order in orders)
 
     @cached_property
     def capacity(self) -> float:
-        """The limit, with an allowance for float drift that is lost again when a peak is rounded."""
+        """The memory limit, with an allowance for float drift that is lost again when a peak is rounded."""
         return self.limit + TOLERANCE * 0.499
 
     @cached_property
@@ -128,6 +137,6 @@ class SearchProblem:
         return replace(self, costs=replace(self.costs, forward=ones, backward=ones, weight=ones, comm=0.0))
 
     def reflect(self, orders: Orders) -> Orders:
-        """The skeleton of these orders for the mirror."""
+        """Returns the orders reversed in time, with F and B swapped and no W: a skeleton for `mirror`."""
         last = 2 * self.stages - 1
         return [[last - stream for stream in reversed(order) if stream <= last] for order in orders]

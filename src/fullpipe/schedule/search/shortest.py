@@ -1,4 +1,4 @@
-"""Search for the shortest order on one placement: squeeze regular patterns, then rework the best of them."""
+"""The search for the shortest order on one placement. It squeezes regular patterns, then reworks the best of them."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _FILL = 0.25  # what a fill costs, in squeezes
 
 
 def search_budget(problem: SearchProblem) -> float:
-    """The budget of a full search, in squeezes of the whole step. It counts work, so that all ranks agree."""
+    """Returns how many simulations of the step a full search may run. Counting work, not time, lets all ranks agree."""
     size = max(problem.pp, problem.stages / 4) * problem.microbatches
     at_once = min(100.0, 1600 / size)  # a small case must answer with no wait to be felt
     in_seconds = min(24.0, size / 10, 80_000 / size)
@@ -27,12 +27,12 @@ def search_budget(problem: SearchProblem) -> float:
 
 @lru_cache(maxsize=32)
 def search(problem: SearchProblem) -> SearchResult:
-    """The result of a full search. It is shared, so leave it unchanged."""
+    """Returns the best order that a full search finds. The result is cached and shared, so leave it unchanged."""
     return Search(problem).run(search_budget(problem))
 
 
 class Search:
-    """A search that can be taken up again. It ends early when it meets the lower bound."""
+    """A resumable local search for the shortest order. It ends early when it meets the lower bound."""
 
     def __init__(self, problem: SearchProblem) -> None:
         self.problem = problem
@@ -45,12 +45,13 @@ class Search:
         self._steps = self._explore()
 
     def run(self, budget: float) -> SearchResult:
-        """Go on until `budget` is spent, counted from the start of the search."""
+        """Searches on until `budget` simulations are spent in all, and returns the best order so far."""
         while not self.best.orders or (self._spent < budget and self.best.makespan > self.bound * (1 + TOLERANCE)):
             next(self._steps)
         return self.best
 
     def _explore(self) -> Iterator[None]:
+        """Tries regular patterns and then random refinements for ever, and yields wherever the search may pause."""
         problem, policies = self.problem, cycle(_POLICIES)
         if timetable := published_timetable(problem):
             yield from self._squeeze_timetable(timetable)
@@ -75,7 +76,7 @@ class Search:
             current = self._latest if self._random.random() < 0.5 else self.best
 
     def _squeeze_and_fill(self, skeleton: Orders, policy: Policy) -> Iterator[None]:
-        """Squeeze a skeleton, then place its W afresh, with each rank idling no more than the bound allows."""
+        """Squeezes a skeleton, then places its W ops afresh, with each rank idling no more than the bound allows."""
         found = self._squeeze(self.problem, skeleton, policy)
         yield
         if found:
@@ -84,7 +85,7 @@ class Search:
             yield
 
     def _squeeze_timetable(self, timetable: Orders) -> Iterator[None]:
-        """Squeeze a timetable as if all ops were of one length, which keeps the pattern of its steady state."""
+        """Squeezes a timetable as if all ops were of one length, which keeps the pattern of its steady state."""
         problem = self.problem
         self._fill(timetable, math.inf)
         for policy in (_PATIENT, Policy(1.0, 1.0, weights_first=True)):
@@ -97,7 +98,7 @@ class Search:
         )
 
     def _squeeze_both_ways(self, orders: Orders, policy: Policy) -> Iterator[None]:
-        """Squeeze towards the end of the step and back again, which brings forward the ops that others wait for."""
+        """Squeezes towards the end of the step and back again, which brings forward the ops that others wait for."""
         problem = self.problem
         found = self._squeeze(problem.mirror, problem.reflect(orders), policy)
         if found:
@@ -108,6 +109,7 @@ class Search:
         return Policy(min(1.0, 1.5 * draw()), min(1.0, max(0.0, 2 * draw() - 0.5)), draw() < 0.2)
 
     def _squeeze(self, problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchResult | None:
+        """Calls `squeeze`, charges it to the budget, and keeps the result if it is the best for the real problem."""
         self._spent += 1
         found = squeeze(problem, skeleton, policy)
         if found and problem is self.problem:
@@ -115,6 +117,7 @@ class Search:
         return found
 
     def _fill(self, skeleton: Orders, target: float) -> None:
+        """Calls `fill_weight_ops`, charges it to the budget, and keeps the result if it is the best so far."""
         self._spent += _FILL
         if found := fill_weight_ops(self.problem, skeleton, target, self.best.makespan):
             self._keep_if_best(found)

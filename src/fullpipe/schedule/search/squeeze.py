@@ -1,4 +1,4 @@
-"""Run a skeleton in time order, and let a rank that would wait take a later op whose input has come.
+"""List scheduling of a skeleton, in which a rank that would wait takes a later op whose input has come.
 
 An F may overtake only ops at which the skeleton has memory to spare for it. What remains of the skeleton therefore
 always fits, and its oldest op can always run: there is no deadlock and no need to backtrack.
@@ -14,12 +14,16 @@ from fullpipe.schedule.search.problem import Orders, SearchProblem, SearchResult
 
 
 class Policy(NamedTuple):
+    """The thresholds at which a waiting rank runs another op in place of its next one."""
+
     overtake: float  # a later op runs if this share of it is done when the next one's input comes
     gap: float  # the same for a W
     weights_first: bool = False  # whether a waiting W goes before a later op
 
 
 class _Rank:
+    """One rank's progress through its skeleton."""
+
     def __init__(self, problem: SearchProblem, rank: int, todo: list[int]) -> None:
         self.todo = list(todo)  # an op that has run out of turn is struck out with -1
         self.levels = list(accumulate(map(problem.skeleton_changes.__getitem__, todo)))
@@ -35,15 +39,17 @@ class _Rank:
 
 
 def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchResult | None:
-    """None if the skeleton deadlocks."""
-    stages, durations, changes, room = problem.stages, problem.durations, problem.changes, problem.capacity
-    hosts, hops, slices, turned = problem.ranks, problem.hops, problem.slices, 0
+    """Closes a skeleton's idle gaps by running later ops and W ops in them. Returns None if the skeleton deadlocks."""
+    stages, durations = problem.stages, problem.durations
+    changes, capacity = problem.changes, problem.capacity
+    stream_ranks, hops = problem.ranks, problem.hops
+    slices, num_forwarded = problem.slices, 0
     ranks = [_Rank(problem, index, todo) for index, todo in enumerate(skeleton)]
-    arrivals: list[deque[float]] = [deque() for _ in hosts]
+    arrivals: list[deque[float]] = [deque() for _ in stream_ranks]
     arrivals[0].extend([0.0] * problem.microbatches)
-    agenda = [(0.0, index) for index in range(problem.pp)]
-    while agenda:
-        now, index = heappop(agenda)
+    wakeups = [(0.0, index) for index in range(problem.pp)]
+    while wakeups:
+        now, index = heappop(wakeups)
         rank = ranks[index]
         if now != rank.wake or rank.head == len(rank.todo):
             continue
@@ -51,34 +57,35 @@ def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchR
         if stream >= 2 * stages:
             _advance(rank, rank.head)
             if not rank.weights:
-                heappush(agenda, (now, index))
+                heappush(wakeups, (now, index))
                 continue
         elif not (arrivals[stream] and arrivals[stream][0] <= now):
             stream, rank.wake = _choose_overtaker(problem, rank, arrivals, now, policy)
             if stream < 0:
                 if rank.wake < math.inf:
-                    heappush(agenda, (rank.wake, index))
+                    heappush(wakeups, (rank.wake, index))
                 continue
-        if stream >= 2 * stages or (rank.level + changes[stream] > room and rank.weights):
+        if stream >= 2 * stages or (rank.level + changes[stream] > capacity and rank.weights):
             stream = rank.weights.popleft()
         rank.finish += now - rank.clock
         rank.order.append(stream)
         rank.level += changes[stream]
-        rank.wake = rank.clock = now = now + durations[stream]
-        heappush(agenda, (now, index))
+        now += durations[stream]
+        rank.wake = rank.clock = now
+        heappush(wakeups, (now, index))
         if stream >= 2 * stages:
             continue
         arrivals[stream].popleft()
         _mark_started(problem, rank, stream)
         if stream == stages - 1:
-            if (turned := turned + 1) % slices == 0:
+            if (num_forwarded := num_forwarded + 1) % slices == 0:
                 arrivals[stages].extend([now] * slices)
         elif stream + 1 < 2 * stages:
             arrivals[stream + 1].append(ready := now + hops[stream])
-            other = ranks[hosts[stream + 1]]
+            other = ranks[stream_ranks[stream + 1]]
             if other.wake > ready and other.wake > other.clock:
                 other.wake = ready
-                heappush(agenda, (ready, hosts[stream + 1]))
+                heappush(wakeups, (ready, stream_ranks[stream + 1]))
     if any(rank.head < len(rank.todo) for rank in ranks):
         return None
     return SearchResult(max(rank.finish for rank in ranks), [[*rank.order, *rank.weights] for rank in ranks])
@@ -87,7 +94,7 @@ def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchR
 def _choose_overtaker(
     problem: SearchProblem, rank: _Rank, arrivals: list[deque[float]], now: float, policy: Policy
 ) -> tuple[int, float]:
-    """The stream to run while the next op waits for its input or, with -1, the time to look again."""
+    """Returns the stream to run while the rank's next op waits for its input, or -1, and the time to look again."""
     durations, head = problem.durations, rank.head
     inputs = arrivals[rank.todo[head]]
     wake = inputs[0] if inputs else math.inf
@@ -110,7 +117,7 @@ def _choose_overtaker(
 
 
 def _mark_started(problem: SearchProblem, rank: _Rank, stream: int) -> None:
-    """Take an F or B that has started off the skeleton."""
+    """Takes the stream's next F or B off the rank's skeleton, and updates the memory of the ops that it overtook."""
     head, place = rank.head, rank.places[stream].popleft()
     if stream >= problem.stages:
         rank.weights.append(stream + problem.stages)
@@ -121,6 +128,7 @@ def _mark_started(problem: SearchProblem, rank: _Rank, stream: int) -> None:
 
 
 def _advance(rank: _Rank, place: int) -> None:
+    """Strikes out the op at index `place` of the rank's skeleton, and moves `head` to the first op that is left."""
     todo, head = rank.todo, rank.head
     todo[place] = -1
     while head < len(todo) and todo[head] < 0:
