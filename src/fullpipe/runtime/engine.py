@@ -67,10 +67,9 @@ class Engine:
         self._has_head = mesh.pp_rank == schedule.placement[-1]
         self._has_loss = self._has_head and not mesh.tp_rank  # true on one rank of each replica
 
-        grid = layout.prices.grid
-        self.weights = Weights(mesh, local_model, may_differ, grid.reshard, grid.offload_optimizer)
+        self.weights = Weights(mesh, local_model, layout.config, may_differ)
         self.transport = Transport(mesh)
-        self.programs = Programs(layout, self.weights.ties, mesh.fsdp)
+        self.programs = Programs(layout, self.weights.ties)
         self._handlers = hooks.make_handlers(self.weights)
         self.optimizer_guard = OptimizerGuard(mesh, local_model, self.weights)
         self.background_failure = BackgroundFailure()

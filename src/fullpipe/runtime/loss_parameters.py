@@ -95,7 +95,7 @@ class LossParameters:
         return [tensor for tensor in self._known if tensor.grad is not None and _STEPPED.get(tensor) is not False]
 
     def _find_optimizers(self, model_weights: Container[Tensor]) -> None:
-        """Searches the heap for optimizers, since a loop clips before they first step. With none, all parameters count."""
+        """Searches the heap for optimizers, as a loop clips before they step. Without any, all parameters count."""
         optimizers = [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
         held = {weight for found in optimizers if "param_groups" in vars(found) for weight in parameters_of(found)}
         has_optimizer = any(weight in model_weights for weight in held)

@@ -15,17 +15,17 @@ _CACHE_SIZE = 64
 class Programs:
     """Describes each kind of step as a `StepSpec` and lowers it. Each result is verified and cached."""
 
-    def __init__(self, layout: Layout, tied_ranks: Sequence[tuple[int, ...]], sharded: bool) -> None:
-        grid = layout.prices.grid
+    def __init__(self, layout: Layout, tied_ranks: Sequence[tuple[int, ...]]) -> None:
+        parallel = layout.config.parallel
         self._layout = layout
         self._training = StepSpec(
             layout.schedule,
             layout.costs,
             tied_ranks=tied_ranks,
-            all_gather_weights=sharded,
+            all_gather_weights=parallel.fsdp,
             reduce_gradients=True,
-            lockstep=grid.reshard or grid.ep > 1,
-            lockstep_spans_messages=grid.ep == 1,
+            lockstep=parallel.reshard or parallel.ep > 1,
+            lockstep_spans_messages=parallel.ep == 1,
             overlap_gain=layout.overlap_gain,
         )
         self._forward_only = replace(

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fullpipe.config import PipelineConfig
 from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.distributed.dtensors import DTensorFactory, full_tensor, lazy_full_tensor, local_tensor
 from fullpipe.distributed.mesh import Mesh
@@ -47,9 +48,7 @@ def squared_norm(gradient: Tensor) -> Tensor:
 class Weights:
     """A rank's master weights, and the all-gathers, gradient reductions and clipping that act on them."""
 
-    def __init__(
-        self, mesh: Mesh, local_model: LocalModel, may_differ: bool, reshard: bool = False, on_host: bool = False
-    ) -> None:
+    def __init__(self, mesh: Mesh, local_model: LocalModel, config: PipelineConfig, may_differ: bool) -> None:
         """`may_differ` says that each rank brought weights of its own, so they are broadcast from the first copy."""
         self._mesh, self._local_model = mesh, local_model
         holders = {local_model.holders[name] for name in local_model.parameter_names}
@@ -57,10 +56,10 @@ class Weights:
         self._tie_groups = {ranks: mesh.pipeline_group(ranks) for ranks in self.ties}
         self._replicas = replicas = self._distribute(may_differ)
         self.resharder = None
-        if reshard and isinstance(replicas, ShardedParameters):
+        if config.parallel.reshard and isinstance(replicas, ShardedParameters):
             self.resharder = BlockResharder(local_model, replicas.param_groups, self._before_reduce)
         self._resharded_names = frozenset[str]()  # the weights that ops gather and reduce themselves
-        self._host = HostMasterWeights(replicas) if on_host else None
+        self._host = HostMasterWeights(replicas) if config.memory.offload_optimizer else None
         self.parameters = replicas.parameters | (self._host.parameters if self._host else {})
         self._reduced: set[int] = set()  # the stages whose gradients are done
         self._used: set[str] = set()  # the weights that have a gradient on this rank
