@@ -30,7 +30,7 @@ def show_gpus(monkeypatch, names, memory=0):
 
 
 def test_ranks_agree_by_the_gpus_that_they_really_have(monkeypatch):
-    monkeypatch.setattr(backend, "gpu_id", str)
+    monkeypatch.setattr(backend, "gpu_uuid", str)
     store = dist.HashStore()
     for gpus, expected in ((["a", "b", "c"], "nccl"), (["a", "b", "a"], "gloo"), (["a", "", "c"], "gloo")):
         with ThreadPoolExecutor(3) as pool:
@@ -57,7 +57,7 @@ def test_the_launch_order_is_asked_for_only_where_it_is_needed(monkeypatch):
 
 
 def on_one_gpu():
-    with mock.patch.object(backend, "gpu_id", lambda device: "a"), mock.patch("warnings.warn") as warn:
+    with mock.patch.object(backend, "gpu_uuid", lambda device: "a"), mock.patch("warnings.warn") as warn:
         Mesh(2, 1, 1, False)
     return ["on the same GPU" in call.args[0] for call in warn.call_args_list]
 
@@ -86,7 +86,7 @@ def test_only_nccl_is_warmed_up_at_size():
 def warmed():
     mesh = Mesh(3, 1, 1, False)
     with (
-        mock.patch.object(warming, "sizes", lambda device: [1000, 4]),
+        mock.patch.object(warming, "warmup_sizes", lambda device: [1000, 4]),
         mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as scatter,
         mock.patch.object(dist, "send", wraps=dist.send) as send,
     ):

@@ -39,9 +39,9 @@ def with_previews(size):
 
     def previewing(self, mesh):
         plain(self, mesh)
-        self._previewing = True
+        self._sends_host_headers = True
 
-    with mock.patch.object(Transport, "__init__", previewing), mock.patch.object(envelope, "PREVIEW", size):
+    with mock.patch.object(Transport, "__init__", previewing), mock.patch.object(envelope, "HEADER_COPY_BYTES", size):
         matches(tuples, schedule="zb1p", partition=[1, 2, 1])
 
 

@@ -86,13 +86,13 @@ def send_buffer_reused():
 
 
 def transport_reads_before_it_waits():
-    join = Transport._join
+    join = Transport._finish_receive
 
     def early(self, spec, piece, handle):
         seen = piece.clone()
         return seen.view_as(join(self, spec, piece, handle))
 
-    with patch.object(Transport, "_join", early), pytest.raises(AssertionError, match="nan"):
+    with patch.object(Transport, "_finish_receive", early), pytest.raises(AssertionError, match="nan"):
         parity.in_bf16(pp=2)
 
 

@@ -1,1 +1,1 @@
-"""Process groups, messages between ranks, and the sums that make gradients whole."""
+"""Process groups, point-to-point messages between ranks, and data-parallel gradient reduction."""

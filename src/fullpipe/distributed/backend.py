@@ -1,6 +1,7 @@
-"""Which GPU a rank takes, and whether the ranks can use NCCL.
+"""Chooses each rank's GPU, and NCCL or Gloo as the backend.
 
-Counting the visible GPUs cannot tell: a rank that sees one may have it to itself, or share it with all the others.
+Counting the visible GPUs cannot tell whether NCCL works: a rank that sees one GPU may have it to itself, or share it
+with all the others.
 """
 
 import os
@@ -14,6 +15,7 @@ LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
 def select_device() -> torch.device:
+    """Makes the GPU of LOCAL_RANK the current device and returns it, or returns the CPU if there is no GPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -22,17 +24,18 @@ def select_device() -> torch.device:
 
 
 def gpu_uuid(device: torch.device) -> str:
-    """Names the physical GPU, whatever its number in this process. Empty for the CPU."""
+    """Returns the UUID of the physical GPU, whatever its index in this process, or "" for the CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
 def count_ranks_on_visible_gpus(gpus: Sequence[str]) -> int:
+    """Counts the ranks whose GPU this process can see, given each rank's GPU UUID."""
     visible = {gpu_uuid(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
     return sum(gpu in visible for gpu in gpus)
 
 
 def agree_on_backend(store: Any, rank: int, size: int, device: torch.device) -> str:
-    """All ranks call this before there is a group, and get one answer."""
+    """Returns "nccl" or "gloo", the same on all ranks. They exchange GPU UUIDs through `store`, without a group."""
     attempt = store.add(f"gpus/{rank}", 1)  # the store may outlive a group
     # NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
     gpu = gpu_uuid(device)
@@ -42,7 +45,7 @@ def agree_on_backend(store: Any, rank: int, size: int, device: torch.device) -> 
 
 
 def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool) -> str | None:
-    """What the user should know of the backend that ranks on these GPUs have."""
+    """Returns a warning if ranks on these GPUs use slow Gloo, or use NCCL in a way that can deadlock."""
     if not nccl and any(gpus):
         why = _nccl_obstacle(gpus) or "the process group was started without NCCL; let Pipeline start it"
         return f"the ranks use Gloo, which is slow because it copies through host memory: {why}."
@@ -55,13 +58,14 @@ def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool
 
 
 def _nccl_obstacle(gpus: Sequence[str]) -> str | None:
-    first: dict[str, int] = {}
+    """Returns the reason why ranks on these GPUs cannot use NCCL, or None if they can."""
+    first_rank_on: dict[str, int] = {}
     for rank, gpu in enumerate(gpus):
         if not gpu:
             return f"rank {rank} sees no GPU; check its CUDA_VISIBLE_DEVICES"
-        if first.setdefault(gpu, rank) != rank:
+        if first_rank_on.setdefault(gpu, rank) != rank:
             return (
-                f"ranks {first[gpu]} and {rank} are on the same GPU, which NCCL does not allow; give each rank a GPU "
+                f"ranks {first_rank_on[gpu]} and {rank} are on the same GPU, which NCCL does not allow; give each rank a GPU "
                 "of its own, by LOCAL_RANK or CUDA_VISIBLE_DEVICES"
             )
     return None if dist.is_nccl_available() else "this torch was built without NCCL"

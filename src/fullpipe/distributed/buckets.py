@@ -1,4 +1,4 @@
-"""Sum gradients over a group in buckets, without waiting."""
+"""Asynchronous all-reduce of gradients in buckets, as in DDP."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from fullpipe.launch import watchdog
 
 
 class AllReduceHandle(NamedTuple):
+    """A pending all-reduce, which is waited for under the watchdog."""
+
     work: Any
 
     def wait(self) -> None:
@@ -19,7 +21,7 @@ class AllReduceHandle(NamedTuple):
 
 
 def start_grad_all_reduce(weights: Sequence[Tensor], group: dist.ProcessGroup) -> list[AllReduceHandle]:
-    """Each weight's `.grad` holds the sum once the handles have been waited for."""
+    """Starts summing the weights' gradients over `group`. `.grad` holds the sum once all handles are waited for."""
     handles = []
     for bucket in _buckets(weights):
         grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in bucket]
@@ -31,6 +33,7 @@ def start_grad_all_reduce(weights: Sequence[Tensor], group: dist.ProcessGroup) -
 
 
 def _buckets(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields runs of weights of one dtype, each of at most `BUCKET_BYTES` unless it is a single weight."""
     for dtype in dict.fromkeys(weight.dtype for weight in weights):
         bucket: list[Tensor] = []
         size = 0

@@ -1,4 +1,4 @@
-"""A command's ranks before it has a `Pipeline`, so that they can refuse its input together."""
+"""Starts a command's process group before it has a `Pipeline`, so that all ranks can refuse bad input together."""
 
 import warnings
 
@@ -8,8 +8,9 @@ from fullpipe.models.library_output import quiet_libraries
 
 
 def init_command_mesh(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False) -> Mesh:
+    """Sets the watchdog's timeout and returns this rank's mesh, without the warnings that `Pipeline` gives later."""
     quiet_libraries()
     watchdog.set_timeout(timeout)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* spans nodes|the ranks use (Gloo|NCCL)")  # the Pipeline will say so
+        warnings.filterwarnings("ignore", ".* spans nodes|the ranks use (Gloo|NCCL)")
         return Mesh(pp, tp, dp, fsdp)

@@ -18,7 +18,7 @@ from fullpipe.schedule.instructions import Message
 
 
 def warm_up_links(mesh: Mesh, links: Sequence[tuple[int, int]]) -> None:
-    """Make first contact on every link, in one global order: NCCL blocks there until both peers are present."""
+    """Sends warm-up messages on every pipeline link, in one global order: NCCL blocks until both peers first meet."""
     if links and mesh.device.type == "cuda":
         warming.warm_up_autograd_thread(mesh.device)
     for low, high in links:
@@ -30,103 +30,114 @@ def warm_up_links(mesh: Mesh, links: Sequence[tuple[int, int]]) -> None:
 
 
 class Transport:
-    """The messages that are under way. A handle and its tensor live until the message is awaited.
+    """Sends and receives the messages between stages, and keeps each tensor alive until its message is waited for.
 
     Tensor-parallel ranks all hold the same boundary tensor. Each sends one piece of it over the link, and the receivers
-    put the pieces together within their node. Under sequence parallelism each keeps its own piece.
+    all-gather the pieces within their node. Under sequence parallelism each keeps its own piece.
 
     A message without `specs` travels in an envelope, of the size that both ends remember from the step before. One that
-    has grown follows on the side, over Gloo under a tag of its own, and so keeps out of the posting order. Between
-    GPUs a copy of each header goes that way too, since reading it from the envelope would make the host wait.
+    has grown is sent again out of band, over Gloo under a tag of its own, which keeps it out of the posting order.
+    Between GPUs a copy of each header goes that way too, since reading it from the envelope would be a host-device
+    sync.
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._wire = mesh, mesh.comm_device
+        self._mesh, self._device = mesh, mesh.comm_device
         self._sending: dict[Message, list[tuple[Tensor, Any]]] = {}
         self._receiving: dict[Message, list[tuple[TensorSpec, Tensor, Any]]] = {}
         self._envelopes: dict[Message, tuple[Tensor, Any]] = {}
-        self._previews: dict[Message, tuple[Tensor, Any]] = {}
-        self._previewing = self._wire.type != "cpu"
-        self._sizes: dict[Message, int] = {}
+        self._host_headers: dict[Message, tuple[Tensor, Any]] = {}
+        self._sends_host_headers = self._device.type != "cpu"
+        self._envelope_sizes: dict[Message, int] = {}
 
     def send(self, message: Message, tensors: Sequence[Tensor | None], specs: Sequence[TensorSpec] | None) -> None:
+        """Posts the message's sends without waiting. A tensor that is None is sent as zeros of its spec."""
         target = self._mesh.global_rank_of(message.target)
         if specs is None:
             self._sending[message] = self._send_envelope(message, tensors, target)
         else:
             pieces = [
-                self._piece(self._checked(tensor, spec), self._ways(spec))
+                self._local_piece(self._check_spec(tensor, spec), self._num_pieces(spec))
                 for tensor, spec in zip(tensors, specs, strict=True)
             ]
             self._sending[message] = [(piece, dist.isend(piece, target)) for piece in pieces if piece.numel()]
 
     def receive(self, message: Message, specs: Sequence[TensorSpec] | None) -> None:
+        """Allocates the message's buffers and posts its receives without waiting."""
+        source = self._mesh.global_rank_of(message.source)
         if specs is None:
-            buffer = torch.empty(self._sizes.get(message, envelope.MIN_BYTES), dtype=torch.uint8, device=self._wire)
-            self._envelopes[message] = buffer, dist.irecv(buffer, self._mesh.global_rank_of(message.source))
-            if self._previewing:
-                header, source = (
-                    torch.empty(envelope.HEADER_COPY_BYTES, dtype=torch.uint8, device="cpu"),
-                    message.source,
-                )
-                handle = dist.irecv(header, self._mesh.global_rank_of(source), self._mesh.control_group, _tag(message))
-                self._previews[message] = header, handle
+            buffer = torch.empty(
+                self._envelope_sizes.get(message, envelope.MIN_BYTES), dtype=torch.uint8, device=self._device
+            )
+            self._envelopes[message] = buffer, dist.irecv(buffer, source)
+            if self._sends_host_headers:
+                header = torch.empty(envelope.HEADER_COPY_BYTES, dtype=torch.uint8, device="cpu")
+                handle = dist.irecv(header, source, self._mesh.control_group, _tag(message))
+                self._host_headers[message] = header, handle
         else:
-            self._receiving[message] = [self._post(spec, message.source) for spec in specs]
+            self._receiving[message] = [self._post_receive(spec, source) for spec in specs]
 
     def await_receive(self, message: Message) -> list[Tensor | None]:
+        """Waits for a posted receive and returns the message's tensors."""
         if message in self._envelopes:
-            return self._open_envelope(message, *self._envelopes.pop(message))
-        return [self._join(*posted) for posted in self._receiving.pop(message)]
+            return self._receive_envelope(message, *self._envelopes.pop(message))
+        return [self._finish_receive(*posted) for posted in self._receiving.pop(message)]
 
     def free_send(self, message: Message) -> None:
+        """Waits for a posted send and frees its buffers."""
         for _, handle in self._sending.pop(message):
             watchdog.wait(handle)
 
     def _send_envelope(self, message: Message, tensors: Sequence[Tensor | None], target: int) -> list[Any]:
-        expected = self._sizes.get(message, envelope.MIN_BYTES)
-        buffer, size = envelope.pack(tensors, expected, self._wire)
-        self._remember(message, size, expected)
-        start, aside = buffer[:expected], [envelope.header_on_host(tensors)] if self._previewing else []
+        expected = self._envelope_sizes.get(message, envelope.MIN_BYTES)
+        buffer, size = envelope.pack(tensors, expected, self._device)
+        self._update_envelope_size(message, size, expected)
+        in_band = buffer[:expected]
+        out_of_band = [envelope.header_on_host(tensors)] if self._sends_host_headers else []
         if size > expected:
-            aside.append(buffer.cpu())
+            out_of_band.append(buffer.cpu())
         return [
-            (start, dist.isend(start, target)),
-            *((part, dist.isend(part, target, self._mesh.control_group, _tag(message))) for part in aside),
+            (in_band, dist.isend(in_band, target)),
+            *((part, dist.isend(part, target, self._mesh.control_group, _tag(message))) for part in out_of_band),
         ]
 
-    def _open_envelope(self, message: Message, buffer: Tensor, handle: Any) -> list[Tensor | None]:
+    def _receive_envelope(self, message: Message, buffer: Tensor, handle: Any) -> list[Tensor | None]:
         watchdog.wait(handle)
         header = buffer
-        if self._previewing:
-            header, handle = self._previews.pop(message)
+        if self._sends_host_headers:
+            header, handle = self._host_headers.pop(message)
             watchdog.wait(handle)
-        (size, start), expected = envelope.read_header(header), buffer.numel()
-        self._remember(message, size, expected)
+        size, prefix = envelope.read_header(header)
+        expected = buffer.numel()
+        self._update_envelope_size(message, size, expected)
         if size > expected:
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
             dist.recv(buffer, self._mesh.global_rank_of(message.source), self._mesh.control_group, _tag(message))
-        return envelope.unpack(buffer, start, self._mesh.device)
+        return envelope.unpack(buffer, prefix, self._mesh.device)
 
-    def _remember(self, message: Message, size: int, expected: int) -> None:
+    def _update_envelope_size(self, message: Message, size: int, expected: int) -> None:
+        """Changes the size to expect next step if this envelope outgrew it, or filled less than half of it."""
         if not expected / 2 <= size <= expected:
-            self._sizes[message] = max(size, envelope.MIN_BYTES)
+            self._envelope_sizes[message] = max(size, envelope.MIN_BYTES)
 
-    def _ways(self, spec: TensorSpec) -> int:
+    def _num_pieces(self, spec: TensorSpec) -> int:
+        """Returns into how many pieces the tensor-parallel ranks split a tensor to send it."""
         return 1 if isinstance(spec, ShardedTensorSpec) else self._mesh.tp
 
-    def _piece(self, tensor: Tensor, tp: int) -> Tensor:
+    def _local_piece(self, tensor: Tensor, tp: int) -> Tensor:
+        """Returns the flat piece of the tensor that this tensor-parallel rank sends."""
         flat = tensor.contiguous().view(-1)
         if tp > 1 and len(flat):
             flat = torch.nn.functional.pad(flat, (0, -len(flat) % tp)).view(tp, -1)[self._mesh.tp_rank].clone()
-        return flat.to(self._wire)
+        return flat.to(self._device)
 
-    def _post(self, spec: TensorSpec, source: int) -> tuple[TensorSpec, Tensor, Any]:
-        piece = torch.empty(-(-math.prod(spec.shape) // self._ways(spec)), dtype=spec.dtype, device=self._wire)
-        return spec, piece, dist.irecv(piece, self._mesh.global_rank_of(source)) if len(piece) else None
+    def _post_receive(self, spec: TensorSpec, source: int) -> tuple[TensorSpec, Tensor, Any]:
+        piece = torch.empty(-(-math.prod(spec.shape) // self._num_pieces(spec)), dtype=spec.dtype, device=self._device)
+        return spec, piece, dist.irecv(piece, source) if len(piece) else None
 
-    def _join(self, spec: TensorSpec, piece: Tensor, handle: Any) -> Tensor:
-        flat, tp = piece, self._ways(spec)
+    def _finish_receive(self, spec: TensorSpec, piece: Tensor, handle: Any) -> Tensor:
+        """Waits for this rank's piece, all-gathers the other pieces, and returns the tensor in its shape."""
+        flat, tp = piece, self._num_pieces(spec)
         if handle is not None:
             watchdog.wait(handle)
             if tp > 1:
@@ -134,9 +145,10 @@ class Transport:
                 dist.all_gather(list(flat.chunk(tp)), piece, self._mesh.submesh("tp").get_group())
         return flat[: math.prod(spec.shape)].view(spec.shape).to(self._mesh.device)
 
-    def _checked(self, tensor: Tensor | None, spec: TensorSpec) -> Tensor:
+    def _check_spec(self, tensor: Tensor | None, spec: TensorSpec) -> Tensor:
+        """Returns the tensor, or zeros for None. Raises FullpipeError if its shape or dtype is not that of `spec`."""
         if tensor is None:
-            return torch.zeros(spec.shape, dtype=spec.dtype, device=self._wire)
+            return torch.zeros(spec.shape, dtype=spec.dtype, device=self._device)
         # Neither backend checks this: a short message or another type would pass in silence.
         if (tensor.shape, tensor.dtype) != spec:
             raise FullpipeError(
@@ -147,6 +159,6 @@ class Transport:
 
 
 def _tag(message: Message) -> int:
-    """A tuple of numbers has the same hash in every process. None and strings do not."""
+    """Returns the message's Gloo tag. Only numbers go in, since None and strings hash differently in each process."""
     numbers = message.is_gradient, message.stage, message.microbatch, message.source, message.target
     return 1 + hash(numbers) % ((1 << 31) - 1)

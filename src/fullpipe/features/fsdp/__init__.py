@@ -1,1 +1,1 @@
-"""FSDP: weights that each replica holds a shard of."""
+"""FSDP: each data-parallel replica holds a shard of every weight."""

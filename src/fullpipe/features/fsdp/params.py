@@ -1,7 +1,7 @@
-"""A block's weights under FSDP: each replica has some rows of each, and gathers the rest when it needs them.
+"""Sharded weights under FSDP: each replica has some rows of each weight, and all-gathers the rest when it needs them.
 
-A large weight is gathered straight into the memory that the model reads, and its gradient is reduced where it lies, so
-neither is ever held twice. Only the small ones share a message, through a copy.
+A large weight is all-gathered straight into the memory that the model reads, and its gradient is reduce-scattered in
+place, so neither is ever held twice. Only small weights are copied into a shared bucket.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,133 +16,147 @@ from fullpipe.launch import watchdog
 from fullpipe.models import compat
 from fullpipe.models.tensors import placeholder_like
 
-_SMALL = 1 / 64  # of a block's values
+_BUCKETED_BELOW = 1 / 64  # the fraction of a group's elements under which a weight shares a collective
 
 
 class FSDPParam:
-    """Of one weight. `master` only adds up its whole gradient, and `working` has values only while it is gathered."""
+    """One weight under FSDP. `parameter` is the sharded DTensor that the optimizer sees.
 
-    def __init__(self, name: str, value: Tensor, master: Tensor, working: Tensor, slices: DTensorFactory) -> None:
-        self.name, self.master, self.working, self._slices = name, master, working, slices
-        self.group = slices.replica_group(name)
-        self._ranks, self._rank = self.group.size(), self.group.rank()
-        self._rows = -(-len(value) // self._ranks)  # as torch.chunk splits
-        self.local_shard = self._own(value.detach()).to(master.device, master.dtype, copy=True).contiguous()
-        self.parameter = nn.Parameter(slices.from_fsdp_shard(name, self.local_shard), master.requires_grad)
-        # Autograd may have saved views of this, so it stays, and only its memory comes and goes.
-        self.unsharded = working.new_empty(self._ranks * self._rows, *value.shape[1:], requires_grad=False)
-        self._view, self._absent = (
-            self.unsharded[: len(value)],
-            placeholder_like(working.data, torch.nan, *_kind(working)),
-        )
+    `working` is what the model computes with, and has values only while it is unsharded. `master` has no values, and
+    only accumulates the unsharded gradient.
+    """
+
+    def __init__(self, name: str, value: Tensor, master: Tensor, working: Tensor, dtensors: DTensorFactory) -> None:
+        self.name = name
+        self.master, self.working = master, working
+        self._dtensors = dtensors
+        self.group = dtensors.replica_group(name)
+        self._num_ranks, self._rank = self.group.size(), self.group.rank()
+        self._rows_per_rank = -(-len(value) // self._num_ranks)  # as torch.chunk splits
+        self.local_shard = self._local_rows(value.detach()).to(master.device, master.dtype, copy=True).contiguous()
+        self.parameter = nn.Parameter(dtensors.from_fsdp_shard(name, self.local_shard), master.requires_grad)
+        # Autograd may have saved views of this tensor, so it stays, and only its storage is freed and allocated.
+        self.unsharded = working.new_empty(self._num_ranks * self._rows_per_rank, *value.shape[1:], requires_grad=False)
+        self._unpadded = self.unsharded[: len(value)]
+        self._placeholder = placeholder_like(working.data, torch.nan, working.dtype, working.device)
         self.reshard()
 
     def alloc_gather_buffer(self) -> Tensor:
-        """Room for all the values, a row for each replica, with this one's in place."""
+        """Allocates the unsharded storage, copies the local shard in, and returns it with one row for each rank."""
         self.unsharded.untyped_storage().resize_(self.unsharded.nbytes)
-        self._own(self._view).copy_(self.local_shard)
-        return self.unsharded.view(self._ranks, -1)
+        self._local_rows(self._unpadded).copy_(self.local_shard)
+        return self.unsharded.view(self._num_ranks, -1)
 
     def use_unsharded(self) -> None:
-        self.working.data = self._view
+        """Points the model's weight at the all-gathered values."""
+        self.working.data = self._unpadded
 
     def reshard(self) -> None:
-        self.working.data = self._absent
+        """Frees the all-gathered values, and points the model's weight at a NaN placeholder."""
+        self.working.data = self._placeholder
         self.unsharded.untyped_storage().resize_(0)
 
     def pop_unsharded_grad(self) -> Tensor:
-        """A row for each replica."""
+        """Removes the unsharded gradient from `master`, and returns it zero-padded with one row for each rank."""
         grad, self.master.grad = self.master.grad, None
         if grad is None or grad.shape != self.unsharded.shape:
-            found, grad = grad, self.unsharded.new_zeros(self.unsharded.shape, dtype=self.master.dtype)
-            if found is not None:
-                grad[: len(found)] = found
-        return grad.contiguous().view(self._ranks, -1)
+            unpadded, grad = grad, self.unsharded.new_zeros(self.unsharded.shape, dtype=self.master.dtype)
+            if unpadded is not None:
+                grad[: len(unpadded)] = unpadded
+        return grad.contiguous().view(self._num_ranks, -1)
 
     def accumulate_sharded_grad(self, row: Tensor) -> None:
-        own = row[: self.local_shard.numel()].view(self.local_shard.shape)
+        """Adds this rank's flat, padded row of the reduced gradient to the sharded parameter's `.grad`."""
+        grad = row[: self.local_shard.numel()].view(self.local_shard.shape)
         if self.parameter.grad is None:
-            self.parameter.grad = self._slices.from_fsdp_shard(self.name, own.clone())
+            self.parameter.grad = self._dtensors.from_fsdp_shard(self.name, grad.clone())
         else:
-            local_tensor(self.parameter.grad).add_(own)
+            local_tensor(self.parameter.grad).add_(grad)
 
     def release_master_weight(self) -> None:
-        """Keep the values only in the type that is computed in."""
+        """Keeps the local shard only in the compute dtype, for an optimizer that has the master weights on the CPU."""
         self.local_shard = self.local_shard.to(self.working.dtype)
-        blank = placeholder_like(self.local_shard, torch.nan, *_kind(self.master))
-        self.parameter = nn.Parameter(self._slices.from_fsdp_shard(self.name, blank), self.parameter.requires_grad)
+        placeholder = placeholder_like(self.local_shard, torch.nan, self.master.dtype, self.master.device)
+        self.parameter = nn.Parameter(
+            self._dtensors.from_fsdp_shard(self.name, placeholder), self.parameter.requires_grad
+        )
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        return tensor[self._rank * self._rows : (self._rank + 1) * self._rows]
-
-
-def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device]:
-    return tensor.dtype, tensor.device
+    def _local_rows(self, tensor: Tensor) -> Tensor:
+        return tensor[self._rank * self._rows_per_rank : (self._rank + 1) * self._rows_per_rank]
 
 
 class FSDPParamGroup:
-    """Weights that are gathered and reduced together. Asking again for what is done, or under way, does nothing."""
+    """Weights that are unsharded and reduced together, such as a block's. A repeated unshard is a no-op."""
 
-    def __init__(self, shards: Sequence[FSDPParam]) -> None:
-        self.params = shards
-        self._gathers: list[tuple[Any, Sequence[Tensor], Tensor]] | None = None  # None while it holds only its shards
+    def __init__(self, params: Sequence[FSDPParam]) -> None:
+        self.params = params
+        self._gathers: list[tuple[Any, Sequence[Tensor], Tensor]] | None = None  # None while sharded
         self._reductions: list[tuple[Any, Sequence[FSDPParam], Tensor]] = []
-        self._on_nccl = "nccl" in dist.get_backend_config(shards[0].group)
+        self._on_nccl = "nccl" in dist.get_backend_config(params[0].group)
 
     def unshard(self) -> None:
+        """Starts all-gathering the weights without waiting."""
         if self._gathers is None:
             self._gathers = []
             for bucket in self._buckets(self.params):
-                flat = _side_by_side(parts := [shard.alloc_gather_buffer() for shard in bucket])
+                buffers = [param.alloc_gather_buffer() for param in bucket]
+                flat = _concat_columns(buffers)
                 group = bucket[0].group
-                self._gathers.append((compat.start_all_gather(flat.view(-1), flat[group.rank()], group), parts, flat))
+                self._gathers.append((compat.start_all_gather(flat.view(-1), flat[group.rank()], group), buffers, flat))
 
     def wait_for_unshard(self) -> None:
+        """Waits for the all-gathers, and points the model at the unsharded weights."""
         while self._gathers:
-            work, parts, flat = self._gathers.pop(0)
+            work, buffers, flat = self._gathers.pop(0)
             watchdog.wait(work)
-            if len(parts) > 1:
-                for part, gathered in zip(parts, flat.split([part.shape[1] for part in parts], 1), strict=True):
-                    part.copy_(gathered)
-        for shard in self.params:
-            shard.use_unsharded()
+            if len(buffers) > 1:
+                for buffer, gathered in zip(
+                    buffers, flat.split([buffer.shape[1] for buffer in buffers], 1), strict=True
+                ):
+                    buffer.copy_(gathered)
+        for param in self.params:
+            param.use_unsharded()
 
     def reshard(self) -> None:
+        """Frees the unsharded weights, after waiting for any pending all-gather."""
         if self._gathers is not None:
             self.wait_for_unshard()
-            for shard in self.params:
-                shard.reshard()
+            for param in self.params:
+                param.reshard()
             self._gathers = None
 
     def reduce_grads(self) -> None:
-        """Each micro-batch's loss is scaled by its share of all replicas' tokens, so the gradients are summed."""
-        for bucket in self._buckets([shard for shard in self.params if shard.master.requires_grad]):
-            flat = _side_by_side([shard.pop_unsharded_grad() for shard in bucket])
-            own = flat[(group := bucket[0].group).rank()]
+        """Starts reduce-scattering the gradients as sums, since each loss is weighted by its share of all tokens."""
+        for bucket in self._buckets([param for param in self.params if param.master.requires_grad]):
+            flat = _concat_columns([param.pop_unsharded_grad() for param in bucket])
+            group = bucket[0].group
+            local_row = flat[group.rank()]
             if self._on_nccl:
-                work = compat.start_reduce_scatter(own, flat.view(-1), group)
+                work = compat.start_reduce_scatter(local_row, flat.view(-1), group)
             else:  # Gloo's own reduce-scatter is an all-reduce of a copy
                 work = dist.all_reduce(flat, group=group, async_op=True)
-            self._reductions.append((work, bucket, own))
+            self._reductions.append((work, bucket, local_row))
 
     def wait_for_reduce_grads(self) -> None:
+        """Waits for the reduce-scatters, and adds the results to the sharded gradients."""
         while self._reductions:
-            work, bucket, own = self._reductions.pop(0)
+            work, bucket, local_row = self._reductions.pop(0)
             watchdog.wait(work)
-            widths = [shard.unsharded.numel() // shard.group.size() for shard in bucket]
-            for shard, row in zip(bucket, own.split(widths), strict=True):
-                shard.accumulate_sharded_grad(row)
+            widths = [param.unsharded.numel() // param.group.size() for param in bucket]
+            for param, row in zip(bucket, local_row.split(widths), strict=True):
+                param.accumulate_sharded_grad(row)
 
-    def _buckets(self, shards: Sequence[FSDPParam]) -> Iterator[list[FSDPParam]]:
+    def _buckets(self, params: Sequence[FSDPParam]) -> Iterator[list[FSDPParam]]:
+        """Yields the weights of each collective: a large weight alone, and small ones together by dtype and group."""
         small: dict[object, list[FSDPParam]] = {}
-        limit = _SMALL * sum(shard.unsharded.numel() for shard in self.params)
-        for shard in (shard for shard in shards if shard.unsharded.numel()):
-            if shard.unsharded.numel() < limit:
-                small.setdefault((shard.master.dtype, shard.working.dtype, id(shard.group)), []).append(shard)
+        limit = _BUCKETED_BELOW * sum(param.unsharded.numel() for param in self.params)
+        for param in (param for param in params if param.unsharded.numel()):
+            if param.unsharded.numel() < limit:
+                small.setdefault((param.master.dtype, param.working.dtype, id(param.group)), []).append(param)
             else:
-                yield [shard]
+                yield [param]
         yield from small.values()
 
 
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+def _concat_columns(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)

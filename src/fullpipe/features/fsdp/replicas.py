@@ -16,59 +16,68 @@ from fullpipe.stages.local_model import LocalModel
 
 
 def check_shardable(model: nn.Module) -> None:
+    """Raises FullpipeError if the model has a scalar parameter, which has no rows to shard."""
     for name, weight in model.named_parameters():
         if weight.ndim == 0:
-            raise FullpipeError(f"FSDP cannot shard {name}, which is a single number; use fsdp=False.")
+            raise FullpipeError(f"FSDP cannot shard {name}, which is a scalar; use fsdp=False.")
 
 
 class ShardedParameters:
-    """It takes its shards from `values` as they come, so a rank never holds more than a block whole."""
+    """A rank's parameters under FSDP. `parameters` are the sharded DTensors that the optimizer sees.
+
+    Each of `full_weights` is sharded as it arrives, so a rank never holds more than one unsharded block while loading.
+    """
 
     def __init__(
-        self, mesh: Mesh, local_model: LocalModel, slices: DTensorFactory, values: Iterable[tuple[str, Tensor]]
+        self, mesh: Mesh, local_model: LocalModel, dtensors: DTensorFactory, full_weights: Iterable[tuple[str, Tensor]]
     ) -> None:
         masters, working = local_model.parameters, local_model.working
-        made = {name: FSDPParam(name, value, masters[name], working[name], slices) for name, value in values}
-        self._shards = {name: made[name] for name in masters}
-        self.parameters = {name: shard.parameter for name, shard in self._shards.items()}
-        homes: dict[object, list[FSDPParam]] = {}
-        for name, shard in self._shards.items():
-            homes.setdefault(None if name in local_model.vocab_rows else local_model.owners[name], []).append(shard)
-        self.param_groups = {home: FSDPParamGroup(shards) for home, shards in homes.items()}
+        loaded = {name: FSDPParam(name, value, masters[name], working[name], dtensors) for name, value in full_weights}
+        self._params = {name: loaded[name] for name in masters}
+        self.parameters = {name: param.parameter for name, param in self._params.items()}
+        by_owners: dict[object, list[FSDPParam]] = {}
+        for name, param in self._params.items():
+            by_owners.setdefault(None if name in local_model.vocab_rows else local_model.owners[name], []).append(param)
+        self.param_groups = {owners: FSDPParamGroup(params) for owners, params in by_owners.items()}
 
     def begin_step(self, training: bool) -> None:
-        for shard in self._shards.values():
-            shard.master.requires_grad_(shard.parameter.requires_grad)
-            shard.working.requires_grad_(shard.parameter.requires_grad)
+        """Copies `requires_grad` from the optimizer's parameters to the tensors that the model uses."""
+        for param in self._params.values():
+            param.master.requires_grad_(param.parameter.requires_grad)
+            param.working.requires_grad_(param.parameter.requires_grad)
 
     def unshard(self, names: Sequence[str]) -> None:
-        self._each(FSDPParamGroup.unshard, names)
+        self._for_groups_of(FSDPParamGroup.unshard, names)
 
     def wait_for_unshard(self, names: Sequence[str]) -> None:
-        self._each(FSDPParamGroup.wait_for_unshard, names)
+        self._for_groups_of(FSDPParamGroup.wait_for_unshard, names)
 
     def reduce_grads(self, names: Sequence[str]) -> None:
-        self._each(FSDPParamGroup.reshard, names)
-        self._each(FSDPParamGroup.reduce_grads, names)
+        """Reshards the named weights and starts reduce-scattering their gradients."""
+        self._for_groups_of(FSDPParamGroup.reshard, names)
+        self._for_groups_of(FSDPParamGroup.reduce_grads, names)
 
     def wait_for_reduce_grads(self, names: Sequence[str]) -> None:
-        self._each(FSDPParamGroup.wait_for_reduce_grads, names)
+        self._for_groups_of(FSDPParamGroup.wait_for_reduce_grads, names)
 
     def end_step(self) -> None:
-        for unit in self.param_groups.values():
-            unit.reshard()
+        """Reshards all weights."""
+        for group in self.param_groups.values():
+            group.reshard()
 
     def gather_buffers(self) -> Iterator[Tensor]:
-        return (shard.unsharded for shard in self._shards.values())
+        """Yields each weight's all-gather buffer, whose storage is empty while the weight is sharded."""
+        return (param.unsharded for param in self._params.values())
 
     def release_master_weight(self, name: str) -> Tensor:
-        """Returns where a step reads the weight's values from."""
-        (shard := self._shards[name]).release_master_weight()
-        self.parameters[name] = shard.parameter
-        return shard.local_shard
+        """Frees a master shard, for an optimizer on the CPU, and returns the shard that steps all-gather instead."""
+        param = self._params[name]
+        param.release_master_weight()
+        self.parameters[name] = param.parameter
+        return param.local_shard
 
-    def _each(self, action: Callable[[FSDPParamGroup], None], names: Sequence[str]) -> None:
+    def _for_groups_of(self, action: Callable[[FSDPParamGroup], None], names: Sequence[str]) -> None:
         wanted = set(names)
-        for unit in self.param_groups.values():
-            if unit.params[0].name in wanted:
-                action(unit)
+        for group in self.param_groups.values():
+            if group.params[0].name in wanted:
+                action(group)

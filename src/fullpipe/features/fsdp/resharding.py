@@ -1,10 +1,10 @@
-"""FSDP block by block, as in ZeRO-3: within each op, a block is gathered while the one before it runs, and then freed.
+"""FSDP block by block, as in ZeRO-3: within each op, a block is all-gathered while the one before runs, then freed.
 
     F    gather 0 | gather 1, run 0 | gather 2, run 1 | run 2 |
     BW   gather 2 | gather 1, run 2 | gather 0, reduce 2, run 1 | reduce 1, run 0 | reduce 0
 
 B only gathers and W only reduces. The order follows from the op alone, and hooks on the blocks say how far it has come.
-What is left at the op's end is done then, so a replica that has no such micro-batch posts the same collectives.
+Whatever is left runs at the op's end, so a replica that lacks this micro-batch posts the same collectives.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,80 +22,91 @@ from fullpipe.stages.local_model import LocalModel
 
 
 class BlockResharder:
-    """`units` go by their owners. `before_reduce` is called with the names of the weights that are about to be."""
+    """Unshards each block just before it runs and reshards it afterwards, as `reshard_after_forward` does in FSDP2.
+
+    `param_groups` is keyed by the set of blocks that use a group. `before_reduce` is called with the names of the
+    weights whose gradients are about to be reduced.
+    """
 
     def __init__(
         self,
         local_model: LocalModel,
-        units: Mapping[object, FSDPParamGroup],
+        param_groups: Mapping[object, FSDPParamGroup],
         before_reduce: Callable[[list[str]], None],
     ) -> None:
-        found = {index: units.get(frozenset({index})) for index in range(len(local_model.blocks))}
-        self._units = {index: unit for index, unit in found.items() if unit}
-        self._blocks_of = {
-            stage: [index for index in blocks if index in self._units]
+        found = {index: param_groups.get(frozenset({index})) for index in range(len(local_model.blocks))}
+        self._groups = {index: group for index, group in found.items() if group}
+        self._blocks_by_stage = {
+            stage: [index for index in blocks if index in self._groups]
             for stage, blocks in local_model.blocks_by_stage.items()
         }
-        self.param_names = frozenset(shard.name for unit in self._units.values() for shard in unit.params)
+        self.param_names = frozenset(param.name for group in self._groups.values() for param in group.params)
         self._before_reduce = before_reduce
         self._kind: Kind | None = None  # of the op that is running
         self._order: Sequence[int] = ()
-        self._place = -1  # in that order, of the block that is running
-        for index in self._units:
+        self._position = -1  # of the running block in `_order`
+        for index in self._groups:
             wrap(local_model.blocks[index], _Resharded(self, index))
 
     def enter(self, op: Op) -> None:
-        self._kind, self._place = op.kind, -1
-        self._order = self._blocks_of[op.stage][:: -1 if op.kind in (Kind.B, Kind.BW) else 1]
+        """Begins an op, and starts all-gathering the first block that it runs."""
+        self._kind, self._position = op.kind, -1
+        self._order = self._blocks_by_stage[op.stage][:: -1 if op.kind in (Kind.B, Kind.BW) else 1]
         if op.kind is not Kind.W and self._order:
-            self._units[self._order[0]].unshard()
+            self._groups[self._order[0]].unshard()
 
     def leave(self) -> None:
+        """Ends the op, after running those of its collectives that no hook has triggered."""
         self._advance(len(self._order) + 1)
         self.reset()
 
     def reset(self) -> None:
+        """Forgets the running op, which a failed step may have left behind."""
         self._kind, self._order = None, ()
 
     def unshard_block(self, index: int) -> None:
-        """Make a block's weights whole, where no hook will."""
+        """Advances to a block and unshards it, for a caller that uses its weights without running its forward."""
         if index in self._order:
             self._advance(self._order.index(index))
 
-    def run_forward(self, index: int) -> bool:
-        """False if the block runs for another reason: to be recomputed, or to generate."""
+    def pre_forward(self, index: int) -> bool:
+        """Unshards a block if an F is running. Returns False if the block runs to be recomputed or to generate."""
         if self._kind is Kind.F:
             self._advance(self._order.index(index))
         return self._kind is Kind.F
 
-    def run_backward(self, index: int, grad: Tensor) -> None:
-        if self._kind is not Kind.F and self._order.index(index) > self._place:
+    def pre_backward(self, index: int, grad: Tensor) -> None:
+        """Unshards a block when the gradient of its output arrives."""
+        if self._kind is not Kind.F and self._order.index(index) > self._position:
             self._advance(self._order.index(index))
-            if self._kind is Kind.B:  # W takes its jobs from the end, so this one follows the block's own
-                deferred.defer(partial(self._end_weights, index))
+            if self._kind is Kind.B:  # W runs its queue from the end, so this follows the block's weight gradients
+                deferred.defer(partial(self._post_weight_grads, index))
 
-    def _end_weights(self, index: int) -> None:
+    def _post_weight_grads(self, index: int) -> None:
         self._advance(self._order.index(index) + 1)
 
-    def _advance(self, place: int) -> None:
-        while self._place < place:
-            self._place += 1
-            older, done, now, following = (self._at(self._place + shift) for shift in (-2, -1, 0, 1))
+    def _advance(self, position: int) -> None:
+        """Runs, in their fixed order, all collectives that are due before the block at `position` runs."""
+        while self._position < position:
+            self._position += 1
+            before_previous, previous, current, following = (
+                self._group_at(self._position + shift) for shift in (-2, -1, 0, 1)
+            )
             gathers, reduces = self._kind is not Kind.W, self._kind in (Kind.W, Kind.BW)
-            if done and gathers:
-                done.reshard()
-            if older and reduces:
-                older.wait_for_reduce_grads()
+            if previous and gathers:
+                previous.reshard()
+            if before_previous and reduces:
+                before_previous.wait_for_reduce_grads()
             if following and gathers:
                 following.unshard()
-            if done and reduces:
-                self._before_reduce([shard.name for shard in done.params])
-                done.reduce_grads()
-            if now and gathers:
-                now.wait_for_unshard()
+            if previous and reduces:
+                self._before_reduce([param.name for param in previous.params])
+                previous.reduce_grads()
+            if current and gathers:
+                current.wait_for_unshard()
 
-    def _at(self, place: int) -> FSDPParamGroup | None:
-        return self._units[self._order[place]] if 0 <= place < len(self._order) else None
+    def _group_at(self, position: int) -> FSDPParamGroup | None:
+        return self._groups[self._order[position]] if 0 <= position < len(self._order) else None
 
 
 class _Resharded(Wrapper):
@@ -103,9 +114,9 @@ class _Resharded(Wrapper):
         self._resharder, self._index = resharder, index
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        first_run = self._resharder.run_forward(self._index)
+        first_run = self._resharder.pre_forward(self._index)
         result = self.inner(*args, **kwargs)
         for tensor in iter_tensors(result if first_run else ()):
             if tensor.grad_fn is not None:
-                tensor.register_hook(partial(self._resharder.run_backward, self._index))
+                tensor.register_hook(partial(self._resharder.pre_backward, self._index))
         return result
