@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fullpipe.config import ParallelConfig
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.distributed import backend, transport, warming
 from fullpipe.distributed.mesh import Mesh
@@ -58,7 +59,7 @@ def test_the_launch_order_is_asked_for_only_where_it_is_needed(monkeypatch):
 
 def on_one_gpu():
     with mock.patch.object(backend, "gpu_uuid", lambda device: "a"), mock.patch("warnings.warn") as warn:
-        Mesh(2, 1, 1, False)
+        Mesh(ParallelConfig(pp=2))
     return ["on the same GPU" in call.args[0] for call in warn.call_args_list]
 
 
@@ -84,7 +85,7 @@ def test_only_nccl_is_warmed_up_at_size():
 
 
 def warmed():
-    mesh = Mesh(3, 1, 1, False)
+    mesh = Mesh(ParallelConfig(pp=3))
     with (
         mock.patch.object(warming, "warmup_sizes", lambda device: [1000, 4]),
         mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as scatter,

@@ -65,7 +65,7 @@ def _nccl_obstacle(gpus: Sequence[str]) -> str | None:
             return f"rank {rank} sees no GPU; check its CUDA_VISIBLE_DEVICES"
         if first_rank_on.setdefault(gpu, rank) != rank:
             return (
-                f"ranks {first_rank_on[gpu]} and {rank} are on the same GPU, which NCCL does not allow; give each rank a GPU "
-                "of its own, by LOCAL_RANK or CUDA_VISIBLE_DEVICES"
+                f"ranks {first_rank_on[gpu]} and {rank} are on the same GPU, which NCCL does not allow; "
+                "give each rank a GPU of its own, by LOCAL_RANK or CUDA_VISIBLE_DEVICES"
             )
     return None if dist.is_nccl_available() else "this torch was built without NCCL"

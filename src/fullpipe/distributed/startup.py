@@ -2,6 +2,7 @@
 
 import warnings
 
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.launch import watchdog
 from fullpipe.models.library_output import quiet_libraries
@@ -13,4 +14,4 @@ def init_command_mesh(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool 
     watchdog.set_timeout(timeout)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* spans nodes|the ranks use (Gloo|NCCL)")
-        return Mesh(pp, tp, dp, fsdp)
+        return Mesh(ParallelConfig(pp, tp, dp, fsdp))

@@ -25,13 +25,13 @@ def weights(pipe):
 
 def tied_and_capped():
     model = tiny("gemma2", tie_word_embeddings=True, final_logit_softcapping=2.0)
-    small, softmax._SMALL = softmax._SMALL, 50
+    small, softmax._CHUNK_ABOVE = softmax._CHUNK_ABOVE, 50
     try:
         pipe, _ = assert_matches(
             model, [make_batch(seed=seed) for seed in (0, 1)], schedule="1f1b", vocab_parallel=True
         )
     finally:
-        softmax._SMALL = small
+        softmax._CHUNK_ABOVE = small
     return len(dict(pipe.named_parameters())["model.embed_tokens.weight"]), pipe._weights.ties
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from fullpipe.backward import deferred
 from fullpipe.features.fsdp.params import FSDPParamGroup
 from fullpipe.models.tensors import iter_tensors
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import Around, wrap
 from fullpipe.schedule import Kind, Op
 from fullpipe.stages.local_model import LocalModel
 
@@ -46,7 +46,7 @@ class BlockResharder:
         self._order: Sequence[int] = ()
         self._position = -1  # of the running block in `_order`
         for index in self._groups:
-            wrap(local_model.blocks[index], _Resharded(self, index))
+            wrap(local_model.blocks[index], Around(self._run_block, index))
 
     def enter(self, op: Op) -> None:
         """Begins an op, and starts all-gathering the first block that it runs."""
@@ -69,13 +69,17 @@ class BlockResharder:
         if index in self._order:
             self._advance(self._order.index(index))
 
-    def pre_forward(self, index: int) -> bool:
-        """Unshards a block if an F is running. Returns False if the block runs to be recomputed or to generate."""
-        if self._kind is Kind.F:
-            self._advance(self._order.index(index))
-        return self._kind is Kind.F
+    def _run_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._kind is not Kind.F:  # the block is being recomputed, or is generating
+            return forward(*args, **kwargs)
+        self._advance(self._order.index(index))
+        result = forward(*args, **kwargs)
+        for tensor in iter_tensors(result):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(partial(self._pre_backward, index))
+        return result
 
-    def pre_backward(self, index: int, grad: Tensor) -> None:
+    def _pre_backward(self, index: int, grad: Tensor) -> None:
         """Unshards a block when the gradient of its output arrives."""
         if self._kind is not Kind.F and self._order.index(index) > self._position:
             self._advance(self._order.index(index))
@@ -107,16 +111,3 @@ class BlockResharder:
 
     def _group_at(self, position: int) -> FSDPParamGroup | None:
         return self._groups[self._order[position]] if 0 <= position < len(self._order) else None
-
-
-class _Resharded(Wrapper):
-    def __init__(self, resharder: BlockResharder, index: int) -> None:
-        self._resharder, self._index = resharder, index
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        first_run = self._resharder.pre_forward(self._index)
-        result = self.inner(*args, **kwargs)
-        for tensor in iter_tensors(result if first_run else ()):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(partial(self._resharder.pre_backward, self._index))
-        return result

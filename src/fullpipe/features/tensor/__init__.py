@@ -1,1 +1,1 @@
-"""Tensor parallelism: collectives around layers that hold slices of their weights."""
+"""Tensor parallelism as in Megatron: column-parallel and row-parallel layers, and sequence parallelism."""

@@ -1,12 +1,12 @@
-"""The collectives of tensor parallelism, each with its mirror image as its backward pass.
+"""The differentiable collectives of tensor parallelism, named as in Megatron's `mappings.py`.
 
-| | forward | backward |
-| `replicate` | identity | all-reduce |
-| `add_up` | all-reduce | identity |
-| `gather` | all-gather | slice |
-| `slice` | slice | all-gather |
-| `gather_shared` | all-gather | reduce-scatter |
-| `scatter_sum` | reduce-scatter | all-gather |
+| method                       | forward        | backward       |
+| `copy_to_region`             | identity       | all-reduce     |
+| `reduce_from_region`         | all-reduce     | identity       |
+| `gather_from_region`         | all-gather     | split          |
+| `scatter_to_region`          | split          | all-gather     |
+| `gather_to_region`           | all-gather     | reduce-scatter |
+| `reduce_scatter_from_region` | reduce-scatter | all-gather     |
 """
 
 from itertools import count
@@ -20,131 +20,147 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fullpipe.features.tensor.plan import chunk_range
 
-_MIRRORS = {"keep": "sum", "sum": "keep", "join": "cut", "cut": "join", "share": "scatter", "scatter": "share"}
-_groups: "WeakValueDictionary[int, TensorParallelGroup]" = WeakValueDictionary()
-_numbers = count()
+# A custom op's arguments cannot be objects, so a compiled graph names its group by an id. Each group adds only its own
+# entry, which goes when the group does.
+_groups_by_id: "WeakValueDictionary[int, TensorParallelGroup]" = WeakValueDictionary()
+_group_ids = count()
 
 
-class _Mirrored(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: "TensorParallelGroup", how: str, width: int) -> Tensor:
-        ctx.mirror = group, _MIRRORS[how], width
-        return group.run_collective(
-            tensor, how, width
-        ).detach()  # no longer a view, so the model may change it in place
+class _Collective(torch.autograd.Function):
+    """Runs the collective `kind` in the forward pass and `backward_kind` in the backward pass."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        group, how, width = ctx.mirror
-        # The gradient is copied because a deferred weight gradient may still read it.
-        grad = grad.clone(memory_format=torch.contiguous_format) if how == "sum" else grad
-        return group.run_collective(grad, how, width), None, None, None
-
-
-class _Traced(torch.autograd.Function):
-    """To the compiler, an exchange is an opaque op that names its group by a number."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, number: int, how: str, width: int, own: int) -> Tensor:
-        ctx.mirror = number, _MIRRORS[how], width, own
-        return tensor.clone() if how == "keep" else _exchange(tensor, number, how, width, own)
+    def forward(
+        ctx: Any, tensor: Tensor, group: "TensorParallelGroup", kind: str, backward_kind: str, width: int
+    ) -> Tensor:
+        ctx.backward_args = group, backward_kind, width
+        # Detached, the result is no view, so the model may change it in place.
+        return group.run_collective(tensor, kind, width).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        number, how, width, own = ctx.mirror
-        return grad if how == "keep" else _exchange(grad, number, how, width, own), None, None, None, None
+        group, kind, width = ctx.backward_args
+        if kind == "all_reduce":  # it works in place, and a deferred weight gradient may still read `grad`
+            grad = grad.clone(memory_format=torch.contiguous_format)
+        return group.run_collective(grad, kind, width), None, None, None, None
+
+
+class _CompiledCollective(torch.autograd.Function):
+    """The form of `_Collective` under torch.compile, to which a collective is an opaque custom op."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, group_id: int, kind: str, backward_kind: str, width: int, local_width: int
+    ) -> Tensor:
+        ctx.backward_args = group_id, backward_kind, width, local_width
+        return tensor.clone() if kind == "identity" else _collective_op(tensor, group_id, kind, width, local_width)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None, None]:
+        group_id, kind, width, local_width = ctx.backward_args
+        if kind != "identity":
+            grad = _collective_op(grad, group_id, kind, width, local_width)
+        return grad, None, None, None, None, None
 
 
 @torch.library.custom_op("fullpipe::exchange", mutates_args=())
-def _exchange(tensor: Tensor, number: int, how: str, width: int, own: int) -> Tensor:
-    result = _groups[number].run_collective(tensor.clone() if how == "sum" else tensor, how, width)
-    return result.clone() if how == "cut" else result  # an op's result may be no view of its input
+def _collective_op(tensor: Tensor, group_id: int, kind: str, width: int, local_width: int) -> Tensor:
+    result = _groups_by_id[group_id].run_collective(tensor.clone() if kind == "all_reduce" else tensor, kind, width)
+    return result.clone() if kind == "split" else result  # a custom op must not return a view of its input
 
 
-@_exchange.register_fake
-def _(tensor: Tensor, number: int, how: str, width: int, own: int) -> Tensor:
-    return tensor.new_empty(*tensor.shape[:-1], own if how in ("cut", "scatter") else width)
+@_collective_op.register_fake
+def _(tensor: Tensor, group_id: int, kind: str, width: int, local_width: int) -> Tensor:
+    return tensor.new_empty(*tensor.shape[:-1], local_width if kind in ("split", "reduce_scatter") else width)
 
 
 class TensorParallelGroup:
-    """Tensors are split along their last dimension, whose whole size is `width`."""
+    """The ranks of one tensor-parallel group. Tensors are sharded on their last dimension, of full size `width`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
-        self._group, self._size, self._rank = mesh.get_group(), mesh.size(), mesh.get_local_rank()
-        self._number = next(_numbers)
-        _groups[self._number] = self
+        self._group = mesh.get_group()
+        self._size, self._rank = mesh.size(), mesh.get_local_rank()
+        self._id = next(_group_ids)
+        _groups_by_id[self._id] = self
 
     @property
     def rank_and_size(self) -> tuple[int, int]:
-        """This rank, and the number of ranks."""
         return self._rank, self._size
 
     def shard_range(self, width: int) -> tuple[int, int]:
+        """Returns the start and length of this rank's shard of a dimension of size `width`."""
         return chunk_range(width, self._size, self._rank)
 
-    def copy_to_region(self, whole: Tensor) -> Tensor:
-        return self._apply(whole, "keep", whole.shape[-1])
+    def copy_to_region(self, full: Tensor) -> Tensor:
+        """Returns the tensor unchanged, and all-reduces its gradient."""
+        return self._apply(full, "identity", "all_reduce", full.shape[-1])
 
-    def reduce_from_region(self, term: Tensor) -> Tensor:
-        """May overwrite `term`."""
-        return self._apply(term, "sum", term.shape[-1])
+    def reduce_from_region(self, partial_sum: Tensor) -> Tensor:
+        """All-reduces `partial_sum`, possibly in place, and passes the gradient through."""
+        return self._apply(partial_sum, "all_reduce", "identity", partial_sum.shape[-1])
 
-    def gather_from_region(self, part: Tensor, width: int) -> Tensor:
-        return self._apply(part, "join", width)
+    def gather_from_region(self, shard: Tensor, width: int) -> Tensor:
+        """All-gathers the shards, and keeps this rank's shard of the gradient."""
+        return self._apply(shard, "all_gather", "split", width)
 
-    def scatter_to_region(self, whole: Tensor) -> Tensor:
-        return self._apply(whole, "cut", whole.shape[-1])
+    def scatter_to_region(self, full: Tensor) -> Tensor:
+        """Keeps this rank's shard of a replicated tensor, and all-gathers the gradient."""
+        return self._apply(full, "split", "all_gather", full.shape[-1])
 
-    def gather_to_region(self, part: Tensor, width: int) -> Tensor:
-        """`replicate` of `gather`, with less traffic."""
-        return self._apply(part, "share", width)
+    def gather_to_region(self, shard: Tensor, width: int) -> Tensor:
+        """All-gathers the shards, and reduce-scatters the gradient."""
+        return self._apply(shard, "all_gather", "reduce_scatter", width)
 
-    def reduce_scatter_from_region(self, term: Tensor) -> Tensor:
-        """`slice` of `add_up`, with less traffic. The ranks must divide the width."""
-        return self._apply(term, "scatter", term.shape[-1])
+    def reduce_scatter_from_region(self, partial_sum: Tensor) -> Tensor:
+        """Reduce-scatters `partial_sum`, whose width the ranks must divide, and all-gathers the gradient."""
+        return self._apply(partial_sum, "reduce_scatter", "all_gather", partial_sum.shape[-1])
 
-    def free_storage(self, whole: Tensor) -> None:
-        """Free a gathered tensor's memory, though autograd has saved it."""
-        whole.untyped_storage().resize_(0)
+    def free_storage(self, full: Tensor) -> None:
+        """Frees an all-gathered tensor's memory, although autograd has saved the tensor."""
+        full.untyped_storage().resize_(0)
 
-    def restore_storage(self, whole: Tensor, values: Tensor) -> None:
-        whole.untyped_storage().resize_(values.untyped_storage().nbytes())
-        whole.copy_(values)
+    def restore_storage(self, full: Tensor, values: Tensor) -> None:
+        """Allocates the memory that `free_storage` freed again, and fills it with `values`."""
+        full.untyped_storage().resize_(values.untyped_storage().nbytes())
+        full.copy_(values)
 
-    def run_collective(self, tensor: Tensor, how: str, width: int) -> Tensor:
-        """Outside autograd. A sum may be taken in place."""
-        if how == "sum":
+    def run_collective(self, tensor: Tensor, kind: str, width: int) -> Tensor:
+        """Runs the collective of that name outside autograd. An all-reduce may overwrite `tensor`."""
+        if kind == "all_reduce":
             return self.all_reduce(tensor.contiguous())
-        if how == "scatter":
+        if kind == "reduce_scatter":
             return self._reduce_scatter(tensor)
-        return (
-            tensor if how == "keep" else self._local_shard(tensor) if how == "cut" else self._all_gather(tensor, width)
-        )
+        if kind == "all_gather":
+            return self._all_gather(tensor, width)
+        return self._local_shard(tensor) if kind == "split" else tensor
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place, and outside autograd."""
+        """All-reduces the tensor in place, outside autograd, and returns it."""
         dist.all_reduce(tensor, op, self._group)
         return tensor
 
-    def _apply(self, tensor: Tensor, how: str, width: int) -> Tensor:
+    def _apply(self, tensor: Tensor, kind: str, backward_kind: str, width: int) -> Tensor:
         result: Tensor
         if torch.compiler.is_compiling():
-            result = _Traced.apply(tensor, self._number, how, width, self.shard_range(width)[1])
+            result = _CompiledCollective.apply(tensor, self._id, kind, backward_kind, width, self.shard_range(width)[1])
         else:
-            result = _Mirrored.apply(tensor, self, how, width)
+            result = _Collective.apply(tensor, self, kind, backward_kind, width)
         return result
 
-    def _reduce_scatter(self, term: Tensor) -> Tensor:
-        parts = [part.contiguous() for part in term.chunk(self._size, -1)]
-        dist.reduce_scatter(own := torch.empty_like(parts[0]), parts, group=self._group)
-        return own
+    def _reduce_scatter(self, partial_sum: Tensor) -> Tensor:
+        shards = [shard.contiguous() for shard in partial_sum.chunk(self._size, -1)]
+        shard = torch.empty_like(shards[0])
+        dist.reduce_scatter(shard, shards, group=self._group)
+        return shard
 
-    def _local_shard(self, whole: Tensor) -> Tensor:
-        return whole.narrow(-1, *self.shard_range(whole.shape[-1])).contiguous()
+    def _local_shard(self, full: Tensor) -> Tensor:
+        return full.narrow(-1, *self.shard_range(full.shape[-1])).contiguous()
 
-    def _all_gather(self, part: Tensor, width: int) -> Tensor:
-        missing = chunk_range(width, self._size, 0)[1] - part.shape[-1]
-        padded = (nn.functional.pad(part, (0, missing)) if missing else part).contiguous()
-        parts = [torch.empty_like(padded) for _ in range(self._size)]
-        dist.all_gather(parts, padded, self._group)
-        return torch.cat([part[..., : chunk_range(width, self._size, rank)[1]] for rank, part in enumerate(parts)], -1)
+    def _all_gather(self, shard: Tensor, width: int) -> Tensor:
+        missing = chunk_range(width, self._size, 0)[1] - shard.shape[-1]
+        padded = (nn.functional.pad(shard, (0, missing)) if missing else shard).contiguous()
+        shards = [torch.empty_like(padded) for _ in range(self._size)]
+        dist.all_gather(shards, padded, self._group)
+        return torch.cat(
+            [shard[..., : chunk_range(width, self._size, rank)[1]] for rank, shard in enumerate(shards)], -1
+        )

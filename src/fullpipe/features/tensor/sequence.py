@@ -1,6 +1,6 @@
-"""Sequence parallelism (Korthikanti et al., 2022): outside attention and the MLP, each rank has a part of the tokens.
+"""Sequence parallelism (Korthikanti et al., 2022): outside attention and the MLP, the tokens are sharded.
 
-A row is padded to a multiple of the group's size. Flattened, its tokens are then split as features are.
+A sequence is padded to a multiple of the group's size. Flattened, its tokens are then sharded as features are.
 """
 
 from collections.abc import Callable
@@ -10,81 +10,81 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.features.tensor.collectives import TensorParallelGroup
-from fullpipe.features.tensor.sequence_plan import Sublayer
+from fullpipe.models import compat
 from fullpipe.models.blocks import call_with_hidden, get_input_hidden, get_output_hidden, replace_output_hidden
 from fullpipe.models.inspection.structure import ShardedTensorSpec, TensorSpec
-from fullpipe.models.wrapping import Wrapper
 
 
 class SequenceParallel:
-    """`length` is that of the whole rows while a block runs on parts of them, and 0 while the model generates."""
+    """Shards hidden states along the sequence over a tensor-parallel group, and all-gathers them again.
+
+    `length` is the full sequence length while a block runs on a shard, and 0 otherwise, as in generation.
+    """
 
     def __init__(self, group: TensorParallelGroup) -> None:
         self.group, self._size = group, group.rank_and_size[1]
         self.length, self.regathers = 0, False
 
-    def spec(self, whole: TensorSpec) -> TensorSpec:
-        rows, length, *rest = whole.shape
-        return ShardedTensorSpec((rows, -(-length // self._size), *rest), whole.dtype)
+    def spec(self, full: TensorSpec) -> TensorSpec:
+        """Returns the spec of this rank's shard of a hidden state."""
+        rows, length, *rest = full.shape
+        return ShardedTensorSpec((rows, -(-length // self._size), *rest), full.dtype)
 
-    def split(self, whole: Tensor, summing: bool = False) -> Tensor:
-        """With `summing`, the ranks each have a term of the whole."""
-        missing = -whole.shape[1] % self._size
-        flat = (nn.functional.pad(whole.movedim(1, -1), (0, missing)).movedim(-1, 1) if missing else whole).flatten(1)
-        part = self.group.reduce_scatter_from_region(flat) if summing else self.group.scatter_to_region(flat)
-        return part.view(len(whole), -1, *whole.shape[2:])
+    def split(self, full: Tensor, reduce: bool = False) -> Tensor:
+        """Returns this rank's tokens. With `reduce`, `full` is a partial sum and is reduce-scattered."""
+        missing = -full.shape[1] % self._size
+        flat = (nn.functional.pad(full.movedim(1, -1), (0, missing)).movedim(-1, 1) if missing else full).flatten(1)
+        shard = self.group.reduce_scatter_from_region(flat) if reduce else self.group.scatter_to_region(flat)
+        return shard.view(len(full), -1, *full.shape[2:])
 
-    def join(self, part: Tensor, length: int, shared: bool = False) -> Tensor:
-        """With `shared`, the ranks will each have a term of the result's gradient."""
-        flat = part.flatten(1)
-        whole = (self.group.gather_to_region if shared else self.group.gather_from_region)(
-            flat, flat.shape[1] * self._size
-        )
-        return whole.view(len(part), -1, *part.shape[2:])[:, :length].contiguous()
+    def join(self, shard: Tensor, length: int, partial_grad: bool = False) -> Tensor:
+        """All-gathers the tokens, cut to `length`. With `partial_grad`, the gradient is reduce-scattered, not split."""
+        flat = shard.flatten(1)
+        gather = self.group.gather_to_region if partial_grad else self.group.gather_from_region
+        full = gather(flat, flat.shape[1] * self._size)
+        return full.view(len(shard), -1, *shard.shape[2:])[:, :length].contiguous()
 
-    def run(self, length: int, recomputed: bool, block: Callable[[Any], Any], part: Any) -> Any:
+    def run(self, length: int, recomputed: bool, block: Callable[[Any], Any], shard: Any) -> Any:
+        """Runs `block` on a shard of sequences whose full length is `length`."""
         outer = self.length, self.regathers
         self.length, self.regathers = length, torch.is_grad_enabled() and not recomputed
         try:
-            return block(part)
+            return block(shard)
         finally:
             self.length, self.regathers = outer
 
+    def run_sublayer(
+        self, partial_grad: bool, output_is_sharded: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs an attention or MLP module's `forward` on all-gathered tokens, and returns this rank's shard.
 
-class GatherSequence(Wrapper):
-    """Around a mixer. Its whole input is freed after F, and gathered again just before its backward reads it."""
-
-    def __init__(self, sequence: SequenceParallel, mixer: Sublayer) -> None:
-        self._sequence, self._shared, self._scatters = (
-            sequence,
-            bool(mixer.input_layers),
-            mixer.output_layer is not None,
-        )
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        sequence = self._sequence
-        if not (length := sequence.length):
-            return self.inner(*args, **kwargs)
-        whole = sequence.join(part := get_input_hidden(args, kwargs), length, self._shared)
-        regathers = not torch.compiler.is_compiling() and sequence.regathers
-        version = whole._version if regathers else None
-        result = call_with_hidden(self.inner, whole, args, kwargs)
-        made = get_output_hidden(result) if self._scatters else sequence.split(get_output_hidden(result))
-        if regathers and whole._version == version and made.requires_grad:
-            made = _Regather.apply(made, part.detach(), [whole], sequence)
-        return replace_output_hidden(result, made)
+        The gathered input is freed after the forward pass, and gathered again just before the backward pass reads it.
+        """
+        if not self.length:
+            return forward(*args, **kwargs)
+        shard = get_input_hidden(args, kwargs)
+        full = self.join(shard, self.length, partial_grad)
+        regathers = not torch.compiler.is_compiling() and self.regathers
+        version = compat.version_of(full) if regathers else None
+        result = call_with_hidden(forward, full, args, kwargs)
+        output = get_output_hidden(result) if output_is_sharded else self.split(get_output_hidden(result))
+        if regathers and compat.version_of(full) == version and output.requires_grad:
+            output = _Regather.apply(output, shard.detach(), [full], self)
+        return replace_output_hidden(result, output)
 
 
 class _Regather(torch.autograd.Function):
+    """Frees a sublayer's gathered input, and all-gathers it again when the gradient of its output arrives."""
+
     @staticmethod
-    def forward(ctx: Any, made: Tensor, part: Tensor, box: list[Tensor], sequence: SequenceParallel) -> Tensor:
-        ctx.save_for_backward(part)
-        ctx.whole, ctx.sequence = box[0].data, sequence
-        sequence.group.free_storage(ctx.whole)
-        return made.detach()
+    def forward(ctx: Any, output: Tensor, shard: Tensor, box: list[Tensor], sequence: SequenceParallel) -> Tensor:
+        ctx.save_for_backward(shard)
+        ctx.full, ctx.sequence = box[0].data, sequence
+        sequence.group.free_storage(ctx.full)
+        return output.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        whole, ctx.whole = ctx.whole, None
-        ctx.sequence.group.restore_storage(whole, ctx.sequence.join(ctx.saved_tensors[0], whole.shape[1]))
+        full, ctx.full = ctx.full, None
+        ctx.sequence.group.restore_storage(full, ctx.sequence.join(ctx.saved_tensors[0], full.shape[1]))
         return grad, None, None, None

@@ -1,1 +1,1 @@
-"""Vocabulary parallelism (Yeung et al., 2024): each pipeline rank holds a part of the embedding and of the head."""
+"""Vocabulary parallelism (Yeung et al., 2024): each pipeline rank holds a shard of the embedding and of the head."""

@@ -1,4 +1,4 @@
-"""Learn whether a model's vocabulary can be split, by running its two ends on a few tokens and without its weights."""
+"""Checks that a model suits vocabulary parallelism, by running its first and last stage on a few tokens."""
 
 from typing import NamedTuple
 
@@ -22,58 +22,65 @@ _CPU = torch.device("cpu")
 
 
 class VocabPlan(NamedTuple):
+    """What every rank must know about a model to shard its vocabulary."""
+
     layers: VocabLayers
-    logit_ops: LogitOps  # what the model does to each logit. Only the last stage could see that in a step.
+    logit_ops: LogitOps  # what the model does to each logit; in a step only the last stage would see it
 
 
 def plan_vocab_parallel(meta_model: MetaModel) -> VocabPlan:
-    ends, structure = find_vocab_layers(meta_model.model), meta_model.structure
-    for name in sorted(ends.weights):
-        read_by_block = any(bond.reason.endswith(f" {name}") for bond in structure.constraints)
+    """Returns the plan for sharding the model's vocabulary, or raises FullpipeError if that would not be exact."""
+    layers, structure = find_vocab_layers(meta_model.model), meta_model.structure
+    for name in sorted(layers.weights):
+        read_by_block = any(constraint.reason.endswith(f" {name}") for constraint in structure.constraints)
         if read_by_block or not structure.owners[name] <= {PRELUDE, structure.blocks}:
             raise vocab_parallel_error(f"a block uses {name} too")
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            return VocabPlan(ends, _try(meta_model, ends))
+            return VocabPlan(layers, _probe_logit_ops(meta_model, layers))
     except FullpipeError:
         raise
     except Exception as error:  # a model raises what it likes
         raise vocab_parallel_error(f"it then raises {summarize_error(error).partition(';')[0]}") from error
 
 
-def check_vocab_size(meta_model: MetaModel, ends: VocabLayers, pp: int, tp: int) -> None:
-    fewest = min(vocab_shard_range(len(meta_model.state[name]), pp, 0)[1] for name in ends.weights)
-    if fewest < tp * tp:  # from there on torch.chunk leaves no part empty
+def check_vocab_size(meta_model: MetaModel, layers: VocabLayers, pp: int, tp: int) -> None:
+    """Raises FullpipeError if the vocabulary is too small to give each of `pp * tp` ranks a shard."""
+    fewest = min(vocab_shard_range(len(meta_model.state[name]), pp, 0)[1] for name in layers.weights)
+    if fewest < tp * tp:  # from there on torch.chunk leaves no shard empty
         raise vocab_parallel_error(f"it has too few tokens for {pp * tp} ranks")
 
 
-def _try(meta_model: MetaModel, ends: VocabLayers) -> LogitOps:
-    """The split weights are NaN, which shows if anything else reads them."""
-    structure, state, dtypes = meta_model.structure, meta_model.state, meta_model.compute_dtypes
+def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
+    """Runs both bypasses on zero weights and returns the logit ops."""
+    structure, dtypes = meta_model.structure, meta_model.compute_dtypes
+    # The weights to shard stay NaN, which shows if anything else reads them.
     zeros = {
         name: placeholder_like(like, 0.0, dtypes[name], _CPU)
-        for name, like in state.items()
-        if name not in ends.weights
+        for name, like in meta_model.state.items()
+        if name not in layers.weights
     }
     model = use_cpu_attention(build_local_copy(meta_model, zeros, {}, _CPU))
-    table, head = install(model, ends)
+    embedding, head = install(model, layers)
     ids = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1]], device=_CPU)
     microbatch = Microbatch({"input_ids": ids, "labels": ids.clone()}, 1.0, 0)
 
-    def run(last: bool, given: Tensor) -> list[Tensor]:
+    def run(last: bool, extra_input: Tensor) -> list[Tensor]:
         blocks = range(structure.blocks * last, structure.blocks * last)
         inner = LanguageModelCut(model, StageSpec(blocks, not last, last, _CPU, frozenset(), None), structure)
         inputs = [torch.zeros(shape, dtype=dtype, device=_CPU) for shape, dtype in inner.specs(microbatch, False)]
-        cut = VocabParallelCut(inner, None if last else table, head if last else None)
-        outputs = cut([*inputs * last, given], microbatch, lambda hidden: hidden)
+        cut = VocabParallelCut(inner, head if last else embedding)
+        outputs = cut([*inputs * last, extra_input], microbatch, lambda hidden: hidden)
         if any(output.isnan().any() for output in outputs):
             raise vocab_parallel_error("more than its embedding and its head read their weights")
         return outputs
 
-    run(False, table.module.weight.new_zeros(*ids.shape, table.module.weight.shape[1]))
+    run(False, embedding.module.weight.new_zeros(*ids.shape, embedding.module.weight.shape[1]))
     targets = ids[:, int(structure.shifts_labels) :].flatten().sort().values
-    without = run(True, targets)[0]
-    head.loss = 2.0
-    if not torch.isclose((run(True, targets)[0] - without).float(), torch.tensor(head.loss, device=_CPU), rtol=1e-5):
+    other_terms = run(True, targets)[0]
+    head.dummy_loss = 2.0
+    if not torch.isclose(
+        (run(True, targets)[0] - other_terms).float(), torch.tensor(head.dummy_loss, device=_CPU), rtol=1e-5
+    ):
         raise vocab_parallel_error("its loss is no sum of the cross entropy and other terms")
-    return head.steps
+    return head.logit_ops

@@ -1,6 +1,6 @@
-"""Which rank each token of a micro-batch concerns, worked out on the host.
+"""Works out on the host which rank's vocabulary shard each token of a micro-batch falls in.
 
-Tokens are sorted by their ids, so that each rank's are a run.
+Tokens are sorted by id, so that each rank's tokens are contiguous.
 """
 
 from typing import NamedTuple
@@ -15,53 +15,64 @@ from fullpipe.stages.microbatch import Microbatch
 
 
 class VocabShard(NamedTuple):
-    """A rank's rows of one weight."""
+    """This rank's rows of a vocab-parallel weight, after tensor parallelism has split them further."""
 
-    rows: int  # of the whole weight
-    ranks: int  # in the pipeline
-    rank: int
+    vocab_size: int
+    pp: int
+    pp_rank: int
     start: int
     length: int
 
 
 class Route(NamedTuple):
-    ids: Tensor  # sorted
-    counts: list[int]  # for each pipeline rank
-    stage: slice  # this pipeline rank's run
-    own: slice  # this rank's, which tensor parallelism makes shorter
-    local: Tensor  # the rows of its part that `own` stands for
+    """Sorted token ids, and which of them fall in each rank's shard."""
+
+    ids: Tensor
+    counts: list[int]  # of ids for each pipeline rank
+    pp_span: slice  # the ids of this pipeline rank
+    local_span: slice  # the ids of this rank, which are fewer under tensor parallelism
+    local_ids: Tensor  # the ids in `local_span`, as rows of this rank's shard
 
     @classmethod
-    def of(cls, ids: np.ndarray, holding: VocabShard, device: torch.device) -> "Route":
-        rows, ranks, rank, start, length = holding
-        bounds = ids.searchsorted([*(vocab_shard_range(rows, ranks, each)[0] for each in range(ranks)), rows]).tolist()
-        own, uploaded = slice(*ids.searchsorted([start, start + length]).tolist()), torch.from_numpy(ids).to(device)
-        return cls(uploaded, np.diff(bounds).tolist(), slice(*bounds[rank : rank + 2]), own, uploaded[own] - start)
+    def from_sorted_ids(cls, ids: np.ndarray, shard: VocabShard, device: torch.device) -> "Route":
+        starts = [vocab_shard_range(shard.vocab_size, shard.pp, rank)[0] for rank in range(shard.pp)]
+        bounds = ids.searchsorted([*starts, shard.vocab_size]).tolist()
+        pp_span = slice(bounds[shard.pp_rank], bounds[shard.pp_rank + 1])
+        local_span = slice(*ids.searchsorted([shard.start, shard.start + shard.length]).tolist())
+        on_device = torch.from_numpy(ids).to(device)
+        return cls(on_device, np.diff(bounds).tolist(), pp_span, local_span, on_device[local_span] - shard.start)
 
     @property
-    def length(self) -> int:
-        return int(self.stage.stop - self.stage.start)
+    def pp_count(self) -> int:
+        """The number of ids that fall in this pipeline rank's shard."""
+        return int(self.pp_span.stop - self.pp_span.start)
 
-    def own_of(self, run: Tensor) -> Tensor:
-        """This rank's share of a tensor that has a row for each token in `stage`."""
-        return run[self.own.start - self.stage.start : self.own.stop - self.stage.start]
+    def local_rows(self, pp_rows: Tensor) -> Tensor:
+        """Returns a view of the rows for `local_span`, given a tensor with a row for each id in `pp_span`."""
+        return pp_rows[self.local_span.start - self.pp_span.start : self.local_span.stop - self.pp_span.start]
 
 
 class Routes(NamedTuple):
+    """The routes of a micro-batch's input ids to the embedding's shards, and of its labels to the head's."""
+
     inputs: Route
-    order: Tensor  # the place in the micro-batch of each of `inputs`
+    input_order: Tensor  # each sorted input id's position in the flattened micro-batch
     targets: Route
-    target_order: Tensor  # the place among the labels of each of `targets`
+    target_order: Tensor  # each sorted target's position among the labels that are not ignored
 
     @classmethod
-    def of(
-        cls, microbatch: Microbatch, shifts: bool, table: VocabShard, head: VocabShard, device: torch.device
+    def from_microbatch(
+        cls, microbatch: Microbatch, shifts_labels: bool, embedding: VocabShard, head: VocabShard, device: torch.device
     ) -> "Routes":
-        given = microbatch.host_inputs or microbatch.inputs
-        if (labels := given.get("shift_labels")) is None:
-            labels = given["labels"][:, int(shifts) :]
-        ids, targets = (tensor.cpu().long().numpy().ravel() for tensor in (given["input_ids"], labels))
-        order = ids.argsort(kind="stable")
-        turns = (targets := targets[targets != IGNORE_INDEX]).argsort(kind="stable")
-        places, target_places = (torch.from_numpy(one).to(device) for one in (order, turns))
-        return cls(Route.of(ids[order], table, device), places, Route.of(targets[turns], head, device), target_places)
+        inputs = microbatch.host_inputs or microbatch.inputs
+        if (labels := inputs.get("shift_labels")) is None:
+            labels = inputs["labels"][:, int(shifts_labels) :]
+        ids, targets = (tensor.cpu().long().numpy().ravel() for tensor in (inputs["input_ids"], labels))
+        targets = targets[targets != IGNORE_INDEX]
+        input_order, target_order = ids.argsort(kind="stable"), targets.argsort(kind="stable")
+        return cls(
+            inputs=Route.from_sorted_ids(ids[input_order], embedding, device),
+            input_order=torch.from_numpy(input_order).to(device),
+            targets=Route.from_sorted_ids(targets[target_order], head, device),
+            target_order=torch.from_numpy(target_order).to(device),
+        )

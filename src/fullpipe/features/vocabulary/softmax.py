@@ -1,10 +1,10 @@
-"""Cross entropy over a vocabulary in parts, with one exchange: Algorithm 2 of Yeung et al.
+"""Cross entropy over a sharded vocabulary, with one round of communication: Algorithm 2 of Yeung et al.
 
     S   on each rank    e = exp(logits - their maximum), its sum, and e @ matrix
     C   on one rank     scales those to the whole softmax; that gives the loss and the features' gradients
     T   on each rank    the matrix's gradient, from the e that S kept
 
-The target's column is left out of e and travels apart. Its gradient is p - 1, which would cancel in bf16.
+The target's column is left out of e and is sent separately. Its gradient is p - 1, which would cancel in bf16.
 """
 
 import math
@@ -23,120 +23,135 @@ from fullpipe.models.precision import add_gradient
 
 LogitOps = Sequence[Callable[[Tensor], Tensor]]
 
-_SMALL, _CHUNKS = 1 << 23, 8  # logits of more elements take their fp32 temporaries in chunks
+_CHUNK_ABOVE, _NUM_CHUNKS = 1 << 23, 8  # logits of more elements take their fp32 temporaries in chunks
 
 
 class HeadShard(NamedTuple):
-    """A rank's part of the head."""
+    """This rank's vocabulary shard of the LM head, with the tensor-parallel group that splits it further."""
 
     matrices: Sequence[Tensor]
     bias: Tensor | None
-    steps: LogitOps  # what the model does to each logit, if it is more than a cast
+    logit_ops: LogitOps  # what the model does to each logit beyond a cast, such as a soft cap
     group: VocabParallelGroup | None
 
     @property
-    def trained(self) -> bool:
+    def requires_grad(self) -> bool:
         return any(weight is not None and weight.requires_grad for weight in (*self.matrices, self.bias))
 
 
 class LocalSoftmax(NamedTuple):
-    """What S keeps for T."""
+    """What the S pass saves for the T pass."""
 
     features: Sequence[Tensor]
-    exps: Tensor  # times the slopes of the steps
-    tops: Tensor
-    slopes: Tensor  # at the rank's own targets
+    exps: Tensor  # exp(logits - maxes), times the derivative of the logit ops
+    maxes: Tensor
+    slopes: Tensor  # the derivative of the logit ops at the targets in this shard
 
 
 def softmax_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype in which to take a softmax of logits of `dtype`, which is at least fp32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def local_softmax(
-    part: HeadShard, features: Sequence[Tensor], route: Route, training: bool
+    head: HeadShard, features: Sequence[Tensor], route: Route, training: bool
 ) -> tuple[list[Tensor], LocalSoftmax]:
-    """S. For C: each row's maximum and sum, then the targets' logits; and by feature, the gradients of those two."""
-    logits = torch.nn.functional.linear(features[0], part.matrices[0], part.bias)
-    for feature, matrix in zip(features[1:], part.matrices[1:], strict=True):
+    """Runs the S pass: a softmax over this rank's shard. Returns the tensors to send to C, and what T needs.
+
+    The first tensor holds each token's largest logit, each token's sum of exponentials, and the logits of the targets
+    in this shard. In training, one more for each feature holds the gradients of those sums and target logits.
+    """
+    logits = torch.nn.functional.linear(features[0], head.matrices[0], head.bias)
+    for feature, matrix in zip(features[1:], head.matrices[1:], strict=True):
         logits.addmm_(feature.to(logits.dtype), matrix.t().to(logits.dtype))
-    rows, length = len(logits), math.ceil(len(logits) / (_CHUNKS if logits.numel() > _SMALL else 1))
+    num_tokens = len(logits)
+    chunk_size = math.ceil(len(logits) / (_NUM_CHUNKS if logits.numel() > _CHUNK_ABOVE else 1))
     chunks = []
-    for start in range(0, rows, length):
-        first, last = (min(max(at, start), start + length) for at in (route.own.start, route.own.stop))
-        columns = route.local[max(0, first - route.own.start) :][: last - first, None]
-        own = slice(first - start, last - start)
-        chunks.append(_exponentiate(logits[start : start + length], own, columns, part.steps, training))
-    tops, sums, chosen, slopes = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
+    for start in range(0, num_tokens, chunk_size):
+        first, last = (
+            min(max(bound, start), start + chunk_size) for bound in (route.local_span.start, route.local_span.stop)
+        )
+        columns = route.local_ids[max(0, first - route.local_span.start) :][: last - first, None]
+        target_rows = slice(first - start, last - start)
+        chunks.append(_exponentiate(logits[start : start + chunk_size], target_rows, columns, head.logit_ops, training))
+    maxes, sums, target_logits, slopes = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
 
-    def with_targets(of_rows: Tensor, of_targets: Tensor) -> Tensor:
-        whole = torch.cat([of_rows, of_rows.new_zeros(route.length, *of_rows.shape[1:])])
-        route.own_of(whole[rows:]).copy_(of_targets)
-        return whole
+    def with_targets(per_token: Tensor, per_target: Tensor) -> Tensor:
+        padded = torch.cat([per_token, per_token.new_zeros(route.pp_count, *per_token.shape[1:])])
+        route.local_rows(padded[num_tokens:]).copy_(per_target)
+        return padded
 
-    results = [with_targets(sums, chosen)]
-    for matrix in part.matrices if training else ():
-        results.append(with_targets(logits.to(matrix.dtype) @ matrix, matrix[route.local] * slopes[:, None]))
-    highest = tops
-    if part.group:
-        highest = part.group.all_reduce(tops.clone(), dist.ReduceOp.MAX)
-        scales = (tops - highest).exp_()
+    results = [with_targets(sums, target_logits)]
+    for matrix in head.matrices if training else ():
+        results.append(with_targets(logits.to(matrix.dtype) @ matrix, matrix[route.local_ids] * slopes[:, None]))
+    group_maxes = maxes
+    if head.group:
+        group_maxes = head.group.all_reduce(maxes.clone(), dist.ReduceOp.MAX)
+        scales = (maxes - group_maxes).exp_()
         for result in results:
-            result[:rows].view(rows, -1).mul_(scales[:, None])
-            part.group.all_reduce(result)
-    return [torch.cat([highest, results[0]]), *results[1:]], LocalSoftmax(features, logits, tops, slopes)
+            result[:num_tokens].view(num_tokens, -1).mul_(scales[:, None])
+            head.group.all_reduce(result)
+    return [torch.cat([group_maxes, results[0]]), *results[1:]], LocalSoftmax(features, logits, maxes, slopes)
 
 
-def _exponentiate(logits: Tensor, own: slice, columns: Tensor, steps: LogitOps, training: bool) -> tuple[Tensor, ...]:
-    """In place. The rows `own` have their targets here, in `columns`."""
+def _exponentiate(
+    logits: Tensor, target_rows: slice, target_columns: Tensor, logit_ops: LogitOps, training: bool
+) -> tuple[Tensor, ...]:
+    """Returns the maxima, sums, target logits and slopes of a chunk. In training the logits become their `exps`."""
     with torch.set_grad_enabled(training):
-        raw = final = logits.detach().requires_grad_(training and bool(steps))
-        for step in steps:
-            final = step(final)
+        raw = final = logits.detach().requires_grad_(training and bool(logit_ops))
+        for op in logit_ops:
+            final = op(final)
     exps = final.detach().to(softmax_dtype(logits.dtype), copy=final.requires_grad)
-    tops, chosen = exps.amax(1, keepdim=True), exps[own].gather(1, columns)[:, 0]
-    exps.sub_(tops).exp_()[own].scatter_(1, columns, 0)
-    sums, slopes = exps.sum(1), torch.ones_like(chosen)
+    maxes, target_logits = exps.amax(1, keepdim=True), exps[target_rows].gather(1, target_columns)[:, 0]
+    exps.sub_(maxes).exp_()[target_rows].scatter_(1, target_columns, 0)
+    sums, slopes = exps.sum(1), torch.ones_like(target_logits)
     if final.requires_grad:
-        exps[own].scatter_(1, columns, 1)
+        exps[target_rows].scatter_(1, target_columns, 1)
         (exps,) = torch.autograd.grad(final, raw, exps.to(final.dtype))
-        slopes = exps[own].gather(1, columns)[:, 0].to(chosen.dtype)
-        exps[own].scatter_(1, columns, 0)
-    if training and (steps or exps.dtype != logits.dtype):
+        slopes = exps[target_rows].gather(1, target_columns)[:, 0].to(target_logits.dtype)
+        exps[target_rows].scatter_(1, target_columns, 0)
+    if training and (logit_ops or exps.dtype != logits.dtype):
         logits.copy_(exps)
-    return tops[:, 0], sums, chosen, slopes
+    return maxes[:, 0], sums, target_logits, slopes
 
 
 def combine_softmax(
-    parts: Sequence[Sequence[Tensor]], rows: int, weigh: Callable[[Tensor], Tensor | float]
+    rank_results: Sequence[Sequence[Tensor]], num_tokens: int, loss_grad: Callable[[Tensor], Tensor | float]
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    """C, from each rank's S.
+    """Runs the C pass: merges all ranks' results of `local_softmax` into the softmax over the full vocabulary.
 
-    Gives each row's loss, the accuracy, what T needs, and the features' gradients of the losses' weighted sum.
+    Returns each token's loss, the accuracy, the tensor to send to T, and the features' gradients. `loss_grad` maps the
+    tokens' losses to their gradients.
     """
-    numbers, *by_feature = zip(*parts, strict=True)
-    tops, sums = torch.stack([one[: 2 * rows].view(2, rows) for one in numbers], 1)
-    top = tops.amax(0)
-    scales, chosen = (tops - top).exp_(), torch.cat([one[2 * rows :] for one in numbers]) - top
-    others = (sums * scales).sum(0)
-    total = others + chosen.exp()
-    shares = weigh(losses := total.log() - chosen) / total
-    misses, scales, grads = -others * shares, scales * shares, []
+    statistics, *by_feature = zip(*rank_results, strict=True)
+    maxes, sums = torch.stack([result[: 2 * num_tokens].view(2, num_tokens) for result in statistics], 1)
+    global_max = maxes.amax(0)
+    scales = (maxes - global_max).exp_()
+    target_logits = torch.cat([result[2 * num_tokens :] for result in statistics]) - global_max
+    non_target_sum = (sums * scales).sum(0)
+    total = non_target_sum + target_logits.exp()
+    losses = total.log() - target_logits
+    exp_grads = loss_grad(losses) / total
+    target_grads, scales = -non_target_sum * exp_grads, scales * exp_grads
+    grads = []
     for results in by_feature:
-        grad = torch.cat([one[rows:] for one in results]) * misses[:, None]
-        for one, scale in zip(results, scales, strict=True):
-            grad.addcmul_(one[:rows], scale[:, None])
+        grad = torch.cat([result[num_tokens:] for result in results]) * target_grads[:, None]
+        for result, scale in zip(results, scales, strict=True):
+            grad.addcmul_(result[:num_tokens], scale[:, None])
         grads.append(grad.to(results[0].dtype))
-    return losses, (chosen >= 0).sum() / rows, torch.stack([top, shares, misses]), grads
+    return losses, (target_logits >= 0).sum() / num_tokens, torch.stack([global_max, exp_grads, target_grads]), grads
 
 
-def accumulate_head_grads(part: HeadShard, scores: LocalSoftmax, route: Route, combined: Tensor) -> None:
-    """T"""
-    top, shares, misses = combined
-    scales, misses = (scores.tops - top).exp_() * shares, misses[route.own] * scores.slopes
-    for feature, matrix in zip(scores.features, part.matrices, strict=True):
+def accumulate_head_grads(head: HeadShard, saved: LocalSoftmax, route: Route, combined: Tensor) -> None:
+    """Runs the T pass: adds the gradients of this rank's head shard, from what S saved and what C sent."""
+    global_max, exp_grads, target_grads = combined
+    scales = (saved.maxes - global_max).exp_() * exp_grads
+    target_grads = target_grads[route.local_span] * saved.slopes
+    for feature, matrix in zip(saved.features, head.matrices, strict=True):
         if matrix.requires_grad:
-            accumulate_weight_grad(matrix, scores.exps.to(matrix.dtype), (feature * scales[:, None]).to(matrix.dtype))
-            accumulate_embedding_grad(matrix, route.local, feature[route.own] * misses[:, None])
-    if part.bias is not None and part.bias.requires_grad:
-        add_gradient(part.bias, scales.to(scores.exps.dtype) @ scores.exps)
-        accumulate_embedding_grad(part.bias, route.local, misses)
+            accumulate_weight_grad(matrix, saved.exps.to(matrix.dtype), (feature * scales[:, None]).to(matrix.dtype))
+            accumulate_embedding_grad(matrix, route.local_ids, feature[route.local_span] * target_grads[:, None])
+    if head.bias is not None and head.bias.requires_grad:
+        add_gradient(head.bias, scales.to(saved.exps.dtype) @ saved.exps)
+        accumulate_embedding_grad(head.bias, route.local_ids, target_grads)

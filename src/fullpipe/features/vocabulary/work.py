@@ -1,7 +1,7 @@
-"""The ops of a step under vocabulary parallelism. `fullpipe.schedule.dataflow` draws how they connect."""
+"""Computes the ops of a step under vocabulary parallelism. `fullpipe.schedule.dataflow` draws how they connect."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,56 +22,65 @@ from fullpipe.stages.work import StageWork, Tensors
 
 
 class VocabParallel:
-    """A rank's parts of the embedding and the head. `group` is its tensor-parallel one."""
+    """This rank's shards of the embedding and the LM head, and in `cuts` its stages with those layers bypassed."""
 
     def __init__(
-        self, local_model: LocalModel, split: VocabPlan, rank: int, group: VocabParallelGroup | None, shifts: bool
+        self,
+        local_model: LocalModel,
+        plan: VocabPlan,
+        pp_rank: int,
+        tp_group: VocabParallelGroup | None,
+        shifts_labels: bool,
     ) -> None:
-        self._local_model, self._rank, self._shifts, self.group = local_model, rank, shifts, group
-        (ends, steps), working, self.last = split, local_model.working, len(local_model.placement) - 1
-        self._names, self.ranks = (ends.embedding_weight, ends.matrices[0]), 1 + max(local_model.placement)
-        table, head = install(local_model.model, ends)
-        self.table, self.padding = working[ends.embedding_weight], table.module.padding_idx
-        bias = working[ends.bias] if ends.bias else None
-        matrices = [working[name] for name in ends.matrices]
-        if (rows := find_head_rows(head.module)) and (window := local_model.window(ends.matrices[0])):
-            matrices.append(rows.one_hot(window[1], matrices[0]))
-        self.head = softmax.HeadShard(matrices, bias, steps, group)
+        layers, working = plan.layers, local_model.working
+        self._tp_group, self._shifts_labels = tp_group, shifts_labels
+        self.pp, self.last_stage = 1 + max(local_model.placement), len(local_model.placement) - 1
+
+        def shard_of(name: str) -> VocabShard:
+            window = local_model.window(name)
+            assert window is not None
+            return VocabShard(local_model.shapes[name][0], self.pp, pp_rank, *window[1:])
+
+        self._embedding_shard, self._head_shard = shard_of(layers.embedding_weight), shard_of(layers.matrices[0])
+        embedding, head = install(local_model.model, layers)
+        self.embedding, self._padding_idx = working[layers.embedding_weight], embedding.module.padding_idx
+        matrices = [working[name] for name in layers.matrices]
+        if token_rows := find_head_rows(head.module):
+            matrices.append(token_rows.one_hot(self._head_shard.start, matrices[0]))
+        self.head = softmax.HeadShard(matrices, working[layers.bias] if layers.bias else None, plan.logit_ops, tp_group)
         self.cuts = dict(local_model.cuts)
-        for stage in self.cuts.keys() & {0, self.last}:
-            self.cuts[stage] = VocabParallelCut(self.cuts[stage], None if stage else table, head if stage else None)
+        for stage in self.cuts.keys() & {0, self.last_stage}:
+            self.cuts[stage] = VocabParallelCut(self.cuts[stage], head if stage else embedding)
 
     def work(
         self, stages: Mapping[int, Stage], flow: Dataflow, microbatches: Sequence[Microbatch], training: bool
     ) -> StageWork:
-        table, head = self._holdings
-        routes = [Routes.of(one, self._shifts, table, head, self.table.device) for one in microbatches]
+        """Returns the object that computes one step's ops on these micro-batches, vocabulary passes included."""
+        shards, device = (self._embedding_shard, self._head_shard), self.embedding.device
+        routes = [Routes.from_microbatch(batch, self._shifts_labels, *shards, device) for batch in microbatches]
         return _VocabParallelWork(stages, flow, self, microbatches, routes, training)
 
-    @cached_property
-    def _holdings(self) -> list[VocabShard]:
-        model = self._local_model
-        windows = ((model.shapes[name][0], model.window(name)) for name in self._names)
-        return [VocabShard(rows, self.ranks, self._rank, *window[1:]) for rows, window in windows if window]
-
-    def look_up(self, route: Route) -> Tensor:
-        """E"""
-        rows = self.table.index_select(0, route.local)
-        if self.group is None or not route.length:
+    def lookup(self, route: Route) -> Tensor:
+        """Runs the E pass: returns the embedding's rows for the input ids in this pipeline rank's shard."""
+        rows = self.embedding.index_select(0, route.local_ids)
+        if self._tp_group is None or not route.pp_count:
             return rows
-        route.own_of(run := rows.new_zeros(route.length, rows.shape[1])).copy_(rows)
-        return self.group.all_reduce(run)
+        pp_rows = rows.new_zeros(route.pp_count, rows.shape[1])
+        route.local_rows(pp_rows).copy_(rows)
+        return self._tp_group.all_reduce(pp_rows)
 
-    def add_gradient(self, route: Route, run: Tensor) -> None:
-        """G"""
-        if self.table.requires_grad:
-            rows = route.own_of(run)
-            if self.padding is not None:
-                rows = rows.masked_fill((route.ids[route.own] == self.padding)[:, None], 0)
-            accumulate_embedding_grad(self.table, route.local, rows)
+    def accumulate_embedding_grads(self, route: Route, grad: Tensor) -> None:
+        """Runs the G pass: adds `grad`, the gradient of the rows from `lookup`, to the embedding shard's gradient."""
+        if self.embedding.requires_grad:
+            rows = route.local_rows(grad)
+            if self._padding_idx is not None:
+                rows = rows.masked_fill((route.ids[route.local_span] == self._padding_idx)[:, None], 0)
+            accumulate_embedding_grad(self.embedding, route.local_ids, rows)
 
 
 class _VocabParallelWork(StageWork):
+    """One step's F, B and W ops, together with the vocabulary passes E, S, C, T and G."""
+
     def __init__(
         self,
         stages: Mapping[int, Stage],
@@ -82,9 +91,10 @@ class _VocabParallelWork(StageWork):
         training: bool,
     ) -> None:
         super().__init__(stages, flow)
-        self._vocabulary, self._microbatches, self._routes, self._training = vocabulary, microbatches, routes, training
-        self._scores: dict[int, softmax.LocalSoftmax] = {}
-        self._terms: dict[int, Tensor] = {}  # of the loss, beside the cross entropy
+        self._vocabulary, self._training = vocabulary, training
+        self._microbatches, self._routes = microbatches, routes
+        self._saved_softmax: dict[int, softmax.LocalSoftmax] = {}
+        self._other_loss_terms: dict[int, Tensor] = {}  # the loss without its cross entropy
         self._losses: list[tuple[Tensor, float]] = []
         self._accuracies: list[tuple[Tensor, float]] = []
 
@@ -97,53 +107,57 @@ class _VocabParallelWork(StageWork):
         return self._accuracies
 
     def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        (kind, stage, index), routes = op, self._routes[op.microbatch]
+        kind, stage, index = op
+        routes = self._routes[index]
         if kind in VOCAB_KINDS:
-            with torch.no_grad(), torch.autocast(routes.order.device.type, enabled=False):
-                return self._pass(kind, index, given)
-        if kind is Kind.W or 0 < stage < self._vocabulary.last:
+            with torch.no_grad(), torch.autocast(routes.input_order.device.type, enabled=False):
+                return self._compute_vocab_op(kind, index, given)
+        if kind is Kind.W or 0 < stage < self._vocabulary.last_stage:
             return super().compute(op, given)
         if kind is Kind.F and stage == 0:
-            rows = torch.cat([run for (run,) in given])
-            rows = torch.empty_like(rows).index_copy_(0, routes.order, rows)
+            rows = torch.cat([rank_rows for (rank_rows,) in given])
+            rows = torch.empty_like(rows).index_copy_(0, routes.input_order, rows)
             return super().compute(op, [[rows.view(*self._microbatches[index].inputs["input_ids"].shape, -1)]])
         if kind is Kind.F:
-            ((self._terms[index], *features),) = super().compute(op, [[*given[0], routes.targets.ids]])
-            return [features] * self._vocabulary.ranks
+            ((self._other_loss_terms[index], *features),) = super().compute(op, [[*given[0], routes.targets.ids]])
+            return [features] * self._vocabulary.pp
         ((*grads, grad),) = super().compute(op, given)
         if stage:
             return [grads]
-        table = self._vocabulary.table
-        rows = table.new_zeros(len(routes.order), table.shape[1]) if grad is None else grad.flatten(0, -2)
-        return [[run] for run in rows.index_select(0, routes.order).split(routes.inputs.counts)]
+        embedding = self._vocabulary.embedding
+        rows = embedding.new_zeros(len(routes.input_order), embedding.shape[1]) if grad is None else grad.flatten(0, -2)
+        return [[rank_rows] for rank_rows in rows.index_select(0, routes.input_order).split(routes.inputs.counts)]
 
-    def _pass(self, kind: Kind, index: int, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        vocabulary, (inputs, _, targets, _) = self._vocabulary, self._routes[index]
+    def _compute_vocab_op(self, kind: Kind, index: int, given: Sequence[Tensors]) -> Sequence[Tensors]:
+        vocabulary = self._vocabulary
+        inputs, _, targets, _ = self._routes[index]
         match kind:
             case Kind.E:
-                return [[vocabulary.look_up(inputs)]]
+                return [[vocabulary.lookup(inputs)]]
             case Kind.S:
-                results, scores = softmax.local_softmax(vocabulary.head, given[0], targets, self._training)
-                if self._training and vocabulary.head.trained:
-                    self._scores[index] = scores
+                results, saved = softmax.local_softmax(vocabulary.head, given[0], targets, self._training)
+                if self._training and vocabulary.head.requires_grad:
+                    self._saved_softmax[index] = saved
                 return [results]
             case Kind.C:
-                weight, term = self._microbatches[index].loss_weight, self._terms.pop(index)
+                weight, other_terms = self._microbatches[index].loss_weight, self._other_loss_terms.pop(index)
                 losses, accuracy, combined, grads = softmax.combine_softmax(
-                    given, len(targets.ids), partial(self._weigh, index)
+                    given, len(targets.ids), partial(self._loss_grad, index)
                 )
-                own = not self._microbatches[index].objective
-                self._losses.append((losses.mean() + term if own else term, weight))
-                self._accuracies += [(accuracy, weight)] * own
-                return [*[[combined]] * vocabulary.ranks, [torch.full_like(term, weight), *grads]]
-            case Kind.T if index in self._scores:
-                softmax.accumulate_head_grads(vocabulary.head, self._scores.pop(index), targets, given[0][0])
+                if self._microbatches[index].objective:
+                    self._losses.append((other_terms, weight))
+                else:
+                    self._losses.append((losses.mean() + other_terms, weight))
+                    self._accuracies.append((accuracy, weight))
+                return [*[[combined]] * vocabulary.pp, [torch.full_like(other_terms, weight), *grads]]
+            case Kind.T if index in self._saved_softmax:
+                softmax.accumulate_head_grads(vocabulary.head, self._saved_softmax.pop(index), targets, given[0][0])
             case Kind.G:
-                vocabulary.add_gradient(inputs, given[0][0])
+                vocabulary.accumulate_embedding_grads(inputs, given[0][0])
         return []
 
-    def _weigh(self, index: int, losses: Tensor) -> Tensor | float:
-        """The gradient of each target's loss."""
+    def _loss_grad(self, index: int, losses: Tensor) -> Tensor | float:
+        """Returns the gradient of the micro-batch's weighted loss or objective with respect to each target's loss."""
         microbatch, order = self._microbatches[index], self._routes[index].target_order
         if microbatch.objective is None:
             return microbatch.loss_weight / len(losses)
@@ -154,13 +168,14 @@ class _VocabParallelWork(StageWork):
         if (kind := message.vocab_kind) is None:
             return super().specs(message, sending)
         inputs, _, targets, _ = self._routes[message.microbatch]
-        table, matrices, rows = self._vocabulary.table, self._vocabulary.head.matrices, len(targets.ids)
+        embedding, matrices = self._vocabulary.embedding, self._vocabulary.head.matrices
+        num_targets = len(targets.ids)
         if kind in (Kind.E, Kind.G):
             count = inputs.counts[message.source if kind is Kind.E else message.target]
-            return [TensorSpec((count, table.shape[1]), table.dtype)]
-        exact = softmax.softmax_dtype(matrices[0].dtype)
+            return [TensorSpec((count, embedding.shape[1]), embedding.dtype)]
+        dtype = softmax.softmax_dtype(matrices[0].dtype)
         if kind is Kind.T:
-            return [TensorSpec((3, rows), exact)]
-        length = rows + (targets.counts[message.source] if kind is Kind.C else 0)
+            return [TensorSpec((3, num_targets), dtype)]
+        length = num_targets + (targets.counts[message.source] if kind is Kind.C else 0)
         features = [TensorSpec((length, matrix.shape[1]), matrix.dtype) for matrix in matrices]
-        return features if kind is Kind.S else [TensorSpec((rows + length,), exact), *features * self._training]
+        return features if kind is Kind.S else [TensorSpec((num_targets + length,), dtype), *features * self._training]
