@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.head.logits import LazyLogits
+from fullpipe.models import devices
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.runtime.executor import Executor
 from tests.simulated.fake_kernels import KERNELS
@@ -76,6 +77,7 @@ def fake_device(device):
         (torch.cuda, "_exchange_device", lambda index: index),
         (torch.cuda, "_maybe_exchange_device", lambda index: index),
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
+        (devices, "_has_triton", lambda: False),  # torch's CUDA build brings Triton, whose kernels need a real GPU
     ]
     with ExitStack() as stack:
         for owner, name, value in stand_ins:

@@ -129,7 +129,7 @@ def other_losses_match():
         loss = output.loss if own else custom_loss(output.logits, batch["labels"])
         loss.backward()
         expected = StepResult(loss.item(), {name: weight.grad for name, weight in reference.named_parameters()})
-        assert not step_against(split(model, loss_fn=None if own else custom_loss), batch, expected).wrong
+        assert not step_against(split(model, loss_fn=None if own else custom_loss), batch, expected).mismatched
 
 
 def test_a_loss_that_needs_whole_logits_gets_them(ranks):
@@ -177,8 +177,8 @@ def work_by_phase(adapter):
         within("forward"),
         within("backward_input"),
         within("backward_weights"),
-        counted(TensorParallelGroup, "reduce"),
-        counted(deferred, "add_product"),
+        counted(TensorParallelGroup, "all_reduce"),
+        counted(deferred, "accumulate_weight_grad"),
     ):
         pipe.train_step(make_batch())
     return counts
@@ -188,11 +188,11 @@ def work_by_phase(adapter):
 def test_a_block_takes_two_all_reduces_each_way_and_b_no_weight_matmul(ranks, adapter):
     counts = ranks(2).run(work_by_phase, adapter)[0]
     embedding, loss, head = 1, 2, 1
-    assert counts["forward", "reduce"] == 2 * BLOCKS + embedding + loss + head
+    assert counts["forward", "all_reduce"] == 2 * BLOCKS + embedding + loss + head
     # Under an adapter the embedding is frozen, so the first block's attention owes its input no gradient.
-    assert counts["backward_input", "reduce"] == 2 * BLOCKS - bool(adapter)
-    assert counts["backward_weights", "add_product"] == 7 * BLOCKS * (2 if adapter else 1)
-    assert counts["backward_input", "add_product"] == counts["backward_weights", "reduce"] == 0
+    assert counts["backward_input", "all_reduce"] == 2 * BLOCKS - bool(adapter)
+    assert counts["backward_weights", "accumulate_weight_grad"] == 7 * BLOCKS * (2 if adapter else 1)
+    assert counts["backward_input", "accumulate_weight_grad"] == counts["backward_weights", "all_reduce"] == 0
 
 
 def replicated_gradients_under_dropout(recompute):

@@ -1,13 +1,18 @@
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoModelForSequenceClassification
 
 import fullpipe
 from fullpipe.errors import FullpipeError
+from fullpipe.features.tensor import collectives
 from fullpipe.features.tensor.plan import plan_tensor_parallel, with_sequence_parallel
 from fullpipe.features.tensor.sequence_plan import _probe_sublayers
+from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.runtime.executor import Executor
 from tests.oracle import assert_matches, make_batch, tiny
 from tests.planned import Resizable
@@ -48,12 +53,25 @@ def shared_heads(heads, **options):
     pipe = matches("qwen3", {"num_key_value_heads": heads}, tp=4, **options)
     weight = dict(pipe.named_parameters())["model.layers.0.self_attn.k_proj.weight"]
     assert weight.to_local().shape == (heads * 8 // 4, 32)
-    assert pipe._local_model.plan.layers["model.layers.0.self_attn.k_proj"].heads == heads
+    assert pipe._local_model.plan.layers["model.layers.0.self_attn.k_proj"].shared_kv_heads == heads
 
 
 @pytest.mark.parametrize(("heads", "options"), [(2, {}), (1, {"sequence_parallel": True})], ids=str)
 def test_more_ranks_than_key_value_heads(ranks, heads, options):
     ranks(4).run(shared_heads, heads, **options)
+
+
+def on_uncounted_copies(collective):
+    """Gloo's worker thread may hold a collective's tensors for a moment after it ends, so it gets copies of them."""
+
+    def run(*args, **kwargs):
+        with _disable_current_modes():
+            copies = map_tensors(torch.clone, args)
+            collective(*copies, **kwargs)
+            for tensor, result in zip(iter_tensors(args), iter_tensors(copies), strict=True):
+                tensor.data.copy_(result)
+
+    return run
 
 
 def held_by_a_block(**options):
@@ -75,15 +93,19 @@ def held_by_a_block(**options):
 
 
 def savings():
-    return [
-        1 - held_by_a_block(dtype=dtype, sequence_parallel=True) / held_by_a_block(dtype=dtype)
-        for dtype in (torch.float32, torch.bfloat16)
-    ]
+    copying = {
+        name: on_uncounted_copies(getattr(dist, name)) for name in ("all_reduce", "all_gather", "reduce_scatter")
+    }
+    with mock.patch.object(collectives, "dist", SimpleNamespace(**copying)):
+        return [
+            1 - held_by_a_block(dtype=dtype, sequence_parallel=True) / held_by_a_block(dtype=dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+        ]
 
 
 def test_a_block_with_llamas_proportions_saves_a_fifth_of_its_activations(ranks):
-    print(found := ranks(2).run(savings)[0])
-    assert min(found) >= 0.2
+    first, second = ranks(2).run(savings)
+    assert first == second and min(first) >= 0.2
 
 
 def test_plain_layers_need_no_all_reduce_and_norms_have_partial_gradients():
@@ -102,7 +124,7 @@ def test_a_block_whose_own_code_mixes_tokens_is_refused():
     with pytest.raises(ValueError, match="tokens meet outside"):
         _probe_sublayers(model)
     with pytest.raises(FullpipeError, match="cannot be split along the sequence"):
-        with_sequence_parallel(mock.Mock(size=2, layers={}), tiny("opt", 1, ffn_dim=48), "model.decoder.layers")
+        with_sequence_parallel(mock.Mock(tp=2, layers={}), tiny("opt", 1, ffn_dim=48), "model.decoder.layers")
 
 
 def test_a_classifier_without_a_padding_token_can_be_split():
