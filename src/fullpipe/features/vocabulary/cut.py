@@ -18,6 +18,7 @@ from fullpipe.features.vocabulary.weights import VocabLayers, vocab_parallel_err
 from fullpipe.head.chunks import LogitsRecipe, LossState
 from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
+from fullpipe.models import compat
 from fullpipe.models.adapters.layers import base_layer
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
 from fullpipe.models.wrapping import Wrapper, replace_lookup, wrap
@@ -45,7 +46,7 @@ class EmbeddingBypass:
         if ids.shape != self.ids.shape or self.num_lookups > 1:
             raise FullpipeError(_OTHER_IDS)
         if ids is not self.ids:
-            torch._assert_async((ids == self.ids).all(), _OTHER_IDS)
+            compat.assert_async((ids == self.ids).all(), _OTHER_IDS)
         return self.rows
 
 
@@ -88,7 +89,7 @@ class HeadBypass(Wrapper):
             _refuse_full_logits(hidden)
         actual, rows = target.masked_fill(~counted, recipe.vocabulary).sort(stable=True)
         are_labels = (actual[: len(expected)] == expected).all() & (counted.sum() == len(expected))
-        torch._assert_async(are_labels, _OTHER_TARGETS)
+        compat.assert_async(are_labels, _OTHER_TARGETS)
         hidden = hidden.index_select(0, rows[: len(expected)])
         self.features = [hidden.to(base_layer(layer).weight.dtype)]
         self.logit_ops = recipe.steps[1:] if recipe.needs_temporaries else ()
