@@ -74,9 +74,9 @@ class InterceptedBlocks:
         self._proxies = [BlockProxy(block, index, handler) for index, block in enumerate(self.blocks)]
 
     @contextmanager
-    def intercept(self, on_decoder_output: Callable[[Any], None]) -> Iterator[None]:
-        """Swaps the blocks for proxies. `on_decoder_output` gets the output of the module that holds the blocks."""
-        hook = self._parent.register_forward_hook(lambda module, args, output: on_decoder_output(output))
+    def intercept(self, after: Callable[[Any], None]) -> Iterator[None]:
+        """Swaps the blocks for proxies. `after` gets the output of the module that holds the blocks."""
+        hook = self._parent.register_forward_hook(lambda module, args, output: after(output))
         # An instance attribute hides the registered submodule of the same name and leaves it registered.
         vars(self._parent)[self._attribute] = self._proxies
         try:
