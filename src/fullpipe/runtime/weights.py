@@ -5,7 +5,7 @@ A gradient is summed over the tensor-parallel ranks if it is partial, then over 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -22,8 +22,7 @@ from fullpipe.features.experts.placement import gather_experts
 from fullpipe.features.fsdp.replicas import ShardedParameters
 from fullpipe.features.fsdp.resharding import BlockResharder
 from fullpipe.features.offload.optimizer import HostMasterWeights
-from fullpipe.features.vocabulary.gather import gather_vocab_shards
-from fullpipe.models.inspection.dataflow import PRELUDE
+from fullpipe.features.vocabulary.gather import gather_vocab_shards, gather_vocab_tensors, unsharded_vocabulary
 from fullpipe.schedule import Action, Collective
 from fullpipe.stages.local_model import LocalModel
 
@@ -182,12 +181,7 @@ class Weights:
         for name in saved.keys() & self._local_model.plan.expert_weights:
             fetch = partial(gather_experts, self._mesh, saved[name])
             saved[name] = lazy_full_tensor(self._local_model.shapes[name], saved[name], fetch)
-        for name in self._local_model.vocab_rows:
-            if (whole := self.joined(name, saved[name], first_only=True)) is None:
-                del saved[name]
-            else:
-                saved[name] = whole.requires_grad_(saved[name].requires_grad)
-        return saved
+        return gather_vocab_tensors(self._mesh, self._local_model, saved, first_replica_only=True)
 
     def joined(self, name: str, shard: Tensor, first_only: bool = False) -> Tensor | None:
         """Gathers a vocabulary-parallel weight or gradient to the first stage's host, and returns None elsewhere.
@@ -201,22 +195,9 @@ class Weights:
             return gather_vocab_shards(mesh, shard, shape[0], target, host)
         return shard.new_zeros((), device=host).expand(shape) if mesh.pp_rank == target else None
 
-    @contextmanager
-    def whole_vocabulary(self) -> Iterator[None]:
-        """Within this context, the first stage has the whole embedding and the last the whole head, not shards."""
-        mesh, local_model = self._mesh, self._local_model
-        placeholders = {name: local_model.model.get_parameter(name).data for name in local_model.vocab_rows}
-        try:
-            for name, placeholder in placeholders.items():
-                shard = full_tensor(self.parameters[name].detach()).to(placeholder.dtype)
-                ends = (0 if owner == PRELUDE else -1 for owner in local_model.owners[name])
-                for target in sorted({local_model.placement[end] for end in ends}):
-                    if (whole := gather_vocab_shards(mesh, shard, len(placeholder), target, mesh.device)) is not None:
-                        local_model.model.get_parameter(name).data = whole
-            yield
-        finally:
-            for name, placeholder in placeholders.items():
-                local_model.model.get_parameter(name).data = placeholder
+    def whole_vocabulary(self) -> AbstractContextManager[None]:
+        """Returns a context in which the first stage has the whole embedding and the last the whole head."""
+        return unsharded_vocabulary(self._mesh, self._local_model, self.parameters)
 
     def _counts_in_norm(self, name: str) -> bool:
         """Returns whether the norm counts this rank's shard of a gradient, so that each element counts on one rank."""
@@ -253,7 +234,7 @@ class Weights:
     def _distribute(self, may_differ: bool) -> ReplicatedParameters | ShardedParameters:
         """Builds the replicated or FSDP-sharded parameters from the local model's weights."""
         mesh, local_model = self._mesh, self._local_model
-        dtensors = DTensorFactory(mesh, local_model.plan, local_model.stage_shapes)
+        dtensors = DTensorFactory(mesh, local_model)
         for name, weight in local_model.state.items():
             if may_differ and not (mesh.fsdp and name in local_model.parameters):
                 weight.data.copy_(self._broadcast(name, weight))
