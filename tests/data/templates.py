@@ -70,7 +70,8 @@ class Seen:
     def __init__(self, row, template=CALLING, stops=(), seq_len=512, adds_bos=False):
         made = using(template, adds_bos)
         encoder = Encoder(made, seq_len, None, made.convert_tokens_to_ids(list(stops)))
-        documents = list(encoder.documents([parse_row({"messages": row} if isinstance(row, list) else row, "row")]))
+        row = parse_row({"messages": row} if isinstance(row, list) else row, "row")
+        documents = list(encoder.split(encoder.tokenize([row])))
         self.texts = [made.decode((document.tokens % START_BIT).tolist()) for document in documents]
         self.text = self.texts[-1]
         tokens = [token for document in documents for token in document.tokens.tolist()]

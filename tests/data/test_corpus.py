@@ -21,7 +21,7 @@ ROWS = [{"text": f"row {number}"} for number in range(100)]
     ("adds_bos", "pieces"), [(False, ["one tw", "o thre", "e</s>"]), (True, ["<s>one t", "<s>wo th", "<s>ree</s>"])]
 )
 def test_long_text_is_split_and_none_is_lost(tmp_path, monkeypatch, adds_bos, pieces):
-    monkeypatch.setattr(encoding, "_PART", 5)
+    monkeypatch.setattr(encoding, "_CHUNK_CHARACTERS", 5)
     corpus, held_out = prepared(tmp_path, [{"text": "one two three"}], 6, tokenizer(adds_bos))
     assert texts(corpus) == pieces and held_out is None
     assert "1 split" in corpus.summary

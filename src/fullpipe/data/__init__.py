@@ -1,1 +1,1 @@
-"""From files and hub data sets to batches of tokens."""
+"""Turns data files and hub datasets into batches of tokens."""

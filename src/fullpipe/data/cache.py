@@ -1,4 +1,4 @@
-"""Folders that are built once, by whichever process comes first, and checked whenever they are opened."""
+"""Cache folders that the first process to need them builds, and that are verified whenever they are opened."""
 
 import hashlib
 import json
@@ -24,7 +24,10 @@ def file_sha256(path: Path) -> str:
 
 
 def get_or_build(root: Path | None, key: object, build: Callable[[Path], Any]) -> tuple[Path, dict[str, Any]]:
-    """The folder for `key`, and its manifest: the "facts" that `build` returned, and the digests of its "files"."""
+    """Returns the cache folder for `key` and its manifest, after calling `build(folder)` if it is missing or damaged.
+
+    The manifest has the "facts" that `build` returned, and the digests of the folder's "files".
+    """
     root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fullpipe" / "data"
     folder = root / _VERSION / _json_sha256(key)[:32]
     try:
@@ -41,7 +44,7 @@ def get_or_build(root: Path | None, key: object, build: Callable[[Path], Any]) -
 
 
 def _wait_for_first_rank(folder: Path) -> None:
-    """Only a node's first rank can show progress, so the others give it a moment to take the lock."""
+    """Gives the node's first rank a moment to take the lock, since only that rank can show progress."""
     deadline = time.monotonic() + _HEAD_START_SECONDS * (os.environ.get("LOCAL_RANK", "0") != "0")
     while time.monotonic() < deadline and not (folder.with_suffix(".lock").exists() or folder.exists()):
         time.sleep(0.005)
@@ -54,14 +57,15 @@ def _json_sha256(value: object) -> str:
 def _read_verified_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest: dict[str, Any] = json.loads((folder / _MANIFEST).read_bytes())
-        whole = manifest["seal"] == _json_sha256([manifest["facts"], manifest["files"]])
-        whole = whole and all(file_sha256(folder / name) == known for name, known in manifest["files"].items())
+        intact = manifest["seal"] == _json_sha256([manifest["facts"], manifest["files"]])
+        intact = intact and all(file_sha256(folder / name) == digest for name, digest in manifest["files"].items())
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return manifest if whole else None
+    return manifest if intact else None
 
 
 def _build(folder: Path, build: Callable[[Path], Any]) -> dict[str, Any]:
+    """Builds the folder under a temporary name, renames it into place, and returns its manifest."""
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     partial.mkdir()

@@ -1,4 +1,7 @@
-"""Tokenised data, mapped from the cache, and the order in which a run takes it."""
+"""A tokenized dataset, memory-mapped from the cache, and the order in which a run reads it.
+
+The sequence at a position of a run follows from the seed alone, so resuming needs none that came before.
+"""
 
 import hashlib
 import math
@@ -13,24 +16,28 @@ from typing import Any
 from fullpipe.data.store import SequenceReader, Tokens
 from fullpipe.formatting import pluralize
 
-NOTE_PREFIX, STOP_PREFIX = "note: ", "stop: "  # counts whose names start so are of notes and of stop tokens
+NOTE_PREFIX, STOP_PREFIX = "note: ", "stop: "  # of the keys that count notes and stop tokens
 _MAX_NOTES = 50
 
 
 class CorpusPart(SequenceReader):
-    """What was tokenised and packed together: all the sources, or under weights one of them."""
+    """The sequences that were tokenized and packed together: all the sources, or under weights one source."""
 
     def __init__(self, name: str, stem: Path, manifest: Mapping[str, Any]) -> None:
         super().__init__(stem)
-        self.name, self.counts, files = name, Counter[str](manifest["facts"][stem.name]), manifest["files"]
+        self.name = name
+        self.counts = Counter[str](manifest["facts"][stem.name])
+        files = manifest["files"]
         self.checksum: str = files[f"{stem.name}.tokens"][:16] + files[f"{stem.name}.index"][:8]
 
 
 class Corpus:
-    """Sequences of at most `seq_len` tokens, numbered through the parts. A pass has as many as they have in all."""
+    """Sequences of at most `seq_len` tokens, indexed through all the parts. An epoch is `len(corpus)` sequences."""
 
     def __init__(self, parts: Sequence[CorpusPart], seq_len: int, pack: bool, weights: Sequence[Fraction] = ()) -> None:
-        self.seq_len, self.packed, self._parts = seq_len, pack, parts
+        self.seq_len = seq_len
+        self.packed = pack
+        self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
         weights = weights or [Fraction(len(part)) for part in parts]
         self._shares = [weight / sum(weights) for weight in weights]
@@ -50,39 +57,41 @@ class Corpus:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, number: int) -> Tokens:
-        if not 0 <= number < len(self):
-            raise IndexError(number)
-        part = bisect_right(self._starts, number) - 1
-        return self._parts[part][number - self._starts[part]]
+    def __getitem__(self, index: int) -> Tokens:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part][index - self._starts[part]]
 
     def index_at(self, position: int, seed: int | None) -> int:
-        """Each part goes through passes of its own. Without a seed the order is the stored one, with no weights."""
+        """Returns the index of the sequence at a position of the run.
+
+        Each part goes through epochs of its own. Without a seed the order is the stored one, and weights are ignored.
+        """
         if seed is None or len(self._parts) == 1:
             return shuffled_index(position, len(self), seed)
-        part, (own,) = next(
-            pair for pair in enumerate(self._part_positions(range(position, position + 1), seed)) if pair[1]
-        )
-        return self._starts[part] + shuffled_index(own, len(self._parts[part]), seed)
+        spans = self._part_positions(range(position, position + 1), seed)
+        part = next(part for part, span in enumerate(spans) if span)
+        return self._starts[part] + shuffled_index(spans[part][0], len(self._parts[part]), seed)
 
     def indices_in(self, positions: range, seed: int) -> set[int]:
-        """Those that come at any of these positions. Two passes' worth of positions hold one whole pass."""
+        """Returns the indices of the sequences at any of these positions."""
         return {
-            start + shuffled_index(own, len(part), seed)
+            start + shuffled_index(position, len(part), seed)
             for start, part, span in zip(self._starts, self._parts, self._part_positions(positions, seed), strict=False)
-            for own in span[: 2 * len(part)]
+            for position in span[: 2 * len(part)]  # two epochs' worth of positions contain one whole epoch
         }
 
     def sample(self, count: int) -> list[Tokens]:
-        """About so many, evenly spaced, and mixed as a run has them."""
-        found = []
+        """Returns about `count` evenly spaced sequences, with the parts mixed as in a run."""
+        sequences = []
         for part, share in zip(self._parts, self._shares, strict=True):
-            own = [part[number] for number in range(0, len(part), math.ceil(len(part) / (count * share)))]
-            found += own * max(1, round(count * share / len(own)) if share < 1 else 1)
-        return found
+            spaced = [part[index] for index in range(0, len(part), math.ceil(len(part) / (count * share)))]
+            sequences += spaced * max(1, round(count * share / len(spaced)) if share < 1 else 1)
+        return sequences
 
     def describe_mix(self, positions: range, seed: int) -> list[str]:
-        """A line for each source that has a weight."""
+        """Returns a line for each weighted source, with its share and its epochs over these positions."""
         return [
             f"{part.name} is {float(share):.1%} of the mix: {len(span) / len(part):.2f} passes over its "
             + pluralize(len(part), "sequence")
@@ -91,7 +100,7 @@ class Corpus:
         ]
 
     def _part_positions(self, positions: range, seed: int) -> list[range]:
-        """The positions that these are for each part."""
+        """Returns, for each part, the range of its own positions that these positions of the run draw."""
         return list(map(range, *(count_draws(end, self._shares, seed) for end in (positions.start, positions.stop))))
 
 
@@ -100,6 +109,7 @@ def _counts_with_prefix(prefix: str, counts: Counter[str]) -> dict[str, int]:
 
 
 def format_notes(counts: Counter[str]) -> str:
+    """Returns the most frequent notes on the data with their row counts, each on a new line."""
     lines = [f"\n{pluralize(rows, 'row')}: {note}" for note, rows in _counts_with_prefix(NOTE_PREFIX, counts).items()]
     more = len(lines) - _MAX_NOTES
     return "".join(lines[:_MAX_NOTES]) + (f"\nand {more:,} more such notes, on fewer rows" if more > 0 else "")
@@ -120,24 +130,27 @@ _FEISTEL_ROUNDS = 6
 
 
 def shuffled_index(position: int, size: int, seed: int | None) -> int:
-    """A Feistel network permutes each pass without a table. It is run again until it lands below `size`."""
-    epoch, number = divmod(position, size)
+    """Returns the index at `position` when `size` items are shuffled anew in each epoch. None is no shuffling.
+
+    A Feistel network permutes each epoch without a table. It is applied again until the result is below `size`.
+    """
+    epoch, index = divmod(position, size)
     if seed is None:
-        return number
+        return index
     bits = max(3, (size.bit_length() + 1) // 2)
     while True:
-        left, right = divmod(number, 1 << bits)
-        for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, (left + _hash64(f"{seed} {epoch} {turn} {right}")) % (1 << bits)
-        if (number := left << bits | right) < size:
-            return number
+        left, right = divmod(index, 1 << bits)
+        for round_ in range(_FEISTEL_ROUNDS):
+            left, right = right, (left + _hash64(f"{seed} {epoch} {round_} {right}")) % (1 << bits)
+        if (index := left << bits | right) < size:
+            return index
 
 
 def count_draws(position: int, weights: Sequence[Fraction], seed: int) -> list[int]:
-    """How many of the sequences before a position come from each source.
+    """Returns how many of the sequences before `position` come from each weighted source.
 
-    The first takes its share of all positions, evenly spaced from a seeded offset, and the next its share of those that
-    are left. So every batch has about the mix that was asked for.
+    The first source takes its share of all positions, evenly spaced from a seeded offset, and the next its share of
+    those that are left. So every batch has about the mix that was asked for.
     """
     counts, left = [], sum(weights)
     for source, weight in enumerate(weights):

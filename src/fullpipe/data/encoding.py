@@ -1,4 +1,4 @@
-"""From rows to documents: runs of tokens that fit a sequence, each token marked if it carries loss."""
+"""Tokenizes rows into documents: runs of tokens that fit in a sequence, each token flagged if it is a label."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,24 +16,26 @@ from fullpipe.data.rows import ChatRow, CompletionRow, Row, TextRow, TokenizedRo
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
 
-# A tokenizer needs about a hundred times a text's size in memory, so it gets the text in parts.
+# A tokenizer needs about a hundred times a text's size in memory, so it gets the text in chunks.
 _CHUNK_CHARACTERS = 1 << 14
 _BATCH_CHARACTERS, _BATCH_CHUNKS = 1 << 18, 512
 _LONGEST_TOKEN = 256
 _LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
-_Offsets = list[tuple[int, int]] | None  # each token's characters, if the tokenizer tells
+_Offsets = list[tuple[int, int]] | None  # each token's range of characters, if the tokenizer is a fast one
 
 
 class Document(NamedTuple):
+    """The flagged tokens of one row, or of a piece of it. `where` is the row's file and line, for messages."""
+
     where: str
     tokens: Tokens
     starts_row: bool
-    stands_alone: bool  # it may be held out without the document before it
-    overflow: str = ""  # "cut" or "split", said once for each row that is too long
-    notes: Sequence[str] = ()  # what of the row was dropped or goes unused, said once for each row
+    stands_alone: bool  # it may go to the held-out split without the document before it
+    overflow: str = ""  # "cut" (truncated) or "split", on the first document of a row that is too long
+    notes: Sequence[str] = ()  # what was dropped or is unused, on the row's first document
     stop_tokens: Sequence[int] = ()  # on which its labelled answers end
-    is_text: bool = False  # it is a part of a plain text, which `Encoder.split` divides into sequences
+    is_text: bool = False  # it is a chunk of plain text, which `Encoder.split` divides into sequences
 
     @property
     def num_labels(self) -> int:
@@ -44,6 +46,8 @@ Encode = Callable[[Iterable[Row]], Iterator[Document]]
 
 
 class _TextChunk(NamedTuple):
+    """The text of one tokenizer input: a chunk of plain text, or a rendered row with the spans that are labelled."""
+
     row: Row
     text: str
     spans: Iterable[Span] = ()
@@ -53,6 +57,8 @@ class _TextChunk(NamedTuple):
 
 
 class Encoder:
+    """The tokenizer and labeller that turns rows of any kind into documents of at most `seq_len` tokens."""
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, seq_len: int, vocabulary: int | None, stop_tokens: Sequence[int] = ()
     ) -> None:
@@ -60,41 +66,40 @@ class Encoder:
             raise FullpipeError(
                 f"a sequence of {seq_len} token(s) has nothing to predict; use a --seq-len of 2 or more."
             )
-        self._tokenizer, self.seq_len, self._vocabulary = tokenizer, seq_len, vocabulary
+        self._tokenizer = tokenizer
+        self.seq_len = seq_len
+        self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
         self._chats = ChatRenderer(tokenizer, stop_tokens, lambda text: self._count_tokens(text) >= seq_len)
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._bos = np.array([bos] if tokenizer.encode("")[:1] == [bos] else [], np.uint32)
         self._eos = np.array([] if eos is None else [eos | LABEL_BIT], np.uint32)
 
-    def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
-        return self.split(self.tokenize(rows))
-
     def tokenize(self, rows: Iterable[Row]) -> Iterator[Document]:
-        """Rows that cannot be split are cut at `seq_len`. Plain text comes in parts that do not depend on it."""
-        starts_row, of_row = True, list[Document]()
-        for part, tokens, offsets in self._encode_in_batches(part for row in rows for part in self._row_chunks(row)):
-            if not isinstance(part.row, TextRow):
-                of_row.append(self._unsplit_document(part, tokens, offsets))
-                if part.last:
-                    yield from _link_row_documents(of_row)
-                    of_row = []
+        """Yields the rows' documents, truncated at `seq_len`. Plain text comes in chunks, for `split` to divide."""
+        starts_row, row_documents = True, list[Document]()
+        for chunk, tokens, offsets in self._encode_in_batches(chunk for row in rows for chunk in self._row_chunks(row)):
+            if not isinstance(chunk.row, TextRow):
+                row_documents.append(self._unsplit_document(chunk, tokens, offsets))
+                if chunk.last:
+                    yield from _link_row_documents(row_documents)
+                    row_documents = []
                 continue
-            self._check_vocabulary(tokens, part)
+            self._check_vocabulary(tokens, chunk)
             tokens |= LABEL_BIT
             if starts_row and self._starts_with_bos(tokens):
                 tokens = tokens[len(self._bos) :]  # the text spells out its own BOS
-            tokens = self._with_eos(tokens, part) if part.last else tokens
+            tokens = self._with_eos(tokens, chunk) if chunk.last else tokens
             if len(tokens):
-                self._check_vocabulary(np.concatenate([self._bos, tokens[-1:]]), part)
+                self._check_vocabulary(np.concatenate([self._bos, tokens[-1:]]), chunk)
                 if starts_row and not len(self._bos):
                     tokens[0] %= START_BIT
-                row, stops = part.row, (self._eos % START_BIT).tolist()
+                row, stops = chunk.row, (self._eos % START_BIT).tolist()
                 yield Document(row.where, tokens, starts_row, row.whole_file, "", row.notes, stops, is_text=True)
-            starts_row = part.last or (starts_row and not len(tokens))
+            starts_row = chunk.last or (starts_row and not len(tokens))
 
     def split(self, documents: Iterable[Document]) -> Iterator[Document]:
-        """Divides the plain text that `tokenise` gave into documents of `seq_len` tokens, each with its BOS."""
+        """Divides the plain text from `tokenize` into documents of `seq_len` tokens, each with its BOS."""
         width, rows = self.seq_len - len(self._bos), 0
 
         def row_number(document: Document) -> int:
@@ -104,11 +109,11 @@ class Encoder:
 
         for _, row in groupby(documents, row_number):
             first = next(row)
-            parts = chain([first], row)  # noqa: B031
+            chunks = chain([first], row)  # noqa: B031
             if not first.is_text:
-                yield from parts
+                yield from chunks
                 continue
-            for number, (tokens, is_last) in enumerate(_fixed_length_runs((part.tokens for part in parts), width)):
+            for number, (tokens, is_last) in enumerate(_fixed_length_runs((chunk.tokens for chunk in chunks), width)):
                 yield first._replace(
                     tokens=_mark_document_start(np.concatenate([self._bos, tokens])),
                     starts_row=not number,
@@ -117,9 +122,12 @@ class Encoder:
                     notes=() if number else first.notes,
                 )
 
-    def _unsplit_document(self, part: _TextChunk, tokens: Tokens, offsets: _Offsets) -> Document:
-        row, notes, stops = part.row, [*part.row.notes, *part.notes], set[int]()
-        for span, first, last in self._token_ranges(part, offsets):
+    def _unsplit_document(self, chunk: _TextChunk, tokens: Tokens, offsets: _Offsets) -> Document:
+        """Returns the labelled and truncated document of a chat, a prompt with completion, or a pre-tokenized row."""
+        row = chunk.row
+        notes = [*chunk.row.notes, *chunk.notes]
+        stops = set[int]()
+        for span, first, last in self._token_ranges(chunk, offsets):
             if first >= self.seq_len:
                 break
             tokens[first:last] |= LABEL_BIT
@@ -127,9 +135,9 @@ class Encoder:
                 notes.append("the chat template ends an answer with no token on which the model stops")
             elif span.stop and last <= self.seq_len:
                 stops.add(self._token_id(span.stop))
-        if isinstance(row, CompletionRow) and part.spans:
+        if isinstance(row, CompletionRow) and chunk.spans:
             tokens = np.concatenate(
-                [self._bos[:0] if self._starts_with_bos(tokens) else self._bos, self._with_eos(tokens, part)]
+                [self._bos[:0] if self._starts_with_bos(tokens) else self._bos, self._with_eos(tokens, chunk)]
             )
             stops.update((self._eos % START_BIT).tolist() if len(tokens) <= self.seq_len else ())
         if isinstance(row, TokenizedRow):
@@ -139,34 +147,34 @@ class Encoder:
             }
             if any(row.loss_mask) and not stops and len(tokens) <= self.seq_len:
                 notes.append("no stop token is labelled, and none is added to input_ids")
-        cut = "cut" if len(tokens) > self.seq_len else ""
+        overflow = "cut" if len(tokens) > self.seq_len else ""
         tokens = _mark_document_start(tokens[: self.seq_len].copy())
-        self._check_vocabulary(tokens, part)
-        return Document(row.where, tokens, True, True, cut, list(dict.fromkeys(notes)), sorted(stops))
+        self._check_vocabulary(tokens, chunk)
+        return Document(row.where, tokens, True, True, overflow, list(dict.fromkeys(notes)), sorted(stops))
 
-    def _token_ranges(self, part: _TextChunk, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
-        """Each span, with the range of the tokens that it touches."""
+    def _token_ranges(self, chunk: _TextChunk, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
+        """Yields each labelled span with the start and end of the tokens that it touches."""
         if offsets is None:
-            yield from self._token_ranges_by_counting(part)
+            yield from self._token_ranges_by_counting(chunk)
             return
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
-        for span in part.spans:
+        for span in chunk.spans:
             last = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
             yield span, int(ends.searchsorted(span.start, "right")), int(last)
 
-    def _token_ranges_by_counting(self, part: _TextChunk) -> Iterator[tuple[Span, int, int]]:
-        """For a tokenizer that gives no offsets. Counting from the previous span on keeps the time linear."""
+    def _token_ranges_by_counting(self, chunk: _TextChunk) -> Iterator[tuple[Span, int, int]]:
+        """Does `_token_ranges` without offsets. Counting on from the previous span keeps the time linear."""
         previous, done = Span(0, 0), 0
-        for span in part.spans:
+        for span in chunk.spans:
             known, first, last = (
-                self._count_tokens(part.text[previous.start : at]) for at in (previous.end, *span[:2])
+                self._count_tokens(chunk.text[previous.start : at]) for at in (previous.end, *span[:2])
             )
             yield span, done + first - known, done + last - known
             previous, done = span, done + last - known
 
     @cached_property
     def _known_stop_tokens(self) -> set[int]:
-        """Tokens that come with no text are stop tokens only if the model or its template says so."""
+        """The ids that count as stop tokens in pre-tokenized rows: those that the model or its template names."""
         known = {*(self._tokenizer.added_tokens_decoder.keys() & self._stop_tokens), *(self._eos % START_BIT).tolist()}
         with suppress(FullpipeError):  # there may be no template
             if token := self._chats.turn_format(False, False).end_of_turn:
@@ -179,24 +187,26 @@ class Encoder:
     def _starts_with_bos(self, tokens: Tokens) -> bool:
         return np.array_equal(tokens[: len(self._bos)] % START_BIT, self._bos)
 
-    def _with_eos(self, tokens: Tokens, part: _TextChunk) -> Tokens:
-        closed = not len(self._eos) or part.text.rstrip().endswith(self._tokenizer.eos_token)
+    def _with_eos(self, tokens: Tokens, chunk: _TextChunk) -> Tokens:
+        """Returns the tokens with a labelled EOS appended, unless the text already ends with it."""
+        closed = not len(self._eos) or chunk.text.rstrip().endswith(self._tokenizer.eos_token)
         return tokens if closed else np.concatenate([tokens, self._eos])
 
-    def _check_vocabulary(self, tokens: Tokens, part: _TextChunk) -> None:
+    def _check_vocabulary(self, tokens: Tokens, chunk: _TextChunk) -> None:
+        """Raises FullpipeError, naming the row, if a token lies outside the model's vocabulary."""
         ids = tokens % START_BIT
         if self._vocabulary is None or ids.max(initial=0) < self._vocabulary:
             return
         index = int((ids >= self._vocabulary).argmax())
-        where, token = part.row.where, int(ids[index])
+        where, token = chunk.row.where, int(ids[index])
         if token >= len(self._tokenizer):
             raise FullpipeError(
                 f"{where}: token {token} is outside the model's vocabulary of {self._vocabulary}; "
                 "make the input_ids with the model's own tokenizer."
             )
         word = str(self._tokenizer.decode([token]))
-        if isinstance(part.row, TextRow) and part.row.whole_file:
-            line = part.line + str(self._tokenizer.decode(ids[:index].tolist())).count("\n")
+        if isinstance(chunk.row, TextRow) and chunk.row.whole_file:
+            line = chunk.line + str(self._tokenizer.decode(ids[:index].tolist())).count("\n")
             where = f"{where}, line {line}"
         raise FullpipeError(
             f"{where}: token {token} ({word!r}) is outside the model's vocabulary of {self._vocabulary}; "
@@ -204,6 +214,7 @@ class Encoder:
         )
 
     def _row_chunks(self, row: Row) -> Iterator[_TextChunk]:
+        """Yields the texts to tokenize for one row. Text that cannot lie within `seq_len` tokens is dropped early."""
         longest = self.seq_len * _LONGEST_TOKEN
         if isinstance(row, TextRow):
             yield from _text_chunks(row)
@@ -220,36 +231,36 @@ class Encoder:
         else:
             yield _TextChunk(row, "")
 
-    def _encode_in_batches(self, parts: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
+    def _encode_in_batches(self, chunks: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
         batch, size = [], 0
-        for part in parts:
-            batch.append(part)
-            size += len(part.row.ids if isinstance(part.row, TokenizedRow) else part.text)
+        for chunk in chunks:
+            batch.append(chunk)
+            size += len(chunk.row.ids if isinstance(chunk.row, TokenizedRow) else chunk.text)
             if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CHUNKS:
                 yield from self._encode_batch(batch)
                 batch, size = [], 0
         if batch:
             yield from self._encode_batch(batch)
 
-    def _encode_batch(self, parts: list[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
-        offsets = self._tokenizer.is_fast and any(part.spans for part in parts)
+    def _encode_batch(self, chunks: list[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
+        offsets = self._tokenizer.is_fast and any(chunk.spans for chunk in chunks)
         encoded = self._tokenizer(
-            [part.text for part in parts],
+            [chunk.text for chunk in chunks],
             add_special_tokens=False,
             return_attention_mask=False,
             return_offsets_mapping=offsets,
             verbose=False,
         )
-        for index, part in enumerate(parts):
+        for index, chunk in enumerate(chunks):
             tokens = np.array(encoded["input_ids"][index], np.uint32)
-            yield part, tokens, encoded["offset_mapping"][index] if offsets else None
+            yield chunk, tokens, encoded["offset_mapping"][index] if offsets else None
 
     def _count_tokens(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _link_row_documents(documents: list[Document]) -> list[Document]:
-    """The documents of one row that have labels. The first speaks for them all, and they are held out together."""
+    """Returns one row's labelled documents, marked to be held out together. The first carries the row's notes."""
     if len(documents) == 1:
         return documents
     first, *others = [document for document in documents if document.num_labels] or documents[:1]
@@ -263,24 +274,24 @@ def _link_row_documents(documents: list[Document]) -> list[Document]:
 
 
 def _mark_document_start(tokens: Tokens) -> Tokens:
-    """Marks the start of a document. Nothing in it comes before the first token, so nothing may predict that."""
+    """Flags the first token as a document's start, in place, and unlabels it, since nothing precedes it."""
     tokens[:1] = tokens[:1] % START_BIT | START_BIT
     return tokens
 
 
-def _fixed_length_runs(parts: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
-    """The parts' tokens in runs of `width`, each with whether it is the last."""
-    waiting = np.zeros(0, np.uint32)
-    for part in parts:
-        waiting = np.concatenate([waiting, part])
-        while len(waiting) > width:
-            yield waiting[:width], False
-            waiting = waiting[width:]
-    yield waiting, True
+def _fixed_length_runs(chunks: Iterable[Tokens], width: int) -> Iterator[tuple[Tokens, bool]]:
+    """Yields the chunks' tokens in runs of `width`, each with whether it is the last."""
+    pending = np.zeros(0, np.uint32)
+    for chunk in chunks:
+        pending = np.concatenate([pending, chunk])
+        while len(pending) > width:
+            yield pending[:width], False
+            pending = pending[width:]
+    yield pending, True
 
 
 def _text_chunks(row: TextRow) -> Iterator[_TextChunk]:
-    """Cuts that depend on the text alone, not on how it was read. Tokenizers split before a space anyway."""
+    """Cuts a text before spaces, where tokenizers split anyway. The cuts do not depend on how the file was read."""
     text, line = "", 1
     for chunk in row.chunks:
         text, start = text + chunk, 0

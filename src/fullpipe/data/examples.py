@@ -1,7 +1,7 @@
-"""Tokenise preferences. An example is stored as one sequence of documents.
+"""Tokenizes preference examples. Each is stored as one sequence of documents.
 
 a pair           prompt + chosen | prompt + rejected
-a labelled row   prompt + answer | prompt + an answer to another prompt | its label, as one token
+a KTO example    prompt + answer | prompt + an answer to another prompt | its label, as one token
 """
 
 from collections import deque
@@ -23,7 +23,7 @@ _MAX_ROWS_PER_PROMPT = 1024  # of rows with one prompt that are held in memory
 
 
 class _AnswerPair(NamedTuple):
-    """The two answers that are stored after an example's prompt."""
+    """An example with the two answers that are stored after its prompt."""
 
     example: PreferenceExample
     answers: tuple[Any, ...]
@@ -34,28 +34,27 @@ class _AnswerPair(NamedTuple):
 def example_documents(
     kind: PreferenceKind, examples: Iterable[PreferenceExample], encode: Encode
 ) -> Iterator[Document]:
-    """One for each example, or under KTO two for a pair. One that is left out has no tokens."""
-    waiting: deque[tuple[_AnswerPair, list[Row]]] = deque()
+    """Yields a document for each example, or under KTO two for a pair. A skipped example's document has no tokens."""
+    pending: deque[tuple[_AnswerPair, list[Row]]] = deque()
 
     def rows() -> Iterator[Row]:
-        for sides in (
-            _with_mismatched_answers(examples) if kind == "kto" else (_AnswerPair(one, one.answers) for one in examples)
-        ):
-            example = sides.example
+        plain = (_AnswerPair(example, example.answers) for example in examples)
+        for pair in _with_mismatched_answers(examples) if kind == "kto" else plain:
+            example = pair.example
             if example.left_out:
-                own: list[Row] = [TokenizedRow(example.where, notes=[example.left_out])] * 2
+                pair_rows: list[Row] = [TokenizedRow(example.where, notes=[example.left_out])] * 2
             else:
-                own = [_answer_row(kind, example, answer) for answer in sides.answers]
-            waiting.append((sides, own))
-            yield from own
+                pair_rows = [_answer_row(kind, example, answer) for answer in pair.answers]
+            pending.append((pair, pair_rows))
+            yield from pair_rows
 
     encoded = encode(rows())
     for documents in zip(encoded, encoded, strict=True):
-        yield _join_sides(kind, *waiting.popleft(), documents)
+        yield _join_sides(kind, *pending.popleft(), documents)
 
 
 def _with_mismatched_answers(examples: Iterable[PreferenceExample]) -> Iterator[_AnswerPair]:
-    """Each answer beside an answer to the prompt before, from which KTO estimates the KL divergence.
+    """Pairs each answer with an answer to the previous prompt, from which KTO estimates the KL divergence.
 
     The first prompt has none before it, so its rows come last, with the answers to the last prompt.
     """
@@ -69,9 +68,7 @@ def _with_mismatched_answers(examples: Iterable[PreferenceExample]) -> Iterator[
             others = [donor for donor in donors if _prompt_key(donor[0]) != key]
             if not first:
                 first = run
-            elif (
-                not others and len(first) < _MAX_ROWS_PER_PROMPT
-            ):  # a row that is left out has interrupted the first prompt
+            elif not others and len(first) < _MAX_ROWS_PER_PROMPT:  # a skipped row interrupted the first prompt
                 first += run
             else:
                 yield from _with_answers_of((others or donors)[-1], run)
@@ -82,45 +79,48 @@ def _with_mismatched_answers(examples: Iterable[PreferenceExample]) -> Iterator[
 
 
 def _prompt_key(example: PreferenceExample) -> tuple[Any, ...] | None:
+    """Returns a key that is equal for examples with the same prompt, or None for a skipped example."""
     return None if example.left_out else (example.prompt, example.fields.get("system"))
 
 
 def _with_answers_of(donor: list[PreferenceExample], run: list[PreferenceExample]) -> Iterator[_AnswerPair]:
-    """The donor's answers are dealt in turn, so that KL is estimated from all of them, good and bad."""
+    """Pairs the answers in `run` with the donor's in rotation, so that KL is estimated from good and bad alike."""
     others = [answer for example in donor for answer in example.answers]
     turn = -1 if donor is run else 0  # data with a single prompt has only its own answers
     for example in run:
         labels = (True, False) if example.label is None else (example.label,)
-        for place, (answer, label) in enumerate(zip(example.answers, labels, strict=True)):
-            yield _AnswerPair(example, (answer, others[turn % len(others)]), label, stands_alone=not place)
+        for index, (answer, label) in enumerate(zip(example.answers, labels, strict=True)):
+            yield _AnswerPair(example, (answer, others[turn % len(others)]), label, stands_alone=not index)
             turn += 1
 
 
 def _answer_row(kind: PreferenceKind, example: PreferenceExample, answer: Any) -> Row:
+    """Returns the row that holds the example's prompt followed by `answer`."""
     fields = {**example.fields, "prompt": example.prompt, "completion": answer}
     row = read_completion_row(fields, example.where)
     if isinstance(row, ChatRow):
         if (role := row.messages[-1]["role"]) != "assistant":
             raise FullpipeError(f"{example.where}: an answer ends with the {role}'s turn; end it with the assistant's.")
         row = row._replace(use="scored" if kind == "reward" else "compared")
-    used = [[example.prompt, own] for own in example.answers]
+    used = [[example.prompt, other] for other in example.answers]
     used += [[value] for name, value in example.fields.items() if name not in fields]
     return row._replace(notes=[*row.notes, *check_unused_columns(fields, used, example.where)])
 
 
-def _join_sides(kind: PreferenceKind, stored: _AnswerPair, rows: list[Row], sides: tuple[Document, ...]) -> Document:
-    own = sides[:1] if kind == "kto" else sides
-    notes = list(dict.fromkeys(note for side in own for note in side.notes))
-    cut = "cut" if any(side.overflow for side in own) else ""
-    document = Document(stored.example.where, sides[0].tokens[:0], True, stored.stands_alone, cut, notes)
-    if stored.example.left_out:
+def _join_sides(kind: PreferenceKind, pair: _AnswerPair, rows: list[Row], sides: tuple[Document, ...]) -> Document:
+    """Joins a pair's two documents into one. The result has no tokens if the example cannot be trained on."""
+    trained = sides[:1] if kind == "kto" else sides
+    notes = list(dict.fromkeys(note for side in trained for note in side.notes))
+    overflow = "cut" if any(side.overflow for side in trained) else ""
+    document = Document(pair.example.where, sides[0].tokens[:0], True, pair.stands_alone, overflow, notes)
+    if pair.example.left_out:
         return document
     if kind != "kto" and np.array_equal(sides[0].tokens, sides[1].tokens):
-        note = "left out, as chosen and rejected are the same" + " within --seq-len" * bool(cut)
+        note = "left out, as chosen and rejected are the same" + " within --seq-len" * bool(overflow)
         return document._replace(notes=[*notes, note])
-    if kind == "reward" and cut:
+    if kind == "reward" and overflow:
         return document._replace(notes=[*notes, "left out, as a reward is read at the end, which is beyond --seq-len"])
-    if not all(side.num_labels for side in own) or not len(sides[1].tokens):
+    if not all(side.num_labels for side in trained) or not len(sides[1].tokens):
         return document
     for side, row in zip(sides, rows, strict=True):
         if (
@@ -129,23 +129,23 @@ def _join_sides(kind: PreferenceKind, stored: _AnswerPair, rows: list[Row], side
             side.tokens[np.flatnonzero(side.tokens >= LABEL_BIT)[-1] :] |= LABEL_BIT
     if kind == "dpo" and _prompt_messages(rows[0]) == _prompt_messages(rows[1]):
         _align_label_starts(sides[0].tokens, sides[1].tokens)
-    label = [] if stored.label is None else [np.array([START_BIT | stored.label], np.uint32)]
-    stops = sorted({token for side in own for token in side.stop_tokens})
+    label = [] if pair.label is None else [np.array([START_BIT | pair.label], np.uint32)]
+    stops = sorted({token for side in trained for token in side.stop_tokens})
     return document._replace(tokens=np.concatenate([*(side.tokens for side in sides), *label]), stop_tokens=stops)
 
 
 def _prompt_messages(row: Row) -> list[Message]:
-    """The messages before the first answer that is learned."""
+    """Returns a chat's messages before its first labelled answer."""
     if not isinstance(row, ChatRow):
         return []
-    answers = (at for at, message in enumerate(row.messages) if message["role"] == "assistant")
-    return row.messages[: next(at for at in answers if at not in row.masked)]
+    answers = (index for index, message in enumerate(row.messages) if message["role"] == "assistant")
+    return row.messages[: next(index for index in answers if index not in row.masked)]
 
 
 def _align_label_starts(chosen: Tokens, rejected: Tokens) -> None:
-    """Starts both sides' labels at one place, as TRL does, so that both answers are conditioned on the same tokens.
+    """Starts both sides' labels at one position, as TRL does, so that both are conditioned on the same tokens.
 
-    The prompt's last token may merge with one answer alone, as `Sun` does with `day` but not with ` up`.
+    The prompt's last token may merge with only one of the answers, as `Sun` does with `day` but not with ` up`.
     """
     starts = [int((side >= LABEL_BIT).argmax()) for side in (chosen, rejected)]
     differing = np.flatnonzero(chosen[: min(starts)] != rejected[: min(starts)])
@@ -155,6 +155,6 @@ def _align_label_starts(chosen: Tokens, rejected: Tokens) -> None:
 
 
 def split_example(example: Tokens) -> tuple[list[Tokens], bool]:
-    """Its two rows, and its label if it has one."""
+    """Returns a stored example's two token rows, and its KTO label, which is False if it has none."""
     first, second, *label = np.split(example, np.flatnonzero(example & START_BIT)[1:])
     return [first, second], bool(label and label[0][0] % START_BIT)

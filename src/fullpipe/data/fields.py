@@ -1,4 +1,4 @@
-"""Read the named values of a record or a message."""
+"""Reads and checks the named values of a record or a message, and reports the columns that no reader used."""
 
 import json
 import re
@@ -8,21 +8,24 @@ from typing import Any
 from fullpipe.errors import FullpipeError
 
 _BOOLEANS = {"true": True, "false": False}
-# The value at which each flag says that something is not to be learned.
+# The value with which each flag excludes a row or a message from the loss.
 _FLAG_OFF_VALUES = dict.fromkeys(("label", "kto_tag", "train", "training", "trainable", "loss"), False)
 _FLAG_OFF_VALUES |= {"mask": True, "masked": True}
 _BOOLEAN_ONLY_FLAGS = ("label", "mask")
 
 
 def normalize_name(name: object) -> str:
+    """Returns a column name, role or flag value in lower case, without surrounding or zero-width spaces."""
     return str(name).replace("\u200b", "").strip().lower()
 
 
 def is_blank(value: object) -> bool:
+    """Returns whether the value is None, only whitespace, or an empty list or dict."""
     return not value.strip() if isinstance(value, str) else value is None or value in ([], {})
 
 
 def normalize_keys(record: Mapping[str, Any], where: str, unique: Collection[str]) -> dict[str, Any]:
+    """Returns the record with normalized keys. Raises FullpipeError if a key in `unique` then occurs twice."""
     fields: dict[str, Any] = {}
     for name, value in record.items():
         if (key := normalize_name(name)) in fields and key in unique:
@@ -32,6 +35,7 @@ def normalize_keys(record: Mapping[str, Any], where: str, unique: Collection[str
 
 
 def read_string(value: object, name: str, where: str) -> str:
+    """Returns a string, a number or None as text. Raises FullpipeError, naming the field, for anything else."""
     if value is not None and type(value) not in (str, int, float):
         raise FullpipeError(f"{where}: {name} must be a string, not {value!r:.60}.")
     if isinstance(value, float) and value != value:
@@ -45,7 +49,7 @@ def read_string(value: object, name: str, where: str) -> str:
 
 
 def maybe_parse_json(value: Any) -> Any:
-    """What a string spells in JSON, as a table's cell may. Anything else is returned as it is."""
+    """Returns the value of a string that is valid JSON, as a table's cell may be, and anything else unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -53,6 +57,10 @@ def maybe_parse_json(value: Any) -> Any:
 
 
 def read_list(value: object, name: str, where: str) -> list[Any]:
+    """Returns a field's list, which may be spelled in JSON.
+
+    Raises FullpipeError for anything else that is not blank.
+    """
     items = None if is_blank(value) else maybe_parse_json(value)
     if items is not None and not isinstance(items, list):
         raise FullpipeError(f"{where}: {name} must be a JSON list, not {value!r:.60}.")
@@ -60,16 +68,18 @@ def read_list(value: object, name: str, where: str) -> list[Any]:
 
 
 def read_objects(value: object, name: str, where: str) -> list[dict[str, Any]]:
-    """A list of objects. One object counts as a list of one."""
-    one = maybe_parse_json(value)
-    items = [one] if one and isinstance(one, dict) else list(map(maybe_parse_json, read_list(value, name, where)))
+    """Returns a field's list of objects, which may be spelled in JSON. A single object counts as a list of one."""
+    parsed = maybe_parse_json(value)
+    items = (
+        [parsed] if parsed and isinstance(parsed, dict) else list(map(maybe_parse_json, read_list(value, name, where)))
+    )
     if not all(isinstance(item, dict) for item in items):
         raise FullpipeError(f"{where}: {name} must be a list of objects, not {value!r:.60}.")
     return items
 
 
 def pop_train_flags(fields: dict[str, Any]) -> dict[str, bool]:
-    """Removes the fields that say whether a row or a message is to be learned, and returns what each says."""
+    """Removes the flags that say whether to train on a row or a message, and maps each to True if it says yes."""
     flags = {}
     for name in [name for name in fields if name == "weight" or name in _FLAG_OFF_VALUES]:
         value = fields[name]
@@ -84,7 +94,7 @@ def pop_train_flags(fields: dict[str, Any]) -> dict[str, bool]:
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
 ANSWER_COLUMNS = ("completion", "output", "response", "answer", "target")
-# The names under which data sets keep what an answer replies to.
+# The names under which datasets keep what an answer replies to.
 _PROMPT = re.compile(
     r"(system|user|human|input)_(prompt|message|instruction|input|query|text)"
     r"|(prompt|instruction|input|question|query|problem|context|passage|article|document|choice|option)s?"
@@ -98,10 +108,10 @@ _NOT_TEXT = ("role", "from", "type", "id", "tool_call_id")
 
 
 def check_unused_columns(fields: Mapping[str, Any], used: object, where: str, also: Collection[str] = ()) -> list[str]:
-    """The note on the columns that are left, such as an id or a score.
+    """Returns a note that names the remaining columns, such as an id or a score.
 
-    One that is named as a part of a prompt, or is among `also`, is refused unless it only repeats what is `used`.
-    With None for that, none is refused.
+    Raises FullpipeError for a column that is named like a part of a prompt, or is in `also`, unless it only repeats
+    text in `used`. If `used` is None, no column is refused.
     """
     unused = [name for name, value in fields.items() if not is_blank(value)]
     for name in unused if used is not None else ():
@@ -122,14 +132,14 @@ def unused_column_error(name: str, value: object, where: str) -> FullpipeError:
 
 
 def is_repeated_in(value: object, used: object) -> bool:
-    """Whether each text in `value` also stands in `used`, apart from spacing. A value with no text does."""
+    """Returns whether every string in `value`, if it has any, also occurs in `used`, ignoring whitespace."""
     missing = ["".join(text.split()) for text in iter_strings(value)]
     whole = "".join("".join(iter_strings(used, numbers=True)).split()) if missing else ""
     return all(text in whole for text in missing)
 
 
 def is_reasoning(name: str, value: object) -> bool:
-    """Whether a field is named as reasoning is, and holds more than a switch."""
+    """Returns whether a field is named like reasoning and holds more than a switch such as "on"."""
     return bool(re.fullmatch(_REASONING, name)) and _holds_prompt_text(name, value)
 
 
@@ -140,14 +150,14 @@ def _holds_prompt_text(name: str, value: object) -> bool:
 
 
 def iter_strings(value: object, numbers: bool = False) -> Iterator[str]:
-    """The strings in a value, at any depth. A table's cell may spell a value in JSON."""
-    waiting = [value]
-    while waiting:
-        item = waiting.pop()
+    """Yields the strings in a value at any depth, even inside JSON strings, and with `numbers` other scalars too."""
+    stack = [value]
+    while stack:
+        item = stack.pop()
         parsed = maybe_parse_json(item)
         if isinstance(parsed, dict):
-            waiting += reversed([inner for key, inner in parsed.items() if key not in _NOT_TEXT])
+            stack += reversed([inner for key, inner in parsed.items() if key not in _NOT_TEXT])
         elif isinstance(parsed, list):
-            waiting += reversed(parsed)
+            stack += reversed(parsed)
         if isinstance(parsed, str) or (numbers and not isinstance(item, dict | list | None)):
             yield str(item)

@@ -1,4 +1,4 @@
-"""Ask a tiny copy of a model how rows must be batched, so that each gets the next-token loss that it has alone."""
+"""Finds, on a tiny copy of a model, how rows may be batched so that each gets the loss that it would have alone."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -18,17 +18,22 @@ OTHER_LOSS_MESSAGE = (
     "the loss of this {} model is not the next-token loss; train it from Python, with Pipeline(loss_fn=...)."
 )
 
-_LENGTHS = (7, 3, 11)
+_TRIAL_LENGTH, _SHORT_LENGTH = 21, 3
 
 
 class Isolation(NamedTuple):
-    rows: Literal["packed", "padded", "alone"]  # the closest that rows may come: in a sequence, a micro-batch, a step
+    """How a model's rows must be kept apart, and how its loss reads labels."""
+
+    rows: Literal["packed", "padded", "alone"]  # what rows may share: a sequence, a micro-batch, or only a step
     shifts_labels: bool = True  # whether the model's own loss pairs a label with the token before it
-    checked: bool = True
+    checked: bool = True  # False if no tiny copy could be run
 
 
 def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
-    """Refuses a model that has no next-token loss. Where no tiny copy can be built or run, rows are padded."""
+    """Returns how to batch this model's rows, which is padded where no tiny copy can be built or run.
+
+    Raises FullpipeError for a model that is not causal or has no next-token loss.
+    """
     try:
         verdict = run_on_tiny_copy(config, _measure_isolation, seq_len, positions=seq_len)
     except NoTinyCopyError:
@@ -40,12 +45,12 @@ def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
 
 @torch.no_grad()
 def _measure_isolation(model: Any, seq_len: int) -> Isolation | str:
-    """The verdict, or the refusal."""
-    ids = random_input_ids(model.eval(), 1, sum(_LENGTHS))[:, : max(seq_len, 4)]
-    sees_ahead, lag = bool(_embedding_gradients(model, ids, slice(0, 2))[:, 2:].any()), _label_shift(model, ids)
+    """Returns the model's `Isolation`, or the template of the message that refuses it."""
+    ids = random_input_ids(model.eval(), 1, _TRIAL_LENGTH)[:, : max(seq_len, 4)]
+    sees_ahead, shift = bool(_embedding_gradients(model, ids, slice(0, 2))[:, 2:].any()), _label_shift(model, ids)
     if sees_ahead:
         return NOT_CAUSAL_MESSAGE
-    if lag is None:
+    if shift is None:
         return OTHER_LOSS_MESSAGE
     rows: Any = (
         "alone"
@@ -54,7 +59,7 @@ def _measure_isolation(model: Any, seq_len: int) -> Isolation | str:
         if _supports_packing(model, ids)
         else "padded"
     )
-    return Isolation(rows, shifts_labels=lag == 1)
+    return Isolation(rows, shifts_labels=shift == 1)
 
 
 def _logits(model: Any, ids: Tensor, **arguments: Tensor) -> Tensor:
@@ -62,54 +67,57 @@ def _logits(model: Any, ids: Tensor, **arguments: Tensor) -> Tensor:
     return logits
 
 
-def _embedding_gradients(model: Any, ids: Tensor, places: slice, **arguments: Tensor) -> Tensor:
-    """The gradient that the logits at `places` give the embedded tokens, a row for each token.
+def _embedding_gradients(model: Any, ids: Tensor, positions: slice, **arguments: Tensor) -> Tensor:
+    """Returns the gradient of the logits at `positions` with respect to each token's embedding.
 
     A leak can be faint in a model with random weights, but a gradient that crosses no boundary is exactly zero.
     """
     embedded: list[Tensor] = []
 
-    def watch(module: object, inputs: object, output: Tensor) -> Tensor:
+    def capture(module: object, inputs: object, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        (gradient,) = torch.autograd.grad(_logits(model, ids, **arguments)[:, places].square().sum(), embedded[0])
+    with model.get_input_embeddings().register_forward_hook(capture), torch.enable_grad():
+        (gradient,) = torch.autograd.grad(_logits(model, ids, **arguments)[:, positions].square().sum(), embedded[0])
     return gradient.reshape(*ids.shape, -1)
 
 
 def _label_shift(model: Any, ids: Tensor) -> int | None:
-    """How far before a label the logits lie that score it. Terms of the loss that ignore the labels cancel."""
-    place, logits = ids.shape[1] - 2, _logits(model, ids)[0]
-    apart = logits[place - 1] - logits[place]
-    pair, losses = (int(apart.argmax()), int(apart.argmin())), []
+    """Returns how many positions before a label the logits lie that score it: 1, 0, or None if neither fits.
+
+    It compares the losses for two labels, so terms of the loss that ignore the labels cancel.
+    """
+    position, logits = ids.shape[1] - 2, _logits(model, ids)[0]
+    difference = logits[position - 1] - logits[position]
+    pair, losses = (int(difference.argmax()), int(difference.argmin())), []
     for token in pair:
         labels = torch.full_like(ids, -100)
-        labels[0, place] = token
+        labels[0, position] = token
         losses.append(model(input_ids=ids, labels=labels, use_cache=False).loss)
-    misses = (logits[:, pair[1]] - logits[:, pair[0]] - (losses[0] - losses[1])).abs()
-    return next((lag for lag in (1, 0) if misses[place - lag] <= 0.01 * apart.std()), None)
+    errors = (logits[:, pair[1]] - logits[:, pair[0]] - (losses[0] - losses[1])).abs()
+    return next((shift for shift in (1, 0) if errors[position - shift] <= 0.01 * difference.std()), None)
 
 
 def _depends_on_batch_length(model: Any, ids: Tensor, seq_len: int) -> bool:
-    """Whether a row changes beside one of `seq_len` tokens, as under rotary scaling that follows the longest row.
+    """Returns whether a row's logits change beside a row of `seq_len` tokens, as under dynamic RoPE scaling.
 
-    The neighbour only has the last positions of so long a row, which costs nothing.
+    The neighbour has only the last positions of so long a row, which costs nothing.
     """
-    short = ids[:, : _LENGTHS[1]]
+    short = ids[:, :_SHORT_LENGTH]
     early = torch.arange(short.shape[1])
     try:
         near, far = (
             _logits(model, short.expand(2, -1), position_ids=torch.stack([early, early + start]))[:1]
             for start in (0, max(0, seq_len - len(early)))
         )
-    except Exception:  # it takes no positions
+    except Exception:  # the model takes no position_ids
         return False
     return tensors_differ(far, near)
 
 
 def _supports_packing(model: Any, ids: Tensor) -> bool:
-    """Whether position_ids that restart give each document the logits that it has alone."""
+    """Returns whether position_ids that restart give each packed document the logits that it has alone."""
     parts = [part for part in ids.tensor_split([ids.shape[1] // 3, ids.shape[1] // 2], 1) if part.numel()]
     positions, last = torch.cat([torch.arange(part.shape[1]) for part in parts])[None], parts[-1].shape[1]
     try:
@@ -118,5 +126,5 @@ def _supports_packing(model: Any, ids: Tensor) -> bool:
         ):
             return False
         return not _embedding_gradients(model, ids, slice(-last, None), position_ids=positions)[:, :-last].any()
-    except Exception:  # it takes no positions
+    except Exception:  # the model takes no position_ids
         return False

@@ -1,4 +1,4 @@
-"""Refuse images, audio and video: a model that is trained on the text around them learns to answer blind."""
+"""Refuses images, audio and video: a model that is trained on only the text around them learns to answer blind."""
 
 import re
 from collections.abc import Mapping
@@ -24,22 +24,24 @@ def media_error(where: str, what: str) -> FullpipeError:
 
 
 def is_media_part(part: Mapping[str, Any]) -> bool:
+    """Returns whether a part of a message's content is an image, audio, video or a file."""
     return str(part["type"]).removeprefix("input_").removesuffix("_url") in ("image", "audio", "video", "file")
 
 
 def is_media_field(name: str) -> bool:
+    """Returns whether a column is named like one that holds media, such as `image_url`."""
     return bool(_FIELD.fullmatch(name))
 
 
 def has_placeholder(text: str) -> bool:
-    """Whether the text marks a place for an image or the like, as `<image>` does."""
+    """Returns whether the text marks the place of an image or other media, as `<image>` does."""
     return bool(_PLACEHOLDER.search(text))
 
 
 def refuse_media_fields(fields: Mapping[str, Any], where: str, used: object = None) -> None:
-    """Of a row or a message. A number or a truth under such a name, as in `num_images`, only describes it.
+    """Raises FullpipeError if a row or a message has media. A number or a boolean, as in `num_images`, is allowed.
 
-    Where the text that is `used` has a placeholder, a field of any name is refused if it names a media file.
+    Where the `used` text has a placeholder, a field of any name is refused if it names a media file.
     """
     for name in filter(is_media_field, fields):
         value = maybe_parse_json(fields[name])

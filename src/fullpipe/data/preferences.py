@@ -1,4 +1,4 @@
-"""Rows that say which answers are good: a chosen and a rejected one, or one with a true or false label."""
+"""Parses preference rows: a chosen and a rejected answer, or for KTO one answer with a true or false label."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -38,16 +38,18 @@ _METADATA = re.compile(r"(\w+_)?(id|source|dataset|subset|category|topic|domain|
 
 
 class PreferenceExample(NamedTuple):
+    """A prompt with its chosen and rejected answers, or with one labelled answer."""
+
     where: str
     prompt: Any = None
     answers: tuple[Any, ...] = ()
     fields: Mapping[str, Any] = {}  # the other columns, such as tools
     label: bool | None = None  # None for a pair
-    left_out: str = ""  # the note that says why, if it is
+    left_out: str = ""  # if the example is skipped, the note that says why
 
 
 def parse_example(kind: PreferenceKind, record: object, where: str) -> PreferenceExample | None:
-    """None for an empty record."""
+    """Returns the preference example in a record, or None for an empty record."""
     names = ("prompt", *_PAIR, *_UNPAIRED * (kind == "kto"))
     fields = normalize_keys(record, where, names) if isinstance(record, Mapping) else {"text": record}
     fields = {name: None if value != value else value for name, value in fields.items()}  # pandas' NaN for no value
@@ -70,7 +72,10 @@ def parse_example(kind: PreferenceKind, record: object, where: str) -> Preferenc
         raise too_large_error(where)
     refuse_media_fields({name: value for name, value in fields.items() if name not in names}, where, fields)
     # A prompt that is null is an empty one. None stands for a row without that column.
-    prompt = _parse_messages("" if (given := fields.pop("prompt")) is None else given) if "prompt" in fields else None
+    prompt = None
+    if "prompt" in fields:
+        given = fields.pop("prompt")
+        prompt = _parse_messages("" if given is None else given)
     return _parse_pair(prompt, fields, where) if is_pair else _parse_unpaired(prompt, fields, where)
 
 
@@ -120,7 +125,7 @@ def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
 
 
 def _pop_skip_note(fields: Fields) -> str:
-    """A pair's `label` says nothing about whether to learn it."""
+    """Does `pop_skip_note` but keeps `label`, which in a pair says nothing about whether to train on it."""
     label = {"label": fields.pop("label")} if "label" in fields else {}
     note = pop_skip_note(fields)
     fields |= label
@@ -128,7 +133,7 @@ def _pop_skip_note(fields: Fields) -> str:
 
 
 def _has_no_answer(side: Any, other: Any, where: str) -> bool:
-    """Whether it has no answer: it is blank, ends with a blank answer, or is only the start of the other side."""
+    """Returns whether a side is blank, ends with a blank answer, or is only the start of the other side."""
     if not are_messages(side):
         return is_blank(side) or side == "[]"
     last = side[-1]
@@ -139,71 +144,73 @@ def _has_no_answer(side: Any, other: Any, where: str) -> bool:
 
 
 def _parse_messages(value: Any) -> Any:
-    """Messages, as a table's cell or a single object may hold them. Anything else stays as it is."""
-    found = maybe_parse_json(value)
-    found = [found] if isinstance(found, dict) else found
-    return found if are_messages(found) or (isinstance(value, list) and value) else value
+    """Returns the messages in a JSON string or a single object as a list, and any other value unchanged."""
+    parsed = maybe_parse_json(value)
+    parsed = [parsed] if isinstance(parsed, dict) else parsed
+    return parsed if are_messages(parsed) or (isinstance(value, list) and value) else value
 
 
 def _extract_prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, where: str) -> tuple[Any, int]:
-    """The pair's prompt, and how much of each side's start it is.
+    """Returns a pair's prompt, and the length of the prefix to strip from both sides.
 
-    An implicit prompt is what both sides start with. Some data sets also repeat it in a column.
+    An implicit prompt is the prefix that both sides share. Some datasets also repeat it in a column.
     """
     shared = _common_prefix_length(chosen, rejected)
-    start = chosen[:shared]
-    asks = isinstance(chosen, list) and "user" in _roles(start, where)
+    prefix = chosen[:shared]
+    prefix_has_question = isinstance(chosen, list) and "user" in _roles(prefix, where)
     if not is_blank(given):
-        if not (asks and (isinstance(given, str) or chosen[: len(given)] == given)):
+        if not (prefix_has_question and (isinstance(given, str) or chosen[: len(given)] == given)):
             return given, 0
-        if not is_repeated_in(given, start):
+        if not is_repeated_in(given, prefix):
             raise unused_column_error("prompt", given, where)
-    elif not asks:
-        if asked := _pop_prompt_columns(fields, chosen, where, start):
-            return asked, 0
-        _refuse_unknown_prompt(fields, start, [chosen, rejected], where)
+    elif not prefix_has_question:
+        if question := _pop_prompt_columns(fields, chosen, where, prefix):
+            return question, 0
+        _refuse_unknown_prompt(fields, prefix, [chosen, rejected], where)
     shared = min(shared, len(chosen) - 1, len(rejected) - 1)
     shared -= chosen[shared - 1 : shared] == " "  # a space belongs to the word after it
     return chosen[:shared], shared
 
 
-def _pop_prompt_columns(fields: Fields, answer: Any, where: str, start: Any = "") -> list[Any]:
-    """Takes the prompt from the columns that other layouts have for it, unless the answers `start` with it."""
+def _pop_prompt_columns(fields: Fields, answer: Any, where: str, prefix: Any = "") -> list[Any]:
+    """Removes and returns the prompt in other layouts' columns, unless the answers' shared `prefix` repeats it."""
     for name in _CHATS:
-        if are_messages(messages := maybe_parse_json(fields.get(name))) and not is_repeated_in(messages, start):
+        if are_messages(messages := maybe_parse_json(fields.get(name))) and not is_repeated_in(messages, prefix):
             del fields[name]
             ends_with_answer = _roles(messages[-1:], where) == ["assistant"] and is_repeated_in(messages[-1], answer)
             return list(messages[:-1] if ends_with_answer else messages)
-    if is_repeated_in([fields.get(name) for name in QUESTION_COLUMNS], start):
+    if is_repeated_in([fields.get(name) for name in QUESTION_COLUMNS], prefix):
         return []
     return pop_question(fields, where)
 
 
-def _refuse_unknown_prompt(fields: Fields, start: Any, sides: list[Any], where: str) -> None:
-    """Answers that share little have no implicit prompt, so a column with more text than that is likely the prompt."""
-    has_start = bool(_SENTENCE.search(str(start)))
+def _refuse_unknown_prompt(fields: Fields, prefix: Any, sides: list[Any], where: str) -> None:
+    """Raises FullpipeError if an unread column has more text than the shared `prefix`, and so is likely the prompt."""
+    shares_sentence = bool(_SENTENCE.search(str(prefix)))
     for name, value in fields.items():
-        if name in (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs") or len(str(value)) <= len(str(start)):
+        if name in (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs") or len(str(value)) <= len(str(prefix)):
             continue
-        if _may_be_prompt(name, value, has_start) and not is_repeated_in(value, sides):
+        if _may_be_prompt(name, value, shares_sentence) and not is_repeated_in(value, sides):
             raise FullpipeError(
                 f"{where}: the row has no prompt, and the column {name!r} ({value!r:.60}) is not read; "
                 "rename it to prompt, or remove it."
             )
 
 
-def _may_be_prompt(name: str, value: Any, has_start: bool) -> bool:
-    """Where the answers do not start with a shared sentence, nothing else asks, so less is taken for a prompt."""
+def _may_be_prompt(name: str, value: Any, shares_sentence: bool) -> bool:
+    """Returns whether a column looks like a prompt. The bar is lower if the answers share no opening sentence."""
     is_sentence = isinstance(value, str) and bool(_SENTENCE.search(value))
     if _METADATA.fullmatch(name):
-        return is_sentence and not has_start
-    if has_start:
+        return is_sentence and not shares_sentence
+    if shares_sentence:
         return is_sentence or are_messages(maybe_parse_json(value))
     return not all(map(_NAME.fullmatch, iter_strings(value)))
 
 
 def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return next((at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), len(first))
+    return next(
+        (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), len(first)
+    )
 
 
 def _roles(messages: list[Any], where: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Tokenise a data set once, and open the result."""
+"""Tokenizes a dataset once into the cache, and opens the result."""
 
 import math
 import pickle
@@ -32,6 +32,7 @@ from fullpipe.progress import progress, progress_on
 from fullpipe.text import expand_user
 
 _TRAINING, _HELD_OUT = "training", "held-out"
+_LENGTH_MULTIPLE = 64
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 _Source = tuple[str, list[Path]]  # its name and its files
@@ -41,7 +42,7 @@ class _SourceGroup(NamedTuple):
     """Sources that are packed together, into one entry of the cache."""
 
     sources: list[_Source]
-    contents: list[Any]  # of each source, the formats and digests of its files
+    contents: list[Any]  # for each source, the formats and digests of its files
     holdout: float
 
     @classmethod
@@ -58,6 +59,7 @@ class _SourceGroup(NamedTuple):
                 raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
 
     def write(self, documents: Iterator[Document], folder: Path, seq_len: int, pack: bool) -> dict[str, Counter[str]]:
+        """Writes the documents as both splits into `folder`, and returns each split's counts."""
         counts = _write_splits(documents, folder, seq_len, pack, self.holdout)
         if not counts[_TRAINING]["sequences"]:
             raise FullpipeError(
@@ -83,61 +85,62 @@ def prepare_corpus(
     fit_length: bool = False,
     also_fit: str | Sequence[str] = (),
 ) -> tuple[Corpus, Corpus | None]:
-    """The training sequences, and those of the share `holdout` of the rows. Any number of processes may call it.
+    """Returns the training corpus, and the held-out one if `holdout` is not 0. Any number of processes may call it.
 
-    Several sources are read one after another, or with `weights` each on its own. `stop_tokens` are those on which
-    the model stops already.
+    Several sources are concatenated, or with `weights` mixed. `stop_tokens` are those on which the model already stops.
     With `preferences`, which are not packed, a sequence is one example of that kind.
-    With `fit_length`, `seq_len` is only an upper limit. The length is then the smallest round one that holds each row
-    that cannot be split, of `source` and of `also_fit`, and the result is what that length gives when it is passed.
+
+    With `fit_length`, `seq_len` is only an upper limit. The length is then the smallest round one that holds each
+    unsplittable row of `source` and of `also_fit`, and the result is the same as if that length had been passed.
     `also_fit` is cached too, for a later call with that length.
     """
     encoder_at = partial(Encoder, tokenizer, vocabulary=vocabulary, stop_tokens=stop_tokens)
     encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
-    if not 0 <= holdout < 1:
-        raise FullpipeError(f"the held-out share is {holdout}; give one from 0 to below 1, such as 0.01.")
     sources = _locate_sources(source, console)
-    groups = [_SourceGroup.of(some, holdout) for some in ([[one] for one in sources] if weights else [sources])]
+    groups = [
+        _SourceGroup.of(members, holdout) for members in ([[single] for single in sources] if weights else [sources])
+    ]
     settings = [tokenizer_digest(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
-    def tokenised(group: _SourceGroup) -> Generator[Document, None, None]:
+    def tokenize(group: _SourceGroup) -> Generator[Document, None, None]:
         yield from _tokenize_sources(group.sources, encode_rows, seq_len, console, preferences)
         group.check_unchanged()
 
-    def entry(group: _SourceGroup, length: int, found: Generator[Document, None, None]) -> tuple[Path, dict[str, Any]]:
-        """`found` is read only if the cache lacks the entry."""
+    def open_entry(
+        group: _SourceGroup, length: int, documents: Generator[Document, None, None]
+    ) -> tuple[Path, dict[str, Any]]:
+        """Returns the group's cache folder and manifest. `documents` is consumed only if the cache lacks them."""
 
         def build(folder: Path) -> dict[str, Counter[str]]:
-            return group.write(encoder_at(length).split(found), folder, length, pack)
+            return group.write(encoder_at(length).split(documents), folder, length, pack)
 
-        with closing(found):  # after a failed write, this ends its workers and its progress bar
+        with closing(documents):  # after a failed write, this ends its workers and its progress bar
             return get_or_build(cache, [group.key, length, settings], build)
 
-    def fit(measured: list[_SourceGroup], folder: Path) -> int:
-        """Builds each group's entry before the other processes learn the length, so that none tokenises again."""
+    def choose_length(measured: list[_SourceGroup], folder: Path) -> int:
+        """Also builds each group's entry before other processes learn the length, so that none tokenizes again."""
         paths = [folder / f"{number}.spool" for number in range(len(measured))]
-        needs = [
-            _write_spool(tokenised(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)
+        lengths = [
+            _write_spool(tokenize(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)
         ]
-        length = _round_length(max(needs), seq_len, pack)
+        length = _round_length(max(lengths), seq_len, pack)
         for group, path in zip(measured, paths, strict=True):
-            entry(group, length, _read_spool(path))
+            open_entry(group, length, _read_spool(path))
             path.unlink()
         return length
 
     if fit_length:
         measured = [*groups, _SourceGroup.of(_locate_sources(also_fit, console), 0)] if also_fit else groups
         key = ["length", [group.key for group in measured], seq_len, settings]
-        seq_len = get_or_build(cache, key, partial(fit, measured))[1]["facts"]
+        seq_len = get_or_build(cache, key, partial(choose_length, measured))[1]["facts"]
         encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
-    entries = [(group.sources[0][0], *entry(group, seq_len, tokenised(group))) for group in groups]
+    entries = [(group.sources[0][0], *open_entry(group, seq_len, tokenize(group))) for group in groups]
 
-    def parts(side: str) -> list[CorpusPart]:
-        return [CorpusPart(name, folder / side, manifest) for name, folder, manifest in entries]
+    def parts(split: str) -> list[CorpusPart]:
+        return [CorpusPart(name, folder / split, manifest) for name, folder, manifest in entries]
 
-    return Corpus(parts(_TRAINING), seq_len, pack, weights), Corpus(
-        parts(_HELD_OUT), seq_len, pack
-    ) if holdout else None
+    held_out = Corpus(parts(_HELD_OUT), seq_len, pack) if holdout else None
+    return Corpus(parts(_TRAINING), seq_len, pack, weights), held_out
 
 
 def iter_documents(
@@ -150,10 +153,10 @@ def iter_documents(
     console: Console | None = None,
     preferences: PreferenceKind | None = None,
 ) -> Iterator[Document]:
-    """The documents that `prepare` would write, read only as far as they are taken, and not cached."""
+    """Lazily yields the labelled documents that `prepare_corpus` would write, without using the cache."""
     encoder = Encoder(tokenizer, seq_len, vocabulary, stop_tokens)
-    found = _tokenize_sources(_locate_sources(source, console), encoder.tokenize, seq_len, None, preferences)
-    return (document for document in encoder.split(found) if document.num_labels)
+    documents = _tokenize_sources(_locate_sources(source, console), encoder.tokenize, seq_len, None, preferences)
+    return (document for document in encoder.split(documents) if document.num_labels)
 
 
 def _locate_sources(source: str | Sequence[str], console: Console | None) -> list[_Source]:
@@ -165,11 +168,11 @@ def _locate_sources(source: str | Sequence[str], console: Console | None) -> lis
 def _tokenize_sources(
     sources: list[_Source], encode_rows: Encode, seq_len: int, console: Console | None, kind: PreferenceKind | None
 ) -> Iterator[Document]:
-    """Refuses a source that adds nothing to train on."""
+    """Yields the documents of each source in turn. Raises FullpipeError for a source with nothing to train on."""
     for source, files in sources:
         counts = Counter[str]()
-        with _tokenizing_progress(source, files, console) as reached:
-            rows = _read_files(files, partial(parse_example, kind) if kind else parse_row, reached)
+        with _tokenizing_progress(source, files, console) as report:
+            rows = _read_files(files, partial(parse_example, kind) if kind else parse_row, report)
             for document in example_documents(kind, rows, encode_rows) if kind else encode_rows(rows):
                 counts.update(rows=document.starts_row, labels=document.num_labels, cut=document.overflow == "cut")
                 counts.update(NOTE_PREFIX + note for note in document.notes)
@@ -185,6 +188,7 @@ def _tokenize_sources(
 
 
 def _source_files(source: str, console: Console | None) -> list[Path]:
+    """Returns the data files of a path or a hub name, downloading the latter."""
     found = locate_data(source)
     if isinstance(found, HubDataset):
         _say(console, f"{source} is not a local path; reading the data set from the Hugging Face Hub")
@@ -209,52 +213,56 @@ def _say(console: Console | None, line: str) -> None:
 
 @contextmanager
 def _tokenizing_progress(source: str, files: list[Path], console: Console | None) -> Iterator[Callable[[float], None]]:
-    """Shows the progress of tokenising, if there is a console. Yields a function to call with the bytes read."""
+    """Shows the progress of tokenizing, if there is a console. Yields a function to call with the bytes read."""
     if not console:
         yield lambda done: None
         return
     size = sum(file.stat().st_size for file in files)
-    with progress_on(console), progress(f"tokenising {source} ({size / 1e6:,.1f} MB)", size, announce=True) as reached:
-        yield reached
+    with progress_on(console), progress(f"tokenising {source} ({size / 1e6:,.1f} MB)", size, announce=True) as report:
+        yield report
 
 
 def _read_files(
-    files: list[Path], read: Callable[[object, str], Any], reached: Callable[[float], None]
+    files: list[Path], parse: Callable[[object, str], Any], report: Callable[[float], None]
 ) -> Iterator[Any]:
+    """Yields the rows that `parse` makes of the files' records, and reports the total bytes read so far."""
     done = 0
 
-    def reached_in_file(position: int) -> None:
-        reached(done + position)
+    def report_in_file(position: int) -> None:
+        report(done + position)
 
     for file in files:
-        yield from read_rows(file, reached_in_file, read)
+        yield from read_rows(file, report_in_file, parse)
         done += file.stat().st_size
 
 
 def _write_splits(
     documents: Iterator[Document], folder: Path, seq_len: int, pack: bool, holdout: float
 ) -> dict[str, Counter[str]]:
+    """Writes the documents into the training and held-out splits, packed if asked, and returns each split's counts."""
     with open_writer(folder / _TRAINING) as training, open_writer(folder / _HELD_OUT) as held_out:
         writers = {_TRAINING: training, _HELD_OUT: held_out}
         packers = {name: Packer(seq_len, writer.write) for name, writer in writers.items()}
         counts = {name: Counter[str]() for name in writers}
-        sides, side, seen = _assign_splits(holdout), _TRAINING, set[str]()
+        splits = _assign_splits(holdout)
+        split = _TRAINING
+        seen = set[str]()
         for document in documents:
             labels = document.num_labels
             if document.stands_alone:
-                side = next(sides) if labels else _TRAINING
+                split = next(splits) if labels else _TRAINING
             if document.starts_row:
                 seen.clear()
-                counts[side]["unlabelled"] += not labels
-            counts[side]["rows"] += side not in seen
-            seen.add(side)
+                counts[split]["unlabelled"] += not labels
+            counts[split]["rows"] += split not in seen
+            seen.add(split)
             if document.overflow:
-                counts[side][document.overflow] += 1
-            counts[side].update(NOTE_PREFIX + note for note in document.notes)
-            counts[side].update(f"{STOP_PREFIX}{token}" for token in document.stop_tokens)
+                counts[split][document.overflow] += 1
+            counts[split].update(NOTE_PREFIX + note for note in document.notes)
+            counts[split].update(f"{STOP_PREFIX}{token}" for token in document.stop_tokens)
             if labels:
-                counts[side]["labels"] += labels
-                (packers[side].add if pack else writers[side].write)(document.tokens)
+                counts[split]["labels"] += labels
+                (packers[split].add if pack else writers[split].write)(document.tokens)
         for name, writer in writers.items():
             packers[name].flush()
             counts[name].update(sequences=writer.sequences, tokens=writer.tokens)
@@ -262,19 +270,16 @@ def _write_splits(
 
 
 def _assign_splits(holdout: float) -> Iterator[str]:
-    """One row of each run of 1/holdout is held out. Its place varies, so that no pattern in the file lines up."""
+    """Yields each row's split. One row in every 1/holdout is held out, at a varying offset to avoid periodic data."""
     share = Fraction(str(holdout))
     for run in count():
         length = math.ceil((run + 1) / share) - math.ceil(run / share) if share else 1 << 20
         chosen = int(run * _GOLDEN_RATIO % 1 * length) if share else None
-        yield from (_HELD_OUT if place == chosen else _TRAINING for place in range(length))
-
-
-_LENGTH_MULTIPLE = 64
+        yield from (_HELD_OUT if offset == chosen else _TRAINING for offset in range(length))
 
 
 def _write_spool(documents: Iterable[Document], path: Path, are_preferences: bool) -> int:
-    """Writes the documents to `path`, and returns the sequence length that those with labels need."""
+    """Pickles the documents to `path` until the sequence length is known, and returns the length that they need."""
     needed = 0
     with path.open("wb") as file:
         for document in documents:
@@ -288,14 +293,13 @@ def _write_spool(documents: Iterable[Document], path: Path, are_preferences: boo
 
 
 def _read_spool(path: Path) -> Generator[Document, None, None]:
-    """The documents that `spool` wrote."""
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
 
 
 def _round_length(needed: int, limit: int, pack: bool) -> int:
-    """The smallest round length that holds `needed` tokens, within the limit."""
+    """Returns the smallest round sequence length that holds `needed` tokens, up to `limit`."""
     return min(
         limit,
         max(math.ceil(needed / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, DEFAULT_SEQ_LEN if pack else _LENGTH_MULTIPLE),

@@ -1,4 +1,4 @@
-"""The kinds of row, from records of any format and layout."""
+"""Parses a record of any supported layout into one of four kinds of row."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -48,13 +48,17 @@ QUESTION_COLUMNS = (*_QUESTIONS, *_INPUTS)
 
 
 class TextRow(NamedTuple):
+    """Plain text, all of which is labelled. `where` is the row's file and line, for messages."""
+
     where: str
     chunks: Iterable[str]
     whole_file: bool = False
-    notes: Sequence[str] = ()  # what of the record goes unused
+    notes: Sequence[str] = ()  # which parts of the record are unused
 
 
 class CompletionRow(NamedTuple):
+    """A prompt and a completion, of which only the completion is labelled."""
+
     where: str
     prompt: str
     completion: str
@@ -62,9 +66,11 @@ class CompletionRow(NamedTuple):
 
 
 class ChatRow(NamedTuple):
+    """A conversation, of which the assistant's turns are labelled."""
+
     where: str
     messages: list[Message]
-    masked: Collection[int] = ()  # these messages carry no loss
+    masked: Collection[int] = ()  # the indices of messages that are excluded from the loss
     variables: Mapping[str, Any] = {}  # for the template: tools, documents and any others
     notes: Sequence[str] = ()
     # A side of a preference is "compared" with the other, and so must stay one row. A reward model's row is "scored"
@@ -73,7 +79,7 @@ class ChatRow(NamedTuple):
 
 
 class TokenizedRow(NamedTuple):
-    """With no ids, a row that is left out."""
+    """A row that is given as token ids. Without ids it stands for a skipped row, and carries only notes."""
 
     where: str
     ids: Sequence[int] = ()
@@ -86,8 +92,9 @@ Fields = dict[str, Any]
 
 
 def matching_layouts(names: Iterable[str]) -> list[str]:
+    """Returns the layouts, such as "prompt and completion", whose columns are all among `names`."""
     present = set(names)
-    return [kind for kind, needed in _LAYOUTS.items() if needed <= present]
+    return [layout for layout, needed in _LAYOUTS.items() if needed <= present]
 
 
 def too_large_error(where: str) -> FullpipeError:
@@ -98,7 +105,7 @@ def too_large_error(where: str) -> FullpipeError:
 
 
 def parse_row(record: object, where: str) -> Row | None:
-    """None for an empty record."""
+    """Returns the row in a record, or None for an empty record."""
     if record is None or isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, Mapping):
@@ -106,47 +113,48 @@ def parse_row(record: object, where: str) -> Row | None:
     fields = normalize_keys(record, where, COLUMNS)
     if all(map(is_blank, fields.values())):
         return None
-    if any(isinstance(value := fields.get(name), str) and len(value) > MAX_RECORD_CHARACTERS for name in COLUMNS):
+    if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in map(fields.get, COLUMNS)):
         raise too_large_error(where)
-    kind = _choose_layout(fields, record, where)
+    layout = _choose_layout(fields, record, where)
     if left_out := pop_skip_note(fields):
         return TokenizedRow(where, notes=[left_out])
     given = dict(fields)
-    row = _READERS[kind](fields, where) if kind else TokenizedRow(where)
-    # Each reader has removed the fields that it obeys.
+    row = _READERS[layout](fields, where) if layout else TokenizedRow(where)
+    # Each reader has removed the fields that it used.
     used = [value for name, value in given.items() if name not in fields]
-    if kind and (not isinstance(row, TextRow) or any(map(has_placeholder, row.chunks))):
+    if layout and (not isinstance(row, TextRow) or any(map(has_placeholder, row.chunks))):
         refuse_media_fields(fields, where, used)
-    # The columns beside ready tokens are what those were made from.
+    # The columns beside input_ids are what the ids were made from.
     notes = check_unused_columns(
         fields, None if isinstance(row, TokenizedRow) else used, where, _answer_columns_if_unanswered(row)
     )
     if others := [
-        one
-        for one in matching_layouts(name for name, value in fields.items() if not is_blank(value))
-        if one in _READERS
+        other
+        for other in matching_layouts(name for name, value in fields.items() if not is_blank(value))
+        if other in _READERS
     ]:
-        notes.append(f"read as {kind}; remove that to train on {others[0]} instead")
+        notes.append(f"read as {layout}; remove that to train on {others[0]} instead")
     return row._replace(notes=[*row.notes, *notes])
 
 
 def _answer_columns_if_unanswered(row: Row) -> tuple[str, ...]:
-    """The columns that would hold the row's answer, if it has none of its own."""
+    """Returns the names of the columns that would hold the row's answer, if the row has none of its own."""
     if isinstance(row, ChatRow) and row.messages and row.messages[-1]["role"] == "user":
         return (*ANSWER_COLUMNS, "chosen")
     return ANSWER_COLUMNS if isinstance(row, TextRow) else ()
 
 
 def pop_skip_note(fields: Fields) -> str:
-    """Removes the row's flags, and returns the note for a row that they leave out."""
-    against = [name for name, learned in pop_train_flags(fields).items() if not learned]
-    return f"left out, as the column {against[0]!r} says" if against else ""
+    """Removes the row's train flags. Returns a note if they exclude the row, and otherwise ""."""
+    excluding = [name for name, train in pop_train_flags(fields).items() if not train]
+    return f"left out, as the column {excluding[0]!r} says" if excluding else ""
 
 
 def _choose_layout(fields: Fields, record: Mapping[str, Any], where: str) -> str | None:
+    """Returns the layout by which to read a record, or None if that layout's columns are all blank."""
     filled = {name for name in COLUMNS if not is_blank(fields.get(name))}
-    found = matching_layouts(filled) or [kind for kind in matching_layouts(fields) if _LAYOUTS[kind] & filled]
-    found = [kind for kind in found if kind in _READERS]
+    found = matching_layouts(filled) or [layout for layout in matching_layouts(fields) if _LAYOUTS[layout] & filled]
+    found = [layout for layout in found if layout in _READERS]
     if len(found) > 1 and found[1] in _EXCLUSIVE_LAYOUTS:
         raise FullpipeError(f"{where}: the row holds {found[0]} as well as {found[1]}; keep the one to train on.")
     if not found and (filled or not matching_layouts(fields)):
@@ -158,6 +166,7 @@ def _choose_layout(fields: Fields, record: Mapping[str, Any], where: str) -> str
 
 
 def read_completion_row(fields: Fields, where: str) -> CompletionRow | ChatRow:
+    """Pops `prompt` and `completion` into a row, which is a chat if either of them is a list of messages."""
     prompt, completion = fields.pop("prompt"), fields.pop("completion")
     if are_messages(maybe_parse_json(prompt)):  # as a table's cells hold them
         prompt = maybe_parse_json(prompt)
@@ -165,7 +174,8 @@ def read_completion_row(fields: Fields, where: str) -> CompletionRow | ChatRow:
     if not any(
         isinstance(side, list) and all(isinstance(item, dict) for item in side) for side in (prompt, completion)
     ):
-        prompt, (name, system) = read_string(prompt, "prompt", where), _find_system_prompt(fields, where)
+        prompt = read_string(prompt, "prompt", where)
+        name, system = _find_system_prompt(fields, where)
         if system and not is_repeated_in(system, prompt):
             prompt = f"{system}\n\n{prompt}"
             del fields[name]
@@ -174,16 +184,17 @@ def read_completion_row(fields: Fields, where: str) -> CompletionRow | ChatRow:
         side if isinstance(side, list) else [] if is_blank(side) else [{"role": role, "content": side}]
         for role, side in (("user", prompt), ("assistant", completion))
     )
-    return _read_chat(prompt + completion, fields, where, context=len(prompt))
+    return _read_chat(prompt + completion, fields, where, prompt_messages=len(prompt))
 
 
 def are_messages(value: object) -> bool:
+    """Returns whether `value` is a non-empty list of chat messages, in OpenAI's or ShareGPT's form."""
     items = value if isinstance(value, list) else []
     return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
 
 
 def pop_question(fields: Fields, where: str) -> list[Message]:
-    """Removes the columns that Alpaca and its like ask in. Returns any history, and then the user's turn."""
+    """Pops the columns that hold an Alpaca-style question. Returns any history, followed by the user's turn."""
     history = read_list(fields.pop("history", None), "history", where)
     if not are_messages(history):
         if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
@@ -193,42 +204,47 @@ def pop_question(fields: Fields, where: str) -> list[Message]:
             for turn in history
             for role, content in zip(("user", "assistant"), turn, strict=True)
         ]
-    asked: list[str] = []
+    parts: list[str] = []
     for names in (_QUESTIONS, _INPUTS):
         name = next((name for name in names if not is_blank(fields.get(name))), names[0])
         # Alpaca's own two are always read. Another column may only repeat them.
-        if name in ("instruction", "input") or (name in fields and not is_repeated_in(fields[name], asked)):
-            asked.append(read_string(fields.pop(name, None), name, where))
-    return [*history, {"role": "user", "content": "\n\n".join(filter(str.strip, asked))}]
+        if name in ("instruction", "input") or (name in fields and not is_repeated_in(fields[name], parts)):
+            parts.append(read_string(fields.pop(name, None), name, where))
+    return [*history, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
 
 
 def _read_alpaca(fields: Fields, where: str) -> ChatRow:
-    asked = pop_question(fields, where)
+    question = pop_question(fields, where)
     answer = {"role": "assistant", "content": read_string(fields.pop("output"), "output", where)}
-    return _read_chat([*asked, answer], fields, where)
+    return _read_chat([*question, answer], fields, where)
 
 
 def _find_system_prompt(fields: Fields, where: str) -> tuple[str, str]:
-    """The column that holds the row's system prompt, and its text. Both are empty if there is none."""
+    """Returns the name and text of the column that holds the row's system prompt, or two empty strings."""
     for name in SYSTEM_COLUMNS:
         if isinstance(text := fields.get(name), str) and text.strip():
             return name, read_string(text, name, where)
     return "", ""
 
 
-def _read_chat(given: object, fields: Fields, where: str, context: int = 0) -> ChatRow:
-    messages, unlearned, notes = read_messages(given, where)
-    unlearned.update(range(context))
+def _read_chat(given: object, fields: Fields, where: str, prompt_messages: int = 0) -> ChatRow:
+    """Returns the chat with the system prompt, tools and documents that it pops from `fields`.
+
+    The first `prompt_messages` messages are excluded from the loss.
+    """
+    messages, masked, notes = read_messages(given, where)
+    masked.update(range(prompt_messages))
     name, system = _find_system_prompt(fields, where)
     if system:
-        has_own = bool(messages) and messages[0]["role"] in ("system", "developer")
-        if not has_own and (name == "system" or not is_repeated_in(system, messages[:1])):
+        has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+        if not has_system and (name == "system" or not is_repeated_in(system, messages[:1])):
             messages.insert(0, {"role": "system", "content": system})
-            unlearned = {index + 1 for index in unlearned}
+            masked = {index + 1 for index in masked}
         if messages[0]["content"] == system:
             del fields[name]
     options = fields.pop("chat_template_kwargs", None)
-    if not isinstance(options := maybe_parse_json(None if is_blank(options) else options) or {}, dict):
+    options = maybe_parse_json(None if is_blank(options) else options) or {}
+    if not isinstance(options, dict):
         raise FullpipeError(f"{where}: chat_template_kwargs must be a JSON object, not {options!r:.60}.")
     variables = {name: value for name, value in options.items() if value is not None}
     tools = read_objects(fields.pop("tools", None), "tools", where)
@@ -242,35 +258,39 @@ def _read_chat(given: object, fields: Fields, where: str, context: int = 0) -> C
     for name, value in (("tools", tools), ("documents", documents)):
         if value and isinstance(value, list) and variables.setdefault(name, value) != value:
             raise FullpipeError(f"{where}: {name} is given twice, once in chat_template_kwargs; keep one.")
-    return ChatRow(where, messages, unlearned, variables, notes)
+    return ChatRow(where, messages, masked, variables, notes)
 
 
 def _read_tokenized(fields: Fields, where: str) -> TokenizedRow:
-    def numbers(name: str, fits: Callable[[int, int], bool], wanted: str) -> list[int]:
+    """Pops input_ids with its labels and masks, and returns the row without the tokens that attention_mask hides."""
+
+    def pop_integers(name: str, is_valid: Callable[[int, int], bool], wanted: str) -> list[int]:
         values = read_list(fields.pop(name, None), name, where)
         if values and name != "input_ids" and len(values) != len(ids):
             raise FullpipeError(
                 f"{where}: {name} has {len(values)} values for {len(ids)} input_ids; give one for each."
             )
         for index, value in enumerate(values):
-            if not isinstance(value, int) or not fits(index, value):
+            if not isinstance(value, int) or not is_valid(index, value):
                 raise FullpipeError(f"{where}: {name}[{index}] is {value!r:.60}, but must be {wanted}.")
         return values
 
-    def mask(name: str) -> list[int]:
-        return numbers(name, lambda _, value: value in (0, 1), "0 or 1") or [1] * len(ids)
+    def pop_mask(name: str) -> list[int]:
+        return pop_integers(name, lambda _, value: value in (0, 1), "0 or 1") or [1] * len(ids)
 
-    ids = numbers("input_ids", lambda _, value: 0 <= value < START_BIT and not isinstance(value, bool), "a token's id")
-    present = mask("attention_mask")
-    labels = numbers(
+    ids = pop_integers(
+        "input_ids", lambda _, value: 0 <= value < START_BIT and not isinstance(value, bool), "a token's id"
+    )
+    present = pop_mask("attention_mask")
+    labels = pop_integers(
         "labels",
         lambda index, value: value in (_IGNORED, ids[index]) or not present[index],
         f"{_IGNORED} or the same as in input_ids; do not shift labels",
     )
-    masks = map(mask, ("completion_mask", "assistant_masks", "loss_mask"))
-    learned = [label != _IGNORED and all(flags) for label, *flags in zip(labels or ids, *masks, strict=True)]
+    masks = map(pop_mask, ("completion_mask", "assistant_masks", "loss_mask"))
+    loss_mask = [label != _IGNORED and all(flags) for label, *flags in zip(labels or ids, *masks, strict=True)]
     kept = [index for index, flag in enumerate(present) if flag]
-    return TokenizedRow(where, [ids[index] for index in kept], [learned[index] for index in kept])
+    return TokenizedRow(where, [ids[index] for index in kept], [loss_mask[index] for index in kept])
 
 
 _READERS: dict[str, Callable[[Fields, str], Row]] = {

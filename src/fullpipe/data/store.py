@@ -1,4 +1,4 @@
-"""Sequences on disk: one file of tokens, and one of the positions where each sequence starts and ends."""
+"""Packs sequences and stores them on disk: one file of tokens, and one of the offsets at which sequences end."""
 
 import mmap
 from bisect import bisect_left, insort
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.uint32]
 
-# A token's two highest bits say that it carries loss, and that it starts a document.
+# A stored token's two highest bits say that it is a label, and that it starts a document.
 LABEL_BIT, START_BIT = 1 << 31, 1 << 30
 
 
 class SequenceWriter:
+    """An appender of sequences to a tokens file and its index, which counts what it has written."""
+
     def __init__(self, tokens: BinaryIO, index: BinaryIO) -> None:
         self._tokens, self._index = tokens, index
         self.sequences = self.tokens = 0
@@ -31,21 +33,24 @@ class SequenceWriter:
 
 @contextmanager
 def open_writer(stem: Path) -> Iterator[SequenceWriter]:
+    """Yields a writer of the files `stem`.tokens and `stem`.index."""
     with stem.with_suffix(".tokens").open("wb") as tokens, stem.with_suffix(".index").open("wb") as index:
         yield SequenceWriter(tokens, index)
 
 
 class SequenceReader:
+    """The sequences in the files `stem`.tokens and `stem`.index, memory-mapped."""
+
     def __init__(self, stem: Path) -> None:
         self._tokens, self._index = _mmap_file(stem.with_suffix(".tokens")), _mmap_file(stem.with_suffix(".index"))
 
     def __len__(self) -> int:
         return len(self._index) // 8 - 1
 
-    def __getitem__(self, number: int) -> Tokens:
-        if not 0 <= number < len(self):
-            raise IndexError(number)
-        start, end = np.frombuffer(self._index[8 * number : 8 * number + 16], "<i8")
+    def __getitem__(self, index: int) -> Tokens:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        start, end = np.frombuffer(self._index[8 * index : 8 * index + 16], "<i8")
         sequence = np.frombuffer(self._tokens[4 * start : 4 * end], "<u4")
         # Pages once touched would count as this process's memory until it held the whole file.
         self._tokens.madvise(mmap.MADV_DONTNEED)
@@ -62,7 +67,7 @@ _OPEN_SEQUENCES = 64
 
 
 class Packer:
-    """Best fit among a few open sequences, so that no document is split and memory is bounded."""
+    """A best-fit packer of documents into sequences. It splits no document, and keeps only a few sequences open."""
 
     def __init__(self, seq_len: int, write: Callable[[Tokens], None]) -> None:
         self._seq_len, self._write = seq_len, write
@@ -78,6 +83,7 @@ class Packer:
             self._write(np.concatenate(self._open.pop(0)[2]))
 
     def flush(self) -> None:
+        """Writes out the sequences that are still open, oldest first."""
         for _, _, documents in sorted(self._open, key=lambda sequence: sequence[1]):
             self._write(np.concatenate(documents))
         self._open.clear()

@@ -1,4 +1,4 @@
-"""Load a model's tokenizer, and tell tokenizers apart."""
+"""Loads a model's tokenizer, and computes a digest that tells tokenizers apart."""
 
 import hashlib
 import json
@@ -14,23 +14,27 @@ from fullpipe.text import expand_user, read_text
 
 
 def tokenizer_source(model: str, base: str) -> str:
-    """An adapter's own tokenizer comes before its base's."""
+    """Returns where to load the tokenizer from: the adapter `model` if it has one, and otherwise `base`."""
     return model if model != base and has_tokenizer(model) else repo_or_folder(base)
 
 
 def load_tokenizer(model: str, chat_template: str | None = None, may_grow: bool = False) -> PreTrainedTokenizerBase:
+    """Returns the model's tokenizer, with the template that the file or model `chat_template` holds, if given.
+
+    Special tokens that this template needs are added if `may_grow`, and are otherwise an error.
+    """
     advice = "save one beside the model with tokenizer.save_pretrained()"
     try:
         tokenizer = read_tokenizer(model)
-    except Exception as error:  # each tokenizer backend has its own kinds, plain Exception among them
+    except Exception as error:  # tokenizer backends raise many types, plain Exception among them
         raise FullpipeError(f"{model} has no tokenizer that loads ({summarize_error(error)}); {advice}.") from error
     # Where its files are missing, transformers builds some tokenizers with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise FullpipeError(f"{model} has no tokenizer; {advice}.")
     if chat_template is not None:
-        tokenizer.chat_template, marks = _read_template(chat_template)
+        tokenizer.chat_template, template_tokens = _read_template(chat_template)
         known = tokenizer.get_vocab()
-        if (new := [mark for mark in marks if mark not in known]) and not may_grow:
+        if (new := [token for token in template_tokens if token not in known]) and not may_grow:
             raise FullpipeError(
                 f"the template of {chat_template} uses the special token {new[0]}, which {model} lacks; "
                 "add --resize-embeddings, or use a template made of the model's own tokens."
@@ -40,14 +44,15 @@ def load_tokenizer(model: str, chat_template: str | None = None, may_grow: bool 
 
 
 def _read_template(name: str) -> tuple[Any, list[str]]:
-    """From a Jinja file, a JSON file with a `chat_template`, or a model's tokenizer, with that one's tokens in it."""
+    """Returns the chat template in a Jinja file, a JSON file or a model, and that model's added tokens that it uses."""
     template: Any
-    marks: list[str] = []
+    tokens: list[str] = []
     path = expand_user(name)
     try:
         if not path.is_file():
-            template = (donor := load_tokenizer(name)).chat_template
-            marks = [mark for mark in donor.get_added_vocab() if mark.strip() and mark in str(template)]
+            donor = load_tokenizer(name)
+            template = donor.chat_template
+            tokens = [token for token in donor.get_added_vocab() if token.strip() and token in str(template)]
         elif path.suffix.lower() == ".json":
             template = read_json(path).get("chat_template")
         else:
@@ -60,11 +65,11 @@ def _read_template(name: str) -> tuple[Any, list[str]]:
     texts = list(template.values()) if isinstance(template, dict) else [template]
     if not texts or not all(isinstance(text, str) and "messages" in text for text in texts):
         raise FullpipeError(f"--chat-template {name} holds no chat template; give a Jinja file or an instruct model.")
-    return template, marks
+    return template, tokens
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """A digest of all that decides which tokens a row becomes."""
+    """Returns a hash of everything in the tokenizer that decides which tokens a row becomes."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # Truncation and padding are left over from the last call.
         rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}

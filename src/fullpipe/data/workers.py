@@ -1,6 +1,6 @@
-"""Turn rows into documents on all cores, in their order.
+"""Tokenizes rows on all cores, and keeps their order.
 
-A tokenizer has threads of its own, but chat templates and labels are Python's work. The workers are forked, as a
+A tokenizer has threads of its own, but chat templates and labelling run in Python. The workers are forked, as a
 DataLoader's are, so they import nothing and share the tokenizer's memory.
 """
 
@@ -20,16 +20,16 @@ from fullpipe.launch.launcher import available_cores
 from fullpipe.launch.watchdog import die_with_parent
 
 _TASK_BYTES = 1 << 18
-_TASKS_IN_PARENT = 4  # data that is no more than this starts no worker
+_TASKS_IN_PARENT = 4  # so that small data starts no worker
 _MAX_WORKERS = 32  # one process reads and writes for them all, and cannot keep more busy
 
-_encoder: Encoder  # a worker's
+_encoder: Encoder  # set only in a worker process
 
 
 def tokenize_in_parallel(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Document]:
-    """What `encoder.tokenise` gives."""
+    """Yields the documents of `encoder.tokenize(rows)`, computed by a pool of worker processes."""
     workers = min(available_cores(), _MAX_WORKERS)
-    if workers == 1 or multiprocessing.current_process().daemon:  # which may have no children
+    if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
         yield from encoder.tokenize(rows)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (encoder,))
@@ -52,7 +52,7 @@ def tokenize_in_parallel(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Docu
 
 
 def _group_into_tasks(rows: Iterable[Row]) -> Iterator[list[bytes] | Row]:
-    """Runs of pickled rows. A row that cannot be sent comes as it is."""
+    """Yields lists of pickled rows. A row that cannot be sent to a worker is yielded by itself, unpickled."""
     task, size = [], 0
     for row in rows:
         if pickled := _try_pickle(row):
@@ -68,7 +68,7 @@ def _group_into_tasks(rows: Iterable[Row]) -> Iterator[list[bytes] | Row]:
 
 
 def _try_pickle(row: Row) -> bytes | None:
-    """A text file is read as it is used, and all its work is the tokenizer's."""
+    """Returns the pickled row, or None if it nests too deeply or is a streamed text file, which needs no worker."""
     with suppress(RecursionError):
         return None if isinstance(row, TextRow) and row.whole_file else pickle.dumps(row)
     return None
@@ -77,10 +77,10 @@ def _try_pickle(row: Row) -> bytes | None:
 def _init_worker(encoder: Encoder) -> None:
     global _encoder
     _encoder = encoder
-    die_with_parent()  # it holds the cache's lock too
+    die_with_parent()  # a forked worker holds the cache's lock too
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork has none of those threads
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork lacks the tokenizer's threads
 
 
 def _tokenize_task(task: list[bytes]) -> list[Document]:

@@ -241,7 +241,7 @@ assert_async = torch._assert_async  # checks a condition on the device, with no 
 
 
 def never_compile(*functions: Any) -> None:
-    """As `torch.compiler.disable` for these functions' own frames, but at no cost per call."""
+    """Makes torch.compile skip these functions' own frames, like `torch.compiler.disable` but at no cost per call."""
     for function in functions:
         torch._dynamo.eval_frame.skip_code(function.__code__)
 

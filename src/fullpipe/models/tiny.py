@@ -25,6 +25,8 @@ TINY_VOCAB_SIZE = 128
 _SLIDING_WINDOW = 5  # shorter than a test row, so that windows and chunks take effect
 
 _HEAD_DIM, _ROTARY_DIM = 16, 8
+_MAX_PARAMETERS = 50_000_000
+_NOISE_STD = 0.1
 _NUM_EXPERTS = 8
 _MAX_POSITIONS = 4096
 _INIT_STD = 0.05
@@ -184,10 +186,6 @@ def _rotary_sections(sections: list[int], known: Mapping[str, Any]) -> list[int]
     return [pairs // len(sections) + (index < pairs % len(sections)) for index in range(len(sections))]
 
 
-_MAX_PARAMETERS = 50_000_000
-_NOISE_STD = 0.1
-
-
 class NoTinyCopyError(FullpipeError):
     """The error for a model that has no tiny version which transformers can run. The model itself may be fine."""
 
@@ -210,9 +208,9 @@ def build_tiny_copy(
             try:
                 full_depth = _build_from_fields(config, fields)
             except Exception:  # a config that is already tiny may have sizes that conflict with the shrunk ones
-                if (
-                    full_depth := _build_from_fields(config, fields := config.to_dict())
-                ).num_parameters() > _MAX_PARAMETERS:
+                fields = config.to_dict()
+                full_depth = _build_from_fields(config, fields)
+                if full_depth.num_parameters() > _MAX_PARAMETERS:
                     raise
         if blocks is not None:
             fields = _drop_redundant_blocks(config, fields, _block_signatures(full_depth), blocks)

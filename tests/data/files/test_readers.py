@@ -115,7 +115,7 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path, name, content, message
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '\n{"text": "'), ("a.csv", "text\n")])
 def test_a_huge_record_is_refused_before_its_end(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr(rows, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(rows, "MAX_RECORD_CHARACTERS", 1000)
     (tmp_path / name).write_bytes(start.encode() + b"a" * 2_000_000 + b"\xff")
     with pytest.raises(FullpipeError, match=r"line 2: .* limit of 1,000"):
         list(read_rows(tmp_path / name))
@@ -147,7 +147,7 @@ def test_prose_may_start_with_a_bracket(tmp_path, content):
 
 @pytest.fixture
 def records_of():
-    return lambda path: list(read_rows(path, read=lambda record, where: record))
+    return lambda path: list(read_rows(path, parse=lambda record, where: record))
 
 
 def write_arrow(table, path):

@@ -1,1 +1,1 @@
-"""From messages to text, and which of it the assistant writes."""
+"""Renders chats with the chat template, and finds which of the text the assistant writes."""

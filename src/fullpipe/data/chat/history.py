@@ -1,7 +1,7 @@
-"""Learn each answer of a chat once, after the history that the model would see when it writes that answer.
+"""Labels each answer of a chat once, after the history that the model would see when it writes that answer.
 
 Many templates rewrite a turn once another follows: they drop its reasoning, change its stop token, or move the system
-prompt to the newest question. Such a chat becomes several rows. Brackets mark what is learned:
+prompt to the newest question. Such a chat becomes several rows. Brackets mark what is labelled:
 
     Q1 [R1 A1]
     Q1 A1 Q2 [R2 call] result [R3 A2]
@@ -29,12 +29,14 @@ _FIRST_LENGTH_CHECK = 16  # answers
 
 
 class _TrainingRow(NamedTuple):
+    """One rendering of a chat or of its beginning, and the answers that are trained on in it."""
+
     rendering: Rendering
-    learned: set[int]  # the indices of the answers that are learned in it
+    trained: set[int]  # the indices of the answers that are labelled in it
 
 
 class ChatRenderer:
-    """Renders chats. `overflows` tells whether a text fills a sequence, so that nothing after it can be learned."""
+    """A renderer and labeller of chats. `overflows(text)` tells whether a text already fills a sequence."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Sequence[int], overflows: Callable[[str], bool]
@@ -45,7 +47,7 @@ class ChatRenderer:
         )
 
     def render(self, chat: ChatRow) -> list[LabelledText]:
-        """The chat's rows, of which there is at least one."""
+        """Returns the chat's labelled texts: one, or several if the template rewrites earlier turns."""
         if not self._tokenizer.chat_template:
             raise FullpipeError(
                 f"{chat.where}: the row is a chat, but the tokenizer has no chat template; "
@@ -59,6 +61,8 @@ class ChatRenderer:
 
 
 class _ChatSplitter:
+    """One chat, traced through the template, and its division into the rows that are trained on."""
+
     def __init__(self, format: TurnFormat, chat: ChatRow, overflows: Callable[[str], bool]) -> None:
         self._format, self._chat = format, chat
         template, closing = format.template, format.end_of_turn or ""
@@ -67,63 +71,67 @@ class _ChatSplitter:
             if closing and message["role"] == "assistant" and message["content"].rstrip().endswith(closing):
                 message["content"] = message["content"].rstrip().removesuffix(closing)
         self._trace = trace = ChatTrace(template, messages, template.adapt_variables(chat.variables))
-        self._learned = {index for index in trace.answers if index not in chat.masked}
+        self._trained = {index for index in trace.answers if index not in chat.masked}
         self._last = len(messages) - 1
-        ends_with_answer = self._last in self._learned and chat.use != "scored"
+        ends_with_answer = self._last in self._trained and chat.use != "scored"
         self._whole = trace.render_through_answer(self._last) if ends_with_answer else trace.whole
         self._answers = list(self._answers_within(overflows))
 
     def label(self) -> list[LabelledText]:
+        """Returns the labelled text of each row. The first carries the notes on the whole chat."""
         earlier = [index for index in self._answers if index < self._last]
         rewritten = (
             self._chat.use != "scored"
-            and not self._learned.isdisjoint(earlier)
+            and not self._trained.isdisjoint(earlier)
             and not all(map(self._is_never_rewritten, earlier))
         )
-        rows = self._split_into_rows(earlier) if rewritten else [_TrainingRow(self._whole, self._learned)]
+        rows = self._split_into_rows(earlier) if rewritten else [_TrainingRow(self._whole, self._trained)]
         notes = []
         if self._chat.use == "compared" and len(rows) > 1:
-            rows = [_TrainingRow(self._whole, self._learned)]
+            rows = [_TrainingRow(self._whole, self._trained)]
             notes.append("a side has several answers, and the earlier ones are read as the template rewrites them")
         kept = {number for row in rows for number in row.rendering.offsets}
-        notes += _check_dropped(self._chat, self._trace, kept, self._learned.intersection(self._answers))
-        found = [TurnLabeller(self._format, self._trace, row.rendering).label(row.learned) for row in rows]
-        found[0].notes.extend(notes)
-        return found
+        notes += _check_dropped(self._chat, self._trace, kept, self._trained.intersection(self._answers))
+        texts = [TurnLabeller(self._format, self._trace, row.rendering).label(row.trained) for row in rows]
+        texts[0].notes.extend(notes)
+        return texts
 
     def _answers_within(self, overflows: Callable[[str], bool]) -> Iterator[int]:
-        """The answers, but for most of those that start beyond the sequence. Measuring costs, so it is done rarely."""
-        text, places = self._whole
-        ends = {self._trace.pieces[number].message: place for number, place in places.items()}
-        check, end = _FIRST_LENGTH_CHECK, 0
+        """Yields the answers' indices, but stops soon after the sequence is full. Measuring is slow, so it is rare."""
+        text, offsets = self._whole
+        ends = {self._trace.pieces[number].message: offset for number, offset in offsets.items()}
+        next_check, end = _FIRST_LENGTH_CHECK, 0
         for count, index in enumerate(self._trace.answers):
-            if count == check:
+            if count == next_check:
                 if overflows(text[:end]):
                     return
-                check *= 2
+                next_check *= 2
             end = ends.get(index, end)
             yield index
 
     def _split_into_rows(self, earlier: list[int]) -> list[_TrainingRow]:
-        """An answer shares a later answer's row if that row starts with its own."""
+        """Returns a row for each answer that is rewritten later.
+
+        Answers share a row if one's text starts the next's.
+        """
         rows: list[_TrainingRow] = []
-        in_whole, previous = set(self._learned), ""
-        for index in filter(self._learned.__contains__, earlier):
+        in_whole, previous = set(self._trained), ""
+        for index in filter(self._trained.__contains__, earlier):
             try:
-                own = self._trace.render_through_answer(index)
+                rendering = self._trace.render_through_answer(index)
             except TemplateError:  # the template lets no chat end here, so the whole chat is all there is to go by
                 continue
-            said = own.text[: self._turn_end(own, index)]
-            if self._whole.text.startswith(said):
+            prefix = rendering.text[: self._turn_end(rendering, index)]
+            if self._whole.text.startswith(prefix):
                 continue
             in_whole.remove(index)
-            shared = rows.pop().learned if rows and said.startswith(previous) else set()
-            rows.append(_TrainingRow(own, shared | {index}))
-            previous = said
+            shared = rows.pop().trained if rows and prefix.startswith(previous) else set()
+            rows.append(_TrainingRow(rendering, shared | {index}))
+            previous = prefix
         return [*rows, _TrainingRow(self._whole, in_whole)] if in_whole else rows
 
     def _is_never_rewritten(self, index: int) -> bool:
-        """Whether the whole chat has the answer, and the window before it, as they are when the answer is new."""
+        """Returns whether the whole chat renders an answer and its window just as when that answer is the newest."""
         trace = self._trace
         prompt, answered = trace.render_window_prompt(index), trace.render_window(index, [trace.messages[index]])
         if answered is None or (prompt is None and index):
@@ -143,7 +151,7 @@ class _ChatSplitter:
         return not end or self._matches(answered, history[-1], end)
 
     def _matches(self, window: Rendering, after: int | None, end: int) -> bool:
-        """Whether the whole chat goes on after a piece, or from its start, as the window does up to `end`."""
+        """Returns whether the whole chat continues from piece `after`, or its start, as `window` does up to `end`."""
         if after is None:
             return self._whole.text.startswith(window.text[:end])
         if after not in window.offsets:
@@ -151,50 +159,57 @@ class _ChatSplitter:
         return self._whole.text.startswith(window.text[window.offsets[after] : end], self._whole.offsets[after])
 
     def _turn_end(self, rendering: Rendering, index: int) -> int:
-        """Where the newest answer ends: after its stop token, or else its last text. 0 if it has no text."""
+        """Returns the offset after the newest answer's stop token, or else after its last text; 0 if it has no text."""
         pieces = self._trace.pieces
-        own = (place for n, place in rendering.offsets.items() if pieces[n].message == index and pieces[n].by_assistant)
-        if not (place := max(own, default=0)):
+        offsets = (
+            offset for n, offset in rendering.offsets.items() if pieces[n].message == index and pieces[n].by_assistant
+        )
+        if not (offset := max(offsets, default=0)):
             return 0
-        tokens = self._format.token.finditer(rendering.text, place)
-        return next((token.end() for token in tokens if token[0] in self._format.stops), place)
+        tokens = self._format.token.finditer(rendering.text, offset)
+        return next((token.end() for token in tokens if token[0] in self._format.stops), offset)
 
 
 _CONTEXT = ("the content", "the tool_calls", "the tools", "the documents")
 
 
-def _check_dropped(chat: ChatRow, trace: ChatTrace, kept: Collection[int], learned: Collection[int]) -> list[str]:
-    """Notes on the pieces that are not among `kept`. Messages after the last of the `learned` answers do not count."""
-    last = max(learned, default=-2)
-    lost = [piece for number, piece in enumerate(trace.pieces) if number not in kept and piece.message <= last]
-    present = {trace.pieces[number][:2] for number in kept} if lost else set()
-    for piece in lost:
-        if piece.by_assistant and piece.message in learned and chat.use != "scored":
+def _check_dropped(chat: ChatRow, trace: ChatTrace, kept: Collection[int], trained: Collection[int]) -> list[str]:
+    """Returns notes on the pieces that the template dropped, which are those not in `kept`.
+
+    Raises FullpipeError if an answer consists of such a piece or depends on it. Messages after the last of the
+    `trained` answers do not count.
+    """
+    last = max(trained, default=-2)
+    dropped = [piece for number, piece in enumerate(trace.pieces) if number not in kept and piece.message <= last]
+    present = {trace.pieces[number][:2] for number in kept} if dropped else set()
+    for piece in dropped:
+        if piece.by_assistant and piece.message in trained and chat.use != "scored":
             needed = _is_answer(piece, (piece.message, "the tool_calls") in present)
         else:
             needed = piece[:2] not in present and _is_context(piece, chat, trace)
         if needed:
             raise _dropped_error(piece, chat)
-    for index, name, usual in trace.misnamed:
-        if index in learned and chat.use != "scored":
+    for index, name, standard in trace.misnamed:
+        if index in trained and chat.use != "scored":
             raise FullpipeError(
                 f"{chat.where}: the chat template drops the field {name!r} of an answer, so the model would be trained "
-                f"without it; rename it to {usual}, or remove it from the data."
+                f"without it; rename it to {standard}, or remove it from the data."
             )
     return [
         f"the chat template drops {field}" + (f" of {chat.messages[index]['role']} messages" if index >= 0 else "")
-        for index, field in [*(piece[:2] for piece in lost), *trace.unread]
+        for index, field in [*(piece[:2] for piece in dropped), *trace.unread]
     ]
 
 
 def _is_answer(piece: Piece, has_call: bool) -> bool:
-    """Some formats have no place for text beside a call, so their models never write any."""
+    """Returns whether a dropped piece is essential to an answer. Some formats never have text beside a tool call."""
     if piece.field == "the content":
         return not has_call
     return piece.field in ("the reasoning", "the tool_calls") and not piece.is_detail
 
 
 def _is_context(piece: Piece, chat: ChatRow, trace: ChatTrace) -> bool:
+    """Returns whether a dropped piece is context that an answer depends on."""
     if piece.field == "the tools":  # some files also spell them out in the system prompt
         opening = " ".join(str(message["content"]) for message in chat.messages[: trace.answers[0]])
         names = (tool.get("function", tool).get("name") for tool in chat.variables["tools"] if isinstance(tool, dict))

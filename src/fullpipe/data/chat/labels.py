@@ -1,9 +1,9 @@
-"""Find what the assistant says in a rendered chat: from the end of its prompt to the token on which it stops.
+"""Finds what the assistant says in a rendered chat: from the end of its prompt to the token on which it stops.
 
     ...Why?<|end|><|assistant|><call>look{"at": "sky"}</call><|end|><|tool|>...
            ^ traced            ^ start           traced ^           ^ end
 
-Tracers tell where a turn's texts are. What the template writes around them is told apart by rendering the few
+Markers tell where a turn's texts are. What the template writes around them is told apart by rendering the few
 messages before the turn, so a turn costs the same however long the chat is.
 """
 
@@ -20,19 +20,23 @@ from fullpipe.data.chat.tracing import RESULT_FIELD, TAG, ChatTrace, Rendering
 
 
 class Span(NamedTuple):
+    """A range of characters that is labelled: one answer, including its stop token."""
+
     start: int
     end: int
     stop: str | None = ""  # the token on which the model is to stop, or None if the template has none
 
 
 class LabelledText(NamedTuple):
+    """A rendered chat, with the spans to train on and notes for the user."""
+
     text: str
-    spans: Iterator[Span]  # in order, and found only as they are taken
+    spans: Iterator[Span]  # in order, and computed lazily
     notes: list[str]
 
 
 class TurnFormat:
-    """A template, and the tokens on which its turns end."""
+    """A chat template, and the tokens with which it ends the assistant's turns."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, stop_tokens: Collection[int]
@@ -53,21 +57,23 @@ class TurnFormat:
         likely = [token for token in closing if token in self.special]
         self.end_of_turn: str | None = known[0] if known else (likely or closing or [None])[-1]
         self.stops.add(self.end_of_turn)
-        # An earlier turn may end otherwise. That is a stop token too, unless it also parts reasoning from the answer.
-        if (
-            self.end_of_turn
-            and not self.common_prefix_end(last.strip(), followed.strip())
-            and (other := self.next_token.match(followed))
-        ):
-            thought = {"role": "assistant", "content": "Yes.", "thinking": PROBE_WORD, "reasoning_content": PROBE_WORD}
-            if other[1] not in template.probe([PROBE_QUESTION, thought]).partition(PROBE_WORD)[2]:
+        # An earlier turn may end otherwise. That is a stop token too, unless it also ends the reasoning.
+        other = self.next_token.match(followed)
+        if other and self.end_of_turn and not self.common_prefix_end(last.strip(), followed.strip()):
+            with_reasoning = {
+                "role": "assistant",
+                "content": "Yes.",
+                "thinking": PROBE_WORD,
+                "reasoning_content": PROBE_WORD,
+            }
+            if other[1] not in template.probe([PROBE_QUESTION, with_reasoning]).partition(PROBE_WORD)[2]:
                 self.stops.add(other[1])
 
-    def common_prefix_end(self, one: str, text: str, start: int = 0) -> int:
-        """Where `text`, from `start` on, parts from `one`. That is never inside a word or a token."""
-        if text.startswith(one, start):
-            return start + len(one)
-        for atom in self._atom.findall(one):
+    def common_prefix_end(self, prefix: str, text: str, start: int = 0) -> int:
+        """Returns the offset at which `text[start:]` stops matching `prefix`, which is never inside a word or token."""
+        if text.startswith(prefix, start):
+            return start + len(prefix)
+        for atom in self._atom.findall(prefix):
             if not text.startswith(atom, start):
                 break
             start += len(atom)
@@ -75,78 +81,85 @@ class TurnFormat:
 
 
 class TurnLabeller:
-    """The turns of one rendering of a chat."""
+    """A finder of the assistant's turns in one rendering of a chat. A `number` is a piece's index in the trace."""
 
     def __init__(self, format: TurnFormat, trace: ChatTrace, rendering: Rendering) -> None:
         self._format, self._trace = format, trace
-        self._text, self._places = rendering
-        self._following = dict(zip(self._places, list(self._places.values())[1:], strict=False))
+        self._text, self._offsets = rendering
+        self._following = dict(zip(self._offsets, list(self._offsets.values())[1:], strict=False))
 
-    def label(self, learned: Collection[int]) -> LabelledText:
-        """The text, and the spans of the answers that are to be learned in it."""
+    def label(self, trained: Collection[int]) -> LabelledText:
+        """Returns the text with the spans of the answers whose message indices are in `trained`."""
         trace, notes = self._trace, list[str]()
 
         def speaker(number: int) -> int:
             return trace.pieces[number].message if trace.pieces[number].by_assistant else -1
 
         # A tool's result that the template puts inside a turn cuts the turn in two.
-        runs = [(index, list(numbers)) for index, numbers in groupby(self._places, speaker)]
+        runs = [(index, list(numbers)) for index, numbers in groupby(self._offsets, speaker)]
         turns = [
-            (numbers, runs[at - 1][1][-1] if at else None)
-            for at, (index, numbers) in enumerate(runs)
-            if index in learned
+            (numbers, runs[position - 1][1][-1] if position else None)
+            for position, (index, numbers) in enumerate(runs)
+            if index in trained
         ]
         last = []
         if turns and turns[-1][0] is runs[-1][1]:
             last = [self._span(*turns.pop())]
             if last[0].stop is None:
                 last = [self._append_stop_token(last[0], runs[-1][1][-1], notes)]
-        spans = (span for some in ((self._span(*turn) for turn in turns), last) for span in some)
+        spans = (span for group in ((self._span(*turn) for turn in turns), last) for span in group)
         return LabelledText(self._text, spans, notes)
 
     def _span(self, numbers: list[int], before: int | None) -> Span:
+        """Returns the span of the turn made of these pieces. `before` is the piece that precedes it, if any."""
         return Span(self._find_start(numbers[0], before), *self._find_end(numbers[-1]))
 
     def _find_start(self, number: int, before: int | None) -> int:
+        """Returns where the turn that opens with piece `number` starts: after its generation prompt, if any."""
         trace, text = self._trace, self._text
-        piece, place = trace.pieces[number], self._places[number]
-        start = 0 if before is None else self._places[before]
+        piece, offset = trace.pieces[number], self._offsets[number]
+        start = 0 if before is None else self._offsets[before]
         resumed = before is not None and trace.pieces[before].message >= piece.message and piece.field == "the content"
         if not resumed and (rendered := trace.render_window_prompt(piece.message)):
-            prompt, places = rendered
-            earlier = [other for other in places if self._places.get(other, place) < place]
-            anchor = max(earlier, key=self._places.__getitem__, default=None)
-            prompt, at = (prompt, 0) if anchor is None else (prompt[places[anchor] :], self._places[anchor])
-            parted = self._format.common_prefix_end(prompt, text, at)
-            if start <= parted < place and (parted == at + len(prompt) or piece.field != "the content"):
-                return parted
-            start = parted if start <= parted < place else start
+            prompt, prompt_offsets = rendered
+            earlier = [other for other in prompt_offsets if self._offsets.get(other, offset) < offset]
+            anchor = max(earlier, key=self._offsets.__getitem__, default=None)
+            prompt, anchor_offset = (
+                (prompt, 0) if anchor is None else (prompt[prompt_offsets[anchor] :], self._offsets[anchor])
+            )
+            diverges = self._format.common_prefix_end(prompt, text, anchor_offset)
+            if start <= diverges < offset and (diverges == anchor_offset + len(prompt) or piece.field != "the content"):
+                return diverges
+            start = diverges if start <= diverges < offset else start
         # The prompt is not what stands before the turn, so only the turn's own text is sure to be the assistant's.
-        pairs = zip(piece.text[: piece.end][::-1], text[max(start, place - piece.end) : place][::-1], strict=False)
-        return place - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        pairs = zip(piece.text[: piece.end][::-1], text[max(start, offset - piece.end) : offset][::-1], strict=False)
+        return offset - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def _find_end(self, number: int) -> tuple[int, str | None]:
-        format, text, place = self._format, self._text, self._places[number]
-        if (token := format.next_token.match(text, place)) and token[1] in format.stops:
+        """Returns where the turn that closes with piece `number` ends, and its stop token or None."""
+        format = self._format
+        text = self._text
+        offset = self._offsets[number]
+        if (token := format.next_token.match(text, offset)) and token[1] in format.stops:
             return token.end(), token[1]
         tail = self._text_after(number, [])  # as the template ends the turn when nothing follows
-        parted = format.common_prefix_end(tail, text, place)
-        tokens = list(format.token.finditer(text, place, parted))
+        diverges = format.common_prefix_end(tail, text, offset)
+        tokens = list(format.token.finditer(text, offset, diverges))
         if stop := next((token for token in tokens if token[0] in format.stops), None):
             return stop.end(), stop[0]
-        end = place + len(text[place:parted].rstrip())
-        piece, token = self._trace.pieces[number], format.next_token.match(text, parted)
+        end = offset + len(text[offset:diverges].rstrip())
+        piece, token = self._trace.pieces[number], format.next_token.match(text, diverges)
         if token and token[1] in format.stops:  # the header of the next turn
             return token.end(), token[1]
-        last = [other for other in format.token.findall(tail, parted - place) if other in format.stops]
+        last = [other for other in format.token.findall(tail, diverges - offset) if other in format.stops]
         if token and last and piece.field == "the content":
             return token.end(), last[0]  # the template rewrites the stop token once another turn follows
-        closes = tokens and tokens[-1].end() == end and not tail[parted - place :].strip()
+        closes = tokens and tokens[-1].end() == end and not tail[diverges - offset :].strip()
         if closes and format.end_of_turn and tokens[-1][0] in format.special and piece.field == "the tool_calls":
             return end, tokens[-1][0]  # calls have an end of their own
         # The template may write a call otherwise once its result follows, and yet close it as it would have.
-        following = self._following.get(number, parted)
-        for token in format.token.finditer(text, parted, following) if piece.field == "the tool_calls" else ():
+        following = self._following.get(number, diverges)
+        for token in format.token.finditer(text, diverges, following) if piece.field == "the tool_calls" else ():
             if token[0] not in tail:
                 break
             if token[0] in format.stops:
@@ -154,13 +167,15 @@ class TurnLabeller:
         return end, None
 
     def _append_stop_token(self, span: Span, number: int, notes: list[str]) -> Span:
-        """Gives the last turn its stop token: the header that would follow it, or else EOS."""
-        format, place, index = self._format, self._places[number], self._trace.pieces[number].message
+        """Ends the text with a stop token for its last turn: the header that would follow the turn, or else EOS."""
+        format = self._format
+        offset = self._offsets[number]
+        index = self._trace.pieces[number].message
         if self._text[span.end :].strip():
             return span
         role = "tool" if "tool_calls" in self._trace.messages[index] else "user"
-        tail, said = self._text_after(number, [{"role": role, "content": "x"}]), self._text[place : span.end]
-        token = format.next_token.match(tail, len(said)) if tail.startswith(said) else None
+        tail, written = self._text_after(number, [{"role": role, "content": "x"}]), self._text[offset : span.end]
+        token = format.next_token.match(tail, len(written)) if tail.startswith(written) else None
         if token and token[1] in format.stops:
             ending, stop = token[0], token[1]
         elif format.eos:
@@ -172,17 +187,17 @@ class TurnLabeller:
         return Span(span.start, len(self._text), stop)
 
     def _text_after(self, number: int, following: list[Message]) -> str:
-        """What the template writes after a piece, in a chat that ends with the piece's message and `following`."""
+        """Returns what the template writes after a piece, in a chat that ends with its message and `following`."""
         piece = self._trace.pieces[number]
         message = _without_results(self._trace.messages[piece.message])
-        text, places = self._trace.render_window(piece.message, [message, *following]) or ("", {})
-        if number not in places:
+        text, offsets = self._trace.render_window(piece.message, [message, *following]) or ("", {})
+        if number not in offsets:
             return piece.text[piece.end :].rstrip() if piece.field == "the content" else ""
-        return text[places[number] :]
+        return text[offsets[number] :]
 
 
 def _without_results(fields: dict[str, Any]) -> dict[str, Any]:
-    """A message, or a call in it, as it was before the tools answered."""
+    """Returns a message, or a tool call in it, without the fields that hold the tools' results."""
     kept = {name: value for name, value in fields.items() if not RESULT_FIELD.search(name)}
     if "tool_calls" in kept:
         kept["tool_calls"] = list(map(_without_results, kept["tool_calls"]))

@@ -1,4 +1,4 @@
-"""Let a template's searches end once they have found something. What it renders stays the same.
+"""Makes a chat template's search loops exit early, without changing what it renders.
 
 Some templates, such as Gemma 4's, go through the whole chat for each message, with a flag in place of a `break`:
 
@@ -18,7 +18,7 @@ _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 
 @lru_cache(maxsize=8)
 def with_early_exits(source: str) -> str:
-    """Adds a `break` to each loop whose body does nothing once a flag is set. The flag can then never change back."""
+    """Returns the template with a `break` in each loop whose body does nothing once a flag is set, and so stays set."""
     if not _GUARDED_LOOP.search(source):
         return source
     environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
@@ -39,7 +39,7 @@ def with_early_exits(source: str) -> str:
 
 
 def _ending_flag(loop: nodes.For) -> str | None:
-    """The flag of a loop that is one `if not flag`, or one `if flag` whose first branch is empty."""
+    """Returns the flag of a loop whose body is one `if not flag`, or one `if flag` with an empty first branch."""
     guard = loop.body[0] if len(loop.body) == 1 and not loop.else_ and not loop.test else None
     if not isinstance(guard, nodes.If):
         return None
@@ -50,5 +50,5 @@ def _ending_flag(loop: nodes.For) -> str | None:
         flag, when_set = guard.test, guard.body
     if when_set or not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
         return None
-    own = {"loop", *(name.name for name in loop.find_all(nodes.Name) if name.ctx == "store")}
-    return None if flag.node.name in own else f"{flag.node.name}.{flag.attr}"
+    loop_variables = {"loop", *(name.name for name in loop.find_all(nodes.Name) if name.ctx == "store")}
+    return None if flag.node.name in loop_variables else f"{flag.node.name}.{flag.attr}"

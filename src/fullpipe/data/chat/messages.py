@@ -1,4 +1,4 @@
-"""Bring the messages of OpenAI's and ShareGPT's files into the shape that chat templates read."""
+"""Normalizes messages in OpenAI's and ShareGPT's formats to the shape that chat templates read."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -28,41 +28,48 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the fields 
 
 
 class ParsedMessages(NamedTuple):
+    """Normalized messages, the indices of those that are excluded from the loss, and notes for the user."""
+
     messages: list[Message]
     masked: set[int]
     notes: list[str]
 
 
 def read_messages(given: object, where: str) -> ParsedMessages:
+    """Normalizes a list of messages, which may be spelled in JSON. Raises FullpipeError for a malformed one."""
     records = maybe_parse_json(given)
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise FullpipeError(f"{where}: messages must be a list of objects with role and content, not {given!r:.60}.")
-    read, legacy = ParsedMessages([], set(), []), False
+    parsed = ParsedMessages([], set(), [])
+    legacy = False  # whether OpenAI's old `function_call` has occurred
     for index, record in enumerate(records):
-        place = f"{where}, message {index + 1}"
+        location = f"{where}, message {index + 1}"
         # Parquet gives every message the fields of all others, as nulls.
         fields = {
-            key: value for key, value in normalize_keys(record, place, ("role", "content")).items() if value is not None
+            key: value
+            for key, value in normalize_keys(record, location, ("role", "content")).items()
+            if value is not None
         }
-        flags, legacy = pop_train_flags(fields), legacy or not is_blank(fields.get("function_call"))
+        flags = pop_train_flags(fields)
+        legacy = legacy or not is_blank(fields.get("function_call"))
         if not is_blank(weight := fields.pop("weight", None)):
-            raise FullpipeError(f"{place}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
-        refuse_media_fields(fields, place)
-        message = _read_message(fields, place)
+            raise FullpipeError(f"{location}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
+        refuse_media_fields(fields, location)
+        message = _read_message(fields, location)
         if legacy and message["role"] == "function":
             message["role"] = "tool"
         if not all(flags.values()):
-            read.masked.add(index)
+            parsed.masked.add(index)
         if message["role"] == "assistant":
-            read.notes.extend(f"an answer is not learned, as its {name!r} says" for name in flags if not flags[name])
+            parsed.notes.extend(f"an answer is not learned, as its {name!r} says" for name in flags if not flags[name])
         elif flags and all(flags.values()):
-            read.notes.append(f"a {message['role']} message is marked to be learned, but only answers are")
-        read.messages.append(message)
-    return read
+            parsed.notes.append(f"a {message['role']} message is marked to be learned, but only answers are")
+        parsed.messages.append(message)
+    return parsed
 
 
 def as_function(function: Mapping[str, Any]) -> dict[str, Any]:
-    """A bare tool or call, wrapped as OpenAI wraps it."""
+    """Wraps a bare tool or tool call as OpenAI does: {"type": "function", "function": ...}."""
     if "function" in function or "name" not in function:
         return dict(function)
     inner = {key: value for key, value in function.items() if key not in ("type", "id")}
@@ -74,7 +81,8 @@ def _read_message(fields: dict[str, Any], where: str) -> Message:
         if name not in fields and other in fields:
             fields[name] = fields.pop(other)
     given = fields.pop("role", None)
-    if (role := _ROLE_ALIASES.get(normalize_name(given), normalize_name(given))) not in _ROLES:
+    role = _ROLE_ALIASES.get(normalize_name(given), normalize_name(given))
+    if role not in _ROLES:
         raise FullpipeError(f"{where}: the role is {given!r:.60}; use one of {', '.join(_ROLES)}.")
     if not fields.keys() & {"content", "tool_calls", "function_call", *REASONING_FIELDS}:
         raise FullpipeError(f"{where}: it has no content; give each message a role and content.")
@@ -83,13 +91,13 @@ def _read_message(fields: dict[str, Any], where: str) -> Message:
     if calls := calls + list(map(as_function, read_objects(legacy, "a function_call", where))):
         fields["tool_calls"] = calls
     content = fields.pop("content", None)
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    has_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
     is_result = role in ("tool", "function", "ipython") and isinstance(content, dict | list)
-    if parts and (not is_result or all(part["type"] in _TEXT_PARTS or is_media_part(part) for part in content)):
-        content, thought = _join_parts(content, where)
-        if thought:
+    if has_parts and (not is_result or all(part["type"] in _TEXT_PARTS or is_media_part(part) for part in content)):
+        content, reasoning = _join_parts(content, where)
+        if reasoning:
             fields["reasoning_content"] = (
-                read_string(fields.get("reasoning_content"), "reasoning_content", where) + thought
+                read_string(fields.get("reasoning_content"), "reasoning_content", where) + reasoning
             )
     elif not is_result:  # a tool's result may be any JSON
         content = read_string(content, "content", where)
@@ -97,8 +105,8 @@ def _read_message(fields: dict[str, Any], where: str) -> Message:
 
 
 def _join_parts(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
-    """The text and the reasoning of a list of parts."""
-    text, thought = list[str](), list[str]()
+    """Returns the text and the reasoning in a list of content parts."""
+    text, reasoning = list[str](), list[str]()
     for part in parts:
         if is_media_part(part):
             raise media_error(where, f"it has a part of type {part['type']!r}")
@@ -107,5 +115,5 @@ def _join_parts(parts: list[dict[str, Any]], where: str) -> tuple[str, str]:
             raise FullpipeError(
                 f'{where}: a part of content must be {{"type": "text", "text": ...}}, not {part!r:.60}.'
             )
-        (text if part["type"] in _TEXT_PARTS else thought).extend(read_string(part[key], key, where) for key in keys)
-    return "".join(text), "".join(thought)
+        (text if part["type"] in _TEXT_PARTS else reasoning).extend(read_string(part[key], key, where) for key in keys)
+    return "".join(text), "".join(reasoning)

@@ -1,4 +1,4 @@
-"""Render messages with the tokenizer's chat template, each value in the shape that the template reads."""
+"""Renders messages with the tokenizer's chat template, each value in the shape that the template reads."""
 
 import inspect
 import json
@@ -27,13 +27,14 @@ _HIDDEN_END_THINK = "<zq7/think>"
 
 
 class TemplateError(FullpipeError):
-    """The template raised an error."""
+    """The error for a chat that the template refuses or fails on."""
 
 
 class ChatTemplate:
-    """One of the tokenizer's templates: the one for chats with tools, or the one for chats without.
+    """One of the tokenizer's chat templates: the one for chats with tools, or the one for chats without.
 
-    With `keep_reasoning`, the newest answer keeps its reasoning under a template that cuts it from every turn.
+    `today` fixes the date that it prints. With `keep_reasoning`, the newest answer keeps its reasoning even under a
+    template that strips it from every turn.
     """
 
     def __init__(
@@ -49,19 +50,20 @@ class ChatTemplate:
             self.source: str = tokenizer.get_chat_template(tools=[] if tools else None)
         except ValueError as error:
             raise TemplateError(summarize_error(error)) from None
-        clock = _fixed_date_macro(today) if today and "strftime_now" in self.source else ""
-        self._rewritten = clock + with_early_exits(self.source)
+        date_macro = _fixed_date_macro(today) if today and "strftime_now" in self.source else ""
+        self._rewritten = date_macro + with_early_exits(self.source)
         self._probed: dict[str, str] = {}
         # Some templates read content only as a list of parts.
-        self._needs_content_parts, asked = False, {"role": "user", "content": PROBE_WORD}
-        if PROBE_WORD not in self.probe([asked]):
-            self._needs_content_parts = PROBE_WORD in self.probe([asked | {"content": _as_parts(PROBE_WORD)}])
+        self._needs_content_parts = False
+        question = {"role": "user", "content": PROBE_WORD}
+        if PROBE_WORD not in self.probe([question]):
+            self._needs_content_parts = PROBE_WORD in self.probe([question | {"content": _as_parts(PROBE_WORD)}])
         self._restores_reasoning = keep_reasoning and self._strips_all_reasoning()
 
     def render(
         self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False, continues: bool = False
     ) -> str:
-        """With `prompt`, the text opens an answer. With `continues`, it stops inside the last message."""
+        """Returns the chat's text. `prompt` is `add_generation_prompt`, and `continues` is `continue_final_message`."""
         if reserved := sorted(_RESERVED & variables.keys()):
             raise TemplateError(f"chat_template_kwargs cannot set {reserved[0]}; remove it")
         if self._restores_reasoning and not prompt and messages and messages[-1]["role"] == "assistant":
@@ -79,11 +81,11 @@ class ChatTemplate:
             )
             text = str(text).replace(_HIDDEN_END_THINK, _END_THINK)
             return text.encode().decode()  # a tool call may hold half of a character
-        except Exception as error:  # a template raises what it likes
+        except Exception as error:  # a template may raise anything
             raise TemplateError(summarize_error(error)) from None
 
     def probe(self, messages: list[Message], prompt: bool = False, **variables: Any) -> str:
-        """The text of a made-up chat, or none if the template refuses it."""
+        """Returns the text of a made-up chat, cached, or "" if the template refuses it."""
         if (key := repr((messages, prompt, variables))) not in self._probed:
             try:
                 self._probed[key] = self.render(messages, self._probe_variables | variables, prompt)
@@ -92,6 +94,7 @@ class ChatTemplate:
         return self._probed[key]
 
     def adapt_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the template's variables, with bare tools wrapped as functions if the template needs that."""
         tools = variables.get("tools")
         bare = isinstance(tools, list) and all(isinstance(tool, dict) and "function" not in tool for tool in tools)
         if bare and PROBE_WORD not in self.probe([PROBE_QUESTION], tools=[_dummy_tool(PROBE_WORD)]):
@@ -99,9 +102,9 @@ class ChatTemplate:
         return dict(variables)
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """A value stays as it is given, unless the template would lose it, refuse it or escape it twice."""
-        fitted = [dict(message) for message in messages]
-        for message in fitted:
+        """Returns the messages with each value reshaped that the template would lose, refuse or escape twice."""
+        adapted = [dict(message) for message in messages]
+        for message in adapted:
             if message["role"] == "assistant":
                 self._adapt_reasoning(message)
             if "tool_calls" in message:
@@ -111,20 +114,20 @@ class ChatTemplate:
             ):
                 message["content"] = _as_json(message["content"])
         # Some files spell out the token that the template starts with.
-        bos, first = self._tokenizer.bos_token, fitted[0]["content"] if fitted else None
+        bos, first = self._tokenizer.bos_token, adapted[0]["content"] if adapted else None
         if bos and isinstance(first, str) and first.startswith(bos) and self.probe([PROBE_QUESTION]).startswith(bos):
-            fitted[0]["content"] = first.removeprefix(bos)
-        return fitted
+            adapted[0]["content"] = first.removeprefix(bos)
+        return adapted
 
     def _adapt_reasoning(self, message: Message) -> None:
-        """Moves an answer's reasoning to where the template reads it."""
+        """Moves an answer's reasoning, in place, to the field from which the template reads it."""
         given = _filled_reasoning_fields(message)
         if given and self._reasoning_fields and not set(given) & set(self._reasoning_fields):
             message[self._reasoning_fields[0]] = message.pop(given[0])
 
     @cached_property
     def _reasoning_fields(self) -> list[str]:
-        """The fields of a message from which the template takes reasoning. Some write it only before a call."""
+        """The message fields from which the template reads reasoning. Some templates write it only before a call."""
         answers: list[Message] = [
             {"content": "Yes."},
             {"content": "", "tool_calls": [as_function(_dummy_call("probe", {}))]},
@@ -139,7 +142,7 @@ class ChatTemplate:
         ]
 
     def _strips_all_reasoning(self) -> bool:
-        """Whether the prompt leaves room for a block of reasoning, which is cut even from the newest answer."""
+        """Returns whether the prompt expects a reasoning block that the template strips even from the newest answer."""
         inline = {"role": "assistant", "content": f"{_THINK}{PROBE_WORD}{_END_THINK}Yes."}
         if (
             _END_THINK not in self.source
@@ -152,6 +155,7 @@ class ChatTemplate:
         return _END_THINK not in prompt and self.probe([PROBE_QUESTION, _with_hidden_tag(answer)]).startswith(prompt)
 
     def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Returns a tool call wrapped, and with its arguments as a string or an object, as the template needs."""
         if not isinstance(call.get("function"), dict):
             if "name" not in call:
                 return call
@@ -181,20 +185,19 @@ class ChatTemplate:
         return changed if function is call else call | {"function": changed}
 
     def _probe_call(self, value: object, bare: bool = False, result: bool = False) -> str:
-        """The text of a call that has `value` as its arguments, or as its result."""
+        """Returns the text of a made-up tool call that has `value` as its arguments, or with `result` as its result."""
         call = _dummy_call("probe", {} if result else value)
-        asked = {"role": "assistant", "content": "", "tool_calls": [call if bare else as_function(call)]}
-        answered = {"role": "tool", "content": value, "name": "probe", "tool_call_id": call["id"]}
-        return self.probe([PROBE_QUESTION, asked, answered] if result else [PROBE_QUESTION, asked])
+        caller = {"role": "assistant", "content": "", "tool_calls": [call if bare else as_function(call)]}
+        response = {"role": "tool", "content": value, "name": "probe", "tool_call_id": call["id"]}
+        return self.probe([PROBE_QUESTION, caller, response] if result else [PROBE_QUESTION, caller])
 
 
 def _filled_reasoning_fields(answer: Message) -> list[str]:
-    """The fields in which the answer has reasoning."""
     return [name for name in REASONING_FIELDS if isinstance(answer.get(name), str) and answer[name].strip()]
 
 
 def _with_hidden_tag(answer: Message) -> Message:
-    """The answer with its reasoning in a whole block, whose closing tag the template does not recognise."""
+    """Returns the answer with its reasoning in a think block whose closing tag the template does not recognise."""
     content, fields = answer["content"], _filled_reasoning_fields(answer)
     if _END_THINK not in content:
         if not fields:
@@ -213,7 +216,7 @@ def _dummy_call(name: str, arguments: object) -> dict[str, Any]:
 
 
 def _renders_probe_object(text: str) -> bool:
-    """Whether the probe's object was written out, and not in Python's spelling."""
+    """Returns whether the text contains the probe's object, and not as Python's repr."""
     return PROBE_WORD in text and repr(_PROBE_OBJECT) not in text
 
 
@@ -230,6 +233,6 @@ def _as_parts(content: object) -> object:
 
 
 def _fixed_date_macro(today: datetime) -> str:
-    """A macro that hides transformers' `strftime_now`, since a template cannot be passed a function."""
+    """Returns a Jinja macro that shadows `strftime_now` with a fixed date. A template cannot be passed a function."""
     replacements = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in _DATE_CODES)
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n"

@@ -1,6 +1,6 @@
-"""Find where each text of a chat lands in what the template renders, or that it lands nowhere.
+"""Finds where each text of a chat lands in what the template renders, or that it lands nowhere.
 
-The chat is rendered a second time, with a numbered tracer after each text:
+The chat is rendered a second time, with a numbered marker after each text:
 
     given     {"role": "user", "content": "Hi"}     <|user|>Hi<|end|>
     traced    {"role": "user", "content": "Hi(0)"}  <|user|>Hi(0)<|end|>
@@ -20,9 +20,7 @@ from fullpipe.data.chat.template import ChatTemplate, TemplateError
 from fullpipe.data.fields import is_blank, is_reasoning, maybe_parse_json
 
 TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
-RESULT_FIELD = re.compile(
-    "response|result|output|observation"
-)  # fields that hold a tool's words in an assistant's message
+RESULT_FIELD = re.compile("response|result|output|observation")  # fields of an answer that hold a tool's result
 
 # Letters and digits pass through any escaping. Templates cut content at tags such as </think>, so each piece gets one.
 _MARKER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
@@ -32,64 +30,73 @@ _NOT_TEXT = ("role", "type", "id", "tool_call_id", "index")
 
 
 class Piece(NamedTuple):
+    """A stretch of one string in a chat, which gets a marker of its own."""
+
     message: int  # -1 for tools and documents
     field: str
     text: str
     end: int  # of the piece in that text
-    by_assistant: bool  # by the assistant
+    by_assistant: bool
     is_detail: bool = False  # a field of a call other than its name and its arguments
 
 
 class Rendering(NamedTuple):
+    """A rendered chat, and where each piece ends in it."""
+
     text: str
-    offsets: dict[int, int]  # by a piece's number, where it ends in the text; in the text's order
+    offsets: dict[int, int]  # by the piece's number, in the order of the text
 
 
 class ChatTrace:
-    """A chat with its tracers, and renderings of its parts. A piece has the same number in all of them."""
+    """A chat with a marker after each piece, and renderings of its parts. A piece has one number in all of them."""
 
     def __init__(self, template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any]) -> None:
-        self._template, self._given, self._given_variables = template, messages, variables
+        self._template = template
+        self._given = messages
+        self._given_variables = variables
         self.answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         self._previous = dict(zip(self.answers[1:], self.answers, strict=False))
         self._has_calls = any("tool_calls" in message for message in messages)
         self._prompts: dict[tuple[int, int], Rendering | None] = {}
         text = template.render(messages, variables)
         try:
-            traced = self._render_with_markers(variables, names=True)
-        except TemplateError:  # it may look functions up by name
-            traced = self._render_with_markers(variables, names=False)
+            traced = self._render_with_markers(variables, mark_names=True)
+        except TemplateError:  # the template may look functions up by name
+            traced = self._render_with_markers(variables, mark_names=False)
         self.whole = _align_offsets(self._strip_markers(traced), text)
 
     def render_through_answer(self, index: int) -> Rendering:
-        """The chat up to and with an answer, which follows the history that the model is given to write it.
+        """Renders the chat up to and including an answer, after the history that the model sees when it writes it.
 
-        A template may render that history otherwise once the answer is there, so it is taken from the prompt.
+        A template may render that history differently once the answer is there, so it is taken from the prompt.
         """
         answered = self.whole if index == len(self._given) - 1 else self._render_prefix(index + 1, prompt=False)
-        prompt = self._prompt(self.answers[0], index)
+        prompt = self._render_prompt(self.answers[0], index)
         if prompt is None or self._splice(prompt, answered, index).text == answered.text:
             return answered
         return self._splice(self._render_prefix(index, prompt=True), answered, index)
 
     def window_start(self, index: int) -> int:
-        """An answer's window is the chat's opening, and then the messages from this one on: the previous answer."""
+        """Returns the previous answer's index.
+
+        An answer's window is the chat's opening plus the messages from there.
+        """
         return self._previous.get(index, self.answers[0])
 
     def render_window(self, index: int, then: list[Message]) -> Rendering | None:
-        """The window before the answer `index`, followed by `then`. None if the template refuses that."""
-        return self._window(self.window_start(index), index, then, prompt=False)
+        """Renders the window before the answer `index`, followed by `then`. Returns None if the template refuses."""
+        return self._try_render(self.window_start(index), index, then, prompt=False)
 
     def render_window_prompt(self, index: int) -> Rendering | None:
-        """The window before the answer `index`, with the generation prompt."""
-        return self._prompt(self.window_start(index), index)
+        """Renders the window before the answer `index`, followed by the generation prompt."""
+        return self._render_prompt(self.window_start(index), index)
 
-    def _prompt(self, start: int, index: int) -> Rendering | None:
+    def _render_prompt(self, start: int, index: int) -> Rendering | None:
         if (start, index) not in self._prompts:
-            self._prompts[start, index] = self._window(start, index, [], prompt=True)
+            self._prompts[start, index] = self._try_render(start, index, [], prompt=True)
         return self._prompts[start, index]
 
-    def _window(self, start: int, index: int, then: list[Message], prompt: bool) -> Rendering | None:
+    def _try_render(self, start: int, index: int, then: list[Message], prompt: bool) -> Rendering | None:
         messages = self.messages[: self.answers[0]] + self.messages[start:index] + then
         try:
             return self._strip_markers(self._template.render(messages, self.variables, prompt))
@@ -97,34 +104,35 @@ class ChatTrace:
             return None
 
     def _render_prefix(self, count: int, prompt: bool) -> Rendering:
-        """The first `count` messages, in the text that they have without tracers."""
+        """Renders the first `count` messages, with offsets into the exact text that they have without markers."""
         traced = self._template.render(self.messages[:count], self.variables, prompt)
         text = self._template.render(self._given[:count], self._given_variables, prompt)
         return _align_offsets(self._strip_markers(traced), text)
 
     def _splice(self, prompt: Rendering, answered: Rendering, index: int) -> Rendering:
-        """The prompt up to the last piece that both have before the answer `index`, and then the answered chat."""
+        """Joins `prompt`, up to the last piece that both have before the answer `index`, to the rest of `answered`."""
         history = takewhile(lambda number: self.pieces[number].message != index, answered.offsets)
         shared = [number for number in history if number in prompt.offsets]
         if not shared:
             return answered
         end, start = prompt.offsets[shared[-1]], answered.offsets[shared[-1]]
-        places = {number: place for number, place in prompt.offsets.items() if place <= end}
-        for number, place in answered.offsets.items():
-            if place > start:
-                places.setdefault(number, place - start + end)
-        return Rendering(prompt.text[:end] + answered.text[start:], places)
+        offsets = {number: offset for number, offset in prompt.offsets.items() if offset <= end}
+        for number, offset in answered.offsets.items():
+            if offset > start:
+                offsets.setdefault(number, offset - start + end)
+        return Rendering(prompt.text[:end] + answered.text[start:], offsets)
 
     def _strip_markers(self, traced: str) -> Rendering:
-        """The text without its tracers, and where each first stood in it."""
+        """Returns the text without its markers, and the offset at which each marker first stood."""
         parts = _MARKER.split(self._without_early_echoes(traced))
-        places: dict[int, int] = {}
-        for number, place in zip(map(int, parts[1::2]), accumulate(map(len, parts[::2])), strict=False):
+        offsets: dict[int, int] = {}
+        for number, offset in zip(map(int, parts[1::2]), accumulate(map(len, parts[::2])), strict=False):
             if number < len(self.pieces):
-                places.setdefault(number, place)
-        return Rendering("".join(parts[::2]), places)
+                offsets.setdefault(number, offset)
+        return Rendering("".join(parts[::2]), offsets)
 
-    def _render_with_markers(self, variables: Mapping[str, Any], names: bool) -> str:
+    def _render_with_markers(self, variables: Mapping[str, Any], mark_names: bool) -> str:
+        """Marks every piece of the chat and renders it. Without `mark_names`, the names of functions stay unmarked."""
         self.pieces: list[Piece] = []
         self._numbers: dict[Piece, int] = {}
         unread = [
@@ -132,16 +140,16 @@ class ChatTrace:
         ]
         self.unread = [(-1, f"the variable {name!r}") for name in unread]
         self.misnamed: list[tuple[int, str, str]] = []  # an answer's index, an unread field, and the name that is read
-        self._names = names
+        self._marks_names = mark_names
         self.messages = [self._mark_message(index, message) for index, message in enumerate(self._given)]
         self.variables = dict(variables)
-        for name, keys in (("tools", ("name", "description")[not names :]), ("documents", None)):
+        for name, keys in (("tools", ("name", "description")[not mark_names :]), ("documents", None)):
             if name in variables:
                 self.variables[name] = self._mark_value(variables[name], Piece(-1, f"the {name}", "", 0, False), keys)
         return self._template.render(self.messages, self.variables)
 
     def _without_early_echoes(self, traced: str) -> str:
-        """A result may repeat the name of a later call that has the same id. The call itself comes after its prompt."""
+        """Removes a call's markers from an earlier tool result, which may echo the name of a call with its id."""
         if not self._has_calls:
             return traced
         found = [
@@ -170,8 +178,8 @@ class ChatTrace:
             piece = Piece(index, f"the {field}", "", 0, assistant and name != "name" and not RESULT_FIELD.search(name))
             if not known and not self._template_mentions(name):
                 self.unread.append((index, f"the field {name!r}"))
-                if assistant and (usual := _standard_field_name(name, message)):
-                    self.misnamed.append((index, name, usual))
+                if assistant and (standard := _standard_field_name(name, message)):
+                    self.misnamed.append((index, name, standard))
             elif known or name == "name" or RESULT_FIELD.search(name) or " " in str(value):  # one word may be a switch
                 traced[name] = (
                     self._mark_value(value, piece) if field != "tool_calls" else self._mark_calls(value, piece)
@@ -186,13 +194,14 @@ class ChatTrace:
                     changed[key] = traced(value, piece)
                 elif RESULT_FIELD.search(key):
                     changed[key] = self._mark_value(value, piece._replace(by_assistant=False))
-                elif key not in _NOT_TEXT and (self._names or key != "name"):
+                elif key not in _NOT_TEXT and (self._marks_names or key != "name"):
                     changed[key] = self._mark_value(value, piece._replace(is_detail=key not in ("name", "arguments")))
             return changed
 
         return [traced(call, piece) for call in calls]
 
     def _mark_value(self, value: Any, piece: Piece, keys: Collection[str] | None = None, key: str = "") -> Any:
+        """Returns `value` with a marker after each piece of its strings, or only of those under `keys` if given."""
         if isinstance(value, dict):
             return {name: self._mark_value(item, piece, keys, name) for name, item in value.items()}
         if isinstance(value, list):
@@ -216,24 +225,23 @@ class ChatTrace:
 
 
 def _standard_field_name(name: str, message: Message) -> str | None:
-    """For a field that holds an answer's only reasoning or calls, the name under which templates read those."""
-    if is_reasoning(name, message[name]) and all(is_blank(message.get(usual)) for usual in REASONING_FIELDS):
+    """Returns the name that templates read, if this field holds an answer's only reasoning or tool calls."""
+    if is_reasoning(name, message[name]) and all(is_blank(message.get(standard)) for standard in REASONING_FIELDS):
         return REASONING_FIELDS[0]
     has_calls = _CALLS.fullmatch(name) and isinstance(maybe_parse_json(message[name]), dict | list)
     return "tool_calls" if has_calls and "tool_calls" not in message else None
 
 
-def _align_offsets(found: Rendering, text: str) -> Rendering:
-    """Moves places from one text to a like one, for templates that compare or measure what they are given."""
-    plain, places = found
-    if plain == text:
-        return found
-    ours, theirs = (re.findall(r"\w+|\W", one) for one in (plain, text))
-    our_starts, their_starts = ([0, *accumulate(map(len, words))] for words in (ours, theirs))
-    blocks = SequenceMatcher(None, ours, theirs).get_opcodes()
-    starts = [our_starts[block[1]] for block in blocks]
+def _align_offsets(rendering: Rendering, text: str) -> Rendering:
+    """Moves offsets onto a similar `text`, for templates whose output the markers change, as by measuring a string."""
+    if rendering.text == text:
+        return rendering
+    old_words, new_words = (re.findall(r"\w+|\W", version) for version in (rendering.text, text))
+    old_starts, new_starts = ([0, *accumulate(map(len, words))] for words in (old_words, new_words))
+    blocks = SequenceMatcher(None, old_words, new_words).get_opcodes()
+    starts = [old_starts[block[1]] for block in blocks]
     moved = {}
-    for number, place in places.items():
-        kind, our_first, _, first, last = blocks[max(0, bisect_right(starts, place - 1) - 1)]
-        moved[number] = their_starts[first] + place - our_starts[our_first] if kind == "equal" else their_starts[last]
+    for number, offset in rendering.offsets.items():
+        kind, old_first, _, first, last = blocks[max(0, bisect_right(starts, offset - 1) - 1)]
+        moved[number] = new_starts[first] + offset - old_starts[old_first] if kind == "equal" else new_starts[last]
     return Rendering(text, moved)

@@ -1,1 +1,1 @@
-"""From files and hub data sets to records."""
+"""Reads the records of data files and hub datasets."""

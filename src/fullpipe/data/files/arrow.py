@@ -1,4 +1,4 @@
-"""Parquet files, and hub data sets, which `datasets` keeps as Arrow files. Both need the data extra."""
+"""Reads Parquet files, and hub datasets, which `datasets` keeps as Arrow files. Both need the data extra."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ _BATCH_ROWS = 64
 
 
 def download_dataset(hub: HubDataset, progress: bool) -> list[Path]:
+    """Downloads a split of a hub dataset, and returns its Arrow files in the `datasets` cache."""
     import datasets
 
     hide = not progress and datasets.is_progress_bar_enabled()
@@ -24,10 +25,10 @@ def download_dataset(hub: HubDataset, progress: bool) -> list[Path]:
         datasets.disable_progress_bars()
     try:
         loaded = datasets.load_dataset(hub.name, hub.config, split=hub.split)
-    except Exception as error:  # the hub, the network and each file format have their own kinds
+    except Exception as error:  # the hub, the network and each file format have their own error types
         raise FullpipeError(
-            f"{hub.name} is not a local path, and the hub's data set of that name did not load ({summarize_error(error)}); "
-            "give a file, a folder or owner/name[:config][@split]."
+            f"{hub.name} is not a local path, and the hub's data set of that name did not load "
+            f"({summarize_error(error)}); give a file, a folder or owner/name[:config][@split]."
         ) from error
     finally:
         if hide:
@@ -36,6 +37,7 @@ def download_dataset(hub: HubDataset, progress: bool) -> list[Path]:
 
 
 def arrow_records(file: BufferedIOBase, path: Path, kind: str, report: Callable[[], None]) -> Iterator[tuple[str, Any]]:
+    """Yields (location, record) for each row of a Parquet or Arrow file, and calls `report` after each batch."""
     import pyarrow
 
     number = 1
@@ -58,44 +60,46 @@ def arrow_records(file: BufferedIOBase, path: Path, kind: str, report: Callable[
 
 
 def _open_batches(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator[Any], dict[str, bytes]]:
-    """The batches, without columns of pictures, sound and other bytes; and a placeholder for each of those."""
+    """Returns the record batches without their binary columns, such as images, and a placeholder for each of those."""
     from pyarrow import ipc, parquet
 
-    arrow = kind == "arrow"
+    is_arrow = kind == "arrow"
     # With a buffer, a row group is read a page at a time and not whole.
-    table = ipc.open_stream(file) if arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    schema = table.schema if arrow else table.schema_arrow
+    table = ipc.open_stream(file) if is_arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    schema = table.schema if is_arrow else table.schema_arrow
     columns = set(map(normalize_name, schema.names))
     if (
-        not (kinds := rows.matching_layouts(columns)) and not {"completion", "label"} <= columns
+        not (layouts := rows.matching_layouts(columns)) and not {"completion", "label"} <= columns
     ):  # KTO's prompt has many names
         raise FullpipeError(
             f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.EXPECTED_COLUMNS}."
         )
     # Beside an answer, the first row that has an image is refused, so it must be known whether a row has one.
-    checked = [] if "text" in kinds else [name for name in schema.names if is_media_field(normalize_name(name))]
+    checked = [] if "text" in layouts else [name for name in schema.names if is_media_field(normalize_name(name))]
     names = [field.name for field in schema if not _has_bytes(field.type) or field.name in checked]
-    if rows.matching_layouts(map(normalize_name, names)) != kinds:
+    if rows.matching_layouts(map(normalize_name, names)) != layouts:
         names = schema.names
     unread = {name: b"..." for name in schema.names if name not in names}
-    if arrow:
+    if is_arrow:
         return (batch.select(names) for batch in table), unread
     return table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False), unread
 
 
-def _has_bytes(kind: Any) -> bool:
-    return kind in ("binary", "large_binary") or any(_has_bytes(kind.field(i).type) for i in range(kind.num_fields))
+def _has_bytes(arrow_type: Any) -> bool:
+    return arrow_type in ("binary", "large_binary") or any(
+        _has_bytes(arrow_type.field(i).type) for i in range(arrow_type.num_fields)
+    )
 
 
-def _as_json(value: Any, kind: Any) -> Any:
-    """The value as JSON Lines would hold it. A struct has the keys of all its column's objects, the absent as nulls."""
-    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+def _as_json(value: Any, arrow_type: Any) -> Any:
+    """Returns an Arrow value as JSON Lines would hold it. A struct's null fields, which stand for absent keys, go."""
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == "arrow.json":
         return json.loads(value)
-    if isinstance(value, dict) and kind.num_fields:
-        return {name: _as_json(item, kind[name].type) for name, item in value.items() if item is not None}
-    if isinstance(value, list) and hasattr(kind, "item_type"):
-        return {key: _as_json(item, kind.item_type) for key, item in value}
-    if isinstance(value, list) and kind.num_fields:
-        return [item if type(item) in (int, float) else _as_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and arrow_type.num_fields:
+        return {name: _as_json(item, arrow_type[name].type) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(arrow_type, "item_type"):
+        return {key: _as_json(item, arrow_type.item_type) for key, item in value}
+    if isinstance(value, list) and arrow_type.num_fields:
+        return [item if type(item) in (int, float) else _as_json(item, arrow_type.value_type) for item in value]
     # Arrow's own JSON reader turns "2024-02-01" into a timestamp.
     return value.isoformat().removesuffix("T00:00:00") if isinstance(value, date) else value

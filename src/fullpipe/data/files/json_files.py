@@ -1,4 +1,4 @@
-"""Stream the records of JSON Lines, of a JSON array, or of objects that follow each other."""
+"""Streams the records of JSON Lines, of a JSON array, or of concatenated JSON objects."""
 
 import json
 import re
@@ -11,12 +11,16 @@ from fullpipe.data.fields import normalize_name
 from fullpipe.errors import FullpipeError
 
 _GAP = re.compile(r"[\s,\x1a]*")  # old Windows tools end a file with Ctrl-Z
-_LONGEST_WORD = 16  # an error this near the end of a piece may be a word or escape cut in two
+_LONGEST_WORD = 16  # an error this near the end of a chunk may be a word or escape cut in two
 
 
 def json_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields (location, record) for each record in the chunks of a JSON file's text."""
     decoder = json.JSONDecoder(object_pairs_hook=_dict_without_duplicates)
-    text, end, line, in_array = "", 0, 1, False
+    text = ""
+    end = 0
+    line = 1
+    in_array = False
     while True:
         start = gap.end() if (gap := _GAP.match(text, end)) else end
         line += text.count("\n", end, start)
@@ -47,11 +51,12 @@ def json_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]
 
 
 def is_row(record: object) -> bool:
+    """Returns whether a record has the columns of a supported layout."""
     return isinstance(record, dict) and bool(rows.matching_layouts(map(normalize_name, record)))
 
 
 def _unwrap_rows(where: str, record: Any) -> list[tuple[str, Any]]:
-    """The record, or the rows in a wrapper such as {"data": [...]}."""
+    """Returns (location, record) for the record itself, or for each row in a wrapper such as {"data": [...]}."""
     # The word "conversations" names a wrapper's rows as well as a ShareGPT row's turns, which have a speaker.
     if isinstance(record, dict) and not is_row({key: 0 for key in record if normalize_name(key) != "conversations"}):
         lists = [value for value in record.values() if isinstance(value, list) and any(map(is_row, value))]

@@ -1,4 +1,4 @@
-"""From a file of any format to rows."""
+"""Reads the rows of a data file in any supported format."""
 
 import gzip
 import json
@@ -23,35 +23,40 @@ _MAX_WHITESPACE = 1 << 20
 
 
 def read_rows(
-    path: Path, reached: Callable[[int], None] = lambda position: None, read: Callable[[object, str], Any] = parse_row
+    path: Path, report: Callable[[int], None] = lambda position: None, parse: Callable[[object, str], Any] = parse_row
 ) -> Iterator[Any]:
-    """Use up each row before taking the next. `reached` is told how many of the file's bytes have been read.
+    """Yields the rows that `parse` makes of a file's records. Consume each row before taking the next.
 
-    `read` makes a row of a record. Only its default takes a file of plain text.
+    `report` is called with the number of bytes read so far. Only the default `parse` accepts a plain text file.
     """
     kind = format_of(path) or "text"
     with open_bytes(path) as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         if kind in ("parquet", "arrow"):
-            records = arrow_records(file, path, kind, lambda: reached(raw.tell()))
+            records = arrow_records(file, path, kind, lambda: report(raw.tell()))
         else:
-            chunks = _read_chunks(file, path, lambda: reached(raw.tell()))
-            chunks = chain([first := next(chunks, "")], chunks)
+            chunks = _read_chunks(file, path, lambda: report(raw.tell()))
+            first = next(chunks, "")
+            chunks = chain([first], chunks)
             if kind == "text" and not _is_json(first):
-                if read is not parse_row:
+                if parse is not parse_row:
                     raise FullpipeError(f"{path} is plain text, which has no columns; give JSON, CSV or Parquet rows.")
                 yield TextRow(str(path), _strip_chunks(chunks), whole_file=True)
                 return
             records = (table_records if kind in ("csv", "tsv") else json_records)(chunks, path)
-        yield from filter(None, (read(record, where) for where, record in records))
+        yield from filter(None, (parse(record, where) for where, record in records))
 
 
 def _is_json(start: str) -> bool:
-    """Whether a text file holds JSON rows, even broken or unknown ones. Prose may follow one object of another kind."""
+    """Returns whether a text file that begins with `start` holds JSON rows, even broken or unknown ones.
+
+    A single object that is not a row, followed by prose, is text.
+    """
     if not _JSON_START.match(start):
         return False
     try:
-        first, end = json.JSONDecoder().raw_decode(start := start.lstrip())
+        start = start.lstrip()
+        first, end = json.JSONDecoder().raw_decode(start)
     except (ValueError, RecursionError):
         return True
     return is_row(first) or start[end:].lstrip(", \t\n\x1a")[:1] in ("", "{") or isinstance(first, list)
@@ -70,7 +75,7 @@ def _read_chunks(file: BufferedIOBase, path: Path, report: Callable[[], None]) -
 
 
 def _strip_chunks(chunks: Iterator[str]) -> Iterator[str]:
-    """Without empty lines at the start or space at the end, which editors add and remove unasked."""
+    """Yields the text without leading empty lines or trailing whitespace, which editors add and remove unasked."""
     held, started = "", False
     for chunk in chunks:
         text = held + chunk

@@ -1,4 +1,4 @@
-"""What `--data` names: files, or a data set on the hub."""
+"""Resolves what `--data` names: files, or a dataset on the hub."""
 
 import difflib
 import re
@@ -45,7 +45,7 @@ class HubDataset(NamedTuple):
 
 
 def locate_data(source: str) -> list[Path] | HubDataset:
-    """Refuses what is neither readable files nor a hub name. Reads no data and asks no server."""
+    """Returns the readable files or the hub dataset that `source` names. Reads no data and makes no request."""
     if not source.strip():
         raise FullpipeError("the data's name is empty; give a file, a folder or a hub name such as owner/name.")
     path = expand_user(source)
@@ -61,6 +61,7 @@ def locate_data(source: str) -> list[Path] | HubDataset:
 
 
 def format_of(path: Path) -> str | None:
+    """Returns a file's data format by its extension, such as "json" for rows.jsonl.gz, or None if it is unknown."""
     return _FORMATS.get(_extension(path))
 
 
@@ -93,17 +94,18 @@ def _data_files_in(folder: Path) -> list[Path]:
     return files
 
 
-def walk_folder(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files under a folder in order of name, but for hidden ones and those that only describe the data."""
-    if folder.resolve() in above:
+def walk_folder(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yields the files under a folder in order of name, except hidden ones and metadata such as a README."""
+    if folder.resolve() in ancestors:
         return
     for path in sorted(folder.iterdir(), key=lambda path: (path.name.lower(), path.name)):
         if path.name.startswith((".", "~$", "__MACOSX")) or re.fullmatch(_METADATA_FILES, path.name.lower()):
             continue
-        yield from walk_folder(path, (*above, folder.resolve())) if path.is_dir() else [path]
+        yield from walk_folder(path, (*ancestors, folder.resolve())) if path.is_dir() else [path]
 
 
 def _parse_hub_name(source: str, path: Path) -> HubDataset:
+    """Returns the hub dataset for a `source` that is no local path, or raises FullpipeError if it looks like one."""
     match = re.fullmatch(_HUB_NAME, source.removeprefix("hf:"))
     local = (
         _extension(path) in (*_FORMATS, *_UNSUPPORTED_SUFFIXES)

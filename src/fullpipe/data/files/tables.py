@@ -1,4 +1,4 @@
-"""Stream the records of CSV and TSV files."""
+"""Streams the records of CSV and TSV files."""
 
 import csv
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ class _Header(NamedTuple):
 
 
 def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields (location, record) for each row in the chunks of a table's text, skipping any title above the header."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_RECORD_CHARACTERS))
     lines = _split_lines(chunks, path)
     top = list(islice(lines, _TITLE_LINES))
@@ -28,7 +29,7 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
         return
     above, (names, delimiter, spaced) = _find_header(top, path)
     named = max(index for index, name in enumerate(names, 1) if name)
-    # Spaces keep a repeated name apart in a record, so that `to_row` can refuse it if the column matters.
+    # Spaces keep a repeated name apart in a record, so that `parse_row` can refuse it if the column matters.
     keys = [name + " " * names[:index].count(name) for index, name in enumerate(names)]
     fence = ["```"] if any(line.startswith("```") for line in top[:above]) else None  # pasted from Markdown
     reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -56,7 +57,7 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
 
 
 def _find_header(top: list[str], path: Path) -> tuple[int, _Header]:
-    """The first line that names a row's columns, and its number."""
+    """Returns the line number and contents of the first line that names the columns of a supported layout."""
     filled = [(number, line.strip("\n")) for number, line in enumerate(top, 1) if line.strip().strip(_DELIMITERS)]
     for (number, line), (_, below) in pairwise([*filled, (0, "")]):
         if (header := _parse_header(line)) and not _is_title(line, header, below):
@@ -69,7 +70,7 @@ def _find_header(top: list[str], path: Path) -> tuple[int, _Header]:
 
 
 def _is_title(line: str, header: _Header, below: str) -> bool:
-    """A title such as "Text, cleaned" names a column too. The line below is then a header, and no row of it."""
+    """Returns whether a line that names a column, such as "Text, cleaned", is only a title above the real header."""
     if not (other := _parse_header(below)):
         return False
     prose = not line.islower() and (header.spaced or len(header.names) == 1)
@@ -82,6 +83,7 @@ def _column_names(line: str, delimiter: str) -> list[str]:
 
 
 def _parse_header(line: str) -> _Header | None:
+    """Returns the line as a header, by the delimiter that gives the most columns, or None if it names no layout."""
     found = [
         _Header(names, delimiter, 0 < line.count(f"{delimiter} ") == line.count(delimiter))
         for delimiter in _DELIMITERS

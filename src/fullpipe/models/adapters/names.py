@@ -104,11 +104,9 @@ def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, s
     names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
     if source is None or (original := _build_vision_language_model(model, read_config(source))) is None:
         return {name: name for name in names}
+    embedding, *head = embedding_and_head_names(model)  # a classifier has no LM head
+    saved_embedding, saved_head = embedding_and_head_names(original)
     # The decoder is the module that holds the embedding.
-    (embedding, *head), (saved_embedding, saved_head) = (
-        embedding_and_head_names(model),
-        embedding_and_head_names(original),
-    )  # a classifier has none
     moved = dict.fromkeys(head, saved_head) | {embedding.rpartition(".")[0]: saved_embedding.rpartition(".")[0]}
 
     def rename(name: str) -> str:

@@ -88,11 +88,8 @@ def _resolve_names(option: str, requested: Iterable[str], layers: Sequence[str])
     """
     found = []
     for name in requested:
-        if not (
-            layer := next(
-                (candidate for candidate in layers if matches_suffix(candidate.lower(), [name.lower()])), None
-            )
-        ):
+        layer = next((candidate for candidate in layers if matches_suffix(candidate.lower(), [name.lower()])), None)
+        if not layer:
             valid = sorted({candidate.rpartition(".")[2] for candidate in layers})
             raise FullpipeError(
                 f"{option} has {name!r}, which is none of the layers that it can take{did_you_mean(name, valid)}; "

@@ -5,7 +5,7 @@ from torch import nn
 from fullpipe.costs.partition import PassTimes
 from fullpipe.errors import FullpipeError
 from fullpipe.models.inspection.structure import ModelStructure
-from fullpipe.models.tensors import state_with_aliases
+from fullpipe.models.tensors import state_tensors
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -23,11 +23,18 @@ def sequential_structure(model: nn.Sequential) -> ModelStructure:
     layer_tensors = [{id(tensor) for tensor in (*layer.parameters(), *layer.buffers())} for layer in model]
     owners = {
         name: frozenset([index for index, ids in enumerate(layer_tensors) if id(tensor) in ids] or [0])
-        for name, (tensor, _) in state_with_aliases(model).items()
+        for name, tensor in state_tensors(model).items()
     }
-    ends = PassTimes(0.0, 0.0, 0.0)
+    no_work = PassTimes(0.0, 0.0, 0.0)  # there is no embedding and no head
     return ModelStructure(
-        "nn.Sequential", "", (None,) * len(model), (), owners, (), (ends, *map(_estimate_work, model), ends), False
+        model_type="nn.Sequential",
+        blocks_name="",
+        result_lengths=(None,) * len(model),
+        boundaries=(),
+        owners=owners,
+        constraints=(),
+        work=(no_work, *map(_estimate_work, model), no_work),
+        shifts_labels=False,
     )
 
 

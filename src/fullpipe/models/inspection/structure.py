@@ -88,23 +88,16 @@ class ModelStructure:
         for constraint in self.constraints:
             if stage[constraint.source] != stage[constraint.target]:
                 raise FullpipeError(
-                    f"this {self.model_type} model cannot be cut as {list(partition)}: {constraint.reason}, which is on "
-                    "another stage; give a partition that keeps them together, or use pp=1."
+                    f"this {self.model_type} model cannot be cut as {list(partition)}: {constraint.reason}, which is "
+                    "on another stage; give a partition that keeps them together, or use pp=1."
                 )
 
 
 # The (rows, length) of the probe's two passes. All are primes, so that each size can be told from the others.
 PROBE_SHAPE, SECOND_PROBE_SHAPE = (3, 7), (2, 11)
 
-_DIM_NAMES = {
-    (PROBE_SHAPE[0], SECOND_PROBE_SHAPE[0]): "rows",
-    (PROBE_SHAPE[1], SECOND_PROBE_SHAPE[1]): "length",
-    (PROBE_SHAPE[0] * PROBE_SHAPE[1], SECOND_PROBE_SHAPE[0] * SECOND_PROBE_SHAPE[1]): "tokens",
-}
-_LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {
-    PROBE_SHAPE: ("rows", "length"),
-    (PROBE_SHAPE[0] * PROBE_SHAPE[1],): ("tokens",),
-}
+_DIM_NAMES = {(3, 2): "rows", (7, 11): "length", (21, 22): "tokens"}  # by a dimension's size in the two passes
+_LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {(3, 7): ("rows", "length"), (21,): ("tokens",)}
 
 
 def template_from_one_pass(first: TensorSpec) -> ShapeTemplate | None:
