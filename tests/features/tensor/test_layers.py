@@ -1,8 +1,10 @@
 """Tensor parallelism changes no gradient, and costs what Megatron's scheme costs."""
 
 import copy
+import re
 import warnings
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -21,10 +23,10 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, perturb_constant_weights
 from fullpipe.stages.stage import Stage
-from tests.architectures import ALL, EXACT, NO_TINY_COPY, REFUSED, WRONG, Result, default_config, documented
+from tests.architectures import ALL, EXACT, NO_TINY_COPY, REFUSED, WRONG, Result, default_config
 from tests.oracle import gather, make_batch, reference_step, tiny, whole
 
-BLOCKS, MICROBATCHES, LEAST_EXACT = 2, 2, 116
+BLOCKS, MICROBATCHES = 2, 2
 BIASED = {"attention_bias": True, "mlp_bias": True}
 MODELS = {
     "llama": BIASED | {"tie_word_embeddings": True, "pad_token_id": 60},
@@ -238,21 +240,17 @@ def test_a_whole_rotary_key_copied_among_split_heads_keeps_its_gradient(ranks):
     assert ranks(2).run(try_type, "deepseek_v3")[0].verdict == EXACT
 
 
+def expected_verdicts(model_type):
+    """The one in verdicts.txt. Another transformers has other plans, so there only the types in MODELS are fixed."""
+    text = re.sub(r"#.*", "", Path(__file__).with_name("verdicts.txt").read_text(encoding="utf-8"))
+    table = {title: words.split() for title, words in re.findall(r"\[(.+)\]([^[]*)", text)}
+    if table.pop("transformers") != [transformers.__version__] and model_type not in MODELS:
+        return {EXACT, REFUSED, NO_TINY_COPY}
+    return {next((verdict for verdict, names in table.items() if model_type in names), EXACT)}
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ALL)
-def test_no_type_is_wrong(ranks, model_type):
+def test_each_type_has_the_verdict_in_the_table(ranks, model_type):
     result, _ = ranks(2).run(try_type, model_type)
-    assert result.verdict != WRONG, result
-
-
-@pytest.mark.sweep
-@pytest.mark.long
-@pytest.mark.timeout(1800)
-def test_each_type_is_exact_or_refused(ranks):
-    results = {model_type: ranks(2).run(try_type, model_type)[0] for model_type in ALL}
-    print(Counter(result.verdict for result in results.values()))
-    assert not {name: result for name, result in results.items() if result.verdict == WRONG}
-    version, verdicts = documented()
-    if transformers.__version__ == version:
-        assert sum(result.verdict == EXACT for result in results.values()) >= LEAST_EXACT
-        assert {verdicts[name] for name, result in results.items() if result.verdict == NO_TINY_COPY} == {NO_TINY_COPY}
+    assert result.verdict in expected_verdicts(model_type), result
