@@ -11,9 +11,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import fullpipe
-from fullpipe.checkpoint.pretrained import gathering
 from fullpipe.checkpoint.pretrained import model as pretrained
-from fullpipe.checkpoint.pretrained import writing as staging
+from fullpipe.checkpoint.pretrained import writing
 from fullpipe.errors import FullpipeError
 from tests.checkpoint.pretrained.test_model import assert_opens_as, contents
 from tests.oracle import make_batch, tiny
@@ -65,7 +64,7 @@ def save_slices(target, disk_is_full=False):
     """Rank 1 writes. Returns the error, or else the most gathered bytes that were alive at once."""
     model, mesh = tiny(blocks=8), init_device_mesh("cpu", (2,))
     tensors = {name: distribute_tensor(w.detach(), mesh, [Shard(0)]) for name, w in model.named_parameters()}
-    gather, gathered, peak = gathering.full_tensor, [], 0
+    gather, gathered, peak = writing.full_tensor, [], 0
 
     def watched(tensor):
         nonlocal peak
@@ -78,9 +77,9 @@ def save_slices(target, disk_is_full=False):
         raise OSError("No space left on device")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gathering, "gathered", watched)
+        patch.setattr(writing, "full_tensor", watched)
         if disk_is_full:
-            patch.setattr(staging, "save_file", refuse)
+            patch.setattr(writing, "save_file", refuse)
         try:
             pretrained.save_pretrained(target, model, tensors, dist.group.WORLD, writer=dist.get_rank() == 1)
         except FullpipeError as error:

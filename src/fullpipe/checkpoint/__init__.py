@@ -1,1 +1,1 @@
-"""Checkpoints, and Hugging Face folders, of a model that is spread over ranks."""
+"""Saves and loads a model that is sharded over ranks, as checkpoints and as Hugging Face folders."""

@@ -1,6 +1,6 @@
-"""An adapter's checkpoint lacks the frozen base, so it loads only onto that base, with the adapter scaled as it was."""
+"""Matches an adapter's checkpoint to a pipeline. It lacks the frozen base, so the base must be the same."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from fullpipe.checkpoint import storage
 from fullpipe.checkpoint.state_shard import StateShard, weight_key
-from fullpipe.checkpoint.values import decode
+from fullpipe.checkpoint.values import decode, parse_dtype
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_weight_name, import_peft, is_peft
 from fullpipe.models.adapters.sources import Provenance
@@ -17,20 +18,20 @@ from fullpipe.models.adapters.trainable_tokens import flatten_token_indices
 from fullpipe.models.loading.digests import FILES_DIGEST_PREFIX, weights_differ
 from fullpipe.models.loading.files import PinnedSource, commit_of
 from fullpipe.models.loading.source import build_meta_model
-from fullpipe.models.loading.tensors import load_tensors
+from fullpipe.models.loading.tensors import TensorLoader
 
 
 def checkpoint_provenance(metadata: Mapping[str, Any]) -> Provenance:
-    """What a checkpoint says of its adapter's base. One from an earlier release has at most its run's identity."""
-    facts = metadata["model"]
-    if stored := (facts["adapter"] or {}).get("base"):
+    """Returns what a checkpoint records about its adapter's base. An old one has at most its run's identity."""
+    description = metadata["model"]
+    if stored := (description["adapter"] or {}).get("base"):
         return Provenance.from_fields(stored)
     found = run_provenance(metadata["extra"].get("identity"))
-    return replace(found, dtype="bfloat16" if facts.get("bf16") else "float32")
+    return replace(found, dtype="bfloat16" if description.get("bf16") else "float32")
 
 
 def run_provenance(identity: Any) -> Provenance:
-    """What the identity of a run of `fullpipe train` says of the base."""
+    """Returns what the stored identity of a `fullpipe train` run records about the base model."""
     with suppress(KeyError, TypeError, AttributeError):
         model = identity["model"]
         return Provenance(
@@ -41,85 +42,138 @@ def run_provenance(identity: Any) -> Provenance:
     return Provenance()
 
 
+def stores_base(metadata: Mapping[str, Any]) -> bool:
+    """Returns whether an adapter's checkpoint holds the frozen base too, as it does for an unquantized model object."""
+    return metadata["model"]["source"] is None and checkpoint_provenance(metadata).quantize != "nf4"
+
+
 def check_same_base(path: Path, metadata: Mapping[str, Any], state_shard: StateShard) -> None:
-    facts = metadata["model"]
-    if not (facts["adapter"] and is_peft(state_shard.model)):
+    """Raises FullpipeError if the checkpoint's adapter was trained with another base, scaling or trainable tokens."""
+    description = metadata["model"]
+    if not (description["adapter"] and is_peft(state_shard.model)):
         return
-    was, now = checkpoint_provenance(metadata), state_shard.provenance
-    commits = facts.get("commit"), commit_of(state_shard.source)
+    trained_on, current = checkpoint_provenance(metadata), state_shard.provenance
+    commits = description.get("commit"), commit_of(state_shard.source)
     if all(commits) and commits[0] != commits[1]:
         raise FullpipeError(
-            f"{path} is an adapter for commit {commits[0]} of {facts['source']}, but this pipeline has commit "
+            f"{path} is an adapter for commit {commits[0]} of {description['source']}, but this pipeline has commit "
             f"{commits[1]} of {state_shard.source}; build it with revision={commits[0]!r}."
         )
-    if was.quantize and was.quantize != now.quantize:
+    if trained_on.quantize and trained_on.quantize != current.quantize:
         raise FullpipeError(
-            f"{path} was trained with quantize={was.quantize!r}, but this pipeline has quantize={now.quantize!r}; "
-            f"build it with quantize={was.quantize!r}."
+            f"{path} was trained with quantize={trained_on.quantize!r}, but this pipeline has "
+            f"quantize={current.quantize!r}; build it with quantize={trained_on.quantize!r}."
         )
-    holds_the_base = facts["source"] is None and was.quantize != "nf4"
-    if not (holds_the_base or all(commits)) and _has_other_weights(state_shard, was, metadata):
+    if not (stores_base(metadata) or all(commits)) and _base_weights_differ(state_shard, trained_on, metadata):
         raise FullpipeError(
-            f"{path} is an adapter for the weights that {facts['source'] or was.name} had then, and "
-            f"{now.name or 'this model'} has others; build the pipeline on the base that it was trained on."
+            f"{path} is an adapter for the weights that {description['source'] or trained_on.name} had then, and "
+            f"{current.name or 'this model'} has others; build the pipeline on the base that it was trained on."
         )
-    configs = decode(facts["adapter"]["config"]), state_shard.model.active_peft_config.to_dict()
-    theirs, own = (flatten_token_indices(config.get("trainable_token_indices")) for config in configs)
-    if theirs and theirs != own:  # where the checkpoint has none, the pipeline's rows start as the frozen ones
+    configs = decode(description["adapter"]["config"]), state_shard.model.active_peft_config.to_dict()
+    saved_tokens, tokens = (flatten_token_indices(config.get("trainable_token_indices")) for config in configs)
+    if (
+        saved_tokens and saved_tokens != tokens
+    ):  # where the checkpoint has none, the pipeline's rows start as the frozen ones
         raise FullpipeError(
-            f"{path} has trained rows for the tokens {theirs}, but this pipeline has {own or 'none'}; "
-            f"build it with trainable_tokens={theirs}."
+            f"{path} has trained rows for the tokens {saved_tokens}, but this pipeline has {tokens or 'none'}; "
+            f"build it with trainable_tokens={saved_tokens}."
         )
-    for name, saved, ours in _other_scaling(configs[0], facts["shapes"], state_shard.model):
+    for name, saved, value in _scaling_differences(configs[0], description["shapes"], state_shard.model):
         raise FullpipeError(
-            f"{path} was trained with {name}={saved}, but this pipeline has {name}={ours}, which would scale the "
+            f"{path} was trained with {name}={saved}, but this pipeline has {name}={value}, which would scale the "
             f"adapter otherwise; build it with {name}={saved}."
         )
 
 
-def _has_other_weights(state_shard: StateShard, was: Provenance, metadata: Mapping[str, Any]) -> bool:
-    """Only rank 0 has a digest. A model object may have been changed in memory, so it is also compared itself."""
+def _base_weights_differ(state_shard: StateShard, trained_on: Provenance, metadata: Mapping[str, Any]) -> bool:
+    """Returns whether the base's digest has changed, which only rank 0 knows, or a model object was modified."""
     source, digest = state_shard.source, state_shard.provenance.digest
-    if source is None and _differs_from_source(state_shard, metadata):
+    if source is None and _frozen_matrix_differs(state_shard, metadata):
         return True
-    if not (was.digest and digest):
+    if not (trained_on.digest and digest):
         return False
-    if was.digest.startswith(FILES_DIGEST_PREFIX):
-        return bool(source and not commit_of(source) and weights_differ(source, was.digest))
-    return was.digest != digest
+    if trained_on.digest.startswith(FILES_DIGEST_PREFIX):
+        return bool(source and not commit_of(source) and weights_differ(source, trained_on.digest))
+    return trained_on.digest != digest
 
 
-def _differs_from_source(state_shard: StateShard, metadata: Mapping[str, Any]) -> bool:
-    """Compares this rank's smallest frozen matrix with that of the checkpoint's base, if that can still be read."""
-    facts, weights = metadata["model"], state_shard.parameters
-    absent = [
+def _frozen_matrix_differs(state_shard: StateShard, metadata: Mapping[str, Any]) -> bool:
+    """Returns whether this rank's smallest frozen matrix differs from the checkpoint's base, if that is readable."""
+    description, weights = metadata["model"], state_shard.parameters
+    frozen = [
         n for n in weights if weights[n].ndim == 2 and weight_key(n) not in metadata["tensors"] and base_weight_name(n)
     ]
-    if not (absent and facts["source"]):
+    if not (frozen and description["source"]):
         return False
-    name = min(absent, key=lambda name: weights[name].numel())
-    source, stored = PinnedSource(facts["source"], facts.get("commit")), base_weight_name(name) or name
-    piece = state_shard.tensor_shard(name, weights[name])
+    name = min(frozen, key=lambda name: weights[name].numel())
+    source, base_name = PinnedSource(description["source"], description.get("commit")), base_weight_name(name) or name
+    shard = state_shard.tensor_shard(name, weights[name])
     with suppress(FullpipeError):
-        theirs = load_tensors(source, build_meta_model(source), [stored], four_bits=True)[stored]
-        for dim, start in enumerate(piece.offsets):
-            theirs = theirs[(slice(None),) * dim + (slice(start, start + piece.tensor.shape[dim]),)]
-        ours = piece.tensor.float().cpu()
-        return theirs.shape == ours.shape and not torch.allclose(theirs, ours, rtol=2**-7, atol=1e-6)  # bf16's rounding
+        original = TensorLoader(source, build_meta_model(source)).load([base_name])[base_name]
+        for dim, start in enumerate(shard.offsets):
+            original = original[(slice(None),) * dim + (slice(start, start + shard.tensor.shape[dim]),)]
+        current = shard.tensor.float().cpu()
+        return original.shape == current.shape and not torch.allclose(
+            original, current, rtol=2**-7, atol=1e-6
+        )  # bf16's rounding
     return False
 
 
-def _other_scaling(saved: Mapping[str, Any], names: Mapping[str, Any], model: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each setting that scales the adapter's output and differs, with its saved value and the model's."""
-    ours = model.active_peft_config.to_dict()
-    for key in (key for key in ours if key.endswith("alpha") or key in ("use_rslora", "scaling")):
-        if key in saved and saved[key] != ours[key]:
-            yield key, saved[key], ours[key]
+def _scaling_differences(
+    saved: Mapping[str, Any], saved_names: Mapping[str, Any], model: Any
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yields (name, saved value, current value) for each differing setting that scales the adapter's output."""
+    current = model.active_peft_config.to_dict()
+    for key in (key for key in current if key.endswith("alpha") or key in ("use_rslora", "scaling")):
+        if key in saved and saved[key] != current[key]:
+            yield key, saved[key], current[key]
     # Patterns are compared by their effect on the layers that both adapt, since releases spell them differently.
-    patterns = saved.get("alpha_pattern") or {}, ours.get("alpha_pattern") or {}
-    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    patterns = saved.get("alpha_pattern") or {}, current.get("alpha_pattern") or {}
+    adapted = {name.partition(".lora_")[0] for name in saved_names if ".lora_" in name}
     for name, layer in model.named_modules():
         if name in adapted and patterns[0] != patterns[1]:
             key = ".".join(filter(None, (base_weight_name(name), getattr(layer, "parameter_name", None))))
-            if len({one.get(import_peft().utils.other.get_pattern_key(one, key)) for one in patterns}) > 1:
+            if len({pattern.get(import_peft().utils.other.get_pattern_key(pattern, key)) for pattern in patterns}) > 1:
                 yield "alpha_pattern", *patterns
+
+
+def match_adapter_layers(
+    path: Path, metadata: dict[str, Any], model_shapes: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, Sequence[int]], dict[str, str]]:
+    """Returns the checkpoint's shapes as if it adapted the model's layers, and its name for each weight it has.
+
+    Earlier versions chose other layers for `lora_rank`: not all experts, and vision towers. An adapter whose B is zero
+    changes no output, so it may be added or dropped. Any other difference stays in the shapes.
+    """
+    saved = metadata["model"]["shapes"]
+    if not any(base_weight_name(name) is None and name in saved for name in model_shapes):
+        return saved, {name: name for name in model_shapes}
+    # A layer's own weights are renamed when an adapter wraps it.
+    unmatched = {base: name for name in saved if name not in model_shapes and (base := base_weight_name(name))}
+    names = {}
+    for name in model_shapes:
+        if name in saved:
+            names[name] = name
+        elif base := base_weight_name(name):
+            names[name] = unmatched.get(base, name)
+    shapes = {name: saved[saved_name] for name, saved_name in names.items() if saved_name in saved}
+    shapes |= {name: shape for name, shape in model_shapes.items() if name not in names}
+    extra = saved.keys() - names.values()
+    if not _are_zero_adapters(path, metadata["tensors"], extra):
+        shapes |= {name: saved[name] for name in sorted(extra)}
+    return shapes, names
+
+
+def _are_zero_adapters(path: Path, tensors: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """Returns whether the named weights of the checkpoint all belong to LoRA adapters whose B is zero."""
+    shards = {}
+    for name in names:
+        if base_weight_name(name) is not None:
+            return False
+        if ".lora_B." in name:
+            stored = tensors[weight_key(name)]
+            buffer = torch.empty(stored["shape"], dtype=parse_dtype(stored["dtype"]))
+            shards[weight_key(name)] = storage.TensorShard.unsharded(buffer)
+    if shards:
+        storage.read(path, tensors, shards)
+    return not any(shard.tensor.any() for shard in shards.values())

@@ -1,4 +1,4 @@
-"""The one thread of a process that writes checkpoints, and the failures of it that nobody has been told of yet."""
+"""The process's one thread for asynchronous checkpoint saves, and the failures that it has not yet reported."""
 
 import atexit
 import ctypes
@@ -9,13 +9,13 @@ from concurrent.futures import Future
 
 from fullpipe.errors import FullpipeError
 
-_NAME = "fullpipe-checkpoint"
-# The user believes that these saves made checkpoints.
-_unseen: list[BaseException] = []
+_THREAD_NAME = "fullpipe-checkpoint"
+# Failures of saves that the user still believes to have made checkpoints.
+_unreported: list[BaseException] = []
 
 
-class _Outcome(Future[None]):
-    """Asking for its result or its exception counts as having seen a failure."""
+class _SaveFuture(Future[None]):
+    """The future of a save. Asking for its result or exception marks a failure as reported."""
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -23,57 +23,58 @@ class _Outcome(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if error in _unseen:
-            _unseen.remove(error)
+        if error in _unreported:
+            _unreported.remove(error)
         return error
 
 
 def wait() -> None:
+    """Waits for the running background save, if there is one."""
     for thread in threading.enumerate():
-        if thread.name == _NAME:
+        if thread.name == _THREAD_NAME:
             thread.join()
 
 
 def has_failed() -> bool:
-    """Whether a save has failed unseen. It does not wait for one that is under way."""
-    return bool(_unseen)
+    """Returns whether a background save has failed without being reported. It does not wait for a running save."""
+    return bool(_unreported)
 
 
 def raise_failure() -> None:
-    """Wait for the save that is under way, and raise the failure that nobody has seen, if there is one."""
+    """Waits for the running background save, and raises FullpipeError if any failure is still unreported."""
     wait()
-    if _unseen:
-        error = _unseen[0]
-        _unseen.clear()
+    if _unreported:
+        error = _unreported[0]
+        _unreported.clear()
         raise FullpipeError(f"a checkpoint was not saved in the background: {error}") from error
 
 
-def run(job: Callable[[], None], background: bool) -> Future[None]:
-    """In the foreground a failure is raised at once."""
-    outcome = _Outcome()
-    outcome.set_running_or_notify_cancel()  # one rank alone cannot cancel a save
+def run(save: Callable[[], None], background: bool) -> Future[None]:
+    """Runs `save` in the background thread or at once, and returns its future. At once, a failure is raised."""
+    future = _SaveFuture()
+    future.set_running_or_notify_cancel()  # one rank alone cannot cancel a save
 
     def work() -> None:
         try:
-            job()
+            save()
         except BaseException as error:
-            _unseen.append(error)
-            outcome.set_exception(error)
+            _unreported.append(error)
+            future.set_exception(error)
         else:
-            outcome.set_result(None)
+            future.set_result(None)
 
     if background:
         # Python waits for a thread that is no daemon before it runs the exit handlers that end the process groups.
-        threading.Thread(target=work, name=_NAME, daemon=False).start()
+        threading.Thread(target=work, name=_THREAD_NAME, daemon=False).start()
     else:
-        job()
-        outcome.set_result(None)
-    return outcome
+        save()
+        future.set_result(None)
+    return future
 
 
 @atexit.register
 def _fail_at_exit() -> None:
-    """A program whose last save failed ends with exit code 1."""
+    """Makes a program whose last background save failed end with exit code 1."""
     try:
         raise_failure()
     except FullpipeError as error:

@@ -1,7 +1,7 @@
-"""Checkpoints as files: which are whole, which is the newest, and which may go. Needs no torch.
+"""A checkpoint's files: validating, finding, committing and pruning them. This module needs no torch.
 
 A checkpoint is a folder with one safetensors file for each rank, the metadata, and a manifest that lists their sizes
-and checksums. The manifest comes last and goes first, so a folder without one does not count.
+and checksums. The manifest is written last and removed first, so a folder without one is not a valid checkpoint.
 """
 
 import hashlib
@@ -18,12 +18,12 @@ from fullpipe.errors import FullpipeError
 FORMAT = 1
 MANIFEST = "fullpipe-manifest.json"
 
-_STEP = re.compile(r"step-(\d+)")
-_OURS = re.compile(r"fullpipe-(\d+(\.b)?\.safetensors|metadata(\.b)?\.json|manifest\.part)")
+_STEP_FOLDER = re.compile(r"step-(\d+)")
+_CHECKPOINT_FILE = re.compile(r"fullpipe-(\d+(\.b)?\.safetensors|metadata(\.b)?\.json|manifest\.part)")
 
 
 class InvalidCheckpointError(FullpipeError):
-    """A checkpoint is incomplete or damaged."""
+    """The error for a checkpoint that is incomplete or corrupt."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} is not a whole checkpoint: {reason}; use an earlier one.")
@@ -34,53 +34,57 @@ class InvalidCheckpointError(FullpipeError):
 
 
 def step_path(folder: Path, step: int) -> Path:
+    """Returns the path of a step's checkpoint within a run's checkpoints folder."""
     return Path(folder) / f"step-{step:08d}"
 
 
 def find_newest_valid(folder: Path, without: Path | None = None) -> tuple[Path | None, list[str]]:
-    """The newest checkpoint that verifies, and a line for each newer one that was passed over."""
-    passed: list[str] = []
+    """Returns the newest valid checkpoint other than `without`, and a warning for each newer one that was skipped."""
+    skipped: list[str] = []
     for path in _newest_first(Path(folder)):
         if path == without:
             continue
         if (reason := invalid_reason(path)) is None:
-            return path, passed
-        passed.append(f"{path} was passed over: {reason}")
-    return None, passed
+            return path, skipped
+        skipped.append(f"{path} was passed over: {reason}")
+    return None, skipped
 
 
 def locate(path: Path) -> tuple[Path, list[str]]:
-    """`path` if it is meant as a checkpoint, still unverified, or else the newest whole one of a run's folder."""
+    """Returns `path`, unverified, if it is a checkpoint, or else a run's newest valid one; and any warnings."""
     advice = "pass a checkpoint, a run's folder or its checkpoints folder"
     if not path.is_dir():
         raise FullpipeError(f"{path} {'is a file' if path.exists() else 'does not exist'}; {advice}.")
-    if (path / MANIFEST).exists() or _own_files(path):
+    if (path / MANIFEST).exists() or _checkpoint_files(path):
         return path, []
-    newest, passed = find_newest_valid(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    newest, skipped = find_newest_valid(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
     if newest is None:
-        raise FullpipeError(f"{path} holds no whole checkpoint{f' ({passed[0]})' if passed else ''}; {advice}.")
-    return newest, passed
+        raise FullpipeError(f"{path} holds no whole checkpoint{f' ({skipped[0]})' if skipped else ''}; {advice}.")
+    return newest, skipped
 
 
 def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns the `extra` that was saved with a checkpoint, or with a run's newest valid one."""
     extra: dict[str, Any] = read_metadata(locate(Path(path).expanduser())[0])["extra"]
     return extra
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's metadata, after verifying that file alone against the manifest."""
     manifest = read_manifest(path)
     _verify_file(path, manifest["metadata"], manifest)
     try:
         metadata: dict[str, Any] = json.loads((path / manifest["metadata"]).read_bytes())
-        named = {chunk["file"] for tensor in metadata["tensors"].values() for chunk in tensor["chunks"]}
+        referenced = {chunk["file"] for tensor in metadata["tensors"].values() for chunk in tensor["chunks"]}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InvalidCheckpointError(path, f"{manifest['metadata']} cannot be read") from error
-    if not named <= manifest["files"].keys():
+    if not referenced <= manifest["files"].keys():
         raise InvalidCheckpointError(path, f"{manifest['metadata']} names files that the manifest does not list")
     return metadata
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's manifest. Raises InvalidCheckpointError if it is missing or corrupt."""
     try:
         manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -89,8 +93,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
                 "upgrade fullpipe."
             )
         files = manifest["files"]
-        sound = all(_OURS.fullmatch(name) and {"size", "sha256"} <= entry.keys() for name, entry in files.items())
-        if sound and manifest["metadata"] in files:
+        well_formed = all(
+            _CHECKPOINT_FILE.fullmatch(name) and {"size", "sha256"} <= entry.keys() for name, entry in files.items()
+        )
+        if well_formed and manifest["metadata"] in files:
             return manifest
     except FullpipeError:
         raise
@@ -103,15 +109,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
     raise InvalidCheckpointError(path, "its manifest is damaged")
 
 
-def verify(path: Path, part: int = 0, parts: int = 1) -> None:
-    """Check every file against the manifest, or one of `parts` shares of the files."""
+def verify(path: Path, rank: int = 0, world_size: int = 1) -> None:
+    """Raises InvalidCheckpointError if a file's size or checksum is wrong. Ranks may divide the files among them."""
     manifest = read_manifest(path)
-    for name in sorted(manifest["files"])[part::parts]:
+    for name in sorted(manifest["files"])[rank::world_size]:
         _verify_file(path, name, manifest)
 
 
 def invalid_reason(path: Path) -> str | None:
-    """Why a checkpoint does not count, if it does not. A newer format is an error."""
+    """Returns why a checkpoint is invalid, or None if it is valid. A newer format raises FullpipeError."""
     try:
         verify(path)
     except InvalidCheckpointError as error:
@@ -120,7 +126,7 @@ def invalid_reason(path: Path) -> str | None:
 
 
 def prune(folder: Path, keep: int, spared: Path | None = None) -> None:
-    """Keep the newest `keep` whole checkpoints, and `spared`. What is newer than them all may be a save under way."""
+    """Removes old checkpoints but `spared` and `keep` valid ones. Those newer than all valid ones may be mid-save."""
     if keep < 1:
         raise FullpipeError(f"keep={keep} would leave no checkpoint; keep 1 or more.")
     kept = 0
@@ -137,7 +143,7 @@ def prune(folder: Path, keep: int, spared: Path | None = None) -> None:
 
 
 def prepare_for_save(path: Path, overwrite: bool) -> str:
-    """Make `path` ready for a save. Returns a mark for the new files' names that the old checkpoint's do not have."""
+    """Creates and cleans the folder, and returns a file name suffix that differs from that of a checkpoint in it."""
     if path.exists() and not path.is_dir():
         raise FullpipeError(f"{path} is a file; save the checkpoint to a folder.")
     if _is_newer_format(path):
@@ -146,14 +152,14 @@ def prepare_for_save(path: Path, overwrite: bool) -> str:
         raise FullpipeError(f"{path} already holds a checkpoint; use another folder or pass overwrite=True.")
     path.mkdir(parents=True, exist_ok=True)
     remove_unlisted_files(path)
-    listed = _listed(path)
+    listed = _manifest_files(path)
     if not listed:
         (path / MANIFEST).unlink(missing_ok=True)
     return ".b" if "fullpipe-metadata.json" in listed else ""
 
 
 def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    """Write through to the disk. Returns the file's entry in the manifest."""
+    """Writes and fsyncs a file, and returns its size and SHA-256 as an entry for the manifest."""
     digest = hashlib.sha256()
     with file.open("wb") as stream:
         for block in blocks:
@@ -164,28 +170,28 @@ def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, An
         return {"size": stream.tell(), "sha256": digest.hexdigest()}
 
 
-def commit(path: Path, mark: str, metadata: dict[str, Any], files: dict[str, Any]) -> None:
-    """Make the ranks' files count. One rename puts them in the place of a checkpoint that was there."""
-    if unseen := [name for name in files if not (path / name).is_file()]:
-        raise FullpipeError(f"rank 0 does not see {path / unseen[0]}; save to a folder that all ranks share.")
-    name, draft = f"fullpipe-metadata{mark}.json", path / "fullpipe-manifest.part"
+def commit(path: Path, suffix: str, metadata: dict[str, Any], files: dict[str, Any]) -> None:
+    """Writes the metadata and the manifest. One atomic rename makes the new files replace any old checkpoint."""
+    if missing := [name for name in files if not (path / name).is_file()]:
+        raise FullpipeError(f"rank 0 does not see {path / missing[0]}; save to a folder that all ranks share.")
+    name, draft = f"fullpipe-metadata{suffix}.json", path / "fullpipe-manifest.part"
     files = files | {name: write_file(path / name, [json.dumps(metadata, separators=(",", ":")).encode()])}
     write_file(draft, [json.dumps({"format": FORMAT, "metadata": name, "files": files}, indent=1).encode()])
-    _sync(path)
+    _fsync_folder(path)
     draft.replace(path / MANIFEST)
-    _sync(path)
-    _sync(path.parent)
+    _fsync_folder(path)
+    _fsync_folder(path.parent)
 
 
 def remove_unlisted_files(path: Path) -> None:
-    """Remove those of our files that the manifest does not list."""
-    listed = _listed(path)
-    for file in _own_files(path):
+    """Removes the checkpoint files in the folder that its manifest does not list. Other files stay."""
+    listed = _manifest_files(path)
+    for file in _checkpoint_files(path):
         if file.name not in listed:
             file.unlink(missing_ok=True)
 
 
-def _listed(path: Path) -> set[str]:
+def _manifest_files(path: Path) -> set[str]:
     try:
         return set(read_manifest(path)["files"])
     except InvalidCheckpointError:
@@ -194,7 +200,7 @@ def _listed(path: Path) -> set[str]:
 
 def _is_newer_format(path: Path) -> bool:
     try:
-        _listed(path)
+        _manifest_files(path)
     except FullpipeError:
         return True
     return False
@@ -218,23 +224,23 @@ def _newest_first(folder: Path) -> list[Path]:
         paths = list(folder.iterdir()) if folder.is_dir() else []
     except OSError as error:
         raise FullpipeError(f"cannot read {folder} ({error.strerror}); check its permissions.") from error
-    steps = [(int(match[1]), path) for path in paths if (match := _STEP.fullmatch(path.name)) and path.is_dir()]
+    steps = [(int(match[1]), path) for path in paths if (match := _STEP_FOLDER.fullmatch(path.name)) and path.is_dir()]
     return [path for _, path in sorted(steps, reverse=True)]
 
 
-def _own_files(path: Path) -> list[Path]:
-    return [file for file in path.iterdir() if _OURS.fullmatch(file.name)]
+def _checkpoint_files(path: Path) -> list[Path]:
+    return [file for file in path.iterdir() if _CHECKPOINT_FILE.fullmatch(file.name)]
 
 
 def _remove(path: Path) -> None:
     (path / MANIFEST).unlink(missing_ok=True)
-    _sync(path)
+    _fsync_folder(path)
     remove_unlisted_files(path)
     with suppress(OSError):  # someone else's files are in it
         path.rmdir()
 
 
-def _sync(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network file systems cannot sync a folder

@@ -1,7 +1,7 @@
-"""An optimizer and its scheduler by parameter name, so that neither depends on which rank holds what.
+"""Saves and loads an optimizer and its LR scheduler by parameter name, so that a checkpoint loads in any layout.
 
-Each rank describes its optimizer in a record: its kind, its groups with their parameters' names, and its scheduler.
-A group that is loaded finds its saved self through its parameters, since ranks may have different groups.
+Each rank describes its optimizer in a record: its class, its groups with their parameters' names, and its scheduler. On
+loading, a group is matched to a saved group by its parameters, since ranks may have different groups.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -20,14 +20,15 @@ from fullpipe.distributed.dtensors import full_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.runtime.optimizer_guard import non_model_parameters
 
-_OUTSIDE = "outside/"  # starts the name, and the key, of a parameter that is not the model's
+_NON_MODEL_PREFIX = "outside/"  # starts the name, and the key, of a parameter that is not the model's
 # These say how a step is computed on this machine, not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable")
 # The lists in which torch's schedulers keep one entry for each group.
-_PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_PER_GROUP_KEYS = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
-def check_arguments(state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any) -> None:
+def check_arguments(optimizer: Optimizer | None, scheduler: Any) -> None:
+    """Raises FullpipeError unless the optimizer and scheduler can be saved or loaded with this pipeline."""
     if optimizer is None:
         if scheduler is not None:
             raise FullpipeError("a scheduler was given without its optimizer; pass both.")
@@ -44,39 +45,44 @@ def check_arguments(state_shard: StateShard, optimizer: Optimizer | None, schedu
             )
 
 
-def outside_shapes(optimizer: Optimizer) -> list[list[int]]:
+def non_model_shapes(optimizer: Optimizer) -> list[list[int]]:
+    """Returns the shapes of the optimizer's parameters that are not the model's, such as a loss's."""
     return [list(weight.shape) for weight in non_model_parameters(optimizer)]
 
 
 class _NamedParameters:
-    """The model's parameters and, named by their order, those that the optimizer holds beside them.
+    """The model's parameters by name and, named by their order, the optimizer's other parameters.
 
-    The latter, such as an objective's, are whole and equal on every rank.
+    The latter, such as an objective's, are unsharded and equal on every rank.
     """
 
     def __init__(self, state_shard: StateShard, optimizer: Optimizer) -> None:
         self._state_shard = state_shard
-        self.outside = {f"{_OUTSIDE}{index}": weight for index, weight in enumerate(non_model_parameters(optimizer))}
-        self.parameters: dict[str, Tensor] = {**state_shard.parameters, **self.outside}
+        self.non_model = {
+            f"{_NON_MODEL_PREFIX}{index}": weight for index, weight in enumerate(non_model_parameters(optimizer))
+        }
+        self.by_name: dict[str, Tensor] = {**state_shard.parameters, **self.non_model}
+        names = {id(weight): name for name, weight in self.by_name.items()}
+        groups = (map(id, group["params"]) for group in optimizer.param_groups)
+        self.group_names = [[names[key] for key in group if key in names] for group in groups]
 
-    def values(self) -> dict[str, TensorShard]:
-        """Of the parameters outside the model. The pieces share their memory."""
-        return {name: self.piece(name, weight) for name, weight in self.outside.items()}
+    def non_model_shards(self) -> dict[str, TensorShard]:
+        """Returns the values of the parameters that are not the model's, sharing their memory."""
+        return {name: self.shard(name, weight) for name, weight in self.non_model.items()}
 
-    def piece(self, name: str, tensor: Tensor) -> TensorShard:
-        return (
-            TensorShard.unsharded(tensor.detach())
-            if name in self.outside
-            else self._state_shard.tensor_shard(name, tensor)
-        )
+    def shard(self, name: str, tensor: Tensor) -> TensorShard:
+        if name in self.non_model:
+            return TensorShard.unsharded(tensor.detach())
+        return self._state_shard.tensor_shard(name, tensor)
 
-    def check_whole(self, name: str, key: object, shape: Sequence[int]) -> None:
-        if name not in self.outside:
+    def check_replicated_state(self, name: str, key: object, shape: Sequence[int]) -> None:
+        if name not in self.non_model:
             self._state_shard.check_replicated_state(name, key, shape)
 
 
 def describe_optimizer(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
-    grouped = _names(_NamedParameters(state_shard, optimizer), optimizer)
+    """Returns this rank's JSON record of the optimizer's class and parameter groups, and of the scheduler."""
+    grouped = _NamedParameters(state_shard, optimizer).group_names
     groups = [
         {"names": names, "options": encode({k: v for k, v in group.items() if k not in _NOT_SAVED}, "a group's option")}
         for group, names in zip(optimizer.param_groups, grouped, strict=True)
@@ -88,28 +94,32 @@ def describe_optimizer(state_shard: StateShard, optimizer: Optimizer, scheduler:
 
 
 def collect_state(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, TensorShard]]:
-    """For each parameter what its state consists of, and the tensors among that."""
+    """Returns JSON entries for each parameter's optimizer state, and the tensors in that state by checkpoint key."""
     entries: dict[str, Any] = {}
-    trained = _NamedParameters(state_shard, optimizer)
-    pieces = trained.values()
-    for name, weight in trained.parameters.items():
+    parameters = _NamedParameters(state_shard, optimizer)
+    shards = parameters.non_model_shards()
+    for name, weight in parameters.by_name.items():
         for key, value in optimizer.state.get(weight, {}).items():
             entry: dict[str, Any]
             if not isinstance(value, Tensor):
                 entry = {"value": encode(value, f"the optimizer's {key!r} for {name}")}
-            elif key != "step" and _split_alike(value, weight):
-                entry, pieces[_key(name, key)] = {"split": True}, trained.piece(name, value)
+            elif key != "step" and _is_sharded_like(value, weight):
+                entry, shards[_state_key(name, key)] = {"split": True}, parameters.shard(name, value)
             else:
-                trained.check_whole(name, key, value.shape)
-                entry, pieces[_key(name, key)] = {"split": False}, TensorShard.unsharded(full_tensor(value.detach()))
+                parameters.check_replicated_state(name, key, value.shape)
+                entry, shards[_state_key(name, key)] = (
+                    {"split": False},
+                    TensorShard.unsharded(full_tensor(value.detach())),
+                )
             entries.setdefault(name, []).append({"key": encode(key, "a key of the optimizer's state"), **entry})
-    return entries, pieces
+    return entries, shards
 
 
 class OptimizerLoader:
-    """Building this refuses what does not fit, and changes nothing. Then `allocate`, fill the pieces, and `finish`.
+    """Loads an optimizer and scheduler: call `allocate`, read into the shards that it returns, then call `finish`.
 
-    The parameters in `new` are not in the checkpoint. They join their groups without state.
+    The constructor changes nothing, and raises FullpipeError if the checkpoint does not match. The parameters in
+    `new_names` are not in the checkpoint, and join their groups without state.
     """
 
     def __init__(
@@ -119,136 +129,143 @@ class OptimizerLoader:
         state_shard: StateShard,
         optimizer: Optimizer,
         scheduler: Any,
-        new: Collection[str],
+        new_names: Collection[str],
     ) -> None:
-        self._path, self._metadata, self._new = path, metadata, new
-        trained = self._trained = _NamedParameters(state_shard, optimizer)
+        self._path, self._metadata = path, metadata
+        self._new_names = new_names
+        parameters = self._parameters = _NamedParameters(state_shard, optimizer)
         self._optimizer, self._scheduler = optimizer, scheduler
         self._records = metadata["optimizers"]
         if not self._records:
             raise FullpipeError(f"{path} was saved without an optimizer; load it without one.")
-        self._check_outside()
-        self._names = _names(trained, optimizer)
-        self._homes = {
+        self._check_non_model_shapes()
+        self._group_names = parameters.group_names
+        self._saved_group_of = {
             name: (saved, index)
             for saved in self._records
             for index, group in enumerate(saved["groups"])
             for name in group["names"]
         }
-        self._origins = [self._origin(index, names) for index, names in enumerate(self._names)]
-        for name in trained.parameters:
+        self._saved_groups = [self._find_saved_group(index, names) for index, names in enumerate(self._group_names)]
+        for name in parameters.by_name:
             for entry in metadata["optimizer_state"].get(name, ()):
                 if entry.get("split") is False:
                     key = decode(entry["key"])
-                    trained.check_whole(name, key, metadata["tensors"][_key(name, key)]["shape"])
-        for saved, _ in self._origins:
+                    parameters.check_replicated_state(name, key, metadata["tensors"][_state_key(name, key)]["shape"])
+        for saved, _ in self._saved_groups:
             self._check_kind("optimizer", saved, optimizer)
             if scheduler is not None:
                 self._check_kind("scheduler", saved["scheduler"], scheduler)
 
     def allocate(self) -> dict[str, TensorShard]:
-        """Give the optimizer empty state of the saved form. Its old state goes first, to make room."""
-        self._optimizer.state.clear()
-        pieces = self._trained.values()
-        for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
+        """Replaces the optimizer's state by zeroed state of the saved form, and returns the shards to read into."""
+        self._optimizer.state.clear()  # first, to make room
+        shards = self._parameters.non_model_shards()
+        for group, names in zip(self._optimizer.param_groups, self._group_names, strict=True):
             for name in names:
                 for entry in self._metadata["optimizer_state"].get(name, ()):
                     key = decode(entry["key"])
                     if "value" in entry:
                         value = decode(entry["value"])
                     else:
-                        value, pieces[_key(name, key)] = self._empty(name, key, entry["split"], group)
-                    self._optimizer.state[self._trained.parameters[name]][key] = value
-        return pieces
+                        value, shards[_state_key(name, key)] = self._allocate_tensor(name, key, entry["split"], group)
+                    self._optimizer.state[self._parameters.by_name[name]][key] = value
+        return shards
 
     def finish(self) -> None:
+        """Restores the scheduler's state and the parameter groups' options, such as the learning rate."""
         if self._scheduler is not None:
-            states = [decode(saved["scheduler"]["state"]) for saved, _ in self._origins]
-            self._scheduler.load_state_dict(_regroup(states, [index for _, index in self._origins]))
-        for group, (saved, index) in zip(self._optimizer.param_groups, self._origins, strict=True):
+            states = [decode(saved["scheduler"]["state"]) for saved, _ in self._saved_groups]
+            self._scheduler.load_state_dict(
+                _regroup_scheduler_state(states, [index for _, index in self._saved_groups])
+            )
+        for group, (saved, index) in zip(self._optimizer.param_groups, self._saved_groups, strict=True):
             for key, value in decode(saved["groups"][index]["options"]).items():
                 both_tensors = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
                 group[key] = value.to(group[key].device) if both_tensors else value
 
-    def _empty(self, name: str, key: Any, split: bool, group: Mapping[str, Any]) -> tuple[Tensor, TensorShard]:
-        weight, stored = self._trained.parameters[name], self._metadata["tensors"][_key(name, key)]
+    def _allocate_tensor(
+        self, name: str, key: Any, is_sharded: bool, group: Mapping[str, Any]
+    ) -> tuple[Tensor, TensorShard]:
+        weight, stored = self._parameters.by_name[name], self._metadata["tensors"][_state_key(name, key)]
         dtype = parse_dtype(stored["dtype"])
-        if split:
+        if is_sharded:
             value = torch.zeros_like(weight, dtype=dtype)
-            return value, self._trained.piece(name, value)
+            return value, self._parameters.shard(name, value)
         on_device = stored["shape"] or group.get("fused") or group.get("capturable")  # torch's rule for counters
         value = torch.zeros(stored["shape"], dtype=dtype, device=weight.device if on_device else "cpu")
         if isinstance(weight, DTensor) and value.ndim:
             return DTensor.from_local(value, weight.device_mesh), TensorShard.unsharded(value)
         return value, TensorShard.unsharded(value)
 
-    def _origin(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
-        """The record and the place in it of the saved group that one of ours continues."""
+    def _find_saved_group(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
+        """Returns the saved record, and the index in it, of the group that the parameter group `index` continues."""
         for name in names:
-            if name not in self._homes and name not in self._new and self._trained.parameters[name].requires_grad:
+            if (
+                name not in self._saved_group_of
+                and name not in self._new_names
+                and self._parameters.by_name[name].requires_grad
+            ):
                 raise FullpipeError(
                     f"the optimizer in {self._path} did not train {name}; "
                     "give this one the same parameters, or load without an optimizer."
                 )
-        known = [name for name in names if name in self._homes]
-        if not known:  # an empty group has only its place to go by
-            saved = min(self._records, key=lambda saved: len(saved["groups"]) != len(self._names))
+        known = [name for name in names if name in self._saved_group_of]
+        if not known:  # an empty group can be matched only by its index
+            saved = min(self._records, key=lambda saved: len(saved["groups"]) != len(self._group_names))
             return saved, min(index, len(saved["groups"]) - 1)
-        first = self._options(known[0])
+        first = self._saved_options(known[0])
         for name in known:
-            options = self._options(name)
+            options = self._saved_options(name)
             if key := next((key for key in first if repr(first[key]) != repr(options.get(key))), None):
                 raise FullpipeError(
                     f"{known[0]} and {name} share a parameter group here, but in {self._path} their {key} is "
                     f"{first[key]} and {options.get(key)}; build the groups as they were."
                 )
-        return self._homes[known[0]]
+        return self._saved_group_of[known[0]]
 
-    def _check_outside(self) -> None:
+    def _check_non_model_shapes(self) -> None:
         tensors = self._metadata["tensors"]
         saved = [
-            tensors[f"{_OUTSIDE}{index}"]["shape"] for index in range(sum(k.startswith(_OUTSIDE) for k in tensors))
+            tensors[f"{_NON_MODEL_PREFIX}{index}"]["shape"]
+            for index in range(sum(k.startswith(_NON_MODEL_PREFIX) for k in tensors))
         ]
-        if saved != (ours := outside_shapes(self._optimizer)):
+        current = non_model_shapes(self._optimizer)
+        if saved != current:
             raise FullpipeError(
-                f"beside this pipeline's parameters, the optimizer has some of the shapes {ours!s:.200}, and the one "
-                f"in {self._path} had {saved!s:.200}; "
+                f"beside this pipeline's parameters, the optimizer has some of the shapes {current!s:.200}, and "
+                f"the one in {self._path} had {saved!s:.200}; "
                 "build it from pipe.parameters() and the same parameters of the loss."
             )
 
-    def _options(self, name: str) -> Any:
-        saved, index = self._homes[name]
+    def _saved_options(self, name: str) -> Any:
+        saved, index = self._saved_group_of[name]
         return decode(saved["groups"][index]["options"])
 
-    def _check_kind(self, what: str, saved: dict[str, Any] | None, ours: object) -> None:
+    def _check_kind(self, what: str, saved: dict[str, Any] | None, current: object) -> None:
         if saved is None:
             raise FullpipeError(f"{self._path} was saved without a {what}; load it without one.")
-        if saved["kind"] != type(ours).__name__:
+        if saved["kind"] != type(current).__name__:
             raise FullpipeError(
-                f"the {what} in {self._path} is {saved['kind']}, but this one is {type(ours).__name__}; "
+                f"the {what} in {self._path} is {saved['kind']}, but this one is {type(current).__name__}; "
                 f"use {saved['kind']}, or load without the {what}."
             )
 
 
-def _key(name: str, key: Any) -> str:
+def _state_key(name: str, key: Any) -> str:
     return f"optimizer/{name}/{key}"
 
 
-def _names(trained: _NamedParameters, optimizer: Optimizer) -> list[list[str]]:
-    names = {id(weight): name for name, weight in trained.parameters.items()}
-    return [[names[id(w)] for w in group["params"] if id(w) in names] for group in optimizer.param_groups]
-
-
-def _split_alike(value: Tensor, weight: Tensor) -> bool:
+def _is_sharded_like(value: Tensor, weight: Tensor) -> bool:
     return value.shape == weight.shape and getattr(value, "placements", None) == getattr(weight, "placements", None)
 
 
-def _regroup(states: list[dict[str, Any]], places: list[int]) -> dict[str, Any]:
-    """A scheduler's state for our groups, of which number i was group `places[i]` under `states[i]`."""
+def _regroup_scheduler_state(states: list[dict[str, Any]], indices: list[int]) -> dict[str, Any]:
+    """Returns a scheduler's state for the current groups, where group i was group `indices[i]` in `states[i]`."""
     state = dict(states[0])
-    for key in state.keys() & _PER_GROUP:
-        state[key] = [saved[key][place] for saved, place in zip(states, places, strict=True)]
+    for key in state.keys() & _PER_GROUP_KEYS:
+        state[key] = [saved[key][index] for saved, index in zip(states, indices, strict=True)]
     if "_schedulers" in state:
         parts = zip(*(saved["_schedulers"] for saved in states), strict=True)
-        state["_schedulers"] = [_regroup(list(part), places) for part in parts]
+        state["_schedulers"] = [_regroup_scheduler_state(list(part), indices) for part in parts]
     return state

@@ -1,4 +1,4 @@
-"""Save a training's state. The ranks agree on who writes what and copy it; the writing may then go on in a thread."""
+"""Saves a checkpoint. The ranks agree on who writes which shard, and may then write in a background thread."""
 
 import atexit
 import json
@@ -27,14 +27,14 @@ from fullpipe.launch import watchdog
 
 @dataclass
 class _SavePlan:
-    """What a rank tells the others."""
+    """What one rank could write, which it tells all other ranks."""
 
     trained: list[str]
-    boxes: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # key, offsets, bytes
-    record: dict[str, Any] | None = None
-    state: dict[str, Any] = field(default_factory=dict)
-    outside: list[list[int]] = field(default_factory=list)  # the shapes of the optimizer's other parameters
-    mark: str = ""
+    shards: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # key, offsets, bytes
+    optimizer: dict[str, Any] | None = None
+    optimizer_state: dict[str, Any] = field(default_factory=dict)
+    non_model_shapes: list[list[int]] = field(default_factory=list)
+    suffix: str = ""  # of the new files' names; only rank 0 sets it and `failure`
     failure: str | None = None
 
 
@@ -48,48 +48,48 @@ def save_checkpoint(
     background: bool,
     overwrite: bool,
 ) -> Future[None]:
-    """Collective. Bad arguments are refused at once, on all ranks."""
+    """Saves the weights, optimizer and scheduler. Collective; bad arguments raise at once, on all ranks."""
     mesh, target = state_shard.mesh, Path(path).expanduser().absolute()
     thread.wait()
     with mesh.sync_errors():
         thread.raise_failure()
-        optimizers.check_arguments(state_shard, optimizer, scheduler)
-        facts = {"model": state_shard.describe(), "randomness": list(randomness), "extra": _as_json(extra)}
+        optimizers.check_arguments(optimizer, scheduler)
+        metadata = {"model": state_shard.describe(), "randomness": list(randomness), "extra": _as_json(extra)}
     with mesh.sync_errors():
-        offer, pieces = _collect(state_shard, optimizer, scheduler)
+        plan, shards = _make_local_plan(state_shard, optimizer, scheduler)
     with mesh.sync_errors():
         if mesh.rank == 0:
             try:
-                offer.mark = folder.prepare_for_save(target, overwrite)
+                plan.suffix = folder.prepare_for_save(target, overwrite)
             except OSError as error:
-                offer.failure = _cannot(target, 0, error)
-    offers = mesh.all_gather_object(offer)
-    if any(other.outside != offer.outside for other in offers):
+                plan.failure = _failure_message(target, 0, error)
+    plans = mesh.all_gather_object(plan)
+    if any(other.non_model_shapes != plan.non_model_shapes for other in plans):
         raise FullpipeError(
             "the ranks' optimizers differ in the parameters that they hold beside the pipeline's; "
             "give each rank's the same parameters of the loss, in the same order."
         )
-    pieces = {key: pieces[key] for key in _assign(offers)[mesh.rank]}
+    shards = {key: shards[key] for key in _assign_writers(plans)[mesh.rank]}
     if background:
-        pieces = {key: replace(piece, tensor=piece.tensor.to("cpu", copy=True)) for key, piece in pieces.items()}
-    facts |= _merge(offers) if mesh.rank == 0 else {}
-    group = _own_group(dist.group.WORLD) if mesh.size > 1 else None
-    outcome = thread.run(lambda: _write(target, offers[0], pieces, facts, group), background)
-    if offers[0].failure:  # it fails at once, so the very next step can tell
+        shards = {key: replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for key, shard in shards.items()}
+    metadata |= _merge_metadata(plans) if mesh.rank == 0 else {}
+    group = _writer_group(dist.group.WORLD) if mesh.size > 1 else None
+    future = thread.run(lambda: _write(target, plans[0], shards, metadata, group), background)
+    if plans[0].failure:  # it fails at once, so the very next step can tell
         thread.wait()
-    return outcome
+    return future
 
 
 @cache
-def _own_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """The process group that is the writing thread's alone. Collective the first time."""
+def _writer_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Returns the Gloo group that only the writing thread uses. The first call is collective."""
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timedelta(minutes=30))
-    atexit.register(_own_group.cache_clear)
+    atexit.register(_writer_group.cache_clear)
     return group
 
 
 def _as_json(extra: Mapping[str, Any] | None) -> Any:
-    """A copy, since the caller's own may change while the thread writes."""
+    """Returns a JSON copy of `extra`, since the caller may change the original while the thread writes."""
     if extra is not None and not isinstance(extra, Mapping):
         raise FullpipeError(f"extra is a {type(extra).__name__}; pass a dict.")
     try:
@@ -100,29 +100,31 @@ def _as_json(extra: Mapping[str, Any] | None) -> Any:
         ) from error
 
 
-def _collect(
+def _make_local_plan(
     state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any
 ) -> tuple[_SavePlan, dict[str, TensorShard]]:
-    offer = _SavePlan([name for name, weight in state_shard.parameters.items() if weight.requires_grad])
-    pieces = state_shard.shards_to_save()
+    plan = _SavePlan([name for name, weight in state_shard.parameters.items() if weight.requires_grad])
+    shards = state_shard.shards_to_save()
     if optimizer is not None:
-        offer.state, state = optimizers.collect_state(state_shard, optimizer)
-        offer.record = optimizers.describe_optimizer(state_shard, optimizer, scheduler)
-        offer.outside = optimizers.outside_shapes(optimizer)
-        pieces |= state
-    storage.check_storable(pieces)
-    offer.boxes = [(k, p.offsets, p.tensor.nbytes) for k, p in pieces.items() if p.tensor.numel() or not prod(p.shape)]
-    return offer, pieces
+        plan.optimizer_state, state = optimizers.collect_state(state_shard, optimizer)
+        plan.optimizer = optimizers.describe_optimizer(state_shard, optimizer, scheduler)
+        plan.non_model_shapes = optimizers.non_model_shapes(optimizer)
+        shards |= state
+    storage.check_storable(shards)
+    for key, shard in shards.items():
+        if shard.tensor.numel() or not prod(shard.shape):
+            plan.shards.append((key, shard.offsets, shard.tensor.nbytes))
+    return plan, shards
 
 
-def _assign(offers: list[_SavePlan]) -> list[list[str]]:
-    """What each rank writes. Of the ranks that hold copies of a piece, the one with the least to write takes it."""
+def _assign_writers(plans: list[_SavePlan]) -> list[list[str]]:
+    """Returns the keys that each rank writes. A replicated shard goes to the holder with the least to write."""
     holders: dict[tuple[str, tuple[int, ...], int], list[int]] = {}
-    for rank, offer in enumerate(offers):
-        for box in offer.boxes:
-            holders.setdefault(box, []).append(rank)
-    keys: list[list[str]] = [[] for _ in offers]
-    loads = [0] * len(offers)
+    for rank, plan in enumerate(plans):
+        for shard_id in plan.shards:
+            holders.setdefault(shard_id, []).append(rank)
+    keys: list[list[str]] = [[] for _ in plans]
+    loads = [0] * len(plans)
     for (key, _, size), ranks in sorted(holders.items(), key=lambda item: (len(item[1]), -item[0][2])):
         writer = min(ranks, key=loads.__getitem__)
         keys[writer].append(key)
@@ -130,35 +132,39 @@ def _assign(offers: list[_SavePlan]) -> list[list[str]]:
     return keys
 
 
-def _merge(offers: list[_SavePlan]) -> dict[str, Any]:
+def _merge_metadata(plans: list[_SavePlan]) -> dict[str, Any]:
     return {
-        "trained": sorted({name for offer in offers for name in offer.trained}),
-        "optimizers": list({json.dumps(offer.record): offer.record for offer in offers if offer.record}.values()),
-        "optimizer_state": {name: entries for offer in offers for name, entries in offer.state.items()},
+        "trained": sorted({name for plan in plans for name in plan.trained}),
+        "optimizers": list({json.dumps(plan.optimizer): plan.optimizer for plan in plans if plan.optimizer}.values()),
+        "optimizer_state": {name: entries for plan in plans for name, entries in plan.optimizer_state.items()},
     }
 
 
 def _write(
-    path: Path, first: _SavePlan, pieces: dict[str, TensorShard], facts: dict[str, Any], group: dist.ProcessGroup | None
+    path: Path,
+    first_plan: _SavePlan,
+    shards: dict[str, TensorShard],
+    metadata: dict[str, Any],
+    group: dist.ProcessGroup | None,
 ) -> None:
-    if first.failure:
-        raise FullpipeError(first.failure)
+    if first_plan.failure:
+        raise FullpipeError(first_plan.failure)
     try:
-        storage.write(path, first.mark, pieces, facts, group)
+        storage.write(path, first_plan.suffix, shards, metadata, group)
     except CheckpointException as error:
         rank, cause = storage.first_failure(error)
-        raise FullpipeError(_cannot(path, rank, cause)) from cause
+        raise FullpipeError(_failure_message(path, rank, cause)) from cause
     except RuntimeError as error:
         raise FullpipeError(
             f"a rank was lost while saving {path} ({summarize_error(error)}); resume the run."
         ) from error
     finally:
-        pieces.clear()  # an error's traceback would keep the copies alive
-        _tidy(path, group)
+        shards.clear()  # an error's traceback would keep the copies alive
+        _clean_up(path, group)
 
 
-def _tidy(path: Path, group: dist.ProcessGroup | None) -> None:
-    """Remove the files of a failed save, or those of the checkpoint that was replaced, before any rank goes on."""
+def _clean_up(path: Path, group: dist.ProcessGroup | None) -> None:
+    """Removes the files of a failed save, or of the replaced checkpoint, before any rank goes on."""
     if group is None or group.rank() == 0:
         with suppress(OSError):
             folder.remove_unlisted_files(path)
@@ -168,7 +174,7 @@ def _tidy(path: Path, group: dist.ProcessGroup | None) -> None:
             watchdog.wait(group.barrier())
 
 
-def _cannot(path: Path, rank: int, cause: BaseException) -> str:
+def _failure_message(path: Path, rank: int, cause: BaseException) -> str:
     if isinstance(cause, FullpipeError):
         return str(cause)
     return (

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's planning and resharding, over safetensors and JSON in place of its pickles."""
+"""Writes and reads tensor shards with torch.distributed.checkpoint, as safetensors and JSON instead of pickles."""
 
 import json
 import warnings
@@ -23,7 +23,7 @@ from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.values import dtype_name, parse_dtype
 from fullpipe.errors import FullpipeError, summarize_error
 
-_CODES = {
+_SAFETENSORS_DTYPES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -33,12 +33,12 @@ _CODES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
-_ALONE = "torch.distributed is (disabled|unavailable)"
+_SINGLE_PROCESS_WARNING = "torch.distributed is (disabled|unavailable)"
 
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A box within a tensor of `shape`, which starts at `offsets`."""
+    """A rectangular shard that starts at `offsets` within a full tensor of `shape`."""
 
     tensor: Tensor
     offsets: tuple[int, ...]
@@ -46,6 +46,7 @@ class TensorShard:
 
     @classmethod
     def unsharded(cls, tensor: Tensor) -> "TensorShard":
+        """Returns the shard that covers all of `tensor`."""
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
     @property
@@ -53,49 +54,54 @@ class TensorShard:
         return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
 
 
-def check_storable(pieces: Mapping[str, TensorShard]) -> None:
-    for key, piece in pieces.items():
-        if dtype_name(piece.tensor.dtype) not in _CODES or piece.tensor.layout != torch.strided:
-            kind = f"{piece.tensor.layout} tensor of {piece.tensor.dtype}"
+def check_storable(shards: Mapping[str, TensorShard]) -> None:
+    """Raises FullpipeError if safetensors cannot store a shard's dtype or layout."""
+    for key, shard in shards.items():
+        if dtype_name(shard.tensor.dtype) not in _SAFETENSORS_DTYPES or shard.tensor.layout != torch.strided:
+            kind = f"{shard.tensor.layout} tensor of {shard.tensor.dtype}"
             raise FullpipeError(f"{key} is a {kind}, which safetensors cannot store; use a dense, real type.")
 
 
 def write(
-    path: Path, mark: str, pieces: Mapping[str, TensorShard], facts: dict[str, Any], group: dist.ProcessGroup | None
+    path: Path,
+    suffix: str,
+    shards: Mapping[str, TensorShard],
+    metadata: dict[str, Any],
+    group: dist.ProcessGroup | None,
 ) -> None:
-    """Collective. Rank 0 adds its `facts` and commits. Any rank's failure is a CheckpointException on all."""
-    warnings.filterwarnings("ignore", _ALONE)  # catch_warnings is not safe in a thread
-    writer = _Writer(path, mark, 0 if group is None else group.rank(), facts)
-    save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group, no_dist=group is None)
+    """Writes each rank's shards; rank 0 adds `metadata` and commits. A failure is a CheckpointException on all."""
+    warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)  # catch_warnings is not safe in a thread
+    writer = _Writer(path, suffix, 0 if group is None else group.rank(), metadata)
+    save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group, no_dist=group is None)
 
 
-def read(path: Path, tensors: Mapping[str, Any], pieces: Mapping[str, TensorShard]) -> None:
-    """Fill the pieces, however the tensors were split when they were saved. `tensors` is from the metadata."""
+def read(path: Path, tensors: Mapping[str, Any], shards: Mapping[str, TensorShard]) -> None:
+    """Reads into `shards`, resharding as needed. `tensors` is the index of stored tensors from the metadata."""
     try:
-        for key, piece in pieces.items():
-            if piece.tensor.numel():
-                _fill(path, key, tensors[key], piece)
+        for key, shard in shards.items():
+            if shard.tensor.numel():
+                _read_shard(path, key, tensors[key], shard)
     except Exception as error:  # safetensors has its own kind
         raise FullpipeError(f"cannot read {path} ({summarize_error(error)}); use an earlier checkpoint.") from error
 
 
-def _fill(path: Path, key: str, entry: Mapping[str, Any], piece: TensorShard) -> None:
+def _read_shard(path: Path, key: str, entry: Mapping[str, Any], shard: TensorShard) -> None:
     chunks = [dcp.ChunkStorageMetadata(torch.Size(c["offsets"]), torch.Size(c["sizes"])) for c in entry["chunks"]]
     properties = TensorProperties(parse_dtype(entry["dtype"]))
     stored = dcp.TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
-    for item in create_read_items_for_chunk_list(key, stored, [piece.chunk]):
+    for item in create_read_items_for_chunk_list(key, stored, [shard.chunk]):
         # Opened anew for each tensor, since the pages of a mapped file count as memory until it is closed.
         with safe_open(path / entry["chunks"][item.storage_index.index]["file"], "pt") as file, torch.no_grad():
-            target = piece.tensor[_box(item.dest_offsets, item.lengths)]
-            target.copy_(file.get_tensor(key)[_box(item.storage_offsets, item.lengths)])
+            target = shard.tensor[_slices(item.dest_offsets, item.lengths)]
+            target.copy_(file.get_tensor(key)[_slices(item.storage_offsets, item.lengths)])
 
 
-def _box(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
-    return tuple(slice(at, at + length) for at, length in zip(offsets, lengths, strict=True))
+def _slices(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
+    return tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))
 
 
 def first_failure(error: dcp.CheckpointException) -> tuple[int, BaseException]:
-    """The first rank that failed, and why. A signal's exception is raised as it is."""
+    """Returns the lowest rank that failed and its exception. A signal's exception is raised as it is."""
     rank = min(error.failures)
     cause = error.failures[rank][0]
     if not isinstance(cause, Exception):
@@ -104,26 +110,27 @@ def first_failure(error: dcp.CheckpointException) -> tuple[int, BaseException]:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Mapping[str, TensorShard]) -> None:
+    def __init__(self, shards: Mapping[str, TensorShard]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._pieces = pieces
+        self._shards = shards
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for key, piece in self._pieces.items():
-            data = TensorWriteData(piece.chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.shape))
-            items.append(dcp.WriteItem(MetadataIndex(key, piece.offsets), WriteItemType.SHARD, tensor_data=data))
+        for key, shard in self._shards.items():
+            data = TensorWriteData(shard.chunk, TensorProperties(shard.tensor.dtype), torch.Size(shard.shape))
+            items.append(dcp.WriteItem(MetadataIndex(key, shard.offsets), WriteItemType.SHARD, tensor_data=data))
         self.plan = dcp.SavePlan(items)
         return self.plan
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index.fqn].tensor
+        return self._shards[index.fqn].tensor
 
 
 class _Writer(dcp.StorageWriter):
-    def __init__(self, path: Path, mark: str, rank: int, facts: dict[str, Any]) -> None:
-        self._path, self._mark, self._facts = path, mark, facts
-        self._name = f"fullpipe-{rank:05d}{mark}.safetensors"
+    def __init__(self, path: Path, suffix: str, rank: int, metadata: dict[str, Any]) -> None:
+        self._path, self._suffix = path, suffix
+        self._metadata = metadata
+        self._name = f"fullpipe-{rank:05d}{suffix}.safetensors"
 
     # DCP asks for the next five, and this writer has no use for them.
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -144,30 +151,39 @@ class _Writer(dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
         tensors = {item.index.fqn: planner.resolve_data(item) for item in plan.items}
-        entry = folder.write_file(self._path / self._name, _safetensors(tensors)) if tensors else None
+        entry = folder.write_file(self._path / self._name, _stream_safetensors(tensors)) if tensors else None
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(i.index, tensors[i.index.fqn].nbytes, (self._name, entry)) for i in plan.items])
         return done
 
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        written = {result.index: result.storage_data for of_rank in results for result in of_rank}
+    def finish(self, dcp_metadata: Any, results: list[list[WriteResult]]) -> None:
+        written = {result.index: result.storage_data for rank_results in results for result in rank_results}
         tensors = {}
-        for key, stored in metadata.state_dict_metadata.items():
+        for key, stored in dcp_metadata.state_dict_metadata.items():
             chunks = [
-                {"file": written[MetadataIndex(key, c.offsets)][0], "offsets": list(c.offsets), "sizes": list(c.sizes)}
-                for c in stored.chunks
+                {
+                    "file": written[MetadataIndex(key, chunk.offsets)][0],
+                    "offsets": list(chunk.offsets),
+                    "sizes": list(chunk.sizes),
+                }
+                for chunk in stored.chunks
             ]
             tensors[key] = {"dtype": dtype_name(stored.properties.dtype), "shape": list(stored.size), "chunks": chunks}
-        folder.commit(self._path, self._mark, self._facts | {"tensors": tensors}, dict(written.values()))
+        folder.commit(self._path, self._suffix, self._metadata | {"tensors": tensors}, dict(written.values()))
 
 
-def _safetensors(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    """The file as a stream, so that it is hashed as it is written and one tensor at a time leaves the GPU."""
+def _stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """Yields a safetensors file in blocks, to be hashed as it is written. One tensor at a time leaves the GPU."""
     keys = sorted(tensors, key=lambda key: -tensors[key].element_size())  # keeps every tensor aligned
     header, end = {}, 0
     for key in keys:
-        tensor, start, end = tensors[key], end, end + tensors[key].nbytes
-        header[key] = {"dtype": _CODES[dtype_name(tensor.dtype)], "shape": tensor.shape, "data_offsets": [start, end]}
+        tensor = tensors[key]
+        start, end = end, end + tensor.nbytes
+        header[key] = {
+            "dtype": _SAFETENSORS_DTYPES[dtype_name(tensor.dtype)],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text

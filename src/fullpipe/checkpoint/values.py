@@ -1,4 +1,4 @@
-"""The Python values in optimizers, schedulers and adapter configs, as JSON that gives the same types back."""
+"""Encodes the Python values in optimizers, schedulers and adapter configs as JSON that preserves their types."""
 
 from collections import Counter
 from typing import Any
@@ -15,6 +15,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def parse_dtype(name: str) -> torch.dtype:
+    """Returns the torch dtype of a name such as "bfloat16"."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise FullpipeError(f"the checkpoint holds the type {name!r}, which this torch lacks; upgrade torch.")
@@ -22,7 +23,7 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def encode(value: Any, what: str) -> Any:
-    """Every JSON object in the result has one key, which names a type."""
+    """Returns `value` as JSON data, in which each object's one key names a type. `what` names the value in errors."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -45,6 +46,7 @@ def encode(value: Any, what: str) -> Any:
 
 
 def decode(value: Any) -> Any:
+    """Returns the Python value that `encode` turned into this JSON data."""
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):

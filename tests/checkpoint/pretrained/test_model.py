@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fullpipe.checkpoint.pretrained.model import save_pretrained
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.source import build_meta_model
-from fullpipe.models.loading.tensors import load_tensors
+from fullpipe.models.loading.tensors import TensorLoader
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 OPTIONS = {
@@ -45,7 +45,8 @@ def assert_opens_as(folder, model):
 def copy_by_stage(source, target, broken_rank=None):
     """Rank 0 copies block 0, rank 1 nothing, and rank 2 the rest. Returns the error, if there is one."""
     model, rank = build_meta_model(source), dist.get_rank()
-    tensors = load_tensors(source, model, [name for name in weights(model) if rank == (0 if ".0." in name else 2)])
+    names = [name for name in weights(model) if rank == (0 if ".0." in name else 2)]
+    tensors = TensorLoader(source, model).load(names) if names else {}
     try:
         save_pretrained(target / "elsewhere" if rank == broken_rank else target, model, tensors, dist.group.WORLD)
     except FullpipeError as error:

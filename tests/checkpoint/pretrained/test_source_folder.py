@@ -15,7 +15,7 @@ from fullpipe import Pipeline
 from fullpipe.checkpoint.pretrained.configs import apply_config_diff
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.checkpoint.pretrained.model import save_pretrained
-from fullpipe.checkpoint.pretrained.own_files import select_model_files
+from fullpipe.checkpoint.pretrained.side_files import select_model_files
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.names import original_names
 from fullpipe.models.loading.source import build_meta_model

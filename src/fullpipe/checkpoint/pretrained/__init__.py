@@ -1,1 +1,1 @@
-"""Folders that plain transformers and peft open, from a pipeline or a checkpoint."""
+"""Writes Hugging Face folders that plain transformers and peft load, from a pipeline or from a checkpoint."""

@@ -1,6 +1,6 @@
-"""Save a PEFT model's adapter, from all ranks, as a folder that peft opens.
+"""Saves a PEFT model's adapter from all ranks, as a folder that peft loads.
 
-peft reads an adapter from one file, so the ranks write their parts and rank 0 joins them.
+peft reads an adapter from one file, so the ranks write their parts and rank 0 merges them.
 """
 
 import warnings
@@ -12,9 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fullpipe.checkpoint.pretrained.casting import DtypeCaster
-from fullpipe.checkpoint.pretrained.gathering import gather_lazily
-from fullpipe.checkpoint.pretrained.writing import StagingFolder, weight_files, write_safetensors
+from fullpipe.checkpoint.pretrained.writing import (
+    DtypeCaster,
+    StagingFolder,
+    gather_lazily,
+    weight_files,
+    write_safetensors,
+)
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import BaseChanges, base_weight_name, import_peft
@@ -35,37 +39,39 @@ def save_adapter(
     writer: bool,
     base: Provenance,
 ) -> None:
-    """Write the active adapter, and any base weight that is trained. Collective: all ranks return, or all raise."""
+    """Writes the active adapter and any trained base weights. Collective: all ranks return, or all raise."""
     wanted = staging.run_on_rank_zero(lambda: adapter_names(model))
-    own = {name: tensor for name, tensor in tensors.items() if name in wanted or tensor.requires_grad}
+    to_save = {name: tensor for name, tensor in tensors.items() if name in wanted or tensor.requires_grad}
     if cast.dtype is not None:
-        # Each rank tries its own slices first, since one may overflow where no other does.
+        # Each rank tries its own shards first, since one may overflow where no other does.
         dtypes: dict[str, torch.dtype] = {}
         staging.run_on_all_ranks(
-            lambda: dtypes.update({name: _dtype_for(cast, name, local_tensor(t.detach())) for name, t in own.items()})
+            lambda: dtypes.update(
+                {name: _dtype_for(cast, name, local_tensor(t.detach())) for name, t in to_save.items()}
+            )
         )
-        own = {name: tensor.detach().to(dtypes[name]) for name, tensor in own.items()}
-    staging.run_on_rank_zero(lambda: _check_folder(staging.folder))
+        to_save = {name: tensor.detach().to(dtypes[name]) for name, tensor in to_save.items()}
+    staging.run_on_rank_zero(lambda: _check_holds_no_model(staging.folder))
     with staging.transaction(overwrite):
-        staging.run_on_all_ranks(lambda: _write_part(staging, own, writer))
-        staging.run_on_rank_zero(lambda: _join(staging.path, model, base))
+        staging.run_on_all_ranks(lambda: _write_part(staging, to_save, writer))
+        staging.run_on_rank_zero(lambda: _merge_parts(staging.path, model, base))
 
 
 def _dtype_for(cast: DtypeCaster, name: str, tensor: Tensor) -> torch.dtype:
     return cast(name, tensor, names=[base_weight_name(name) or name]).dtype
 
 
-def _check_folder(folder: Path) -> None:
+def _check_holds_no_model(folder: Path) -> None:
     if folder.is_dir() and any(not file.name.startswith("adapter_") for file in weight_files(folder)):
         raise FullpipeError(f"{folder} holds a whole model, which an adapter cannot replace; use another folder.")
 
 
-def _select(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What peft stores of these values, under its own keys."""
+def _peft_state_dict(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the entries that peft would save, under its keys, if the model's weights had these values."""
     state = {alias: values[name] for name, (_, aliases) in state_with_aliases(model).items() for alias in aliases}
     # peft would store a grown embedding again beside the adapter's own copy of it.
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embeddings = False if all(hasattr(layer, "modules_to_save") for layer in ends) else "auto"
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = False if all(hasattr(layer, "modules_to_save") for layer in layers) else "auto"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers`|Could not find a config file")
         selected: dict[str, Tensor] = import_peft().get_peft_model_state_dict(
@@ -74,33 +80,37 @@ def _select(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
     return selected
 
 
-def _blanks(model: Any) -> dict[str, Tensor]:
+def _meta_state(model: Any) -> dict[str, Tensor]:
     return {name: torch.empty(tensor.shape, device="meta") for name, (tensor, _) in state_with_aliases(model).items()}
 
 
 def adapter_names(model: Any) -> set[str]:
-    blanks = _blanks(model)
-    selected = _select(model, blanks)
+    """Returns the names of the model's weights that its saved adapter holds."""
+    state = _meta_state(model)
+    selected = _peft_state_dict(model, state)
     chosen = set(map(id, selected.values()))
-    own = {name for name, blank in blanks.items() if id(blank) in chosen or model.active_adapters[0] in name.split(".")}
-    return own | BaseChanges.of(model).weights
+    names = {
+        name for name, tensor in state.items() if id(tensor) in chosen or model.active_adapters[0] in name.split(".")
+    }
+    return names | BaseChanges.of(model).weights
 
 
 def _write_part(staging: StagingFolder, tensors: dict[str, Tensor], writer: bool) -> None:
-    with gather_lazily(tensors) as whole:
+    with gather_lazily(tensors) as gathered:
         if writer:
             staging.check_shared()
             save_file(
-                {name: tensor.cpu().contiguous() for name, tensor in whole}, staging.path / f"{staging.rank}.part"
+                {name: tensor.cpu().contiguous() for name, tensor in gathered}, staging.path / f"{staging.rank}.part"
             )
 
 
-def _join(staging: Path, model: Any, base: Provenance) -> None:
+def _merge_parts(staging: Path, model: Any, base: Provenance) -> None:
+    """Merges the ranks' part files into the adapter's weight file, and writes its configs."""
     values: dict[str, Tensor] = {}
     for part in list(staging.glob("*.part")):
         values |= {name: tensor.clone() for name, tensor in load_file(part).items()}
         part.unlink()
-    entries = _select(model, _blanks(model) | values)
+    entries = _peft_state_dict(model, _meta_state(model) | values)
     if absent := [key for key, tensor in entries.items() if tensor.is_meta]:
         raise FullpipeError(f"no rank was given the adapter's {absent[0]} to save; give each weight to one rank.")
     # peft leaves out base weights that were unfrozen by hand, but loads them if they are there.

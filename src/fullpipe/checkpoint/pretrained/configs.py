@@ -1,27 +1,31 @@
-"""The configs of a saved model: the source's own JSON, changed only where the model differs from it."""
+"""Writes a saved model's configs: the source's JSON with the model's changes, and without paths or access tokens."""
 
 import json
+from contextlib import suppress
 from copy import deepcopy
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from fullpipe.checkpoint.pretrained.private import redact, redact_file
+from fullpipe.checkpoint.values import dtype_name
 from fullpipe.models.loading.files import CONFIG_NAME, GENERATION_CONFIG_NAME
 from fullpipe.models.loading.remote_code import save_remote_code
 
 Fields = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_INCIDENTAL = (*_DTYPE_KEYS, "architectures", "transformers_version", "_name_or_path", "_from_model_config")
+_IGNORED_KEYS = (*_DTYPE_KEYS, "architectures", "transformers_version", "_name_or_path", "_from_model_config")
+
+_SECRET_KEYS = ("token", "use_auth_token", "hf_token", "hub_token")
+_PATH_KEY_SUFFIXES = ("name_or_path", "_file", "cache_dir")  # transformers records paths under such keys
 
 
 def write_model_configs(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """For a model that has no source."""
+    """Writes the config, generation config and remote code from the model itself, for a model without a source."""
     config = deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [type(model).__name__]
     _set_dtype(config, dtype)
     save_remote_code(model, folder, config)
     config.save_pretrained(folder)
@@ -32,26 +36,25 @@ def write_model_configs(folder: Path, model: PreTrainedModel, dtype: torch.dtype
 
 
 def write_configs(folder: Path, config: Fields, generation: Fields | None) -> None:
+    """Writes config.json and, if it is given, generation_config.json, both redacted."""
     for name, fields in ((CONFIG_NAME, config), (GENERATION_CONFIG_NAME, generation)):
         if fields is not None:
             (folder / name).write_text(json.dumps(redact(fields), indent=2) + "\n", encoding="utf-8")
 
 
 def changed_config(stored: Fields, before: PreTrainedConfig, after: PreTrainedConfig, text_only: bool) -> Fields:
-    """`stored`, which transformers read as `before`, with what sets `after` apart."""
-    old, new = _fields(before), _fields(after)
-    return (
-        apply_config_diff(stored, {"text_config": old}, {"text_config": new})
-        if text_only
-        else apply_config_diff(stored, old, new)
-    )
+    """Returns the JSON `stored`, which transformers read as `before`, with the changes that lead to `after`."""
+    old, new = _to_fields(before), _to_fields(after)
+    if text_only:
+        old, new = {"text_config": old}, {"text_config": new}
+    return apply_config_diff(stored, old, new)
 
 
 def changed_generation_config(
     stored: Fields | None, config: Fields, before: GenerationConfig, after: GenerationConfig
 ) -> Fields | None:
-    """A source without the file gets one only if there is something to say."""
-    old, new = _fields(before), _fields(after)
+    """Returns the generation config's JSON with the changes to `after`, or None without a file or changes."""
+    old, new = _to_fields(before), _to_fields(after)
     if stored is not None:
         return apply_config_diff(stored, old, new)
     if not apply_config_diff({}, old, new):
@@ -62,9 +65,10 @@ def changed_generation_config(
 
 
 def apply_config_diff(stored: Fields, old: Fields, new: Fields) -> Fields:
+    """Returns `stored` with each field that differs between `old` and `new` set to its new value."""
     result = dict(stored)
     for key, value in new.items():
-        if key in _INCIDENTAL or value == old.get(key):
+        if key in _IGNORED_KEYS or value == old.get(key):
             continue
         if not key.endswith("_config") or not isinstance(value, dict) or not isinstance(old.get(key), dict):
             result[key] = value
@@ -77,23 +81,24 @@ def apply_config_diff(stored: Fields, old: Fields, new: Fields) -> Fields:
     return result
 
 
-def with_dtype(config: Fields, dtype: torch.dtype, state: bool) -> Fields:
-    """Change the type wherever the config names one. With `state`, also name it where transformers would guess."""
+def with_dtype(config: Fields, dtype: torch.dtype, add_if_absent: bool) -> Fields:
+    """Returns the config with every dtype field changed. `add_if_absent` adds one where transformers would guess."""
     result = {
-        key: with_dtype(value, dtype, state and key == "text_config")
+        key: with_dtype(value, dtype, add_if_absent and key == "text_config")
         if key.endswith("_config") and isinstance(value, dict)
         else value
         for key, value in config.items()
     }
-    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if state else [])
-    return result | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if add_if_absent else [])
+    return result | dict.fromkeys(keys, dtype_name(dtype))
 
 
 def has_dtype(config: Fields) -> bool:
+    """Returns whether the config names a dtype at its top level."""
     return any(config.get(key) for key in _DTYPE_KEYS)
 
 
-def _fields(config: PreTrainedConfig | GenerationConfig) -> Fields:
+def _to_fields(config: PreTrainedConfig | GenerationConfig) -> Fields:
     fields: Fields = json.loads(config.to_json_string(use_diff=False))
     return fields
 
@@ -101,5 +106,39 @@ def _fields(config: PreTrainedConfig | GenerationConfig) -> Fields:
 def _set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
     config.dtype = dtype
     for name in config.sub_configs:
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+        part = getattr(config, name, None)
+        if isinstance(part, PreTrainedConfig):
             _set_dtype(part, dtype)
+
+
+def redact(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config without absolute paths, and without top-level access tokens. A nested "token" is none."""
+    return _without_paths({k: v for k, v in fields.items() if not (k in _SECRET_KEYS and isinstance(v, str))})
+
+
+def read_redacted(path: Path) -> bytes:
+    """Returns a JSON file's bytes, unchanged unless `redact` finds something to remove."""
+    content = path.read_bytes()
+    with suppress(ValueError):
+        fields = json.loads(content)
+        if isinstance(fields, dict) and redact(fields) != fields:
+            return json.dumps(redact(fields), indent=2).encode() + b"\n"
+    return content
+
+
+def redact_file(path: Path) -> None:
+    """Removes absolute paths and access tokens from a JSON file in place, if it exists."""
+    if path.is_file() and (redacted := read_redacted(path)) != path.read_bytes():
+        path.write_bytes(redacted)
+
+
+def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if not (key.endswith(_PATH_KEY_SUFFIXES) and isinstance(value, str) and _is_absolute(value))
+    }
+
+
+def _is_absolute(path: str) -> bool:
+    return PurePosixPath(path).is_absolute() or PureWindowsPath(path).is_absolute()

@@ -1,7 +1,7 @@
-"""Save a model whose weights are spread over ranks as a folder that plain transformers opens.
+"""Saves a model that is sharded over ranks as a folder that plain transformers loads.
 
-Ranks write their shards into a hidden folder inside the target, which they must all see. Once every shard is whole,
-rank 0 swaps them in for the old weights. A model that has a source becomes that folder with new weights.
+Ranks write their files into a hidden folder inside the target, which they must all see. Once all are complete, rank 0
+swaps them in for the old weights. A model that has a source becomes a copy of that folder with new weights.
 """
 
 import json
@@ -20,13 +20,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fullpipe.checkpoint.pretrained.adapter import save_adapter
-from fullpipe.checkpoint.pretrained.casting import DtypeCaster
 from fullpipe.checkpoint.pretrained.configs import write_model_configs
-from fullpipe.checkpoint.pretrained.gathering import any_sliced, gather_lazily
-from fullpipe.checkpoint.pretrained.inventory import SourceInventory, SourceLostError, is_missing_folder
-from fullpipe.checkpoint.pretrained.source import SourceFolder
-from fullpipe.checkpoint.pretrained.source_weights import SourceWeights
-from fullpipe.checkpoint.pretrained.writing import StagingFolder, write_safetensors
+from fullpipe.checkpoint.pretrained.source import (
+    SourceFolder,
+    SourceInventory,
+    SourceLostError,
+    SourceWeights,
+    is_missing_folder,
+)
+from fullpipe.checkpoint.pretrained.writing import DtypeCaster, StagingFolder, gather_lazily, write_safetensors
+from fullpipe.distributed.dtensors import is_sharded
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import is_peft
@@ -36,7 +39,7 @@ from fullpipe.models.loading.source import is_config_only
 from fullpipe.models.loading.tensors import tied_names
 from fullpipe.models.parts import tower_names
 
-_Held = list[dict[str, tuple[torch.dtype, int]]]  # for each rank, the type and size of the weights that it writes
+_WeightsByRank = list[dict[str, tuple[torch.dtype, int]]]  # the dtype and numel of each weight that a rank writes
 
 MAX_SHARD_BYTES = 2 * 1024**3
 # A writer holds a shard until it is written, so gathered weights go out in at least about this many.
@@ -45,7 +48,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _ShardFile:
     filename: str
     keys: list[str]
     nbytes: int
@@ -70,16 +73,16 @@ def save_pretrained(
     inventory: SourceInventory | None = None,
     provenance: Provenance | None = None,
 ) -> None:
-    """Write this rank's entries of the state dict. Collective over `group`: all ranks return, or all raise.
+    """Writes this rank's entries of the state dict. Collective over `group`: all ranks return, or all raise.
 
-    `model` gives the config and the checkpoint's layout; its own weights are not read. Between them the writers pass
-    each weight once. Ranks that hold slices or copies of a writer's weights pass the same names in the same order, with
-    `writer=False`; DTensors are gathered a block at a time. A shard exceeds `max_shard_bytes` only if it is a single
-    tensor. Of a PEFT model only the adapter is written. With `read`, `tensors` are only blanks, and a whole model's
-    weights are asked for by name as they are written.
+    `model` gives the config and the key layout; its own weights are not read. Between them the writers pass each weight
+    once. Ranks that hold shards or copies of a writer's weights pass the same names in the same order, with
+    `writer=False`; DTensors are gathered a block at a time. A file exceeds `max_shard_bytes` only if it holds a single
+    tensor. Of a PEFT model only the adapter is written. With `read`, `tensors` are meta tensors, and a full model's
+    weights are read by name as they are written.
 
-    `source` is the hub name or folder that the model was read from. With `source_dtypes` each tensor gets the type that
-    it has there, and `dtype` overrides those types. With `keep_side_files` none that `path` already has is replaced.
+    `source` is the hub name or folder that the model was read from. With `source_dtypes` each tensor gets the dtype
+    that it has there, and `dtype` overrides those. With `keep_side_files`, no side file in `path` is replaced.
     `had_weights` says that the source was more than a config when the model was read, and rank 0's `inventory` what it
     had then: a source that has lost any of that is a `SourceLostError`. An adapter records rank 0's `provenance`.
     """
@@ -89,106 +92,118 @@ def save_pretrained(
     cast = DtypeCaster(model, dtype)
     if is_peft(model):
         return save_adapter(staging, model, tensors, cast, overwrite, writer, provenance or Provenance())
-    held = staging.run_on_all_ranks(
+    by_rank = staging.run_on_all_ranks(
         lambda: {name: (t.dtype, t.numel()) for name, t in tensors.items()} if writer else {}
     )
-    names = [name for part in held for name in part]
-    _check_whole(model, names)
-    if any_sliced(tensors):
-        whole_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
-        max_shard_bytes = min(max_shard_bytes, whole_bytes // _GATHERED_SHARDS)
+    names = [name for part in by_rank for name in part]
+    _check_each_weight_once(model, names)
+    if any(map(is_sharded, tensors.values())):
+        full_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+        max_shard_bytes = min(max_shard_bytes, full_bytes // _GATHERED_SHARDS)
 
-    def write() -> list[_Shard]:
-        blocks = _blocks(model, tensors, set(names), as_source=weights is not None)
-        with gather_lazily({key: tensor for block in blocks for key, tensor in block.items()}) as whole:
+    def write() -> list[_ShardFile]:
+        blocks = _group_by_block(model, tensors, set(names), use_source_keys=weights is not None)
+        with gather_lazily({key: tensor for block in blocks for key, tensor in block.items()}) as gathered:
             if not writer:
                 return []
             if read is not None:
-                name_of = {id(blank): name for name, blank in tensors.items()}
-                whole = ((key, read(name_of[id(blank)])) for block in blocks for key, blank in block.items())
+                name_of = {id(meta_tensor): name for name, meta_tensor in tensors.items()}
+                gathered = (
+                    (key, read(name_of[id(meta_tensor)])) for block in blocks for key, meta_tensor in block.items()
+                )
             # A block at a time, because conversions copy.
-            parts = ({key: tensor.cpu() for key, tensor in islice(whole, len(block))} for block in blocks)
+            parts = ({key: tensor.cpu() for key, tensor in islice(gathered, len(block))} for block in blocks)
             if weights is not None:
-                entries = weights.entries(parts, _untrained(model, tensors), cast, as_stored)
+                entries = weights.entries(parts, _untrained_names(model, tensors), cast, keeps_source_dtypes)
             else:
                 parts = ({key: cast(key, tensor) for key, tensor in part.items()} for part in parts)
                 entries = chain.from_iterable(compat.to_checkpoint_layout(model, part).items() for part in parts)
             return _write_shards(staging, entries, max_shard_bytes)
 
-    def describe(shards: list[_Shard]) -> None:
-        _name_shards(staging.path, shards)
+    def write_metadata(shards: list[_ShardFile]) -> None:
+        _rename_and_index_shards(staging.path, shards)
         stored = sum((shard.elements for shard in shards), Counter[torch.dtype]())
-        if beside is None:
+        if source_folder is None:
             return write_model_configs(staging.path, model, dtype or stored.most_common(1)[0][0])
-        main = dtype or (stored.most_common(1)[0][0] if as_stored else _main_dtype(held))
-        mixed = set(stored) != {main}
-        beside.write(staging.path, main, retyped=not as_stored, mixed=mixed, replace=not keep_side_files)
+        main_dtype = dtype or (stored.most_common(1)[0][0] if keeps_source_dtypes else _most_common_dtype(by_rank))
+        mixed = set(stored) != {main_dtype}
+        source_folder.write(
+            staging.path, main_dtype, retyped=not keeps_source_dtypes, mixed=mixed, replace=not keep_side_files
+        )
 
-    opened = (None, None, []) if source is None else _open(source, model, held, staging, had_weights, inventory)
-    weights, beside, notes = opened
-    as_stored = source_dtypes and dtype is None and weights is not None
+    opened = (
+        (None, None, []) if source is None else _open_source(source, model, by_rank, staging, had_weights, inventory)
+    )
+    weights, source_folder, notes = opened
+    keeps_source_dtypes = source_dtypes and dtype is None and weights is not None
     with staging.transaction(overwrite):
         shards = [shard for shards in staging.run_on_all_ranks(write) for shard in shards]
-        staging.run_on_rank_zero(lambda: describe(shards))
+        staging.run_on_rank_zero(lambda: write_metadata(shards))
     for note in notes if staging.rank == 0 else ():
         warnings.warn(note, stacklevel=2)
 
 
-def _open(
+def _open_source(
     source: str,
     model: PreTrainedModel,
-    held: _Held,
+    by_rank: _WeightsByRank,
     staging: StagingFolder,
     had_weights: bool,
     inventory: SourceInventory | None,
 ) -> tuple[SourceWeights | None, SourceFolder | None, list[str]]:
-    """Collective. A source that cannot be read stops the save, unless it had nothing that the model lacks."""
-    rank, folder = staging.rank, staging.folder
-    weights, beside = None, None
+    """Returns the source's weights, its other files, and warnings. Collective.
 
-    def attempt() -> str | None:
-        nonlocal weights, beside
+    Raises SourceLostError if the source cannot be read, unless it had nothing that the model lacks.
+    """
+    rank, folder = staging.rank, staging.folder
+    weights, source_folder = None, None
+
+    def try_open() -> str | None:
+        nonlocal weights, source_folder
         if is_missing_folder(source):
             return "it no longer exists."
         try:
             if inventory is not None:
                 inventory.check(source)
             if not is_config_only(source):
-                first = rank == next(index for index, part in enumerate(held) if part)
-                weights = SourceWeights(source, model, {name for part in held for name in part}, held[rank], first)
+                first = rank == next(index for index, part in enumerate(by_rank) if part)
+                weights = SourceWeights(
+                    source, model, {name for part in by_rank for name in part}, by_rank[rank], first
+                )
             elif had_weights and rank == 0 and inventory is None:
                 return "it has lost its weight files."
-            beside = SourceFolder(source, model, folder) if rank == 0 else None
+            source_folder = SourceFolder(source, model, folder) if rank == 0 else None
         except FullpipeError as error:
             return str(error)
         return None
 
-    as_transformers = f"{folder} has the names and types that transformers gives, since {source}"
-    if reason := next(filter(None, staging.run_on_all_ranks(attempt)), None):
+    fallback_note = f"{folder} has the names and types that transformers gives, since {source}"
+    if reason := next(filter(None, staging.run_on_all_ranks(try_open)), None):
         if staging.run_on_rank_zero(lambda: inventory is not None and inventory.is_empty):
-            return None, None, [f"{as_transformers} cannot be read: {reason}"]
+            return None, None, [f"{fallback_note} cannot be read: {reason}"]
         raise SourceLostError(
             f"{folder} would not be a whole model without the other files and tensors of {source}: {reason}"
         )
-    if beside and had_weights and weights is None:
-        beside.notes.append(f"{as_transformers} has lost its weight files.")
-    return weights, beside, beside.notes if beside else []
+    if source_folder and had_weights and weights is None:
+        source_folder.notes.append(f"{fallback_note} has lost its weight files.")
+    return weights, source_folder, source_folder.notes if source_folder else []
 
 
-def _main_dtype(held: _Held) -> torch.dtype:
-    """The type in which the ranks hold most of the weights."""
+def _most_common_dtype(by_rank: _WeightsByRank) -> torch.dtype:
+    """Returns the floating-point dtype in which the ranks hold the most elements."""
     elements: Counter[torch.dtype] = Counter()
-    for dtype, count in chain.from_iterable(part.values() for part in held):
+    for dtype, count in chain.from_iterable(part.values() for part in by_rank):
         elements[dtype] += count * dtype.is_floating_point
     return elements.most_common(1)[0][0]
 
 
-def _untrained(model: PreTrainedModel, tensors: dict[str, Tensor]) -> set[str]:
+def _untrained_names(model: PreTrainedModel, tensors: dict[str, Tensor]) -> set[str]:
     towers = tuple(f"{name}." for name in tower_names(model))
     return {name for name, tensor in tensors.items() if not tensor.requires_grad or f"{name}.".startswith(towers)}
 
 
-def _check_whole(model: PreTrainedModel, names: list[str]) -> None:
+def _check_each_weight_once(model: PreTrainedModel, names: list[str]) -> None:
+    """Raises FullpipeError unless `names` has each of the model's weights exactly once, and nothing else."""
     counts, tied = Counter(names), tied_names(model)
     for name, count in counts.items():
         if name not in tied:
@@ -200,24 +215,24 @@ def _check_whole(model: PreTrainedModel, names: list[str]) -> None:
             raise FullpipeError(f"no rank was given {name} to save; give each weight to one rank.")
 
 
-def _blocks(
-    model: PreTrainedModel, tensors: dict[str, Tensor], saved: set[str], as_source: bool
+def _group_by_block(
+    model: PreTrainedModel, tensors: dict[str, Tensor], saved: set[str], use_source_keys: bool
 ) -> list[dict[str, Tensor]]:
-    """The tensors to store, in groups that a conversion may join: a block's, or else those of sibling modules."""
+    """Returns the tensors to save, grouped as a key conversion may fuse them: by block, or else by parent module."""
     ties = compat.declared_ties(model)
     blocks: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        if compat.is_never_saved(model, name) and not as_source:
+        if compat.is_never_saved(model, name) and not use_source_keys:
             continue
-        key = ties[name] if name in ties and ties[name] not in saved and not as_source else name
+        key = ties[name] if name in ties and ties[name] not in saved and not use_source_keys else name
         block = re.match(r".*?\.\d+\.", key)
         blocks.setdefault(block[0] if block else key.rsplit(".", 2)[0], {})[key] = tensor
     return list(blocks.values())
 
 
-def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_Shard]:
+def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_ShardFile]:
     staging.check_shared()
-    shards: list[_Shard] = []
+    shards: list[_ShardFile] = []
     batch: dict[str, Tensor] = {}
     size = 0
     for key, tensor in entries:
@@ -231,17 +246,17 @@ def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]],
     return shards
 
 
-def _write_shard(path: Path, tensors: dict[str, Tensor]) -> _Shard:
+def _write_shard(path: Path, tensors: dict[str, Tensor]) -> _ShardFile:
     write_safetensors(path, tensors)
     elements: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         if tensor.is_floating_point():
             elements[tensor.dtype] += tensor.numel()
-    return _Shard(path.name, list(tensors), sum(tensor.nbytes for tensor in tensors.values()), elements)
+    return _ShardFile(path.name, list(tensors), sum(tensor.nbytes for tensor in tensors.values()), elements)
 
 
-def _name_shards(staging: Path, shards: list[_Shard]) -> None:
-    """Give the shards their final names, and write the index beside them."""
+def _rename_and_index_shards(staging: Path, shards: list[_ShardFile]) -> None:
+    """Gives the weight files their final names, and writes their index if there are several."""
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         filename = WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"

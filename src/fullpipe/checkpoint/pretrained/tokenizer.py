@@ -1,4 +1,4 @@
-"""The tokenizer of a saved model or adapter."""
+"""Loads a source's tokenizer, and fixes up the tokenizer of a saved model or adapter."""
 
 import json
 from contextlib import suppress
@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.checkpoint.pretrained.own_files import TOKENIZER_FILES
-from fullpipe.checkpoint.pretrained.private import redact_file
+from fullpipe.checkpoint.pretrained.configs import redact_file
+from fullpipe.checkpoint.pretrained.side_files import TOKENIZER_FILES
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.files import PinnedSource, read_json
@@ -18,7 +18,7 @@ _CONFIG = "tokenizer_config.json"
 
 
 def load_source_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    """Its error is only the reason, for the caller to put into a sentence."""
+    """Returns the tokenizer of a folder or hub model. Its FullpipeError is a phrase for the caller's sentence."""
     try:
         tokenizer = read_tokenizer(repo_or_folder(source))
     except Exception as error:  # each tokenizer backend has its own kinds, plain Exception among them
@@ -29,11 +29,12 @@ def load_source_tokenizer(source: str) -> PreTrainedTokenizerBase:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
+    """Returns the tokenizer's files and chat templates in a folder."""
     return sorted({path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()})
 
 
 def finalize_tokenizer(folder: Path, model: Any, trusted: bool) -> None:
-    """Make the tokenizer in `folder`, if there is one, fit to publish, and have it pad as a classifier was trained."""
+    """Redacts the tokenizer's config in `folder`, if there is one, and sets a classifier's padding token in it."""
     redact_file(folder / _CONFIG)
     if is_classifier(model) and tokenizer_files(folder):
         with suppress(FullpipeError):  # without one that loads, no rows are padded by it either
@@ -42,7 +43,7 @@ def finalize_tokenizer(folder: Path, model: Any, trusted: bool) -> None:
 
 
 def _set_pad_token(folder: Path, tokenizer: PreTrainedTokenizerBase, pad: int | None) -> None:
-    """A classifier scores the last token that is not `pad`, so rows that are padded otherwise get other scores."""
+    """Makes the saved tokenizer pad with `pad`, since a classifier scores the last token that is not `pad`."""
     tokens = {number: token for token, number in tokenizer.get_vocab().items()}
     if pad is None or pad == tokenizer.pad_token_id or pad not in tokens:
         return

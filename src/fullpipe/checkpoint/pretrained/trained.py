@@ -1,4 +1,4 @@
-"""Save what a pipeline has trained. If that cannot be a whole model, it is kept as a checkpoint."""
+"""Implements `Pipeline.save_pretrained`, which falls back on a checkpoint if the model's source is lost."""
 
 import os
 import shlex
@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fullpipe.checkpoint.pretrained.inventory import SourceLostError
 from fullpipe.checkpoint.pretrained.model import save_pretrained
+from fullpipe.checkpoint.pretrained.source import SourceLostError
 from fullpipe.checkpoint.pretrained.tokenizer import finalize_tokenizer, tokenizer_files
 from fullpipe.checkpoint.pretrained.writing import StagingFolder
 from fullpipe.checkpoint.state_shard import StateShard
@@ -28,8 +28,9 @@ def save_trained_model(
     dtype: torch.dtype | None,
     source_dtypes: bool,
 ) -> None:
-    """Collective. `tensors` are those that this rank holds the first copy of."""
-    mesh, source, folder = state_shard.mesh, state_shard.source, Path(path).expanduser()
+    """Saves a pipeline's model or adapter and its tokenizer. Collective; pass one copy of a tied weight."""
+    mesh, source = state_shard.mesh, state_shard.source
+    folder = Path(path).expanduser()
     save_pretrained(
         folder,
         state_shard.model,
@@ -61,7 +62,7 @@ def save_trained_model(
 def checkpoint_if_source_lost(
     path: str | os.PathLike[str], mesh: Mesh, save_checkpoint: Callable[[Path], object]
 ) -> Iterator[None]:
-    """Collective. An error that ends a script takes its weights with it, so they are saved beside `path` first."""
+    """Saves a checkpoint beside `path` on a SourceLostError, which would otherwise lose the weights. Collective."""
     try:
         yield
     except SourceLostError as error:

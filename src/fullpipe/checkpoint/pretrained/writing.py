@@ -1,18 +1,22 @@
-"""Write into a hidden folder that all ranks see, and swap its files in once they are whole."""
+"""What saving a model and saving an adapter share: gathering and casting tensors, and replacing files safely."""
 
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fullpipe.distributed.dtensors import full_tensor
 from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models import compat
 from fullpipe.models.loading.files import GENERATION_CONFIG_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from fullpipe.models.loading.source import ADAPTER_CONFIG_NAME
 
@@ -26,14 +30,15 @@ _WEIGHT_FILE = re.compile(
 
 
 class StagingFolder:
-    """The ranks of `group` write into `path`, and what they wrote becomes part of `folder`."""
+    """A hidden folder `path` that the ranks of `group` write into, whose files move into `folder` when complete."""
 
     def __init__(self, folder: Path, group: dist.ProcessGroup | None) -> None:
-        self.folder, self.path, self._group = folder, folder / ".incomplete", group
+        self.folder, self.path = folder, folder / ".incomplete"
+        self._group = group
         self.rank = 0 if group is None else group.rank()
 
     def run_on_all_ranks(self, step: Callable[[], T]) -> list[T]:
-        """Run a step and give every rank all the results, or raise the first rank's failure on every rank."""
+        """Runs `step` on every rank and returns all results, or raises the first rank's failure on every rank."""
         result, message = None, None
         cause: Exception | None = None
         try:
@@ -54,12 +59,13 @@ class StagingFolder:
         return [value for value, _ in outcomes]
 
     def run_on_rank_zero(self, step: Callable[[], Any]) -> Any:
+        """Runs `step` on rank 0, and returns its result or raises its failure on every rank."""
         return self.run_on_all_ranks(lambda: step() if self.rank == 0 else None)[0]
 
     @contextmanager
     def transaction(self, overwrite: bool) -> Iterator[None]:
-        """Collective. `path` starts empty, and is swapped in on leaving, unless a step failed."""
-        self.run_on_rank_zero(lambda: _prepare(self.path, self.folder, overwrite))
+        """Creates an empty `path`, and on success moves its files into `folder`, replacing old weights. Collective."""
+        self.run_on_rank_zero(lambda: _create_staging(self.path, self.folder, overwrite))
         try:
             yield
         except FullpipeError:
@@ -69,27 +75,29 @@ class StagingFolder:
         self.run_on_rank_zero(lambda: _swap_in(self.path, self.folder))
 
     def check_shared(self) -> None:
+        """Raises FullpipeError if this rank cannot see the staging folder that rank 0 created."""
         if not self.path.is_dir():
             raise FullpipeError(f"rank {self.rank} does not see {self.folder}; save to a folder that all ranks share.")
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    """Write through to the disk."""
-    apart, starts = {}, set()
+    """Writes and fsyncs a safetensors file. The tensors may share memory."""
+    disjoint, pointers = {}, set()
     for key, tensor in tensors.items():
         # A tied weight may be stored under several keys, and safetensors refuses tensors that overlap.
-        apart[key] = (tensor.clone() if tensor.data_ptr() in starts else tensor).contiguous()
-        starts.add(tensor.data_ptr())
-    save_file(apart, path, metadata={"format": "pt", **metadata})
+        disjoint[key] = (tensor.clone() if tensor.data_ptr() in pointers else tensor).contiguous()
+        pointers.add(tensor.data_ptr())
+    save_file(disjoint, path, metadata={"format": "pt", **metadata})
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns the files in a folder that hold or index a model's or an adapter's weights."""
     return [file for file in folder.iterdir() if _WEIGHT_FILE.fullmatch(file.name)]
 
 
-def _prepare(staging: Path, folder: Path, overwrite: bool) -> None:
+def _create_staging(staging: Path, folder: Path, overwrite: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if weight_files(folder) and not overwrite:
         raise FullpipeError(f"{folder} already holds a model's weights; use another folder or pass overwrite=True.")
@@ -99,9 +107,8 @@ def _prepare(staging: Path, folder: Path, overwrite: bool) -> None:
 
 def _swap_in(staging: Path, folder: Path) -> None:
     if weight_files(folder) and not (staging / GENERATION_CONFIG_NAME).exists():
-        (folder / GENERATION_CONFIG_NAME).unlink(
-            missing_ok=True
-        )  # it has the stop tokens of the model that is replaced
+        # It has the stop tokens of the model that is replaced.
+        (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
     # The file that loaders start from goes first and comes back last, so old and new shards never load as one model.
     for file in sorted(weight_files(folder), key=lambda file: file.suffix != ".json"):
         file.unlink()
@@ -113,3 +120,45 @@ def _swap_in(staging: Path, folder: Path) -> None:
             file.chmod(staging.stat().st_mode & 0o666)
         file.replace(target)
     shutil.rmtree(staging)
+
+
+class DtypeCaster:
+    """Casts tensors to `dtype` for saving, or without one to their dtype in the source.
+
+    Tensors that transformers keeps in fp32 stay so, such as a router's biases, whose differences bf16 would lose.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype | None, advice: str = "save the model in") -> None:
+        self.dtype = dtype
+        self._model, self._advice = model, advice
+
+    def __call__(
+        self, key: str, tensor: Tensor, source_dtype: torch.dtype | None = None, names: Iterable[str] = ()
+    ) -> Tensor:
+        """Returns the tensor cast; integers and 8-bit floats stay. `names` are its names in the model, if not `key`."""
+        dtype = self.dtype or source_dtype
+        if dtype is None or not tensor.is_floating_point() or tensor.element_size() == 1:
+            return tensor
+        patterns = compat.fp32_patterns(self._model, dtype)
+        if dtype.itemsize < 4 and any(re.search(pattern, name) for pattern in patterns for name in (key, *names)):
+            return tensor.float()
+        result = tensor.to(dtype)
+        if dtype == torch.float16 and (result.isinf() & tensor.isfinite()).any():
+            raise FullpipeError(f"{key} has values too large for fp16; {self._advice} bf16 or fp32.")
+        return result
+
+
+@contextmanager
+def gather_lazily(tensors: Mapping[str, Tensor]) -> Iterator[Iterator[tuple[str, Tensor]]]:
+    """Provides an iterator of (name, full tensor) that all-gathers each tensor only when it is reached.
+
+    Gathers are collective, so those that a rank did not reach run on exit, one at a time, and are dropped. That is how
+    a rank that writes nothing takes part, and why a writer's failure leaves no peer waiting.
+    """
+    gathered = ((name, full_tensor(tensor)) for name, tensor in tensors.items())
+    try:
+        yield gathered
+    except Exception:
+        deque(gathered, maxlen=0)
+        raise
+    deque(gathered, maxlen=0)
