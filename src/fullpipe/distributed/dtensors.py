@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.models import compat
+from fullpipe.stages.local_model import LocalModel
 
 _FETCH = "fullpipe_fetch"
 
@@ -62,11 +63,10 @@ def full_tensor(tensor: Tensor) -> Tensor:
 class DTensorFactory:
     """Wraps this rank's shards of the model's weights, or of their gradients, as DTensors that share their memory."""
 
-    def __init__(self, mesh: Mesh, local_model: Any, shapes: Any = None) -> None:
+    def __init__(self, mesh: Mesh, local_model: LocalModel) -> None:
         self._tp = mesh.tp
         self._submesh = cache(mesh.submesh)
-        self._plan = local_model if shapes else local_model.plan
-        self._shapes = shapes or local_model.stage_shapes
+        self._plan, self._shapes = local_model.plan, local_model.stage_shapes
 
     def replica_group(self, name: str) -> dist.ProcessGroup:
         """Returns the data-parallel group whose ranks hold copies, or FSDP shards, of the named weight."""
