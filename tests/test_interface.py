@@ -1,5 +1,6 @@
 """The public interface, pinned. A change here is a change for every user."""
 
+import ast
 import inspect
 import pydoc
 import re
@@ -14,8 +15,11 @@ import pytest
 import typer
 
 import fullpipe
+from fullpipe.checkpoint.storage import TensorShard
 from fullpipe.cli import app
+from fullpipe.config import PipelineConfig
 from fullpipe.options import PipelineOptions
+from fullpipe.pipeline import ModelInfo
 from fullpipe.runtime.record import StepRecord
 
 METHODS = {
@@ -34,6 +38,7 @@ METHODS = {
     "dry_run": "(batch, objective=None, group_size=1)",
     "train_step": "(batch, objective=None, group_size=1)",
     "eval_step": "(batch, objective=None, group_size=1)",
+    "evaluate": "(batches)",
     "log_probs": "(batch, *, adapter=True)",
     "scores": "(batch)",
     "clip_grad_norm_": "(max_norm)",
@@ -180,18 +185,24 @@ def test_a_flag_means_the_same_in_every_command():
             assert len(texts) == 1, flag
 
 
-def fullpipe_command(*arguments):
-    """Its output, given that it succeeds and imports neither torch nor transformers."""
-    command = [sys.executable, "-X", "importtime", "-m", "fullpipe", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "transformers"}
-    return " ".join(result.stdout.split())
+RUN_WITHOUT_TORCH = """
+import contextlib, sys
+from fullpipe.cli import app
+for line in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        app(line.split(), prog_name="fullpipe")
+    print("<end>")
+import fullpipe.checking.job, fullpipe.training.job
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
 
 
-@pytest.mark.parametrize("command", ["", *FLAGS])
-def test_help_shows_an_example_and_needs_no_torch(command):
-    assert f"Example: fullpipe {command}" in fullpipe_command(*command.split(), "--help")
+def test_help_shows_an_example_and_neither_it_nor_the_launcher_needs_torch():
+    commands = ["", *FLAGS]
+    arguments = [sys.executable, "-c", RUN_WITHOUT_TORCH, *(f"{command} --help" for command in commands)]
+    *pages, _ = subprocess.check_output(arguments, text=True, timeout=60).split("<end>")
+    for command, page in zip(commands, pages, strict=True):
+        assert f"Example: fullpipe {command}" in " ".join(page.split())
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -202,4 +213,26 @@ def test_an_example_uses_only_flags_that_exist(command):
 
 def test_the_version():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    assert fullpipe_command("--version") == f"fullpipe {project['version']}"
+    output = subprocess.check_output([sys.executable, "-m", "fullpipe", "--version"], text=True, timeout=60)
+    assert output == f"fullpipe {project['version']}\n"
+
+
+def private_reads(path):
+    """Yields each `x._name` in a file whose `x` is not `self` or `cls`, but for the methods of named tuples."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            owner = ast.unparse(node.value)
+            if owner not in ("self", "cls", "os", "sys") and node.attr not in ("_replace", "_asdict", "_fields"):
+                yield f"{path.name}:{node.lineno}: {owner}.{node.attr}"
+
+
+@pytest.mark.parametrize("folder", ["cli", "training", "serving", "checking"])
+def test_the_commands_read_no_private_attribute_of_another_object(folder):
+    files = sorted((Path(fullpipe.__file__).parent / folder).rglob("*.py"))
+    assert files and [read for path in files for read in private_reads(path)] == []
+
+
+def test_the_fields_of_what_a_pipeline_returns():
+    assert [field.name for field in fields(ModelInfo)] == ["name", "source", "shapes", "quantized"]
+    assert [field.name for field in fields(TensorShard)] == ["tensor", "offsets", "shape"]
+    assert list(vars(PipelineConfig())) == ["parallel", "schedule", "memory", "model", "lora", "training", "data"]

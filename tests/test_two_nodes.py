@@ -38,6 +38,7 @@ def train_in_one_process(model, folder):
         yield loss.item()
 
 
+@pytest.mark.sweep
 def test_tensor_parallelism_within_nodes_and_the_pipeline_across(nodes, tmp_path):
     model = tiny(blocks=2, vocab_size=257, hidden_size=HIDDEN)
     model.save_pretrained(tmp_path / "model")

@@ -51,6 +51,8 @@ from fullpipe.unsupported import check_features
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MAX_EXPONENT = 700  # math.exp overflows a little above it
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -153,7 +155,7 @@ class Pipeline:
 
     @property
     def flops_per_token(self) -> float:
-        """The model FLOPs of training on one token, as MFU counts them. Attention counts if `microbatch_shape` is set."""
+        """The model FLOPs of training on one token, as in MFU. Attention counts if `microbatch_shape` is set."""
         return self._flops_per_token
 
     @property
@@ -223,6 +225,22 @@ class Pipeline:
         """Returns the batch's loss without dropout, gradients or auxiliary losses such as the MoE balance loss."""
         with self._local_model.evaluating():
             return self._engine.run_step(batch, False, self._objective(objective, group_size))
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Runs `eval_step` on each batch, and returns the `loss`, `perplexity` and, where known, `token_accuracy`.
+
+        They are means over all labelled tokens, so they depend on neither the batch size nor the layout. Every replica
+        must pass the same number of batches.
+        """
+        steps = []
+        for batch in batches:
+            self.eval_step(batch)
+            if tokens := self._engine.labelled_tokens:
+                steps.append([tokens, *(mean * tokens for mean in self._engine.loss_sums.tolist())])
+        tokens, loss_sum, correct, scored = (sum(step[column] for step in steps) for column in range(4))
+        loss = loss_sum / tokens if tokens else math.nan
+        means = {"loss": loss, "perplexity": math.inf if loss > _MAX_EXPONENT else math.exp(loss)}
+        return means | ({"token_accuracy": correct / scored} if scored else {})
 
     @watchdog.enforce_timeout("log_probs")
     def log_probs(self, batch: Batch, *, adapter: bool = True) -> Any:
@@ -343,7 +361,7 @@ class Pipeline:
         It shows a batch's loss, gradient norm, time and memory, and `timeline()` then has its ops. Under PipeDream-2BW
         the previous version of the weights becomes equal to the current one.
         """
-        engine, load = self._engine, self._engine.load
+        engine, load = self._engine, self._engine.hooks.expert_load
         step, bias_rate = engine.step, load.bias_rate if load else 0.0
         optimizer = torch.optim.SGD(self.parameters(), lr=0)
         try:

@@ -67,16 +67,23 @@ def test_it_takes_every_option_of_train():
     assert inspect.signature(train.train).parameters.keys() <= inspect.signature(check.check).parameters.keys()
 
 
-def test_a_pasted_train_command_checks_a_7b_model_from_its_config(tmp_path):
+def test_a_pasted_train_command_checks_a_7b_model_from_its_config(ranks, tmp_path):
     model = config_folder(tmp_path / "model", "llama")
-    arguments = ["--model", model, "--pp", "2", "--data", "absent.txt", "--out", "run", "--lr", "1e-4"]
-    command = [sys.executable, "-m", "fullpipe", "check", *arguments]
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    assert "not used  --out, --lr" in result.stdout and "not read, so train may cut otherwise" in result.stdout
-    assert "32 blocks" in result.stdout and "worst relative error" in result.stdout
+    unused = [f"--data={tmp_path}/absent.txt", f"--out={tmp_path}/run", "--lr=1e-4"]
+    code, output = ranks(2).run(run_here, "--model", model, "--pp", "2", *unused)[0]
+    assert code == 0, output
+    assert "not used  --out, --lr" in output and "not read, so train may cut otherwise" in output
+    assert "32 blocks" in output and "worst relative error" in output
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.sweep
+def test_it_starts_its_own_ranks(tmp_path):
+    model = config_folder(tmp_path, "llama", num_hidden_layers=2)
+    command = [sys.executable, "-m", "fullpipe", "check", "--model", model, "--pp", "2"]
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0 and "gradients match" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -31,5 +31,5 @@ def test_a_command_advises_no_flag_that_it_lacks():
 
 def test_the_table_leads_from_flags_that_no_command_has_to_those_that_one_has():
     names = {one.name for command in typer.main.get_command(app).commands.values() for one in command.params}
-    assert {ours for ours, _ in foreign_flags._OURS.values()} <= names
-    assert not foreign_flags._OURS.keys() & names
+    assert {ours for ours, _ in foreign_flags._EQUIVALENTS.values()} <= names
+    assert not foreign_flags._EQUIVALENTS.keys() & names

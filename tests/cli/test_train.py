@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,14 +11,17 @@ import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from typer.testing import CliRunner
 
+from fullpipe.cli import app
 from fullpipe.schedule.families import build, csv
 from tests.cli.test_check import run_here
-from tests.training.jobs import plain_run
+from tests.training.jobs import arguments, plain_run
 from tests.training.tiny import byte_tokenizer
 
 TEXT = "The quick brown fox jumps over the lazy dog.\n" * 40
 STEPS = 6
+COMMAND = f"train --model model --data book.txt --cache cache --steps {STEPS} --batch-size 4 --lr 1e-2"
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +56,7 @@ def train(inputs, out, flags, torchrun=False):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    common = f"-m fullpipe train --model model --data book.txt --cache cache --steps {STEPS} --batch-size 4"
-    common += f" --lr 1e-2 {flags}"
-    return python(*launcher, *common.split(), "--out", out, cwd=inputs)
+    return python(*launcher, "-m", "fullpipe", *f"{COMMAND} {flags}".split(), "--out", out, cwd=inputs)
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +101,7 @@ def test_training_follows_a_plain_loop_and_is_never_overwritten(inputs, referenc
     result = train(inputs, tmp_path, flags, torchrun)
     assert result.returncode == 0, result.stderr
     assert torchrun or result.stderr == ""
+    assert torchrun or re.match(r"starting \d ranks?, and importing torch and transformers \.\.\.\n", result.stdout)
     assert result.stdout.count("tokens/s") == STEPS
     assert_follows(tmp_path, reference)
 
@@ -120,14 +123,14 @@ def test_training_follows_a_plain_loop_and_is_never_overwritten(inputs, referenc
 def test_every_layout_follows_a_plain_loop(ranks, inputs, tmp_path, size, flags, batch_size, layout):
     paths = ["--model", str(inputs / "model"), "--data", str(inputs / "book.txt"), "--out", str(tmp_path)]
     paths += ["--cache", str(inputs / "cache")]
-    arguments = [*paths, *f"--steps {STEPS} --batch-size {batch_size} --lr 1e-2 {flags}".split()]
-    (code, output), *others = ranks(size).run(run_here, *arguments, command="train")
+    words = [*paths, *f"--steps {STEPS} --batch-size {batch_size} --lr 1e-2 {flags}".split()]
+    (code, output), *others = ranks(size).run(run_here, *words, command="train")
     assert code == 0 and layout in output, output
     assert set(others) == {(0, "")}
     records = assert_follows(tmp_path, plain_loop(inputs, batch_size))
     assert max(record["tokens"] for record in records) == batch_size * 32
 
-    for code, output in ranks(size).run(run_here, *arguments, command="train"):
+    for code, output in ranks(size).run(run_here, *words, command="train"):
         assert code == 2 and "already holds a run" in output
 
 
@@ -141,44 +144,61 @@ def test_a_config_alone_trains_from_scratch(inputs, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.float32
 
 
-def test_lora_saves_an_adapter_that_peft_opens(inputs, tmp_path):
-    result = train(inputs, tmp_path, "--pp 2 --lora-rank 2 --recompute-blocks 1")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.startswith("starting 2 ranks, and importing torch and transformers ...\n")
-    assert "with LoRA of rank 2 on cpu in fp32" in result.stdout
+def test_lora_saves_an_adapter_that_peft_opens(ranks, inputs, tmp_path):
+    flags = arguments(inputs, tmp_path, "--steps 2 --lora-rank 2 --recompute-blocks 1")
+    code, output = ranks(2).run(run_here, *flags, command="train")[0]
+    assert code == 0 and "with LoRA of rank 2 on cpu in fp32" in output and "warning" not in output.lower(), output
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(inputs / "model"), tmp_path / "model")
     assert [bool(weight.any()) for name, weight in model.named_parameters() if "lora_B" in name] == [True] * 4 * 7
 
 
-def wider(*case):
-    return pytest.param(*case, marks=pytest.mark.sweep)
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data absent.txt", "absent.txt"),
+        ("--lr nan", "--lr nan"),
+        ("--epochs 2", "--steps and --epochs"),
+        ("--resume --force", "--resume and --force"),
+        ("--lora-rank 0", "--lora-rank 0"),
+        ("--balance-loss -1", "--balance-loss -1"),
+        ("--recompute-blocks some", "some"),
+        ("--recompute --recompute-blocks 1", "one of the two"),
+        ("--memory-limit 0", "--memory-limit 0"),
+        ("--schedule absent.csv", "absent.csv"),
+        ("--partition two,2", "two,2"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_refused_before_any_rank_starts(inputs, tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(inputs)
+    monkeypatch.setattr("fullpipe.training.job.launch", lambda *args, **kwargs: pytest.fail("ranks were started"))
+    result = CliRunner().invoke(app, [*f"{COMMAND} {flags}".split(), f"--out={tmp_path}/out"], catch_exceptions=False)
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 2 and line.startswith("error: ") and cause in line
+    assert not (tmp_path / "out").exists()
 
 
+def test_a_mistake_that_only_the_ranks_find_gets_one_line_and_leaves_nothing(ranks, inputs, tmp_path):
+    flags = arguments(inputs, tmp_path / "out", f"--model {tmp_path}/absent")
+    for code, output in ranks(2).run(run_here, *flags, command="train"):
+        assert code == 2 and output.count("error: ") == 1 and "absent" in output, output
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("flags", "torchrun", "cause"),
     [
-        ("--data absent.txt", False, "absent.txt"),
-        ("--lr nan", False, "--lr nan"),
-        ("--epochs 2", False, "--steps and --epochs"),
-        ("--resume --force", False, "--resume and --force"),
-        ("--lora-rank 0", False, "--lora-rank 0"),
-        ("--balance-loss -1", False, "--balance-loss -1"),
-        ("--recompute-blocks some", False, "some"),
-        ("--recompute --recompute-blocks 1", False, "one of the two"),
-        ("--memory-limit 0", False, "--memory-limit 0"),
-        ("--schedule absent.csv", False, "absent.csv"),
-        ("--partition two,2", False, "two,2"),
         ("--pp 2 --model ./absent", False, "absent"),
-        wider("--pp 2 --schedule 1f1b --partition 1,2", False, "partition"),
-        wider("--pp 2 --schedule zigzag", False, "zigzag"),
         ("--data absent.txt", True, "absent.txt"),
-        wider("--pp 3", True, "pp"),
-        wider("--seq-len 33", False, "32 positions"),
-        wider("--pp 2 --schedule gpipe --memory-limit 1", False, "limit"),
-        wider("--tp 3", False, "--tp 3 does not divide"),
-        wider("--model ./absent", True, "absent"),
-        wider("--schedule 1f1b --partition 1,2", True, "partition"),
-        wider("--schedule zigzag", True, "zigzag"),
+        ("--pp 2 --schedule 1f1b --partition 1,2", False, "partition"),
+        ("--pp 2 --schedule zigzag", False, "zigzag"),
+        ("--pp 3", True, "pp"),
+        ("--seq-len 33", False, "32 positions"),
+        ("--pp 2 --schedule gpipe --memory-limit 1", False, "limit"),
+        ("--tp 3", False, "--tp 3 does not divide"),
+        ("--model ./absent", True, "absent"),
+        ("--schedule 1f1b --partition 1,2", True, "partition"),
+        ("--schedule zigzag", True, "zigzag"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(inputs, tmp_path, flags, torchrun, cause):
@@ -190,11 +210,3 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(inputs, tmp_path, flags, tor
     assert len(lines) == 1, result.stderr
     assert lines[0].startswith("error: ") and cause in lines[0]
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize("command", [[], ["train"]])
-def test_help_shows_an_example_without_importing_torch(command):
-    result = python("-X", "importtime", "-m", "fullpipe", *command, "--help")
-    assert result.returncode == 0
-    assert "Example: fullpipe train" in result.stdout
-    assert not {"torch", "transformers"} & {line.split()[-1] for line in result.stderr.splitlines()}

@@ -1,4 +1,4 @@
-"""A tiny job whose middle rank goes wrong on request: `python -m tests.launch.faults MODE FAULT FOLDER`.
+"""A tiny job whose rank 1 goes wrong on request: `python -m tests.launch.faults MODE FAULT FOLDER`.
 
 MODE is "launch", as a command runs it, or "script", as a user's own script does under torchrun.
 """
@@ -99,6 +99,10 @@ if __name__ == "__main__":
         job = partial(faults.train, stoppable=True) if mode == "launch" else faults.wait_for_stop
         try:
             with one_line_errors():
-                launch(partial(job, fault, folder), 3 if mode == "launch" else 2, graceful=True)
+                launch(
+                    partial(job, fault, folder),
+                    int(os.environ["FAULTS_RANKS"]) if mode == "launch" else 2,
+                    graceful=True,
+                )
         except typer.Exit as error:
             sys.exit(error.exit_code)

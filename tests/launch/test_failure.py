@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.failure import RankError, failure_from_exception, failure_from_exit
 from fullpipe.launch.hangs import SILENCE_SECONDS, HangDetector
-from fullpipe.launch.watchdog import Heartbeat, named_phase, set_timeout
+from fullpipe.launch.watchdog import ACTIVITY, Heartbeat, HeartbeatSampler, Timeout, named_phase, set_timeout
 
 WAITING = Heartbeat(stalled_seconds=9, limit=5, timeout_applies=True, waiting=True, phase="train_step")
 
@@ -70,6 +70,13 @@ def test_memory_advice_suits_the_place(run_out, place, advice):
     assert message.startswith(f"rank 2 ran out of memory in {place}; ")
     assert advice in message
     assert advice in failure_from_exit(2, Heartbeat(phase=place), -9).message
+
+
+def test_a_rank_that_does_not_train_gets_advice_on_its_kv_cache(monkeypatch):
+    monkeypatch.setattr(ACTIVITY, "timeout", Timeout(inference=True))
+    killed = failure_from_exit(1, HeartbeatSampler().sample(), -9)
+    for failure in (killed, failure_from_exception(1, MemoryError())):
+        assert "lower cache_tokens" in failure.message and "optimizer" not in failure.message
 
 
 def test_a_rank_error_survives_pickling():

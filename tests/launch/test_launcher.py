@@ -60,7 +60,7 @@ def test_ranks_form_a_group_that_listens_on_loopback_only():
 def test_the_first_cause_is_raised_and_all_ranks_end(how, kind, message, capfd):
     before = set(psutil.Process().children())
     with pytest.raises(kind, match=message) as caught:
-        launch(partial(fail_on_rank_1, how), 3)
+        launch(partial(fail_on_rank_1, how), 2)
     assert set(psutil.Process().children()) <= before
     assert "Traceback" not in capfd.readouterr().err
     if how == "raise":

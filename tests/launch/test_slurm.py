@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import slurm
@@ -57,9 +58,9 @@ def test_what_the_user_exported_stays():
 
 def test_a_pipeline_of_one_rank_stays_alone_and_a_wrong_count_is_refused():
     with mock.patch.dict(os.environ, task(1, 4)):
-        assert Mesh(1, 1, 1, False).size == 1 and joined_world_size(1) is None
+        assert Mesh(ParallelConfig()).size == 1 and joined_world_size(1) is None
         with pytest.raises(FullpipeError, match="the world size is 4"):
-            Mesh(2, 1, 1, False)
+            Mesh(ParallelConfig(pp=2))
         assert joined_world_size() == 4
 
 
@@ -68,7 +69,7 @@ def join(rank, listener, results):
     os.environ.update(task(rank), MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     if rank == 0:  # torch uses the server that it finds on its port, and so listens nowhere else
         _store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    mesh = Mesh(2, 1, 1, False)
+    mesh = Mesh(ParallelConfig(pp=2))
     results.put(mesh.all_gather_object((mesh.rank, mesh.pp_rank)))
     dist.barrier()
 

@@ -31,7 +31,7 @@ class Scripted(supervisor.Supervisor):
 
 
 def supervise(turns, numbers=()):
-    with closing(SignalPipe()) as inbox, mock.patch.object(supervisor, "BEAT", 0):
+    with closing(SignalPipe()) as inbox, mock.patch.object(supervisor, "HEARTBEAT_SECONDS", 0):
         inbox.listen(numbers)
         for number in numbers:
             signal.raise_signal(number)
@@ -40,10 +40,10 @@ def supervise(turns, numbers=()):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.lists(st.builds(Failure, st.text("abc"), echo=st.booleans()), max_size=3), max_size=4))
+@given(st.lists(st.lists(st.builds(Failure, st.text("abc"), secondary=st.booleans()), max_size=3), max_size=4))
 def test_the_first_cause_counts_and_a_lost_peer_only_without_one(turns):
     failures = [failure for turn in turns for failure in turn]
-    assert supervise(turns)[0] == min(failures, key=lambda failure: failure.echo, default=None)
+    assert supervise(turns)[0] == min(failures, key=lambda failure: failure.secondary, default=None)
 
 
 def test_the_wait_for_a_cause_ends(monkeypatch):

@@ -36,12 +36,14 @@ class Job:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
 
-    def start(self, how, fault, *options):
+    def start(self, how, fault, *options, ranks=3):
         """`how` is the starter and the mode of faults.py, such as "torchrun script"."""
         starter, _, mode = how.rpartition(" ")
-        torchrun = [*TORCHRUN, f"--master-port={self.port}", *(options or ["--nproc-per-node=3"])] if starter else []
+        torchrun = (
+            [*TORCHRUN, f"--master-port={self.port}", *(options or [f"--nproc-per-node={ranks}"])] if starter else []
+        )
         command = [sys.executable, *torchrun, "-m", "tests.launch.faults", mode, fault, self.folder]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "FAULTS_RANKS": str(ranks)}
         with (self.folder / f"log{len(self.starters)}").open("w") as log:
             root = Path(__file__).parents[2]
             process = subprocess.Popen(command, cwd=root, env=environment, stderr=log, start_new_session=True)
@@ -105,7 +107,13 @@ def cases(quick, *axes):
 STARTS = ("launch", "torchrun launch", "torchrun script")
 
 
-@pytest.mark.parametrize(("how", "fault"), cases([("launch", "hang"), ("torchrun script", "kill")], STARTS, MESSAGES))
+@pytest.mark.parametrize(("how", "fault"), [("launch", "hang"), ("torchrun script", "kill")])
+def test_the_second_of_two_ranks_goes_wrong(job, how, fault):
+    job.start(how, fault, ranks=2)
+    job.check_failure(fault)
+
+
+@pytest.mark.parametrize(("how", "fault"), cases([], STARTS, MESSAGES))
 def test_the_middle_of_three_ranks_goes_wrong(job, how, fault):
     job.start(how, fault)
     job.check_failure(fault)

@@ -66,7 +66,7 @@ def test_under_longrope_a_row_has_the_loss_that_it_has_alone(train, tmp_path, fl
 
 
 def without_a_tiny_copy(*flags, command):
-    with mock.patch("fullpipe.data.isolation.on_tiny_copy", side_effect=NoTinyCopyError("none")):
+    with mock.patch("fullpipe.data.isolation.run_on_tiny_copy", side_effect=NoTinyCopyError("none")):
         return run_here(*flags, command=command)
 
 

@@ -130,6 +130,7 @@ def test_a_signal_saves_and_says_how_to_go_on(inputs, finish, whole, tmp_path, n
     assert_same_run(tmp_path, whole)
 
 
+@pytest.mark.sweep
 def test_a_run_goes_on_when_its_reader_has_left(inputs, whole, tmp_path):
     with started(inputs, tmp_path, "") as job:
         await_steps(job, 1)

@@ -15,7 +15,7 @@ from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 from fullpipe.launch.restarts import job_ids
 from fullpipe.runtime.engine import Engine
 from fullpipe.training.output import disk_space as room
-from fullpipe.training.output import interval, saver
+from fullpipe.training.output import saver
 from fullpipe.training.run import Run
 from tests.cli.test_check import run_here
 from tests.training.jobs import arguments, metrics, train_with_spoiled_steps, weights, write_inputs
@@ -45,7 +45,7 @@ def with_slow_steps(*flags):
     """Each look at the clock finds that eight minutes have passed on rank 0. The host has no room for a copy."""
     clock = iter(range(0, 10**6, 480 if torch.distributed.get_rank() == 0 else 1))
     with (
-        mock.patch.object(interval, "time", SimpleNamespace(monotonic=lambda: next(clock))),
+        mock.patch.object(saver, "time", SimpleNamespace(monotonic=lambda: next(clock))),
         mock.patch.object(saver, "free_host_memory", lambda: 0),
     ):
         return run_here(*flags, command="train")
@@ -60,7 +60,7 @@ def test_checkpoints_come_by_time_by_default_and_the_last_is_not_stale(ranks, in
 def test_the_ranks_look_at_the_clock_rarely_and_are_not_late(monkeypatch):
     now, gathers = [0.0], []
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    timer = interval.SaveInterval(15, SimpleNamespace(gather=lambda value: gathers.append(value) or [value]), 0)
+    timer = saver.SaveInterval(15, SimpleNamespace(all_gather_object=lambda value: gathers.append(value) or [value]), 0)
     for step in range(1, 10**5):
         now[0] += 0.125
         if timer.is_due(step, saving=False):
@@ -129,21 +129,19 @@ def test_a_run_that_was_saved_on_a_bad_batch_and_ends_on_more_keeps_its_good_wei
 
 def with_bad_batches_after(step, *flags):
     """The gradient is infinite for the later batches themselves, so also when one of them is run again."""
-    fit = Run._fit
+    batches, take_step, starts = Run._batches, Engine.run, []
 
-    def spoiled(run, positions, *args, **kwargs):
-        starts, take_step = iter(positions[::4]), Engine.run
+    def noted(run, positions):
+        starts[:] = positions[::4]
+        return batches(run, positions)
 
-        def run_step(engine, *args, **kwargs):
-            loss = take_step(engine, *args, **kwargs)
-            if next(starts) >= 4 * step:
-                next(iter(engine.weights.parameters.values())).grad.fill_(math.inf)
-            return loss
+    def run_step(engine, *args, **kwargs):
+        loss = take_step(engine, *args, **kwargs)
+        if starts.pop(0) >= 4 * step:
+            next(iter(engine.weights.parameters.values())).grad.fill_(math.inf)
+        return loss
 
-        with mock.patch.object(Engine, "run", run_step):
-            yield from fit(run, positions, *args, **kwargs)
-
-    with mock.patch.object(Run, "_fit", spoiled):
+    with mock.patch.object(Run, "_batches", noted), mock.patch.object(Engine, "run", run_step):
         return run_here(*flags, command="train")
 
 

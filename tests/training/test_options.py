@@ -36,7 +36,7 @@ def test_a_bad_value_is_named_with_its_flag(name, value):
 
 
 def test_the_sequence_length_stays_within_the_models_positions():
-    assert [options().sequence_length(positions) for positions in (64, 8192, None)] == [64, 512, 512]
-    assert options(seq_len=64).sequence_length(64) == 64
+    assert [options().seq_len_without_data(positions) for positions in (64, 8192, None)] == [64, 512, 512]
+    assert options(seq_len=64).seq_len_without_data(64) == 64
     with pytest.raises(FullpipeError, match="--seq-len 65 is beyond this model's 64 positions"):
-        options(seq_len=65).sequence_length(64)
+        options(seq_len=65).seq_len_without_data(64)

@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.data.inputs import DataReader
@@ -71,11 +72,11 @@ def our_loss(folder, objective, reference, policy):
     given = {"objective": objective, "beta": None if objective == "reward" else 0.3, "cache": folder / "cache"}
     options = TrainOptions(str(folder / "model"), (str(folder / "rows.jsonl"),), folder, batch_size=6, **given)
     inputs, pipe = DataReader(options).read(run_console(quiet=True)), Pipeline(reference, microbatches=4)
-    preferences = PreferenceTraining(options, pipe, Mesh(1, 1, 1, False), inputs)
+    preferences = PreferenceTraining(options, pipe, Mesh(ParallelConfig()), inputs)
     preferences.compute_reference(range(6), None, run_console(quiet=True))
     reference.load_state_dict(policy.state_dict())
     (record,) = pipe.fit(
-        preferences.batches(0, 6), torch.optim.SGD(pipe.parameters(), lr=0), **preferences.fit_arguments
+        preferences.batches(range(6)), torch.optim.SGD(pipe.parameters(), lr=0), **preferences.objective
     )
     return record
 

@@ -1,1 +1,1 @@
-"""Compare a pipeline with the unsplit model, on a tiny copy of the model that is small enough for a laptop."""
+"""The implementation of `fullpipe check`, which compares a pipeline with the unsplit model on a tiny copy."""

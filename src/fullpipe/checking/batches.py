@@ -1,4 +1,6 @@
-"""Batches that bring out faults: rows differ in length and in their number of labels."""
+"""Synthetic batches that bring out faults: their rows differ in length and in their number of labels."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,5 +23,22 @@ def padded_batch(rows: int, seed: int = 0) -> dict[str, Tensor]:
 
 
 def replica_batches(replicas: int, microbatches: int, seed: int = 0) -> list[dict[str, Tensor]]:
-    """Other rows in each replica, more of them in every second one, and always more rows than micro-batches."""
+    """Returns a different batch for each replica, of unequal sizes and with more rows than micro-batches."""
     return [padded_batch((microbatches + 1) * (1 + index % 2), seed + index) for index in range(replicas)]
+
+
+def as_preference_pairs(batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
+    """Pairs each row with a similar one, and adds the columns that the dpo, kto and reward objectives read.
+
+    The reference log-probabilities are those of a model that guesses uniformly.
+    """
+    share, pairs = torch.tensor(1 / sum(len(batch["labels"]) for batch in batches)), []
+    for batch in batches:
+        rows = {key: value.repeat_interleave(2, 0) for key, value in batch.items()}
+        second = torch.arange(len(rows["labels"])) % 2 == 1
+        ids = (rows["input_ids"] + second[:, None]) * rows["attention_mask"]
+        labels = ids.masked_fill(rows["labels"] == IGNORE_INDEX, IGNORE_INDEX)
+        reference = -(labels[:, 1:] != IGNORE_INDEX).sum(1) * torch.tensor(TINY_VOCAB_SIZE).log()
+        columns = {"reference": reference, "label": second, "kl": torch.tensor(0.1), "share": share}
+        pairs.append(rows | {"input_ids": ids, "labels": labels} | columns)
+    return pairs

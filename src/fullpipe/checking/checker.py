@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from fullpipe.building import resolve_layout
-from fullpipe.checking.batches import replica_batches
+from fullpipe.checking.batches import as_preference_pairs, replica_batches
 from fullpipe.checking.compare import Comparison
-from fullpipe.checking.objectives import for_preferences
 from fullpipe.checking.parity import quantized_like, step_and_compare, unsplit_step
+from fullpipe.config import LORA_SETTINGS, AdapterConfig
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.isolation import detect_isolation
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
+from fullpipe.declaring import split_list
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
@@ -29,7 +30,7 @@ from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.parts import get_vocab_size
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.tiny import build_tiny_copy, count_blocks, perturb_constant_weights
-from fullpipe.options import LORA_SETTINGS, LoraSettings, PipelineOptions
+from fullpipe.options import PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.objectives import objective_arguments
@@ -40,13 +41,14 @@ from fullpipe.training.trainer import pipeline_options
 
 
 def check(options: TrainOptions) -> tuple[list[str], bool]:
+    """Runs this rank's part of `fullpipe check`. Returns the lines to print, and whether the gradients matched."""
     mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
     options = pin_commit_on_all_ranks(options, mesh)
     with mesh.sync_errors():
         base = resolve_base_model(options.model)
     with named_phase("preparing the data"), mesh.sync_errors():
-        corpus, unread = _corpus(options)
-        wanted = _as_in_training(options, base or options.model, corpus)
+        corpus, data_notes = _read_corpus(options)
+        wanted = _training_pipeline_options(options, base or options.model, corpus)
     real, _, layout, split = resolve_layout(wanted, mesh)
     with mesh.sync_errors():
         dtype = choose_dtype(options.dtype)
@@ -61,13 +63,15 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         if base:
             tiny_copy = _with_adapter_like(real.model, tiny_copy, options.seed)
         elif options.lora_rank is not None:
-            tiny_copy = add_adapter(tiny_copy, options.lora_rank, options.seed, settings=_lora_of(options))
+            tiny_copy = add_adapter(
+                tiny_copy, options.lora_rank, options.seed, settings=_tiny_lora_settings(options.config.lora)
+            )
         perturb_constant_weights(tiny_copy, options.seed)
         batches = replica_batches(options.dp, schedule.microbatches, options.seed)
-        name = _objective(options, real)
-        arguments = objective_arguments(name, options.beta) if name else {}
-        batches = for_preferences(batches) if name else batches
-    settled = replace(
+        objective = _objective_name(options, real)
+        arguments = objective_arguments(objective, options.beta) if objective else {}
+        batches = as_preference_pairs(batches) if objective else batches
+    resolved = replace(
         wanted,
         schedule=schedule,
         partition=partition,
@@ -76,43 +80,57 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         memory_limit=None,
         vocab_parallel=split is not None,
     )
-    built_in: dict[str, Any] = dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
-    tiny = replace(settled, model=tiny_copy, microbatch_shape=None, **built_in)
+    already_applied: dict[str, Any] = dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
+    tiny = replace(resolved, model=tiny_copy, microbatch_shape=None, **already_applied)
     pipe = Pipeline(**vars(replace(tiny, quantize="nf4" if real.quantize else None)))
     with mesh.sync_errors():
-        tiny_copy, rounded = quantized_like(pipe, tiny_copy, dtype)
-        method = options.balance_loss, mesh.device, real.uses_fullpipe_attention, arguments
-        expected = unsplit_step(tiny_copy, batches, schedule.microbatches, dtype, *method)
-    expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in rounded})
+        tiny_copy, quantized = quantized_like(pipe, tiny_copy, dtype)
+        expected = unsplit_step(
+            tiny_copy,
+            batches,
+            schedule.microbatches,
+            dtype,
+            balance_loss=options.balance_loss,
+            device=mesh.device,
+            other_attention=real.uses_fullpipe_attention,
+            arguments=arguments,
+        )
+    expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in quantized})
     comparison = step_and_compare(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
     notes = [
-        *unread,
+        *data_notes,
         f"model     {config.model_type}, {real.structure.blocks} blocks cut as {list(layout.partition)}: "
         "the guards pass",
         f"program   {schedule.name}, {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * schedule.vocab_parallel}, "
         f"{schedule.microbatches} micro-batches{in_slices(schedule.slices)}: verified",
-        *([f"4 bits    {len(rounded)} matrices, against the unsplit model with the same rounding"] if rounded else []),
-        *([f"objective {name}, on made-up pairs"] if name else []),
+        *(
+            [f"4 bits    {len(quantized)} matrices, against the unsplit model with the same rounding"]
+            if quantized
+            else []
+        ),
+        *([f"objective {objective}, on made-up pairs"] if objective else []),
         f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}",
     ]
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
     return [*notes, _verdict(comparison, gradients)], not comparison.mismatched
 
 
-def _lora_of(options: TrainOptions) -> LoraSettings:
-    """Without dropout, as the rest of a tiny copy is. It has fewer blocks, so a name stands for its like in each."""
-    settings = LoraSettings.of(options)
-    targets, saved = (tuple(name_in_block(f".{name}").lstrip(".") for name in names) for names in settings[2:])
-    return LoraSettings(settings.alpha, None, targets, saved)
+def _tiny_lora_settings(lora: AdapterConfig) -> AdapterConfig:
+    """Returns the job's LoRA settings for the tiny copy: no dropout, and a layer's name means it in every block."""
+    targets, saved = (
+        tuple(name_in_block(f".{name}").lstrip(".") for name in split_list(names))
+        for names in (lora.lora_targets, lora.modules_to_save)
+    )
+    return replace(lora, lora_dropout=None, lora_targets=targets, modules_to_save=saved)
 
 
-def _objective(options: TrainOptions, real: MetaModel) -> str | None:
-    """Any classifier is checked as a reward model, by its first label."""
+def _objective_name(options: TrainOptions, real: MetaModel) -> str | None:
+    """Returns the objective to check, or None for the model's own loss. Any classifier counts as a reward model."""
     return "reward" if is_classifier(real.model) else options.preferences
 
 
-def _corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
-    """The data matters only to the cuts, so a job can be checked where its data is not."""
+def _read_corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
+    """Returns the corpus, or None and a note if it cannot be read. It affects only the partition, so that is fine."""
     if not options.data or options.partition:
         return None, []
     try:
@@ -121,17 +139,18 @@ def _corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
         return None, [f"data      not read, so train may cut otherwise: {error}"]
 
 
-def _as_in_training(options: TrainOptions, base: str, corpus: Corpus | None) -> PipelineOptions:
-    config, alone = read_config(base), False
+def _training_pipeline_options(options: TrainOptions, base: str, corpus: Corpus | None) -> PipelineOptions:
+    """Returns the options with which `fullpipe train` would build its `Pipeline`."""
+    config, rows_run_alone = read_config(base), False
     seq_len = options.seq_len_without_data(max_positions(config)) if corpus is None else corpus.seq_len
     with suppress(FullpipeError):  # a model without a next-token loss is trained from Python, and may be checked
-        alone = detect_isolation(config, seq_len).rows == "alone"
+        rows_run_alone = detect_isolation(config, seq_len).rows == "alone"
     tokens = len(load_tokenizer(tokenizer_source(options.model, base))) if options.resize_embeddings else None
-    return pipeline_options(options, seq_len, alone, tokens, corpus)
+    return pipeline_options(options, seq_len, rows_run_alone, tokens, corpus)
 
 
 def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
-    """The small model with a new adapter of the same kind and targets."""
+    """Returns `small` with a new adapter of the same kind and targets as that of `real`."""
     config = deepcopy(real.active_peft_config)
     config.lora_dropout, config.base_model_name_or_path = 0.0, None
     if tokens := config.trainable_token_indices:
@@ -143,7 +162,7 @@ def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
 
 
 def shrink_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
-    """The partition cut down to `blocks`, from its fullest stages. A stage that has a block keeps one if it can."""
+    """Returns the partition reduced to `blocks` in total, by taking blocks from its fullest stages."""
     counts = list(partition)
     while sum(counts) > blocks:
         counts[counts.index(max(counts))] -= 1

@@ -1,4 +1,4 @@
-"""How far a pipeline's loss and gradients are from the unsplit model's."""
+"""The relative errors of a pipeline's loss and gradients against the unsplit model's."""
 
 import math
 import re
@@ -19,14 +19,16 @@ Gradients = Mapping[str, Tensor | None]
 
 
 class StepResult(NamedTuple):
-    """One rank's result of a step, or the unsplit model's."""
+    """The loss and gradients of one step, on one rank or on the unsplit model."""
 
     loss: float
     gradients: Gradients
-    in_fp32: Gradients | None = None  # the unsplit model's, where the pipeline has kernels that round otherwise
+    in_fp32: Gradients | None = None  # the unsplit model's, if the pipeline's kernels round differently
 
 
 class Comparison(NamedTuple):
+    """The relative errors of a pipeline's step against the unsplit model's, and the tolerance for them."""
+
     errors: dict[str, float]  # relative; of the loss and of each parameter, at its worst copy
     tolerance: float
 
@@ -40,7 +42,7 @@ class Comparison(NamedTuple):
 
 
 def compare(ranks: Iterable[StepResult], expected: StepResult, dtype: torch.dtype) -> Comparison:
-    """Hold every rank's loss, and every copy of every gradient, against the unsplit model's.
+    """Compares every rank's loss, and every copy of every gradient, with the unsplit model's.
 
     An error is |actual - expected| / |expected| in the 2-norm. NaN, and a parameter that only one side has, count as
     infinite. A gradient that is zero in exact arithmetic, such as a key bias's, holds nothing but rounding. So the
@@ -48,21 +50,25 @@ def compare(ranks: Iterable[StepResult], expected: StepResult, dtype: torch.dtyp
     Another attention kernel rounds otherwise, and may be as far from the unsplit model as that is from itself in fp32.
     """
     tolerance = TOLERANCES[dtype]
-    floors = {name: rounding / tolerance for name, rounding in _roundings(expected.gradients, dtype).items()}
+    floors = {name: rounding / tolerance for name, rounding in _rounding_noise(expected.gradients, dtype).items()}
     for name, exact in (expected.in_fp32 or {}).items():
-        if exact is not None and (rounded := expected.gradients.get(name)) is not None:
+        rounded = expected.gradients.get(name)
+        if exact is not None and rounded is not None:
             floors[name] = max(floors[name], _root_mean_square([rounded - exact]) / tolerance)
     found: dict[str, list[float]] = {name: [] for name in (LOSS, *expected.gradients)}
     for rank in ranks:
         found[LOSS].append(_ratio(abs(rank.loss - expected.loss), abs(expected.loss)))
         for name, gradient in rank.gradients.items():
-            error = _error(gradient, expected.gradients[name], floors[name]) if name in floors else math.inf
+            error = _relative_error(gradient, expected.gradients[name], floors[name]) if name in floors else math.inf
             found.setdefault(name, []).append(error)
     return Comparison({name: max(errors, default=math.inf) for name, errors in found.items()}, tolerance)
 
 
-def _roundings(gradients: Gradients, dtype: torch.dtype) -> dict[str, float]:
-    """By chance a scalar's terms may cancel in one block. Its like in the other blocks shows how large they are."""
+def _rounding_noise(gradients: Gradients, dtype: torch.dtype) -> dict[str, float]:
+    """Returns, for each gradient, the rounding error to expect in one of its elements.
+
+    A scalar's terms may cancel by chance in one block, so the same parameter in the other blocks sets its scale.
+    """
     kinds = {name: re.sub(r"\d+", "", name) for name in gradients}
     scalars: dict[str, list[Tensor]] = defaultdict(list)
     for name, gradient in gradients.items():
@@ -77,7 +83,7 @@ def _root_mean_square(gradients: Iterable[Tensor | None]) -> float:
     return float(torch.cat(present).square().mean().sqrt()) if present else 0.0
 
 
-def _error(actual: Tensor | None, expected: Tensor | None, floor: float) -> float:
+def _relative_error(actual: Tensor | None, expected: Tensor | None, floor: float) -> float:
     if actual is None or expected is None:
         # An expert that no token chose has no gradient or a zero one.
         return math.inf if any(side is not None and bool(side.any()) for side in (actual, expected)) else 0.0

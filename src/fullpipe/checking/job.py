@@ -1,4 +1,4 @@
-"""Check a training job's layout on local ranks."""
+"""Starts the ranks of `fullpipe check`."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from fullpipe.unsupported import check_features
 
 
 def run_check(options: TrainOptions) -> tuple[list[str], bool]:
-    """The lines to print, and whether the layout passed."""
+    """Checks a job's layout on local ranks. Returns the lines to print, and whether it passed."""
     check_features({**options.features, "fullpipe check": True})
     if options.layout:
         from fullpipe.training.auto_layout import choose_layout

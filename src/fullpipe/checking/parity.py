@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.checking.compare import Comparison, StepResult, compare
-from fullpipe.checking.objectives import unsplit_part
-from fullpipe.distributed.dtensors import full_tensor
+from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import summarize_error
-from fullpipe.features.experts.placement import gather_experts
-from fullpipe.models.balance import set_balance_loss
+from fullpipe.models.balance import scaled_balance_loss, set_balance_loss
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.quantized.matrix import QuantizedMatrix
@@ -37,12 +36,12 @@ def unsplit_step(
     other_attention: bool = False,
     arguments: Mapping[str, Any] | None = None,
 ) -> StepResult:
-    """The tiny copy's own forward and backward, on a copy and with no stage in it. A list has one batch a replica.
+    """Returns the loss and gradients of the plain, unsplit model. A list of batches has one for each replica.
 
     In fp32 the batch is taken whole. A balance loss depends on which tokens run together, and so does bf16's rounding,
     which can send a token to another expert. Both are therefore run micro-batch by micro-batch, weighted by labels.
-    For a pipeline with `other_attention` than the model's, bf16's weights also run in fp32, to show its rounding.
-    `arguments` name an objective.
+    `other_attention` says that the pipeline uses another attention kernel; the bf16 weights then also run in fp32, to
+    measure the rounding. `arguments` has an `objective` and its `group_size`.
     """
     model: Any = copy.deepcopy(tiny_copy).to(device)
     if balance_loss is not None:
@@ -51,10 +50,10 @@ def unsplit_step(
     batches = [batch] if isinstance(batch, Mapping) else batch
     group = arguments["group_size"] if arguments else 1
 
-    def term(model: Any, part: Batch, share: float) -> Tensor:
+    def weighted_loss(model: Any, part: Batch, share: float) -> Tensor:
         inputs = {key: value.to(device, copy=True) for key, value in part.items()}
         if arguments:
-            return unsplit_part(arguments["objective"], model, inputs, share)
+            return _objective_loss(arguments["objective"], model, inputs, share)
         loss: Tensor = model(**inputs, use_cache=False).loss
         return loss * share
 
@@ -63,25 +62,28 @@ def unsplit_step(
     else:
         parts = [{key: torch.cat([rows[key] for rows in batches]) for key in batches[0]}]
     _cast(model, dtype)
-    outcome = _step(model, parts, term)
+    result = _accumulate_gradients(model, parts, weighted_loss)
     if other_attention and dtype != torch.float32:
-        return outcome._replace(in_fp32=_step(model.float(), parts, term).gradients)
-    return outcome
+        return result._replace(in_fp32=_accumulate_gradients(model.float(), parts, weighted_loss).gradients)
+    return result
 
 
-def _step(model: Any, parts: Sequence[Batch], term_of: Callable[[Any, Batch, float], Tensor]) -> StepResult:
+def _accumulate_gradients(
+    model: Any, parts: Sequence[Batch], loss_of: Callable[[Any, Batch, float], Tensor]
+) -> StepResult:
+    """Runs forward and backward on each part, weighted by its share of the labels, and sums in fp32."""
     by_rows = is_classifier(model)
     labels = [len(p["labels"]) if by_rows else int((p["labels"][:, 1:] != IGNORE_INDEX).sum()) for p in parts]
     loss = 0.0
     gradients: dict[str, Tensor] = {}
-    for part, share in zip(parts, labels, strict=True):
+    for part, count in zip(parts, labels, strict=True):
         model.zero_grad()
         try:
-            term = term_of(model, part, share / sum(labels))
-            term.backward()
+            part_loss = loss_of(model, part, count / sum(labels))
+            part_loss.backward()
         except Exception as error:
             raise NoTinyCopyError.for_config(model.config, f"unsplit, it raises {summarize_error(error)}") from error
-        loss += term.item()
+        loss += part_loss.item()
         for name, weight in model.named_parameters():
             if weight.grad is not None:
                 gradients[name] = weight.grad.float().cpu() + gradients.get(name, 0)
@@ -91,8 +93,9 @@ def _step(model: Any, parts: Sequence[Batch], term_of: Callable[[Any, Batch, flo
 
 
 def quantized_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> tuple[Any, frozenset[str]]:
-    """The tiny copy with the values of the pipeline's 4-bit weights, and their names."""
-    if not (names := pipe._local_model.quantized):
+    """Returns the tiny copy with its weights rounded as the pipeline's 4-bit ones are, and those weights' names."""
+    names = pipe.model_info.quantized
+    if not names:
         return tiny_copy, names
     model = copy.deepcopy(tiny_copy)
     for name in names:
@@ -105,34 +108,44 @@ def quantized_like(pipe: Pipeline, tiny_copy: nn.Module, dtype: torch.dtype) -> 
 def step_and_compare(
     pipe: Pipeline, batch: Batch, expected: StepResult, dtype: torch.dtype, **arguments: Any
 ) -> Comparison:
-    """Every rank calls this with its replica's batch, and gets the comparison for the whole model."""
+    """Runs `train_step` on this replica's batch, and compares all ranks' results with `expected`. Collective."""
     loss = pipe.train_step(batch, **arguments).item()
-    return compare(pipe._mesh.all_gather_object(StepResult(loss, full_gradients(pipe))), expected, dtype)
+    return compare(pipe.all_gather_object(StepResult(loss, full_gradients(pipe))), expected, dtype)
 
 
 def full_gradients(pipe: Pipeline) -> dict[str, Tensor | None]:
-    """This rank's. Those of weights that are spread over the pipeline are joined on its first rank."""
-    own = {name: _gradient(weight) for name, weight in pipe.named_parameters()}
-    for name, weight in pipe.named_parameters():
-        if name in pipe._local_model.plan.expert_weights and weight.grad is not None:
-            own[name] = gather_experts(pipe._mesh, weight.grad, everywhere=True)
-    for name in pipe._local_model.vocab_rows:
-        if (part := own[name]) is not None:
-            own[name] = pipe._weights.joined(name, part)
-            if own[name] is None:
-                del own[name]
-    return own
+    """Returns the unsharded gradient of each of this rank's parameters, on the host. Collective.
 
-
-def _gradient(weight: Tensor) -> Tensor | None:
-    """Slices are joined. What ranks hold alike is not exchanged, so each rank's own copy is compared."""
-    gradient = None if weight.grad is None else full_tensor(weight.grad)
-    return None if gradient is None else gradient.to("cpu", copy=True)
+    Other ranks fill in only what this rank does not hold, so that each rank's own copy of a gradient is compared.
+    """
+    shards = pipe.local_shards()
+    local = {
+        name: (shards[name].offsets, local_tensor(weight.grad).to("cpu", copy=True))
+        for name, weight in pipe.named_parameters()
+        if weight.grad is not None
+    }
+    ranks = pipe.all_gather_object(local)
+    gradients: dict[str, Tensor | None] = dict.fromkeys(shards)
+    for name, (_, gradient) in local.items():
+        gradients[name] = full = gradient.new_full(shards[name].shape, math.nan)
+        for offsets, part in (rank[name] for rank in (*ranks, local) if name in rank):
+            full[tuple(slice(start, start + size) for start, size in zip(offsets, part.shape, strict=True))] = part
+    return gradients
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """As `from_pretrained(dtype=...)` does: stored weights only, but for those that the model keeps in fp32."""
+    """Casts as `from_pretrained(dtype=...)` does: only stored tensors, and not those that the model keeps in fp32."""
     state = {name: tensor for name, (tensor, _) in state_with_aliases(model).items()}
     _, used = weight_dtypes(model, state, dtype)
     for name, tensor in state.items():
         tensor.data = tensor.data.to(used[name])
+
+
+def _objective_loss(objective: Any, model: Any, rows: Mapping[str, Tensor], share: float) -> Tensor:
+    """Returns the objective on the unsplit model's outputs, plus its balance loss weighted by `share`."""
+    output = model(input_ids=rows["input_ids"], attention_mask=rows["attention_mask"], use_cache=False)
+    values = output.logits.float()
+    if not is_classifier(model):
+        values = pad(-cross_entropy(values[:, :-1].mT, rows["labels"][:, 1:], reduction="none"), (1, 0))
+    loss: Tensor = objective(values, rows)[0] + share * scaled_balance_loss(model, output)
+    return loss

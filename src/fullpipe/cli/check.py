@@ -1,4 +1,4 @@
-"""`fullpipe check`"""
+"""The `fullpipe check` command."""
 
 import os
 from pathlib import Path
@@ -14,21 +14,17 @@ from fullpipe.options import PipelineOptions
 
 EXAMPLE = "Example: fullpipe check --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 4"
 
-# Those that decide the layout, or how a step runs on a given batch.
+# The flags that decide the layout, or how a step runs on a given batch.
 _USED = {"model", "job", "plan", "batch_size", "seq_len", "recompute_blocks", *declared_options(PipelineOptions)}
 _USED |= {"objective", "beta", "layout"}
-_USED |= {
-    "data",
-    "data_weights",
-    "chat_template",
-    "pack",
-    "holdout",
-    "cache",
-}  # the cuts follow how much of the data is labelled
+# The partition depends on how much of the data is labelled.
+_USED |= {"data", "data_weights", "chat_template", "pack", "holdout", "cache"}
 _UNUSED = Option("", "Accepted as in train, not used")
 
 
-@with_option_flags({name: one if name in _USED else _UNUSED._replace(kind=one.kind) for name, one in JOB_FLAGS.items()})
+@with_option_flags(
+    {name: option if name in _USED else _UNUSED._replace(kind=option.kind) for name, option in JOB_FLAGS.items()}
+)
 def check(**flags: Any) -> None:
     """Compare a layout's gradients with the unsplit model's, on a tiny copy of the model. Downloads no weights."""
     from fullpipe.checking.job import run_check

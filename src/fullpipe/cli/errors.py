@@ -15,6 +15,7 @@ from fullpipe.launch.torchrun import report_failure
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
+    """Turns a refusal, a rank's failure or Ctrl-C into one printed line and the matching exit code."""
     try:
         yield
     except (FullpipeError, RankError, KeyboardInterrupt) as error:

@@ -1,4 +1,4 @@
-"""`fullpipe export`"""
+"""The `fullpipe export` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The files that a command is asked to write."""
+"""Checking and writing the output files that a command's flags name."""
 
 import os
 from collections.abc import Mapping
@@ -8,17 +8,17 @@ from fullpipe.errors import FullpipeError
 
 
 def check_outputs(paths: Mapping[str, Path], force: bool) -> None:
-    """Refuse, before any work is done, the paths that could not be written. Each is keyed by its flag."""
+    """Raises FullpipeError, before any work is done, if a path cannot be written. `paths` is keyed by flag."""
     claimed: dict[str, str] = {}
     for flag, path in paths.items():
         try:
-            fault = _fault(path, force)
+            problem = _why_unwritable(path, force)
         except OSError as error:
-            fault = f"cannot be written: {error.strerror}"
-        if not fault and (rival := claimed.setdefault(os.path.realpath(path), flag)) != flag:
-            fault = f"is also the file for {rival}; give each its own"
-        if fault:
-            raise FullpipeError(f"{flag} {path} {fault}.")
+            problem = f"cannot be written: {error.strerror}"
+        if not problem and (other_flag := claimed.setdefault(os.path.realpath(path), flag)) != flag:
+            problem = f"is also the file for {other_flag}; give each its own"
+        if problem:
+            raise FullpipeError(f"{flag} {path} {problem}.")
 
 
 def write_output(path: Path, text: str, force: bool) -> None:
@@ -29,7 +29,7 @@ def write_output(path: Path, text: str, force: bool) -> None:
         raise FullpipeError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def _fault(path: Path, force: bool) -> str | None:
+def _why_unwritable(path: Path, force: bool) -> str | None:
     if path.is_dir():
         return "is a folder; give the name of a file"
     if not path.parent.is_dir():

@@ -11,7 +11,7 @@ from fullpipe.errors import FullpipeError
 
 _WHOLE_STEP = ", which counts the sequences of a whole step; --microbatches splits them to save memory"
 # Our option, what to add about it, and its names in transformers, TRL, Axolotl, Megatron-LM and vLLM.
-_NAMES = (
+_FOREIGN_NAMES = (
     ("model", "", "model_name_or_path model_name model_path base_model"),
     ("revision", "", "model_revision"),
     ("data", "", "dataset dataset_name datasets train_file data_path"),
@@ -55,32 +55,32 @@ _NAMES = (
     ("name", "", "served_model_name"),
     ("max_new_tokens", "", "max_tokens"),
 )
-_OURS = {name: (ours, remark) for ours, remark, names in _NAMES for name in names.split()}
+_EQUIVALENTS = {name: (equivalent, remark) for equivalent, remark, names in _FOREIGN_NAMES for name in names.split()}
 
 
 def equivalent_flag(name: str, options: Collection[str]) -> str | None:
-    """The flag, with any remark, for the one of `options` that has this name elsewhere. `name` has underscores."""
-    ours, remark = _OURS.get(name, (name, ""))
-    return flag(ours) + remark if ours in options else None
+    """Returns fullpipe's flag, with any remark, for another tool's option `name`, if it is among `options`."""
+    equivalent, remark = _EQUIVALENTS.get(name, (name, ""))
+    return flag(equivalent) + remark if equivalent in options else None
 
 
 class FlagHintingCommand(TyperCommand):
-    """A command that answers another tool's flag with its own."""
+    """A command that answers another tool's flag with an error that names fullpipe's equivalent."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
         except Exception as error:  # typer has its own copy of click's NoSuchOption in some releases only
             typed = getattr(error, "option_name", "")
-            flags = {spelling for one in self.params for spelling in (*one.opts, *one.secondary_opts)}
-            ours = typed not in flags and equivalent_flag(
-                _as_name(typed).removeprefix("no_"), set(map(_as_name, flags))
+            flags = {spelling for parameter in self.params for spelling in (*parameter.opts, *parameter.secondary_opts)}
+            equivalent = typed not in flags and equivalent_flag(
+                _option_name(typed).removeprefix("no_"), set(map(_option_name, flags))
             )
-            if ours:
+            if equivalent:
                 with one_line_errors():
-                    raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {ours}.") from None
+                    raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {equivalent}.") from None
             raise
 
 
-def _as_name(typed: str) -> str:
+def _option_name(typed: str) -> str:
     return typed.lstrip("-").lower().replace("-", "_")

@@ -1,4 +1,4 @@
-"""`fullpipe train`"""
+"""The `fullpipe train` command."""
 
 from pathlib import Path
 from typing import Any

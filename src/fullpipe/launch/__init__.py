@@ -1,1 +1,1 @@
-"""Start ranks, watch them, pass signals on, and name a failure."""
+"""Starting ranks, supervising them, forwarding signals, and reporting the first failure."""

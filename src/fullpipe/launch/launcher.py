@@ -1,7 +1,7 @@
-"""Run a function on local ranks, or as one of torchrun's.
+"""Runs a function on local ranks, or as one of torchrun's.
 
-The launcher imports no torch. It holds one connection to each rank: the job goes down it, and beats and the outcome
-come back. A rank exits when its connection closes, so none outlives the launcher, however the launcher ends.
+The launcher imports no torch. It holds one connection to each rank: the job goes down it, and heartbeats and the
+result come back. A rank exits when its connection closes, so none outlives the launcher, however the launcher ends.
 """
 
 import os
@@ -17,7 +17,6 @@ from typing import TypeVar
 
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals, slurm, torchrun
-from fullpipe.launch.child import Outcome
 from fullpipe.launch.failure import (
     EXIT_BAD_INPUT,
     Failure,
@@ -28,6 +27,7 @@ from fullpipe.launch.failure import (
 )
 from fullpipe.launch.supervisor import SETTLE_SECONDS, Supervisor
 from fullpipe.launch.watchdog import Heartbeat
+from fullpipe.launch.worker import RankResult
 
 __all__ = ["RankError", "available_cores", "joined_world_size", "launch"]
 
@@ -37,7 +37,8 @@ _HOST = "127.0.0.1"
 _MAX_RANKS = 64  # unless there are more cores. Each holds a copy of torch.
 # Ranks take the launcher's import path, so they can unpickle whatever it can pickle.
 _RANK_MAIN = (
-    "import sys; sys.path[:] = {path!r}; from fullpipe.launch.child import serve; serve({link}, {listener}, {graceful})"
+    "import sys; sys.path[:] = {path!r}; from fullpipe.launch.worker import run_worker; "
+    "run_worker({link}, {listener}, {graceful})"
 )
 
 
@@ -46,9 +47,9 @@ def available_cores() -> int:
 
 
 def joined_world_size(wanted: int | None = None) -> int | None:
-    """The number of ranks if torchrun, srun or a launcher like them started this process as one of them.
+    """Returns the world size if torchrun, srun or a similar launcher started this process as a rank, else None.
 
-    Tasks of srun whose job has `wanted` just one rank are jobs of their own.
+    If the job `wanted` just one rank, each task of srun is a job of its own.
     """
     if wanted != 1:
         slurm.export_rank_variables()
@@ -56,7 +57,7 @@ def joined_world_size(wanted: int | None = None) -> int | None:
 
 
 def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *, graceful: bool = False) -> T:
-    """Run a picklable `function` on `ranks` new local processes, and return rank 0's result.
+    """Runs a picklable `function` on `ranks` new local processes, and returns rank 0's result.
 
     Each gets torchrun's environment variables and `threads` threads, by default its share of the cores. The function
     starts the process group, as building a `Pipeline` does, and closes its own files: exit handlers do not run. On the
@@ -75,8 +76,8 @@ def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *,
         )
     job = pickle.dumps(function)
     with ExitStack() as stack:
-        inbox = stack.enter_context(closing(signals.SignalPipe()))
-        inbox.listen(signals.STOP_SIGNALS if graceful else ())
+        signal_pipe = stack.enter_context(closing(signals.SignalPipe()))
+        signal_pipe.listen(signals.STOP_SIGNALS if graceful else ())
         with socket.create_server((_HOST, 0)) as listener:
             environment = _rank_environment(ranks, threads, port=listener.getsockname()[1])
             started = [stack.enter_context(_start_rank(rank, environment, listener, graceful)) for rank in range(ranks)]
@@ -86,7 +87,7 @@ def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *,
         for link, _ in started:
             with suppress(ConnectionError):  # a rank that is dead already is reported below
                 link.send_bytes(job)
-        supervisor = _LocalSupervisor(started, inbox)
+        supervisor = _LocalSupervisor(started, signal_pipe)
         failure = supervisor.supervise()
     if failure == failure_from_signal(signal.SIGINT):
         raise KeyboardInterrupt
@@ -97,6 +98,7 @@ def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *,
 
 
 def _run_as_rank(function: Callable[[], T], graceful: bool) -> T:
+    """Calls `function` in this process, which another launcher started as a rank."""
     try:
         if torchrun.under_torchrun():
             torchrun.start_supervisor().configure_for_cli(graceful)
@@ -125,6 +127,7 @@ def _rank_environment(ranks: int, threads: int | None, port: int) -> dict[str, s
 def _start_rank(
     rank: int, environment: dict[str, str], listener: socket.socket, graceful: bool
 ) -> Iterator[tuple[Connection, subprocess.Popen[bytes]]]:
+    """Starts a rank's process, yields the connection to it and the process, and kills it when the context ends."""
     link, far_end = Pipe()
     code = _RANK_MAIN.format(path=sys.path, link=far_end.fileno(), listener=listener.fileno(), graceful=graceful)
     # Ranks inherit the blocked signal, so Ctrl-C interrupts the launcher alone, even while they start.
@@ -148,10 +151,14 @@ def _start_rank(
 
 
 class _LocalSupervisor(Supervisor):
-    def __init__(self, ranks: list[tuple[Connection, subprocess.Popen[bytes]]], inbox: signals.SignalPipe) -> None:
-        super().__init__(inbox, [link for link, _ in ranks])
+    """The launcher's supervisor, which reads each rank's heartbeats and result from its connection."""
+
+    def __init__(
+        self, ranks: list[tuple[Connection, subprocess.Popen[bytes]]], signal_pipe: signals.SignalPipe
+    ) -> None:
+        super().__init__(signal_pipe, [link for link, _ in ranks])
         self._ranks = ranks
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, RankResult] = {}
 
     def finished(self) -> bool:
         return len(self.outcomes) == len(self._ranks)
@@ -159,7 +166,8 @@ class _LocalSupervisor(Supervisor):
     def poll_ranks(self) -> Iterator[Failure]:
         for rank, (link, process) in enumerate(self._ranks):
             # A child of the rank, such as a data loader's worker, may keep a dead rank's link open.
-            if (link.poll() or process.poll() is not None) and (failure := self._receive(rank)):
+            failure = self._receive(rank) if link.poll() or process.poll() is not None else None
+            if failure:
                 yield failure
 
     def forward_signal(self, number: int) -> None:
@@ -168,6 +176,7 @@ class _LocalSupervisor(Supervisor):
                 link.send(number)
 
     def _receive(self, rank: int) -> Failure | None:
+        """Reads one message from a rank. Returns a failure if it reports one, or if the rank has died."""
         link, process = self._ranks[rank]
         try:
             message = link.recv() if link.poll() else None
@@ -176,7 +185,7 @@ class _LocalSupervisor(Supervisor):
         if isinstance(message, Heartbeat):
             self.detector.observe({rank: message}, 0)
             return None
-        if isinstance(message, Outcome):
+        if isinstance(message, RankResult):
             self.outcomes[rank] = message
             return message.failure
         with suppress(subprocess.TimeoutExpired):

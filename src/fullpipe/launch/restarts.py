@@ -1,4 +1,4 @@
-"""Recognise a job that torchrun or Slurm has started again."""
+"""Ids that recognise a job which torchrun or Slurm has restarted."""
 
 import hashlib
 import os
@@ -15,14 +15,14 @@ class JobIds(NamedTuple):
 
 
 def job_ids(command: str) -> JobIds:
-    """The ids of this process's torchrun agent and Slurm job, each together with the command that they run."""
-    env, agent, slurm = os.environ, frozenset[str](), frozenset[str]()
+    """Returns digests of this process's torchrun agent and Slurm job, each combined with the `command` that it runs."""
+    env = os.environ
+    agent = slurm = frozenset[str]()
     if "TORCHELASTIC_RUN_ID" in env:
         # The run id is "none" by default. Each agent makes a log folder of its own, above attempt_N/RANK/error.json.
         error_file = env.get("TORCHELASTIC_ERROR_FILE")
-        agent = _digest(
-            command, socket.gethostname(), Path(error_file).parent.parent.parent if error_file else os.getppid()
-        )
+        agent_id = Path(error_file).parent.parent.parent if error_file else os.getppid()
+        agent = _digest(command, socket.gethostname(), agent_id)
     if "SLURM_JOB_ID" in env:
         slurm = _digest(command, env["SLURM_JOB_ID"])
     requeued = env.get("SLURM_RESTART_COUNT", "0") != "0"  # otherwise it is a second command in one allocation

@@ -1,8 +1,4 @@
-"""Watch a job until it ends, and find the first cause if it fails.
-
-Our launcher has one supervisor for all its ranks, and under torchrun each rank has its own. They differ only in how
-they hear of the ranks and how they pass a signal on.
-"""
+"""The loop that supervises a job until it ends, and finds the root cause if it fails."""
 
 import math
 import signal
@@ -20,8 +16,15 @@ SETTLE_SECONDS = SILENCE_SECONDS + HEARTBEAT_SECONDS
 
 
 class Supervisor(ABC):
-    def __init__(self, inbox: SignalPipe, links: Sequence[Connection] = ()) -> None:
-        self.signal_pipe, self.links, self.detector = inbox, links, HangDetector()
+    """Watches a job's ranks for failures, hangs and signals.
+
+    fullpipe's launcher has one supervisor for all its ranks, and under torchrun each rank has its own. They differ only
+    in how they get the heartbeats and how they forward a signal.
+    """
+
+    def __init__(self, signal_pipe: SignalPipe, links: Sequence[Connection] = ()) -> None:
+        self.signal_pipe, self.links = signal_pipe, links
+        self.detector = HangDetector()
         self.secondary_failure: Failure | None = None  # the first complaint of a lost peer
         self.signals: list[int] = []
 
@@ -30,14 +33,17 @@ class Supervisor(ABC):
 
     @abstractmethod
     def poll_ranks(self) -> Iterator[Failure]:
-        """Give the detector the beats that have come, and yield the failures."""
+        """Gives the detector the heartbeats that have arrived, and yields the failures."""
 
     @abstractmethod
     def forward_signal(self, number: int) -> Failure | None:
-        """Turn a signal into a request to stop, or into the failure that ends the job."""
+        """Asks the ranks to stop gracefully, or returns the failure with which this signal ends the job."""
 
     def supervise(self) -> Failure | None:
-        """A lost peer counts as the cause only if, after a while, nothing has come that explains it."""
+        """Blocks until the job ends, and returns its failure, if any.
+
+        A lost connection to a peer counts as the cause only if nothing that explains it arrives within a few seconds.
+        """
         stopwatch, deadline = Stopwatch(), math.inf
         while not self.finished() and time.monotonic() < deadline:
             wait(

@@ -1,4 +1,4 @@
-"""What this rank is doing. The working thread only stores attributes; a watch thread reads them once a beat."""
+"""This rank's side of the hang watchdog. The working thread only sets attributes, which heartbeats sample."""
 
 import ctypes
 import gc
@@ -27,10 +27,11 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass
 class Timeout:
-    """One pipeline's. Its calls put it in force."""
+    """One pipeline's watchdog timeout. Each call of that pipeline makes it the active one."""
 
     seconds: float = DEFAULT_TIMEOUT
     started: bool = False  # every rank has reached the first step
+    inference: bool = False  # the pipeline does not train, so other advice applies if it runs out of memory
 
     @property
     def limit(self) -> float:
@@ -39,8 +40,10 @@ class Timeout:
 
 @dataclass(slots=True)
 class Activity:
+    """What this process is doing right now."""
+
     op: object = None  # the executor's instruction
-    ticks: int = 0
+    ticks: int = 0  # counts up whenever the rank makes progress
     open_calls: int = 0  # how many calls of the library are under way
     timeout: Timeout = field(default_factory=Timeout)
     longest_timeout: float = DEFAULT_TIMEOUT  # of all the timeouts so far
@@ -54,23 +57,24 @@ ACTIVITY = Activity()
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """One beat of one rank."""
+    """A snapshot of one rank's activity, which it sends once a second."""
 
     count: int = 0
-    stalled_seconds: float = 0.0  # seconds since it last made progress
+    stalled_seconds: float = 0.0  # since it last made progress
     limit: float = DEFAULT_TIMEOUT
-    timeout_applies: bool = False  # it is somewhere that the timeout applies
+    timeout_applies: bool = False
     waiting: bool = False  # for a peer
     finished: bool = False
     phase: str = ""
     source_line: str = ""
+    inference: bool = False
     pid: int = 0
     node: str = ""
 
 
 @contextmanager
 def named_phase(description: str) -> Iterator[None]:
-    """Name a long phase, such as "saving a checkpoint", for failure messages.
+    """Names a long phase, such as "saving a checkpoint", for failure messages.
 
     It may take any time, as long as no rank waits within it for another for longer than the timeout.
     """
@@ -94,7 +98,7 @@ def named_phase(description: str) -> Iterator[None]:
 
 @contextmanager
 def enforce_timeout(description: str) -> Iterator[None]:
-    """A call that all ranks make together, and in which standing still for the timeout is a hang."""
+    """Marks a collective call, in which making no progress for the timeout counts as a hang."""
     ACTIVITY.open_calls += 1
     try:
         with named_phase(description):
@@ -105,7 +109,7 @@ def enforce_timeout(description: str) -> Iterator[None]:
 
 
 def wait(handle: Any) -> None:
-    """Wait for a message or a collective, and say so: a rank that waits for a peer is not the cause of a hang."""
+    """Waits for a message or a collective, so that the watchdog does not blame a hang on this waiting rank."""
     handle.wait()
 
 
@@ -114,27 +118,29 @@ def describe_op(op: object) -> str:
     return str(op) if message is None else f"{type(op).__name__} of {message}"
 
 
-def set_timeout(timeout: float | None) -> None:
-    """Begin a start-up, in which the default applies if it is longer, until `start_steps`."""
+def set_timeout(timeout: float | None, inference: bool = False) -> None:
+    """Activates a new pipeline's timeout. Until `end_startup`, the default timeout applies if that is longer."""
     if timeout is None:
         timeout = DEFAULT_TIMEOUT
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise FullpipeError(f"timeout={timeout!r} must be a number of seconds above 0, such as 600.")
-    ACTIVITY.timeout, ACTIVITY.longest_timeout = Timeout(timeout), max(ACTIVITY.longest_timeout, timeout)
+    ACTIVITY.timeout = Timeout(timeout, inference=inference)
+    ACTIVITY.longest_timeout = max(ACTIVITY.longest_timeout, timeout)
 
 
 def end_startup() -> None:
+    """Puts the pipeline's own timeout in force, and makes the calling thread the one that is watched."""
     ACTIVITY.timeout.started, ACTIVITY.thread = True, threading.get_ident()
 
 
 def die_with_parent() -> None:
-    """Have Linux end this process with its launcher, which works even while it is frozen or holds the GIL."""
+    """Has Linux kill this process when its parent ends, which works even while it is frozen or holds the GIL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 class Stopwatch:
-    """Leaves out long gaps between laps, so that a job which is suspended as a whole does not wake up as hung."""
+    """A lap timer that caps long gaps, so that a job which was suspended as a whole does not wake up as hung."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()
@@ -145,30 +151,32 @@ class Stopwatch:
 
 
 class HeartbeatSampler:
-    """Takes this rank's status, from another thread."""
+    """Makes heartbeats from `ACTIVITY` and the working thread's stack. It runs in another thread."""
 
     def __init__(self) -> None:
-        self._stopwatch, self._beat, self._still = Stopwatch(), 0, 0.0
-        self._mark: object = None
+        self._stopwatch = Stopwatch()
+        self._count, self._stalled_seconds = 0, 0.0
+        self._progress: object = None
 
     def sample(self) -> Heartbeat:
         op, phases = ACTIVITY.op, ACTIVITY.phases.get(ACTIVITY.thread, ())
         # A first step imports much, which is slow but is progress.
-        mark, lap = (id(op), ACTIVITY.ticks, len(sys.modules)), self._stopwatch.lap()
-        self._still = self._still + lap if mark == self._mark else 0.0
-        self._mark, self._beat = mark, self._beat + 1
+        progress, lap = (id(op), ACTIVITY.ticks, len(sys.modules)), self._stopwatch.lap()
+        self._stalled_seconds = self._stalled_seconds + lap if progress == self._progress else 0.0
+        self._progress, self._count = progress, self._count + 1
         with _gc_paused():
             frame = sys._current_frames().get(ACTIVITY.thread or 0)
             waiting = frame is not None and _is_waiting_for_peer(frame)
         return Heartbeat(
-            count=self._beat,
-            stalled_seconds=self._still,
+            count=self._count,
+            stalled_seconds=self._stalled_seconds,
             limit=ACTIVITY.timeout.limit,
             timeout_applies=ACTIVITY.open_calls > 0 or (bool(phases) and waiting),
             waiting=waiting,
             finished=ACTIVITY.finished,
             phase=describe_op(op) if op is not None else phases[-1] if phases else "",
             source_line=f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "",
+            inference=ACTIVITY.timeout.inference,
             pid=os.getpid(),
             node=os.environ.get("GROUP_RANK", ""),
         )
@@ -176,7 +184,7 @@ class HeartbeatSampler:
 
 @contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Python 3.11 may collect garbage while it makes a frame's object, and so let that frame's thread run on."""
+    """Pauses garbage collection, during which Python 3.11 could let a thread run on while its frame is read."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -187,6 +195,6 @@ def _gc_paused() -> Iterator[None]:
 
 
 def _is_waiting_for_peer(frame: FrameType) -> bool:
-    """Within `wait`, or within one of torch's blocking collectives, which an optimizer or a script may call too."""
+    """Returns whether the stack is in `wait`, or in a blocking collective that an optimizer or script called."""
     stack = (outer.f_code for outer, _ in traceback.walk_stack(frame))
     return any(code is wait.__code__ or code.co_filename.endswith(_COLLECTIVES) for code in stack)

@@ -1,1 +1,1 @@
-"""The job behind `fullpipe train`: its options, its run, and what it writes."""
+"""The implementation of `fullpipe train`: its options, data, training loop and output."""

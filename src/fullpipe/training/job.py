@@ -1,4 +1,4 @@
-"""Start a training job. What can be refused without torch is refused before any rank starts."""
+"""Starts a training job. Whatever can be checked without torch is checked before any rank starts."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from fullpipe.training.resuming import with_resumed_settings
 
 
 def run_job(options: TrainOptions) -> int | None:
-    """Returns the number of the signal that stopped the run early, if one did."""
+    """Runs `fullpipe train`. Returns the number of the signal that stopped the run early, or None."""
     for name in options.trackers:
         require_extra(name, f"--report-to {name}", name)
     if options.lora_rank:
@@ -40,6 +40,7 @@ def run_job(options: TrainOptions) -> int | None:
 
 
 def _with_layout(options: TrainOptions) -> TrainOptions:
+    """Returns the options with the layout that --layout auto chooses, if that was asked for."""
     if not options.layout:
         return options
     with importing():
@@ -48,7 +49,7 @@ def _with_layout(options: TrainOptions) -> TrainOptions:
 
 
 def _run_rank(options: TrainOptions) -> int | None:
-    """Train as a rank of our launcher, which has settled the options and holds the folder."""
+    """Trains as a rank of fullpipe's launcher, which has resolved the options and locked the folder."""
     with progress_on(console := rank0_console()):
         with importing(announce=False):
             from fullpipe.training.trainer import train
@@ -56,7 +57,7 @@ def _run_rank(options: TrainOptions) -> int | None:
 
 
 def _join_job(options: TrainOptions) -> int | None:
-    """Train as one of torchrun's ranks, of which rank 0 reads the folder for all and claims it."""
+    """Trains as one of torchrun's ranks. Rank 0 reads the run's folder for all ranks, and locks it."""
     with progress_on(console := rank0_console()):
         with importing():
             from fullpipe.distributed.startup import init_command_mesh

@@ -1,4 +1,4 @@
-"""The objectives of `fullpipe train`, written as a user would. `rows["share"]` is one over the step's examples."""
+"""The objectives of `fullpipe train`, written as a user would. `rows["share"]` is 1 / the step's number of examples."""
 
 from functools import partial
 from typing import Any
@@ -9,37 +9,35 @@ from torch.nn.functional import logsigmoid
 
 from fullpipe.training.options import DEFAULT_BETA
 
-Part = tuple[Tensor, dict[str, Tensor]]
+LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 
 
-def dpo(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> Part:
-    """Direct Preference Optimization (Rafailov et al., 2023)."""
-    return _preferring(beta * (log_probs.sum(1) - rows["reference"]), rows["share"])
+def dpo(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> LossAndMetrics:
+    """Returns a micro-batch's part of the Direct Preference Optimization loss (Rafailov et al., 2023)."""
+    return _pairwise_loss(beta * (log_probs.sum(1) - rows["reference"]), rows["share"])
 
 
-def reward(scores: Tensor, rows: dict[str, Any]) -> Part:
-    """The Bradley-Terry loss."""
-    return _preferring(scores[:, 0], rows["share"])
+def reward(scores: Tensor, rows: dict[str, Any]) -> LossAndMetrics:
+    """Returns a micro-batch's part of a reward model's Bradley-Terry loss."""
+    return _pairwise_loss(scores[:, 0], rows["share"])
 
 
-def kto(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> Part:
-    """Kahneman-Tversky Optimization (Ethayarajh et al., 2024). A margin is the lead on the right side of KL."""
+def kto(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> LossAndMetrics:
+    """Returns a micro-batch's part of the Kahneman-Tversky Optimization loss (Ethayarajh et al., 2024)."""
+    # A margin is positive where the log-ratio is on the side of the KL term that its label asks for.
     margins = beta * (log_probs.sum(1) - rows["reference"] - rows["kl"]) * torch.where(rows["label"], 1, -1)
     metrics = _metrics(margins, rows["share"]) | {"kl": rows["kl"] * len(margins) * rows["share"]}
     return torch.sigmoid(-margins).sum() * rows["share"], metrics
 
 
 def objective_arguments(name: str, beta: float | None) -> dict[str, Any]:
-    """For `train_step` and its like."""
-    if name == "reward":
-        return {"objective": reward, "group_size": 2}
-    return {
-        "objective": partial(kto if name == "kto" else dpo, beta or DEFAULT_BETA),
-        "group_size": 1 + (name == "dpo"),
-    }
+    """Returns the `objective` and `group_size` that `train_step`, `eval_step` and `fit` need for --objective `name`."""
+    objective = reward if name == "reward" else partial(kto if name == "kto" else dpo, beta or DEFAULT_BETA)
+    return {"objective": objective, "group_size": 1 if name == "kto" else 2}
 
 
-def _preferring(rewards: Tensor, share: Tensor) -> Part:
+def _pairwise_loss(rewards: Tensor, share: Tensor) -> LossAndMetrics:
+    """Returns the logistic loss on rewards that alternate between chosen and rejected."""
     margins = rewards[0::2] - rewards[1::2]
     return -logsigmoid(margins).sum() * share, _metrics(margins, share)
 

@@ -1,4 +1,4 @@
-"""The optimizer and its learning rate."""
+"""The optimizer and the learning-rate schedule of `fullpipe train`."""
 
 import math
 from collections.abc import Iterable
@@ -16,43 +16,47 @@ from fullpipe.training.state import TrainState
 
 
 def lr_factor(options: TrainOptions, steps: int, done: float) -> float:
-    """The share of `--lr` for the step that follows `done` others. No step is wasted at a rate of 0."""
-    if done < (warmup := options.warmup_steps(steps)):
+    """Returns the multiplier of --lr after `done` of `steps` steps. The warm-up starts above 0, to waste no step."""
+    warmup = options.warmup_steps(steps)
+    if done < warmup:
         return min(1.0, (done + 1) / warmup)
     progress = min(1.0, (done - warmup) / max(1, steps - warmup))
-    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[options.decay]
-    return options.decay_floor + (1 - options.decay_floor) * left
+    decays = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return options.decay_floor + (1 - options.decay_floor) * decays[options.decay]
 
 
 class MuonAndAdamW(Optimizer):
-    """Both as one optimizer, with their groups and their state in common."""
+    """Muon and AdamW as one optimizer, which shares their parameter groups and their state."""
 
     def __init__(self, muon: Muon, adamw: AdamW) -> None:
         super().__init__([*muon.param_groups, *adamw.param_groups], {})
-        self._parts = muon, adamw
+        self._optimizers = muon, adamw
         muon.state = adamw.state = self.state
 
     def step(self, closure: Any = None) -> Any:
-        for part in self._parts:
-            part.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
 
 
 def make_optimizer(
-    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, progress: TrainState
+    parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, state: TrainState
 ) -> tuple[Optimizer, LambdaLR]:
-    """Every rank has the same groups, even where one is empty. The last has no weight decay."""
-    hidden, decayed, others = groups = [{"params": [], "weight_decay": options.weight_decay} for _ in range(3)]
-    others["weight_decay"] = 0.0
+    """Returns the optimizer and its scheduler.
+
+    Every rank has the same parameter groups, even where one is empty. The last group has no weight decay.
+    """
+    hidden, decayed, undecayed = groups = [{"params": [], "weight_decay": options.weight_decay} for _ in range(3)]
+    undecayed["weight_decay"] = 0.0
     for name, weight in parameters:
         if weight.requires_grad:
             for_muon = options.optimizer == "muon" and is_hidden_matrix(name, weight.ndim)
-            group: Any = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else others
+            group: Any = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else undecayed
             group["params"].append(weight)
-    optimizer = _build(groups, options)
-    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *progress.lr_schedule_position(done)))
+    optimizer = _build_optimizer(groups, options)
+    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *state.lr_schedule_position(done)))
 
 
-def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
+def _build_optimizer(groups: list[Any], options: TrainOptions) -> Optimizer:
     lr, betas = options.learning_rate(), options.adam_betas
     optimizer: Optimizer
     if options.optimizer == "adamw-8bit":
@@ -67,11 +71,11 @@ def _build(groups: list[Any], options: TrainOptions) -> Optimizer:
 
 
 def apply_hyperparameters(scheduler: LambdaLR, options: TrainOptions) -> None:
-    """A checkpoint brings back the settings that it was saved with, but today's options must win."""
+    """Overwrites the learning rate, betas and weight decay that a checkpoint restored with those in `options`."""
     groups, lr = scheduler.optimizer.param_groups, options.learning_rate()
     scheduler.base_lrs = [lr] * len(groups)
-    for group, share in zip(groups, scheduler.lr_lambdas, strict=True):
-        group.update(initial_lr=lr, lr=lr * share(scheduler.last_epoch))
+    for group, factor in zip(groups, scheduler.lr_lambdas, strict=True):
+        group.update(initial_lr=lr, lr=lr * factor(scheduler.last_epoch))
         if "betas" in group:
             group["betas"] = options.adam_betas
     for group in groups[:-1]:

@@ -1,4 +1,4 @@
-"""Everything that describes a training job."""
+"""The options of a training job."""
 
 # ruff: noqa: RUF009  `option` makes a field
 import math
@@ -56,7 +56,7 @@ class _Required:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(CommandOptions, _Required):
-    """The flags of `fullpipe train`. Whether a layout suits the model is for `Pipeline` to say."""
+    """The flags of `fullpipe train`. Checks that need the model are left to `Pipeline`."""
 
     batch_size: int = option(
         8, "Sequences in a step, over all replicas; pairs under dpo and reward.", DATA, at_least(1)
@@ -171,10 +171,10 @@ class TrainOptions(CommandOptions, _Required):
         None, "auto lets the planner choose all that you do not give, for the devices here.", LAYOUT
     )
 
-    command: str = ""  # for the record
+    command: str = ""  # the command line, which run.json records
     given: frozenset[str] = frozenset()  # the options that were not left to their defaults
-    kept: frozenset[str] = frozenset()  # those that a resumed run has brought along
-    job_ids: frozenset[str] = frozenset()  # by which a restart of this job will know its run
+    kept: frozenset[str] = frozenset()  # the options that --resume took over from the run
+    job_ids: frozenset[str] = frozenset()  # lets a restart of this job recognise its run
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -185,21 +185,19 @@ class TrainOptions(CommandOptions, _Required):
         check_features({**self.features, **method})
         self._check_data()
         if self.dp % self.ep and not self.layout:
-            raise FullpipeError(f"--ep {self.ep} spreads the experts over replicas; add --dp {self.ep}, or a multiple.")
+            raise FullpipeError(f"--ep {self.ep} shards the experts over replicas; add --dp {self.ep}, or a multiple.")
         if self.beta is not None and self.objective not in ("dpo", "kto"):
             raise FullpipeError(f"--beta {self.beta} has no effect under {self.objective}; add --objective dpo or kto.")
         if self.betas is not None and self.adam_betas and self.optimizer == "adafactor":
             raise FullpipeError(f"--betas {self.betas} has no effect under adafactor, which has none; leave it out.")
-        own_rows = (
-            self.objective == "reward" or self.resize_embeddings or self.modules_to_save
-        )  # which train beside an adapter
-        if self.betas is not None and self.optimizer == "muon" and self.lora_rank and not own_rows:
+        trains_beside_adapter = self.objective == "reward" or self.resize_embeddings or self.modules_to_save
+        if self.betas is not None and self.optimizer == "muon" and self.lora_rank and not trains_beside_adapter:
             raise FullpipeError(f"--betas {self.betas} is AdamW's, and Muon takes all of an adapter; leave it out.")
         if self.optimizer == "adamw-8bit":
             require_extra("quantize", "--optimizer adamw-8bit", "bitsandbytes")
-        for one, other in MUTUALLY_EXCLUSIVE:
-            if getattr(self, one) and getattr(self, other):
-                raise FullpipeError(f"{flag(one)} and {flag(other)} contradict each other; give one of the two.")
+        for first, second in MUTUALLY_EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise FullpipeError(f"{flag(first)} and {flag(second)} contradict each other; give one of the two.")
         if self.decay_floor and self.decay == "constant":
             raise FullpipeError(
                 f"--decay-floor {self.decay_floor} needs a decay; add --decay cosine or --decay linear."
@@ -217,14 +215,14 @@ class TrainOptions(CommandOptions, _Required):
             raise FullpipeError(f"--report-to {unknown[0]} is not known{hint}; use some of {', '.join(TRACKERS)}.")
         if self.data_weights is not None and len(self.source_weights) != len(self.data):
             raise FullpipeError(
-                f"--data-weights {self.data_weights} has {len(self.source_weights)} number(s) for {len(self.data)} source(s); "
-                "give one for each --data, in their order."
+                f"--data-weights {self.data_weights} has {len(self.source_weights)} number(s) for "
+                f"{len(self.data)} source(s); give one for each --data, in their order."
             )
         self.seq_len_without_data(None if self.seq_len else 2)
 
     @property
     def source_weights(self) -> list[Fraction]:
-        """Of the sources, adding up to 1, if they were given any."""
+        """The --data-weights, normalised to add up to 1, or an empty list if none were given."""
         with suppress(ValueError):
             numbers = [float(word.removesuffix("%")) for word in split_list(self.data_weights)]
             if all(0 < number < math.inf for number in numbers):
@@ -236,11 +234,12 @@ class TrainOptions(CommandOptions, _Required):
 
     @property
     def trackers(self) -> list[str]:
+        """The names in --report-to, in lower case and without repeats."""
         names = [name.lower() for name in split_list(self.report_to)]
         return [] if names == ["none"] else list(dict.fromkeys(names))
 
     def learning_rate(self, adapter: bool = False) -> float:
-        """`adapter` says that the model is one already, so that LoRA is trained without --lora-rank."""
+        """Returns --lr or its default. `adapter` says that --model is a LoRA adapter, which needs no --lora-rank."""
         return _LEARNING_RATES[self.objective][adapter or bool(self.lora_rank)] if self.lr is None else self.lr
 
     @property
@@ -252,7 +251,7 @@ class TrainOptions(CommandOptions, _Required):
         return math.ceil(Fraction(str(self.warmup)) * (steps if self.warmup < 1 else 1))
 
     def end_position(self, sequences: int, step: int = 0, position: int = 0) -> int:
-        """In sequences, for a run that has come this far."""
+        """Returns how many sequences the run will have consumed at its end, if it now is at `step` and `position`."""
         if self.steps:
             return position + (self.steps - step) * self.batch_size
         return max(1, round((self.epochs or 1) * sequences))
@@ -269,16 +268,17 @@ class TrainOptions(CommandOptions, _Required):
 
     @property
     def rows_per_replica(self) -> int:
-        """The most that a replica gets in a step."""
+        """The largest number of rows that a data-parallel replica gets in a step."""
         return math.ceil(self.batch_size / self.dp)
 
     @property
     def preferences(self) -> Literal["dpo", "kto", "reward"] | None:
+        """The objective if it learns from preference data, and None for sft."""
         return None if self.objective == "sft" else self.objective
 
     @property
     def parallelism_summary(self) -> str:
-        """The ranks in words, leaving out the kinds of parallelism that are not used."""
+        """Text such as "pp=2, dp=2 with FSDP", which leaves out the kinds of parallelism that are not used."""
         tp = f", tp={self.tp}{' with sequence parallelism' * self.sequence_parallel}" if self.tp > 1 else ""
         tp += f", ep={self.ep}" * (self.ep > 1)
         dp = f", dp={self.dp}" if self.dp > 1 else ""
@@ -286,12 +286,12 @@ class TrainOptions(CommandOptions, _Required):
         return f"pp={self.pp}{tp}{dp}{fsdp if self.fsdp and dp else ''}"
 
     def max_seq_len(self, positions: int | None) -> int:
-        """The most that the data may ask for, from a model that has this many positions, or no limit."""
-        most = min(positions or LIMITS["seq_len"], LIMITS["seq_len"], MAX_STEP_TOKENS // self.batch_size)
-        return self.seq_len_without_data(positions) if self.seq_len else most
+        """Returns the longest sequence length that the data may choose, given the model's maximum `positions`."""
+        longest = min(positions or LIMITS["seq_len"], LIMITS["seq_len"], MAX_STEP_TOKENS // self.batch_size)
+        return self.seq_len_without_data(positions) if self.seq_len else longest
 
     def seq_len_without_data(self, positions: int | None) -> int:
-        """The length where no data has been read, for a model that has this many positions, or no limit."""
+        """Returns --seq-len or its default, checked against the model's maximum `positions` and the step's size."""
         length = self.seq_len or min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
         if positions and length > positions:
             raise FullpipeError(
@@ -306,7 +306,7 @@ class TrainOptions(CommandOptions, _Required):
 
 
 def migrate_tensorboard_option(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrate the options of a job file or a run from the former `tensorboard` switch to `report_to`."""
+    """Returns a job file's or a run's stored options with the former `tensorboard` switch as `report_to`."""
     options = {name: value for name, value in stored.items() if name != "tensorboard"}
     if stored.get("tensorboard"):
         others = [name for name in split_list(stored.get("report_to")) if name.lower() not in ("none", "tensorboard")]

@@ -1,4 +1,4 @@
-"""The FLOP/s against which MFU is taken."""
+"""The peak FLOP/s that MFU is relative to."""
 
 import math
 import time
@@ -7,22 +7,25 @@ import torch
 
 from fullpipe.costs.hardware import devices
 
-_SECONDS = 0.1
+_MEASURE_SECONDS = 0.1
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> tuple[float, str]:
-    """This rank's share, and where the figure is from. All ranks call it at once, since they may share a device."""
+    """Returns this rank's share of its device's peak FLOP/s, and a phrase for where that figure comes from.
+
+    All ranks must call it at the same time, since they may share a device.
+    """
     if device.type == "cuda" and (name := devices.preset_for(torch.cuda.get_device_name(device))):
-        sheet, sharing = devices.preset(name), math.ceil(local_ranks / torch.cuda.device_count())
-        return (sheet.fp32_flops if dtype == torch.float32 else sheet.flops) / sharing, f"the {name}'s peak"
-    return _matmul_rate(device, dtype), "a measured matmul rate"
+        preset, ranks_per_gpu = devices.preset(name), math.ceil(local_ranks / torch.cuda.device_count())
+        return (preset.fp32_flops if dtype == torch.float32 else preset.flops) / ranks_per_gpu, f"the {name}'s peak"
+    return _measure_matmul_flops(device, dtype), "a measured matmul rate"
 
 
-def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _measure_matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
     times: list[float] = []
-    while len(times) < 3 or sum(times[1:]) < _SECONDS:  # the first call sets the library up
+    while len(times) < 3 or sum(times[1:]) < _MEASURE_SECONDS:  # the first call sets the library up
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The options of a job that goes on with a run. This imports no torch, so the launcher can settle them."""
+"""The options of a job that resumes a run. This module imports no torch, so that the launcher can use it."""
 
 import math
 from collections.abc import Sequence
@@ -14,33 +14,34 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 
 # A resumed run keeps these unless they are given again. Those in one group only make sense together.
-_KEPT = (
+_KEPT_GROUPS = (
     *((name,) for name in ("seq_len", "batch_size", "lr", "dtype", "warmup", "decay", "decay_floor", "weight_decay")),
     *((name,) for name in ("betas", "max_grad_norm", "beta", "lora_dropout", "balance_loss", "router_bias_rate")),
     ("keep",),
     ("save_every", "save_minutes"),
     ("steps", "epochs"),
 )
-_DECISIVE = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
+_MUST_MATCH = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
 
 
 def with_resumed_settings(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
-    """Turn a restart of the job that made the run into --resume, and fill in the settings that the run had.
+    """Returns the options with the run's recorded settings filled in, if the job resumes the run.
 
-    `ids` has each rank's job ids.
+    A restart of the job that made the run counts as --resume. `ids` has each rank's job ids.
     """
     folder = RunFolder(options.out)
-    options = replace(options, job_ids=frozenset(one for own in ids for one in own.to_record))
+    options = replace(options, job_ids=frozenset(job_id for rank_ids in ids for job_id in rank_ids.to_record))
     if not options.resume and _is_restart(folder, ids):
         options = replace(options, resume=True, force=False)
     if not options.resume:
         return options
-    recorded, defaults = _recorded(folder), {name: one.default for name, one in declared_options(TrainOptions).items()}
-    if any(recorded.get(name, value) != value for name, value in vars(options).items() if name in _DECISIVE):
+    recorded = _recorded_options(folder)
+    defaults = {name: option.default for name, option in declared_options(TrainOptions).items()}
+    if any(recorded.get(name, value) != value for name, value in vars(options).items() if name in _MUST_MATCH):
         return options  # it is another run, and will be refused as such
     kept = {
         name: recorded[name]
-        for group in _KEPT
+        for group in _KEPT_GROUPS
         if all(name not in options.given and getattr(options, name) == defaults[name] for name in group)
         for name in group
         if recorded.get(name) is not None
@@ -53,16 +54,16 @@ def with_resumed_settings(options: TrainOptions, ids: Sequence[JobIds]) -> Train
 
 def _is_restart(folder: RunFolder, ids: Sequence[JobIds]) -> bool:
     with suppress(FullpipeError):  # --force also replaces a run of a newer version
-        recorded = {one for launch in folder.state().get("launches", []) for one in launch.get("job_ids", ())}
-        return any(own.to_match & recorded for own in ids)
+        recorded = {job_id for launch in folder.state().get("launches", []) for job_id in launch.get("job_ids", ())}
+        return any(rank_ids.to_match & recorded for rank_ids in ids)
     return False
 
 
-def _recorded(folder: RunFolder) -> dict[str, Any]:
-    """The options of the latest launch or, where run.json has no launches, those that a checkpoint shows."""
+def _recorded_options(folder: RunFolder) -> dict[str, Any]:
+    """Returns the latest launch's options or, if run.json lists no launches, those that a checkpoint shows."""
     state = folder.state()
     if launches := state.get("launches"):
-        recorded = launches[-1]["options"] | _length(launches[-1]["options"], state)
+        recorded = launches[-1]["options"] | _length_overrides(launches[-1]["options"], state)
         return {name: math.inf if value == "Infinity" else value for name, value in recorded.items()}  # JSON has none
     for manifest in sorted(folder.checkpoints.glob(f"step-*/{MANIFEST}"), reverse=True):
         with suppress(FullpipeError, LookupError, TypeError):  # a damaged one is reported when it is to be loaded
@@ -72,10 +73,15 @@ def _recorded(folder: RunFolder) -> dict[str, Any]:
     return {"seq_len": state.get("identity", {}).get("data", {}).get("sequence length")}
 
 
-def _length(recorded: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """The steps or the epochs that an unfinished run was asked for. A launch records its steps in either case."""
+def _length_overrides(recorded: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Returns None for those of `steps` and `epochs` that a resumed run must not take over.
+
+    A launch records its steps even if it was asked for epochs, and a finished run has no length left to keep.
+    """
     if state.get("finished"):
         return {"steps": None, "epochs": None}
-    one_pass = math.ceil(state["identity"].get("data", {}).get("sequences", 0) / recorded["batch_size"])
-    in_passes = recorded.get("epochs") or recorded["steps"] == one_pass  # an earlier release recorded no default epoch
-    return {"steps": None} if in_passes else {}
+    steps_per_epoch = math.ceil(state["identity"].get("data", {}).get("sequences", 0) / recorded["batch_size"])
+    in_epochs = (
+        recorded.get("epochs") or recorded["steps"] == steps_per_epoch
+    )  # an earlier release recorded no default epoch
+    return {"steps": None} if in_epochs else {}

@@ -1,4 +1,4 @@
-"""Where a run starts and where it ends, in steps and in sequences."""
+"""Where a launch of a run starts and ends, in steps and in sequences."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fullpipe.training.output.folder import RunFolder
 
 
 class FiniteStep(NamedTuple):
-    """A step that was not skipped, the positions of its batch, and its loss where that is known."""
+    """A step that was not skipped, with the data positions of its batch, and its loss if that is known."""
 
     step: int = 0
     start: int = 0
@@ -23,7 +23,10 @@ class FiniteStep(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainState:
-    """Positions count sequences over all replicas and passes, so the layout and the batch size may change."""
+    """A run's progress at the start of a launch, and where the run ends.
+
+    A position counts sequences over all replicas and epochs, so the layout and the batch size may change.
+    """
 
     batch_size: int
     end_position: int
@@ -33,40 +36,41 @@ class TrainState:
     checkpoint: Path | None = None
     finished: bool = False
     best: dict[str, Any] | None = None  # under --keep-best: its step, its held-out loss, and that data's checksum
-    # In a run whose length is given in passes, the learning rate's schedule counts steps of this size: the run's first.
+    # In a run whose length is given in epochs, the learning rate's schedule counts steps of this size: the run's first.
     schedule_batch: int | None = None
     last_finite: FiniteStep = FiniteStep()  # noqa: RUF009
 
     @property
     def steps(self) -> int:
+        """The number of the run's last step."""
         return self.step + math.ceil((self.end_position - self.position) / self.batch_size)
 
     def position_after(self, step: int) -> int:
         return min(self.end_position, self.position + (step - self.step) * self.batch_size)
 
     def lr_schedule_position(self, step: int) -> tuple[int, float]:
-        """The length of the learning rate's schedule, and the place in it after `step`, whatever the batch size."""
+        """Returns the length of the learning-rate schedule and the place in it after `step`, for any batch size."""
         if self.schedule_batch is None:
             return self.steps, step
-        return math.ceil(self.end_position / self.schedule_batch), max(
-            0, self.position_after(step)
-        ) / self.schedule_batch
+        length = math.ceil(self.end_position / self.schedule_batch)
+        return length, max(0, self.position_after(step)) / self.schedule_batch
 
 
 def find_train_state(
     options: TrainOptions, folder: RunFolder, identity: dict[str, Any], sequences: int
 ) -> tuple[TrainState, list[str]]:
-    """Where the run stands, and notes on the checkpoints that were passed over."""
+    """Returns the state to start from, and lines to print about the checkpoints that were used or skipped."""
     if not options.resume:
         return _state_from(options, sequences, {}), []
-    if state := folder.state():
-        check_same_run(state["identity"], identity, folder.path)
-    finished = state.get("finished") if folder.has_model() else None
-    if finished and (progress := _state_from(options, sequences, finished, finished=True)).steps == progress.step:
-        return progress, []
+    if record := folder.state():
+        check_same_run(record["identity"], identity, folder.path)
+    finished = record.get("finished") if folder.has_model() else None
+    final = _state_from(options, sequences, finished, finished=True) if finished else None
+    if final and final.steps == final.step:
+        return final, []
     checkpoint, notes = find_newest_valid(folder.checkpoints)
     if checkpoint is None:
-        _check_none_was_lost(folder, state, bool(finished))
+        _check_none_was_lost(folder, record, bool(finished))
         if finished:
             raise FullpipeError(
                 f"{folder.path} finished at step {finished['step']} and has no whole checkpoint to go on from; "
@@ -80,11 +84,11 @@ def find_train_state(
     return _state_from(options, sequences, extra, checkpoint), [*notes, f"resuming from {checkpoint}"]
 
 
-def _check_none_was_lost(folder: RunFolder, state: dict[str, Any], has_model: bool) -> None:
-    """A first save that never finished is no reason not to start afresh. One that did finish is."""
+def _check_none_was_lost(folder: RunFolder, record: dict[str, Any], has_model: bool) -> None:
+    """Raises FullpipeError if the run once completed a checkpoint. After an unfinished first save it may restart."""
     found = sorted(folder.checkpoints.glob("step-[0-9]*"))
-    recorded = None if has_model else state.get("checkpoint")
-    if recorded or len(found) > 1 or any(state.get("finished") or (path / MANIFEST).exists() for path in found):
+    recorded = None if has_model else record.get("checkpoint")
+    if recorded or len(found) > 1 or any(record.get("finished") or (path / MANIFEST).exists() for path in found):
         newest = found[-1] if found else step_path(folder.checkpoints, recorded or 0)
         reason = invalid_reason(newest) if (newest / MANIFEST).exists() else f"{MANIFEST} is missing"
         raise FullpipeError(
@@ -94,9 +98,14 @@ def _check_none_was_lost(folder: RunFolder, state: dict[str, Any], has_model: bo
 
 
 def _state_from(
-    options: TrainOptions, sequences: int, done: dict[str, Any], checkpoint: Path | None = None, finished: bool = False
+    options: TrainOptions,
+    sequences: int,
+    counters: dict[str, Any],
+    checkpoint: Path | None = None,
+    finished: bool = False,
 ) -> TrainState:
-    step, position = done.get("step", 0), done.get("position", 0)
+    """Builds the state from stored `counters`, for a corpus of this many `sequences`."""
+    step, position = counters.get("step", 0), counters.get("position", 0)
     end = options.end_position(sequences, step, position)
     if end < position:
         asked = f"--steps {options.steps}" if options.steps else f"--epochs {options.epochs or 1:g}"
@@ -105,10 +114,10 @@ def _state_from(
             f"use --steps {step} or more."
         )
     size = options.batch_size
-    first_size = done.get("schedule_batch") or (
+    first_size = counters.get("schedule_batch") or (
         size if step == math.ceil(position / size) else math.ceil(position / step)
     )
-    last_finite = FiniteStep(**done.get("last_finite", {"step": step, "stop": position}))
+    last_finite = FiniteStep(**counters.get("last_finite", {"step": step, "stop": position}))
     if last_finite.stop - last_finite.start > size:  # only its end fits a step, and that has another loss
         last_finite = last_finite._replace(start=last_finite.stop - size, loss=None)
     return TrainState(
@@ -116,10 +125,10 @@ def _state_from(
         end,
         step,
         position,
-        skipped=done.get("skipped", 0),
+        skipped=counters.get("skipped", 0),
         checkpoint=checkpoint,
         finished=finished,
-        best=done.get("best"),
+        best=counters.get("best"),
         schedule_batch=None if options.steps else first_size,
         last_finite=last_finite,
     )

@@ -34,7 +34,7 @@ def test_metrics_stay_valid_json_and_hold_each_step_once(tmp_path):
 
 
 def test_the_lock_refuses_a_second_run_and_dies_with_its_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(lock, "_WAIT_SECONDS", 0)
     code = (
         "import pathlib, fullpipe.training.output.lock as l\nwith l.locked(pathlib.Path()): print(flush=True); input()"
     )
@@ -47,7 +47,7 @@ def test_the_lock_refuses_a_second_run_and_dies_with_its_process(tmp_path, monke
 
 
 def test_the_lock_is_the_flock_that_earlier_versions_take(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(lock, "_WAIT_SECONDS", 0)
     with lock.locked(tmp_path), (tmp_path / ".lock").open() as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with (tmp_path / ".lock").open("w") as file:
@@ -71,7 +71,7 @@ def test_a_run_waits_for_one_that_is_just_ending(tmp_path):
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_a_file_system_without_locks_refuses_a_second_run_too(tmp_path, monkeypatch, number):
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "_WAIT_SECONDS", 0.2)
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.6)
     monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(number, "no")))
     with lock.locked(tmp_path / "run"), ThreadPoolExecutor() as other, pytest.raises(FullpipeError, match="in use"):

@@ -1,1 +1,1 @@
-"""A job's data: from its options to each step's micro-batches."""
+"""A training job's data, from its options to each step's micro-batches."""

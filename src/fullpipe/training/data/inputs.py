@@ -1,4 +1,4 @@
-"""A job's tokenizer and data, made ready before the model is loaded."""
+"""A job's tokenizer and tokenised data, which are prepared before the model is loaded."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,19 +30,21 @@ _WHY_NOT_PACKED = {
 
 @dataclass(frozen=True)
 class TrainingData:
+    """A job's tokenised training and held-out data, with the run identity that follows from them."""
+
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
     held_out: Corpus | None
     isolation: Isolation
     identity: dict[str, Any]
     adapter: bool  # whether an adapter is trained, and not the whole model
-    notes: list[str]
+    notes: list[str]  # lines for the run's summary
     length_reason: str  # why the corpus has its length, if that was not given
 
 
 @dataclass(frozen=True)
 class TokenizerSetup:
-    """What a model needs of its tokens."""
+    """The tokenizer, and the limits and stop tokens of the model that the data is tokenised for."""
 
     tokenizer: PreTrainedTokenizerBase
     seq_len: int  # the limit, where the options leave the length to the data
@@ -52,60 +54,62 @@ class TokenizerSetup:
     def read(
         self, options: TrainOptions, config: PreTrainedConfig, console: Console
     ) -> tuple[Corpus, Corpus | None, Isolation]:
-        """The data to train on, that to evaluate on, and how the model of `config` needs their rows batched."""
+        """Tokenises the data. Returns the training and held-out corpora, and how the model needs rows batched."""
 
         def isolation_at(length: int) -> Isolation:
             return Isolation("padded") if options.objective == "reward" else detect_isolation(config, length)
 
         first_guess = options.seq_len or min(self.seq_len, DEFAULT_SEQ_LEN)
-        found = isolation_at(first_guess)
-        pack, kind = options.pack and found.rows == "packed" and not options.preferences, options.preferences
+        isolation = isolation_at(first_guess)
+        preferences = options.preferences
+        pack = options.pack and isolation.rows == "packed" and not preferences
         tokenise = partial(
-            prepare_corpus, **vars(self), preferences=kind, pack=pack, cache=options.cache, console=console
+            prepare_corpus, **vars(self), preferences=preferences, pack=pack, cache=options.cache, console=console
         )
         fitting: dict[str, Any] = {} if options.seq_len else {"fit_length": True, "also_fit": options.eval_data}
         corpus, held_out = tokenise(
             source=options.data, holdout=options.holdout, weights=options.source_weights, **fitting
         )
         length = corpus.seq_len
-        if length != first_guess and isolation_at(length) != found:  # as under rotary scaling that follows the length
+        if (
+            length != first_guess and isolation_at(length) != isolation
+        ):  # as under rotary scaling that follows the length
             return replace(self, seq_len=length).read(replace(options, seq_len=length), config, console)
-        return corpus, tokenise(source=options.eval_data, seq_len=length)[0] if options.eval_data else held_out, found
+        if options.eval_data:
+            held_out, _ = tokenise(source=options.eval_data, seq_len=length)
+        return corpus, held_out, isolation
 
 
 class DataReader:
-    """All that decides how a job's rows become tokens."""
+    """Loads a job's model config and tokenizer, and then tokenises its data with `read`."""
 
     def __init__(self, options: TrainOptions) -> None:
         self._options, base = options, resolve_base_model(options.model)
         self._base, self._adapter = base or options.model, bool(base or options.lora_rank)
-        saved = (
-            SavedAdapter(AdapterSource(base, options.model)) if base else None
-        )  # it has its own tokens and stop tokens
+        # A saved adapter has its own vocabulary size and stop tokens.
+        saved = SavedAdapter(AdapterSource(base, options.model)) if base else None
         self._config, self._model = read_config(self._base), saved.original if saved else build_meta_model(self._base)
-        text_config = self._config.get_text_config()
         self._seq_len = options.max_seq_len(max_positions(self._config))
         self.tokenizer = load_tokenizer(
             tokenizer_source(options.model, self._base), options.chat_template, options.resize_embeddings
         )
-        rewarding = options.objective == "reward"
-        if is_classifier(self._model) and not rewarding:
+        if is_classifier(self._model) and options.objective != "reward":
             raise FullpipeError(f"{options.model} is a classifier; add --objective reward, or train it from Python.")
         grown = len(self.tokenizer) if options.resize_embeddings else 0
-        tokens = max(text_config.vocab_size, grown, get_vocab_size(saved.base) if saved else 0)
+        tokens = max(self._config.get_text_config().vocab_size, grown, get_vocab_size(saved.base) if saved else 0)
         self.encoding = TokenizerSetup(self.tokenizer, self._seq_len, tokens, get_stop_tokens(self._model))
 
     def read(self, console: Console) -> TrainingData:
         options = self._options
-        corpus, held_out, found = self.encoding.read(options, self._config, console)
-        labels = {"labels": "next token" if found.shifts_labels else "shifted for the model", **corpus.fingerprint}
+        corpus, held_out, isolation = self.encoding.read(options, self._config, console)
+        labels = {"labels": "next token" if isolation.shifts_labels else "shifted for the model", **corpus.fingerprint}
         identity = run_identity(options, self._base, self._config, labels)
         notes = [str(corpus.summary), *([f"evaluating on {held_out.summary}"] if held_out is not None else [])]
         notes += [f"{name} is at commit {commit}" for name, commit in pinned_commits(options.model).items()]
-        if not found.checked:
+        if not isolation.checked:
             notes.append("no tiny copy of this model runs, so packing cannot be proved exact and rows are padded")
-        elif found.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
-            notes.append(_WHY_NOT_PACKED[found.rows])
+        elif isolation.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
+            notes.append(_WHY_NOT_PACKED[isolation.rows])
         at_limit = not options.seq_len and corpus.seq_len == self._seq_len
         reason = "the most that this model and batch size allow" if at_limit else "chosen to hold the longest row"
-        return TrainingData(self.tokenizer, corpus, held_out, found, identity, self._adapter, notes, reason)
+        return TrainingData(self.tokenizer, corpus, held_out, isolation, identity, self._adapter, notes, reason)

@@ -1,4 +1,4 @@
-"""`fullpipe.load_batches`: the data of `fullpipe train`, for a loop of one's own."""
+"""`fullpipe.load_batches`: the data loading of `fullpipe train`, for a user's own training loop."""
 
 import math
 import os
@@ -21,8 +21,7 @@ from fullpipe.pipeline import Pipeline
 from fullpipe.progress import progress_on
 from fullpipe.training.data.inputs import TokenizerSetup
 from fullpipe.training.data.microbatches import Microbatch, MicrobatchBuilder, step_indices
-from fullpipe.training.data.next_token import verify_next_token_loss
-from fullpipe.training.data.stopping import set_special_tokens
+from fullpipe.training.data.model_setup import set_special_tokens, verify_next_token_loss
 from fullpipe.training.data.untrained_tokens import check_learnable
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
@@ -33,35 +32,34 @@ Source = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Batches:
-    """Each step's micro-batches for this replica. It can be gone through again, and gives the same."""
+    """Each step's micro-batches for this replica. Every iteration gives the same batches."""
 
-    _steps: MicrobatchBuilder
+    _builder: MicrobatchBuilder
     _corpus: Corpus
-    _order: tuple[int, int | None, int, int]  # the batch size, the seed, and the first and last positions
+    _batch_size: int
+    _seed: int | None
+    _positions: range
     _pairs: bool
     _for_objective: bool
 
     def __len__(self) -> int:
-        batch_size, _, start, stop = self._order
-        return max(0, math.ceil((stop - start) / batch_size))
+        return math.ceil(len(self._positions) / self._batch_size)
 
     def __iter__(self) -> Iterator[list[Microbatch]]:
-        steps, corpus = self._steps, self._corpus
-        plain = steps.steps(corpus, *self._order)
-        for numbers in step_indices(corpus, *self._order):
-            parts = (
-                [steps.collate_preferences(corpus, h, (0, 1)) for h in steps.microbatch_indices(corpus, numbers)]
-                if self._pairs
-                else next(plain)
-            )
-            totals = self._totals(numbers)
-            yield [part | totals for part in parts]
+        builder, corpus = self._builder, self._corpus
+        steps = builder.steps(corpus, self._batch_size, self._seed, self._positions)
+        for indices in step_indices(corpus, self._batch_size, self._seed, self._positions):
+            if self._pairs:
+                groups = builder.microbatch_indices(corpus, indices)
+                microbatches = [builder.collate_preferences(corpus, group, (0, 1)) for group in groups]
+            else:
+                microbatches = next(steps)
+            totals = self._step_totals(indices) if self._pairs or self._for_objective else {}
+            yield [microbatch | totals for microbatch in microbatches]
 
-    def _totals(self, numbers: Sequence[int]) -> Microbatch:
-        if not self._for_objective:
-            return {}
-        labels = sum(int((self._corpus[number] >= LABEL_BIT).sum()) for number in numbers)
-        return {"step_size": torch.tensor(len(numbers)), "step_labels": torch.tensor(labels)}
+    def _step_totals(self, indices: Sequence[int]) -> Microbatch:
+        labels = sum(int((self._corpus[index] >= LABEL_BIT).sum()) for index in indices)
+        return {"step_size": torch.tensor(len(indices)), "step_labels": torch.tensor(labels)}
 
 
 def load_batches(
@@ -81,25 +79,25 @@ def load_batches(
     tokenizer: Any = None,
     cache: Source | None = None,
 ) -> Batches:
-    """This replica's batches, with the packing, labels and order of `fullpipe train`. `len()` is the number of steps.
+    """Returns this replica's batches, with the packing, labels and order of `fullpipe train`. `len()` counts steps.
 
     The other arguments are that command's flags. Like it, this prints a summary on rank 0, and makes the model stop on
     the tokens that end the data's answers.
 
     Args:
-        start: the steps to pass over, as after loading a checkpoint.
+        start: the number of steps to skip, as after loading a checkpoint.
         seed: None is the stored order, as for evaluating.
         pairs: read `chosen` and `rejected`, each pair as two rows in turn. Use them with `group_size=2`.
         for_objective: add the columns `step_size` and `step_labels`: the whole step's sequences or pairs, and its
             labelled tokens, over all replicas. Pairs always have them. An objective works row by row, so rows are
             not packed.
-        tokenizer: in place of the model's own.
+        tokenizer: replaces the model's own.
     """
     if not isinstance(pipe, Pipeline):
         raise FullpipeError(
             f"load_batches takes a Pipeline first, not a {type(pipe).__name__}; pass it, then the data."
         )
-    check_features({**pipe._features, "load_batches": True})
+    check_features({"nn.Sequential": isinstance(pipe.module, torch.nn.Sequential), "load_batches": True})
     for name, count in (("batch_size", batch_size), ("seq_len", seq_len), ("steps", steps)):
         check_count(name, 1 if count is None else count)
     if type(start) is not int or start < 0:
@@ -111,7 +109,8 @@ def load_batches(
     ):
         if value is not None and not isinstance(value, kind):
             raise FullpipeError(f"{name}={value!r} must be {wanted}, or None.")
-    if (scores := bool(pipe._features["a classifier"])) and not pairs:
+    classifies = pipe.pipeline_config.model.num_labels is not None
+    if classifies and not pairs:
         raise FullpipeError(
             "load_batches reads no classes for a classifier; pass pairs=True, or make your own batches."
         )
@@ -119,7 +118,7 @@ def load_batches(
         raise FullpipeError("seed=None is the stored order, which has no data_weights; give a seed, or no weights.")
     options = TrainOptions(
         "",
-        tuple(os.fspath(one) for one in ([data] if isinstance(data, str | os.PathLike) else data)),
+        tuple(os.fspath(source) for source in ([data] if isinstance(data, str | os.PathLike) else data)),
         Path(),
         batch_size=batch_size,
         seq_len=seq_len,
@@ -128,31 +127,34 @@ def load_batches(
         pack=pack and not for_objective,
         data_weights=None if data_weights is None else ",".join(map(str, data_weights)),
         cache=None if cache is None else Path(cache),
-        objective="reward" if scores else "dpo" if pairs else "sft",
+        objective="reward" if classifies else "dpo" if pairs else "sft",
     )
     model, config = (
-        pipe._local_model.model,
+        pipe.module,
         read_config(pipe.model_info.source) if pipe.model_info.source else pipe.config,
     )
     length = options.max_seq_len(max_positions(config))
-    encoding = TokenizerSetup(
-        _tokenizer(pipe) if tokenizer is None else tokenizer, length, get_vocab_size(model), get_stop_tokens(model)
+    setup = TokenizerSetup(
+        _load_tokenizer_of(pipe) if tokenizer is None else tokenizer,
+        length,
+        get_vocab_size(model),
+        get_stop_tokens(model),
     )
     with progress_on(console := run_console(quiet=pipe.rank > 0)):
-        corpus, _, found = encoding.read(options, config, console)
-        check_learnable(pipe, corpus, encoding.tokenizer)
-    set_special_tokens(model, encoding.tokenizer, corpus.stop_tokens)
+        corpus, _, isolation = setup.read(options, config, console)
+        check_learnable(pipe, corpus, setup.tokenizer)
+    set_special_tokens(model, setup.tokenizer, corpus.stop_tokens)
     stop = options.end_position(len(corpus))
     console.print("\n".join([corpus.summary, *corpus.describe_mix(range(stop), seed or 0)]))
-    if for_objective:  # which takes the labels as they are, and shifts them itself
-        found = found._replace(shifts_labels=True)
-    elif not pipe._engine.loss_functions(None):  # a loss_fn need not be the next-token loss
-        found = verify_next_token_loss(found, pipe)
-    order = batch_size, seed, start * batch_size, stop
-    return Batches(MicrobatchBuilder(pipe, found), corpus, order, pairs, pairs or for_objective)
+    if for_objective:  # an objective takes the labels as they are, and shifts them itself
+        isolation = isolation._replace(shifts_labels=True)
+    elif pipe.pipeline_config.training.loss_fn is None:  # a loss_fn need not be the next-token loss
+        isolation = verify_next_token_loss(isolation, pipe)
+    positions = range(start * batch_size, stop)
+    return Batches(MicrobatchBuilder(pipe, isolation), corpus, batch_size, seed, positions, pairs, for_objective)
 
 
-def _tokenizer(pipe: Pipeline) -> Any:
+def _load_tokenizer_of(pipe: Pipeline) -> Any:
     name = pipe.model_info.name or pipe.config.name_or_path
     if not name:
         raise FullpipeError("this model was not loaded from a folder or the hub; pass its tokenizer as tokenizer=.")

@@ -1,9 +1,8 @@
-"""A replica's micro-batches of a corpus, as one pipeline must get them."""
+"""Each step's micro-batches of a corpus, for one data-parallel replica."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -21,42 +20,44 @@ Microbatch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class MicrobatchBuilder:
+    """Builds this replica's micro-batches from a corpus, in the form that the pipeline's model needs."""
+
     pipe: Pipeline
     isolation: Isolation
 
-    def steps(
-        self, corpus: Corpus, batch_size: int, seed: int | None, start: int, stop: int
-    ) -> Iterator[list[Microbatch]]:
-        """Each step between two positions. Without a seed, in the stored order."""
+    def steps(self, corpus: Corpus, batch_size: int, seed: int | None, positions: range) -> Iterator[list[Microbatch]]:
+        """Yields each step's micro-batches for these positions in the data. Without a seed the data is not shuffled."""
         pipe = self.pipe
-        prices = None if seed is None else SequenceCosts.from_model(pipe.config, pipe._local_model.shapes)
-        parts = self._microbatch_count(math.ceil(batch_size / pipe.dp_size))
-        place: dict[str, Any] = {"replica": pipe.dp_rank, "replicas": pipe.dp_size, "microbatches": parts}
         # A packed row has no mask, so routers that are balanced would count its padding as tokens.
         has_balance_loss = getattr(pipe.config.get_text_config(), "output_router_logits", False)
-        trim = bool(has_balance_loss or pipe._features.get("router_bias_rate"))
-        steps = iter_batches(corpus, batch_size, seed=seed, start=start, stop=stop, prices=prices, trim=trim, **place)
+        steps = iter_batches(
+            corpus,
+            batch_size,
+            seed=seed,
+            start=positions.start,
+            stop=positions.stop,
+            prices=None if seed is None else SequenceCosts.from_model(pipe.config, pipe.model_info.shapes),
+            trim=bool(has_balance_loss or pipe.pipeline_config.training.router_bias_rate),
+            replica=pipe.dp_rank,
+            replicas=pipe.dp_size,
+            microbatches=self._microbatch_count(math.ceil(batch_size / pipe.dp_size)),
+        )
         if self.isolation.shifts_labels:
             return steps
-        return (
-            [{**part, "labels": pad(part["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)} for part in s] for s in steps
-        )
+        return ([{**part, "labels": shift_labels(part["labels"])} for part in step] for step in steps)
 
-    def microbatch_indices(self, corpus: Corpus, numbers: Sequence[int]) -> list[list[int]]:
-        """Of preferences: the examples of this replica's micro-batches. Those of like length go together."""
-        own = sorted(numbers, key=lambda number: -len(corpus[number]))[self.pipe.dp_rank :: self.pipe.dp_size]
-        return (
-            [hand.tolist() for hand in np.array_split(own, min(self._microbatch_count(len(own)), len(own)))]
-            if own
-            else []
-        )
+    def microbatch_indices(self, corpus: Corpus, indices: Sequence[int]) -> list[list[int]]:
+        """Splits this replica's share of a step's preference examples into micro-batches of similar length."""
+        local = sorted(indices, key=lambda index: -len(corpus[index]))[self.pipe.dp_rank :: self.pipe.dp_size]
+        count = min(self._microbatch_count(len(local)), len(local))
+        return [group.tolist() for group in np.array_split(local, count)] if local else []
 
-    def collate_preferences(self, corpus: Corpus, hand: Sequence[int], sides: tuple[int, ...]) -> Microbatch:
-        """These sides of each example, in turn."""
-        rows = collate(corpus, [split_example(corpus[number])[0][side] for number in hand for side in sides])
-        if not self.pipe._features.get("a classifier"):
+    def collate_preferences(self, corpus: Corpus, indices: Sequence[int], sides: tuple[int, ...]) -> Microbatch:
+        """Returns one micro-batch with a row for each of `sides` of each example: 0 is chosen, and 1 rejected."""
+        rows = collate(corpus, [split_example(corpus[index])[0][side] for index in indices for side in sides])
+        if self.pipe.pipeline_config.model.num_labels is None:
             return rows
-        padding = self.pipe.config.get_text_config().pad_token_id  # the model finds a row's end by it
+        padding = self.pipe.config.get_text_config().pad_token_id  # a classifier finds a row's end by it
         mask = rows["attention_mask"]
         return {"input_ids": rows["input_ids"].masked_fill(mask == 0, padding), "attention_mask": mask}
 
@@ -64,7 +65,12 @@ class MicrobatchBuilder:
         return rows if self.isolation.rows == "alone" else self.pipe.schedule.microbatches
 
 
-def step_indices(corpus: Corpus, batch_size: int, seed: int | None, start: int, stop: int) -> Iterator[list[int]]:
-    """The numbers of each step's sequences, over all replicas."""
-    for first in range(start, stop, batch_size):
-        yield [corpus.index_at(at, seed) for at in range(first, min(first + batch_size, stop))]
+def step_indices(corpus: Corpus, batch_size: int, seed: int | None, positions: range) -> Iterator[list[int]]:
+    """Yields the corpus indices of each step's sequences, over all replicas."""
+    for first in range(0, len(positions), batch_size):
+        yield [corpus.index_at(position, seed) for position in positions[first : first + batch_size]]
+
+
+def shift_labels(labels: Tensor) -> Tensor:
+    """Moves labels one position to the left, for a model whose loss does not shift them itself."""
+    return pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)

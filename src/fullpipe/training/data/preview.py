@@ -21,74 +21,76 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.training.output.folder import RunFolder
 
-_ROWS = 3
-_SEQUENCES = 8  # that are shown of one chat
-_CONTEXT = 8  # tokens that are decoded before a run
+_MAX_ROWS = 3
+_MAX_SEQUENCES = 8  # that are shown of one chat
+_CONTEXT_TOKENS = 8  # that are decoded before a span
 _MARKS, _ASCII_MARKS = ("⟦", "⟧"), ("[[[", "]]]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def preview(options: TrainOptions) -> None:
-    """Needs no ranks and writes no run. The tokens that the summary needs stay in the cache, for the run."""
+    """Prints a few rows with their labelled tokens marked. It starts no ranks, and caches the tokens for the run."""
     if os.environ.get("RANK", "0") != "0":
         return
     quiet_libraries()
-    model = pin_revisions(
-        options.model, options.revision, options.trust_remote_code, RunFolder(options.out).commits(options)
-    )
+    commits = RunFolder(options.out).commits(options)
+    model = pin_revisions(options.model, options.revision, options.trust_remote_code, commits)
     console, reader = run_console(quiet=False), DataReader(replace(options, model=model))
-    inputs = reader.read(console)
-    encoding = replace(reader.encoding, seq_len=inputs.corpus.seq_len)
+    data = reader.read(console)
+    encoding = replace(reader.encoding, seq_len=data.corpus.seq_len)
     marks = _MARKS if console.encoding.startswith("utf") else _ASCII_MARKS
     console.print(f"The model learns what stands within {marks[0]} and {marks[1]}.")
     for source in options.data:
         for row in _first_rows(iter_documents(source, **vars(encoding), preferences=options.preferences)):
-            for number, document in enumerate(row[:_SEQUENCES], 1):
+            for number, document in enumerate(row[:_MAX_SEQUENCES], 1):
                 place = f", sequence {number} of {len(row)}" if len(row) > 1 else ""
-                fate = f", {document.overflow} at --seq-len" if document.overflow else ""
+                overflow = f", {document.overflow} at --seq-len" if document.overflow else ""
                 size = f"{len(document.tokens):,} tokens, {document.num_labels:,} labelled"
-                console.print(_shown(f"\n{document.where}{place}: {size}{fate}"))
-                for title, tokens in _parts(document.tokens, options.objective):
-                    console.print(Text(title, "bold") + _marked(tokens, reader.tokenizer, marks))
-    mix = inputs.corpus.describe_mix(range(options.end_position(len(inputs.corpus))), options.seed)
-    console.print("\n".join(["", *inputs.notes, *mix]))
+                console.print(_escape_controls(f"\n{document.where}{place}: {size}{overflow}"))
+                for title, tokens in _titled_sides(document.tokens, options.objective):
+                    console.print(Text(title, "bold") + _mark_labels(tokens, reader.tokenizer, marks))
+    mix = data.corpus.describe_mix(range(options.end_position(len(data.corpus))), options.seed)
+    console.print("\n".join(["", *data.notes, *mix]))
 
 
-def _first_rows(found: Iterator[Document]) -> list[list[Document]]:
-    """Each with all the sequences that a chat becomes. Each sequence of a plain text counts as a row."""
+def _first_rows(documents: Iterator[Document]) -> list[list[Document]]:
+    """Returns the first rows, each as the sequences that its chat became. A plain text's sequence counts as a row."""
     rows: list[list[Document]] = []
-    for document in found:
+    for document in documents:
         if rows and not document.starts_row and not document.is_text:
             rows[-1].append(document)
-        elif len(rows) < _ROWS:
+        elif len(rows) < _MAX_ROWS:
             rows.append([document])
         else:
             break
     return rows
 
 
-def _parts(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
+def _titled_sides(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
     if objective == "sft":
         return [("", tokens)]
     (first, second), label = split_example(tokens)
-    return (
-        [(f"label {label}: ".lower(), first)] if objective == "kto" else [("chosen: ", first), ("rejected: ", second)]
-    )
+    if objective == "kto":
+        return [(f"label {label}: ".lower(), first)]
+    return [("chosen: ", first), ("rejected: ", second)]
 
 
-def _marked(tokens: Tokens, tokenizer: PreTrainedTokenizerBase, marks: tuple[str, str]) -> Text:
-    """Each run is decoded after a few of the tokens before it, since some tokenizers drop a space at the start."""
+def _mark_labels(tokens: Tokens, tokenizer: PreTrainedTokenizerBase, marks: tuple[str, str]) -> Text:
+    """Decodes `tokens`, with `marks` around each labelled span.
+
+    A span is decoded together with a few tokens before it, since some tokenizers drop a leading space.
+    """
     text, ids, start = Text(), (tokens % START_BIT).tolist(), 0
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    for learned, run in groupby(tokens >= LABEL_BIT):
-        first, end = max(0, start - _CONTEXT), start + len(list(run))
+    for labelled, run in groupby(tokens >= LABEL_BIT):
+        first, end = max(0, start - _CONTEXT_TOKENS), start + len(list(run))
         before = str(decode(ids[first:start]))
         shared = len(before.rstrip("\ufffd"))  # a token may end within a character
-        part = _shown(str(decode(ids[first:end]))[shared:])
-        text.append(part.join(marks) if learned else part, "green" if learned else "dim")
+        part = _escape_controls(str(decode(ids[first:end]))[shared:])
+        text.append(part.join(marks) if labelled else part, "green" if labelled else "dim")
         start = end
     return text
 
 
-def _shown(text: str) -> str:
+def _escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,1 +1,1 @@
-"""What a run writes and prints."""
+"""The files that a training run writes, and the text that it prints."""

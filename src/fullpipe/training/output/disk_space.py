@@ -1,62 +1,62 @@
-"""Whether there is room on the disk for what a run saves."""
+"""The check that the disk has space for what a run saves."""
 
 import math
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from fullpipe.checkpoint.state_shard import weight_key
 from fullpipe.costs.optimizers import optimizer_memory
-from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.pipeline import Pipeline
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 
-_SPARE = 1.02  # for headers, the tokenizer and the metrics
+_MARGIN = 1.02  # for headers, the tokenizer and the metrics
 
 
 class SavedBytes(NamedTuple):
+    """The size of one checkpoint with its optimizer state, and that of the saved model or adapter."""
+
     checkpoint: int
     model: int
 
 
-def saved_bytes(pipe: Pipeline, mesh: Mesh, options: TrainOptions, bf16: bool) -> SavedBytes:
-    """Collective. The size of one checkpoint with the optimizer's state, and that of the saved model or adapter."""
-    trained = {weight_key(name): name for name, weight in pipe.named_parameters() if weight.requires_grad}
-    stored_as = options.save_dtype or ("bf16" if bf16 and "float32" not in str(pipe.config.dtype) else "fp32")
-    own = {}
-    for key, piece in pipe._state_shard.shards_to_save().items():
-        values = math.prod(piece.shape)
-        state = optimizer_memory(options.optimizer, trained[key], piece.shape).state if key in trained else 0
-        in_model = values * (4 if stored_as == "fp32" else 2) if key.startswith(weight_key("")) else 0
-        own[key] = (values + state) * piece.tensor.element_size(), in_model
-    sizes = {key: pair for theirs in mesh.all_gather_object(own) for key, pair in theirs.items()}.values()
-    return SavedBytes(*(math.ceil(_SPARE * sum(pair[side] for pair in sizes)) for side in (0, 1)))
+def saved_bytes(pipe: Pipeline, options: TrainOptions) -> SavedBytes:
+    """Estimates the sizes of what a run saves, before its first step. Collective."""
+    trained = {name for name, weight in pipe.named_parameters() if weight.requires_grad}
+    saves_bf16 = options.dtype == "bf16" and "float32" not in str(pipe.config.dtype)
+    model_itemsize = 4 if (options.save_dtype or ("bf16" if saves_bf16 else "fp32")) == "fp32" else 2
+    local = {}
+    for name, shard in pipe.local_shards(saved=True).items():
+        numel = math.prod(shard.shape)
+        state = optimizer_memory(options.optimizer, name, shard.shape).state if name in trained else 0
+        local[name] = (numel + state) * shard.tensor.element_size(), numel * model_itemsize
+    sizes = {name: pair for rank_sizes in pipe.all_gather_object(local) for name, pair in rank_sizes.items()}.values()
+    return SavedBytes(*(math.ceil(_MARGIN * sum(pair[column] for pair in sizes)) for column in (0, 1)))
 
 
 def check_disk_space(folder: RunFolder, options: TrainOptions, saved: SavedBytes, steps_left: int) -> None:
-    """Checkpoints that are in the folder count as room, since they will be pruned or replaced."""
-    existing = [_bytes_in(path) for path in folder.checkpoints.glob("step-[0-9]*")]
+    """Raises FullpipeError if --out lacks space. Existing checkpoints count as free, since they will be pruned."""
+    existing = [_checkpoint_bytes(path) for path in folder.checkpoints.glob("step-[0-9]*")]
     count = _max_checkpoints_on_disk(options, 0 if options.force else len(existing), steps_left)
-    nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
-    room = shutil.disk_usage(nearest).free + (sum(existing) if count or options.force else 0)
-    if (needed := saved.model + count * saved.checkpoint) <= room:
+    free = shutil.disk_usage(folder.nearest_existing_path()).free + (sum(existing) if count or options.force else 0)
+    needed = saved.model + count * saved.checkpoint
+    if needed <= free:
         return
-    fitting = (room - saved.model) // saved.checkpoint - 1 - options.keep_best  # the --keep that would
-    other = f", or use --keep {fitting}" if fitting > 0 else ""
-    if not other and count and saved.model <= room:
-        other = ", or do without checkpoints by --save-minutes 0" + " and no --save-every" * bool(options.save_every)
+    max_keep = (free - saved.model) // saved.checkpoint - 1 - options.keep_best
+    advice = f", or use --keep {max_keep}" if max_keep > 0 else ""
+    if not advice and count and saved.model <= free:
+        advice = ", or do without checkpoints by --save-minutes 0" + " and no --save-every" * bool(options.save_every)
     parts = f" and {pluralize(count, 'checkpoint')} of {format_bytes(saved.checkpoint)} at a time" if count else ""
     raise FullpipeError(
-        f"--out {folder.path} has room for {format_bytes(room)}, but the run needs {format_bytes(needed)}, for {format_bytes(saved.model)} of "
-        f"weights{parts}; free some, choose another --out{other}."
+        f"--out {folder.path} has room for {format_bytes(free)}, but the run needs {format_bytes(needed)}, "
+        f"for {format_bytes(saved.model)} of weights{parts}; free some, choose another --out{advice}."
     )
 
 
 def _max_checkpoints_on_disk(options: TrainOptions, existing: int, steps_left: int) -> int:
-    """An old checkpoint is pruned only once its successor is whole, so one more than --keep exists for a while."""
+    """Returns how many checkpoints exist at once. One is pruned only after its successor is saved, hence --keep + 1."""
     if options.checkpoint_minutes or options.keep_best:
         saves = steps_left
     else:
@@ -64,5 +64,5 @@ def _max_checkpoints_on_disk(options: TrainOptions, existing: int, steps_left: i
     return min(options.keep + 1 + options.keep_best, existing + min(saves, steps_left))
 
 
-def _bytes_in(folder: Path) -> int:
+def _checkpoint_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.glob("fullpipe-*"))

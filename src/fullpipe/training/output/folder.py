@@ -1,4 +1,4 @@
-"""The folder that a run writes to."""
+"""The output folder of a training run, and its run.json."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _TOKENIZER = ("tokenizer*.json", "*tokens*.json", "vocab.*", "merges.txt", "*.mo
 _MODEL = ("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json", ".incomplete")
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors")
 # All that a run writes. Checkpoints go first, so that a run that is half removed cannot be resumed.
-_WRITTEN = (
+_RUN_FILES = (
     f"checkpoints/step-[0-9]*/{MANIFEST}",
     "checkpoints/step-[0-9]*/fullpipe-*",
     *(f"model/{name}" for name in (*_MODEL, *_WEIGHTS, *_TOKENIZER)),
@@ -38,7 +38,10 @@ _WRITTEN = (
 
 
 class RunFolder:
-    """Nothing is changed before `begin`, so a job that fails to start neither harms a run nor blocks the next."""
+    """The paths in a run's --out folder, and the reading and writing of its run.json.
+
+    Nothing is changed before `begin`, so a job that fails to start neither harms a run nor blocks the next.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,14 +52,14 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"
         self.tensorboard = path / "tensorboard"
-        self._state = path / "run.json"
+        self._state_file = path / "run.json"
 
     @contextmanager
     def claim(self, options: TrainOptions) -> Iterator[None]:
-        """Hold the folder for this job, if the job may use it."""
+        """Locks the folder for this job. Raises FullpipeError if the job would overwrite another run or its inputs."""
         with ExitStack() as stack:
             with self.writing():
-                nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+                nearest = self.nearest_existing_path()
                 if not nearest.is_dir():
                     raise FullpipeError(
                         f"--out {self.path} cannot be a folder, because {nearest} is a file; choose another."
@@ -67,8 +70,12 @@ class RunFolder:
                     self._check_free(options.resume)
             yield
 
+    def nearest_existing_path(self) -> Path:
+        return next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turns an OSError within this context into a FullpipeError that names the file."""
         try:
             yield
         except OSError as error:
@@ -78,52 +85,54 @@ class RunFolder:
             ) from None
 
     def state(self) -> dict[str, Any]:
-        """What `mark` last wrote, or nothing."""
+        """Returns the contents of run.json, or an empty dict if it is missing or damaged."""
         try:
-            state = json.loads(self._state.read_bytes())
+            state = json.loads(self._state_file.read_bytes())
         except (OSError, ValueError):
             return {}
         if not isinstance(state, dict) or "identity" not in state:
             return {}
-        if isinstance(version := state.get("version"), int) and version > VERSION:
+        version = state.get("version")
+        if isinstance(version, int) and version > VERSION:
             raise FullpipeError(
-                f"{self._state} has version {version}, but this fullpipe reads up to {VERSION}; "
+                f"{self._state_file} has version {version}, but this fullpipe reads up to {VERSION}; "
                 "upgrade fullpipe, or choose another --out."
             )
         for launch in state.get("launches", ()):
-            _migrate(launch)
+            _migrate_launch(launch)
         return state if isinstance(state["identity"], dict) else {}
 
     def commits(self, options: TrainOptions) -> dict[str, str]:
-        """The commits of the run that `options` resume. A --revision is looked up again, to be compared with them."""
-        commits = _commits(self.state().get("identity", {})) if options.resume else {}
+        """Returns the hub commits of the run to resume. A given --revision is left out, so that it is looked up."""
+        commits = _recorded_commits(self.state().get("identity", {})) if options.resume else {}
         return {name: commit for name, commit in commits.items() if options.revision is None or name != options.model}
 
     def has_model(self) -> bool:
         return any(any(self.model.glob(pattern)) for pattern in _WEIGHTS)
 
     def record_checkpoint(self, step: int | None, best: dict[str, Any] | None = None) -> None:
-        """Record that a save has finished, so that losing its files cannot pass for never having saved."""
+        """Records that a save has finished, so that losing its files cannot pass for never having saved."""
         self._write_state({**self.state(), "checkpoint": step, "best": best})
 
     def record_launch(self, launch: dict[str, Any], trackers: dict[str, str], best: dict[str, Any] | None) -> None:
-        """A launch of whose steps none is kept is dropped. `trackers` has their ids for this run."""
+        """Adds a launch and its trackers' run ids to run.json, and drops launches whose steps were all discarded."""
         state, step = self.state(), launch["step"]
-        earlier = [one for one in state.get("launches", []) if one["step"] < step]
+        earlier = [other for other in state.get("launches", []) if other["step"] < step]
         known = state.get("trackers", {}) if step else {}
         self._write_state({**state, "best": best, "trackers": known | trackers, "launches": [*earlier, launch]})
 
     def clear_card(self) -> bool:
-        """Remove a README.md that a run wrote into model/. False if the user's own is there."""
+        """Removes a model card that a run wrote into model/. Returns False if the user's own README.md is there."""
         state = self.state()
         with self.writing():
-            self._remove(self._unchanged({_CARD: self._side_files().get(_CARD, "")}))
+            self._remove(self._unmodified_files({_CARD: self._side_files().get(_CARD, "")}))
             if (self.model / _CARD).exists():
                 return False
-        self._write_state({**state, "side_files": self._side_files() | self._side_files_to_come(state["identity"])})
+        self._write_state({**state, "side_files": self._side_files() | self._expected_side_files(state["identity"])})
         return True
 
     def write_card(self, text: str) -> None:
+        """Writes model/README.md, and records its digest so that it is later known as the run's file."""
         draft = self.path / f".{_CARD}.new"
         with self.writing():
             known = write_file(draft, [text.encode(errors="replace")])["sha256"]
@@ -132,17 +141,18 @@ class RunFolder:
             shutil.move(draft, self.model / _CARD)
 
     def begin(self, identity: dict[str, Any], replace: bool) -> None:
+        """Records the run as unfinished. With `replace`, first removes all files of the previous run."""
         with self.writing():
             side_files = self._side_files()
             if replace:
-                doomed = [*self._written(), *self._unchanged(side_files)]
-                self._remove(sorted(doomed, key=lambda path: path == self._state))  # it lists the side files
+                old_files = [*self._run_files(), *self._unmodified_files(side_files)]
+                self._remove(sorted(old_files, key=lambda path: path == self._state_file))  # it lists the side files
                 side_files = {}
-            self._record(identity, None, side_files | self._side_files_to_come(identity))
+            self._record(identity, None, side_files | self._expected_side_files(identity))
             self.report.unlink(missing_ok=True)
 
     def record_identity(self, identity: dict[str, Any], finished: dict[str, int] | None) -> None:
-        """Record what is being trained and, once the model is saved, how far it got."""
+        """Records what is being trained and, in `finished`, the final counters once the model is saved."""
         self._record(identity, finished, self._side_files())
 
     def _record(self, identity: dict[str, Any], finished: dict[str, int] | None, side_files: dict[str, str]) -> None:
@@ -152,13 +162,11 @@ class RunFolder:
         self._write_state(state)
 
     def _write_state(self, state: dict[str, Any]) -> None:
-        draft = self.path / ".run.json.new"
         with self.writing():
-            write_file(draft, [json.dumps(state, indent=2).encode()])
-            draft.replace(self._state)
+            write_atomically(self._state_file, json.dumps(state, indent=2).encode())
 
     def save_tokenizer(self, tokenizer: Any, target: Path) -> None:
-        """Each file appears whole, so a kill cannot spoil a tokenizer that was there. No older template stays."""
+        """Saves a tokenizer into `target`, replacing each file atomically and removing older chat templates."""
         draft = self.path / ".tokenizer.new"
         shutil.rmtree(draft, ignore_errors=True)
         with self.writing():
@@ -175,7 +183,7 @@ class RunFolder:
             shutil.rmtree(draft)
 
     def write_report(self, page: str) -> bool:
-        """Write report.html, unless a file of that name has appeared during the run."""
+        """Writes report.html. Returns False instead if a file of that name has appeared during the run."""
         with self.writing():
             try:
                 with self.report.open("x", encoding="utf-8", errors="replace") as file:
@@ -185,23 +193,28 @@ class RunFolder:
         return True
 
     def _side_files(self) -> dict[str, str]:
-        """The digest of each file that the run copies from its source into model/."""
+        """Returns the recorded digest of each file that the run copies from its source into model/."""
         with suppress(FullpipeError):
             return dict(self.state().get("side_files") or {})
         return {}
 
-    def _side_files_to_come(self, identity: dict[str, Any]) -> dict[str, str]:
-        """Recorded before they are copied, so that a kill leaves none unrecorded. One that is there is the user's."""
+    def _expected_side_files(self, identity: dict[str, Any]) -> dict[str, str]:
+        """Returns the digests of the source's files that saving the model will copy into model/.
+
+        They are recorded before the copy, so that a kill leaves none unrecorded. A file that exists already is the
+        user's.
+        """
         from fullpipe.checkpoint.pretrained.side_files import fetch_side_files  # the launcher does without torch
         from fullpipe.models.loading.files import PinnedSource
 
         paths: dict[str, Path] = {}
         with suppress(FullpipeError, KeyError):
             source = identity["names"]["model"]
-            paths, _ = fetch_side_files(PinnedSource(source, _commits(identity).get(source)), self.model)
+            paths, _ = fetch_side_files(PinnedSource(source, _recorded_commits(identity).get(source)), self.model)
         return {name: file_sha256(path) for name, path in paths.items() if not (self.model / name).exists()}
 
-    def _unchanged(self, digests: dict[str, str]) -> list[Path]:
+    def _unmodified_files(self, digests: dict[str, str]) -> list[Path]:
+        """Returns the files in model/ that still have the given digests."""
         files = {path.relative_to(self.model).as_posix(): path for path in self.model.rglob("*") if path.is_file()}
         return [path for name, path in files.items() if name in digests and file_sha256(path) == digests[name]]
 
@@ -212,15 +225,17 @@ class RunFolder:
                 for folder in path.relative_to(self.path).parents[:-1]:
                     (self.path / folder).rmdir()
 
-    def _written(self) -> list[Path]:
-        return list(dict.fromkeys(path for pattern in _WRITTEN for path in sorted(self.path.glob(pattern))))
+    def _run_files(self) -> list[Path]:
+        """Returns the existing files that a run may have written."""
+        return list(dict.fromkeys(path for pattern in _RUN_FILES for path in sorted(self.path.glob(pattern))))
 
     def _check_free(self, resume: bool) -> None:
-        begun = self.state() or any(self.checkpoints.glob("step-[0-9]*"))
-        if resume and begun:
+        """Raises FullpipeError if starting would overwrite files, other than those of the run to resume."""
+        has_run = self.state() or any(self.checkpoints.glob("step-[0-9]*"))
+        if resume and has_run:
             return
-        found = [path for path in self._written() if not (resume and path == self.metrics)]
-        if begun or self.metrics in found:
+        found = [path for path in self._run_files() if not (resume and path == self.metrics)]
+        if has_run or self.metrics in found:
             raise FullpipeError(
                 f"{self.path} already holds a run; add --resume to go on with it or --force to replace it, "
                 "or choose another --out."
@@ -231,6 +246,7 @@ class RunFolder:
             raise FullpipeError(f"{found[0]} already exists; choose another --out, or add --force to replace it.")
 
     def _check_inputs(self, options: TrainOptions) -> None:
+        """Raises FullpipeError if the model or data lies where the run writes, or the folder lies within the data."""
         outputs = [path.resolve() for path in (self.model, self.checkpoints, self.tokenizer, self.metrics)]
         sources = [(name, value) for name in ("data", "eval_data") for value in getattr(options, name)]
         for name, value in [("model", options.model), *sources]:
@@ -244,8 +260,19 @@ class RunFolder:
                 )
 
 
-def _migrate(launch: dict[str, Any]) -> None:
-    """Rewrite a launch that recorded the former --tensorboard, so that it can be typed again."""
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    write_file(draft, [content])
+    draft.replace(path)
+
+
+def as_json(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns `values` as they are read back from run.json, with strings for whatever JSON cannot hold."""
+    return dict(json.loads(json.dumps(values, default=str), parse_constant=str))
+
+
+def _migrate_launch(launch: dict[str, Any]) -> None:
+    """Rewrites, in place, a launch that recorded the former --tensorboard, so that its command can be run again."""
     if "tensorboard" not in launch.get("options", ()):
         return
     launch["options"] = migrate_tensorboard_option(launch["options"])
@@ -253,8 +280,8 @@ def _migrate(launch: dict[str, Any]) -> None:
     launch["command"] = shlex.join(new for word in shlex.split(launch["command"]) for new in spelled.get(word, [word]))
 
 
-def _commits(identity: dict[str, Any]) -> dict[str, str]:
-    """By hub name. The first release recorded none."""
+def _recorded_commits(identity: dict[str, Any]) -> dict[str, str]:
+    """Returns the commits in a run's identity by hub name. The first release recorded none."""
     model = identity.get("model", {})
     pairs = (("weights", "commit"), ("adapter", "adapter's commit"))
     return {model[name]: model[commit] for name, commit in pairs if model.get(commit)}

@@ -1,4 +1,4 @@
-"""Keep a second run out of a folder. The kernel holds the lock, so it ends with its process, however that ends."""
+"""A lock that keeps a second run out of a folder. The kernel releases it however its process ends."""
 
 import os
 import socket
@@ -11,26 +11,26 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from fullpipe.errors import FullpipeError
 
 # A run that was just killed takes a moment to go.
-_PATIENCE_SECONDS = 2.0
+_WAIT_SECONDS = 2.0
 _LEASE_SECONDS = 30.0
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder if need be, and removes it again if nothing was put there."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    """Locks `folder`, creating it if needed. A folder that was created here is removed again if it stays empty."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     file = folder / ".lock"
-    lock: BaseFileLock = FileLock(file, _PATIENCE_SECONDS, on_acquired=_sign)
+    lock: BaseFileLock = FileLock(file, _WAIT_SECONDS, on_acquired=_write_holder)
     try:
         with suppress(FileNotFoundError):  # the run that held it took its empty folder with it
             lock.acquire()
         lock.acquire()
     except Timeout:
-        raise _in_use(folder, _holder(file)) from None
+        raise _in_use_error(folder, _read_holder(file)) from None
     except OSError as error:
         if error.filename:  # it is the file that cannot be made
             raise
-        lock = _leased(folder)
+        lock = _acquire_lease(folder)
     try:
         yield
     finally:
@@ -38,31 +38,31 @@ def locked(folder: Path) -> Iterator[None]:
             file.unlink()
         lock.release(force=True)
         with suppress(OSError):
-            for path in made:
+            for path in created:
                 path.rmdir()
 
 
-def _leased(folder: Path) -> BaseFileLock:
-    """On a file system without locks, take a lease that a thread renews. That of a killed run expires."""
+def _acquire_lease(folder: Path) -> BaseFileLock:
+    """Takes a lease that a thread renews, for a file system without locks. A killed run's lease expires."""
     lease = SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS)
     try:
-        lease.acquire(_LEASE_SECONDS + _PATIENCE_SECONDS)
+        lease.acquire(_LEASE_SECONDS + _WAIT_SECONDS)
     except Timeout:
-        raise _in_use(folder, "another process") from None
+        raise _in_use_error(folder, "another process") from None
     return lease
 
 
-def _in_use(folder: Path, holder: str) -> FullpipeError:
+def _in_use_error(folder: Path, holder: str) -> FullpipeError:
     return FullpipeError(f"{folder} is in use by a run ({holder}); stop that, or choose another --out.")
 
 
-def _sign(descriptor: int) -> None:
+def _write_holder(descriptor: int) -> None:
     with suppress(OSError):  # the name only improves a message
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
-def _holder(file: Path) -> str:
+def _read_holder(file: Path) -> str:
     with suppress(OSError):
         if name := file.read_text(errors="replace")[:200]:
             return name

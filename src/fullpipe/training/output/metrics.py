@@ -1,4 +1,4 @@
-"""metrics.jsonl, whose numbers go to the trackers too."""
+"""A run's metrics.jsonl."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from fullpipe.training.output.trackers import Trackers
 
 
 def read_metrics(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line, with the offset of its end."""
+    """Yields the values of each complete line, with the file offset of its end."""
     with path.open("rb") as file:
         for line in file:
             try:
@@ -24,7 +24,7 @@ def read_metrics(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 class MetricsLog:
-    """Goes on after step `start`. What was logged beyond it is dropped, since those steps are about to run again."""
+    """Appends to metrics.jsonl and to the trackers. Lines after step `start` are dropped, as those steps run again."""
 
     def __init__(self, folder: RunFolder, start: int, trackers: Trackers | None = None) -> None:
         self._folder, self._trackers = folder, trackers
@@ -35,15 +35,18 @@ class MetricsLog:
             os.truncate(folder.metrics, end)
 
     def add(self, values: Mapping[str, Any]) -> None:
-        """JSON has no NaN or infinity, so those become null."""
-        self.last = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+        """Appends one line. NaN and infinity become null, since JSON has neither."""
+        self.last = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in values.items()
+        }
         with self._folder.writing(), self._folder.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.last) + "\n")
         if self._trackers:
             self._trackers.log(self.last)
 
     def sync(self) -> None:
-        """Call before a checkpoint, so that none outlives the lines of its steps."""
+        """Flushes the log to disk. Call it before a checkpoint, so that none outlives the lines of its steps."""
         with self._folder.writing(), self._folder.metrics.open("ab") as file:
             os.fsync(file.fileno())
         if self._trackers:

@@ -1,4 +1,4 @@
-"""The README.md of a trained model. It is meant to be published, so it has none of the machine's paths."""
+"""The model card of a trained model. It is meant to be published, so it has none of the machine's paths."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.files import ModelFiles, commit_of
 from fullpipe.training.options import TrainOptions
 
-_INHERITED = ("license", "license_name", "license_link", "language")
+_INHERITED_KEYS = ("license", "license_name", "license_link", "language")
 _SETTINGS = (
     "objective",
     "beta",
@@ -26,12 +26,12 @@ _SETTINGS = (
     "weight_decay",
     "dtype",
 )
-_OF_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "quantize")
+_ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "quantize")
 _RESULTS = ("step", "epoch", "loss", "token_accuracy", "eval_loss", "eval_token_accuracy", "eval_accuracy")
 
 
-def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[str, Any], adapter: bool) -> str:
-    """`last` is the last line of the metrics."""
+def model_card(options: TrainOptions, launch: Mapping[str, Any], last_metrics: Mapping[str, Any], adapter: bool) -> str:
+    """Returns the README.md of a trained model or adapter."""
     base, scratch = resolve_base_model(options.model) or options.model, launch["model"]["weights"] == "from scratch"
     commit = None if scratch else commit_of(base)
     data = ModelCardData(
@@ -41,32 +41,35 @@ def model_card(options: TrainOptions, launch: Mapping[str, Any], last: Mapping[s
         tags=["fullpipe", options.objective, *["lora"] * adapter],
         **{} if scratch else _inherited_metadata(base),
     )
-    start = f"{_inline_code(base if commit else _publishable_name(base))}{f' at commit {_inline_code(commit)}' if commit else ''}"
+    start = (
+        f"{_inline_code(base)} at commit {_inline_code(commit)}" if commit else _inline_code(_publishable_name(base))
+    )
+    sources = ", ".join(_inline_code(_publishable_name(name)) for name in options.data)
     what = "trained from scratch in the shape of" if scratch else "a LoRA adapter for" if adapter else "fine-tuned from"
     versions = ", ".join(f"{name} {version}" for name, version in launch["versions"].items())
-    settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_OF_ADAPTERS, "data_weights", "seed")]
+    settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_ADAPTER_SETTINGS, "data_weights", "seed")]
     return "\n\n".join(
         [
             f"---\n{data.to_yaml()}\n---",
             f"# {_inline_code(_publishable_name(str(options.out)))}",
-            f"This model is {what} {start}. Its data was {', '.join(_inline_code(_publishable_name(name)) for name in options.data)}.",
+            f"This model is {what} {start}. Its data was {sources}.",
             _table("Setting", settings),
-            _table("At the end", ((name, last.get(name)) for name in _RESULTS)),
+            _table("At the end", ((name, last_metrics.get(name)) for name in _RESULTS)),
             f"Trained with {versions}.\n",
         ]
     )
 
 
 def _inherited_metadata(base: str) -> dict[str, Any]:
-    """What the source's own card says that holds for all that is made from it."""
+    """Returns the licence and language from the base model's card, which hold for models derived from it."""
     with suppress(Exception):  # a card is anyone's text, and YAML has errors of its own
         metadata = metadata_load(ModelFiles(base).try_fetch("README.md") or "") or {}
-        return {key: metadata[key] for key in _INHERITED if key in metadata}
+        return {key: metadata[key] for key in _INHERITED_KEYS if key in metadata}
     return {}
 
 
 def _publishable_name(name: str) -> str:
-    """A hub name as it is. Of a path, a pattern or a URL, which may hold a password or a token, only the last part."""
+    """Returns a hub name as it is, and only the last part of a path or URL, which may hold a password or token."""
     if "://" in name:
         return Path(urlsplit(name).path).name or "a URL"
     path = Path(name).expanduser()
@@ -76,13 +79,15 @@ def _publishable_name(name: str) -> str:
 
 
 def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
-    cells = ((name, f"{v:.4g}" if isinstance(v, float) else str(v)) for name, v in rows if v is not None)
+    cells = (
+        (name, f"{value:.4g}" if isinstance(value, float) else str(value)) for name, value in rows if value is not None
+    )
     lines = [f"| {name} | {_inline_code(value.replace('|', '&#124;'))} |" for name, value in cells]
     return "\n".join([f"| {title} | |", "| --- | --- |", *lines])
 
 
 def _inline_code(text: str) -> str:
-    """Within more backticks than it has in a row, and on one line, nothing in it is markup."""
+    """Returns `text` as a Markdown code span on one line, with enough backticks that nothing in it is markup."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence, space = "`" * (longest + 1), " " * bool(longest)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

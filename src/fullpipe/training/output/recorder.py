@@ -1,41 +1,48 @@
-"""What a run keeps beside its weights: run.json, the metrics, the model card and the report.
+"""What a run records beside its weights: run.json, the metrics, the model card and the report."""
 
-All ranks make the same calls, and rank 0 writes.
-"""
-
+import platform
 import socket
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+import torch
 from rich.console import Console
 
+from fullpipe.declaring import declared_options
 from fullpipe.distributed.mesh import Mesh
+from fullpipe.pipeline import Pipeline
 from fullpipe.report.curves import charts
 from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.output.folder import RunFolder
+from fullpipe.training.output.folder import RunFolder, as_json
 from fullpipe.training.output.metrics import MetricsLog, read_metrics
 from fullpipe.training.output.model_card import model_card
-from fullpipe.training.output.step_report import render_run_report
-from fullpipe.training.output.stragglers import describe_stragglers
+from fullpipe.training.output.report import describe_stragglers, render_run_report
 from fullpipe.training.output.trackers import Trackers
+from fullpipe.training.state import TrainState
 
 _RECENT_STEPS = 100
+_LIBRARIES = ("fullpipe", "torch", "transformers", "tokenizers", "safetensors", "peft", "bitsandbytes", "datasets")
 
 
 class Recorder:
+    """Writes a run's records. All ranks make the same calls, and only rank 0 writes."""
+
     def __init__(
         self, options: TrainOptions, mesh: Mesh, launch: dict[str, Any], trackers: Trackers, console: Console
     ) -> None:
-        self._options, self._mesh, self._launch = options, mesh, launch
-        self._trackers, self._console, self._folder = trackers, console, RunFolder(options.out)
+        self._options, self._folder = options, RunFolder(options.out)
+        self._mesh, self._launch = mesh, launch
+        self._trackers, self._console = trackers, console
         self._log: MetricsLog | None = None  # on rank 0, once the run has begun
-        self._busy: deque[list[float]] = deque(maxlen=_RECENT_STEPS)
+        self._busy_seconds: deque[list[float]] = deque(maxlen=_RECENT_STEPS)
 
     def begin(self, identity: dict[str, Any], best: dict[str, Any] | None) -> None:
-        """The first change to the run's folder."""
+        """Records this launch in run.json and opens the metrics. It is the first change to the run's folder."""
         with self._mesh.sync_errors():
             if self._mesh.rank == 0:
                 self._folder.begin(identity, replace=self._options.force)
@@ -44,10 +51,11 @@ class Recorder:
                 self._trackers.begin(self._launch)
 
     def add(self, values: Mapping[str, Any]) -> None:
+        """Logs one step's metrics."""
         if self._log is not None:
             self._log.add(values)
         if values["step"] > self._launch["step"] + 1:  # the first step warms up
-            self._busy.append(values["busy_seconds"])
+            self._busy_seconds.append(values["busy_seconds"])
 
     def sync(self) -> None:
         if self._log is not None:
@@ -55,25 +63,60 @@ class Recorder:
 
     @contextmanager
     def adding_card(self, adapter: bool) -> Iterator[None]:
-        """Around the saving of the model, which brings the source's card with it. The user's own stays."""
+        """Wraps the saving of the model, and replaces the source's card that it copies. A user's own card stays."""
         with self._mesh.sync_errors():
-            is_free = self._log is not None and self._folder.clear_card()
+            may_write = self._log is not None and self._folder.clear_card()
         yield
         with self._mesh.sync_errors():
-            if is_free and self._log is not None:
+            if may_write and self._log is not None:
                 self._folder.write_card(model_card(self._options, self._launch, self._log.last, adapter))
 
     def report(self, step: int, measured: Timeline, predicted: Timeline, costs: Costs) -> None:
-        options, folder, hosts = self._options, self._folder, self._mesh.all_gather_object(socket.gethostname())
+        """Writes report.html with the timelines of `step`, and prints any stragglers. Collective."""
+        options, folder = self._options, self._folder
+        hosts = self._mesh.all_gather_object(socket.gethostname())
         with self._mesh.sync_errors():
             if self._mesh.rank:
                 return
             rows = [len(range(replica, options.batch_size, options.dp)) for replica in range(options.dp)]
-            slow = describe_stragglers(self._busy, predicted, rows, hosts)
-            shown = " The first replica is shown." if options.dp > 1 else ""
-            about = f"Step {step}, the last, on {self._launch['layout']}.{shown}"
+            stragglers = describe_stragglers(self._busy_seconds, predicted, rows, hosts)
+            note = " The first replica is shown." if options.dp > 1 else ""
+            about = f"Step {step}, the last, on {self._launch['layout']}.{note}"
             curves = charts(values for values, _ in read_metrics(folder.metrics))
             launches = folder.state().get("launches", [])
-            page = render_run_report(options.model, about, measured, predicted, costs, curves, slow, launches)
-            seen = f"see the run in {folder.report}" if folder.write_report(page) else f"left {folder.report} as it was"
-            self._console.print("\n".join([*slow, seen]))
+            sections: dict[str, Any] = {"charts": curves, "findings": stragglers, "launches": launches}
+            written = folder.write_report(
+                render_run_report(options.model, about, measured, predicted, costs, **sections)
+            )
+            outcome = f"see the run in {folder.report}" if written else f"left {folder.report} as it was"
+            self._console.print("\n".join([*stragglers, outcome]))
+
+
+def describe_launch(
+    options: TrainOptions, pipe: Pipeline, identity: Mapping[str, Any], layout: str, state: TrainState
+) -> dict[str, Any]:
+    """Returns run.json's record of this launch, which is enough to repeat it. `options` have defaults resolved."""
+    schedule, model = pipe.schedule, identity["model"]
+    values = {name: getattr(options, name) for name, option in declared_options(TrainOptions).items() if option.panel}
+    values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
+    values |= {"partition": pipe.partition, "vocab_parallel": schedule.vocab_parallel, "steps": state.steps}
+    launch = {
+        "step": state.step,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": options.command,
+        "job_ids": sorted(options.job_ids),
+        "model": {"name": options.model, **{key: model[key] for key in ("commit", "weights", "adapter's commit")}},
+        "layout": layout,
+        "device": torch.cuda.get_device_name(pipe.device) if pipe.device.type == "cuda" else platform.machine(),
+        "options": {"model": options.model, **values},
+        "versions": _library_versions(),
+    }
+    return as_json(launch)
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {})

@@ -1,10 +1,8 @@
-"""A run's checkpoints: one is written at a time, in the background, and old ones go only once it is good.
-
-Weights can be finite and yet ruined, so a checkpoint is good only once a finite step has followed from it.
-"""
+"""When and how a run saves its checkpoints."""
 
 import shutil
 import socket
+import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,55 +17,62 @@ from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.pipeline import Pipeline
 from fullpipe.profiling.machine import free_host_memory
-from fullpipe.progress import progress as showing
+from fullpipe.progress import progress
+from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 from fullpipe.training.state import TrainState
 
 _SHARE_OF_FREE_MEMORY = 0.8
+_MAX_SECONDS_UNCHECKED = 60.0
 
 
 class CheckpointSaver:
+    """Writes a run's checkpoints in the background, one at a time, and prunes old ones.
+
+    Weights can be finite and yet ruined, so a checkpoint is *confirmed* only once a finite step has followed it. Older
+    checkpoints are kept until then.
+    """
+
     def __init__(
         self,
         pipe: Pipeline,
         mesh: Mesh,
         scheduler: LRScheduler,
-        folder: RunFolder,
-        keep: int,
+        options: TrainOptions,
+        start: TrainState,
         console: Console,
-        progress: TrainState,
     ) -> None:
-        self._pipe, self._mesh, self._scheduler = pipe, mesh, scheduler
-        self._folder, self._keep, self._console = folder, keep, console
+        self._pipe, self._mesh = pipe, mesh
+        self._scheduler, self._console = scheduler, console
+        self._folder, self._keep = RunFolder(options.out), options.keep
         self._pending: Future[Any] | None = None
         self._pruner = ThreadPoolExecutor(1)
         self._pruning: Future[None] | None = None
-        self.step: int | None = None  # of the last checkpoint that was begun
-        self.unconfirmed = progress.checkpoint  # the newest checkpoint, until a step vouches for it
-        self._unpruned = False
-        self._best = self._coming_best = progress.best  # as the newest whole checkpoint knows it, and the pending one
+        self._needs_pruning = False
+        self.step: int | None = None  # of the last checkpoint that was started
+        self.unconfirmed = start.checkpoint  # the newest checkpoint, until a finite step has followed it
+        self._best = self._pending_best = start.best  # as stored in the newest finished checkpoint, and the pending one
 
     def start(self, step: int, extra: dict[str, Any]) -> None:
+        """Waits for the previous save, and starts a checkpoint of `step`. Collective."""
         self.wait()
         path = step_path(self._folder.checkpoints, step)
-        # A checkpoint of this step that is there already was passed over as broken.
         optimizer, background = self._scheduler.optimizer, self._copy_fits_in_host_memory()
-        with showing("saving a checkpoint"):
+        with progress("saving a checkpoint"):  # any checkpoint that this overwrites was found broken on resuming
             self._pending = self._pipe.save_checkpoint(
                 path, optimizer, scheduler=self._scheduler, extra=extra, background=background, overwrite=True
             )
-        self.step, self.unconfirmed, self._coming_best = step, path, extra["best"]
+        self.step, self.unconfirmed = step, path
+        self._pending_best = extra["best"]
 
     def _copy_fits_in_host_memory(self) -> bool:
-        """Collective. A save in the background works on a copy of the state, which must not exhaust a host's memory."""
+        """Returns whether every host has memory for the copy of the state that a background save needs. Collective."""
         optimizer = self._scheduler.optimizer
-        tensors = [piece.tensor for piece in self._pipe._state_shard.shards_to_save().values()]
-        tensors += [
-            local_tensor(v) for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor)
-        ]
-        ranks = self._mesh.all_gather_object(
-            (socket.gethostname(), sum(tensor.nbytes for tensor in tensors), free_host_memory())
-        )
+        tensors = [shard.tensor for shard in self._pipe.local_shards(saved=True).values()]
+        for state in optimizer.state.values():
+            tensors += [local_tensor(value) for value in state.values() if isinstance(value, Tensor)]
+        size = sum(tensor.nbytes for tensor in tensors)
+        ranks = self._mesh.all_gather_object((socket.gethostname(), size, free_host_memory()))
         copies = Counter[str]()
         for host, copied, _ in ranks:
             copies[host] += copied
@@ -78,27 +83,29 @@ class CheckpointSaver:
         return self._pending is not None
 
     def confirm(self) -> None:
+        """Marks the newest checkpoint as good, which allows older ones to be pruned."""
         self.unconfirmed = None
 
     def roll_back(self) -> tuple[Path | None, Path | None]:
-        """The last good checkpoint, and where a doubtful one that would have been taken for it has been put."""
+        """Renames an unconfirmed checkpoint to diverged-*. Returns the last good one, and the renamed one."""
         good, _ = find_newest_valid(self._folder.checkpoints, without=self.unconfirmed)
         if self.unconfirmed is None or (good is None and self.step is None):  # the one that was resumed is all there is
             return good, None
-        aside = self.unconfirmed.with_name(f"diverged-{self.unconfirmed.name}")
+        diverged = self.unconfirmed.with_name(f"diverged-{self.unconfirmed.name}")
         with self._folder.writing():
-            shutil.rmtree(aside, ignore_errors=True)
+            shutil.rmtree(diverged, ignore_errors=True)
             extra = read_extra(good) if good else {}
             self._folder.record_checkpoint(extra.get("step"), extra.get("best"))
-            return good, self.unconfirmed.rename(aside)
+            return good, self.unconfirmed.rename(diverged)
 
     def poll(self) -> None:
-        """Waits for no other rank, so it may be called at every step."""
+        """Records a save that has finished and prunes if that is safe, without waiting for any other rank."""
         if self._pending is not None and self._pending.done():
             self._finish_pending()
         self._prune_if_safe()
 
     def wait(self) -> None:
+        """Waits until saving and pruning have finished, and raises their failures on all ranks. Collective."""
         with self._mesh.sync_errors():
             self._finish_pending()
             self._prune_if_safe()
@@ -112,17 +119,42 @@ class CheckpointSaver:
             return
         pending.result()
         self._console.print(f"saved {step_path(self._folder.checkpoints, self.step)}")
-        self._unpruned, self._best = True, self._coming_best
+        self._needs_pruning, self._best = True, self._pending_best
         if self._mesh.rank == 0:
             self._folder.record_checkpoint(self.step, self._best)
 
     def _prune_if_safe(self) -> None:
-        if self._unpruned and self.unconfirmed is None and self._pending is None:
-            self._unpruned = False
+        if self._needs_pruning and self.unconfirmed is None and self._pending is None:
+            self._needs_pruning = False
             self.prune()
 
     def prune(self) -> None:
-        """In a thread, since it reads the checkpoints that stay before it removes any."""
+        """Starts removing old checkpoints. It uses a thread, since it first verifies those that stay."""
         if self._mesh.rank == 0:
             spared = step_path(self._folder.checkpoints, self._best["step"]) if self._best else None
             self._pruning = self._pruner.submit(prune, self._folder.checkpoints, self._keep, spared)
+
+
+class SaveInterval:
+    """A timer for --save-minutes that falls due on all ranks at the same step.
+
+    The ranks' clocks differ, so they all-gather rank 0's. They do so rarely, since that is a barrier.
+    """
+
+    def __init__(self, minutes: float, mesh: Mesh, step: int) -> None:
+        self._seconds, self._mesh = 60 * minutes, mesh
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        """Starts the timer again, because a checkpoint of `step` has been started."""
+        self._since, self._first_step = time.monotonic(), step
+        self._next_check = step + 1
+
+    def is_due(self, step: int, saving: bool) -> bool:
+        """Returns whether to save now. It never is while `saving`, as waiting would stall the run. Collective."""
+        if not self._seconds or step < self._next_check:
+            return False
+        elapsed, saving = self._mesh.all_gather_object((time.monotonic() - self._since, saving))[0]
+        unchecked = min((self._seconds - elapsed) / 2, _MAX_SECONDS_UNCHECKED)
+        self._next_check = step + max(1, int(unchecked / elapsed * (step - self._first_step)))
+        return elapsed >= self._seconds and not saving

@@ -1,6 +1,6 @@
 """`--report-to`: the metrics for TensorBoard, Weights & Biases, Trackio and MLflow.
 
-Each client is set up by its own environment variables, and but for TensorBoard keeps its files where it always does.
+Each client is configured by its own environment variables. All but TensorBoard keep their files in their usual place.
 """
 
 import os
@@ -8,7 +8,6 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,16 +20,16 @@ _PROJECT = "fullpipe"
 
 
 class _Tracker:
-    """`known` is the id that it gave the run before, if the run goes on."""
+    """The interface of an experiment tracker's client. `run_id` is the id that it gave a run that is resumed."""
 
     id = ""
     advice = "mend its settings"
 
-    def __init__(self, out: Path, known: str | None) -> None:
+    def __init__(self, out: Path, run_id: str | None) -> None:
         self._out, self._name = out, out.resolve().name
 
     def begin(self, step: int, config: dict[str, Any]) -> None:
-        """The steps after `step` are about to be logged."""
+        """Records the run's `config`, before the steps after `step` are logged."""
 
     def log(self, step: int, scalars: dict[str, float]) -> None: ...
 
@@ -63,10 +62,10 @@ class _TensorBoard(_Tracker):
 class _WandB(_Tracker):
     advice = "run `wandb login`, or set WANDB_MODE=offline"
 
-    def __init__(self, out: Path, known: str | None) -> None:
-        super().__init__(out, known)
+    def __init__(self, out: Path, run_id: str | None) -> None:
+        super().__init__(out, run_id)
         project, name = os.environ.get("WANDB_PROJECT", _PROJECT), os.environ.get("WANDB_NAME", self._name)
-        self._run = import_module("wandb").init(project=project, name=name, id=known, resume=known and "allow")
+        self._run = import_module("wandb").init(project=project, name=name, id=run_id, resume=run_id and "allow")
         self.id = self._run.id
         self._run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resumed run does
 
@@ -81,11 +80,11 @@ class _WandB(_Tracker):
 
 
 class _Trackio(_Tracker):
-    def __init__(self, out: Path, known: str | None) -> None:
-        super().__init__(out, known)
-        self.id, self._client = known or f"{self._name}-{secrets.token_hex(3)}", import_module("trackio")
+    def __init__(self, out: Path, run_id: str | None) -> None:
+        super().__init__(out, run_id)
+        self.id, self._client = run_id or f"{self._name}-{secrets.token_hex(3)}", import_module("trackio")
         project = os.environ.get("TRACKIO_PROJECT", _PROJECT)
-        self._run = self._client.init(project=project, name=self.id, resume="allow" if known else "never")
+        self._run = self._client.init(project=project, name=self.id, resume="allow" if run_id else "never")
 
     def begin(self, step: int, config: dict[str, Any]) -> None:
         self._run.config.update(config)
@@ -100,16 +99,16 @@ class _Trackio(_Tracker):
 class _MLflow(_Tracker):
     advice = "check MLFLOW_TRACKING_URI"
 
-    def __init__(self, out: Path, known: str | None) -> None:
-        super().__init__(out, known)
+    def __init__(self, out: Path, run_id: str | None) -> None:
+        super().__init__(out, run_id)
         self._client, run = import_module("mlflow"), None
         with suppress(self._client.MlflowException):  # this store may not have it
-            run = known and self._client.start_run(run_id=known)
+            run = run_id and self._client.start_run(run_id=run_id)
         run = run or self._client.start_run(run_name=self._name)
         self.id, self._params = run.info.run_id, run.data.params
 
     def begin(self, step: int, config: dict[str, Any]) -> None:
-        """A parameter cannot change, so a resumed run's new values are tags."""
+        """Logs the config. MLflow's parameters cannot change, so a resumed run's new values become tags."""
         self._client.log_params({name: value for name, value in config.items() if name not in self._params})
         changed = {name: value for name, value in config.items() if self._params.get(name, str(value)) != str(value)}
         self._client.set_tags({f"from step {step + 1}/{name}": value for name, value in changed.items()})
@@ -122,33 +121,34 @@ class _MLflow(_Tracker):
         self._client.end_run("FAILED" if failed else "FINISHED")
 
 
-_KINDS = {"tensorboard": _TensorBoard, "wandb": _WandB, "trackio": _Trackio, "mlflow": _MLflow}
+_TRACKER_CLASSES = {"tensorboard": _TensorBoard, "wandb": _WandB, "trackio": _Trackio, "mlflow": _MLflow}
 
 
 class Trackers:
-    """One that cannot start is refused. One that fails later is not worth the run, and is dropped with a warning."""
+    """A run's experiment trackers. Failing to start is an error, and one that fails later is dropped."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._open: dict[str, _Tracker] = {}
 
     @contextmanager
-    def opened(self, names: Sequence[str], out: Path, known: Mapping[str, str]) -> Iterator[None]:
+    def opened(self, names: Sequence[str], out: Path, run_ids: Mapping[str, str]) -> Iterator[None]:
+        """Starts the named trackers for this context. `run_ids` has their ids for a run that is resumed."""
         failed = True
         try:
             for name in names:
                 try:
                     with redirect_stdout(sys.stderr):
-                        self._open[name] = _KINDS[name](out, known.get(name))
+                        self._open[name] = _TRACKER_CLASSES[name](out, run_ids.get(name))
                 except Exception as error:  # each client has its own kinds
                     raise FullpipeError(
-                        f"--report-to {name} cannot start ({summarize_error(error)}); {_KINDS[name].advice}."
+                        f"--report-to {name} cannot start ({summarize_error(error)}); {_TRACKER_CLASSES[name].advice}."
                     ) from error
             yield
             failed = False
         finally:
             with redirect_stdout(sys.stderr):
-                self._each(lambda tracker: tracker.close(failed))
+                self._call_each(lambda tracker: tracker.close(failed))
 
     @property
     def ids(self) -> dict[str, str]:
@@ -157,15 +157,15 @@ class Trackers:
     def begin(self, launch: Mapping[str, Any]) -> None:
         config = {**launch["options"], "command": launch["command"], "commit": launch["model"]["commit"]}
         config |= {f"{name}_version": version for name, version in launch["versions"].items()}
-        self._each(lambda tracker: tracker.begin(launch["step"], config))
+        self._call_each(lambda tracker: tracker.begin(launch["step"], config))
 
     def log(self, values: Mapping[str, Any]) -> None:
-        self._each(partial(_log, values["step"], dict(_scalars(values))))
+        self._call_each(lambda tracker: tracker.log(values["step"], dict(_scalars(values))))
 
     def flush(self) -> None:
-        self._each(lambda tracker: tracker.flush())
+        self._call_each(lambda tracker: tracker.flush())
 
-    def _each(self, action: Callable[[_Tracker], None]) -> None:
+    def _call_each(self, action: Callable[[_Tracker], None]) -> None:
         for name, tracker in list(self._open.items()):
             try:
                 action(tracker)
@@ -176,13 +176,10 @@ class Trackers:
                 )
 
 
-def _log(step: int, scalars: dict[str, float], tracker: _Tracker) -> None:
-    tracker.log(step, dict(scalars))
-
-
 def _scalars(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """Yields a metrics line's numbers by tag, with one tag for each rank where a value is a list."""
     for key, value in values.items():
         if isinstance(value, list | tuple):
-            yield from ((f"{key}/rank_{rank}", float(each)) for rank, each in enumerate(value))
+            yield from ((f"{key}/rank_{rank}", float(item)) for rank, item in enumerate(value))
         elif key != "step" and value is not None:
             yield key, float(value)

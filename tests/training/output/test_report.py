@@ -1,10 +1,22 @@
+import pytest
+
 from fullpipe.schedule import Costs, simulate
 from fullpipe.schedule.families import build
-from fullpipe.training.output.stragglers import describe_stragglers
+from fullpipe.training.output.report import describe_stragglers, render_run_report
+from tests.report.views import embedded_data, view
 
 SCHEDULE = build("1f1b", 2, 4)
 EVEN = simulate(SCHEDULE, Costs.uniform(SCHEDULE.placement))
 HOSTS = [f"node{rank // 4}" for rank in range(8)]
+
+
+def test_the_prediction_is_scaled_by_compute_time_and_keeps_its_own_bubble():
+    predicted = view("1f1b")
+    slow_links = Costs.uniform(predicted.timeline.placement, 0.01, 0.01, 0.01, comm=0.005)
+    measured = simulate(predicted.schedule, slow_links)
+    page = render_run_report("model", "", measured, predicted.timeline, predicted.costs)
+    assert [view["end"] for view in embedded_data(page)["views"]] == pytest.approx([measured.makespan, 0.33])
+    assert "scaled until total compute time equals the measured total" in page
 
 
 def test_a_replica_with_more_rows_and_one_slow_step_are_no_finding():
