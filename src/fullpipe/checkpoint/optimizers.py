@@ -107,10 +107,8 @@ def collect_state(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[s
                 entry, shards[_state_key(name, key)] = {"split": True}, parameters.shard(name, value)
             else:
                 parameters.check_replicated_state(name, key, value.shape)
-                entry, shards[_state_key(name, key)] = (
-                    {"split": False},
-                    TensorShard.unsharded(full_tensor(value.detach())),
-                )
+                entry = {"split": False}
+                shards[_state_key(name, key)] = TensorShard.unsharded(full_tensor(value.detach()))
             entries.setdefault(name, []).append({"key": encode(key, "a key of the optimizer's state"), **entry})
     return entries, shards
 
@@ -153,9 +151,9 @@ class OptimizerLoader:
                     key = decode(entry["key"])
                     parameters.check_replicated_state(name, key, metadata["tensors"][_state_key(name, key)]["shape"])
         for saved, _ in self._saved_groups:
-            self._check_kind("optimizer", saved, optimizer)
+            self._check_same_class("optimizer", saved, optimizer)
             if scheduler is not None:
-                self._check_kind("scheduler", saved["scheduler"], scheduler)
+                self._check_same_class("scheduler", saved["scheduler"], scheduler)
 
     def allocate(self) -> dict[str, TensorShard]:
         """Replaces the optimizer's state by zeroed state of the saved form, and returns the shards to read into."""
@@ -168,7 +166,9 @@ class OptimizerLoader:
                     if "value" in entry:
                         value = decode(entry["value"])
                     else:
-                        value, shards[_state_key(name, key)] = self._allocate_tensor(name, key, entry["split"], group)
+                        value, shards[_state_key(name, key)] = self._allocate_state_tensor(
+                            name, key, entry["split"], group
+                        )
                     self._optimizer.state[self._parameters.by_name[name]][key] = value
         return shards
 
@@ -184,7 +184,7 @@ class OptimizerLoader:
                 both_tensors = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
                 group[key] = value.to(group[key].device) if both_tensors else value
 
-    def _allocate_tensor(
+    def _allocate_state_tensor(
         self, name: str, key: Any, is_sharded: bool, group: Mapping[str, Any]
     ) -> tuple[Tensor, TensorShard]:
         weight, stored = self._parameters.by_name[name], self._metadata["tensors"][_state_key(name, key)]
@@ -201,11 +201,8 @@ class OptimizerLoader:
     def _find_saved_group(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
         """Returns the saved record, and the index in it, of the group that the parameter group `index` continues."""
         for name in names:
-            if (
-                name not in self._saved_group_of
-                and name not in self._new_names
-                and self._parameters.by_name[name].requires_grad
-            ):
+            is_matched = name in self._saved_group_of or name in self._new_names
+            if not is_matched and self._parameters.by_name[name].requires_grad:
                 raise FullpipeError(
                     f"the optimizer in {self._path} did not train {name}; "
                     "give this one the same parameters, or load without an optimizer."
@@ -242,7 +239,7 @@ class OptimizerLoader:
         saved, index = self._saved_group_of[name]
         return decode(saved["groups"][index]["options"])
 
-    def _check_kind(self, what: str, saved: dict[str, Any] | None, current: object) -> None:
+    def _check_same_class(self, what: str, saved: dict[str, Any] | None, current: object) -> None:
         if saved is None:
             raise FullpipeError(f"{self._path} was saved without a {what}; load it without one.")
         if saved["kind"] != type(current).__name__:

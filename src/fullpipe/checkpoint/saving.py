@@ -74,7 +74,7 @@ def save_checkpoint(
         shards = {key: replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for key, shard in shards.items()}
     metadata |= _merge_metadata(plans) if mesh.rank == 0 else {}
     group = _writer_group(dist.group.WORLD) if mesh.size > 1 else None
-    future = thread.run(lambda: _write(target, plans[0], shards, metadata, group), background)
+    future = thread.run(lambda: _write_and_clean_up(target, plans[0], shards, metadata, group), background)
     if plans[0].failure:  # it fails at once, so the very next step can tell
         thread.wait()
     return future
@@ -140,7 +140,7 @@ def _merge_metadata(plans: list[_SavePlan]) -> dict[str, Any]:
     }
 
 
-def _write(
+def _write_and_clean_up(
     path: Path,
     first_plan: _SavePlan,
     shards: dict[str, TensorShard],

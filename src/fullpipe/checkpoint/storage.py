@@ -71,8 +71,8 @@ def write(
 ) -> None:
     """Writes each rank's shards; rank 0 adds `metadata` and commits. A failure is a CheckpointException on all."""
     warnings.filterwarnings("ignore", _SINGLE_PROCESS_WARNING)  # catch_warnings is not safe in a thread
-    writer = _Writer(path, suffix, 0 if group is None else group.rank(), metadata)
-    save({}, storage_writer=writer, planner=_SavePlanner(shards), process_group=group, no_dist=group is None)
+    writer = _SafetensorsWriter(path, suffix, 0 if group is None else group.rank(), metadata)
+    save({}, storage_writer=writer, planner=_ShardSavePlanner(shards), process_group=group, no_dist=group is None)
 
 
 def read(path: Path, tensors: Mapping[str, Any], shards: Mapping[str, TensorShard]) -> None:
@@ -109,7 +109,7 @@ def first_failure(error: dcp.CheckpointException) -> tuple[int, BaseException]:
     return rank, cause
 
 
-class _SavePlanner(dcp.DefaultSavePlanner):
+class _ShardSavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, shards: Mapping[str, TensorShard]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._shards = shards
@@ -126,7 +126,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self._shards[index.fqn].tensor
 
 
-class _Writer(dcp.StorageWriter):
+class _SafetensorsWriter(dcp.StorageWriter):
+    """A DCP storage writer that writes one safetensors file for each rank, and commits the manifest on rank 0."""
+
     def __init__(self, path: Path, suffix: str, rank: int, metadata: dict[str, Any]) -> None:
         self._path, self._suffix = path, suffix
         self._metadata = metadata

@@ -21,7 +21,8 @@ class ReplicatedParameters:
     """
 
     def __init__(self, mesh: Mesh, local_model: LocalModel, dtensors: DTensorFactory) -> None:
-        self._mesh, self._local_model, self._dtensors = mesh, local_model, dtensors
+        self._mesh, self._local_model = mesh, local_model
+        self._dtensors = dtensors
         self.parameters = {
             name: nn.Parameter(dtensors.from_tp_shard(name, weight), weight.requires_grad) if mesh.tp > 1 else weight
             for name, weight in local_model.parameters.items()

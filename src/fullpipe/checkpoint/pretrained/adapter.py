@@ -47,7 +47,7 @@ def save_adapter(
         dtypes: dict[str, torch.dtype] = {}
         staging.run_on_all_ranks(
             lambda: dtypes.update(
-                {name: _dtype_for(cast, name, local_tensor(t.detach())) for name, t in to_save.items()}
+                {name: _saved_dtype(cast, name, local_tensor(t.detach())) for name, t in to_save.items()}
             )
         )
         to_save = {name: tensor.detach().to(dtypes[name]) for name, tensor in to_save.items()}
@@ -57,7 +57,7 @@ def save_adapter(
         staging.run_on_rank_zero(lambda: _merge_parts(staging.path, model, base))
 
 
-def _dtype_for(cast: DtypeCaster, name: str, tensor: Tensor) -> torch.dtype:
+def _saved_dtype(cast: DtypeCaster, name: str, tensor: Tensor) -> torch.dtype:
     return cast(name, tensor, names=[base_weight_name(name) or name]).dtype
 
 

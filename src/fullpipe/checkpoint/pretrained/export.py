@@ -52,7 +52,7 @@ def export(
     if dtype is not None and dtype not in _DTYPES:
         raise FullpipeError(f"--dtype {dtype!r} is not supported; use {', '.join(_DTYPES)}.")
     out = out.expanduser()
-    _check_out(out, force)
+    _check_output_folder(out, force)
     base_path = None if base is None else str(absolute_source(base))
     if base_path is not None:
         read_config(PinnedSource(base_path, None, trusted))
@@ -124,7 +124,7 @@ def _recorded_step(run: Path, event: str) -> int | None:
     return None
 
 
-def _check_out(out: Path, force: bool) -> None:
+def _check_output_folder(out: Path, force: bool) -> None:
     try:
         if out.exists() and not out.is_dir():
             raise FullpipeError(f"--out {out} is a file; name a folder.")
@@ -257,7 +257,7 @@ def _copy_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_s
     templates = [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]
     if run_tokenizer := _run_tokenizer_folder(checkpoint):
         if run_tokenizer != out.resolve():
-            _remove([*stale, *templates])
+            _remove_files([*stale, *templates])
             files = ModelFiles(run_tokenizer)
             for name in select_model_files(files.list_files(), files.fetch):
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -265,18 +265,18 @@ def _copy_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_s
         return f"copied the tokenizer from {run_tokenizer}"
     source = reader.tokenizer_home or reader.source
     if source is None:
-        return _no_tokenizer("the checkpoint names no folder or hub model to take one from")
+        return _no_tokenizer_note("the checkpoint names no folder or hub model to take one from")
     if is_missing_folder(source):
         if reader.tokenizer_home:  # the base's may have another template
-            _remove([file for file in tokenizer_files(out) if file not in stale])
-        return _no_tokenizer(f"{source} no longer exists")
+            _remove_files([file for file in tokenizer_files(out) if file not in stale])
+        return _no_tokenizer_note(f"{source} no longer exists")
     try:
         tokenizer = load_source_tokenizer(source)
     except FullpipeError as error:
-        return _no_tokenizer(str(error))
-    _remove(stale)
+        return _no_tokenizer_note(str(error))
+    _remove_files(stale)
     if reader.tokenizer_home or not (out / "tokenizer_config.json").exists():
-        _remove(templates)
+        _remove_files(templates)
         tokenizer.save_pretrained(out)
     return f"copied the tokenizer from {source}"
 
@@ -293,10 +293,10 @@ def _chat_template(out: Path) -> object:
     return None
 
 
-def _remove(files: list[Path]) -> None:
+def _remove_files(files: list[Path]) -> None:
     for file in files:
         file.unlink(missing_ok=True)
 
 
-def _no_tokenizer(reason: str) -> str:
+def _no_tokenizer_note(reason: str) -> str:
     return f"no tokenizer was written: {reason}; add one with tokenizer.save_pretrained()"

@@ -182,7 +182,7 @@ class SourceWeights:
         """Yields (source key, tensor) for the blocks, then for unloaded tensors such as a vision tower's."""
         for block in blocks:
             yield from self._convert_block(block, untrained, cast, source_dtypes)
-        yield from ((key, cast(key, self._read(key))) for key in self._unloaded)
+        yield from ((key, cast(key, self._read_source_tensor(key))) for key in self._unloaded)
 
     def _convert_block(
         self, block: dict[str, Tensor], untrained: Collection[str], cast: DtypeCaster, source_dtypes: bool
@@ -195,18 +195,18 @@ class SourceWeights:
             is_untrained = all(any(alias in untrained for alias in self._tied[name]) for name in names)
             for key, tensor in conversion.revert(self._model, values, shape).items():
                 if is_untrained and key not in self._keys_in_4bit and self._stored[key].equals(tensor.contiguous()):
-                    yield key, cast(key, self._read(key), None, names)
+                    yield key, cast(key, self._read_source_tensor(key), None, names)
                 else:
-                    yield key, cast(key, tensor, self._dtype_of(key) if source_dtypes else None, names)
+                    yield key, cast(key, tensor, self._source_dtype(key) if source_dtypes else None, names)
         new = {
             name: tensor for name, tensor in block.items() if not self._source_names(name) and name not in self._buffers
         }
         if new:
-            dtype = self._dtype_of(next(iter(self._stored))) if source_dtypes and self._stored else None
+            dtype = self._source_dtype(next(iter(self._stored))) if source_dtypes and self._stored else None
             new = {name: cast(name, tensor, dtype) for name, tensor in new.items()}
             yield from compat.to_checkpoint_layout(self._model, new).items()
 
-    def _dtype_of(self, key: str) -> torch.dtype | None:
+    def _source_dtype(self, key: str) -> torch.dtype | None:
         return self._dequantized_dtype if key in self._keys_in_4bit else self._stored[key].dtype
 
     def _is_quant_state(self, key: str) -> bool:
@@ -223,7 +223,7 @@ class SourceWeights:
     def _source_keys(self, name: str) -> list[str]:
         return [key for alias in self._source_names(name) for key in self._conversions[alias].keys]
 
-    def _read(self, key: str) -> Tensor:
+    def _read_source_tensor(self, key: str) -> Tensor:
         if key in self._keys_in_4bit:
             return read_4bit_matrix(self._shards, key).dequantize(self._dequantized_dtype)
         stored = self._stored[key]

@@ -106,6 +106,7 @@ def _create_staging(staging: Path, folder: Path, overwrite: bool) -> None:
 
 
 def _swap_in(staging: Path, folder: Path) -> None:
+    """Moves the staged files into `folder` in place of its old weights, and removes the staging folder."""
     if weight_files(folder) and not (staging / GENERATION_CONFIG_NAME).exists():
         # It has the stop tokens of the model that is replaced.
         (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)

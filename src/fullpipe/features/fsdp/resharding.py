@@ -87,6 +87,7 @@ class BlockResharder:
                 deferred.defer(partial(self._post_weight_grads, index))
 
     def _post_weight_grads(self, index: int) -> None:
+        """Starts reducing a block's gradients, once a W has computed them."""
         self._advance(self._order.index(index) + 1)
 
     def _advance(self, position: int) -> None:

@@ -93,27 +93,27 @@ class TensorParallelGroup:
 
     def copy_to_region(self, full: Tensor) -> Tensor:
         """Returns the tensor unchanged, and all-reduces its gradient."""
-        return self._apply(full, "identity", "all_reduce", full.shape[-1])
+        return self._run_with_autograd(full, "identity", "all_reduce", full.shape[-1])
 
     def reduce_from_region(self, partial_sum: Tensor) -> Tensor:
         """All-reduces `partial_sum`, possibly in place, and passes the gradient through."""
-        return self._apply(partial_sum, "all_reduce", "identity", partial_sum.shape[-1])
+        return self._run_with_autograd(partial_sum, "all_reduce", "identity", partial_sum.shape[-1])
 
     def gather_from_region(self, shard: Tensor, width: int) -> Tensor:
         """All-gathers the shards, and keeps this rank's shard of the gradient."""
-        return self._apply(shard, "all_gather", "split", width)
+        return self._run_with_autograd(shard, "all_gather", "split", width)
 
     def scatter_to_region(self, full: Tensor) -> Tensor:
         """Keeps this rank's shard of a replicated tensor, and all-gathers the gradient."""
-        return self._apply(full, "split", "all_gather", full.shape[-1])
+        return self._run_with_autograd(full, "split", "all_gather", full.shape[-1])
 
     def gather_to_region(self, shard: Tensor, width: int) -> Tensor:
         """All-gathers the shards, and reduce-scatters the gradient."""
-        return self._apply(shard, "all_gather", "reduce_scatter", width)
+        return self._run_with_autograd(shard, "all_gather", "reduce_scatter", width)
 
     def reduce_scatter_from_region(self, partial_sum: Tensor) -> Tensor:
         """Reduce-scatters `partial_sum`, whose width the ranks must divide, and all-gathers the gradient."""
-        return self._apply(partial_sum, "reduce_scatter", "all_gather", partial_sum.shape[-1])
+        return self._run_with_autograd(partial_sum, "reduce_scatter", "all_gather", partial_sum.shape[-1])
 
     def free_storage(self, full: Tensor) -> None:
         """Frees an all-gathered tensor's memory, although autograd has saved the tensor."""
@@ -139,7 +139,7 @@ class TensorParallelGroup:
         dist.all_reduce(tensor, op, self._group)
         return tensor
 
-    def _apply(self, tensor: Tensor, kind: str, backward_kind: str, width: int) -> Tensor:
+    def _run_with_autograd(self, tensor: Tensor, kind: str, backward_kind: str, width: int) -> Tensor:
         result: Tensor
         if torch.compiler.is_compiling():
             result = _CompiledCollective.apply(tensor, self._id, kind, backward_kind, width, self.shard_range(width)[1])

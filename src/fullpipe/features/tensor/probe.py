@@ -68,7 +68,7 @@ class ShardingProbe(TorchFunctionMode):
         self._met_replicated: set[str] = set()
         self._last_sharding_module: str | None = None  # the module that made the latest sharded tensor
         self._in_embedding = False
-        self._run(self._build_weightless(model, layers))
+        self._trace_forward(self._build_weightless(model, layers))
         for name in self._met_replicated & self._met_sharded.keys():
             self.unshardable |= self._met_sharded[name]
         self.partial_grads = frozenset(self._met_sharded)
@@ -87,12 +87,17 @@ class ShardingProbe(TorchFunctionMode):
         for name, layer in layers.items():
             module = weightless.get_submodule(name)
             is_embedding = layer.style is ParallelStyle.EMBEDDING
-            wrap(module, Around(self._embed) if is_embedding else Around(self._linear, name, layer, base_layer(module)))
+            wrap(
+                module,
+                Around(self._trace_embedding)
+                if is_embedding
+                else Around(self._trace_linear, name, layer, base_layer(module)),
+            )
             if layer.shared_kv_heads:
                 use_one_kv_head(weightless.get_submodule(parent_name(name)), self._tp)
         return weightless
 
-    def _run(self, weightless: nn.Module) -> None:
+    def _trace_forward(self, weightless: nn.Module) -> None:
         ids = torch.zeros(PROBE_SHAPE, dtype=torch.long)
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), DataflowTracer({}), self:
@@ -107,14 +112,14 @@ class ShardingProbe(TorchFunctionMode):
             self.unshardable.add(self._last_sharding_module)
             self.uncalled.clear()
 
-    def _embed(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _trace_embedding(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         self._in_embedding = True
         rows = forward(*args, **kwargs)
         self._in_embedding = False
         self._origins[rows] = _Origin(activation=True)
         return rows
 
-    def _linear(self, name: str, layer: ParallelLayer, base: Any, forward: object, input: Tensor) -> Tensor:
+    def _trace_linear(self, name: str, layer: ParallelLayer, base: Any, forward: object, input: Tensor) -> Tensor:
         """Stands in for a parallel layer: checks how its input is sharded, and returns zeros of its output's shape."""
         self.uncalled.discard(name)
         parent, origin = frozenset([parent_name(name)]), self._origins.get(input, _Origin())

@@ -83,6 +83,7 @@ class HeadBypass(Wrapper):
     def _capture_features(
         self, recipe: LogitsRecipe, hidden: Tensor, target: Tensor, counted: Tensor, mean: bool, _: LossState
     ) -> Tensor:
+        """Stands in for the cross entropy: saves the head's inputs at the targets, and returns `dummy_loss`."""
         layer, expected = self.module, self.targets
         assert expected is not None
         if self.features or not mean or recipe.reads_tensors or len(target) < len(expected):

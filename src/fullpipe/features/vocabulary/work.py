@@ -114,11 +114,11 @@ class _VocabParallelWork(StageWork):
                 return self._compute_vocab_op(kind, index, given)
         if kind is Kind.W or 0 < stage < self._vocabulary.last_stage:
             return super().compute(op, given)
-        if kind is Kind.F and stage == 0:
+        if kind is Kind.F and stage == 0:  # the ranks' embedding rows arrive sorted by token id
             rows = torch.cat([rank_rows for (rank_rows,) in given])
             rows = torch.empty_like(rows).index_copy_(0, routes.input_order, rows)
             return super().compute(op, [[rows.view(*self._microbatches[index].inputs["input_ids"].shape, -1)]])
-        if kind is Kind.F:
+        if kind is Kind.F:  # the last stage sends the head's inputs to every rank
             ((self._other_loss_terms[index], *features),) = super().compute(op, [[*given[0], routes.targets.ids]])
             return [features] * self._vocabulary.pp
         ((*grads, grad),) = super().compute(op, given)
@@ -129,6 +129,7 @@ class _VocabParallelWork(StageWork):
         return [[rank_rows] for rank_rows in rows.index_select(0, routes.input_order).split(routes.inputs.counts)]
 
     def _compute_vocab_op(self, kind: Kind, index: int, given: Sequence[Tensors]) -> Sequence[Tensors]:
+        """Runs the vocabulary pass `kind` for micro-batch `index`, and returns its outgoing messages."""
         vocabulary = self._vocabulary
         inputs, _, targets, _ = self._routes[index]
         match kind:
