@@ -13,7 +13,7 @@ from fullpipe.data.corpus import Corpus
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.runtime.formats import IGNORE_INDEX
 
-_SAMPLE_SEQUENCES = 256  # sequences
+_SAMPLE_SEQUENCES = 256
 
 
 class SequenceCosts(NamedTuple):
@@ -25,10 +25,7 @@ class SequenceCosts(NamedTuple):
 
     @classmethod
     def from_model(cls, config: Any, shapes: Mapping[str, Sequence[int]]) -> "SequenceCosts | None":
-        """Returns the costs for a model whose weights have these shapes.
-
-        Under a balance loss it returns None, since that loss depends on which rows run together.
-        """
+        """Returns the costs for these weight shapes, or None under a balance loss, which regrouping rows changes."""
         config = config.get_text_config()
         if getattr(config, "output_router_logits", False):
             return None
@@ -55,9 +52,8 @@ def partition_by_cost(costs: Sequence[float], parts: int) -> list[list[int]]:
     groups: list[list[int]] = [[] for _ in range(parts)]
     totals = [0.0] * parts
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        cheapest = min(
-            (part for part in range(parts) if len(groups[part]) < size + (part < extra)), key=totals.__getitem__
-        )
+        with_room = (part for part in range(parts) if len(groups[part]) < size + (part < extra))
+        cheapest = min(with_room, key=totals.__getitem__)
         groups[cheapest].append(index)
         totals[cheapest] += costs[index]
     return [sorted(group) for group in groups]

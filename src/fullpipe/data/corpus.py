@@ -18,6 +18,7 @@ from fullpipe.formatting import pluralize
 
 NOTE_PREFIX, STOP_PREFIX = "note: ", "stop: "  # of the keys that count notes and stop tokens
 _MAX_NOTES = 50
+_FEISTEL_ROUNDS = 6
 
 
 class CorpusPart(SequenceReader):
@@ -126,11 +127,8 @@ def _format_summary(counts: Counter[str], seq_len: int, pack: bool) -> str:
     )
 
 
-_FEISTEL_ROUNDS = 6
-
-
 def shuffled_index(position: int, size: int, seed: int | None) -> int:
-    """Returns the index at `position` when `size` items are shuffled anew in each epoch. None is no shuffling.
+    """Returns the index at `position` when `size` items are shuffled anew in each epoch, unless `seed` is None.
 
     A Feistel network permutes each epoch without a table. It is applied again until the result is below `size`.
     """

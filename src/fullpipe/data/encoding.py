@@ -136,15 +136,13 @@ class Encoder:
             elif span.stop and last <= self.seq_len:
                 stops.add(self._token_id(span.stop))
         if isinstance(row, CompletionRow) and chunk.spans:
-            tokens = np.concatenate(
-                [self._bos[:0] if self._starts_with_bos(tokens) else self._bos, self._with_eos(tokens, chunk)]
-            )
+            bos = self._bos[:0] if self._starts_with_bos(tokens) else self._bos
+            tokens = np.concatenate([bos, self._with_eos(tokens, chunk)])
             stops.update((self._eos % START_BIT).tolist() if len(tokens) <= self.seq_len else ())
         if isinstance(row, TokenizedRow):
             tokens = np.array(row.ids, np.uint32) | np.array(row.loss_mask, np.uint32) * np.uint32(LABEL_BIT)
-            stops = self._known_stop_tokens & {
-                *(tokens[: self.seq_len][tokens[: self.seq_len] >= LABEL_BIT] % START_BIT).tolist()
-            }
+            kept = tokens[: self.seq_len]
+            stops = self._known_stop_tokens & set((kept[kept >= LABEL_BIT] % START_BIT).tolist())
             if any(row.loss_mask) and not stops and len(tokens) <= self.seq_len:
                 notes.append("no stop token is labelled, and none is added to input_ids")
         overflow = "cut" if len(tokens) > self.seq_len else ""
@@ -163,12 +161,11 @@ class Encoder:
             yield span, int(ends.searchsorted(span.start, "right")), int(last)
 
     def _token_ranges_by_counting(self, chunk: _TextChunk) -> Iterator[tuple[Span, int, int]]:
-        """Does `_token_ranges` without offsets. Counting on from the previous span keeps the time linear."""
+        """Yields each span's token range for a tokenizer without offsets, in linear time by counting span by span."""
         previous, done = Span(0, 0), 0
         for span in chunk.spans:
-            known, first, last = (
-                self._count_tokens(chunk.text[previous.start : at]) for at in (previous.end, *span[:2])
-            )
+            texts = (chunk.text[previous.start : end] for end in (previous.end, span.start, span.end))
+            known, first, last = map(self._count_tokens, texts)
             yield span, done + first - known, done + last - known
             previous, done = span, done + last - known
 

@@ -19,7 +19,7 @@ from fullpipe.data.rows import ChatRow, Row, TokenizedRow, read_completion_row
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
 
-_MAX_ROWS_PER_PROMPT = 1024  # of rows with one prompt that are held in memory
+_MAX_ROWS_PER_PROMPT = 1024  # that are held in memory at once
 
 
 class _AnswerPair(NamedTuple):
@@ -123,9 +123,7 @@ def _join_sides(kind: PreferenceKind, pair: _AnswerPair, rows: list[Row], sides:
     if not all(side.num_labels for side in trained) or not len(sides[1].tokens):
         return document
     for side, row in zip(sides, rows, strict=True):
-        if (
-            isinstance(row, ChatRow) and side.num_labels
-        ):  # what the template writes after an answer counts too, as in TRL
+        if isinstance(row, ChatRow) and side.num_labels:  # as in TRL, the text after an answer is labelled too
             side.tokens[np.flatnonzero(side.tokens >= LABEL_BIT)[-1] :] |= LABEL_BIT
     if kind == "dpo" and _prompt_messages(rows[0]) == _prompt_messages(rows[1]):
         _align_label_starts(sides[0].tokens, sides[1].tokens)

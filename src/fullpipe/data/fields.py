@@ -57,10 +57,7 @@ def maybe_parse_json(value: Any) -> Any:
 
 
 def read_list(value: object, name: str, where: str) -> list[Any]:
-    """Returns a field's list, which may be spelled in JSON.
-
-    Raises FullpipeError for anything else that is not blank.
-    """
+    """Returns a field's list, which may be spelled in JSON or be blank. Raises FullpipeError for anything else."""
     items = None if is_blank(value) else maybe_parse_json(value)
     if items is not None and not isinstance(items, list):
         raise FullpipeError(f"{where}: {name} must be a JSON list, not {value!r:.60}.")
@@ -70,9 +67,9 @@ def read_list(value: object, name: str, where: str) -> list[Any]:
 def read_objects(value: object, name: str, where: str) -> list[dict[str, Any]]:
     """Returns a field's list of objects, which may be spelled in JSON. A single object counts as a list of one."""
     parsed = maybe_parse_json(value)
-    items = (
-        [parsed] if parsed and isinstance(parsed, dict) else list(map(maybe_parse_json, read_list(value, name, where)))
-    )
+    if parsed and isinstance(parsed, dict):
+        return [parsed]
+    items = list(map(maybe_parse_json, read_list(value, name, where)))
     if not all(isinstance(item, dict) for item in items):
         raise FullpipeError(f"{where}: {name} must be a list of objects, not {value!r:.60}.")
     return items

@@ -47,19 +47,15 @@ def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
 def _measure_isolation(model: Any, seq_len: int) -> Isolation | str:
     """Returns the model's `Isolation`, or the template of the message that refuses it."""
     ids = random_input_ids(model.eval(), 1, _TRIAL_LENGTH)[:, : max(seq_len, 4)]
-    sees_ahead, shift = bool(_embedding_gradients(model, ids, slice(0, 2))[:, 2:].any()), _label_shift(model, ids)
+    sees_ahead = bool(_embedding_gradients(model, ids, slice(0, 2))[:, 2:].any())
+    shift = _label_shift(model, ids)
     if sees_ahead:
         return NOT_CAUSAL_MESSAGE
     if shift is None:
         return OTHER_LOSS_MESSAGE
-    rows: Any = (
-        "alone"
-        if _depends_on_batch_length(model, ids, seq_len)
-        else "packed"
-        if _supports_packing(model, ids)
-        else "padded"
-    )
-    return Isolation(rows, shifts_labels=shift == 1)
+    if _depends_on_batch_length(model, ids, seq_len):
+        return Isolation("alone", shifts_labels=shift == 1)
+    return Isolation("packed" if _supports_packing(model, ids) else "padded", shifts_labels=shift == 1)
 
 
 def _logits(model: Any, ids: Tensor, **arguments: Tensor) -> Tensor:
@@ -121,9 +117,8 @@ def _supports_packing(model: Any, ids: Tensor) -> bool:
     parts = [part for part in ids.tensor_split([ids.shape[1] // 3, ids.shape[1] // 2], 1) if part.numel()]
     positions, last = torch.cat([torch.arange(part.shape[1]) for part in parts])[None], parts[-1].shape[1]
     try:
-        if tensors_differ(
-            _logits(model, ids, position_ids=positions), torch.cat([_logits(model, p) for p in parts], 1)
-        ):
+        packed = _logits(model, ids, position_ids=positions)
+        if tensors_differ(packed, torch.cat([_logits(model, part) for part in parts], 1)):
             return False
         return not _embedding_gradients(model, ids, slice(-last, None), position_ids=positions)[:, :-last].any()
     except Exception:  # the model takes no position_ids

@@ -58,7 +58,7 @@ def parse_example(kind: PreferenceKind, record: object, where: str) -> Preferenc
     if "kto_tag" in fields and "label" not in fields:  # LLaMA-Factory's name
         fields["label"] = fields.pop("kto_tag")
     if kind == "kto" and "label" in fields and fields.keys().isdisjoint(("completion", *_PAIR)):
-        chats = [chat for name in _CHATS if are_messages(chat := maybe_parse_json(fields.get(name)))]
+        chats = list(filter(are_messages, (maybe_parse_json(fields.get(name)) for name in _CHATS)))
         if chats:  # the label is that of the chat's last message
             fields = {"prompt": None, **fields, "completion": chats[0][-1:]}
         elif "output" in fields:
@@ -88,7 +88,7 @@ def _parse_unpaired(prompt: Any, fields: Fields, where: str) -> PreferenceExampl
     answer, label = _parse_messages(fields.pop("completion")), fields.pop("label")
     if is_blank(label):
         return PreferenceExample(where, left_out="left out, as its label is empty")
-    if normalize_name(label) not in _LABEL_VALUES:
+    if (is_good := _LABEL_VALUES.get(normalize_name(label))) is None:
         raise FullpipeError(f"{where}: label is {label!r:.60}; write true for a good answer, and false for a bad one.")
     if is_blank(prompt):
         prompt = _pop_prompt_columns(fields, answer, where) or prompt
@@ -96,9 +96,7 @@ def _parse_unpaired(prompt: Any, fields: Fields, where: str) -> PreferenceExampl
         raise _missing_column_error("prompt", "kto", where)
     if is_blank(prompt) or is_blank(answer):
         return PreferenceExample(where, left_out="left out, as the prompt or the completion is empty")
-    return PreferenceExample(
-        where, prompt, (answer,), fields, _LABEL_VALUES[normalize_name(label)], _pop_skip_note(fields)
-    )
+    return PreferenceExample(where, prompt, (answer,), fields, is_good, _pop_skip_note(fields))
 
 
 def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
@@ -125,7 +123,7 @@ def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
 
 
 def _pop_skip_note(fields: Fields) -> str:
-    """Does `pop_skip_note` but keeps `label`, which in a pair says nothing about whether to train on it."""
+    """Pops the train flags but `label`, which is no such flag in a pair, and returns a note if they exclude the row."""
     label = {"label": fields.pop("label")} if "label" in fields else {}
     note = pop_skip_note(fields)
     fields |= label
@@ -175,7 +173,8 @@ def _extract_prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, wher
 def _pop_prompt_columns(fields: Fields, answer: Any, where: str, prefix: Any = "") -> list[Any]:
     """Removes and returns the prompt in other layouts' columns, unless the answers' shared `prefix` repeats it."""
     for name in _CHATS:
-        if are_messages(messages := maybe_parse_json(fields.get(name))) and not is_repeated_in(messages, prefix):
+        messages = maybe_parse_json(fields.get(name))
+        if are_messages(messages) and not is_repeated_in(messages, prefix):
             del fields[name]
             ends_with_answer = _roles(messages[-1:], where) == ["assistant"] and is_repeated_in(messages[-1], answer)
             return list(messages[:-1] if ends_with_answer else messages)
@@ -208,9 +207,7 @@ def _may_be_prompt(name: str, value: Any, shares_sentence: bool) -> bool:
 
 
 def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return next(
-        (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), len(first)
-    )
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
 def _roles(messages: list[Any], where: str) -> list[str]:

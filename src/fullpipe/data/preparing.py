@@ -36,6 +36,7 @@ _LENGTH_MULTIPLE = 64
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 _Source = tuple[str, list[Path]]  # its name and its files
+_Documents = Generator[Document, None, None]
 
 
 class _SourceGroup(NamedTuple):
@@ -97,18 +98,15 @@ def prepare_corpus(
     encoder_at = partial(Encoder, tokenizer, vocabulary=vocabulary, stop_tokens=stop_tokens)
     encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
     sources = _locate_sources(source, console)
-    groups = [
-        _SourceGroup.of(members, holdout) for members in ([[single] for single in sources] if weights else [sources])
-    ]
+    grouped = [[member] for member in sources] if weights else [sources]
+    groups = [_SourceGroup.of(members, holdout) for members in grouped]
     settings = [tokenizer_digest(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
-    def tokenize(group: _SourceGroup) -> Generator[Document, None, None]:
+    def tokenize(group: _SourceGroup) -> _Documents:
         yield from _tokenize_sources(group.sources, encode_rows, seq_len, console, preferences)
         group.check_unchanged()
 
-    def open_entry(
-        group: _SourceGroup, length: int, documents: Generator[Document, None, None]
-    ) -> tuple[Path, dict[str, Any]]:
+    def open_entry(group: _SourceGroup, length: int, documents: _Documents) -> tuple[Path, dict[str, Any]]:
         """Returns the group's cache folder and manifest. `documents` is consumed only if the cache lacks them."""
 
         def build(folder: Path) -> dict[str, Counter[str]]:
@@ -118,13 +116,12 @@ def prepare_corpus(
             return get_or_build(cache, [group.key, length, settings], build)
 
     def choose_length(measured: list[_SourceGroup], folder: Path) -> int:
-        """Also builds each group's entry before other processes learn the length, so that none tokenizes again."""
-        paths = [folder / f"{number}.spool" for number in range(len(measured))]
-        lengths = [
-            _write_spool(tokenize(group), path, bool(preferences)) for group, path in zip(measured, paths, strict=True)
-        ]
-        length = _round_length(max(lengths), seq_len, pack)
-        for group, path in zip(measured, paths, strict=True):
+        """Returns the length, after building each group's entry so that no other process tokenizes the data again."""
+        spools = [(group, folder / f"{number}.spool") for number, group in enumerate(measured)]
+        needed = max(_write_spool(tokenize(group), path, bool(preferences)) for group, path in spools)
+        rounded = math.ceil(needed / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        length = min(seq_len, max(rounded, DEFAULT_SEQ_LEN if pack else _LENGTH_MULTIPLE))
+        for group, path in spools:
             open_entry(group, length, _read_spool(path))
             path.unlink()
         return length
@@ -292,15 +289,7 @@ def _write_spool(documents: Iterable[Document], path: Path, are_preferences: boo
     return needed
 
 
-def _read_spool(path: Path) -> Generator[Document, None, None]:
+def _read_spool(path: Path) -> _Documents:
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
-
-
-def _round_length(needed: int, limit: int, pack: bool) -> int:
-    """Returns the smallest round sequence length that holds `needed` tokens, up to `limit`."""
-    return min(
-        limit,
-        max(math.ceil(needed / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, DEFAULT_SEQ_LEN if pack else _LENGTH_MULTIPLE),
-    )

@@ -22,25 +22,15 @@ from fullpipe.data.media import has_placeholder, refuse_media_fields
 from fullpipe.data.store import START_BIT
 from fullpipe.errors import FullpipeError
 
-MAX_RECORD_CHARACTERS = 1 << 24  # characters
+MAX_RECORD_CHARACTERS = 1 << 24
 EXPECTED_COLUMNS = (
     "text, or prompt and completion, or messages, or conversations, or instruction and output, or input_ids"
+    ", or under --objective chosen and rejected"
 )
-EXPECTED_COLUMNS += ", or under --objective chosen and rejected"
-# A record that fits several layouts is read by the first, but may fit only one of the first three.
-_LAYOUTS = {
-    " and ".join(names): set(names)
-    for names in (
-        ("text",),
-        ("prompt", "completion"),
-        ("messages",),
-        ("input_ids",),
-        ("conversations",),
-        ("instruction", "output"),
-        ("chosen", "rejected"),
-    )
-}
-_EXCLUSIVE_LAYOUTS = list(_LAYOUTS)[:3]
+# A record that fits several layouts is read by the first, but may fit only one of the exclusive ones.
+_EXCLUSIVE_LAYOUTS = ("text", "prompt and completion", "messages")
+_OTHER_LAYOUTS = ("input_ids", "conversations", "instruction and output", "chosen and rejected")
+_LAYOUTS = {layout: set(layout.split(" and ")) for layout in (*_EXCLUSIVE_LAYOUTS, *_OTHER_LAYOUTS)}
 COLUMNS = tuple(name for layout in _LAYOUTS for name in layout.split(" and "))
 _IGNORED = -100
 _QUESTIONS, _INPUTS = ("instruction", "question", "query", "problem"), ("input", "context")
@@ -125,14 +115,10 @@ def parse_row(record: object, where: str) -> Row | None:
     if layout and (not isinstance(row, TextRow) or any(map(has_placeholder, row.chunks))):
         refuse_media_fields(fields, where, used)
     # The columns beside input_ids are what the ids were made from.
-    notes = check_unused_columns(
-        fields, None if isinstance(row, TokenizedRow) else used, where, _answer_columns_if_unanswered(row)
-    )
-    if others := [
-        other
-        for other in matching_layouts(name for name, value in fields.items() if not is_blank(value))
-        if other in _READERS
-    ]:
+    used_text = None if isinstance(row, TokenizedRow) else used
+    notes = check_unused_columns(fields, used_text, where, _answer_columns_if_unanswered(row))
+    unused = [name for name, value in fields.items() if not is_blank(value)]
+    if others := [other for other in matching_layouts(unused) if other in _READERS]:
         notes.append(f"read as {layout}; remove that to train on {others[0]} instead")
     return row._replace(notes=[*row.notes, *notes])
 
@@ -278,9 +264,7 @@ def _read_tokenized(fields: Fields, where: str) -> TokenizedRow:
     def pop_mask(name: str) -> list[int]:
         return pop_integers(name, lambda _, value: value in (0, 1), "0 or 1") or [1] * len(ids)
 
-    ids = pop_integers(
-        "input_ids", lambda _, value: 0 <= value < START_BIT and not isinstance(value, bool), "a token's id"
-    )
+    ids = pop_integers("input_ids", lambda _, value: type(value) is not bool and 0 <= value < START_BIT, "a token's id")
     present = pop_mask("attention_mask")
     labels = pop_integers(
         "labels",

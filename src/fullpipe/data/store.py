@@ -14,6 +14,7 @@ Tokens = NDArray[np.uint32]
 
 # A stored token's two highest bits say that it is a label, and that it starts a document.
 LABEL_BIT, START_BIT = 1 << 31, 1 << 30
+_OPEN_SEQUENCES = 64  # that a packer may still add to
 
 
 class SequenceWriter:
@@ -61,9 +62,6 @@ class SequenceReader:
 def _mmap_file(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-_OPEN_SEQUENCES = 64
 
 
 class Packer:

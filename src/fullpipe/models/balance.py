@@ -23,9 +23,8 @@ def get_router_logits(output: Any) -> list[Tensor]:
 def has_balance_loss(model: nn.Module) -> bool:
     """Returns whether the model's code can compute a balance loss. Llama 4 has a coefficient that it never reads."""
     modules = (inspect.getmodule(cls) for cls in type(unwrap_peft(model)).__mro__)
-    return bool(_coefficient_attributes(model)) and any(
-        hasattr(module, "load_balancing_loss_func") for module in modules
-    )
+    has_function = any(hasattr(module, "load_balancing_loss_func") for module in modules)
+    return has_function and bool(_coefficient_attributes(model))
 
 
 def set_balance_loss(model: nn.Module, coefficient: float) -> None:

@@ -184,9 +184,7 @@ def has_own_loss(module: nn.Module) -> bool:
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Disables LoRA and trainable tokens. Unlike peft's `disable_adapter`, it leaves `requires_grad` alone."""
-    adapted = (
-        module for module in model.modules() if hasattr(module, "lora_A") or hasattr(module, "trainable_tokens_delta")
-    )
+    adapted = (m for m in model.modules() if hasattr(m, "lora_A") or hasattr(m, "trainable_tokens_delta"))
     layers = {layer: vars(layer).get("_disable_adapters", False) for layer in adapted}
     for layer in layers:
         vars(layer)["_disable_adapters"] = True

@@ -17,9 +17,8 @@ def unwrap_peft(model: Any) -> Any:
 def embedding_and_head_names(model: PreTrainedModel) -> list[str]:
     """Returns the module names of the input embedding and, if the model has one, the LM head."""
     names = {module: name for name, module in model.named_modules()}
-    return [
-        names[layer] for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None
-    ]
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return [names[layer] for layer in layers if layer is not None]
 
 
 def get_vocab_size(model: Any) -> int:

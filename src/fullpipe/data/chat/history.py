@@ -26,6 +26,7 @@ from fullpipe.errors import FullpipeError
 
 _DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the tokens overnight
 _FIRST_LENGTH_CHECK = 16  # answers
+_CONTEXT = ("the content", "the tool_calls", "the tools", "the documents")
 
 
 class _TrainingRow(NamedTuple):
@@ -110,10 +111,7 @@ class _ChatSplitter:
             yield index
 
     def _split_into_rows(self, earlier: list[int]) -> list[_TrainingRow]:
-        """Returns a row for each answer that is rewritten later.
-
-        Answers share a row if one's text starts the next's.
-        """
+        """Returns rows for the answers that are rewritten later. Two share a row if one's text starts the other's."""
         rows: list[_TrainingRow] = []
         in_whole, previous = set(self._trained), ""
         for index in filter(self._trained.__contains__, earlier):
@@ -161,16 +159,12 @@ class _ChatSplitter:
     def _turn_end(self, rendering: Rendering, index: int) -> int:
         """Returns the offset after the newest answer's stop token, or else after its last text; 0 if it has no text."""
         pieces = self._trace.pieces
-        offsets = (
-            offset for n, offset in rendering.offsets.items() if pieces[n].message == index and pieces[n].by_assistant
-        )
-        if not (offset := max(offsets, default=0)):
+        spoken = (n for n in rendering.offsets if pieces[n].message == index and pieces[n].by_assistant)
+        offset = max((rendering.offsets[number] for number in spoken), default=0)
+        if not offset:
             return 0
         tokens = self._format.token.finditer(rendering.text, offset)
         return next((token.end() for token in tokens if token[0] in self._format.stops), offset)
-
-
-_CONTEXT = ("the content", "the tool_calls", "the tools", "the documents")
 
 
 def _check_dropped(chat: ChatRow, trace: ChatTrace, kept: Collection[int], trained: Collection[int]) -> list[str]:

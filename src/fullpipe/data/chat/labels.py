@@ -1,7 +1,7 @@
 """Finds what the assistant says in a rendered chat: from the end of its prompt to the token on which it stops.
 
     ...Why?<|end|><|assistant|><call>look{"at": "sky"}</call><|end|><|tool|>...
-           ^ traced            ^ start           traced ^           ^ end
+           ^ marker            ^ start           marker ^           ^ end
 
 Markers tell where a turn's texts are. What the template writes around them is told apart by rendering the few
 messages before the turn, so a turn costs the same however long the chat is.
@@ -60,13 +60,8 @@ class TurnFormat:
         # An earlier turn may end otherwise. That is a stop token too, unless it also ends the reasoning.
         other = self.next_token.match(followed)
         if other and self.end_of_turn and not self.common_prefix_end(last.strip(), followed.strip()):
-            with_reasoning = {
-                "role": "assistant",
-                "content": "Yes.",
-                "thinking": PROBE_WORD,
-                "reasoning_content": PROBE_WORD,
-            }
-            if other[1] not in template.probe([PROBE_QUESTION, with_reasoning]).partition(PROBE_WORD)[2]:
+            reasoned = {"role": "assistant", "content": "Yes.", "thinking": PROBE_WORD, "reasoning_content": PROBE_WORD}
+            if other[1] not in template.probe([PROBE_QUESTION, reasoned]).partition(PROBE_WORD)[2]:
                 self.stops.add(other[1])
 
     def common_prefix_end(self, prefix: str, text: str, start: int = 0) -> int:
@@ -124,9 +119,8 @@ class TurnLabeller:
             prompt, prompt_offsets = rendered
             earlier = [other for other in prompt_offsets if self._offsets.get(other, offset) < offset]
             anchor = max(earlier, key=self._offsets.__getitem__, default=None)
-            prompt, anchor_offset = (
-                (prompt, 0) if anchor is None else (prompt[prompt_offsets[anchor] :], self._offsets[anchor])
-            )
+            prompt = prompt if anchor is None else prompt[prompt_offsets[anchor] :]
+            anchor_offset = 0 if anchor is None else self._offsets[anchor]
             diverges = self._format.common_prefix_end(prompt, text, anchor_offset)
             if start <= diverges < offset and (diverges == anchor_offset + len(prompt) or piece.field != "the content"):
                 return diverges

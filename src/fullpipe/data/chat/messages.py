@@ -24,7 +24,7 @@ _ROLE_ALIASES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the fields in which an answer may hold it
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ParsedMessages(NamedTuple):
@@ -44,15 +44,13 @@ def read_messages(given: object, where: str) -> ParsedMessages:
     legacy = False  # whether OpenAI's old `function_call` has occurred
     for index, record in enumerate(records):
         location = f"{where}, message {index + 1}"
+        fields = normalize_keys(record, location, ("role", "content"))
         # Parquet gives every message the fields of all others, as nulls.
-        fields = {
-            key: value
-            for key, value in normalize_keys(record, location, ("role", "content")).items()
-            if value is not None
-        }
+        fields = {key: value for key, value in fields.items() if value is not None}
         flags = pop_train_flags(fields)
         legacy = legacy or not is_blank(fields.get("function_call"))
-        if not is_blank(weight := fields.pop("weight", None)):
+        weight = fields.pop("weight", None)
+        if not is_blank(weight):
             raise FullpipeError(f"{location}: the weight is {weight!r:.60}; give 1 to learn the message, or 0 not to.")
         refuse_media_fields(fields, location)
         message = _read_message(fields, location)
@@ -96,9 +94,8 @@ def _read_message(fields: dict[str, Any], where: str) -> Message:
     if has_parts and (not is_result or all(part["type"] in _TEXT_PARTS or is_media_part(part) for part in content)):
         content, reasoning = _join_parts(content, where)
         if reasoning:
-            fields["reasoning_content"] = (
-                read_string(fields.get("reasoning_content"), "reasoning_content", where) + reasoning
-            )
+            earlier = read_string(fields.get("reasoning_content"), "reasoning_content", where)
+            fields["reasoning_content"] = earlier + reasoning
     elif not is_result:  # a tool's result may be any JSON
         content = read_string(content, "content", where)
     return {"role": role, "content": content, **dict(sorted(fields.items()))}

@@ -109,9 +109,8 @@ class ChatTemplate:
                 self._adapt_reasoning(message)
             if "tool_calls" in message:
                 message["tool_calls"] = list(map(self._adapt_call, message["tool_calls"]))
-            if not isinstance(message["content"], str) and not _renders_probe_object(
-                self._probe_call(_PROBE_OBJECT, result=True)
-            ):
+            is_object = not isinstance(message["content"], str)
+            if is_object and not _has_probe_json(self._probe_call(_PROBE_OBJECT, result=True)):
                 message["content"] = _as_json(message["content"])
         # Some files spell out the token that the template starts with.
         bos, first = self._tokenizer.bos_token, adapted[0]["content"] if adapted else None
@@ -128,27 +127,19 @@ class ChatTemplate:
     @cached_property
     def _reasoning_fields(self) -> list[str]:
         """The message fields from which the template reads reasoning. Some templates write it only before a call."""
-        answers: list[Message] = [
-            {"content": "Yes."},
-            {"content": "", "tool_calls": [as_function(_dummy_call("probe", {}))]},
-        ]
-        return [
-            name
-            for name in REASONING_FIELDS
-            if any(
-                PROBE_WORD in self.probe([PROBE_QUESTION, {"role": "assistant", name: PROBE_WORD, **answer}])
-                for answer in answers
-            )
-        ]
+        call = as_function(_dummy_call("probe", {}))
+        answers: list[Message] = [{"content": "Yes."}, {"content": "", "tool_calls": [call]}]
+
+        def is_read(name: str, answer: Message) -> bool:
+            return PROBE_WORD in self.probe([PROBE_QUESTION, {"role": "assistant", name: PROBE_WORD, **answer}])
+
+        return [name for name in REASONING_FIELDS if any(is_read(name, answer) for answer in answers)]
 
     def _strips_all_reasoning(self) -> bool:
         """Returns whether the prompt expects a reasoning block that the template strips even from the newest answer."""
         inline = {"role": "assistant", "content": f"{_THINK}{PROBE_WORD}{_END_THINK}Yes."}
-        if (
-            _END_THINK not in self.source
-            or PROBE_WORD in self.probe([PROBE_QUESTION, inline])
-            or self._reasoning_fields
-        ):
+        strips_inline = _END_THINK in self.source and PROBE_WORD not in self.probe([PROBE_QUESTION, inline])
+        if not strips_inline or self._reasoning_fields:
             return False
         prompt = self.probe([PROBE_QUESTION], prompt=True)
         answer = {"role": "assistant", "content": "Yes.", "reasoning": PROBE_WORD}
@@ -164,20 +155,11 @@ class ChatTemplate:
                 call = as_function(call)
         function = call["function"] if isinstance(call.get("function"), dict) else call
         arguments = function.get("arguments")
-        as_string, as_object = (
-            self._probe_call(value, function is call) for value in (json.dumps(_PROBE_OBJECT), _PROBE_OBJECT)
-        )
-        if (
-            isinstance(arguments, str)
-            and _renders_probe_object(as_object)
-            and _unspaced(as_string) != _unspaced(as_object)
-        ):
+        as_string = self._probe_call(json.dumps(_PROBE_OBJECT), bare=function is call)
+        as_object = self._probe_call(_PROBE_OBJECT, bare=function is call)
+        if isinstance(arguments, str) and _has_probe_json(as_object) and _unspaced(as_string) != _unspaced(as_object):
             arguments = maybe_parse_json(arguments) if arguments.strip() else {}
-        elif (
-            isinstance(arguments, dict)
-            and not _renders_probe_object(as_object)
-            and json.dumps(_PROBE_OBJECT) in as_string
-        ):
+        elif isinstance(arguments, dict) and not _has_probe_json(as_object) and json.dumps(_PROBE_OBJECT) in as_string:
             arguments = _as_json(arguments)
         else:
             return call
@@ -215,8 +197,8 @@ def _dummy_call(name: str, arguments: object) -> dict[str, Any]:
     return {"name": name, "arguments": arguments, "id": "call00001"}  # some templates want nine characters
 
 
-def _renders_probe_object(text: str) -> bool:
-    """Returns whether the text contains the probe's object, and not as Python's repr."""
+def _has_probe_json(text: str) -> bool:
+    """Returns whether the text contains the probe's object in some other spelling than Python's repr."""
     return PROBE_WORD in text and repr(_PROBE_OBJECT) not in text
 
 

@@ -77,10 +77,7 @@ class ChatTrace:
         return self._splice(self._render_prefix(index, prompt=True), answered, index)
 
     def window_start(self, index: int) -> int:
-        """Returns the previous answer's index.
-
-        An answer's window is the chat's opening plus the messages from there.
-        """
+        """Returns the previous answer's index, from which this answer's window resumes after the chat's opening."""
         return self._previous.get(index, self.answers[0])
 
     def render_window(self, index: int, then: list[Message]) -> Rendering | None:
@@ -92,11 +89,13 @@ class ChatTrace:
         return self._render_prompt(self.window_start(index), index)
 
     def _render_prompt(self, start: int, index: int) -> Rendering | None:
+        """Renders the opening, the messages from `start` up to `index`, and the generation prompt. Cached."""
         if (start, index) not in self._prompts:
             self._prompts[start, index] = self._try_render(start, index, [], prompt=True)
         return self._prompts[start, index]
 
     def _try_render(self, start: int, index: int, then: list[Message], prompt: bool) -> Rendering | None:
+        """Renders the opening, the messages from `start` up to `index`, and `then`, or returns None if refused."""
         messages = self.messages[: self.answers[0]] + self.messages[start:index] + then
         try:
             return self._strip_markers(self._template.render(messages, self.variables, prompt))
@@ -135,10 +134,8 @@ class ChatTrace:
         """Marks every piece of the chat and renders it. Without `mark_names`, the names of functions stay unmarked."""
         self.pieces: list[Piece] = []
         self._numbers: dict[Piece, int] = {}
-        unread = [
-            name for name in variables if name not in ("tools", "documents") and not self._template_mentions(name)
-        ]
-        self.unread = [(-1, f"the variable {name!r}") for name in unread]
+        others = (name for name in variables if name not in ("tools", "documents"))
+        self.unread = [(-1, f"the variable {name!r}") for name in others if not self._template_mentions(name)]
         self.misnamed: list[tuple[int, str, str]] = []  # an answer's index, an unread field, and the name that is read
         self._marks_names = mark_names
         self.messages = [self._mark_message(index, message) for index, message in enumerate(self._given)]
@@ -181,9 +178,8 @@ class ChatTrace:
                 if assistant and (standard := _standard_field_name(name, message)):
                     self.misnamed.append((index, name, standard))
             elif known or name == "name" or RESULT_FIELD.search(name) or " " in str(value):  # one word may be a switch
-                traced[name] = (
-                    self._mark_value(value, piece) if field != "tool_calls" else self._mark_calls(value, piece)
-                )
+                mark = self._mark_calls if field == "tool_calls" else self._mark_value
+                traced[name] = mark(value, piece)
         return traced
 
     def _mark_calls(self, calls: list[dict[str, Any]], piece: Piece) -> list[dict[str, Any]]:

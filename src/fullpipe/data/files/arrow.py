@@ -68,9 +68,8 @@ def _open_batches(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator
     table = ipc.open_stream(file) if is_arrow else parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     schema = table.schema if is_arrow else table.schema_arrow
     columns = set(map(normalize_name, schema.names))
-    if (
-        not (layouts := rows.matching_layouts(columns)) and not {"completion", "label"} <= columns
-    ):  # KTO's prompt has many names
+    layouts = rows.matching_layouts(columns)
+    if not layouts and not {"completion", "label"} <= columns:  # KTO's prompt has many names
         raise FullpipeError(
             f"{path} has the columns {', '.join(schema.names):.200}, but needs {rows.EXPECTED_COLUMNS}."
         )
@@ -86,13 +85,12 @@ def _open_batches(file: BufferedIOBase, path: Path, kind: str) -> tuple[Iterator
 
 
 def _has_bytes(arrow_type: Any) -> bool:
-    return arrow_type in ("binary", "large_binary") or any(
-        _has_bytes(arrow_type.field(i).type) for i in range(arrow_type.num_fields)
-    )
+    children = (arrow_type.field(index).type for index in range(arrow_type.num_fields))
+    return arrow_type in ("binary", "large_binary") or any(map(_has_bytes, children))
 
 
 def _as_json(value: Any, arrow_type: Any) -> Any:
-    """Returns an Arrow value as JSON Lines would hold it. A struct's null fields, which stand for absent keys, go."""
+    """Returns an Arrow value as JSON Lines would hold it, without the null fields that stand for absent keys."""
     if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, dict) and arrow_type.num_fields:

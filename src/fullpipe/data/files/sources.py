@@ -19,21 +19,8 @@ _FORMATS = {
     ".arrow": "arrow",
 }
 _GZIP_SUFFIXES = (".gz", ".gzip")
-_UNSUPPORTED_SUFFIXES = (
-    ".zip",
-    ".zst",
-    ".bz2",
-    ".xz",
-    ".tar",
-    ".tgz",
-    ".7z",
-    ".xls",
-    ".xlsx",
-    ".ods",
-    ".doc",
-    ".docx",
-    ".pdf",
-)
+_ARCHIVES = (".zip", ".zst", ".bz2", ".xz", ".tar", ".tgz", ".7z")
+_UNSUPPORTED_SUFFIXES = (*_ARCHIVES, ".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf")
 _METADATA_FILES = r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json"
 _HUB_NAME = r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?"
 
@@ -107,11 +94,8 @@ def walk_folder(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
 def _parse_hub_name(source: str, path: Path) -> HubDataset:
     """Returns the hub dataset for a `source` that is no local path, or raises FullpipeError if it looks like one."""
     match = re.fullmatch(_HUB_NAME, source.removeprefix("hf:"))
-    local = (
-        _extension(path) in (*_FORMATS, *_UNSUPPORTED_SUFFIXES)
-        or source.lower().endswith(_GZIP_SUFFIXES)
-        or path.parent.is_dir()
-    )
+    has_suffix = _extension(path) in (*_FORMATS, *_UNSUPPORTED_SUFFIXES) or source.lower().endswith(_GZIP_SUFFIXES)
+    local = has_suffix or path.parent.is_dir()
     if match and (source.startswith("hf:") or not local):
         require_extra("data", f"reading {source}, which is no local path, from the hub", "datasets")
         return HubDataset(match[1], match[2], match[3] or "train")

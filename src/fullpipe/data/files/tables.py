@@ -40,9 +40,8 @@ def table_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, dict
             repeated = len(names) > 1 and list(map(normalize_name, cells)) == names
             if repeated or cells == fence or not "".join(cells).strip().strip(",;\x1a"):
                 continue
-            if "".join(cells[named:]).strip() or rows.matching_layouts(names[: len(cells)]) != rows.matching_layouts(
-                names
-            ):
+            too_few = rows.matching_layouts(names[: len(cells)]) != rows.matching_layouts(names)
+            if too_few or "".join(cells[named:]).strip():
                 raise FullpipeError(
                     f"{where}: the row has {len(cells)} cell(s) where the header on line {above} names {named}; "
                     f"put quotes around a cell that holds {delimiter!r} or a line break."

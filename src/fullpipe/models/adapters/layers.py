@@ -1,4 +1,4 @@
-"""Questions about a linear or embedding layer that a peft adapter may have wrapped."""
+"""Inspects a linear or embedding layer that a peft adapter may have wrapped."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.models.randomness import derive_seed
-from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_with_aliases
+from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors
 from fullpipe.options import LoraSettings
 
 
@@ -130,10 +130,10 @@ def add_adapter(
 
 def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
     """Returns `peft.get_peft_model` of a frozen copy of `base`, with the adapter's own weights on the meta device."""
-    base = copy_with_tensors(base, {key: _frozen_view(tensor) for key, (tensor, _) in state_with_aliases(base).items()})
+    base = copy_with_tensors(base, {key: _frozen_view(tensor) for key, tensor in state_tensors(base).items()})
     saved = copy(getattr(config, "modules_to_save", None))
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # each rank would give peft's advice, on a config that the user did not write
+    # Each rank would repeat peft's warnings, which are about a config that the user did not write.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         model = import_peft().get_peft_model(base, config, name, low_cpu_mem_usage=True)
     if tied := getattr(config, "modules_to_tie", None):
         config.modules_to_save = saved  # peft drops the head's name, without which it may not tie it on loading
@@ -171,9 +171,8 @@ def init_lora_weight(name: str, like: Tensor, seed: int) -> Tensor:
     """Returns peft's default initial value for lora_A or lora_B, drawn from the seed and the weight's name alone."""
     value = torch.zeros(like.shape, dtype=torch.float32, device="cpu")
     if ".lora_A." in name:
-        nn.init.kaiming_uniform_(
-            value, a=math.sqrt(5), generator=torch.Generator().manual_seed(derive_seed(seed, name))
-        )
+        generator = torch.Generator().manual_seed(derive_seed(seed, name))
+        nn.init.kaiming_uniform_(value, a=math.sqrt(5), generator=generator)
     return value
 
 

@@ -98,9 +98,8 @@ class SavedAdapter:
         attach_towers(self.base, tower_modules)
         self._resized_layers = embedding_and_head_names(self.base) if self.base is not as_trained else []
         if self._resized_layers:
-            adapts_rows = config.trainable_token_indices or any(
-                ".lora_" in k and self._may_gain_rows(k) for k in tensors
-            )
+            has_lora = any(".lora_" in key and self._may_gain_rows(key) for key in tensors)
+            adapts_rows = config.trainable_token_indices or has_lora
             check_features({"resize_embeddings": vocab_size, "an adapter on the embeddings": bool(adapts_rows)})
             _train_embedding_and_head(self.base, config)
         add_trainable_tokens(self.base, config, trainable_tokens)
@@ -133,9 +132,8 @@ class SavedAdapter:
     def _convert_legacy_keys(self, config: Any, tensors: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
         """Has peft convert an adapter from before transformers fused a model's experts or renamed its modules."""
         modules = dict(self.original.named_modules())
-        if all(_module_of(key) in modules for key in tensors) or any(
-            name != original for name, original in names.items()
-        ):
+        is_renamed = any(name != original for name, original in names.items())
+        if is_renamed or all(_module_of(key) in modules for key in tensors):
             return tensors
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
@@ -161,30 +159,30 @@ class SavedAdapter:
             )
         text_names = {original: name for name, original in names.items()}
         known = {key: value for key, value in tensors.items() if _module_of(key) in text_names}
-        return rename_adapter_config(config, known, text_names), {
-            rename_key(key, text_names): value for key, value in known.items()
-        }
+        renamed = {rename_key(key, text_names): value for key, value in known.items()}
+        return rename_adapter_config(config, known, text_names), renamed
 
     def _match_to_model(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns the file's tensors under the model's weight names. Raises if any is missing, extra or misshapen."""
         state = state_with_aliases(self.model)
-        names = {alias: name for name, (_, aliases) in state.items() for alias in aliases} | _names_by_peft_key(
-            self.model
-        )
+        names = {alias: name for name, (_, aliases) in state.items() for alias in aliases}
+        # peft saves some weights under keys that are none of their names.
+        by_alias = {alias: state[name][0] for alias, name in names.items()}
+        name_of = {id(tensor): name for name, (tensor, _) in state.items()}
+        saved = import_peft().get_peft_model_state_dict(self.model, by_alias, save_embedding_layers=False)
+        names |= {key: name_of[id(tensor)] for key, tensor in saved.items()}
         misfit = f"the adapter {self._source} does not fit this model"
-        advice = self._advice
         for key, tensor in tensors.items():
             if key not in names:
-                raise FullpipeError(f"{misfit}, which has no {key}; {advice}")
-            shape = state[names[key]][0].shape
-            if tensor.shape[self._may_gain_rows(key) :] != shape[self._may_gain_rows(key) :]:
-                raise FullpipeError(f"{misfit}: {key} is {list(tensor.shape)}, not {list(shape)}; {advice}")
+                raise FullpipeError(f"{misfit}, which has no {key}; {self._advice}")
+            shape, first_dim = state[names[key]][0].shape, int(self._may_gain_rows(key))
+            if tensor.shape[first_dim:] != shape[first_dim:]:
+                raise FullpipeError(f"{misfit}: {key} is {list(tensor.shape)}, not {list(shape)}; {self._advice}")
         found = {names[key]: tensor for key, tensor in tensors.items()}
-        required = (
-            name for name in state if "default" in name.split(".") and base_weight_name(name) not in self._new_head
-        )
-        if absent := [name for name in required if name not in found and not self._may_gain_rows(name)]:
-            raise FullpipeError(f"{misfit}: it lacks {absent[0]}; {advice}")
+        for name in state:
+            required = "default" in name.split(".") and base_weight_name(name) not in self._new_head
+            if required and name not in found and not self._may_gain_rows(name):
+                raise FullpipeError(f"{misfit}: it lacks {name}; {self._advice}")
         return found
 
 
@@ -269,12 +267,3 @@ def _read_lora_config(path: Path, source: str) -> Any:
         raise FullpipeError(f"peft rejects {path} ({summarize_error(error)}); mend that value.") from error
     config.init_lora_weights, config.inference_mode = True, False
     return config
-
-
-def _names_by_peft_key(model: Any) -> dict[str, str]:
-    """Maps each key under which peft saves a weight to that weight's name in the model."""
-    state = state_with_aliases(model)
-    names = {id(tensor): name for name, (tensor, _) in state.items()}
-    tensors = {alias: tensor for tensor, aliases in state.values() for alias in aliases}
-    saved = import_peft().get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
-    return {key: names[id(tensor)] for key, tensor in saved.items()}

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -39,9 +39,8 @@ class Provenance:
 
     @classmethod
     def from_fields(cls, stored: Mapping[str, Any]) -> "Provenance":
-        return cls(
-            **{field.name: stored[field.name] for field in fields(cls) if isinstance(stored.get(field.name), str)}
-        )
+        """Returns the record in stored fields, ignoring unknown keys and values that are not strings."""
+        return cls(**{name: stored[name] for name in asdict(cls()) if isinstance(stored.get(name), str)})
 
     @classmethod
     def from_adapter(cls, adapter: NameOrFolder) -> "Provenance":
@@ -67,14 +66,9 @@ def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: st
     if not (base.name and base.digest) or base.name != config.get("base_model_name_or_path") or config.get("revision"):
         return None
     path, adapter_path = Path(base.name).expanduser(), Path(adapter).expanduser()
-    candidates = dict.fromkeys(
-        [path, *(parent / path for parent in (*adapter_path.absolute().parents, *adapter_path.resolve().parents))]
-    )
-    found = {
-        candidate: weights_differ(str(candidate), base.digest)
-        for candidate in candidates
-        if (candidate / CONFIG_NAME).is_file()
-    }
+    parents = *adapter_path.absolute().parents, *adapter_path.resolve().parents
+    folders = dict.fromkeys([path, *(parent / path for parent in parents)])
+    found = {folder: weights_differ(str(folder), base.digest) for folder in folders if (folder / CONFIG_NAME).is_file()}
     # A folder without weights is enough for planning, and is refused where they are read.
     for verdict in (False, None):
         if candidate := next((folder for folder, differs in found.items() if differs is verdict), None):
@@ -95,9 +89,8 @@ class AdapterSource:
 def absolute_source(source: str | os.PathLike[str]) -> str:
     """Returns a local path as an absolute one, and a hub name unchanged."""
     path = Path(source).expanduser()
-    return (
-        PinnedSource(str(path.resolve()), None, is_trusted(source)) if source and path.exists() else os.fspath(source)
-    )
+    is_local = source and path.exists()
+    return PinnedSource(str(path.resolve()), None, is_trusted(source)) if is_local else os.fspath(source)
 
 
 def resolve_base_model(

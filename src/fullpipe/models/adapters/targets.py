@@ -31,9 +31,8 @@ def choose_targets(model: Any, requested: Sequence[str], saved: Sequence[str] = 
     """Returns the targets for the user's name suffixes, or the defaults. Layers in `saved` get no adapter."""
     defaults = find_default_targets(model)
     if [name.lower() for name in requested] in ([], [_ALL_LINEAR]):
-        parameters, skipped = (
-            [name for name in names if not _is_inside(name, saved)] for names in (defaults.parameters, defaults.skipped)
-        )
+        parameters = [name for name in defaults.parameters if not _is_inside(name, saved)]
+        skipped = [name for name in defaults.skipped if not _is_inside(name, saved)]
         return defaults._replace(parameters=parameters, skipped=skipped)
     layers = [
         name
@@ -49,20 +48,15 @@ def choose_targets(model: Any, requested: Sequence[str], saved: Sequence[str] = 
     if conflicts := [name for name in (*layers, *matrices) if matches_suffix(name, chosen) and _is_inside(name, saved)]:
         raise FullpipeError(f"{conflicts[0]} is trained whole, so it needs no adapter; take it out of lora_targets.")
     modules = [name for name in chosen if any(matches_suffix(layer, [name]) for layer in layers)]
-    return LoraTargets(
-        defaults.excluded, [full for name, full in matrices.items() if matches_suffix(name, chosen)], [], modules
-    )
+    parameters = [full_name for name, full_name in matrices.items() if matches_suffix(name, chosen)]
+    return LoraTargets(defaults.excluded, parameters, [], modules)
 
 
 def choose_modules_to_save(model: Any, requested: Sequence[str]) -> list[str]:
-    """Returns the user's modules_to_save as the model spells them.
-
-    Each must be a leaf: peft's wrapper hides children.
-    """
+    """Returns modules_to_save in the model's spelling. Each must be a leaf, as peft's wrapper hides children."""
     layers = [name for name, module in model.named_modules() if any(True for _ in module.parameters(recurse=False))]
-    return _resolve_names(
-        "modules_to_save", requested, [name for name in layers if name and not _is_compound(model, name)]
-    )
+    leaves = [name for name in layers if name and not _is_compound(model, name)]
+    return _resolve_names("modules_to_save", requested, leaves)
 
 
 def matches_suffix(name: str, suffixes: Iterable[str]) -> bool:
@@ -82,10 +76,7 @@ def _is_compound(model: Any, name: str) -> bool:
 
 
 def _resolve_names(option: str, requested: Iterable[str], layers: Sequence[str]) -> list[str]:
-    """Returns each requested suffix in the model's spelling.
-
-    Raises for one without a match, which peft would ignore.
-    """
+    """Returns each requested suffix in the model's spelling. Raises for an unmatched one, which peft would ignore."""
     found = []
     for name in requested:
         layer = next((candidate for candidate in layers if matches_suffix(candidate.lower(), [name.lower()])), None)
@@ -154,9 +145,8 @@ def _acts_as_linear(layer: Any) -> bool:
         return True
     meta_weights = {name: torch.empty_like(weight, device="meta") for name, weight in layer.named_parameters()}
     try:
-        result = torch.func.functional_call(
-            layer, meta_weights, meta_weights["weight"].new_empty(1, 2, layer.in_features)
-        )
+        input = meta_weights["weight"].new_empty(1, 2, layer.in_features)
+        result = torch.func.functional_call(layer, meta_weights, input)
     except Exception:
         return False
     return isinstance(result, Tensor) and result.shape == (1, 2, layer.out_features)

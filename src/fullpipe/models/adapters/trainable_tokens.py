@@ -58,11 +58,8 @@ def _trained_tokens(model: Any, config: Any) -> dict[str, list[int]]:
         if head in adapted or (embedding in adapted and config.ensure_weight_tying):
             return {}
         tokens[head] = tokens[head] or tokens[embedding]
-    return {
-        layer: tokens[layer]
-        for layer in layers
-        if layer not in adapted and _supports_trainable_tokens(_frozen_layer(model, layer))
-    }
+    frozen = (layer for layer in layers if layer not in adapted)
+    return {layer: tokens[layer] for layer in frozen if _has_plain_forward(_frozen_layer(model, layer))}
 
 
 def add_trainable_tokens(base: Any, config: Any, tokens: Sequence[int]) -> None:
@@ -75,26 +72,17 @@ def add_trainable_tokens(base: Any, config: Any, tokens: Sequence[int]) -> None:
             f"trainable_tokens has {max(tokens)}, but this model has {vocab_size:,} tokens; use ids below that."
         )
     trained, given = _trained_tokens(base, config), config.trainable_token_indices
-    head = embedding_and_head_names(base)[1:]
-    if (
-        head
-        and not _supports_trainable_tokens(base.get_submodule(head[0]))
-        and not matches_suffix(head[0], config.modules_to_save or ())
-    ):
-        raise FullpipeError(
-            f"peft cannot train the rows of the tokens {list(tokens)} in this model's {head[0]}, which is more than a "
-            f"linear layer; train it whole, with modules_to_save={head[0]!r}."
-        )
-    if any(set(tokens) - set(existing) for existing in trained.values()):
-        kept = given if isinstance(given, dict) else {}
-        kept = {
-            key: existing
-            for key, existing in kept.items()
-            if not any(matches_suffix(layer, [key]) for layer in trained)
-        }
-        config.trainable_token_indices = kept | {
-            layer: [*existing, *sorted(set(tokens) - set(existing))] for layer, existing in trained.items()
-        }
+    for head in embedding_and_head_names(base)[1:]:
+        if not (_has_plain_forward(base.get_submodule(head)) or matches_suffix(head, config.modules_to_save or ())):
+            raise FullpipeError(
+                f"peft cannot train the rows of the tokens {list(tokens)} in this model's {head}, which is more than a "
+                f"linear layer; train it whole, with modules_to_save={head!r}."
+            )
+    extended = {layer: [*ids, *sorted(set(tokens) - set(ids))] for layer, ids in trained.items()}
+    if extended != trained:
+        given = given if isinstance(given, dict) else {}
+        others = {key: ids for key, ids in given.items() if not any(matches_suffix(layer, [key]) for layer in trained)}
+        config.trainable_token_indices = others | extended
 
 
 def untrainable_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
@@ -125,7 +113,7 @@ def _frozen_layer(model: Any, name: str) -> Any:
     return layer.token_adapter.base_layer if hasattr(layer, "token_adapter") else layer
 
 
-def _supports_trainable_tokens(layer: nn.Module) -> bool:
+def _has_plain_forward(layer: nn.Module) -> bool:
     """Returns whether the layer computes the same under peft's trainable tokens, which use a plain forward."""
     if isinstance(layer, nn.Embedding):
         plain = type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
@@ -137,7 +125,7 @@ def wrap_trainable_tokens(model: Any) -> None:
     """Replaces peft's forward for trainable tokens on the embedding and the head. Unusual layers keep peft's own."""
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer: Any = getattr(module, "token_adapter", None)
-        if layer is None or layer.merged or find_token_rows(module) or not _supports_trainable_tokens(layer.base_layer):
+        if layer is None or layer.merged or find_token_rows(module) or not _has_plain_forward(layer.base_layer):
             continue
         adapters = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
         if len(adapters) == 1:
@@ -156,10 +144,7 @@ def find_head_rows(layer: Any) -> "TrainableHeadRows | None":
 
 
 class TrainableRows(Wrapper):
-    """A forward for peft's `TrainableTokensWrapper`.
-
-    Its indices are the layer's buffers, so they move with the model.
-    """
+    """A forward for peft's `TrainableTokensWrapper`. Its indices are buffers, so that they move with the model."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
         self._layer, self._adapter = layer, adapter

@@ -41,14 +41,10 @@ from fullpipe.models.tensors import copy_with_tensors, placeholder_like, state_w
 
 
 def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelStructure:
-    """Returns the structure of a transformers model, or raises FullpipeError if it cannot be cut into stages.
-
-    `dtypes` gives each weight's compute dtype.
-    """
+    """Returns a model's structure, given each weight's compute dtype. Raises FullpipeError if it cannot be cut."""
     state = state_with_aliases(model)
-    weights = {
-        name: placeholder_like(tensor, 0.0, dtypes[name], torch.device("cpu")) for name, (tensor, _) in state.items()
-    }
+    cpu = torch.device("cpu")
+    weights = {name: placeholder_like(tensor, 0.0, dtypes[name], cpu) for name, (tensor, _) in state.items()}
     blocks_name = find_blocks_name(model)
     # Persistent buffers outside the blocks are on every rank, so reading them constrains no cut.
     registered_in = {name: _registering_blocks(names, blocks_name) for name, (_, names) in state.items()}
@@ -81,9 +77,8 @@ def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelSt
     ]
     for name in tracked:
         outside_readers = tracer.readers[name] & {PRELUDE, blocks} if None in registered_in[name] else set()
-        owners[name] = frozenset(
-            {block for block in registered_in[name] if block is not None} | outside_readers or {PRELUDE}
-        )
+        in_blocks = {block for block in registered_in[name] if block is not None}
+        owners[name] = frozenset(in_blocks | outside_readers or {PRELUDE})
         for reader in sorted(tracer.readers[name] - owners[name]):
             reason = f"{segment_name(reader, blocks)} reads the weight {name}"
             constraints.append(CutConstraint(min(owners[name]), reader, reason))
@@ -106,9 +101,8 @@ def _boundary_templates(
     """Returns the shape template of each tensor that crosses a cut. An unusual shape takes a second pass."""
     templates = [template_from_one_pass(spec) for spec in first_pass.boundary_specs]
     if None in templates:
-        templates = list(
-            map(template_from_two_passes, first_pass.boundary_specs, run_pass(SECOND_PROBE_SHAPE).boundary_specs)
-        )
+        second_pass = run_pass(SECOND_PROBE_SHAPE)
+        templates = list(map(template_from_two_passes, first_pass.boundary_specs, second_pass.boundary_specs))
     for spec, template in zip(first_pass.boundary_specs, templates, strict=True):
         if template is None:
             first_pass.refuse(
@@ -190,10 +184,10 @@ class _ProbePass:
 
     def _run_block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, expected = get_input_hidden(args, kwargs), len(self.result_lengths)
-        if index != expected:
-            self.refuse(
-                f"block {index} runs more than once" if index < expected else f"its forward skips block {expected}"
-            )
+        if index < expected:
+            self.refuse(f"block {index} runs more than once")
+        if index > expected:
+            self.refuse(f"its forward skips block {expected}")
         if not isinstance(hidden, Tensor):
             self.refuse(f"the first argument of block {index} is no tensor")
         if index and (hidden is not self._hidden or self.tracer.was_written_outside_blocks(hidden)):

@@ -87,10 +87,7 @@ class ModelFiles:
         return path
 
     def try_fetch(self, filename: str) -> Path | None:
-        """Returns None where `fetch` would raise.
-
-        Offline, the cache cannot tell a missing file from an unfetched one.
-        """
+        """Returns `fetch`'s path, or None on any error. Offline, a missing file looks like one never downloaded."""
         with suppress(FullpipeError):
             return self.fetch(filename)
         return None

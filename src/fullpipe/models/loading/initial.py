@@ -25,7 +25,7 @@ from fullpipe.models import compat
 from fullpipe.models.loading.source import build_model
 from fullpipe.models.loading.window import NO_WINDOWS, Windows, copy_window
 from fullpipe.models.randomness import reseed
-from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_with_aliases
+from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors
 
 _CPU = torch.device("cpu")
 
@@ -41,11 +41,9 @@ def initial_tensors(
     values: dict[str, Tensor] = {}
     for part in dict.fromkeys(map(_part_of, sources.values())):
         part_values = initializer.initialize(part)
-        values |= {
-            name: copy_window(part_values[source], windows.get(name))
-            for name, source in sources.items()
-            if source in part_values
-        }
+        for name, source in sources.items():
+            if source in part_values:
+                values[name] = copy_window(part_values[source], windows.get(name))
         del part_values
     return values
 
@@ -61,9 +59,7 @@ class _PartInitializer:
 
     def __init__(self, model: PreTrainedModel, seed: int) -> None:
         self._seed = seed
-        self._model: Any = copy_with_tensors(
-            model, {name: _meta_like(t) for name, (t, _) in state_with_aliases(model).items()}
-        )
+        self._model: Any = copy_with_tensors(model, {name: _meta_like(t) for name, t in state_tensors(model).items()})
         self._state: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
         self._parts: dict[str, list[str]] = {}
         for name in self._state:
@@ -135,10 +131,7 @@ class _PartInitializer:
 
 
 class _MarkEmptyWithNan(TorchFunctionMode):
-    """A mode that puts NaN at both ends of `torch.empty`'s tensors.
-
-    Filling them would touch the model's whole memory.
-    """
+    """A mode that puts NaN at both ends of `torch.empty`'s tensors, as filling them would touch all their memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -87,9 +87,7 @@ def pin_source(source: NameOrFolder, revision: str | None, trusted: bool) -> Pin
     try:
         _fetch_config(files) or files.try_fetch(ADAPTER_CONFIG_NAME)
     except FullpipeError:
-        if not files.try_fetch(
-            ADAPTER_CONFIG_NAME
-        ):  # offline, the cache cannot tell that an adapter has no config.json
+        if not files.try_fetch(ADAPTER_CONFIG_NAME):  # offline, an adapter's missing config.json is an error too
             raise
     return PinnedSource(name, files.commit, trusted)
 
@@ -205,12 +203,12 @@ def parse_config(name: str, path: Path) -> PreTrainedConfig:
     remote_class = remote_code.load_remote_class(repo_or_folder(name), fields, "AutoConfig")
     if remote_class is None:
         _check_model_type(name, path, fields)
+    config: PreTrainedConfig
     try:
-        config: PreTrainedConfig = (
-            remote_class.from_pretrained(path)
-            if remote_class
-            else AutoConfig.from_pretrained(path, trust_remote_code=False)
-        )
+        if remote_class:
+            config = remote_class.from_pretrained(path)
+        else:
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:
         raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend that value.") from error
     if model_class := remote_code.load_remote_class(repo_or_folder(name), fields, "AutoModelForCausalLM"):

@@ -33,11 +33,8 @@ class _DequantizingLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        return (
-            grad @ ctx.matrix.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None,
-            _bias_grad(ctx, grad),
-            None,
-        )
+        input_grad = grad @ ctx.matrix.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None
+        return input_grad, _bias_grad(ctx, grad), None
 
 
 _linear = compat.quick_apply(_DequantizingLinear)

@@ -57,9 +57,8 @@ class QuantizedMatrix:
         codes, scales = (torch.empty(size, dtype=torch.uint8, device=device) for size in quantized_nbytes(len(flat)))
         scales = scales.view(torch.float32)
         for start in range(0, len(flat), _CHUNK_NUMEL):
-            part, state = quantize(
-                flat[start : start + _CHUNK_NUMEL].to(device), blocksize=BLOCK_SIZE, quant_type="nf4"
-            )
+            chunk = flat[start : start + _CHUNK_NUMEL].to(device)
+            part, state = quantize(chunk, blocksize=BLOCK_SIZE, quant_type="nf4")
             codes[start // 2 : (start + _CHUNK_NUMEL) // 2] = part.view(-1)
             scales[start // BLOCK_SIZE : (start + _CHUNK_NUMEL) // BLOCK_SIZE] = state.absmax
         return cls(codes, scales, *weight.shape)

@@ -43,10 +43,7 @@ def is_4bit_key(keys: Container[str], key: str) -> bool:
 
 
 def read_4bit_matrix(checkpoint: SafetensorsCheckpoint, key: str) -> QuantizedMatrix:
-    """Reads a 4-bit matrix.
-
-    Double-quantized scales are expanded to fp32, with the values that bitsandbytes would use.
-    """
+    """Reads a 4-bit matrix. Double-quantized scales are expanded to the fp32 values that bitsandbytes would use."""
     functional = import_bitsandbytes().functional
     parts = {part: _read_raw(checkpoint, f"{key}.{part}") for part in _PART_SUFFIXES if f"{key}.{part}" in checkpoint}
     codes = _read_raw(checkpoint, key).view(-1).view(torch.uint8)
