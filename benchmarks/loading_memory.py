@@ -10,6 +10,7 @@ import torch.distributed as dist
 from transformers import LlamaConfig
 
 from fullpipe.checkpoint.pretrained.model import save_pretrained
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.launch.launcher import launch
 from fullpipe.models.loading.source import build_meta_model
@@ -40,7 +41,7 @@ def resident_bytes(field: str) -> int:
 
 
 def measure(folder: str) -> None:
-    mesh = Mesh(RANKS, 1, 1, False)
+    mesh = Mesh(ParallelConfig(pp=RANKS))
     dist.barrier()
     idle = resident_bytes("VmRSS")
     pipe = Pipeline(folder, pp=RANKS, schedule="1f1b")

@@ -16,10 +16,10 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RUN = """
 import os, sys, time, pathlib
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-from fullpipe.data.preparing import prepare
+from fullpipe.data.preparing import prepare_corpus
 from fullpipe.data.tokenizer import load_tokenizer
 tokenizer, start = load_tokenizer(sys.argv[2]), time.perf_counter()
-prepare(sys.argv[3], tokenizer, 2048, cache=pathlib.Path(sys.argv[4]))
+prepare_corpus(sys.argv[3], tokenizer, 2048, cache=pathlib.Path(sys.argv[4]))
 print(time.perf_counter() - start)
 """
 

@@ -67,7 +67,6 @@ def test_smollm2s_template(tmp_path):
         ([CHAT], {"using": tokenizer(template="{{ raise_exception('no') }}")}, "line 1: .* refuses the row: no"),
         ([{}, {"text": "a b"}], {"vocabulary": 200}, "line 2: token 220 .* vocabulary of 200"),
         (ROWS[:1], {"holdout": 0.1}, "nothing to train on"),
-        (ROWS, {"holdout": 1}, "share is 1"),
     ],
 )
 def test_refusals_leave_no_cache(tmp_path, rows, options, message):

@@ -54,7 +54,7 @@ def rows(count):
 @pytest.fixture
 def small_tasks(monkeypatch):
     monkeypatch.setattr(workers, "_TASK_BYTES", 2000)
-    monkeypatch.setattr(workers, "cores", lambda: 3)
+    monkeypatch.setattr(workers, "available_cores", lambda: 3)
 
 
 @pytest.mark.parametrize("kind", [None, "kto"])
@@ -66,7 +66,7 @@ def test_workers_give_the_tokens_and_the_summary_of_one_process(tmp_path, monkey
         (tmp_path / name).mkdir()
         corpora = prepared(tmp_path / name, data if kind else rows(900), holdout=0.1, pack=not kind, preferences=kind)
         found.append([(corpus.fingerprint, corpus.summary) for corpus in corpora])
-        monkeypatch.setattr(workers, "cores", lambda: 1)
+        monkeypatch.setattr(workers, "available_cores", lambda: 1)
     assert found[0] == found[1] and len(sent) > 20
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -23,6 +24,7 @@ efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 flash_attention = torch.ops.aten._flash_attention_forward
 flash_attention_backward = torch.ops.aten._flash_attention_backward
+grouped_mm = torch.ops.aten._grouped_mm
 
 
 def initialize_buffers(model: PreTrainedModel) -> None:
@@ -232,6 +234,11 @@ def run_backward(edges: Sequence[Any], grads: Sequence[torch.Tensor]) -> None:
 def version_of(tensor: torch.Tensor) -> int:
     """Returns the tensor's version counter, which counts its in-place modifications."""
     return tensor._version
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """Returns `F.linear` computed by oneDNN, which torch does not choose by itself in fp32."""
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
 traced_assert = torch._check  # an assert that torch.compile turns into a guard

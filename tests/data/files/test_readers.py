@@ -70,7 +70,7 @@ def test_text_is_whole_across_the_pieces_it_is_read_in(tmp_path, monkeypatch, en
     monkeypatch.setattr(text, "_CHUNK", 3)
     clean = "  é🙂 a\n\n" * 900 + "end"
     (tmp_path / "a.txt").write_bytes(f"\n{clean}\n\n".replace("\n", "\r\r\n").encode(encoding))
-    assert ["".join(row.parts) for row in read_rows(tmp_path / "a.txt")] == [clean]
+    assert ["".join(row.chunks) for row in read_rows(tmp_path / "a.txt")] == [clean]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -136,13 +136,13 @@ def test_a_huge_record_is_refused_before_its_end(tmp_path, monkeypatch, name, st
 )
 def test_a_row_or_title_that_looks_like_a_header_is_not_one(tmp_path, content, texts):
     (tmp_path / "a.csv").write_text(content)
-    assert ["".join(row.parts) for row in read_rows(tmp_path / "a.csv")] == texts
+    assert ["".join(row.chunks) for row in read_rows(tmp_path / "a.csv")] == texts
 
 
 @pytest.mark.parametrize("content", ['{"title": "A"}\n\nProse below it.', "[1] A note", '{"Hi," she said}', "{a}"])
 def test_prose_may_start_with_a_bracket(tmp_path, content):
     (tmp_path / "a.md").write_text(content)
-    assert ["".join(row.parts) for row in read_rows(tmp_path / "a.md")] == [content]
+    assert ["".join(row.chunks) for row in read_rows(tmp_path / "a.md")] == [content]
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, start, 
     (tmp_path / name).write_text(start + row % ("a" * 4000) * 1000 + end)
     tracemalloc.start()
     try:
-        letters = sum(part.count("a") for row in read_rows(tmp_path / name) for part in row.parts)
+        letters = sum(part.count("a") for row in read_rows(tmp_path / name) for part in row.chunks)
         assert (letters, tracemalloc.get_traced_memory()[1] < 1_000_000) == (4_000_000, True)
     finally:
         tracemalloc.stop()

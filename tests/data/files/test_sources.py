@@ -53,7 +53,6 @@ def test_a_missing_extra_names_its_command(monkeypatch):
 
 
 def test_checking_needs_no_torch():
-    code = (
-        "import sys, fullpipe.data.files.sources as s; s.locate('a/b'); print({'torch', 'datasets'} & {*sys.modules})"
-    )
+    code = "import sys, fullpipe.data.files.sources as s; s.locate_data('a/b')"
+    code += "; print({'torch', 'datasets'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

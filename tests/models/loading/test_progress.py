@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 import fullpipe
-from fullpipe.models import library_output as downloading
+from fullpipe.models import library_output
 from fullpipe.models.loading import origin
 from fullpipe.models.loading.files import ModelFiles
 from tests.oracle import tiny
@@ -21,7 +21,7 @@ def phases(monkeypatch):
         seen.append((title, total, reached := []))
         yield reached.append
 
-    for module in (downloading, origin):
+    for module in (library_output, origin):
         monkeypatch.setattr(module, "progress", record)
     return seen
 
@@ -46,7 +46,7 @@ def test_a_download_is_shown_unless_the_hub_shows_it(tmp_path, monkeypatch, phas
         return tmp_path / "commit" / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(downloading, "are_progress_bars_disabled", lambda: not own_bars)
+    monkeypatch.setattr(library_output, "are_progress_bars_disabled", lambda: not own_bars)
     for filename in ("cached", "model.safetensors"):
         ModelFiles("someone/tiny").fetch(filename)
     shown = [(title.partition(" (")[0], *rest) for title, *rest in phases]

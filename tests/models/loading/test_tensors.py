@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.source import build_meta_model
-from fullpipe.models.loading.tensors import has_weights, load_tensors
+from fullpipe.models.loading.tensors import TensorLoader, has_weights
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -41,7 +41,7 @@ def assert_loads_as_transformers(source, dtype=torch.float32):
     expected = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(dtype).state_dict()
     model = build_meta_model(source)
     for names in (list(expected)[0::2], list(expected)[1::2]):
-        loaded = load_tensors(source, model, names, dtype)
+        loaded = TensorLoader(source, model, dtype).load(names)
         assert list(loaded) == names
         for name, tensor in loaded.items():
             assert tensor.dtype == expected[name].dtype and torch.equal(tensor, expected[name]), name
@@ -52,7 +52,7 @@ def assert_loads_as_transformers(source, dtype=torch.float32):
 def assert_refused(folder, message):
     model = build_meta_model(folder)
     with pytest.raises(FullpipeError, match=message) as caught:
-        load_tensors(folder, model, list(model.state_dict()))
+        TensorLoader(folder, model).load(list(model.state_dict()))
     assert "\n" not in str(caught.value)
 
 
@@ -91,7 +91,7 @@ def test_a_tied_weight_loads_under_any_name_into_stand_ins(tmp_path, held):
     for module in (model.lm_head, model.model.embed_tokens):
         module.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(weight.shape))
     for name in (EMBEDDING, HEAD):
-        assert torch.equal(load_tensors(tmp_path, model, [name])[name], weight)
+        assert torch.equal(TensorLoader(tmp_path, model).load([name])[name], weight)
 
 
 def test_only_the_needed_shards_are_opened(tmp_path):
@@ -100,7 +100,7 @@ def test_only_the_needed_shards_are_opened(tmp_path):
     for shard in tmp_path.glob("*.safetensors"):
         if shard.name != needed:
             shard.unlink()
-    assert torch.equal(load_tensors(tmp_path, build_meta_model(tmp_path), [NORM])[NORM], state[NORM])
+    assert torch.equal(TensorLoader(tmp_path, build_meta_model(tmp_path)).load([NORM])[NORM], state[NORM])
     assert_refused(tmp_path, "lacks its file model-0")
 
 
@@ -148,15 +148,15 @@ def test_pickles_count_as_weights_but_are_never_opened(tmp_path):
 PEAK = """
 import re, sys
 from pathlib import Path
-from fullpipe.models.loading.tensors import load_tensors
-from fullpipe.models.loading.source import skeleton
+from fullpipe.models.loading.tensors import TensorLoader
+from fullpipe.models.loading.source import build_meta_model
 
 def status(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-model = skeleton(sys.argv[1])
+model = build_meta_model(sys.argv[1])
 idle = status("VmRSS")
-tensors = load_tensors(sys.argv[1], model, [name for name in model.state_dict() if ".layers.1." in name])
+tensors = TensorLoader(sys.argv[1], model).load([name for name in model.state_dict() if ".layers.1." in name])
 print((status("VmHWM") - idle) / sum(tensor.nbytes for tensor in tensors.values()))
 """
 

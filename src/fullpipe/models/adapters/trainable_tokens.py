@@ -114,7 +114,7 @@ def _frozen_layer(model: Any, name: str) -> Any:
 
 
 def _has_plain_forward(layer: nn.Module) -> bool:
-    """Returns whether the layer computes the same under peft's trainable tokens, which use a plain forward."""
+    """Returns whether the layer computes the same as the plain forward that peft's trainable tokens substitute."""
     if isinstance(layer, nn.Embedding):
         plain = type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
         return plain and layer.max_norm is None and not layer.scale_grad_by_freq

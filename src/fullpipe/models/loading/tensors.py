@@ -35,23 +35,6 @@ def has_weights(name_or_folder: NameOrFolder) -> bool:
     return files.folder is not None and any(chain.from_iterable(map(files.folder.glob, patterns)))
 
 
-def load_tensors(
-    name_or_folder: NameOrFolder,
-    model: PreTrainedModel,
-    names: Collection[str],
-    dtype: torch.dtype = torch.float32,
-    windows: Windows = NO_WINDOWS,
-    four_bits: bool = False,
-) -> dict[str, Tensor]:
-    """Contiguous CPU tensors for these keys of `model.state_dict()`, with floats in `dtype`.
-
-    `model` gives names, shapes and ties, and is left as it is. Names that are tied get the same tensor.
-    Of a weight that has a window, only that slice is kept, and unless it must be converted only that slice is read.
-    With `four_bits`, weights that bitsandbytes quantised are dequantised, and not refused.
-    """
-    return TensorLoader(name_or_folder, model, dtype, windows).load(names) if names else {}
-
-
 def tied_names(model: PreTrainedModel) -> dict[str, list[str]]:
     """Returns, for each key of the state dict, all the keys that name the same weight, itself included."""
     state = model.state_dict(keep_vars=True)
@@ -77,7 +60,6 @@ class TensorLoader:
         model: PreTrainedModel,
         dtype: torch.dtype = torch.float32,
         windows: Windows = NO_WINDOWS,
-        four_bits: bool = False,
     ) -> None:
         files = ModelFiles(name_or_folder)
         if getattr(model.config, "quantization_config", None):

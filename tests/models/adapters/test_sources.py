@@ -15,6 +15,7 @@ from fullpipe.checking.checker import check
 from fullpipe.checkpoint.pretrained.export import export
 from fullpipe.cli import app
 from fullpipe.cli.planned import train_options
+from fullpipe.config import ParallelConfig
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
@@ -63,7 +64,7 @@ def test_all_files_come_from_the_commit_although_main_moves(hub, tmp_path):
 
 
 def commits_on_a_rank(folder, revisions):
-    mesh = Mesh(2, 1, 1, False)
+    mesh = Mesh(ParallelConfig(pp=2))
     with offline(folder / str(mesh.rank)):
         try:
             return pinned_commits(
@@ -143,7 +144,7 @@ def test_an_adapter_stays_on_the_commit_of_its_base(hub, tmp_path):
         (ModelOptions(NAME, adapter=adapter, revision="main"), NEW),
         (ModelOptions(NAME, revision="v1"), OLD),
     ]:
-        found = find_model(pin_model(options, Mesh(1, 1, 1, False)))
+        found = find_model(pin_model(options, Mesh(ParallelConfig())))
         assert pinned_commits(found.model) == {NAME: commit} and found.tokenizer_home.commit == commit
 
 
