@@ -270,6 +270,7 @@ class Pipeline:
         return torch.cat(parts) if parts else torch.zeros(0, width, device=self.device)
 
     def _objective(self, function: ObjectiveFunction | None, group_size: int) -> Objective | None:
+        """Returns the step's objective, or None for the model's own loss. Refuses what does not combine with one."""
         check_features({**self._features, "objective": function is not None})
         return Objective.from_arguments(function, group_size)
 
@@ -313,6 +314,7 @@ class Pipeline:
         return outputs
 
     def _decoder(self, microbatches: int | None = None, cache_tokens: int | None = None) -> EngineCore:
+        """Returns a new generation engine, with its own scheduler and KV cache, on this pipeline's weights."""
         check_features({**self._features, "generate": True})
         return EngineCore(self._host, microbatches, cache_tokens)
 

@@ -64,7 +64,7 @@ def test_the_first_cause_is_raised_and_all_ranks_end(how, kind, message, capfd):
     assert set(psutil.Process().children()) <= before
     assert "Traceback" not in capfd.readouterr().err
     if how == "raise":
-        assert "fail_on_rank_1" in caught.value.details
+        assert "fail_on_rank_1" in caught.value.failure.details
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -112,7 +112,7 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}",
     ]
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
-    return [*notes, _verdict(comparison, gradients)], not comparison.mismatched
+    return [*notes, _verdict_line(comparison, gradients)], not comparison.mismatched
 
 
 def _tiny_lora_settings(lora: AdapterConfig) -> AdapterConfig:
@@ -169,7 +169,7 @@ def shrink_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def _verdict(comparison: Comparison, gradients: int) -> str:
+def _verdict_line(comparison: Comparison, gradients: int) -> str:
     name, error = comparison.worst
     worst = f"worst relative error {error:.1e} in {name} (tolerance {comparison.tolerance:.0e})"
     if comparison.mismatched:

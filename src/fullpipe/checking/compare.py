@@ -57,7 +57,7 @@ def compare(ranks: Iterable[StepResult], expected: StepResult, dtype: torch.dtyp
             floors[name] = max(floors[name], _root_mean_square([rounded - exact]) / tolerance)
     found: dict[str, list[float]] = {name: [] for name in (LOSS, *expected.gradients)}
     for rank in ranks:
-        found[LOSS].append(_ratio(abs(rank.loss - expected.loss), abs(expected.loss)))
+        found[LOSS].append(_safe_ratio(abs(rank.loss - expected.loss), abs(expected.loss)))
         for name, gradient in rank.gradients.items():
             error = _relative_error(gradient, expected.gradients[name], floors[name]) if name in floors else math.inf
             found.setdefault(name, []).append(error)
@@ -90,10 +90,10 @@ def _relative_error(actual: Tensor | None, expected: Tensor | None, floor: float
     if actual.shape != expected.shape:
         return math.inf
     size = max(float(expected.double().norm()), floor * math.sqrt(expected.numel()))
-    return _ratio(float((actual.double() - expected.double()).norm()), size)
+    return _safe_ratio(float((actual.double() - expected.double()).norm()), size)
 
 
-def _ratio(difference: float, size: float) -> float:
+def _safe_ratio(difference: float, size: float) -> float:
     if difference == 0:
         return 0.0
     return difference / size if size > 0 and math.isfinite(difference) else math.inf

@@ -15,7 +15,8 @@ def check_outputs(paths: Mapping[str, Path], force: bool) -> None:
             problem = _why_unwritable(path, force)
         except OSError as error:
             problem = f"cannot be written: {error.strerror}"
-        if not problem and (other_flag := claimed.setdefault(os.path.realpath(path), flag)) != flag:
+        other_flag = flag if problem else claimed.setdefault(os.path.realpath(path), flag)
+        if other_flag != flag:
             problem = f"is also the file for {other_flag}; give each its own"
         if problem:
             raise FullpipeError(f"{flag} {path} {problem}.")

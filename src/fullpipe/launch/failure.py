@@ -54,11 +54,11 @@ class Failure:
 
 
 class RankError(RuntimeError):
-    """A rank raised, was killed or hung. The message is one line; `details` holds the traceback, if there is one."""
+    """A rank raised, was killed or hung. The message is one line; `failure.details` has any traceback."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
-        self.failure, self.details = failure, failure.details
+        self.failure = failure
 
     def __str__(self) -> str:
         return self.failure.message

@@ -69,7 +69,7 @@ class SignalPipe:
         if not numbers or threading.current_thread() is not threading.main_thread():
             return
         for number in numbers:
-            self._previous_handlers.setdefault(number, signal.signal(number, self._handle))
+            self._previous_handlers.setdefault(number, signal.signal(number, self._on_signal))
         if not self._owns_wakeup_fd:
             other = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
             self._owns_wakeup_fd = other == -1
@@ -83,7 +83,7 @@ class SignalPipe:
             for byte in os.read(self._reader, 256):
                 self._seen[byte] += 1
                 number = byte & ~_FROM_HANDLER
-                ours = number in self._previous_handlers and signal.getsignal(number) == self._handle
+                ours = number in self._previous_handlers and signal.getsignal(number) == self._on_signal
                 if ours and self._seen[byte] > self._seen[byte ^ _FROM_HANDLER]:
                     new.append(number)
         return new
@@ -95,7 +95,7 @@ class SignalPipe:
     def restore(self) -> None:
         """Reinstates the previous handlers. A forked child must, or its signals would count as its parent's."""
         for number, handler in self._previous_handlers.items():
-            if signal.getsignal(number) == self._handle:
+            if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler or signal.SIG_DFL)  # type: ignore[arg-type]
         if self._owns_wakeup_fd:
             signal.set_wakeup_fd(-1)
@@ -106,7 +106,7 @@ class SignalPipe:
         os.close(self._reader)
         os.close(self._writer)
 
-    def _handle(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         self._write(number | _FROM_HANDLER)
 
     def _write(self, byte: int) -> None:

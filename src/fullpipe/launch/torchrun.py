@@ -63,9 +63,9 @@ class RankSupervisor(Supervisor):
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self.signal_pipe.listen([signal.SIGTERM])
         self._previous_excepthook, sys.excepthook = sys.excepthook, self._on_uncaught_exception
-        self._thread = threading.Thread(target=self._run, name="fullpipe-watch", daemon=True)
+        self._thread = threading.Thread(target=self._supervise_and_exit, name="fullpipe-watch", daemon=True)
         self._thread.start()
-        atexit.register(self._finish)
+        atexit.register(self._stop_at_exit)
         os.register_at_fork(after_in_child=self._reset_in_forked_child)
 
     def configure_for_cli(self, graceful: bool) -> None:
@@ -129,7 +129,7 @@ class RankSupervisor(Supervisor):
         silent = (failure_from_exit(rank, heartbeats[rank]) for rank in self.detector.silent_ranks())
         return (_dead_local_peer(heartbeats) or next(silent, None)) if self.secondary_failure else None
 
-    def _run(self) -> None:
+    def _supervise_and_exit(self) -> None:
         if failure := self.supervise():
             self._exit(failure)
 
@@ -154,7 +154,7 @@ class RankSupervisor(Supervisor):
         if failure.frozen_rank is not None:  # torchrun would wait 30 s for it
             with suppress(RuntimeError, OSError):
                 heartbeat = self.heartbeats.read_all()[failure.frozen_rank]
-                if _is_local(heartbeat) and reports:
+                if _is_peer_on_this_node(heartbeat) and reports:
                     os.kill(heartbeat.pid, signal.SIGKILL)
         # The store goes with the first node's ranks, and the other nodes have yet to read it.
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.heartbeats.size)
@@ -167,7 +167,7 @@ class RankSupervisor(Supervisor):
             self.fail(failure_from_exception(self.heartbeats.rank, error))
         self._previous_excepthook(kind, error, trace)
 
-    def _finish(self) -> None:
+    def _stop_at_exit(self) -> None:
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         ACTIVITY.finished = True
         self.signal_pipe.wake()
@@ -178,19 +178,23 @@ class RankSupervisor(Supervisor):
 
     def _reset_in_forked_child(self) -> None:
         _supervisors.clear()
-        atexit.unregister(self._finish)
+        atexit.unregister(self._stop_at_exit)
         self.signal_pipe.restore()
 
 
 def _dead_local_peer(heartbeats: dict[int, Heartbeat], finished_too: bool = False) -> Failure | None:
     """Returns a failure for a rank of this node whose process is gone; one that finished counts if `finished_too`."""
     for rank, heartbeat in sorted(heartbeats.items(), key=lambda pair: pair[1].finished):
-        if _is_local(heartbeat) and (finished_too or not heartbeat.finished) and not _process_exists(heartbeat.pid):
+        if (
+            _is_peer_on_this_node(heartbeat)
+            and (finished_too or not heartbeat.finished)
+            and not _process_exists(heartbeat.pid)
+        ):
             return failure_from_exit(rank, heartbeat)
     return None
 
 
-def _is_local(heartbeat: Heartbeat) -> bool:
+def _is_peer_on_this_node(heartbeat: Heartbeat) -> bool:
     return heartbeat.node == os.environ.get("GROUP_RANK") and heartbeat.pid != os.getpid()
 
 

@@ -35,6 +35,7 @@ class Timeout:
 
     @property
     def limit(self) -> float:
+        """The seconds that apply now. Start-up gets at least the default, since loading is slow."""
         return self.seconds if self.started else max(self.seconds, DEFAULT_TIMEOUT)
 
 

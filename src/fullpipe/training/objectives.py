@@ -26,7 +26,7 @@ def kto(beta: float, log_probs: Tensor, rows: dict[str, Any]) -> LossAndMetrics:
     """Returns a micro-batch's part of the Kahneman-Tversky Optimization loss (Ethayarajh et al., 2024)."""
     # A margin is positive where the log-ratio is on the side of the KL term that its label asks for.
     margins = beta * (log_probs.sum(1) - rows["reference"] - rows["kl"]) * torch.where(rows["label"], 1, -1)
-    metrics = _metrics(margins, rows["share"]) | {"kl": rows["kl"] * len(margins) * rows["share"]}
+    metrics = _margin_metrics(margins, rows["share"]) | {"kl": rows["kl"] * len(margins) * rows["share"]}
     return torch.sigmoid(-margins).sum() * rows["share"], metrics
 
 
@@ -39,8 +39,8 @@ def objective_arguments(name: str, beta: float | None) -> dict[str, Any]:
 def _pairwise_loss(rewards: Tensor, share: Tensor) -> LossAndMetrics:
     """Returns the logistic loss on rewards that alternate between chosen and rejected."""
     margins = rewards[0::2] - rewards[1::2]
-    return -logsigmoid(margins).sum() * share, _metrics(margins, share)
+    return -logsigmoid(margins).sum() * share, _margin_metrics(margins, share)
 
 
-def _metrics(margins: Tensor, share: Tensor) -> dict[str, Tensor]:
+def _margin_metrics(margins: Tensor, share: Tensor) -> dict[str, Tensor]:
     return {"margin": margins.sum() * share, "accuracy": (margins > 0).sum() * share}

@@ -43,7 +43,7 @@ MUTUALLY_EXCLUSIVE = (("steps", "epochs"), ("eval_data", "holdout"), ("resume", 
 
 
 @dataclass(frozen=True)
-class _Required:
+class _RequiredOptions:
     model: str
     data: tuple[str, ...] = option(
         MISSING,
@@ -55,7 +55,7 @@ class _Required:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(CommandOptions, _Required):
+class TrainOptions(CommandOptions, _RequiredOptions):
     """The flags of `fullpipe train`. Checks that need the model are left to `Pipeline`."""
 
     batch_size: int = option(

@@ -91,7 +91,7 @@ class Run:
         initial_evaluation = self._evaluate() if options.eval_on_start and not self._step else {}
         records = self._fit(range(start.position, start.end_position))
         interval, save_due = SaveInterval(options.checkpoint_minutes, self._mesh, start.step), False
-        for record in show_progress(records, start.steps, self._epoch, self._console):
+        for record in show_progress(records, start.steps, self._epochs_after, self._console):
             if self._step == start.step:
                 self._begin(initial_evaluation)
             self._step, self._skipped = record.step, self._skipped + record.skipped
@@ -131,7 +131,7 @@ class Run:
             self._best = {"step": self._step, "eval_loss": loss, "data": checksum}
         return bool(loss < lowest)
 
-    def _epoch(self, step: int) -> float:
+    def _epochs_after(self, step: int) -> float:
         return self._start.position_after(step) / len(self._data.corpus)
 
     def _end_on_skipped_steps(self) -> None:
@@ -210,7 +210,9 @@ class Run:
         speed = record.tokens_per_second
         mfu = speed * self._pipe.flops_per_token / self._peak_flops
         values = {name: value for name, value in asdict(record).items() if name != "metrics" and value is not None}
-        return values | record.metrics | {"epoch": self._epoch(record.step), "tokens_per_second": speed, "mfu": mfu}
+        return (
+            values | record.metrics | {"epoch": self._epochs_after(record.step), "tokens_per_second": speed, "mfu": mfu}
+        )
 
     def _evaluate_if_due(self) -> dict[str, float]:
         every, is_last = self._options.eval_every, self._step == self._start.steps

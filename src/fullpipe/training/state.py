@@ -46,6 +46,7 @@ class TrainState:
         return self.step + math.ceil((self.end_position - self.position) / self.batch_size)
 
     def position_after(self, step: int) -> int:
+        """Returns how many sequences the run has consumed once `step` is done."""
         return min(self.end_position, self.position + (step - self.step) * self.batch_size)
 
     def lr_schedule_position(self, step: int) -> tuple[int, float]:

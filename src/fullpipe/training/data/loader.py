@@ -140,7 +140,8 @@ def load_batches(
         get_vocab_size(model),
         get_stop_tokens(model),
     )
-    with progress_on(console := run_console(quiet=pipe.rank > 0)):
+    console = run_console(quiet=pipe.rank > 0)
+    with progress_on(console):
         corpus, _, isolation = setup.read(options, config, console)
         check_learnable(pipe, corpus, setup.tokenizer)
     set_special_tokens(model, setup.tokenizer, corpus.stop_tokens)

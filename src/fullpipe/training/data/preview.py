@@ -47,7 +47,7 @@ def preview(options: TrainOptions) -> None:
                 overflow = f", {document.overflow} at --seq-len" if document.overflow else ""
                 size = f"{len(document.tokens):,} tokens, {document.num_labels:,} labelled"
                 console.print(_escape_controls(f"\n{document.where}{place}: {size}{overflow}"))
-                for title, tokens in _titled_sides(document.tokens, options.objective):
+                for title, tokens in _rows_with_titles(document.tokens, options.objective):
                     console.print(Text(title, "bold") + _mark_labels(tokens, reader.tokenizer, marks))
     mix = data.corpus.describe_mix(range(options.end_position(len(data.corpus))), options.seed)
     console.print("\n".join(["", *data.notes, *mix]))
@@ -66,7 +66,7 @@ def _first_rows(documents: Iterator[Document]) -> list[list[Document]]:
     return rows
 
 
-def _titled_sides(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
+def _rows_with_titles(tokens: Tokens, objective: str) -> list[tuple[str, Tokens]]:
     if objective == "sft":
         return [("", tokens)]
     (first, second), label = split_example(tokens)
@@ -80,7 +80,8 @@ def _mark_labels(tokens: Tokens, tokenizer: PreTrainedTokenizerBase, marks: tupl
 
     A span is decoded together with a few tokens before it, since some tokenizers drop a leading space.
     """
-    text, ids, start = Text(), (tokens % START_BIT).tolist(), 0
+    text, start = Text(), 0
+    ids = (tokens % START_BIT).tolist()
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for labelled, run in groupby(tokens >= LABEL_BIT):
         first, end = max(0, start - _CONTEXT_TOKENS), start + len(list(run))

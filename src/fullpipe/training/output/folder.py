@@ -51,7 +51,6 @@ class RunFolder:
         self.report = path / "report.html"
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"
-        self.tensorboard = path / "tensorboard"
         self._state_file = path / "run.json"
 
     @contextmanager
@@ -125,7 +124,7 @@ class RunFolder:
         """Removes a model card that a run wrote into model/. Returns False if the user's own README.md is there."""
         state = self.state()
         with self.writing():
-            self._remove(self._unmodified_files({_CARD: self._side_files().get(_CARD, "")}))
+            self._remove_with_empty_parents(self._unmodified_files({_CARD: self._side_files().get(_CARD, "")}))
             if (self.model / _CARD).exists():
                 return False
         self._write_state({**state, "side_files": self._side_files() | self._expected_side_files(state["identity"])})
@@ -146,16 +145,20 @@ class RunFolder:
             side_files = self._side_files()
             if replace:
                 old_files = [*self._run_files(), *self._unmodified_files(side_files)]
-                self._remove(sorted(old_files, key=lambda path: path == self._state_file))  # it lists the side files
+                self._remove_with_empty_parents(
+                    sorted(old_files, key=lambda path: path == self._state_file)
+                )  # it lists the side files
                 side_files = {}
-            self._record(identity, None, side_files | self._expected_side_files(identity))
+            self._update_state(identity, None, side_files | self._expected_side_files(identity))
             self.report.unlink(missing_ok=True)
 
     def record_identity(self, identity: dict[str, Any], finished: dict[str, int] | None) -> None:
         """Records what is being trained and, in `finished`, the final counters once the model is saved."""
-        self._record(identity, finished, self._side_files())
+        self._update_state(identity, finished, self._side_files())
 
-    def _record(self, identity: dict[str, Any], finished: dict[str, int] | None, side_files: dict[str, str]) -> None:
+    def _update_state(
+        self, identity: dict[str, Any], finished: dict[str, int] | None, side_files: dict[str, str]
+    ) -> None:
         state = {"version": VERSION, "finished": finished, "identity": identity, "side_files": side_files}
         with suppress(FullpipeError):
             state = {"checkpoint": None, **self.state(), **state}
@@ -175,7 +178,9 @@ class RunFolder:
             except Exception as error:  # the tokenizers library reports a full disk as a plain Exception
                 raise OSError(None, str(error), str(target)) from error
             templates = [path for pattern in _TEMPLATES for path in target.glob(pattern)]
-            self._remove([path for path in templates if not (draft / path.relative_to(target)).exists()])
+            self._remove_with_empty_parents(
+                [path for path in templates if not (draft / path.relative_to(target)).exists()]
+            )
             for file in [path for path in draft.rglob("*") if path.is_file()]:
                 destination = target / file.relative_to(draft)
                 destination.parent.mkdir(parents=True, exist_ok=True)
@@ -218,7 +223,7 @@ class RunFolder:
         files = {path.relative_to(self.model).as_posix(): path for path in self.model.rglob("*") if path.is_file()}
         return [path for name, path in files.items() if name in digests and file_sha256(path) == digests[name]]
 
-    def _remove(self, paths: list[Path]) -> None:
+    def _remove_with_empty_parents(self, paths: list[Path]) -> None:
         for path in dict.fromkeys(paths):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
             with suppress(OSError, ValueError):  # a folder stays while anything else is in it

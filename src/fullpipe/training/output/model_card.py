@@ -53,8 +53,8 @@ def model_card(options: TrainOptions, launch: Mapping[str, Any], last_metrics: M
             f"---\n{data.to_yaml()}\n---",
             f"# {_inline_code(_publishable_name(str(options.out)))}",
             f"This model is {what} {start}. Its data was {sources}.",
-            _table("Setting", settings),
-            _table("At the end", ((name, last_metrics.get(name)) for name in _RESULTS)),
+            _markdown_table("Setting", settings),
+            _markdown_table("At the end", ((name, last_metrics.get(name)) for name in _RESULTS)),
             f"Trained with {versions}.\n",
         ]
     )
@@ -78,7 +78,7 @@ def _publishable_name(name: str) -> str:
     return "a local folder" if path.name in ("", "..") or path == Path.home() else path.name
 
 
-def _table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
+def _markdown_table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
     cells = (
         (name, f"{value:.4g}" if isinstance(value, float) else str(value)) for name, value in rows if value is not None
     )

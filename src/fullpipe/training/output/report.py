@@ -57,7 +57,8 @@ def describe_stragglers(
     ratios = {}
     for rank, seconds in enumerate(zip(*steps, strict=True)):
         cost = sum(end - start for _, start, end in predicted.events[rank // ranks_per_stage])
-        if cost := cost * rows[rank % ranks_per_stage * len(rows) // ranks_per_stage]:
+        cost *= rows[rank % ranks_per_stage * len(rows) // ranks_per_stage]
+        if cost:
             ratios[rank] = median(seconds) / cost
     lines = []
     for rank, ratio in ratios.items():
