@@ -1,6 +1,7 @@
-"""Every causal-LM type of transformers against its unsplit tiny copy. As a module, it writes docs/models.md."""
+"""Every causal-LM type of transformers against its unsplit tiny copy. As a module, it writes their verdicts."""
 
 import inspect
+import json
 import re
 import tempfile
 import warnings
@@ -27,6 +28,7 @@ NAMED = [
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "olmo2"),
     *("granite", "cohere", "gpt2", "gpt_neox", "opt", "bloom", "falcon", "deepseek_v3", "gpt_oss", "mamba"),
 ]
+OTHERS = [model_type for model_type in ALL if model_type not in NAMED]
 VARIANTS = ["packed", "recompute", "bf16", "bf16 and the model's attention", "saved", "balance", "vocabulary"]
 SLICED = {"slices": "", "slices, packed": "packed", "slices, balance": "balance"}
 EXACT, REFUSED, NO_TINY_COPY, WRONG, NOT_APPLICABLE = "exact", "refused", "no tiny copy", "wrong", "not applicable"
@@ -37,6 +39,7 @@ STATED |= {"n_routed_experts": 8, "n_shared_experts": 1, "default_language": "en
 PP, STAGES, MICROBATCHES, ROWS, SLICES = 2, 4, 3, 5, 3
 TIME_LIMIT = 90
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+FEATURE_VERDICTS = Path(__file__).with_name("verdicts.json")  # of the other types, under two of the variants
 MARK = "<!-- `make models` writes everything below this line. -->\n"
 
 
@@ -189,7 +192,12 @@ def main():
         if results[model_type].verdict == EXACT:
             sliced[model_type] = architectures.run_type(ranks, model_type, "slices")
             print("  in slices", *sliced[model_type], flush=True)
+    by_variant = {}
+    for variant in ("balance", "vocabulary"):
+        verdicts = {model_type: architectures.run_type(ranks, model_type, variant).verdict for model_type in OTHERS}
+        by_variant[variant] = {name: verdict for name, verdict in verdicts.items() if verdict != NOT_APPLICABLE}
     ranks.stop()
+    FEATURE_VERDICTS.write_text(json.dumps(by_variant, indent=1) + "\n")
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + table(results, sliced))
 
 

@@ -1,5 +1,6 @@
 """Each architecture trains exactly or is refused when the pipeline is built."""
 
+import json
 import re
 
 import pytest
@@ -8,8 +9,10 @@ import transformers
 from tests.architectures import (
     ALL,
     EXACT,
+    FEATURE_VERDICTS,
     NAMED,
     NOT_APPLICABLE,
+    OTHERS,
     PAGE,
     PP,
     REFUSED,
@@ -22,7 +25,7 @@ from tests.architectures import (
 )
 
 VERSION, VERDICTS = documented()
-OTHERS = [model_type for model_type in ALL if model_type not in NAMED]
+BY_VARIANT = json.loads(FEATURE_VERDICTS.read_text())
 EXPERTS = ["mixtral", "qwen3_moe", "gpt_oss"]
 IN_EVERY_RUN = {"balance": EXPERTS}
 
@@ -35,7 +38,9 @@ def cases():
 
 
 @pytest.mark.every_case
-@pytest.mark.parametrize("model_type", NAMED)
+@pytest.mark.parametrize(
+    "model_type", [*NAMED[:3], *(pytest.param(name, marks=pytest.mark.sweep) for name in NAMED[3:])]
+)
 def test_a_named_type_is_exact(ranks, model_type):
     result = run_type(ranks(PP), model_type)
     assert result.verdict == EXACT, result
@@ -62,24 +67,24 @@ def test_seven_experts_are_not_taken_for_the_probes_seven_tokens(ranks):
     assert run_type(ranks(PP), "flex_olmo", "balance").verdict == EXACT
 
 
+def assert_verdict(result, expected):
+    """Under another transformers than the tables', a type that they refuse may have become exact."""
+    assert result.verdict in ((expected,) if transformers.__version__ == VERSION else (expected, EXACT)), result
+
+
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_any_other_type_has_its_documented_verdict(ranks, model_type):
-    result = run_type(ranks(PP), model_type)
-    assert result.verdict != WRONG, result
-    if transformers.__version__ == VERSION:
-        assert result.verdict == VERDICTS[model_type], result
+    assert_verdict(run_type(ranks(PP), model_type), VERDICTS.get(model_type, EXACT))
 
 
-@pytest.mark.parametrize("model_type", OTHERS)
-def test_no_other_type_is_wrong_with_the_balance_loss(ranks, model_type):
-    result = run_type(ranks(PP), model_type, "balance")
-    assert result.verdict != WRONG, result
+@pytest.mark.parametrize("model_type", BY_VARIANT["balance"])
+def test_any_other_type_has_its_verdict_with_the_balance_loss(ranks, model_type):
+    assert_verdict(run_type(ranks(PP), model_type, "balance"), BY_VARIANT["balance"][model_type])
 
 
-@pytest.mark.parametrize("model_type", OTHERS)
-def test_no_other_type_is_wrong_with_its_vocabulary_spread(ranks, model_type):
-    result = run_type(ranks(PP), model_type, "vocabulary")
-    assert result.verdict != WRONG, result
+@pytest.mark.parametrize("model_type", BY_VARIANT["vocabulary"])
+def test_any_other_type_has_its_verdict_under_vocabulary_parallelism(ranks, model_type):
+    assert_verdict(run_type(ranks(PP), model_type, "vocabulary"), BY_VARIANT["vocabulary"][model_type])
 
 
 IN_SLICES = documented_in_slices()
@@ -87,10 +92,7 @@ IN_SLICES = documented_in_slices()
 
 @pytest.mark.parametrize("model_type", IN_SLICES)
 def test_a_type_has_its_documented_verdict_in_slices(ranks, model_type):
-    result = run_type(ranks(PP), model_type, "slices")
-    assert result.verdict != WRONG, result
-    if transformers.__version__ == VERSION:
-        assert result.verdict == IN_SLICES[model_type], result
+    assert_verdict(run_type(ranks(PP), model_type, "slices"), IN_SLICES[model_type])
 
 
 @pytest.mark.parametrize("model_type", [*EXPERTS, "qwen3_5_moe_text"])
@@ -104,4 +106,6 @@ def test_the_table_has_every_type_and_counts_them_right():
     assert set(NAMED) <= set(exact) == IN_SLICES.keys()
     assert f"**{list(IN_SLICES.values()).count(EXACT)} are exact in slices" in PAGE.read_text(encoding="utf-8")
     assert re.search(rf"of {len(VERDICTS)} types \*\*{len(exact)} are exact", PAGE.read_text(encoding="utf-8"))
+    assert list(BY_VARIANT["vocabulary"]) == [name for name in VERDICTS if name not in NAMED]
+    assert WRONG not in [verdict for table in (VERDICTS, IN_SLICES, *BY_VARIANT.values()) for verdict in table.values()]
     assert sorted(VERDICTS) == ALL or transformers.__version__ != VERSION
