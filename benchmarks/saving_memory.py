@@ -17,7 +17,7 @@ from fullpipe.launch.launcher import launch
 from fullpipe.models.library_output import quiet_libraries
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.pipeline import Pipeline
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.profiling import estimate
 from fullpipe.profiling.planning import make_plan
 from tests.oracle import gather
@@ -86,7 +86,7 @@ def predict(folder: str, names: list[str]) -> bool:
     for name in names:
         job, pins = CASES[name]
         count = 8 if pins.get("pp") else 2
-        plan = make_plan(Job(folder, RANKS, 256, 8, **job), cluster, Pins(microbatches=count, **pins)).plans[0]
+        plan = make_plan(Job.of(folder, RANKS, 256, 8, microbatches=count, **job, **pins), cluster).plans[0]
         measured = gather(peak_bytes(plan))
         errors = [
             want / got - 1

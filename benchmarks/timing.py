@@ -8,6 +8,7 @@ from statistics import median, quantiles
 import torch
 import torch.distributed as dist
 
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 
 
@@ -18,7 +19,7 @@ def hide_gpus() -> None:
 
 def join(ranks: int) -> torch.device:
     """Start the process group, on NCCL where each rank has a GPU, and return this rank's device."""
-    return Mesh(ranks, 1, 1, False).device
+    return Mesh(ParallelConfig(pp=ranks)).device
 
 
 def gather(value: object) -> list:

@@ -14,11 +14,12 @@ import torch
 import fullpipe
 from fullpipe.checking.compare import TOLERANCES, StepResult, compare
 from fullpipe.checking.parity import quantized_like
+from fullpipe.config import PipelineConfig
 from fullpipe.declaring import declared_options
 from fullpipe.head import chunks
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights
-from fullpipe.options import LoraSettings, PipelineOptions
+from fullpipe.options import PipelineOptions
 from fullpipe.schedule import PIPEDREAM_2BW
 from fullpipe.schedule import families as schedules
 from tests.combinations import (
@@ -107,7 +108,7 @@ def make_reference(case):
     balance = {"output_router_logits": True, "router_aux_loss_coef": BALANCE} if case.options["balance_loss"] else {}
     with mock.patch.dict(MODELS[case.model], balance):
         model = make_model(case)
-    settings = LoraSettings.of(PipelineOptions(model, **case.options))
+    settings = PipelineConfig.of(**case.options).lora
     return add_adapter(model, 2, seed=0, settings=settings) if case.options["lora_rank"] else model
 
 
