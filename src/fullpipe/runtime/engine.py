@@ -61,7 +61,7 @@ class Engine:
         self.layout = layout
         hooks = features[0] if len(features) == 1 else FeatureHooks(local_model, schedule, mesh.device, *features)
         self.hooks: FeatureHooks = hooks
-        self.load, self.offloader = hooks.expert_load, hooks.offloader
+        self.offloader = hooks.offloader
         self._batch_format = batch_format
         self._num_microbatches = schedule.microbatches
         self._has_head = mesh.pp_rank == schedule.placement[-1]

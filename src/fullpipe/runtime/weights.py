@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fullpipe.config import PipelineConfig
 from fullpipe.distributed.buckets import start_grad_all_reduce
-from fullpipe.distributed.dtensors import DTensorFactory, full_tensor, lazy_full_tensor, local_tensor
+from fullpipe.distributed.dtensors import DTensorFactory, lazy_full_tensor, local_tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.replicas import ReplicatedParameters
 from fullpipe.errors import FullpipeError
@@ -22,7 +22,7 @@ from fullpipe.features.experts.placement import gather_experts
 from fullpipe.features.fsdp.replicas import ShardedParameters
 from fullpipe.features.fsdp.resharding import BlockResharder
 from fullpipe.features.offload.optimizer import HostMasterWeights
-from fullpipe.features.vocabulary.gather import gather_vocab_shards, gather_vocab_tensors, unsharded_vocabulary
+from fullpipe.features.vocabulary.gather import gather_vocab_tensors, unsharded_vocabulary
 from fullpipe.schedule import Action, Collective
 from fullpipe.stages.local_model import LocalModel
 
@@ -182,18 +182,6 @@ class Weights:
             fetch = partial(gather_experts, self._mesh, saved[name])
             saved[name] = lazy_full_tensor(self._local_model.shapes[name], saved[name], fetch)
         return gather_vocab_tensors(self._mesh, self._local_model, saved, first_replica_only=True)
-
-    def joined(self, name: str, shard: Tensor, first_only: bool = False) -> Tensor | None:
-        """Gathers a vocabulary-parallel weight or gradient to the first stage's host, and returns None elsewhere.
-
-        It is a collective. With `first_only`, only the first replica gets the values.
-        """
-        mesh = self._mesh
-        shape, target = self._local_model.shapes[name], self._local_model.placement[0]
-        shard, host = full_tensor(shard.detach()), torch.device("cpu")
-        if not (first_only and (mesh.dp_rank or mesh.tp_rank)):
-            return gather_vocab_shards(mesh, shard, shape[0], target, host)
-        return shard.new_zeros((), device=host).expand(shape) if mesh.pp_rank == target else None
 
     def whole_vocabulary(self) -> AbstractContextManager[None]:
         """Returns a context in which the first stage has the whole embedding and the last the whole head."""
