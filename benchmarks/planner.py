@@ -18,7 +18,7 @@ from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.launch.launcher import launch
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.plan import Job, Pins, Plan
+from fullpipe.planner.plan import Job, Plan
 from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.local import local_cluster, with_timings
@@ -32,8 +32,9 @@ _NO_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 512, "num_hidden_layers": 4}
 
 
-def _pp(schedule: str, microbatches: int, *partition: int, recompute: bool = False) -> Pins:
-    return Pins(1, 2, 1, False, schedule, microbatches, None, partition, recompute)
+def _pp(schedule: str, microbatches: int, *partition: int, recompute: bool = False) -> dict:
+    mesh = {"tp": 1, "pp": 2, "dp": 1, "fsdp": False}
+    return mesh | {"schedule": schedule, "microbatches": microbatches, "partition": partition, "recompute": recompute}
 
 
 # The first of each model's layouts leaves everything to the planner.
@@ -41,29 +42,32 @@ CASES = {
     "Llama": (
         {"model_type": "llama", **WORKLOADS["small"].config},
         [
-            Pins(),
+            {},
             _pp("1f1b", 4, 4, 4),
             _pp("1f1b", 8, 2, 6),
             _pp("zbv", 4, 2, 2, 2, 2),
             _pp("interleaved", 4, 2, 2, 2, 2, recompute=True),
-            Pins(1, 1, 2, False, microbatches=2),
-            Pins(2, 1, 1, False, microbatches=2),
+            {"tp": 1, "pp": 1, "dp": 2, "fsdp": False, "microbatches": 2},
+            {"tp": 2, "pp": 1, "dp": 1, "fsdp": False, "microbatches": 2},
         ],
     ),
     "GPT-2": (
         {"model_type": "gpt2", "n_embd": 384, "n_layer": 6, "n_head": 6, "vocab_size": 12000} | _NO_TOKENS,
-        [Pins(), _pp("1f1b", 4, 3, 3), _pp("zb1p", 8, 4, 2), _pp("v-half", 4, 1, 2, 2, 1)],
+        [{}, _pp("1f1b", 4, 3, 3), _pp("zb1p", 8, 4, 2), _pp("v-half", 4, 1, 2, 2, 1)],
     ),
     "Mixtral": (
         {"model_type": "mixtral", **WORKLOADS["small"].config, **_EXPERTS},
-        [Pins(), _pp("gpipe", 2, 2, 2), _pp("zbv", 4, 1, 1, 1, 1, recompute=True)],
+        [{}, _pp("gpipe", 2, 2, 2), _pp("zbv", 4, 1, 1, 1, 1, recompute=True)],
     ),
 }
 
 
 def measure(plans: list[Plan]) -> tuple[list[tuple[float, list[int]]], dict[tuple[int, int], Timing]]:
     """Each plan's median step and each rank's peak. The plans take turns with each other and with timing the blocks."""
-    peaks, pairs = [peak_bytes(plan) for plan in plans], sorted({(plan.tp, plan.microbatch_size) for plan in plans})
+    peaks, pairs = (
+        [peak_bytes(plan) for plan in plans],
+        sorted({(plan.parallel.tp, plan.microbatch_size) for plan in plans}),
+    )
     steps, seconds = [trainer(plan) for plan in plans], [[] for _ in plans]
     timings = []
     for timing in islice(timed_rounds(plans[0].job, pairs, 2), 1 + ROUNDS):
@@ -82,17 +86,18 @@ def measure(plans: list[Plan]) -> tuple[list[tuple[float, list[int]]], dict[tupl
 
 
 def _repriced(plan: Plan, model: ProfiledModel, cluster: Cluster, timing: Timing) -> float:
-    profile = with_timings(model.profile(plan.tp, plan.microbatch_size), timing)
-    grid = CostModel(cluster, plan.tp, plan.pp, plan.dp, plan.fsdp, plan.job.dtype, vocab_parallel=plan.vocab_parallel)
-    layout = Layout(StageCosts(profile, grid), plan.schedule, None, partition=plan.partition, recompute=plan.recompute)
-    return forecast(plan.job, layout, plan.microbatch_size, None, 0.0).step_seconds
+    profile = with_timings(model.profile(plan.parallel.tp, plan.microbatch_size), timing)
+    layout = Layout(StageCosts(profile, CostModel(cluster, plan.config)))
+    return forecast(plan.job, layout, plan.microbatch_size, 0.0).step_seconds
 
 
 def _label(plan: Plan) -> str:
-    axis = "tp=2" if plan.tp > 1 else "FSDP" if plan.fsdp else "dp=2" if plan.dp > 1 else None
+    axis = (
+        "tp=2" if plan.parallel.tp > 1 else "FSDP" if plan.parallel.fsdp else "dp=2" if plan.parallel.dp > 1 else None
+    )
     cut = axis or f"{plan.schedule.name} {','.join(map(str, plan.partition))}"
-    cut += ", vocabulary parallel" * plan.vocab_parallel
-    return f"{cut}, M={plan.schedule.microbatches}{', recomputed' if plan.recompute else ''}"
+    cut += ", vocabulary parallel" * plan.parallel.vocab_parallel
+    return f"{cut}, M={plan.schedule.microbatches}{', recomputed' if plan.config.memory.recompute else ''}"
 
 
 def main() -> None:
@@ -102,13 +107,13 @@ def main() -> None:
     for name, (config, layouts) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "config.json")).write_text(json.dumps(config))
-            job, cluster = Job(str(path), 2, LENGTH, BATCH, "fp32"), local_cluster(2, refresh=True)
+            job, cluster = Job.of(str(path), 2, LENGTH, BATCH, dtype="fp32"), local_cluster(2, refresh=True)
             model = ProfiledModel(job, cluster)
-            plans = [search(job, cluster, pins, model).plans[0] for pins in layouts]
+            plans = [search(job.with_options(**pins), cluster, model).plans[0] for pins in layouts]
             results, timings = launch(partial(measure, plans), 2)
         for plan, (seconds, peaks) in zip(plans, results, strict=True):
-            predicted = plan.peak_memory * (2 // plan.pp)
-            again = _repriced(plan, model, cluster, timings[plan.tp, plan.microbatch_size])
+            predicted = plan.peak_memory * (2 // plan.parallel.pp)
+            again = _repriced(plan, model, cluster, timings[plan.parallel.tp, plan.microbatch_size])
             time_errors.append((plan.step_seconds / seconds - 1, again / seconds - 1))
             memory_errors.append(max((guess / peak - 1 for guess, peak in zip(predicted, peaks, strict=True)), key=abs))
             cells = f"{seconds:.2f} s | " + " | ".join(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.costs.partition import even_partition
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.planning import ProfiledModel
 
@@ -53,7 +53,6 @@ class Run(NamedTuple):
     name: str
     job: Job
     cluster: Cluster
-    pins: Pins
     seconds: float
     fitted: bool
 
@@ -65,19 +64,26 @@ def gpt(name: str, folder: Path) -> Run:
     (path := folder / f"{hidden}.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     flops = 96 * batch * 2048 * blocks * hidden**2 * (1 + 2048 / (6 * hidden) + 51200 / (16 * blocks * hidden))  # eq. 3
     dp, schedule, cluster = gpus // tp // pp, "interleaved" if chunks > 1 else "1f1b", preset("a100")
-    pins = Pins(
-        tp, pp, dp, False, schedule, batch // dp // rows, chunks, even_partition(blocks, pp * chunks), True, slices=1
+    job = Job.of(str(path), gpus, 2048, batch, tp=tp, pp=pp, dp=dp, fsdp=False, recompute=True, slices=1)
+    job = job.with_options(
+        schedule=schedule,
+        microbatches=batch // dp // rows,
+        chunks=chunks,
+        partition=even_partition(blocks, pp * chunks),
     )
     cluster = replace(cluster, memory=10**15, between=replace(cluster.between, bandwidth=25e9))
-    return Run(name, Job(str(path), gpus, 2048, batch), cluster, pins, flops / (gpus * rate * 1e12), fitted)
+    return Run(name, job, cluster, flops / (gpus * rate * 1e12), fitted)
 
 
 def llama(name: str) -> Run:
     gpus, rate, fitted = LLAMA[name]
     flops = 2048 * 8192 * (6 * 403.7e9 + 12 * 126 * 16384 * 8192)
-    pins = Pins(8, 16, gpus // 128, True, "interleaved", 2048 * 128 // gpus, 8, (0, *[1] * 126, 0), False, slices=1)
+    job = Job.of("llama3-405b", gpus, 8192, 2048, tp=8, pp=16, dp=gpus // 128, fsdp=True, recompute=False, slices=1)
+    job = job.with_options(
+        schedule="interleaved", microbatches=2048 * 128 // gpus, chunks=8, partition=(0, *[1] * 126, 0)
+    )
     cluster = replace(preset("h100"), memory=10**15)
-    return Run(name, Job("llama3-405b", gpus, 8192, 2048), cluster, pins, flops / (gpus * rate * 1e12), fitted)
+    return Run(name, job, cluster, flops / (gpus * rate * 1e12), fitted)
 
 
 def qwen(name: str) -> Run:
@@ -85,13 +91,10 @@ def qwen(name: str) -> Run:
     dp, stages = 256 // tp // pp, pp * chunks
     blocks = list(even_partition(96, stages))  # the embedding and the head each take the place of a block
     blocks[0], blocks[-1] = blocks[0] - 1 - (stages == 1), blocks[-1] - 1 - (stages == 1)
-    pins = Pins(
-        tp, pp, dp, True, "interleaved" if pp > 1 else "1f1b", 2048 // dp // rows, chunks, tuple(blocks), sharded
-    )
-    pins = replace(pins, slices=1, ep=ep, sequence_parallel=True, reshard=sharded)
-    return Run(
-        name, Job("qwen3-235b-a22b", 256, 4096, 2048), replace(preset("h100"), memory=10**15), pins, seconds, False
-    )
+    job = Job.of("qwen3-235b-a22b", 256, 4096, 2048, tp=tp, pp=pp, dp=dp, ep=ep, fsdp=True, sequence_parallel=True)
+    job = job.with_options(schedule="interleaved" if pp > 1 else "1f1b", microbatches=2048 // dp // rows, chunks=chunks)
+    job = job.with_options(partition=tuple(blocks), slices=1, recompute=sharded, reshard=sharded)
+    return Run(name, job, replace(preset("h100"), memory=10**15), seconds, False)
 
 
 def runs(folder: Path) -> list[Run]:
@@ -99,7 +102,7 @@ def runs(folder: Path) -> list[Run]:
 
 
 def predict(run: Run, model: ProfiledModel | None = None) -> float:
-    return search(run.job, run.cluster, run.pins, model or ProfiledModel(run.job, run.cluster)).plans[0].step_seconds
+    return search(run.job, run.cluster, model or ProfiledModel(run.job, run.cluster)).plans[0].step_seconds
 
 
 def fit(chosen: list[Run], constant: str, values: list[float]) -> None:

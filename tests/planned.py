@@ -18,30 +18,19 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.state import TrainState
 from tests.live_bytes import LiveBytes, storages
 
-METHODS = ("ep", "sequence_parallel", "vocab_parallel", "slices", "quantize", "offload", "offload_optimizer", "reshard")
-
 
 def trainer(plan):
-    """A function that takes one whole training step."""
+    """A function that takes tensor whole training step."""
     return _start(plan)[0]
 
 
 def _start(plan):
     job = plan.job
-    pipe = Pipeline(
-        job.model,
-        *(plan.pp, plan.tp, plan.dp, plan.fsdp, plan.schedule),
-        partition=plan.partition,
-        recompute=plan.recompute,
-        dtype=DTYPES[job.dtype],
-        lora_rank=job.lora_rank,
-        microbatch_shape=(plan.microbatch_size, job.seq_len),
-        optimizer=job.optimizer,
-        **{name: getattr(plan, name) for name in METHODS},
-    )
-    options = TrainOptions(job.model, "", Path(), lr=1e-5, optimizer=job.optimizer)
+    settings = plan.config.override(dtype=DTYPES[job.dtype], compile=False, memory_limit=None, chunks=None).flat()
+    pipe = Pipeline(job.model, **settings | {"microbatch_shape": (plan.microbatch_size, job.seq_len)})
+    options = TrainOptions(job.model, "", Path(), lr=1e-5, optimizer=job.config.training.optimizer)
     optimizer = make_optimizer(pipe.named_parameters(), options, TrainState(1, 2))[0]
-    shape, generator = (job.batch_size // plan.dp, job.seq_len), torch.Generator().manual_seed(pipe.dp_rank)
+    shape, generator = (job.batch_size // plan.parallel.dp, job.seq_len), torch.Generator().manual_seed(pipe.dp_rank)
     ids = torch.randint(pipe.config.vocab_size, shape, generator=generator)
 
     return (
@@ -70,13 +59,13 @@ def peak_bytes(plan):
             live.leave_out(storage)
         return tensors
 
-    with (Resizable if plan.fsdp or plan.sequence_parallel else LiveBytes)() as live:
+    with (Resizable if plan.parallel.fsdp or plan.parallel.sequence_parallel else LiveBytes)() as live:
         step, pipe, optimizer = _start(plan)
         step()
         gc.collect()
-        to_host(pipe._engine.offloader.pool.free)
-        if plan.offload_optimizer:
-            to_host([one for weight, state in optimizer.state.items() for one in (weight, *state.values())])
+        to_host(pipe._engine.hooks.offloader.pool.free_pages)
+        if plan.config.memory.offload_optimizer:
+            to_host([tensor for weight, state in optimizer.state.items() for tensor in (weight, *state.values())])
         live.peak = 0
         with mock.patch.object(host_masters, "on_host", partial(_unseen, host_masters.cpu_copy)):
             step()

@@ -5,23 +5,22 @@ from unittest.mock import patch
 
 import fullpipe
 from fullpipe import building
+from fullpipe.config import ParallelConfig
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.options import PipelineOptions
 from tests.oracle import tiny
 
 
 def longest_rows():
-    options, mesh = (
-        {"model": tiny(blocks=2).config, "pp": 2, "schedule": "1f1b", "microbatches": 2},
-        Mesh(2, 1, 1, False),
-    )
+    options = {"model": tiny(blocks=2).config, "pp": 2, "schedule": "1f1b", "microbatches": 2}
+    mesh = Mesh(ParallelConfig(pp=2))
 
     def longest(wanted, room):
-        with patch.object(building, "capacity", lambda _: room * (1 + mesh.rank)):
+        with patch.object(building, "memory_per_rank", lambda _: room * (1 + mesh.rank)):
             return building.longest_row_that_fits(PipelineOptions(**options, microbatch_shape=(2, wanted)), mesh)
 
     def overflows(length, room):
-        with patch.object(building, "capacity", lambda _: room), warnings.catch_warnings(record=True) as caught:
+        with patch.object(building, "memory_per_rank", lambda _: room), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fullpipe.Pipeline(**options, microbatch_shape=(2, length))
         return any("will need about" in str(warning.message) for warning in caught)

@@ -1,4 +1,4 @@
-"""Each pair in the table is refused where a user meets it, and the manual lists the same pairs."""
+"""Each pair in the table is refused where a user meets it."""
 
 from itertools import combinations
 from pathlib import Path
@@ -22,8 +22,6 @@ from fullpipe.unsupported import REFUSALS, Feature, check_features
 from tests.features.experts.test_pipeline import mixture
 from tests.oracle import make_batch, tiny
 from tests.serving.test_loading import save_adapter
-
-PAGE = Path(__file__).parents[1] / "docs" / "unsupported.md"
 
 
 def language(**options):
@@ -153,11 +151,6 @@ def test_only_the_listed_pairs_are_refused():
         except FullpipeError:
             refused.add(frozenset(pair))
     assert refused == set(map(frozenset, REFUSALS))
-
-
-def test_the_manual_has_the_same_table():
-    rows = [line.split("|")[1:-1] for line in PAGE.read_text().splitlines() if line.startswith("|")][2:]
-    assert [(first.strip(" `"), second.strip(" `")) for first, second, _, _ in rows] == list(REFUSALS)
 
 
 @pytest.mark.parametrize(

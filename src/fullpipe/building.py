@@ -1,4 +1,4 @@
-"""From a model and `Pipeline`'s options to this rank's engine."""
+"""Builds a rank's engine from a model and `Pipeline`'s options."""
 
 import warnings
 from bisect import bisect_left
@@ -9,14 +9,13 @@ import torch
 from torch import nn
 
 from fullpipe.attention.choice import choose_attention
-from fullpipe.config import optimizer_features
+from fullpipe.config import PipelineConfig, optimizer_features
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.features.compiled import choose_backend
 from fullpipe.features.experts import placement as experts
-from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
 from fullpipe.features.recompute import has_gradient_checkpointing
@@ -42,9 +41,8 @@ from fullpipe.models.inspection.experts import find_expert_stacks
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.quantized.matrix import require_bitsandbytes
-from fullpipe.options import LoraSettings, PipelineOptions
+from fullpipe.options import PipelineOptions
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import StageCosts
 from fullpipe.profiling.estimate import (
     estimate_stage_costs,
     find_overflow,
@@ -55,6 +53,7 @@ from fullpipe.profiling.estimate import (
 from fullpipe.profiling.machine import memory_per_rank
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.formats import ClassifierFormat, batch_format_of
+from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.unsupported import Features, check_features
@@ -64,14 +63,16 @@ _ROUND_LENGTHS = [step << shift for shift in range(5, 23) for step in range(4, 8
 
 
 class BuiltPipeline(NamedTuple):
+    """A rank's engine, and what `Pipeline` needs to know about the model."""
+
     engine: Engine
-    features: Features
+    features: Features  # those of the config and of the model, for `check_features`
     flops_per_token: float
     model: object  # as it was given, but with its commit
 
 
 def build_engine(options: PipelineOptions) -> BuiltPipeline:
-    """All ranks call this together. No weight is read until they have agreed on the layout."""
+    """Builds this rank's engine. All ranks call this together, and read no weight until they agree on the layout."""
     watchdog.set_timeout(options.timeout)
     mesh = Mesh(options.config.parallel)
     options = pin_commit_on_all_ranks(options, mesh)
@@ -81,63 +82,53 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
         features: Features = {**options.features, "nn.Sequential": isinstance(options.model, nn.Sequential)}
         check_features(features)
         backend = choose_backend(options.compile, mesh.device)
-    meta_model, plan, layout, split = resolve_layout(options, mesh)
+    meta_model, plan, layout, vocab_plan = resolve_layout(options, mesh)
+    config = layout.config
     with mesh.sync_errors():
-        slicer, announce = _slicer(meta_model, options), mesh.rank == 0 and not options.inference
-        boundaries = slicer.finder if slicer else choose_attention(meta_model, announce)
+        slicer = _slicer(meta_model, config)
+        finder = slicer.finder if slicer else choose_attention(meta_model, mesh.rank == 0 and not options.inference)
         # Each repacked row has a length of its own, and graphs are fastest for one. It also hides tokens from routers.
-        if boundaries and (backend or options.router_bias_rate):
-            boundaries = replace(boundaries, repacks=False)
-            slicer = slicer and replace(slicer, finder=boundaries)
-        batch_format = batch_format_of(meta_model, boundaries, slicer)
-    flops = flops_per_token(meta_model, layout.prices, options.microbatch_shape)
+        if finder and (backend or options.router_bias_rate):
+            finder = replace(finder, repacks=False)
+            slicer = slicer and replace(slicer, finder=finder)
+        batch_format = batch_format_of(meta_model, finder, slicer)
+    flops = flops_per_token(meta_model, layout.stage_costs)
     if mesh.rank == 0:
         warn_of_overflow(layout)
         warn_of_idle_offload(layout)
-    tokens = frozenset(options.trainable_tokens or ())
-    settled = tokens, layout.partition, layout.schedule, boundaries, layout.prices.grid.reshard
-    dtypes, layouts = zip(*mesh.all_gather_object((meta_model.dtype, settled)), strict=True)
-    if len(set(dtypes)) > 1:
-        found = " and ".join(dict.fromkeys(map(str, dtypes)))
-        raise FullpipeError(f"the ranks would compute in {found}; give each the same dtype, one that all GPUs have.")
-    if len(set(layouts)) > 1:
-        raise FullpipeError("the ranks were given different models or options; build the same Pipeline on each.")
-    holders = meta_model.structure.weight_ranks(layout.partition, layout.schedule.placement)
-    with meta_model.loading_progress(name for name, ranks in holders.items() if mesh.pp_rank in ranks):
-        local_model, vocabulary, dispatcher = _load(meta_model, layout, plan, split, mesh, backend)
+    _check_ranks_agree(mesh, layout, finder)
+    ranks_of = meta_model.structure.weight_ranks(layout.partition, layout.schedule.placement)
+    with meta_model.loading_progress(name for name, ranks in ranks_of.items() if mesh.pp_rank in ranks):
+        local_model, hooks = _load(meta_model, layout, plan, vocab_plan, mesh, backend)
         if isinstance(batch_format, ClassifierFormat):
             batch_format = replace(batch_format, config=local_model.model.config)
-        stacks = {} if meta_model.sequential or options.inference else find_expert_stacks(meta_model.model)
-        rate = options.router_bias_rate or 0.0
-        load = ExpertLoad(mesh, local_model, stacks, _biases(meta_model, options), rate) if stacks else None
         is_object = isinstance(options.model, nn.Module)
-        engine = Engine(mesh, local_model, layout, batch_format, options.seed, is_object, vocabulary, dispatcher, load)
-    features = {**features, **_features_of(meta_model, options)}
-    return BuiltPipeline(engine, features, flops, options.model)
+        engine = Engine(mesh, local_model, layout, batch_format, options.seed, is_object, hooks)
+    return BuiltPipeline(engine, {**features, **_features_of(meta_model, options.config)}, flops, options.model)
 
 
 def resolve_layout(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan, Layout, VocabPlan | None]:
-    """How the model is split, cut and scheduled, and how its vocabulary is if it is spread. This reads no weight."""
-    room, device = _hardware(options, mesh)
+    """Inspects the model, and chooses how it is sharded, cut and scheduled. Collective; it reads no weight."""
+    capacity, device_name = _hardware(options.config, mesh)
     with mesh.sync_errors():
         meta_model, plan = _inspect(options, mesh)
-        return meta_model, plan, *_layout(meta_model, plan, mesh, options, room, device)
+        return meta_model, plan, *_layout(meta_model, plan, options.config, capacity, device_name)
 
 
 def longest_row_that_fits(options: PipelineOptions, mesh: Mesh) -> int | None:
-    """The longest row, up to the length in `options.microbatch_shape`, with which every rank is predicted to fit.
+    """Returns the longest row, up to the length in `microbatch_shape`, with which every rank is predicted to fit.
 
     It is None if not even a short row fits. All ranks call this together and get the same answer. No weight is read.
     """
     assert options.microbatch_shape is not None
     rows, wanted = options.microbatch_shape
-    room, device = _hardware(options, mesh)
+    capacity, device_name = _hardware(options.config, mesh)
     with mesh.sync_errors():
         meta_model, plan = _inspect(options, mesh)
 
         def overflows(length: int) -> bool:
-            shaped = replace(options, microbatch_shape=(rows, length))
-            return find_overflow(_layout(meta_model, plan, mesh, shaped, room, device)[0]) is not None
+            config = options.config.override(microbatch_shape=(rows, length))
+            return find_overflow(_layout(meta_model, plan, config, capacity, device_name)[0]) is not None
 
         longest = wanted
         if overflows(wanted):
@@ -147,59 +138,77 @@ def longest_row_that_fits(options: PipelineOptions, mesh: Mesh) -> int | None:
     return min(mesh.all_gather_object(longest)) or None
 
 
-def _hardware(options: PipelineOptions, mesh: Mesh) -> tuple[int, str]:
-    """The least memory that any rank has, and the name of the preset by which a GPU is priced. Collective."""
-    room = min(mesh.all_gather_object(memory_per_rank(mesh.local_size)))
-    # Which activations can travel depends on how fast the card computes beside its link to the host.
-    card = (
-        preset_for(torch.cuda.get_device_name(mesh.device)) if options.offload and torch.cuda.is_available() else None
-    )
-    return room, mesh.all_gather_object(card)[0] or DEFAULT_DEVICE
+def _check_ranks_agree(mesh: Mesh, layout: Layout, document_finder: object) -> None:
+    """Raises FullpipeError on all ranks unless they have resolved the same dtype, layout and attention."""
+    config = layout.config
+    tokens = frozenset(config.lora.trainable_tokens or ())
+    resolved = tokens, layout.partition, layout.schedule, document_finder, config.parallel.reshard
+    dtypes, layouts = zip(*mesh.all_gather_object((config.model.dtype, resolved)), strict=True)
+    if len(set(dtypes)) > 1:
+        found = " and ".join(dict.fromkeys(map(str, dtypes)))
+        raise FullpipeError(f"the ranks would compute in {found}; give each the same dtype, one that all GPUs have.")
+    if len(set(layouts)) > 1:
+        raise FullpipeError("the ranks were given different models or options; build the same Pipeline on each.")
+
+
+def _hardware(config: PipelineConfig, mesh: Mesh) -> tuple[int, str]:
+    """Returns the least memory that any rank has, and the name of the GPU preset for the cost model. Collective."""
+    capacity = min(mesh.all_gather_object(memory_per_rank(mesh.local_size)))
+    name = None
+    # Which activations can be offloaded depends on how fast the card computes beside its link to the host.
+    if config.memory.offload and torch.cuda.is_available():
+        name = preset_for(torch.cuda.get_device_name(mesh.device))
+    return capacity, mesh.all_gather_object(name)[0] or DEFAULT_DEVICE
 
 
 def _inspect(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan]:
-    """The model without its weights, and how it is split within a stage. Refuses a model that the options rule out."""
+    """Returns the model without weights, and its sharding within a stage. Refuses a model that the options rule out."""
     if options.attention.lower() == "flex_attention" and mesh.device.type == "cpu" and not options.inference:
         raise FullpipeError("attention='flex_attention' has no backward pass on a CPU; use 'auto'.")
-    check_features({**options.features, "a classifier": options.num_labels is not None})
-    meta_model = _meta_model(options, mesh.device)
-    check_features(_features_of(meta_model, options))
+    config, dtype = options.config, options.dtype
+    check_features({**config.features, "a classifier": options.num_labels is not None})
+    if dtype is None and not isinstance(options.model, nn.Module):  # a model object keeps the dtypes that it has
+        dtype = choose_dtype(None, mesh.device)
+    meta_model = MetaModel(options.model, dtype, config=config)
+    check_features(_features_of(meta_model, config))
     if meta_model.quantize:
-        _check_quantized(meta_model, options, announce=mesh.rank == 0)
+        _check_quantized(meta_model, config, announce=mesh.rank == 0)
     check_attention_runs(meta_model.model, mesh.device)
-    if not _slicer(meta_model, options):
+    if not _slicer(meta_model, config):
         choose_attention(meta_model)
-    plan = with_expert_parallel(plan_tensor_parallel(meta_model.model, mesh.tp), meta_model.model, options.ep)
+    plan = with_expert_parallel(plan_tensor_parallel(meta_model.model, mesh.tp), meta_model.model, mesh.ep)
     if options.sequence_parallel:
         plan = with_sequence_parallel(plan, meta_model.model, meta_model.structure.blocks_name)
-    _biases(meta_model, options)
+    _router_biases(meta_model, config.normalized())
     if mesh.fsdp:
         check_shardable(meta_model.model)
     return meta_model, plan
 
 
-def _features_of(meta_model: MetaModel, options: PipelineOptions) -> Features:
+def _features_of(meta_model: MetaModel, config: PipelineConfig) -> Features:
+    """Returns the config's features, with those that only the model can tell."""
     model = meta_model.model
     return {
-        **options.features,
-        **optimizer_features(options.optimizer, is_peft(model) and not trains_embeddings_or_experts(model)),
+        **config.features,
+        **optimizer_features(config.training.optimizer, is_peft(model) and not trains_embeddings_or_experts(model)),
         "a classifier": is_classifier(model),
         "quantize": meta_model.quantize,
         "an adapter": is_peft(model),
     }
 
 
-def _biases(meta_model: MetaModel, options: PipelineOptions) -> dict[str, str]:
-    biases = (
-        find_router_biases(find_expert_stacks(meta_model.model), meta_model.state) if options.router_bias_rate else {}
-    )
-    if options.features["fsdp"] and any(isinstance(meta_model.state[name], nn.Parameter) for name in biases.values()):
+def _router_biases(meta_model: MetaModel, config: PipelineConfig) -> dict[str, str]:
+    """Returns the names of the biases that `router_bias_rate` moves. Raises FullpipeError if it cannot move them."""
+    if not config.training.router_bias_rate:
+        return {}
+    biases = find_router_biases(find_expert_stacks(meta_model.model), meta_model.state)
+    if config.parallel.fsdp and any(isinstance(meta_model.state[name], nn.Parameter) for name in biases.values()):
         raise FullpipeError("this model's routers hold their biases as parameters, which FSDP shards; use fsdp=False.")
     return biases
 
 
-def _check_quantized(meta_model: MetaModel, options: PipelineOptions, announce: bool) -> None:
-    if options.quantize == "none":
+def _check_quantized(meta_model: MetaModel, config: PipelineConfig, announce: bool) -> None:
+    if config.model.quantize == "none":
         raise FullpipeError("quantize='none' was given for a model that is stored in 4 bits; use its 16-bit release.")
     require_bitsandbytes("a model in 4 bits")
     experts = sum(weight.numel() for weight in meta_model.state.values() if weight.ndim == 3)
@@ -211,94 +220,64 @@ def _check_quantized(meta_model: MetaModel, options: PipelineOptions, announce: 
         )
 
 
-def _slicer(meta_model: MetaModel, options: PipelineOptions) -> Slicer | None:
-    return choose_slicer(meta_model, options.slices, bool(options.compile)) if options.slices > 1 else None
-
-
-def compute_dtype(options: PipelineOptions, device: torch.device) -> torch.dtype | None:
-    """The type that a pipeline computes in. None leaves the weights of a model object in the types that they have."""
-    if options.dtype is not None or isinstance(options.model, nn.Module):
-        return options.dtype
-    return choose_dtype(None, device)
-
-
-def _meta_model(options: PipelineOptions, device: torch.device) -> MetaModel:
-    return MetaModel(
-        options.model,
-        compute_dtype(options, device),
-        options.loss_fn,
-        options.balance_loss,
-        options.lora_rank,
-        options.seed,
-        options.inference,
-        options.resize_embeddings,
-        attention=options.attention,
-        labels=options.num_labels,
-        quantize=options.quantize == "nf4",
-        lora=LoraSettings.of(options),
-        trainable_tokens=options.trainable_tokens or (),
-    )
+def _slicer(meta_model: MetaModel, config: PipelineConfig) -> Slicer | None:
+    slices = config.schedule.slices
+    return choose_slicer(meta_model, slices, bool(config.model.compile)) if slices > 1 else None
 
 
 def _layout(
-    meta_model: MetaModel, plan: ShardingPlan, mesh: Mesh, options: PipelineOptions, room: int, device: str
+    meta_model: MetaModel, plan: ShardingPlan, config: PipelineConfig, capacity: int, device_name: str
 ) -> tuple[Layout, VocabPlan | None]:
-    stale, shape = bool(options.features["pipedream-2bw"]), options.microbatch_shape
-    data = options.labelled_share, options.document_length
-    method = bool(options.compile), options.slices
-    memory = {name: bool(getattr(options, name)) for name in ("offload", "offload_optimizer")}
-    memory |= {"reshard": bool(options.reshard) and mesh.fsdp}
-    grid = mesh.pp, mesh.dp, mesh.fsdp
-    prices = estimate_stage_costs(
-        meta_model, plan, *grid, shape, stale, *data, *method, device, optimizer=options.optimizer, **memory
+    """Resolves the config for this model, on ranks with `capacity` bytes each."""
+    model = meta_model.model
+    filled = config.normalized().override(
+        dtype=meta_model.dtype,
+        quantize="nf4" if meta_model.quantize else None,
+        num_labels=model.config.num_labels if is_classifier(model) else None,
+        recompute=config.memory.recompute or has_gradient_checkpointing(model),
+        vocab_parallel=False,
     )
+    if config.model.inference and config.schedule.schedule == "auto":
+        filled = filled.override(schedule="1f1b")  # decoding needs one stage on each rank
+    stage_costs = estimate_stage_costs(meta_model, plan, filled, device_name)
 
-    def priced_by(prices: StageCosts) -> Layout:
-        layout = Layout(
-            prices,
-            "1f1b" if options.inference and options.schedule == "auto" else options.schedule,  # decoding needs a line
-            options.microbatches,
-            options.chunks,
-            options.partition,
-            options.memory_limit,
-            options.recompute or has_gradient_checkpointing(meta_model.model),
-            room,
-        )
+    def build_layout(vocab_parallel: bool) -> Layout:
+        layout = Layout(stage_costs.override(vocab_parallel=True) if vocab_parallel else stage_costs, capacity=capacity)
         meta_model.structure.check_cuts(layout.partition)
-        layout.config = options.config.normalized().override(
-            schedule=layout.schedule,
-            microbatches=layout.schedule.microbatches,
-            chunks=layout.schedule.chunks,
-            partition=layout.partition,
-            recompute=layout.recompute_counts,
-            vocab_parallel=prices.grid.vocab_parallel,
-            dtype=meta_model.dtype,
-            quantize="nf4" if meta_model.quantize else None,
-            num_labels=meta_model.model.config.num_labels if is_classifier(meta_model.model) else None,
-        )
         return layout
 
-    return choose_layout(priced_by, prices, meta_model, options, _features_of(meta_model, options))
+    return choose_layout(build_layout, meta_model, config, _features_of(meta_model, config))
 
 
 def _load(
-    meta_model: MetaModel, layout: Layout, plan: ShardingPlan, split: VocabPlan | None, mesh: Mesh, backend: str | None
-) -> tuple[LocalModel, VocabParallel | None, Dispatcher | None]:
-    private, spread = mesh.tp > 1 or mesh.fsdp or mesh.ep > 1, split.layers.weights if split else frozenset()
-    if split:  # the head's features get whole gradients, so an adapter's A does too
-        plan = replace(
-            plan, partial_grads=frozenset(n for n in plan.partial_grads if not n.startswith(f"{split.layers.head}."))
-        )
+    meta_model: MetaModel,
+    layout: Layout,
+    plan: ShardingPlan,
+    vocab_plan: VocabPlan | None,
+    mesh: Mesh,
+    backend: str | None,
+) -> tuple[LocalModel, FeatureHooks]:
+    """Loads this rank's weights, and installs tensor, expert and vocabulary parallelism."""
+    config = layout.config
+    private, spread = mesh.tp > 1 or mesh.fsdp or mesh.ep > 1, vocab_plan.layers.weights if vocab_plan else frozenset()
+    if vocab_plan:  # the head's features get whole gradients, so an adapter's A does too
+        in_head = {name for name in plan.partial_grads if name.startswith(f"{vocab_plan.layers.head}.")}
+        plan = replace(plan, partial_grads=plan.partial_grads - in_head)
     with mesh.sync_errors():
         local_model = LocalModel(
             meta_model, layout, mesh.pp_rank, mesh.device, plan, mesh.tp_rank, private, backend, spread, mesh.ep_rank
         )
-        if split and (rows := find_head_rows(local_model.model.get_submodule(split.layers.head))):
-            rows.frozen_rows = meta_model.read_token_rows(split.layers.matrices[0], rows.tokens).to(mesh.device)
+        if vocab_plan and (rows := find_head_rows(local_model.model.get_submodule(vocab_plan.layers.head))):
+            rows.frozen_rows = meta_model.read_token_rows(vocab_plan.layers.matrices[0], rows.tokens).to(mesh.device)
     group = TensorParallelGroup(mesh.submesh("tp")) if mesh.tp > 1 else None
     if group and (sequence := layers.install(local_model.model, plan, group, local_model.state.keys() - spread)):
         for cut in local_model.cuts.values():
             cast(LanguageModelCut, cut).sequence_parallel = sequence
-    dispatcher = experts.install(local_model, mesh, group, layout.recomputed)
-    shifts = meta_model.structure.shifts_labels
-    return local_model, VocabParallel(local_model, split, mesh.pp_rank, group, shifts) if split else None, dispatcher
+    dispatcher = experts.install(local_model, mesh, group, config.recomputed_blocks)
+    vocabulary = expert_load = None
+    if vocab_plan:
+        vocabulary = VocabParallel(local_model, vocab_plan, mesh.pp_rank, group, meta_model.structure.shifts_labels)
+    if not (meta_model.sequential or config.model.inference) and (stacks := find_expert_stacks(meta_model.model)):
+        rate = config.training.router_bias_rate or 0.0
+        expert_load = ExpertLoad(mesh, local_model, stacks, _router_biases(meta_model, config), rate)
+    return local_model, FeatureHooks(local_model, layout.schedule, mesh.device, vocabulary, dispatcher, expert_load)

@@ -408,6 +408,10 @@ class PipelineConfig:
         sections = {section: replace(getattr(self, section), **values) for section, values in changes.items()}
         return replace(self, **sections)
 
+    def get(self, name: str) -> Any:
+        """Returns the value of the option with this flat name."""
+        return getattr(getattr(self, SECTION_OF[name]), name)
+
     def flat(self) -> dict[str, Any]:
         """Returns the value of every option by its flat name."""
         return {name: value for section in vars(self).values() for name, value in vars(section).items()}
@@ -431,9 +435,8 @@ class PipelineConfig:
         partition, counts = self.schedule.partition, self.memory.recompute
         assert partition is not None and isinstance(counts, tuple)
         starts = accumulate(partition, initial=0)
-        return frozenset(
-            start + offset for start, count in zip(starts, counts, strict=False) for offset in range(count)
-        )
+        spans = zip(starts, map(min, counts, partition), strict=False)
+        return frozenset(block for start, count in spans for block in range(start, start + count))
 
     @property
     def features(self) -> Features:

@@ -123,8 +123,8 @@ def test_a_limit_on_the_address_space_changes_no_plan():
 )
 def test_a_few_blocks_give_the_profile_of_all(tmp_path, model_type, fields, lora_rank):
     tiny(model_type, 8, **fields).config.save_pretrained(tmp_path)
-    short, whole = (ProfiledModel(Job(str(tmp_path), 2, 16, 2, lora_rank=lora_rank), preset("h100")) for _ in "ab")
-    whole._stand_in = ShortModel.whole(whole._meta_model)
-    assert short._stand_in.model.structure.blocks < 4
+    short, whole = (ProfiledModel(Job.of(str(tmp_path), 2, 16, 2, lora_rank=lora_rank), preset("h100")) for _ in "ab")
+    whole._short = ShortModel.whole(whole._meta_model)
+    assert short._short.model.structure.blocks < 4
     found, wanted = (vars(model.profile(2, 2)) for model in (short, whole))
     assert found | {"weights": sorted(found["weights"])} == wanted | {"weights": sorted(wanted["weights"])}

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fullpipe.cli import app
 from fullpipe.costs.hardware.devices import preset
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.planner.plan_file import read_plan
 from tests.planner.plans import answer_for
 
@@ -36,7 +36,7 @@ def plan(flags):
 def test_defaults_and_json_when_nothing_fits(asked):
     result = plan("--json")
     assert result.exit_code == 0 and json.loads(result.stdout)["fits"] is False
-    assert asked == [(Job("llama3-8b", 8, 512, 8, "bf16"), preset("h100"), Pins(), [])]
+    assert asked == [(Job.of("llama3-8b", 8, 512, 8), preset("h100"), [])]
 
 
 @pytest.mark.parametrize(("flags", "gpus"), [("--pp 2 --tp 2", 4), ("--tp 2", 8), ("--tp 8 --dp 4", 32)])
@@ -47,9 +47,9 @@ def test_pins_give_the_number_of_gpus(asked, flags, gpus):
 
 def test_flags_reach_the_planner(asked):
     plan("--json --no-fsdp --no-recompute --balance memory --compare 1,2 --compare 2,1 --device A100 --memory 1GiB")
-    ((_, cluster, pins, cuts),) = asked
+    ((job, cluster, cuts),) = asked
     assert (cluster.name, cluster.memory, cuts) == ("a100", 2**30, [(1, 2), (2, 1)])
-    assert pins == Pins(fsdp=False, recompute=False, balance="memory")
+    assert job == Job.of("llama3-8b", 8, 512, 8, fsdp=False, recompute=False, balance="memory")
 
 
 def test_local_is_measured(asked, monkeypatch):

@@ -9,10 +9,10 @@ from fullpipe.costs.hardware.cluster import Link
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner import plan_file
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import make_plan
 
-LINE = Pins(1, 4, 1, schedule="1f1b", microbatches=16, recompute=False)
+LINE = {"tp": 1, "pp": 4, "dp": 1, "schedule": "1f1b", "microbatches": 16, "recompute": False}
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def plan(tmp_path):
         config = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8}
         (path := tmp_path / f"{vocabulary}.json").write_text(json.dumps(config | {"vocab_size": vocabulary}))
         cluster = preset(cluster) if isinstance(cluster, str) else cluster
-        return make_plan(Job(str(path), 4, 2048, 16, **dict(data)), cluster, replace(LINE, **pins))
+        return make_plan(Job.of(str(path), 4, 2048, 16, **dict(data), **LINE | pins), cluster)
 
     return make
 
@@ -29,7 +29,7 @@ def plan(tmp_path):
 def test_a_large_head_is_spread_and_the_plan_file_keeps_that(plan, tmp_path):
     answer, whole = plan(), plan(vocab_parallel=False).plans[0]
     spread = answer.plans[0]
-    assert spread.vocab_parallel and spread.step_seconds < 0.8 * whole.step_seconds
+    assert spread.parallel.vocab_parallel and spread.step_seconds < 0.8 * whole.step_seconds
     assert max(spread.peak_memory) < max(whole.peak_memory)
     assert "--vocab-parallel" in plan_file.launch_command(spread, answer.cluster, None)
     (path := tmp_path / "plan.json").write_text(plan_file.dumps(answer))
@@ -38,7 +38,7 @@ def test_a_large_head_is_spread_and_the_plan_file_keeps_that(plan, tmp_path):
 
 
 def test_a_small_head_is_not(plan):
-    assert not plan(vocabulary=256).plans[0].vocab_parallel
+    assert not plan(vocabulary=256).plans[0].parallel.vocab_parallel
 
 
 def test_fused_kernels_are_priced_only_with_compile(plan):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
@@ -30,7 +31,14 @@ def prices(blocks, head, pp, bonds=()):
     ends = Segment(), Segment(PassWork(seconds=3 * head), forward_peak=20 * head)
     plain, again = ((ends[0], *(block(cost, again) for cost in blocks), ends[1]) for again in (0, 1))
     weights = tuple(WeightGroup((owner,), size, size, 0, size) for owner, size in enumerate([8, *[4] * len(blocks), 8]))
-    return StageCosts(Profile(plain, again, Segment(), weights, 0, bonds), CostModel(CLUSTER, pp=pp), hop=0.5)
+    return StageCosts(
+        Profile(plain, again, Segment(), weights, 0, bonds), CostModel(CLUSTER, PipelineConfig.of(pp=pp)), 0.5
+    )
+
+
+def layout_of(priced, schedule, microbatches, partition=None, recompute=False, **search):
+    options = {"schedule": schedule, "microbatches": microbatches, "partition": partition, "recompute": recompute}
+    return Layout(priced.override(**options), **search)
 
 
 def outcome(layout):
@@ -40,7 +48,7 @@ def outcome(layout):
 def every_outcome(priced, layout):
     stages, blocks = len(layout.partition), priced.blocks
     partitions = (p for p in product(range(blocks + 1), repeat=stages) if sum(p) == blocks)
-    return [outcome(Layout(priced, layout.schedule, None, partition=p)) for p in partitions]
+    return [outcome(layout_of(priced, layout.schedule, None, partition=p)) for p in partitions]
 
 
 CASES = given(
@@ -55,11 +63,11 @@ CASES = given(
 @CASES
 def test_the_fastest_partition_that_fits_and_the_lowest_peak_are_those_of_brute_force(blocks, head, kind, tightness):
     priced = prices(blocks, head, kind[1])
-    lowest = Layout(priced, kind[0], 4, goal="memory")
+    lowest = layout_of(priced, kind[0], 4, goal="memory")
     every = every_outcome(priced, lowest)
     assert outcome(lowest)[0] == min(every)[0]
     capacity = min(every)[0] + tightness * (max(every)[0] - min(every)[0])
-    peak, seconds = outcome(Layout(priced, kind[0], 4, capacity=capacity))
+    peak, seconds = outcome(layout_of(priced, kind[0], 4, capacity=capacity))
     assert peak <= capacity
     assert seconds == pytest.approx(min(seconds for peak, seconds in every if peak <= capacity))
 
@@ -68,24 +76,24 @@ def test_the_fastest_partition_that_fits_and_the_lowest_peak_are_those_of_brute_
 @CASES
 def test_moving_blocks_comes_close_to_brute_force(blocks, head, kind, _):
     priced = prices(blocks * 2, head, kind[1])
-    best = outcome(Layout(priced, kind[0], 4))[1]
+    best = outcome(layout_of(priced, kind[0], 4))[1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuts, "_ALL_UP_TO", 0)
-        assert best <= outcome(Layout(priced, kind[0], 4))[1] <= 1.05 * best
+        assert best <= outcome(layout_of(priced, kind[0], 4))[1] <= 1.05 * best
 
 
 def test_a_heavy_head_gets_a_stage_of_its_own():
-    assert Layout(prices([1] * 6, 3, 3), "1f1b", 16).partition == (3, 3, 0)
+    assert layout_of(prices([1] * 6, 3, 3), "1f1b", 16).partition == (3, 3, 0)
 
 
 def test_bonded_segments_stay_together():
-    assert Layout(prices([1] * 6, 0, 2, bonds=((2, 3),)), "1f1b", 8, goal="memory").partition == (3, 3)
-    assert Layout(prices([1] * 6, 0, 2), "1f1b", 8, goal="memory").partition == (2, 4)
+    assert layout_of(prices([1] * 6, 0, 2, bonds=((2, 3),)), "1f1b", 8, goal="memory").partition == (3, 3)
+    assert layout_of(prices([1] * 6, 0, 2), "1f1b", 8, goal="memory").partition == (2, 4)
 
 
 def test_as_few_blocks_are_recomputed_as_fit():
     priced = prices([2] * 8, 0, 2)
-    roomy = outcome(Layout(priced, "1f1b", 4, partition=(4, 4)))[0]
-    layout = Layout(priced, "1f1b", 4, partition=(4, 4), recompute=None, capacity=roomy - 50)
+    roomy = outcome(layout_of(priced, "1f1b", 4, partition=(4, 4)))[0]
+    layout = layout_of(priced, "1f1b", 4, partition=(4, 4), choose_recompute=True, capacity=roomy - 50)
     assert layout.recompute_counts == (2, 0) and outcome(layout)[0] <= roomy - 50
-    assert outcome(Layout(priced, "1f1b", 4, partition=(4, 4), recompute=(1, 0)))[0] > roomy - 50
+    assert outcome(layout_of(priced, "1f1b", 4, partition=(4, 4), recompute=(1, 0)))[0] > roomy - 50

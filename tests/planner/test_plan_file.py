@@ -1,6 +1,5 @@
 import json
 import shlex
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from fullpipe.declaring import Option
 from fullpipe.errors import FullpipeError
 from fullpipe.options import options_used_by
-from fullpipe.planner.plan import Job, Pins
 from fullpipe.planner.plan_file import dumps, launch_command, read_plan, to_json
 from tests.planner.plans import answer_for
 
@@ -28,18 +26,15 @@ def test_a_file_keeps_the_exact_order(tmp_path, encoding):
     saved, plan = read_plan(tmp_path / "plan.json"), answer.plans[0]
     assert (saved.job, saved.schedule, saved.fits) == (plan.job, plan.schedule, plan.fits)
     for name in ("partition", "recompute", "chunks"):
-        assert saved.pinned[name] == getattr(plan, name)
-
-
-def test_the_planner_has_a_field_for_each_of_its_options():
-    assert options_used_by("plan").keys() <= {field.name for field in (*fields(Job), *fields(Pins))}
+        assert saved.pinned[name] == plan.config.get(name)
 
 
 def test_a_file_may_be_older_than_an_option(tmp_path, monkeypatch):
     content, path = json.loads(dumps(answer_for())), tmp_path / "plan.json"
     options = options_used_by("plan file") | {"newer": Option("", kind=int, default=1)}
     monkeypatch.setattr(
-        "fullpipe.planner.plan_file.used_by", lambda use: options if use == "plan file" else options_used_by(use)
+        "fullpipe.planner.plan_file.options_used_by",
+        lambda use: options if use == "plan file" else options_used_by(use),
     )
 
     def read(**keys):

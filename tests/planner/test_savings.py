@@ -13,11 +13,11 @@ from fullpipe.cli.planned import train_options
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner import plan_file
-from fullpipe.planner.plan import Job, Memory, Pins
+from fullpipe.planner.plan import Job, Memory
 from fullpipe.planner.search.answer import search
 from fullpipe.planner.search.searcher import preferred_plan
 from fullpipe.profiling.planning import ProfiledModel
-from fullpipe.report import plan_text as plan_words
+from fullpipe.report import plan_text
 
 CARD = preset("rtx4090")
 QUICK = {"schedule": "1f1b", "vocab_parallel": False, "tp": 1}
@@ -28,19 +28,19 @@ def ask(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 12, "num_attention_heads": 12}
     LlamaConfig(vocab_size=1000, **sizes).save_pretrained(folder)
-    described = ProfiledModel(job := Job(str(folder), 4, 256, 8), CARD)
+    described = ProfiledModel(job := Job.of(str(folder), 4, 256, 8), CARD)
 
     @cache
     def answer(gigabytes, lora_rank=None, optimizer="adamw", host=10**12, **pins):
-        own = replace(job, lora_rank=lora_rank, optimizer=optimizer)
+        own = job.with_options(lora_rank=lora_rank, optimizer=optimizer, **QUICK | pins)
         cluster = replace(CARD, memory=int(gigabytes * 1e9), host_memory=host)
-        return search(own, cluster, Pins(**QUICK | pins), described.variant(own, False))
+        return search(own, cluster, described.variant(own, False))
 
     return answer
 
 
 def savings(plan):
-    return {name for name in ("quantize", "offload", "offload_optimizer", "reshard") if getattr(plan, name)}
+    return {name for name in ("quantize", "offload", "offload_optimizer", "reshard") if plan.config.get(name)}
 
 
 def test_nothing_is_saved_where_there_is_room(ask):
@@ -61,7 +61,7 @@ def test_the_optimizer_moves_to_a_host_that_has_room(ask):
 
 def test_4_bits_come_last_and_are_announced(ask, tmp_path):
     answer = ask(0.16, 8)
-    assert answer.plans[0].fits and "--quantize nf4" in " ".join(plan_words.notes(answer))
+    assert answer.plans[0].fits and "--quantize nf4" in " ".join(plan_text.notes(answer))
     (tmp_path / "plan.json").write_text(plan_file.dumps(answer))
     assert train_options(tmp_path / "plan.json", data=("d",), out=tmp_path).quantize == "nf4"
     assert not ask(0.16, 8, quantize="nf4").chose_quantize
@@ -81,12 +81,12 @@ def test_when_nothing_fits_the_smallest_change_is_named(ask, gigabytes, given, f
     answer = ask(gigabytes, **given)
     assert not answer.plans[0].fits and answer.change.plan.fits
     assert (answer.change.flags, answer.change.dropped) == (flags, dropped)
-    assert all(words in " ".join(plan_words.overflow(answer)) for words in (*flags, *dropped))
+    assert all(words in " ".join(plan_text.overflow(answer)) for words in (*flags, *dropped))
 
 
 def test_more_gpus_are_advised_with_the_pins_that_they_drop(ask):
     answer = ask(1, host=0, pp=4)
-    assert answer.fewest_drops == ("--pp 4",) and "drops your --pp 4" in plan_words.overflow(answer)[-1]
+    assert answer.fewest_drops == ("--pp 4",) and "drops your --pp 4" in plan_text.overflow(answer)[-1]
 
 
 @pytest.mark.parametrize("given", [{"lora_rank": 8, "quantize": "nf4"}, {"optimizer": "muon"}], ids=str)

@@ -10,10 +10,9 @@ from transformers import AutoConfig, MambaConfig
 
 import fullpipe
 from benchmarks import published
-from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling import local
 from fullpipe.profiling.decoding import SAMPLING_BYTES
@@ -26,19 +25,21 @@ H100 = preset("h100")
 
 @cache
 def llama_8b():
-    return ProfiledModel(Job("llama3-8b", 8, 4096, 32), H100)
+    return ProfiledModel(Job.of("llama3-8b", 8, 4096, 32), H100)
 
 
 def answer(gpus, cluster=H100, **pins):
-    return search(Job("llama3-8b", gpus, 4096, 32), cluster, Pins(**pins), llama_8b())
+    return search(Job.of("llama3-8b", gpus, 4096, 32, **pins), cluster, llama_8b())
 
 
 def test_plans_fit_are_ranked_and_keep_to_their_pins():
     plans = answer(16, tp=1).plans
-    assert len(plans) > 1 and all(plan.fits and plan.tp * plan.pp * plan.dp == 16 for plan in plans)
+    assert len(plans) > 1 and all(
+        plan.fits and plan.parallel.tp * plan.parallel.pp * plan.parallel.dp == 16 for plan in plans
+    )
     assert [plan.step_seconds for plan in plans] == sorted(plan.step_seconds for plan in plans)
     pinned = answer(16, tp=1, pp=4, schedule="1f1b", microbatches=8, partition=(8, 8, 9, 7)).plans[0]
-    assert (pinned.dp, pinned.schedule.name, pinned.partition) == (4, "1f1b", (8, 8, 9, 7))
+    assert (pinned.parallel.dp, pinned.schedule.name, pinned.partition) == (4, "1f1b", (8, 8, 9, 7))
     assert pinned.step_seconds >= plans[0].step_seconds and pinned.boundary_bytes == 4096 * 4096 * 2
 
 
@@ -65,13 +66,9 @@ def test_refusals(pins, words):
 
 
 def test_an_even_split_of_llama_70b_overflows_at_its_ends():
-    job, pins = Job("llama3-70b", 4, 1024, 8, lora_rank=8), Pins(1, 4, schedule="1f1b", microbatches=8, recompute=True)
-    found = make_plan(
-        job,
-        replace(H100, memory=37 * 10**9),
-        replace(pins, balance="memory", quantize="none", offload=False),
-        [(18, 22, 22, 18)],
-    )
+    pins = {"tp": 1, "pp": 4, "schedule": "1f1b", "microbatches": 8, "recompute": True, "quantize": "none"}
+    job = Job.of("llama3-70b", 4, 1024, 8, lora_rank=8, balance="memory", offload=False, **pins)
+    found = make_plan(job, replace(H100, memory=37 * 10**9), [(18, 22, 22, 18)])
     plan = found.other_partitions.get("even", found.plans[0])
     even, weights = plan.peak_memory, [rank.weights for rank in plan.memory]
     assert [peak > plan.capacity for peak in even] == [True, False, False, True]
@@ -95,16 +92,16 @@ def test_a_published_run_of_a_mixture_is_predicted_within_15_percent():
 def test_experts_are_spread_where_their_weights_outweigh_their_tokens(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_local_experts": 16}
     AutoConfig.for_model("mixtral", num_hidden_layers=2, vocab_size=1000, **sizes).save_pretrained(tmp_path)
-    job, pins = Job(str(tmp_path), 4, 256, 8), Pins(1, 1, fsdp=False)
-    spread, whole = (make_plan(job, H100, replace(pins, ep=ep)).plans[0] for ep in (None, 1))
+    job = Job.of(str(tmp_path), 4, 256, 8, tp=1, pp=1, fsdp=False, schedule="1f1b", microbatches=2)
+    spread, whole = (make_plan(job.with_options(ep=ep), H100).plans[0] for ep in (None, 1))
     assert (
-        spread.ep == 4
+        spread.parallel.ep == 4
         and spread.time["expert-parallel traffic"] > 0
         and spread.traffic["dp"] < whole.traffic["dp"] / 20
     )
     assert spread.memory[0].optimizer == pytest.approx(whole.memory[0].optimizer / 4, rel=0.1)
     with pytest.raises(FullpipeError, match="--ep 3 does not divide"):
-        make_plan(job, H100, Pins(ep=3))
+        make_plan(job.with_options(ep=3), H100)
 
 
 def peaks(plan):
@@ -113,39 +110,39 @@ def peaks(plan):
 
 def test_predicted_memory_counts_the_bucket_in_which_replicas_sum(ranks, tmp_path):
     tiny(blocks=2, hidden_size=128, intermediate_size=512).config.save_pretrained(tmp_path)
-    plan = make_plan(Job(str(tmp_path), 2, 8, 2, "fp32"), H100, Pins(1, 1, fsdp=False)).plans[0]
+    plan = make_plan(Job.of(str(tmp_path), 2, 8, 2, dtype="fp32", tp=1, pp=1, fsdp=False), H100).plans[0]
     assert plan.peak_memory * 2 == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("model_type", "dtype", "pins"),
     [
-        ("llama", "fp32", Pins(1, 2, schedule="gpipe")),
-        ("llama", "bf16", Pins(1, 2, schedule="zbv")),
-        ("gpt2", "fp32", Pins(1, 2, schedule="1f1b", recompute=True)),
-        ("llama", "fp32", Pins(2, 1)),
-        ("llama", "bf16", Pins(2, 1, sequence_parallel=True)),
-        ("llama", "fp32", Pins(1, 1, fsdp=True)),
-        ("llama", "bf16", Pins(1, 1, reshard=True)),
-        ("llama", "bf16", Pins(1, 2, schedule="gpipe", offload=True, offload_optimizer=True)),
+        ("llama", "fp32", {"tp": 1, "pp": 2, "schedule": "gpipe"}),
+        ("llama", "bf16", {"tp": 1, "pp": 2, "schedule": "zbv"}),
+        ("gpt2", "fp32", {"tp": 1, "pp": 2, "schedule": "1f1b", "recompute": True}),
+        ("llama", "fp32", {"tp": 2, "pp": 1}),
+        ("llama", "bf16", {"tp": 2, "pp": 1, "sequence_parallel": True}),
+        ("llama", "fp32", {"tp": 1, "pp": 1, "fsdp": True}),
+        ("llama", "bf16", {"tp": 1, "pp": 1, "reshard": True}),
+        ("llama", "bf16", {"tp": 1, "pp": 2, "schedule": "gpipe", "offload": True, "offload_optimizer": True}),
     ],
 )
 def test_predicted_memory_is_what_real_ranks_hold(ranks, tmp_path, model_type, dtype, pins):
     tiny(model_type, blocks=4, hidden_size=64, vocab_size=500).config.save_pretrained(tmp_path)
-    plan = make_plan(Job(str(tmp_path), 2, 64, 8, dtype), H100, replace(pins, microbatches=4)).plans[0]
-    assert plan.peak_memory * (2 // plan.pp) == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
+    plan = make_plan(Job.of(str(tmp_path), 2, 64, 8, dtype=dtype, microbatches=4, **pins), H100).plans[0]
+    assert plan.peak_memory * (2 // plan.parallel.pp) == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
 
 
 def peaks_one_op_at_a_time(plan):
-    with mock.patch.object(CostModel, "pairs_ops", False):  # bytes are counted on one thread
+    with mock.patch("fullpipe.planner.layout.overlaps_ops", lambda config: False):  # bytes are counted on one thread
         return peaks(plan)
 
 
-@pytest.mark.parametrize("pins", [Pins(2, 1), Pins(1, 1, fsdp=False, ep=2)], ids=["tp", "ep"])
+@pytest.mark.parametrize("pins", [{"tp": 2, "pp": 1}, {"tp": 1, "pp": 1, "fsdp": False, "ep": 2}], ids=["tp", "ep"])
 def test_predicted_memory_of_split_experts_is_the_mean_ranks(ranks, tmp_path, pins):
     tiny("mixtral", blocks=4, hidden_size=64, vocab_size=500).config.save_pretrained(tmp_path)
-    job, pins = Job(str(tmp_path), 2, 64, 8, "fp32"), replace(pins, microbatches=4, schedule="gpipe")
-    plan = make_plan(job, H100, pins).plans[0]
+    job = Job.of(str(tmp_path), 2, 64, 8, dtype="fp32", microbatches=4, schedule="gpipe", **pins)
+    plan = make_plan(job, H100).plans[0]
     assert plan.peak_memory[0] == pytest.approx(sum(ranks(2).run(peaks_one_op_at_a_time, plan)[0]) / 2, rel=0.03)
 
 
@@ -156,7 +153,7 @@ def test_local_figures_are_measured_once(tmp_path, monkeypatch):
     tiny(blocks=2).config.save_pretrained(tmp_path)
 
     def seconds():
-        return make_plan(Job(str(tmp_path), 1, 16, 2, "fp32"), local.local_cluster(1), Pins()).plans[0].step_seconds
+        return make_plan(Job.of(str(tmp_path), 1, 16, 2, dtype="fp32"), local.local_cluster(1)).plans[0].step_seconds
 
     assert seconds() == seconds() > 0 and len(launches) == 2
     next(tmp_path.rglob("machine.json")).write_text('{"version": 1, "numb')
@@ -165,16 +162,18 @@ def test_local_figures_are_measured_once(tmp_path, monkeypatch):
 
 def test_a_pipeline_warns_before_loading_if_a_rank_will_not_fit(monkeypatch):
     model = tiny()
-    monkeypatch.setattr("fullpipe.building.capacity", lambda ranks: 5 * sum(p.nbytes for p in model.parameters()))
+    monkeypatch.setattr(
+        "fullpipe.building.memory_per_rank", lambda ranks: 5 * sum(p.nbytes for p in model.parameters())
+    )
     with warnings.catch_warnings(action="error"):
         fullpipe.Pipeline(model.config)
-        monkeypatch.setattr("fullpipe.models.loading.origin.Origin.read", None)
+        monkeypatch.setattr("fullpipe.models.meta_model.MetaModel.read_weights", None)
         with pytest.raises(UserWarning, match="rank 0 will need about"):
             fullpipe.Pipeline(model.config, microbatch_shape=(64, 64))
 
 
 def test_inference_counts_weights_and_cache():
-    found = make_plan(Job("llama3-8b", 2, 8192, 16, inference=True), H100, Pins(tp=1, pp=2))
+    found = make_plan(Job.of("llama3-8b", 2, 8192, 16, inference=True, tp=1, pp=2), H100)
     plan = found.plans[0]
     weights, gradients, optimizer, cache, _, _ = map(sum, zip(*plan.memory, strict=True))
     assert (weights, gradients, optimizer) == (2 * found.parameters, 0, 0)
@@ -195,7 +194,7 @@ def test_inference_counts_a_recurrent_state_for_each_sequence(tmp_path):
     MambaConfig(hidden_size=64, num_hidden_layers=4, vocab_size=100).save_pretrained(tmp_path)
 
     def cache(length, rows):
-        plan = make_plan(Job(str(tmp_path), 2, length, rows, inference=True), H100, Pins(tp=1, pp=2)).plans[0]
+        plan = make_plan(Job.of(str(tmp_path), 2, length, rows, inference=True, tp=1, pp=2), H100).plans[0]
         return sum(held.activations for held in plan.memory)
 
     assert 0 < 2 * cache(1024, 8) == pytest.approx(cache(4096, 16), rel=0.05)

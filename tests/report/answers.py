@@ -1,7 +1,6 @@
 """Answers with made-up figures, so that the reports are tested apart from the search."""
 
-from dataclasses import replace
-
+from fullpipe.config import PipelineConfig
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.planner.plan import Job, Memory, Plan, SearchResult
 from fullpipe.schedule import Costs, simulate
@@ -26,28 +25,9 @@ def plan(peaks, partition, schedule="1f1b", model="llama-3-70b", **changes):
     )
     time = {"compute": timeline.makespan - idle, "recomputation": 0.0, "pipeline bubble": idle, "optimizer": 0.05}
     time["tensor-parallel traffic"] = 0.4
-    job, traffic = Job(model, 32 * pp, 8192, 512), {"tp": 340 * GB, "pp": 2 * GB, "dp": 0}
-    made = Plan(
-        job,
-        8,
-        pp,
-        4,
-        False,
-        built,
-        1,
-        partition,
-        False,
-        None,
-        80 * GB,
-        memory,
-        time,
-        0.41,
-        2**27,
-        traffic,
-        timeline,
-        costs,
-    )
-    return replace(made, **changes)
+    config = PipelineConfig.of(tp=8, pp=pp, dp=4, schedule=built, partition=partition).override(**changes)
+    job, traffic = Job.of(model, 32 * pp, 8192, 512), {"tp": 340 * GB, "pp": 2 * GB, "dp": 0}
+    return Plan(job, config, 1, 80 * GB, memory, time, 0.41, 2**27, traffic, timeline, costs)
 
 
 def fitting(model="llama-3-70b"):

@@ -13,21 +13,21 @@ from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, NAMES
 from fullpipe.declaring import GENERAL, LORA, METHOD, at_least, check_flags, declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.options import options_used_by
-from fullpipe.planner.plan import Pins
+from fullpipe.planner.plan import SEARCHED, Job
 from fullpipe.training.options import TrainOptions
 
 EXAMPLE = "Example: fullpipe plan --model llama3-70b --device h100 --gpus 512 --seq-len 8192 --batch-size 512"
 
 
-def _hardware(text: str, metavar: str) -> Any:
+def _hardware_flag(text: str, metavar: str) -> Any:
     return Option(help=text, metavar=metavar, readable=False, rich_help_panel="Hardware (in place of the device's own)")
 
 
-def _data(text: str, shown: str) -> Any:
+def _data_flag(text: str, shown: str) -> Any:
     return Option(help=text, show_default=shown, rich_help_panel="Data")
 
 
-def _output(text: str, *flags: str, metavar: str | None = None) -> Any:
+def _output_flag(text: str, *flags: str, metavar: str | None = None) -> Any:
     return Option(*flags, help=text, metavar=metavar, readable=False, rich_help_panel="Output")
 
 
@@ -49,12 +49,12 @@ Balance = Annotated[
 
 _FLAGS = {name: JOB_FLAGS[name]._replace(panel=GENERAL) for name in ("seq_len", "batch_size")} | options_used_by("plan")
 _FLAGS["optimizer"] = _FLAGS["optimizer"]._replace(panel=METHOD)
-_FLAGS |= {name: one._replace(panel=METHOD) for name, one in _FLAGS.items() if one.panel == LORA}
+_FLAGS |= {name: option._replace(panel=METHOD) for name, option in _FLAGS.items() if option.panel == LORA}
 _FLAGS["dtype"] = _FLAGS["dtype"]._replace(default_text="bf16; for local, as in train")
 # What the search chooses has no default to show.
 _FLAGS |= {
     name: JOB_FLAGS[name]._replace(panel="Pins (what is left out is searched)", default=None, default_text=None)
-    for name in (*(name for name in _FLAGS if hasattr(Pins, name)), "recompute_blocks")
+    for name in (*(name for name in _FLAGS if name in SEARCHED), "recompute_blocks")
 }
 
 
@@ -64,32 +64,38 @@ def plan(
     device: Device = None,
     gpus: GPUs = None,
     inference: Annotated[bool, Option("--inference", help="Plan for generating: count weights and cache.")] = False,
-    balance: Balance = Pins.balance,
+    balance: Balance = Job.balance,
     document_length: Annotated[
-        float | None, _data("Tokens in the document that the average token of a packed row lies in.", "the row's")
+        float | None, _data_flag("Tokens in the document that the average token of a packed row lies in.", "the row's")
     ] = None,
-    labelled_share: Annotated[float | None, _data("The share of the tokens that have a label.", "1")] = None,
-    cluster: Annotated[Path | None, _hardware("A TOML file with a device and its figures.", "FILE")] = None,
-    memory: Annotated[str | None, _hardware("One device's memory, such as 80GB.", "SIZE")] = None,
-    flops: Annotated[str | None, _hardware("Its dense peak in bf16, such as 989TFLOPS.", "RATE")] = None,
-    fp32_flops: Annotated[str | None, _hardware("Its peak in fp32.", "RATE")] = None,
-    memory_bandwidth: Annotated[str | None, _hardware("Its memory's speed, such as 3.35TB/s.", "RATE")] = None,
-    gpus_per_node: Annotated[int | None, _hardware("Devices in a node.", "COUNT")] = None,
-    inside_bandwidth: Annotated[str | None, _hardware("Inside a node, one way, such as 450GB/s.", "RATE")] = None,
-    inside_latency: Annotated[str | None, _hardware("Inside a node, such as 3us.", "TIME")] = None,
-    between_bandwidth: Annotated[str | None, _hardware("Between nodes, per device, such as 400Gbps.", "RATE")] = None,
+    labelled_share: Annotated[float | None, _data_flag("The share of the tokens that have a label.", "1")] = None,
+    cluster: Annotated[Path | None, _hardware_flag("A TOML file with a device and its figures.", "FILE")] = None,
+    memory: Annotated[str | None, _hardware_flag("One device's memory, such as 80GB.", "SIZE")] = None,
+    flops: Annotated[str | None, _hardware_flag("Its dense peak in bf16, such as 989TFLOPS.", "RATE")] = None,
+    fp32_flops: Annotated[str | None, _hardware_flag("Its peak in fp32.", "RATE")] = None,
+    memory_bandwidth: Annotated[str | None, _hardware_flag("Its memory's speed, such as 3.35TB/s.", "RATE")] = None,
+    gpus_per_node: Annotated[int | None, _hardware_flag("Devices in a node.", "COUNT")] = None,
+    inside_bandwidth: Annotated[str | None, _hardware_flag("Inside a node, one way, such as 450GB/s.", "RATE")] = None,
+    inside_latency: Annotated[str | None, _hardware_flag("Inside a node, such as 3us.", "TIME")] = None,
+    between_bandwidth: Annotated[
+        str | None, _hardware_flag("Between nodes, per device, such as 400Gbps.", "RATE")
+    ] = None,
     node_bandwidth: Annotated[
-        str | None, _hardware("Between nodes, for a whole node, such as 100Gbps.", "RATE")
+        str | None, _hardware_flag("Between nodes, for a whole node, such as 100Gbps.", "RATE")
     ] = None,
-    between_latency: Annotated[str | None, _hardware("Between nodes, such as 10us.", "TIME")] = None,
-    host_bandwidth: Annotated[str | None, _hardware("From a device to its host, such as 16GB/s.", "RATE")] = None,
-    host_memory: Annotated[str | None, _hardware("A node's own memory, for offload, such as 256GB.", "SIZE")] = None,
+    between_latency: Annotated[str | None, _hardware_flag("Between nodes, such as 10us.", "TIME")] = None,
+    host_bandwidth: Annotated[str | None, _hardware_flag("From a device to its host, such as 16GB/s.", "RATE")] = None,
+    host_memory: Annotated[
+        str | None, _hardware_flag("A node's own memory, for offload, such as 256GB.", "SIZE")
+    ] = None,
     refresh: Annotated[bool, Option("--refresh", help="With --device local, measure again.")] = False,
-    compare: Annotated[list[str] | None, _output("Also price this partition. Repeatable.", metavar="BLOCKS")] = None,
-    json: Annotated[bool, _output("Print one JSON object, and no text.", "--json")] = False,
-    out: Annotated[Path | None, _output("Where to write the best plan, for train --plan.", metavar="FILE")] = None,
-    html: Annotated[Path | None, _output("Write an interactive page.", metavar="FILE")] = None,
-    force: Annotated[bool, _output("Replace files that exist.", "--force")] = False,
+    compare: Annotated[
+        list[str] | None, _output_flag("Also price this partition. Repeatable.", metavar="BLOCKS")
+    ] = None,
+    json: Annotated[bool, _output_flag("Print one JSON object, and no text.", "--json")] = False,
+    out: Annotated[Path | None, _output_flag("Where to write the best plan, for train --plan.", metavar="FILE")] = None,
+    html: Annotated[Path | None, _output_flag("Write an interactive page.", metavar="FILE")] = None,
+    force: Annotated[bool, _output_flag("Replace files that exist.", "--force")] = False,
     **flags: Any,
 ) -> None:
     """Predict whether a model fits, how to cut it and how fast it trains. Needs no weights and no GPU."""
@@ -101,13 +107,11 @@ def plan(
         flags |= {"document_length": document_length, "labelled_share": labelled_share}
         given: dict[str, Any] = {"batch_size": TrainOptions.batch_size} | given_flags(flags)
         check_flags(declared_options(TrainOptions) | _FLAGS, given | {"gpus": gpus})
-        pins = Pins(balance=balance, **{name: value for name, value in given.items() if hasattr(Pins, name)})
-        job = {name: value for name, value in given.items() if not hasattr(Pins, name)}
         if gpus is not None and (fault := at_least(1).complaint_about(gpus)):
             raise FullpipeError(f"--gpus {gpus} {fault}.")
         if inference and out:
             raise FullpipeError("--out writes a plan for train; with --inference, use the printed command or --json.")
-        job |= {"model": model, "gpus": gpus, "inference": inference}
+        given |= {"model": model, "gpus": gpus, "inference": inference, "balance": balance}
         cuts = [parse_partition(text, "--compare") or () for text in compare or ()]
         spec = (read_cluster(cluster) if cluster else ClusterSpec()).with_flags(
             device,
@@ -125,4 +129,5 @@ def plan(
             host_memory=host_memory,
         )
         check_outputs({flag: path for flag, path in (("--out", out), ("--html", html)) if path}, force)
-        planning.show(planning.ask(job, spec, pins, cuts, refresh), pins, json, out, html, force)
+        result = planning.run_planner(given, spec, cuts, refresh)
+        planning.show_result(result, given.get("schedule"), json, out, html, force)

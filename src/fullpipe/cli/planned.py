@@ -48,12 +48,12 @@ def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> Tr
         typer.echo(f"warning: {path} does not fit the memory of the devices that it was planned for.", err=True)
     if plan.compile and "compile" not in given and os.environ.get("RANK", "0") == "0":
         typer.echo(f"note: the step time in {path} is that with --compile.", err=True)
-    # The order was searched under the limit already, with the planner's prices.
+    # The order was searched under the limit already, with the planner's costs.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
     # A resumed run's own do not displace these. Nobody has asked for the planner's default length.
     chosen = plan.pinned.keys() - ({"seq_len"} if plan.job.seq_len == DEFAULT_SEQ_LEN else set())
     fixed["given"] = frozenset([*given.get("given", ()), *chosen, "plan"])
-    revision = plan.job.revision if given.get("model", plan.job.model) == plan.job.model else None
+    revision = plan.job.config.model.revision if given.get("model", plan.job.model) == plan.job.model else None
     return TrainOptions(**{"model": plan.job.model, "revision": revision, **given, **fixed})
 
 

@@ -1,13 +1,13 @@
-"""What `fullpipe plan` does once its flags are read: fill in the defaults, ask the planner, and show the answer."""
+"""What `fullpipe plan` does once its flags are read: it fills in defaults, runs the planner, and shows the result."""
 
 import atexit
 import gc
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,17 @@ from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.options import DEFAULT_SEQ_LEN
 from fullpipe.planner import plan_file
-from fullpipe.planner.plan import Job, Pins, SearchResult
-from fullpipe.report.working import working
+from fullpipe.planner.plan import Job, SearchResult
+from fullpipe.progress import status_line
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import is_custom
 
-_FOR_TRAINING = ("vocab_parallel", "compile", "slices", "offload", "offload_optimizer", "reshard", "sequence_parallel")
+_FOR_TRAINING: tuple[str, ...] = ("document_length", "labelled_share", "optimizer")
+_FOR_TRAINING += ("vocab_parallel", "compile", "slices", "offload", "offload_optimizer", "reshard", "sequence_parallel")
 
 
 def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int | tuple[int, ...] | None:
+    """Returns the value that `--recompute` and `--recompute-blocks` pin, or None if neither was given."""
     if blocks is None:
         return everything
     if everything is False:
@@ -39,118 +41,126 @@ def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int 
     return parse_recompute(bool(everything), blocks)
 
 
-def ask(
-    job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple[int, ...]], refresh: bool
+def run_planner(
+    given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tuple[int, ...]], refresh: bool
 ) -> SearchResult:
-    """`job` has the fields of a `Job`, but for those that are left to their defaults."""
-    _check(job, spec, pins, cuts, refresh)
+    """Returns the best plans for the flags that were `given`, which are arguments of `Job.of`."""
+    _check_flags(given, spec, compare, refresh)
     atexit.register(gc.freeze)  # or Python would spend seconds on collecting as it exits
     if spec.device != LOCAL and "torch" not in sys.modules:  # on a busy machine, more threads only wait for each other
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # imports and the search make millions of small objects that are no garbage
-    with redirect_stdout(sys.stderr), working() as report:  # whatever a library prints must not spoil --json
+    with redirect_stdout(sys.stderr), status_line() as report:  # whatever a library prints must not spoil --json
         report("loading torch and transformers")
         # Before measuring, so that a wrong model is refused early.
-        model = _pinned_model(job)
-        seq_len = _sequence_length(model, job.get("seq_len"))
-        cluster, gpus, dtype = _hardware(job.get("gpus"), job.get("dtype"), spec, pins, refresh)
+        model = _pinned_model(given)
+        seq_len = _sequence_length(model, given.get("seq_len"))
+        cluster, gpus, dtype = _hardware(given, spec, refresh)
         from fullpipe.models.adapters.sources import resolve_quantize
         from fullpipe.profiling.planning import make_plan
 
-        pins = replace(pins, quantize=resolve_quantize(model, pins.quantize))
-        settled: dict[str, Any] = {**job, "model": model, "gpus": gpus, "seq_len": seq_len, "dtype": dtype}
-        return make_plan(Job(**settled), cluster, pins, cuts, report)
+        filled = {**given, "model": model, "gpus": gpus, "seq_len": seq_len, "dtype": dtype}
+        filled["quantize"] = resolve_quantize(model, given.get("quantize"))
+        return make_plan(Job.of(**filled), cluster, compare, report)
 
 
-def show(answer: SearchResult, pins: Pins, as_json: bool, out: Path | None, html: Path | None, force: bool) -> None:
-    own = pins.schedule if is_custom(pins.schedule) else None
-    command = plan_file.launch_command(answer.plans[0], answer.cluster, out, own)
+def show_result(
+    result: SearchResult, schedule: str | None, as_json: bool, out: Path | None, html: Path | None, force: bool
+) -> None:
+    """Prints the plans and writes the files that were asked for. `schedule` is the value of --schedule, if any."""
+    custom = schedule if schedule and is_custom(schedule) else None
+    command = plan_file.launch_command(result.plans[0], result.cluster, out, custom)
     if out:
-        write_output(out, plan_file.dumps(answer), force)
+        write_output(out, plan_file.dumps(result), force)
     if html:
         from fullpipe.report.plan_page import plan_page
 
-        write_output(html, plan_page(answer, command), force)
+        write_output(html, plan_page(result, command), force)
     if as_json:
-        typer.echo(json.dumps({**plan_file.to_json(answer), "command": command}))
+        typer.echo(json.dumps({**plan_file.to_json(result), "command": command}))
     else:
         from fullpipe.report.plan_terminal import print_plans
 
-        print_plans(answer, command, Console(markup=False, highlight=False, emoji=False))
+        print_plans(result, command, Console(markup=False, highlight=False, emoji=False))
     for path in filter(None, (out, html)):
         typer.echo(f"wrote {path}", err=True)
 
 
-def _check(job: dict[str, Any], spec: ClusterSpec, pins: Pins, cuts: Sequence[tuple[int, ...]], refresh: bool) -> None:
-    """What can be refused without waiting for torch."""
+def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tuple[int, ...]], refresh: bool) -> None:
+    """Raises FullpipeError for what can be refused without waiting for torch."""
+    schedule = given.get("schedule", "auto")
     if refresh and spec.device != LOCAL:
         raise FullpipeError(f"--refresh measures this machine, but the device is {spec.device}; add --device local.")
-    for_training = pins.schedule != "auto" or pins.fsdp or pins.recompute or pins.chunks or pins.memory_limit
-    if job["inference"] and for_training:
+    if given["inference"]:
+        _check_inference_flags(given)
+    if spec.device == LOCAL and given.get("compile"):
+        raise FullpipeError("--device local times blocks that are not compiled; leave --compile out, or name a device.")
+    if not is_custom(schedule) and schedule != "auto":
+        schedules.placement(schedule, 1, given.get("chunks"))  # refuses an unknown name, or chunks that do not fit it
+    for name, blocks in (("--partition", given.get("partition")), *(("--compare", cut) for cut in compare)):
+        if blocks is not None and (not blocks or min(blocks) < 0):
+            raise FullpipeError(f"{name} {list(blocks)} is not a list of block counts; write it like 18,12.")
+    sizes, gpus = _pinned_sizes(given), given["gpus"]
+    ranks, pins_all = math.prod(sizes.values()), len(sizes) == 3
+    if gpus and (gpus % ranks or (pins_all and gpus != ranks)):
+        pinned = " ".join(f"{flag(name)} {size}" for name, size in sizes.items())
+        fitting = ranks if pins_all else f"a multiple of {ranks}"
+        raise FullpipeError(f"--gpus {gpus} does not fit {pinned}; make it {fitting}, or change the pins.")
+
+
+def _check_inference_flags(given: dict[str, Any]) -> None:
+    if given.get("schedule", "auto") != "auto" or any(map(given.get, ("fsdp", "recompute", "chunks", "memory_limit"))):
         raise FullpipeError(
             "--schedule, --chunks, --memory-limit, --fsdp and --recompute are for training; "
             "leave them out with --inference."
         )
-    data = [flag(name) for name in ("document_length", "labelled_share", "optimizer") if name in job]
-    methods = [flag(name) for name in _FOR_TRAINING if getattr(pins, name)]
-    if job["inference"] and (given := data + methods):
-        raise FullpipeError(f"{given[0]} is for training; leave it out with --inference.")
-    if job["inference"] and (pins.ep or 1) > 1:
+    for name in _FOR_TRAINING:
+        if given.get(name):
+            raise FullpipeError(f"{flag(name)} is for training; leave it out with --inference.")
+    if given.get("ep", 1) > 1:
         raise FullpipeError(
             "--inference does not price --ep; use --tp, which splits the experts too, and the attention."
         )
-    if spec.device == LOCAL and pins.compile:
-        raise FullpipeError("--device local times blocks that are not compiled; leave --compile out, or name a device.")
-    if not is_custom(pins.schedule) and pins.schedule != "auto":
-        schedules.placement(pins.schedule, 1, pins.chunks)  # refuses an unknown name, or chunks that do not fit it
-    for name, blocks in (("--partition", pins.partition), *(("--compare", cut) for cut in cuts)):
-        if blocks is not None and (not blocks or min(blocks) < 0):
-            raise FullpipeError(f"{name} {list(blocks)} is not a list of block counts; write it like 18,12.")
-    sizes = {"--tp": pins.tp, "--pp": pins.pp, "--dp": pins.dp}
-    gpus, ranks = job.get("gpus"), _pinned_ranks(pins)
-    if gpus and (gpus % ranks or (all(sizes.values()) and gpus != ranks)):
-        pinned = " ".join(f"{flag} {size}" for flag, size in sizes.items() if size)
-        fitting = ranks if all(sizes.values()) else f"a multiple of {ranks}"
-        raise FullpipeError(f"--gpus {gpus} does not fit {pinned}; make it {fitting}, or change the pins.")
 
 
-def _pinned_ranks(pins: Pins) -> int:
-    return (pins.tp or 1) * (pins.pp or 1) * (pins.dp or 1)
+def _pinned_sizes(given: dict[str, Any]) -> dict[str, int]:
+    return {name: given[name] for name in ("tp", "pp", "dp") if name in given}
 
 
-def _default_gpus(pins: Pins, node: int) -> int:
-    ranks = _pinned_ranks(pins)
-    return ranks if pins.pp or node % ranks else node
+def _gpus(given: dict[str, Any], per_node: int) -> int:
+    """Returns --gpus, which defaults to tp × pp × dp if --pp is pinned or they do not divide a node, else a node's."""
+    ranks = math.prod(_pinned_sizes(given).values())
+    return int(given["gpus"] or (ranks if "pp" in given or per_node % ranks else per_node))
 
 
-def _hardware(
-    gpus: int | None, dtype: str | None, spec: ClusterSpec, pins: Pins, refresh: bool
-) -> tuple[Cluster, int, str]:
-    """The cluster, the number of devices and the type to compute in."""
+def _hardware(given: dict[str, Any], spec: ClusterSpec, refresh: bool) -> tuple[Cluster, int, str]:
+    """Returns the cluster, the number of devices and the name of the compute dtype."""
     if spec.device != LOCAL:
         cluster = spec.apply(preset(spec.device))
-        return cluster, gpus or _default_gpus(pins, cluster.gpus_per_node), dtype or "bf16"
+        return cluster, _gpus(given, cluster.gpus_per_node), given.get("dtype", "bf16")
     import torch
 
     from fullpipe.models.precision import choose_dtype
     from fullpipe.profiling.local import local_cluster
     from fullpipe.profiling.machine import device_count
 
-    gpus = gpus or _default_gpus(pins, device_count())
-    dtype = "bf16" if choose_dtype(dtype) == torch.bfloat16 else "fp32"
+    gpus = _gpus(given, device_count())
+    dtype = "bf16" if choose_dtype(given.get("dtype")) == torch.bfloat16 else "fp32"
     return spec.apply(local_cluster(gpus, refresh)), gpus, dtype
 
 
-def _pinned_model(job: dict[str, Any]) -> str:
+def _pinned_model(given: dict[str, Any]) -> str:
+    """Returns the model's name, pinned to a commit if it is on the hub."""
     from fullpipe.models.adapters.sources import pin_revisions
     from fullpipe.models.library_output import quiet_libraries
 
     quiet_libraries()
-    model: str = pin_revisions(job["model"], job.get("revision"), job.get("trust_remote_code", False))
+    model: str = pin_revisions(given["model"], given.get("revision"), given.get("trust_remote_code", False))
     return model
 
 
 def _sequence_length(model: str, seq_len: int | None) -> int:
+    """Returns --seq-len or its default for this model, with a warning if it exceeds the model's positions."""
     from fullpipe.models.adapters.sources import resolve_base_model
     from fullpipe.models.loading.source import max_positions, read_config
 

@@ -1,119 +1,73 @@
-"""Ranks laid over a cluster, and what their work and their messages take there."""
+"""How long computation and communication take for one configuration on one cluster."""
 
 from dataclasses import dataclass
 
-from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.config import PipelineConfig
+from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, WeightGroup
 
 # In units of a weight's size: fused AdamW reads four tensors and writes three, and clipping makes three passes.
 UPDATE_PASSES = 10
 _REFRESH_PASSES = 3  # in units of a bf16 working copy, which is written from fp32
-_HOST_BANDWIDTH = 20e9  # assumed: what one rank gets of its host's memory bandwidth
-_PAGEABLE = 0.5  # assumed: the speed of a copy from memory that is not pinned
-BUCKET_BYTES = 32 << 20  # of gradients that are copied together and summed over the replicas at once
+BUCKET_BYTES = 32 << 20  # of gradients that are copied together and all-reduced over the replicas at once
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """Tensor-parallel groups are adjacent, then come expert-parallel ones, the other replicas, and the pipeline."""
+    """The times of kernels and collectives under a normalized config. Sizes are in bytes.
+
+    Tensor-parallel ranks are adjacent, then come expert-parallel ones, the other replicas, and the pipeline.
+    """
 
     cluster: Cluster
-    tp: int = 1
-    pp: int = 1
-    dp: int = 1
-    fsdp: bool = False
-    dtype: str = "bf16"
-    stale: bool = False  # whether two versions of the trained weights are stashed
-    vocab_parallel: bool = False
-    compiled: bool = True
-    slices: int = 1
-    offload: bool = False
-    offload_optimizer: bool = False
-    reshard: bool = False
-    optimizer: str = "adamw"
-    ep: int = 1
+    config: PipelineConfig
 
-    @property
-    def gpus(self) -> int:
-        return self.tp * self.pp * self.dp
+    def link(self, span: int) -> Link:
+        """Returns the slowest link within a process group that spans this many neighbouring ranks."""
+        return self.cluster.slowest_link(span, self.config.parallel.ranks)
 
-    def compute(self, work: PassWork) -> float:
+    def compute_seconds(self, work: PassWork) -> float:
+        """Returns a pass's measured time, or else its arithmetic plus memory traffic, at least its launch overhead."""
         if work.seconds is not None:
             return work.seconds
-        cluster = self.cluster
-        arithmetic = work.flops / (cluster.peak_flops(self.dtype) * cluster.matmul_efficiency)
-        return max(
-            arithmetic + self.stream(work.memory_bytes * (cluster.unfused if self.compiled else 1)),
-            work.ops * cluster.op_seconds,
-        )
+        cluster, model = self.cluster, self.config.model
+        arithmetic = work.flops / (cluster.peak_flops(model.dtype) * cluster.matmul_efficiency)
+        traffic = self.memory_seconds(work.memory_bytes * (cluster.unfused if model.compile else 1))
+        return max(arithmetic + traffic, work.ops * cluster.op_seconds)
 
-    def stream(self, size: float) -> float:
+    def memory_seconds(self, size: float) -> float:
+        """Returns the time to read or write this many bytes of device memory."""
         return size / (self.cluster.memory_bandwidth * self.cluster.memory_efficiency)
 
-    def exchange(self, work: PassWork) -> float:
-        link = self.cluster.slowest_link(self.tp, self.gpus)
-        return 2 * self.cluster.all_gather_seconds(link, self.tp, work.all_reduce_bytes, work.all_reduces)
+    def p2p_seconds(self, size: float) -> float:
+        """Returns the time of a message between stages: each tp rank sends a shard, and the receivers all-gather."""
+        parallel = self.config.parallel
+        sending = self.cluster.send_seconds(self.link(parallel.ranks), size / parallel.tp)
+        return sending + self.cluster.all_gather_seconds(self.link(parallel.tp), parallel.tp, size)
 
-    def hop(self, size: float) -> float:
-        """Each tensor-parallel rank sends its piece, and the receivers put the pieces together."""
-        cluster = self.cluster
-        crossing = cluster.send_seconds(cluster.slowest_link(self.gpus, self.gpus), size / self.tp)
-        return crossing + cluster.all_gather_seconds(cluster.slowest_link(self.tp, self.gpus), self.tp, size)
+    def link_busy_seconds(self, size: float) -> float:
+        """Returns the part of `p2p_seconds` during which the link can carry no other message."""
+        link = self.link(self.config.parallel.ranks)
+        return self.cluster.send_seconds(link, size / self.config.parallel.tp) - link.latency
 
-    def transfer(self, size: float) -> float:
-        """The part of a hop in which its link can take no other message."""
-        link = self.cluster.slowest_link(self.gpus, self.gpus)
-        return self.cluster.send_seconds(link, size / self.tp) - link.latency
+    def dp_collective_seconds(self, size: float, weight: WeightGroup) -> float:
+        """Returns the time of an all-gather or reduce-scatter among a weight's replicas, with its buffer copies."""
+        parallel, ranks = self.config.parallel, self.num_replicas(weight)
+        slowdown = self.cluster.sharding_slowdown if parallel.fsdp else 1.0
+        seconds = self.cluster.all_gather_seconds(self.link(parallel.tp * parallel.dp), ranks, size)
+        return (seconds * slowdown + self.memory_seconds(size * (1 + parallel.fsdp))) * (ranks > 1)
 
-    def routed(self, work: PassWork, choices: int) -> float:
-        """The bytes that leave a rank, there and back, if routers choose evenly."""
-        return 2 * work.routed_bytes * (self.ep - 1) * (1 - (1 - 1 / (self.ep * self.tp)) ** choices)
+    def update_seconds(self, grad_bytes: float, copy_bytes: float) -> float:
+        """Returns the time of an optimizer step on the device, and of refreshing the bf16 working copies."""
+        return self.memory_seconds(UPDATE_PASSES * grad_bytes + _REFRESH_PASSES * copy_bytes)
 
-    def route(self, work: PassWork, choices: int) -> float:
-        if not (size := self.routed(work, choices)):
-            return 0.0
-        cluster, others = self.cluster, self.ep - 1
-        whole = cluster.slowest_link(self.ep * self.tp, self.gpus) is cluster.inside
-        near = others if whole else min(others, max(0, cluster.gpus_per_node // self.tp - 1))
-        links = (cluster.inside, near), (cluster.between, others - near)
-        return max(
-            cluster.send_seconds(link, size * peers / others) + 2 * link.latency for link, peers in links if peers
-        )
+    def tied_all_reduce_seconds(self, size: float) -> float:
+        """Returns the time to sum a tied weight's gradient between the first and the last pipeline rank."""
+        parallel = self.config.parallel
+        shards = parallel.dp if parallel.fsdp else 1
+        return 2 * self.cluster.all_gather_seconds(self.link(parallel.ranks), 2, size / shards)
 
-    def gather(self, size: float, weight: WeightGroup) -> float:
-        """An all-gather or a reduce-scatter among a weight's replicas, with the copy to or from its buffer."""
-        cluster, slowdown = self.cluster, self.cluster.sharding_slowdown if self.fsdp else 1.0
-        ranks = self.replicas_of(weight)
-        seconds = cluster.all_gather_seconds(cluster.slowest_link(self.tp * self.dp, self.gpus), ranks, size)
-        return (seconds * slowdown + self.stream(size * (1 + self.fsdp))) * (ranks > 1)
-
-    def trip(self, size: float) -> float:
-        """To pinned host memory, or back."""
-        return size / (self.cluster.host_bandwidth * self.cluster.link_efficiency)
-
-    def update(self, trained: float, copied: float) -> float:
-        if self.offload_optimizer:
-            return 2 * self.trip(trained) / _PAGEABLE + UPDATE_PASSES * trained / _HOST_BANDWIDTH
-        return self.stream(UPDATE_PASSES * trained + _REFRESH_PASSES * copied)
-
-    def sum_tied(self, size: float) -> float:
-        return 2 * self.cluster.all_gather_seconds(
-            self.cluster.slowest_link(self.gpus, self.gpus), 2, size / self.shards
-        )
-
-    @property
-    def shards(self) -> int:
-        return self.dp if self.fsdp else 1
-
-    @property
-    def pairs_ops(self) -> bool:
-        """Whether an F takes turns with the op beside it. Resharding and offload plan for one op at a time."""
-        return self.ep > 1 and not (self.reshard or self.offload)
-
-    def replicas_of(self, weight: WeightGroup) -> int:
-        return self.dp // self.ep if weight.experts else self.dp
-
-    def shards_of(self, weight: WeightGroup) -> float:
-        """A shard is a run of whole experts, so more replicas than those gain nothing."""
-        replicas = self.replicas_of(weight) if self.fsdp else 1
-        return weight.experts / -(-weight.experts // replicas) if weight.experts else replicas
+    def num_replicas(self, weight: WeightGroup) -> int:
+        """Returns how many data-parallel ranks hold a copy or a shard of these weights."""
+        parallel = self.config.parallel
+        return parallel.dp // parallel.ep if weight.experts else parallel.dp

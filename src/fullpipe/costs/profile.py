@@ -1,17 +1,16 @@
-"""What one micro-batch asks of one device, for each part of a model. Sizes are in bytes."""
+"""A model's profile: the work and memory that one micro-batch takes on one device, by segment. Sizes are in bytes."""
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from fullpipe.features.slices.cost import TokenCosts
-
-_SIZES = ("boundary", "logits")
+if TYPE_CHECKING:
+    from fullpipe.features.slices.cost import TokenCosts
 
 
 @dataclass(frozen=True, slots=True)
 class PassWork:
-    """The F, B or W of one segment."""
+    """The arithmetic, memory traffic and collectives of one segment's F, B or W."""
 
     flops: float = 0.0
     memory_bytes: float = 0.0  # read from and written to memory
@@ -19,7 +18,7 @@ class PassWork:
     all_reduce_bytes: float = 0.0  # all-reduced among the tensor-parallel ranks
     all_reduces: float = 0
     seconds: float | None = None  # if it was timed
-    routed_bytes: float = 0.0  # the tokens' bytes, each time that they go to their experts and back
+    routed_bytes: float = 0.0  # the hidden states that each dispatch and combine carries
 
     def __add__(self, other: "PassWork") -> "PassWork":
         return self.plus(other, 1)
@@ -28,6 +27,7 @@ class PassWork:
         return self.plus(other, -1)
 
     def plus(self, other: "PassWork", times: float) -> "PassWork":
+        """Returns this work plus `times` × `other`, without a measured time."""
         return PassWork(
             self.flops + times * other.flops,
             self.memory_bytes + times * other.memory_bytes,
@@ -39,68 +39,81 @@ class PassWork:
 
 
 class Segment(NamedTuple):
-    """The embedding, a block or the head. Peaks count from the level before the op."""
+    """The work and memory of the embedding, a block or the head. Peaks count from the level before the op."""
 
     forward: PassWork = PassWork()
     backward: PassWork = PassWork()
     weight: PassWork = PassWork()
-    activations: int = 0  # after F
-    deferred_activations: int = 0  # after B
+    activations: int = 0  # what F saves for the backward
+    deferred_activations: int = 0  # what B saves for W
     forward_peak: int = 0
     backward_peak: int = 0
     weight_peak: int = 0
     fused_peak: int = 0
-    kv_bytes: int = 0  # the keys and values that later slices read, where they are not part of `held`
+    kv_bytes: int = 0  # the keys and values that later slices read, where they are not part of `activations`
     kv_grad_bytes: int = 0
+
+    @property
+    def passes(self) -> tuple[PassWork, PassWork, PassWork]:
+        """The work of F, B and W."""
+        return self[:3]
 
 
 class WeightGroup(NamedTuple):
-    """Weights with the same owners, as one tensor-parallel rank holds them."""
+    """The total sizes of the weights that the same segments use, as one tensor-parallel rank holds them."""
 
     owners: tuple[int, ...]  # segments, counted from the embedding at 0
     master_bytes: int  # in the type that the optimizer sees
     compute_bytes: int  # in the type that is computed in
-    copy_bytes: int  # the part of `used` that is a working copy
-    grad_bytes: int  # the part of `kept` that has gradients
-    vocabulary: bool = False  # whether vocabulary parallelism would spread them
+    copy_bytes: int  # the part of `compute_bytes` that is a working copy
+    grad_bytes: int  # the part of `master_bytes` that has gradients
+    vocabulary: bool = False  # whether vocabulary parallelism would shard them
     # In the order of OPTIMIZERS: each one's state, and the most that it needs beside that to step one weight.
     optimizers: tuple[tuple[int, int], ...] = ()
-    experts: int = 0  # how many the rank has, if they are spread
+    experts: int = 0  # how many experts the rank has, under expert parallelism
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The work and memory of every segment of a model, for one shape of micro-batch."""
+
     segments: tuple[Segment, ...]  # the embedding, each block, the head
     recomputed: tuple[Segment, ...]  # the same with every block recomputed
-    prelude: Segment  # what each stage pays again: masks, rotary tables, starting a pass
+    prelude: Segment  # what each stage repeats: masks, rotary tables, starting a pass
     weights: tuple[WeightGroup, ...]
     boundary_bytes: int
     bonds: tuple[tuple[int, int], ...] = ()  # segments that must share a stage
     logit_bytes: int = 0  # of one micro-batch, on one tensor-parallel rank
-    token_costs: TokenCosts | None = None
+    token_costs: "TokenCosts | None" = None
     seq_len: int = 0  # of a row
-    document_length: int = 0  # and of the usual one in it
-    experts_per_token: int = 0  # experts for each token
+    document_length: int = 0  # of the usual document in a row
+    experts_per_token: int = 0
 
     @property
     def blocks(self) -> int:
         return len(self.segments) - 2
 
     def interpolate(self, other: "Profile", share: float) -> "Profile":
-        """With each segment's figures this share of the way to the other's."""
+        """Returns a profile whose work and sizes lie `share` of the way to `other`'s. A share above 1 extrapolates."""
+
+        def size(start: int, end: int) -> int:
+            return round(start + share * (end - start))
 
         @cache
-        def between(ours: Segment, theirs: Segment) -> Segment:
-            work = (a.plus(b - a, share) for a, b in zip(ours[:3], theirs[:3], strict=True))
-            return Segment._make(
-                (*work, *(round(a + share * (b - a)) for a, b in zip(ours[3:], theirs[3:], strict=True)))
-            )
+        def segment(start: Segment, end: Segment) -> Segment:
+            work = (a.plus(b - a, share) for a, b in zip(start.passes, end.passes, strict=True))
+            return Segment._make((*work, *map(size, start[3:], end[3:])))
 
-        plain, again = map(between, self.segments, other.segments), map(between, self.recomputed, other.recomputed)
-        sizes: dict[str, Any] = {n: round(vars(self)[n] + share * (vars(other)[n] - vars(self)[n])) for n in _SIZES}
-        prelude = between(self.prelude, other.prelude)
-        return replace(self, segments=tuple(plain), recomputed=tuple(again), prelude=prelude, **sizes)
+        return replace(
+            self,
+            segments=tuple(map(segment, self.segments, other.segments)),
+            recomputed=tuple(map(segment, self.recomputed, other.recomputed)),
+            prelude=segment(self.prelude, other.prelude),
+            boundary_bytes=size(self.boundary_bytes, other.boundary_bytes),
+            logit_bytes=size(self.logit_bytes, other.logit_bytes),
+        )
 
     @property
     def flops(self) -> float:
+        """The arithmetic of one micro-batch's forward and backward, without recomputation."""
         return sum(s.forward.flops + s.backward.flops + s.weight.flops for s in self.segments)

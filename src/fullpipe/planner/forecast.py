@@ -1,4 +1,4 @@
-"""Turn a settled layout into the figures of a `Plan`."""
+"""Predicts the step time, memory and traffic of a resolved layout."""
 
 from dataclasses import replace
 
@@ -9,86 +9,72 @@ from fullpipe.planner.plan import Job, Plan
 from fullpipe.schedule import dataflow, simulate
 
 
-def forecast(
-    job: Job,
-    layout: Layout,
-    rows: int,
-    memory_limit: float | None,
-    flops: float,
-    quantized: bool = False,
-    sequence: bool = False,
-) -> Plan:
-    """`flops` is the model's own arithmetic in one step, with no recomputation."""
-    prices, schedule, costs = layout.prices, layout.schedule, layout.costs
-    grid, count = prices.grid, schedule.units
-    price = layout.cost_table
-    step, timeline = layout.evaluator.step_time(price), simulate(schedule, costs)
-    parts = price.tp_seconds, price.recomputation, price.reshard_seconds, price.ep_seconds
-    exchange, again, resharding, routing = (float(seconds.sum()) * count / grid.pp for seconds in parts)
-    running_on = step_overlap(layout) or StepOverlap(timeline.makespan, 0.0, layout.peak_memory())
+def forecast(job: Job, layout: Layout, rows: int, flops: float) -> Plan:
+    """Returns the plan for a layout with `rows` in a micro-batch. `flops` is a step's, without recomputation."""
+    schedule, costs, table = layout.schedule, layout.costs, layout.cost_table
+    parallel, cluster = layout.config.parallel, layout.stage_costs.cost_model.cluster
+    step, timeline = layout.evaluator.step_time(table), simulate(schedule, costs)
+    tp_seconds, recomputation, resharding, ep_seconds = (
+        float(seconds.sum()) * schedule.units / parallel.pp
+        for seconds in (table.tp_seconds, table.recomputation, table.reshard_seconds, table.ep_seconds)
+    )
+    steady = step_overlap(layout) or StepOverlap(timeline.makespan, 0.0, layout.peak_memory())
     if job.inference:
         # A micro-batch's next token starts once its last has come round, and once each stage has served the others.
         schedule = replace(schedule.forward_only(), name="decoding")
-        round_trip = sum(costs.forward) + costs.comm * grid.pp * (grid.pp > 1)
+        round_trip = sum(costs.forward) + costs.comm * parallel.pp * (parallel.pp > 1)
         timeline = simulate(schedule, costs)
-        running_on = StepOverlap(max(round_trip, count * max(costs.forward)), 0.0, layout.peak_memory())
-    summing = grid.dp > 1 and not job.inference
+        steady = StepOverlap(max(round_trip, layout.schedule.units * max(costs.forward)), 0.0, layout.peak_memory())
+    reduces_grads = parallel.dp > 1 and not job.inference
     time = {
-        "compute": timeline.busy - exchange - again - resharding - routing,
-        "recomputation": again,
-        "tensor-parallel traffic": exchange,
-        "pipeline bubble": max(0.0, running_on.seconds - timeline.busy),
-        "data-parallel traffic": max(0.0, float(step.pipeline[0]) - timeline.makespan) * summing + resharding,
+        "compute": timeline.busy - tp_seconds - recomputation - resharding - ep_seconds,
+        "recomputation": recomputation,
+        "tensor-parallel traffic": tp_seconds,
+        "pipeline bubble": max(0.0, steady.pipeline_seconds - timeline.busy),
+        "data-parallel traffic": max(0.0, float(step.pipeline[0]) - timeline.makespan) * reduces_grads + resharding,
         "tied weights": float(step.tied),
-        "optimizer": float(step.update[0]) + running_on.copying,
+        "optimizer": float(step.update[0]) + steady.copy_seconds,
     }
-    if grid.ep > 1:
-        hidden = timeline.makespan - pairing.makespan if (pairing := layout.paired_ops(schedule)) else 0.0
-        time["expert-parallel traffic"] = routing - min(routing, max(0.0, hidden))
-    flow, sent = dataflow(layout.schedule), [0.0] * grid.pp
-    for message in flow.producers:
-        sent[message.source] += flow.relative_size(message) * (message.source != message.target)
-    own = layout.evaluator.stages_of
-    traffic = {
-        "tp": max(price.tp_bytes[stages].sum() for stages in own) * count,
-        "pp": max(sent) * schedule.microbatches * prices.profile.boundary_bytes / grid.tp,
-        "dp": max((price.dp_bytes + price.reshard_bytes * count)[stages].sum() for stages in own),
-    }
-    if grid.ep > 1:
-        traffic["ep"] = max(price.ep_bytes[stages].sum() for stages in own) * count
+    if parallel.ep > 1:
+        pairing = layout.paired_ops(schedule)
+        hidden = timeline.makespan - pairing.makespan if pairing else 0.0
+        time["expert-parallel traffic"] = ep_seconds - min(ep_seconds, max(0.0, hidden))
+    recompute = _simplest_recompute(layout.recompute_counts, layout.partition)
     return Plan(
         job=job,
-        tp=grid.tp,
-        pp=grid.pp,
-        dp=grid.dp,
-        fsdp=grid.fsdp,
-        schedule=schedule,
+        config=layout.config.override(schedule=schedule, recompute=recompute),
         microbatch_size=rows,
-        partition=layout.partition,
-        recompute=_plainest(layout.recompute_counts, layout.partition),  # type: ignore[arg-type]
-        memory_limit=memory_limit,
-        capacity=grid.cluster.memory,
-        memory=running_on.memory,
+        capacity=cluster.memory,
+        memory=steady.memory,
+        host_memory=layout.evaluator.host_memory(table),
         time=time,
-        mfu=flops / (sum(time.values()) * grid.gpus * grid.cluster.peak_flops(job.dtype)),
-        boundary_bytes=prices.profile.boundary_bytes,
-        traffic={axis: round(size) for axis, size in traffic.items()},
+        mfu=flops / (sum(time.values()) * parallel.ranks * cluster.peak_flops(job.dtype)),
+        boundary_bytes=layout.stage_costs.profile.boundary_bytes,
+        traffic=_traffic(layout),
         timeline=timeline,
         costs=costs,
-        vocab_parallel=grid.vocab_parallel,
-        compile=grid.compiled,
-        slices=grid.slices,
-        quantize="nf4" if quantized else None,
-        offload=grid.offload,
-        offload_optimizer=grid.offload_optimizer,
-        reshard=grid.reshard,
-        ep=grid.ep,
-        sequence_parallel=sequence and grid.tp > 1,
-        host_memory=layout.evaluator.host_memory(price),
     )
 
 
-def _plainest(again: tuple[int, ...], partition: tuple[int, ...]) -> Recompute:
-    if again == partition or not any(again):
-        return any(again)
-    return max(again) if again == tuple(min(max(again), blocks) for blocks in partition) else again
+def _traffic(layout: Layout) -> dict[str, int]:
+    """Returns the bytes that the busiest device sends in a step, along each axis."""
+    schedule, parallel, table = layout.schedule, layout.config.parallel, layout.cost_table
+    flow, messages = dataflow(schedule), [0.0] * parallel.pp
+    for message in flow.producers:
+        messages[message.source] += flow.relative_size(message) * (message.source != message.target)
+    ranks = layout.evaluator.stages_of
+    traffic = {
+        "tp": max(table.tp_bytes[stages].sum() for stages in ranks) * schedule.units,
+        "pp": max(messages) * schedule.microbatches * layout.stage_costs.profile.boundary_bytes / parallel.tp,
+        "dp": max((table.dp_bytes + table.reshard_bytes * schedule.units)[stages].sum() for stages in ranks),
+    }
+    if parallel.ep > 1:
+        traffic["ep"] = max(table.ep_bytes[stages].sum() for stages in ranks) * schedule.units
+    return {axis: round(size) for axis, size in traffic.items()}
+
+
+def _simplest_recompute(counts: tuple[int, ...], partition: tuple[int, ...]) -> Recompute:
+    """Returns the shortest value of `recompute` that gives these counts: a bool, one number, or the counts."""
+    if counts == partition or not any(counts):
+        return any(counts)
+    return max(counts) if counts == tuple(min(max(counts), blocks) for blocks in partition) else counts

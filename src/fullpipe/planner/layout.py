@@ -1,15 +1,13 @@
-"""Settle a pipeline's schedule and partition."""
+"""Resolves a config's schedule, partition and recomputation together."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, pairwise
 from typing import Any
 
-from fullpipe.config import PipelineConfig
-from fullpipe.costs.partition import Recompute, balanced_partition, check_partition, even_partition, recompute_counts
+from fullpipe.costs.partition import balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.errors import FullpipeError
+from fullpipe.features.experts.cost import USUAL_OVERLAP_GAIN, overlaps_ops
 from fullpipe.features.experts.lowering import Pairing, find_pairs
 from fullpipe.features.vocabulary.lowering import add_vocabulary
 from fullpipe.planner.evaluator import ScheduleEvaluator, cost_table
@@ -17,185 +15,200 @@ from fullpipe.planner.partitioner import Partition, Partitioner, Score
 from fullpipe.planner.plan import Balance, Memory
 from fullpipe.planner.prices import BackwardMode, StageCosts
 from fullpipe.schedule import Costs, Schedule
-from fullpipe.schedule.families.custom import ScheduleLike, has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
 from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SEARCH_TWICE_UP_TO = 20_000  # ops
-_USUAL_GAIN = 0.2  # of a pair of ops, where the tokens' size is not known
 
 
 class Layout:
-    """The order is made for evenly loaded ranks, and then the cuts are moved to suit that order and `capacity`.
+    """The schedule, partition and recomputation chosen for `stage_costs.config`. `config` is the resolved config.
 
-    `recompute=None` recomputes as few blocks as lets every rank fit. The passes of vocabulary parallelism load all
-    ranks alike, and are worked into an order once it is made.
+    The schedule is made for evenly loaded ranks, and then the cuts are moved to suit it and `capacity`, a rank's
+    memory. The ops of vocabulary parallelism load all ranks alike, and are added once the schedule is made.
+
+    With `choose_recompute`, as few blocks are recomputed as lets every rank fit. A `quick` layout is for ranking
+    candidates: its schedule is made once and its cuts are not searched, so it may be slower.
     """
-
-    config: PipelineConfig
 
     def __init__(
         self,
-        prices: StageCosts,
-        schedule: ScheduleLike,
-        microbatches: int | None,
-        chunks: int | None = None,
-        partition: Sequence[int] | None = None,
-        memory_limit: float | None = None,
-        recompute: Recompute | None = False,
+        stage_costs: StageCosts,
+        *,
         capacity: float = math.inf,
         goal: Balance = "time",
+        choose_recompute: bool = False,
         quick: bool = False,
     ) -> None:
-        """A `quick` one is for ranking. Its order is made once and its cuts are not searched, so it may be slower."""
-        blocks, pp = prices.blocks, prices.grid.pp
-        self.prices, self._source, self._memory_limit = prices, schedule, memory_limit
-        self.capacity, self._goal, self._quick = capacity, goal, quick
+        config = stage_costs.config
+        self.stage_costs, self.capacity = stage_costs, capacity
+        self._goal, self._quick = goal, quick
+        self._requested = requested = config.schedule
+        self._family = None if is_custom(requested.schedule) else family_of(str(requested.schedule))
         # A schedule's own limit counts micro-batches, whatever their size. A user's is an amount of memory.
-        family = None if is_custom(schedule) else family_of(str(schedule))
-        backward: BackwardMode = "fused" if isinstance(family, FixedFamily) and not family.splits_backward else "split"
-        self._saving = None if memory_limit is None else backward
-        given = None if partition is None else check_partition(partition, blocks)
+        self._backward_mode: BackwardMode | None = None
+        if requested.memory_limit is not None:
+            is_fused = isinstance(self._family, FixedFamily) and not self._family.splits_backward
+            self._backward_mode = "fused" if is_fused else "split"
+
+        self.schedule, initial = self._initial_schedule_and_cuts()
+        if self.schedule.vocab_parallel and not config.parallel.vocab_parallel:
+            raise FullpipeError(
+                f"the schedule {self.schedule.name} has the passes of vocabulary parallelism; turn vocab_parallel on, "
+                "or take its E, S, C, T and G out."
+            )
+        self.partition, self.recompute_counts = initial
+        self._without_vocabulary = self.schedule
+        self.schedule = self.with_vocabulary_passes(self.schedule)
+        self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
+        self.partition, self.recompute_counts = self._best_cuts(choose_recompute)
+        if (self.partition, self.recompute_counts) != initial:
+            self._reschedule()
+            if config.memory.offload:  # which activations are offloaded follows from the costs
+                self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
+        self.recompute_counts = tuple(map(min, self.recompute_counts, self.partition))
+        self.config = config.override(
+            schedule=self.schedule,
+            microbatches=self.schedule.microbatches,
+            chunks=self.schedule.chunks,
+            partition=self.partition,
+            recompute=self.recompute_counts,
+        )
+
+    @property
+    def costs(self) -> Costs:
+        """The stages' costs, as the schedule simulator takes them."""
+        placement = self.schedule.placement
+        return self.stage_costs.simulator_costs(self.partition, placement, self.recompute_counts, self._backward_mode)
+
+    @property
+    def recomputed(self) -> frozenset[int]:
+        return self.config.recomputed_blocks
+
+    @property
+    def cost_table(self) -> Any:
+        """A `StageCost` whose fields are arrays indexed by (stage, 0)."""
+        return cost_table(self.stage_costs, [self.partition], self.schedule.placement, self.recompute_counts)
+
+    def peak_memory(self) -> tuple[Memory, ...]:
+        """Returns what each pipeline rank holds at its peak."""
+        return self.evaluator.peak_memory(self.cost_table)
+
+    @property
+    def score(self) -> Score:
+        """The overflow and step time by which layouts are compared."""
+        return self._score(self.evaluator)
+
+    @property
+    def overlap_gain(self) -> float | None:
+        """The share of two paired ops' time that overlapping their all-to-alls hides, or None if ops are not paired.
+
+        A pair hides the lesser of its communication and its computation.
+        """
+        if not overlaps_ops(self.config):
+            return None
+        table = self.cost_table
+        share = float(table.ep_seconds.sum() / (table.forward + table.backward + table.weight).sum())
+        return min(share, 1 - share) if self.stage_costs.profile.boundary_bytes else USUAL_OVERLAP_GAIN
+
+    def paired_ops(self, schedule: Schedule) -> Pairing | None:
+        """Returns the pairs of ops that overlap their all-to-alls under expert parallelism."""
+        return None if (gain := self.overlap_gain) is None else find_pairs(schedule, self.costs, gain)
+
+    def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
+        """Returns `schedule` with the ops of vocabulary parallelism added, if that is on and they are missing."""
+        if self.stage_costs.config.parallel.vocab_parallel and not schedule.vocab_parallel:
+            return add_vocabulary(schedule, self.costs, self._requested.memory_limit, self._quick)
+        return schedule
+
+    def schedule_for(self, microbatches: int) -> Schedule:
+        """Returns a schedule with the same placement for a step of this many micro-batches."""
+        if microbatches <= self.schedule.microbatches:
+            return self.schedule.truncated(microbatches)
+        if not has_fixed_size(self._requested.schedule):
+            larger = self._build_schedule(microbatches)
+            if larger.placement == self.schedule.placement:
+                return self.with_vocabulary_passes(larger)
+        raise FullpipeError(
+            f"the batch holds {microbatches} micro-batches, but the schedule {self.schedule.name} has room for "
+            f"{self.schedule.microbatches}; pass at most that many."
+        )
+
+    def _initial_schedule_and_cuts(self) -> tuple[Schedule, tuple[Partition, tuple[int, ...]]]:
+        """Returns the schedule, and the given or balanced partition and recompute counts that it was made for."""
+        stage_costs, requested = self.stage_costs, self._requested
+        blocks, pp = stage_costs.blocks, stage_costs.config.parallel.pp
+        recompute, chunks = stage_costs.config.memory.recompute, requested.chunks
+        given = None if requested.partition is None else check_partition(requested.partition, blocks)
         per_stage = given or (recompute if isinstance(recompute, list | tuple) else None)
-        if per_stage and chunks is None and schedule in ("auto", "interleaved"):
+        if per_stage and chunks is None and requested.schedule in ("auto", "interleaved"):
             chunks = max(1, len(per_stage) // pp)
 
         @cache
-        def start(placement: tuple[int, ...]) -> tuple[Partition, tuple[int, ...]]:
+        def cuts_for(placement: tuple[int, ...]) -> tuple[Partition, tuple[int, ...]]:
             if given and len(given) != len(placement):
                 raise FullpipeError(
                     f"partition {list(given)} has {len(given)} stages, but this schedule at pp={pp} has "
                     f"{len(placement)}; give one number for each stage."
                 )
-            again = recompute_counts(recompute or False, len(placement), blocks)
-            return given or balanced_partition(prices.segment_times[recompute is True], placement), again
+            counts = recompute_counts(recompute or False, len(placement), blocks)
+            return given or balanced_partition(stage_costs.segment_times[recompute is True], placement), counts
 
-        def price(placement: tuple[int, ...]) -> Costs | None:
-            if schedule == "auto" and chunks is None and len(placement) > max(pp, blocks + 1):
+        def costs_for(placement: tuple[int, ...]) -> Costs | None:
+            if requested.schedule == "auto" and chunks is None and len(placement) > max(pp, blocks + 1):
                 return None  # more stages than there is work to put on them
-            return prices.simulator_costs(start(placement)[0], placement, start(placement)[1], self._saving)
+            partition, counts = cuts_for(placement)
+            return stage_costs.simulator_costs(partition, placement, counts, self._backward_mode)
 
-        self.schedule = resolve(schedule, pp, microbatches, chunks, price, memory_limit, prices.grid.slices)
-        if self.schedule.vocab_parallel and not prices.grid.vocab_parallel:
-            raise FullpipeError(
-                f"the schedule {self.schedule.name} has the passes of vocabulary parallelism; turn vocab_parallel on, "
-                "or take its E, S, C, T and G out."
-            )
-        self.partition, self.recompute_counts = before = start(self.schedule.placement)
-        self._plain, self.schedule = self.schedule, self.with_vocabulary_passes(self.schedule)
-        self.evaluator = ScheduleEvaluator(self.schedule, self.costs, prices)
-        self._cut(movable=given is None, choose_recomputation=recompute is None)
-        if (self.partition, self.recompute_counts) != before:
-            self._reorder()
-            if prices.grid.offload:  # which activations travel follows from the costs
-                self.evaluator = ScheduleEvaluator(self.schedule, self.costs, prices)
-        self.recompute_counts = tuple(map(min, self.recompute_counts, self.partition))
-
-    @property
-    def costs(self) -> Costs:
-        return self.prices.simulator_costs(self.partition, self.schedule.placement, self.recompute_counts, self._saving)
-
-    @property
-    def recomputed(self) -> frozenset[int]:
-        stages = zip(pairwise([0, *accumulate(self.partition)]), self.recompute_counts, strict=True)
-        return frozenset(block for (start, stop), count in stages for block in range(start, stop)[:count])
-
-    @property
-    def cost_table(self) -> Any:
-        """A `Price` whose fields are indexed by (stage, 0)."""
-        return cost_table(self.prices, [self.partition], self.schedule.placement, self.recompute_counts)
-
-    def peak_memory(self) -> tuple[Memory, ...]:
-        """What each rank holds at its peak."""
-        return self.evaluator.peak_memory(self.cost_table)
-
-    @property
-    def score(self) -> Score:
-        return self._score(self.evaluator)
-
-    @property
-    def overlap_gain(self) -> float | None:
-        """The share of two paired ops' time that overlapping their all-to-alls hides, or None if ops are not paired."""
-        if not self.prices.grid.pairs_ops:
-            return None
-        table = self.cost_table
-        share = float(table.ep_seconds.sum() / (table.forward + table.backward + table.weight).sum())
-        return min(share, 1 - share) if self.prices.profile.boundary_bytes else _USUAL_GAIN
-
-    def paired_ops(self, schedule: Schedule) -> Pairing | None:
-        """Under expert parallelism, the ops that take turns. They hide the lesser of their traffic and their work."""
-        if not self.prices.grid.pairs_ops:
-            return None
-        price = self.cost_table
-        share = float(price.ep_seconds.sum() / (price.forward + price.backward + price.weight).sum())
-        return find_pairs(
-            schedule, self.costs, min(share, 1 - share) if self.prices.profile.boundary_bytes else _USUAL_GAIN
+        schedule = resolve(
+            requested.schedule, pp, requested.microbatches, chunks, costs_for, requested.memory_limit, requested.slices
         )
+        return schedule, cuts_for(schedule.placement)
 
-    def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
-        """With the passes of vocabulary parallelism, if that is on."""
-        if self.prices.grid.vocab_parallel and not schedule.vocab_parallel:
-            return add_vocabulary(schedule, self.costs, self._memory_limit, self._quick)
-        return schedule
-
-    def _cut(self, movable: bool, choose_recomputation: bool) -> None:
-        cutter = Partitioner(self.evaluator, self.prices, self.capacity, self._goal, self._memory_limit, self._saving)
-        movable = movable and len(self.partition) > 1 and cutter.keeps_bonds(self.partition)
-        if (
-            movable
-            and self.schedule.chunks > 1
-            and cutter.keeps_bonds(plain := even_partition(self.prices.blocks, len(self.partition)))
-            and plain != self.partition
-        ):
+    def _best_cuts(self, choose_recompute: bool) -> tuple[Partition, tuple[int, ...]]:
+        """Returns the partition and recompute counts that score best under the current schedule."""
+        limit = self._requested.memory_limit
+        search = Partitioner(self.evaluator, self.stage_costs, self.capacity, self._goal, limit, self._backward_mode)
+        start, counts = self.partition, self.recompute_counts
+        is_movable = self._requested.partition is None and len(start) > 1 and search.keeps_bonds(start)
+        even = even_partition(self.stage_costs.blocks, len(start))
+        if is_movable and self.schedule.chunks > 1 and even != start and search.keeps_bonds(even):
             # Ranks may be balanced while their chunks are not, and moving single blocks is slow to mend that.
-            scores = [
-                replace(cutter, capacity=math.inf).scores([one], self.recompute_counts)[0]
-                for one in (self.partition, plain)
-            ]
-            self.partition = (
-                plain if scores[1] < scores[0] and cutter.within_limit(plain, self.recompute_counts) else self.partition
-            )
-        options = [(self.partition, self.recompute_counts)]
-        if choose_recomputation and any(again := cutter.least_recomputation(self.partition)):
-            options.append((self.partition, again))
-        if movable and not self._quick:
-            options = [(cutter.best_partition(partition, again), again) for partition, again in options]
-            if len(options) > 1:
-                options.append((options[1][0], cutter.least_recomputation(options[1][0])))
-        if len(options) > 1:
-            scores = [cutter.scores([partition], again)[0] for partition, again in options]
-            options = [options[scores.index(min(scores))]]
-        self.partition, self.recompute_counts = options[0]
+            unlimited = replace(search, capacity=math.inf)
+            if unlimited.score(even, counts) < unlimited.score(start, counts) and search.within_limit(even, counts):
+                start = even
+        candidates = [(start, counts)]
+        if choose_recompute and any(least := search.least_recomputation(start)):
+            candidates.append((start, least))
+        if is_movable and not self._quick:
+            candidates = [(search.best_partition(*candidate), candidate[1]) for candidate in candidates]
+            if len(candidates) > 1:
+                moved = candidates[1][0]
+                candidates.append((moved, search.least_recomputation(moved)))
+        return min(candidates, key=lambda cuts: search.score(*cuts)) if len(candidates) > 1 else candidates[0]
 
-    def _reorder(self) -> None:
-        """An order that follows from costs may be better made again for the new ones."""
-        fixed = is_custom(self._source) or isinstance(family_of(str(self._source)), FixedFamily)
-        if (fixed and self.schedule is self._plain) or self.schedule.ops > _SEARCH_TWICE_UP_TO or self._quick:
+    def _reschedule(self) -> None:
+        """Makes a cost-dependent schedule again for the final cuts, and keeps it if it is better."""
+        is_fixed = self._family is None or isinstance(self._family, FixedFamily)
+        if is_fixed and self.schedule is self._without_vocabulary:
             return
-        plain = self._plain if fixed else self._resolve(self.schedule.microbatches)
-        order = ScheduleEvaluator(self.with_vocabulary_passes(plain), self.costs, self.prices)
-        if self._score(order) < self._score(self.evaluator):
-            self.schedule, self.evaluator = order.schedule, order
+        if self._quick or self.schedule.ops > _SEARCH_TWICE_UP_TO:
+            return
+        plain = self._without_vocabulary if is_fixed else self._build_schedule(self.schedule.microbatches)
+        evaluator = ScheduleEvaluator(self.with_vocabulary_passes(plain), self.costs, self.stage_costs)
+        if self._score(evaluator) < self._score(self.evaluator):
+            self.schedule, self.evaluator = evaluator.schedule, evaluator
 
-    def _score(self, order: ScheduleEvaluator) -> Score:
-        return Partitioner(order, self.prices, self.capacity, self._goal).scores(
-            [self.partition], self.recompute_counts
-        )[0]
+    def _score(self, evaluator: ScheduleEvaluator) -> Score:
+        partitioner = Partitioner(evaluator, self.stage_costs, self.capacity, self._goal)
+        return partitioner.score(self.partition, self.recompute_counts)
 
-    def _resolve(self, microbatches: int) -> Schedule:
-        own = self.schedule
-        return resolve(self._source, own.pp, microbatches, own.chunks, self._price_own, self._memory_limit, own.slices)
+    def _build_schedule(self, microbatches: int) -> Schedule:
+        """Builds the requested schedule for the current costs. The placement stays, as weights may be loaded."""
+        current, requested = self.schedule, self._requested
 
-    def schedule_for(self, microbatches: int) -> Schedule:
-        own = self.schedule
-        if microbatches <= own.microbatches:
-            return own.truncated(microbatches)
-        if not has_fixed_size(self._source) and (schedule := self._resolve(microbatches)).placement == own.placement:
-            return self.with_vocabulary_passes(schedule)
-        raise FullpipeError(
-            f"the batch holds {microbatches} micro-batches, but the schedule {own.name} has room for "
-            f"{own.microbatches}; pass at most that many."
-        )
+        def costs_for(placement: tuple[int, ...]) -> Costs | None:
+            return self.costs if placement == current.placement else None
 
-    def _price_own(self, placement: tuple[int, ...]) -> Costs | None:
-        """The weights are loaded, so no other placement will do."""
-        return self.costs if placement == self.schedule.placement else None
+        limit = requested.memory_limit
+        return resolve(requested.schedule, current.pp, microbatches, current.chunks, costs_for, limit, current.slices)

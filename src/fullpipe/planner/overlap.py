@@ -1,4 +1,4 @@
-"""Whether post-validation pays: what it saves of a step, and what its copy of weights and optimizer state costs."""
+"""Whether post-validation pays: the time that overlapping steps saves, against the cost of the rollback copy."""
 
 from typing import NamedTuple
 
@@ -12,32 +12,37 @@ _LEAST_GAIN = 0.03
 
 
 class StepOverlap(NamedTuple):
-    seconds: float  # of the pipeline's part of a step
-    copying: float
+    """The steady-state cost of a step when each one starts before the last has ended."""
+
+    pipeline_seconds: float
+    copy_seconds: float  # for the rollback copy of the weights and the optimizer's state
     memory: tuple[Memory, ...]
 
 
 def step_overlap(layout: Layout) -> StepOverlap | None:
-    """None if the steps had better wait for each other. Under FSDP and ep they must: no collective can be called off.
+    """Returns the cost of overlapped steps, or None if steps had better wait for each other.
 
-    With the optimizer on the host, the copy would double what the host holds.
+    Under FSDP and ep they must, since no collective can be called off. With the optimizer offloaded, the rollback copy
+    would double the host's memory.
     """
-    schedule, costs, prices = layout.schedule, layout.costs, layout.prices
-    placement, grid = schedule.placement, prices.grid
-    joined = {placement[0], placement[-1]} if prices.tied_bytes and placement[0] != placement[-1] else set()
+    schedule, costs, stage_costs = layout.schedule, layout.costs, layout.stage_costs
+    ends, parallel = {schedule.placement[0], schedule.placement[-1]}, layout.config.parallel
+    tied_ranks = ends if stage_costs.tied_bytes and len(ends) > 1 else set()
     if schedule.weight_versions > 1:
-        return StepOverlap(steady_step_time(schedule, costs, joined), 0.0, layout.peak_memory())
-    if grid.fsdp or grid.ep > 1 or grid.offload_optimizer or schedule.pp == 1:
+        return StepOverlap(steady_step_time(schedule, costs, tied_ranks), 0.0, layout.peak_memory())
+    if parallel.fsdp or parallel.ep > 1 or layout.config.memory.offload_optimizer or schedule.pp == 1:
         return None
-    if not any(segment.activations for segment in prices.profile.segments):
+    if not any(segment.activations for segment in stage_costs.profile.segments):
         return None  # with activations unknown, so is the room that they leave for the copy
-    waiting = simulate(schedule, costs)
-    if max(own[-1].end - own[0].start for own in waiting.events) > (1 - _LEAST_GAIN) * waiting.makespan:
+    timeline = simulate(schedule, costs)
+    target = (1 - _LEAST_GAIN) * timeline.makespan
+    if max(events[-1].end - events[0].start for events in timeline.events) > target:
         return None
-    price = layout.cost_table
-    grads = max(float(price.grads[own].sum()) for own in layout.evaluator.stages_of)
-    seconds, copying = steady_step_time(schedule, costs, joined), grid.stream(2 * ROLLBACK_COPIES * grads)
-    if seconds + copying > (1 - _LEAST_GAIN) * waiting.makespan:
+    table = layout.cost_table
+    grads = max(float(table.grads[stages].sum()) for stages in layout.evaluator.stages_of)
+    seconds = steady_step_time(schedule, costs, tied_ranks)
+    copying = stage_costs.cost_model.memory_seconds(2 * ROLLBACK_COPIES * grads)
+    if seconds + copying > target:
         return None
-    memory = ScheduleEvaluator(schedule, costs, prices, validating=True).peak_memory(price)
+    memory = ScheduleEvaluator(schedule, costs, stage_costs, validating=True).peak_memory(table)
     return StepOverlap(seconds, copying, memory) if max(map(sum, memory)) <= layout.capacity else None

@@ -1,4 +1,4 @@
-"""The best partition, and the least recomputation, under one order of ops."""
+"""Searches for the best partition, and the least recomputation, under one fixed schedule."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _OPS = 150_000  # that the rounds of one search may simulate
 
 
 class Score(NamedTuple):
-    """Lower is better."""
+    """The key by which partitions are compared. Lower is better."""
 
     memory: float  # the overflow, or under balance="memory" the peak
     seconds: float
@@ -31,86 +31,94 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Partitioner:
+    """A search over how many blocks each stage gets and recomputes, for ranks with `capacity` bytes."""
+
     evaluator: ScheduleEvaluator
-    prices: StageCosts
+    stage_costs: StageCosts
     capacity: float = math.inf
     balance: Balance = "time"
-    memory_limit: float | None = None  # in whole-rank micro-batches, if the user has set one
-    backward_mode: BackwardMode | None = None  # as `StageCosts.costs` takes it
+    memory_limit: float | None = None  # the user's, if any, in micro-batches' activations
+    backward_mode: BackwardMode | None = None  # as `StageCosts.simulator_costs` takes it
 
-    def scores(self, partitions: Sequence[Partition], again: Array) -> list[Score]:
-        price = cost_table(self.prices, partitions, self.evaluator.schedule.placement, again)
+    def scores(self, partitions: Sequence[Partition], recompute: Array) -> list[Score]:
+        """Scores many partitions at once, each with up to `recompute[stage]` blocks recomputed."""
+        table = cost_table(self.stage_costs, partitions, self.evaluator.schedule.placement, recompute)
         if self.balance == "memory":
-            memory = self.evaluator.peak_bytes(price).max(0)
+            memory = self.evaluator.peak_bytes(table).max(0)
         elif math.isfinite(self.capacity):
-            over = np.maximum(0, self.evaluator.peak_bytes(price) - self.capacity)
+            over = np.maximum(0, self.evaluator.peak_bytes(table) - self.capacity)
             memory = over.max(0) + over.mean(0) / 100  # of two ranks that overflow alike, one must be mended first
         else:
             memory = np.zeros(len(partitions))
-        seconds, loads = self.evaluator.step_time(price).seconds, price.forward + price.backward + price.weight
+        seconds, loads = self.evaluator.step_time(table).seconds, table.forward + table.backward + table.weight
         # Rounding lets sums that differ only in their order tie.
         columns = [[float(f"{x:.9g}") for x in column] for column in (memory, seconds, (loads**2).sum(0))]
         return list(map(Score, *columns))
 
-    def best_partition(self, start: Partition, again: Sequence[int]) -> Partition:
-        """If no partition fits, the fastest: time given up for a smaller overflow would buy nothing."""
-        found = self._search(start, again)
-        if self.balance == "time" and self._overflows(found, again):
-            return replace(self, capacity=math.inf)._search(start, again)
+    def score(self, partition: Partition, recompute: Sequence[int]) -> Score:
+        return self.scores([partition], recompute)[0]
+
+    def best_partition(self, start: Partition, recompute: Sequence[int]) -> Partition:
+        """Returns the best partition that a search from `start` finds.
+
+        If none fits, it is the fastest: time given up for a smaller overflow would buy nothing.
+        """
+        found = self._search(start, recompute)
+        if self.balance == "time" and self._overflows(found, recompute):
+            return replace(self, capacity=math.inf)._search(start, recompute)
         return found
 
-    def _overflows(self, partition: Partition, again: Sequence[int]) -> bool:
-        price = cost_table(self.prices, [partition], self.evaluator.schedule.placement, again)
-        return math.isfinite(self.capacity) and bool(self.evaluator.peak_bytes(price).max() > self.capacity)
+    def _overflows(self, partition: Partition, recompute: Sequence[int]) -> bool:
+        table = cost_table(self.stage_costs, [partition], self.evaluator.schedule.placement, recompute)
+        return math.isfinite(self.capacity) and bool(self.evaluator.peak_bytes(table).max() > self.capacity)
 
-    def _search(self, start: Partition, again: Sequence[int]) -> Partition:
-        """The best of all partitions where they are few, else what moving blocks one by one leads to."""
+    def _search(self, start: Partition, recompute: Sequence[int]) -> Partition:
+        """Tries all partitions if they are few, and otherwise moves blocks from `start` while that helps."""
         blocks, stages = sum(start), len(start)
         exhaustive = math.comb(blocks + stages - 1, stages - 1) <= _ALL_UP_TO
         for _ in range(1 if exhaustive else max(2, _OPS // (self.evaluator.schedule.ops + 2000))):
-            others = _all_partitions(blocks, stages) if exhaustive else self._neighbours(start, again)
+            others = _all_partitions(blocks, stages) if exhaustive else self._neighbours(start, recompute)
             partitions = [start, *filter(self.keeps_bonds, others)]
-            scores = self.scores(partitions, again)
+            scores = self.scores(partitions, recompute)
             ranked = (partitions[index] for index in sorted(range(len(scores)), key=scores.__getitem__))
-            start, before = next(one for one in ranked if one == start or self.within_limit(one, again)), start
-            if start == before:
+            best = next(other for other in ranked if other == start or self.within_limit(other, recompute))
+            if best == start:
                 break
+            start = best
         return start
 
     def least_recomputation(self, partition: Partition) -> tuple[int, ...]:
-        """The fewest blocks of each stage that let its rank fit, or else that leave it the lowest peak."""
-        if not self._overflows(partition, none := (0,) * len(partition)):
+        """Returns how few blocks each stage can recompute for its rank to fit, or else to peak lowest."""
+        none = (0,) * len(partition)
+        if not self._overflows(partition, none):
             return none
         placement, counts = self.evaluator.schedule.placement, np.arange(max(partition) + 1)
-        price = cost_table(self.prices, [partition] * len(counts), placement, counts[:, None])
-        chosen = np.maximum(self.evaluator.peak_bytes(price), self.capacity).argmin(1)
+        table = cost_table(self.stage_costs, [partition] * len(counts), placement, counts[:, None])
+        chosen = np.maximum(self.evaluator.peak_bytes(table), self.capacity).argmin(1)
         return tuple(min(int(chosen[rank]), blocks) for rank, blocks in zip(placement, partition, strict=True))
 
     def keeps_bonds(self, partition: Partition) -> bool:
-        bonds = self.prices.profile.bonds
+        """Returns whether the partition separates no segments that must share a stage."""
+        bonds = self.stage_costs.profile.bonds
         cuts = accumulate(partition[:-1]) if bonds else ()
         return not any(min(bond) <= cut < max(bond) for cut in cuts for bond in bonds)
 
-    def within_limit(self, partition: Partition, again: Sequence[int]) -> bool:
-        schedule, limit = self.evaluator.schedule, self.memory_limit
-        return (
-            limit is None
-            or max(
-                peak_memory(
-                    schedule, self.prices.simulator_costs(partition, schedule.placement, again, self.backward_mode)
-                )
-            )
-            <= limit
-        )
+    def within_limit(self, partition: Partition, recompute: Sequence[int]) -> bool:
+        """Returns whether every rank's activations stay within the user's `memory_limit`."""
+        if self.memory_limit is None:
+            return True
+        schedule = self.evaluator.schedule
+        costs = self.stage_costs.simulator_costs(partition, schedule.placement, recompute, self.backward_mode)
+        return max(peak_memory(schedule, costs)) <= self.memory_limit
 
-    def _neighbours(self, partition: Partition, again: Sequence[int]) -> Iterator[Partition]:
-        """One block moved from a stage of a full rank to any of an empty one, and two such moves on small cases."""
+    def _neighbours(self, partition: Partition, recompute: Sequence[int]) -> Iterator[Partition]:
+        """Yields partitions with a block moved from a full rank to an empty one, or with a few such moves."""
         placement = self.evaluator.schedule.placement
-        price = cost_table(self.prices, [partition], placement, again)
-        loads = (price.forward + price.backward + price.weight)[:, 0]
-        pressure = np.array([loads[own].sum() for own in self.evaluator.stages_of])
+        table = cost_table(self.stage_costs, [partition], placement, recompute)
+        loads = (table.forward + table.backward + table.weight)[:, 0]
+        pressure = np.array([loads[stages].sum() for stages in self.evaluator.stages_of])
         if self.balance == "memory" or math.isfinite(self.capacity):
-            peaks = self.evaluator.peak_bytes(price)[:, 0]
+            peaks = self.evaluator.peak_bytes(table)[:, 0]
             pressure = peaks if self.balance == "memory" or peaks.max() > self.capacity else pressure
         ranked = sorted(range(len(partition)), key=lambda stage: (pressure[placement[stage]], loads[stage]))
         givers = [stage for stage in ranked if partition[stage]][-_MOVERS:]
@@ -128,5 +136,6 @@ class Partitioner:
 
 
 def _all_partitions(blocks: int, stages: int) -> Iterator[Partition]:
+    """Yields every way to deal `blocks` to `stages`, empty stages included."""
     for bars in combinations(range(blocks + stages - 1), stages - 1):
         yield tuple(right - left - 1 for left, right in pairwise((-1, *bars, blocks + stages - 1)))

@@ -1,68 +1,76 @@
-"""What the planner is asked, and what it answers. Sizes are in bytes, times in seconds."""
+"""The planner's input, a `Job`, and its output, `Plan`s. Sizes are in bytes, times in seconds."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, cast
 
+from fullpipe.config import ParallelConfig, PipelineConfig
 from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.options import options_used_by
 from fullpipe.schedule import Costs, Schedule, Timeline
 
 Balance = Literal["time", "memory"]
 
+# The options that the planner chooses unless they are pinned.
+SEARCHED = tuple(name for name, option in options_used_by("plan").items() if option.searched)
+_DEFAULTS = PipelineConfig().flat()
+
 
 @dataclass(frozen=True)
 class Job:
+    """A workload to plan for, with a partly filled config: a searched option counts only if it is in `pinned`.
+
+    Under inference, a step makes one token for each of `batch_size` sequences that hold `seq_len` tokens.
+    """
+
     model: str
     gpus: int
     seq_len: int
     batch_size: int
-    dtype: str = "bf16"
-    lora_rank: int | None = None
-    inference: bool = False  # then a step makes one token for each of `batch_size` sequences that hold `seq_len`
-    revision: str | None = None
-    trust_remote_code: bool = False  # for the printed command; it is never read back from a file
-    labelled_share: float = 1.0
-    document_length: float | None = None
-    optimizer: str = "adamw"
-    lora_dropout: float | None = None
-    lora_targets: str | None = None
-    modules_to_save: str | None = None
-    attention: str = "auto"
+    config: PipelineConfig
+    pinned: frozenset[str] = frozenset()
     group_size: int = 1  # rows that stay in one micro-batch
+    balance: Balance = "time"  # what the cuts minimise
+
+    @classmethod
+    def of(cls, model: str, gpus: int, seq_len: int, batch_size: int, **options: Any) -> "Job":
+        """Builds a job from flat options, as `with_options` takes them. `dtype` is a name, and defaults to bf16."""
+        job_fields = {name: options.pop(name) for name in ("group_size", "balance") if name in options}
+        job = cls(model, gpus, seq_len, batch_size, PipelineConfig.of(dtype="bf16"), **job_fields)
+        return job.with_options(**options)
+
+    def with_options(self, **options: Any) -> "Job":
+        """Returns a copy with these options set. A searched option is pinned by a value, and freed by None."""
+        searched = options.keys() & SEARCHED
+        freed = {name: _DEFAULTS[name] for name in searched if options[name] is None}
+        config = self.config.override(**options | freed)
+        return replace(self, config=config, pinned=(self.pinned | searched) - freed.keys())
+
+    def pin(self, name: str) -> Any:
+        """Returns the value at which a searched option is pinned, or None if it is left to the search."""
+        return self.config.get(name) if name in self.pinned else None
+
+    @property
+    def schedule(self) -> str:
+        """The name or file of the pinned schedule, or "auto"."""
+        return str(self.config.schedule.schedule)
+
+    @property
+    def dtype(self) -> str:
+        """The name of the compute dtype, "bf16" or "fp32"."""
+        return str(self.config.model.dtype)
+
+    @property
+    def inference(self) -> bool:
+        return self.config.model.inference
 
     @property
     def tokens(self) -> int:
-        """In a step."""
+        """The number of tokens in a step."""
         return self.batch_size * (1 if self.inference else self.seq_len)
 
 
-@dataclass(frozen=True)
-class Pins:
-    """The choices that the user has made. None leaves one to the search."""
-
-    tp: int | None = None
-    pp: int | None = None
-    dp: int | None = None
-    fsdp: bool | None = None
-    schedule: str = "auto"
-    microbatches: int | None = None
-    chunks: int | None = None
-    partition: tuple[int, ...] | None = None
-    recompute: bool | int | tuple[int, ...] | None = None
-    memory_limit: float | None = None
-    balance: Balance = "time"
-    vocab_parallel: bool | None = None
-    compile: bool | None = None
-    slices: int | None = None
-    quantize: str | None = None
-    offload: bool | None = None
-    offload_optimizer: bool | None = None
-    reshard: bool | None = None
-    ep: int | None = None
-    sequence_parallel: bool | None = None
-
-
 class Memory(NamedTuple):
-    """What one device holds at its peak."""
+    """The bytes that one device holds at its peak, by kind."""
 
     weights: int
     gradients: int
@@ -74,16 +82,11 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's resolved config, with its predicted time, memory and traffic."""
+
     job: Job
-    tp: int
-    pp: int
-    dp: int
-    fsdp: bool
-    schedule: Schedule
+    config: PipelineConfig  # resolved, but with `recompute` in its shortest form
     microbatch_size: int  # rows
-    partition: tuple[int, ...]
-    recompute: bool | int | tuple[int, ...]  # as `Pipeline` takes it
-    memory_limit: float | None  # the limit that the order was searched under, if not the schedule's own
     capacity: int  # of one device
     memory: tuple[Memory, ...]  # per pipeline rank
     time: dict[str, float]  # where the step goes, by cause, for the average device
@@ -92,20 +95,24 @@ class Plan:
     traffic: dict[str, int]  # what the busiest device sends in a step along "tp", "pp" and "dp"
     timeline: Timeline
     costs: Costs
-    vocab_parallel: bool = False
-    compile: bool = False
-    slices: int = 1
-    quantize: str | None = None
-    offload: bool = False
-    offload_optimizer: bool = False
-    reshard: bool = False
-    ep: int = 1
-    sequence_parallel: bool = False
     host_memory: tuple[int, ...] = ()  # what each pipeline rank has offloaded, at most
 
     @property
+    def parallel(self) -> ParallelConfig:
+        return self.config.parallel
+
+    @property
+    def schedule(self) -> Schedule:
+        return cast(Schedule, self.config.schedule.schedule)
+
+    @property
+    def partition(self) -> tuple[int, ...]:
+        return tuple(self.config.schedule.partition or ())
+
+    @property
     def chunks(self) -> int:
-        return self.schedule.stages // self.pp
+        """The number of stages on each rank."""
+        return self.schedule.stages // self.parallel.pp
 
     @property
     def step_seconds(self) -> float:
@@ -123,20 +130,30 @@ class Plan:
 
     @property
     def memory_kinds(self) -> list[str]:
-        """The names of `Memory`'s fields."""
+        """The labels of `Memory`'s fields. Under inference the KV cache takes the place of activations."""
         return ["cache" if self.job.inference and kind == "activations" else kind for kind in Memory._fields]
 
     @property
     def peak_memory(self) -> list[int]:
+        """The peak bytes of each pipeline rank."""
         return [sum(rank) for rank in self.memory]
 
     @property
     def fits(self) -> bool:
         return max(self.peak_memory) <= self.capacity
 
+    @property
+    def overflow(self) -> int:
+        """The bytes by which the fullest device exceeds its memory, or 0."""
+        return max(0, max(self.peak_memory) - self.capacity)
+
+    def sort_key(self) -> tuple[int, float]:
+        """Returns a key that puts the plans that overflow least first, and among those the fastest."""
+        return self.overflow, self.step_seconds
+
 
 class Remedy(NamedTuple):
-    """What makes a job fit."""
+    """A change of flags that makes a job fit on its GPUs, and the plan that results."""
 
     flags: tuple[str, ...]  # to add, as they are typed
     dropped: tuple[str, ...]  # the user's pins that the plan does not keep
@@ -145,6 +162,8 @@ class Remedy(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchResult:
+    """The best plans for a job, and advice if none fits."""
+
     cluster: Cluster
     parameters: int
     plans: list[Plan]  # the best first. If it does not fit, none does, and it is the one that overflows least.

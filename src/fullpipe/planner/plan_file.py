@@ -1,124 +1,135 @@
-"""A plan as JSON, as the file that `train --plan` runs, and as a command."""
+"""Writes plans as JSON and as launch commands, and reads the file that `train --plan` runs."""
 
 import json
 import math
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from fullpipe.costs.hardware.cluster import Cluster
-from fullpipe.declaring import Option, flag, to_argv
+from fullpipe.declaring import Option, flag, split_list, to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.options import options_used_by
-from fullpipe.planner.plan import Job, Plan, SearchResult
+from fullpipe.planner.plan import SEARCHED, Job, Plan, SearchResult
 from fullpipe.schedule import Schedule
 from fullpipe.schedule.families import csv, custom
 from fullpipe.text import read_text
 
 VERSION = 1
 
-_AGAIN = "write it again with `fullpipe plan --out`"
-_OF_THE_JOB = {field.name for field in fields(Job)}
+_REWRITE = "write it again with `fullpipe plan --out`"
+# The options that a file has under "job". Those that the planner chooses are at its top level.
+_JOB_OPTIONS = (
+    *split_list("dtype lora_rank inference revision trust_remote_code labelled_share document_length optimizer"),
+    *split_list("lora_dropout lora_targets modules_to_save attention"),
+    *(name for name in options_used_by("plan file") if name not in SEARCHED),
+)
 
 
 @dataclass(frozen=True)
 class SavedPlan:
-    """What it takes to run a plan."""
+    """The contents of a plan file that are needed to run it."""
 
     job: Job
     schedule: Schedule
-    pinned: dict[str, Any]  # the options that it settles, with the schedule by its name
+    pinned: dict[str, Any]  # the options that it fixes, with the schedule by its name
     fits: bool
     gpus_per_node: int
-    compile: bool = False  # whether it was priced so. That is not pinned, since a plan may be tried on other devices.
+    compile: bool = False  # as it was predicted. That is not pinned, since a plan may be tried on other devices.
 
 
 def to_json(answer: SearchResult) -> dict[str, Any]:
-    """The best plan's keys are at the top level. Sizes are in bytes, times in seconds."""
+    """Returns what `plan --json` prints, with the best plan's keys at the top level."""
     (best, *others), change = answer.plans, answer.change
     return {
         "version": VERSION,
         "prediction": True,
-        **_describe(best),
+        **_describe_plan(best),
         "parameters": answer.parameters,
-        "job": asdict(best.job),
+        "job": _describe_job(best.job),
         "cluster": asdict(answer.cluster),
-        "alternatives": [_describe(plan) for plan in others],
-        "compared": {label: _describe(plan) for label, plan in answer.other_partitions.items()},
+        "alternatives": [_describe_plan(plan) for plan in others],
+        "compared": {label: _describe_plan(plan) for label, plan in answer.other_partitions.items()},
         "fewest_gpus": answer.fewest.job.gpus if answer.fewest else None,
-        "fewest": _describe(answer.fewest) if answer.fewest else None,
-        "unsliced": _describe(answer.unsliced) if answer.unsliced else None,
+        "fewest": _describe_plan(answer.fewest) if answer.fewest else None,
+        "unsliced": _describe_plan(answer.unsliced) if answer.unsliced else None,
         "fewest_drops": list(answer.fewest_drops),
-        "change": change and {"flags": list(change.flags), "drops": list(change.dropped), **_describe(change.plan)},
+        "change": change
+        and {"flags": list(change.flags), "drops": list(change.dropped), **_describe_plan(change.plan)},
     }
 
 
 def dumps(answer: SearchResult) -> str:
-    """The text of a plan file: `to_json`, and each rank's ops as a row of a schedule's CSV."""
+    """Returns the text of a plan file: `to_json`, and each rank's ops as a row of a schedule's CSV."""
     schedule = answer.plans[0].schedule
     orders = {"schedule": schedule.name, "ranks": csv.dumps(schedule).splitlines()}
     return json.dumps({**to_json(answer), "orders": orders}, indent=2) + "\n"
 
 
 def read_plan(path: Path) -> SavedPlan:
+    """Reads a plan file. Raises FullpipeError if it is malformed, inconsistent or of a newer version."""
     text = read_text(path)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FullpipeError(f"{path} is not valid JSON ({error}); mend it, or {_AGAIN}.") from None
+        raise FullpipeError(f"{path} is not valid JSON ({error}); mend it, or {_REWRITE}.") from None
     if not isinstance(content, dict) or "version" not in content:
         raise FullpipeError(f"{path} is not a plan; write one with `fullpipe plan --out`.")
     try:
-        return _saved_plan(content)
+        return _parse_plan(content)
     except FullpipeError as error:
         raise FullpipeError(f"{path}: {error}") from None
 
 
 def launch_command(plan: Plan, cluster: Cluster, plan_file: Path | None, schedule: str | None = None) -> str:
-    """The shell line that trains under `plan`. `schedule` is the user's own schedule as typed, if there is one."""
-    job, pinned = plan.job, options_of(plan)
+    """Returns the shell command that runs `plan`. `schedule` is the user's custom schedule as typed, if any."""
+    job, options = plan.job, options_of(plan)
     if job.inference:  # each replica is a server of its own
         count = plan.schedule.microbatches
-        values = {name: value for name, value in pinned.items() if name in options_used_by("serve")}
-        values |= {"ep": None, "microbatches": count, "cache_tokens": count * plan.microbatch_size * job.seq_len}
-        train, gpus = f"fullpipe serve {_flags(job, values)}", plan.tp * plan.pp
+        options = {name: value for name, value in options.items() if name in options_used_by("serve")}
+        options |= {"ep": None, "microbatches": count, "cache_tokens": count * plan.microbatch_size * job.seq_len}
+        command, gpus = f"fullpipe serve {_flags(job, options)}", plan.parallel.tp * plan.parallel.pp
     else:
-        pinned["slices"] = plan.slices if plan.slices > 1 else None
-        pinned["ep"] = plan.ep if plan.ep > 1 else None
-        pinned["optimizer"] = None if job.optimizer == Job.optimizer else job.optimizer
-        pinned |= {"schedule": schedule or plan.schedule.name, "batch_size": job.batch_size, "seq_len": job.seq_len}
-        trust = to_argv("trust_remote_code", job.trust_remote_code)
-        flags = shlex.join(["--plan", str(plan_file), *trust]) if plan_file else _flags(job, pinned)
-        train, gpus = f"fullpipe train {flags}{' --compile' * plan.compile} --data DATA.txt --out RUN", job.gpus
+        for name in ("slices", "ep", "optimizer"):
+            if options[name] == options_used_by("plan")[name].default:
+                del options[name]
+        options |= {"schedule": schedule or plan.schedule.name, "batch_size": job.batch_size, "seq_len": job.seq_len}
+        trust = to_argv("trust_remote_code", job.config.model.trust_remote_code)
+        flags = shlex.join(["--plan", str(plan_file), *trust]) if plan_file else _flags(job, options)
+        flags += " --compile" if plan.config.model.compile else ""
+        command, gpus = f"fullpipe train {flags} --data DATA.txt --out RUN", job.gpus
     if gpus <= cluster.gpus_per_node:
-        return train
+        return command
     # torchrun starts as many ranks on each node.
-    each = max(count for count in range(1, cluster.gpus_per_node + 1) if gpus % count == 0)
-    nodes = f"--nnodes {gpus // each} --node-rank $NODE --nproc-per-node {each}"
-    return f"torchrun {nodes} --master-addr $HEAD --master-port 29500 -m {train}"
+    per_node = max(count for count in range(1, cluster.gpus_per_node + 1) if gpus % count == 0)
+    nodes = f"--nnodes {gpus // per_node} --node-rank $NODE --nproc-per-node {per_node}"
+    return f"torchrun {nodes} --master-addr $HEAD --master-port 29500 -m {command}"
 
 
 def options_of(plan: Plan) -> dict[str, Any]:
-    """An option that the planner is given is a field of `Job`, and one that it chooses is a field of `Plan`."""
-    schedule = plan.schedule
-    values = vars(plan.job) | vars(plan)
-    values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
-    return {name: values[name] for name in options_used_by("plan file")}
+    """Returns the options that a plan file stores, with the schedule by its name."""
+    return {name: plan.config.get(name) for name in options_used_by("plan file")} | {"schedule": plan.schedule.name}
 
 
 def _flags(job: Job, values: dict[str, Any]) -> str:
-    source = {"model": job.model, "revision": job.revision, "trust_remote_code": job.trust_remote_code}
+    """Returns the job's model and these option values as shell-quoted flags."""
+    source = {"model": job.model} | {name: job.config.get(name) for name in ("revision", "trust_remote_code")}
     return shlex.join(word for name, value in (source | values).items() for word in to_argv(name, value))
 
 
-def _describe(plan: Plan) -> dict[str, Any]:
-    limit = plan.memory_limit
-    chosen = {name: value for name, value in options_of(plan).items() if name not in _OF_THE_JOB}
+def _describe_job(job: Job) -> dict[str, Any]:
+    sizes = {"model": job.model, "gpus": job.gpus, "seq_len": job.seq_len, "batch_size": job.batch_size}
+    return {**sizes, **{name: job.config.get(name) for name in _JOB_OPTIONS}, "group_size": job.group_size}
+
+
+def _describe_plan(plan: Plan) -> dict[str, Any]:
+    limit = plan.config.schedule.memory_limit
+    chosen = {name: value for name, value in options_of(plan).items() if name in SEARCHED}
     return {
         **{name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()},
-        "compile": plan.compile,
+        "compile": plan.config.model.compile,
         "microbatch_size": plan.microbatch_size,
         "memory_limit": limit if limit is not None and math.isfinite(limit) else None,
         "fits": plan.fits,
@@ -136,7 +147,7 @@ def _describe(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _counts(value: Any) -> bool:
+def _is_count_list(value: Any) -> bool:
     return isinstance(value, list) and all(type(count) is int and count >= 0 for count in value)
 
 
@@ -147,8 +158,11 @@ _NAME: _Kind = ("a name in quotes", lambda v: isinstance(v, str) and v != "")
 _DTYPE: _Kind = ('"bf16" or "fp32"', lambda v: v in ("bf16", "fp32"))
 _RANK: _Kind = ("null or a whole number, 1 or more", lambda v: v is None or (type(v) is int and v >= 1))
 _LIMIT: _Kind = ("null or a number above 0", lambda v: v is None or (type(v) in (int, float) and v > 0))
-_BLOCKS: _Kind = ("a list of block counts", _counts)
-_RECOMPUTE: _Kind = ("true, false, a count or a list of them", lambda v: type(v) is bool or _counts(v) or _counts([v]))
+_BLOCKS: _Kind = ("a list of block counts", _is_count_list)
+_RECOMPUTE: _Kind = (
+    "true, false, a count or a list of them",
+    lambda v: type(v) is bool or _is_count_list(v) or _is_count_list([v]),
+)
 _ROWS: _Kind = ("a row of ops for each rank", lambda v: isinstance(v, list) and all(isinstance(r, str) for r in v))
 # The options that every plan file has.
 _KINDS = dict.fromkeys(("pp", "tp", "dp", "microbatches", "chunks"), _COUNT) | {
@@ -162,44 +176,47 @@ _KINDS = dict.fromkeys(("pp", "tp", "dp", "microbatches", "chunks"), _COUNT) | {
 }
 
 
-def _option(content: dict[str, Any], name: str, option: Option) -> Any:
-    """A plan that is older than an option was made for that option's default."""
-    key, table = (f"job.{name}", content["job"]) if name in _OF_THE_JOB else (name, content)
+def _read_option(content: dict[str, Any], name: str, option: Option) -> Any:
+    """Returns an option's checked value, or its default if the file is older than the option."""
+    key, table = (f"job.{name}", content["job"]) if name in _JOB_OPTIONS else (name, content)
     if name in _KINDS:
-        return _field(content, key, _KINDS[name])
+        return _read_key(content, key, _KINDS[name])
     if table.get(name, option.default) == option.default:
         return option.default
     choices = get_args(option.kind)
-    return _field(content, key, (f"a value of {flag(name)}", lambda v: v in choices or type(v) is option.kind))
+    return _read_key(content, key, (f"a value of {flag(name)}", lambda v: v in choices or type(v) is option.kind))
 
 
-def _field(content: Any, key: str, kind: _Kind) -> Any:
+def _read_key(content: Any, key: str, kind: _Kind) -> Any:
+    """Returns the value at a dotted key. Raises FullpipeError if it is missing or not of this kind."""
     for part in key.split("."):
         if not isinstance(content, dict) or part not in content:
-            raise FullpipeError(f"{key} is missing; {_AGAIN}.")
+            raise FullpipeError(f"{key} is missing; {_REWRITE}.")
         content = content[part]
-    wanted, holds = kind
-    if not holds(content):
+    wanted, is_valid = kind
+    if not is_valid(content):
         raise FullpipeError(f"{key} is {json.dumps(content)[:60]}; it must be {wanted}.")
     return tuple(content) if isinstance(content, list) else content
 
 
-def _saved_plan(content: dict[str, Any]) -> SavedPlan:
+def _parse_plan(content: dict[str, Any]) -> SavedPlan:
     def get(key: str, kind: _Kind = _COUNT) -> Any:
-        return _field(content, key, kind)
+        return _read_key(content, key, kind)
 
     if (version := get("version")) > VERSION:
-        raise FullpipeError(f"version {version} is newer than this fullpipe's {VERSION}; upgrade it, or {_AGAIN}.")
+        raise FullpipeError(f"version {version} is newer than this fullpipe's {VERSION}; upgrade it, or {_REWRITE}.")
     if "orders" not in content:
-        raise FullpipeError(f"the order of ops is missing, as it is from what --json prints; {_AGAIN}.")
+        raise FullpipeError(f"the order of ops is missing, as it is from what --json prints; {_REWRITE}.")
     rows = enumerate(get("orders.ranks", _ROWS))
     orders = tuple(tuple(csv.parse(cell, f"orders of rank {rank}") for cell in row.split(",")) for rank, row in rows)
     slices = get("slices") if "slices" in content else 1
     schedule = custom.resolve(Schedule((), orders, get("orders.schedule", _NAME), slices), None, None)
     gpus, seq_len, batch_size = (get(f"job.{key}") for key in ("gpus", "seq_len", "batch_size"))
-    pinned = {name: _option(content, name, option) for name, option in options_used_by("plan file").items()}
-    job = Job(get("job.model", _NAME), gpus, seq_len, batch_size, **{n: pinned[n] for n in _OF_THE_JOB & set(pinned)})
-    job = replace(job, revision=_option(content, "revision", options_used_by("plan")["revision"]))
+    pinned = {name: _read_option(content, name, option) for name, option in options_used_by("plan file").items()}
+    given = {name: value for name, value in pinned.items() if name not in SEARCHED}
+    # `trust_remote_code` is stored for the printed command, and never read back.
+    given["revision"] = _read_option(content, "revision", options_used_by("plan")["revision"])
+    job = Job.of(get("job.model", _NAME), gpus, seq_len, batch_size, **given)
     by_stage = len(pinned["recompute"]) if isinstance(pinned["recompute"], tuple) else schedule.stages
     for name, stated, found in (
         ("schedule", pinned["schedule"], schedule.name),
@@ -210,9 +227,11 @@ def _saved_plan(content: dict[str, Any]) -> SavedPlan:
         ("the length of recompute", by_stage, schedule.stages),
     ):
         if stated != found:
-            raise FullpipeError(f"{name} is {stated}, but the order of ops is for {found}; restore that, or {_AGAIN}.")
+            raise FullpipeError(
+                f"{name} is {stated}, but the order of ops is for {found}; restore that, or {_REWRITE}."
+            )
     if (ranks := pinned["tp"] * pinned["pp"] * pinned["dp"]) != gpus:
-        raise FullpipeError(f"tp × pp × dp is {ranks}, but job.gpus is {gpus}; make them agree, or {_AGAIN}.")
+        raise FullpipeError(f"tp × pp × dp is {ranks}, but job.gpus is {gpus}; make them agree, or {_REWRITE}.")
     pinned |= {"batch_size": batch_size, "seq_len": seq_len}
     return SavedPlan(
         job, schedule, pinned, get("fits", _FLAG), get("cluster.gpus_per_node"), content.get("compile") is True

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fullpipe.config import DataConfig
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.slices.choice import estimate_effort
@@ -38,15 +39,15 @@ class Profiler:
             _drop_attention_dropout(self._partial_model.model)
         self.profile = cache(self._profile)
 
-    def profile_for_data(self, rows: int, length: int, labelled: float, document: float | None) -> Profile:
+    def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:
         """Time follows the usual micro-batch, and memory the worst: one document a row, with every token labelled."""
         worst = usual = self.profile(rows, length)
-        if (documents := documents_per_row(self._meta_model, length, document)) > 1:
+        if (documents := documents_per_row(self._meta_model, length, data.document_length)) > 1:
             usual = self.profile(rows * documents, length // documents)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
             times = [segment[:3] for segment in for_time]
-            f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), labelled) for work in times.pop())
+            f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), data.labelled_share) for work in times.pop())
             return tuple(Segment(*time, *held[3:]) for held, time in zip(for_memory, [*times, (f, b, w)], strict=True))
 
         plain, again = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)

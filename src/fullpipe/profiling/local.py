@@ -20,7 +20,6 @@ from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import launch
-from fullpipe.options import LoraSettings
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.timing import Timing, time_machine, time_segments
@@ -29,14 +28,11 @@ VERSION = 2
 _FIGURES = ("flops", "fp32_flops", "memory_bandwidth", "bandwidth", "latency", "sharding_slowdown")
 
 
-def is_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
 def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
+    kind = "GPUs" if torch.cuda.is_available() else "cores"
     if gpus > device_count():
         raise FullpipeError(
-            f"--device local measures this machine, which has {device_count()} {'GPUs' if is_gpu() else 'cores'}, not "
+            f"--device local measures this machine, which has {device_count()} {kind}, not "
             f"{gpus}; use --gpus {device_count()}, or a preset such as --device h100."
         )
     folder = _cache_folder(gpus)
@@ -49,23 +45,26 @@ def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
     flops, fp32_flops, memory_bandwidth, bandwidth, latency, slowdown = figures
     link = Link(bandwidth, latency)
     cluster = Cluster("local", memory_per_rank(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
-    return replace(cluster, sharding_slowdown=slowdown, measured=True, host_memory=None if is_gpu() else 0)
+    return replace(
+        cluster, sharding_slowdown=slowdown, measured=True, host_memory=None if torch.cuda.is_available() else 0
+    )
 
 
 def cached_timings(
-    job: Job, config: Any, wanted: Mapping[tuple[int, int], Profile], cluster: Cluster, quantize: bool = False
+    job: Job, hf_config: Any, profiles: Mapping[tuple[int, int], Profile], cluster: Cluster
 ) -> dict[tuple[int, int], Timing]:
-    """For the pairs of (tp, rows) whose blocks can run here. The others keep their estimates, and fit no plan."""
-    ranks, method = cluster.gpus_per_node, (job.dtype, job.lora_rank, LoraSettings.of(job), job.attention, quantize)
-    model = config.to_json_string(), job.seq_len, job.document_length, method
-    paths = {pair: _cache_folder(ranks) / f"{_digest(model, pair)}.json" for pair in wanted}
-    found = {pair: _read(path, 3 * len(wanted[pair].segments)) for pair, path in paths.items()}
-    if new := [
-        pair
-        for pair, seconds in found.items()
-        if not seconds and _memory_for_timing(wanted[pair]) < memory_per_rank(ranks)
-    ]:
-        for pair, timing in zip(new, launch(partial(time_segments, job, new, ranks, quantize), ranks), strict=True):
+    """Returns measured times for the pairs of (tp, rows) in `profiles`, from the cache or by timing them now.
+
+    A pair whose blocks are too large to run here is left out. It keeps its estimate, and fits no plan.
+    """
+    ranks, config = cluster.gpus_per_node, job.config
+    method = job.dtype, config.lora, config.model.attention, config.model.quantize
+    model = hf_config.to_json_string(), job.seq_len, config.data.document_length, method
+    paths = {pair: _cache_folder(ranks) / f"{_digest(model, pair)}.json" for pair in profiles}
+    found = {pair: _read(path, 3 * len(profiles[pair].segments)) for pair, path in paths.items()}
+    new = [pair for pair in found if not found[pair] and _memory_for_timing(profiles[pair]) < memory_per_rank(ranks)]
+    if new:
+        for pair, timing in zip(new, launch(partial(time_segments, job, new, ranks), ranks), strict=True):
             found[pair] = [seconds for segment in timing for seconds in segment]
             _write(paths[pair], found[pair])
     return {pair: [flat[i : i + 3] for i in range(0, len(flat), 3)] for pair, flat in found.items() if flat}
@@ -101,7 +100,11 @@ def _memory_for_timing(profile: Profile) -> int:
 
 def _cache_folder(ranks: int) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    device = torch.cuda.get_device_name() if is_gpu() else (platform.machine(), os.environ.get("OMP_NUM_THREADS"))
+    device = (
+        torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else (platform.machine(), os.environ.get("OMP_NUM_THREADS"))
+    )
     software = [found.version for name in ("fullpipe", "torch", "transformers") for found in distributions(name=name)]
     return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, device_count(), ranks, software))
 

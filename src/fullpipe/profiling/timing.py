@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.attention.choice import choose_attention
+from fullpipe.config import ParallelConfig
 from fullpipe.costs.cost_model import UPDATE_PASSES
 from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.distributed.mesh import Mesh
@@ -21,7 +22,6 @@ from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES
-from fullpipe.options import LoraSettings
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds
 
@@ -32,9 +32,9 @@ _REPEATS = 5
 _LARGE = 1 << 23  # numbers in a tensor that measures a bandwidth
 
 
-def time_segments(job: Job, wanted: Sequence[tuple[int, int]], ranks: int, quantize: bool = False) -> list[Timing]:
+def time_segments(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> list[Timing]:
     """For each pair of (tp, rows)."""
-    return mean_timings(islice(timed_rounds(job, wanted, ranks, quantize), 1, 1 + _REPEATS))
+    return mean_timings(islice(timed_rounds(job, wanted, ranks), 1, 1 + _REPEATS))
 
 
 def mean_timings(rounds: Iterable[list[Timing]]) -> list[Timing]:
@@ -42,22 +42,12 @@ def mean_timings(rounds: Iterable[list[Timing]]) -> list[Timing]:
     return means
 
 
-def timed_rounds(
-    job: Job, wanted: Sequence[tuple[int, int]], ranks: int, quantize: bool = False
-) -> Iterator[list[Timing]]:
+def timed_rounds(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> Iterator[list[Timing]]:
     """The pairs take turns, so that a drift in speed falls on all alike. The first round warms up."""
-    mesh = Mesh(ranks, 1, 1, False)
-    config = read_config(
-        resolve_base_model(job.model) or job.model
-    )  # that of a model with its own code cannot be pickled
-    meta_model = MetaModel(
-        config,
-        DTYPES[job.dtype],
-        lora_rank=job.lora_rank,
-        quantize=quantize,
-        lora=LoraSettings.of(job),
-        attention=job.attention,
-    )
+    mesh = Mesh(ParallelConfig(pp=ranks))
+    # The config is read again, since that of a model with its own code cannot be pickled.
+    hf_config = read_config(resolve_base_model(job.model) or job.model)
+    meta_model = MetaModel(hf_config, DTYPES[job.dtype], config=job.config)
     choose_attention(meta_model)
     kinds = segment_kinds(meta_model)
     segments = [index for index, kind in enumerate(kinds) if kinds[:index].count(kind) < _COPIES]
@@ -67,12 +57,17 @@ def timed_rounds(
 
     sizes = dict.fromkeys(tp for tp, _ in wanted)
     # An exchange costs more than its bytes: each is a moment at which the group waits for its slowest rank.
-    groups = {tp: TensorParallelGroup(Mesh(ranks // tp, tp, 1, False).submesh("tp")) for tp in sizes if tp > 1}
+    groups = {
+        tp: TensorParallelGroup(Mesh(ParallelConfig(pp=ranks // tp, tp=tp)).submesh("tp")) for tp in sizes if tp > 1
+    }
     plans = {tp: plan_tensor_parallel(meta_model.model, tp) for tp in sizes}
     partial_models = {
         tp: PartialModel(meta_model, plan, segments, random, mesh.device, groups.get(tp)) for tp, plan in plans.items()
     }
-    documents, same = documents_per_row(meta_model, job.seq_len, job.document_length), torch.Generator().manual_seed(0)
+    documents, same = (
+        documents_per_row(meta_model, job.seq_len, job.config.data.document_length),
+        torch.Generator().manual_seed(0),
+    )
 
     def timing(tp: int, rows: int) -> Timing:
         shape = (rows * documents, job.seq_len // documents)
@@ -114,7 +109,7 @@ def _time_pass(partial_model: PartialModel, segments: Sequence[int], ids: Tensor
 
 
 def time_machine(ranks: int) -> dict[str, float]:
-    mesh = Mesh(ranks, 1, 1, False)
+    mesh = Mesh(ParallelConfig(pp=ranks))
     device = mesh.device
 
     def seconds(action: Callable[[], object], repeats: int = _REPEATS) -> float:
@@ -153,7 +148,7 @@ def time_machine(ranks: int) -> dict[str, float]:
             dist.reduce_scatter(part, list(large.chunk(ranks)))
             dist.all_gather(list(large.chunk(ranks)), part)
 
-        replicas = Mesh(1, 1, ranks, False).submesh("dp").get_group()
+        replicas = Mesh(ParallelConfig(dp=ranks)).submesh("dp").get_group()
 
         def summed() -> None:
             """As replicas sum their gradients, through buckets."""

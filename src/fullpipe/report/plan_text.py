@@ -19,25 +19,32 @@ def title(answer: SearchResult) -> str:
     return f"{job.model} on {job.gpus:,} × {answer.cluster.name}"
 
 
-def notes(answer: SearchResult) -> list[str]:
-    best = answer.plans[0]
-    job = best.job
-    lora = "" if job.lora_rank is None else f", LoRA rank {job.lora_rank}"
-    room = answer.cluster.host_memory_per_device(job.gpus)
-    doing = "in the cache, and a step makes one token for each" if job.inference else "a step"
-    source = "blocks timed on this machine" if answer.cluster.measured and not job.inference else "the device's figures"
-    bits, optimizer = (
-        ", the linear layers in 4 bits" * bool(best.quantize),
-        f", {job.optimizer}" * (job.optimizer != "adamw"),
-    )
-    return [
-        f"{format_count(answer.parameters)} parameters in {job.dtype}{bits}{lora}{optimizer}; {format_bytes(best.capacity)} a device; "
-        f"{pluralize(job.batch_size, 'sequence')} of {pluralize(job.seq_len, 'token')} {doing}.",
-        f"These figures are predictions, from {source}{', with --compile' * best.compile}.",
-        *[_CHOSE_QUANTIZE] * answer.chose_quantize,
-        *[f"Offload needs more host memory than the {format_bytes(room)} a device that are assumed; see --host-memory."]
-        * (max(best.host_memory, default=0) > room),
+def notes(result: SearchResult) -> list[str]:
+    """Returns the sentences under the title: the workload, where the figures come from, and any caveats."""
+    best, cluster = result.plans[0], result.cluster
+    job, config = best.job, best.config
+    method = ", the linear layers in 4 bits" if config.model.quantize else ""
+    if config.lora.lora_rank is not None:
+        method += f", LoRA rank {config.lora.lora_rank}"
+    if config.training.optimizer != "adamw":
+        method += f", {config.training.optimizer}"
+    batch = f"{pluralize(job.batch_size, 'sequence')} of {pluralize(job.seq_len, 'token')}"
+    batch += " in the cache, and a step makes one token for each" if job.inference else " a step"
+    source = "blocks timed on this machine" if cluster.measured and not job.inference else "the device's figures"
+    model = f"{format_count(result.parameters)} parameters in {job.dtype}{method}"
+    sentences = [
+        f"{model}; {format_bytes(best.capacity)} a device; {batch}.",
+        f"These figures are predictions, from {source}{', with --compile' if config.model.compile else ''}.",
     ]
+    if result.chose_quantize:
+        sentences.append(_CHOSE_QUANTIZE)
+    host = cluster.host_memory_per_device(job.gpus)
+    if max(best.host_memory, default=0) > host:
+        sentences.append(
+            f"Offload needs more host memory than the {format_bytes(host)} a device that are assumed; "
+            "see --host-memory."
+        )
+    return sentences
 
 
 def plans_heading(answer: SearchResult) -> str:
@@ -49,9 +56,10 @@ def plans_heading(answer: SearchResult) -> str:
 def figures(plan: Plan) -> dict[str, str]:
     """A row of the table of plans, by heading."""
     return {
-        "tp×pp×dp": f"{plan.tp}×{plan.pp}×{plan.dp}{_marks(plan)}",
+        "tp×pp×dp": f"{plan.parallel.tp}×{plan.parallel.pp}×{plan.parallel.dp}{_marks(plan)}",
         "schedule": plan.schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
-        "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}" + f"/{plan.slices}" * (plan.slices > 1),
+        "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}"
+        + f"/{plan.schedule.slices}" * (plan.schedule.slices > 1),
         "recomp": _recomputed_briefly(plan),
         "step": format_rough_duration(plan.step_seconds),
         "tok/s": format_count(plan.tokens_per_second),
@@ -62,29 +70,34 @@ def figures(plan: Plan) -> dict[str, str]:
 
 
 def _marks(plan: Plan) -> str:
-    return f"/{plan.ep}" * (plan.ep > 1) + " fsdp" * plan.fsdp + " v" * plan.vocab_parallel
+    return (
+        f"/{plan.parallel.ep}" * (plan.parallel.ep > 1)
+        + " fsdp" * plan.parallel.fsdp
+        + " v" * plan.parallel.vocab_parallel
+    )
 
 
 def figures_key(plans: Sequence[Plan]) -> str:
     parts = ["×n: chunks a rank."] if any(plan.chunks > 1 for plan in plans) else []
-    parts += ["dp/n: n replicas share the experts."] if any(plan.ep > 1 for plan in plans) else []
-    parts += ["v: vocabulary parallel."] if any(plan.vocab_parallel for plan in plans) else []
-    parts += ["/K: slices of each micro-batch."] if any(plan.slices > 1 for plan in plans) else []
+    parts += ["dp/n: n replicas share the experts."] if any(plan.parallel.ep > 1 for plan in plans) else []
+    parts += ["v: vocabulary parallel."] if any(plan.parallel.vocab_parallel for plan in plans) else []
+    parts += ["/K: slices of each micro-batch."] if any(plan.schedule.slices > 1 for plan in plans) else []
     parts += ["M: micro-batches. recomp: blocks recomputed in a stage."]
     parts += ["bubble: idle share of the pipeline's own time. memory: the fullest device's peak."]
     return " ".join(parts if all(plan.fits for plan in plans) else [*parts, "!: does not fit."])
 
 
 def layout(plan: Plan) -> str:
-    fsdp = " with FSDP" * plan.fsdp + " block by block" * plan.reshard
-    spread = f", ep={plan.ep}" * (plan.ep > 1) + ", sequence parallel" * plan.sequence_parallel
-    spread += ", vocabulary parallel" * plan.vocab_parallel
+    """Returns a plan's parallelism, schedule and micro-batches as one phrase."""
+    parallel, schedule = plan.parallel, plan.schedule
+    mesh = f"tp={parallel.tp}, pp={parallel.pp}, dp={parallel.dp}"
+    mesh += " with FSDP" * parallel.fsdp + " block by block" * parallel.reshard
+    mesh += f", ep={parallel.ep}" * (parallel.ep > 1) + ", sequence parallel" * parallel.sequence_parallel
+    mesh += ", vocabulary parallel" * parallel.vocab_parallel
     chunks = f" with {plan.chunks} chunks a rank" if plan.chunks > 1 else ""
-    sliced = f" in {plan.slices} slices" * (plan.slices > 1)
-    return (
-        f"tp={plan.tp}, pp={plan.pp}, dp={plan.dp}{fsdp}{spread}; {plan.schedule.name}{chunks}; "
-        f"{pluralize(plan.schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}{sliced}"
-    )
+    batch = f"{pluralize(schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}"
+    batch += f" in {schedule.slices} slices" if schedule.slices > 1 else ""
+    return f"{mesh}; {schedule.name}{chunks}; {batch}"
 
 
 def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
@@ -95,11 +108,11 @@ def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
         "recompute": _recomputed(plan),
         "traffic": f"{traffic}, from the busiest device in a step",
     }
-    if moved := ["activations"] * plan.offload + ["the optimizer"] * plan.offload_optimizer:
+    if moved := ["activations"] * plan.config.memory.offload + ["the optimizer"] * plan.config.memory.offload_optimizer:
         rows["offload"] = (
             f"{' and '.join(moved)}; up to {format_bytes(max(plan.host_memory))} of host memory for a device"
         )
-    if plan.pp > 1:
+    if plan.parallel.pp > 1:
         rows["boundary"] = f"{format_bytes(plan.boundary_bytes)} for one micro-batch across one cut"
     if unsliced:
         costs = f"bubble {unsliced.bubble:.1%}, recomputing {_recomputed(unsliced)}"
@@ -193,13 +206,17 @@ def _remedy(fewest: Plan | None, best: Plan, held: Memory) -> str:
     if fewest is not None:
         return (
             f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {layout(fewest)}; recomputing "
-            f"{_recomputed(fewest)}. A step then takes {format_rough_duration(fewest.step_seconds)}, and memory peaks at "
-            f"{format_bytes(max(fewest.peak_memory))}."
+            f"{_recomputed(fewest)}. A step then takes {format_rough_duration(fewest.step_seconds)}, "
+            f"and memory peaks at {format_bytes(max(fewest.peak_memory))}."
         )
     weights_fill = held.weights + held.gradients + held.optimizer > sum(held) / 2
-    if best.quantize or best.job.optimizer != "adamw":
+    if best.config.model.quantize or best.job.config.training.optimizer != "adamw":
         change = "Raise or unpin --pp" if weights_fill else "Shorten --seq-len, raise or unpin --microbatches"
-        change += ", leave out " + ("--quantize" if best.quantize else "--optimizer") + " to allow --tp and --fsdp"
+        change += (
+            ", leave out "
+            + ("--quantize" if best.config.model.quantize else "--optimizer")
+            + " to allow --tp and --fsdp"
+        )
     elif weights_fill:
         change = "Raise or unpin --tp or --pp, allow --fsdp, train with LoRA"
     else:
@@ -209,7 +226,7 @@ def _remedy(fewest: Plan | None, best: Plan, held: Memory) -> str:
 
 def _recomputed_counts(plan: Plan) -> tuple[int, ...]:
     partition = plan.partition
-    return tuple(map(min, recompute_counts(plan.recompute, len(partition), sum(partition)), partition))
+    return tuple(map(min, recompute_counts(plan.config.memory.recompute, len(partition), sum(partition)), partition))
 
 
 def _recomputed_briefly(plan: Plan) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,13 +22,13 @@ from fullpipe.models.library_output import quiet_libraries
 from fullpipe.models.loading.source import build_meta_model, max_positions, read_config
 from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.precision import choose_dtype
-from fullpipe.planner.plan import Job, Pins, SearchResult
+from fullpipe.planner.plan import SEARCHED, Job, SearchResult
 from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster
 from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.planning import make_plan
-from fullpipe.report import plan_text as plan_words
-from fullpipe.report.working import working
+from fullpipe.progress import status_line
+from fullpipe.report import plan_text
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.options import TrainOptions
@@ -69,29 +69,31 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
     if options.resize_embeddings and options.lora_rank and base == model:  # new tokens make both ends train whole
         saved = [*split_list(saved), *embedding_and_head_names(build_meta_model(base))]
     group = 1 + (options.objective in ("dpo", "reward"))
-    job = Job(
+    job = Job.of(
         model,
         ranks,
         seq_len,
         options.batch_size * group,
-        "bf16" if choose_dtype(options.dtype) == torch.bfloat16 else "fp32",
+        dtype="bf16" if choose_dtype(options.dtype) == torch.bfloat16 else "fp32",
         labelled_share=labelled,
         document_length=document,
         group_size=group,
         modules_to_save=",".join(split_list(saved)) or None,
         attention="eager" if options.attention.strip().lower() == "eager" else "auto",  # only that holds all scores
         **{name: getattr(options, name) for name in ("lora_rank", "lora_dropout", "lora_targets", "optimizer")},
+        **_pins(options, alone),
     )
-    with working(console.quiet) as report:
+    with status_line(console.quiet) as report:
         report("measuring the devices")
-        answer = make_plan(job, _cluster(ranks), _pins(options, alone), report=report)
+        answer = make_plan(job, _cluster(ranks), report=report)
     plan = answer.plans[0]
     _check_fits(answer)
     console.print(
-        f"--layout auto chose {plan_words.layout(plan)}; it predicts a step of {format_rough_duration(plan.step_seconds)} "
-        f"and a peak of {format_bytes(max(plan.peak_memory))} on {ranks} × {answer.cluster.name}"
+        f"--layout auto chose {plan_text.layout(plan)}; "
+        f"it predicts a step of {format_rough_duration(plan.step_seconds)} and a "
+        f"peak of {format_bytes(max(plan.peak_memory))} on {ranks} × {answer.cluster.name}"
     )
-    chosen = {name: value for name, value in options_of(plan).items() if hasattr(Pins, name) and name != "quantize"}
+    chosen = {name: value for name, value in options_of(plan).items() if name in SEARCHED and name != "quantize"}
     if is_custom(options.schedule):
         chosen["schedule"] = options.schedule
     if options.objective == "reward":  # the cuts were made for a head over the vocabulary
@@ -112,7 +114,7 @@ def _ranks(options: TrainOptions) -> int:
     return most - most % math.prod(pinned)
 
 
-def _pins(options: TrainOptions, alone: bool) -> Pins:
+def _pins(options: TrainOptions, alone: bool) -> dict[str, Any]:
     """What the user gave, and what the rest of the job rules out. Compiling changes little about the best layout."""
     ruled_out: dict[str, Any] = {"compile": False}
     if options.preferences or options.features["another attention"]:
@@ -121,8 +123,7 @@ def _pins(options: TrainOptions, alone: bool) -> Pins:
         ruled_out["vocab_parallel"] = False
     if alone:
         ruled_out |= {"dp": options.dp, "microbatches": options.rows_per_replica}
-    given = {one.name: getattr(options, one.name) for one in fields(Pins) if one.name in options.given - {"compile"}}
-    return Pins(**ruled_out | given)
+    return ruled_out | {name: getattr(options, name) for name in SEARCHED if name in options.given - {"compile"}}
 
 
 def _cluster(ranks: int) -> Cluster:
@@ -145,4 +146,4 @@ def _check_fits(answer: SearchResult) -> None:
             "a little; add --quantize nf4, or use more devices."
         )
     if not answer.plans[0].fits:
-        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_words.overflow(answer))}")
+        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_text.overflow(answer))}")

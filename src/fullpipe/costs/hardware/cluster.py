@@ -34,7 +34,7 @@ class Cluster:
         """For each device."""
         return 2 * self.memory if self.host_memory is None else self.host_memory / min(gpus, self.gpus_per_node)
 
-    def peak_flops(self, dtype: str) -> float:
+    def peak_flops(self, dtype: object) -> float:
         return self.flops if dtype == "bf16" else self.fp32_flops
 
     def slowest_link(self, span: int, gpus: int) -> Link:

@@ -1,4 +1,4 @@
-"""What it adds to a stage's ops that FSDP gathers and reduces block by block."""
+"""The cost of FSDP: the size of a shard, and the all-gathers and reduce-scatters of resharding block by block."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,47 +7,47 @@ from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.partition import PassTimes
 from fullpipe.costs.profile import Segment, WeightGroup
 
-_NONE = WeightGroup((), 0, 0, 0, 0)
+
+class ReshardCost(NamedTuple):
+    """What resharding adds to one micro-batch on one stage."""
+
+    segments: Sequence[Segment]  # with the unsharded weights and gradients in their peaks
+    waits: PassTimes  # the time of the collectives that computation does not hide
+    sent_bytes: float
 
 
-class Resharded(NamedTuple):
-    segments: Sequence[Segment]  # with the whole weights and gradients in their peaks
-    waits: PassTimes  # seconds
-    sent: float  # bytes, for one micro-batch
+def num_shards(model: CostModel, weight: WeightGroup) -> float:
+    """Returns the weights' size over that of their largest shard. A shard holds only whole experts."""
+    replicas = model.num_replicas(weight) if model.config.parallel.fsdp else 1
+    return weight.experts / -(-weight.experts // replicas) if weight.experts else replicas
 
 
-def resharded(
-    weights: Sequence[Sequence[WeightGroup]],
-    segments: Sequence[Segment],
-    work: Sequence[PassTimes],
-    grid: CostModel,
-) -> Resharded:
-    """`weights` are those of each segment that pass so. One block's traffic hides behind its neighbour's work."""
-    own = [index for index, weight in enumerate(weights) if weight]
-    if not own:
-        return Resharded(segments, PassTimes(0, 0, 0), 0)
-    parts, changed = [weights[index] for index in own], list(segments)
-    blocks = [
-        _NONE._replace(compute_bytes=sum(w.compute_bytes for w in one), grad_bytes=sum(w.grad_bytes for w in one))
-        for one in parts
-    ]
-    # A fused backward has made about half of a block's gradients at its peak, which is in the MLP.
-    for index, before, block, after in zip(own, [_NONE, *blocks], blocks, [*blocks[1:], _NONE], strict=False):
-        one, backward = segments[index], block.compute_bytes + before.compute_bytes
-        changed[index] = one._replace(
-            forward_peak=one.forward_peak + block.compute_bytes + after.compute_bytes,
-            backward_peak=one.backward_peak + backward,
-            weight_peak=max(one.weight_peak, block.grad_bytes - one.deferred_activations) + before.grad_bytes,
-            fused_peak=max(one.fused_peak + block.grad_bytes // 2, block.grad_bytes - one.activations)
-            + backward
-            + after.grad_bytes,
+def reshard_cost(
+    model: CostModel, weights: Sequence[Sequence[WeightGroup]], segments: Sequence[Segment], times: Sequence[PassTimes]
+) -> ReshardCost:
+    """Returns the cost of resharding each segment's `weights`. A block's collectives overlap its neighbour's work."""
+    indices = [index for index, groups in enumerate(weights) if groups]
+    if not indices:
+        return ReshardCost(segments, PassTimes(0, 0, 0), 0)
+    blocks, changed = [weights[index] for index in indices], list(segments)
+    # Both have a zero at each end, for the first and the last block's missing neighbour.
+    unsharded = [0, *(sum(w.compute_bytes for w in block) for block in blocks), 0]
+    grads = [0, *(sum(w.grad_bytes for w in block) for block in blocks), 0]
+    for at, index in enumerate(indices, start=1):
+        segment, in_backward = segments[index], unsharded[at] + unsharded[at - 1]
+        # A fused backward has made about half of a block's gradients at its peak, which is in the MLP.
+        fused = max(segment.fused_peak + grads[at] // 2, grads[at] - segment.activations)
+        changed[index] = segment._replace(
+            forward_peak=segment.forward_peak + unsharded[at] + unsharded[at + 1],
+            backward_peak=segment.backward_peak + in_backward,
+            weight_peak=max(segment.weight_peak, grads[at] - segment.deferred_activations) + grads[at - 1],
+            fused_peak=fused + in_backward + grads[at + 1],
         )
-    gathers = [sum(grid.gather(w.compute_bytes, w) for w in one) for one in parts]
-    reductions = [sum(grid.gather(w.grad_bytes, w) for w in one if w.grad_bytes) for one in parts]
+    gathers = [sum(model.dp_collective_seconds(w.compute_bytes, w) for w in block) for block in blocks]
+    scatters = [sum(model.dp_collective_seconds(w.grad_bytes, w) for w in block if w.grad_bytes) for block in blocks]
 
-    def wait(traffic: list[float], kind: int) -> float:
-        return traffic[0] + max(0.0, sum(traffic[1:]) - sum(work[index][kind] for index in own[1:]))
+    def exposed(collectives: list[float], kind: int) -> float:
+        return collectives[0] + max(0.0, sum(collectives[1:]) - sum(times[index][kind] for index in indices[1:]))
 
-    waits = PassTimes(wait(gathers, 0), wait(gathers, 1), wait(reductions, 2))
-    sent = sum((2 * w.compute_bytes + w.grad_bytes) * (1 - 1 / grid.replicas_of(w)) for one in parts for w in one)
-    return Resharded(changed, waits, sent)
+    sent = sum((2 * w.compute_bytes + w.grad_bytes) * (1 - 1 / model.num_replicas(w)) for b in blocks for w in b)
+    return ReshardCost(changed, PassTimes(exposed(gathers, 0), exposed(gathers, 1), exposed(scatters, 2)), sent)

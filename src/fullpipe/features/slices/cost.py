@@ -1,39 +1,45 @@
-"""Where to cut a row so that its slices cost the same. Later tokens attend to more, so later slices are shorter."""
+"""The cost of sequence slices, and cuts that even it out: later tokens attend to more, so go in shorter slices."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fullpipe.costs.cost_model import CostModel
+from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.limits import MIN_SLICE_TOKENS
 
 Array = Any
 
+_WEIGHT_PASSES = (1, 1, 4)  # over a working copy's size in F, B and W, which reads and writes an fp32 gradient
+
 
 class SliceShares(NamedTuple):
-    """Of each slice of a row."""
+    """Each slice's share of a row's tokens and of its time."""
 
-    tokens: tuple[float, ...]  # as a part of the row's
+    tokens: tuple[float, ...]  # as a share of the row's tokens
     skew: tuple[tuple[float, float, float], ...]  # as `Costs` takes it
 
 
 @dataclass(frozen=True)
 class TokenCosts:
-    """What training costs the whole model, in any one unit."""
+    """The whole model's cost of training on one token, in an arbitrary unit."""
 
     token: float
     label: float  # on top, for a token that passes the head
     pairs: tuple[tuple[int | None, float], ...] = ()  # for each window, the cost of one query meeting one key
 
     def attention(self, seen: Array) -> Array:
-        """For tokens that have `seen` tokens of their document up to and with themselves."""
+        """Returns the attention cost of tokens that are the `seen`-th of their document, counting from 1."""
         return sum((cost * np.minimum(seen, window or seen) for window, cost in self.pairs), np.zeros(seen.shape))
 
     def slice_bounds(self, seen: Array, labelled: Array, slices: int, first: int = 0) -> list[int]:
-        """The column at which each slice begins, and then the length. Both arrays are [rows, length].
+        """Returns the first column of each of `slices` equally costly slices, and then the row length.
 
-        The first slice takes at least `first` columns. There must be room for the others.
+        `seen` is each token's position in its document, from 1; both arrays are [rows, length]. The first slice takes
+        at least `first` columns. There must be room for the others.
         """
         length, work = seen.shape[1], (self.token + self.label * labelled + self.attention(seen)).sum(0)
         middles, cuts = work.cumsum() - work / 2, [0]
@@ -44,12 +50,57 @@ class TokenCosts:
 
     @lru_cache(maxsize=64)  # noqa: B019  a planner has one
     def slice_shares(self, length: int, document: int, slices: int) -> SliceShares:
-        """For a row of like documents. Attention takes twice as long in B as in F, and has no part in W."""
-        seen = 1 + np.arange(length := max(length, MIN_SLICE_TOKENS * slices))[None] % max(1, document)
+        """Returns the slices' shares for a row that is packed with documents of length `document`.
+
+        Attention takes twice as long in B as in F, and has no part in W.
+        """
+        length = max(length, MIN_SLICE_TOKENS * slices)
+        seen = 1 + np.arange(length)[None] % max(1, document)
         cuts = self.slice_bounds(seen, np.ones(seen.shape), slices)
-        linear, attention = (
-            np.diff(cuts) * (self.token + self.label),
-            np.add.reduceat(self.attention(seen)[0], cuts[:-1]),
-        )
+        linear = np.diff(cuts) * (self.token + self.label)
+        attention = np.add.reduceat(self.attention(seen)[0], cuts[:-1])
         f, b, w = ((work / work.mean()).tolist() for work in (linear + attention, linear + 2 * attention, linear))
         return SliceShares(tuple((np.diff(cuts) / length).tolist()), tuple(zip(f, b, w, strict=True)))
+
+
+def shares_of_slices(profile: Profile, slices: int) -> SliceShares:
+    """Returns the slices' shares of a row's tokens and time.
+
+    The tokens are those of a row of one document, whose first slices are longest, and the time is a usual row's.
+    """
+    if slices == 1 or profile.token_costs is None:
+        return SliceShares((1 / slices,) * slices, ())
+    worst = profile.token_costs.slice_shares(profile.seq_len, profile.seq_len, slices)
+    usual = profile.token_costs.slice_shares(profile.seq_len, profile.document_length, slices)
+    return SliceShares(worst.tokens, usual.skew)
+
+
+def sliced_profile(model: CostModel, profile: Profile, weight_bytes: Sequence[float]) -> Profile:
+    """Returns the profile with the work of a mean slice, given the size of the weights that each segment reads.
+
+    A slice has a part of the arithmetic, but all the ops and collectives, and it reads all the weights.
+    """
+    count = model.config.schedule.slices
+
+    def slice_work(work: PassWork, weights: float) -> PassWork:
+        reread = min(work.memory_bytes, weights) * (1 - 1 / count)
+        return replace(
+            work,
+            flops=work.flops / count,
+            memory_bytes=work.memory_bytes / count + reread,
+            all_reduce_bytes=work.all_reduce_bytes / count,
+            seconds=work.seconds and work.seconds / count + model.memory_seconds(reread),
+            routed_bytes=work.routed_bytes / count,
+        )
+
+    @cache
+    def slice_segment(segment: Segment, weights: float) -> Segment:
+        f, b, w = (slice_work(work, weights * n) for work, n in zip(segment.passes, _WEIGHT_PASSES, strict=True))
+        return segment._replace(forward=f, backward=b, weight=w, activations=segment.activations + segment.kv_bytes)
+
+    return replace(
+        profile,
+        segments=tuple(map(slice_segment, profile.segments, weight_bytes)),
+        recomputed=tuple(map(slice_segment, profile.recomputed, weight_bytes)),
+        prelude=slice_segment(profile.prelude, 0),
+    )

@@ -1,7 +1,7 @@
-"""The ways to save memory that a search takes only when memory asks for them.
+"""The memory savings that the search tries only when memory is short.
 
 Sequence parallelism, resharding and offload change no number, and compete on time.
-Four bits change the model, and come last.
+Quantizing to 4 bits changes the model, and comes last.
 """
 
 from collections.abc import Iterator
@@ -11,118 +11,140 @@ from dataclasses import replace
 from fullpipe.config import optimizer_features
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Plan
-from fullpipe.planner.search.searcher import OP_BUDGET, TIE_RATIO, Searcher, is_stale
+from fullpipe.planner.search.searcher import OP_BUDGET, TIE_RATIO, Searcher
 from fullpipe.unsupported import Features, check_features
 
-_EACH = ("sequence_parallel", "reshard", "offload", "offload_optimizer")
+_SAVINGS = ("sequence_parallel", "reshard", "offload", "offload_optimizer")
+# The features that the pins decide. A refusal of any other pair is left to `Pipeline`, which has the model.
+_PINNED_FEATURES = ("tp", "ep", "pipedream-2bw", *_SAVINGS)
 
 
-def search_with_savings(searcher: Searcher, may_quantize: bool, ops: float = OP_BUDGET) -> tuple[Searcher, list[Plan]]:
-    """The best plans, and the search that found them. If nothing fits, they are those with no saving but the pinned."""
-    start, model = apply_constraints(searcher), searcher.model
-    found = _best(start, ops) if start.holds_weights() else None
-    if may_quantize and not (found and found[1][0].fits) and searcher.pins.quantize is None:
+def search_with_savings(
+    searcher: Searcher, may_quantize: bool, op_budget: float = OP_BUDGET
+) -> tuple[Searcher, list[Plan]]:
+    """Returns the search that found the best plans, and those plans. If nothing fits, they have only pinned savings."""
+    base, model = apply_constraints(searcher), searcher.model
+    found = _search_exact_savings(base, op_budget) if base.weights_fit() else None
+    if found and found[1][0].fits:
+        return found
+    if may_quantize and searcher.job.pin("quantize") is None and model.adapted and not model.quantized:
         with suppress(FullpipeError):
-            if model.adapted and not model.quantized:
-                small = apply_constraints(replace(searcher, model=model.variant(searcher.job, True)))
-                if small.holds_weights() and (in_four_bits := _best(small, ops))[1][0].fits:
-                    return in_four_bits
-    return found or (start, start.plans(ops))
-
-
-def _best(start: Searcher, ops: float) -> tuple[Searcher, list[Plan]]:
-    """Where the guesses show that a saving gains much, the search without any is not even begun."""
-    guesses, found = start.shortlist, None
-    is_tight = bool(guesses) and bool(min(guesses, key=lambda guess: guess.seconds).overflow or guesses[0].recomputing)
-    others = list(_with_each(start, together=False)) if is_tight else []
-    if first := next((other for other in others[:1] if _gains_much(other, start)), None):
-        with suppress(FullpipeError):
-            found = (first, plans) if _is_usable(plans := first.plans(ops), first) else None
-    if not found or found[1][0].step_seconds * TIE_RATIO > guesses[0].seconds:
-        plans = start.plans(ops)
-        found = found if found and _pays(found[1][0], plans[0]) else (start, plans)
-    chosen, plans = found
-    if is_tight or not plans[0].fits or plans[0].recompute:
-        for other in _with_each(start, together=not plans[0].fits):
-            with suppress(FullpipeError):
-                if other != first and _is_promising(other, start, chosen, plans[0]):
-                    new = other.plans(ops)
-                    if _is_usable(new, other) and _pays(new[0], plans[0]):
-                        chosen, plans = other, new
-    return chosen, plans
+            quantized = apply_constraints(replace(searcher, model=model.variant(searcher.job, True)))
+            if quantized.weights_fit():
+                quantized, plans = _search_exact_savings(quantized, op_budget)
+                if plans[0].fits:
+                    return quantized, plans
+    return found or (base, base.plans(op_budget))
 
 
 def apply_constraints(searcher: Searcher) -> Searcher:
-    """Refuses pins that do not go together, and pins off what the others rule out."""
-    pins, model = searcher.pins, searcher.model
+    """Returns the search with the options pinned off that its pins rule out. Raises FullpipeError if pins conflict."""
+    job, model = searcher.job, searcher.model
     features: Features = {
+        **{name: value for name, value in job.config.features.items() if name in _PINNED_FEATURES},
+        # The size of a free axis is not known yet, so these count as they were pinned.
+        "fsdp": job.pin("fsdp") or job.pin("reshard"),
+        "vocab_parallel": job.pin("vocab_parallel"),
+        "whole replicas": job.pin("fsdp") is False,
+        "whole layers": job.pin("tp") == 1,
         "quantize": model.quantized,
-        "tp": (pins.tp or 1) > 1 and pins.tp,
-        "fsdp": pins.fsdp or pins.reshard,
-        "whole replicas": pins.fsdp is False,
-        "vocab_parallel": pins.vocab_parallel,
-        "pipedream-2bw": is_stale(pins),
-        "offload": pins.offload,
-        "offload_optimizer": pins.offload_optimizer,
-        "reshard": pins.reshard,
-        "ep": (pins.ep or 1) > 1 and pins.ep,
-        "sequence_parallel": pins.sequence_parallel,
-        "whole layers": pins.tp == 1,
-        **optimizer_features(searcher.job.optimizer, model.only_adapters),
+        **optimizer_features(job.config.training.optimizer, model.only_adapters),
     }
     check_features(features)
+    if features["ep"] and (not model.experts or model.experts % job.pin("ep")):
+        raise FullpipeError(f"--ep {job.pin('ep')} does not divide this model's {model.experts} experts; leave it out.")
+    pins: dict[str, object] = {}
     if model.quantized or features["an optimizer of whole matrices"]:
-        pins = replace(pins, tp=1, fsdp=False)
-    if features["ep"] and (not model.experts or model.experts % (pins.ep or 1)):
-        raise FullpipeError(f"--ep {pins.ep} does not divide this model's {model.experts} experts; leave it out.")
-    if features["an optimizer of whole experts"] or is_stale(pins) or searcher.job.inference:
-        pins = replace(pins, ep=1)
+        pins |= {"tp": 1, "fsdp": False}
+    if features["an optimizer of whole experts"] or features["pipedream-2bw"] or job.inference:
+        pins["ep"] = 1
     if features["an optimizer of whole embeddings"]:
-        pins = replace(pins, vocab_parallel=False)
-    return replace(searcher, pins=replace(pins, fsdp=True) if pins.reshard else pins)
+        pins["vocab_parallel"] = False
+    if features["reshard"]:
+        pins["fsdp"] = True
+    return searcher.with_options(**pins)
 
 
-def _with_each(searcher: Searcher, together: bool) -> Iterator[Searcher]:
-    pins, job = searcher.pins, searcher.job
-    host = not (job.inference or is_stale(pins)) and searcher.cluster.host_memory_per_device(job.gpus) > 0
-    possible = {
-        "sequence_parallel": any(guess.shape.tp > 1 for guess in searcher.shortlist) and not job.inference,
-        "reshard": any(guess.shape.fsdp for guess in searcher.shortlist),
-        "offload": host,
-        "offload_optimizer": host and not searcher.model.adapted,
+def _search_exact_savings(base: Searcher, op_budget: float) -> tuple[Searcher, list[Plan]]:
+    """Returns the best of `base` and its variants with savings that change no number, and that search's plans.
+
+    If the estimates show that sequence parallelism gains much, the search without any saving is not even begun.
+    """
+    shortlist = base.shortlist
+    fastest = min(shortlist, key=lambda estimate: estimate.seconds, default=None)
+    is_tight = fastest is not None and bool(fastest.overflow or shortlist[0].recompute_seconds)
+    first = next(_variants(base, combined=False), None) if is_tight else None
+    if first and not _gains_much(first, base):
+        first = None
+    found = None
+    if first:
+        with suppress(FullpipeError):
+            plans = first.plans(op_budget)
+            found = (first, plans) if _fits_device_and_host(plans[0], first) else None
+    if not found or found[1][0].step_seconds * TIE_RATIO > shortlist[0].seconds:
+        plans = base.plans(op_budget)
+        found = found if found and _beats(found[1][0], plans[0]) else (base, plans)
+    chosen, plans = found
+    if is_tight or not plans[0].fits or plans[0].config.memory.recompute:
+        for variant in _variants(base, combined=not plans[0].fits):
+            with suppress(FullpipeError):
+                if variant != first and _is_promising(variant, base, chosen, plans[0]):
+                    new = variant.plans(op_budget)
+                    if _fits_device_and_host(new[0], variant) and _beats(new[0], plans[0]):
+                        chosen, plans = variant, new
+    return chosen, plans
+
+
+def _variants(searcher: Searcher, combined: bool) -> Iterator[Searcher]:
+    """Yields the search with each possible saving pinned on, and then, if `combined`, with several at once."""
+    job = searcher.job
+    has_host = searcher.cluster.host_memory_per_device(job.gpus) > 0
+    can_offload = has_host and not (job.inference or job.config.schedule.is_pipedream)
+    is_possible = {
+        "sequence_parallel": any(estimate.candidate.tp > 1 for estimate in searcher.shortlist) and not job.inference,
+        "reshard": any(estimate.candidate.fsdp for estimate in searcher.shortlist),
+        "offload": can_offload,
+        "offload_optimizer": can_offload and not searcher.model.adapted,
     }
-    free = {name for name, can in possible.items() if can and getattr(pins, name) is None}
-    tried = [*((name,) for name in _EACH), *((_EACH[1:], _EACH) if together else ())]
-    for names in filter(None, dict.fromkeys(tuple(name for name in names if name in free) for names in tried)):
-        yield replace(searcher, pins=replace(pins, **dict.fromkeys(names, True)))  # type: ignore[arg-type]
+    free = tuple(name for name in _SAVINGS if is_possible[name] and name not in job.pinned)
+    sets: list[tuple[str, ...]] = [(name,) for name in free]
+    if combined:
+        sets += [tuple(name for name in free if name != "sequence_parallel"), free]
+    for names in filter(None, dict.fromkeys(sets)):
+        yield searcher.with_options(**dict.fromkeys(names, True))
 
 
-def _gains_much(other: Searcher, start: Searcher) -> bool:
+def _gains_much(variant: Searcher, base: Searcher) -> bool:
+    """Returns whether `variant` has sequence parallelism, and is estimated to fit and to beat `base`."""
     with suppress(FullpipeError):
-        return bool(other.pins.sequence_parallel) and other.may_fit() and _is_ahead(other, start)
+        return bool(variant.job.pin("sequence_parallel")) and variant.may_fit() and _is_estimated_better(variant, base)
     return False
 
 
-def _is_promising(other: Searcher, start: Searcher, chosen: Searcher, best: Plan) -> bool:
-    """But for sequence parallelism, a saving can at best make every layout fit with no recomputation."""
+def _is_promising(variant: Searcher, base: Searcher, chosen: Searcher, best: Plan) -> bool:
+    """Returns whether `variant` may beat `best`, the best plan so far, which `chosen` found.
+
+    Except for sequence parallelism, a saving can at most make every layout fit with no recomputation.
+    """
     if not best.fits:
-        return other.may_fit()
-    ideal = min(guess.seconds - guess.recomputing for guess in start.shortlist)
-    is_new = other.pins.sequence_parallel != start.pins.sequence_parallel
-    if not (is_new or chosen.shortlist[0].overflow) and ideal * TIE_RATIO >= chosen.shortlist[0].seconds:
+        return variant.may_fit()
+    ideal = min(estimate.seconds - estimate.recompute_seconds for estimate in base.shortlist)
+    changes_time = variant.job.pin("sequence_parallel") != base.job.pin("sequence_parallel")
+    if not (changes_time or chosen.shortlist[0].overflow) and ideal * TIE_RATIO >= chosen.shortlist[0].seconds:
         return False
-    return other.may_fit() and _is_ahead(other, chosen)
+    return variant.may_fit() and _is_estimated_better(variant, chosen)
 
 
-def _is_ahead(other: Searcher, chosen: Searcher) -> bool:
-    """A guess is compared with a guess, since both err alike."""
-    new, old = other.shortlist[0], chosen.shortlist[0]
+def _is_estimated_better(variant: Searcher, chosen: Searcher) -> bool:
+    """Compares two searches' best estimates. An estimate is never compared with a plan, since it errs differently."""
+    new, old = variant.shortlist[0], chosen.shortlist[0]
     return new.overflow < old.overflow or new.seconds * TIE_RATIO < old.seconds
 
 
-def _is_usable(plans: list[Plan], searcher: Searcher) -> bool:
-    return plans[0].fits and max(plans[0].host_memory) <= searcher.cluster.host_memory_per_device(plans[0].job.gpus)
+def _fits_device_and_host(plan: Plan, searcher: Searcher) -> bool:
+    return plan.fits and max(plan.host_memory) <= searcher.cluster.host_memory_per_device(plan.job.gpus)
 
 
-def _pays(plan: Plan, best: Plan) -> bool:
+def _beats(plan: Plan, best: Plan) -> bool:
+    """Returns whether `best` does not fit, or `plan` is faster by more than a prediction's error."""
     return not best.fits or plan.step_seconds * TIE_RATIO < best.step_seconds

@@ -1,12 +1,13 @@
-"""Find the best plans under one set of pins."""
+"""Finds the best plans for a job under one set of pins, by simulating its most promising candidates."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import Protocol
 
+from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile
@@ -14,266 +15,269 @@ from fullpipe.declaring import to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.plan import Job, Pins, Plan
+from fullpipe.planner.plan import Job, Plan
 from fullpipe.planner.prices import StageCosts
-from fullpipe.planner.search.shortlist import Guess, Shape, divisors, guesses, shapes
+from fullpipe.planner.search.shortlist import Candidate, Estimate, candidates, divisors, estimates
 from fullpipe.schedule.families.custom import is_custom
-from fullpipe.schedule.families.registry import family_of
 
 MAX_PLANS = 5
 # The search stops by counted work and not by the clock, so that it always gives the same answer.
 OP_BUDGET = 100_000
 _OPS_FOR_STARTING = 4_000
-_TRIES_PER_GRID, _FINALISTS = 4, 3
+_TRIES_PER_MESH, _FINALISTS = 4, 3
 _LARGE = 15_000  # ops, from which searching a plan's cuts takes seconds
-_NEARLY = 0.05  # of a step or of a device: what better cuts and orders may gain
+_MOST_GAIN = 0.05  # of a step or of a device's memory: what better cuts and schedules may gain
 TIE_RATIO = 1.03  # a step that is longer by less is within the error of a prediction
 _ENOUGH_ROOM, _SOME_ROOM = 0.8, 0.9  # shares of a device that a plan fills
 
-_NEEDS = (
-    ("microbatches", "as many sequences for each replica"),
-    ("fsdp", "a dp above 1"),
-    ("vocab_parallel", "a pp above 1"),
-    ("sequence_parallel", "a tp above 1"),
-    ("ep", "a dp that it divides"),
-)
+_REQUIREMENTS = {
+    "microbatches": "as many sequences for each replica",
+    "fsdp": "a dp above 1",
+    "vocab_parallel": "a pp above 1",
+    "sequence_parallel": "a tp above 1",
+    "ep": "a dp that it divides",
+}
 
 
 class SearchedModel(Protocol):
+    """What the search needs to know of a model. Its implementation imports torch, and the search does not."""
+
     blocks: int
     parameters: int
-    weight_bytes: int  # in the type that is computed in, or in 4 bits
+    weight_bytes: int  # in the compute dtype, or in 4 bits
     experts: int  # in a block, or 0
     quantized: bool
     adapted: bool  # whether it trains an adapter
     only_adapters: bool  # and no embedding, head or expert beside it
 
     def variant(self, job: Job, quantize: bool) -> "SearchedModel":
-        """The same model, for a job with another LoRA rank, or in 4 bits."""
+        """Returns the same model with the LoRA rank of `job`, and in 4 bits if `quantize`."""
 
-    def check_split(self, tp: int) -> None:
-        """Raise a FullpipeError unless the model can be split over this many tensor-parallel ranks."""
+    def check_tensor_parallel(self, tp: int, sequence_parallel: bool) -> None:
+        """Raises FullpipeError unless the model can be sharded over this many tensor-parallel ranks."""
 
     def check_cuts(self, partition: Sequence[int]) -> None:
-        """Raise a FullpipeError unless it can be cut so."""
+        """Raises FullpipeError unless the model can be cut into stages with these numbers of blocks."""
 
-    def check_vocabulary(self, tp: int, pp: int) -> None:
-        """Raise a FullpipeError unless its vocabulary can be spread over these ranks."""
+    def check_vocab_parallel(self, tp: int, pp: int) -> None:
+        """Raises FullpipeError unless the model's vocabulary can be sharded over these ranks."""
 
     def check_slices(self, count: int, compiled: bool) -> None:
-        """Raise a FullpipeError unless its rows can be sliced."""
+        """Raises FullpipeError unless the model can take its sequences in this many slices."""
 
-    def prepare(self, wanted: Sequence[tuple[int, int]]) -> None:
-        """These pairs of (tp, rows) are about to be asked for."""
+    def measure(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Times the model on this machine for these pairs of (tp, rows), if the cluster is this machine."""
 
-    def check_sequence(self, tp: int) -> None:
-        """Raise a FullpipeError unless its tokens can be split over these ranks."""
-
-    def profile(self, tp: int, rows: int, ep: int = 1, sequence: bool = False) -> Profile: ...
+    def profile(self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False) -> Profile:
+        """Returns the model's profile on one rank, for a micro-batch of this many rows."""
 
 
 @dataclass(frozen=True)
 class Searcher:
+    """The search over a job's free options on one cluster. `report` is told what it is doing."""
+
     job: Job
     cluster: Cluster
-    pins: Pins
     model: SearchedModel
     report: Callable[[str], None] = lambda doing: None
 
-    def plans(self, ops: float = OP_BUDGET) -> list[Plan]:
-        """The best plan of each grid that was tried, the best first. Only the likeliest have their cuts searched."""
-        tried = self._tried(ops)
-        finalists = _FINALISTS if self.pins.balance == "time" else 0  # for the lowest peak, all cuts were searched
-        for guess in sorted(tried, key=lambda guess: self.rank(tried[guess]))[:finalists]:
-            best, plan = min(tried.values(), key=self.rank), tried[guess]
-            if plan.fits and plan.schedule.ops > _LARGE and (plan.vocab_parallel or plan is not best):
-                continue  # with the ends spread, even cuts leave nothing to gain
-            if (
-                plan is best
-                or not best.fits
-                or (self.rank(plan)[0] < _NEARLY * plan.capacity and _may_beat(plan, best))
-            ):
+    def with_options(self, **options: object) -> "Searcher":
+        """Returns a search in which these options are pinned, or freed by None."""
+        return replace(self, job=self.job.with_options(**options))
+
+    def plans(self, op_budget: float = OP_BUDGET) -> list[Plan]:
+        """Returns the best plan of each mesh that was tried, the best first. Only finalists get their cuts searched."""
+        tried, for_time = self._simulate_shortlist(op_budget), self.job.balance == "time"
+
+        def ranked() -> list[Estimate]:
+            return sorted(tried, key=lambda estimate: tried[estimate].sort_key())
+
+        for estimate in ranked()[:_FINALISTS] if for_time else ():  # for the lowest peak, all cuts were searched
+            best, plan = min(tried.values(), key=Plan.sort_key), tried[estimate]
+            if plan.fits and plan.schedule.ops > _LARGE and (plan.parallel.vocab_parallel or plan is not best):
+                continue  # with the embedding and the head sharded, even cuts leave nothing to gain
+            if plan is best or not best.fits or _may_beat(plan, best):
                 with suppress(FullpipeError):
-                    tried[guess] = min(self._simulate(guess), plan, key=self.rank)
+                    tried[estimate] = min(self._simulate(estimate), plan, key=Plan.sort_key)
         best = preferred_plan(list(tried.values()))
-        chosen = next(guess for guess, plan in tried.items() if plan is best)
-        if best.fits and _fullness(best) > _SOME_ROOM and self.pins.recompute is None:
+        chosen = next(estimate for estimate, plan in tried.items() if plan is best)
+        if best.fits and _fullness(best) > _SOME_ROOM and self.job.pin("recompute") is None:
             with suppress(FullpipeError):  # it recomputes as little as it must, and a little more may cost little
-                best = preferred_plan(
-                    [
-                        min(tried.values(), key=self.rank),
-                        best,
-                        self._simulate(chosen, _SOME_ROOM, best.schedule.ops > _LARGE and self.pins.balance == "time"),
-                    ]
-                )
-        others: dict[tuple[int, ...], Plan] = {}
-        for guess in sorted(tried, key=lambda guess: self.rank(tried[guess])):
-            others.setdefault(guess.shape.grid, tried[guess])
-        return [best, *(plan for grid, plan in others.items() if grid != chosen.shape.grid)]
+                roomier = self._simulate(chosen, _SOME_ROOM, quick=best.schedule.ops > _LARGE and for_time)
+                best = preferred_plan([min(tried.values(), key=Plan.sort_key), best, roomier])
+        by_mesh = {chosen.candidate.mesh: best}
+        for estimate in ranked():
+            by_mesh.setdefault(estimate.candidate.mesh, tried[estimate])
+        return list(by_mesh.values())
 
-    def _tried(self, ops: float) -> dict[Guess, Plan]:
-        """The likeliest guesses, each simulated quickly."""
-        found: dict[Guess, Plan] = {}
-        refusals = []
-        for guess in self.shortlist:
-            shape, grids = guess.shape, len({other.shape.grid for other in found})
-            alike = [plan for other, plan in found.items() if other.shape.grid == shape.grid]
-            best = min(found.values(), key=self.rank, default=None)
-            cost = _OPS_FOR_STARTING + 3 * shape.pp * (guess.chunks or 4) * shape.microbatches * shape.slices
-            if best and (cost > ops or self._outclassed(guess, best, alike, grids)):
-                continue
-            ops -= cost
-            try:
-                found[guess] = self._simulate(guess, quick=self.pins.balance == "time")
-            except FullpipeError as refusal:
-                refusals.append(refusal)
-        if not found:
-            raise refusals[0] if refusals else self._no_layout()
-        return found
-
-    def holds_weights(self) -> bool:
-        """Quick to tell, and needed for anything to fit."""
+    def weights_fit(self) -> bool:
+        """Returns whether all devices together can hold the weights, which is quick to tell."""
         return self.model.weight_bytes < self.job.gpus * self.cluster.memory
 
     def may_fit(self) -> bool:
-        return any(guess.overflow < 0.05 * self.cluster.memory for guess in self.shortlist)
+        """Returns whether any candidate is estimated to fit, or nearly."""
+        return any(estimate.overflow < _MOST_GAIN * self.cluster.memory for estimate in self.shortlist)
 
-    def unsliced(self) -> Plan | None:
-        """The best plan without slices, if any layout holds under the other pins."""
+    def best_unsliced(self) -> Plan | None:
+        """Returns the best plan without slices, or None if the other pins allow none."""
         with suppress(FullpipeError):
-            return replace(self, pins=replace(self.pins, slices=1)).plans(OP_BUDGET / 8)[0]
+            return self.with_options(slices=1).plans(OP_BUDGET / 8)[0]
         return None
 
     @cached_property
-    def shortlist(self) -> list[Guess]:
-        """Tensor parallelism leaves a node only if it is told to, or if nothing else fits."""
-        job, pins, node = self.job, self.pins, self.cluster.gpus_per_node
-        sizes = [
-            size for size in divisors(job.gpus) if pins.tp in (None, size) and (size > 1 or not pins.sequence_parallel)
-        ]
-        found = self._guesses([size for size in sizes if size <= node])
-        if all(guess.overflow for guess in found):
-            found += self._guesses([size for size in sizes if size > node][: 2 if found else None])
+    def shortlist(self) -> list[Estimate]:
+        """All estimates, the best first. Tensor parallelism leaves a node only if pinned, or if nothing else fits."""
+        job, node = self.job, self.cluster.gpus_per_node
+        least = 2 if job.pin("sequence_parallel") else 1
+        sizes = [tp for tp in divisors(job.gpus) if tp >= least and job.pin("tp") in (None, tp)]
+        found = self._estimate_tp_sizes([tp for tp in sizes if tp <= node])
+        if all(estimate.overflow for estimate in found):
+            found += self._estimate_tp_sizes([tp for tp in sizes if tp > node][: 2 if found else None])
         return sorted(found)
 
-    def recut(self, plan: Plan, partition: tuple[int, ...]) -> Plan:
-        """The plan's layout under another partition."""
-        grid = plan.tp, plan.pp, plan.dp, plan.fsdp
-        prices = self._prices(Shape(*grid, plan.microbatch_size, 0, plan.vocab_parallel, plan.slices, plan.ep))
-        name = "gpipe" if self.job.inference else plan.schedule.name
-        schedule = plan.schedule if is_custom(self.pins.schedule) else name
-        limit = None if schedule is plan.schedule else plan.memory_limit
-        layout = Layout(prices, schedule, plan.schedule.microbatches, plan.chunks, partition, limit, plan.recompute)
-        return forecast(self.job, layout, plan.microbatch_size, limit, self._flops(), *self._methods)
+    def with_partition(self, plan: Plan, partition: tuple[int, ...]) -> Plan:
+        """Returns the forecast for `plan` with only its partition replaced."""
+        config = plan.config.override(partition=partition, chunks=plan.chunks)
+        if is_custom(self.job.schedule):
+            config = config.override(memory_limit=None)
+        else:
+            config = config.override(schedule="gpipe" if self.job.inference else plan.schedule.name)
+        return self._forecast(Layout(self._stage_costs(config, plan.microbatch_size)), plan.microbatch_size)
 
-    def _guesses(self, sizes: Sequence[int]) -> list[Guess]:
-        """Describing the model takes time, so rows stop growing once nothing fits, and tp shrinking once that hurts."""
-        found: list[Guess] = []
+    def _simulate_shortlist(self, op_budget: float) -> dict[Estimate, Plan]:
+        """Returns a quick plan for each of the most promising estimates, until `op_budget` ops have been simulated."""
+        tried: dict[Estimate, Plan] = {}
+        refusals = []
+        for estimate in self.shortlist:
+            candidate = estimate.candidate
+            units = candidate.microbatches * candidate.slices
+            ops = _OPS_FOR_STARTING + 3 * candidate.pp * (estimate.chunks or 4) * units
+            if tried and (ops > op_budget or self._is_outclassed(estimate, tried)):
+                continue
+            op_budget -= ops
+            try:
+                tried[estimate] = self._simulate(estimate, quick=self.job.balance == "time")
+            except FullpipeError as refusal:
+                refusals.append(refusal)
+        if not tried:
+            raise refusals[0] if refusals else self._no_layout_error()
+        return tried
+
+    def _estimate_tp_sizes(self, sizes: Sequence[int]) -> list[Estimate]:
+        """Estimates the candidates with these sizes of tp.
+
+        Profiling takes time, so micro-batches stop growing once nothing fits, and tp stops shrinking once that hurts.
+        """
+        model, found = self.model, list[Estimate]()
         for tp in sorted(sizes, reverse=True):
-            possible = sorted(
-                shapes(self.job, self.pins, tp, self.model.blocks, self.model.experts, self.cluster.gpus_per_node),
-                key=lambda shape: shape.rows,
-            )
-            own: list[Guess] = []
-            self.report(f"pricing the model at tp={tp} on {self.job.gpus:,} devices")
-            for _, alike in groupby(possible if possible and self._splits(tp) else (), lambda shape: shape.rows):
-                own += (latest := self._guess(alike))
-                if latest and all(guess.overflow for guess in latest):
+            possible = list(candidates(self.job, tp, model.blocks, model.experts, self.cluster.gpus_per_node))
+            possible.sort(key=lambda candidate: candidate.rows)
+            self.report(f"profiling the model at tp={tp} on {self.job.gpus:,} devices")
+            if not possible or not self._allows_tp(tp):
+                continue
+            new: list[Estimate] = []
+            for _, same_rows in groupby(possible, lambda candidate: candidate.rows):
+                latest = self._estimate(same_rows)
+                new += latest
+                if latest and all(estimate.overflow for estimate in latest):
                     break
-            best, found = min(found, default=None), found + own
-            if own and best and not best.overflow and (min(own).overflow or min(own).seconds > 1.02 * best.seconds):
+            best = min(found, default=None)
+            found += new
+            if new and best and not best.overflow and (min(new).overflow or min(new).seconds > 1.02 * best.seconds):
                 break
         if not self.cluster.measured:
             return found
-        self.model.prepare(sorted({(guess.shape.tp, guess.shape.rows) for guess in found}))
-        return self._guess(dict.fromkeys(guess.shape for guess in found))
+        model.measure(sorted({(estimate.candidate.tp, estimate.candidate.rows) for estimate in found}))
+        return self._estimate(dict.fromkeys(estimate.candidate for estimate in found))
 
-    def _guess(self, among: Iterable[Shape]) -> list[Guess]:
-        possible = filter(self._slices, filter(self._spreads, among))
-        return [
-            one for s in possible for one in guesses(self._prices(s, rough=True), s, self.pins, self.cluster.memory)
-        ]
+    def _estimate(self, among: Iterable[Candidate]) -> list[Estimate]:
+        found: list[Estimate] = []
+        for candidate in filter(self._allows, among):
+            stage_costs = self._stage_costs(self._config_for(candidate), candidate.rows, rough=True)
+            found += estimates(stage_costs, candidate, self.job, self.cluster.memory)
+        return found
 
-    def _spreads(self, shape: Shape) -> bool:
-        check = partial(self.model.check_vocabulary, shape.tp, shape.pp)
-        return not shape.vocab_parallel or _passes(check, pinned=self.pins.vocab_parallel)
-
-    def _slices(self, shape: Shape) -> bool:
-        check = partial(self.model.check_slices, shape.slices, bool(self.pins.compile))
-        return shape.slices <= 1 or _passes(check, pinned=self.pins.slices)
-
-    def _splits(self, tp: int) -> bool:
-        try:
-            self.model.check_split(tp)
-            if self.pins.sequence_parallel:
-                self.model.check_sequence(tp)
-        except FullpipeError:
-            if self.pins.tp or (self.pins.pp and self.pins.dp):
-                raise
+    def _allows(self, candidate: Candidate) -> bool:
+        """Returns whether the model supports the candidate's vocabulary parallelism and slices."""
+        job, model = self.job, self.model
+        if candidate.vocab_parallel and not _passes(
+            lambda: model.check_vocab_parallel(candidate.tp, candidate.pp), job.pin("vocab_parallel")
+        ):
             return False
-        return True
+        compiled = bool(job.pin("compile"))
+        return candidate.slices <= 1 or _passes(
+            lambda: model.check_slices(candidate.slices, compiled), job.pin("slices")
+        )
 
-    def _outclassed(self, guess: Guess, best: Plan, tried: list[Plan], grids: int) -> bool:
-        """Once a plan fits, try only what may beat it, and the likeliest of a few other grids."""
+    def _allows_tp(self, tp: int) -> bool:
+        job = self.job
+        is_pinned = job.pin("tp") or (job.pin("pp") and job.pin("dp"))
+        return _passes(lambda: self.model.check_tensor_parallel(tp, bool(job.pin("sequence_parallel"))), is_pinned)
+
+    def _is_outclassed(self, estimate: Estimate, tried: dict[Estimate, Plan]) -> bool:
+        """Returns whether to skip an estimate.
+
+        Once a plan fits, only what may beat it is simulated, and the most promising of a few other meshes.
+        """
+        best = min(tried.values(), key=Plan.sort_key)
+        same_mesh = [plan for other, plan in tried.items() if other.candidate.mesh == estimate.candidate.mesh]
+        meshes = len({other.candidate.mesh for other in tried})
         if not best.fits:
-            return len(tried) >= _TRIES_PER_GRID + 2
-        if guess.overflow > 0.1 * self.cluster.memory:
+            return len(same_mesh) >= _TRIES_PER_MESH + 2
+        if estimate.overflow > 0.1 * self.cluster.memory:
             return True
-        if guess.shape.slices > 1 and grids < MAX_PLANS and any(plan.fits and plan.slices > 1 for plan in tried):
-            return not (self.pins.tp and self.pins.pp)  # each try has many ops, and other grids differ more than orders
-        if guess.seconds < TIE_RATIO * best.step_seconds:
-            return len(tried) >= _TRIES_PER_GRID * (1 if grids > 1 else 3)
-        return any(plan.fits for plan in tried) or grids >= MAX_PLANS
+        sliced_fits = any(plan.fits and plan.schedule.slices > 1 for plan in same_mesh)
+        if estimate.candidate.slices > 1 and meshes < MAX_PLANS and sliced_fits:
+            # Each try has many ops, and other meshes differ more than other schedules do.
+            return not (self.job.pin("tp") and self.job.pin("pp"))
+        if estimate.seconds < TIE_RATIO * best.step_seconds:
+            return len(same_mesh) >= _TRIES_PER_MESH * (1 if meshes > 1 else 3)
+        return any(plan.fits for plan in same_mesh) or meshes >= MAX_PLANS
 
-    def _simulate(self, guess: Guess, share: float = 1.0, quick: bool = False) -> Plan:
-        pins, shape = self.pins, guess.shape
-        self.report(f"simulating tp={shape.tp}, pp={shape.pp}, dp={shape.dp} under {guess.schedule}")
+    def _simulate(self, estimate: Estimate, memory_share: float = 1.0, quick: bool = False) -> Plan:
+        """Resolves and simulates an estimate's layout, for devices with `memory_share` of their memory."""
+        candidate, name = estimate.candidate, estimate.schedule
+        self.report(f"simulating tp={candidate.tp}, pp={candidate.pp}, dp={candidate.dp} under {name}")
+        chunks = None if is_custom(name) else estimate.chunks or None
+        config = self._config_for(candidate).override(schedule=name, chunks=chunks)
         layout = Layout(
-            self._prices(shape),
-            guess.schedule,
-            shape.microbatches,
-            None if is_custom(guess.schedule) else guess.chunks or None,
-            pins.partition,
-            pins.memory_limit,
-            pins.recompute,
-            self.cluster.memory * share,
-            pins.balance,
-            quick,
+            self._stage_costs(config, candidate.rows),
+            capacity=self.cluster.memory * memory_share,
+            goal=self.job.balance,
+            choose_recompute=self.job.pin("recompute") is None,
+            quick=quick,
         )
         self.model.check_cuts(layout.partition)
-        return forecast(self.job, layout, shape.rows, pins.memory_limit, self._flops(), *self._methods)
+        return self._forecast(layout, candidate.rows)
 
-    def _prices(self, shape: Shape, rough: bool = False) -> StageCosts:
-        """A `rough` profile of many rows follows from those of one and of two."""
-        method = self.job.dtype, is_stale(self.pins), shape.vocab_parallel, bool(self.pins.compile), shape.slices
-        pins, optimizer = self.pins, self.job.optimizer
-        memory = bool(pins.offload), bool(pins.offload_optimizer), bool(pins.reshard) and shape.fsdp, optimizer
-        split = bool(pins.sequence_parallel) and shape.tp > 1
-        if rough and shape.rows > 2 and not self.cluster.measured:
-            one, two = (self.model.profile(shape.tp, rows, shape.ep, split) for rows in (1, 2))
-            profile = one.interpolate(two, shape.rows - 1)
-        else:
-            profile = self.model.profile(shape.tp, shape.rows, shape.ep, split)
-        return StageCosts(
-            profile,
-            CostModel(self.cluster, shape.tp, shape.pp, shape.dp, shape.fsdp, *method, *memory, shape.ep),
-        )
+    def _config_for(self, candidate: Candidate) -> PipelineConfig:
+        """Returns the job's config, filled in with the candidate's values."""
+        options = candidate._asdict() | {"quantize": "nf4" if self.model.quantized else None}
+        del options["rows"]
+        return self.job.config.override(**options).normalized()
 
-    @property
-    def _methods(self) -> tuple[bool, bool]:
-        return self.model.quantized, bool(self.pins.sequence_parallel)
+    def _stage_costs(self, config: PipelineConfig, rows: int, rough: bool = False) -> StageCosts:
+        """Returns the costs for micro-batches of `rows`. `rough` ones are extrapolated from one row and two."""
+        parallel = config.parallel
 
-    def _flops(self) -> float:
-        return self.model.profile(1, 1).flops * self.job.batch_size
+        def profile(count: int) -> Profile:
+            return self.model.profile(parallel.tp, count, parallel.ep, parallel.sequence_parallel)
 
-    @staticmethod
-    def rank(plan: Plan) -> tuple[float, float]:
-        return max(0, max(plan.peak_memory) - plan.capacity), plan.step_seconds
+        extrapolates = rough and rows > 2 and not self.cluster.measured
+        found = profile(1).interpolate(profile(2), rows - 1) if extrapolates else profile(rows)
+        return StageCosts(found, CostModel(self.cluster, config))
 
-    def _no_layout(self) -> FullpipeError:
-        job, pins = self.job, self.pins
-        given = [f"{name}={value}" for name in ("tp", "pp", "dp", "ep", "partition") if (value := getattr(pins, name))]
-        needs = [f" {' '.join(to_argv(name, pin))} needs {need}." for name, need in _NEEDS if (pin := vars(pins)[name])]
+    def _forecast(self, layout: Layout, rows: int) -> Plan:
+        return forecast(self.job, layout, rows, self.model.profile(1, 1).flops * self.job.batch_size)
+
+    def _no_layout_error(self) -> FullpipeError:
+        job = self.job
+        given = [f"{name}={job.pin(name)}" for name in ("tp", "pp", "dp", "ep", "partition") if job.pin(name)]
+        needs = [
+            f" {' '.join(to_argv(name, job.pin(name)))} needs {need}."
+            for name, need in _REQUIREMENTS.items()
+            if job.pin(name)
+        ]
         return FullpipeError(
             f"no layout puts {job.batch_size} sequences and {self.model.blocks} blocks on {job.gpus} GPUs"
             f"{' with ' + ', '.join(given) if given else ''}; tp × pp × dp must be the number of GPUs, with dp at "
@@ -282,30 +286,28 @@ class Searcher:
 
 
 def preferred_plan(plans: Sequence[Plan]) -> Plan:
-    """Of those that fit and are as fast as any, the one with room to spare: memory too is only a prediction."""
-    fastest = min(plans, key=Searcher.rank)
-    alike = [plan for plan in plans if plan.fits and plan.step_seconds <= TIE_RATIO * fastest.step_seconds]
-    return min(alike, key=lambda plan: (max(_fullness(plan), _ENOUGH_ROOM), plan.step_seconds), default=fastest)
+    """Returns the plan with memory to spare among those that fit and tie for speed: memory too is only a prediction."""
+    fastest = min(plans, key=Plan.sort_key)
+    tied = [plan for plan in plans if plan.fits and plan.step_seconds <= TIE_RATIO * fastest.step_seconds]
+    return min(tied, key=lambda plan: (max(_fullness(plan), _ENOUGH_ROOM), plan.step_seconds), default=fastest)
 
 
 def _may_beat(plan: Plan, best: Plan) -> bool:
-    return (1 - _NEARLY) * plan.step_seconds < best.step_seconds
+    """Returns whether better cuts and a better schedule could make `plan` fit and outrun `best`."""
+    return plan.overflow < _MOST_GAIN * plan.capacity and (1 - _MOST_GAIN) * plan.step_seconds < best.step_seconds
 
 
 def _fullness(plan: Plan) -> float:
+    """Returns the share of its memory that the fullest device uses, to two decimals."""
     return round(max(plan.peak_memory) / plan.capacity, 2)
 
 
-def is_stale(pins: Pins) -> bool:
-    return family_of(pins.schedule).weight_versions > 1
-
-
-def _passes(check: Callable[[], object], pinned: object) -> bool:
-    """What the user has pinned is refused, and not passed over."""
+def _passes(check: Callable[[], object], is_pinned: object) -> bool:
+    """Returns whether `check` raises no FullpipeError. For a value that the user has pinned, the error propagates."""
     try:
         check()
     except FullpipeError:
-        if pinned:
+        if is_pinned:
             raise
         return False
     return True

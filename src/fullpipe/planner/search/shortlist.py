@@ -1,27 +1,29 @@
-"""Every way to lay a job over its GPUs, with a quick guess at each, so that only the best are simulated."""
+"""Lists every way to lay a job over its GPUs, with a closed-form estimate of each, so that few need simulating."""
 
 import math
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.planner.prices import StageCost, StageCosts
 from fullpipe.schedule import Costs
 from fullpipe.schedule.families import MAX_OPS, lower_bound
 from fullpipe.schedule.families.custom import is_custom, resolve
 from fullpipe.schedule.families.registry import FixedFamily, family_of
 
-_SEARCHED = [("1f1b", 1), ("zb1p", 1), ("zb2p", 1), ("zbv", 2), ("v-half", 2), ("v-min", 2)]
-_SEARCHED += [("interleaved", chunks) for chunks in (2, 3, 4)]
-_AUTO_UP_TO = 64  # ranks × micro-batches: it tries every placement, which takes long on larger pipelines
+_SCHEDULES = [("1f1b", 1), ("zb1p", 1), ("zb2p", 1), ("zbv", 2), ("v-half", 2), ("v-min", 2)]  # with their chunks
+_SCHEDULES += [("interleaved", chunks) for chunks in (2, 3, 4)]
+_AUTO_UP_TO = 64  # ranks × micro-batches: "auto" tries every placement, which takes long on larger pipelines
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_TOKENS = 1 << 15  # in a micro-batch of several rows: more would make no device faster
-_SLICES, _SHORTEST_SLICE = (2, 4, 8, 16, 32), 512  # those that are tried, and their mean length at least
+_SLICES, _SHORTEST_SLICE = (2, 4, 8, 16, 32), 512  # the counts that are tried, and their least mean length
 _LONG_ROW, _FEW_ROWS = 1 << 14, 32
 
 
-class Shape(NamedTuple):
+class Candidate(NamedTuple):
+    """One point of the search space: the size of a micro-batch, and values for the options of the same names."""
+
     tp: int
     pp: int
     dp: int
@@ -33,17 +35,20 @@ class Shape(NamedTuple):
     ep: int = 1
 
     @property
-    def grid(self) -> tuple[int, ...]:
-        return *self[:4], self.ep
+    def mesh(self) -> tuple[int, ...]:
+        """The parallelism alone. The search reports one plan for each distinct value."""
+        return self.tp, self.pp, self.dp, self.fsdp, self.ep
 
 
-class Guess(NamedTuple):
+class Estimate(NamedTuple):
+    """A candidate's rough overflow and step time under one schedule. The most promising sorts first."""
+
     overflow: float
     seconds: float
-    shape: Shape
+    candidate: Candidate
     schedule: str
     chunks: int  # 0 leaves it to the schedule
-    recomputing: float = 0.0  # about how many of the seconds go to that
+    recompute_seconds: float = 0.0
 
 
 def divisors(number: int) -> list[int]:
@@ -51,119 +56,146 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // divisor for divisor in low)})
 
 
-def shapes(job: Job, pins: Pins, tp: int, blocks: int, experts: int = 0, node: int = 1) -> Iterator[Shape]:
-    groups = job.batch_size // job.group_size
+def candidates(job: Job, tp: int, blocks: int, experts: int, gpus_per_node: int) -> Iterator[Candidate]:
+    """Yields the candidates with this `tp` that agree with the job's pins."""
+    groups, partition = job.batch_size // job.group_size, job.pin("partition")
     for pp in divisors(job.gpus // tp):
         dp = job.gpus // tp // pp
-        if pins.pp not in (None, pp) or pins.dp not in (None, dp) or (pins.partition and len(pins.partition) % pp):
+        if job.pin("pp") not in (None, pp) or job.pin("dp") not in (None, dp) or (partition and len(partition) % pp):
             continue
-        if (dp > groups and not pins.dp) or (pp > blocks + 2 and not pins.pp):
+        if (dp > groups and not job.pin("dp")) or (pp > blocks + 2 and not job.pin("pp")):
             continue
-        own = math.ceil(groups / dp)
-        if (pins.fsdp and dp == 1) or (pins.vocab_parallel and pp == 1) or (pins.microbatches or 0) > own:
+        per_replica = math.ceil(groups / dp)
+        if (job.pin("microbatches") or 0) > per_replica:
             continue
-        bounds = [most for most in _ROWS if most == 1 or most * job.seq_len <= _MOST_TOKENS]
-        sizes = {max(size for size in divisors(own) if size <= most) for most in bounds}
-        asked = pins.microbatches or pp * job.inference
-        for count in [min(asked, own)] if asked else sorted(own // size for size in sizes):
-            for fsdp in (False, True) if pins.fsdp is None and dp > 1 else (bool(pins.fsdp),):
-                for spread in (False, True) if pins.vocab_parallel is None and pp > 1 else (bool(pins.vocab_parallel),):
-                    shape = Shape(tp, pp, dp, fsdp, math.ceil(own / count) * job.group_size, count, spread)
-                    for slices, ep in product(_slices(job, pins, shape), _spreads(pins, shape, experts, node)):
-                        yield shape._replace(slices=slices, ep=ep)
+        if wanted := job.pin("microbatches") or pp * job.inference:
+            counts = [min(wanted, per_replica)]
+        else:
+            bounds = [most for most in _ROWS if most == 1 or most * job.seq_len <= _MOST_TOKENS]
+            sizes = {max(size for size in divisors(per_replica) if size <= most) for most in bounds}
+            counts = sorted(per_replica // size for size in sizes)
+        switches = _switch_values(job.pin("fsdp"), dp), _switch_values(job.pin("vocab_parallel"), pp)
+        for count, fsdp, vocab_parallel in product(counts, *switches):
+            base = Candidate(tp, pp, dp, fsdp, math.ceil(per_replica / count) * job.group_size, count, vocab_parallel)
+            for slices, ep in product(_slice_counts(job, base), _ep_sizes(job, base, experts, gpus_per_node)):
+                yield base._replace(slices=slices, ep=ep)
 
 
-def _spreads(pins: Pins, shape: Shape, experts: int, node: int) -> list[int]:
-    """Unless one is asked for: none, the widest within a node, and the widest of all."""
-    sizes = [ep for ep in divisors(shape.dp) if ep == 1 or (experts and not experts % (ep * shape.tp))]
-    if pins.ep:
-        return [pins.ep] * (pins.ep in sizes)
-    return sorted({1, max(ep for ep in sizes if ep == 1 or ep * shape.tp <= node), sizes[-1]})
+def _switch_values(pin: bool | None, ranks: int) -> list[bool]:
+    """Returns the values to try for a switch that shards something over `ranks`, and so needs more than one."""
+    return [value for value in (False, True) if pin in (None, value) and (ranks > 1 or not value)]
 
 
-def _slices(job: Job, pins: Pins, shape: Shape) -> list[int]:
-    """Unless asked for, slices are tried where more micro-batches cannot be had: for few rows, or for long ones."""
-    if pins.slices:
-        return [pins.slices]
-    few = shape.microbatches < 2 * shape.pp and job.batch_size <= _FEW_ROWS
-    wanted = shape.rows == job.group_size and shape.pp > 1 and (few or job.seq_len >= _LONG_ROW)
-    return [1, *(count for count in _SLICES if wanted and count * _SHORTEST_SLICE <= job.seq_len)]
+def _ep_sizes(job: Job, base: Candidate, experts: int, gpus_per_node: int) -> list[int]:
+    """Returns the pinned `ep` if it is possible, or else 1, the widest within a node, and the widest of all."""
+    sizes = [ep for ep in divisors(base.dp) if ep == 1 or (experts and not experts % (ep * base.tp))]
+    if pinned := job.pin("ep"):
+        return [pinned] if pinned in sizes else []
+    return sorted({1, max(ep for ep in sizes if ep == 1 or ep * base.tp <= gpus_per_node), sizes[-1]})
 
 
-def guesses(prices: StageCosts, shape: Shape, pins: Pins, capacity: float) -> Iterator[Guess]:
-    pp, count = shape.pp, shape.microbatches * shape.slices
-    per_stage = pins.partition or (pins.recompute if isinstance(pins.recompute, tuple) else None)
-    wanted = pins.chunks or (per_stage and max(1, len(per_stage) // pp))
-    if is_custom(pins.schedule):
-        options = [(pins.schedule, resolve(pins.schedule, pp, shape.microbatches, slices=shape.slices).stages // pp)]
-    elif pins.schedule != "auto":
-        usual = [option for option in _SEARCHED if option[0] == pins.schedule]
-        options = [(pins.schedule, wanted)] if wanted else usual or [(pins.schedule, family_of(pins.schedule).chunks)]
+def _slice_counts(job: Job, base: Candidate) -> list[int]:
+    """Returns the numbers of slices to try. Unless pinned, they exceed 1 only for few rows or for long ones."""
+    if pinned := job.pin("slices"):
+        return [pinned]
+    has_few_rows = base.microbatches < 2 * base.pp and job.batch_size <= _FEW_ROWS
+    may_pay = base.rows == job.group_size and base.pp > 1 and (has_few_rows or job.seq_len >= _LONG_ROW)
+    return [1, *(count for count in _SLICES if may_pay and count * _SHORTEST_SLICE <= job.seq_len)]
+
+
+def estimates(stage_costs: StageCosts, candidate: Candidate, job: Job, capacity: float) -> Iterator[Estimate]:
+    """Yields an estimate of the candidate under each schedule that is worth trying."""
+    pp, units = candidate.pp, candidate.microbatches * candidate.slices
+    name, recompute = job.schedule, job.pin("recompute")
+    per_stage = job.pin("partition") or (recompute if isinstance(recompute, tuple) else None)
+    wanted = job.pin("chunks") or (per_stage and max(1, len(per_stage) // pp))
+    if is_custom(name):
+        schedules = [(name, resolve(name, pp, candidate.microbatches, slices=candidate.slices).stages // pp)]
+    elif name != "auto":
+        usual = [entry for entry in _SCHEDULES if entry[0] == name]
+        schedules = [(name, wanted)] if wanted else usual or [(name, family_of(name).chunks)]
     elif pp == 1 and wanted in (None, 1):
-        options = [("1f1b", 1)]
+        schedules = [("1f1b", 1)]
     else:
-        options = [(name, v) for name, v in _SEARCHED if v == wanted or (not wanted and pp * v <= prices.blocks + 2)]
-        options += [("auto", wanted or 0)] if pp * count <= _AUTO_UP_TO or not options else []
-    for name, chunks in options:
-        if 3 * pp * max(1, chunks) * count <= MAX_OPS:
-            yield _guess(prices, shape, pins, capacity, name, chunks)
+        most_chunks = (stage_costs.blocks + 2) // pp
+        schedules = [entry for entry in _SCHEDULES if (entry[1] == wanted if wanted else entry[1] <= most_chunks)]
+        if pp * units <= _AUTO_UP_TO or not schedules:
+            schedules.append(("auto", wanted or 0))
+    for name, chunks in schedules:
+        if 3 * pp * max(1, chunks) * units <= MAX_OPS:
+            yield _estimate(stage_costs, candidate, job, capacity, name, chunks)
 
 
-def _on_device(prices: StageCosts, blocks: StageCost, in_flight: float, chunks: int) -> float:
-    """Under offload one stage's activations are in use and one or two under way, if the link keeps up with all."""
-    if not prices.grid.offload or not blocks.activations:
-        return in_flight
-    moved = min(1.0, sum(blocks[:3]) / (2 * prices.trip(blocks))) * blocks.offloadable / blocks.activations
-    return in_flight - moved * max(0.0, in_flight - min(2, 3 / chunks) / prices.grid.slices)
+def _in_flight_on_device(stage_costs: StageCosts, blocks: StageCost, in_flight: float, chunks: int) -> float:
+    """Returns how many of the micro-batches in flight have their activations on the device.
 
-
-def _guess(prices: StageCosts, shape: Shape, pins: Pins, capacity: float, name: str, chunks: int) -> Guess:
-    """Takes all blocks as alike. The fullest rank is taken to be a middle one, or the head's.
-
-    It idles for as long as `lower_bound` says that evenly loaded ranks must.
+    Under offload one stage's are in use and one or two are being copied, if the link keeps up with all.
     """
-    pp, slices, blocks, v = shape.pp, shape.slices, prices.blocks, chunks or 2
-    count = shape.microbatches * slices
+    config = stage_costs.config
+    if not config.memory.offload or not blocks.activations:
+        return in_flight
+    keeps_up = min(1.0, sum(blocks[:3]) / (2 * stage_costs.offload_seconds(blocks)))
+    offloaded = keeps_up * blocks.offloadable / blocks.activations
+    return in_flight - offloaded * max(0.0, in_flight - min(2, 3 / chunks) / config.schedule.slices)
+
+
+def _estimate(
+    stage_costs: StageCosts, candidate: Candidate, job: Job, capacity: float, name: str, chunks: int
+) -> Estimate:
+    """Estimates a candidate under one schedule, taking all blocks as equal.
+
+    The fullest rank is taken to be a middle one, or the head's. It idles for as long as `lower_bound` says that
+    evenly loaded ranks must.
+    """
+    pp, slices = candidate.pp, candidate.slices
+    blocks, launch = stage_costs.blocks, stage_costs.launch_seconds
+    v, units = chunks or 2, candidate.microbatches * slices
     family = family_of(name)
     placement = family.place(pp, v)
-    plain, again = prices.all_blocks(False), prices.all_blocks(True)
-    ends = prices.stage(0, 1, 0, False, shape.vocab_parallel), prices.stage(blocks + 1, blocks + 2, 0, pp == 1)
-    starts = 3 * prices.launch_seconds  # in each price, for its F, B and W
-    block = (sum(plain[:3]) - starts) / blocks
-    head = sum(ends[1][:3]) - starts + (sum(ends[0][:3]) - starts) * (pp == 1)
+    splits_backward = not isinstance(family, FixedFamily) or family.splits_backward
+    plain, recomputed = stage_costs.all_blocks(False), stage_costs.all_blocks(True)
+    first = stage_costs.stage(0, 1, 0, False, candidate.vocab_parallel)
+    last = stage_costs.stage(blocks + 1, blocks + 2, 0, pp == 1)
+
+    # The share of all blocks that the fullest rank gets. Each cost includes three launches, for its F, B and W.
+    block = (sum(plain[:3]) - 3 * launch) / blocks
+    head = sum(last[:3]) - 3 * launch + (sum(first[:3]) - 3 * launch) * (pp == 1)
     beside_head = blocks if pp == 1 else max(0, int((blocks + head / block) / pp - head / block + 0.5))
-    most = max(beside_head, math.ceil((blocks - beside_head) / max(1, pp - 1)))
-    share, split = most / blocks, not isinstance(family, FixedFamily) or family.splits_backward
+    share = max(beside_head, math.ceil((blocks - beside_head) / max(1, pp - 1))) / blocks
 
-    standing = [p.weights + p.optimizer + p.grads + p.stale_grads for p in (plain, *ends)]
-    fixed = standing[0] * share + standing[1] + standing[2] * (placement[0] == placement[-1])
-    fixed += 2 * ends[0].logit_shard / slices + plain.kv_grads * share
-    fixed += max(plain.fused_peak, ends[1].forward_peak * (pp == 1 or v == 2), ends[0].fused_peak) / slices
-    units = min(count, pins.memory_limit * slices if pins.memory_limit else family.in_flight(pp, v) + slices - 1)
-    rows, more = divmod(units, slices)  # the slices that are held beyond whole rows are a row's first and longest
-    in_flight = rows + sum(prices.slice_shares.tokens[: int(more)]) + more % 1 / slices
-    full = fixed + plain.activations * share * _on_device(prices, plain, in_flight, v)
-    kept = max(again.activations, again.deferred_activations) if split else again.activations
-    least = fixed + kept * share * _on_device(prices, again, in_flight, v)
+    # Its peak memory without recomputation and with all of it, and the share of its blocks that is recomputed.
+    states = [cost.weights + cost.optimizer + cost.grads + cost.stale_grads for cost in (plain, first, last)]
+    fixed = states[0] * share + states[1] + states[2] * (placement[0] == placement[-1])
+    fixed += 2 * first.logit_shard / slices + plain.kv_grads * share
+    fixed += max(plain.fused_peak, last.forward_peak * (pp == 1 or v == 2), first.fused_peak) / slices
+    limit, recompute = job.pin("memory_limit"), job.pin("recompute")
+    held_units = min(units, limit * slices if limit else family.in_flight(pp, v) + slices - 1)
+    rows, more = divmod(held_units, slices)  # the slices that are held beyond whole rows are a row's first and longest
+    in_flight = rows + sum(stage_costs.slice_shares.tokens[: int(more)]) + more % 1 / slices
+    most = fixed + plain.activations * share * _in_flight_on_device(stage_costs, plain, in_flight, v)
+    kept = max(recomputed.activations, recomputed.deferred_activations * splits_backward)
+    least = fixed + kept * share * _in_flight_on_device(stage_costs, recomputed, in_flight, v)
     least += plain.activations / blocks / slices
-    if pins.recompute is None:
-        redone = min(1.0, max(0.0, full - capacity) / (full - least)) if full > least else 0.0
+    if recompute is None:
+        redone = min(1.0, max(0.0, most - capacity) / (most - least)) if most > least else 0.0
     else:
-        counts = pins.recompute if isinstance(pins.recompute, tuple) else (int(pins.recompute),) * pp * v
-        redone = 1.0 if pins.recompute is True else min(1.0, sum(counts) / blocks)
-    peak = full + redone * (least - full)
+        counts = recompute if isinstance(recompute, tuple) else (int(recompute),) * pp * v
+        redone = 1.0 if recompute is True else min(1.0, sum(counts) / blocks)
+    peak = most + redone * (least - most)
 
-    f, b, w = (seconds - prices.launch_seconds for seconds in plain[:3])
-    b += redone * again.recomputation
+    # The step time.
+    f, b, w = (seconds - launch for seconds in plain[:3])
+    b += redone * recomputed.recomputation
     load = max((f + b + w) * share, (f + b + w) * beside_head / blocks + head)
-    f, b, w = (f + head) / pp, (b + w * (not split)) / pp, w * split / pp
-    costs = Costs.uniform(placement, f, b, w, prices.p2p_seconds)
-    if family.weight_versions > 1:  # it never drains, but only so many steps are under way
-        pipeline = max(count * load, lower_bound(placement, 1, costs) / family.weight_versions)
+    f = (f + head) / pp
+    b, w = (b / pp, w / pp) if splits_backward else ((b + w) / pp, 0.0)
+    costs = Costs.uniform(placement, f, b, w, stage_costs.p2p_seconds)
+    if family.weight_versions > 1:  # the pipeline never drains, but only so many steps are under way
+        pipeline = max(units * load, lower_bound(placement, 1, costs) / family.weight_versions)
     else:
-        pipeline = lower_bound(placement, shape.microbatches, costs, units, slices, even=True)
-        pipeline += (count - 1) * max(0.0, load - f - b - w)
-    pipeline += count * (sum(prices.vocabulary) + v * (2 + split) * prices.launch_seconds)
-    seconds = pipeline + (plain.gather + plain.reduce) * share / v + ends[0].reduce + plain.update * share
-    recomputing = pipeline * redone * again.recomputation * share / load
-    return Guess(max(0.0, round(peak - capacity)), seconds, shape, name, chunks, recomputing)
+        pipeline = lower_bound(placement, candidate.microbatches, costs, held_units, slices, even=True)
+        pipeline += (units - 1) * max(0.0, load - f - b - w)
+    pipeline += units * (sum(stage_costs.vocabulary) + v * (2 + splits_backward) * launch)
+    seconds = pipeline + (plain.gather + plain.reduce) * share / v + first.reduce + plain.update * share
+    recompute_seconds = pipeline * redone * recomputed.recomputation * share / load
+    return Estimate(max(0.0, round(peak - capacity)), seconds, candidate, name, chunks, recompute_seconds)
