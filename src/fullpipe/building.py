@@ -73,7 +73,7 @@ class BuiltPipeline(NamedTuple):
 
 def build_engine(options: PipelineOptions) -> BuiltPipeline:
     """Builds this rank's engine. All ranks call this together, and read no weight until they agree on the layout."""
-    watchdog.set_timeout(options.timeout)
+    watchdog.set_timeout(options.timeout, options.inference)
     mesh = Mesh(options.config.parallel)
     options = pin_commit_on_all_ranks(options, mesh)
     with mesh.sync_errors():

@@ -28,7 +28,7 @@ def chosen(monkeypatch, gpus, device="h100", model="llama3-8b", **given):
 def test_what_is_given_is_kept_and_pairs_stay_whole(monkeypatch):
     options = chosen(monkeypatch, 4, pp=2, schedule="1f1b", objective="dpo", batch_size=4, compile=True)
     assert (options.ranks, options.pp, options.schedule, options.compile) == (4, 2, "1f1b", True)
-    assert options.microbatches <= options.rows and options.batch_size == 4 and sum(options.partition) == 32
+    assert options.microbatches <= options.rows_per_replica and options.batch_size == 4 and sum(options.partition) == 32
 
 
 def test_new_tokens_and_eager_attention_are_priced(monkeypatch):
@@ -36,7 +36,7 @@ def test_new_tokens_and_eager_attention_are_priced(monkeypatch):
     monkeypatch.setattr(auto_layout, "make_plan", lambda job, *a, **k: jobs.append(job) or make_plan(job, *a, **k))
     given = {"pp": 2, "schedule": "1f1b", "lora_rank": 8, "optimizer": "adafactor", "attention": "eager"}
     assert not chosen(monkeypatch, 2, resize_embeddings=True, **given).vocab_parallel
-    eager, own = (ProfiledModel(replace(jobs[0], attention=name), preset("h100")) for name in ("eager", "auto"))
+    eager, own = (ProfiledModel(jobs[0].with_options(attention=name), preset("h100")) for name in ("eager", "auto"))
     assert (
         eager.profile(1, 1).segments[1].activations > own.profile(1, 1).segments[1].activations + 32 * 1024 * 1024 * 2
     )
@@ -54,7 +54,7 @@ def test_nodes_of_known_gpus_take_their_preset_and_others_are_refused(monkeypatc
         auto_layout._cluster(8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-40GB")
-    monkeypatch.setattr(auto_layout, "capacity", lambda ranks: 37e9)
+    monkeypatch.setattr(auto_layout, "memory_per_rank", lambda ranks: 37e9)
     assert auto_layout._cluster(8) == replace(preset("a100"), memory=37e9, gpus_per_node=4)
 
 
@@ -72,7 +72,7 @@ def test_a_run_in_the_chosen_layout_has_the_plain_loops_losses(ranks, tmp_path, 
         code, output = ranks(2).run(on_two_devices, tmp_path, *flags)[0]
     else:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setattr(auto_layout, "devices", lambda: 2)
+        monkeypatch.setattr(auto_layout, "device_count", lambda: 2)
         result = CliRunner().invoke(app, ["train", *flags], catch_exceptions=False)
         code, output = result.exit_code, result.output
     assert code == 0 and "--layout auto chose" in output, output

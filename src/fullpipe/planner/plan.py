@@ -43,7 +43,7 @@ class Job:
         searched = options.keys() & SEARCHED
         freed = {name: _DEFAULTS[name] for name in searched if options[name] is None}
         config = self.config.override(**options | freed)
-        return replace(self, config=config, pinned=(self.pinned | searched) - freed.keys())
+        return replace(self, config=config, pinned=self.pinned.union(searched).difference(freed))
 
     def pin(self, name: str) -> Any:
         """Returns the value at which a searched option is pinned, or None if it is left to the search."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
@@ -51,12 +50,14 @@ class Profiler:
             return tuple(Segment(*time, *held[3:]) for held, time in zip(for_memory, [*times, (f, b, w)], strict=True))
 
         plain, again = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)
-        row: dict[str, Any] = {
-            "effort": estimate_effort(self._meta_model),
-            "length": length,
-            "document": length // documents,
-        }
-        return replace(worst, segments=plain, recomputed=again, **row)
+        return replace(
+            worst,
+            segments=plain,
+            recomputed=again,
+            token_costs=estimate_effort(self._meta_model),
+            seq_len=length,
+            document_length=length // documents,
+        )
 
     def _profile(self, rows: int, length: int) -> Profile:
         ids = torch.zeros(rows, length, dtype=torch.int64)

@@ -73,7 +73,7 @@ def _marks(plan: Plan) -> str:
     return (
         f"/{plan.parallel.ep}" * (plan.parallel.ep > 1)
         + " fsdp" * plan.parallel.fsdp
-        + " v" * plan.parallel.vocab_parallel
+        + " v" * bool(plan.parallel.vocab_parallel)
     )
 
 
@@ -93,7 +93,7 @@ def layout(plan: Plan) -> str:
     mesh = f"tp={parallel.tp}, pp={parallel.pp}, dp={parallel.dp}"
     mesh += " with FSDP" * parallel.fsdp + " block by block" * parallel.reshard
     mesh += f", ep={parallel.ep}" * (parallel.ep > 1) + ", sequence parallel" * parallel.sequence_parallel
-    mesh += ", vocabulary parallel" * parallel.vocab_parallel
+    mesh += ", vocabulary parallel" * bool(parallel.vocab_parallel)
     chunks = f" with {plan.chunks} chunks a rank" if plan.chunks > 1 else ""
     batch = f"{pluralize(schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}"
     batch += f" in {schedule.slices} slices" if schedule.slices > 1 else ""

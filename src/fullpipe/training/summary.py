@@ -14,11 +14,12 @@ VOCAB_PARALLEL_NOTE = ", vocabulary parallel"
 
 
 def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
-    microbatches = min(pipe.schedule.microbatches, options.rows_per_replica)
+    """Returns a run's device, dtype, parallelism, schedule and partition as one phrase."""
+    mesh = options.parallelism_summary + VOCAB_PARALLEL_NOTE * pipe.schedule.vocab_parallel
+    batch = pluralize(min(pipe.schedule.microbatches, options.rows_per_replica), "micro-batch")
+    batch += (" a replica" if options.dp > 1 else "") + in_slices(options.slices)
     return (
-        f"{pipe.device.type} in {options.dtype}: {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * pipe.schedule.vocab_parallel}, "
-        f"schedule {pipe.schedule.name}, "
-        f"{pluralize(microbatches, 'micro-batch')}{' a replica' if options.dp > 1 else ''}{in_slices(options.slices)}, "
+        f"{pipe.device.type} in {options.dtype}: {mesh}, schedule {pipe.schedule.name}, {batch}, "
         f"blocks per stage {list(pipe.partition)}"
     )
 
@@ -32,7 +33,7 @@ def summary_lines(
 ) -> list[str]:
     """`options` are the settled ones, in which each default has become a value."""
     corpus, objective = inputs.corpus, f", by {options.objective}," * bool(options.preferences)
-    bits = " in 4 bits" * bool(pipe._features["quantize"])
+    bits = " in 4 bits" * (pipe.pipeline_config.model.quantize == "nf4")
     lines = [f"{options.model}{bits}{_method(options, inputs)}{objective} on {describe_layout(options, pipe)}"]
     passes = progress.end_position / len(corpus)
     lines += [*inputs.notes, f"{progress.steps:,} steps of {options.batch_size} make {passes:.2f} passes"]
@@ -44,7 +45,7 @@ def summary_lines(
 
 def _balance_loss(options: TrainOptions, pipe: Pipeline) -> list[str]:
     """For a mixture that can have one, whether it is trained with it."""
-    if not has_balance_loss(model := pipe._local_model.model):
+    if not has_balance_loss(model := pipe.module):
         return []
     coefficient = balance_coefficient(model)
     if coefficient and getattr(pipe.config.get_text_config(), "output_router_logits", False):
