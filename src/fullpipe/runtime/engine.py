@@ -1,7 +1,7 @@
 """One rank's running pipeline, which takes a batch to its loss and gradients."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Engine:
         batch_format: BatchFormat,
         seed: int,
         may_differ: bool,
-        *features: Any,
+        hooks: FeatureHooks,
     ) -> None:
         """`may_differ` says that each rank brought weights of its own, so they are broadcast from the first copy."""
         schedule = layout.schedule
@@ -59,8 +59,7 @@ class Engine:
         self.mesh = mesh
         self.local_model = local_model
         self.layout = layout
-        hooks = features[0] if len(features) == 1 else FeatureHooks(local_model, schedule, mesh.device, *features)
-        self.hooks: FeatureHooks = hooks
+        self.hooks = hooks
         self.offloader = hooks.offloader
         self._batch_format = batch_format
         self._num_microbatches = schedule.microbatches

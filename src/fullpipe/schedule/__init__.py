@@ -27,15 +27,3 @@ from fullpipe.schedule.program import Program, StepSpec, Window
 from fullpipe.schedule.simulate import simulate
 from fullpipe.schedule.timeline import Event, Timeline
 from fullpipe.schedule.verify import verify
-
-
-def lower(schedule: Schedule, costs: Costs) -> Program:
-    from fullpipe.lowering import lower_unverified
-
-    return lower_unverified(StepSpec(schedule, costs))
-
-
-def add_validation(program: Program) -> Program:
-    from fullpipe.schedule.cross_step import add_post_validation
-
-    return add_post_validation(program, StepSpec(program.schedule, Costs((), (), (), ()), post_validation=True))
