@@ -37,26 +37,7 @@ class MetaModel:
     `dtype` is the resolved compute dtype; None keeps the dtypes that the weights have.
     """
 
-    def __init__(
-        self,
-        model: ModelLike,
-        dtype: torch.dtype | None,
-        *old: Any,
-        config: PipelineConfig = PipelineConfig(),  # noqa: B008
-        **flat: Any,
-    ) -> None:
-        if old or flat:
-            flat |= dict(zip(("loss_fn", "balance_loss", "lora_rank", "seed", "frozen", "tokens"), old, strict=False))
-            flat |= dict(
-                zip(
-                    ("lora_alpha", "lora_dropout", "lora_targets", "modules_to_save"),
-                    flat.pop("lora", ()),
-                    strict=False,
-                )
-            )
-            flat["quantize"] = "nf4" if flat.get("quantize") else None
-            names = {"frozen": "inference", "tokens": "resize_embeddings", "labels": "num_labels"}
-            config = config.override(**{names.get(name, name): value for name, value in flat.items()})
+    def __init__(self, model: ModelLike, dtype: torch.dtype | None, config: PipelineConfig = PipelineConfig()) -> None:  # noqa: B008
         self.sequential = isinstance(model, nn.Sequential)
         kinds = str, os.PathLike, PreTrainedConfig, PreTrainedModel, AdapterSource, nn.Sequential
         if not (isinstance(model, kinds) or hasattr(model, "peft_config")):

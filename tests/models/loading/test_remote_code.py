@@ -17,7 +17,7 @@ from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.models.adapters.sources import pin_revisions
 from fullpipe.models.loading.source import build_meta_model, read_config
 from fullpipe.models.tiny import build_tiny_copy
-from fullpipe.planner.plan import Job, Pins
+from fullpipe.planner.plan import Job
 from fullpipe.profiling.planning import make_plan
 from fullpipe.profiling.timing import time_segments
 from fullpipe.training.options import TrainOptions
@@ -108,7 +108,7 @@ def test_a_run_does_not_resume_under_other_code(tmp_path):
 
 def test_the_planner_describes_it(tmp_path):
     folder = write_with_code(tmp_path / "model")
-    answer = make_plan(Job(trusted(folder), 2, 16, 2), preset("h100"), Pins(pp=2, schedule="1f1b"))
+    answer = make_plan(Job.of(trusted(folder), 2, 16, 2, pp=2, schedule="1f1b"), preset("h100"))
     assert answer.parameters == open_with_code(folder).num_parameters()
     assert time_segments(pickle.loads(pickle.dumps(answer.plans[0].job)), [(1, 1)], 1)
 

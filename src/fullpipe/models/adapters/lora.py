@@ -26,7 +26,6 @@ from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors
-from fullpipe.options import LoraSettings
 
 
 def import_peft() -> ModuleType:
@@ -75,7 +74,7 @@ def add_adapter(
     rank: int,
     seed: int,
     new_tokens: range | None = None,
-    settings: AdapterConfig | LoraSettings = AdapterConfig(),  # noqa: B008
+    settings: AdapterConfig = AdapterConfig(),  # noqa: B008
 ) -> Any:
     """Returns a PEFT model with a new LoRA adapter over frozen views of the weights of `model`, which is not modified.
 
@@ -83,10 +82,6 @@ def add_adapter(
     adapter also trains full copies of the embedding and the head. Otherwise it trains the rows of `trainable_tokens`.
     """
     check_count("lora_rank", rank)
-    if isinstance(settings, LoraSettings):
-        settings = AdapterConfig(
-            lora_alpha=settings[0], lora_dropout=settings[1], lora_targets=settings[2], modules_to_save=settings[3]
-        )
     vocab_layers = embedding_and_head_names(model)
     saved = choose_modules_to_save(model, split_list(settings.modules_to_save))
     saved += [name for name in vocab_layers if new_tokens and not matches_suffix(name, saved)]
