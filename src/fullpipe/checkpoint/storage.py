@@ -158,10 +158,10 @@ class _SafetensorsWriter(dcp.StorageWriter):
         done.set_result([WriteResult(i.index, tensors[i.index.fqn].nbytes, (self._name, entry)) for i in plan.items])
         return done
 
-    def finish(self, dcp_metadata: Any, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
         written = {result.index: result.storage_data for rank_results in results for result in rank_results}
         tensors = {}
-        for key, stored in dcp_metadata.state_dict_metadata.items():
+        for key, stored in metadata.state_dict_metadata.items():
             chunks = [
                 {
                     "file": written[MetadataIndex(key, chunk.offsets)][0],
