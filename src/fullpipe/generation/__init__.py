@@ -1,1 +1,1 @@
-"""Generate text through the stages, with several micro-batches of requests in flight."""
+"""The inference engine: continuous batching over a paged KV cache, with several batches in flight in the pipeline."""

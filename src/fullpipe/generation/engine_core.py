@@ -1,30 +1,24 @@
-"""Keep several turns going round the stages.
+"""The engine's main loop, which keeps several batches in flight in the pipeline.
 
-    leader      plan A [ A ] plan B [ B ] tokens of A, plan A [ A ] tokens of B, plan B [ B ]
-    last stage               [ A ] draw          [ B ] draw                [ A ] draw
+    driver      schedule A [ A ] schedule B [ B ] tokens of A, schedule A [ A ] tokens of B, schedule B [ B ]
+    last stage                   [ A ] sample          [ B ] sample                    [ A ] sample
 
-The replica's first rank leads: it runs the scheduler and sends each turn to the others, without waiting for them. It
-needs a turn's tokens only when as many others have started as are to be in flight, so nothing stops all ranks.
+A replica's first rank is the driver: in each tick it schedules a batch and sends it to the other ranks, without waiting
+for them. It needs a batch's tokens only once the pipeline is full of later ones, so nothing stalls all ranks.
 """
 
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.channel import ControlChannel, PendingSends, wait_for_sends
+from fullpipe.generation.kv_cache import size
 from fullpipe.generation.kv_cache.profile import preallocate_kv_cache, profile_memory
-from fullpipe.generation.kv_cache.size import (
-    DEFAULT_CACHE_TOKENS,
-    KVCacheSize,
-    blocks_needed,
-    default_chunk_size,
-    max_running_requests,
-)
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_runner import ModelRunner
 from fullpipe.generation.program import DecodeProgram, verified_program
@@ -35,215 +29,210 @@ from fullpipe.generation.worker import Worker
 from fullpipe.launch import watchdog
 from fullpipe.limits import MAX_IN_FLIGHT
 
-_NAP = 0.02  # the least time between two idle polls
-_CPU_SHARE, _GPU_SHARE = 32, 512  # about as many tokens as take the same time as reading the weights
-_IDLE, _CLOSED = "idle", "closed"
+_IDLE_POLL_SECONDS = 0.02  # the least time between two idle polls
+_CPU_CLIENT_SHARE, _GPU_CLIENT_SHARE = 32, 512  # about as many tokens as take the same time as reading the weights
+_IDLE, _CLOSED = "idle", "closed"  # what the driver broadcasts in place of a batch
+
+
+class _BatchInFlight(NamedTuple):
+    tick: int
+    batch: ScheduledBatch
+    start_time: float
 
 
 class EngineCore:
-    """All ranks build it and call `run` together. `chunk` is how many tokens of prompts a turn reads."""
+    """The inference engine on one rank. All ranks build it and call `run` together."""
 
-    def __init__(
-        self,
-        host: ModelRunner,
-        microbatches: int | None = None,
-        cache_tokens: int | None = None,
-        chunk: int | None = None,
-    ) -> None:
-        mesh, model, on_gpu = host.mesh, host.model, host.mesh.device.type == "cuda"
-        tokens = DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
-        with mesh.sync_errors():
+    def __init__(self, runner: ModelRunner, microbatches: int | None = None, cache_tokens: int | None = None) -> None:
+        self.mesh, self.model = runner.mesh, runner.model
+        tokens = size.DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
+        with self.mesh.sync_errors():
             check_count("microbatches", 1 if microbatches is None else microbatches)
             check_count("cache_tokens", tokens)
             if (microbatches or 1) > MAX_IN_FLIGHT:
-                raise FullpipeError(f"microbatches={microbatches} is too large; {mesh.pp} keep every rank busy.")
-        self.stop_tokens, self.max_positions = model.stop_tokens, model.max_positions
-        self.vocab_size, self.model_type = model.vocab_size, model.model_type
-        self.replica = mesh.dp_rank
-        self.stats = SchedulerStats()  # known only to the leader
-        self.step_seconds = 0.0  # the last turn's, from its plan to its tokens
-        self._runner = host
-        self._program = verified_program(host.placement, mesh.pp, microbatches)
-        self.microbatches = self._program.in_flight
-        self.cache_size = KVCacheSize(
-            tokens, max_running_requests(model.cache_spec, self.microbatches), chunk or default_chunk_size(on_gpu)
-        )
-        self.cache_bytes = 0  # on all ranks together, once `fit_cache` has measured it
-        self._reserved: KVCache | None = None
+                raise FullpipeError(f"microbatches={microbatches} is too large; {self.mesh.pp} keep every rank busy.")
+        self.stop_tokens = self.model.stop_tokens
+        self.stats = SchedulerStats()  # known only to the driver
+        self.step_seconds = 0.0  # the last batch's, from its scheduling to its tokens
+        self._runner = runner
+        self._on_gpu = self.mesh.device.type == "cuda"
+        self._program = verified_program(runner.placement, self.mesh.pp, microbatches)
+        self._max_running = size.max_running_requests(self.model.cache_spec, self._program.in_flight)
+        self.cache_size = size.KVCacheSize(tokens, self._max_running, size.default_chunk_size(self._on_gpu))
+        self.cache_bytes = 0  # on all ranks together, once `size_kv_cache` has measured it
+        self._preallocated: KVCache | None = None
 
     @property
     def cache_tokens(self) -> int:
         return self.cache_size.tokens
 
-    @property
-    def generation_defaults(self) -> Mapping[str, float]:
-        return self._runner.model.generation_defaults
-
     def check_request(self, request: Request) -> None:
-        """Refuse a request that could never run."""
-        RequestLimits(self.vocab_size, self.max_positions, self.cache_tokens).check(request)
+        """Raises FullpipeError if the request could never run on this model and KV cache."""
+        RequestLimits(self.model.vocab_size, self.model.max_positions, self.cache_tokens).check(request)
 
     @watchdog.named_phase("sizing the KV cache")
     def size_kv_cache(self, tokens: int | None) -> None:
-        """Collective. Size the cache from the free memory, or refuse a size of `tokens` that does not fit in it."""
-        slots = max_running_requests(self._runner.model.cache_spec, self.microbatches)
-        budget = profile_memory(self._runner, slots)
-        self.cache_size = budget.choose_size(tokens, slots)
+        """Sets the KV cache's size to `tokens`, which must fit, or else from the free memory. Collective."""
+        budget = profile_memory(self._runner, self._max_running)
+        self.cache_size = budget.choose_size(tokens, self._max_running)
         self.cache_bytes = budget.total_bytes(self.cache_size)
 
     @watchdog.named_phase("reserving the KV cache")
     def preallocate_kv_cache(self) -> None:
-        """Collective. Allocate the whole cache now and keep it. Otherwise it grows within a run, and ends with it."""
+        """Allocates the whole KV cache for good. Otherwise it grows during `run`, and is then freed. Collective."""
         self.cache_size = self.cache_size._replace(is_preallocated=True)
-        self._reserved = preallocate_kv_cache(self._runner, self.cache_size)
-        self._runner.mesh.all_gather_object(None)
+        self._preallocated = preallocate_kv_cache(self._runner, self.cache_size)
+        self.mesh.all_gather_object(None)
 
     def run(self, source: RequestSource | None, expected: Sequence[Request] | None = None) -> None:
-        """Serve the source, which only a replica's first rank has, until it is closed and all requests have ended.
+        """Generates for the requests of `source`, which only the driver has, until it is closed and all have ended.
 
-        The source gives only requests that `check` accepts. If it raises, all ranks wind down and the first raises.
-        If all its requests are known, `expected` keeps the cache from growing beyond what they need.
+        The source gives only requests that `check_request` accepts. If it raises, all ranks wind down and the driver
+        raises. If all its requests are known, `expected` keeps the KV cache from growing beyond what they need.
         """
-        most_pages = blocks_for(self.cache_tokens)
+        max_blocks = blocks_for(self.cache_tokens)
         if expected is not None:
-            most_pages = min(most_pages, blocks_needed(expected, self._runner.model.cache_spec))
-        store = self._reserved or KVCache(most_pages)
-        rank = _RankDriver(self._runner, self._program, store)
-        if (source is not None) != rank.leads:
+            max_blocks = min(max_blocks, size.blocks_needed(expected, self.model.cache_spec))
+        rank = _RankExecutor(self._runner, self._program, self._preallocated or KVCache(max_blocks))
+        if (source is not None) != rank.is_driver:
             raise FullpipeError("give a source on each replica's first rank, and None on all other ranks.")
         watchdog.end_startup()
         with self._runner.inference_mode():
             if source is None:
-                self._follow(rank)
+                rank.follow_driver()
             else:
-                scheduler = Scheduler(
-                    self.microbatches, self.cache_size, self._runner.model.cache_spec, self._turn_limits()
-                )
-                self._lead(rank, RequestQueue(source, scheduler))
+                self._run_driver(rank, source)
 
-    def _turn_limits(self) -> BatchLimits:
-        if self._reserved is None:  # only a server has clients that wait for each turn
+    def _batch_limits(self) -> BatchLimits:
+        if self._preallocated is None:  # only a server has clients that wait for each batch
             return BatchLimits()
-        share = _GPU_SHARE if self._runner.mesh.device.type == "cuda" else _CPU_SHARE
-        # Rows that share a prefix could make a turn read the cache many times over.
-        return BatchLimits(context_tokens=self.cache_tokens, client_share=share)
+        # Rows that share a prefix could make a batch read the KV cache many times over.
+        return BatchLimits(self.cache_tokens, _GPU_CLIENT_SHARE if self._on_gpu else _CPU_CLIENT_SHARE)
 
-    def _lead(self, rank: "_RankDriver", desk: "RequestQueue") -> None:
-        scheduler, route = desk.scheduler, self._program
-        flying: deque[tuple[int, ScheduledBatch, float]] = deque()
-        for beat in count():
-            if flying and flying[0][0] + route.result_lag <= beat:
-                _, oldest, planned = flying.popleft()
-                tokens = scheduler.update(oldest, rank.collect())
-                self.stats, self.step_seconds = scheduler.stats, time.monotonic() - planned
-                desk.emit(tokens)
-            desk.poll(block=False)
-            while scheduler.is_idle and not flying and not desk.closed:
+    def _run_driver(self, rank: "_RankExecutor", source: RequestSource) -> None:
+        """Runs the driver's loop: takes in requests, schedules and starts batches, and emits their tokens."""
+        program = self._program
+        scheduler = Scheduler(program.in_flight, self.cache_size, self.model.cache_spec, self._batch_limits())
+        queue = RequestQueue(source, scheduler)
+        in_flight: deque[_BatchInFlight] = deque()
+        for tick in count():
+            if in_flight and in_flight[0].tick + program.result_lag <= tick:
+                oldest = in_flight.popleft()
+                outputs = scheduler.update(oldest.batch, rank.receive_oldest_outputs())
+                self.stats, self.step_seconds = scheduler.stats, time.monotonic() - oldest.start_time
+                queue.emit(outputs)
+            queue.poll(block=False)
+            while scheduler.is_idle and not in_flight and not queue.closed:
                 self.stats = scheduler.stats
-                rank.announce(_IDLE)  # again and again, so that no receive lasts until Gloo's timeout
-                desk.poll(block=True)
-            turn = scheduler.schedule() if len(flying) < self.microbatches else None
+                rank.broadcast_status(_IDLE)  # again and again, so that no receive lasts until Gloo's timeout
+                queue.poll(block=True)
+            batch = scheduler.schedule() if len(in_flight) < program.in_flight else None
             self.stats = scheduler.stats
-            if scheduler.is_idle and not flying:
+            if scheduler.is_idle and not in_flight:
                 break
-            if not turn and not flying and scheduler.awaits_masks:
-                rank.announce(_IDLE)
-                desk.poll(block=True)
-            flying += [(beat, turn, time.monotonic())] if turn else []
-            if turn or (flying and beat - flying[-1][0] <= route.depth):  # an empty beat moves older turns on
-                rank.run(beat, turn)
-        rank.announce(_CLOSED)
-        if desk.failure:
-            raise desk.failure
-
-    def _follow(self, rank: "_RankDriver") -> None:
-        idle = True
-        while (news := rank.listen(idle)) != _CLOSED:
-            if idle := news == _IDLE:
-                rank.settle()
-            else:
-                rank.run(*news)
-        rank.settle()
+            if batch:
+                in_flight.append(_BatchInFlight(tick, batch, time.monotonic()))
+            elif not in_flight and scheduler.awaits_masks:
+                rank.broadcast_status(_IDLE)
+                queue.poll(block=True)
+            if in_flight and tick - in_flight[-1].tick <= program.depth:  # an empty tick moves older batches on
+                rank.run_tick(tick, batch)
+        rank.broadcast_status(_CLOSED)
+        if queue.failure:
+            raise queue.failure
 
 
 class RequestQueue:
-    """Stands between the source and the scheduler. A source's failure must not leave messages under way."""
+    """The link from a request source to the scheduler. It defers the source's exceptions until the pipeline drains."""
 
     def __init__(self, source: RequestSource, scheduler: Scheduler) -> None:
-        self._source, self.scheduler = source, scheduler
+        self._source, self._scheduler = source, scheduler
         self.closed = False
         self.failure: Exception | None = None
 
     def poll(self, block: bool) -> None:
+        """Passes the source's new requests, grammar masks and cancellations to the scheduler."""
         if self.failure:
             return
         start = time.monotonic()
         try:
-            arrivals = self._source.poll(block)
-            for request in arrivals.requests:
-                self.scheduler.add(request)
-            self.scheduler.set_masks(arrivals.masks)
-            self.scheduler.cancel(arrivals.cancelled)
-            self.closed |= arrivals.closed
+            updates = self._source.poll(block)
+            for request in updates.requests:
+                self._scheduler.add(request)
+            self._scheduler.set_masks(updates.masks)
+            self._scheduler.cancel(updates.cancelled)
+            self.closed |= updates.closed
         except Exception as error:
             self._fail(error)
-        if block and self.scheduler.is_idle and not self.closed:
-            time.sleep(max(0.0, start + _NAP - time.monotonic()))
+        if block and self._scheduler.is_idle and not self.closed:
+            time.sleep(max(0.0, start + _IDLE_POLL_SECONDS - time.monotonic()))
 
-    def emit(self, tokens: list[TokenOutput]) -> None:
+    def emit(self, outputs: list[TokenOutput]) -> None:
+        """Passes newly generated tokens to the source."""
         try:
-            if tokens:
-                self._source.emit(tokens)
+            if outputs:
+                self._source.emit(outputs)
         except Exception as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         self.failure, self.closed = error, True
-        self.scheduler.cancel_all()
+        self._scheduler.cancel_all()
 
 
-class _RankDriver:
-    """This rank's work and its talk with the others. The timeout applies to all of it but an idle wait."""
+class _RankExecutor:
+    """One rank's worker, and its control messages: batches go out from the driver, and sampled tokens come back."""
 
-    def __init__(self, host: ModelRunner, route: DecodeProgram, store: KVCache) -> None:
-        mesh = host.mesh
-        width, place = mesh.ep * mesh.tp, mesh.ep_rank * mesh.tp + mesh.tp_rank  # all of these get the same tokens
-        ranks = [mesh.global_rank_of(pp) - place + other for pp in range(mesh.pp) for other in range(width)]
-        self._leader, *self._followers = ranks
-        self._drawer, self._rank, self._wait = ranks[host.placement[-1] * width], mesh.rank, route.result_lag
-        self.leads = mesh.rank == self._leader
-        self._worker, self._channel = Worker(host, route, store, self._rank == self._drawer), ControlChannel(mesh)
-        self._sending: deque[tuple[int, PendingSends]] = deque()
-        self._drawn: deque[list[SamplerOutput]] = deque()
+    def __init__(self, runner: ModelRunner, program: DecodeProgram, kv_cache: KVCache) -> None:
+        mesh = runner.mesh
+        width, offset = mesh.ep * mesh.tp, mesh.ep_rank * mesh.tp + mesh.tp_rank  # a stage's ranks get the same batch
+        ranks = [mesh.global_rank_of(pp) - offset + other for pp in range(mesh.pp) for other in range(width)]
+        self._driver, *self._followers = ranks
+        self._sampler = ranks[runner.placement[-1] * width]
+        self.is_driver = mesh.rank == self._driver
+        self._result_lag = program.result_lag
+        self._worker = Worker(runner, program, kv_cache, samples=mesh.rank == self._sampler)
+        self._channel = ControlChannel(mesh)
+        self._sends: deque[tuple[int, PendingSends]] = deque()  # each with its tick
+        self._local_outputs: deque[list[SamplerOutput]] = deque()  # if the driver is also the sampler
 
     @watchdog.enforce_timeout("generating")
-    def run(self, beat: int, turn: ScheduledBatch | None) -> None:
-        while self._sending and self._sending[0][0] + self._wait <= beat:
-            wait_for_sends(self._sending.popleft()[1])
-        if self.leads:
-            self._sending.append((beat, self._channel.send((beat, turn), self._followers)))
-        if (drawn := self._worker.run(beat, turn)) is not None:
-            if self.leads:
-                self._drawn.append(drawn)
-            else:
-                self._sending.append((beat, self._channel.send(drawn, [self._leader])))
+    def run_tick(self, tick: int, batch: ScheduledBatch | None) -> None:
+        """Runs this rank's stages for one tick, in which `batch`, if any, enters the pipeline."""
+        while self._sends and self._sends[0][0] + self._result_lag <= tick:
+            wait_for_sends(self._sends.popleft()[1])
+        if self.is_driver:
+            self._sends.append((tick, self._channel.send((tick, batch), self._followers)))
+        outputs = self._worker.run_tick(tick, batch)
+        if outputs is not None and self.is_driver:
+            self._local_outputs.append(outputs)
+        elif outputs is not None:
+            self._sends.append((tick, self._channel.send(outputs, [self._driver])))
 
     @watchdog.enforce_timeout("waiting for the last stage's tokens")
-    def collect(self) -> list[SamplerOutput]:
-        """The oldest turn's."""
-        return self._drawn.popleft() if self._rank == self._drawer else self._channel.receive(self._drawer)
-
-    def listen(self, idle: bool) -> Any:
-        with nullcontext() if idle else watchdog.enforce_timeout("waiting for the next turn"):
-            return self._channel.receive(self._leader)
+    def receive_oldest_outputs(self) -> list[SamplerOutput]:
+        """Waits on the driver for the sampler's outputs for the oldest batch in flight."""
+        return self._local_outputs.popleft() if self._sampler == self._driver else self._channel.receive(self._sampler)
 
     @watchdog.enforce_timeout("generating")
-    def announce(self, news: str) -> None:
-        wait_for_sends(self._channel.send(news, self._followers))
-        self.settle()
+    def broadcast_status(self, status: str) -> None:
+        """Tells the other ranks that the engine is idle or closed. No batch may be in flight."""
+        wait_for_sends(self._channel.send(status, self._followers))
+        self._drain()
 
-    def settle(self) -> None:
-        """No turn is in flight."""
-        self._worker.free(math.inf)
-        while self._sending:
-            wait_for_sends(self._sending.popleft()[1])
+    def follow_driver(self) -> None:
+        """Runs the ticks that the driver sends, until it closes. The timeout does not apply while it is idle."""
+        message: Any = _IDLE
+        while message != _CLOSED:
+            with nullcontext() if message == _IDLE else watchdog.enforce_timeout("waiting for the next batch"):
+                message = self._channel.receive(self._driver)
+            if message in (_IDLE, _CLOSED):
+                self._drain()
+            else:
+                self.run_tick(*message)
+
+    def _drain(self) -> None:
+        """Completes all pending sends, once no batch is in flight."""
+        self._worker.free_batches(until_tick=math.inf)
+        while self._sends:
+            wait_for_sends(self._sends.popleft()[1])

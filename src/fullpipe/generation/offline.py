@@ -1,4 +1,4 @@
-"""Generate for a list of prompts that is known at the start."""
+"""Offline generation, for `Pipeline.generate`: all prompts are known at the start."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,93 +16,94 @@ from fullpipe.models.randomness import derive_seed
 
 
 class OfflineSource:
-    """A source that hands over all its requests at once, and cancels those that reach a stop string."""
+    """A request source that submits all its requests at once, collects their tokens, and applies stop strings."""
 
     def __init__(self, requests: list[Request], stop: Sequence[str] = (), tokenizer: Any = None) -> None:
-        if (stop := stop_strings(stop)) and tokenizer is None:
+        stop = stop_strings(stop)
+        if stop and tokenizer is None:
             raise FullpipeError(f"stop={list(stop)!r} needs the text of the tokens; pass tokenizer= as well.")
-        self.requests, self.stop, self.tokenizer = requests, stop, tokenizer
+        self.requests = requests
+        self.stop, self.tokenizer = stop, tokenizer
         self.outputs: list[list[int]] = [[] for _ in requests]
-        self._streams = [TextStream(tokenizer, one.prompt, TextOptions(stop)) for one in requests if stop]
-        self._updates = RequestUpdates(requests, [], True)
+        self._streams = [TextStream(tokenizer, request.prompt, TextOptions(stop)) for request in requests if stop]
+        self._updates = RequestUpdates(requests, [], closed=True)
 
     def poll(self, block: bool) -> RequestUpdates:
-        news, self._updates = self._updates, RequestUpdates([], [], True)
-        return news
+        """Returns all requests on the first call, and later the cancellations of those that hit a stop string."""
+        updates, self._updates = self._updates, RequestUpdates([], [], closed=True)
+        return updates
 
-    def emit(self, tokens: list[TokenOutput]) -> None:
-        for request, token, *_ in tokens:
-            self.outputs[request].append(token)
+    def emit(self, outputs: list[TokenOutput]) -> None:
+        """Appends each new token to its request's list in `self.outputs`."""
+        for request_id, token, *_ in outputs:
+            self.outputs[request_id].append(token)
             if self._streams:
-                self._streams[request].add(token)
-                if self._streams[request].stopped:
-                    self._updates.cancelled.append(request)
+                self._streams[request_id].add(token)
+                if self._streams[request_id].stopped:
+                    self._updates.cancelled.append(request_id)
 
 
 def make_requests(
-    decoder: EngineCore,
+    engine: EngineCore,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     sampling: SamplingParams,
     stop_tokens: Sequence[int] | None,
-    samples: int = 1,
+    n: int = 1,
 ) -> list[Request]:
+    """Validates the arguments of `Pipeline.generate`, and returns `n` requests for each prompt."""
     check_count("max_new_tokens", max_new_tokens)
-    check_count("n", samples)
-    if samples > 1 and not sampling.temperature:
-        raise FullpipeError(f"n={samples} greedy answers would all be the same; give a temperature above 0.")
+    check_count("n", n)
+    if n > 1 and not sampling.temperature:
+        raise FullpipeError(f"n={n} greedy answers would all be the same; give a temperature above 0.")
     prompts = list(prompts)
-    if len(prompts) * samples > MAX_ANSWERS:
+    if len(prompts) * n > MAX_ANSWERS:
         raise FullpipeError(
-            f"{len(prompts):,} prompts with n={samples} make {len(prompts) * samples:,} answers, and the most is "
+            f"{len(prompts):,} prompts with n={n} make {len(prompts) * n:,} answers, and the most is "
             f"{MAX_ANSWERS:,}; ask for them in several calls."
         )
     if not sampling.temperature:  # the ranks compare their requests, and need not agree on a seed that nothing reads
         sampling = replace(sampling, seed=0)
-    elif decoder.replica:
-        sampling = replace(sampling, seed=derive_seed(sampling.seed, "replica", decoder.replica))
-    ends = decoder.stop_tokens if stop_tokens is None else frozenset(as_token_ids("stop_tokens", stop_tokens))
+    elif engine.mesh.dp_rank:
+        sampling = replace(sampling, seed=derive_seed(sampling.seed, "replica", engine.mesh.dp_rank))
+    stop_ids = engine.stop_tokens if stop_tokens is None else frozenset(as_token_ids("stop_tokens", stop_tokens))
     requests: list[Request] = []
-    for number, prompt in enumerate(prompts):
-        ids = as_token_ids(f"prompts[{number}]", prompt)
-        for _ in range(samples):
-            requests.append(Request(len(requests), ids, max_new_tokens, sampling, ends))
+    for index, prompt in enumerate(prompts):
+        ids = as_token_ids(f"prompts[{index}]", prompt)
+        requests += [Request(index * n + sample, ids, max_new_tokens, sampling, stop_ids) for sample in range(n)]
         try:
-            decoder.check_request(requests[-1])
+            engine.check_request(requests[-1])
         except FullpipeError as error:
-            raise FullpipeError(f"prompts[{number}]: {error}") from None
+            raise FullpipeError(f"prompts[{index}]: {error}") from None
     return list(with_distinct_seeds(requests))
 
 
 def with_distinct_seeds(requests: Iterable[Request]) -> Iterator[Request]:
-    """Give each repetition of a prompt a seed of its own, since whoever repeats one wants another sample of it."""
+    """Yields the requests with a new seed for each repetition of a prompt, so that it gets a different sample."""
     seen: Counter[tuple[int, ...]] = Counter()
     for request in requests:
         sampling, repeats = request.sampling, seen[request.prompt]
         seen[request.prompt] += 1
-        yield (
-            replace(request, sampling=replace(sampling, seed=derive_seed(sampling.seed, repeats)))
-            if repeats
-            else request
-        )
+        if repeats:
+            request = replace(request, sampling=replace(sampling, seed=derive_seed(sampling.seed, repeats)))
+        yield request
 
 
-def generate_offline(decoder: EngineCore, mesh: Mesh, batch: OfflineSource) -> list[list[int]]:
-    """This replica's outputs, on each of its ranks."""
+def generate_offline(engine: EngineCore, mesh: Mesh, source: OfflineSource) -> list[list[int]]:
+    """Runs the source's requests to their end, and returns their tokens on each rank of the replica. Collective."""
     # Only numbers have the same hash in every process.
-    given = tuple((one.prompt, one.max_new_tokens, one.sampling, one.stop_tokens) for one in batch.requests)
-    digests = set(mesh.all_gather_object((mesh.dp_rank, hash(given))))
-    if len(digests) > mesh.dp:
+    given = tuple((item.prompt, item.max_new_tokens, item.sampling, item.stop_tokens) for item in source.requests)
+    if len(set(mesh.all_gather_object((mesh.dp_rank, hash(given))))) > mesh.dp:
         raise FullpipeError("the ranks of one replica were given different prompts or options; pass the same on each.")
-    first, own = (mesh.dp_rank - mesh.ep_rank) * mesh.tp, slice(None)
+    driver = (mesh.dp_rank - mesh.ep_rank) * mesh.tp
+    start, count = 0, len(source.requests)
     if mesh.ep > 1:  # replicas that share their experts all decode all their prompts
-        requests, stops = zip(*mesh.all_gather_object((batch.requests, batch.stop)), strict=True)
+        requests, stops = zip(*mesh.all_gather_object((source.requests, source.stop)), strict=True)
         if len(set(stops)) > 1:
             raise FullpipeError("under ep the replicas decode together, so they cannot differ in stop; pass the same.")
-        parts = requests[first : first + mesh.ep * mesh.tp : mesh.tp]
-        own = slice(start := sum(map(len, parts[: mesh.ep_rank])), start + len(batch.requests))
-        batch = OfflineSource(
-            [replace(one, id=at) for at, one in enumerate(chain(*parts))], batch.stop, batch.tokenizer
-        )
-    decoder.run(batch if mesh.rank == first else None, batch.requests)
-    return mesh.all_gather_object(batch.outputs)[first][own]
+        by_replica = requests[driver : driver + mesh.ep * mesh.tp : mesh.tp]
+        start = sum(map(len, by_replica[: mesh.ep_rank]))
+        merged = [replace(request, id=index) for index, request in enumerate(chain(*by_replica))]
+        source = OfflineSource(merged, source.stop, source.tokenizer)
+    engine.run(source if mesh.rank == driver else None, source.requests)
+    return mesh.all_gather_object(source.outputs)[driver][start : start + count]

@@ -1,4 +1,4 @@
-"""One request as the scheduler follows it: its tokens, its pages, and how far it has been read."""
+"""The scheduler's record of one request. Imports no torch."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -9,72 +9,84 @@ from fullpipe.generation.scheduled_batch import BLOCK_SIZE, FREED, KVCacheSpec, 
 
 
 class RequestState:
-    def __init__(self, key: int, request: Request, needs: KVCacheSpec, pools: Sequence[BlockPool]) -> None:
-        self.key, self.request, self._spec, self._pools = key, request, needs, pools
-        self.tokens, self.num_computed_tokens, self.slot, self.last_batch = list(request.prompt), 0, 0, 0
+    """A request's tokens so far, its block tables, and how many of its tokens are in the KV cache."""
+
+    def __init__(self, key: int, request: Request, spec: KVCacheSpec, pools: Sequence[BlockPool]) -> None:
+        self.key = key  # counts the requests in order of arrival
+        self.request = request
+        self.client, self.group = request.client, request.group
+        self.tokens = list(request.prompt)
         self.prompt_hash = hash(request.prompt)  # a tuple of numbers has the same hash in every process
+        self.num_computed_tokens = 0  # including those of the batches in flight
+        self.slot = 0
+        self.last_batch = 0  # the number of the last batch that it was in
+        self.awaits_token = False  # whether a batch in flight samples its next token
+        self.grammar_mask = request.grammar_mask  # for its next token, or None until that mask arrives
+        self._spec, self._pools = spec, pools
         self._block_tables: list[list[int]] = [[] for _ in pools]
         self._block_hashes: list[bytes] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
-        self.awaits_token = False
-        self.grammar_mask = request.grammar_mask  # for its next token, once that is known
-        self._num_logprobs_scheduled = 0  # how many of the prompt's scores
+        self._num_logprobs_scheduled = 0
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """0 while its next token is being drawn."""
+        """The number of tokens left to schedule: 1 while decoding, and 0 while the next token is being sampled."""
         return len(self.tokens) - self.num_computed_tokens
 
     @property
-    def awaits_mask(self) -> bool:
-        return self.request.grammar_mask is not None and self.grammar_mask is None and not self.awaits_token
-
-    @property
     def num_output_tokens(self) -> int:
-        """How many new tokens it has."""
         return len(self.tokens) - len(self.request.prompt)
 
-    def num_missing_blocks(self, tokens: int) -> list[int]:
-        """Pages of each kind, to read so many more."""
-        return [max(0, blocks_for(self.num_computed_tokens + tokens) - len(table)) for table in self._block_tables]
+    @property
+    def awaits_mask(self) -> bool:
+        """Whether the request cannot be scheduled until the grammar mask for its next token arrives."""
+        return self.request.grammar_mask is not None and self.grammar_mask is None and not self.awaits_token
+
+    def num_missing_blocks(self, num_tokens: int) -> list[int]:
+        """Returns how many more blocks each cache group needs to compute `num_tokens` more tokens."""
+        needed = blocks_for(self.num_computed_tokens + num_tokens)
+        return [max(0, needed - len(table)) for table in self._block_tables]
 
     def cached_prefix_blocks(self) -> Iterator[list[int]]:
-        """The next pages that it need not read, with one of each kind. Its last token must be read, for its logits."""
-        scoring = self.request.prompt_logprobs and self._num_logprobs_scheduled < len(self.request.prompt) - 1
-        if self._spec.recurrent or scoring or self.num_computed_tokens % BLOCK_SIZE:
+        """Yields the request's next blocks for as long as the prefix cache has them, one for each cache group."""
+        needs_logits = self.request.prompt_logprobs and self._num_logprobs_scheduled < len(self.request.prompt) - 1
+        if self._spec.recurrent or needs_logits or self.num_computed_tokens % BLOCK_SIZE:
             return
+        # The last token must be computed in any case, for its logits.
         for index in range(self.num_computed_tokens // BLOCK_SIZE, (len(self.tokens) - 1) // BLOCK_SIZE):
             found = [pool.find_cached(self._block_hash(index)) for pool in self._pools]
             if None in found:
                 return
-            yield [page for page in found if page is not None]
+            yield [block for block in found if block is not None]
 
     def reuse_cached_prefix(self) -> int:
-        found = list(self.cached_prefix_blocks())
-        for pages in found:
-            for pool, table, page in zip(self._pools, self._block_tables, pages, strict=True):
-                pool.add_reference(page)
-                table.append(page)
-        self.num_computed_tokens += len(found) * BLOCK_SIZE
-        return len(found) * BLOCK_SIZE
+        """Adds the prefix cache's hits to the block tables, and returns the number of tokens that need no prefill."""
+        hits = list(self.cached_prefix_blocks())
+        for blocks in hits:
+            for pool, table, block in zip(self._pools, self._block_tables, blocks, strict=True):
+                pool.add_reference(block)
+                table.append(block)
+        self.num_computed_tokens += len(hits) * BLOCK_SIZE
+        return len(hits) * BLOCK_SIZE
 
-    def schedule_tokens(self, count: int) -> ScheduledRow:
-        """There must be pages for it."""
-        request, start, sampling = self.request, self.num_computed_tokens, self.request.sampling
-        for pool, table, missing in zip(self._pools, self._block_tables, self.num_missing_blocks(count), strict=True):
-            table += (pool.allocate() for _ in range(missing))
-            for index in () if self._spec.recurrent else range(start // BLOCK_SIZE, (start + count) // BLOCK_SIZE):
+    def schedule_tokens(self, num_tokens: int) -> ScheduledRow:
+        """Allocates blocks for the next `num_tokens` tokens, and returns their row. Enough blocks must be free."""
+        request, sampling = self.request, self.request.sampling
+        start, stop = self.num_computed_tokens, self.num_computed_tokens + num_tokens
+        filled = () if self._spec.recurrent else range(start // BLOCK_SIZE, stop // BLOCK_SIZE)
+        missing = self.num_missing_blocks(num_tokens)
+        for pool, table, count in zip(self._pools, self._block_tables, missing, strict=True):
+            table += (pool.allocate() for _ in range(count))
+            for index in filled:
                 pool.register_hash(table[index], self._block_hash(index))
-        self.num_computed_tokens = stop = start + count
-        tables = tuple(map(tuple, self._block_tables))
+        self.num_computed_tokens = stop
         row = ScheduledRow(
-            self.key,
-            start,
-            tuple(self.tokens[start:stop]),
-            None,
-            self.prompt_hash,
-            tables,
-            self.slot,
+            key=self.key,
+            num_computed_tokens=start,
+            tokens=tuple(self.tokens[start:stop]),
+            prompt_hash=self.prompt_hash,
+            block_tables=tuple(map(tuple, self._block_tables)),
+            slot=self.slot,
             num_logprobs=request.num_logprobs,
         )
         if request.prompt_logprobs and self._num_logprobs_scheduled < min(stop, len(request.prompt) - 1):
@@ -83,12 +95,12 @@ class RequestState:
         if self.num_uncomputed_tokens:
             return row
         self.awaits_token = True
-        allowed, self.grammar_mask = self.grammar_mask, None
+        mask, self.grammar_mask = self.grammar_mask, None
         return row._replace(
             sampling=sampling,
             prompt=request.prompt if sampling.repetition_penalty != 1 else (),
             output=tuple(self.tokens[len(request.prompt) :]) if sampling.has_penalties else (),
-            grammar_mask=allowed,
+            grammar_mask=mask,
             banned_tokens=tuple(request.stop_tokens) if self.num_output_tokens < request.min_tokens else (),
         )
 
@@ -97,37 +109,37 @@ class RequestState:
             index = (self.num_computed_tokens - window + 1) // BLOCK_SIZE - 1 if window else -1
             while index >= 0 and table[index] != FREED:
                 pool.release(table[index])
-                table[index], index = FREED, index - 1
+                table[index] = FREED
+                index -= 1
 
     def free_blocks(self) -> None:
-        """The last pages first, so that a prefix is the last to be forgotten."""
+        """Frees all of the request's blocks, the last ones first, so that a prefix is the last to be evicted."""
         for pool, table in zip(self._pools, self._block_tables, strict=True):
             while table:
-                if (page := table.pop()) != FREED:
-                    pool.release(page)
+                if (block := table.pop()) != FREED:
+                    pool.release(block)
         self.num_computed_tokens = 0
 
-    def append_output(self, row: ScheduledRow, drawn: SamplerOutput) -> TokenOutput | None:
-        request = self.request
-        self._prompt_logprobs[row.num_computed_tokens : row.num_computed_tokens + len(drawn.prompt_logprobs)] = (
-            drawn.prompt_logprobs
-        )
-        if drawn.token is None:
+    def append_output(self, row: ScheduledRow, sampled: SamplerOutput) -> TokenOutput | None:
+        """Records a row's result. Returns the new token, or None if the row did not end the prompt."""
+        request, start = self.request, row.num_computed_tokens
+        self._prompt_logprobs[start : start + len(sampled.prompt_logprobs)] = sampled.prompt_logprobs
+        if sampled.token is None:
             return None
         self.awaits_token = False
-        of_prompt = tuple(self._prompt_logprobs) if len(self.tokens) == len(request.prompt) else ()
+        prompt_logprobs = () if self.num_output_tokens else tuple(self._prompt_logprobs)
         if not request.max_new_tokens:
-            return TokenOutput(request.id, NO_TOKEN, "length", None, of_prompt)
-        self.tokens.append(drawn.token)
-        finish: Literal["stop", "length"] | None = None
-        if drawn.token in request.stop_tokens:
-            finish = "stop"
+            return TokenOutput(request.id, NO_TOKEN, "length", None, prompt_logprobs)
+        self.tokens.append(sampled.token)
+        finish_reason: Literal["stop", "length"] | None = None
+        if sampled.token in request.stop_tokens:
+            finish_reason = "stop"
         elif len(self.tokens) == request.max_length:
-            finish = "length"
-        return TokenOutput(request.id, drawn.token, finish, drawn.logprobs, of_prompt)
+            finish_reason = "length"
+        return TokenOutput(request.id, sampled.token, finish_reason, sampled.logprobs, prompt_logprobs)
 
     def _block_hash(self, index: int) -> bytes:
         while (known := len(self._block_hashes)) <= index:
-            before = self._block_hashes[-1] if known else b""
-            self._block_hashes.append(hash_block(before, self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))
+            parent = self._block_hashes[-1] if known else b""
+            self._block_hashes.append(hash_block(parent, self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))
         return self._block_hashes[index]

@@ -1,59 +1,63 @@
-"""What the leader tells the other ranks, and what the last stage tells it. Imports no torch."""
+"""The batches that the scheduler sends to all ranks, and the outputs that the last stage returns. Imports no torch."""
 
 from typing import NamedTuple
 
 from fullpipe.generation.requests import SamplingParams, TokenLogprobs
 
-BLOCK_SIZE = 16  # tokens
-FREED = -1  # in a table, a page that has left its window
-CPU_CHUNK_SIZE = 256  # the most tokens that a turn prefills on a CPU, and the most of scored prompts anywhere
-GPU_CHUNK_SIZE = 2048  # past a context of this length it shrinks towards CHUNK, which bounds attention's memory
-MAX_PREFILL_ROWS = 64  # rows that prefill in a turn
-MAX_DECODE_ROWS = 128  # that decode in a turn, which bounds its logits
-MAX_GATHERED_TOKENS = (
-    32768  # rows attend together while their padded keys are no more than this, which bounds the memory
-)
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
+FREED = -1  # stands in a block table for a block that has left the sliding window
+CPU_CHUNK_SIZE = 256  # the most tokens that a batch prefills on a CPU, and with prompt logprobs on any device
+GPU_CHUNK_SIZE = 2048  # past a context of this length it shrinks towards the CPU's, which bounds attention's memory
+MAX_PREFILL_ROWS = 64  # in a batch
+MAX_DECODE_ROWS = 128  # in a batch, which bounds its logits
+MAX_GATHERED_TOKENS = 32768  # padded keys that one attention call gathers, which bounds its memory
 
 
 def blocks_for(tokens: int) -> int:
+    """Returns the number of KV blocks that so many tokens take."""
     return -(-tokens // BLOCK_SIZE)
 
 
 class KVCacheSpec(NamedTuple):
-    """What a model keeps for a request."""
+    """What a model caches for a request. Layers with equal windows form a cache group, with its own block pool."""
 
-    windows: tuple[int | None, ...] = (None,)  # for each kind of attention layer, which has pages of its own
-    recurrent: bool = False  # whether it has a state, which takes one slot
-    unchunked_prefill: bool = False  # whether that state can only go on by single tokens
+    windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
+    recurrent: bool = False  # whether the model has a recurrent state, which takes one slot
+    unchunked_prefill: bool = False  # whether that state can only be continued by single tokens
 
 
 class ScheduledRow(NamedTuple):
-    key: int  # unlike a request's id, never used again
-    num_computed_tokens: int  # how many of its tokens earlier turns have read
+    """One request's part of a batch: a chunk of its prompt to prefill, or one token to decode."""
+
+    key: int  # identifies the request. Unlike a request's id, it is never reused.
+    num_computed_tokens: int  # by earlier batches
     tokens: tuple[int, ...]
-    sampling: SamplingParams | None  # None while more of the prompt is to come
-    prompt_hash: int = 0  # tells the draws of different prompts apart
-    block_tables: tuple[tuple[int, ...], ...] = ()  # a table for each kind
-    slot: int = 0
-    prompt: tuple[int, ...] = ()  # if a penalty needs it, as with the next
-    output: tuple[int, ...] = ()
-    grammar_mask: bytes | None = None  # a bit for each token, lowest first
-    num_logprobs: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
-    logprob_targets: tuple[
-        int, ...
-    ] = ()  # the prompt's tokens that follow the row's first ones, if they are to be scored
-    banned_tokens: tuple[int, ...] = ()  # tokens that must not be drawn
+    sampling: SamplingParams | None = None  # None for a chunk that does not end the prompt
+    prompt_hash: int = 0  # gives different prompts different random numbers under one seed
+    block_tables: tuple[tuple[int, ...], ...] = ()  # one for each cache group
+    slot: int = 0  # of the recurrent state
+    prompt: tuple[int, ...] = ()  # only if a penalty needs it
+    output: tuple[int, ...] = ()  # the tokens generated so far, only if a penalty needs them
+    grammar_mask: bytes | None = None  # a bit for each allowed token, lowest first
+    num_logprobs: int | None = None  # how many top logprobs to list. None asks for no logprobs.
+    logprob_targets: tuple[int, ...] = ()  # for prompt logprobs: the prompt token that follows each of `tokens`
+    banned_tokens: tuple[int, ...] = ()
+
+    @property
+    def positions(self) -> range:
+        """The positions of the row's tokens in their sequence."""
+        return range(self.num_computed_tokens, self.num_computed_tokens + len(self.tokens))
 
 
 class ScheduledBatch(NamedTuple):
-    """One trip through the stages. A row may read pages that an earlier row writes."""
+    """The rows of one forward pass through all stages. A row may read blocks that an earlier row writes."""
 
     rows: tuple[ScheduledRow, ...]
-    num_blocks: tuple[int, ...]  # how many of each kind have ever been used
+    num_blocks: tuple[int, ...]  # for each cache group, how many blocks have ever been allocated
 
 
 class SamplerOutput(NamedTuple):
-    """For one row."""
+    """The sampled token and the logprobs of one row. `token` is None for a chunk that does not end the prompt."""
 
     token: int | None = None
     logprobs: TokenLogprobs | None = None

@@ -1,16 +1,16 @@
-"""Decide what each turn computes. Holds no tensors and imports no torch.
+"""The request scheduler: continuous batching with chunked prefill. Imports no torch.
 
-A turn decodes one token for some of the running requests, and prefills up to `chunk` tokens of others. Any request may
-be in any turn. Each stage takes the turns in order, so a page that is freed can be given away at once.
+A batch decodes one token for some of the running requests, and prefills up to a chunk of others' tokens. Any request
+may be in any batch. Each stage runs the batches in order, so a block that is freed can be reallocated at once.
 
 `admission` shares the KV cache and the slots between clients. Three more things are shared here:
 
-- Each turn's rows and prefill tokens, which go first to the client that has lately been served least.
-- A turn's time. While a client decodes, those that have been served more get only a small share of each turn.
-- The wait for a first token. While that client prefills, heavier ones sit out, so its turns are as short as if it
+- A batch's rows and prefill tokens, which go first to the client that has lately been served least.
+- A batch's time. While a client decodes, those that have been served more get only a small share of each batch.
+- The time to first token. While that client prefills, heavier ones are left out, so its batches are as short as if it
   were alone. That counts as service, so they lose no more than half of the time.
 
-Within a client, the group with the fewest requests running is served first.
+Within a client, the group with the fewest running requests is served first.
 """
 
 import math
@@ -36,41 +36,46 @@ from fullpipe.generation.scheduled_batch import (
 )
 
 _MIN_CHUNK_SIZE = 2 * BLOCK_SIZE
-_LONG_CONTEXT_WEIGHT = 2  # attention then takes most of a CPU's turn, so half a chunk is as efficient as a whole one
+_LONG_CONTEXT_WEIGHT = 2  # attention then takes most of a CPU's time, so half a chunk is as efficient as a whole one
 # Service is counted in prefilled tokens.
 _BATCH_COST = 32  # of reading the weights once
 _KEYS_PER_TOKEN = 128  # attending to this many cached keys costs about as much as a token
 _HALF_LIFE = 2  # after this many chunks of service, earlier service counts half
 
+_Rows = dict[int, ScheduledRow]  # the batch that is being built, by request key
+
 
 class SchedulerStats(NamedTuple):
-    cached_tokens: int = 0  # in pages that requests use
+    cached_tokens: int = 0  # in the blocks that requests hold
     num_running: int = 0
     num_preemptions: int = 0  # since the start
-    prefix_hit_tokens: int = 0  # that were found in the cache, since the start
+    prefix_hit_tokens: int = 0  # since the start
 
 
 class BatchLimits(NamedTuple):
-    """What bounds a turn's time, beside its chunk."""
+    """The bounds on a batch's latency, beside the chunk size."""
 
-    context_tokens: float = math.inf  # cached tokens that its decoding rows attend to
-    client_share: float = (
-        math.inf
-    )  # a client's cost of decoding, and again of prefilling, while a lighter one is decoding
+    context_tokens: float = math.inf  # cached tokens that all its decode rows attend to
+    client_share: float = math.inf  # a client's cost of decoding, and again of prefill, while a lighter one decodes
 
 
 class Scheduler:
-    def __init__(self, in_flight: int, cache: KVCacheSize, needs: KVCacheSpec, limits: BatchLimits) -> None:
-        self._in_flight, self._cache_tokens, self._spec = in_flight, cache.tokens, needs
-        self._limits, self._chunk_size = limits, cache.chunk_size
-        self._admission = AdmissionControl(cache, needs)
-        self._keys, self._batch_number = count(), 0
+    """The request scheduler, which decides what each batch prefills and decodes. It holds no tensors."""
+
+    def __init__(self, in_flight: int, cache: KVCacheSize, spec: KVCacheSpec, limits: BatchLimits) -> None:
+        self._in_flight = in_flight
+        self._cache_tokens, self._chunk_size = cache.tokens, cache.chunk_size
+        self._spec, self._limits = spec, limits
+        self._admission = AdmissionControl(cache, spec)
+        self._keys = count()
+        self._batch_number = 0
         self._unfinished: dict[int, RequestState] = {}  # by key
         self._served = Usage()
 
     @property
     def awaits_masks(self) -> bool:
-        return any(sequence.awaits_mask for sequence in self._admission.running.values())
+        """Whether any running request waits for a grammar mask."""
+        return any(state.awaits_mask for state in self._admission.running.values())
 
     @property
     def is_idle(self) -> bool:
@@ -79,179 +84,165 @@ class Scheduler:
     @property
     def stats(self) -> SchedulerStats:
         admission = self._admission
-        cached_tokens = min(
-            self._cache_tokens, BLOCK_SIZE * max((len(pool.ref_counts) for pool in admission.pools), default=0)
-        )
+        used = BLOCK_SIZE * max((len(pool.ref_counts) for pool in admission.pools), default=0)
+        cached_tokens = min(self._cache_tokens, used)
         return SchedulerStats(
             cached_tokens, len(admission.running), admission.num_preemptions, admission.prefix_hit_tokens
         )
 
     def add(self, request: Request) -> None:
-        sequence = RequestState(next(self._keys), request, self._spec, self._admission.pools)
-        self._unfinished[sequence.key] = sequence
-        self._admission.add(sequence)
+        state = RequestState(next(self._keys), request, self._spec, self._admission.pools)
+        self._unfinished[state.key] = state
+        self._admission.add(state)
 
-    def cancel(self, ids: Iterable[int]) -> None:
-        if unwanted := set(ids):
-            for sequence in [sequence for sequence in self._unfinished.values() if sequence.request.id in unwanted]:
-                self._finish(sequence)
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        if cancelled := set(request_ids):
+            for state in [state for state in self._unfinished.values() if state.request.id in cancelled]:
+                self._finish(state)
 
     def cancel_all(self) -> None:
-        self.cancel([sequence.request.id for sequence in self._unfinished.values()])
+        self.cancel([state.request.id for state in self._unfinished.values()])
 
     def set_masks(self, masks: Iterable[tuple[int, bytes]]) -> None:
+        """Stores the grammar masks for requests' next tokens, given as (request id, mask) pairs."""
         if by_id := dict(masks):
-            for sequence in self._unfinished.values():
-                sequence.grammar_mask = by_id.get(sequence.request.id, sequence.grammar_mask)
+            for state in self._unfinished.values():
+                state.grammar_mask = by_id.get(state.request.id, state.grammar_mask)
 
     def schedule(self) -> ScheduledBatch | None:
-        """The next turn. None if all that could run waits for the turns in flight, or for masks."""
+        """Returns the next batch, or None if every request waits for a batch in flight or for a grammar mask."""
         self._admission.admit()
-        ready = [sequence for sequence in self._admission.running.values() if not sequence.awaits_mask]
+        ready = [state for state in self._admission.running.values() if not state.awaits_mask]
         favoured = self._favour_first_token(ready)
         rows = self._schedule_rows(favoured)
-        if not rows and len(favoured) < len(ready) and not any(sequence.awaits_token for sequence in favoured):
-            rows = self._schedule_rows(ready)  # the favoured ones found no pages
-        for sequence in self._admission.running.values():  # only now, since this turn's rows still read those pages
-            sequence.free_blocks_outside_window()
+        if not rows and len(favoured) < len(ready) and not any(state.awaits_token for state in favoured):
+            rows = self._schedule_rows(ready)  # the favoured requests found no free blocks
+        for state in self._admission.running.values():  # only now, since this batch's rows still read those blocks
+            state.free_blocks_outside_window()
         if not rows:
             return None
         self._record_service(rows)
         return ScheduledBatch(tuple(rows), tuple(pool.num_created for pool in self._admission.pools))
 
-    def update(self, turn: ScheduledBatch, drawn: Sequence[SamplerOutput]) -> list[TokenOutput]:
-        """Take in what the oldest turn in flight gave."""
-        tokens = []
-        for row, result in zip(turn.rows, drawn, strict=True):
-            if (sequence := self._unfinished.get(row.key)) and (token := sequence.append_output(row, result)):
-                tokens.append(token)
-                if token.finish_reason:
-                    self._finish(sequence)
-        return tokens
+    def update(self, batch: ScheduledBatch, sampled: Sequence[SamplerOutput]) -> list[TokenOutput]:
+        """Records the results of the oldest batch in flight, ends finished requests, and returns the new tokens."""
+        outputs = []
+        for row, result in zip(batch.rows, sampled, strict=True):
+            state = self._unfinished.get(row.key)
+            if state and (output := state.append_output(row, result)):
+                outputs.append(output)
+                if output.finish_reason:
+                    self._finish(state)
+        return outputs
 
     def _favour_first_token(self, ready: list[RequestState]) -> list[RequestState]:
-        """Leave out clients that have been served more than one that awaits a first token, and would slow it down."""
-        newcomer = min(
-            (sequence for sequence in ready if not sequence.num_output_tokens), key=self._service_order, default=None
-        )
-        if newcomer is None:
+        """Returns `ready` without the heavier clients that would delay a lighter client's first token."""
+        first = min((state for state in ready if not state.num_output_tokens), key=self._service_order, default=None)
+        if first is None:
             return ready
-        client, cost = newcomer.request.client, min(len(newcomer.request.prompt), self._chunk_size)
-        demand = Usage(
-            (
-                sequence.request.client,
-                _service_cost(
-                    max(1, min(sequence.num_uncomputed_tokens, self._chunk_size)), sequence.num_computed_tokens
-                ),
-            )
-            for sequence in ready
-        )
+        cost = min(len(first.request.prompt), self._chunk_size)
+        demand = Usage()
+        for state in ready:
+            num_tokens = max(1, min(state.num_uncomputed_tokens, self._chunk_size))
+            demand.add(state.client, _service_cost(num_tokens, state.num_computed_tokens))
 
-        def sits_out(other: Client) -> bool:
-            served, own = self._served.compare(other, client)
-            return served > own + cost and demand.compare(other, client)[0] > cost
+        def is_left_out(client: Client) -> bool:
+            served, served_to_first = self._served.compare(client, first.client)
+            return served > served_to_first + cost and demand.compare(client, first.client)[0] > cost
 
-        return [sequence for sequence in ready if not sits_out(sequence.request.client)]
+        return [state for state in ready if not is_left_out(state.client)]
 
     def _schedule_rows(self, ready: list[RequestState]) -> list[ScheduledRow]:
-        """Each of the turns in flight gets its part of the decoding rows, and of the tokens to prefill."""
+        """Returns one batch's rows. Decode rows and prefill tokens are spread evenly over the batches in flight."""
         self._batch_number += 1
-        prefilling = sorted(
-            (sequence for sequence in ready if sequence.num_uncomputed_tokens > 1), key=self._service_order
-        )
-        most_rows = min(MAX_DECODE_ROWS, math.ceil((len(ready) - len(prefilling)) / self._in_flight))
-        unread = sum(sequence.num_uncomputed_tokens for sequence in prefilling)
-        budget = min(self._chunk_size, max(_MIN_CHUNK_SIZE, math.ceil(unread / self._in_flight)))
-        lightest = min(
-            (sequence for sequence in ready if sequence.num_output_tokens), key=self._service_order, default=None
-        )
-        rows = self._schedule_decodes(
-            [sequence for sequence in ready if sequence.num_uncomputed_tokens == 1], most_rows, lightest
-        )
-        self._schedule_prefills(rows, prefilling, budget, lightest)
+        prefilling = sorted((state for state in ready if state.num_uncomputed_tokens > 1), key=self._service_order)
+        decoding = [state for state in ready if state.num_uncomputed_tokens == 1]
+        max_rows = min(MAX_DECODE_ROWS, math.ceil((len(ready) - len(prefilling)) / self._in_flight))
+        backlog = sum(state.num_uncomputed_tokens for state in prefilling)
+        token_budget = min(self._chunk_size, max(_MIN_CHUNK_SIZE, math.ceil(backlog / self._in_flight)))
+        lightest = min((state for state in ready if state.num_output_tokens), key=self._service_order, default=None)
+        rows = self._schedule_decodes(decoding, max_rows, lightest)
+        self._schedule_prefills(rows, prefilling, token_budget, lightest)
         return list(rows.values())
 
-    def _schedule_decodes(
-        self, decoding: list[RequestState], most: int, lightest: RequestState | None
-    ) -> dict[int, ScheduledRow]:
-        rows: dict[int, ScheduledRow] = {}
-        keys, spent = 0, Usage()
-        decoding.sort(key=lambda sequence: (*self._service_order(sequence)[:2], sequence.last_batch))
-        for sequence in decoding:  # one that finds no page must not take another's place
-            if len(rows) == most or keys >= self._limits.context_tokens:
+    def _schedule_decodes(self, decoding: list[RequestState], max_rows: int, lightest: RequestState | None) -> _Rows:
+        """Returns up to `max_rows` decode rows, sorted by length so that similar rows share an attention call."""
+        rows: _Rows = {}
+        context_tokens, spent = 0, Usage()
+        decoding.sort(key=lambda state: (*self._service_order(state)[:2], state.last_batch))
+        for state in decoding:  # a request that finds no block must not use up a row
+            if len(rows) == max_rows or context_tokens >= self._limits.context_tokens:
                 break
-            if self._remaining_share(sequence, lightest, spent) > 0 and self._try_add_row(sequence, 1, rows):
-                keys += sequence.num_computed_tokens
-                spent.add(sequence.request.client, _service_cost(1, sequence.num_computed_tokens))
-        return dict(
-            sorted(rows.items(), key=lambda item: item[1].num_computed_tokens)
-        )  # those of like length attend together
+            if self._remaining_share(state, lightest, spent) > 0 and self._try_add_row(state, 1, rows):
+                context_tokens += state.num_computed_tokens
+                spent.add(state.client, _service_cost(1, state.num_computed_tokens))
+        return dict(sorted(rows.items(), key=lambda item: item[1].num_computed_tokens))
 
     def _schedule_prefills(
-        self,
-        rows: dict[int, ScheduledRow],
-        prefilling: list[RequestState],
-        budget: float,
-        lightest: RequestState | None,
+        self, rows: _Rows, prefilling: list[RequestState], token_budget: float, lightest: RequestState | None
     ) -> None:
-        spent, most_rows = Usage(), len(rows) + MAX_PREFILL_ROWS
-        for sequence in prefilling:
-            share = self._remaining_share(sequence, lightest, spent)
-            if budget >= 1 and share > 0 and sequence.key in self._admission.running and len(rows) < most_rows:
-                self._admission.prefix_hit_tokens += sequence.reuse_cached_prefix()
-                weight = self._prefill_weight(sequence)
-                tokens = self._next_chunk_size(sequence, math.ceil(min(budget / weight, share)))
-                if self._try_add_row(sequence, tokens, rows):
-                    budget -= tokens * weight
-                    spent.add(sequence.request.client, tokens)
+        """Adds prefill chunks to `rows` until the token budget is spent."""
+        spent, max_rows = Usage(), len(rows) + MAX_PREFILL_ROWS
+        for state in prefilling:
+            share = self._remaining_share(state, lightest, spent)
+            if token_budget >= 1 and share > 0 and state.key in self._admission.running and len(rows) < max_rows:
+                self._admission.prefix_hit_tokens += state.reuse_cached_prefix()
+                weight = self._prefill_weight(state)
+                num_tokens = self._next_chunk_size(state, math.ceil(min(token_budget / weight, share)))
+                if self._try_add_row(state, num_tokens, rows):
+                    token_budget -= num_tokens * weight
+                    spent.add(state.client, num_tokens)
 
-    def _prefill_weight(self, sequence: RequestState) -> float:
-        """How much of the chunk each token takes. Scoring it, or a long context, takes more memory and time."""
-        large = max(1, self._chunk_size / CPU_CHUNK_SIZE)  # above 1 on a GPU
-        for_context = min(max(large, _LONG_CONTEXT_WEIGHT), sequence.num_computed_tokens / GPU_CHUNK_SIZE)
-        return max(for_context, large if sequence.request.prompt_logprobs else 1)
+    def _prefill_weight(self, state: RequestState) -> float:
+        """Returns the token budget that one prompt token takes: more with prompt logprobs or a long context."""
+        chunk_ratio = max(1, self._chunk_size / CPU_CHUNK_SIZE)  # above 1 on a GPU
+        for_context = min(max(chunk_ratio, _LONG_CONTEXT_WEIGHT), state.num_computed_tokens / GPU_CHUNK_SIZE)
+        return max(for_context, chunk_ratio if state.request.prompt_logprobs else 1)
 
-    def _remaining_share(self, sequence: RequestState, lightest: RequestState | None, spent: Usage) -> float:
-        """What the request's client may still take of this turn, beside the least served one that is decoding."""
+    def _remaining_share(self, state: RequestState, lightest: RequestState | None, spent: Usage) -> float:
+        """Returns what a request's client may still spend in this batch, beside the least served decoding request."""
         if lightest is None:
             return math.inf
-        clients = sequence.request.client, lightest.request.client
+        clients = state.client, lightest.client
         served, least = self._served.compare(*clients)
         return self._limits.client_share - spent.compare(*clients)[0] if served > least else math.inf
 
     def _record_service(self, rows: list[ScheduledRow]) -> None:
+        """Charges each row's cost to its client, and lets earlier service decay."""
         costs = [
             _service_cost(len(row.tokens), row.num_computed_tokens) + len(row.logprob_targets) + _BATCH_COST / len(rows)
             for row in rows
         ]
         served = [(self._unfinished[row.key], cost) for row, cost in zip(rows, costs, strict=True)]
         self._served.decay(0.5 ** (sum(costs) / (_HALF_LIFE * self._chunk_size)))
-        for sequence, cost in served:
-            self._served.add(sequence.request.client, cost)
+        for state, cost in served:
+            self._served.add(state.client, cost)
         self._admission.age_waiting_request(served)
 
-    def _next_chunk_size(self, sequence: RequestState, left: int) -> int:
-        if self._spec.unchunked_prefill or sequence.num_uncomputed_tokens <= left:
-            return sequence.num_uncomputed_tokens
-        # A chunk ends with a page, since only there can the request skip pages that are already cached.
-        return left - (sequence.num_computed_tokens + left) % BLOCK_SIZE if left >= BLOCK_SIZE else left
+    def _next_chunk_size(self, state: RequestState, limit: int) -> int:
+        """Returns how many of the request's tokens to prefill next: at most `limit`, if the model allows chunks."""
+        if self._spec.unchunked_prefill or state.num_uncomputed_tokens <= limit:
+            return state.num_uncomputed_tokens
+        # A chunk ends with a block, since only there can the request reuse blocks from the prefix cache.
+        return limit - (state.num_computed_tokens + limit) % BLOCK_SIZE if limit >= BLOCK_SIZE else limit
 
-    def _try_add_row(self, sequence: RequestState, tokens: int, rows: dict[int, ScheduledRow]) -> bool:
-        """Add a row of so many tokens to the turn. False if there is no room for them."""
-        if not self._admission.preempt_to_grow(sequence, tokens, rows):
+    def _try_add_row(self, state: RequestState, num_tokens: int, rows: _Rows) -> bool:
+        """Adds the request's next tokens to `rows`, preempting others if needed. Returns False if there is no room."""
+        if not self._admission.preempt_to_grow(state, num_tokens, rows):
             return False
-        rows[sequence.key] = sequence.schedule_tokens(tokens)
-        sequence.last_batch = self._batch_number
+        rows[state.key] = state.schedule_tokens(num_tokens)
+        state.last_batch = self._batch_number
         return True
 
-    def _service_order(self, sequence: RequestState) -> tuple[tuple[float, ...], int, int]:
-        """Lower comes first."""
-        return self._served.by_level(sequence.request.client), self._admission.group_size(sequence), sequence.key
+    def _service_order(self, state: RequestState) -> tuple[tuple[float, ...], int, int]:
+        """Returns a sort key that puts first the least served client, then its smallest group, then the oldest."""
+        return self._served.by_level(state.client), self._admission.group_size(state), state.key
 
-    def _finish(self, sequence: RequestState) -> None:
-        del self._unfinished[sequence.key]
-        self._admission.remove(sequence)
+    def _finish(self, state: RequestState) -> None:
+        del self._unfinished[state.key]
+        self._admission.remove(state)
 
 
-def _service_cost(tokens: int, cached: int) -> float:
-    return tokens + cached / _KEYS_PER_TOKEN
+def _service_cost(num_tokens: int, context: int) -> float:
+    """Returns the cost of computing `num_tokens` after `context` cached ones, in prefilled tokens."""
+    return num_tokens + context / _KEYS_PER_TOKEN

@@ -1,1 +1,1 @@
-"""The paged cache: who uses each page, the pages themselves, and the two ways in which a model reads them."""
+"""The paged KV cache: its blocks, tensors and size, and the two kinds of forward pass that use it."""

@@ -1,7 +1,7 @@
-"""Who uses which page of the cache. Holds no tensors.
+"""Allocation of the KV cache's blocks, with prefix caching. Holds no tensors.
 
-A full page is known by a digest of all tokens up to its end, so requests with a common prefix share it. Once no request
-uses it, it counts as free, but can still be found until its room is needed.
+A full block is known by a hash of all tokens up to its end, so requests with a common prefix share it. Once no request
+uses it, it counts as free, but can still be found until it is evicted.
 """
 
 import hashlib
@@ -10,18 +10,21 @@ from array import array
 from collections.abc import Sequence
 
 
-def hash_block(before: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.blake2b(before + array("q", tokens).tobytes(), digest_size=16).digest()
+def hash_block(parent_hash: bytes, tokens: Sequence[int]) -> bytes:
+    """Returns a full block's key in the prefix cache, from its tokens and the hash of the block before it."""
+    return hashlib.blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
-    """A `thrifty` pool forgets a page sooner than it grows."""
+    """The reference-counted block ids of one cache group, and its prefix cache."""
 
-    def __init__(self, count: int, thrifty: bool = False) -> None:
-        self.num_blocks, self._evicts_before_growing, self.num_created = count, thrifty, 0
-        self.ref_counts: dict[int, int] = {}
+    def __init__(self, num_blocks: int, evicts_before_growing: bool = False) -> None:
+        self.num_blocks = num_blocks
+        self.num_created = 0  # the ids below this have been used, so the tensors must hold them
+        self.ref_counts: dict[int, int] = {}  # of the blocks in use
+        self._evicts_before_growing = evicts_before_growing
         self._empty: list[int] = []
-        self._evictable: dict[int, None] = {}  # those that can still be found, the oldest first
+        self._evictable: dict[int, None] = {}  # free blocks that are still in the prefix cache, the oldest first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
 
@@ -30,32 +33,37 @@ class BlockPool:
         return self.num_blocks - len(self.ref_counts)
 
     def allocate(self) -> int:
+        """Returns a free block's id, evicting the least recently used cached block if need be."""
         if self._empty:
-            page = heapq.heappop(self._empty)
+            block = heapq.heappop(self._empty)
         elif self.num_created < self.num_blocks and not (self._evicts_before_growing and self._evictable):
-            page, self.num_created = self.num_created, self.num_created + 1
+            block = self.num_created
+            self.num_created += 1
         else:
-            del self._evictable[page := next(iter(self._evictable))]
-            del self._block_by_hash[self._hash_by_block.pop(page)]
-        self.ref_counts[page] = 1
-        return page
+            block = next(iter(self._evictable))
+            del self._evictable[block], self._block_by_hash[self._hash_by_block.pop(block)]
+        self.ref_counts[block] = 1
+        return block
 
-    def find_cached(self, name: bytes) -> int | None:
-        return self._block_by_hash.get(name)
+    def find_cached(self, block_hash: bytes) -> int | None:
+        """Returns the block that the prefix cache has under this hash, if any."""
+        return self._block_by_hash.get(block_hash)
 
-    def add_reference(self, page: int) -> None:
-        self._evictable.pop(page, None)
-        self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
+    def add_reference(self, block: int) -> None:
+        self._evictable.pop(block, None)
+        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
-    def register_hash(self, page: int, name: bytes) -> None:
-        if name not in self._block_by_hash:
-            self._block_by_hash[name], self._hash_by_block[page] = page, name
+    def register_hash(self, block: int, block_hash: bytes) -> None:
+        """Enters a full block in the prefix cache, unless that already has an equal one."""
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
 
-    def release(self, page: int) -> None:
-        self.ref_counts[page] -= 1
-        if not self.ref_counts[page]:
-            del self.ref_counts[page]
-            if page in self._hash_by_block:
-                self._evictable[page] = None
+    def release(self, block: int) -> None:
+        """Drops one reference to a block, and frees the block with the last."""
+        self.ref_counts[block] -= 1
+        if not self.ref_counts[block]:
+            del self.ref_counts[block]
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
-                heapq.heappush(self._empty, page)
+                heapq.heappush(self._empty, block)

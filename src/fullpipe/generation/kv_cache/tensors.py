@@ -1,6 +1,7 @@
-"""The pages of one rank's blocks. Each layer has a pool for its keys and one for its values."""
+"""The KV cache's tensors on one rank."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,29 +10,33 @@ from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledRow
 
 
 class KVCache:
-    """A pool grows when a turn uses more pages than it has: to twice those, but with no spare past `most_pages`."""
+    """A pool of keys and a pool of values for each of this rank's layers, and the requests' recurrent states.
 
-    def __init__(self, most_pages: int) -> None:
-        self._most = most_pages
-        self.pools: dict[Hashable, Tensor] = {}
+    A pool that is too small grows to twice the blocks in use, but has no spare ones past `max_blocks`.
+    """
 
-    def write(self, name: Hashable, places: Tensor, states: Tensor, pages: int) -> Tensor:
-        """`states` has a token in each row. Returns the pool, which has one in each row too."""
+    def __init__(self, max_blocks: int) -> None:
+        self._max_blocks = max_blocks
+        self.pools: dict[Hashable, Tensor] = {}  # each has a token in each row
+        self.recurrent_states: dict[tuple[int, int], dict[int, Any]] = {}  # by stage and slot, and then by layer
+
+    def write(self, name: Hashable, slots: Tensor, states: Tensor, num_blocks: int) -> Tensor:
+        """Writes one key or value per token to the rows `slots` of a pool of at least `num_blocks`, and returns it."""
         pool = self.pools.get(name)
-        if pool is None or len(pool) < pages * BLOCK_SIZE:
-            size = max(pages, min(self._most, 2 * pages)) * BLOCK_SIZE
+        if pool is None or len(pool) < num_blocks * BLOCK_SIZE:
+            size = max(num_blocks, min(self._max_blocks, 2 * num_blocks)) * BLOCK_SIZE
             old, pool = pool, states.new_zeros(size, *states.shape[1:])  # a mask does not hide NaN
             if old is not None:
                 pool[: len(old)] = old
             self.pools[name] = pool
-        return pool.index_copy_(0, places, states.to(pool.dtype))
+        return pool.index_copy_(0, slots, states.to(pool.dtype))
 
 
-def slot_mapping(rows: Sequence[ScheduledRow], kind: int, device: torch.device) -> Tensor:
-    spans = (
-        (row.block_tables[kind], range(row.num_computed_tokens, row.num_computed_tokens + len(row.tokens)))
+def slot_mapping(rows: Sequence[ScheduledRow], group: int, device: torch.device) -> Tensor:
+    """Returns, for each new token of `rows`, its index in the pools of one cache group."""
+    slots = [
+        row.block_tables[group][position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
         for row in rows
-    )
-    return torch.tensor(
-        [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for table, span in spans for at in span], device=device
-    )
+        for position in row.positions
+    ]
+    return torch.tensor(slots, device=device)
