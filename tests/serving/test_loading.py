@@ -41,7 +41,7 @@ def test_the_weights_are_those_that_peft_loads(tmp_path, model_type, options):
     sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8} if "moe" in model_type else {}
     tiny(model_type, blocks=2, **sizes).save_pretrained(tmp_path / "base")
     reference = save_adapter(tmp_path / "base", tmp_path / "adapter", **options)
-    origin = WeightSource(AdapterSource(str(tmp_path / "base"), str(tmp_path / "adapter")), None, 0)
+    origin = WeightSource(AdapterSource(str(tmp_path / "base"), str(tmp_path / "adapter")))
     assert all(weight.is_meta for weight in origin.model.parameters())
     read = origin.read(dict.fromkeys(state_with_aliases(origin.model), torch.float32))
     torch.testing.assert_close(
@@ -57,7 +57,7 @@ def test_another_models_adapter_is_refused(tmp_path, sizes, message):
     save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=["q_proj"])
     tiny(**{"blocks": 2} | sizes).save_pretrained(tmp_path / "other")
     with pytest.raises(FullpipeError, match=f"does not fit.*{message}"):
-        WeightSource(AdapterSource(str(tmp_path / "other"), str(tmp_path / "adapter")), None, 0)
+        WeightSource(AdapterSource(str(tmp_path / "other"), str(tmp_path / "adapter")))
 
 
 def test_an_adapter_names_its_base(tmp_path):

@@ -13,7 +13,7 @@ _NEGLIGIBLE = 0.5
 
 
 class Usage:
-    """An amount for each client, which also counts towards every prefix of the client's path."""
+    """How much of a resource each client uses. An amount also counts towards each prefix of the client's path."""
 
     def __init__(self, amounts: Iterable[tuple[Client, float]] = ()) -> None:
         self._amounts: dict[Client, float] = {}
@@ -25,29 +25,30 @@ class Usage:
         return self._amounts.get((), 0)
 
     def add(self, client: Client, amount: float) -> None:
-        """A negative amount gives something back. A client that has nothing left is forgotten."""
+        """Adds to a client's usage, or subtracts if `amount` is negative. A client with nothing left is forgotten."""
         for prefix in ((), *_prefixes(client)):
             self._amounts[prefix] = self._amounts.get(prefix, 0) + amount
             if self._amounts[prefix] < _NEGLIGIBLE:
                 del self._amounts[prefix]
 
     def decay(self, factor: float) -> None:
+        """Multiplies all clients' usage by `factor`."""
         scaled = ((prefix, amount * factor) for prefix, amount in self._amounts.items())
         self._amounts = {prefix: amount for prefix, amount in scaled if amount >= _NEGLIGIBLE}
 
     def by_level(self, client: Client) -> tuple[float, ...]:
-        """The amount at each level of the path. As a sort key it puts the lightest client first."""
+        """Returns the usage at each level of the client's path. As a sort key it puts the lightest client first."""
         return tuple(self._amounts.get(prefix, 0) for prefix in _prefixes(client))
 
     def compare(self, first: Client, second: Client) -> tuple[float, float]:
-        """The amounts of two clients at the level where their paths part. Both are 0 for one and the same client."""
-        for own, other in zip(_prefixes(first), _prefixes(second), strict=True):
-            if own != other:
-                return self._amounts.get(own, 0), self._amounts.get(other, 0)
+        """Returns two clients' usage at the first level where their paths differ, or (0, 0) if they are equal."""
+        for of_first, of_second in zip(_prefixes(first), _prefixes(second), strict=True):
+            if of_first != of_second:
+                return self._amounts.get(of_first, 0), self._amounts.get(of_second, 0)
         return 0, 0
 
     def fair_share(self, client: Client, capacity: float) -> float:
-        """The client's part, if `capacity` is split evenly at each level between it and those that hold something."""
+        """Returns the client's share if `capacity` is split evenly, level by level, among it and the active clients."""
         for prefix in _prefixes(client):
             siblings = {other for other in self._amounts if other and other[:-1] == prefix[:-1]}
             capacity /= len(siblings | {prefix})
@@ -55,7 +56,7 @@ class Usage:
 
 
 def lightest_client(clients: Sequence[Client], weight: Callable[[Client, int], tuple[float, ...]]) -> Client:
-    """The lightest user of each address stands for that address. `weight` takes a client and a level of its path."""
+    """Returns the client with the least `weight(client, level)`: first within each address, then among addresses."""
     for level in reversed(range(len(clients[0]))):
         weights = {client: weight(client, level) for client in clients}
         by_parent: dict[Client, Client] = {}

@@ -55,35 +55,12 @@ class ModelInfo:
     @property
     def stop_tokens(self) -> frozenset[int]:
         """The model's end-of-sequence ids as they are now. Loading data or a checkpoint may add to them."""
-        for source in (getattr(self._model, "generation_config", None), self._text_config):
-            given = getattr(source, "eos_token_id", None)
-            if given is None:
-                continue
-            if not all(isinstance(token, Integral) for token in token_list(given)):
-                raise _invalid_config_error("eos_token_id", given, "a token id or a list of them")
-            return frozenset(int(token) for token in token_list(given) if token >= 0)  # some write -1 for none
-        return frozenset()
+        return read_stop_tokens(getattr(self._model, "generation_config", None), self._text_config)
 
     @property
     def generation_defaults(self) -> dict[str, float]:
         """The sampling options that the model's generation_config.json sets. An adapter's file replaces its base's."""
-        settings = getattr(self._model, "generation_config", None)
-        defaults: dict[str, float] = {}
-        for name, (least, most) in _DEFAULT_BOUNDS.items():
-            value = getattr(settings, name, None)
-            # transformers copies fields of the same name from the model's config, where top_k counts routed experts.
-            if value is None or value == getattr(self._text_config, name, None):
-                continue
-            if type(value) not in (int, float) or not least <= value <= most or value == math.inf:
-                bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-                raise _invalid_config_error(name, value, f"a number {bounds}")
-            defaults[name] = max(0, int(value)) if name in ("top_k", "max_new_tokens") else float(value)
-        do_sample = getattr(settings, "do_sample", None)
-        if do_sample not in (None, True, False):
-            raise _invalid_config_error("do_sample", do_sample, "true or false")
-        if do_sample is not None and not do_sample:  # which means greedy, as in transformers
-            defaults["temperature"] = 0.0
-        return defaults
+        return read_generation_defaults(getattr(self._model, "generation_config", None), self._text_config)
 
     def forward_modes(self, has_fullpipe_attention: bool) -> Iterator[None]:
         """Switches this object to each possible mode in turn, and yields: packed, padded, then unchunked prefill."""
@@ -121,6 +98,38 @@ class ModelInfo:
         if others := ", ".join(sorted({type(layer).__name__ for layer in layers} - compat.PAGEABLE_LAYERS)):
             raise self.unsupported_error(f"its cache holds more than keys, values and a recurrent state ({others})")
         return list(layers)
+
+
+def read_stop_tokens(settings: Any, text_config: Any) -> frozenset[int]:
+    """Returns the end-of-sequence ids of the GenerationConfig `settings`, or else those of the model's config."""
+    for source in (settings, text_config):
+        given = getattr(source, "eos_token_id", None)
+        if given is None:
+            continue
+        if not all(isinstance(token, Integral) for token in token_list(given)):
+            raise _invalid_config_error("eos_token_id", given, "a token id or a list of them")
+        return frozenset(int(token) for token in token_list(given) if token >= 0)  # some write -1 for none
+    return frozenset()
+
+
+def read_generation_defaults(settings: Any, text_config: Any) -> dict[str, float]:
+    """Returns the sampling options that the GenerationConfig `settings` sets. Raises FullpipeError for a bad one."""
+    defaults: dict[str, float] = {}
+    for name, (least, most) in _DEFAULT_BOUNDS.items():
+        value = getattr(settings, name, None)
+        # transformers copies fields of the same name from the model's config, where top_k counts routed experts.
+        if value is None or value == getattr(text_config, name, None):
+            continue
+        if type(value) not in (int, float) or not least <= value <= most or value == math.inf:
+            bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+            raise _invalid_config_error(name, value, f"a number {bounds}")
+        defaults[name] = max(0, int(value)) if name in ("top_k", "max_new_tokens") else float(value)
+    do_sample = getattr(settings, "do_sample", None)
+    if do_sample not in (None, True, False):
+        raise _invalid_config_error("do_sample", do_sample, "true or false")
+    if do_sample is not None and not do_sample:  # which means greedy, as in transformers
+        defaults["temperature"] = 0.0
+    return defaults
 
 
 def _position_limits(config: Any) -> Iterator[int]:

@@ -1,19 +1,21 @@
-"""The forward-only program that the ranks run, beat by beat. Imports no torch.
+"""The forward-only pipeline program of generation, tick by tick. Imports no torch.
 
-The leader starts at most one turn in each beat. Where a turn comes back to a rank, as in a V, the rank's later stages
-lag behind by some beats, so that it starts new turns while the older ones are away:
+The driver starts at most one batch in each tick. Where a batch comes back to a rank, as in a V-shaped placement, the
+rank's later stages lag behind by some ticks, so that it starts new batches while the older ones are away:
 
     rank 0   stage 0 of A | stage 0 of B, stage 3 of A | stage 0 of C, stage 3 of B |
     rank 1                  stages 1 and 2 of A | stages 1 and 2 of B | ...
 
-With c stages on a rank, each turn's stages lie c places after the last turn's in one order for all ranks, and both
-ends post a message at its producer's place. Sends are freed only once their turn is known to have ended.
+All ranks follow one global order of time slots. With c stages on a rank, each batch's stages lie c slots after those of
+the batch before, and both ends post a message in its producer's slot. Send buffers are freed only once their batch is
+known to have ended. A batch is identified by the tick in which it started.
 """
 
 from functools import cache
 from itertools import count, groupby
 from typing import NamedTuple
 
+from fullpipe.lowering import lower_prebuilt
 from fullpipe.schedule import (
     AwaitReceive,
     FreeSend,
@@ -25,81 +27,86 @@ from fullpipe.schedule import (
     Schedule,
     Send,
     cached_dataflow,
-    verify,
 )
 
 
 class LaggedInstruction(NamedTuple):
-    lag: int  # in beats, behind the one in which its turn started
-    instruction: Instruction  # as for turn 0
+    lag: int  # in ticks, after the one in which its batch started
+    instruction: Instruction  # as for batch 0
 
 
 class DecodeProgram:
+    """The instructions that each rank runs in a tick. `in_flight=None` is as many batches as keep all ranks busy."""
+
     def __init__(self, placement: tuple[int, ...], pp: int, in_flight: int | None) -> None:
-        """None is as many turns in flight as keep every rank busy."""
         self._placement, self._pp = placement, pp
-        straight = len(list(groupby(placement))) == len(set(placement))
-        period = len(placement) if straight else max(map(placement.count, placement))
-        self._places = _places(placement, period)
-        self.depth = self._places[-1] // period  # beats after its own that a turn needs to end
+        never_returns = len(list(groupby(placement))) == len(set(placement))
+        period = len(placement) if never_returns else max(map(placement.count, placement))  # time slots in a tick
+        self._slots = _time_slots(placement, period)
+        self.depth = self._slots[-1] // period  # ticks after its first that a batch needs to end
         self.in_flight = in_flight or max(pp, self.depth + 1)
-        self.result_lag = max(self.in_flight, self.depth + 1)  # and after which the leader takes its tokens
-        self._steps = [self._of_rank(rank, period) for rank in range(pp)]
+        self.result_lag = max(self.in_flight, self.depth + 1)  # ticks after which the driver takes a batch's tokens
+        self._ticks = [self._tick_of_rank(rank, period) for rank in range(pp)]
 
-    def instructions_at(self, rank: int, beat: int) -> list[tuple[int, Instruction]]:
-        """Each instruction with the beat in which its turn started."""
-        return [(beat - lag, _numbered(one, beat - lag)) for lag, one in self._steps[rank]]
+    def instructions_at(self, rank: int, tick: int) -> list[tuple[int, Instruction]]:
+        """Returns a rank's instructions for one tick, each with the batch that it belongs to."""
+        return [(tick - lag, _for_batch(instruction, tick - lag)) for lag, instruction in self._ticks[rank]]
 
-    def free_sends(self, rank: int, turn: int) -> list[Instruction]:
-        return [FreeSend(one.message.for_microbatch(turn)) for _, one in self._steps[rank] if isinstance(one, Send)]
+    def free_sends(self, rank: int, batch: int) -> list[Instruction]:
+        """Returns the instructions that free a rank's send buffers for a batch that has ended."""
+        return [FreeSend(send.message.for_microbatch(batch)) for _, send in self._ticks[rank] if isinstance(send, Send)]
 
-    def unrolled(self, turns: int) -> Program:
-        code: list[list[Instruction]] = [[] for _ in range(self._pp)]
-        for rank, own in enumerate(code):
-            for beat in range(turns + self.result_lag):
-                own += self.free_sends(rank, beat - self.result_lag) if beat >= self.result_lag else []
-                own += (one for turn, one in self.instructions_at(rank, beat) if 0 <= turn < turns)
-        orders = tuple(tuple(one for one in own if isinstance(one, Op)) for own in code)
-        return Program(Schedule(self._placement, orders, "generate"), tuple(map(tuple, code)))
+    def unrolled(self, num_batches: int) -> Program:
+        """Returns the whole program for so many consecutive batches, so that it can be verified or simulated."""
+        by_rank: list[list[Instruction]] = [[] for _ in range(self._pp)]
+        for rank, code in enumerate(by_rank):
+            for tick in range(num_batches + self.result_lag):
+                code += self.free_sends(rank, tick - self.result_lag) if tick >= self.result_lag else []
+                code += (step for batch, step in self.instructions_at(rank, tick) if 0 <= batch < num_batches)
+        orders = tuple(tuple(op for op in code if isinstance(op, Op)) for code in by_rank)
+        return Program(Schedule(self._placement, orders, "generate"), tuple(map(tuple, by_rank)))
 
-    def _of_rank(self, rank: int, period: int) -> list[LaggedInstruction]:
+    def _tick_of_rank(self, rank: int, period: int) -> list[LaggedInstruction]:
+        """Returns the instructions that a rank repeats in every tick, in order."""
         if rank not in self._placement:
             return []
-        flow, first, found = cached_dataflow(self._placement), self._placement.index(rank), []
-        for stage, home in enumerate(self._placement):
+        flow, first = cached_dataflow(self._placement), self._placement.index(rank)
+        keyed = []
+        for stage, owner in enumerate(self._placement):
             op = Op(Kind.F, stage, 0)
-            runs: list[Instruction] = [*map(AwaitReceive, flow.incoming(op)), op] if home == rank else []
-            posts: list[Instruction] = [
-                (Send if home == rank else Receive)(one) for one in flow.outgoing(op) if rank in one[3:5]
-            ]
-            for after, instructions in enumerate((runs, posts)):
-                # A beat begins with the receive for the rank's first stage. At one place, older turns come first.
-                lag, place = divmod(self._places[stage] - self._places[first] + 1, period)
-                if not place and (not after or stage >= first):
-                    lag, place = lag - 1, period
-                found += [((place, after, -stage), LaggedInstruction(lag, one)) for one in instructions]
-        return [step for _, step in sorted(found, key=lambda pair: pair[0])]
+            runs: list[Instruction] = [*map(AwaitReceive, flow.incoming(op)), op] if owner == rank else []
+            messages = [message for message in flow.outgoing(op) if rank in (message.source, message.target)]
+            posts: list[Instruction] = [(Send if owner == rank else Receive)(message) for message in messages]
+            for is_post, instructions in enumerate((runs, posts)):
+                # A tick begins with the receive for the rank's first stage. In one slot, older batches come first.
+                lag, slot = divmod(self._slots[stage] - self._slots[first] + 1, period)
+                if not slot and (not is_post or stage >= first):
+                    lag, slot = lag - 1, period
+                keyed += [((slot, is_post, -stage), LaggedInstruction(lag, step)) for step in instructions]
+        return [lagged for _, lagged in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def _places(placement: tuple[int, ...], period: int) -> list[int]:
-    """Each stage follows the one before as soon as it can, but a rank's stages never fall together."""
-    places: list[int] = []
-    taken: set[tuple[int, int]] = set()
+def _time_slots(placement: tuple[int, ...], period: int) -> list[int]:
+    """Returns each stage's time slot: the earliest after the previous stage's in which its rank is always free."""
+    slots: list[int] = []
+    busy: set[tuple[int, int]] = set()
     for rank in placement:
-        places.append(next(at for at in count(places[-1] + 1 if places else 0) if (rank, at % period) not in taken))
-        taken.add((rank, places[-1] % period))
-    return places
+        slots.append(next(slot for slot in count(slots[-1] + 1 if slots else 0) if (rank, slot % period) not in busy))
+        busy.add((rank, slots[-1] % period))
+    return slots
 
 
 @cache
 def verified_program(placement: tuple[int, ...], pp: int, in_flight: int | None) -> DecodeProgram:
-    route = DecodeProgram(placement, pp, in_flight)
-    verify(route.unrolled(2 * route.result_lag))  # after two rounds the pattern repeats
-    return route
+    """Returns the decode program for a placement, after verifying that it cannot deadlock or mismatch messages."""
+    program = DecodeProgram(placement, pp, in_flight)
+    lower_prebuilt(program.unrolled(2 * program.result_lag))  # after two rounds the pattern repeats
+    return program
 
 
-def _numbered(one: Instruction, turn: int) -> Instruction:
-    if isinstance(one, Op):
-        return one._replace(microbatch=turn)
-    assert isinstance(one, Send | Receive | AwaitReceive)
-    return type(one)(one.message.for_microbatch(turn))
+def _for_batch(instruction: Instruction, batch: int) -> Instruction:
+    """Returns the same instruction for another batch."""
+    if isinstance(instruction, Op):
+        return instruction._replace(microbatch=batch)
+    assert isinstance(instruction, Send | Receive | AwaitReceive)
+    return type(instruction)(instruction.message.for_microbatch(batch))

@@ -1,4 +1,4 @@
-"""What goes into a decoder and what comes out. Imports no torch."""
+"""The engine's requests and outputs. Imports no torch."""
 
 import math
 from collections.abc import Iterable
@@ -15,16 +15,16 @@ NO_TOKEN = -1  # ends a request that asked for none
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The bias and penalties come first. A temperature of 0 is then greedy; else `top_k`, `top_p`, `min_p` follow."""
+    """A request's sampling options. Bias and penalties apply first, then temperature, top-k, top-p and min-p."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
     min_p: float = 0.0
-    presence_penalty: float = 0.0  # these two count the answer's tokens, as OpenAI's do
+    presence_penalty: float = 0.0  # these two count the output's tokens, as OpenAI's do
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # and this the prompt's too, as transformers' does
+    repetition_penalty: float = 1.0  # this counts the prompt's tokens too, as transformers' does
     logit_bias: tuple[tuple[int, float], ...] = ()
 
     @property
@@ -44,57 +44,61 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
+    """One sequence to generate: its prompt's token ids, and how to sample and stop."""
+
     id: int
     prompt: tuple[int, ...]
     max_new_tokens: int
     sampling: SamplingParams
     stop_tokens: frozenset[int]
-    group: int = 0  # the requests of one HTTP request. A client's groups take turns.
-    num_logprobs: int | None = None  # how many of the likeliest tokens a score lists. None wants no scores.
-    prompt_logprobs: bool = False  # and then it may ask for no new token
-    min_tokens: int = 0  # no stop token is drawn until the answer has this many
+    group: int = 0  # shared by the requests of one HTTP request. A client's groups take turns.
+    num_logprobs: int | None = None  # how many top logprobs to list with each token. None asks for no logprobs.
+    prompt_logprobs: bool = False  # if set, `max_new_tokens` may be 0
+    min_tokens: int = 0  # no stop token is sampled until the output has this many
     client: Client = ()
     # A bit for each token that may come first, lowest first. Each later token then waits for a mask from the source.
     grammar_mask: bytes | None = None
 
     @property
     def max_length(self) -> int:
-        """How many tokens it may come to."""
+        """The most tokens that the prompt and the output can come to."""
         return len(self.prompt) + self.max_new_tokens
 
 
 class TokenLogprobs(NamedTuple):
-    """By the model's own logits, before any bias, penalty, grammar or temperature."""
+    """A token's logprob under the model's raw logits, before any bias, penalty, grammar or temperature."""
 
     logprob: float
-    top: tuple[tuple[int, float], ...]
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, each with its logprob
 
 
 class TokenOutput(NamedTuple):
+    """One newly generated token of a request."""
+
     request_id: int
     token: int
     finish_reason: Literal["stop", "length"] | None
     logprobs: TokenLogprobs | None = None
-    prompt_logprobs: tuple[
-        TokenLogprobs, ...
-    ] = ()  # with the first token: the scores of the prompt's, from its second on
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # only with the first token; from the prompt's second token on
 
 
 class RequestUpdates(NamedTuple):
+    """What a request source has for the engine since the last poll."""
+
     requests: list[Request]
-    cancelled: list[int]  # ids; those of requests that have ended are passed over
+    cancelled: list[int]  # ids; those of requests that have ended are ignored
     closed: bool  # no more requests will come, though cancellations may
     masks: tuple[tuple[int, bytes], ...] = ()  # pairs of a request's id and the mask for its next token
 
 
 class RequestSource(Protocol):
-    """Where a decoder's requests come from and its tokens go. Only the thread that runs the decoder calls it."""
+    """The engine's supplier of requests and receiver of tokens. Only the engine's thread calls it."""
 
     def poll(self, block: bool) -> RequestUpdates:
-        """What is new since the last call. With `block` nothing can run, and it may wait for a few seconds."""
+        """Returns what is new since the last call. With `block` the engine is idle, and this may wait a few seconds."""
 
-    def emit(self, tokens: list[TokenOutput]) -> None:
-        """The next token of some requests. A request gets none once `poll` has cancelled it."""
+    def emit(self, outputs: list[TokenOutput]) -> None:
+        """Receives the next token of some requests. A request gets none once `poll` has cancelled it."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class RequestLimits:
     cache_tokens: int
 
     def check(self, request: Request) -> None:
+        """Raises FullpipeError if the request is empty, too long, or has token ids outside the vocabulary."""
         prompt, new = request.prompt, request.max_new_tokens
         if not prompt:
             raise FullpipeError("the prompt is empty; give at least one token.")
@@ -131,7 +136,7 @@ class RequestLimits:
 
 
 def as_token_ids(name: str, values: Iterable[Any]) -> tuple[int, ...]:
-    """Plain numbers from a list, an array or a tensor."""
+    """Returns a list, array or tensor as a tuple of ints. Raises FullpipeError about the argument `name` otherwise."""
     try:
         return tuple(map(index, values))
     except TypeError:

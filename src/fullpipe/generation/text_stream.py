@@ -1,4 +1,4 @@
-"""Stream the text of an answer, up to its first stop string. Imports no torch."""
+"""Streaming of an output's text, up to its first stop string. Imports no torch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,11 @@ from fullpipe.generation.detokenizer import Detokenizer, TokenText, prompt_conte
 
 @dataclass(frozen=True)
 class TextOptions:
+    """The options for detokenizing an output and for its stop strings."""
+
     stop: Sequence[str] = ()
     include_stop: bool = False  # whether the text keeps the stop string or stop token that ends it
-    min_tokens: int = 0  # so many tokens complete no stop string
+    min_tokens: int = 0  # a stop string within so many tokens is ignored
     skip_special_tokens: bool = True
     is_parsed: bool = False  # whether a parser reads the text, and so gets all special tokens
     strip_space: bool = False  # whether a space at the start belongs to the chat template
@@ -20,15 +22,15 @@ class TextOptions:
 
 
 class TextStream:
-    """Releases the text that an answer's tokens add to its prompt, as soon as that cannot be part of a stop string.
+    """The text that an output's tokens add to its prompt, released as soon as it cannot be part of a stop string.
 
-    A character that the prompt leaves unfinished belongs to the answer that completes it. A stop string may spell out
+    A character that the prompt leaves unfinished belongs to the output that completes it. A stop string may spell out
     a special token that is skipped, but cannot match a mere part of one.
     """
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], options: TextOptions) -> None:
         self.stopped = False
-        self.texts: list[str] = []  # of each token of the answer that has settled, whatever a stop string cuts off
+        self.texts: list[str] = []  # of each output token whose text is final, whatever a stop string cuts off
         self._options, self._stop = options, stop_strings(options.stop)
         self._max_stop_length = max(map(len, self._stop), default=0)
         self._skips_special = options.skip_special_tokens and not options.is_parsed
@@ -44,11 +46,11 @@ class TextStream:
 
     @property
     def prompt_tail(self) -> list[str] | None:
-        """The texts of the prompt's last tokens, as far as they depend on the answer. None until they have settled."""
+        """The texts of the prompt's last tokens, as far as the output can change them, or None until they are final."""
         return self._tail if len(self._tail) == self._tail_size else None
 
     def add(self, token: int) -> list[TokenText]:
-        """The pieces that are now safe to show."""
+        """Takes the next token, and returns the text that is now safe to show. A stop string sets `stopped`."""
         if self.stopped:
             return []
         self._num_tokens += 1
@@ -58,11 +60,12 @@ class TextStream:
         return self._release_safe_text(final=False)
 
     def finish(self) -> list[TokenText]:
-        """The pieces that were held back, now that no token follows."""
+        """Ends the stream, and returns the text that was held back."""
         self._record(self._detokenizer.flush())
         return [] if self.stopped else self._release_safe_text(final=True)
 
     def _record(self, pieces: list[TokenText]) -> None:
+        """Files newly detokenized text: under the prompt's tail, or in `texts` and the held-back text."""
         for piece in pieces:
             hidden = piece.special and self._skips_special
             if self.prompt_tail is None:
@@ -77,10 +80,11 @@ class TextStream:
                 self._held.append(piece)
 
     def _is_in_stop_string(self, special: TokenText) -> bool:
+        """Returns whether a stop string spells out this special token."""
         return any(special.text in stop for stop in self._stop)
 
     def _pending_text_has_stop(self) -> bool:
-        """Whether the text would hold a stop string if the answer ended here, as it then must."""
+        """Returns whether the detokenizer's pending text would complete a stop string if the output ended here."""
         last = self._detokenizer.last_pending
         if last is None or self._num_tokens <= self._options.min_tokens:
             return False
@@ -92,6 +96,7 @@ class TextStream:
         return any(stop in text for stop in self._stop)
 
     def _release_safe_text(self, final: bool) -> list[TokenText]:
+        """Returns the held text up to a stop string, or up to where one may yet begin unless the call is `final`."""
         text = "".join(piece.text for piece in self._held)
         inside = set(self._offsets_in_special_tokens())
         found = (
@@ -108,7 +113,7 @@ class TextStream:
         return self._pop_held(len(text))
 
     def _offsets_in_special_tokens(self) -> Iterator[int]:
-        """The places in the held text at which no stop string may start or end."""
+        """Yields the held text's offsets that lie inside a special token, where no stop string may start or end."""
         start = 0
         for piece in self._held:
             if piece.special and self._options.skip_special_tokens:
@@ -116,7 +121,7 @@ class TextStream:
             start += len(piece.text)
 
     def _stop_matches(self, text: str, inside: set[int]) -> Iterator[tuple[int, int]]:
-        """The start and end of each stop string's first match."""
+        """Yields the span of each stop string's first match that neither starts nor ends at an offset in `inside`."""
         for stop in self._stop:
             start = text.find(stop)
             while start >= 0 and not inside.isdisjoint((start, start + len(stop))):
@@ -125,7 +130,7 @@ class TextStream:
                 yield start, start + len(stop)
 
     def _pop_held(self, size: int) -> list[TokenText]:
-        """Removes so many characters from the held text, and returns the pieces of them that are shown."""
+        """Removes the first `size` characters from the held text, and returns them without skipped special tokens."""
         shown, rest = [], []
         for piece in self._held:
             if size and not (piece.special and self._skips_special):
@@ -138,6 +143,7 @@ class TextStream:
 
 
 def stop_strings(stop: Sequence[str]) -> tuple[str, ...]:
+    """Returns the `stop` argument as a tuple. Raises FullpipeError unless it is one or more non-empty strings."""
     strings = (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, Sequence) or not all(isinstance(string, str) and string for string in strings):
         raise FullpipeError(f"stop={stop!r} must be a list of strings, none of them empty.")

@@ -1,1 +1,1 @@
-"""The commands that generate and serve, on top of the decoder."""
+"""The commands `fullpipe generate` and `fullpipe serve`, on top of the inference engine."""

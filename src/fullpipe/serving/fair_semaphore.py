@@ -1,4 +1,4 @@
-"""A shared resource of the front, such as its tokenising threads, that clients take turns at."""
+"""Fair sharing of the API server's resources, such as its tokenizing threads, between clients."""
 
 import asyncio
 import time
@@ -12,26 +12,28 @@ from fullpipe.generation.fairness import Client, Usage
 
 T = TypeVar("T")
 
-_PER_ADDRESS, _IN_ALL = 2, 8  # times a client's turns
+_PER_ADDRESS, _IN_ALL = 2, 8  # the permits of an address and of all clients, as multiples of one client's
 
 
 class FairSemaphore:
-    """A fair semaphore. A client has at most `width` turns at once, so its slow jobs queue only behind each other.
+    """A semaphore that gives each client at most `permits` at once, so its slow jobs queue only behind each other.
 
-    Threads share the interpreter lock with the event loop, and the cores with the ranks. So after a job in a thread,
-    the client's turn stays taken for `rest` times the processor time that the job took.
+    Threads share the GIL with the event loop, and the cores with the ranks. So after a job in a thread, the client's
+    permit stays taken for `cooldown` times the CPU time that the job took.
     """
 
-    def __init__(self, width: int = 1, rest: float = 0) -> None:
-        self._permits, self._cooldown, self._running = width, rest, Usage()
+    def __init__(self, permits: int = 1, cooldown: float = 0) -> None:
+        self._permits, self._cooldown = permits, cooldown
+        self._running = Usage()
         self._waiting: dict[Client, deque[asyncio.Future[None]]] = {}  # the client that has waited longest is first
-        self._threads = ThreadPoolExecutor(_IN_ALL * width)
+        self._threads = ThreadPoolExecutor(_IN_ALL * permits)
 
     def num_waiting(self, client: Client) -> int:
         return len(self._waiting.get(client, ()))
 
     @asynccontextmanager
     async def acquire(self, client: Client) -> AsyncIterator[None]:
+        """Waits for one of the client's permits, and holds it within the context."""
         await self._wait_for_permit(client)
         try:
             yield
@@ -39,7 +41,7 @@ class FairSemaphore:
             self._release(client)
 
     async def run_in_thread(self, client: Client, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function in a thread. The turn lasts until it returns, even if the caller has been cancelled."""
+        """Calls a function in a thread under a permit, held until it returns even if the caller is cancelled."""
         loop, seconds = asyncio.get_running_loop(), 0.0
 
         def timed() -> T:
@@ -80,9 +82,11 @@ class FairSemaphore:
         self._grant()
 
     def _grant(self) -> None:
-        while self._running.total < _IN_ALL * self._permits and (
-            clients := list(filter(self._has_room, self._waiting))
-        ):
+        """Hands out free permits, each to the waiting client that holds the fewest."""
+        while self._running.total < _IN_ALL * self._permits:
+            clients = list(filter(self._has_room, self._waiting))
+            if not clients:
+                return
             client = min(clients, key=self._running.by_level)
             queue = self._waiting.pop(client)
             queue.popleft().set_result(None)
@@ -91,5 +95,6 @@ class FairSemaphore:
                 self._waiting[client] = queue
 
     def _has_room(self, client: Client) -> bool:
+        """Returns whether the client and its address are both below their limits."""
         of_address, of_user = self._running.by_level(client)
         return of_address < _PER_ADDRESS * self._permits and of_user < self._permits

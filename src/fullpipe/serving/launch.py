@@ -1,4 +1,4 @@
-"""Start the ranks that generate or serve. What can be refused without torch is refused before any starts."""
+"""Launching the ranks that generate or serve. What can be refused without torch is refused before any starts."""
 
 import os
 import sys
@@ -16,10 +16,12 @@ from fullpipe.serving.prompts import Prompt
 
 
 def run_generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
+    """Runs `fullpipe generate`: starts the local ranks, or joins torchrun's, and answers the prompts."""
     launch(partial(_generate_on_rank, model, options, prompts), model.ranks)
 
 
 def run_serve(model: ModelOptions, options: ServeOptions) -> None:
+    """Runs `fullpipe serve`: checks the address, then starts the local ranks or joins torchrun's."""
     require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance")
     if joined_world_size() is None:
         bind_socket(options).close()
@@ -43,7 +45,7 @@ def _serve_on_rank(model: ModelOptions, options: ServeOptions) -> None:
 
 @contextmanager
 def _exclusive_stdout() -> Iterator[BinaryIO]:
-    """Whatever else is printed, by native libraries too, goes to stderr."""
+    """Yields the real stdout, and redirects all other output to stderr, that of native libraries too."""
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     try:

@@ -1,10 +1,10 @@
-"""What rank 0 and the HTTP process say to each other.
+"""The messages between the API server and the engine on rank 0.
 
-    clients <-> front (HTTP, tokenizer) <-> back (rank 0's source) <-> the other ranks
+    clients <-> API server (HTTP, tokenizer) <-> rank 0 <-> the other ranks
 
-The front is a process of its own, so that it outlives any rank's death long enough to tell the clients, and so that
-parsing and tokenising never take rank 0's interpreter lock. Up go `SubmitMessage`, `MasksMessage` and `CancelMessage`, and the
-rest go down.
+The API server is a process of its own, so that it outlives any rank's death long enough to tell the clients, and so
+that parsing and tokenizing never take rank 0's GIL. It sends `SubmitMessage`, `MasksMessage` and `CancelMessage`, and
+receives the others.
 """
 
 from collections.abc import Mapping
@@ -16,11 +16,15 @@ from fullpipe.serving.options import ServeOptions
 
 
 class StartMessage(NamedTuple):
+    """The first message to the API server, which it gets while the model loads."""
+
     options: ServeOptions
-    tokenizer_home: str
+    tokenizer_source: str
 
 
 class EngineInfo(NamedTuple):
+    """The facts about the model and the KV cache, which tell the API server that the engine is ready."""
+
     max_model_len: int  # a prompt and its answer together, in tokens
     cache_tokens: int
     stop_tokens: frozenset[int]
@@ -30,7 +34,7 @@ class EngineInfo(NamedTuple):
 
 
 class SubmitMessage(NamedTuple):
-    requests: list[Request]  # which the front has checked
+    requests: list[Request]  # which the API server has checked
 
 
 class MasksMessage(NamedTuple):
@@ -42,10 +46,12 @@ class CancelMessage(NamedTuple):
 
 
 class OutputMessage(NamedTuple):
+    """The new tokens of one batch, with the scheduler's statistics."""
+
     tokens: list[TokenOutput]
     stats: SchedulerStats
     step_seconds: float = 0.0
 
 
 class StopMessage(NamedTuple):
-    """The front lets its open requests end, then hangs up."""
+    """Tells the API server to let its open requests finish, and then to close the connection."""

@@ -1,4 +1,4 @@
-"""Answer a list of prompts, and write each answer as soon as those before it are done."""
+"""The ranks' side of `fullpipe generate`."""
 
 import json
 from collections import defaultdict
@@ -26,25 +26,25 @@ _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt], out: BinaryIO) -> None:
-    """Collective. Only rank 0's prompts count."""
+    """Loads the model, answers rank 0's prompts and writes them to `out` as JSON Lines. Collective."""
     mesh = init_command_mesh(model.timeout, model.pp, model.tp, model.dp)
     model = pin_model(model, mesh)
     prompts = prompts if mesh.rank == 0 else []
     with mesh.sync_errors():
         found = find_model(model)
         requests = [_make_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
-    decoder = load_engine(found, model)
+    engine = load_engine(found, model)
     requests = [
-        replace(request, stop_tokens=request.stop_tokens | decoder.stop_tokens)
+        replace(request, stop_tokens=request.stop_tokens | engine.stop_tokens)
         for request in with_distinct_seeds(requests)
     ]
     with mesh.sync_errors():
         for prompt, request in zip(prompts, requests, strict=True):
             try:
-                decoder.check_request(request)
+                engine.check_request(request)
             except FullpipeError as error:
                 raise FullpipeError(f"{prompt.where}: {error}") from None
-    decoder.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
+    engine.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
 
 
 def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
@@ -60,7 +60,7 @@ def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase
 
 
 class _JsonLinesSource:
-    """The decoder's source."""
+    """A request source that writes each answer as a line of JSON, as soon as those before it are finished."""
 
     def __init__(
         self,
@@ -70,32 +70,36 @@ class _JsonLinesSource:
         options: GenerateOptions,
         out: BinaryIO,
     ) -> None:
-        self._prompts, self._requests, self._out = prompts, requests, out
+        self._prompts, self._requests = prompts, requests
+        self._out = out
         chats = [options.chat or not isinstance(prompt.content, str) for prompt in prompts]
         markup = ChatMarkup(tokenizer) if any(chats) else None
         spaced = any(chats) and template_spaces_answers(tokenizer)
-        self._answers: dict[int, OutputProcessor] = {}
+        self._outputs: dict[int, OutputProcessor] = {}
         for request, chat in zip(requests, chats, strict=True):
             text_options = TextOptions(options.stop, strip_space=chat and spaced)
             parser = chat_parser(markup, request.prompt) if chat and markup else PlainParser()
-            self._answers[request.id] = OutputProcessor(tokenizer, request.prompt, text_options, parser)
+            self._outputs[request.id] = OutputProcessor(tokenizer, request.prompt, text_options, parser)
         self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._new, self._written = requests, 0
         self._cancelled: list[int] = []
 
     def poll(self, block: bool) -> RequestUpdates:
-        arrivals = RequestUpdates(self._new, self._cancelled, not self._answers)
+        """Returns all requests on the first call, and later the cancellations of those that hit a stop string."""
+        updates = RequestUpdates(self._new, self._cancelled, not self._outputs)
         self._new, self._cancelled = [], []
-        return arrivals
+        return updates
 
     def emit(self, tokens: list[TokenOutput]) -> None:
+        """Adds new tokens to their answers, and writes the finished answers that are next in order."""
         for token in tokens:
-            if (answer := self._answers.get(token.request_id)) and not answer.finish_reason:
+            answer = self._outputs.get(token.request_id)
+            if answer and not answer.finish_reason:
                 self._deltas[token.request_id] += answer.add(token)
                 if answer.finish_reason and not token.finish_reason:
-                    self._cancelled.append(token.request)
-        while (answer := self._answers.get(self._written)) and answer.finish_reason:
-            self._write(self._written, self._answers.pop(self._written))
+                    self._cancelled.append(token.request_id)
+        while (answer := self._outputs.get(self._written)) and answer.finish_reason:
+            self._write(self._written, self._outputs.pop(self._written))
             self._written += 1
 
     def _write(self, index: int, answer: OutputProcessor) -> None:
@@ -115,7 +119,7 @@ class _JsonLinesSource:
             self._out.write(line.encode(errors="backslashreplace"))
             self._out.flush()
         except BrokenPipeError:  # the reader has all that it wants, as with `| head`
-            self._cancelled += [request for request, other in self._answers.items() if not other.finish_reason]
-            self._answers.clear()
+            self._cancelled += [request for request, other in self._outputs.items() if not other.finish_reason]
+            self._outputs.clear()
         except OSError as error:
             raise FullpipeError(f"cannot write answer {index} to standard output: {error.strerror}.") from None

@@ -11,6 +11,8 @@ from fullpipe.options import CommandOptions
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(CommandOptions):
+    """The flags that say which model to load for inference, and how to lay it out."""
+
     adapter: str | None = option(None, "A LoRA adapter's hub name or folder, to put on the model.", GENERAL)
     microbatches: int | None = option(
         None,
@@ -36,6 +38,8 @@ class ModelOptions(CommandOptions):
 
 @dataclass(frozen=True)
 class GenerateOptions:
+    """The sampling and stopping flags of `fullpipe generate`."""
+
     max_new_tokens: int
     sampling: SamplingParams
     stop: tuple[str, ...] = ()
@@ -56,6 +60,8 @@ class GenerateOptions:
 
 @dataclass(frozen=True)
 class ServeOptions:
+    """The API server's flags."""
+
     name: str = option(MISSING, "What clients call the model.", SERVER, default_text="--model")
     host: str = option("127.0.0.1", "The address to listen on.", SERVER)
     port: int = option(

@@ -1,7 +1,8 @@
-"""From a request's tokens to the deltas of its message."""
+"""Turning a request's tokens into the deltas of an OpenAI message."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +15,7 @@ from fullpipe.serving.chat.parsing import Parser
 
 
 class OutputProcessor:
-    """Detokenises an answer, ends it at a stop string or one of `stop_tokens`, and feeds its text to the parser."""
+    """One request's detokenizer, stop conditions and parser."""
 
     def __init__(
         self,
@@ -24,7 +25,8 @@ class OutputProcessor:
         parser: Parser,
         stop_tokens: Collection[int] = (),
     ) -> None:
-        self._tokenizer, self._parser, self._stop_tokens = tokenizer, parser, stop_tokens
+        self._tokenizer, self._parser = tokenizer, parser
+        self._stop_tokens = stop_tokens
         self._options = replace(options, is_parsed=parser.reads_markup)
         self.stream = TextStream(tokenizer, prompt, self._options)
         self.tokens: list[int] = []  # with the stop token
@@ -32,7 +34,7 @@ class OutputProcessor:
         self.finish_reason: str | None = None
 
     def add(self, token: TokenOutput) -> list[Json]:
-        """The new deltas. If `finish` is then set and the token's is not, the request must be cancelled."""
+        """Returns the deltas for a new token. If only this object then has a `finish_reason`, cancel the request."""
         if token.token in self._stop_tokens:
             token = token._replace(finish_reason="stop")
         pieces = []
@@ -51,7 +53,7 @@ class OutputProcessor:
         return deltas + self._flush_parser(token) if self.finish_reason else deltas
 
     def _flush_parser(self, token: TokenOutput) -> list[Json]:
-        """Some chat formats close a tool call with the stop token, so a parser of markup reads that too."""
+        """Ends the parser's input. A markup parser also gets the stop token, which closes a call in some formats."""
         if token.finish_reason == "stop" and self._options.is_parsed and not self.stream.stopped:
             return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
         cut_short = self.finish_reason == "length"
@@ -59,10 +61,8 @@ class OutputProcessor:
 
 
 def merge_deltas(deltas: Sequence[Json]) -> Json:
+    """Returns the message that streamed deltas add up to, with texts concatenated and tool calls in one list."""
     parts: dict[str, list[Any]] = {}
     for field, value in (item for delta in deltas for item in delta.items()):
         parts.setdefault(field, []).append(value)
-    return {
-        field: [call for some in own for call in some] if field == "tool_calls" else "".join(own)
-        for field, own in parts.items()
-    }
+    return {key: list(chain(*values)) if key == "tool_calls" else "".join(values) for key, values in parts.items()}

@@ -1,4 +1,4 @@
-"""Read prompts from flags, a file or standard input."""
+"""Reading prompts from flags, a file or standard input."""
 
 import re
 import sys
@@ -24,13 +24,15 @@ _FLAGS = ("max_new_tokens", "max_tokens", "temperature", "top_k", "top_p", "seed
 
 
 class Prompt(NamedTuple):
+    """A text or a chat to answer. `where` says, for error messages, where it was read."""
+
     where: str
     content: str | Messages
     id: Any = None
 
 
 def gather_prompts(given: Sequence[str], path: Path | None, form: str | None) -> list[Prompt]:
-    """Those of `--prompt`, then those of the file. With neither, those of standard input."""
+    """Returns the prompts of `--prompt` and then those of the file, or with neither those of standard input."""
     prompts = [_prompt_from_record(text, f"--prompt number {number}") for number, text in enumerate(given, 1)]
     if path is None and given:
         return prompts
@@ -46,6 +48,7 @@ def gather_prompts(given: Sequence[str], path: Path | None, form: str | None) ->
 
 
 def as_text(value: object, where: str) -> str:
+    """Returns `value` if it is a valid text prompt, and raises FullpipeError about `where` otherwise."""
     if not isinstance(value, str):
         raise FullpipeError(f"{where}: the prompt must be a string, not {value!r:.60}.")
     if not value:
@@ -55,6 +58,7 @@ def as_text(value: object, where: str) -> str:
 
 
 def as_messages(value: object, where: str) -> Messages:
+    """Returns `value` as a non-empty list of chat messages, or raises FullpipeError about `where`."""
     if is_blank(value) or not (messages := read_messages(value, where).messages):
         raise FullpipeError(f"{where}: there are no messages; give at least one, with role and content.")
     return messages
@@ -67,6 +71,7 @@ def _read_stdin() -> str:
 
 
 def _parse_prompts(text: str, path: Path, form: str | None) -> Iterator[Prompt]:
+    """Yields the prompts in a file's text, which is JSON or has one on each line."""
     text = text.removesuffix("\x1a")  # old Windows tools end a file with Ctrl-Z
     if form == "json" or (form is None and (path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text))):
         try:

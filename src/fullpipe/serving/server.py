@@ -1,4 +1,4 @@
-"""The server's ranks. Rank 0 starts the HTTP process, and feeds the decoder from it."""
+"""The ranks' side of `fullpipe serve`. Rank 0 starts the API server, and gives its requests to the engine."""
 
 import os
 import subprocess
@@ -28,94 +28,88 @@ from fullpipe.serving.messages import (
 )
 from fullpipe.serving.options import ModelOptions, ServeOptions
 
-# The front ends when its link does. A signal to all of the job's processes must not end it sooner.
+# The API server ends when its connection does. A signal to all of the job's processes must not end it sooner.
 _API_SERVER_MAIN = (
     "import signal, sys; sys.path[:] = {path!r}; "
     "[signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)]; "
-    "from fullpipe.serving.http.api_server import main; main({link}, {listener})"
+    "from fullpipe.serving.http.api_server import main; main({connection}, {listener})"
 )
-_IDLE_SECONDS = 0.5
-_MASK_SECONDS = 0.004
+_IDLE_SECONDS = 0.5  # that an idle engine waits for a message
+_MASK_SECONDS = 0.004  # that it waits for the masks which follow the last tokens
 _EXIT_SECONDS = 5
 
 
 def serve(model: ModelOptions, options: ServeOptions) -> None:
-    """Collective. Returns after SIGTERM or Ctrl-C."""
+    """Loads the model and serves it until SIGTERM or Ctrl-C. Collective."""
     mesh = init_command_mesh(model.timeout, model.pp, model.tp, model.dp)
     model = pin_model(model, mesh)
     with ExitStack() as stack:
         with mesh.sync_errors():
             found = find_model(model)
-            link = (
-                stack.enter_context(_start_api_server(StartMessage(options, found.tokenizer_home)))
-                if mesh.rank == 0
-                else None
-            )
-        decoder = load_engine(found, model)
-        decoder.preallocate_kv_cache()
-        if link:
-            reserved = f"{decoder.cache_tokens:,} tokens ({format_bytes(decoder.cache_bytes)})"
+            start = StartMessage(options, found.tokenizer_source)
+            connection = stack.enter_context(_start_api_server(start)) if mesh.rank == 0 else None
+        engine = load_engine(found, model)
+        engine.preallocate_kv_cache()
+        if connection:
+            reserved = f"{engine.cache_tokens:,} tokens ({format_bytes(engine.cache_bytes)})"
             print(f"reserved a KV cache of {reserved}", file=sys.stderr, flush=True)
         with signals.stoppable():
-            decoder.run(ApiServerSource(link, decoder) if link else None)
-    if link and not signals.STOP.is_set():
+            engine.run(ApiServerSource(connection, engine) if connection else None)
+    if connection and not signals.STOP.is_set():
         raise RuntimeError("the HTTP process was killed or crashed")
 
 
 @contextmanager
 def _start_api_server(start: StartMessage) -> Iterator[Connection]:
-    link, far_end = Pipe()
+    """Starts the API server's process, and yields the connection to it."""
+    connection, far_end = Pipe()
     with bind_socket(start.options) as listener, far_end:
+        code = _API_SERVER_MAIN.format(path=sys.path, connection=far_end.fileno(), listener=listener.fileno())
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                _API_SERVER_MAIN.format(path=sys.path, link=far_end.fileno(), listener=listener.fileno()),
-            ],
-            # Each of malloc's arenas takes address space, and the front has many threads.
+            [sys.executable, "-c", code],
+            # Each of malloc's arenas takes address space, and the API server has many threads.
             env={"MALLOC_ARENA_MAX": "2", **os.environ, "TOKENIZERS_PARALLELISM": "false"},
             stdin=subprocess.DEVNULL,
             pass_fds=[far_end.fileno(), listener.fileno()],
             start_new_session=True,  # torchrun kills a rank's whole process group
         )
-    link.send(start)
-    yield link  # after a failure the front is left to tell its clients, which it does when this rank is gone
+    connection.send(start)
+    yield connection  # after a failure the API server lives on to tell its clients, once this rank is gone
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_SECONDS)
     process.kill()
 
 
 class ApiServerSource:
-    """The decoder's source. A thread reads what the front sends, so that the front never waits for a step."""
+    """The engine's request source in a server. A thread receives, so the API server never waits for a step."""
 
-    def __init__(self, link: Connection, decoder: EngineCore) -> None:
-        self._connection, self._engine = link, decoder
+    def __init__(self, connection: Connection, engine: EngineCore) -> None:
+        self._connection, self._engine = connection, engine
         self._inbox: SimpleQueue[SubmitMessage | MasksMessage | CancelMessage | None] = SimpleQueue()
-        self._open: dict[int, bool] = {}  # whether each follows a grammar
+        self._has_grammar: dict[int, bool] = {}  # for each unfinished request
         self._masks_due: set[int] = set()
-        self._status = decoder.stats, decoder.step_seconds  # as the front knows it
+        self._status = engine.stats, engine.step_seconds  # as the API server knows it
         self._stopping = self._closed = False
-        budget = decoder.cache_tokens
-        self._send(
-            EngineInfo(
-                min(decoder.max_positions or budget, budget),
-                budget,
-                frozenset(decoder.stop_tokens),
-                decoder.vocab_size,
-                decoder.model_type,
-                decoder.generation_defaults,
-            )
+        info = EngineInfo(
+            max_model_len=min(engine.model.max_positions or engine.cache_tokens, engine.cache_tokens),
+            cache_tokens=engine.cache_tokens,
+            stop_tokens=engine.stop_tokens,
+            vocab_size=engine.model.vocab_size,
+            model_type=engine.model.model_type,
+            generation_defaults=engine.model.generation_defaults,
         )
+        self._send(info)
         threading.Thread(target=self._receive_loop, name="fullpipe-feed", daemon=True).start()
 
     def poll(self, block: bool) -> RequestUpdates:
+        """Returns the requests, cancellations and grammar masks that the API server has sent since the last call."""
         self.emit([])
         if signals.STOP.is_set() and not self._stopping:
             self._stopping = True
             self._send(StopMessage())
         new: dict[int, Request] = {}
         masks: dict[int, bytes] = {}
-        left: set[int] = set()
+        aborted: set[int] = set()
         for message in self._drain_inbox(block and not self._closed):
             if isinstance(message, SubmitMessage):
                 new |= {request.id: request for request in message.requests}
@@ -123,22 +117,23 @@ class ApiServerSource:
                 masks |= message.masks
                 self._masks_due -= message.masks.keys()
             elif isinstance(message, CancelMessage):
-                left |= message.request_ids
+                aborted |= message.request_ids
             else:
-                self._closed, left = True, {*self._open, *new}
+                self._closed, aborted = True, {*self._has_grammar, *new}
         self._masks_due.clear()
-        cancelled = sorted(left & self._open.keys())
+        cancelled = sorted(aborted & self._has_grammar.keys())
         for request in cancelled:
-            del self._open[request]
-        requests = [request for request in new.values() if request.id not in left]
-        self._open |= {request.id: request.grammar_mask is not None for request in requests}
+            del self._has_grammar[request]
+        requests = [request for request in new.values() if request.id not in aborted]
+        self._has_grammar |= {request.id: request.grammar_mask is not None for request in requests}
         return RequestUpdates(requests, cancelled, self._closed, tuple(masks.items()))
 
     def emit(self, tokens: list[TokenOutput]) -> None:
+        """Sends new tokens to the API server, with the scheduler's statistics."""
         for token in tokens:
             if token.finish_reason:
-                del self._open[token.request_id]
-            elif self._open[token.request_id]:
+                del self._has_grammar[token.request_id]
+            elif self._has_grammar[token.request_id]:
                 self._masks_due.add(token.request_id)
         status = self._engine.stats, self._engine.step_seconds
         if tokens or status != self._status:
@@ -146,7 +141,7 @@ class ApiServerSource:
             self._send(OutputMessage(tokens, *status))
 
     def _drain_inbox(self, block: bool) -> Iterator[SubmitMessage | MasksMessage | CancelMessage | None]:
-        """What has come. The last step's masks get a moment, since an answer without its mask misses the next."""
+        """Yields the messages received. It waits briefly for due masks, since a request without one misses a batch."""
         deadline = time.monotonic() + _MASK_SECONDS
         with suppress(Empty):
             if block:
@@ -163,5 +158,5 @@ class ApiServerSource:
             self._inbox.put(None)
 
     def _send(self, message: object) -> None:
-        with suppress(OSError):  # the listener hears of a lost front
+        with suppress(OSError):  # the receiving thread reports a lost API server
             self._connection.send(message)

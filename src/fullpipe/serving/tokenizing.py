@@ -1,4 +1,4 @@
-"""Tokenise a prompt or a chat."""
+"""Tokenizing a prompt or a chat."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,11 +17,13 @@ _UNSTABLE_TOKENS = 64  # What follows a piece may change this many tokens at its
 
 
 class TooLongError(FullpipeError):
-    """A text was not tokenised to its end."""
+    """The error for a text that has too many tokens to be tokenized to its end."""
 
 
 @dataclass(frozen=True)
 class PromptOptions:
+    """The options for applying the chat template and tokenizing, named as in transformers."""
+
     variables: Mapping[str, Any] = field(default_factory=dict)  # the chat template's
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -32,14 +34,15 @@ def encode(
     tokenizer: PreTrainedTokenizerBase,
     prompt: str | Messages,
     options: PromptOptions = PromptOptions(),
-    most: int | None = None,
+    max_tokens: int | None = None,
 ) -> tuple[int, ...]:
-    """A text is refused as soon as its beginning has more tokens than `most`."""
-    text = prompt if isinstance(prompt, str) else _render(tokenizer, prompt, options)
-    size = _CHARACTERS_PER_TOKEN * ((most or 0) + _UNSTABLE_TOKENS)
-    while most and size < len(text):
-        if len(tokenizer.encode(text[:size], verbose=False)) > most + _UNSTABLE_TOKENS:
-            raise TooLongError(f"the prompt has more than {most} tokens")
+    """Returns the token ids of a text or a chat. Raises TooLongError early on a text far over `max_tokens`."""
+    opens, continues = options.add_generation_prompt, options.continue_final_message
+    text = prompt if isinstance(prompt, str) else render_chat(tokenizer, prompt, options.variables, opens, continues)
+    size = _CHARACTERS_PER_TOKEN * ((max_tokens or 0) + _UNSTABLE_TOKENS)
+    while max_tokens and size < len(text):
+        if len(tokenizer.encode(text[:size], verbose=False)) > max_tokens + _UNSTABLE_TOKENS:
+            raise TooLongError(f"the prompt has more than {max_tokens} tokens")
         size *= 2
     if not (isinstance(prompt, str) if options.add_special_tokens is None else options.add_special_tokens):
         return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -48,19 +51,20 @@ def encode(
     if all(added):
         return tuple(tokens)
     start, end = added.index(0), len(added) - added[::-1].index(0)
-    before, own, after = tokens[:start], tokens[start:end], tokens[end:]
+    inner = tokens[start:end]
+    before, after = tokens[:start], tokens[end:]
     # Nothing is added that the text spells out itself.
-    return (*(before if own[:start] != before else ()), *own, *(after if own[-len(after) :] != after else ()))
+    return (*(before if inner[:start] != before else ()), *inner, *(after if inner[-len(after) :] != after else ()))
 
 
 def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase, prompt: object) -> frozenset[int]:
-    """A chat model's config may know only the token that ends a document."""
+    """Returns the tokenizer's EOS id if the prompt is a chat, since a config may list only the end of a document."""
     token = tokenizer.eos_token_id
     return frozenset([token] if isinstance(prompt, list) and isinstance(token, int) else [])
 
 
 def template_spaces_answers(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether a space lies between the generation prompt and an answer's content, as after Mistral's `[/INST]`.
+    """Returns whether the chat template puts a space before an answer's content, as after Mistral's `[/INST]`.
 
     The model then writes that space, but it is no part of the content: sent back as history, it would be doubled.
     """
@@ -71,8 +75,3 @@ def template_spaces_answers(tokenizer: PreTrainedTokenizerBase) -> bool:
     except FullpipeError:
         return False
     return decode(tokenizer, whole).startswith(f"{decode(tokenizer, prompt)} {PROBE_WORD}")
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: PromptOptions) -> str:
-    opens, continues = options.add_generation_prompt, options.continue_final_message
-    return render_chat(tokenizer, messages, options.variables, opens, continues)

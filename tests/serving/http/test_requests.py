@@ -12,9 +12,9 @@ from transformers import GenerationConfig, LlamaConfig
 from typing_extensions import get_type_hints, is_typeddict
 
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.model_info import read_generation_defaults, read_stop_tokens
 from fullpipe.generation.requests import SamplingParams
-from fullpipe.generation.settings import generation_defaults, stop_tokens
-from fullpipe.serving.http.defaults import describe_defaults
+from fullpipe.serving.http.api_server import describe_defaults
 from tests.serving.http.prepared import LONGEST, Prepared
 from tests.serving.models import user
 
@@ -154,7 +154,7 @@ def test_history_keeps_only_what_the_template_reads():
 def test_the_models_defaults_hold_unless_the_request_has_its_own(tmp_path):
     stored = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
     (tmp_path / "generation_config.json").write_text(json.dumps(stored | {"max_new_tokens": 7}))
-    defaults = generation_defaults(GenerationConfig.from_pretrained(tmp_path), LlamaConfig())
+    defaults = read_generation_defaults(GenerationConfig.from_pretrained(tmp_path), LlamaConfig())
     assert "top_k=20" in describe_defaults(defaults, None) and "max_new_tokens" not in describe_defaults(defaults, 30)
     server = Prepared(defaults=defaults)
     for route in ({}, {"prompt": "a"}):
@@ -168,16 +168,18 @@ def test_the_models_defaults_hold_unless_the_request_has_its_own(tmp_path):
 
 def test_only_what_the_file_sets_is_a_default():
     config = LlamaConfig()
-    assert generation_defaults(GenerationConfig(eos_token_id=2), config) == {} and describe_defaults({}, None) is None
-    assert generation_defaults(GenerationConfig(do_sample=False), config) == {"temperature": 0}
+    assert (
+        read_generation_defaults(GenerationConfig(eos_token_id=2), config) == {} and describe_defaults({}, None) is None
+    )
+    assert read_generation_defaults(GenerationConfig(do_sample=False), config) == {"temperature": 0}
     config.top_k = 2  # as a router's
-    assert generation_defaults(GenerationConfig(do_sample=True, top_k=2), config) == {}
+    assert read_generation_defaults(GenerationConfig(do_sample=True, top_k=2), config) == {}
     with pytest.raises(FullpipeError, match=r"generation_config\.json has top_p=1\.5"):
-        generation_defaults(GenerationConfig(do_sample=True, top_p=1.5), config)
+        read_generation_defaults(GenerationConfig(do_sample=True, top_p=1.5), config)
 
 
 @pytest.mark.parametrize("eos", ["</s>", 2.0, [1, None], [[1]]])
 def test_stop_tokens_that_are_not_ids_are_refused_by_name(eos):
-    assert stop_tokens(GenerationConfig(eos_token_id=[-1, 7]), LlamaConfig()) == {7}
+    assert read_stop_tokens(GenerationConfig(eos_token_id=[-1, 7]), LlamaConfig()) == {7}
     with pytest.raises(FullpipeError, match=r"generation_config\.json has eos_token_id="):
-        stop_tokens(GenerationConfig(eos_token_id=eos), LlamaConfig())
+        read_stop_tokens(GenerationConfig(eos_token_id=eos), LlamaConfig())

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.serving.fair_semaphore import FairSemaphore
-from fullpipe.serving.http.clients import client_id
+from fullpipe.serving.http.bodies import client_id
 from fullpipe.serving.http.quota import MAX_OVERCOMMIT, Quota
 from fullpipe.serving.protocol.errors import ApiError
 

@@ -1,4 +1,4 @@
-"""Give a tool call's arguments the types that the tool's JSON schema declares."""
+"""Converting a tool call's arguments to the types that the tool's JSON schema declares."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 def typed_argument(text: str, key: str, parameters: dict[str, Any] | None, quoted: bool) -> Any:
-    """The value that `text` spells if the schema allows its type, or else the text itself.
+    """Returns the value that `text` spells if the schema allows its type for `key`, or else the text itself.
 
     `quoted` says that the model marked the text as a string, which it then stays wherever a string is allowed.
     """
@@ -41,7 +41,7 @@ def typed_argument(text: str, key: str, parameters: dict[str, Any] | None, quote
 
 
 def _allowed_types(schema: Any, root: dict[str, Any], followed: set[str]) -> set[str]:
-    """The names of the types that a schema allows. The set is empty if the schema names none."""
+    """Returns the names of the JSON types that a schema allows, following `$ref`. Empty if it names none."""
     if not isinstance(schema, dict):
         return set()
     types = {name for name in _as_list(schema.get("type")) if isinstance(name, str)}

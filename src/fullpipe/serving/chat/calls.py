@@ -1,4 +1,4 @@
-"""The libraries' response templates for tool calls, adjusted where they would lose something."""
+"""The response templates of transformers and TRL for tool calls, adjusted where they would lose something."""
 
 import ast
 from collections.abc import Iterator, Mapping
@@ -52,7 +52,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ToolCallFormat:
-    """`open` and `close` are patterns that find calls in an answer, and `field` of a response template reads them."""
+    """A model's syntax for tool calls: the patterns `open` and `close` find them, and `field` parses them."""
 
     open: str
     close: str
@@ -63,7 +63,7 @@ class ToolCallFormat:
     escapes: bool = False
 
     def parse(self, text: str, parameters: Mapping[str, Any]) -> list[ToolCall]:
-        """The calls in `text`, or none if a part of it cannot be read. `parameters` has each tool's schema."""
+        """Returns the tool calls in `text`, or none if any part is unreadable. `parameters` has each tool's schema."""
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": self.field}}
         try:
             found = parse_response(self._as_lax_json(text), template, prefix="").get("tool_calls", [])
@@ -76,7 +76,7 @@ class ToolCallFormat:
         return [] if self._drops_text(text) else calls
 
     def _as_lax_json(self, text: str) -> str:
-        """Gemma 4's templates write any key bare, and Python's `None`. transformers reads only keys that are a word."""
+        """Returns the text with bare keys quoted and `None` as `null`. Gemma 4 writes those, and transformers fails."""
         options = self.field.get("content_args", {})
         if not (options.get("unquoted_keys") and options.get("string_delims")):
             return text
@@ -88,6 +88,7 @@ class ToolCallFormat:
         return str(quote.join(parts))
 
     def _typed_arguments(self, arguments: Json | str, schema: Json | None) -> Json | str:
+        """Returns a call's arguments with the values converted to the types in the tool's schema."""
         if isinstance(arguments, str):
             return arguments
         as_text = self.field.get("content") == "xml-inline" and "value_parser_by" not in self.field["content_args"]
@@ -102,7 +103,7 @@ class ToolCallFormat:
         return typed
 
     def _drops_text(self, text: str) -> bool:
-        """Whether a call has words outside its arguments' tags, which transformers would skip without an error."""
+        """Returns whether a call has words outside its arguments' tags, which transformers would silently skip."""
         if self.field.get("content") != "xml-inline":
             return False
         call = f"(?:{delimiter_pattern(self.field, 'open')})(?P<body>.*?)(?:{delimiter_pattern(self.field, 'close')})"
@@ -112,7 +113,7 @@ class ToolCallFormat:
 
 
 def tool_call_formats(response_template: Json) -> Iterator[ToolCallFormat]:
-    """The ways to read calls that a response template offers, the more exact first."""
+    """Yields the tool call formats that a response template offers, the more exact first."""
     if not (given := response_template.get("fields", {}).get("tool_calls")) or not delimiter_pattern(given, "open"):
         return
     opening, closing = (_adjust_pattern(delimiter_pattern(given, side) or r"\Z") for side in ("open", "close"))
@@ -142,13 +143,14 @@ def tool_call_formats(response_template: Json) -> Iterator[ToolCallFormat]:
 
 
 def delimiter_pattern(field: Json, side: str) -> str:
-    """A field's opening or closing delimiter as a pattern. It is empty if the field has none."""
+    """Returns a template field's delimiter on the `side` "open" or "close" as a regex, or "" if it has none."""
     literals = field.get(side) or []
     escaped = map(regex.escape, [literals] if isinstance(literals, str) else literals)
     return str(field.get(f"{side}_pattern") or "|".join(escaped))
 
 
 def _adjust_pattern(pattern: str) -> str:
+    """Returns a library's regex with `_ADJUSTMENTS` applied, and without its surrounding white space."""
     # White space around a call is left to the content, which trims it and keeps it around a call that fails.
     pattern = pattern.removeprefix(r"\s*").removeprefix(r"\n?").removesuffix(r"\s*")
     for part, replacement in _ADJUSTMENTS.items():
@@ -162,6 +164,7 @@ def _flatten(value: Any) -> list[Any]:
 
 
 def _as_call(call: Json) -> ToolCall:
+    """Returns a parsed JSON object as a tool call. Raises ValueError if it has the wrong fields."""
     function = call.get("function", call)
     others = function.keys() - {"name", "id", "type"}
     if len(others) > 1 or not others <= {"arguments", "parameters"}:

@@ -1,4 +1,4 @@
-"""Parsers for answers that a grammar has constrained. Each wraps the parser that sets the reasoning apart."""
+"""The parsers for answers that a grammar has constrained."""
 
 import json
 
@@ -8,34 +8,37 @@ from fullpipe.serving.chat.parsing import Parser, call_deltas
 from fullpipe.serving.protocol.errors import ApiError
 
 
-class JsonCheckingParser:
-    """An answer that stops must be JSON or a call. Only `max_tokens` may leave it unfinished."""
+class _ContentCollector:
+    """A parser that wraps another, which separates the reasoning, and keeps all the content that comes out of it."""
 
     def __init__(self, parser: Parser) -> None:
         self._parser, self.reads_markup = parser, parser.reads_markup
         self._content: list[str] = []
-        self._called = False
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
         deltas = self._parser.feed(text, last, token)
         self._content += [delta["content"] for delta in deltas if "content" in delta]
-        self._called |= any("tool_calls" in delta for delta in deltas)
-        if last and not self._called and not _is_json(content := "".join(self._content)):
-            _raise_unless_truncated(content, token)
         return deltas
 
 
-class ForcedCallParser:
-    """The content is a JSON list of calls. One that `max_tokens` cut short stays text."""
+class JsonCheckingParser(_ContentCollector):
+    """A parser that raises ApiError if an answer stops before it is valid JSON or a tool call, unless by length."""
 
-    def __init__(self, parser: Parser) -> None:
-        self._parser, self.reads_markup = parser, parser.reads_markup
-        self._content: list[str] = []
+    _has_tool_calls = False
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
-        deltas = self._parser.feed(text, last, token)
-        self._content += [delta["content"] for delta in deltas if "content" in delta]
-        deltas = [delta for delta in deltas if "content" not in delta]
+        deltas = super().feed(text, last, token)
+        self._has_tool_calls |= any("tool_calls" in delta for delta in deltas)
+        if last and not self._has_tool_calls and not _is_json("".join(self._content)):
+            _raise_unless_truncated("".join(self._content), token)
+        return deltas
+
+
+class ForcedCallParser(_ContentCollector):
+    """A parser that turns the JSON list which `tool_choice` forced into tool calls. A truncated list stays text."""
+
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
+        deltas = [delta for delta in super().feed(text, last, token) if "content" not in delta]
         if not last:
             return deltas
         content = "".join(self._content)
@@ -55,6 +58,7 @@ def _is_json(text: str) -> bool:
 
 
 def _raise_unless_truncated(content: str, token: TokenOutput | None) -> None:
+    """Raises ApiError for an incomplete structured answer, unless `max_tokens` cut it short."""
     if token is None or token.finish_reason == "length":
         return
     message = (

@@ -1,4 +1,4 @@
-"""Choose the grammar and the parser of a request's answers, from its fields and the model's markup."""
+"""Choosing the grammar and the parser of a request's answers, from its fields and the model's markup."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,13 @@ from fullpipe.serving.chat.markup import AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.parsing import CallableTools, MarkupParser, Parser, PlainParser
 from fullpipe.serving.chat.probes import renders_calls, renders_parallel_calls, renders_tools
 from fullpipe.serving.chat.round_trip import find_call_format
-from fullpipe.serving.http.tools import Tool
 from fullpipe.serving.protocol.errors import ApiError, as_bad_request
-from fullpipe.serving.protocol.requests import ChatBody, GenerationBody
+from fullpipe.serving.protocol.requests import ChatBody, GenerationBody, Tool
 
 
 class ChatFormat:
+    """The served model's format for reasoning and tool calls, which gives each request its grammar and parser."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model_type: str) -> None:
         self._markup = ChatMarkup(tokenizer)
         template = self._markup.tool_template
@@ -30,20 +31,17 @@ class ChatFormat:
             self._call_format, self._tools_error = None, str(error)
 
     def check_tools(self, body: GenerationBody) -> None:
-        """Refuses tools whose calls could not be read."""
+        """Raises ApiError if the request has tools and this model's tool calls cannot be parsed."""
         if isinstance(body, ChatBody):
             self._callable_tools(body)
 
     def stop_tokens(self, body: GenerationBody) -> frozenset[int]:
-        """The tokens at which an answer must end, beside the model's own."""
-        return (
-            self._markup.end_of_calls_tokens
-            if isinstance(body, ChatBody) and self._callable_tools(body)
-            else frozenset()
-        )
+        """Returns the extra stop tokens that end a turn with tool calls, if the request allows those."""
+        may_call = isinstance(body, ChatBody) and self._callable_tools(body)
+        return self._markup.end_of_calls_tokens if may_call else frozenset()
 
     def grammar(self, body: GenerationBody, prompt: Sequence[int]) -> str | None:
-        """The llguidance grammar that answers to this prompt must follow, if there is one."""
+        """Returns the llguidance grammar that answers to this prompt must follow, or None if they are free."""
         if (content := self._content_rule(body)) is None:
             return None
         if not isinstance(body, ChatBody):
@@ -55,6 +53,7 @@ class ChatFormat:
         return GrammarWriter(self._markup).write(content, self._answer_prefix(body, prompt), may_reason, tools)
 
     def parser(self, body: GenerationBody, prompt: Sequence[int]) -> Parser:
+        """Returns a new parser for one answer to this request."""
         parser = self._chat_parser(body, prompt) if isinstance(body, ChatBody) else PlainParser()
         if isinstance(body, ChatBody) and body.forces_tool_call:
             return ForcedCallParser(parser)
@@ -64,17 +63,17 @@ class ChatFormat:
         tools, separate = self._callable_tools(body), body.separate_reasoning
         constrained = body.forces_tool_call or body.response_format.type != "text" or body.regex is not None
         keep_special_tokens = not body.skip_special_tokens and not constrained
-        if keep_special_tokens and not (tools or separate):
+        has_markup = self._markup.reasoning or self._markup.response_template
+        if not (tools or separate) and (keep_special_tokens or not has_markup):
             return PlainParser()
-        if not (tools or separate or self._markup.reasoning or self._markup.response_template):
-            return PlainParser()
-        prefill = self._answer_prefix(body, prompt)
-        return MarkupParser(self._markup, prefill, tools, constrained or separate is not False, keep_special_tokens)
+        prefix = self._answer_prefix(body, prompt)
+        return MarkupParser(self._markup, prefix, tools, constrained or separate is not False, keep_special_tokens)
 
     def _answer_prefix(self, body: ChatBody, prompt: Sequence[int]) -> AnswerPrefix:
         return self._markup.answer_prefix(prompt, body.continue_final_message)
 
     def _content_rule(self, body: GenerationBody) -> str | None:
+        """Returns the grammar rule for an answer's content, from `tool_choice`, a regex or a schema, if any."""
         with as_bad_request("response_format"):
             schema = body.response_format.required_schema()
         if isinstance(body, ChatBody) and body.forces_tool_call:
@@ -86,7 +85,7 @@ class ChatFormat:
         return None if schema is None else json_rule(schema)
 
     def _callable_tools(self, body: ChatBody) -> CallableTools | None:
-        """The tools that the model may call in its own markup."""
+        """Returns the tools that the model may call in its own markup. Forced calls use a grammar instead."""
         if body.forces_tool_call or not body.template_variables().get("tools"):
             return None
         if self._call_format is None:
@@ -95,6 +94,7 @@ class ChatFormat:
 
 
 def _tools_error_message(template: ChatTemplate | None, model_type: str) -> str:
+    """Returns the explanation to give if this model's tool calls cannot be parsed."""
     if template and (renders_tools(template) or renders_calls(template)):
         return (
             f"no response template of transformers or TRL reads the tool calls of this {model_type} model's chat "
@@ -111,6 +111,7 @@ def _tool_schemas(body: ChatBody) -> dict[str, Any]:
 
 
 def _forced_tool_schemas(body: ChatBody) -> dict[str, Any]:
+    """Returns the schema of each tool that `tool_choice` forces the model to choose from, by name."""
     parameters = _tool_schemas(body)
     names = [body.tool_choice.function.name] if isinstance(body.tool_choice, Tool) else list(parameters)
     if not names or names[0] not in parameters:

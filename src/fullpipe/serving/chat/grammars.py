@@ -1,4 +1,4 @@
-"""Write the grammar of a constrained answer, in llguidance's dialect of Lark.
+"""Writing the grammar of a constrained answer, in llguidance's dialect of Lark.
 
 start: reasoning? (JSON | calls)
 """
@@ -12,10 +12,10 @@ from typing import Any
 import regex
 
 from fullpipe.serving.chat.calls import Json, ToolCallFormat
+from fullpipe.serving.chat.filters import any_of
 from fullpipe.serving.chat.markup import TAG, THINK, AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.parsing import CallableTools
 from fullpipe.serving.chat.probes import NAME, NO_PARAMETERS, probe_answer, probe_call
-from fullpipe.serving.chat.special_tokens import any_of
 
 # With free white space, a weak model fills its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -29,17 +29,19 @@ _HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|m
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
+    """Returns the grammar rule for JSON that follows a schema."""
     return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
 
 
 def regex_rule(pattern: str) -> str:
+    """Returns the grammar rule for text that matches a regular expression."""
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, '')}/"
 
 
 def call_list_rule(parameters: Mapping[str, Any], parallel: bool) -> str:
-    """A JSON list of calls, which any model can be held to. `parameters` has each tool's schema, by its name."""
+    """Returns the rule for a JSON list of tool calls, which suits any model. `parameters` has each tool's schema."""
     calls = []
     for name, schema in parameters.items():
         start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
@@ -49,36 +51,37 @@ def call_list_rule(parameters: Mapping[str, Any], parallel: bool) -> str:
 
 
 class GrammarWriter:
-    """Writes one grammar around a rule for the answer's content."""
+    """The builder of one grammar, which puts the model's reasoning and tool call markup around a content rule."""
 
     def __init__(self, markup: ChatMarkup) -> None:
         self._markup = markup
         self._rules: list[str] = []
 
-    def write(self, content: str, prefill: AnswerPrefix, may_reason: bool, tools: CallableTools | None = None) -> str:
-        """With `tools`, the answer is either `content` or calls in the model's own markup."""
+    def write(self, content: str, prefix: AnswerPrefix, may_reason: bool, tools: CallableTools | None = None) -> str:
+        """Returns a grammar for any reasoning, and then `content` or, with `tools`, by calls in the model's markup."""
         opening, closing, content_header = self._markup.reasoning or THINK
         gap = "" if content_header else _NEWLINES
-        if prefill.reasoning == "open":
+        if prefix.reasoning == "open":
             start = f"{self._text_until(closing) if may_reason else self._literal(closing)} {gap}"
-        elif prefill.reasoning == "unopened" and may_reason and self._markup.reasoning:
+        elif prefix.reasoning == "unopened" and may_reason and self._markup.reasoning:
             newline = "" if content_header else r'"\n"?'
             start = f"({newline} {self._literal(opening)} {self._text_until(closing)} {gap})?"
         else:
             start = ""
-        if prefill.continues and prefill.reasoning == "closed":
+        if prefix.continues and prefix.reasoning == "closed":
             content_header = ""
         choices = [f"{self._literal(content_header)} content", *(self._call_alternatives(tools) if tools else ())]
         return "\n".join([f"start: {start} ({' | '.join(choices)})", f"content: {content}", *self._rules])
 
     def _call_alternatives(self, tools: CallableTools) -> list[str]:
+        """Returns a grammar expression for each way in which the model writes its tool calls."""
         written = self._example_call(tools.format)
         examples = [written, _HARMONY_CALL] if "to=functions." in written else [written]
         rules = [self._add_rule(self._call_rule(example, tools.parameters)) for example in examples]
         return [f"{rule} ({_NEWLINES} {rule})*" if tools.parallel else rule for rule in rules]
 
     def _example_call(self, calls: ToolCallFormat) -> str:
-        """One call as the chat template writes it, without a stop token."""
+        """Returns one dummy tool call as the chat template writes it, without a stop token."""
         template = self._markup.tool_template
         text = probe_answer(template, tool_calls=[probe_call(NAME, _ARGUMENTS)]) if template else ""
         found = regex.search(f"(?:{calls.open}).*?(?:{calls.close})", text, regex.DOTALL)
@@ -87,7 +90,7 @@ class GrammarWriter:
         return re.sub(rf"(?:{any_of(self._markup.end_of_turn_tags).pattern})\Z", "", found[0])
 
     def _call_rule(self, example: str, parameters: Mapping[str, Any]) -> str:
-        """A call like the example, to any of the tools. Arguments in JSON are held to the tool's schema."""
+        """Returns the rule for a call shaped like `example`, to any tool. JSON arguments must follow its schema."""
         with suppress(ValueError):
             # Llama's call starts as any JSON does, and llguidance's lexer would not turn back from a literal `{"`.
             whole = json.loads(example)
@@ -105,7 +108,7 @@ class GrammarWriter:
         return f"({names}) {self._text_until(closing, inner_tags)}"
 
     def _text_until(self, closing: str, inner_tags: list[str] | None = None) -> str:
-        """Any text up to and with `closing`. Added tokens need naming, since no pattern matches them."""
+        """Returns an expression for any text through `closing`. Added tokens in `inner_tags` may occur within it."""
         added = self._markup.added_tokens
         first, *_ = self._split_added_tokens(closing)
         text = f"TEXT{len(self._rules)}"
@@ -121,24 +124,26 @@ class GrammarWriter:
         return f"{earlier} {lazy} {self._literal(closing.removeprefix(first))}"
 
     def _literal(self, text: str) -> str:
+        """Returns an expression for exactly this text. Added tokens appear by id, since no pattern matches them."""
         added = self._markup.added_tokens
         return " ".join(
             f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in self._split_added_tokens(text)
         )
 
     def _split_added_tokens(self, text: str) -> list[str]:
-        """The added tokens in a text, and the runs of text between them."""
+        """Returns the added tokens in a text and the runs of text between them, in order."""
         tags = any_of([tag for tag in re.findall(TAG, text) if tag in self._markup.added_tokens])
         return [piece for piece in re.split(f"({tags.pattern})", text) if piece]
 
     def _add_rule(self, body: str, attributes: str = "") -> str:
+        """Adds a rule to the grammar, and returns its name."""
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
 
 
 def _arguments_schema(parameters: Json | None) -> Json:
-    """A function takes only the arguments that it lists, unless its schema says that there may be others."""
+    """Returns a tool's schema, closed to arguments that it does not list unless it says that there may be others."""
     schema = {"type": "object", **(parameters or NO_PARAMETERS)}
     listed, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OTHER_ARGUMENTS:
@@ -147,7 +152,7 @@ def _arguments_schema(parameters: Json | None) -> Json:
 
 
 def _call_schema(example: Json, name: str, parameters: Json | None) -> Json:
-    """The schema of a call that has the example's fields."""
+    """Returns the JSON schema of a call to the tool `name`, with the same fields as `example`."""
     arguments = _arguments_schema(parameters)
     # References start at the root.
     definitions: Json = {key: arguments.pop(key) for key in ("$defs", "definitions") if key in arguments}

@@ -1,4 +1,4 @@
-"""Read a request's messages, among which are earlier answers just as a client's library keeps them."""
+"""Reading a request's messages, among which are earlier answers just as a client's library keeps them."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ _DERIVED = ("parsed", "parsed_arguments", "annotations", "index")
 
 
 def read_history(messages: list[Message]) -> Messages:
-    """The messages with only what a chat template reads. Any other content is refused by name."""
+    """Returns the messages with only the fields that a chat template reads. Raises ApiError for other content."""
     return [_template_fields(message) for message in as_messages(list(map(_as_plain_text, messages)), "messages")]
 
 
 def _as_plain_text(message: Message) -> Message:
-    """A refusal is text like any other. A result in the form that came before tools is a tool's result."""
+    """Returns the message with a refusal as ordinary text, and with the legacy role `function` as `tool`."""
     message = _without_derived(message)
     content = message.get("content")
     if message.get("role") == "assistant":
@@ -39,6 +39,7 @@ def _text_part(text: object) -> dict[str, object]:
 
 
 def _template_fields(message: Message) -> Message:
+    """Returns a message's role, content, reasoning and tool fields. Raises ApiError if it has any others."""
     # Replies have the reasoning under two names, and both come back.
     thoughts = [thought for name in REASONING_FIELDS if (thought := message.pop(name, None))]
     if any(not isinstance(thought, str) or thought != thoughts[0] for thought in thoughts):
@@ -65,6 +66,7 @@ def _clean_tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_derived(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields without nulls, and without those that a client's library computes from the others."""
     return {name: value for name, value in fields.items() if value is not None and name not in _DERIVED}
 
 

@@ -1,4 +1,4 @@
-"""Find out from a chat template how the model marks its reasoning and ends its turn."""
+"""Probing a chat template for how the model marks its reasoning and ends its turn."""
 
 import re
 import warnings
@@ -41,7 +41,7 @@ THINK = ReasoningTags("<think>", "</think>")
 
 
 class AnswerPrefix(NamedTuple):
-    """What a prompt has already written of the answer."""
+    """The end of a prompt, and whether it has already opened or closed the answer's reasoning."""
 
     text: str  # the end of the prompt
     reasoning: Literal["unopened", "open", "closed"]
@@ -49,7 +49,7 @@ class AnswerPrefix(NamedTuple):
 
 
 class ChatMarkup:
-    """What a tokenizer and its chat template say about answers. Every property probes the template once."""
+    """The tags that a model writes in its answers, as probed once from its tokenizer and chat template."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
@@ -61,17 +61,17 @@ class ChatMarkup:
 
     @cached_property
     def reasoning(self) -> ReasoningTags | None:
-        """How the model marks reasoning, or None if neither its template nor its vocabulary shows that it does."""
+        """The tags around the model's reasoning, or None if neither its template nor its vocabulary has any."""
         source = str(self.tokenizer.chat_template)
         reasoned = self._render_answer(content=CONTENT, reasoning_content=THOUGHT)
-        own = list(_reasoning_tags_in(self.response_template or {}))
-        for known in chain(own, [THINK], _library_reasoning_tags(source)):
+        declared = list(_reasoning_tags_in(self.response_template or {}))
+        for known in chain(declared, [THINK], _library_reasoning_tags(source)):
             if known.close in (reasoned if THOUGHT in reasoned else source):
                 return known
         if found := self._infer_reasoning_tags(reasoned):
             return found
-        if own:
-            return own[0]
+        if declared:
+            return declared[0]
         return THINK if THINK.open in source or THINK.close in self.added_tokens else None
 
     @cached_property
@@ -107,6 +107,7 @@ class ChatMarkup:
         return {token: decode(self.tokenizer, [token]) for token in {*added, *self.tokenizer.all_special_ids}}
 
     def answer_prefix(self, prompt: Sequence[int], continues: bool = False) -> AnswerPrefix:
+        """Returns how the prompt begins the answer. `continues` says that the client wrote the answer's start."""
         text = decode(self.tokenizer, prompt if continues else prompt[-_TAIL_TOKENS:])
         opening, closing, content_header = self.reasoning or THINK
         if continues:
@@ -117,11 +118,12 @@ class ChatMarkup:
         return AnswerPrefix(text, "closed" if text.rstrip().endswith(closing) and not content_header else "unopened")
 
     def _render_answer(self, **fields: Any) -> str:
+        """Returns what the chat template writes for an assistant's message with these fields, or "" if it fails."""
         template = self.tool_template if "tool_calls" in fields else self._plain_template
         return probe_answer(template, **fields) if template else ""
 
     def _infer_reasoning_tags(self, reasoned: str) -> ReasoningTags | None:
-        """Reads the markers off an answer in which the template wrote reasoning and then content."""
+        """Returns the reasoning tags found in a rendered dummy answer that has reasoning and then content."""
         before, _, after = reasoned.partition(THOUGHT)
         if CONTENT not in after or self._plain_template is None:
             return None
@@ -139,7 +141,7 @@ class ChatMarkup:
 
 
 def _tokenizer_response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
-    """The tokenizer's response template, unless it needs a later transformers. The libraries' may still serve."""
+    """Returns the tokenizer's response template, or None if it has none that this transformers can read."""
     template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
     if not template:
         return None
@@ -162,12 +164,13 @@ def _template_or_none(tokenizer: PreTrainedTokenizerBase, tools: bool) -> ChatTe
 
 
 def _common_prefix(first: str, second: str) -> str:
-    """The longest text that both start with and that splits no tag."""
+    """Returns the longest text that both start with and that splits no tag."""
     pairs = zip(*(re.findall(rf"(?s){TAG}|.", text) for text in (first, second)), strict=False)
     return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _library_reasoning_tags(chat_template: str) -> Iterator[ReasoningTags]:
+    """Yields the reasoning tags of transformers' response templates, if the chat template mentions reasoning."""
     if any(name in chat_template for name in REASONING_FIELDS):  # Other models are spared the import.
         for response_template in compat.transformers_response_templates():
             yield from _reasoning_tags_in(response_template)

@@ -1,4 +1,4 @@
-"""Parse an answer into a message's content, reasoning and tool calls, as its text comes."""
+"""Streaming parsers that split an answer into a message's content, reasoning and tool calls."""
 
 import json
 import uuid
@@ -12,29 +12,32 @@ from transformers.utils.chat_parsing import ResponseParser
 from fullpipe.data.chat.messages import REASONING_FIELDS
 from fullpipe.generation.requests import TokenOutput
 from fullpipe.serving.chat.calls import Json, ToolCall, ToolCallFormat
+from fullpipe.serving.chat.filters import ESCAPE, SpecialTokenFilter, WhitespaceTrimmer, any_of
 from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.response_template import build_response_template
-from fullpipe.serving.chat.special_tokens import ESCAPE, SpecialTokenFilter, any_of
-from fullpipe.serving.chat.trimming import WhitespaceTrimmer
 
 
 class Parser(Protocol):
-    """Turns the pieces of an answer's text into deltas of a message."""
+    """A streaming parser, which turns the pieces of an answer's text into the deltas of a message."""
 
     # Whether the text must have special tokens spelled out, the stop token among them.
     reads_markup: bool
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
-        """`token` is the one that gave the text. Without it, all text that looks like markup is markup."""
+        """Returns the deltas for the next text, which `token` gave. Without a token, all that looks like markup is."""
 
 
 class CallableTools(NamedTuple):
+    """The tools that a request offers, and the format in which the model calls them."""
+
     format: ToolCallFormat
     parameters: Mapping[str, Any]  # the schema of each tool, by its name
     parallel: bool = True
 
 
 class PlainParser:
+    """A parser that passes all text through as content."""
+
     reads_markup = False
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
@@ -42,7 +45,7 @@ class PlainParser:
 
 
 def chat_parser(markup: ChatMarkup, prompt: Sequence[int]) -> Parser:
-    """The parser of an answer to a chat without tools."""
+    """Returns the parser for an answer to a chat without tools."""
     return (
         MarkupParser(markup, markup.answer_prefix(prompt))
         if markup.reasoning or markup.response_template
@@ -51,37 +54,39 @@ def chat_parser(markup: ChatMarkup, prompt: Sequence[int]) -> Parser:
 
 
 class MarkupParser:
-    """transformers' response parser, with what a server needs around it. A call that cannot be read stays text."""
+    """A parser of reasoning and tool calls, built on transformers' `ResponseParser`. A bad call stays text."""
 
     reads_markup = True
 
     def __init__(
         self,
         markup: ChatMarkup,
-        prefill: AnswerPrefix,
+        prefix: AnswerPrefix,
         tools: CallableTools | None = None,
         separate_reasoning: bool = True,
         keep_special_tokens: bool = False,
     ) -> None:
-        self._markup, self._tools, self._reasoning = markup, tools, markup.reasoning or THINK
+        self._markup, self._tools = markup, tools
+        self._reasoning = markup.reasoning or THINK
         self._template, spelled = _template_and_markup_tokens(
             markup, tools.format if tools else None, separate_reasoning
         )
         self._filter = SpecialTokenFilter(markup.special_tokens, spelled, keep_special_tokens)
         self._stray_tags = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
-        self._prompt_opened = separate_reasoning and prefill.reasoning == "open"
-        self._may_skip_reasoning = self._prompt_opened and not prefill.continues
+        self._prompt_opened = separate_reasoning and prefix.reasoning == "open"
+        self._may_skip_reasoning = self._prompt_opened and not prefix.continues
         self._trimmer = WhitespaceTrimmer()
-        if prefill.continues:
+        if prefix.continues:
             self._trimmer.started_fields.add("reasoning_content" if self._prompt_opened else "content")
-        self._trimmer.after_markup = prefill.reasoning == "closed" and prefill.text.endswith(self._reasoning.close)
+        self._trimmer.after_markup = prefix.reasoning == "closed" and prefix.text.endswith(self._reasoning.close)
         self._call_in_reasoning = ""  # the reasoning from the start of what may be a call
         self._num_calls = 0
         self._cut_short = False
-        self._reset_parser(prefill.text)
+        self._reset_parser(prefix.text)
 
     @property
     def _has_channels(self) -> bool:
+        """Whether the format has a header before each part of an answer, as gpt-oss's does."""
         return bool(self._reasoning.content_header)
 
     def _reset_parser(self, prompt: str) -> None:
@@ -92,6 +97,7 @@ class MarkupParser:
         self._in_call = False
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
+        """Returns the message deltas for the next piece of text. `last` flushes all that was held back."""
         stopped = token is not None and token.finish_reason == "stop"
         self._cut_short = token is not None and token.finish_reason == "length"
         stop_text = text if stopped else ""
@@ -112,11 +118,11 @@ class MarkupParser:
         return deltas + self._trimmer.finish(ending.removesuffix(ending.lstrip()))
 
     def _answered_without_reasoning(self) -> bool:
-        """A model that is fine-tuned on answers alone never closes the reasoning that its prompt opens."""
+        """Returns whether the model never closed the reasoning that its prompt opened, as after tuning on answers."""
         return self._may_skip_reasoning and self._reasoning.close not in "".join(self._pieces)
 
     def _parse_again_as_answer(self) -> list[Json]:
-        """The text has been streamed as reasoning, up to its first call. Now it gives the content and the calls."""
+        """Parses the text that was streamed as reasoning once more, and returns it as content and tool calls."""
         answer = "".join(self._pieces)
         deltas = self._events_to_deltas(
             event for event in self._parser.finalize()[1] if event["type"] == "region_chunk"
@@ -153,10 +159,11 @@ class MarkupParser:
         return deltas
 
     def _text_deltas(self, field: str, text: str) -> list[Json]:
+        """Returns the deltas for text of the content or the reasoning, without stray markup tokens."""
         return self._trimmer.add(field, self._stray_tags.sub("", text))
 
     def _reasoning_before_call(self, reasoning: str) -> str:
-        """Holds back the rest, which is reasoning only if the model goes on to close that."""
+        """Returns the reasoning before any tool call. The rest is held back until the model closes its reasoning."""
         if not (self._tools and self._may_skip_reasoning):
             return reasoning
         text = self._call_in_reasoning + reasoning
@@ -166,7 +173,7 @@ class MarkupParser:
         return text[:start]
 
     def _close_call(self, text: str, stop_text: str) -> list[Json]:
-        """`text` is the call up to its closing delimiter, which transformers does not hand over."""
+        """Returns the deltas for a call's `text`, which lacks its closing delimiter: tool calls, or else content."""
         assert self._tools is not None
         fed = "".join(self._pieces)
         end = fed.find(text) + len(text)
@@ -186,6 +193,7 @@ class MarkupParser:
 
 
 def call_deltas(calls: Iterable[ToolCall], first_index: int) -> list[Json]:
+    """Returns a delta in OpenAI's format for each tool call, with a new id, numbered from `first_index`."""
     deltas = []
     for index, (name, arguments) in enumerate(calls, first_index):
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -200,7 +208,7 @@ def call_deltas(calls: Iterable[ToolCall], first_index: int) -> list[Json]:
 def _template_and_markup_tokens(
     markup: ChatMarkup, calls: ToolCallFormat | None, separate_reasoning: bool
 ) -> tuple[Json, frozenset[str]]:
-    """A response template, and the special tokens that are part of its markup."""
+    """Returns the response template for these options, and the special tokens that are part of its markup."""
     template = build_response_template(markup, calls, separate_reasoning)
     described = [template, markup.reasoning or THINK, calls.field if calls else None]
     text = json.dumps(described, ensure_ascii=False).replace("\\", "")

@@ -1,4 +1,4 @@
-"""Reshape the tool calls in a chat's history, where the model's template would refuse or lose them."""
+"""Reshaping the tool calls in a chat's history, where the model's template would refuse or lose them."""
 
 import hashlib
 import json
@@ -19,6 +19,7 @@ from fullpipe.serving.chat.probes import (
 
 
 def adapt_past_calls(template: ChatTemplate, messages: list[Message]) -> list[Message]:
+    """Returns the messages with their tool calls in a form that this chat template renders in full."""
     if not any(message.get("tool_calls") for message in messages):
         return messages
     if not renders_calls(template):
@@ -33,11 +34,13 @@ def adapt_past_calls(template: ChatTemplate, messages: list[Message]) -> list[Me
 
 
 def _with_calls_in_content(message: Message, tagged: bool) -> Message:
-    """Writes calls as the model did: in tags if its template asks for those, or as the list that a grammar forced."""
+    """Returns the message with its tool calls written into its content: in tags if `tagged`, or as a JSON list."""
     if not message.get("tool_calls"):
         return message
     functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in message["tool_calls"]]
-    calls = [{"name": one.get("name"), "arguments": maybe_parse_json(one.get("arguments") or {})} for one in functions]
+    calls = [
+        {"name": entry.get("name"), "arguments": maybe_parse_json(entry.get("arguments") or {})} for entry in functions
+    ]
     if tagged:
         texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
     else:
@@ -67,7 +70,7 @@ def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
 
 
 def _with_content_in_reasoning(message: Message) -> Message:
-    """gpt-oss's template takes either before a call, and writes both in the same way."""
+    """Returns a message with calls with its content moved into its reasoning, since gpt-oss takes only one of them."""
     thought = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
     if not (message.get("tool_calls") and thought and message["content"]):
         return message
@@ -76,6 +79,7 @@ def _with_content_in_reasoning(message: Message) -> Message:
 
 
 def _with_short_ids(message: Message) -> Message:
+    """Returns the message with its tool call ids shortened to the nine characters that Mistral's templates need."""
     if "tool_call_id" in message:
         return message | {"tool_call_id": _short_id(message["tool_call_id"])}
     if message.get("tool_calls"):

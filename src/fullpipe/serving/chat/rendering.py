@@ -1,4 +1,4 @@
-"""Render a client's chat as a prompt, reshaping the variables that the model's template would refuse or lose."""
+"""Rendering a client's chat as a prompt, with the variables reshaped that the template would refuse or lose."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def render_chat(
     opens_answer: bool,
     continues: bool = False,
 ) -> str:
-    """The text ends with the generation prompt if it `opens_answer`, or inside the last message if it `continues`."""
+    """Returns the prompt's text: with the generation prompt if `opens_answer`, or left unclosed if `continues`."""
     if not tokenizer.chat_template:
         raise FullpipeError("this model's tokenizer has no chat template; use a plain prompt, or an instruct model.")
     try:
@@ -47,7 +47,7 @@ def render_chat(
 
 
 def _with_tools_in_system_message(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """DeepSeek-V3's templates write calls and their results, but leave it to the system message to list the tools."""
+    """Returns the messages with the tools listed in the system message, which DeepSeek-V3's templates expect."""
     listed = "\n".join(["You can call these tools:", *(json.dumps(tool, ensure_ascii=False) for tool in tools)])
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": listed}, *messages]
@@ -55,7 +55,7 @@ def _with_tools_in_system_message(messages: list[Message], tools: list[dict[str,
 
 
 def _adapted_variables(template: ChatTemplate, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables for a template that takes less than OpenAI's protocol allows."""
+    """Returns the variables adapted to a template that takes less than OpenAI's protocol allows."""
     adapted = dict(variables)
     if variables.get("tools"):
         adapted["tools"] = list(map(_with_optional_fields, variables["tools"]))
@@ -65,18 +65,18 @@ def _adapted_variables(template: ChatTemplate, variables: Mapping[str, Any]) -> 
 
 
 def _with_optional_fields(tool: dict[str, Any]) -> dict[str, Any]:
-    """The tool with its optional fields filled in, since some templates read them without asking."""
+    """Returns the tool with its optional fields filled in, since some templates assume that they exist."""
     if not isinstance(tool.get("function"), dict):
         return tool
     function = tool["function"]
     parameters = function.get("parameters") or NO_PARAMETERS
     if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties"), dict):
-        parameters = parameters | {"properties": {name: _with_text_default(one) for name, one in properties.items()}}
+        parameters = parameters | {"properties": {name: _with_text_default(item) for name, item in properties.items()}}
     return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
 
 
 def _with_text_default(schema: Any) -> Any:
-    """gpt-oss's template can write the default of an enum or a union only if it is a string."""
+    """Returns the schema with an enum's or a union's default as a string, which gpt-oss's template needs."""
     is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
     if not is_choice or isinstance(schema.get("default", ""), str):
         return schema
@@ -84,10 +84,10 @@ def _with_text_default(schema: Any) -> Any:
 
 
 def _nearest_effort(template: ChatTemplate, effort: str) -> str:
-    """The nearest level that the template takes. A tie goes to the higher one, and only `none` stops reasoning."""
+    """Returns the nearest effort that the template accepts. A tie goes up, and only `none` stops reasoning."""
     wanted = _EFFORTS.index(effort)
     others = sorted(_EFFORTS[:0:-1], key=lambda level: abs(_EFFORTS.index(level) - wanted))
-    taken = (
+    accepted = (
         level for level in (effort, *others) if template.probe([PROBE_QUESTION], prompt=True, reasoning_effort=level)
     )
-    return next(taken, effort)
+    return next(accepted, effort)

@@ -1,4 +1,4 @@
-"""Put together the response template by which an answer is split into regions as it streams."""
+"""Building the response template by which transformers splits a streamed answer into regions."""
 
 import re
 
@@ -13,9 +13,9 @@ _AS_TEXT = {"content": "text", "content_args": {"strip": False}, "transform": "{
 
 
 def build_response_template(markup: ChatMarkup, calls: ToolCallFormat | None, separate_reasoning: bool) -> Json:
-    """Every region is plain text, so that nothing the model writes makes the streaming parser fail."""
-    own = calls.enclosing_template if calls else None if markup.reasoning else markup.response_template
-    template = _with_text_fields(own) if own else _from_chat_template(markup, separate_reasoning)
+    """Returns the model's response template with each region as plain text, so that no output makes parsing fail."""
+    declared = calls.enclosing_template if calls else None if markup.reasoning else markup.response_template
+    template = _with_text_fields(declared) if declared else _from_chat_template(markup, separate_reasoning)
     if not separate_reasoning:
         template["fields"] = {name: field for name, field in template["fields"].items() if name not in REASONING_FIELDS}
     if calls:
@@ -26,7 +26,7 @@ def build_response_template(markup: ChatMarkup, calls: ToolCallFormat | None, se
 
 
 def _from_chat_template(markup: ChatMarkup, separate_reasoning: bool) -> Json:
-    """The parser is told whether the prompt opened the reasoning.
+    """Returns a response template made of the probed tags. The parser is told if the prompt opened the reasoning.
 
     TRL's templates instead look ahead for the closing tag. That holds back the whole stream, takes quadratic time, and
     turns reasoning that was cut short into content.
@@ -51,13 +51,14 @@ def _from_chat_template(markup: ChatMarkup, separate_reasoning: bool) -> Json:
 
 
 def _truncated_header_patterns(header: str) -> list[str]:
-    """Patterns for an answer that ends within a channel's header, past the header's first tag."""
+    """Returns the regexes for an answer that ends within a channel's header, past the header's first tag."""
     first_tag = re.match(TAG, header)
     ends = range(first_tag.end(), len(header)) if first_tag else ()
     return [rf"{re.escape(header[:end])}\Z" for end in ends]
 
 
 def _with_text_fields(template: Json) -> Json:
+    """Returns the response template with all its fields parsed as plain text, and without its tool calls."""
     delimiters = ("open", "open_pattern", "close", "close_pattern")
     fields = {
         name: _AS_TEXT | {key: field[key] for key in delimiters if key in field}

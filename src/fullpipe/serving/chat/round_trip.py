@@ -1,4 +1,4 @@
-"""Choose how to read a model's tool calls, by parsing calls that its own chat template has rendered."""
+"""Choosing how to parse a model's tool calls, by parsing calls that its own chat template has rendered."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,7 +34,7 @@ _PARAMETERS = {"properties": {"text": {"type": "string"}, "number": {"type": "in
 
 
 def find_call_format(markup: ChatMarkup) -> ToolCallFormat | None:
-    """None if no response template reads what the chat template writes."""
+    """Returns the tool call format that best parses what the chat template writes, or None if none does."""
     if (template := markup.tool_template) is None:
         return None
     if not renders_calls(template):
@@ -52,10 +52,10 @@ def find_call_format(markup: ChatMarkup) -> ToolCallFormat | None:
 
 
 def _candidate_formats(markup: ChatMarkup) -> Iterator[ToolCallFormat]:
-    """TRL comes last, since importing it takes seconds."""
-    for own in tool_call_formats(markup.response_template or {}):
-        yield own
-        yield replace(own, enclosing_template=markup.response_template)
+    """Yields the tool call formats of the tokenizer, of transformers, and last of TRL, which is slow to import."""
+    for declared in tool_call_formats(markup.response_template or {}):
+        yield declared
+        yield replace(declared, enclosing_template=markup.response_template)
     for template in compat.transformers_response_templates():
         yield from tool_call_formats(template)
     require_extra("serve", "reading this model's tool calls", "trl")
@@ -64,11 +64,11 @@ def _candidate_formats(markup: ChatMarkup) -> Iterator[ToolCallFormat]:
 
 
 def _declared_format(markup: ChatMarkup, template: ChatTemplate) -> ToolCallFormat | None:
-    """A template may describe calls to the model and never write one, as SmolLM3's does. Then nothing can be probed."""
+    """Returns the format of a template that describes calls but never writes one, as SmolLM3's, without probing."""
     if not renders_tools(template):
         return None
-    if own := next(tool_call_formats(markup.response_template or {}), None):
-        return replace(own, enclosing_template=markup.response_template)
+    if declared := next(tool_call_formats(markup.response_template or {}), None):
+        return replace(declared, enclosing_template=markup.response_template)
     if "<tool_call>" not in template.source:
         return None
     example = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
@@ -76,7 +76,7 @@ def _declared_format(markup: ChatMarkup, template: ChatTemplate) -> ToolCallForm
 
 
 def _round_trips(markup: ChatMarkup, template: ChatTemplate, candidate: ToolCallFormat, arguments: Json) -> bool:
-    """Whether parsing a rendered answer gives all that the template wrote of it, and nothing else."""
+    """Returns whether `candidate` parses a rendered dummy answer back to exactly its reasoning, content and calls."""
     calls = [probe_call(name, arguments) for name in (NAME, OTHER_NAME)]
     text = (
         probe_answer(template, content=CONTENT, reasoning_content=THOUGHT, tool_calls=calls)

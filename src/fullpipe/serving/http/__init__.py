@@ -1,1 +1,1 @@
-"""The server's HTTP process, and OpenAI's protocol."""
+"""The API server: its process, routes and quotas, and its client of the engine."""

@@ -1,4 +1,4 @@
-"""The server's socket."""
+"""The API server's listening socket."""
 
 import ipaddress
 import socket
@@ -11,7 +11,7 @@ from fullpipe.serving.options import ServeOptions
 
 
 def resolve_address(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
-    """The address to listen on. One that others can reach is refused unless there is a key, or leave to have none."""
+    """Returns the address to listen on. Refuses a public one without an API key or --allow-unauthenticated."""
     with _explain_socket_errors(options):
         found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -24,7 +24,7 @@ def resolve_address(options: ServeOptions) -> tuple[socket.AddressFamily, tuple[
 
 
 def bind_socket(options: ServeOptions) -> socket.socket:
-    """A socket that does not listen yet, so that clients are refused at once while the model loads."""
+    """Returns a bound socket that does not listen yet, so that clients are refused at once while the model loads."""
     family, address = resolve_address(options)
     with _explain_socket_errors(options), ExitStack() as on_failure:
         listener = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
@@ -40,6 +40,7 @@ def base_url(host: str, port: int) -> str:
 
 @contextmanager
 def _explain_socket_errors(options: ServeOptions) -> Iterator[None]:
+    """Turns a socket error into a FullpipeError that names the host and the port."""
     try:
         yield
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""The life of the HTTP process, which ends when rank 0 says so or is gone."""
+"""The API server's process, which ends when rank 0 says so or is gone."""
 
 import asyncio
 import gc
@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,7 +16,6 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.models.library_output import quiet_libraries
-from fullpipe.serving.http import defaults
 from fullpipe.serving.http.address import base_url
 from fullpipe.serving.http.app import make_app
 from fullpipe.serving.http.engine_client import EngineClient
@@ -26,22 +26,24 @@ _FLUSH_SECONDS = 2
 _SWITCH_SECONDS = 0.0002
 
 
-def main(link_fd: int, listener_fd: int) -> None:
+def main(connection_fd: int, listener_fd: int) -> None:
+    """Runs the API server's process, given the file descriptors of its connection to rank 0 and of its socket."""
     quiet_libraries()
-    link, listener = Connection(link_fd), socket.socket(fileno=listener_fd)
+    connection, listener = Connection(connection_fd), socket.socket(fileno=listener_fd)
     try:
-        start = link.recv()
-        tokenizer = load_tokenizer(start.tokenizer_home)
-        ready = link.recv()
+        start = connection.recv()
+        tokenizer = load_tokenizer(start.tokenizer_source)
+        info = connection.recv()
     except (EOFError, OSError):
         return
     _tune_process()
     with ThreadPoolExecutor(1) as thread:  # off the main thread, uvicorn leaves the signals alone
-        thread.submit(asyncio.run, serve(link, listener, ready, tokenizer, start.options)).result()
+        thread.submit(asyncio.run, serve(connection, listener, info, tokenizer, start.options)).result()
     os._exit(0)  # without waiting for a prompt that is still being tokenised
 
 
 def _tune_process() -> None:
+    """Sets the GIL's switch interval, the garbage collector and the limit on open files for many connections."""
     # The event loop gives up the interpreter lock at each system call, and must get it back soon from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers
@@ -51,13 +53,14 @@ def _tune_process() -> None:
 
 
 async def serve(
-    link: Connection,
+    connection: Connection,
     listener: socket.socket,
-    ready: EngineInfo,
+    info: EngineInfo,
     tokenizer: PreTrainedTokenizerBase,
     options: ServeOptions,
 ) -> None:
-    engine = EngineClient(link, ready, options)
+    """Serves HTTP on `listener` with uvicorn, until the engine stops or fails."""
+    engine = EngineClient(connection, info, options)
     app = make_app(engine, tokenizer, options)
     config = uvicorn.Config(
         app,
@@ -71,7 +74,7 @@ async def serve(
     server = uvicorn.Server(config)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
-    if note := defaults.describe_defaults(ready.generation_defaults, options.max_new_tokens):
+    if note := describe_defaults(info.generation_defaults, options.max_new_tokens):
         print(note, file=sys.stderr, flush=True)
     print(f"serving {options.name} at {base_url(host, port)}", flush=True)
     engine.start_receiving()
@@ -79,3 +82,9 @@ async def serve(
     await asyncio.wait((serving, ended), return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True
     await serving
+
+
+def describe_defaults(defaults: Mapping[str, float], max_new_tokens_flag: int | None) -> str | None:
+    """Returns the start-up line that lists the sampling defaults taken from the model, or None if there are none."""
+    used = [f"{key}={value}" for key, value in defaults.items() if key != "max_new_tokens" or not max_new_tokens_flag]
+    return f"defaults from generation_config.json, which a request can override: {', '.join(used)}" if used else None

@@ -15,9 +15,7 @@ from starlette.types import Receive, Scope, Send
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.serving.chat.calls import Json
-from fullpipe.serving.http import metrics
-from fullpipe.serving.http.bodies import BodyReader
-from fullpipe.serving.http.clients import client_id, remote_host
+from fullpipe.serving.http.bodies import BodyReader, client_id, remote_host
 from fullpipe.serving.http.completions import CompletionHandler, ParsedRequest, ResponsePart
 from fullpipe.serving.http.engine_client import EngineClient
 from fullpipe.serving.options import ServeOptions
@@ -27,13 +25,15 @@ from fullpipe.serving.protocol.requests import ChatBody, CompletionBody, Generat
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STALL_SECONDS = 15  # for which a reader may leave all buffers full
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
-    preparer = Preprocessor(engine.info, tokenizer, options)
-    completer = CompletionHandler(engine, preparer, tokenizer, options)
+    """Returns the FastAPI application, with OpenAI's routes and those for health, metrics and tokenizing."""
+    preprocessor = Preprocessor(engine.info, tokenizer, options)
+    handler = CompletionHandler(engine, preprocessor, tokenizer, options.name)
     bodies = BodyReader(options)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "fullpipe"}
     card["max_model_len"] = engine.info.max_model_len
@@ -41,21 +41,21 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
     async def authorised(request: Request) -> None:
         _check_api_key(request, options.api_key)
 
-    async def aside(request: Request, route: Callable[[bytes], Json]) -> Response:
+    async def run_in_thread(request: Request, route: Callable[[bytes], Json]) -> Response:
         with as_bad_request(None):
             reading = bodies.read(request, lambda raw: _json_response(route(raw)), is_quick=False)
             return (await engine.run_while_open(reading))[0]
 
     async def complete(request: Request, kind: type[GenerationBody]) -> Response:
-        reading = bodies.read(request, partial(preparer.parse, kind), is_quick=True)
-        (body, contents), length = await engine.run_while_open(reading)
+        reading = bodies.read(request, partial(preprocessor.parse, kind), is_quick=True)
+        (body, prompts), length = await engine.run_while_open(reading)
         client = client_id(remote_host(request), body.user or "")
-        return _CompletionResponse(completer.run(ParsedRequest(client, body, contents, length)), body.stream)
+        return _CompletionResponse(handler.run(ParsedRequest(client, body, prompts, length)), body.stream)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
-        completer.grammars.close()
+        handler.grammars.close()
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorised)])
@@ -67,16 +67,16 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
         return _json_response({"status": "ok", "requests": engine.num_open_requests, **cache})
 
     @app.get("/metrics")
-    async def figures() -> Response:
-        return Response(metrics.prometheus_metrics(engine), media_type=metrics.CONTENT_TYPE)
+    async def metrics() -> Response:
+        return Response(_prometheus_metrics(engine), media_type=_METRICS_TYPE)
 
     @app.post("/tokenize", dependencies=[Depends(authorised)])
     async def tokenize(request: Request) -> Response:
-        return await aside(request, preparer.tokenize)
+        return await run_in_thread(request, preprocessor.tokenize)
 
     @app.post("/detokenize", dependencies=[Depends(authorised)])
     async def detokenize(request: Request) -> Response:
-        return await aside(request, preparer.detokenize)
+        return await run_in_thread(request, preprocessor.detokenize)
 
     @v1.get("/models")
     async def models() -> Response:
@@ -84,7 +84,7 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        preparer.check_model(name)
+        preprocessor.check_model(name)
         return _json_response(card)
 
     @v1.post("/completions")
@@ -101,6 +101,28 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
     return app
 
 
+def _prometheus_metrics(engine: EngineClient) -> str:
+    """Returns the server's metrics in Prometheus' text format."""
+    stats, totals = engine.stats, engine.totals
+    figures = {
+        "num_requests_running": (stats.num_running, "Requests that hold KV cache blocks."),
+        "num_requests_waiting": (max(0, engine.num_open_requests - stats.num_running), "Requests that wait."),
+        "kv_cache_usage_perc": (stats.cached_tokens / engine.info.cache_tokens, "The share of the KV cache in use."),
+        "last_step_seconds": (engine.step_seconds, "The last step's time through all stages."),
+        "num_preemptions_total": (stats.num_preemptions, "Times that a request was preempted."),
+        "prefix_cache_hits_total": (stats.prefix_hit_tokens, "Tokens that were found in the prefix cache."),
+        "prompt_tokens_total": (totals["prompt"], "Tokens in prompts."),
+        "generation_tokens_total": (totals["output"], "Tokens in answers."),
+        "request_success_total": (totals["finished"], "Answers that were finished."),
+    }
+    return "".join(
+        f"# HELP fullpipe:{name} {text}\n"
+        f"# TYPE fullpipe:{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+        f"fullpipe:{name} {value}\n"
+        for name, (value, text) in figures.items()
+    )
+
+
 def _check_api_key(request: Request, key: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if key and not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
@@ -113,6 +135,7 @@ def _json_response(content: Json, status: int = 200) -> Response:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    """Returns any exception as an error response in OpenAI's format."""
     if isinstance(error, HTTPException):
         advice = "use POST /v1/completions, POST /v1/chat/completions, GET /v1/models or GET /health"
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.100} is not served; {advice}.")
@@ -122,7 +145,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 class _CompletionResponse(Response):
-    """Watches for the client's leaving all along, also while its request waits and nothing is sent."""
+    """A streamed or whole response that aborts its request as soon as the client disconnects, even in the queue."""
 
     def __init__(self, parts: AsyncGenerator[ResponsePart], stream: bool) -> None:
         super().__init__()
@@ -144,6 +167,8 @@ class _CompletionResponse(Response):
                 work.result()
 
     async def _send_parts(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends the response as it is generated. An ApiError becomes an error response, or a stream's last event."""
+
         async def write(part: ResponsePart) -> None:
             text = f"data: {part.text}\n\n" if self._stream else part.text
             async with asyncio.timeout(_STALL_SECONDS):

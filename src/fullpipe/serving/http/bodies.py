@@ -1,13 +1,16 @@
-"""Read and parse the bodies of requests, in bounded memory and without holding up other clients."""
+"""Identifying clients, and reading their request bodies in bounded memory and without holding up other clients."""
 
 import asyncio
+import hashlib
+import ipaddress
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from fastapi import Request
 
+from fullpipe.generation.fairness import Client
 from fullpipe.serving.fair_semaphore import FairSemaphore
-from fullpipe.serving.http.clients import client_id, remote_host
 from fullpipe.serving.options import ServeOptions
 from fullpipe.serving.protocol.errors import ApiError
 
@@ -20,18 +23,15 @@ _UPLOAD_SECONDS = 60
 
 
 class BodyReader:
-    """A body's `user` is unknown until it is parsed, so within an address the bodies take turns by route and size."""
+    """A fair reader of request bodies. `user` is not parsed yet, so an address's bodies queue by route and size."""
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._uploading, self._small, self._large = (
-            FairSemaphore(_MAX_UPLOADS),
-            FairSemaphore(),
-            FairSemaphore(rest=LARGE_BODY_COOLDOWN),
-        )
+        self._uploading = FairSemaphore(_MAX_UPLOADS)
+        self._small, self._large = FairSemaphore(), FairSemaphore(cooldown=LARGE_BODY_COOLDOWN)
 
     async def read(self, request: Request, parse: Callable[[bytes], T], is_quick: bool) -> tuple[T, int]:
-        """What `parse` makes of the body, and the body's length. A quick `parse` of a small body needs no thread."""
+        """Returns `parse(body)` and the body's length. It parses in a thread, unless quick and small."""
         # A browser lets any page post a form to loopback, but not JSON.
         if "origin" in request.headers and not request.headers.get("content-type", "").startswith("application/json"):
             raise ApiError(400, "a request from a web page must have Content-Type: application/json.")
@@ -53,14 +53,14 @@ class BodyReader:
             await self._read_up_to(body, parts, self._options.max_body_bytes)
             return await self._large.run_in_thread(client, parse, bytes(body)), len(body)
 
-    async def _read_up_to(self, body: bytearray, parts: AsyncIterator[bytes], enough: int) -> bool:
-        """Read on until the body ends, which gives True, or is longer than `enough`."""
+    async def _read_up_to(self, body: bytearray, parts: AsyncIterator[bytes], limit: int) -> bool:
+        """Reads into `body` until the upload ends, and returns True, or until it exceeds `limit`, and returns False."""
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for part in parts:
                     body += part
                     self._check_length(len(body))
-                    if len(body) > enough:
+                    if len(body) > limit:
                         return False
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds; send it again.") from None
@@ -69,3 +69,18 @@ class BodyReader:
     def _check_length(self, length: int) -> None:
         if length > (limit := self._options.max_body_bytes):
             raise ApiError(413, f"the body is over the limit of {limit} bytes; send less.", code="request_too_large")
+
+
+def remote_host(request: Request) -> str:
+    """Returns the client's IP address. Behind a proxy in FORWARDED_ALLOW_IPS, that is from X-Forwarded-For."""
+    return request.client.host if request.client else ""
+
+
+def client_id(host: str, name: str) -> Client:
+    """Returns the (address, user) by which fairness is counted. The hosts of an IPv6 /64 are one address's users."""
+    network = host
+    with suppress(ValueError):
+        address = ipaddress.IPv6Address(host)
+        network = str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))
+    user = hashlib.blake2b(f"{host} {name}".encode(errors="surrogatepass"), digest_size=16)
+    return network, user.hexdigest()

@@ -1,4 +1,4 @@
-"""The ranks, as the HTTP process sees them. All but `_receive` and `_send` runs on the event loop."""
+"""The API server's client of the engine. Everything but `_receive_loop` and `_send` runs on the event loop."""
 
 import asyncio
 import threading
@@ -33,11 +33,11 @@ class QuotaDemand(NamedTuple):
 
 
 class RequestHandle:
-    """One HTTP request that the server has taken on, with an id for each of its answers."""
+    """One admitted HTTP request, with the engine's request id for each of its choices."""
 
     def __init__(self, client: Client, ids: range) -> None:
         self.client, self.ids = client, ids
-        self.unfinished = set(ids)  # these have places in the queue, whoever has yet to read the others
+        self.unfinished = set(ids)  # these count towards the quota, until the engine has finished them
         self.tokens: asyncio.Queue[TokenOutput | ApiError] = asyncio.Queue()
         self.tokens_to_mask: asyncio.Queue[TokenOutput] | None = (
             None  # under a grammar, the tokens that a mask must follow
@@ -45,21 +45,24 @@ class RequestHandle:
         self._failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
 
     def fail(self, error: ApiError) -> None:
+        """Makes whoever waits on this request raise `error`. Only the first failure counts."""
         if not self._failure.done():
             self._failure.set_result(error)
             self.tokens.put_nowait(error)
 
     async def next_token(self) -> TokenOutput:
+        """Waits for the next token of any of the choices. Raises ApiError if the request has failed."""
         if isinstance(token := await self.tokens.get(), ApiError):
             raise token
         return token
 
     async def run_unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits `work`, but cancels it and raises if this request fails first."""
         return await _run_unless_failed(self._failure, work)
 
 
 async def _run_unless_failed(failure: asyncio.Future[ApiError], work: Coroutine[Any, Any, T]) -> T:
-    """Do the work, but drop it and raise if the failure comes first."""
+    """Awaits `work`, but cancels it and raises the error in `failure` if that comes first."""
     task = asyncio.create_task(work)
     try:
         await asyncio.wait((task, failure), return_when=asyncio.FIRST_COMPLETED)
@@ -72,10 +75,15 @@ async def _run_unless_failed(failure: asyncio.Future[ApiError], work: Coroutine[
 
 
 class EngineClient:
-    def __init__(self, link: Connection, ready: EngineInfo, options: ServeOptions) -> None:
-        self.info, self.stats, self.ended, self.totals = ready, SchedulerStats(), asyncio.Event(), Counter[str]()
-        self.step_seconds = 0.0
-        self._connection, self._sender, self._next_id = link, ThreadPoolExecutor(1), 0
+    """The API server's end of the connection to rank 0. It admits requests and routes their tokens back."""
+
+    def __init__(self, connection: Connection, info: EngineInfo, options: ServeOptions) -> None:
+        self.info = info
+        self.stats, self.step_seconds = SchedulerStats(), 0.0
+        self.totals = Counter[str]()  # for the metrics
+        self.ended = asyncio.Event()
+        self._connection, self._sender = connection, ThreadPoolExecutor(1)
+        self._next_id = 0
         self._handles: dict[int, RequestHandle] = {}
         self._answer_quota = Quota[RequestHandle](options.max_requests, "answers")
         self._quotas = (  # in the order of `QuotaDemand`
@@ -90,65 +98,70 @@ class EngineClient:
         return self._answer_quota.total
 
     def start_receiving(self) -> None:
+        """Starts the thread that receives the engine's messages."""
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._receive_loop, args=(loop,), daemon=True).start()
 
     def check_open(self) -> None:
+        """Raises ApiError if the server no longer accepts requests."""
         if self._closing.done():
             raise self._closing.result().with_traceback(None)
 
     async def run_while_open(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do work for a request that has no ticket yet, unless the server stops taking requests first."""
+        """Awaits `work`, but cancels it and raises ApiError if the server stops accepting requests first."""
         return await _run_unless_failed(self._closing, work)
 
     @contextmanager
     def admit(self, client: Client, demand: QuotaDemand) -> Iterator[RequestHandle]:
-        """Take a request on, or refuse it. However this context is left, what still runs is cancelled."""
+        """Admits an HTTP request under the quotas, or raises ApiError. On exit, unfinished choices are cancelled."""
         self.check_open()
         claims = list(zip(self._quotas, demand, strict=True))
         evictions = [(quota, victim) for quota, amount in claims for victim in quota.find_victims(client, amount)]
         for quota, victim in evictions:
             self._release(victim)
             victim.fail(quota.full_error())
-        ticket = RequestHandle(client, range(self._next_id, self._next_id + demand.answers))
+        handle = RequestHandle(client, range(self._next_id, self._next_id + demand.answers))
         self._next_id += demand.answers
-        self._handles |= dict.fromkeys(ticket.ids, ticket)
+        self._handles |= dict.fromkeys(handle.ids, handle)
         for quota, amount in claims:
-            quota.acquire(ticket, amount)
+            quota.acquire(handle, amount)
         try:
-            yield ticket
+            yield handle
         finally:
-            self._release(ticket)
-            for request in ticket.ids:
+            self._release(handle)
+            for request in handle.ids:
                 del self._handles[request]
             if self._closing.done() and not self._handles:
                 self.ended.set()
 
-    async def submit(self, ticket: RequestHandle, requests: list[Request]) -> None:
-        """Returns once rank 0 has them, so a ticket has one message in the pipe at a time and others pass between."""
-        if requests := [request for request in requests if request.id in ticket.unfinished]:
+    async def submit(self, handle: RequestHandle, requests: list[Request]) -> None:
+        """Sends requests to the engine and waits until they are sent, so other clients' messages pass in between."""
+        if requests := [request for request in requests if request.id in handle.unfinished]:
             self.totals["prompt"] += sum(len(request.prompt) for request in requests)
             await asyncio.wrap_future(self._sender.submit(self._send, SubmitMessage(requests)))
 
     def send_masks(self, masks: dict[int, bytes]) -> None:
+        """Sends the engine the grammar mask for each request's next token, by request id."""
         self._sender.submit(self._send, MasksMessage(masks))
 
-    def cancel(self, ticket: RequestHandle, requests: set[int]) -> None:
-        if unfinished := requests & ticket.unfinished:
-            self._mark_finished(ticket, unfinished)
+    def cancel(self, handle: RequestHandle, request_ids: set[int]) -> None:
+        """Aborts those of the handle's requests that are in `request_ids` and have not finished."""
+        if unfinished := request_ids & handle.unfinished:
+            self._mark_finished(handle, unfinished)
             self._sender.submit(self._send, CancelMessage(unfinished))
 
-    def _mark_finished(self, ticket: RequestHandle, requests: set[int]) -> None:
-        ticket.unfinished -= requests
-        self._answer_quota.release(ticket, len(requests))
+    def _mark_finished(self, handle: RequestHandle, request_ids: set[int]) -> None:
+        handle.unfinished -= request_ids
+        self._answer_quota.release(handle, len(request_ids))
 
-    def _release(self, ticket: RequestHandle) -> None:
-        self.cancel(ticket, ticket.unfinished)
+    def _release(self, handle: RequestHandle) -> None:
+        """Cancels the handle's unfinished requests, and returns all that it holds to the quotas."""
+        self.cancel(handle, handle.unfinished)
         for quota in self._quotas:
-            quota.release(ticket)
+            quota.release(handle)
 
     def _send(self, message: SubmitMessage | MasksMessage | CancelMessage) -> None:
-        with suppress(OSError):  # the receiver hears of a lost rank
+        with suppress(OSError):  # the receiving thread reports a lost rank
             self._connection.send(message)
 
     def _receive_loop(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -161,20 +174,21 @@ class EngineClient:
             )
 
     def _on_message(self, message: OutputMessage | StopMessage) -> None:
+        """Routes the engine's new tokens to their handles, or begins the shutdown."""
         if isinstance(message, StopMessage):
             reason = "the server is shutting down."
             self._stop_accepting(reason)
             asyncio.get_running_loop().call_later(_GRACE_SECONDS if self._handles else 0, self._fail_all, 503, reason)
             return
         self.stats, self.step_seconds = message.stats, message.step_seconds
-        self.totals["answer"] += sum(token.token != NO_TOKEN for token in message.tokens)
+        self.totals["output"] += sum(token.token != NO_TOKEN for token in message.tokens)
         for token in message.tokens:
-            if (ticket := self._handles.get(token.request_id)) and token.request_id in ticket.unfinished:
-                ticket.tokens.put_nowait(token)
+            if (handle := self._handles.get(token.request_id)) and token.request_id in handle.unfinished:
+                handle.tokens.put_nowait(token)
                 if token.finish_reason:
-                    self._mark_finished(ticket, {token.request_id})
-                elif ticket.tokens_to_mask:
-                    ticket.tokens_to_mask.put_nowait(token)
+                    self._mark_finished(handle, {token.request_id})
+                elif handle.tokens_to_mask:
+                    handle.tokens_to_mask.put_nowait(token)
 
     def _stop_accepting(self, message: str) -> None:
         if not self._closing.done():
@@ -182,6 +196,6 @@ class EngineClient:
 
     def _fail_all(self, status: int, message: str) -> None:
         self._stop_accepting(message)
-        for ticket in set(self._handles.values()):
-            ticket.fail(ApiError(status, message, code="unavailable"))
+        for handle in set(self._handles.values()):
+            handle.fail(ApiError(status, message, code="unavailable"))
         self.ended.set()

@@ -1,4 +1,4 @@
-"""Decide which requests the server takes on, so that its memory is bounded and no client crowds out another."""
+"""The quotas on admitted requests, which bound the server's memory and keep one client from crowding out another."""
 
 from typing import Generic, Protocol, TypeVar
 
@@ -9,6 +9,8 @@ MAX_OVERCOMMIT = 2
 
 
 class Holder(Protocol):
+    """A request that holds part of a quota."""
+
     client: Client
 
 
@@ -16,15 +18,15 @@ H = TypeVar("H", bound=Holder)
 
 
 class Quota(Generic[H]):
-    """So much of something, such as places in the queue, which a lone client may have all of.
+    """A limited amount of one resource, such as places in the queue. A lone client may have all of it.
 
     What a client holds cannot be taken back without failing its requests. So once the capacity is used up, other
-    clients may overdraw it, each up to its fair share or for one request. At `MAX_OVERCOMMIT` times the capacity that ends
-    too, and the newest requests of a client that holds more are evicted.
+    clients may overcommit it, each up to its fair share or for one request. At `MAX_OVERCOMMIT` times the capacity
+    that ends too, and the newest requests of a client that holds more are evicted.
     """
 
-    def __init__(self, capacity: int, what: str) -> None:
-        self._capacity, self._resource_name = capacity, what
+    def __init__(self, capacity: int, resource_name: str) -> None:
+        self._capacity, self._resource_name = capacity, resource_name
         self._usage = Usage()
         self._held: dict[H, int] = {}  # the oldest first
 
@@ -33,20 +35,22 @@ class Quota(Generic[H]):
         return int(self._usage.total)
 
     def full_error(self) -> ApiError:
+        """Returns the 429 error for a client whose share is used up."""
         message = (
             f"this client's share of the server's {self._capacity} {self._resource_name} is in use; try again soon."
         )
         return ApiError(429, message, code="queue_full")
 
     def find_victims(self, client: Client, amount: int) -> list[H]:
-        """The holders to evict so that the client can take `amount`, mostly none. Raises if it cannot have that."""
+        """Returns the holders to evict for the client to have `amount`, usually none, or raises ApiError."""
         if amount > self._capacity:
-            message = f"that asks for {amount} {self._resource_name}, and the most is {self._capacity}; ask for fewer at once."
+            asked = f"{amount} {self._resource_name}"
+            message = f"that asks for {asked}, and the most is {self._capacity}; ask for fewer at once."
             raise ApiError(400, message, code="invalid_value")
         if not amount or self.total + amount <= self._capacity:
             return []
-        own = self._usage.by_level(client)[-1]
-        if own and own + amount > self._usage.fair_share(client, self._capacity):
+        mine = self._usage.by_level(client)[-1]
+        if mine and mine + amount > self._usage.fair_share(client, self._capacity):
             raise self.full_error()
         victims: list[H] = []
         if self.total + amount <= MAX_OVERCOMMIT * self._capacity:
@@ -55,7 +59,7 @@ class Quota(Generic[H]):
         usage = Usage((holder.client, count) for holder, count in held.items())
         while usage.total + amount > MAX_OVERCOMMIT * self._capacity:
             sides = {holder: usage.compare(holder.client, client) for holder in held}
-            heavier = [holder for holder, (theirs, own) in sides.items() if theirs > own + amount]
+            heavier = [holder for holder, (other, mine) in sides.items() if other > mine + amount]
             if not heavier:
                 raise self.full_error()
             victims.append(max(heavier, key=lambda holder: usage.by_level(holder.client)))
@@ -63,12 +67,13 @@ class Quota(Generic[H]):
         return victims
 
     def acquire(self, holder: H, amount: int) -> None:
+        """Records that `holder` has `amount`, for which `find_victims` has made room."""
         if amount:
             self._held[holder] = amount
             self._usage.add(holder.client, amount)
 
     def release(self, holder: H, amount: int | None = None) -> None:
-        """Give back so much of what the holder has, or all of it."""
+        """Gives back `amount` of what the holder has, or all of it."""
         if held := self._held.get(holder):
             amount = held if amount is None else amount
             self._usage.add(holder.client, -amount)

@@ -1,1 +1,1 @@
-"""Grammars, which llguidance compiles and follows in worker processes that a time limit can kill."""
+"""Grammar masks for structured output, which llguidance computes in worker processes that a time limit can kill."""

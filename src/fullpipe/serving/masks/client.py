@@ -1,4 +1,4 @@
-"""The front's side of the grammar workers: it starts one for each HTTP request, and asks it for masks."""
+"""The API server's side of the grammar workers: it starts one for each HTTP request, and asks it for masks."""
 
 import asyncio
 import pickle
@@ -20,11 +20,13 @@ _MAIN = "import sys; sys.path[:] = {path!r}; from fullpipe.serving.masks.worker 
 
 
 class ForkServer(NamedTuple):
+    """The process that has read the vocabulary once, and forks a grammar worker for each request."""
+
     process: subprocess.Popen[bytes]
     control: socket.socket  # on which it is sent each worker's socket
 
     @classmethod
-    async def start(cls, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> Self:
+    async def start(cls, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> Self:
         if not isinstance(tokenizer, PreTrainedTokenizerFast):
             raise GrammarError("llguidance cannot read this model's tokenizer")
         control, far_end = socket.socketpair()
@@ -34,7 +36,7 @@ class ForkServer(NamedTuple):
         with ExitStack() as on_failure:
             on_failure.callback(server.close)
             description = await asyncio.to_thread(tokenizer.backend_tokenizer.to_str)
-            await _call_worker(control, ((description, vocabulary), CPU_SECONDS_LIMIT))
+            await _call_worker(control, ((description, vocab_size), CPU_SECONDS_LIMIT))
             on_failure.pop_all()
         return server
 
@@ -45,10 +47,10 @@ class ForkServer(NamedTuple):
 
 
 class GrammarClient:
-    """A client compiles one grammar at a time, and computes one batch of masks at a time, beside other clients'."""
+    """The client of the grammar workers. Each HTTP client gets one compilation and one mask batch at a time."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._compiling, self._masking = FairSemaphore(), FairSemaphore()
         self._starting = asyncio.Lock()
         self._server: ForkServer | None = None
@@ -56,7 +58,7 @@ class GrammarClient:
     async def compile(
         self, client: Client, grammar: str, stop_tokens: frozenset[int], cleanup: ExitStack
     ) -> tuple[socket.socket, bytes]:
-        """The socket of a new worker, which lives until `cleanup` closes it, and the mask for the first token."""
+        """Compiles a grammar in a new worker. Returns its socket, which `cleanup` closes, and the first mask."""
         if not stop_tokens:
             raise GrammarError("this model has no token that ends an answer")
         async with self._compiling.acquire(client):
@@ -69,25 +71,26 @@ class GrammarClient:
             (mask,) = await _call_worker(worker, (grammar, stop_tokens))
         return worker, mask
 
-    async def next_masks(self, client: Client, worker: socket.socket, drawn: list[tuple[int, int]]) -> list[bytes]:
-        """The next mask for each pair of an answer's id and the token that was drawn for it."""
+    async def next_masks(self, client: Client, worker: socket.socket, sampled: list[tuple[int, int]]) -> list[bytes]:
+        """Returns the next grammar mask for each (request id, sampled token) pair."""
         async with self._masking.acquire(client):
-            return await _call_worker(worker, drawn)
+            return await _call_worker(worker, sampled)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
 
     async def _ensure_fork_server(self) -> socket.socket:
-        """It is started for the first grammar, and again if it has been killed."""
+        """Returns the fork server's socket, after starting that server if it is not running."""
         async with self._starting:
             if self._server is None or self._server.process.poll() is not None:
                 self.close()
-                self._server = await ForkServer.start(self._tokenizer, self._vocabulary)
+                self._server = await ForkServer.start(self._tokenizer, self._vocab_size)
             return self._server.control
 
 
 async def _call_worker(worker: socket.socket, message: object) -> list[bytes]:
+    """Sends a message to a worker and returns the masks that it replies with. Raises GrammarError if it fails."""
     worker.setblocking(False)
     try:
         await asyncio.get_running_loop().sock_sendall(worker, frame_message(message))

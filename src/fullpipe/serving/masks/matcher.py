@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next. Imports neither torch nor transformers."""
+"""The tokens that a grammar allows next. Imports neither torch nor transformers."""
 
 import re
 from typing import Self
@@ -32,10 +32,11 @@ class GrammarVocabulary:
 
 
 class GrammarMatcher:
-    """Follows one answer. It allows a stop token only if the answer is whole, before that token or with it."""
+    """One answer's position in a grammar. It allows a stop token only if the answer is complete with or before it."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: GrammarVocabulary, stop_tokens: frozenset[int]) -> None:
-        self._matcher, self._vocabulary, self._stop_tokens = matcher, vocabulary, stop_tokens
+        self._matcher, self._vocabulary = matcher, vocabulary
+        self._stop_tokens = stop_tokens
 
     @classmethod
     def compile(cls, vocabulary: GrammarVocabulary, grammar: str, stop_tokens: frozenset[int]) -> Self:
@@ -46,11 +47,11 @@ class GrammarMatcher:
         return type(self)(self._matcher.deep_copy(), self._vocabulary, self._stop_tokens)
 
     def accept(self, token: int) -> None:
-        """A token that the grammar does not allow makes the next `mask` fail."""
+        """Advances past a sampled token. A token that the grammar does not allow makes the next `mask` fail."""
         self._matcher.consume_token(token)
 
     def mask(self) -> bytes:
-        """A bit for each token that may come next, lowest first."""
+        """Returns a bit for each token that may come next, lowest first. Raises GrammarError if there is none."""
         bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
         if self._matcher.is_error():
             # Around the reason stand a place in the grammar's text, an excerpt of that, and llguidance's own state.
@@ -69,5 +70,6 @@ class GrammarMatcher:
         return bits.to_bytes(-(-self._vocabulary.size // 8), "little")
 
     def _is_complete_with(self, token: int) -> bool:
+        """Returns whether the answer would match the whole grammar after one more `token`."""
         trial = self._matcher.deep_copy()
         return trial.consume_token(token) and trial.is_accepting()

@@ -4,8 +4,8 @@ A fork server reads the vocabulary once, and forks a worker for each socket that
 grammar and computes the masks of one HTTP request's answers. llguidance cannot be interrupted, so the time limits are
 timers that kill the worker. So does a lack of memory, or the closing of its socket.
 
-    front -> worker    (grammar, stop tokens), and then lists of (answer, token)
-    worker -> front    a list of masks, or the reason for a failure
+    API server -> worker    (grammar, stop tokens), and then lists of (request id, token)
+    worker -> API server    a list of masks, or the reason for a failure
 """
 
 import os
@@ -26,16 +26,17 @@ from fullpipe.serving.masks.matcher import GrammarError, GrammarMatcher, Grammar
 
 HEADER_BYTES = 8
 _MEMORY_BYTES = 1 << 30  # that a worker may take, beyond the vocabulary
-_NICENESS = 10  # the ranks and the front come first
+_NICENESS = 10  # the ranks and the API server come first
 
 
 def frame_message(message: object) -> bytes:
+    """Returns a pickled message with its length in front."""
     data = pickle.dumps(message)
     return len(data).to_bytes(HEADER_BYTES) + data
 
 
 def main(control_fd: int) -> None:
-    """Run the fork server, until the front hangs up."""
+    """Runs the fork server, until the API server closes its socket."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the workers
     control = socket.socket(fileno=control_fd)
     with suppress(EOFError, ConnectionError):
@@ -47,42 +48,43 @@ def main(control_fd: int) -> None:
                 return _write(stream, str(error))
             _write(stream, [])
         while fds := socket.recv_fds(control, 1, 1)[1]:
-            with socket.socket(fileno=fds[0]) as front, suppress(OSError):  # if the fork fails, the front sees an end
+            with socket.socket(fileno=fds[0]) as connection, suppress(OSError):  # a failed fork closes it
                 if os.fork() == 0:
                     try:
                         control.close()
-                        _limit_worker(front)
-                        _serve_masks(front.makefile("rwb"), vocabulary, seconds)
+                        _limit_worker(connection)
+                        _serve_masks(connection.makefile("rwb"), vocabulary, seconds)
                     finally:
                         os._exit(0)
 
 
-def _serve_masks(stream: BufferedRWPair, vocabulary: GrammarVocabulary, seconds: float) -> None:
+def _serve_masks(stream: BufferedRWPair, vocabulary: GrammarVocabulary, cpu_seconds: float) -> None:
+    """Compiles one grammar and then answers requests for masks. Each may take `cpu_seconds`, or the worker dies."""
     grammar, stop_tokens = _read(stream)
     matchers: dict[int, GrammarMatcher] = {}
     try:
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         compiled = GrammarMatcher.compile(vocabulary, grammar, stop_tokens)
         _write(stream, [compiled.mask()])
         while True:
             masks = []
-            for answer, token in _read(stream):
-                signal.setitimer(signal.ITIMER_PROF, seconds)
-                if answer not in matchers:
-                    matchers[answer] = compiled.copy()
-                matchers[answer].accept(token)
-                masks.append(matchers[answer].mask())
+            for request_id, token in _read(stream):
+                signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+                if request_id not in matchers:
+                    matchers[request_id] = compiled.copy()
+                matchers[request_id].accept(token)
+                masks.append(matchers[request_id].mask())
             _write(stream, masks)
     except GrammarError as error:
         _write(stream, str(error))
 
 
-def _limit_worker(front: socket.socket) -> None:
-    """Make this worker the first to give way, and end it when the front hangs up, even in the middle of a compile."""
+def _limit_worker(connection: socket.socket) -> None:
+    """Lowers this worker's priority, caps its memory, and makes it exit when `connection` closes, even mid-compile."""
 
     def exit_on_hangup() -> None:
         poller = select.poll()
-        poller.register(front, select.POLLHUP)
+        poller.register(connection, select.POLLHUP)
         poller.poll()
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""The text of a prompt that a completion starts with, token by token."""
+"""The `echo` option: the text of the prompt, token by token, with which a completion starts."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,16 +10,18 @@ from fullpipe.generation.detokenizer import Detokenizer
 
 
 class PromptEcho(NamedTuple):
+    """The text of each of a prompt's tokens."""
+
     texts: list[str]  # one for each token
     decoded: bool  # if so, the answer may yet change the last ones, by completing a character
 
     def final_texts(self, tail: Sequence[str]) -> list[str]:
-        """The texts, given those that the prompt's last tokens turned out to have."""
+        """Returns the tokens' texts, with `tail` as those of the last ones if the answer could change them."""
         return [*self.texts[: len(self.texts) - len(tail)], *tail] if self.decoded else self.texts
 
 
 def prompt_echo(tokenizer: PreTrainedTokenizerBase, prompt: object, tokens: Sequence[int]) -> PromptEcho:
-    """A string is echoed as it was given, unless it was truncated. Token ids are decoded, the special ones too."""
+    """Returns a prompt's echo: a string as given, unless it was truncated, or token ids decoded, special ones too."""
     if isinstance(prompt, str) and (texts := _split_by_offsets(tokenizer, prompt, list(tokens))):
         return PromptEcho(texts, decoded=False)
     skips = isinstance(prompt, str)
@@ -29,14 +31,14 @@ def prompt_echo(tokenizer: PreTrainedTokenizerBase, prompt: object, tokens: Sequ
 
 
 def _split_by_offsets(tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: list[int]) -> list[str] | None:
-    """Cuts the string where the tokenizer did, since decoding undoes neither normalisation nor an added space."""
+    """Returns the string split at its tokens' offsets, or None. Decoding would not undo the tokenizer's normalizer."""
     if not tokenizer.is_fast:
         return None
     encoded = tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    own, spans = encoded["input_ids"], encoded["offset_mapping"]
-    added = len(tokens) - len(own)
-    before = next((start for start in range(added + 1) if tokens[start : start + len(own)] == own), None)
-    if before is None or not own:
+    ids, spans = encoded["input_ids"], encoded["offset_mapping"]
+    added = len(tokens) - len(ids)
+    before = next((start for start in range(added + 1) if tokens[start : start + len(ids)] == ids), None)
+    if before is None or not ids:
         return None
     # Spans overlap within a character, and some tokenizers leave white space out of them.
     cuts = [0]

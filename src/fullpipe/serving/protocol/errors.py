@@ -1,4 +1,4 @@
-"""OpenAI's form of an error."""
+"""Errors in OpenAI's format."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,8 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "serv
 
 
 class ApiError(Exception):
+    """An error to send to the client, with its HTTP status and its JSON body."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         kind = _ERROR_TYPES.get(status, "invalid_request_error")
@@ -18,6 +20,7 @@ class ApiError(Exception):
 
 @contextmanager
 def as_bad_request(param: str | None) -> Iterator[None]:
+    """Turns a FullpipeError into a 400 error about the request's field `param`."""
     try:
         yield
     except TooLongError as error:

@@ -1,4 +1,4 @@
-"""OpenAI's two forms of log-probabilities, and the tokens' bytes and texts in them."""
+"""Logprobs in OpenAI's formats for chats and for completions."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +14,8 @@ _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class ScoredToken(NamedTuple):
+    """A token of a choice, with its logprobs and its place in the text."""
+
     token: int
     logprobs: TokenLogprobs | None
     text: str  # what it adds to the choice's text
@@ -22,18 +24,19 @@ class ScoredToken(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def token_bytes(tokenizer: Any, token: int) -> bytes:
-    """The bytes that a token adds within a text. They may be a part of a character."""
+    """Returns the bytes that a token adds in the middle of a text. They may be part of a character."""
     alone = decode(tokenizer, [token])
     if byte := fallback_byte(tokenizer, token, alone):
         return byte
-    if REPLACEMENT in alone and _BYTES.keys() >= set(piece := tokenizer.convert_ids_to_tokens(token)):
+    piece = tokenizer.convert_ids_to_tokens(token) if REPLACEMENT in alone else None
+    if piece is not None and _BYTES.keys() >= set(piece):
         return bytes(map(_BYTES.__getitem__, piece))
     # Only a text's first token loses its leading space, or keeps WordPiece's ##.
     return decode(tokenizer, [token, token])[len(alone) :].encode()
 
 
 class LogprobsFormatter:
-    """With `as_ids`, a token is named `token_id:N`, as in vLLM."""
+    """The builder of a choice's `logprobs` field. With `as_ids`, a token is named `token_id:N`, as in vLLM."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
@@ -48,16 +51,16 @@ class LogprobsFormatter:
 
     def for_completion(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
         return {
-            "tokens": [self._token_name(one.token, one) for one in tokens],
-            "token_logprobs": [one.logprobs and one.logprobs.logprob for one in tokens],
-            "top_logprobs": [one.logprobs and self._top_logprobs(one, one.logprobs) for one in tokens],
-            "text_offset": [one.offset for one in tokens],
+            "tokens": [self._token_name(scored.token, scored) for scored in tokens],
+            "token_logprobs": [scored.logprobs and scored.logprobs.logprob for scored in tokens],
+            "top_logprobs": [scored.logprobs and self._top_logprobs(scored, scored.logprobs) for scored in tokens],
+            "text_offset": [scored.offset for scored in tokens],
         }
 
-    def _top_logprobs(self, chosen: ScoredToken, score: TokenLogprobs) -> dict[str, float]:
-        """The chosen token is always among them. Of two tokens with one text, the likelier is listed."""
+    def _top_logprobs(self, chosen: ScoredToken, logprobs: TokenLogprobs) -> dict[str, float]:
+        """Returns one position's top logprobs and the chosen token's, by text. Of equal texts the likelier wins."""
         top: dict[str, float] = {}
-        for token, logprob in (*score.top, (chosen.token, score.logprob)):
+        for token, logprob in (*logprobs.top, (chosen.token, logprobs.logprob)):
             top.setdefault(self._token_name(token, chosen), logprob)
         return top
 
@@ -74,7 +77,7 @@ class LogprobsFormatter:
         )
 
     def _token_bytes(self, token: int, chosen: ScoredToken) -> bytes:
-        """The token that starts a text has no leading space where the text has none."""
-        own = token_bytes(self._tokenizer, token)
+        """Returns a candidate token's bytes. The chosen first token has no leading space if the text has none."""
+        data = token_bytes(self._tokenizer, token)
         lost_space = token == chosen.token and chosen.offset == 0 and not chosen.text.startswith(" ")
-        return own.removeprefix(b" ") if lost_space else own
+        return data.removeprefix(b" ") if lost_space else data

@@ -1,18 +1,18 @@
-"""The requests of OpenAI's protocol, with the options that vLLM adds to it."""
+"""The request bodies of OpenAI's protocol, with the options that vLLM adds to it."""
 
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
 
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.text_stream import TextOptions
 from fullpipe.serving.chat.history import read_history
 from fullpipe.serving.chat.rendering import ReasoningEffort
-from fullpipe.serving.http.tools import AllowedTools, ResponseFormat, StrictModel, StructuredOutputs, Tool
 from fullpipe.serving.prompts import Messages, as_text
 from fullpipe.serving.protocol.errors import ApiError
 from fullpipe.serving.protocol.unsupported import is_ignorable_option
@@ -28,6 +28,73 @@ _TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Messages = Annotated[list[dict[str, Any]], Field(max_length=1 << 14)]
 
 
+class StrictModel(BaseModel):
+    """A pydantic model that refuses unknown fields, type coercion, infinity and NaN."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Function(StrictModel):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(StrictModel):
+    type: Literal["function"]
+    function: _Function
+
+
+class _Allowed(StrictModel):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedTools(StrictModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+class _Schema(StrictModel):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(StrictModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def required_schema(self) -> dict[str, Any] | None:
+        """Returns the JSON schema that the answer must follow, or None for free text."""
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise FullpipeError("response_format needs json_schema with the type json_schema, and with no other.")
+        return self.json_schema.schema_ if self.json_schema else None if self.type == "text" else {"type": "object"}
+
+
+class StructuredOutputs(StrictModel):
+    """vLLM's `structured_outputs` field: a JSON schema, a regular expression or a list of choices."""
+
+    json_: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: Annotated[str, Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    def as_format(self) -> ResponseFormat | None:
+        """Returns the equivalent `response_format`, if JSON is asked for."""
+        if self.json_ is not None:
+            return ResponseFormat(type="json_schema", json_schema=_Schema(schema=self.json_))
+        return ResponseFormat(type="json_object") if self.json_object else None
+
+    def as_regex(self) -> str | None:
+        """Returns the regular expression that the answer must match, if one or a list of choices is given."""
+        if self.choice is None:
+            return self.regex
+        return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in self.choice)
+
+
 class _StreamOptions(StrictModel):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
@@ -35,11 +102,14 @@ class _StreamOptions(StrictModel):
 
 
 class RequestBody(StrictModel):
+    """The base of all request bodies."""
+
     model: str | None = None
     user: str | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        """Returns the validated body from its raw JSON, or raises ApiError. Null and ignorable fields are dropped."""
         try:
             fields = json.loads(raw)
         except (ValueError, RecursionError) as error:
@@ -59,7 +129,7 @@ class RequestBody(StrictModel):
 
 
 class GenerationBody(RequestBody):
-    """What chats and completions have in common."""
+    """The fields that chat completions and completions have in common."""
 
     is_chat: ClassVar[bool]
     prompt_field: ClassVar[str]  # the field that holds what is to be answered
@@ -104,7 +174,7 @@ class GenerationBody(RequestBody):
 
     @model_validator(mode="after")
     def _normalize_format(self) -> Self:
-        """Afterwards a schema is in `response_format`, however it was given, and anything else in `regex`."""
+        """Moves a JSON schema to `response_format`, however it was given, and any other to `structured_outputs`."""
         older = {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice")}
         given = [(name, value) for name, value in older.items() if value is not None]
         given += self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True).items()
@@ -120,32 +190,36 @@ class GenerationBody(RequestBody):
 
     @property
     def regex(self) -> str | None:
-        """What the answer must match, in the syntax of Rust's regular expressions."""
+        """The regular expression that the answer must match, in Rust's syntax, if there is one."""
         return self.structured_outputs.as_regex()
 
     @property
     def echoes(self) -> bool:
+        """Whether the response starts with the prompt."""
         return False
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        """A copy that has the model's values for the sampling options which the request leaves out."""
+        """Returns a copy with the model's values for the sampling options that the request leaves out."""
         unset = type(self).model_fields.keys() - self.model_fields_set
         return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
 
     def num_logprobs(self) -> int | None:
-        """How many of the likeliest tokens to give with each. None wants no log-probabilities."""
+        """Returns how many top logprobs to list with each token, or None if no logprobs are wanted."""
         raise NotImplementedError
 
     def prompt_options(self) -> PromptOptions:
         return PromptOptions(add_special_tokens=self.add_special_tokens)
 
     def prompts(self) -> list[PromptContent]:
+        """Returns the request's validated prompts, each a text, a chat or token ids."""
         raise NotImplementedError
 
     def token_limit(self) -> int | None:
+        """Returns the most tokens to generate, or None if the request does not say."""
         return self.max_tokens
 
     def sampling_params(self, index: int) -> SamplingParams:
+        """Returns the sampling parameters of the choice with this index, which has a seed of its own."""
         return SamplingParams(
             temperature=self.temperature if self.top_p else 0.0,
             top_k=max(0, self.top_k),
@@ -159,6 +233,7 @@ class GenerationBody(RequestBody):
         )
 
     def text_options(self) -> TextOptions:
+        """Returns the options for detokenizing. Raises ApiError if `stop` is invalid."""
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         if len(stops) > _MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= _MAX_STOP_LENGTH for s in stops):
             wanted = f"up to {_MAX_STOPS} strings of 1 to {_MAX_STOP_LENGTH} characters"
@@ -201,7 +276,7 @@ class _ChatTemplateFields(RequestBody):
 
     @model_validator(mode="after")
     def _keep_allowed_tools(self) -> Self:
-        """Afterwards `tool_choice` is a word or a named tool."""
+        """Resolves a `tool_choice` of type `allowed_tools`: keeps only those tools, with its mode as the choice."""
         if isinstance(self.tool_choice, AllowedTools):
             allowed = self.tool_choice.allowed_tools
             names = {tool.function.name for tool in allowed.tools}
@@ -213,7 +288,7 @@ class _ChatTemplateFields(RequestBody):
         return self
 
     def template_variables(self) -> dict[str, Any]:
-        """The chat template's variables."""
+        """Returns the chat template's variables: tools, documents, reasoning effort and `chat_template_kwargs`."""
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"]
         fields = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "verbosity")}
         given = {name: value for name, value in (fields | {"tools": tools}).items() if value}
@@ -236,7 +311,7 @@ class _ChatTemplateFields(RequestBody):
         return PromptOptions(self.template_variables(), opens, continues, self.add_special_tokens)
 
     def _effort_variables(self) -> dict[str, Any]:
-        """The names under which templates that do not read `reasoning_effort` take it."""
+        """Returns `reasoning_effort` under the other names by which chat templates take it."""
         effort, switches = self.reasoning_effort, ("enable_thinking", "thinking")
         if effort is None:
             return {}
@@ -268,7 +343,7 @@ class ChatBody(_ChatTemplateFields, GenerationBody):
         return [read_history(self.messages)]
 
     def token_limit(self) -> int | None:
-        return min((one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None)
+        return min((cap for cap in (self.max_tokens, self.max_completion_tokens) if cap is not None), default=None)
 
     def num_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -282,6 +357,7 @@ class TokenizeBody(_ChatTemplateFields):
     return_token_strs: bool = False
 
     def content(self) -> str | Messages:
+        """Returns the text or the chat to tokenize. Raises FullpipeError unless exactly one is given."""
         if (self.prompt is None) == (self.messages is None):
             raise FullpipeError("give either prompt or messages.")
         if self.prompt is None:
@@ -294,9 +370,10 @@ class DetokenizeBody(RequestBody):
 
 
 def _validation_api_error(error: ValidationError, *within: str) -> ApiError:
+    """Returns a 400 error for the first field that pydantic refused. `within` is the path to a nested model."""
     # Of a union's errors, the one that got furthest says most.
     errors = error.errors(include_url=False)
-    first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
+    first = max((item for item in errors if item["loc"][:1] == errors[0]["loc"][:1]), key=lambda item: len(item["loc"]))
     parts = [str(part) for part in (*within, *first["loc"])]
     # pydantic also lists the member of a union that it tried.
     members = ("constrained-int", "str", Tool.__name__, AllowedTools.__name__)

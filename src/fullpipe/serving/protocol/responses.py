@@ -1,4 +1,4 @@
-"""OpenAI's forms of an answer, whole and in chunks."""
+"""The responses of OpenAI's protocol, whole and streamed."""
 
 import secrets
 import time
@@ -19,12 +19,13 @@ _MAX_PADDING = 32  # bytes that hide the length of a chunk
 
 
 class Choice:
-    """One answer. `piece` gives what is new since its last call, so a reply that is not streamed calls it once."""
+    """One entry of a response's `choices`, which collects its request's output until that is reported."""
 
     def __init__(
-        self, index: int, body: GenerationBody, request: Request, answer: OutputProcessor, echo: PromptEcho | None
+        self, index: int, body: GenerationBody, request: Request, output: OutputProcessor, echo: PromptEcho | None
     ) -> None:
-        self.index, self.request, self.output = index, request, answer
+        self.index, self.request = index, request
+        self.output = output
         self._body, self._echo = body, echo
         self._deltas: list[Json] = []
         self._logprobs: list[TokenLogprobs | None] = []
@@ -39,6 +40,7 @@ class Choice:
         return bool(self._deltas or self.output.finish_reason)
 
     def add(self, token: TokenOutput) -> None:
+        """Takes the request's next token, and buffers the text and logprobs that it adds."""
         self._prompt_logprobs = self._prompt_logprobs or token.prompt_logprobs
         if token.token != NO_TOKEN:
             self._logprobs.append(token.logprobs)
@@ -52,23 +54,26 @@ class Choice:
             deltas = [delta for delta in deltas if "reasoning_content" not in delta]
         self._deltas += deltas
 
-    def pop_json(self, logprobs: LogprobsFormatter) -> Json:
-        body, tokens, message = self._body, self._pop_new_tokens(), merge_deltas(self._deltas)
+    def pop_json(self, formatter: LogprobsFormatter) -> Json:
+        """Returns the choice's JSON with all that is new since the last call. Without streaming it is called once."""
+        body, finish = self._body, self.output.finish_reason
+        tokens, message = self._pop_new_tokens(), merge_deltas(self._deltas)
         self._has_tool_calls |= "tool_calls" in message
-        finish = (
-            "tool_calls" if self._has_tool_calls and self.output.finish_reason == "stop" else self.output.finish_reason
-        )
+        if self._has_tool_calls and finish == "stop":
+            finish = "tool_calls"
         choice: Json = {"index": self.index, "logprobs": None, "finish_reason": finish, **self._content_fields(message)}
         if self.request.num_logprobs is not None:
-            form = logprobs.for_chat if body.is_chat else logprobs.for_completion
+            form = formatter.for_chat if body.is_chat else formatter.for_completion
             choice["logprobs"] = form([*self._prompt_tokens(), *tokens])
         if body.return_token_ids:
-            choice["token_ids"] = [one.token for one in tokens]
+            choice["token_ids"] = [scored.token for scored in tokens]
             choice |= {} if body.is_chat or self.has_reported else {"prompt_token_ids": list(self.request.prompt)}
-        self._deltas, self._echoed, self.has_reported = [], [], True
+        self._deltas, self._echoed = [], []
+        self.has_reported = True
         return choice
 
     def _content_fields(self, message: Json) -> Json:
+        """Returns the message as the choice's `text`, `delta` or `message` field, whichever the request expects."""
         if not self._body.is_chat:
             return {"text": message.get("content", "")}
         if "reasoning_content" in message:  # vLLM's newer name
@@ -81,25 +86,27 @@ class Choice:
         return {"message": {"role": "assistant", "content": None if self._has_tool_calls else "", **absent} | message}
 
     def _pop_new_tokens(self) -> list[ScoredToken]:
-        """Those whose place in the text is known. A token that a stop string cuts off lies at the text's end."""
-        answer, tokens = self.output, list[ScoredToken]()
-        for index in range(self._num_reported, len(answer.stream.texts)):
-            if self._offset > answer.text_length and not answer.finish_reason:
+        """Returns the unreported tokens whose offsets are known. One that a stop string cut off lies at the end."""
+        output, tokens = self.output, list[ScoredToken]()
+        for index in range(self._num_reported, len(output.stream.texts)):
+            if self._offset > output.text_length and not output.finish_reason:
                 break
-            text = answer.stream.texts[index]
-            offset = self._echo_length + min(self._offset, answer.text_length)
-            tokens.append(ScoredToken(answer.tokens[index], self._logprobs[index], text, offset))
+            text = output.stream.texts[index]
+            offset = self._echo_length + min(self._offset, output.text_length)
+            tokens.append(ScoredToken(output.tokens[index], self._logprobs[index], text, offset))
             self._offset += len(text)
         self._num_reported += len(tokens)
         return tokens
 
     def _prompt_tokens(self) -> list[ScoredToken]:
-        """Nothing comes before the first token, so it has no score."""
+        """Returns the echoed prompt's tokens with their logprobs. The first token has none."""
         offsets = accumulate(map(len, self._echoed), initial=0)
         return list(map(ScoredToken, self.request.prompt, (None, *self._prompt_logprobs), self._echoed, offsets))
 
 
 class ResponseBuilder:
+    """The builder of one response's JSON, whole or as a stream of chunks."""
+
     def __init__(
         self, model: str, body: GenerationBody, tokenizer: PreTrainedTokenizerBase, choices: Sequence[Choice]
     ) -> None:
@@ -112,26 +119,30 @@ class ResponseBuilder:
         }
         if body.service_tier:  # the tier that served it, and there is only one
             self._head["service_tier"] = "default"
-        self._ids = (
-            {"prompt_token_ids": list(choices[0].request.prompt)} if body.is_chat and body.return_token_ids else {}
-        )
+        lists_prompt = body.is_chat and body.return_token_ids
+        self._ids = {"prompt_token_ids": list(choices[0].request.prompt)} if lists_prompt else {}
 
     def envelope(self) -> Json:
-        """All of a reply that is not streamed but its choices."""
+        """Returns all fields of a response that is not streamed, but for `choices`."""
         kind = "chat.completion" if self._body.is_chat else "text_completion"
         return {**self._head, "object": kind, "usage": self._usage(), **self._ids}
 
     def whole_choice(self, choice: Choice) -> Json:
+        """Returns a finished choice's JSON, for a response that is not streamed."""
         return choice.pop_json(self._formatter)
 
     def opening_chunks(self) -> list[Json]:
+        """Returns the chunks that start a chat stream, which give each choice its role."""
+        choices = self._choices if self._body.is_chat else ()
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": one.index, **start}]) | self._ids for one in self._choices if self._body.is_chat]
+        return [self._chunk([{"index": choice.index, **start}]) | self._ids for choice in choices]
 
     def delta_chunk(self, choice: Choice) -> Json:
+        """Returns the stream's chunk with a choice's new output."""
         return self._chunk([choice.pop_json(self._formatter)])
 
     def usage_chunk(self) -> Json:
+        """Returns the stream's last chunk, with the token counts."""
         return self._chunk([]) | {"usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -144,6 +155,6 @@ class ResponseBuilder:
         return chunk
 
     def _usage(self) -> Json:
-        read = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
-        written = sum(len(choice.output.tokens) for choice in self._choices)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        prompt = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
+        output = sum(len(choice.output.tokens) for choice in self._choices)
+        return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}

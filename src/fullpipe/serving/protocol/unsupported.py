@@ -54,11 +54,11 @@ UNSUPPORTED = {
 
 
 def is_ignorable_option(name: str, value: object) -> bool:
-    """Whether an option that a route does not declare can be dropped. An unsupported value is refused by name."""
+    """Returns whether an option that the route does not declare can be dropped. Raises ApiError if unsupported."""
     if name not in UNSUPPORTED:
         return name in UNUSED
     harmless, instead = UNSUPPORTED[name]
-    if any(type(value) is type(one) and value == one for one in harmless):
+    if any(type(value) is type(neutral) and value == neutral for neutral in harmless):
         return True
     advice = instead or (f"leave it out, or set it to {json.dumps(harmless[0])}" if harmless else "leave it out")
     raise ApiError(400, f"{name}={value!r:.60} is not supported; {advice}.", name, "unsupported_value")
