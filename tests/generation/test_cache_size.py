@@ -26,25 +26,24 @@ from tests.oracle import tiny
 GB = 10**9
 
 
-def on_gpus(*footprints, needs=KVCacheSpec(), positions=100_000):  # noqa: B008
-    return MemoryBudget(footprints, needs, positions, on_gpu=True)
+def on_gpus(*ranks, spec=KVCacheSpec(), positions=100_000):  # noqa: B008
+    return MemoryBudget(ranks, spec, positions, on_gpu=True)
 
 
-def rank(gpu="a", free=10 * GB, page=(BLOCK_SIZE * 10**5,), state=0, step=GB, **more):
-    return RankMemory({gpu: free}, page, state, step, **more)
+def rank(gpu="a", free=10 * GB, block=(BLOCK_SIZE * 10**5,), state=0, step=GB, **more):
+    return RankMemory({gpu: free}, block, state, step, **more)
 
 
 def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
-    assert on_gpus(rank()).choose(None, 128) == KVCacheSize(
-        80_992, 128, 2048
-    )  # nine tenths of the 9 GB that a step leaves
-    assert on_gpus(rank(), rank("b", free=5 * GB)).choose(None, 128).tokens == 36_000
-    assert on_gpus(rank(), rank()).choose(None, 128).tokens == 36_000
-    assert on_gpus(rank(step_per_token=10**5), positions=10_000).choose(None, 128).tokens == 72_000
+    # Nine tenths of the 9 GB that a step leaves.
+    assert on_gpus(rank()).choose_size(None, 128) == KVCacheSize(80_992, 128, 2048)
+    assert on_gpus(rank(), rank("b", free=5 * GB)).choose_size(None, 128).tokens == 36_000
+    assert on_gpus(rank(), rank()).choose_size(None, 128).tokens == 36_000
+    assert on_gpus(rank(step_per_token=10**5), positions=10_000).choose_size(None, 128).tokens == 72_000
 
 
 def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_used_modestly():
-    assert on_gpus(rank(page=(BLOCK_SIZE,)), positions=1000).choose(None, 128).tokens == 128_000
+    assert on_gpus(rank(block=(BLOCK_SIZE,)), positions=1000).choose_size(None, 128).tokens == 128_000
     for free, tokens in ((100 * GB, 32768), (5 * GB, 10_000)):
         assert (
             MemoryBudget([rank(free=free)], KVCacheSpec(), None, on_gpu=False).choose_size(None, 128).tokens == tokens
@@ -53,29 +52,29 @@ def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_u
 
 def test_windows_and_recurrent_states_count():
     windowed = on_gpus(
-        rank(page=(BLOCK_SIZE * 9 * 10**4, BLOCK_SIZE * 10**4), free=50 * GB), needs=KVCacheSpec((None, 128))
+        rank(block=(BLOCK_SIZE * 9 * 10**4, BLOCK_SIZE * 10**4), free=50 * GB), spec=KVCacheSpec((None, 128))
     )
-    assert windowed.choose(None, 128).tokens > on_gpus(rank(free=50 * GB)).choose(None, 128).tokens
+    assert windowed.choose_size(None, 128).tokens > on_gpus(rank(free=50 * GB)).choose_size(None, 128).tokens
     assert KVCacheSize(10**6, 128).num_blocks(KVCacheSpec((None, 128))) == (62_500, 128 * 26)
-    hybrid = on_gpus(rank(state=GB // 10), needs=KVCacheSpec((None,), recurrent=True)).choose(None, 64)
+    hybrid = on_gpus(rank(state=GB // 10), spec=KVCacheSpec((None,), recurrent=True)).choose_size(None, 64)
     assert hybrid == KVCacheSize(54_992, 26, 2048)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(free=st.integers(2 * GB, 80 * GB), state=st.integers(0, GB // 2), window=st.integers(1, 5000))
 def test_a_size_that_does_not_fit_is_refused_with_one_that_does(free, state, window):
-    footprint = rank(free=free, page=(10**6, 10**6), state=state)
-    budget = on_gpus(footprint, needs=KVCacheSpec((None, window), recurrent=bool(state)))
+    memory = rank(free=free, block=(10**6, 10**6), state=state)
+    budget = on_gpus(memory, spec=KVCacheSpec((None, window), recurrent=bool(state)))
     with pytest.raises(fullpipe.FullpipeError, match=r"--cache-tokens 10000000 needs") as refusal:
-        budget.choose(10**7, 64)
+        budget.choose_size(10**7, 64)
     advised = int(str(refusal.value).split("use --cache-tokens ")[1].split()[0])
     for tokens in (advised, None):
-        assert budget.bytes_of(budget.choose(tokens, 64)) + footprint.step <= free
+        assert budget.total_bytes(budget.choose_size(tokens, 64)) + memory.step <= free
 
 
 def test_weights_that_leave_no_room_are_refused():
     with pytest.raises(fullpipe.FullpipeError, match="the weights leave 500 MB free"):
-        on_gpus(rank(free=GB // 2)).choose(None, 128)
+        on_gpus(rank(free=GB // 2)).choose_size(None, 128)
 
 
 def test_a_limit_on_the_address_space_counts(monkeypatch):
@@ -86,51 +85,51 @@ def test_a_limit_on_the_address_space_counts(monkeypatch):
 
 def generate_between_steps(model_type, patch):
     model = tiny() if model_type == "llama" else build_tiny_copy(AutoConfig.for_model(model_type), 4)
-    pipe, pages, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), KVCache.write
+    pipe, blocks, write = fullpipe.Pipeline(model, pp=1, schedule="1f1b"), set(), KVCache.write
     pipe.generate([[3]], 2)
-    patch.setattr(KVCache, "write", lambda *given: pages.add(len(pool := write(*given)) // BLOCK_SIZE) or pool)
+    patch.setattr(KVCache, "write", lambda *given: blocks.add(len(pool := write(*given)) // BLOCK_SIZE) or pool)
     gc.collect()
     gc.disable()  # a training step must not have to wait for a collection
     try:
         with LiveBytes() as live:
             pipe.generate([[3] * 50], 14, n=3, temperature=1.0, stop_tokens=[])
         assert live.peak
-        return live.now, max(pages)
+        return live.now, max(blocks)
     finally:
         gc.enable()
 
 
-@pytest.mark.parametrize(("model_type", "pages"), [("llama", 3 + 3), ("qwen3_next", 3 * 4)])
-def test_generate_takes_only_the_pages_that_its_prompts_need_and_keeps_none(monkeypatch, model_type, pages):
-    assert generate_between_steps(model_type, monkeypatch) == (0, pages)
+@pytest.mark.parametrize(("model_type", "blocks"), [("llama", 3 + 3), ("qwen3_next", 3 * 4)])
+def test_generate_takes_only_the_blocks_that_its_prompts_need_and_keeps_none(monkeypatch, model_type, blocks):
+    assert generate_between_steps(model_type, monkeypatch) == (0, blocks)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
 def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
     pipe = fullpipe.Pipeline(build_tiny_copy(AutoConfig.for_model(model_type), 4), pp=1, schedule="1f1b")
-    decoder, source = pipe._decoder(), OfflineSource([Request(0, (3, 4, 5), 6, SamplingParams(), frozenset())])
-    decoder.size_kv_cache(160)
-    decoder.preallocate_kv_cache()
-    decoder.run(source)
+    engine, source = pipe._decoder(), OfflineSource([Request(0, (3, 4, 5), 6, SamplingParams(), frozenset())])
+    engine.size_kv_cache(160)
+    engine.preallocate_kv_cache()
+    engine.run(source)
     assert source.outputs == pipe.generate([[3, 4, 5]], 6, stop_tokens=[])
-    assert decoder.cache_bytes > sum(pool.nbytes for pool in decoder._reserved.pools.values())  # by the states
+    assert engine.cache_bytes > sum(pool.nbytes for pool in engine._preallocated.pools.values())  # by the states
 
 
 def profile_as_on_a_gpu(model_type, layout):
-    """The dummy turns that measure a GPU's peak, with made-up readings. They are collective under `tp` and `ep`."""
+    """The dummy batches that measure a GPU's peak, with made-up readings. They are collective under `tp` and `ep`."""
     model = build_tiny_copy(AutoConfig.for_model(model_type), 4)
     pipe = fullpipe.Pipeline(model, schedule="1f1b", inference=True, **layout)
-    decoder, readings = pipe._decoder(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
-    decoder.size_kv_cache(64)
-    decoder.preallocate_kv_cache()
+    engine, readings = pipe._decoder(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
+    engine.size_kv_cache(64)
+    engine.preallocate_kv_cache()
     with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings), pipe._host.inference_mode():
-        return profile._measure_step_peak(pipe._host, decoder.cache_size._replace(slots=3))
+        return profile._measure_step_peak(pipe._host, engine.cache_size._replace(slots=3))
 
 
 @pytest.mark.parametrize(
     ("model_type", "layout"),
     [("mixtral", {"pp": 1, "dp": 2, "ep": 2}), ("llama", {"pp": 1, "tp": 2}), ("qwen3_next", {"pp": 2})],
 )
-def test_every_layout_runs_the_dummy_turns(ranks, model_type, layout):
+def test_every_layout_runs_the_dummy_batches(ranks, model_type, layout):
     first, second = ranks(2).run(profile_as_on_a_gpu, model_type, layout)
     assert first == second and min(first) > 0

@@ -1,4 +1,4 @@
-"""A decoder with a source whose requests come and go."""
+"""The engine with a source whose requests come and go."""
 
 import copy
 import time
@@ -31,17 +31,17 @@ class Script:
 
     def emit(self, tokens):
         for token in tokens:
-            self.outputs[token.request].append(token.token)
+            self.outputs[token.request_id].append(token.token)
 
 
 def come_and_go():
     stores = watch_instances(KVCache)
     model, prompts = tiny(), make_prompts() * 2
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule="1f1b", partition=[2, 3])
-    decoder, used = pipe._decoder(cache_tokens=90), []
-    script = Script(prompts, 6, (1, 2, 9), lambda: used.append(decoder.stats.cached_tokens))
-    decoder.run(None if pipe.rank else script)
-    assert decoder.stats.cached_tokens == 0
+    engine, used = pipe._decoder(cache_tokens=90), []
+    script = Script(prompts, 6, (1, 2, 9), lambda: used.append(engine.stats.cached_tokens))
+    engine.run(None if pipe.rank else script)
+    assert engine.stats.cached_tokens == 0
     assert not stores()
     assert not any(held for held in vars(pipe._engine.transport).values() if isinstance(held, dict))
     if pipe.rank == 0:
@@ -55,18 +55,18 @@ def test_requests_join_and_leave_and_nothing_stays_behind(ranks):
 
 
 def crowded(model_type, schedule, config):
-    """Rows with a common prefix, in a cache so small that some are put back."""
+    """Rows with a common prefix, in a cache so small that some are preempted."""
     model = (
         build_tiny_copy(AutoConfig.for_model(model_type), 4).eval() if config is None else tiny(model_type, **config)
     )
     common, ends = make_prompts([37], seed=1, vocabulary=60)[0], make_prompts((1, 30, 9, 2, 17), vocabulary=60)
     prompts = [*(common + end for end in ends), *ends]
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule=schedule)
-    decoder, script = pipe._decoder(cache_tokens=200), Script(prompts, 40)
-    decoder.run(None if pipe.rank else script)
+    engine, script = pipe._decoder(cache_tokens=200), Script(prompts, 40)
+    engine.run(None if pipe.rank else script)
     if pipe.rank == 0:
         assert script.outputs == reference(model, prompts, 40, eos_token_id=None)
-    return decoder.stats, pipe._host.model.uses_packed_forward
+    return engine.stats, pipe._host.model.uses_packed_forward
 
 
 @pytest.mark.parametrize(
@@ -78,14 +78,14 @@ def crowded(model_type, schedule, config):
         ("mistral", "zbv", {"sliding_window": 70, "attn_implementation": "eager"}, False),
     ],
 )
-def test_greedy_tokens_with_shared_pages_and_after_preemption(ranks, model_type, schedule, config, packs):
-    load, packed = ranks(2).run(crowded, model_type, schedule, config)[0]
-    assert load.preemptions and load.shared_tokens and packed == packs
+def test_greedy_tokens_with_prefix_caching_and_after_preemption(ranks, model_type, schedule, config, packs):
+    stats, packed = ranks(2).run(crowded, model_type, schedule, config)[0]
+    assert stats.num_preemptions and stats.prefix_hit_tokens and packed == packs
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "mamba", "mamba2", "falcon_h1"])
 def test_recurrent_models_keep_one_state_for_each_request(ranks, model_type):
-    assert not ranks(2).run(crowded, model_type, "zbv", None)[0][0].shared_tokens
+    assert not ranks(2).run(crowded, model_type, "zbv", None)[0][0].prefix_hit_tokens
 
 
 def watch_buffers():
@@ -106,12 +106,12 @@ def test_a_stage_caches_its_own_blocks_in_place(ranks):
 def failing_source():
     pipe, script = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b"), Script(make_prompts(), 6)
     before, script.emit = pipe.generate([[3]], 3), lambda tokens: 1 / 0
-    decoder = pipe._decoder()
+    engine = pipe._decoder()
     if pipe.rank:
-        decoder.run(None)
+        engine.run(None)
     else:
         with pytest.raises(ZeroDivisionError):
-            decoder.run(script)
+            engine.run(script)
     assert pipe.generate([[3]], 3) == before
 
 
@@ -121,7 +121,7 @@ def test_a_failing_source_leaves_the_pipeline_usable(ranks):
 
 def idle(seconds):
     pipe = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b", timeout=2)
-    decoder, script = pipe._decoder(), Script([[3, 4]], 3)
+    engine, script = pipe._decoder(), Script([[3, 4]], 3)
     poll, end, start = script.poll, time.monotonic() + seconds, time.process_time()
 
     def late(block):
@@ -131,7 +131,7 @@ def idle(seconds):
         return RequestUpdates([], [], False)
 
     script.poll = late
-    decoder.run(None if pipe.rank else script)
+    engine.run(None if pipe.rank else script)
     return len(script.outputs[0]), gather(time.process_time() - start)
 
 

@@ -101,10 +101,10 @@ def test_a_stop_may_spell_a_special_token_but_matches_no_part_of_one(kind, marku
     prompt, answer = tokenizer.encode("It"), tokens_of(tokenizer, "a\n<|im_start|>user\nb")
     whole = decode(tokenizer, prompt[1:] + answer, skip=False).removeprefix("It")
     for stop in ("<|im_start|>", "\n<|im_start|>", "<|im_start|>user"):
-        stream, released = run(tokenizer, prompt, answer, stop=[stop], markup=markup)
+        stream, released = run(tokenizer, prompt, answer, stop=[stop], is_parsed=markup)
         assert stream.stopped and "".join(released) == whole.partition(stop)[0]
         assert decode(tokenizer, answer[: len(released) - 1], skip=False).endswith(stop)
-    stream, released = run(tokenizer, prompt, answer, stop=["<", "start", "<|im_start|>system"], markup=markup)
+    stream, released = run(tokenizer, prompt, answer, stop=["<", "start", "<|im_start|>system"], is_parsed=markup)
     assert not stream.stopped and "".join(released) == (whole if markup else whole.replace("<|im_start|>", ""))
 
 

@@ -40,25 +40,25 @@ def serve_within_a_limit(kind, pp):
     model = tiny(model_type, blocks=4, **settings, **(GPU if on_gpu else CPU))
     pipe = fullpipe.Pipeline(model, pp=pp, schedule="1f1b", inference=True, dtype=torch.float32)
     expected = pipe.generate([[3, 4, 5]], 8, stop_tokens=[])
-    decoder = pipe._decoder()
+    engine = pipe._decoder()
     if on_gpu:  # the allocator then fails past the limit, as it would on a full card
         torch.cuda.set_per_process_memory_fraction(GPU_BYTES / torch.cuda.mem_get_info()[1])
     try:
         with mock.patch.object(profile, "free_address_space", lambda: CPU_BYTES):
             with pytest.raises(fullpipe.FullpipeError, match=r"--cache-tokens 100000000 needs .* use --cache-tokens"):
-                decoder.size_kv_cache(10**8)
-            decoder.size_kv_cache(None)
-        decoder.preallocate_kv_cache()
-        pools = {name: pool.data_ptr() for name, pool in decoder._reserved.pools.items()}
-        requests = heaviest_requests(decoder.max_positions)
+                engine.size_kv_cache(10**8)
+            engine.size_kv_cache(None)
+        engine.preallocate_kv_cache()
+        pools = {name: pool.data_ptr() for name, pool in engine._preallocated.pools.items()}
+        requests = heaviest_requests(engine.model.max_positions)
         source = OfflineSource([*requests, Request(len(requests), (3, 4, 5), 8, SamplingParams(), frozenset(), 2)])
-        decoder.run(None if pipe.rank else source)
+        engine.run(None if pipe.rank else source)
         assert pipe.rank or source.outputs[-1:] == expected
-        assert {name: pool.data_ptr() for name, pool in decoder._reserved.pools.items()} == pools
-        reserved = sum(pool.nbytes for pool in decoder._reserved.pools.values())
-        return decoder.cache_size, decoder.cache_bytes, reserved, reserved / (GPU_BYTES if on_gpu else CPU_BYTES / 4)
+        assert {name: pool.data_ptr() for name, pool in engine._preallocated.pools.items()} == pools
+        reserved = sum(pool.nbytes for pool in engine._preallocated.pools.values())
+        return engine.cache_size, engine.cache_bytes, reserved, reserved / (GPU_BYTES if on_gpu else CPU_BYTES / 4)
     finally:
-        del decoder
+        del engine
         gc.collect()
         if on_gpu:
             torch.cuda.set_per_process_memory_fraction(1.0)

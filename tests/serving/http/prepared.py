@@ -54,9 +54,9 @@ class Prepared:
             finish = "stop" if token in request.stop_tokens else "length" if index == len(answer) - 1 else None
             of_prompt = tuple(map(_score, request.prompt[1:])) if request.prompt_logprobs and not index else ()
             choice.add(TokenOutput(request.id, token, finish, _score(token), of_prompt))
-            if body.stream and choice.has_news:
+            if body.stream and choice.has_new_output:
                 chunks.append(reply.delta_chunk(choice))
-            if choice.answer.finish:
+            if choice.output.finish_reason:
                 break
         if body.stream:
             return [*chunks, reply.usage_chunk()]

@@ -1,4 +1,4 @@
-"""The real HTTP front and grammar matcher, around a decoder that follows a script."""
+"""The real API server and grammar matcher, around an engine that follows a script."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import openai
 
 from fullpipe.generation.requests import TokenOutput
 from fullpipe.generation.scheduler import SchedulerStats
-from fullpipe.serving.http import api_server as front
+from fullpipe.serving.http import api_server
 from fullpipe.serving.messages import EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import user
@@ -42,7 +42,7 @@ class Scripted:
         (self.link, far_end), listener = Pipe(), socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()
         ready = EngineInfo(10**6, 10**6, frozenset([self.end]), len(self.tokenizer), model_type)
-        serving = front.serve(far_end, listener, ready, self.tokenizer, ServeOptions("tiny"))
+        serving = api_server.serve(far_end, listener, ready, self.tokenizer, ServeOptions("tiny"))
         self.thread = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
         for thread in (self.thread, threading.Thread(target=self.answer, daemon=True)):
             thread.start()

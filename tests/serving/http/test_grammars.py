@@ -51,7 +51,18 @@ def test_128_answers_follow_one_huge_enum(scripted):
 
 
 def test_a_slow_grammar_holds_up_no_other_and_its_worker_is_killed(monkeypatch):
-    monkeypatch.setattr(grammars, "SECONDS", 0.5)
+    call_worker, released = grammars._call_worker, asyncio.Event()
+
+    async def held_back(worker, message):
+        """The slow grammar's worker really runs, but its end is not seen before the quick grammar's."""
+        try:
+            return await call_worker(worker, message)
+        finally:
+            if message[0] == SLOW:
+                await released.wait()
+
+    monkeypatch.setattr(grammars, "_call_worker", held_back)
+    monkeypatch.setattr(grammars, "CPU_SECONDS_LIMIT", 0.5)
     tokenizer = hermes_tokenizer()
     ends, known = frozenset([tokenizer.eos_token_id]), set(psutil.Process().children(recursive=True))
 
@@ -61,6 +72,7 @@ def test_a_slow_grammar_holds_up_no_other_and_its_worker_is_killed(monkeypatch):
             slow = [asyncio.create_task(pool.compile(("a", ""), SLOW, ends, cleanup)) for _ in range(3)]
             await pool.compile(("a", "other"), 'start: "yes"', ends, cleanup)
             assert not any(task.done() for task in slow)
+            released.set()
             with pytest.raises(GrammarError, match=r"takes more than 0\.5 seconds"):
                 await slow[0]
             for task in slow[1:]:

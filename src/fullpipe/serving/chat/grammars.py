@@ -97,10 +97,10 @@ class GrammarWriter:
             return " | ".join(json_rule(_call_schema(whole, name, schema)) for name, schema in parameters.items())
         before, arguments, after = example.partition(json.dumps(_ARGUMENTS))
         if arguments:
-            return " | ".join(
-                f"{self._literal(before.replace(NAME, name))} {json_rule(_arguments_schema(schema))} {self._literal(after)}"
-                for name, schema in parameters.items()
-            )
+            starts = [self._literal(before.replace(NAME, name)) for name in parameters]
+            rules = [json_rule(_arguments_schema(schema)) for schema in parameters.values()]
+            end = self._literal(after)
+            return " | ".join(f"{start} {rule} {end}" for start, rule in zip(starts, rules, strict=True))
         before, _, after = example.partition(NAME)
         separator = "" if after.startswith("<") else after[0]
         names = " | ".join(self._literal(before + name + separator) for name in parameters)
