@@ -70,7 +70,7 @@ SPECS = [
     budget=st.integers(110, 300),
     chunk=st.integers(3, 64),
     spec=st.sampled_from(SPECS),
-    client_share=st.sampled_from([2, 32, 10**6]),
+    share=st.sampled_from([2, 32, 10**6]),
 )
 def test_every_request_ends_with_its_own_tokens_within_the_budget(cases, in_flight, budget, chunk, spec, share):
     machine = Machine(in_flight, budget, chunk, spec, reserved=share < 100, client_share=share)
