@@ -152,12 +152,12 @@ def settled_layout(command, memory, *arguments):
 
     def record(layout, *args, **kwargs):
         settle(layout, *args, **kwargs)
-        found.append((layout.schedule, layout.partition, layout.recomputed, layout.peak_memory()))
+        found.append((layout.schedule, layout.partition, layout.config.recomputed_blocks, layout.peak_memory()))
         raise FullpipeError("settled.")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Layout, "__init__", record)
-        patch.setattr("fullpipe.building.capacity", lambda ranks: memory)
+        patch.setattr("fullpipe.building.memory_per_rank", lambda ranks: memory)
         _, output = run_here(*arguments, command=command)
     assert found, output
     return found[0]
