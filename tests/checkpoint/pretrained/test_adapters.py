@@ -175,7 +175,7 @@ def test_check_and_plan_see_the_adapter(ranks, base, tmp_path):
     reference = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], lora_dropout=0.1)
     code, output = ranks(2).run(run_here, "--model", str(tmp_path / "adapter"), "--pp", "2")[0]
     assert (code, "the loss and 4 gradients match" in output) == (0, True), output
-    described = ProfiledModel(Job(str(tmp_path / "adapter"), 2, 16, 4), preset("h100"))
+    described = ProfiledModel(Job.of(str(tmp_path / "adapter"), 2, 16, 4), preset("h100"))
     assert described.parameters == reference.num_parameters()
     trained = sum(weight.nbytes for name, weight in reference.named_parameters() if ".lora_" in name)
     assert sum(weight.grad_bytes for weight in described.profile(1, 1).weights) == trained

@@ -58,7 +58,7 @@ class CheckpointReader:
     inventory: SourceInventory | None = None
     tokenizer_home: str | None = None  # an adapter with a tokenizer of its own
     stores_base = False  # whether the frozen base under the adapter is stored with it
-    _rounded: frozenset[str] = frozenset()
+    _names_to_quantize: frozenset[str] = frozenset()
 
     def __init__(self, path: Path, source: str | None = None, trusted: bool = False) -> None:
         metadata = folder.read_metadata(path)
