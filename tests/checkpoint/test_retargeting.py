@@ -19,7 +19,9 @@ class Run:
     def __init__(self, source, all_linear=False, rank=2, schedule="1f1b"):
         options = {"pp": world_size(), "schedule": schedule, "microbatches": 2, "lora_rank": rank}
         if all_linear:
-            with mock.patch("fullpipe.models.adapters.targets.find_targets", return_value=LoraTargets(None, [], [])):
+            with mock.patch(
+                "fullpipe.models.adapters.targets.find_default_targets", return_value=LoraTargets(None, [], [])
+            ):
                 self.pipe = Pipeline(source, **options)
         else:
             self.pipe = Pipeline(source, **options)

@@ -134,7 +134,7 @@ def test_a_run_of_the_first_release_is_checked_by_its_identity(tmp_path):
 
 
 def test_a_digest_sees_each_tensor_of_a_model_that_is_too_large_to_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("fullpipe.models.loading.digests._VALUES", 1024)
+    monkeypatch.setattr("fullpipe.models.loading.digests._TOTAL_VALUES", 1024)
     tensors, digests = load_file("base/model.safetensors"), {tensors_digest("base")}
     (tmp_path / "other").mkdir()
     for key in tensors:
