@@ -208,6 +208,7 @@ def _router_biases(meta_model: MetaModel, config: PipelineConfig) -> dict[str, s
 
 
 def _check_quantized(meta_model: MetaModel, config: PipelineConfig, announce: bool) -> None:
+    """Refuses options that contradict a 4-bit model, and warns if most of its weights are unquantized experts."""
     if config.model.quantize == "none":
         raise FullpipeError("quantize='none' was given for a model that is stored in 4 bits; use its 16-bit release.")
     require_bitsandbytes("a model in 4 bits")

@@ -1,4 +1,4 @@
-"""How an option is declared on a dataclass's field, checked, and spelled as a flag."""
+"""Declares options as dataclass fields, validates their values, and spells them as flags."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, field, fields
@@ -30,22 +30,29 @@ _NUMBERS = {int: (Integral, "a whole number"), float: (Real, "a number")}
 
 
 class Check(NamedTuple):
+    """A test of an option's value, and the words with which a value that fails it is refused."""
+
     is_valid: Callable[[Any], bool]
     complaint: str  # what follows the option and its value in a refusal
 
     def complaint_about(self, value: Any) -> str | None:
+        """Returns the complaint if `value` is invalid, or else None."""
         return None if self.is_valid(value) else self.complaint
 
 
 def at_least(least: int) -> Check:
+    """Returns a check that a value is `least` or more."""
     return Check(lambda value: value >= least, f"is too small; use {least} or more")
 
 
-def within(holds: Callable[[float], bool], valid: str) -> Check:
-    return Check(holds, f"is out of range; use {valid}")
+def within(is_valid: Callable[[float], bool], valid: str) -> Check:
+    """Returns a range check, whose error message describes the allowed values as `valid`."""
+    return Check(is_valid, f"is out of range; use {valid}")
 
 
 class Option(NamedTuple):
+    """The declaration of an option: its help, its validation, and the commands and files that take it."""
+
     help: str
     panel: str | None = None  # without one there is no flag
     check: Check | None = None
@@ -59,7 +66,7 @@ class Option(NamedTuple):
 
 
 def option(default: Any, help: str, panel: str | None = None, check: Check | None = None, **more: Any) -> Any:
-    """A dataclass's field that carries an `Option`."""
+    """Returns a dataclass field that carries an `Option`. `more` are further fields of `Option`."""
     return field(default=default, metadata={"option": Option(help, panel, check, **more)})
 
 
@@ -77,7 +84,7 @@ def declared_options(cls: type) -> dict[str, Option]:
 
 
 def split_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The items of a list that is typed with commas or spaces, repeated, or both."""
+    """Returns the items of a list that was typed with commas or spaces, as a repeated flag, or both."""
     texts = [value] if isinstance(value, str) else value or ()
     return tuple(item for text in texts for item in str(text).strip("[]() ").replace(",", " ").split())
 
@@ -93,11 +100,12 @@ _LISTING_ORDER = split_list(
 
 
 def flag(name: str) -> str:
+    """Returns an option's flag, such as --lora-rank for lora_rank."""
     return f"--{name.replace('_', '-')}"
 
 
 def to_argv(name: str, value: Any) -> list[str]:
-    """The words that give this value on a command line."""
+    """Returns the command-line words that give an option this value. None and False give no words."""
     if value is None or isinstance(value, bool):
         return [flag(name)] if value else []
     text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
@@ -105,32 +113,32 @@ def to_argv(name: str, value: Any) -> list[str]:
 
 
 def check_flags(options: Mapping[str, Option], values: Mapping[str, Any]) -> None:
-    """Refuse a command's values by their options' checks and by the table of limits."""
-    for name, one in options.items():
-        check, value = one.flag_check or one.check, values.get(name)
-        if check and value is not None and (fault := check.complaint_about(value)):
-            raise FullpipeError(f"{flag(name)} {value} {fault}.")
-    check_limits(values, lambda name, value: f"{flag(name)} {value}")
+    """Raises FullpipeError, naming the flag, if a value fails its option's check or exceeds its limit."""
+    for name, declared in options.items():
+        check, value = declared.flag_check or declared.check, values.get(name)
+        if check and value is not None and (complaint := check.complaint_about(value)):
+            raise FullpipeError(f"{flag(name)} {value} {complaint}.")
+    _check_limits(values, lambda name, value: f"{flag(name)} {value}")
 
 
 def check_arguments(options: Mapping[str, Option], values: Mapping[str, Any]) -> None:
-    """As `check_flags`, for the arguments of a call, whose types nothing has checked yet."""
-    for name, one in options.items():
+    """Like `check_flags` for the arguments of a Python call, whose numeric types are checked too."""
+    for name, declared in options.items():
         if (value := values[name]) is None:
             continue
-        kind, wanted = _NUMBERS.get(one.kind, (None, ""))
+        kind, wanted = _NUMBERS.get(declared.kind, (None, ""))
         if kind and (isinstance(value, bool) or not isinstance(value, kind)):
             raise FullpipeError(f"{name}={value!r} must be {wanted}.")
-        if one.check and (fault := one.check.complaint_about(value)):
-            raise FullpipeError(f"{name}={value!r} {fault}.")
-    check_limits(values, lambda name, value: f"{name}={value!r}")
+        if declared.check and (complaint := declared.check.complaint_about(value)):
+            raise FullpipeError(f"{name}={value!r} {complaint}.")
+    _check_limits(values, lambda name, value: f"{name}={value!r}")
 
 
-def check_limits(values: Mapping[str, Any], spell: Callable[[str, Any], str]) -> None:
-    """Refuse sizes that are over their limits, alone or together. `spell` writes one as the user gave it."""
+def _check_limits(values: Mapping[str, Any], spell: Callable[[str, Any], str]) -> None:
+    """Raises FullpipeError if sizes exceed their limits, alone or together. `spell` writes one as it was given."""
     for name, value in values.items():
-        if fault := limit_complaint(name, value):
-            raise FullpipeError(f"{spell(name, value)} {fault}.")
+        if complaint := limit_complaint(name, value):
+            raise FullpipeError(f"{spell(name, value)} {complaint}.")
     pp, microbatches, chunks, slices = (values.get(name) or 1 for name in ("pp", "microbatches", "chunks", "slices"))
     if seq_len := values.get("seq_len"):
         check_slices(slices, seq_len, spell("slices", slices))

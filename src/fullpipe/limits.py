@@ -43,7 +43,7 @@ MIN_SLICE_TOKENS = 2  # given a single token, recurrent layers take a path that 
 
 
 def limit_complaint(name: str, value: object) -> str | None:
-    """What follows the name and the value in a refusal, if the value is over its limit."""
+    """Returns the end of an error message if `value` exceeds the limit for `name`, or else None."""
     if name in LIMITS and isinstance(value, Real) and not value <= LIMITS[name]:
         return f"is too large; use {LIMITS[name]:,} or less"
     return None

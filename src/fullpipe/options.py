@@ -1,9 +1,8 @@
 """The flat faces of `PipelineConfig`: the arguments of `Pipeline`, and the flags of the commands."""
 
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from fullpipe.config import LORA_SETTINGS as LORA_SETTINGS
 from fullpipe.config import (
     SECTION_OF,
     AdapterConfig,
@@ -15,7 +14,7 @@ from fullpipe.config import (
     ScheduleConfig,
     TrainingConfig,
 )
-from fullpipe.declaring import Option, Use, check_arguments, check_flags, declared_options, split_list
+from fullpipe.declaring import Option, Use, check_arguments, check_flags, declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.limits import LIMITS, MAX_STEP_TOKENS
 from fullpipe.schedule.families.custom import normalize_name
@@ -26,29 +25,6 @@ if TYPE_CHECKING:
     from fullpipe.models.loading.origin import ModelLike
 
 DEFAULT_SEQ_LEN = 512  # for plain text, which any length holds, and the least that rows are packed into
-
-
-class LoraSettings(NamedTuple):
-    """All that sets a new adapter apart, but its rank."""
-
-    alpha: float | None = None
-    dropout: float | None = None
-    targets: tuple[str, ...] = ()
-    modules_to_save: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, options: Any) -> "LoraSettings":
-        """From a pipeline's options or the planner's job, to which alpha makes no difference."""
-        alpha = getattr(options, "lora_alpha", None)
-        return cls(alpha, options.lora_dropout, split_list(options.lora_targets), split_list(options.modules_to_save))
-
-    @property
-    def given(self) -> str | None:
-        """The name of an option that is set."""
-        return next((name for name, value in zip(LORA_SETTINGS, self, strict=True) if value not in (None, ())), None)
-
-
-PLAIN_LORA = LoraSettings()
 
 
 @dataclass(frozen=True)
@@ -88,6 +64,7 @@ class PipelineOptions(
 
     @property
     def features(self) -> Features:
+        """The features that these options turn on, for `check_features`."""
         return self.config.features
 
 

@@ -1,4 +1,4 @@
-"""The features that do not work together. docs/unsupported.md has the same table."""
+"""The pairs of features that do not work together. docs/unsupported.md lists the same pairs."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -54,7 +54,8 @@ Feature = Literal[
     "fullpipe check",
     "load_batches",
 ]
-# The user's value for each feature. None and False mean that it is not in use.
+# The user's value for each feature. None and False mean that it is not in use. `PipelineConfig.features` gives those
+# that follow from the options; the model and the method that is called give the rest.
 Features = Mapping[Feature, object]
 
 _ONLY_INFERS = "this Pipeline was built with inference=True and cannot train; build one without it."
@@ -190,7 +191,7 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
 
 
 def check_features(features: Features) -> None:
-    """Refuse the first pair of these that does not work together."""
+    """Raises FullpipeError for the first pair in `REFUSALS` of which both features are in use."""
     used = {name: value for name, value in features.items() if value is not None and value is not False}
     for pair, message in REFUSALS.items():
         if used.keys() >= set(pair):

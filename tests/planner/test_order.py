@@ -57,6 +57,6 @@ def test_on_even_ranks_the_guess_is_a_close_lower_bound(name, pp, microbatches, 
     schedule, costs, peak = layout.schedule, layout.costs, max(map(sum, layout.peak_memory()))
     seconds = steady_step_time(schedule, costs) if schedule.weight_versions > 1 else simulate(schedule, costs).makespan
     job = Job.of("model", pp, 1, microbatches, schedule=name, partition=partition, recompute=False)
-    (guess,) = estimates(priced, Candidate(1, pp, 1, False, 1, microbatches), job, capacity=0)
+    (guess,) = estimates(layout.stage_costs, Candidate(1, pp, 1, False, 1, microbatches), job, capacity=0)
     assert 0.6 * seconds <= guess.seconds <= seconds * (1 + 1e-9)
     assert 0.8 * peak <= guess.overflow <= 1.4 * peak  # it takes all gradients to be there from the start

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fullpipe.declaring import Option
 from fullpipe.errors import FullpipeError
-from fullpipe.options import options_used_by
 from fullpipe.planner.plan_file import dumps, launch_command, read_plan, to_json
 from tests.planner.plans import answer_for
 
@@ -29,21 +27,17 @@ def test_a_file_keeps_the_exact_order(tmp_path, encoding):
         assert saved.pinned[name] == plan.config.get(name)
 
 
-def test_a_file_may_be_older_than_an_option(tmp_path, monkeypatch):
+def test_a_file_may_be_older_than_an_option(tmp_path):
     content, path = json.loads(dumps(answer_for())), tmp_path / "plan.json"
-    options = options_used_by("plan file") | {"newer": Option("", kind=int, default=1)}
-    monkeypatch.setattr(
-        "fullpipe.planner.plan_file.options_used_by",
-        lambda use: options if use == "plan file" else options_used_by(use),
-    )
+    del content["ep"]
 
     def read(**keys):
         path.write_text(json.dumps(content | keys))
-        return read_plan(path).pinned["newer"]
+        return read_plan(path).pinned["ep"]
 
-    assert (read(), read(newer=4)) == (1, 4)
-    with pytest.raises(FullpipeError, match='newer is "4"; it must be a value of --newer'):
-        read(newer="4")
+    assert (read(), read(ep=4)) == (1, 4)
+    with pytest.raises(FullpipeError, match='ep is "4"; it must be a value of --ep'):
+        read(ep="4")
 
 
 @pytest.mark.parametrize(

@@ -81,12 +81,12 @@ def test_when_nothing_fits_the_smallest_change_is_named(ask, gigabytes, given, f
     answer = ask(gigabytes, **given)
     assert not answer.plans[0].fits and answer.change.plan.fits
     assert (answer.change.flags, answer.change.dropped) == (flags, dropped)
-    assert all(words in " ".join(plan_text.overflow(answer)) for words in (*flags, *dropped))
+    assert all(words in " ".join(plan_text.explain_overflow(answer)) for words in (*flags, *dropped))
 
 
 def test_more_gpus_are_advised_with_the_pins_that_they_drop(ask):
     answer = ask(1, host=0, pp=4)
-    assert answer.fewest_drops == ("--pp 4",) and "drops your --pp 4" in plan_text.overflow(answer)[-1]
+    assert answer.fewest_drops == ("--pp 4",) and "drops your --pp 4" in plan_text.explain_overflow(answer)[-1]
 
 
 @pytest.mark.parametrize("given", [{"lora_rank": 8, "quantize": "nf4"}, {"optimizer": "muon"}], ids=str)

@@ -22,8 +22,8 @@ def test_flops_and_weights_are_the_real_models(model_type):
         model(**make_batch(2, 16, padded=False)).loss.backward()
     described = profile(model)
     assert described.flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
-    assert sum(weight.trained for weight in described.weights) == sum(p.nbytes for p in model.parameters())
-    assert described.boundary == 2 * 16 * 32 * 4
+    assert sum(weight.grad_bytes for weight in described.weights) == sum(p.nbytes for p in model.parameters())
+    assert described.boundary_bytes == 2 * 16 * 32 * 4
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "gemma2", "mamba"])
@@ -46,13 +46,17 @@ def test_dense_and_expert_blocks_differ():
 def test_a_tensor_parallel_rank_does_its_share_and_exchanges_four_boundaries_a_block():
     whole, half = (profile(tiny(), tp) for tp in (1, 2))
     assert half.segments[1].weight.flops == whole.segments[1].weight.flops / 2
-    assert [work.reduced for work in half.segments[1][:3]] == [2 * whole.boundary, 2 * whole.boundary, 0]
+    assert [work.all_reduce_bytes for work in half.segments[1][:3]] == [
+        2 * whole.boundary_bytes,
+        2 * whole.boundary_bytes,
+        0,
+    ]
 
 
 def test_a_recomputed_block_holds_its_input_alone():
     described = profile(tiny())
     plain, again = described.segments[1], described.recomputed[1]
-    assert again.held == described.boundary < plain.held
+    assert again.activations == described.boundary_bytes < plain.activations
     last_matmul = 2 * (2 * 16) * 48 * 32
     assert again.backward.flops == plain.backward.flops + plain.forward.flops - last_matmul
 

@@ -1,4 +1,4 @@
-"""A job's options from its TOML file and its flags."""
+"""Merges a training job's TOML file with its flags."""
 
 import shlex
 from os.path import lexists
@@ -30,16 +30,17 @@ _WANTED = {
 
 
 def given_options(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, over the keys of their job file. `--epochs` also displaces the file's `steps`."""
+    """Returns the job file's keys, overridden by the flags. A flag also displaces its rival: --epochs drops `steps`."""
     given = given_flags(flags)
-    filed = read_job(given.pop("job")) if "job" in given else {}
+    from_file = read_job(given.pop("job")) if "job" in given else {}
     for pair in (*MUTUALLY_EXCLUSIVE, ("recompute", "recompute_blocks")):
         if any(given.get(name) for name in pair):
-            filed = {name: value for name, value in filed.items() if name not in pair}
-    return given_flags(filed | given)
+            from_file = {name: value for name, value in from_file.items() if name not in pair}
+    return given_flags(from_file | given)
 
 
 def job_options(given: dict[str, Any], command: str = "") -> TrainOptions:
+    """Returns the checked options for what `given_options` gave. `command` is recorded with the run."""
     fields: dict[str, Any] = dict(given, partition=parse_partition(given.get("partition")))
     fields |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     if (blocks := fields.pop("recompute_blocks", None)) is not None:
@@ -48,7 +49,7 @@ def job_options(given: dict[str, Any], command: str = "") -> TrainOptions:
 
 
 def command_line(flags: dict[str, Any]) -> str:
-    """The flags as they could be typed."""
+    """Returns a `fullpipe train` command that gives these flags."""
     words = ["fullpipe", "train"]
     for name, value in given_flags(flags).items():
         for each in value if isinstance(value, list) else [value]:
@@ -57,7 +58,7 @@ def command_line(flags: dict[str, Any]) -> str:
 
 
 def read_job(path: Path) -> dict[str, Any]:
-    """The file's options, as their flags would give them."""
+    """Reads a job file, and returns its options as their flags would give them."""
     table = read_toml_settings(path, _KEYS, former=["tensorboard"], hint=_hint)
     _checked_value(path, "tensorboard", table.get("tensorboard", False), bool)
     table = migrate_tensorboard_option(table)
@@ -71,11 +72,13 @@ def read_job(path: Path) -> dict[str, Any]:
 
 
 def _hint(key: str) -> str | None:
+    """Returns advice for an unknown key that is another tool's name for one of ours."""
     ours = equivalent_flag(key, _KEYS)
     return ours and f"use the key of {ours}"
 
 
 def _checked_value(path: Path, key: str, value: Any, kind: Any = None) -> Any:
+    """Returns a key's value as its flag would give it. Raises FullpipeError if it has the wrong type."""
     kind = kind or JOB_FLAGS[key].kind
     if kind == list[str]:
         return [
@@ -104,7 +107,7 @@ def _checked_value(path: Path, key: str, value: Any, kind: Any = None) -> Any:
 
 
 def _resolve_path(key: str, value: Any, folder: Path) -> Any:
-    """Paths start at the file's folder, and never at the working directory. Hub names stay as they are."""
+    """Returns a key's value with a relative path taken from the job file's folder. Hub names stay as they are."""
     if key == "model" and (value.startswith("~") or lexists(folder / value)):
         # A saved adapter names its base, and must not show more of the path than the user gave.
         return value if value.startswith("~") else str(folder / value)

@@ -1,4 +1,4 @@
-"""From declared options to a command's flags, and from what was typed to their values."""
+"""Turns declared options into typer flags, and parses what was typed into their values."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ LISTS = frozenset({"lora_targets", "modules_to_save", "report_to", "data_weights
 # Those of `train`, which are also the keys of a job file.
 JOB_FLAGS = {
     "model": Option(MODEL_HELP, GENERAL, kind=str, default_text="the plan's"),
-    **{name: one for name, one in declared_options(TrainOptions).items() if one.panel},
+    **{name: option for name, option in declared_options(TrainOptions).items() if option.panel},
     "job": Option("A TOML file with any of these options as keys. Flags win over it.", GENERAL, kind=Path),
     "plan": Option("Run the model, layout and order of ops that `fullpipe plan --out` wrote.", GENERAL, kind=Path),
     "recompute_blocks": Option(
@@ -42,55 +42,58 @@ JOB_FLAGS = {name: JOB_FLAGS[name] for name in _FIRST} | JOB_FLAGS
 JOB_FLAGS["pp"] = JOB_FLAGS["pp"]._replace(default_text="torchrun's ranks / (tp × dp), a CSV's, or 1")
 # Those of `generate` and `serve`: a pipeline's that concern them, and their own.
 MODEL_FLAGS = {
-    name: one._replace(default_text="1, or torchrun's") if name == "pp" else one
-    for name, one in declared_options(ModelOptions).items()
-    if name in options_used_by("serve") or one != declared_options(CommandOptions).get(name)
+    name: option._replace(default_text="1, or torchrun's") if name == "pp" else option
+    for name, option in declared_options(ModelOptions).items()
+    if name in options_used_by("serve") or option != declared_options(CommandOptions).get(name)
 }
 
 
 def with_option_flags(options: Mapping[str, Option], after: str | None = None) -> Callable[[Command], Command]:
-    """Give a command's `**flags` these options, which its help lists last or `after` one of its own parameters.
+    """Returns a decorator that replaces a command's `**flags` by a flag for each of these options.
 
-    A flag that was left out is None, so that a file can fill it in.
+    Help lists them last, or `after` one of its own parameters. A flag that was left out is None, so that a file can
+    fill it in.
     """
 
     def decorate(command: Command) -> Command:
-        *own, _ = inspect.signature(command).parameters.values()
-        own = [one.replace(kind=one.KEYWORD_ONLY) for one in own]
-        place = [one.name for one in own].index(after) + 1 if after else len(own)
+        *parameters, _ = inspect.signature(command).parameters.values()
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+        place = [parameter.name for parameter in parameters].index(after) + 1 if after else len(parameters)
         order: dict[str | None, int] = {panel: index for index, panel in enumerate(PANELS)}
         names = sorted(options, key=lambda name: order.get(options[name].panel, len(order)))
-        own[place:place] = [_parameter(name, options[name]) for name in names]
-        vars(command)["__signature__"] = inspect.Signature(own)
+        parameters[place:place] = [_parameter(name, options[name]) for name in names]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
         return command
 
     return decorate
 
 
-def _parameter(name: str, one: Option) -> inspect.Parameter:
-    spelling = f"{flag(name)}/{flag(f'no_{name}')}" if one.kind is bool else flag(name)
-    plain = one.default not in (None, ()) and one.default is not False
-    shown = one.default_text or (plain and ("on" if one.default is True else str(one.default)))
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    """Returns the keyword parameter from which typer makes an option's flag."""
+    spelling = f"{flag(name)}/{flag(f'no_{name}')}" if option.kind is bool else flag(name)
+    plain = option.default not in (None, ()) and option.default is not False
+    shown = option.default_text or (plain and ("on" if option.default is True else str(option.default)))
     typed = typer.Option(
         spelling,
-        help=one.help or None,
+        help=option.help or None,
         show_default=shown,
         readable=False,
         case_sensitive=False,
-        rich_help_panel=one.panel,
+        rich_help_panel=option.panel,
     )
-    annotation: Any = Annotated[one.kind | None, typed]
+    annotation: Any = Annotated[option.kind | None, typed]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that were given, each in one spelling."""
+    """Returns the flags that were given, with lists and schedule names in one spelling."""
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     given |= {name: ",".join(split_list(given[name])) for name in given.keys() & LISTS}
     return given | {name: custom.normalize_name(given[name]) for name in given.keys() & {"schedule"}}
 
 
 def model_options(model: str, flags: Mapping[str, Any]) -> ModelOptions:
+    """Returns the options of `generate` or `serve` from their flags."""
     given = {name: value for name, value in given_flags(flags).items() if name in MODEL_FLAGS}
     given["pp"] = pipeline_ranks(given.get("pp"), given.get("tp", 1), given.get("ep", 1), "1f1b")
     given["partition"] = parse_partition(given.get("partition"))
@@ -98,7 +101,7 @@ def model_options(model: str, flags: Mapping[str, Any]) -> ModelOptions:
 
 
 def pipeline_ranks(pp: int | None, tp: int, dp: int, schedule: str) -> int:
-    """`--pp`, which by default takes up the ranks that torchrun started, or else those that a CSV lists."""
+    """Returns `--pp`, which by default takes up the ranks that torchrun started, or else those that a CSV lists."""
     if pp is not None:
         return pp
     if world := joined_world_size():
@@ -107,6 +110,7 @@ def pipeline_ranks(pp: int | None, tp: int, dp: int, schedule: str) -> int:
 
 
 def parse_partition(text: str | None, flag: str = "--partition") -> tuple[int, ...] | None:
+    """Returns the block counts in a text such as "18,12". `flag` names it in the error."""
     if text is None:
         return None
     try:
@@ -116,7 +120,7 @@ def parse_partition(text: str | None, flag: str = "--partition") -> tuple[int, .
 
 
 def parse_recompute(everything: bool, blocks: str | None) -> bool | int | tuple[int, ...]:
-    """`--recompute` and `--recompute-blocks`, as `Pipeline` takes them."""
+    """Returns `Pipeline`'s `recompute` for the flags `--recompute` and `--recompute-blocks`."""
     if blocks is None:
         return everything
     if everything:

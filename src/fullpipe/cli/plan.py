@@ -1,4 +1,4 @@
-"""`fullpipe plan`"""
+"""The command `fullpipe plan` and its flags."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""A training job from its flags and, if there is one, its plan file."""
+"""Builds a training job's options from its flags and, if there is one, its plan file."""
 
 import os
 from dataclasses import replace
@@ -20,7 +20,7 @@ _MOST_TRIAL_RANKS = 16
 
 
 def train_options(plan_file: Path | None, **flags: Any) -> TrainOptions:
-    """`flags` are fields of `TrainOptions`. None is a flag that was left out."""
+    """Returns the options for `flags`, which are fields of `TrainOptions`. None is a flag that was left out."""
     given = given_flags(flags)
     if plan_file is not None and "layout" in given:
         raise FullpipeError(f"--layout auto and --plan {plan_file} each settle the layout; give one of the two.")
@@ -33,14 +33,15 @@ def train_options(plan_file: Path | None, **flags: Any) -> TrainOptions:
 
 
 def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> TrainOptions:
+    """Returns the plan's options with the other flags added. Raises FullpipeError if a flag contradicts it."""
     if (objective := given.get("objective")) in ("dpo", "reward"):
         plan = _for_pairs(plan, path, objective)
     for name, value in plan.pinned.items():
         if name == "quantize" and value is None and given.get(name) == "none":
             continue
-        if name in given and _flag(name, given[name]) != _flag(name, value):
+        if name in given and _as_flag(name, given[name]) != _as_flag(name, value):
             raise FullpipeError(
-                f"{_flag(name, given[name])} contradicts {path}, which has {_flag(name, value)}; "
+                f"{_as_flag(name, given[name])} contradicts {path}, which has {_as_flag(name, value)}; "
                 "leave the flag out, or give it to `fullpipe plan` for a new plan."
             )
     _check_ranks(plan, path)
@@ -58,7 +59,7 @@ def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> Tr
 
 
 def _for_pairs(plan: SavedPlan, path: Path, objective: str) -> SavedPlan:
-    """A plan's batch counts rows, and that of these objectives counts pairs."""
+    """Returns the plan with its batch size counted in preference pairs, and not in rows."""
     rows, parts = plan.job.batch_size, plan.pinned["dp"] * plan.schedule.microbatches
     if rows % (2 * parts):
         raise FullpipeError(
@@ -69,6 +70,7 @@ def _for_pairs(plan: SavedPlan, path: Path, objective: str) -> SavedPlan:
 
 
 def _check_ranks(plan: SavedPlan, path: Path) -> None:
+    """Raises FullpipeError unless the plan's number of ranks was started, or can be started on this machine."""
     gpus, world = plan.job.gpus, joined_world_size()
     if world is None and gpus > max(plan.gpus_per_node, _MOST_TRIAL_RANKS):
         raise FullpipeError(
@@ -79,6 +81,7 @@ def _check_ranks(plan: SavedPlan, path: Path) -> None:
         raise FullpipeError(f"{path} is for {gpus} ranks, but {world} were started; start {gpus}, or plan for {world}.")
 
 
-def _flag(name: str, value: Any) -> str:
+def _as_flag(name: str, value: Any) -> str:
+    """Returns an option's value as it would be typed, for comparing and for messages."""
     typed = to_argv(name, float(value) if name == "memory_limit" and value is not None else value)
     return " ".join(typed) or f"no {flag(name)}"

@@ -1,4 +1,4 @@
-"""What each optimizer of `fullpipe train` keeps for a weight, and needs while it steps."""
+"""The memory that each optimizer of `fullpipe train` needs for a weight."""
 
 import math
 import re
@@ -12,22 +12,24 @@ _LEAST_IN_8_BITS, _BLOCK_OF_8_BITS = 4096, 256  # values, as in bitsandbytes
 
 
 class OptimizerMemory(NamedTuple):
-    """In values of the weight's own type."""
+    """An optimizer's persistent state and its scratch during a step, in elements of the weight's dtype."""
 
     state: float = 0
     scratch: float = 0
 
 
 def is_decayed(name: str, dimensions: int) -> bool:
+    """Returns whether a parameter gets weight decay, which biases and norms do not."""
     return dimensions > 1 and not _UNDECAYED.search(name)
 
 
 def is_hidden_matrix(name: str, dimensions: int) -> bool:
-    """Muon is for these. Its authors leave the embedding, the head and all that is no matrix to AdamW."""
+    """Returns whether Muon updates a parameter. Its authors leave embedding, head and non-matrices to AdamW."""
     return dimensions == 2 and is_decayed(name, dimensions) and bool(_IN_A_BLOCK.search(name))
 
 
 def optimizer_memory(optimizer: str, name: str, shape: Sequence[int]) -> OptimizerMemory:
+    """Returns the state and scratch that `optimizer` needs for the parameter of this name and shape."""
     count = math.prod(shape)
     if optimizer == "adamw-8bit" and count >= _LEAST_IN_8_BITS:
         return OptimizerMemory(2 * (count / 4 + math.ceil(count / _BLOCK_OF_8_BITS)))

@@ -1,7 +1,4 @@
-"""How many blocks each stage gets.
-
-`work` lists the embedding, each block and the head. The first stage also holds the embedding, the last the head.
-"""
+"""Partitions, which say how many blocks each stage gets. The first stage also has the embedding, the last the head."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, permutations
@@ -12,12 +9,15 @@ from fullpipe.schedule.families.placements import sum_by_rank
 
 
 class PassTimes(NamedTuple):
+    """The times of a forward (F), an input gradient (B) and a weight gradient (W), in any one unit."""
+
     forward: float
     backward: float
     weight: float
 
 
 def check_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
+    """Returns the partition as a tuple. Raises FullpipeError unless it is block counts that add up to `blocks`."""
     if not isinstance(partition, list | tuple) or not all(type(count) is int and count >= 0 for count in partition):
         raise FullpipeError(f"partition={partition!r} must be a list of whole numbers of blocks, 0 or more each.")
     if sum(partition) != blocks:
@@ -32,7 +32,7 @@ Recompute = bool | int | Sequence[int]
 
 
 def recompute_counts(recompute: Recompute, stages: int, blocks: int) -> tuple[int, ...]:
-    """How many of each stage's first blocks run again, at most."""
+    """Returns, for each stage, the most of its first blocks whose activations the option `recompute` drops."""
     if isinstance(recompute, bool):
         return (blocks * recompute,) * stages
     counts: Any = recompute if isinstance(recompute, list | tuple) else [recompute] * stages
@@ -45,12 +45,16 @@ def recompute_counts(recompute: Recompute, stages: int, blocks: int) -> tuple[in
 
 
 def even_partition(blocks: int, stages: int) -> tuple[int, ...]:
+    """Returns block counts that differ by at most one, the larger ones first."""
     return tuple(blocks // stages + (stage < blocks % stages) for stage in range(stages))
 
 
-def balanced_partition(work: Sequence[PassTimes], placement: Sequence[int]) -> tuple[int, ...]:
-    """Where the search starts: even out the ranks' loads first, and then the stages'."""
-    totals = [sum(segment) for segment in work]
+def balanced_partition(times: Sequence[PassTimes], placement: Sequence[int]) -> tuple[int, ...]:
+    """Returns the partition that evens out first the ranks' loads and then the stages'.
+
+    `times` are those of the embedding, each block and the head, and `placement` has each stage's rank.
+    """
+    totals = [sum(segment) for segment in times]
     before = [0.0, *accumulate(totals[1:-1])]  # the cost of the blocks before each cut
     blocks, stages = len(before) - 1, range(len(placement))
 

@@ -1,4 +1,4 @@
-"""All ranks read a model from the same commit, although its branch may move and their caches may differ."""
+"""Makes all ranks read a model from the same commit, although its branch may move and their caches may differ."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,10 @@ Options = TypeVar("Options", bound=PipelineOptions)
 
 
 def pin_commit_on_all_ranks(options: Options, mesh: Mesh, recorded: Mapping[str, str] | None = None) -> Options:
-    """Collective. Rank 0 asks the hub for what is not `recorded`. The options' model then carries its revision."""
+    """Returns the options with their model pinned to the commit that rank 0 resolves. Collective.
+
+    Rank 0 asks the hub only for repositories whose commit is not `recorded`.
+    """
     model, revision, trusted = options.model, options.revision, options.trust_remote_code
     with mesh.sync_errors():
         if mesh.rank == 0:

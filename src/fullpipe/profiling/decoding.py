@@ -1,4 +1,4 @@
-"""A model's `Profile` for inference: F is one new token for each row, and what it holds is those rows' cache."""
+"""Profiles a model for inference: F decodes one token for each row, and its "activations" are those rows' KV cache."""
 
 from functools import cache
 
@@ -20,6 +20,8 @@ SAMPLING_BYTES = 192 * 48
 
 
 class DecodeProfiler:
+    """A source of decoding profiles for one tensor-parallel rank. `profile(rows, length)` is cached."""
+
     def __init__(self, meta_model: MetaModel, plan: ShardingPlan) -> None:
         self._meta_model, self._kinds = meta_model, segment_kinds(meta_model)
         self._weights = weight_groups(meta_model, plan)
@@ -33,16 +35,16 @@ class DecodeProfiler:
         segments = {}
         for kind in dict.fromkeys(self._kinds):
             work, peak = self._forward(kind, rows, 1)
-            for_a_token, for_a_row = self._cached[kind]
-            held = rows * (length * for_a_token + for_a_row)
+            per_token, per_row = self._cached[kind]
+            cache_bytes = rows * (length * per_token + per_row)
             if kind == head:  # the server leaves room for its fullest step, whatever the batch
                 peak = max(peak, SAMPLING_BYTES * self._meta_model.vocab_size)
             else:
                 peak = self._forward(kind, 1, min(length, GPU_PREFILL_CHUNK))[1]
             segments[kind] = Segment(
-                (work - start if kind else work) + PassWork(memory_bytes=held),
-                activations=held,
-                forward_peak=held + peak,
+                (work - start if kind else work) + PassWork(memory_bytes=cache_bytes),
+                activations=cache_bytes,
+                forward_peak=cache_bytes + peak,
             )
         ordered = tuple(segments[kind] for kind in self._kinds)
         spec = self._meta_model.structure.boundaries[0].spec(rows, 1)
@@ -51,21 +53,24 @@ class DecodeProfiler:
         return Profile(ordered, ordered, prelude, self._weights, boundary, bonds_of(self._meta_model))
 
     def _forward(self, segment: int, rows: int, length: int) -> tuple[PassWork, int]:
+        """Returns the work and the peak memory of one segment's forward on `rows` × `length` tokens."""
         partial_model = self._partial_model
         stage = partial_model.stage(segment, torch.zeros(rows, length, dtype=torch.int64))
         partial_model.take_traffic()
-        with torch.no_grad(), OpCounter() as meter:
+        with torch.no_grad(), OpCounter() as counter:
             stage.forward(0, partial_model.boundary_tensors(stage, output=False) if segment else [])
-        work, peak = meter.take_work_and_peak()
+        work, peak = counter.take_work_and_peak()
         return work + partial_model.take_traffic(), peak
 
     def _cache_sizes(self) -> list[tuple[int, int]]:
-        """By segment, the bytes for each token and for each row, from the cache that the model's own forward makes."""
+        """Returns each segment's (KV bytes a token, recurrent bytes a row), from the model's own cache."""
         with torch.no_grad(), OpCounter():
             output = self._partial_model.model(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True)
-        made = getattr(output, "past_key_values", None) or getattr(output, "cache_params", None)
-        layers = getattr(made, "layers", ())
-        sizes = [(_bytes(one, "keys", "values"), _bytes(one, "conv_states", "recurrent_states")) for one in layers]
+        kv_cache = getattr(output, "past_key_values", None) or getattr(output, "cache_params", None)
+        layers = getattr(kv_cache, "layers", ())
+        sizes = [
+            (_nbytes(layer, "keys", "values"), _nbytes(layer, "conv_states", "recurrent_states")) for layer in layers
+        ]
         if len(sizes) != self._meta_model.structure.blocks or not any(map(any, sizes)):
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model has no cache with a layer for each block, so it "
@@ -74,5 +79,6 @@ class DecodeProfiler:
         return [(0, 0), *sizes, (0, 0)]
 
 
-def _bytes(layer: object, *names: str) -> int:
+def _nbytes(layer: object, *names: str) -> int:
+    """Returns the total size of the tensors in the named attributes of a cache layer."""
     return sum(tensor.nbytes for tensor in iter_tensors([getattr(layer, name, None) for name in names]))

@@ -1,4 +1,4 @@
-"""A model's `Profile`, from running one segment of each kind through the very code that trains it."""
+"""Profiles a model by running one segment of each kind through the code that trains it, on fake tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,14 +24,19 @@ _CPU = torch.device("cpu")
 
 
 def bonds_of(meta_model: MetaModel) -> tuple[tuple[int, int], ...]:
+    """Returns the pairs of segments that must share a stage."""
     return tuple({(bond.source - PRELUDE, bond.target - PRELUDE): None for bond in meta_model.structure.constraints})
 
 
 class Profiler:
-    """For one tensor-parallel rank. `gpu` says that attention's dropout costs no memory, as in a GPU's kernels."""
+    """A source of training profiles for one tensor-parallel rank. `profile(rows, length)` is cached.
+
+    `gpu` says that attention's dropout costs no memory, as in a GPU's kernels.
+    """
 
     def __init__(self, meta_model: MetaModel, plan: ShardingPlan, gpu: bool) -> None:
-        self._meta_model, self.kinds, self._tp = meta_model, segment_kinds(meta_model), plan.tp
+        self._meta_model, self._tp = meta_model, plan.tp
+        self.kinds = segment_kinds(meta_model)
         self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
         self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU)
         if gpu and compat.attention_of(self._partial_model.model.config) == "sdpa":
@@ -39,21 +44,27 @@ class Profiler:
         self.profile = cache(self._profile)
 
     def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:
-        """Time follows the usual micro-batch, and memory the worst: one document a row, with every token labelled."""
+        """Returns a profile with the time of the usual micro-batch and the memory of the worst.
+
+        The worst has one document a row, with every token labelled.
+        """
         worst = usual = self.profile(rows, length)
         if (documents := documents_per_row(self._meta_model, length, data.document_length)) > 1:
             usual = self.profile(rows * documents, length // documents)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
-            times = [segment[:3] for segment in for_time]
+            times = [segment.passes for segment in for_time]
             f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), data.labelled_share) for work in times.pop())
-            return tuple(Segment(*time, *held[3:]) for held, time in zip(for_memory, [*times, (f, b, w)], strict=True))
+            return tuple(
+                Segment(*time, *segment_memory[3:])
+                for segment_memory, time in zip(for_memory, [*times, (f, b, w)], strict=True)
+            )
 
-        plain, again = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)
+        plain, recomputed = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)
         return replace(
             worst,
             segments=plain,
-            recomputed=again,
+            recomputed=recomputed,
             token_costs=estimate_effort(self._meta_model),
             seq_len=length,
             document_length=length // documents,
@@ -61,27 +72,29 @@ class Profiler:
 
     def _profile(self, rows: int, length: int) -> Profile:
         ids = torch.zeros(rows, length, dtype=torch.int64)
-        plain, again, preludes = {}, {}, []
+        plain, recomputed, preludes = {}, {}, []
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 for kind in dict.fromkeys(self.kinds):
-                    plain[kind], prelude = self._measure(kind, ids, again=False)
-                    again[kind] = self._measure(kind, ids, again=True)[0] if 0 < kind < self.kinds[-1] else plain[kind]
+                    plain[kind], prelude = self._measure(kind, ids, recomputed=False)
+                    recomputed[kind] = (
+                        self._measure(kind, ids, recomputed=True)[0] if 0 < kind < self.kinds[-1] else plain[kind]
+                    )
                     preludes.append(prelude)
         except (RuntimeError, IndexError, ValueError, OSError) as error:
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model does not run on {rows} × {length} tokens "
                 f"({summarize_error(error)}); try a shorter sequence."
             ) from error
-        # Every stage's forward runs what the embedding's does, but only the embedding's holder exchanges anything.
+        # Every stage's forward runs what the embedding's does, but only the embedding's holder all-reduces anything.
         start = plain[0].forward
         prelude = max(preludes, key=lambda p: (p.activations, p.forward_peak))._replace(
             forward=replace(start, all_reduce_bytes=0, all_reduces=0)
         )
 
         def in_order(measured: dict[int, Segment]) -> tuple[Segment, ...]:
-            own = {kind: s._replace(forward=s.forward - start) if kind else s for kind, s in measured.items()}
-            return tuple(own[kind] for kind in self.kinds)
+            net = {kind: s._replace(forward=s.forward - start) if kind else s for kind, s in measured.items()}
+            return tuple(net[kind] for kind in self.kinds)
 
         specs = [
             template.spec(rows, length)
@@ -91,76 +104,83 @@ class Profiler:
         logits = rows * length * self._meta_model.vocab_size * specs[0].dtype.itemsize // self._tp
         return Profile(
             in_order(plain),
-            in_order(again),
+            in_order(recomputed),
             prelude,
             self._weights,
             boundary,
             bonds_of(self._meta_model),
             logits,
-            experts_per_token=self._partial_model.counting_group.choices,
+            experts_per_token=self._partial_model.counting_group.experts_per_token,
         )
 
-    def _measure(self, segment: int, ids: torch.Tensor, again: bool) -> tuple[Segment, Segment]:
-        """The segment and, if it is a block, the memory that the code before the blocks takes for it."""
-        partial_model, meter = self._partial_model, OpCounter()
-        stage = partial_model.stage(segment, ids, microbatches=2, again=again, opaque=True)
-        before: dict[int, int] = {}  # what the prelude has allocated
+    def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> tuple[Segment, Segment]:
+        """Returns a segment's profile and, for a block, the memory that the code before the blocks allocates."""
+        partial_model, counter = self._partial_model, OpCounter()
+        stage = partial_model.stage(segment, ids, microbatches=2, recomputed=recomputed, opaque=True)
+        prelude_storages: dict[int, int] = {}  # what the prelude has allocated
 
-        def take(level: int) -> tuple[PassWork, int]:
-            work, peak = meter.take_work_and_peak()
+        def take_above(level: int) -> tuple[PassWork, int]:
+            work, peak = counter.take_work_and_peak()
             return work + partial_model.take_traffic(), max(0, peak - level)
 
-        def own() -> int:
-            return meter.live_bytes - sum(size for key, size in before.items() if key in meter.live_storages)
+        def segment_bytes() -> int:
+            return counter.live_bytes - sum(
+                size for key, size in prelude_storages.items() if key in counter.live_storages
+            )
 
         def forward(index: int) -> None:
             inputs = partial_model.boundary_tensors(stage, output=False) if segment else []
-            meter.take_work_and_peak()
-            partial_model.counting_group.released = 0
-            with self._entering(segment, meter, before, set(meter.live_storages)):
+            counter.take_work_and_peak()
+            partial_model.counting_group.freed_bytes = 0
+            with self._recording_prelude(segment, counter, prelude_storages, set(counter.live_storages)):
                 stage.forward(index, inputs)
 
         def gradients() -> list[torch.Tensor]:
             grads = partial_model.boundary_tensors(stage, output=True)
-            meter.counted = PassWork()
+            counter.counted = PassWork()
             return grads
 
-        with meter:
+        with counter:
             forward(0)
-            (f, f_peak), held, level = take(sum(before.values())), own(), meter.live_bytes
-            prelude = Segment(activations=level - held, forward_peak=sum(before.values()))
-            before.clear()
-            released = partial_model.counting_group.released
-            keys = again * sum(count * size for count, size in meter.kv_sizes)
-            key_grads = sum(count * max(size, 4) for count, size in meter.kv_sizes)
+            f, f_peak = take_above(sum(prelude_storages.values()))
+            activations, level = segment_bytes(), counter.live_bytes
+            prelude = Segment(activations=level - activations, forward_peak=sum(prelude_storages.values()))
+            prelude_storages.clear()
+            freed = partial_model.counting_group.freed_bytes
+            kv_bytes = recomputed * sum(count * size for count, size in counter.kv_sizes)
+            kv_grad_bytes = sum(count * max(size, 4) for count, size in counter.kv_sizes)
             stage.backward_input(0, gradients())
-            (b, b_peak), kept = take(level), meter.live_bytes
+            b, b_peak = take_above(level)
+            deferred = counter.live_bytes
             stage.backward_weights(0)
-            w, w_peak = take(kept)
+            w, w_peak = take_above(deferred)
             forward(1)
-            take(0)
-            level = meter.live_bytes
+            take_above(0)
+            level = counter.live_bytes
             stage.backward(1, gradients())
-            _, fused_peak = take(level)
+            _, fused_peak = take_above(level)
         b += PassWork(routed_bytes=f.routed_bytes)
-        peaks = f_peak - released // 2, b_peak + released, w_peak, fused_peak + released // 2
-        return Segment(f, b, w, held - released, kept, *peaks, keys, key_grads), prelude
+        peaks = f_peak - freed // 2, b_peak + freed, w_peak, fused_peak + freed // 2
+        return Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes, kv_grad_bytes), prelude
 
     @contextmanager
-    def _entering(self, segment: int, meter: OpCounter, before: dict[int, int], received: set[int]) -> Iterator[None]:
-        """Fills `before` as the segment's block is entered."""
+    def _recording_prelude(
+        self, segment: int, counter: OpCounter, storages: dict[int, int], received: set[int]
+    ) -> Iterator[None]:
+        """Fills `storages` with those that were allocated before the segment's block is entered."""
 
-        def note(*_: object) -> None:
-            before.update({key: size for key, size in meter.live_storages.items() if key not in received})
-            meter.peak = meter.live_bytes
+        def record(*_: object) -> None:
+            storages.update({key: size for key, size in counter.live_storages.items() if key not in received})
+            counter.peak = counter.live_bytes
 
-        hooks = [block.register_forward_pre_hook(note) for block in self._partial_model.blocks[segment - 1 : segment]]
+        hooks = [block.register_forward_pre_hook(record) for block in self._partial_model.blocks[segment - 1 : segment]]
         yield
         for hook in hooks:
             hook.remove()
 
 
 def _drop_attention_dropout(model: nn.Module) -> None:
+    """Sets every attention layer's dropout probability to 0."""
     for module in model.modules():
         for name in ("attention_dropout", "attn_dropout", "dropout"):
             value = getattr(module, name, None) if "Attention" in type(module).__name__ else None

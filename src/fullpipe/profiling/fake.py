@@ -4,7 +4,7 @@ A fake tensor is a plain CPU tensor on pages that are never touched. Unlike a me
 code that branches on values runs. An op on small tensors is computed; of one on large tensors only the shape is.
 
 Untouched pages still count against `ulimit -v`. Under that, large tensors of floats lie at addresses that no process
-has, and `pretend` keeps every op away from them.
+has, and `run_fake_op` keeps every op away from them.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fullpipe.models import compat
 from fullpipe.models.tensors import iter_tensors, map_tensors
 
 _LARGE = 1 << 18  # elements
@@ -28,11 +29,12 @@ _META_RESULTS: dict[str, Any] = {}
 
 
 def fake_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a CPU tensor of zeros that takes no memory if it is large."""
     return _allocate(torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def run_fake_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result of an ATen op that is no view."""
+    """Returns the result of an ATen op that is no view: computed if all tensors are small, and otherwise fake."""
     inputs = list(iter_tensors((args, kwargs)))
     key = repr((op, map_tensors(lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs))))  # type: ignore[arg-type, return-value]
     if key not in _META_RESULTS:
@@ -49,9 +51,9 @@ def run_fake_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[int, int]] | None:
-    """The result, and which of its tensors are inputs written in place. None if its shape depends on values."""
+    """Runs an op on meta tensors. Returns its result and the inputs that it wrote, or None if shapes need values."""
     args, kwargs = map_tensors(_meta, (args, kwargs))
-    if op is torch.ops.aten._grouped_mm.default:  # its meta form takes bf16 alone
+    if op is compat.grouped_mm.default:  # its meta form takes bf16 alone
         left, right, groups = args[:3]
         stacked = (len(groups),) if left.ndim == right.ndim == 2 else ()
         return left.new_empty(*stacked, left.shape[-2], right.shape[-1]), {}
@@ -68,10 +70,12 @@ def _meta(tensor: Tensor) -> Tensor:
 
 
 def _is_unmapped(tensor: Tensor) -> bool:
+    """Returns whether a tensor lies at an address that must never be read."""
     return tensor.untyped_storage().data_ptr() >= _UNMAPPED_ADDRESS
 
 
 def _allocate(like: Tensor, real: bool = False) -> Tensor:
+    """Returns zeros with the shape, strides and dtype of `like`. With `real`, they can always be read."""
     shape, stride, dtype = like.shape, like.stride(), like.dtype
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     if span <= _LARGE or not all(shape):

@@ -1,4 +1,4 @@
-"""`--device local`: this machine as a cluster, and the model's segments as timed on it. Both are cached."""
+"""Measures this machine and a model's segments for `--device local`, and caches the results on disk."""
 
 import hashlib
 import json
@@ -29,6 +29,7 @@ _FIGURES = ("flops", "fp32_flops", "memory_bandwidth", "bandwidth", "latency", "
 
 
 def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
+    """Returns this machine as a cluster of `gpus` devices, measured now if `refresh` or if nothing is cached."""
     kind = "GPUs" if torch.cuda.is_available() else "cores"
     if gpus > device_count():
         raise FullpipeError(
@@ -38,10 +39,11 @@ def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
     folder = _cache_folder(gpus)
     if refresh:
         shutil.rmtree(folder, ignore_errors=True)
-    figures = _read(folder / "machine.json", len(_FIGURES))
+    figures = _read_cache(folder / "machine.json", len(_FIGURES))
     if figures is None:
         measured = launch(partial(time_machine, gpus), gpus)
-        _write(folder / "machine.json", figures := [measured[name] for name in _FIGURES])
+        figures = [measured[name] for name in _FIGURES]
+        _write_cache(folder / "machine.json", figures)
     flops, fp32_flops, memory_bandwidth, bandwidth, latency, slowdown = figures
     link = Link(bandwidth, latency)
     cluster = Cluster("local", memory_per_rank(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
@@ -61,17 +63,20 @@ def cached_timings(
     method = job.dtype, config.lora, config.model.attention, config.model.quantize
     model = hf_config.to_json_string(), job.seq_len, config.data.document_length, method
     paths = {pair: _cache_folder(ranks) / f"{_digest(model, pair)}.json" for pair in profiles}
-    found = {pair: _read(path, 3 * len(profiles[pair].segments)) for pair, path in paths.items()}
+    found = {pair: _read_cache(path, 3 * len(profiles[pair].segments)) for pair, path in paths.items()}
     new = [pair for pair in found if not found[pair] and _memory_for_timing(profiles[pair]) < memory_per_rank(ranks)]
     if new:
         for pair, timing in zip(new, launch(partial(time_segments, job, new, ranks), ranks), strict=True):
             found[pair] = [seconds for segment in timing for seconds in segment]
-            _write(paths[pair], found[pair])
+            _write_cache(paths[pair], found[pair])
     return {pair: [flat[i : i + 3] for i in range(0, len(flat), 3)] for pair, flat in found.items() if flat}
 
 
 def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Profile:
-    """Each timed forward includes the prelude, which is the embedding's forward."""
+    """Returns the profile with measured times, the head's scaled by the `labelled` share of tokens.
+
+    Each timed forward includes the prelude, which is the embedding's forward.
+    """
     prelude = timing[0][0]
 
     def timed(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
@@ -79,8 +84,13 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
         for index, (segment, (f, b, w)) in enumerate(zip(segments, timing, strict=True)):
             f = max(f - prelude, f / 2) if index else f
             f *= labelled if index > profile.blocks else 1
-            again = (segment.backward.flops - profile.segments[index].backward.flops) / (segment.forward.flops or 1)
-            forward, backward = replace(segment.forward, seconds=f), replace(segment.backward, seconds=b + f * again)
+            recomputed = (segment.backward.flops - profile.segments[index].backward.flops) / (
+                segment.forward.flops or 1
+            )
+            forward, backward = (
+                replace(segment.forward, seconds=f),
+                replace(segment.backward, seconds=b + f * recomputed),
+            )
             result.append(
                 segment._replace(forward=forward, backward=backward, weight=replace(segment.weight, seconds=w))
             )
@@ -91,7 +101,7 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
 
 
 def _memory_for_timing(profile: Profile) -> int:
-    """The memory for timing a few blocks and both ends, with room for the other sizes of tp."""
+    """Returns the bytes for timing a few blocks, the embedding and the head, with room for other sizes of tp."""
     sizes = sorted(
         (weight.master_bytes + weight.copy_bytes + weight.grad_bytes for weight in profile.weights), reverse=True
     )
@@ -99,6 +109,7 @@ def _memory_for_timing(profile: Profile) -> int:
 
 
 def _cache_folder(ranks: int) -> Path:
+    """Returns the folder for measurements with this machine, number of ranks and library versions."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     device = (
         torch.cuda.get_device_name()
@@ -113,8 +124,8 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def _read(path: Path, count: int) -> list[float] | None:
-    """A cached list of numbers. One that is broken or of another version is measured again."""
+def _read_cache(path: Path, count: int) -> list[float] | None:
+    """Returns a cached list of `count` numbers, or None if it is missing, broken or of another version."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
         numbers = [float(number) for number in stored["numbers"]]
@@ -123,7 +134,7 @@ def _read(path: Path, count: int) -> list[float] | None:
     return None
 
 
-def _write(path: Path, numbers: object) -> None:
+def _write_cache(path: Path, numbers: object) -> None:
     with suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"version": VERSION, "numbers": numbers}))

@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""The devices and memory of this machine."""
 
 import os
 import resource
@@ -17,12 +17,12 @@ _HEADROOM, _LEAST_HEADROOM = 0.07, 1 << 30
 
 
 def device_count() -> int:
-    """Its GPUs, or else its cores."""
+    """Returns the number of GPUs, or of CPU cores if there is no GPU."""
     return torch.cuda.device_count() if torch.cuda.is_available() else available_cores()
 
 
 def memory_per_rank(local_ranks: int) -> int:
-    """The memory for each of this many ranks."""
+    """Returns the usable bytes of GPU memory, or else of RAM, for each of this many ranks on the machine."""
     if torch.cuda.is_available():
         memory: int = torch.cuda.get_device_properties().total_memory // -(-local_ranks // device_count())
         return memory - min(max(int(memory * _HEADROOM), _LEAST_HEADROOM), memory // 2)
@@ -33,6 +33,7 @@ def memory_per_rank(local_ranks: int) -> int:
 
 
 def free_host_memory() -> int:
+    """Returns the bytes of RAM that are available, within the container's limit if there is one."""
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         cgroup = Path("/sys/fs/cgroup")
@@ -42,6 +43,6 @@ def free_host_memory() -> int:
 
 
 def free_address_space() -> int:
-    """The bytes that this process may still map under `ulimit -v`."""
+    """Returns the bytes that this process may still map under `ulimit -v`."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit - int(psutil.Process().memory_info().vms)

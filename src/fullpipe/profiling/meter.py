@@ -1,4 +1,4 @@
-"""Count what ops do: their arithmetic, their memory traffic, and the bytes that stay alive."""
+"""Counts what torch's ops do: their arithmetic, their memory traffic, and the bytes that stay allocated."""
 
 import math
 import weakref
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # documented under this name in "Extending PyTorch"
 from torch.utils.flop_counter import flop_registry
 
 from fullpipe.costs.profile import PassWork
+from fullpipe.models.compat import TorchDispatchMode
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.profiling.fake import run_fake_op
 
@@ -21,7 +21,7 @@ _UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_st
 
 
 class OpCounter(TorchDispatchMode):
-    """Runs large ops on fake tensors."""
+    """A dispatch mode that counts work and live bytes, and only pretends to run ops on large tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,8 +56,9 @@ class OpCounter(TorchDispatchMode):
         return result
 
     def take_work_and_peak(self) -> tuple[PassWork, int]:
-        """The work and the peak since the last call."""
-        taken, self.counted, self.peak = (self.counted, self.peak), PassWork(), self.live_bytes
+        """Returns the work and the peak of live bytes since the last call, and resets both."""
+        taken = self.counted, self.peak
+        self.counted, self.peak = PassWork(), self.live_bytes
         return taken
 
     def _forget(self, key: int) -> None:
@@ -65,11 +66,12 @@ class OpCounter(TorchDispatchMode):
 
 
 def _bytes(tensor: Tensor) -> int:
+    """Returns the bytes that reading a tensor touches. A broadcast dimension counts once."""
     return tensor.itemsize * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
 
 
 def _flops(op: Any, name: str, args: Any, kwargs: Any, result: Any) -> float:
-    """Attention counts in full, causal or not, as it does in published MFU figures."""
+    """Returns an op's arithmetic. Attention counts in full, causal or not, as it does in published MFU figures."""
     if name.startswith("_scaled_dot_product"):
         backward = name.endswith("backward")
         query, key, value = args[backward : backward + 3]

@@ -43,7 +43,7 @@ Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
 def segment_kinds(meta_model: MetaModel) -> list[int]:
-    """For each segment, the first one that is built like it."""
+    """Returns, for each segment, the index of the first segment that has the same structure."""
     blocks = meta_model.model.get_submodule(meta_model.structure.blocks_name)
     types = getattr(meta_model.model.config.get_text_config(), "layer_types", None) or ()
     firsts: dict[str, int] = {}
@@ -52,7 +52,7 @@ def segment_kinds(meta_model: MetaModel) -> list[int]:
 
 
 def documents_per_row(meta_model: MetaModel, length: int, document: float | None) -> int:
-    """How many documents a row is priced as. Under a mask, attention costs the same whatever they are."""
+    """Returns how many documents a row counts as. Under a mask, attention costs the same for any number."""
     return max(1, round(length / (document or length))) if meta_model.uses_fullpipe_attention else 1
 
 
@@ -62,6 +62,8 @@ def _documents(rows: int, length: int, device: torch.device) -> Documents:
 
 
 def _block_signature(block: nn.Module) -> list[Any]:
+    """Returns the weights' shapes and the settings by which blocks differ, apart from their layer index."""
+
     def settings(module: nn.Module) -> list[Any]:
         plain = ((name, value) for name, value in vars(module).items() if isinstance(value, int | str | None))
         return [(name, value) for name, value in plain if not ("layer" in name and type(value) is int)]
@@ -71,35 +73,32 @@ def _block_signature(block: nn.Module) -> list[Any]:
 
 
 def weight_groups(meta_model: MetaModel, plan: ShardingPlan) -> tuple[WeightGroup, ...]:
+    """Returns the sizes of the first rank's shards of all weights, summed by the segments that use them."""
+    vocabulary: frozenset[str] = frozenset()
+    if not meta_model.sequential:
+        with suppress(FullpipeError):
+            vocabulary = find_vocab_layers(meta_model.model).weights
     totals: dict[tuple[tuple[int, ...], bool, int], list[int]] = {}
     states: dict[tuple[tuple[int, ...], bool, int], list[tuple[int, int]]] = {}
-    ends: frozenset[str] = frozenset()
-    with suppress(FullpipeError):
-        ends = ends if meta_model.sequential else find_vocab_layers(meta_model.model).weights
     for name, tensor in meta_model.state.items():
-        count = math.prod(shape := _local_shape(plan, name, tensor))
-        kept, used = meta_model.master_dtypes[name], meta_model.compute_dtypes[name]
-        sizes = [kept.itemsize, used.itemsize, used.itemsize * (used != kept), kept.itemsize * tensor.requires_grad]
-        sizes = (
-            [sum(quantized_nbytes(count)), 0, 0, 0]
-            if name in meta_model.quantized_names
-            else [count * size for size in sizes]
-        )
+        shape = _local_shape(plan, name, tensor)
+        master, compute = meta_model.master_dtypes[name], meta_model.compute_dtypes[name]
+        master_bytes, compute_bytes = math.prod(shape) * master.itemsize, math.prod(shape) * compute.itemsize
+        sizes = [master_bytes, compute_bytes, compute_bytes * (compute != master), master_bytes * tensor.requires_grad]
+        if name in meta_model.quantized_names:
+            sizes = [sum(quantized_nbytes(math.prod(shape))), 0, 0, 0]
         owners = tuple(sorted(owner - PRELUDE for owner in meta_model.structure.owners[name]))
-        total = totals.setdefault(
-            key := (owners, name in ends, shape[0] if name in plan.expert_weights else 0), [0] * 4
-        )
-        total[:] = (before + size for before, size in zip(total, sizes, strict=True))
+        key = owners, name in vocabulary, shape[0] if name in plan.expert_weights else 0
+        totals[key] = [total + size for total, size in zip(totals.get(key, [0] * 4), sizes, strict=True)]
         by_optimizer = states.setdefault(key, [(0, 0)] * len(OPTIMIZERS))
         for index, optimizer in enumerate(OPTIMIZERS if tensor.requires_grad else ()):
-            state, scratch = (round(values * kept.itemsize) for values in optimizer_memory(optimizer, name, shape))
+            state, scratch = (round(values * master.itemsize) for values in optimizer_memory(optimizer, name, shape))
             by_optimizer[index] = by_optimizer[index][0] + state, max(by_optimizer[index][1], scratch)
-    return tuple(
-        WeightGroup._make((key[0], *sizes, key[1], tuple(states[key]), key[2])) for key, sizes in totals.items()
-    )
+    return tuple(WeightGroup._make((key[0], *totals[key], key[1], tuple(states[key]), key[2])) for key in totals)
 
 
 def _local_shape(plan: ShardingPlan, name: str, tensor: Tensor) -> list[int]:
+    """Returns the shape of the first rank's shard of a weight."""
     shape = list(tensor.shape)
     if name in plan.expert_weights:
         shape[0] //= plan.ep
@@ -109,18 +108,18 @@ def _local_shape(plan: ShardingPlan, name: str, tensor: Tensor) -> list[int]:
 
 
 class _CountingGroup(TensorParallelGroup):
-    """The first rank of a tensor-parallel group. It counts what it would exchange."""
+    """A stand-in for rank 0 of a tensor-parallel group, which counts its collectives and runs none."""
 
     def __init__(self, size: int) -> None:
         self._size, self._rank, self.counted = size, 0, PassWork()
-        self.released = 0  # the bytes that a real rank would have freed until the backward
-        self.choices = 0  # experts for each token
+        self.freed_bytes = 0  # the bytes that a real rank would have freed until the backward
+        self.experts_per_token = 0
 
     def free_storage(self, whole: Tensor) -> None:
-        self.released += whole.nbytes
+        self.freed_bytes += whole.nbytes
 
     def restore_storage(self, whole: Tensor, values: Tensor) -> None:
-        """It was never freed."""
+        """Does nothing, since the storage was never freed."""
 
     def _reduce_scatter(self, term: Tensor) -> Tensor:
         self.counted += PassWork(all_reduce_bytes=term.nbytes / 2, all_reduces=1)
@@ -132,26 +131,25 @@ class _CountingGroup(TensorParallelGroup):
 
     def _all_gather(self, part: Tensor, width: int) -> Tensor:
         whole = nn.functional.pad(part, (0, width - part.shape[-1]))
-        self.counted += PassWork(
-            all_reduce_bytes=whole.nbytes / 2, all_reduces=1
-        )  # an all-gather is half an all-reduce
+        # an all-gather is half an all-reduce
+        self.counted += PassWork(all_reduce_bytes=whole.nbytes / 2, all_reduces=1)
         return whole
 
 
 class _BalancedExperts(LocalExperts):
-    """Gets its even part of all replicas' choices, and counts the tokens that would travel."""
+    """One rank's experts under perfectly balanced routing. It counts the tokens that would be dispatched."""
 
-    def __init__(self, module: nn.Module, ep: int, lone: _CountingGroup, group: TensorParallelGroup | None) -> None:
+    def __init__(self, module: nn.Module, ep: int, counter: _CountingGroup, group: TensorParallelGroup | None) -> None:
         super().__init__(module, (0, ep), group, None)
-        self._lone = lone
+        self._counter = counter
 
     def compute(self, routed: RoutedTokens) -> Tensor:
-        self._lone.counted += PassWork(routed_bytes=routed.hidden.nbytes)
-        self._lone.choices = routed.expert_indices.shape[1]
-        in_turn = torch.arange(routed.expert_indices.numel(), device=routed.expert_indices.device).view_as(
+        self._counter.counted += PassWork(routed_bytes=routed.hidden.nbytes)
+        self._counter.experts_per_token = routed.expert_indices.shape[1]
+        round_robin = torch.arange(routed.expert_indices.numel(), device=routed.expert_indices.device).view_as(
             routed.expert_indices
         )
-        return super().compute(routed._replace(expert_indices=in_turn % self.num_local_experts + self._first))
+        return super().compute(routed._replace(expert_indices=round_robin % self.num_local_experts + self._first))
 
     def local_assignments(self, chosen: Tensor) -> tuple[Tensor, ...]:
         places = torch.arange(0, chosen.numel(), self._tp, device=chosen.device)
@@ -160,7 +158,7 @@ class _BalancedExperts(LocalExperts):
 
 @dataclass(frozen=True, eq=False)
 class _BlankMatrix(QuantizedMatrix):
-    """Takes the memory and the traffic of dequantising, and needs no bitsandbytes."""
+    """A stand-in for a 4-bit weight, with the memory and traffic of dequantizing but no need of bitsandbytes."""
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return self.codes.new_zeros(self.rows, self.columns, dtype=dtype)
@@ -170,7 +168,10 @@ class _BlankMatrix(QuantizedMatrix):
 
 
 class PartialModel:
-    """Its gradients exist from the start, as they do after a step's first micro-batch."""
+    """A copy of the model with weights from `allocate` for only some segments, to profile or time them.
+
+    Its gradients exist from the start, as they do after a step's first micro-batch.
+    """
 
     def __init__(
         self,
@@ -181,14 +182,16 @@ class PartialModel:
         device: torch.device,
         group: TensorParallelGroup | None = None,
     ) -> None:
-        """Without a `group`, tensor parallelism's exchanges are only counted."""
+        """Builds the model. Without a `group`, tensor parallelism's collectives are only counted."""
         self._meta_model, self._device, self.counting_group = meta_model, device, _CountingGroup(plan.tp)
         owners = meta_model.structure.owners
-        own = [name for name in meta_model.state if any(owner - PRELUDE in segments for owner in owners[name])]
-        matrices = {name: self._matrix(name, allocate) for name in own if name in meta_model.quantized_names}
+        names = [name for name in meta_model.state if any(owner - PRELUDE in segments for owner in owners[name])]
+        matrices = {
+            name: self._quantized_weight(name, allocate) for name in names if name in meta_model.quantized_names
+        }
         working = {
-            name: self._weight(name, _local_shape(plan, name, meta_model.state[name]), allocate)
-            for name in own
+            name: self._allocate_weight(name, _local_shape(plan, name, meta_model.state[name]), allocate)
+            for name in names
             if name not in matrices
         }
         self.model = build_local_copy(meta_model, working, matrices, device).train()
@@ -207,9 +210,9 @@ class PartialModel:
         self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
 
     def stage(
-        self, segment: int, ids: Tensor, microbatches: int = 1, again: bool = False, opaque: bool = False
+        self, segment: int, ids: Tensor, microbatches: int = 1, recomputed: bool = False, opaque: bool = False
     ) -> Stage:
-        """Each row of `ids` is one document. With `opaque`, fullpipe's attention is a single op."""
+        """Returns one segment as a stage, for `ids` with one document a row. `opaque` makes attention one op."""
         documents = replace(_documents(*ids.shape, self._device), opaque=opaque)
         microbatch = Microbatch(
             {"input_ids": ids, "labels": dummy_labels(self.model, ids)},
@@ -219,25 +222,26 @@ class PartialModel:
         )
         count = len(self.blocks)
         blocks = range(max(segment - 1, 0), min(segment, count))
-        recomputed = frozenset(blocks if again else ())
         loss_fn = self._meta_model.loss_fn
         loss_fn = loss_fn.profiling_copy() if isinstance(loss_fn, UserLoss) and segment > count else loss_fn
-        section = StageSpec(blocks, segment == 0, segment > count, self._device, recomputed, loss_fn)
+        section = StageSpec(
+            blocks, segment == 0, segment > count, self._device, frozenset(blocks if recomputed else ()), loss_fn
+        )
         cut = LanguageModelCut(self.model, section, self._meta_model.structure)
         cut.sequence_parallel = self._sequence
         return Stage(cut, [microbatch] * microbatches)
 
     def boundary_tensors(self, stage: Stage, output: bool) -> list[Tensor]:
-        """Zeros for what the stage receives: its inputs, or with `output` the gradients of its outputs."""
+        """Returns zeros for a stage's inputs, or with `output` for the gradients of its outputs."""
         specs = [] if output and stage.cut.last else stage.specs(0, output) or []
         return [torch.zeros(spec.shape, dtype=spec.dtype, device=self._device) for spec in specs]
 
     def take_traffic(self) -> PassWork:
-        """Among the tensor-parallel ranks, since the last call."""
+        """Returns the collectives that were counted since the last call."""
         counted, self.counting_group.counted = self.counting_group.counted, PassWork()
         return counted
 
-    def _matrix(self, name: str, allocate: Allocate) -> QuantizedMatrix:
+    def _quantized_weight(self, name: str, allocate: Allocate) -> QuantizedMatrix:
         layer = self._meta_model.model.get_submodule(name.removesuffix(".weight"))
         rows, columns = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         if allocate is not fake_tensor:
@@ -246,11 +250,17 @@ class PartialModel:
             )
         return _BlankMatrix(torch.zeros(0), torch.zeros(0), rows, columns)
 
-    def _weight(self, name: str, shape: list[int], allocate: Allocate) -> Tensor:
+    def _allocate_weight(self, name: str, shape: list[int], allocate: Allocate) -> Tensor:
         meta_model = self._meta_model
-        like, kept, used = meta_model.state[name], meta_model.master_dtypes[name], meta_model.compute_dtypes[name]
+        like, master_dtype, compute_dtype = (
+            meta_model.state[name],
+            meta_model.master_dtypes[name],
+            meta_model.compute_dtypes[name],
+        )
         if not isinstance(like, nn.Parameter):
-            return like.detach().to(self._device, used, copy=True)
-        master = nn.Parameter(allocate(shape, kept), like.requires_grad)
-        master.grad = allocate(shape, kept) if like.requires_grad else None
-        return precision.make_compute_copy(master, used, allocate(shape, used) if used != kept else None)
+            return like.detach().to(self._device, compute_dtype, copy=True)
+        master = nn.Parameter(allocate(shape, master_dtype), like.requires_grad)
+        master.grad = allocate(shape, master_dtype) if like.requires_grad else None
+        return precision.make_compute_copy(
+            master, compute_dtype, allocate(shape, compute_dtype) if compute_dtype != master_dtype else None
+        )

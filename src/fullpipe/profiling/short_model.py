@@ -1,4 +1,4 @@
-"""A model's first few blocks, which stand in for all of them. Trying a split takes time for each block."""
+"""A model's first few blocks as a stand-in for all, since checking a sharding takes time for each block."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,37 +14,38 @@ from fullpipe.profiling.partial_model import segment_kinds, weight_groups
 
 @dataclass(frozen=True)
 class ShortModel:
+    """A truncated model, and the map that expands its profile to the whole model's."""
+
     model: MetaModel
     segment_map: Sequence[int]  # for each segment of the whole model, the one here that is built like it
 
     @classmethod
     def whole(cls, model: MetaModel) -> "ShortModel":
+        """Returns the trivial stand-in: the model itself."""
         return cls(model, range(model.structure.blocks + 2))
 
     @classmethod
     def of(cls, model: MetaModel, config: Any, build: Callable[[Any], MetaModel]) -> "ShortModel":
-        """The whole model, unless a shorter one is seen to have the same blocks and weights."""
+        """Returns a shorter model from `build` if it has every kind of block and the same weights, else the whole."""
         kinds = segment_kinds(model)
         depth = max([1, *kinds[1:-1]]) + 1
         if 2 * depth <= model.structure.blocks and not (model.structure.constraints or model.structure.routers):
             with suppress(Exception):  # a config raises what it likes
                 short = build(type(config).from_dict(truncate_layers(config.to_dict(), depth)))
                 found = cls(short, [*kinds[:-1], depth + 1])
-                weights = (
-                    found.expand_weights(weight_groups(short, ShardingPlan())),
-                    weight_groups(model, ShardingPlan()),
-                )
-                if segment_kinds(short) == [*kinds[: depth + 1], depth + 1] and set(weights[0]) == set(weights[1]):
+                expanded = found.expand_weights(weight_groups(short, ShardingPlan()))
+                same_weights = set(expanded) == set(weight_groups(model, ShardingPlan()))
+                if segment_kinds(short) == [*kinds[: depth + 1], depth + 1] and same_weights:
                     return found
         return cls.whole(model)
 
-    def expand_weights(self, own: Sequence[WeightGroup]) -> tuple[WeightGroup, ...]:
-        """The whole model's."""
+    def expand_weights(self, weights: Sequence[WeightGroup]) -> tuple[WeightGroup, ...]:
+        """Returns the whole model's weight groups, given the short model's."""
         head, last = self.segment_map[-1], len(self.segment_map) - 1
         if head == last:
-            return tuple(own)
+            return tuple(weights)
         found = []
-        for weight in own:
+        for weight in weights:
             if len(weight.owners) == 1:
                 found += [
                     weight._replace(owners=(n,))
@@ -55,8 +56,9 @@ class ShortModel:
                 found.append(weight._replace(owners=tuple(last if n == head else n for n in weight.owners)))
         return tuple(found)
 
-    def expand_profile(self, own: Profile) -> Profile:
-        plain, again = (
-            tuple(segments[place] for place in self.segment_map) for segments in (own.segments, own.recomputed)
+    def expand_profile(self, profile: Profile) -> Profile:
+        """Returns the whole model's profile, given the short model's."""
+        plain, recomputed = (
+            tuple(segments[place] for place in self.segment_map) for segments in (profile.segments, profile.recomputed)
         )
-        return replace(own, segments=plain, recomputed=again, weights=self.expand_weights(own.weights))
+        return replace(profile, segments=plain, recomputed=recomputed, weights=self.expand_weights(profile.weights))

@@ -1,4 +1,4 @@
-"""Time real segments, links and memory on local ranks, all busy at once as they are in training."""
+"""Times real segments, links and memory on local ranks, all busy at once as they are in training."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,18 +32,22 @@ _REPEATS = 5
 _LARGE = 1 << 23  # numbers in a tensor that measures a bandwidth
 
 
-def time_segments(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> list[Timing]:
-    """For each pair of (tp, rows)."""
-    return mean_timings(islice(timed_rounds(job, wanted, ranks), 1, 1 + _REPEATS))
+def time_segments(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> list[Timing]:
+    """Returns the segments' mean times for each pair of (tp, rows). Collective."""
+    return mean_timings(islice(timed_rounds(job, pairs, ranks), 1, 1 + _REPEATS))
 
 
 def mean_timings(rounds: Iterable[list[Timing]]) -> list[Timing]:
+    """Returns the element-wise mean of several rounds of timings."""
     means: list[Timing] = np.mean(list(rounds), 0).tolist()
     return means
 
 
-def timed_rounds(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> Iterator[list[Timing]]:
-    """The pairs take turns, so that a drift in speed falls on all alike. The first round warms up."""
+def timed_rounds(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> Iterator[list[Timing]]:
+    """Yields, without end, a timing for each pair of (tp, rows). The first round only warms up.
+
+    The pairs alternate, so that a drift in the machine's speed affects all alike.
+    """
     mesh = Mesh(ParallelConfig(pp=ranks))
     # The config is read again, since that of a model with its own code cannot be pickled.
     hf_config = read_config(resolve_base_model(job.model) or job.model)
@@ -55,8 +59,8 @@ def timed_rounds(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> Ite
     def random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=mesh.device).uniform_(-0.03, 0.03)
 
-    sizes = dict.fromkeys(tp for tp, _ in wanted)
-    # An exchange costs more than its bytes: each is a moment at which the group waits for its slowest rank.
+    sizes = dict.fromkeys(tp for tp, _ in pairs)
+    # A collective costs more than its bytes: each is a moment at which the group waits for its slowest rank.
     groups = {
         tp: TensorParallelGroup(Mesh(ParallelConfig(pp=ranks // tp, tp=tp)).submesh("tp")) for tp in sizes if tp > 1
     }
@@ -64,35 +68,33 @@ def timed_rounds(job: Job, wanted: Sequence[tuple[int, int]], ranks: int) -> Ite
     partial_models = {
         tp: PartialModel(meta_model, plan, segments, random, mesh.device, groups.get(tp)) for tp, plan in plans.items()
     }
-    documents, same = (
-        documents_per_row(meta_model, job.seq_len, job.config.data.document_length),
-        torch.Generator().manual_seed(0),
-    )
+    documents = documents_per_row(meta_model, job.seq_len, job.config.data.document_length)
+    generator = torch.Generator().manual_seed(0)
 
     def timing(tp: int, rows: int) -> Timing:
         shape = (rows * documents, job.seq_len // documents)
-        ids = torch.randint(meta_model.vocab_size, shape, generator=same, device="cpu").to(mesh.device)
+        ids = torch.randint(meta_model.vocab_size, shape, generator=generator, device="cpu").to(mesh.device)
         # Ranks that work together go at the pace of whichever is slowest at the time.
-        taken = max(
-            mesh.all_gather_object(_time_pass(partial_models[tp], segments, ids)), key=lambda one: sum(one.values())
+        elapsed = max(
+            mesh.all_gather_object(_time_pass(partial_models[tp], segments, ids)), key=lambda times: sum(times.values())
         )
         alike = {kind: [segment for segment in segments if kinds[segment] == kind] for kind in set(kinds)}
-        return [[fmean(taken[segment, op] for segment in alike[kind]) for op in range(3)] for kind in kinds]
+        return [[fmean(elapsed[segment, op] for segment in alike[kind]) for op in range(3)] for kind in kinds]
 
     while True:
-        yield [timing(*pair) for pair in wanted]
+        yield [timing(*pair) for pair in pairs]
 
 
 def _time_pass(partial_model: PartialModel, segments: Sequence[int], ids: Tensor) -> dict[tuple[int, int], float]:
-    """One micro-batch through the segments and back."""
+    """Runs a micro-batch through the segments. Returns seconds by (segment, 0 for F, 1 for B or 2 for W)."""
     stages = {segment: partial_model.stage(segment, ids) for segment in segments}
-    taken: dict[tuple[int, int], float] = {}
+    elapsed: dict[tuple[int, int], float] = {}
 
     @contextmanager
     def timing(segment: int, op: int) -> Iterator[None]:
         start = _now(ids.device)
         yield
-        taken[segment, op] = _now(ids.device) - start
+        elapsed[segment, op] = _now(ids.device) - start
 
     for segment, stage in stages.items():
         inputs = [tensor.normal_() for tensor in partial_model.boundary_tensors(stage, output=False)] if segment else []
@@ -105,21 +107,22 @@ def _time_pass(partial_model: PartialModel, segments: Sequence[int], ids: Tensor
     for segment, stage in stages.items():
         with timing(segment, 2):
             stage.backward_weights(0)
-    return taken
+    return elapsed
 
 
 def time_machine(ranks: int) -> dict[str, float]:
+    """Measures matmul rates, memory bandwidth, and the latency and bandwidth of collectives. Collective."""
     mesh = Mesh(ParallelConfig(pp=ranks))
     device = mesh.device
 
     def seconds(action: Callable[[], object], repeats: int = _REPEATS) -> float:
         mesh.all_reduce(torch.zeros(1))
-        taken = []
+        elapsed = []
         for _ in range(1 + repeats):
             start = _now(device)
             action()
-            taken.append(_now(device) - start)
-        return median(mesh.all_gather_object(median(taken[1:])))
+            elapsed.append(_now(device) - start)
+        return median(mesh.all_gather_object(median(elapsed[1:])))
 
     def rate(dtype: torch.dtype) -> float:
         side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
@@ -151,7 +154,7 @@ def time_machine(ranks: int) -> dict[str, float]:
         replicas = Mesh(ParallelConfig(dp=ranks)).submesh("dp").get_group()
 
         def summed() -> None:
-            """As replicas sum their gradients, through buckets."""
+            """All-reduces gradients in buckets, as replicas do."""
             for handle in start_grad_all_reduce(weights, replicas):
                 handle.wait()
 
@@ -165,6 +168,7 @@ def time_machine(ranks: int) -> dict[str, float]:
 
 
 def _now(device: torch.device) -> float:
+    """Returns the time in seconds once the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

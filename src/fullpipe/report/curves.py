@@ -41,6 +41,8 @@ Point = tuple[float, float]
 
 
 class Line(NamedTuple):
+    """One series of a chart, in the plot's coordinates, with its label and its formatted last value."""
+
     label: str
     last: str
     points: list[Point]
@@ -49,6 +51,8 @@ class Line(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """A line chart in the plot's coordinates. Ticks are (position, label), and `skipped` marks skipped steps."""
+
     title: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
@@ -57,7 +61,7 @@ class Chart(NamedTuple):
 
 
 def charts(records: Iterable[Mapping[str, Any]]) -> list[Chart]:
-    """`records` are the lines of metrics.jsonl."""
+    """Returns a chart for each group of metrics that occurs in `records`, the lines of metrics.jsonl."""
     steps: dict[str, array[float]] = defaultdict(lambda: array("d"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     skipped, last = [], 1
@@ -70,19 +74,20 @@ def charts(records: Iterable[Mapping[str, Any]]) -> list[Chart]:
                 steps[key].append(last)
                 values[key].append(value)
     found = []
-    for title, (write, labels) in _CHARTS.items():
+    for title, (format_value, labels) in _CHARTS.items():
         if series := {label: (steps[key], values[key]) for key, label in labels.items() if key in values}:
-            found.append(_chart(title, write, series, last, skipped if title == "Loss" else []))
+            found.append(_chart(title, format_value, series, last, skipped if title == "Loss" else []))
     return found
 
 
 def _chart(
     title: str,
-    write: Callable[[float], str],
+    format_value: Callable[[float], str],
     series: Mapping[str, tuple[Sequence[float], Sequence[float]]],
     last: int,
     skipped: list[int],
 ) -> Chart:
+    """Returns the chart of these series of (steps, values), each averaged down to a bounded number of points."""
     lowest = min(min(values) for _, values in series.values()) if title in _NOT_FROM_ZERO else 0.0
     levels = _ticks(lowest, max(max(values) for _, values in series.values()))
 
@@ -95,16 +100,18 @@ def _chart(
         runs = [(fmean(steps[i : i + width]), values[i : i + width]) for i in range(0, len(steps), width)]
         band = [*(at(step, max(run)) for step, run in runs), *(at(step, min(run)) for step, run in reversed(runs))]
         points = [at(step, fmean(run)) for step, run in runs]
-        lines.append(Line(label, write(values[-1]), points, band if width > 1 else [], len(points) <= _MOST_DOTS))
+        lines.append(
+            Line(label, format_value(values[-1]), points, band if width > 1 else [], len(points) <= _MOST_DOTS)
+        )
     x_ticks = [
         (at(step, lowest)[0], format_count(step)) for step in _ticks(0, last) if step <= last and step == int(step)
     ]
-    y_ticks = [(at(0, level)[1], write(level)) for level in levels]
+    y_ticks = [(at(0, level)[1], format_value(level)) for level in levels]
     return Chart(title, lines, x_ticks, y_ticks, sorted({at(step, lowest)[0] for step in skipped}))
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """A few round numbers that span the range."""
+    """Returns a few round numbers that span the range from `low` to `high`."""
     rough = max(high - low, abs(high) / 100, 1e-30) / 4 if high or low else 1.0
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)

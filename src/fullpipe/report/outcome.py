@@ -1,4 +1,4 @@
-"""What simulating a schedule gave, and its JSON."""
+"""The result of `fullpipe simulate` for one schedule, and its JSON."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class SteadyState:
-    """Of a view in which steps run into each other."""
+    """The number of overlapping steps that were simulated, and the time of one in a long run."""
 
     steps: int
     step: float  # what one more adds to a long run
@@ -20,6 +20,8 @@ class SteadyState:
 
 @dataclass(frozen=True)
 class SimulationResult:
+    """A simulated schedule's timeline, with its lower bound and memory limit."""
+
     view: TimelineView
     lower_bound: float  # no order of these stages is faster, within `memory_limit`
     memory_limit: float | None
@@ -27,53 +29,54 @@ class SimulationResult:
 
     @property
     def step(self) -> float:
+        """The time of a step: the steady state's if steps overlap, and otherwise the makespan."""
         return self.steady.step if self.steady else self.view.timeline.makespan
 
     @property
     def bubble(self) -> float:
-        """Idle time over `step`."""
+        """The share of `step` for which the average rank is idle."""
         timeline = self.view.timeline
         return max(0.0, 1 - timeline.busy / self.steady.steps / self.step) if self.steady else timeline.bubble
 
     @property
     def gap(self) -> float:
-        """By what share the step is longer than the lower bound."""
+        """The share by which the makespan exceeds the lower bound."""
         return max(0.0, self.view.timeline.makespan / self.lower_bound - 1) if self.lower_bound else 0.0
 
     def sort_key(self) -> tuple[float, float]:
-        """Sorts by step time and, where that differs only by rounding, by memory."""
+        """Returns a key that sorts by step time and, where that differs only by rounding, by memory."""
         return float(f"{self.step:.9g}"), max(self.view.peak_memory)
 
 
 @dataclass(frozen=True)
 class SkippedSchedule:
-    """A schedule that a comparison had to leave out."""
+    """A schedule that a comparison had to leave out, and why."""
 
     name: str
     reason: str
 
 
-def to_json(lead: SimulationResult, compared: Sequence[SimulationResult | SkippedSchedule]) -> dict[str, Any]:
-    """All about `lead` and, if there are several schedules, the figures of each."""
-    schedule = lead.view.schedule
-    steps = lead.steady.steps if lead.steady else 1
+def to_json(shown: SimulationResult, compared: Sequence[SimulationResult | SkippedSchedule]) -> dict[str, Any]:
+    """Returns the figures and ops of the `shown` schedule and, if several were compared, the figures of each."""
+    schedule = shown.view.schedule
+    steps = shown.steady.steps if shown.steady else 1
     sizes = {
         "pp": schedule.pp,
         "microbatches": schedule.microbatches // steps,
         "steps": steps,
         "slices": schedule.slices,
     }
-    result = {"version": FORMAT_VERSION, **sizes, **_figures(lead)}
+    result = {"version": FORMAT_VERSION, **sizes, **_summary(shown)}
     if len(compared) > 1:
-        result["schedules"] = [_figures(entry) for entry in compared]
+        result["schedules"] = [_summary(entry) for entry in compared]
     result["orders"] = [
-        [{"kind": str(op.kind), "stage": op.stage, **lead.view.microbatch_and_slice(op.microbatch)} for op in order]
+        [{"kind": str(op.kind), "stage": op.stage, **shown.view.microbatch_and_slice(op.microbatch)} for op in order]
         for order in schedule.orders
     ]
     return result
 
 
-def _figures(entry: SimulationResult | SkippedSchedule) -> dict[str, Any]:
+def _summary(entry: SimulationResult | SkippedSchedule) -> dict[str, Any]:
     if isinstance(entry, SkippedSchedule):
         return {"schedule": entry.name, "fits": False, "reason": entry.reason}
     view, timeline = entry.view, entry.view.timeline

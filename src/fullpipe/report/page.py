@@ -13,14 +13,17 @@ from fullpipe.schedule import Kind, memory_over_time
 
 
 def to_html(views: Sequence[TimelineView], title: str, notes: Sequence[str] = (), seconds: bool = False) -> str:
-    """The views share one time axis, so their times must be in one unit: `seconds`, or one without a name."""
+    """Returns a page with these timelines on one time axis, whose unit is `seconds` or else has no name."""
     return render("page.html", views, title, notes, seconds)
 
 
 def render(
     template: str, views: Sequence[TimelineView], title: str, notes: Sequence[str], seconds: bool, **more: Any
 ) -> str:
-    """`template` is page.html, or extends it: its block `summary` is above the timelines, and `after` below them."""
+    """Renders page.html, or a template that extends it, with the timelines and the further variables `more`.
+
+    A template's block `summary` is above the timelines, and `after` below them.
+    """
     environment = Environment(loader=PackageLoader("fullpipe.report"), autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     end = max(view.timeline.makespan for view in views) or 1.0
@@ -50,13 +53,13 @@ def render(
 
 
 def _initial_axis_end(views: Sequence[TimelineView]) -> float:
-    """Where the first view of the axis ends. One step far longer than the rest would squeeze them, so it is cut."""
+    """Returns where the axis ends at first. A step far longer than the rest is cut, or it would squeeze them."""
     *rest, longest = sorted(view.timeline.makespan for view in views)
     return 1.05 * rest[-1] if len(rest) > 1 and longest > 1.5 * rest[-1] else longest
 
 
 def _view_data(view: TimelineView, decimals: int) -> dict[str, Any]:
-    """Each rank's ops in columns, which are far smaller than an object for each op."""
+    """Returns a timeline for the page's script, in columns, which are far smaller than an object for each op."""
     codes, slices = {kind: code for code, kind in enumerate(Kind)}, view.timeline.slices
     ranks = [
         {

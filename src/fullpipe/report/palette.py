@@ -30,10 +30,13 @@ _PALEST = 0.5
 
 
 class Colour(NamedTuple):
+    """An RGB colour for an op."""
+
     rgb: tuple[int, ...]
 
     @property
     def fill(self) -> str:
+        """The colour as "#rrggbb"."""
         return "#" + bytes(self.rgb).hex()
 
     @property
@@ -43,16 +46,17 @@ class Colour(NamedTuple):
 
     @property
     def ink(self) -> str:
-        """The colour for text on this one."""
+        """The colour for text that is drawn on this one."""
         return "#ffffff" if self.dark else "#14202b"
 
 
 def op_colour(kind: Kind, chunk: int = 0, chunks: int = 1) -> Colour:
+    """Returns the colour of an op of this kind, paler for a later one of its rank's `chunks` stages."""
     white = _PALEST * chunk / max(1, chunks - 1)
     return Colour(tuple(round(value + (255 - value) * white) for value in _BASE[kind]))
 
 
 def kinds_in(views: Iterable[TimelineView]) -> list[Kind]:
-    """The kinds that a legend for these views must explain."""
+    """Returns the kinds of op that occur in these views, for a legend."""
     used = {kind for view in views for kind in view.kinds}
     return [kind for kind in Kind if kind in used]

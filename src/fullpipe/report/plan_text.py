@@ -1,4 +1,4 @@
-"""What the terminal and the page both say about a plan."""
+"""The sentences and table cells that the terminal and the HTML page both show for a plan."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -14,9 +14,10 @@ _CHOSE_QUANTIZE = (
 )
 
 
-def title(answer: SearchResult) -> str:
-    job = answer.plans[0].job
-    return f"{job.model} on {job.gpus:,} × {answer.cluster.name}"
+def title(result: SearchResult) -> str:
+    """Returns the report's title, which names the model and the devices."""
+    job = result.plans[0].job
+    return f"{job.model} on {job.gpus:,} × {result.cluster.name}"
 
 
 def notes(result: SearchResult) -> list[str]:
@@ -47,20 +48,21 @@ def notes(result: SearchResult) -> list[str]:
     return sentences
 
 
-def plans_heading(answer: SearchResult) -> str:
-    if answer.plans[0].fits:
-        return "The best plans" if len(answer.plans) > 1 else "The plan"
-    return "The plans that come closest" if len(answer.plans) > 1 else "The plan that comes closest"
+def plans_heading(result: SearchResult) -> str:
+    """Returns the heading for the table of plans, which depends on whether any fits."""
+    if result.plans[0].fits:
+        return "The best plans" if len(result.plans) > 1 else "The plan"
+    return "The plans that come closest" if len(result.plans) > 1 else "The plan that comes closest"
 
 
-def figures(plan: Plan) -> dict[str, str]:
-    """A row of the table of plans, by heading."""
+def table_row(plan: Plan) -> dict[str, str]:
+    """Returns a plan's row in the table of plans, by column heading."""
     return {
-        "tp×pp×dp": f"{plan.parallel.tp}×{plan.parallel.pp}×{plan.parallel.dp}{_marks(plan)}",
+        "tp×pp×dp": f"{plan.parallel.tp}×{plan.parallel.pp}×{plan.parallel.dp}{_mesh_suffix(plan)}",
         "schedule": plan.schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
         "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}"
         + f"/{plan.schedule.slices}" * (plan.schedule.slices > 1),
-        "recomp": _recomputed_briefly(plan),
+        "recomp": _recompute_cell(plan),
         "step": format_rough_duration(plan.step_seconds),
         "tok/s": format_count(plan.tokens_per_second),
         "MFU": f"{plan.mfu:.1%}",
@@ -69,7 +71,7 @@ def figures(plan: Plan) -> dict[str, str]:
     }
 
 
-def _marks(plan: Plan) -> str:
+def _mesh_suffix(plan: Plan) -> str:
     return (
         f"/{plan.parallel.ep}" * (plan.parallel.ep > 1)
         + " fsdp" * plan.parallel.fsdp
@@ -77,7 +79,8 @@ def _marks(plan: Plan) -> str:
     )
 
 
-def figures_key(plans: Sequence[Plan]) -> str:
+def table_legend(plans: Sequence[Plan]) -> str:
+    """Returns the legend for the abbreviations that these plans' rows use."""
     parts = ["×n: chunks a rank."] if any(plan.chunks > 1 for plan in plans) else []
     parts += ["dp/n: n replicas share the experts."] if any(plan.parallel.ep > 1 for plan in plans) else []
     parts += ["v: vocabulary parallel."] if any(plan.parallel.vocab_parallel for plan in plans) else []
@@ -87,7 +90,7 @@ def figures_key(plans: Sequence[Plan]) -> str:
     return " ".join(parts if all(plan.fits for plan in plans) else [*parts, "!: does not fit."])
 
 
-def layout(plan: Plan) -> str:
+def describe_layout(plan: Plan) -> str:
     """Returns a plan's parallelism, schedule and micro-batches as one phrase."""
     parallel, schedule = plan.parallel, plan.schedule
     mesh = f"tp={parallel.tp}, pp={parallel.pp}, dp={parallel.dp}"
@@ -101,11 +104,12 @@ def layout(plan: Plan) -> str:
 
 
 def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
+    """Returns the labelled lines that describe one plan, with a comparison to the best plan without slices."""
     traffic = ", ".join(f"{axis} {format_bytes(sent) if sent else 'none'}" for axis, sent in plan.traffic.items())
     rows = {
-        "layout": layout(plan),
-        "partition": f"{per_stage(plan.partition)} blocks a stage",
-        "recompute": _recomputed(plan),
+        "layout": describe_layout(plan),
+        "partition": f"{format_per_stage(plan.partition)} blocks a stage",
+        "recompute": _describe_recompute(plan),
         "traffic": f"{traffic}, from the busiest device in a step",
     }
     if moved := ["activations"] * plan.config.memory.offload + ["the optimizer"] * plan.config.memory.offload_optimizer:
@@ -115,13 +119,13 @@ def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
     if plan.parallel.pp > 1:
         rows["boundary"] = f"{format_bytes(plan.boundary_bytes)} for one micro-batch across one cut"
     if unsliced:
-        costs = f"bubble {unsliced.bubble:.1%}, recomputing {_recomputed(unsliced)}"
-        rows["unsliced"] = f"at best {layout(unsliced)}; {costs}; {outcome(unsliced, plan)}"
+        costs = f"bubble {unsliced.bubble:.1%}, recomputing {_describe_recompute(unsliced)}"
+        rows["unsliced"] = f"at best {describe_layout(unsliced)}; {costs}; {compare_to_best(unsliced, plan)}"
     return rows
 
 
-def per_stage(values: Sequence[int]) -> str:
-    """As the flags take it, or with runs folded if it is too long to read."""
+def format_per_stage(values: Sequence[int]) -> str:
+    """Returns a number for each stage as the flags take them, or with runs folded if that is too long to read."""
     listed = ",".join(map(str, values))
     if len(values) <= _MOST_LISTED:
         return listed
@@ -130,42 +134,44 @@ def per_stage(values: Sequence[int]) -> str:
     return min(folded, listed, key=len)
 
 
-def causes(plan: Plan) -> list[tuple[str, str, float]]:
-    """Each cause that takes any time, with that time and its share of the step, the largest first."""
+def time_breakdown(plan: Plan) -> list[tuple[str, str, float]]:
+    """Returns (cause, time, share of the step) for each cause that takes any time, the largest first."""
     taken = sorted(plan.time.items(), key=lambda item: -item[1])
     return [(cause, format_rough_duration(time), time / plan.step_seconds) for cause, time in taken if time > 0]
 
 
-def partitions(answer: SearchResult) -> list[tuple[str, Plan]]:
-    """The chosen partition, and then those that it is compared with."""
-    return [("chosen", answer.plans[0]), *answer.other_partitions.items()]
+def partitions(result: SearchResult) -> list[tuple[str, Plan]]:
+    """Returns (label, plan) for the chosen partition, and then for those that it is compared with."""
+    return [("chosen", result.plans[0]), *result.other_partitions.items()]
 
 
-def fullest(plan: Plan) -> int:
+def fullest_rank(plan: Plan) -> int:
+    """Returns the pipeline rank with the highest peak memory."""
     peaks = plan.peak_memory
     return peaks.index(max(peaks))
 
 
-def verdict(plan: Plan) -> str:
+def describe_fit(plan: Plan) -> str:
+    """Returns a phrase on whether a plan fits, and by how many bytes."""
     peaks = plan.peak_memory
     over = [rank for rank, peak in enumerate(peaks) if peak > plan.capacity]
     if not over:
-        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {fullest(plan)}"
+        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {fullest_rank(plan)}"
     excess = format_bytes(max(peaks) - plan.capacity)
     if len(over) == 1:
         return f"does not fit: rank {over[0]} overflows by {excess}"
-    return f"does not fit: ranks {_ranks(over)} overflow by up to {excess}"
+    return f"does not fit: ranks {_format_ranks(over)} overflow by up to {excess}"
 
 
-def outcome(plan: Plan, best: Plan) -> str:
-    """One partition's step, beside the chosen one's, and whether it fits."""
+def compare_to_best(plan: Plan, best: Plan) -> str:
+    """Returns a phrase with a plan's step time relative to the best plan's, and whether it fits."""
     change = plan.step_seconds / best.step_seconds - 1
     beside = f" ({change:+.1%})" if abs(change) >= 0.0005 else ""
-    return f"step {format_rough_duration(plan.step_seconds)}{beside}; {verdict(plan)}"
+    return f"step {format_rough_duration(plan.step_seconds)}{beside}; {describe_fit(plan)}"
 
 
 def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
-    """The unit, and a row for each rank under a row of headings."""
+    """Returns the name of a unit, and a table in that unit of each rank's memory by kind, headings first."""
     name, unit = byte_unit(max(plan.peak_memory))
     rows = [
         [str(rank), *(f"{value / unit:.1f}" for value in (*held, sum(held), plan.capacity - sum(held)))]
@@ -174,40 +180,42 @@ def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
     return name, [["rank", *plan.memory_kinds, "total", "free"], *rows]
 
 
-def overflow(answer: SearchResult) -> list[str]:
-    """Why nothing fits, and what would."""
-    best = answer.plans[0]
-    rank = fullest(best)
+def explain_overflow(result: SearchResult) -> list[str]:
+    """Returns sentences on why no plan fits, and on what would."""
+    best = result.plans[0]
+    rank = fullest_rank(best)
     held = best.memory[rank]
     kinds = sorted(zip(best.memory_kinds, held, strict=True), key=lambda item: -item[1])
     room = ", ".join(f"{kind} {format_bytes(value)}" for kind, value in kinds if value)
     return [
-        f"The closest plan {verdict(best)}.",
+        f"The closest plan {describe_fit(best)}.",
         f"Rank {rank} needs {format_bytes(sum(held))} and has {format_bytes(best.capacity)}: {room}.",
-        *([_change(answer.change)] if answer.change else []),
-        _remedy(answer.fewest, best, held) + _drops(answer.fewest_drops),
+        *([_describe_change(result.change)] if result.change else []),
+        _advise_gpus(result.fewest, best, held) + _describe_dropped(result.fewest_drops),
     ]
 
 
-def _change(change: Remedy) -> str:
+def _describe_change(change: Remedy) -> str:
     plan, steps = change.plan, [f"add {' '.join(change.flags)}"] * bool(change.flags)
     steps += [f"drop your {', '.join(change.dropped)}"] * bool(change.dropped)
     return (
-        f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {layout(plan)}; a step of "
+        f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {describe_layout(plan)}; a step of "
         f"{format_rough_duration(plan.step_seconds)}, and a peak of {format_bytes(max(plan.peak_memory))}."
     )
 
 
-def _drops(pins: Sequence[str]) -> str:
+def _describe_dropped(pins: Sequence[str]) -> str:
     return f" This drops your {', '.join(pins)}." * bool(pins)
 
 
-def _remedy(fewest: Plan | None, best: Plan, held: Memory) -> str:
+def _advise_gpus(fewest: Plan | None, best: Plan, held: Memory) -> str:
+    """Returns a sentence on the fewest GPUs that fit, or on which flags to change if no number does."""
     if fewest is not None:
         return (
-            f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {layout(fewest)}; recomputing "
-            f"{_recomputed(fewest)}. A step then takes {format_rough_duration(fewest.step_seconds)}, "
-            f"and memory peaks at {format_bytes(max(fewest.peak_memory))}."
+            f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {describe_layout(fewest)}; recomputing "
+            f"{_describe_recompute(fewest)}. "
+            f"A step then takes {format_rough_duration(fewest.step_seconds)}, and memory peaks at "
+            f"{format_bytes(max(fewest.peak_memory))}."
         )
     weights_fill = held.weights + held.gradients + held.optimizer > sum(held) / 2
     if best.config.model.quantize or best.job.config.training.optimizer != "adamw":
@@ -229,7 +237,7 @@ def _recomputed_counts(plan: Plan) -> tuple[int, ...]:
     return tuple(map(min, recompute_counts(plan.config.memory.recompute, len(partition), sum(partition)), partition))
 
 
-def _recomputed_briefly(plan: Plan) -> str:
+def _recompute_cell(plan: Plan) -> str:
     counts = _recomputed_counts(plan)
     if not any(counts):
         return "none"
@@ -238,19 +246,21 @@ def _recomputed_briefly(plan: Plan) -> str:
     return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)}-{max(counts)}"
 
 
-def _recomputed(plan: Plan) -> str:
+def _describe_recompute(plan: Plan) -> str:
     counts = _recomputed_counts(plan)
     if not any(counts):
         return "no blocks"
     if counts == plan.partition:
         return "every block"
     return (
-        f"{pluralize(counts[0], 'block')} a stage" if len(set(counts)) == 1 else f"{per_stage(counts)} blocks a stage"
+        f"{pluralize(counts[0], 'block')} a stage"
+        if len(set(counts)) == 1
+        else f"{format_per_stage(counts)} blocks a stage"
     )
 
 
-def _ranks(ranks: Sequence[int]) -> str:
-    """Such as 0-5, 7 and 63."""
+def _format_ranks(ranks: Sequence[int]) -> str:
+    """Returns ranks with their runs folded, as in "0-5, 7 and 63"."""
     names: list[str] = []
     for _, group in groupby(enumerate(ranks), key=lambda item: item[1] - item[0]):
         run = [str(rank) for _, rank in group]

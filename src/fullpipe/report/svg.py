@@ -23,16 +23,17 @@ _INK, _MUTED, _IDLE = "#14202b", "#5b6773", "#eceff2"
 
 
 def to_svg(views: Sequence[TimelineView], seconds: bool = False) -> str:
+    """Returns an SVG picture of the timelines, whose unit of time is `seconds` or else has no name."""
     end = max(view.timeline.makespan for view in views) or 1.0
     parts: list[str] = []
     top = 0
     for view in views:
         row = 22 if len(view.timeline.events) <= 16 else 14
-        parts += [_heading(view, top + 25, seconds), *_ranks(view, top + _HEADING, row, _PLOT / end)]
+        parts += [_heading(view, top + 25, seconds), *_rank_rows(view, top + _HEADING, row, _PLOT / end)]
         top += _HEADING + row * len(view.timeline.events)
     kinds = kinds_in(views)
-    lines = [[_key(kind) for kind in kinds if kind not in VOCAB_KINDS] + [(_IDLE, "idle")]]
-    if passes := [_key(kind) for kind in kinds if kind in VOCAB_KINDS]:
+    lines = [[_legend_entry(kind) for kind in kinds if kind not in VOCAB_KINDS] + [(_IDLE, "idle")]]
+    if passes := [_legend_entry(kind) for kind in kinds if kind in VOCAB_KINDS]:
         lines.append(passes)
     parts += _axis(end, top + 2, seconds)
     for index, keys in enumerate(lines):
@@ -45,7 +46,7 @@ def to_svg(views: Sequence[TimelineView], seconds: bool = False) -> str:
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" role="img" fill="{_MUTED}">',
-            f"<title>Timeline of {_text(', '.join(view.name for view in views))}</title><style>{_STYLE}</style>",
+            f"<title>Timeline of {_escape(', '.join(view.name for view in views))}</title><style>{_STYLE}</style>",
             f'<rect width="{_WIDTH}" height="{height}" rx="8" fill="#fff"/>',
             *parts,
             "</svg>\n",
@@ -59,12 +60,12 @@ def _heading(view: TimelineView, y: int, seconds: bool) -> str:
         f"step {format_duration(timeline.makespan, seconds)} · bubble {timeline.bubble:.1%} · "
         f"peak memory {format_number(max(view.peak_memory))}"
     )
-    name = f'<tspan class="h" fill="{_INK}">{_text(view.name)}</tspan>'
+    name = f'<tspan class="h" fill="{_INK}">{_escape(view.name)}</tspan>'
     return f'<text x="{_LEFT}" y="{y}">{name}<tspan dx="12">{figures}</tspan></text>'
 
 
-def _ranks(view: TimelineView, top: int, row: int, scale: float) -> Iterator[str]:
-    """Ops of one colour share a path, which keeps the file small."""
+def _rank_rows(view: TimelineView, top: int, row: int, scale: float) -> Iterator[str]:
+    """Yields the SVG elements for each rank's ops. Ops of one colour share a path, which keeps the file small."""
     boxes: defaultdict[Colour, list[str]] = defaultdict(list)
     labels: defaultdict[str, list[str]] = defaultdict(list)
     length, height = view.timeline.makespan * scale, row - 2
@@ -90,6 +91,7 @@ def _ranks(view: TimelineView, top: int, row: int, scale: float) -> Iterator[str
 
 
 def _axis(end: float, y: int, seconds: bool) -> Iterator[str]:
+    """Yields the SVG elements of a time axis from 0 to `end`, at the height `y`."""
     power = 10.0 ** math.floor(math.log10(end) - 1)
     step = next(power * factor for factor in (1, 2, 5, 10) if end / (power * factor) <= 12)
     yield f'<path d="M{_LEFT} {y + 0.5}h{_PLOT}" stroke="#b6bec6"/>'
@@ -99,11 +101,12 @@ def _axis(end: float, y: int, seconds: bool) -> Iterator[str]:
         yield f'<text x="{x}" y="{y + 18}" text-anchor="middle">{format_duration(index * step, seconds)}</text>'
 
 
-def _key(kind: Kind) -> tuple[str, str]:
+def _legend_entry(kind: Kind) -> tuple[str, str]:
     return op_colour(kind).fill, f"{kind} {MEANINGS[kind]}"
 
 
 def _legend(keys: Sequence[tuple[str, str]], y: int) -> Iterator[str]:
+    """Yields the SVG elements of one line of the legend, from (colour, text) pairs."""
     x = _LEFT
     for fill, text in keys:
         yield f'<rect x="{x}" y="{y - 10}" width="12" height="12" rx="2" fill="{fill}"/>'
@@ -115,6 +118,6 @@ def _round(pixels: float) -> str:
     return f"{round(pixels, 1):g}"
 
 
-def _text(text: str) -> str:
-    """XML cannot hold control characters, even escaped."""
+def _escape(text: str) -> str:
+    """Returns text that is safe in XML, which cannot hold control characters even when they are escaped."""
     return escape(re.sub(r"[\x00-\x1f]", " ", text))

@@ -1,4 +1,4 @@
-"""A timeline in characters. Letters carry the meaning, and colour only repeats it."""
+"""Draws a timeline in a terminal. Letters carry the meaning, and colour only repeats it."""
 
 import math
 from collections.abc import Sequence
@@ -14,32 +14,34 @@ _WIDEST_SHORTEST_OP = 6
 
 
 def draw_timeline(view: TimelineView, width: int, colour: bool) -> list[str]:
-    """A line for each rank, then an axis and a legend, none wider than `width`."""
+    """Returns a line for each rank, then an axis and a legend, none wider than `width`."""
     timeline = view.timeline
     digits = len(str(len(timeline.events) - 1))
     margin = len("rank  ") + digits
-    scale, room = _scale(view, max(1, width - margin))
+    scale, shortest_op_cells = _scale(view, max(1, width - margin))
     cells = _cell(timeline.makespan, scale)
-    numbered = room > len(view.label(view.schedule.units - 1))
+    numbered = shortest_op_cells > len(view.label(view.schedule.units - 1))
     lines = [
         f"rank {rank:>{digits}} {_row(view, events, scale, cells, numbered, colour)}"
         for rank, events in enumerate(timeline.events)
     ]
     lines.append(" " * margin + "0" + f" {format_number(timeline.makespan)}".rjust(cells - 1))
-    return lines + _legend(view, width, colour, numbered, sampled=room < 1)
+    return lines + _legend(view, width, colour, numbered, sampled=shortest_op_cells < 1)
 
 
 def _scale(view: TimelineView, cells: int) -> tuple[float, float]:
-    """Cells for a unit of time, and for the shortest op. The latter is whole if it can be, so like ops look alike."""
+    """Returns the cells for a unit of time and for the shortest op, the latter whole if possible so equal ops look
+    equal.
+    """
     lengths = [end - start for events in view.timeline.events for _, start, end in events if end > start]
     if not lengths:
         return 0.0, 0.0
     scale, shortest = cells / view.timeline.makespan, min(lengths)
-    room = shortest * scale
-    if room >= 1:
-        whole = min(math.floor(room), _WIDEST_SHORTEST_OP)
+    shortest_op_cells = shortest * scale
+    if shortest_op_cells >= 1:
+        whole = min(math.floor(shortest_op_cells), _WIDEST_SHORTEST_OP)
         return whole / shortest, whole
-    return scale, room
+    return scale, shortest_op_cells
 
 
 def _cell(time: float, scale: float) -> int:
@@ -47,7 +49,7 @@ def _cell(time: float, scale: float) -> int:
 
 
 def _row(view: TimelineView, events: Sequence[Event], scale: float, cells: int, numbered: bool, colour: bool) -> str:
-    """Each cell shows what the rank does at the cell's middle."""
+    """Returns one rank's line, in which each cell shows what the rank does at the cell's middle."""
     parts, done = [], 0
     for op, start, end in events:
         left, right = _cell(start, scale), _cell(end, scale)
@@ -63,6 +65,7 @@ def _row(view: TimelineView, events: Sequence[Event], scale: float, cells: int, 
 
 
 def _legend(view: TimelineView, width: int, colour: bool, numbered: bool, sampled: bool) -> list[str]:
+    """Returns the legend's lines. `numbered` says that ops have labels, and `sampled` that short ones may be hidden."""
     items = [(_LETTERS[kind], op_colour(kind), MEANINGS[kind]) for kind in Kind if kind in view.kinds]
     shown = [(f"{_painted(letter, tint, colour)} {text}", len(text) + 2) for letter, tint, text in items]
     notes = [f"{_IDLE} idle"]
@@ -86,6 +89,7 @@ def _idle(cells: int, colour: bool) -> str:
 
 
 def _painted(text: str, tint: Colour, colour: bool) -> str:
+    """Returns the text on a background of `tint` in ANSI codes, or unchanged without `colour`."""
     if not colour:
         return text
     # The nearest of the 256 colours that nearly every terminal has.

@@ -9,13 +9,14 @@ from fullpipe.schedule import memory_over_time
 
 
 def to_trace(views: Sequence[TimelineView], seconds: bool = False) -> str:
-    """A unit of time is shown as a millisecond, unless the times are `seconds`."""
+    """Returns the timelines as a Chrome trace. A unit of time is shown as a millisecond, unless times are `seconds`."""
     nanoseconds = 1e9 if seconds else 1e6
     events = [event for pid, view in enumerate(views, start=1) for event in _events(view, pid, nanoseconds)]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":")) + "\n"
 
 
 def _events(view: TimelineView, pid: int, nanoseconds: float) -> Iterator[dict[str, Any]]:
+    """Yields one timeline's trace events. `nanoseconds` is the length of its unit of time."""
     yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": view.name}}
     ranks = len(view.timeline.events)
     memory = memory_over_time(view.timeline, view.costs)

@@ -1,4 +1,4 @@
-"""A timeline with what it takes to show it. Simulated and measured steps are shown alike."""
+"""A timeline with what it takes to draw it. Simulated and measured steps are drawn alike."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from fullpipe.schedule import Costs, Kind, Schedule, Timeline, dataflow, peak_me
 
 @dataclass(frozen=True)
 class TimelineView:
+    """A named timeline, with the figures that reports derive from it."""
+
     name: str
     timeline: Timeline
     costs: Costs  # only the memory is read: times come from the timeline
@@ -16,14 +18,16 @@ class TimelineView:
 
     @cached_property
     def schedule(self) -> Schedule:
+        """The schedule whose ops the timeline holds."""
         orders = tuple(tuple(event.op for event in events) for events in self.timeline.events)
         return Schedule(self.timeline.placement, orders, self.name, self.timeline.slices)
 
     def label(self, unit: int) -> str:
-        """An op's micro-batch, and after a point its slice."""
+        """Returns the label for an op's `microbatch` index: "3", or with slices "3.1"."""
         return ".".join(map(str, self.microbatch_and_slice(unit).values()))
 
     def microbatch_and_slice(self, unit: int) -> dict[str, int]:
+        """Splits an op's `microbatch` index, which counts slices, into its named parts."""
         microbatch, slice = divmod(unit, self.timeline.slices)
         return {"microbatch": microbatch, "slice": slice} if self.timeline.slices > 1 else {"microbatch": microbatch}
 
@@ -33,7 +37,7 @@ class TimelineView:
 
     @cached_property
     def chunk_of(self) -> tuple[int, ...]:
-        """For each stage, how many earlier stages share its rank."""
+        """For each stage, the number of earlier stages on its rank."""
         placement = self.timeline.placement
         return tuple(placement[:stage].count(rank) for stage, rank in enumerate(placement))
 
@@ -43,11 +47,12 @@ class TimelineView:
 
     @cached_property
     def peak_memory(self) -> tuple[float, ...]:
+        """Each rank's peak of activations, where 1 is one micro-batch's on all of the rank's stages."""
         return peak_memory(self.schedule, self.costs)
 
     @cached_property
     def messages(self) -> dict[tuple[int, int], int]:
-        """For each pair of ranks that talk, the messages between them in a step, both ways together."""
+        """The number of messages in a step, both ways together, for each pair of ranks that has any."""
         schedule, counts = self.schedule, Counter[tuple[int, int]]()
         for message in dataflow(schedule).producers:
             low, high = sorted((message.source, message.target))

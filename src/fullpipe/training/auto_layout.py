@@ -1,4 +1,4 @@
-"""`--layout auto`: the planner's best layout for the devices that are there."""
+"""`--layout auto`, which trains in the planner's best layout for the devices at hand."""
 
 import math
 import os
@@ -38,36 +38,39 @@ _MOST_CPU_RANKS = 4  # more would each hold a copy of torch, and the cores serve
 
 
 def choose_layout(options: TrainOptions, commits: dict[str, str] | None = None) -> TrainOptions:
-    """The layout flags that were given are kept. Among torchrun's ranks, all call this together."""
+    """Returns the options with the planner's choice for each layout flag not given. Collective under torchrun."""
     quiet_libraries()
     if (world := joined_world_size()) is None:
-        return _choose(options, commits, _ranks(options), run_console(quiet=False))
+        return _plan_layout(options, commits, _ranks(options), run_console(quiet=False))
     mesh = init_command_mesh(options.timeout, world, 1)
     with named_phase("planning the layout"), mesh.sync_errors():
-        chosen = _choose(options, mesh.all_gather_object(commits)[0], world, run_console(quiet=mesh.rank > 0))
+        chosen = _plan_layout(options, mesh.all_gather_object(commits)[0], world, run_console(quiet=mesh.rank > 0))
     if torch.cuda.is_available():  # the blocks were timed in this process
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    return replace(options, layout=None, **mesh.all_gather_object(_changes(options, chosen))[0])
+    return replace(options, layout=None, **mesh.all_gather_object(_changed_options(options, chosen))[0])
 
 
-def _changes(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
+def _changed_options(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
     return {name: value for name, value in vars(chosen).items() if value != vars(options)[name] and name != "layout"}
 
 
-def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, console: Console) -> TrainOptions:
+def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: int, console: Console) -> TrainOptions:
+    """Plans the job for this many ranks, prints the choice, and returns the options with it filled in."""
     model = pin_revisions(options.model, options.revision, options.trust_remote_code, commits)
     options = replace(options, quantize=resolve_quantize(model, options.quantize))
     base = resolve_base_model(model) or model
     config = read_config(base)
     seq_len = options.seq_len_without_data(max_positions(config))
-    labelled, document, alone, saved = 1.0, None, False, options.modules_to_save
+    labelled, document = 1.0, None
+    rows_run_alone, whole_modules = False, options.modules_to_save
     if options.data:  # `check` may have none
         inputs = DataReader(replace(options, model=model)).read(console)
         seq_len = inputs.corpus.seq_len
-        (labelled, document), alone = sample_statistics(inputs.corpus), inputs.isolation.rows == "alone"
-    if options.resize_embeddings and options.lora_rank and base == model:  # new tokens make both ends train whole
-        saved = [*split_list(saved), *embedding_and_head_names(build_meta_model(base))]
+        labelled, document = sample_statistics(inputs.corpus)
+        rows_run_alone = inputs.isolation.rows == "alone"
+    if options.resize_embeddings and options.lora_rank and base == model:  # new tokens train embedding and head
+        whole_modules = [*split_list(whole_modules), *embedding_and_head_names(build_meta_model(base))]
     group = 1 + (options.objective in ("dpo", "reward"))
     job = Job.of(
         model,
@@ -78,20 +81,20 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
         labelled_share=labelled,
         document_length=document,
         group_size=group,
-        modules_to_save=",".join(split_list(saved)) or None,
+        modules_to_save=",".join(split_list(whole_modules)) or None,
         attention="eager" if options.attention.strip().lower() == "eager" else "auto",  # only that holds all scores
         **{name: getattr(options, name) for name in ("lora_rank", "lora_dropout", "lora_targets", "optimizer")},
-        **_pins(options, alone),
+        **_pins(options, rows_run_alone),
     )
     with status_line(console.quiet) as report:
         report("measuring the devices")
-        answer = make_plan(job, _cluster(ranks), report=report)
-    plan = answer.plans[0]
-    _check_fits(answer)
+        result = make_plan(job, _cluster(ranks), report=report)
+    plan = result.plans[0]
+    _check_fits(result)
     console.print(
-        f"--layout auto chose {plan_text.layout(plan)}; "
+        f"--layout auto chose {plan_text.describe_layout(plan)}; "
         f"it predicts a step of {format_rough_duration(plan.step_seconds)} and a "
-        f"peak of {format_bytes(max(plan.peak_memory))} on {ranks} × {answer.cluster.name}"
+        f"peak of {format_bytes(max(plan.peak_memory))} on {ranks} × {result.cluster.name}"
     )
     chosen = {name: value for name, value in options_of(plan).items() if name in SEARCHED and name != "quantize"}
     if is_custom(options.schedule):
@@ -102,6 +105,7 @@ def _choose(options: TrainOptions, commits: dict[str, str] | None, ranks: int, c
 
 
 def _ranks(options: TrainOptions) -> int:
+    """Returns how many ranks to plan for: the most of this machine's devices that the given pp, tp and dp divide."""
     pinned = [getattr(options, name) for name in ("pp", "tp", "dp") if name in options.given]
     if len(pinned) == 3:
         return math.prod(pinned)
@@ -114,20 +118,20 @@ def _ranks(options: TrainOptions) -> int:
     return most - most % math.prod(pinned)
 
 
-def _pins(options: TrainOptions, alone: bool) -> dict[str, Any]:
-    """What the user gave, and what the rest of the job rules out. Compiling changes little about the best layout."""
+def _pins(options: TrainOptions, rows_run_alone: bool) -> dict[str, Any]:
+    """Returns the pins that the user gave, and those that the job implies. Compiling hardly changes the layout."""
     ruled_out: dict[str, Any] = {"compile": False}
     if options.preferences or options.features["another attention"]:
         ruled_out["slices"] = 1
     if options.objective == "reward" or (options.preferences and options.slices > 1):
         ruled_out["vocab_parallel"] = False
-    if alone:
+    if rows_run_alone:
         ruled_out |= {"dp": options.dp, "microbatches": options.rows_per_replica}
     return ruled_out | {name: getattr(options, name) for name in SEARCHED if name in options.given - {"compile"}}
 
 
 def _cluster(ranks: int) -> Cluster:
-    """One machine is measured. Of several, only the GPU's name is known."""
+    """Returns the cluster to plan for: this machine as measured, or for several nodes their GPU's preset."""
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     if local == ranks <= device_count():
         return local_cluster(ranks)
@@ -139,11 +143,12 @@ def _cluster(ranks: int) -> Cluster:
     )
 
 
-def _check_fits(answer: SearchResult) -> None:
-    if answer.chose_quantize:
+def _check_fits(result: SearchResult) -> None:
+    """Raises FullpipeError unless the best plan fits without a quantization that nobody asked for."""
+    if result.chose_quantize:
         raise FullpipeError(
             "--layout auto finds a layout that fits only with the frozen weights in 4 bits, which changes the model "
             "a little; add --quantize nf4, or use more devices."
         )
-    if not answer.plans[0].fits:
-        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_text.overflow(answer))}")
+    if not result.plans[0].fits:
+        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_text.explain_overflow(result))}")

@@ -25,26 +25,27 @@ def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
 
 
 def in_slices(count: int) -> str:
+    """Returns " in N slices", or nothing for a single one."""
     return f" in {count} slices" * (count > 1)
 
 
 def summary_lines(
     options: TrainOptions, pipe: Pipeline, inputs: TrainingData, progress: TrainState, saved: SavedBytes
 ) -> list[str]:
-    """`options` are the settled ones, in which each default has become a value."""
+    """Returns the lines that a run prints before its first step. `options` have every default resolved."""
     corpus, objective = inputs.corpus, f", by {options.objective}," * bool(options.preferences)
     bits = " in 4 bits" * (pipe.pipeline_config.model.quantize == "nf4")
-    lines = [f"{options.model}{bits}{_method(options, inputs)}{objective} on {describe_layout(options, pipe)}"]
+    lines = [f"{options.model}{bits}{_describe_method(options, inputs)}{objective} on {describe_layout(options, pipe)}"]
     passes = progress.end_position / len(corpus)
     lines += [*inputs.notes, f"{progress.steps:,} steps of {options.batch_size} make {passes:.2f} passes"]
     if options.warmup > progress.steps:
         lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
     lines += corpus.describe_mix(range(progress.end_position), options.seed)
-    return lines + _balance_loss(options, pipe) + _choices(options, pipe, inputs, saved)
+    return lines + _balance_loss_lines(options, pipe) + _default_lines(options, pipe, inputs, saved)
 
 
-def _balance_loss(options: TrainOptions, pipe: Pipeline) -> list[str]:
-    """For a mixture that can have one, whether it is trained with it."""
+def _balance_loss_lines(options: TrainOptions, pipe: Pipeline) -> list[str]:
+    """Returns a line on whether a mixture of experts is trained with its balance loss, if it has one."""
     if not has_balance_loss(model := pipe.module):
         return []
     coefficient = balance_coefficient(model)
@@ -58,14 +59,15 @@ def _balance_loss(options: TrainOptions, pipe: Pipeline) -> list[str]:
     ]
 
 
-def _method(options: TrainOptions, inputs: TrainingData) -> str:
+def _describe_method(options: TrainOptions, inputs: TrainingData) -> str:
+    """Returns a phrase for training with an adapter or from scratch, or nothing for full fine-tuning."""
     if inputs.adapter:
         return f" with LoRA of rank {options.lora_rank}" if options.lora_rank else " (an adapter)"
     return " from scratch (a config without weights)" if is_config_only(options.model) else ""
 
 
-def _choices(options: TrainOptions, pipe: Pipeline, inputs: TrainingData, saved: SavedBytes) -> list[str]:
-    """A line for each setting whose default depends on the job, and one for the others that a resumed run kept."""
+def _default_lines(options: TrainOptions, pipe: Pipeline, inputs: TrainingData, saved: SavedBytes) -> list[str]:
+    """Returns a line for each setting whose default depends on the job, and one for those kept on resuming."""
     reasons = {
         "seq_len": "the plan's" if "plan" in options.given else inputs.length_reason,
         "lr": f"the default for {options.objective} {'with LoRA' if inputs.adapter else 'of a whole model'}",
@@ -79,11 +81,11 @@ def _choices(options: TrainOptions, pipe: Pipeline, inputs: TrainingData, saved:
         reasons[next(reversed(reasons))] += (
             f"; a checkpoint takes {format_bytes(saved.checkpoint)}, and {options.keep} are kept"
         )
-    lines = [f"{_typed(options, name):<20}{reason}" for name, reason in reasons.items()]
+    lines = [f"{_as_flag(options, name):<20}{reason}" for name, reason in reasons.items()]
     others = sorted(options.kept - reasons.keys())
-    return lines + [f"also kept from the run: {' '.join(_typed(options, name) for name in others)}"] * bool(others)
+    return lines + [f"also kept from the run: {' '.join(_as_flag(options, name) for name in others)}"] * bool(others)
 
 
-def _typed(options: TrainOptions, name: str) -> str:
+def _as_flag(options: TrainOptions, name: str) -> str:
     value = getattr(options, name)
     return " ".join(to_argv(name, f"{value:g}" if isinstance(value, float) else value))

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Link:
+    """A connection between devices, in bytes a second and seconds."""
+
     bandwidth: float  # for one device, in one direction
     latency: float
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The speed and memory of a cluster's devices, and of the links inside and between its nodes."""
+
     name: str
     memory: int
     flops: float  # the peak dense rate in bf16
@@ -31,20 +35,25 @@ class Cluster:
     host_memory: int | None = None  # of a node. None is twice that of its devices.
 
     def host_memory_per_device(self, gpus: int) -> float:
-        """For each device."""
+        """Returns each device's share of its node's host memory, in a job on this many GPUs."""
         return 2 * self.memory if self.host_memory is None else self.host_memory / min(gpus, self.gpus_per_node)
 
     def peak_flops(self, dtype: object) -> float:
+        """Returns the peak rate for the dtype named "bf16", and the fp32 rate for any other."""
         return self.flops if dtype == "bf16" else self.fp32_flops
 
     def slowest_link(self, span: int, gpus: int) -> Link:
-        """The slowest link within groups that each lie in a run of `span` neighbouring ranks."""
+        """Returns the slowest link within groups that each lie in a run of `span` of the job's `gpus` ranks."""
         on_one_node = gpus <= self.gpus_per_node or self.gpus_per_node % span == 0
         return self.inside if on_one_node else self.between
 
     def send_seconds(self, link: Link, size: float) -> float:
+        """Returns the time of one message of `size` bytes over a link."""
         return link.latency + size / (link.bandwidth * self.link_efficiency)
 
     def all_gather_seconds(self, link: Link, ranks: int, size: float, count: float = 1) -> float:
-        """For `count` ring all-gathers or reduce-scatters of `size` in all. An all-reduce is one of each."""
+        """Returns the time of `count` ring all-gathers or reduce-scatters of `size` bytes in all.
+
+        An all-reduce is one of each.
+        """
         return (ranks - 1) * (count * link.latency + size / ranks / (link.bandwidth * self.link_efficiency))

@@ -15,31 +15,31 @@ VERSION = 1
 _BETWEEN = {"between_bandwidth", "node_bandwidth"}
 
 
-def _count(value: object, name: str) -> int:
+def _parse_count(value: object, name: str) -> int:
     if type(value) is not int or value < 1:
         raise FullpipeError(f"{name} {value!r} is not possible; use a whole number, 1 or more.")
     return value
 
 
-def _fraction(value: object, name: str) -> float:
+def _parse_fraction(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1:
         raise FullpipeError(f"{name} {value!r} is not a share of the peak; use a number from 0.001 to 1, such as 0.7.")
     return float(value)
 
 
-def _text(value: object, name: str) -> str:
+def _parse_name(value: object, name: str) -> str:
     if not isinstance(value, str) or not value.strip():
         raise FullpipeError(f'{name} {value!r} is not a name; write one in quotes, like "{DEFAULT_DEVICE}".')
     return value.strip()
 
 
-_READERS: dict[str, Callable[[object, str], object]] = {
-    "name": _text,
+_PARSERS: dict[str, Callable[[object, str], object]] = {
+    "name": _parse_name,
     "memory": parse_size,
     "flops": parse_flops,
     "fp32_flops": parse_flops,
     "memory_bandwidth": parse_bandwidth,
-    "gpus_per_node": _count,
+    "gpus_per_node": _parse_count,
     "inside_bandwidth": parse_bandwidth,
     "inside_latency": parse_seconds,
     "between_bandwidth": parse_bandwidth,
@@ -47,29 +47,31 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "host_bandwidth": parse_bandwidth,
     "host_memory": parse_size,
     "between_latency": parse_seconds,
-    "matmul_efficiency": _fraction,
-    "memory_efficiency": _fraction,
-    "link_efficiency": _fraction,
-    "unfused": _fraction,
+    "matmul_efficiency": _parse_fraction,
+    "memory_efficiency": _parse_fraction,
+    "link_efficiency": _parse_fraction,
+    "unfused": _parse_fraction,
     "op_seconds": parse_seconds,
 }
 
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """A device's name, and the figures that the user gave in place of its own."""
+
     device: str = DEFAULT_DEVICE
     figures: Mapping[str, Any] = field(default_factory=dict)
 
     def with_flags(self, device: str | None, **flags: object) -> "ClusterSpec":
-        """Flags have the names of the file's keys, and win over them. None is a flag that was not given."""
+        """Returns a copy with the flags applied, which are named like the file's keys. None means not given."""
         given = {key: value for key, value in flags.items() if value is not None}
-        figures = {key: _READERS[key](value, f"--{key.replace('_', '-')}") for key, value in given.items()}
+        figures = {key: _PARSERS[key](value, f"--{key.replace('_', '-')}") for key, value in given.items()}
         _check_one_link(figures, "--between-bandwidth and --node-bandwidth")
         kept = {key: value for key, value in self.figures.items() if not (key in _BETWEEN and _BETWEEN & set(figures))}
         return ClusterSpec(self.device if device is None else device_name(device), kept | figures)
 
     def apply(self, base: Cluster) -> Cluster:
-        """`base` is the device's preset, or its measurement."""
+        """Returns `base`, the device's preset or measurement, with the user's figures in place of its own."""
         figures = dict(self.figures)
         if "node_bandwidth" in figures:
             figures["between_bandwidth"] = figures.pop("node_bandwidth") / figures.get(
@@ -82,17 +84,19 @@ class ClusterSpec:
 
 
 def _check_one_link(figures: Mapping[str, Any], both: str) -> None:
+    """Raises FullpipeError if the bandwidth between nodes was given both per device and per node."""
     if figures.keys() >= _BETWEEN:
         raise FullpipeError(f"{both} are the same link, for a device and for a node; give one of the two.")
 
 
 def read_cluster(path: Path) -> ClusterSpec:
-    table = read_toml_settings(path, ("version", "device", *_READERS))
+    """Reads a cluster's TOML file. Raises FullpipeError for an unknown key or an invalid value."""
+    table = read_toml_settings(path, ("version", "device", *_PARSERS))
     try:
-        if (version := _count(table.pop("version", VERSION), "version")) > VERSION:
+        if (version := _parse_count(table.pop("version", VERSION), "version")) > VERSION:
             raise FullpipeError(f"version {version} is newer than this fullpipe's {VERSION}; upgrade fullpipe.")
-        device = device_name(_text(table.pop("device", DEFAULT_DEVICE), "device"))
+        device = device_name(_parse_name(table.pop("device", DEFAULT_DEVICE), "device"))
         _check_one_link(table, "between_bandwidth and node_bandwidth")
-        return ClusterSpec(device, {key: _READERS[key](value, key) for key, value in table.items()})
+        return ClusterSpec(device, {key: _PARSERS[key](value, key) for key, value in table.items()})
     except FullpipeError as error:
         raise FullpipeError(f"{path}: {error}") from None

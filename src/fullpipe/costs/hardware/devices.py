@@ -12,7 +12,7 @@ LOCAL = "local"  # not a preset: it is measured
 
 
 class _Datasheet(NamedTuple):
-    """Gigabytes are read as decimal, which leaves headroom for the CUDA context."""
+    """A GPU's published figures. Gigabytes are read as decimal, which leaves headroom for the CUDA context."""
 
     gigabytes: int
     bf16_teraflops: float  # dense
@@ -58,7 +58,7 @@ NAMES = tuple(_DATASHEETS)
 
 
 def device_name(text: str) -> str:
-    """A preset's name, or "local"."""
+    """Returns the preset's name, or "local", for a device as the user typed it. Raises FullpipeError if unknown."""
     name = re.sub(r"[\s_]+", "-", text.strip().lower()).removeprefix("nvidia-")
     name = re.sub(r"^(?:geforce-)?(?:rtx-?)?(?=\d{4}$)", "rtx", name).removesuffix("-blackwell")
     name = _ALIASES.get(name, name)
@@ -71,7 +71,7 @@ def device_name(text: str) -> str:
 
 
 def preset_for(gpu: str) -> str | None:
-    """The preset for a name such as "NVIDIA H100 80GB HBM3". Some variants are slower than theirs, and have none."""
+    """Returns the preset's name for a GPU such as "NVIDIA H100 80GB HBM3", or None if unknown or a slower variant."""
     words = set(re.sub(r"rtx (?=\d)", "rtx", gpu.lower()).replace("-", " ").replace("rtx pro ", "rtx-pro-").split())
     name = next((name for name in NAMES if name in words), None)
     slower = {"pcie", "nvl"} if name in ("h100", "h200") else {"laptop", "max", "d", "ti"}
@@ -79,6 +79,7 @@ def preset_for(gpu: str) -> str | None:
 
 
 def preset(name: str) -> Cluster:
+    """Returns a cluster of the named GPU, with eight to a node and InfiniBand between nodes."""
     name = device_name(name)
     if name == LOCAL:
         raise FullpipeError(f"the device {LOCAL!r} is measured, and has no preset; use one of {', '.join(NAMES)}.")

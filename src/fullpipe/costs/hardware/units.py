@@ -1,6 +1,6 @@
-"""Sizes, rates and times as people type them. GB is decimal and GiB is binary.
+"""Parses sizes, rates and times as people type them. GB is decimal and GiB is binary.
 
-Each function takes the text, and the name of its flag or key for the error.
+Each function takes the text, and the name of its flag or key for the error message.
 """
 
 import re
@@ -18,14 +18,14 @@ _LARGEST = 1e30
 
 
 def parse_size(text: object, name: str = "size") -> int:
-    """Bytes. Memory is never counted in bits, so the case of the B does not matter."""
+    """Returns a size such as "80GB" in bytes. Memory is never counted in bits, so the case of the B does not matter."""
     example = "80GB or 80GiB"
     number, unit = _split(text, name, _SIZE, example)
     return int(_in_range((number * _scale(unit[1], unit[2])).to_integral_value(), 1, text, name, example))
 
 
 def parse_bandwidth(text: object, name: str = "bandwidth") -> float:
-    """Bytes a second."""
+    """Returns a bandwidth such as "400Gbps" or "50GB/s" in bytes a second."""
     example = "400Gbps (bits) or 50GB/s (bytes)"
     number, unit = _split(text, name, _BANDWIDTH, example)
     prefix, binary, word, per = unit.groups()
@@ -39,19 +39,21 @@ def parse_bandwidth(text: object, name: str = "bandwidth") -> float:
 
 
 def parse_flops(text: object, name: str = "rate") -> float:
-    """Floating-point operations a second."""
+    """Returns a rate such as "989TFLOPS" in floating-point operations a second."""
     example = "989TFLOPS"
     number, unit = _split(text, name, _FLOPS, example)
     return float(_in_range(number * _scale(unit[1] or unit[2], None), 1, text, name, example))
 
 
 def parse_seconds(text: object, name: str = "time") -> float:
+    """Returns a time such as "5us" in seconds."""
     example = "5us or 0.2ms"
     number, unit = _split(text, name, _TIME, example)
     return float(_in_range(number.scaleb(_TIME_EXPONENTS[unit[1].lower()]), 0, text, name, example))
 
 
 def _split(text: object, name: str, units: re.Pattern[str], example: str) -> tuple[Decimal, re.Match[str]]:
+    """Returns a quantity's number and the match of its unit. Raises FullpipeError if either is malformed."""
     quantity = _QUANTITY.fullmatch(str(text).strip())
     if not quantity:
         fault = "is not a number with a unit"
@@ -67,10 +69,12 @@ def _split(text: object, name: str, units: re.Pattern[str], example: str) -> tup
 
 
 def _scale(prefix: str | None, binary: str | None) -> Decimal:
+    """Returns the factor of a prefix such as G, or Gi if `binary`."""
     return Decimal(1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0)
 
 
 def _in_range(value: Decimal, least: int, text: object, name: str, example: str) -> Decimal:
+    """Returns `value`. Raises FullpipeError if it is below `least` or absurdly large."""
     if not least <= value <= _LARGEST:
         fault = "negative" if value < 0 else "too small" if value < least else "too large"
         raise FullpipeError(f"{name} {text!r} is {fault}; write it like {example}.")
