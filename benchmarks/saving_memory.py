@@ -90,7 +90,9 @@ def predict(folder: str, names: list[str]) -> bool:
         measured = gather(peak_bytes(plan))
         errors = [
             want / got - 1
-            for want, got in zip([p for p in plan.peak_memory for _ in range(RANKS // plan.pp)], measured, strict=True)
+            for want, got in zip(
+                [p for p in plan.peak_memory for _ in range(RANKS // plan.config.parallel.pp)], measured, strict=True
+            )
         ]
         good &= max(map(abs, errors)) <= ERROR
         if dist.get_rank() == 0:
