@@ -120,9 +120,15 @@ def test_prompt_learning_is_refused(method):
         Pipeline(peft.get_peft_model(tiny(), method(task_type="CAUSAL_LM", num_virtual_tokens=2)))
 
 
+def test_activated_lora_is_refused():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
+    with pytest.raises(FullpipeError, match="activated LoRA cannot be cut"):
+        Pipeline(peft.get_peft_model(tiny(), config))
+
+
 def test_mistakes_are_named(monkeypatch, tmp_path):
     for model, rank, message in [
-        (tiny(), 0, "not a rank"),
+        (tiny(), 0, "lora_rank=0 must be a whole number"),
         (adapted("all"), 3, "has an adapter of rank 2"),
         (tiny().config, 2, "random"),
     ]:
