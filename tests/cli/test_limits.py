@@ -101,7 +101,8 @@ def test_values_may_have_any_letter_case(tmp_path, capfd):
 
 
 def test_a_limit_on_the_address_space_changes_no_plan():
-    words = "plan --model llama3-70b --gpus 32 --pp 8 --tp 4 --schedule 1f1b --seq-len 8192 --json".split()  # noqa: SIM905
+    job = "plan --model llama3-70b --gpus 32 --pp 8 --tp 4 --schedule 1f1b --seq-len 8192 --json"
+    words = f"{job} --microbatches 8 --slices 1 --memory 1TB".split()
     limited = subprocess.run(
         [sys.executable, "-m", "fullpipe", *words],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (8_000_000 * 1024,) * 2),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fullpipe.costs.partition import Recompute
+from fullpipe.features.experts.lowering import find_pairs
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.overlap import StepOverlap, step_overlap
 from fullpipe.planner.plan import Job, Plan
@@ -36,7 +37,8 @@ def forecast(job: Job, layout: Layout, rows: int, flops: float) -> Plan:
         "optimizer": float(step.update[0]) + steady.copy_seconds,
     }
     if parallel.ep > 1:
-        pairing = layout.paired_ops(schedule)
+        gain = layout.overlap_gain
+        pairing = None if gain is None else find_pairs(schedule, costs, gain)
         hidden = timeline.makespan - pairing.makespan if pairing else 0.0
         time["expert-parallel traffic"] = ep_seconds - min(ep_seconds, max(0.0, hidden))
     recompute = _simplest_recompute(layout.recompute_counts, layout.partition)

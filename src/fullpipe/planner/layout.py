@@ -8,7 +8,6 @@ from typing import Any
 from fullpipe.costs.partition import balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.cost import USUAL_OVERLAP_GAIN, overlaps_ops
-from fullpipe.features.experts.lowering import Pairing, find_pairs
 from fullpipe.features.vocabulary.lowering import add_vocabulary
 from fullpipe.planner.evaluator import ScheduleEvaluator, cost_table
 from fullpipe.planner.partitioner import Partition, Partitioner, Score
@@ -110,10 +109,6 @@ class Layout:
         table = self.cost_table
         share = float(table.ep_seconds.sum() / (table.forward + table.backward + table.weight).sum())
         return min(share, 1 - share) if self.stage_costs.profile.boundary_bytes else USUAL_OVERLAP_GAIN
-
-    def paired_ops(self, schedule: Schedule) -> Pairing | None:
-        """Returns the pairs of ops that overlap their all-to-alls under expert parallelism."""
-        return None if (gain := self.overlap_gain) is None else find_pairs(schedule, self.costs, gain)
 
     def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
         """Returns `schedule` with the ops of vocabulary parallelism added, if that is on and they are missing."""

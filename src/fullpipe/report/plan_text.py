@@ -199,8 +199,9 @@ def _describe_change(change: Remedy) -> str:
     plan, steps = change.plan, [f"add {' '.join(change.flags)}"] * bool(change.flags)
     steps += [f"drop your {', '.join(change.dropped)}"] * bool(change.dropped)
     return (
-        f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {describe_layout(plan)}; a step of "
-        f"{format_rough_duration(plan.step_seconds)}, and a peak of {format_bytes(max(plan.peak_memory))}."
+        f"The smallest change that fits these GPUs: {', and '.join(steps)}. That gives {describe_layout(plan)}; "
+        f"a step of {format_rough_duration(plan.step_seconds)}, "
+        f"and a peak of {format_bytes(max(plan.peak_memory))}."
     )
 
 
