@@ -67,6 +67,6 @@ def peak_bytes(plan):
         if plan.config.memory.offload_optimizer:
             to_host([tensor for weight, state in optimizer.state.items() for tensor in (weight, *state.values())])
         live.peak = 0
-        with mock.patch.object(host_masters, "on_host", partial(_unseen, host_masters.cpu_copy)):
+        with mock.patch.object(host_masters, "cpu_copy", partial(_unseen, host_masters.cpu_copy)):
             step()
     return live.peak
