@@ -38,7 +38,6 @@ class SequenceCosts(NamedTuple):
         return cls(token, 2 * width * getattr(config, "num_hidden_layers", 1), width * config.vocab_size)
 
     def cost(self, sequence: Tokens) -> float:
-        """Returns the forward multiply-adds of one sequence."""
         pairs = float((_document_lengths(sequence) ** 2).sum()) / 2
         return self.token * len(sequence) + self.pair * pairs + self.label * int((sequence >= LABEL_BIT).sum())
 

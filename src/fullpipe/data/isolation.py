@@ -30,9 +30,9 @@ class Isolation(NamedTuple):
 
 
 def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
-    """Returns how to batch this model's rows, which is padded where no tiny copy can be built or run.
+    """Returns how to batch the model's rows, padded if no tiny copy runs.
 
-    Raises FullpipeError for a model that is not causal or has no next-token loss.
+    Raises if it has no causal next-token loss.
     """
     try:
         verdict = run_on_tiny_copy(config, _measure_isolation, seq_len, positions=seq_len)

@@ -214,10 +214,7 @@ def _find_system_prompt(fields: Fields, where: str) -> tuple[str, str]:
 
 
 def _read_chat(given: object, fields: Fields, where: str, prompt_messages: int = 0) -> ChatRow:
-    """Returns the chat with the system prompt, tools and documents that it pops from `fields`.
-
-    The first `prompt_messages` messages are excluded from the loss.
-    """
+    """Returns a chat with the system prompt, tools and documents popped from `fields`, and its prompt masked."""
     messages, masked, notes = read_messages(given, where)
     masked.update(range(prompt_messages))
     name, system = _find_system_prompt(fields, where)

@@ -24,7 +24,6 @@ def find_blocks_name(model: nn.Module) -> str:
 
 
 def get_input_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Returns the hidden state among the arguments of a block's call."""
     return args[0] if args else kwargs.get("hidden_states")
 
 
@@ -39,7 +38,6 @@ def get_output_hidden(result: Any) -> Any:
 
 
 def replace_output_hidden(result: Any, hidden: Tensor) -> Any:
-    """Returns a block's result with `hidden` in place of its hidden state."""
     return (hidden, *result[1:]) if isinstance(result, tuple | list) else hidden
 
 

@@ -46,13 +46,11 @@ def classifier_head_names(model: Any) -> list[str]:
 
 
 def dummy_labels(model: Any, ids: Tensor) -> Tensor:
-    """Returns labels with which a language model or a classifier computes a loss on `ids`.
-
-    A classifier takes several rows only if it has a padding token, so this sets one in its config. Pass a copy.
-    """
+    """Returns labels for a trial loss on `ids`. A classifier's config gets a pad token in place, so pass a copy."""
     if not is_classifier(model):
         return ids.clone()
     config = model.config
+    # Without a padding token a classifier takes only one row.
     config.get_text_config().pad_token_id = config.get_text_config().pad_token_id or 0
     if config.problem_type == "single_label_classification" or (config.problem_type is None and config.num_labels > 1):
         return ids.new_zeros(len(ids))

@@ -22,7 +22,6 @@ def embedding_and_head_names(model: PreTrainedModel) -> list[str]:
 
 
 def get_vocab_size(model: Any) -> int:
-    """Returns the number of rows in the input embedding."""
     table = model.get_input_embeddings()
     # Under trainable tokens, `weight` would be a new copy of the whole table.
     return len((table.original_module if hasattr(table, "token_adapter") else table).weight)

@@ -18,9 +18,9 @@ _MASTER = "fullpipe_master"
 
 
 def choose_dtype(name: str | None, device: torch.device | None = None) -> torch.dtype:
-    """Returns the dtype called `name`, or by default bf16 on GPUs that support it and fp32 elsewhere.
+    """Returns the dtype called `name`.
 
-    Without a `device`, the default is that for the device which a rank would get.
+    None gives bf16 if `device`, or else a rank's GPU, supports it, and else fp32.
     """
     if name is None:
         on_gpu = device.type == "cuda" if device else torch.cuda.is_available()

@@ -145,7 +145,7 @@ def test_an_adapter_stays_on_the_commit_of_its_base(hub, tmp_path):
         (ModelOptions(NAME, revision="v1"), OLD),
     ]:
         found = find_model(pin_model(options, Mesh(ParallelConfig())))
-        assert pinned_commits(found.model) == {NAME: commit} and found.tokenizer_home.commit == commit
+        assert pinned_commits(found.model) == {NAME: commit} and found.tokenizer_source.commit == commit
 
 
 def test_a_plan_keeps_its_revision_and_grants_no_trust(hub, tmp_path):

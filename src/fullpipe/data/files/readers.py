@@ -48,10 +48,7 @@ def read_rows(
 
 
 def _is_json(start: str) -> bool:
-    """Returns whether a text file that begins with `start` holds JSON rows, even broken or unknown ones.
-
-    A single object that is not a row, followed by prose, is text.
-    """
+    """Returns whether a text file that begins so holds JSON rows, even broken ones, and not one object and prose."""
     if not _JSON_START.match(start):
         return False
     try:

@@ -29,7 +29,6 @@ from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors
 
 
 def import_peft() -> ModuleType:
-    """Imports and returns peft, or raises FullpipeError if it is not installed."""
     require_extra("lora", "LoRA", "peft")
     if find_spec("bitsandbytes"):
         import_bitsandbytes()  # before peft imports it the usual way
@@ -152,12 +151,10 @@ def warn_unadapted(model: Any, layers: Collection[str]) -> None:
 
 
 def base_weight_name(name: str) -> str | None:
-    """Returns the name that a PEFT model's weight has in the base model.
-
-    A modules_to_save copy gives its original's name. lora_A, lora_B and trainable token rows give None.
-    """
+    """Returns a PEFT weight's name in the base model, or None for lora_A, lora_B and trainable token rows."""
     if ".lora_A." in name or ".lora_B." in name or is_token_rows(name):
         return None
+    # A modules_to_save copy has its original's name.
     parts = re.sub(r"\.modules_to_save\.[^.]+", "", name).removeprefix("base_model.model.").split(".")
     return ".".join(part for part in parts if part not in ("base_layer", "original_module", "token_adapter"))
 

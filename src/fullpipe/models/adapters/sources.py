@@ -51,7 +51,6 @@ class Provenance:
         return cls()
 
     def to_metadata(self) -> dict[str, str]:
-        """Returns the record as safetensors metadata."""
         return {_METADATA_KEY: json.dumps(asdict(self))}
 
 

@@ -101,11 +101,8 @@ _LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {(3, 7): ("rows", "lengt
 
 
 def template_from_one_pass(first: TensorSpec) -> ShapeTemplate | None:
-    """Returns the template of a tensor with one vector per token, or None if a second probe pass is needed.
-
-    The last dimension is taken as the model's width, even if it equals one of the probe's sizes.
-    """
-    names = _LEADING_DIMS.get(first.shape[:-1])
+    """Returns the template of a tensor with one vector per token, or None if a second probe pass is needed."""
+    names = _LEADING_DIMS.get(first.shape[:-1])  # the last size is the model's width, even if it is 7
     return ShapeTemplate((*names, first.shape[-1]), first.dtype) if names else None
 
 

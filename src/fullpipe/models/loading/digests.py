@@ -41,7 +41,7 @@ def files_digest(model: str) -> str:
 
 
 def tensors_digest(model: str, keys: Collection[str] | None = None) -> str | None:
-    """Returns a hash of samples of each tensor, or of those in `keys`, that ignores sharding and a wider dtype.
+    """Returns a hash of samples of all tensors, or of `keys`, that ignores sharding and a wider dtype.
 
     It downloads nothing, and returns None unless all of those tensors are on this machine.
     """

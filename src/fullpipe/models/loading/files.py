@@ -36,7 +36,6 @@ class PinnedSource(str):
 
 
 def commit_of(source: object) -> str | None:
-    """Returns the commit that `source` is pinned to, or None."""
     return source.commit if isinstance(source, PinnedSource) else None
 
 
@@ -46,7 +45,6 @@ def is_trusted(source: object) -> bool:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Returns the JSON object in a file, or raises FullpipeError."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:

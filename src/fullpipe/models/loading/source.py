@@ -146,10 +146,7 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def build_meta_model(source: Source, num_labels: int | None = None) -> PreTrainedModel:
-    """Returns the fp32 model in train mode, with parameters on the meta device and real buffers. Reads no weights.
-
-    With `num_labels` it is a sequence classifier, whatever the source is.
-    """
+    """Returns the fp32 model in train mode, with meta parameters and real buffers; a classifier if `num_labels`."""
     config = read_config(source)
     if num_labels is not None:
         convert_to_classifier_config(config, num_labels)

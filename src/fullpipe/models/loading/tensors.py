@@ -74,10 +74,7 @@ class TensorLoader:
         self.windows = {alias: window for name, window in windows.items() for alias in self.tied.get(name, ())}
 
     def load(self, names: Collection[str], on_read: Callable[[str], None] | None = None) -> dict[str, Tensor]:
-        """Returns contiguous CPU tensors for these state dict keys. Tied names get the same tensor.
-
-        `on_read` is called with each stored weight's name once the weight has been read.
-        """
+        """Returns contiguous CPU tensors for these keys, shared if tied, and calls `on_read` with each name read."""
         tied = self.tied
         if unknown := [name for name in names if name not in tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
