@@ -8,7 +8,9 @@ from torch import nn
 
 from fullpipe.backward import deferred
 from fullpipe.head import lazy
+from fullpipe.head.chunks import LossState
 from fullpipe.models import precision
+from fullpipe.models.op_context import op_context
 from fullpipe.profiling.meter import OpCounter
 
 
@@ -39,8 +41,9 @@ def prepare(chunked, tokens, hidden, vocabulary, dtype=torch.float32, cap=None):
         lazy.install(model)
 
     def step():
-        with lazy.expecting(1.0) as forecast:
-            loss = lazy.settled(model(states, labels), forecast)
+        state = LossState(1.0)
+        with op_context(model).override(loss=state):
+            loss = state.finalize(model(states, labels))
         loss.backward()
 
     return step

@@ -8,10 +8,10 @@ import torch
 from benchmarks.timing import spread
 from benchmarks.workloads import WORKLOADS
 from fullpipe.backward.deferred import accumulate_weight_grad
+from fullpipe.config import PipelineConfig
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate_stage_costs
+from fullpipe.schedule.families import build
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -26,20 +26,11 @@ def main() -> None:
     plain = workload.model().model
     hidden = torch.randn(*tokens.shape, plain.config.hidden_size)
     grad, angles = torch.randn_like(hidden), plain.rotary_emb(hidden, torch.arange(workload.seq_len)[None])
-    partition = [0, BLOCKS, len(plain.layers) - BLOCKS]
+    partition = (0, BLOCKS, len(plain.layers) - BLOCKS)
     meta_model = MetaModel(workload.model(), None)
-    local_model = LocalModel(
-        meta_model,
-        Layout(
-            estimate_stage_costs(meta_model, plan_tensor_parallel(meta_model.model, 1), 3),
-            "zb1p",
-            1,
-            partition=partition,
-        ),
-        1,
-        torch.device("cpu"),
-        plan_tensor_parallel(meta_model.model, 1),
-    )
+    config = PipelineConfig.of(pp=3, partition=partition, recompute=(0, 0, 0))
+    plan = plan_tensor_parallel(meta_model.model, 1)
+    local_model = LocalModel(meta_model, config, build("zb1p", 3, 1), plan, torch.device("cpu"), pp_rank=1)
     stage = Stage(local_model.cuts[1], [Microbatch({"input_ids": tokens, "labels": tokens}, 1.0, 0)])
 
     rounds = []

@@ -12,7 +12,7 @@ class LatePool(HostPool):
 
     def take_page(self):
         new = not self.free_pages
-        page = super().take()
+        page = super().take_page()
         self.pages += [page] * new
         return page
 
@@ -33,5 +33,5 @@ class LatePool(HostPool):
 
 
 def use_late_pool(pipe, **options):
-    pipe._engine.offloader.pool = LatePool(pipe.device, **options)
-    return pipe._engine.offloader.pool
+    pipe._engine.hooks.offloader.pool = LatePool(pipe.device, **options)
+    return pipe._engine.hooks.offloader.pool

@@ -14,7 +14,7 @@ from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.features.compiled import choose_backend
+from fullpipe.features import compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
@@ -81,7 +81,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
         options.check()
         features: Features = {**options.features, "nn.Sequential": isinstance(options.model, nn.Sequential)}
         check_features(features)
-        backend = choose_backend(options.compile, mesh.device)
+        backend = compiled.choose_backend(options.compile, mesh.device)
     meta_model, plan, layout, vocab_plan = resolve_layout(options, mesh)
     config = layout.config
     with mesh.sync_errors():
@@ -260,14 +260,24 @@ def _load(
 ) -> tuple[LocalModel, FeatureHooks]:
     """Loads this rank's weights, and installs tensor, expert and vocabulary parallelism."""
     config = layout.config
-    private, spread = mesh.tp > 1 or mesh.fsdp or mesh.ep > 1, vocab_plan.layers.weights if vocab_plan else frozenset()
+    spread = vocab_plan.layers.weights if vocab_plan else frozenset()
     if vocab_plan:  # the head's features get whole gradients, so an adapter's A does too
         in_head = {name for name in plan.partial_grads if name.startswith(f"{vocab_plan.layers.head}.")}
         plan = replace(plan, partial_grads=plan.partial_grads - in_head)
     with mesh.sync_errors():
         local_model = LocalModel(
-            meta_model, layout, mesh.pp_rank, mesh.device, plan, mesh.tp_rank, private, backend, spread, mesh.ep_rank
+            meta_model,
+            config,
+            layout.schedule,
+            plan,
+            mesh.device,
+            pp_rank=mesh.pp_rank,
+            tp_rank=mesh.tp_rank,
+            ep_rank=mesh.ep_rank,
+            vocab_parallel=spread,
         )
+        if backend:
+            compiled.install([local_model.blocks[index] for index in local_model.local_blocks], backend)
         if vocab_plan and (rows := find_head_rows(local_model.model.get_submodule(vocab_plan.layers.head))):
             rows.frozen_rows = meta_model.read_token_rows(vocab_plan.layers.matrices[0], rows.tokens).to(mesh.device)
     group = TensorParallelGroup(mesh.submesh("tp")) if mesh.tp > 1 else None

@@ -103,7 +103,7 @@ def test_flex_visits_just_the_blocks_with_a_pair_and_masks_all_but_the_full_ones
 def test_flex_gives_dense_attention(monkeypatch, compiled):
     """Only the forward runs on a CPU."""
     torch.compiler.reset()
-    monkeypatch.setattr(flex, "takes", lambda query, scoring: True)
+    monkeypatch.setattr(flex, "supports", lambda query, scoring: True)
     monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex.flex_attention, backend="aot_eager"))
     function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
     tensors = {name: t.detach() for name, t in inputs(2, 16, value_width=4, dtype=torch.float32).items()}

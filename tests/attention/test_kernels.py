@@ -1,3 +1,4 @@
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from fullpipe.attention.kernels import Documents, attend, tiles
 from fullpipe.features.recompute import run_block
+from fullpipe.models.op_context import OpContext
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.profiling.meter import OpCounter
 from tests.attention.dense import assert_exact, inputs, with_gradients
@@ -37,7 +39,7 @@ def packings(draw):
 )
 def test_results_and_gradients_are_those_of_dense_attention(packing, heads, widths, sinks, window, softcap, block):
     rows, length, lengths = packing
-    with patch.object(tiles, "BLOCK", block):
+    with patch.object(tiles, "QUERY_BLOCK_SIZE", block):
         assert_exact(inputs(rows, length, *heads, *widths, sinks), lengths, window=window, softcap=softcap)
 
 
@@ -75,7 +77,8 @@ def test_a_recomputed_block_gives_the_same_gradients(options):
     def block(query):
         return attend(**tensors | {"query": 2 * query}, documents=documents, scale=0.4, **options)
 
-    kept, again = (run_block(block, tensors["query"], torch.device("cpu"), 1, 0, again) for again in (False, True))
+    run = partial(run_block, block, tensors["query"], OpContext(), device=torch.device("cpu"), seed=1, index=0)
+    kept, again = run(recompute=False), run(recompute=True)
     torch.testing.assert_close(with_gradients(again, tensors), with_gradients(kept, tensors), atol=0, rtol=0)
 
 

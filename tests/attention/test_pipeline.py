@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fullpipe import FullpipeError, Pipeline
 from fullpipe.attention import choice, interface
+from fullpipe.config import PipelineConfig
 from fullpipe.models import guard
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import assert_matches, make_batch, tiny
@@ -153,7 +154,7 @@ def test_a_mismatch_falls_back_and_says_so_once_or_is_refused(model_type, option
 
 
 def own_attention(model, **options):
-    meta_model = MetaModel(model, None, **options)
+    meta_model = MetaModel(model, None, config=PipelineConfig.of(**options))
     choice.choose_attention(meta_model)
     return meta_model.uses_fullpipe_attention
 

@@ -27,7 +27,7 @@ def in_slices(tensors, sizes, cuts, **options):
             **parts,
             documents=Documents.from_lengths(tuple(map(len, own)), "cpu"),
             scale=0.4,
-            earlier=earlier,
+            extend_prefix=earlier,
             **options,
         )
 
@@ -41,7 +41,7 @@ def test_any_documents_cuts_and_window(data, window, softcap, sinks):
     wanted = dense(**tensors, lengths=sizes, scale=0.4, window=window, softcap=softcap)
     upstream = torch.randn(wanted.shape, dtype=wanted.dtype, generator=torch.Generator().manual_seed(0))
     grads = torch.autograd.grad(wanted, list(tensors.values()), upstream)
-    with mock.patch.object(tiles, "BLOCK", 4):
+    with mock.patch.object(tiles, "QUERY_BLOCK_SIZE", 4):
         outs = list(in_slices(tensors, sizes, cuts, window=window, softcap=softcap))
         for out, (start, stop) in reversed(list(zip(outs, pairwise(cuts), strict=True))):
             out.backward(upstream[:, start:stop])

@@ -11,11 +11,12 @@ from transformers.pytorch_utils import Conv1D
 
 import fullpipe
 from fullpipe.backward import deferred
+from fullpipe.config import PipelineConfig
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.op_context import op_context
 from fullpipe.models.precision import make_compute_copy
-from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate_stage_costs
+from fullpipe.schedule.families import build
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -33,7 +34,7 @@ def test_deferred_layers_match_autograd(leading, conv, bias, input_grad):
     given = torch.randn(*leading, 4)
     ours, theirs = (given.clone().requires_grad_(input_grad) for _ in range(2))
     for _ in range(2):
-        with deferred.deferring(queue):
+        with op_context(layer).override(weight_grad_jobs=queue):
             layer(ours).sum().backward()
         reference(theirs).sum().backward()
     assert layer[0].weight.grad is None
@@ -43,20 +44,11 @@ def test_deferred_layers_match_autograd(leading, conv, bias, input_grad):
     torch.testing.assert_close(*grads)
 
 
-def middle_stage(model_type):
+def middle_stage(model_type, recompute=0):
     meta_model = MetaModel(tiny(model_type, blocks=4), None)
-    local_model = LocalModel(
-        meta_model,
-        Layout(
-            estimate_stage_costs(meta_model, plan_tensor_parallel(meta_model.model, 1), 3),
-            "zb1p",
-            1,
-            partition=[1, 2, 1],
-        ),
-        1,
-        torch.device("cpu"),
-        plan_tensor_parallel(meta_model.model, 1),
-    )
+    config = PipelineConfig.of(pp=3, partition=(1, 2, 1), recompute=(0, recompute, 0))
+    plan = plan_tensor_parallel(meta_model.model, 1)
+    local_model = LocalModel(meta_model, config, build("zb1p", 3, 1), plan, torch.device("cpu"), pp_rank=1)
     return local_model, Stage(local_model.cuts[1], [Microbatch(make_batch(2, 16), 1.0, 0)])
 
 
@@ -101,12 +93,13 @@ def test_experts_defer_too(model_type):
     assert all(weight.grad.any() for weight in stacks)
 
 
-def test_the_public_hook_waits_for_w_and_skips_frozen_weights():
-    weight, frozen, queue = nn.Parameter(torch.zeros(2)), torch.zeros(2), []
-    with deferred.deferring(queue):
-        for tensor in (weight, weight, frozen):
+def test_the_public_hook_waits_for_w_of_the_weights_own_model_and_skips_frozen_weights():
+    weight, of_another_model = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+    frozen, queue = torch.zeros(2), []
+    with op_context(nn.ParameterList([weight])).override(weight_grad_jobs=queue):
+        for tensor in (weight, weight, frozen, of_another_model):
             fullpipe.defer_weight_gradient(tensor, lambda: torch.ones(2))
-    assert weight.grad is None
+    assert (weight.grad, of_another_model.grad.tolist()) == (None, [1, 1])
     for job in queue:
         job()
     assert (weight.grad.tolist(), frozen.grad) == ([2, 2], None)
@@ -124,7 +117,7 @@ class Kernels(TorchDispatchMode):
 
 
 def test_bf16_products_are_summed_in_fp32_by_a_matmul_that_can(monkeypatch):
-    monkeypatch.setattr(deferred, "_multiplies_into_fp32", lambda device: True)
+    monkeypatch.setattr(deferred, "_has_fp32_output_matmul", lambda device: True)
     master = torch.empty(8, 16, device="meta")
     weight = make_compute_copy(master, torch.bfloat16)
     left, right = (weight.new_empty(4, width) for width in (8, 16))
@@ -143,4 +136,4 @@ def test_bf16_products_are_summed_in_fp32_by_a_matmul_that_can(monkeypatch):
 def test_which_matmuls_can(monkeypatch, device, capability, can):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert deferred._multiplies_into_fp32.__wrapped__(torch.device(device)) == can
+    assert deferred._has_fp32_output_matmul.__wrapped__(torch.device(device)) == can

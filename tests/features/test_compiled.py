@@ -12,6 +12,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features import compiled
 from fullpipe.features.recompute import run_block
 from fullpipe.models.adapters.lora import add_adapter
+from fullpipe.models.op_context import op_context
 from fullpipe.models.tiny import perturb_constant_weights
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, make_packed_batch, tiny
 
@@ -26,6 +27,10 @@ def start_counting():
 
 def graphs():
     return counters["stats"]["unique_graphs"]
+
+
+def run_alone(block, input, recompute):
+    return run_block(block, input, op_context(block), device=torch.device("cpu"), seed=0, index=0, recompute=recompute)
 
 
 def two_steps(model_type, backend, options):
@@ -108,7 +113,7 @@ def test_a_second_run_meets_the_graph_of_the_first_though_a_newer_one_fits():
     start_counting()
     block, ran = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
     compiled.install([block], lambda graph, _: lambda *inputs: ran.append(graph) or graph(*inputs))
-    outputs = [run_block(block, torch.randn(rows, 4), torch.device("cpu"), 0, 0, True) for rows in (9, 5)]
+    outputs = [run_alone(block, torch.randn(rows, 4), recompute=True) for rows in (9, 5)]
     for output in outputs:
         output.sum().backward()
     fixed, dynamic = dict.fromkeys(ran)
@@ -217,8 +222,8 @@ def test_b_leaves_the_weights_to_w_and_dropout_replays(backend, again):
     deferred.install(block)
     compiled.install([block], backend)
     input = torch.randn(16, 8)  # it needs no gradient
-    output = run_block(block, input, torch.device("cpu"), 0, 0, again)
-    with deferred.deferring(queue):
+    output = run_alone(block, input, again)
+    with op_context(block).override(weight_grad_jobs=queue):
         output.sum().backward()
     assert (first.grad, second.grad, graphs()) == (None, None, 1)
     for job in queue:

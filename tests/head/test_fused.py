@@ -12,9 +12,9 @@ from tests.head.test_loss import matches
 @pytest.fixture
 def kernels(monkeypatch):
     """Counts the calls. The trial makes the first."""
-    monkeypatch.setattr(fused, "can_compile", lambda device: True)
+    monkeypatch.setattr(fused, "can_compile_gpu_kernels", lambda device: True)
     monkeypatch.setattr(fused, "_compiled", lambda function: function)
-    monkeypatch.setattr(fused, "losses", spy := mock.Mock(wraps=fused.cross_entropy_rows))
+    monkeypatch.setattr(fused, "cross_entropy_rows", spy := mock.Mock(wraps=fused.cross_entropy_rows))
     fused.is_available.cache_clear()
     yield spy
     fused.is_available.cache_clear()

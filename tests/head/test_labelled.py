@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fullpipe
 from benchmarks.head_memory import Head
 from fullpipe.head import chunks, labelled, lazy
+from fullpipe.models.op_context import op_context
 from tests.head.test_loss import LOSSES, build, entropy
 from tests.oracle import make_batch
 
@@ -29,7 +30,7 @@ def rows_multiplied(tp=1, **make):
     pipe, batch, found = fullpipe.Pipeline(build(**make), pp=1, tp=tp, microbatches=2), make_batch(), []
     for run in (pipe.train_step, pipe.eval_step):
         with mock.patch.object(
-            chunks.LogitsRecipe, "local", autospec=True, side_effect=chunks.LogitsRecipe.local_logits
+            chunks.LogitsRecipe, "local_logits", autospec=True, side_effect=chunks.LogitsRecipe.local_logits
         ) as local:
             run(batch)
         found.append(sum(len(call.args[1]) for call in local.call_args_list))
@@ -46,8 +47,9 @@ def test_under_tensor_parallelism(ranks):
 
 
 def backward(head, states, targets, count, finish=lambda loss: loss):
-    with labelled.counted({"input_ids": targets[None]}, count), lazy.expecting(0.3) as forecast:
-        loss = lazy.settled(finish(head(states, targets)), forecast)
+    state = chunks.LossState(0.3, labelled.expect_labels({"input_ids": targets[None]}, count))
+    with op_context(head).override(loss=state):
+        loss = state.finalize(finish(head(states, targets)))
     loss.backward(torch.full_like(loss, 0.3))
     return loss
 
@@ -70,7 +72,7 @@ def test_any_count_gives_the_same_gradients(has_label, count, small):
 
 @pytest.mark.parametrize(
     ("finish", "reads"),
-    [(lambda loss: loss, 0), (lambda loss: loss.add_(chunks.ANCHOR.detach()), 0), (lambda loss: loss * 2, 2)],
+    [(lambda loss: loss, 0), (lambda loss: loss.add_(torch.zeros(())), 0), (lambda loss: loss * 2, 2)],
     ids=["plain", "with another loss", "rescaled"],
 )
 def test_only_a_rescaled_loss_is_read_back(finish, reads):
@@ -85,7 +87,7 @@ def test_only_a_rescaled_loss_is_read_back(finish, reads):
 def test_a_sum_is_not_read_back():
     head, states, targets = Head(4, 7), torch.randn(6, 4), torch.arange(6)
     lazy.install(head)
-    with Reads() as seen, lazy.expecting(1.0):
+    with Reads() as seen, op_context(head).override(loss=chunks.LossState(1.0)):
         (nn.functional.cross_entropy(head.layer(states), targets, reduction="sum") / 5).backward()
     assert seen.count == 0
     assert head.layer.weight.grad.any()

@@ -1,1 +1,1 @@
-"""Attention that is given the boundaries of documents, and no mask."""
+"""Attention that is given the boundaries of packed documents in place of a mask."""

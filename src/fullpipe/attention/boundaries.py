@@ -1,4 +1,4 @@
-"""Where a micro-batch's documents begin and end, worked out on the host.
+"""Finds where a micro-batch's documents begin and end, on the host.
 
     attention_mask   1 1 1 0 0      position_ids   0 1 2 0 1
                      0 1 1 1 1                     0 1 2 3 4
@@ -18,7 +18,7 @@ from torch import Tensor
 
 IGNORE_INDEX = -100
 TOKEN_COLUMNS = frozenset({"input_ids", "labels", "shift_labels", "attention_mask", "position_ids"})
-_WORTH_REPACKING = 0.75  # of the tokens, at most, are needed
+_REPACK_THRESHOLD = 0.75  # a micro-batch is repacked if the loss needs less than this fraction of its tokens
 
 Lengths = tuple[int, ...]
 _Array = NDArray[Any]
@@ -26,46 +26,47 @@ _Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class DocumentFinder:
-    """What is exact for one model and its loss."""
+    """Finds a micro-batch's document lengths, with only those shortcuts that are exact for one model and its loss."""
 
     shifts_labels: bool
-    skips_padding: bool = True  # the loss does not read what padding computes
+    skips_padding: bool = True  # the loss does not read the outputs at padding tokens
     repacks: bool = True  # nor tokens that no label depends on, nor where in the micro-batch a document lies
 
     def find(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], Lengths | None]:
-        """Inputs with the same loss, and their documents' lengths. None if it takes a mask to say who sees whom."""
-        if (columns := host_columns(inputs)) is None:
+        """Returns the inputs, perhaps repacked, and their document lengths, which are None if a mask is needed."""
+        columns = host_columns(inputs)
+        if columns is None:
             return inputs, None
         ids, mask = columns["input_ids"], columns.get("attention_mask")
         positions = columns.get("position_ids", np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
-        real = np.ones(ids.shape, bool) if mask is None else mask == 1
-        starts = np.ones(ids.shape, bool)
-        starts[:, 1:] = np.diff(positions) != 1 if mask is None else real[:, 1:] != real[:, :-1]
+        is_token = np.ones(ids.shape, bool) if mask is None else mask == 1
+        is_start = np.ones(ids.shape, bool)
+        is_start[:, 1:] = np.diff(positions) != 1 if mask is None else is_token[:, 1:] != is_token[:, :-1]
         targets = self.targets(columns["labels"])
-        scored = (targets != IGNORE_INDEX) | (columns.get("shift_labels", targets) != IGNORE_INDEX)
-        if mask is not None and not real.all():
-            has_holes = ((starts & real).sum(1) > 1).any()
-            if not self.skips_padding or has_holes or mask[~real].any() or scored[~real].any():
+        has_target = (targets != IGNORE_INDEX) | (columns.get("shift_labels", targets) != IGNORE_INDEX)
+        if mask is not None and not is_token.all():
+            has_holes = ((is_start & is_token).sum(1) > 1).any()
+            if not self.skips_padding or has_holes or mask[~is_token].any() or has_target[~is_token].any():
                 return inputs, None
-        firsts = np.flatnonzero(starts)
+        starts = np.flatnonzero(is_start)
         if self.repacks and "shift_labels" not in columns:
-            # A document is needed up to the last token whose logits are scored.
-            ends = np.maximum.reduceat(np.where(scored.ravel(), np.arange(1, ids.size + 1), 0), firsts)
-            needed = np.maximum(ends - firsts, 0)
-            if 0 < needed.sum() < _WORTH_REPACKING * ids.size:
-                kept = np.arange(ids.size) < ends[starts.cumsum() - 1]
-                return self._one_row(ids, positions, targets, kept), (*needed[needed > 0].tolist(), -1)
-        lengths = np.diff(firsts, append=ids.size)
-        return inputs, tuple(np.where(real.ravel()[firsts], lengths, -lengths).tolist())
+            # A document is needed up to its last token that has a target.
+            ends = np.maximum.reduceat(np.where(has_target.ravel(), np.arange(1, ids.size + 1), 0), starts)
+            needed = np.maximum(ends - starts, 0)
+            if 0 < needed.sum() < _REPACK_THRESHOLD * ids.size:
+                kept = np.arange(ids.size) < ends[is_start.cumsum() - 1]
+                return self._repack(ids, positions, targets, kept), (*needed[needed > 0].tolist(), -1)
+        lengths = np.diff(starts, append=ids.size)
+        return inputs, tuple(np.where(is_token.ravel()[starts], lengths, -lengths).tolist())
 
     def targets(self, labels: _Array) -> _Array:
-        """The label that each token's logits are scored against."""
+        """Returns the label that each token's logits are scored against."""
         return np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE_INDEX) if self.shifts_labels else labels
 
-    def _one_row(self, ids: _Array, positions: _Array, targets: _Array, kept: _Array) -> dict[str, Any]:
-        """The kept tokens, and one of padding.
+    def _repack(self, ids: _Array, positions: _Array, targets: _Array, kept: _Array) -> dict[str, Any]:
+        """Packs the kept tokens into one row that ends in a padding token.
 
-        That one makes room for the last label, and has the largest position, which some rotary scalings follow.
+        The padding makes room for the last label, and has the largest position, which some rotary scalings follow.
         """
         ids, targets = ids.ravel()[kept], targets.ravel()[kept]
         row = {
@@ -77,8 +78,9 @@ class DocumentFinder:
 
 
 def host_columns(inputs: Mapping[str, Any]) -> dict[str, _Array] | None:
-    """Each as [rows, length]. None if there is one of another name or shape, which may bear on the mask."""
-    (rows, length), columns = inputs["input_ids"].shape, {}
+    """Returns the inputs as [rows, length] arrays, or None if any has another name or shape and may affect the mask."""
+    rows, length = inputs["input_ids"].shape
+    columns = {}
     for name, value in inputs.items():
         if value is None:
             continue

@@ -1,14 +1,13 @@
-"""Settle whether a model runs with fullpipe's attention."""
+"""Decides whether a model runs with fullpipe's attention or with its native one."""
 
 import logging
 from functools import cache
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from fullpipe.attention.boundaries import DocumentFinder
-from fullpipe.attention.guard import INTERFACE_NOT_CALLED, check_attention
+from fullpipe.attention.guard import INTERFACE_NOT_CALLED, check_attention, describe_missing_copy
 from fullpipe.attention.interface import ATTENTION_NAME
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
@@ -16,79 +15,83 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
 
-_HARMLESS = ("torch", "peft", "fullpipe")  # their modules stand in a model without being in its tiny copy
+_TRUSTED_PACKAGES = ("torch", "peft", "fullpipe")  # a model may hold their modules although its tiny copy does not
 
 
 def choose_attention(meta_model: MetaModel, announce: bool = False) -> DocumentFinder | None:
-    """Set `meta_model.own_attention`, and give the rule for its batches. None if the model keeps its own attention."""
+    """Sets `meta_model.uses_fullpipe_attention`, and returns the model's finder, or None for native attention."""
     if meta_model.sequential or meta_model.attention not in ("auto", ATTENTION_NAME):
         return None
-    insists, found = meta_model.attention == ATTENTION_NAME, _boundaries(meta_model, meta_model.attention == "auto")
-    if isinstance(found, str):
-        kind, own = meta_model.structure.model_type, compat.attention_of(meta_model.model.config)
-        if insists:
+    auto = meta_model.attention == "auto"
+    finder = _finder_or_reason(meta_model, auto)
+    if isinstance(finder, str):
+        model_type = meta_model.structure.model_type
+        if not auto:
             raise FullpipeError(
-                f"attention={ATTENTION_NAME!r} is not proved exact for this {kind} model: {found}; use 'auto'."
+                f"attention={ATTENTION_NAME!r} is not proved exact for this {model_type} model: {finder}; use 'auto'."
             )
         if announce:
-            _say_once(f"This {kind} model keeps its {own} attention, as fullpipe's is not proved exact: {found}.")
+            native = compat.attention_of(meta_model.model.config)
+            _warn_once(
+                f"This {model_type} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}."
+            )
         return None
-    meta_model.uses_fullpipe_attention = found is not None
-    return found
+    meta_model.uses_fullpipe_attention = finder is not None
+    return finder
 
 
 def require_document_finder(meta_model: MetaModel) -> DocumentFinder | str:
-    """For a method that has a guard of its own, and so can take a model without attention too. Or why there is none."""
-    found = _boundaries(meta_model, auto=False)
+    """Returns the finder for a feature that needs fullpipe's attention, or the reason why the model can have none.
+
+    The feature must have a guard of its own, so a model that has no attention at all is accepted too.
+    """
+    finder = _finder_or_reason(meta_model, auto=False)
     if _may_read_padding(meta_model.model):
         return "its own loss or hooks may read whole rows"
-    assert found is not None
-    return DocumentFinder(meta_model.structure.shifts_labels, repacks=False) if found == INTERFACE_NOT_CALLED else found
+    assert finder is not None
+    if finder == INTERFACE_NOT_CALLED:
+        return DocumentFinder(meta_model.structure.shifts_labels, repacks=False)
+    return finder
 
 
-def _boundaries(meta_model: MetaModel, auto: bool) -> DocumentFinder | str | None:
-    """The rule, or the reason why there is none, or None where the model needs or wants none."""
+def _finder_or_reason(meta_model: MetaModel, auto: bool) -> DocumentFinder | str | None:
+    """Returns the model's finder, or why fullpipe's attention is not exact, or None if `auto` has no use for it."""
     model, structure = meta_model.model, meta_model.structure
-    own = compat.attention_of(model.config)
+    native = compat.attention_of(model.config)
     if is_classifier(model):
         return None if auto else "a classifier reads one token of each row, which may be padding"
-    if auto and own not in ("sdpa", "eager"):
+    if auto and native not in ("sdpa", "eager"):
         return None
     try:
         verdict = check_attention(model.config, structure.shifts_labels)
     except NoTinyCopyError as error:
-        return f"it has no tiny copy ({str(error).partition(': ')[2].rstrip('.')})"
-    if auto and own != verdict.default:
+        return describe_missing_copy(error)
+    if auto and native != verdict.default_attention:
         return None
-    if fault := _untried(model, verdict.classes) or verdict.fault:
+    if fault := _describe_unchecked_module(model, verdict.module_classes) or verdict.fault:
         return fault
-    padding = verdict.padding and meta_model.loss_fn is None and not _may_read_padding(model)
-    repacking = padding and verdict.repacking and not structure.routers and not _sees_rows(model)
-    return DocumentFinder(structure.shifts_labels, padding, repacking)
+    skips_padding = verdict.skips_padding and meta_model.loss_fn is None and not _may_read_padding(model)
+    has_hooks = any(map(compat.has_hooks, model.modules()))  # they would notice that rows are repacked
+    repacks = skips_padding and verdict.repacks and not structure.routers and not has_hooks
+    return DocumentFinder(structure.shifts_labels, skips_padding, repacks)
 
 
-def _untried(model: nn.Module, tried: frozenset[type]) -> str:
-    """A tiny copy is built from the config, so it lacks what was done to a model object."""
+def _describe_unchecked_module(model: nn.Module, checked: frozenset[type]) -> str:
+    """Names a module that the tiny copy, which is built from the config, lacks. Returns "" if there is none."""
     for module in model.modules():
         kind = type(module)
-        if kind.__module__.partition(".")[0] not in _HARMLESS and (kind not in tried or "forward" in vars(module)):
+        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
+        if not is_trusted and (kind not in checked or "forward" in vars(module)):
             return f"its {kind.__name__} is not as its config would build it"
     return ""
 
 
 def _may_read_padding(model: nn.Module) -> bool:
-    """Whether the user's own code may add to the loss what it finds in the logits of any token."""
-    wholes = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return any(compat.has_own_loss(one) or compat.has_hooks(one) for one in (model, *wholes))
-
-
-def _sees_rows(model: Any) -> bool:
-    """Whether the user's hooks, or an adapter that starts at certain tokens, would notice rows being repacked."""
-    adapters = getattr(model, "peft_config", {}).values()
-    invoked = any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
-    return invoked or any(map(compat.has_hooks, model.modules()))
+    """Returns whether a user's hook or loss function may add to the loss what it finds in any token's logits."""
+    submodels = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return any(compat.has_own_loss(module) or compat.has_hooks(module) for module in (model, *submodels))
 
 
 @cache
-def _say_once(line: str) -> None:
-    logging.getLogger("fullpipe").warning(line)
+def _warn_once(message: str) -> None:
+    logging.getLogger("fullpipe").warning(message)

@@ -1,4 +1,4 @@
-"""Compare fullpipe's attention with a tiny copy's own: logits, loss and gradients, on each kind of row."""
+"""Compares fullpipe's attention with the native one on a tiny copy: logits, loss and gradients, on each kind of row."""
 
 import re
 from typing import Any, NamedTuple
@@ -18,93 +18,108 @@ from fullpipe.models.guard import (
     run_on_tiny_copy,
     tensors_differ,
 )
-from fullpipe.models.tiny import ConfigFields
+from fullpipe.models.tiny import ConfigFields, NoTinyCopyError
 
 # Documents are longer than a tiny copy's windows and chunks. Repacked, the padded rows outgrow its positions.
 _LENGTH, MAX_POSITIONS = 24, 28
-_PACKED = ((13, 1, 10), (24,))
-_PADDED = ((0, 24), (0, 7), (13, 24), (3, 6))
+_PACKED_LENGTHS = ((13, 1, 10), (24,))
+_PADDED_SPANS = ((0, 24), (0, 7), (13, 24), (3, 6))
 INTERFACE_NOT_CALLED = "it does not call transformers' attention interface"
 
 
 class AttentionVerdict(NamedTuple):
+    """Whether fullpipe's attention, and each shortcut of `DocumentFinder`, is exact for one kind of model."""
+
     fault: str  # why fullpipe's attention is not exact; empty if it is
-    padding: bool
-    repacking: bool
-    default: str  # the attention that transformers gives such a model
-    classes: frozenset[type]  # of the modules that were tried
+    skips_padding: bool
+    repacks: bool
+    default_attention: str  # the implementation that transformers gives such a model
+    module_classes: frozenset[type]  # of the tiny copy
 
 
-class _Outcome(NamedTuple):
+class _Outputs(NamedTuple):
     loss: Tensor
-    logits: Tensor  # those that are scored
+    logits: Tensor  # of the tokens that have a target
     gradients: dict[str, Tensor]
 
 
 def check_attention(config: Any, shifts_labels: bool) -> AttentionVerdict:
-    return run_on_tiny_copy(config, _trial, shifts_labels, edit=sensitize_config)
+    """Compares the two attentions on a tiny copy of this config's model. Raises NoTinyCopyError if it has none."""
+    return run_on_tiny_copy(config, _compare_attentions, shifts_labels, edit=sensitize_config)
+
+
+def describe_missing_copy(error: NoTinyCopyError) -> str:
+    """Returns the error as a clause that says why a feature is not proved exact for a model."""
+    return f"it has no tiny copy ({str(error).partition(': ')[2].rstrip('.')})"
 
 
 def sensitize_config(fields: ConfigFields) -> ConfigFields:
-    """Make a few short rows show what would take long ones, large scores or many steps."""
-    sharp = dict(fields)
+    """Returns config fields under which short rows show errors that take long rows, large scores or many steps."""
+    edited = dict(fields)
     for name, value in fields.items():
         if isinstance(value, dict):
-            sharp[name] = sensitize_config(value)
+            edited[name] = sensitize_config(value)
         elif type(value) not in (int, float) or value <= 0:
             continue
         elif name in ("max_position_embeddings", "n_positions"):
-            sharp[name] = MAX_POSITIONS
+            edited[name] = MAX_POSITIONS
         elif name in ("original_max_position_embeddings", "floor_scale"):
-            sharp[name] = _LENGTH // 3
+            edited[name] = _LENGTH // 3
         elif re.fullmatch(r".*(loss_coef.*|attn_logit_softcapping)", str(name)):
-            sharp[name] = type(value)(1)
-    return sharp
+            edited[name] = type(value)(1)
+    return edited
 
 
-def _trial(model: Any, shifts_labels: bool) -> AttentionVerdict:
+def _compare_attentions(model: Any, shifts_labels: bool) -> AttentionVerdict:
     in_place, repacking = DocumentFinder(shifts_labels, repacks=False), DocumentFinder(shifts_labels)
-    packed, padded = packed_rows(model), padded_rows(model)
+    packed, padded = packed_batch(model), padded_batch(model)
 
-    def fault_in(batch: dict[str, Tensor], rule: DocumentFinder, wanted: _Outcome) -> str:
-        inputs, lengths = rule.find(batch)
+    def find_fault(batch: dict[str, Tensor], finder: DocumentFinder, expected: _Outputs) -> str:
+        inputs, lengths = finder.find(batch)
         assert lengths is not None
         try:
-            found = _run(model, inputs, rule, Documents.from_lengths(lengths, torch.device("cpu")))
-        except Exception as error:  # a model raises what it likes
+            actual = _forward_backward(model, inputs, finder, Documents.from_lengths(lengths, "cpu"))
+        except Exception as error:  # a model may raise anything
             return f"a tiny copy of it then raises: {summarize_error(error).partition(';')[0]}"
-        wrong = tensors_differ(found.logits, wanted.logits) or not torch.isclose(found.loss, wanted.loss)
-        if wrong or gradients_differ(found.gradients, wanted.gradients):
+        outputs_differ = tensors_differ(actual.logits, expected.logits) or not torch.isclose(actual.loss, expected.loss)
+        if outputs_differ or gradients_differ(actual.gradients, expected.gradients):
             return "a tiny copy of it then gives other results, so its mask is not causal attention within documents"
         return ""
 
     default, classes = compat.attention_of(model.config), frozenset(map(type, model.modules()))
-    wanted = _run(model, packed, in_place)
-    fault = fault_in(packed, in_place, wanted)
-    if not fault and not fault_in(packed | {"attention_mask": torch.ones_like(packed["labels"])}, in_place, wanted):
+    expected = _forward_backward(model, packed, in_place)
+    fault = find_fault(packed, in_place, expected)
+    without_documents = packed | {"attention_mask": torch.ones_like(packed["labels"])}
+    if not fault and not find_fault(without_documents, in_place, expected):
         fault = INTERFACE_NOT_CALLED  # the documents made no difference
     if fault:
         return AttentionVerdict(fault, False, False, default, classes)
-    wanted = _run(model, padded, in_place)
-    padding = not fault_in(padded, in_place, wanted)
-    return AttentionVerdict("", padding, padding and not fault_in(padded, repacking, wanted), default, classes)
+    expected = _forward_backward(model, padded, in_place)
+    skips_padding = not find_fault(padded, in_place, expected)
+    repacks = skips_padding and not find_fault(padded, repacking, expected)
+    return AttentionVerdict("", skips_padding, repacks, default, classes)
 
 
-def _run(model: Any, inputs: dict[str, Tensor], rule: DocumentFinder, documents: Documents | None = None) -> _Outcome:
+def _forward_backward(
+    model: Any, inputs: dict[str, Tensor], finder: DocumentFinder, documents: Documents | None = None
+) -> _Outputs:
+    """Runs the model with fullpipe's attention over `documents`, or without them with its native attention."""
     output = AttentionSwitch(model).call(documents, model, **inputs, use_cache=False)
-    scored = torch.from_numpy(rule.targets(inputs["labels"].numpy()) != IGNORE_INDEX)
-    return _Outcome(output.loss.detach(), output.logits.detach()[scored], compute_gradients(model, output.loss))
+    has_target = torch.from_numpy(finder.targets(inputs["labels"].numpy()) != IGNORE_INDEX)
+    return _Outputs(output.loss.detach(), output.logits.detach()[has_target], compute_gradients(model, output.loss))
 
 
-def packed_rows(model: Any) -> dict[str, Tensor]:
-    ids = random_input_ids(model, len(_PACKED), _LENGTH)
-    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _PACKED])
+def packed_batch(model: Any) -> dict[str, Tensor]:
+    """Returns a random batch in which `position_ids` mark several documents in a row."""
+    ids = random_input_ids(model, len(_PACKED_LENGTHS), _LENGTH)
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _PACKED_LENGTHS])
     return {"input_ids": ids, "position_ids": positions, "labels": ids}
 
 
-def padded_rows(model: Any) -> dict[str, Tensor]:
-    ids, places = random_input_ids(model, len(_PADDED), _LENGTH), torch.arange(_LENGTH)
-    starts, stops = torch.tensor(_PADDED).T[..., None]
-    mask = (starts <= places) & (places < stops)
-    labels = ids.masked_fill(~mask | (places == starts), IGNORE_INDEX)
+def padded_batch(model: Any) -> dict[str, Tensor]:
+    """Returns a random batch whose rows are padded on the left, on the right, on both sides and not at all."""
+    ids, columns = random_input_ids(model, len(_PADDED_SPANS), _LENGTH), torch.arange(_LENGTH)
+    starts, stops = torch.tensor(_PADDED_SPANS).T[..., None]
+    mask = (starts <= columns) & (columns < stops)
+    labels = ids.masked_fill(~mask | (columns == starts), IGNORE_INDEX)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}

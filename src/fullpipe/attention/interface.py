@@ -1,7 +1,7 @@
-"""Hand a model fullpipe's attention for the length of one call.
+"""The attention function that fullpipe registers with transformers, and the switch that turns it on for one call.
 
 No mask function is registered under its name, so transformers builds no mask and does not look for packing. Between
-calls the model is as it was: it generates, is saved and runs other batches with its own attention.
+calls the model is as it was: it generates, is saved and runs other batches with its native attention.
 """
 
 from collections.abc import Callable
@@ -13,48 +13,47 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from fullpipe.attention.kernels import Documents, attend
 from fullpipe.errors import FullpipeError
-from fullpipe.features.slices import carry
 from fullpipe.models import compat
+from fullpipe.models.op_context import CONTEXT_ATTRIBUTE, OpContext, op_context
 
 ATTENTION_NAME = "fullpipe"
 
 _T = TypeVar("_T")
-PagedAttention = Callable[..., Tensor]  # generation's, which finds earlier tokens in its pages
-# Those of the call that is running. Not all models pass their arguments on, and torch.compile reads no ContextVar.
-_documents: Documents | PagedAttention | None = None
-_displaced: dict[int, str] = {}  # each config's own attention, by its id
+PagedAttention = Callable[..., Tensor]  # generation's attention, which reads earlier tokens from the KV cache
 
 
 class AttentionSwitch:
+    """Switches a model's `attn_implementation` to fullpipe's for the length of one call."""
+
     def __init__(self, model: nn.Module) -> None:
+        self._context = op_context(model)
         configs = (vars(module).get("config") for module in model.modules())
-        self._configs = list({id(one): one for one in configs if isinstance(one, PreTrainedConfig)}.values())
+        self._configs = list(
+            {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values()
+        )
 
     def call(
-        self, documents: Documents | PagedAttention | None, function: Callable[..., _T], /, *args: Any, **kwargs: Any
+        self, attention: Documents | PagedAttention | None, function: Callable[..., _T], /, *args: Any, **kwargs: Any
     ) -> _T:
-        """Call the model or a part of it. Without documents it keeps the attention that it has."""
-        global _documents
-        if documents is None and _documents is None:
+        """Calls `function`, the model or a part of it, with this attention. None selects the model's native one."""
+        context = self._context
+        native = context.native_attention
+        # A recomputed block may run while another micro-batch's forward, which has switched the configs, is suspended.
+        names = native if attention is None else [ATTENTION_NAME] * len(self._configs)
+        if names is None:
             return function(*args, **kwargs)
-        # A recomputed block may run in the midst of another micro-batch's forward, which has given way to it.
-        names = (
-            ATTENTION_NAME if documents else _displaced.get(id(config), ATTENTION_NAME) for config in self._configs
-        )
-        before = [compat.swap_attention(config, name) for config, name in zip(self._configs, names, strict=True)]
-        if _documents is None:
-            _displaced.clear()
-            _displaced.update(zip(map(id, self._configs), before, strict=True))
-        outer, _documents = _documents, documents
+        previous = self._swap_implementations(names)
         try:
-            return function(*args, **kwargs)
+            with context.override(attention=attention, native_attention=native or previous):
+                return function(*args, **kwargs)
         finally:
-            _documents = outer
-            for config, name in zip(self._configs, before, strict=True):
-                compat.swap_attention(config, name)
+            self._swap_implementations(previous)
+
+    def _swap_implementations(self, names: list[str]) -> list[str]:
+        return [compat.swap_attention(config, name) for config, name in zip(self._configs, names, strict=True)]
 
 
-def _attention(
+def _attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -65,26 +64,29 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: Any,
+    **unused: Any,
 ) -> tuple[Tensor, None]:
-    if _documents is None:
+    """Implements transformers' attention interface, with the documents or the KV cache of the running op."""
+    context: OpContext | None = getattr(module, CONTEXT_ATTRIBUTE, None)
+    if context is None or context.attention is None:
         raise FullpipeError(
             f"attn_implementation={ATTENTION_NAME!r} works only within a step; pass attention= to Pipeline."
         )
     if attention_mask is not None:
         raise FullpipeError(f"{type(module).__name__} makes a mask of its own; use attention='sdpa' or 'eager'.")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not isinstance(_documents, Documents):
-        return _documents(module, query, key, value, sliding_window, scale=scale, softcap=softcap, sinks=s_aux), None
-    return (attend if carry.running is None else _attend_in_slice)(
-        query, key, value, _documents, scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux, dropout=dropout
-    ), None
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": s_aux}
+    if not isinstance(context.attention, Documents):
+        return context.attention(module, query, key, value, sliding_window, **options), None
+    if context.extend_prefix is None:
+        return attend(query, key, value, context.attention, window=sliding_window, dropout=dropout, **options), None
+    return _attend_with_prefix(context, query, key, value, window=sliding_window, dropout=dropout, **options), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend_in_slice(*args: Any, **kwargs: Any) -> Tensor:
-    assert carry.running
-    return attend(*args, **kwargs, earlier=carry.running.earlier)
+def _attend_with_prefix(context: OpContext, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    assert isinstance(context.attention, Documents)
+    return attend(query, key, value, context.attention, extend_prefix=context.extend_prefix, **options)
 
 
-AttentionInterface.register(ATTENTION_NAME, _attention)
+AttentionInterface.register(ATTENTION_NAME, _attention_forward)

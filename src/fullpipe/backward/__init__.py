@@ -1,1 +1,1 @@
-"""What the backward pass keeps, puts off and computes again."""
+"""The split backward pass: weight gradients that B defers to W, and the graph boundaries between ops."""

@@ -1,74 +1,60 @@
-"""Add an embedding's gradient row by row. Autograd would make a whole table of mostly zeros for each micro-batch."""
+"""Adds an embedding's gradient row by row. Autograd would make a whole table of mostly zeros for each micro-batch."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fullpipe.models.precision import master_of
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import replace_lookup
 
 
 def install(model: nn.Module) -> None:
+    """Makes the model's embeddings add their gradients row by row. Placeholders for other ranks' are left alone."""
     for table in model.modules():
-        if isinstance(table, nn.Embedding) and (table.weight.requires_grad or table.weight.stride(0)):  # no stand-in
-            wrap(table, RowLookup())
+        if isinstance(table, nn.Embedding) and (table.weight.requires_grad or table.weight.stride(0)):
+            replace_lookup(table, partial(_lookup_unless_sharded, table))
+
+
+def _lookup_unless_sharded(table: nn.Embedding, ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """Looks rows up in a whole table. The lookup in a shard of one is passed on to tensor parallelism."""
+    lookup = embedding_lookup if len(weight) == table.num_embeddings else nn.functional.embedding
+    return lookup(ids, weight, **options)
 
 
 def embedding_lookup(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
-    """`nn.functional.embedding`"""
-    plain = not any(value for name, value in options.items() if name != "norm_type")
-    if plain and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled():
+    """Returns `F.embedding`'s result, with a backward that adds only the rows that were read to the weight's grad."""
+    is_plain = not any(value for name, value in options.items() if name != "norm_type")
+    if is_plain and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled():
         rows: Tensor = _Lookup.apply(ids, weight, padding_idx)
         return rows
     return nn.functional.embedding(ids, weight, padding_idx, **options)
 
 
-class RowLookup(Wrapper):
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _ByRow(self.module):
-            return self.inner(*args, **kwargs)
-
-
-class _ByRow(TorchFunctionMode):
-    """Replaces only the lookup in whatever a subclass does. A slice of a table is left to tensor parallelism."""
-
-    def __init__(self, table: nn.Embedding) -> None:
-        super().__init__()
-        self._table = table
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        whole = func is nn.functional.embedding and len(self._table.weight) == self._table.num_embeddings
-        return (embedding_lookup if whole else func)(*args, **kwargs or {})
-
-
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding = weight, padding
+        ctx.weight, ctx.padding_idx = weight, padding_idx
         return torch.embedding(weight, ids).detach()  # no longer a view, so the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         ids = ctx.saved_tensors[0].flatten().long()
         rows = grad.reshape(len(ids), -1)
-        if ctx.padding is not None:
-            rows = rows.masked_fill((ids == ctx.padding % len(ctx.weight))[:, None], 0)
+        if ctx.padding_idx is not None:
+            rows = rows.masked_fill((ids == ctx.padding_idx % len(ctx.weight))[:, None], 0)
         accumulate_embedding_grad(ctx.weight, ids, rows)
         return None, None, None
 
 
 def accumulate_embedding_grad(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """weight.grad[ids] += rows"""
+    """Adds `rows` to `grad[ids]` of the weight's master, in a deterministic order."""
     master = master_of(weight)
     if master.grad is None:
         master.grad = torch.zeros_like(master, memory_format=torch.contiguous_format)
-    # Each of the two adds in a fixed order on its own device only.
+    # Each of the two ops is deterministic on its own kind of device only.
     if rows.is_cuda:
         master.grad.index_put_((ids,), rows.to(master.dtype), accumulate=True)
     else:

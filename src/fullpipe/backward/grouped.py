@@ -1,7 +1,7 @@
-"""Defer the weight gradients of experts, whose matrices are stacked in one parameter and used in a grouped matmul.
+"""Defers the weight gradients of experts, whose matrices are stacked in one parameter and used in a grouped matmul.
 
-Under LoRA, peft adds the adapter's product to the whole stack in each forward pass. Autograd would keep that sum for
-every micro-batch in flight, so it is dropped here, and made again in the backward pass.
+Under LoRA, peft adds the adapter's product to the whole stack in each forward pass. Autograd would keep that merged
+weight for every micro-batch in flight, so it is dropped here, and merged again in the backward pass.
 """
 
 from collections.abc import Callable
@@ -12,81 +12,90 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fullpipe.backward.deferred import defer
+from fullpipe.models import compat
+from fullpipe.models.op_context import OpContext, op_context
 from fullpipe.models.precision import add_gradient
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import Within, wrap
 
 _GROUPED_MM = ("grouped_mm", "_grouped_mm")
 
+_Merge = Callable[[], Tensor]  # adds a LoRA adapter to a stack of weights
+
 
 def install(model: nn.Module) -> None:
+    """Makes the model's stacks of experts defer their weight gradients."""
+    context = op_context(model)
     for module in model.modules():
         if any(weight.ndim == 3 for weight in module.parameters(recurse=False)) and hasattr(module, "num_experts"):
-            wrap(module, DeferredExperts())
+            wrap(module, Within(_DeferGroupedMatmuls, context))
 
 
-class DeferredExperts(Wrapper):
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _Deferring():
-            return self.inner(*args, **kwargs)
+class _DeferGroupedMatmuls(TorchFunctionMode):
+    """A mode that replaces each grouped matmul by a stack of weights with `_GroupedLinear`."""
 
-
-class _Deferring(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, context: OpContext) -> None:
         super().__init__()
-        self._sums: list[tuple[Tensor, Callable[[], Tensor]]] = []  # each with the way to make it again
+        self._context = context
+        self._merged_weights: list[tuple[Tensor, _Merge]] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.baddbmm and len(args) == 3 and isinstance(args[0], nn.Parameter):
-            total = func(*args, **kwargs)
-            self._sums.append((total, partial(func, *args, **kwargs)))
-            return total
-        plain = [key for key, value in kwargs.items() if value is not None] == ["offs"] and len(args) == 2
-        if plain and getattr(func, "__name__", "") in _GROUPED_MM and args[0].ndim == 2 and torch.is_grad_enabled():
-            stack = args[1]
-            weight = stack if stack._base is None else stack._base
-            remake = next((remake for total, remake in self._sums if total is weight), None)
-            if (weight.is_leaf or remake) and weight.requires_grad and weight.ndim == 3 and weight.is_contiguous():
+            merged = func(*args, **kwargs)
+            self._merged_weights.append((merged, partial(func, *args, **kwargs)))
+            return merged
+        is_plain = [key for key, value in kwargs.items() if value is not None] == ["offs"] and len(args) == 2
+        if is_plain and getattr(func, "__name__", "") in _GROUPED_MM and args[0].ndim == 2 and torch.is_grad_enabled():
+            input, stack = args
+            weight = compat.view_base(stack)
+            merge = next((merge for merged, merge in self._merged_weights if merged is weight), None)
+            if (weight.is_leaf or merge) and weight.requires_grad and weight.ndim == 3 and weight.is_contiguous():
                 for transposed, view in ((False, weight), (True, weight.mT)):
                     if (view.shape, view.stride()) == (stack.shape, stack.stride()):
-                        return _GroupedLinear.apply(args[0], weight, kwargs["offs"], transposed, remake)
+                        return _GroupedLinear.apply(input, weight, kwargs["offs"], transposed, merge, self._context)
         return func(*args, **kwargs)
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """Each expert's rows of the input, times its matrix or, with `transposed`, that matrix's transpose.
+    """Multiplies each expert's rows of the input by its matrix or, with `transposed`, by that matrix's transpose.
 
-    With `remake` the weight is no parameter but a sum. It is not kept, and its gradient goes back to autograd.
+    With `merge`, the weight is that function's result. It is not saved, and its gradient goes back to autograd.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, offsets: Tensor, transposed: bool, remake: Callable[[], Tensor] | None
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        offsets: Tensor,
+        transposed: bool,
+        merge: _Merge | None,
+        context: OpContext,
     ) -> Tensor:
-        ctx.weight, ctx.transposed, ctx.remake = None if remake else weight, transposed, remake
+        ctx.weight, ctx.merge = None if merge else weight, merge
+        ctx.transposed, ctx.context = transposed, context
         ctx.save_for_backward(input, ctx.weight, offsets)
         return nn.functional.grouped_mm(input, weight.mT if transposed else weight, offs=offsets)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, offsets = ctx.saved_tensors
         input, grad = input.detach(), grad.contiguous()
         left, right = (grad, input) if ctx.transposed else (input, grad)
         grad_input = grad_weight = None
         if ctx.needs_input_grad[0]:
-            weight = ctx.remake() if ctx.remake else weight
+            weight = ctx.merge() if ctx.merge else weight
             grad_input = nn.functional.grouped_mm(grad, weight if ctx.transposed else weight.mT, offs=offsets)
             del weight
-        if ctx.remake:
+        if ctx.merge:
             grad_weight = nn.functional.grouped_mm(left.t(), right, offs=offsets)
         else:
-            defer(partial(_add_products, ctx.weight, left, right, offsets))
-        return grad_input, grad_weight, None, None, None
+            ctx.context.defer(partial(_accumulate_grouped_grad, ctx.weight, left, right, offsets))
+        return grad_input, grad_weight, None, None, None, None
 
 
-def _add_products(weight: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
-    """Unlike `addmm`, the grouped matmul can neither add to its output nor widen it."""
+def _accumulate_grouped_grad(weight: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
+    # Unlike `addmm`, the grouped matmul can neither add to its output nor widen it.
     add_gradient(weight, nn.functional.grouped_mm(left.t(), right, offs=offsets))

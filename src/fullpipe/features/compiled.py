@@ -1,46 +1,42 @@
-"""Compile blocks, with the weight gradients of their linear layers still put off until W.
+"""Compiles blocks with torch.compile, while the weight gradients of their linear layers are still deferred to W.
 
-    forward:   output = tap(input @ weight.detach().T, input, ticket)
-    backward:  ticket.grad = queue_product(grad_output, input, ticket)
+    forward:   output = tap(input @ weight.detach().T, input, layer_id)
+    backward:  layer_id.grad = defer_weight_grad(grad_output, input, layer_id)
 
-The compiler sees all but `queue_product`. A layer's ticket is an input of the graph, so one graph serves all like
-blocks. Its value says whose gradient is meant, and its own gradient keeps the op from being dropped as dead code.
+The compiler sees all but `defer_weight_grad`. A layer's id is a tensor and an input of the graph, so one graph serves
+all like blocks. Its value says whose gradient is meant, and its own gradient keeps the op from being dropped as dead.
 """
 
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from types import FunctionType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 from transformers.pytorch_utils import Conv1D
 
-from fullpipe.backward import deferred
-from fullpipe.backward.embedding import RowLookup
-from fullpipe.backward.grouped import DeferredExperts
+from fullpipe.backward.deferred import DeferredLinear, accumulate_weight_grad
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
-from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
+from fullpipe.models.op_context import OpContext, context_by_number
+from fullpipe.models.wrapping import Around, Within, Wrapper, find_wrapper, wrap
 
-# Not every backend will do: one that replays recorded kernels would skip `queue_product`.
+# Not every backend will do: one that replays recorded kernels would skip `defer_weight_grad`.
 _BACKENDS = ("inductor", "aot_eager")
 # torch's 8 are soon used up by training and evaluation, with and without a mask, at fixed and changing sizes.
-_MOST_GRAPHS = 64
+_RECOMPILE_LIMIT = 64
+_IDS_PER_CONTEXT = 1 << 20  # a layer's id is its context's number times this, plus its index in that context
 
 _Forward = Callable[..., Any]
-_layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_numbers = count()
 
 
 def choose_backend(compile: bool | str, device: torch.device) -> str | None:
+    """Returns the torch.compile backend that the `compile` option selects, or None. Raises if it cannot be used."""
     if compile is False:
         return None
     backend = "inductor" if compile is True else compile
@@ -53,85 +49,87 @@ def choose_backend(compile: bool | str, device: torch.device) -> str | None:
 
 
 def install(blocks: Iterable[nn.Module], backend: str) -> None:
+    """Compiles these blocks. Call it before tensor or expert parallelism wraps their layers."""
     compat.prefer_oldest_graph()  # a recomputed block must run the same graph again, or it would save other tensors
-    run, distinct = torch.compile(_with_own_cache(_run), backend=backend), nn.ModuleList(blocks)
-    for name, layer in distinct.named_modules():
-        if find_wrapper(layer, deferred.DeferredLinear):
+    compiled_call = torch.compile(_with_fresh_code(_call), backend=backend)
+    distinct_blocks = nn.ModuleList(blocks)
+    for name, layer in distinct_blocks.named_modules():
+        if linear := find_wrapper(layer, DeferredLinear):
             # A LoRA matrix's gradient is too cheap to defer: queueing it would take the host longer than the device.
-            wrap(layer, _TappedLinear(layer, defers={"lora_A", "lora_B"}.isdisjoint(name.split("."))))
-        elif find_wrapper(layer, RowLookup) or find_wrapper(layer, DeferredExperts):
-            wrap(layer, _Untraced())
-    for block in distinct.children():
-        wrap(block, _Compiled(run))
+            defers = {"lora_A", "lora_B"}.isdisjoint(name.split("."))
+            wrap(layer, _TappedLinear(layer, linear.context, defers))
+        elif find_wrapper(layer, Within):
+            # Embeddings and experts stay outside the graph, since their backward passes write to `.grad` themselves.
+            wrap(layer, Around(_call_untraced))
+    for block in distinct_blocks.children():
+        wrap(block, Around(_run_compiled, compiled_call))
 
 
-def _with_own_cache(function: Any) -> _Forward:
-    """torch keeps graphs with the code object, where those of earlier pipelines would count against the limit."""
+def _with_fresh_code(function: Any) -> _Forward:
+    """Copies a function and its code, on which torch caches graphs, so earlier pipelines' do not count to the limit."""
     return FunctionType(function.__code__.replace(), function.__globals__)
 
 
-@dataclass
-class _Compiled(Wrapper):
-    run: _Forward
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
-            return self.inner(*args, **kwargs)  # each block reads the cache at its own index: none would share a graph
-        with compat.compiler_settings(_MOST_GRAPHS):
-            return self.run(self.inner, args, kwargs)
+def _run_compiled(compiled_call: _Forward, forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+        return forward(*args, **kwargs)  # each block reads the cache at its own index: none would share a graph
+    with compat.compiler_settings(_RECOMPILE_LIMIT):
+        return compiled_call(forward, args, kwargs)
 
 
-def _run(forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
 
 
-class _Untraced(Wrapper):
-    """Tables and experts stay outside the graph, since their backward passes write to `.grad` themselves."""
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.inner(*args, **kwargs)
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_untraced(forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 class _TappedLinear(Wrapper):
-    def __init__(self, layer: nn.Module, defers: bool) -> None:
+    """The traceable forward of a linear layer. With `defers`, its backward queues the weight gradient for W."""
+
+    def __init__(self, layer: nn.Module, context: OpContext, defers: bool) -> None:
         self.defers = defers
-        _layers[number := next(_numbers)] = layer
-        self.ticket = torch.tensor([number], dtype=torch.float64, device="cpu", requires_grad=True)
+        layer_id = context.number * _IDS_PER_CONTEXT + len(context.compiled_linears)
+        context.compiled_linears.append(layer)
+        self.layer_id = torch.tensor([layer_id], dtype=torch.float64, device="cpu", requires_grad=True)
 
     def forward(self, input: Tensor) -> Any:
         layer, weight = self.module, self.module.weight
         deferring = self.defers and torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
         matrix = weight.detach() if deferring else weight
         output = nn.functional.linear(input, matrix.t() if isinstance(layer, Conv1D) else matrix, layer.bias)
-        return _Tap.apply(output, input.detach(), self.ticket) if deferring else output
+        return _Tap.apply(output, input.detach(), self.layer_id) if deferring else output
 
 
 class _Tap(torch.autograd.Function):
+    """Passes a linear layer's output through, and shows its gradient to `defer_weight_grad`."""
+
     @staticmethod
-    def forward(ctx: Any, output: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
-        ctx.save_for_backward(input, ticket)
+    def forward(ctx: Any, output: Tensor, input: Tensor, layer_id: Tensor) -> Tensor:
+        ctx.save_for_backward(input, layer_id)
         return output.clone()  # so that the model may change it in place; Inductor drops the copy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        input, ticket = ctx.saved_tensors
-        return grad, None, torch.ops.fullpipe.queue_product(grad, input, ticket)
+        input, layer_id = ctx.saved_tensors
+        return grad, None, torch.ops.fullpipe.defer_weight_grad(grad, input, layer_id)
 
 
-def _queue_product(grad: Tensor, input: Tensor, ticket: Tensor) -> Tensor:
-    layer = _layers[int(ticket)]
+def _defer_weight_grad(grad: Tensor, input: Tensor, layer_id: Tensor) -> Tensor:
+    number, index = divmod(int(layer_id), _IDS_PER_CONTEXT)
+    context = context_by_number(number)
+    layer: Any = context.compiled_linears[index]
     # Inductor writes other values into these buffers once the op returns, so what waits for W is a copy.
-    grads, inputs = (
-        tensor.detach().to(grad.dtype, copy=deferred.is_split()).reshape(-1, tensor.shape[-1])
-        for tensor in (grad, input)
-    )
-    pair = (inputs, grads) if isinstance(layer, Conv1D) else (grads, inputs)
-    deferred.defer(partial(deferred.accumulate_weight_grad, layer.weight, *pair))
-    return torch.zeros_like(ticket)
+    waits = context.weight_grad_jobs is not None
+    grad_2d, input_2d = (t.detach().to(grad.dtype, copy=waits).reshape(-1, t.shape[-1]) for t in (grad, input))
+    factors = (input_2d, grad_2d) if isinstance(layer, Conv1D) else (grad_2d, input_2d)
+    context.defer(partial(accumulate_weight_grad, layer.weight, *factors))
+    return torch.zeros_like(layer_id)
 
 
 # A GPU waits for the host if this op is slow, and `torch.library.custom_op` would wrap it in much more Python.
-torch.library.define("fullpipe::queue_product", "(Tensor grad, Tensor input, Tensor ticket) -> Tensor")
-torch.library.impl("fullpipe::queue_product", "default", _queue_product)
-torch.library.register_fake("fullpipe::queue_product", lambda grad, input, ticket: torch.empty_like(ticket))
+torch.library.define("fullpipe::defer_weight_grad", "(Tensor grad, Tensor input, Tensor layer_id) -> Tensor")
+torch.library.impl("fullpipe::defer_weight_grad", "default", _defer_weight_grad)
+torch.library.register_fake("fullpipe::defer_weight_grad", lambda grad, input, layer_id: torch.empty_like(layer_id))

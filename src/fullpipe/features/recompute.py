@@ -1,4 +1,4 @@
-"""Run a block, keeping either its activations or only what is needed to compute them again in B."""
+"""Activation checkpointing: a recomputed block keeps only its input, and runs its forward again in B."""
 
 import weakref
 from collections.abc import Callable
@@ -9,109 +9,116 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.offload import activations as offload
+from fullpipe.features.offload.activations import SavedTensor
 from fullpipe.models import compat
+from fullpipe.models.op_context import OpContext
 from fullpipe.models.randomness import reseed
 from fullpipe.models.tensors import iter_tensors, map_tensors
 
-# How many tensors the block that is running again has yet to save. Not thread-local: see `deferred._queue`.
-_missing, _again = 0, False
-_PLACE = torch.empty(0)  # stands for each tensor of a block's input
+_PLACEHOLDER = torch.empty(0)  # stands for each tensor of a block's input
 
 
-def run_block(call: Callable[[Any], Any], input: Any, device: torch.device, seed: int, index: int, again: bool) -> Any:
+def run_block(
+    block: Callable[[Any], Any],
+    input: Any,
+    context: OpContext,
+    *,
+    device: torch.device,
+    seed: int,
+    index: int,
+    recompute: bool,
+) -> Any:
+    """Returns `block(input)`, with dropout seeded by `seed` and the block's index. `recompute` checkpoints it."""
     reseed(device, seed, index)
-    if not (again and torch.is_grad_enabled()):
-        return call(input)
-    run = _Run(call, input, device, seed, index)
-    with saved_tensors_hooks(run.forget, run.recall):
-        return call(input)
-
-
-def ends_rerun(saves: int) -> bool:
-    """Whether an op that saves this many tensors is the last to save any in a second run, which needs no result of it.
-
-    torch's own checkpoint stops there by raising, which would cut the model's hooks short.
-    """
-    return _missing == saves
-
-
-def is_running_again() -> bool:
-    return _again
+    if not (recompute and torch.is_grad_enabled()):
+        return block(input)
+    checkpoint = _Checkpoint(block, input, context, device=device, seed=seed, index=index)
+    with saved_tensors_hooks(checkpoint.pack, checkpoint.unpack):
+        return block(input)
 
 
 class _Slot:
-    """What autograd holds in place of a saved tensor."""
+    """What autograd holds in place of a saved tensor. Recomputation gives it its `value`."""
 
     value: Tensor
 
-    def __init__(self, like: Tensor) -> None:
-        self.form = like.shape, like.dtype
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape_and_dtype = tensor.shape, tensor.dtype
 
 
-class _Run:
-    def __init__(self, call: Callable[[Any], Any], input: Any, device: torch.device, seed: int, index: int) -> None:
-        self._call, self._device, self._seed, self._index = call, device, seed, index
-        self._input = [(offload.save(tensor), tensor.requires_grad) for tensor in iter_tensors(input)]
-        self._form = map_tensors(lambda tensor: _PLACE, input)
+class _Checkpoint:
+    """The saved-tensor hooks of one call of a block: they drop its activations, and recompute them on first use."""
+
+    def __init__(
+        self, block: Callable[[Any], Any], input: Any, context: OpContext, device: torch.device, seed: int, index: int
+    ) -> None:
+        self._block, self._index = block, index
+        self._device, self._seed = device, seed
+        self._context = context
+        save = context.pack_activation or SavedTensor
+        self._saved_inputs = [(save(tensor), tensor.requires_grad) for tensor in iter_tensors(input)]
+        self._input_structure = map_tensors(lambda tensor: _PLACEHOLDER, input)
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._slots: list[weakref.ref[_Slot]] = []
 
-    def forget(self, tensor: Tensor) -> _Slot:
-        self._slots.append(weakref.ref(slot := _Slot(tensor)))
+    def pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(tensor)
+        self._slots.append(weakref.ref(slot))
         return slot
 
-    def recall(self, slot: _Slot) -> Tensor:
+    def unpack(self, slot: _Slot) -> Tensor:
         if not hasattr(slot, "value"):
-            self._run_again()
-        if not hasattr(slot, "value") or (slot.value.shape, slot.value.dtype) != slot.form:
+            self._recompute()
+        if not hasattr(slot, "value") or (slot.value.shape, slot.value.dtype) != slot.shape_and_dtype:
             raise FullpipeError(f"block {self._index} did other work when it ran again; do not recompute it.")
         return slot.value
 
-    def _run_again(self) -> None:
-        global _missing, _again
-        if any(saved.is_changed for saved, _ in self._input):
+    def _recompute(self) -> None:
+        saved_inputs, self._saved_inputs = self._saved_inputs, []
+        if any(saved.is_modified for saved, _ in saved_inputs):
             raise FullpipeError(f"the input of block {self._index} was changed in place; do not recompute that block.")
         reseed(self._device, self._seed, self._index)  # for the same dropout masks
-        _missing, tensors = len(self._slots), (saved().requires_grad_(wanted) for saved, wanted in self._input)
-        try:
-            _again = True
-            autocast = torch.autocast(self._device.type, *self._autocast)
-            with torch.enable_grad(), autocast, saved_tensors_hooks(self._fill, lambda tensor: tensor):
-                self._call(map_tensors(lambda place: _as_result(next(tensors)), self._form))
-        finally:
-            _missing, _again, self._input = 0, False, []
+        tensors = (saved.unpack().requires_grad_(requires_grad) for saved, requires_grad in saved_inputs)
+        with (
+            self._context.override(recomputing=True, saves_left=len(self._slots)),
+            torch.enable_grad(),
+            torch.autocast(self._device.type, *self._autocast),
+            saved_tensors_hooks(self._fill_next_slot, lambda tensor: tensor),
+        ):
+            self._block(map_tensors(lambda placeholder: _as_non_leaf(next(tensors)), self._input_structure))
 
-    def _fill(self, tensor: Tensor) -> Tensor:
-        global _missing
-        if _missing and (slot := self._slots[-_missing]()) is not None:
-            slot.value = tensor.detach()
-        _missing = max(0, _missing - 1)
+    def _fill_next_slot(self, tensor: Tensor) -> Tensor:
+        context = self._context
+        if context.saves_left:
+            slot = self._slots[-context.saves_left]()
+            context.saves_left -= 1
+            if slot is not None:
+                slot.value = tensor.detach()
         return tensor.detach()
 
 
 # Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(_Run.forget, _Run._fill, _Slot.__init__)
+compat.never_compile(_Checkpoint.pack, _Checkpoint._fill_next_slot, _Slot.__init__)
 
 
-class _Result(torch.autograd.Function):
-    """Neither a leaf nor a view, as in the first run. Autocast and torch.compile treat those differently."""
+class _NonLeaf(torch.autograd.Function):
+    """Makes an input neither a leaf nor a view, as in the first run. Autocast and torch.compile tell those apart."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-_as_result = compat.quick_apply(_Result)
+_as_non_leaf = compat.quick_apply(_NonLeaf)
 
 
 def has_gradient_checkpointing(model: nn.Module) -> bool:
-    """Whether `gradient_checkpointing_enable()` was called on it."""
+    """Returns whether `gradient_checkpointing_enable()` was called on the model."""
     return any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 
 def disable_gradient_checkpointing(model: nn.Module) -> None:
-    """Turn the model's own checkpointing off, or its blocks would run a third time."""
+    """Turns transformers' own checkpointing off, under which a recomputed block would run a third time."""
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):
             vars(module)["gradient_checkpointing"] = False

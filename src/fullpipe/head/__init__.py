@@ -1,1 +1,1 @@
-"""The output layer and its loss, without whole logits."""
+"""The LM head and its cross entropy, computed in chunks so that the full logits never exist."""

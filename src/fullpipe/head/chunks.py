@@ -1,14 +1,14 @@
-"""Head and cross entropy over a few rows at a time, each chunk going backward before the next is made.
+"""Runs the head and its cross entropy over a few rows at a time. Each chunk goes backward before the next is made.
 
     for each chunk:  head -> recorded ops -> log-softmax and its gradient, in place -> backward
 
-So the weights get their gradient before autograd says what the loss's own gradient is. It is assumed, and put right in
+So the weights get their gradient before autograd says what the loss's own gradient is. It is assumed, and corrected in
 the loss's backward if it turns out otherwise. Only a model that rescales or drops its loss has that gradient read back.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -18,243 +18,278 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from fullpipe.head import accuracy, fused
-from fullpipe.head.labelled import LabelledRows
+from fullpipe.backward.graph import ANCHOR
+from fullpipe.head import fused
+from fullpipe.head.labelled import LabelCount, LabelledRows
+from fullpipe.models import compat
 
-_SMALL = 1 << 23  # logits that are not worth dividing, in elements
+_SMALL = 1 << 23  # logits that are not worth dividing into chunks, in elements
 # Each chunk reads and writes the head's whole gradient, so there are no more than the memory calls for.
-_CHUNKS, _CHUNKS_WITH_TEMPORARIES = 10, 20
+_MAX_CHUNKS, _MAX_CHUNKS_WITH_TEMPORARIES = 10, 20
 
-ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record a function whose weights it does not see
+_MakeManager = Callable[[], AbstractContextManager[Any]]
 
 
 class VocabParallelGroup(Protocol):
-    """The ranks among which the vocabulary is split."""
+    """The ranks over which the vocabulary is sharded."""
 
     def shard_range(self, width: int) -> tuple[int, int]: ...
-    def copy_to_region(self, whole: Tensor) -> Tensor: ...
-    def gather_from_region(self, part: Tensor, width: int) -> Tensor: ...
+    def copy_to_region(self, tensor: Tensor, /) -> Tensor: ...
+    def gather_from_region(self, shard: Tensor, width: int, /) -> Tensor: ...
     def all_reduce(self, tensor: Tensor, op: Any = ...) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class LogitsRecipe:
-    """How to make logits from any rows of the hidden state."""
+    """How to compute logits from any rows of the hidden state."""
 
-    steps: tuple[Callable[[Tensor], Tensor], ...]  # the head's forward, then the recorded ops
+    steps: tuple[Callable[[Tensor], Tensor], ...]  # the head's forward, then the recorded elementwise ops
     vocabulary: int
     group: VocabParallelGroup | None
     dtype: torch.dtype
-    autocast: Callable[[], AbstractContextManager[Any]]
+    autocast: _MakeManager
     differentiable: bool
-    needs_temporaries: bool  # whether the steps need more of the logits' size than a cast does
-    labelled: LabelledRows
+    needs_temporaries: bool = False  # whether the steps need more tensors of the logits' size than a cast does
+    labelled: LabelledRows = field(default_factory=LabelledRows)
     result_saved: bool = False  # whether the last step's backward reads its result
     reads_tensors: bool = False  # whether a recorded op has a tensor among its constants
-    loss: Callable[..., Tensor] | None = None  # in place of `cross_entropy`
+    loss: Callable[..., Tensor] | None = None  # called in place of `cross_entropy`
+    without_deferral: _MakeManager = nullcontext  # within it, the head's weight gradient does not wait for W
 
     def can_fuse(self, hidden: Tensor) -> bool:
-        """Whether the loss can be taken straight from the head's bf16 logits, which the model at most casts to fp32."""
-        only_widened = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
-        if self.group or self.needs_temporaries or not only_widened or hidden.dtype != torch.bfloat16:
+        """Returns whether the fused kernels apply: the logits are bf16, and the model at most casts them to fp32."""
+        only_upcast = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
+        if self.group or self.needs_temporaries or not only_upcast or hidden.dtype != torch.bfloat16:
             return False
         return len(hidden) * self.vocabulary > _SMALL and fused.is_available(hidden.device, self.vocabulary)
 
-    def local_logits(self, hidden: Tensor, widen: bool = True) -> Tensor:
-        """This rank's part of the vocabulary. Without `widen`, the model's cast of it is left out."""
+    def local_logits(self, hidden: Tensor, upcast: bool = True) -> Tensor:
+        """Computes the logits of this rank's vocabulary shard. Without `upcast`, the model's cast is left out."""
         with self.autocast():
-            for step in self.steps if widen else self.steps[:1]:
+            for step in self.steps if upcast else self.steps[:1]:
                 hidden = step(hidden)
         return hidden
 
 
 @dataclass
 class LossState:
-    """The gradient that a mean loss is expected to get, and the losses that have acted on that."""
+    """What the head is told about one micro-batch's loss, and what it reports back."""
 
-    loss_weight: float = 0.0
-    losses: list[Tensor] = field(default_factory=list)
-    given: tuple[Tensor, int] | None = None  # the gradient of the model's whole loss, and its version
+    loss_weight: float = 0.0  # the gradient that the model's mean loss is expected to get
+    label_count: LabelCount | None = None
+    accuracies: list[Tensor] | None = None  # if it is a list, it gets the first cross entropy's top-1 accuracy
+    early_losses: list[Tensor] = field(default_factory=list)  # those whose backward has run on `loss_weight`
+    actual_grad: tuple[Tensor, int] | None = None  # the gradient of the model's whole loss, and its version
 
-    def note(self, gradient: Tensor) -> None:
-        self.given = gradient, gradient._version
+    def finalize(self, loss: Any) -> Any:
+        """Returns the model's loss, tied to the early ones so that even a dropped one gets its gradients corrected."""
+        early_losses, self.early_losses = self.early_losses, []
+        return _FinalLoss.apply(loss, self, *early_losses) if early_losses and isinstance(loss, Tensor) else loss
 
-    def came_true(self, gradient: Tensor) -> bool:
-        """Autograd hands the very same tensor back through sums and copies, so there is no need to read it."""
-        return self.given is not None and self.given[0] is gradient and self.given[1] == gradient._version
+    def is_expected_grad(self, grad: Tensor) -> bool:
+        """Returns whether `grad` is the final loss's own gradient, which autograd passes through sums and copies."""
+        actual = self.actual_grad
+        return actual is not None and actual[0] is grad and actual[1] == compat.version_of(grad)
+
+
+class _FinalLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, state: LossState, *early_losses: Tensor) -> Tensor:
+        ctx.state, ctx.num_early = state, len(early_losses)
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.state.actual_grad = grad, compat.version_of(grad)
+        return grad, None, *[None] * ctx.num_early  # a loss that gets nothing else still runs, on zeros
 
 
 def cross_entropy(
-    recipe: LogitsRecipe, hidden: Tensor, target: Tensor, counted: Tensor, mean: bool, forecast: LossState
+    recipe: LogitsRecipe, hidden: Tensor, target: Tensor, has_target: Tensor, mean: bool, state: LossState
 ) -> Tensor:
+    """Returns the mean or summed cross entropy of the rows that have a target, computing their logits in chunks."""
     dtype = torch.float32 if torch.is_autocast_enabled(hidden.device.type) else recipe.dtype
     chunking = choose_chunking(recipe, hidden)
-    if (rows := recipe.labelled.pick(counted)) is not None:
-        hidden, target, counted = (tensor.index_select(0, rows) for tensor in (hidden, target, counted))
-    chunks = ChunkedCrossEntropy(recipe, hidden, target, counted, mean, chunking, accuracy.wanted())
+    rows = recipe.labelled.select(has_target, state.label_count)
+    if rows is not None:
+        hidden, target, has_target = (tensor.index_select(0, rows) for tensor in (hidden, target, has_target))
+    accuracies = None if state.accuracies else state.accuracies
+    chunks = ChunkedCrossEntropy(recipe, hidden, target, has_target, chunking, mean=mean, accuracies=accuracies)
     if not recipe.differentiable:
         return chunks.run(None)[0].to(dtype)
     # A sum is yet to be divided, by a number of the model's choice, so its gradients wait for the loss's backward.
-    early = mean and forecast.loss_weight
-    assumed = hidden.new_full((), forecast.loss_weight, dtype=dtype) if early else None
-    loss: Tensor = _Loss.apply(ANCHOR, hidden, chunks, assumed, forecast, dtype)
+    early = mean and state.loss_weight
+    assumed_grad = hidden.new_full((), state.loss_weight, dtype=dtype) if early else None
+    loss: Tensor = _ChunkedLoss.apply(ANCHOR, hidden, chunks, assumed_grad, state, dtype)
     if not early:
         return loss
-    forecast.losses.append(loss)
+    state.early_losses.append(loss)
     return loss.clone()  # the model may change it in place
 
 
 class Chunking(NamedTuple):
-    max_rows: int  # in rows
+    """The size of a chunk, and whether the fused kernels take its loss."""
+
+    max_rows: int
     fused: bool
 
 
 def choose_chunking(recipe: LogitsRecipe, hidden: Tensor) -> Chunking:
-    """Memory is planned for a label on every row, so fewer labels make fewer chunks, and not shorter ones."""
-    rows, fuses = len(hidden), recipe.can_fuse(hidden)
-    most = _CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _CHUNKS
-    longest = math.ceil(rows / min(most, math.ceil(rows * recipe.vocabulary / _SMALL)))
-    return Chunking(longest * fused.ROWS_FACTOR if fuses else longest, fuses)
+    """Sizes the chunks for a label on every row, as memory is planned. Fewer labels make fewer chunks, not shorter."""
+    rows, can_fuse = len(hidden), recipe.can_fuse(hidden)
+    max_chunks = _MAX_CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _MAX_CHUNKS
+    max_rows = math.ceil(rows / min(max_chunks, math.ceil(rows * recipe.vocabulary / _SMALL)))
+    return Chunking(max_rows * fused.ROWS_FACTOR if can_fuse else max_rows, can_fuse)
 
 
-class _Loss(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
+    """The chunked cross entropy. Given an `assumed_grad`, its forward already computes all gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,
         anchor: Tensor,
         hidden: Tensor,
         chunks: "ChunkedCrossEntropy",
-        assumed: Any,
-        forecast: LossState,
-        dtype: Any,
+        assumed_grad: Tensor | None,
+        state: LossState,
+        dtype: torch.dtype,
     ) -> Tensor:
-        ctx.chunks, ctx.assumed, ctx.forecast, ctx.replay = chunks, assumed, forecast, snapshot_rng(hidden)
-        loss, ctx.grad = chunks.run(assumed)
+        ctx.chunks, ctx.replay_rng = chunks, snapshot_rng(hidden)
+        ctx.assumed_grad, ctx.state = assumed_grad, state
+        loss, ctx.grad_hidden = chunks.run(assumed_grad)
         return loss.to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grad = ctx.grad
-        if ctx.assumed is None:
-            with ctx.replay():
-                _, grad = ctx.chunks.run(upstream)
-        elif not ctx.forecast.came_true(upstream):
-            grad = _corrected(ctx, upstream.item(), ctx.assumed.item())
-        ctx.chunks = ctx.grad = None
-        return None, grad, None, None, None, None
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden = ctx.grad_hidden
+        if ctx.assumed_grad is None:
+            with ctx.replay_rng():
+                _, grad_hidden = ctx.chunks.run(grad_loss)
+        elif not ctx.state.is_expected_grad(grad_loss):
+            grad_hidden = _correct_gradients(ctx, grad_loss.item(), ctx.assumed_grad.item())
+        ctx.chunks = ctx.grad_hidden = None
+        return None, grad_hidden, None, None, None, None
 
 
-def _corrected(ctx: Any, real: float, assumed: float) -> Tensor | None:
-    """Puts the weights' gradients right, and returns the hidden state's."""
-    grad: Tensor | None = ctx.grad
-    if real != assumed:
+def _correct_gradients(ctx: Any, actual: float, assumed: float) -> Tensor | None:
+    """Corrects the weights' gradients for the loss's `actual` gradient, and returns the hidden state's."""
+    grad: Tensor | None = ctx.grad_hidden
+    if actual != assumed:
         # A much smaller gradient would drown in the rounding of the difference, so the first is then undone.
-        for scale in (real - assumed,) if abs(real) >= abs(assumed) / 2 else (-assumed, real):
-            with ctx.replay():
+        for scale in (actual - assumed,) if abs(actual) >= abs(assumed) / 2 else (-assumed, actual):
+            with ctx.replay_rng():
                 _, grad = ctx.chunks.run(scale or None)
-        if grad is not None and scale != real:
-            grad = ctx.grad.mul_(real / assumed)
+        if grad is not None and scale != actual:
+            grad = ctx.grad_hidden.mul_(actual / assumed)
     return grad
 
 
-def snapshot_rng(hidden: Tensor) -> Callable[[], AbstractContextManager[None]]:
-    """Within the result, an adapter's dropout draws what it is about to draw now."""
-    kind, state, (devices, states) = hidden.device.type, torch.get_rng_state(), get_device_states(hidden)
+def snapshot_rng(tensor: Tensor) -> _MakeManager:
+    """Returns a context manager that replays the present RNG state of the tensor's device, so dropout repeats."""
+    device_type, cpu_state = tensor.device.type, torch.get_rng_state()
+    devices, device_states = get_device_states(tensor)
 
     @contextmanager
-    def again() -> Iterator[None]:
-        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"):
-            torch.set_rng_state(state)
+    def replay_rng() -> Iterator[None]:
+        with torch.random.fork_rng(devices, device_type=device_type if devices else "cuda"):
+            torch.set_rng_state(cpu_state)
             if devices:
-                set_device_states(devices, states, device_type=kind)
+                set_device_states(devices, device_states, device_type=device_type)
             yield
 
-    return again
+    return replay_rng
 
 
 class ChunkedCrossEntropy:
+    """The head and its cross entropy over some hidden states, ready to run chunk by chunk, and more than once."""
+
     def __init__(
         self,
         recipe: LogitsRecipe,
         hidden: Tensor,
         target: Tensor,
-        counted: Tensor,
-        mean: bool,
+        has_target: Tensor,
         chunking: Chunking,
-        noted: list[Tensor] | None = None,
+        *,
+        mean: bool,
+        accuracies: list[Tensor] | None = None,
     ) -> None:
-        """The first run adds its accuracy to `noted`."""
-        self._noted = noted
-        self._recipe, self._hidden, self._wanted = recipe, hidden.detach(), hidden.requires_grad
-        self._target, self._ignored = target.masked_fill(~counted, 0)[:, None], ~counted[:, None]
-        self._exact = torch.promote_types(recipe.dtype, torch.float32)
-        self._divisor = (counted.sum() if mean else counted.new_ones(())).to(self._exact)
-        self._length = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.max_rows))
+        """The first run appends its top-1 accuracy to `accuracies`."""
+        self._recipe, self._accuracies = recipe, accuracies
+        self._hidden, self._needs_hidden_grad = hidden.detach(), hidden.requires_grad
+        self._target, self._ignored = target.masked_fill(~has_target, 0)[:, None], ~has_target[:, None]
+        self._loss_dtype = torch.promote_types(recipe.dtype, torch.float32)
+        self._divisor = (has_target.sum() if mean else has_target.new_ones(())).to(self._loss_dtype)
+        self._chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.max_rows))
         self._fused = chunking.fused
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
-        """The loss, and the hidden state's gradient of `scale` times it. The weights' is added to their `.grad`."""
-        losses, grad = self.run_per_row(None if scale is None else torch.where(self._ignored, 0, scale / self._divisor))
+        """Returns the loss, and the hidden state's gradient of `scale` times it. The weights' is added to `.grad`."""
+        weights = None if scale is None else torch.where(self._ignored, 0, scale / self._divisor)
+        losses, grad = self.run_per_row(weights)
         return losses.masked_fill_(self._ignored, 0).sum() / self._divisor, grad
 
     def run_per_row(self, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The same for each row's own loss, and their sum by `weights`. Both are columns."""
-        parts = [
-            self._chunk(slice(start, start + self._length), weights)
-            for start in range(0, len(self._hidden), self._length)
-        ]
-        losses = torch.cat([losses for losses, _, _ in parts])
-        grads = [grad for _, _, grad in parts if grad is not None]
-        if self._noted is not None:
-            hits, counted = torch.cat([hits for _, hits, _ in parts if hits is not None]), ~self._ignored
-            self._noted.append((hits & counted).sum() / counted.sum().clamp(min=1))
-            self._noted = None
+        """Returns the [rows, 1] losses, and the hidden state's gradient of their sum by the [rows, 1] `weights`."""
+        starts = range(0, len(self._hidden), self._chunk_rows)
+        chunks = [self._run_chunk(slice(start, start + self._chunk_rows), weights) for start in starts]
+        losses = torch.cat([losses for losses, _, _ in chunks])
+        grads = [grad for _, _, grad in chunks if grad is not None]
+        if self._accuracies is not None:
+            is_top1, has_target = torch.cat([top1 for _, top1, _ in chunks if top1 is not None]), ~self._ignored
+            self._accuracies.append((is_top1 & has_target).sum() / has_target.sum().clamp(min=1))
+            self._accuracies = None
         return losses, torch.cat(grads) if len(grads) > 1 else next(iter(grads), None)
 
-    def _chunk(self, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        recipe, hidden = self._recipe, self._hidden[rows].requires_grad_(self._wanted)
+    def _run_chunk(self, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns these rows' losses, whether each one's target ranks first, and their hidden states' gradient."""
+        recipe, target = self._recipe, self._target[rows]
+        hidden = self._hidden[rows].requires_grad_(self._needs_hidden_grad)
         with torch.set_grad_enabled(weights is not None):
-            logits = recipe.local_logits(hidden, widen=not self._fused)
+            logits = recipe.local_logits(hidden, upcast=not self._fused)
             edge = get_gradient_edge(logits) if logits.requires_grad else None
         dtype = logits.dtype
-        backward_reads_them = recipe.result_saved and edge is not None
-        logits = logits.detach().to(dtype if self._fused else self._exact, copy=backward_reads_them)
+        backward_reads_logits = recipe.result_saved and edge is not None
+        logits = logits.detach().to(dtype if self._fused else self._loss_dtype, copy=backward_reads_logits)
         weights = None if weights is None else weights[rows]
-        hits: Tensor | None
+        is_top1: Tensor | None
         if self._fused:
-            losses, hits = fused.cross_entropy_rows(logits, self._target[rows], weights)
+            losses, is_top1 = fused.cross_entropy_rows(logits, target, weights)
         elif recipe.group is None:
-            losses, hits = _whole_losses(logits, self._target[rows], weights, self._noted is not None)
+            losses, is_top1 = _cross_entropy_rows(logits, target, weights, with_top1=self._accuracies is not None)
         else:
             start, _ = recipe.group.shard_range(recipe.vocabulary)
-            losses, hits = _split_losses(logits, self._target[rows] - start, weights, recipe.group)
+            losses, is_top1 = _vocab_parallel_cross_entropy_rows(logits, target - start, weights, recipe.group)
         if edge is not None:
             logits = logits.to(dtype)
             torch.autograd.backward([edge], [logits])
-        return losses, hits, hidden.grad
+        return losses, is_top1, hidden.grad
 
 
-def _whole_losses(logits: Tensor, target: Tensor, weights: Tensor | None, ranked: bool) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss, and if `ranked` whether no logit is above its target's.
+def _cross_entropy_rows(
+    logits: Tensor, target: Tensor, weights: Tensor | None, with_top1: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns each row's loss, and with `with_top1` whether no logit is above its target's.
 
-    Given `weights`, the logits become the gradient of the losses' weighted sum.
+    Given `weights`, the logits are overwritten with the gradient of the losses' weighted sum.
     """
     losses = torch.log_softmax(logits, 1, out=logits).gather(1, target).neg_()
-    hits = -losses >= logits.amax(1, keepdim=True) if ranked else None
+    is_top1 = -losses >= logits.amax(1, keepdim=True) if with_top1 else None
     if weights is not None:
         logits.exp_().mul_(weights).scatter_add_(1, target, -weights)
-    return losses, hits
+    return losses, is_top1
 
 
-def _split_losses(
+def _vocab_parallel_cross_entropy_rows(
     logits: Tensor, target: Tensor, weights: Tensor | None, group: VocabParallelGroup
 ) -> tuple[Tensor, Tensor]:
-    """The same from three exchanged numbers a row. A target outside the local columns belongs to another rank."""
+    """Does what `_cross_entropy_rows` does on a shard of the logits, by all-reducing three numbers a row."""
     column = target.clamp(0, logits.shape[1] - 1)
-    foreign = column != target
+    on_other_rank = column != target
     logits.sub_(group.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
-    chosen = logits.gather(1, column).masked_fill_(foreign, 0)
-    chosen, total = group.all_reduce(torch.stack([chosen, logits.exp_().sum(1, keepdim=True)]))
+    target_logit = logits.gather(1, column).masked_fill_(on_other_rank, 0)
+    target_logit, sum_exp = group.all_reduce(torch.stack([target_logit, logits.exp_().sum(1, keepdim=True)]))
     if weights is not None:
-        logits.mul_(weights / total).scatter_add_(1, column, weights.neg().masked_fill_(foreign, 0))
-    return total.log() - chosen, chosen >= 0
+        logits.mul_(weights / sum_exp).scatter_add_(1, column, weights.neg().masked_fill_(on_other_rank, 0))
+    return sum_exp.log() - target_logit, target_logit >= 0

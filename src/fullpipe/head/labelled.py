@@ -1,17 +1,17 @@
-"""Pick the rows that have a label, without asking the device how many there are.
+"""Selects the tokens that have a label, without a device-to-host sync to count them.
 
 The host has counted the batch's labels, but it is the model's own code that makes targets of them. So the first count
 is read back and compared, and a model that has more targets keeps all its rows. Later counts are checked on the device.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fullpipe.models import compat
 
 _TOO_MANY = (
     "the model's loss has more targets than this batch has labels, unlike on earlier batches; "
@@ -20,46 +20,41 @@ _TOO_MANY = (
 
 
 @dataclass
-class _Count:
-    labels: int
-    columns: frozenset[str]  # one such as `shift_labels` may change how targets are made
-    losses: int = 0  # cross entropies so far
+class LabelCount:
+    """The host's count of one micro-batch's labels, which its cross entropies are expected not to exceed."""
+
+    num_labels: int
+    columns: frozenset[str]  # the batch's; one such as `shift_labels` may change how targets are made
+    num_losses: int = 0  # cross entropies so far
 
 
-_count: ContextVar[_Count | None] = ContextVar("count", default=None)
-
-
-@contextmanager
-def counted(inputs: Mapping[str, Any], labels: int | None) -> Iterator[None]:
-    """Within this, a cross entropy is expected to have at most `labels` targets. None stands for any number."""
-    ids, count = inputs.get("input_ids"), None
+def expect_labels(inputs: Mapping[str, Any], num_labels: int | None) -> LabelCount | None:
+    """Returns the count to hold a micro-batch's cross entropies to, or None if it is unknown or of no use."""
+    ids = inputs.get("input_ids")
     # A batch that is labelled throughout saves nothing, and does not show whether the model heeds labels.
-    if labels and ids is not None and labels < ids.numel() - len(ids):
-        count = _Count(labels, frozenset(inputs) - {"attention_mask", "position_ids"})
-    token = _count.set(count)
-    try:
-        yield
-    finally:
-        _count.reset(token)
+    if num_labels and ids is not None and num_labels < ids.numel() - len(ids):
+        return LabelCount(num_labels, frozenset(inputs) - {"attention_mask", "position_ids"})
+    return None
 
 
 class LabelledRows:
-    """Remembers, for one head, which of its cross entropies keep to the host's count."""
+    """Selects the labelled rows for one head, and remembers which of its cross entropies keep to the host's count."""
 
     def __init__(self) -> None:
-        self._keeps: dict[Hashable, bool] = {}
+        self._keeps_to_count: dict[Hashable, bool] = {}
 
-    def pick(self, has_target: Tensor) -> Tensor | None:
-        """The rows with a target, filled up to the host's count with others. None stands for all rows."""
-        if (count := _count.get()) is None:
+    def select(self, has_target: Tensor, count: LabelCount | None) -> Tensor | None:
+        """Returns the indices of the rows with a target, filled up to `count` with others, or None for all rows."""
+        if count is None:
             return None
-        count.losses += 1
-        if count.labels >= len(has_target):
+        count.num_losses += 1
+        if count.num_labels >= len(has_target):
             return None
-        key, within = (count.columns, count.losses), has_target.sum() <= count.labels
-        if key not in self._keeps:
-            self._keeps[key] = bool(within)
-        if not self._keeps[key]:
+        key = count.columns, count.num_losses
+        within_count = has_target.sum() <= count.num_labels
+        if key not in self._keeps_to_count:
+            self._keeps_to_count[key] = bool(within_count)
+        if not self._keeps_to_count[key]:
             return None
-        torch._assert_async(within, _TOO_MANY)
-        return has_target.to(torch.uint8).argsort(descending=True, stable=True)[: count.labels]
+        compat.assert_async(within_count, _TOO_MANY)
+        return has_target.to(torch.uint8).argsort(descending=True, stable=True)[: count.num_labels]

@@ -1,7 +1,7 @@
-"""Logits that look whole to the model's own loss code, but are not computed until it is clear what for.
+"""Logits that look like a full tensor to the model's own loss code, but are not computed until their use is known.
 
 Shifts and flattening act on the hidden state. Casts, scaling and soft caps are recorded. Cross entropy then runs in
-chunks. Any other operation computes the whole logits first, so it is right at the price of their memory.
+chunks. Any other operation materializes the full logits first, so it is right at the price of their memory.
 """
 
 import weakref
@@ -12,96 +12,108 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fullpipe.backward.graph import ANCHOR
 from fullpipe.head import chunks
-from fullpipe.head.chunks import ANCHOR, LogitsRecipe, LossState
+from fullpipe.head.chunks import LogitsRecipe, LossState
 from fullpipe.models.tensors import map_tensors
 
-_DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__"}
-_GETTERS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")]
+_METADATA_METHODS = {"size", "dim", "numel", "is_floating_point", "__len__"}
+_METADATA_GETTERS = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")]
 _CASTS = {"float", "double", "bfloat16", "to", "type", "contiguous"}
 _SAVE_RESULT = {"tanh", "sigmoid"}
 _ELEMENTWISE = _CASTS | _SAVE_RESULT | {"clone", "clamp", "mul", "div", "__mul__", "__rmul__", "__truediv__"}
 
 
 class LazyLogits(Tensor):
-    """The tensor itself is one NaN spread over the whole shape."""
+    """Logits that are not computed yet. The tensor itself is one NaN, expanded to their shape."""
 
     _hidden: Tensor
     _recipe: LogitsRecipe
-    _forecast: LossState
-    _make: Callable[[], Tensor]
-    _whole: Tensor | None
+    _loss_state: LossState
+    _materialize: Callable[[], Tensor]
+    _full: Tensor | None
     _derived: list["weakref.ref[LazyLogits]"]
 
     @staticmethod
     def create(
-        hidden: Tensor, recipe: LogitsRecipe, forecast: LossState, make: Callable[[], Tensor] | None = None
-    ) -> Tensor:
-        logits: LazyLogits = _Blank.apply(ANCHOR if recipe.differentiable else None, hidden, recipe)
+        hidden: Tensor, recipe: LogitsRecipe, loss_state: LossState, materialize: Callable[[], Tensor] | None = None
+    ) -> "LazyLogits":
+        """Returns the lazy logits of `hidden`. If needed in full, they come from `materialize` or the recipe."""
+        logits: LazyLogits = _Placeholder.apply(ANCHOR if recipe.differentiable else None, hidden, recipe)
         logits = logits.as_subclass(LazyLogits)
-        logits._hidden, logits._recipe, logits._forecast = hidden, recipe, forecast
-        logits._make, logits._whole, logits._derived = make or (lambda: _compute(recipe, hidden)), None, []
+        logits._hidden, logits._recipe = hidden, recipe
+        logits._loss_state = loss_state
+        logits._materialize = materialize or (lambda: _full_logits(recipe, hidden))
+        logits._full, logits._derived = None, []
         return logits
 
     def full_tensor(self) -> Tensor:
-        """The logits as an ordinary tensor, with the whole vocabulary on every rank."""
-        if self._whole is None:
+        """Returns the logits as an ordinary tensor, with the whole vocabulary on every rank."""
+        if self._full is None:
             with torch.set_grad_enabled(self._recipe.differentiable):
-                whole = self._make()
-            if self._whole is None:  # making the logits that these derive from makes these too
-                self._whole = whole
+                full = self._materialize()
+            if self._full is None:  # materializing the logits that these derive from materializes these too
+                self._full = full
             # From here on the model may change them in place, which earlier results must not see.
             for reference in self._derived:
                 if (derived := reference()) is not None:
                     derived.full_tensor()
-        return self._whole
+        return self._full
 
     def lazy_source(self) -> tuple[Tensor, LogitsRecipe] | None:
-        """What they would be made of, unless they have been."""
-        return (self._hidden, self._recipe) if self._may_wait() else None
+        """Returns the hidden state and the recipe that give these logits, or None if they cannot stay lazy."""
+        return (self._hidden, self._recipe) if self._can_stay_lazy() else None
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _DESCRIPTIONS or func in _GETTERS:
+        if name in _METADATA_METHODS or func in _METADATA_GETTERS:
             return super().__torch_function__(func, types, args, kwargs)
-        if args and isinstance(first := args[0], LazyLogits) and first._may_wait():
+        logits = args[0] if args else None
+        if isinstance(logits, LazyLogits) and logits._can_stay_lazy():
             if func is nn.functional.cross_entropy:
-                result = first._cross_entropy(*args[1:], **kwargs)
+                result = logits._chunked_cross_entropy(*args[1:], **kwargs)
             else:
-                result = first._record(func, name, args[1:], kwargs)
+                result = logits._apply_lazily(func, name, args[1:], kwargs)
             if result is not None:
                 return result
-        args, kwargs = map_tensors(lambda t: t.full_tensor() if isinstance(t, LazyLogits) else t, (args, kwargs))
+        args, kwargs = map_tensors(materialize_logits, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _may_wait(self) -> bool:
-        return self._whole is None and (torch.is_grad_enabled() or not self._recipe.differentiable)
+    def _can_stay_lazy(self) -> bool:
+        return self._full is None and (torch.is_grad_enabled() or not self._recipe.differentiable)
 
-    def _record(self, func: Callable[..., Tensor], name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _apply_lazily(self, func: Callable[..., Tensor], name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Returns `func(self, *args, **kwargs)` as lazy logits, or None if that operation needs the full ones."""
+
         def step(logits: Tensor) -> Tensor:
             return func(logits, *args, **kwargs)
 
-        def make() -> Tensor:
-            whole = self.full_tensor()
-            return step(whole) if (made := reference()) is None or made._whole is None else made._whole
+        def materialize() -> Tensor:
+            full = self.full_tensor()
+            derived = reference()
+            return step(full) if derived is None or derived._full is None else derived._full
 
-        if name in _ELEMENTWISE and all(map(_is_constant, (*args, *kwargs.values()))):
-            hidden, recipe = self._hidden, self._followed_by(step, name)
-            if recipe and any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+        hidden: Tensor | None = self._hidden
+        recipe: LogitsRecipe | None = self._recipe
+        operands = (*args, *kwargs.values())
+        if name in _ELEMENTWISE and all(map(_is_constant, operands)):
+            recipe = self._recipe_with(step, name)
+            if recipe and any(isinstance(operand, Tensor) for operand in operands):
                 recipe = replace(recipe, reads_tensors=True)
         else:
-            hidden, recipe = self._rows(name, args, kwargs), self._recipe  # type: ignore[assignment]
+            hidden = self._rearrange_hidden(name, args, kwargs)
         if hidden is None or recipe is None:
             return None
-        result: Any = LazyLogits.create(hidden, recipe, self._forecast, make)
-        reference: weakref.ref[LazyLogits] = weakref.ref(result)
+        result = LazyLogits.create(hidden, recipe, self._loss_state, materialize)
+        reference = weakref.ref(result)
         self._derived.append(reference)
-        return result  # type: ignore[no-any-return]
+        return result
 
-    def _followed_by(self, step: Callable[[Tensor], Tensor], name: str) -> LogitsRecipe | None:
+    def _recipe_with(self, step: Callable[[Tensor], Tensor], name: str) -> LogitsRecipe | None:
+        """Returns the recipe with one more elementwise step, or None if its result is no float on the same device."""
         recipe = self._recipe
         sample = torch.zeros(1, 1, dtype=recipe.dtype, device=self.device)
         result = step(sample)
@@ -117,8 +129,8 @@ class LazyLogits(Tensor):
             result_saved=name in _SAVE_RESULT,
         )
 
-    def _rows(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result's hidden state, if the operation only picks or rearranges rows."""
+    def _rearrange_hidden(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Applies an operation that only selects or reshapes rows to the hidden state. Returns None for any other."""
         hidden = self._hidden
         if kwargs or not args:
             return None
@@ -132,29 +144,34 @@ class LazyLogits(Tensor):
             index = args[0] if isinstance(args[0], tuple) else args
             if index and all(item is ... or isinstance(item, slice) for item in index):
                 slices = [item for item in index if item is not ...]
-                short = len(slices) < hidden.ndim and (... not in index or index[-1] is ...)
-                if short or slices[-1] == slice(None):
+                omits_last_dim = len(slices) < hidden.ndim and (... not in index or index[-1] is ...)
+                if omits_last_dim or slices[-1] == slice(None):
                     return hidden[index]
         return None
 
-    def _cross_entropy(
+    def _chunked_cross_entropy(
         self, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean", **options: Any
     ) -> Tensor | None:
-        plain = reduction in ("mean", "sum") and all(map(_is_off, options.values()))
-        if not plain or self.ndim != 2 or target.dtype != torch.int64 or target.shape != (len(self),) or not len(self):
+        """Returns `F.cross_entropy` of these logits, or None for options and shapes that need the full ones."""
+        is_plain = reduction in ("mean", "sum") and all(map(_is_off, options.values()))
+        has_class_per_row = self.ndim == 2 and target.dtype == torch.int64 and target.shape == (len(self),)
+        if not (is_plain and has_class_per_row and len(self)):
             return None
-        counted, mean = target != ignore_index, reduction == "mean"
-        return (self._recipe.loss or chunks.cross_entropy)(
-            self._recipe, self._hidden, target, counted, mean, self._forecast
-        )
+        loss = self._recipe.loss or chunks.cross_entropy
+        return loss(self._recipe, self._hidden, target, target != ignore_index, reduction == "mean", self._loss_state)
 
 
-def _compute(recipe: LogitsRecipe, hidden: Tensor) -> Tensor:
+def materialize_logits(logits: Tensor) -> Tensor:
+    """Returns lazy logits as an ordinary tensor, and any other tensor as it is."""
+    return logits.full_tensor() if isinstance(logits, LazyLogits) else logits
+
+
+def _full_logits(recipe: LogitsRecipe, hidden: Tensor) -> Tensor:
     local = recipe.local_logits(hidden)
     return local if recipe.group is None else recipe.group.gather_from_region(local, recipe.vocabulary)
 
 
-class _Blank(torch.autograd.Function):
+class _Placeholder(torch.autograd.Function):
     """The body of lazy logits. A gradient reaches it only from a custom autograd function, which no subclass sees."""
 
     @staticmethod
@@ -166,7 +183,7 @@ class _Blank(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
         hidden = ctx.hidden.detach().requires_grad_(ctx.needs_input_grad[1])
         with torch.enable_grad():
-            torch.autograd.backward(_compute(ctx.recipe, hidden), grad)
+            torch.autograd.backward(_full_logits(ctx.recipe, hidden), grad)
         return None, hidden.grad, None
 
 

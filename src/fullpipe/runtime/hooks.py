@@ -9,7 +9,6 @@ import torch
 from fullpipe.attention.kernels import without_cudnn
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
-from fullpipe.features.experts.overlap import together
 from fullpipe.features.offload.activations import Offloader
 from fullpipe.features.offload.work import OffloadingWork
 from fullpipe.features.vocabulary.work import VocabParallel
@@ -36,11 +35,10 @@ class FeatureHooks:
     ) -> None:
         self._cuts = vocabulary.cuts if vocabulary else local_model.cuts
         self._schedule = schedule
-        self._device = device
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self.expert_load = expert_load
-        self.offloader = Offloader(device)
+        self.offloader = Offloader(device, local_model.context)
         # A slice's T runs before its row's last F, so an objective's gradient then takes a forward pass of its own.
         self.objective_needs_extra_forward = vocabulary is not None and schedule.slices > 1
 
@@ -62,7 +60,8 @@ class FeatureHooks:
                     feature.leave()
 
         def run_pair(pair: PairedOps, run: RunNested) -> None:
-            together(partial(run, pair.forward), partial(run, pair.backward), self._device)
+            assert self._dispatcher is not None
+            self._dispatcher.run_paired(partial(run, pair.forward), partial(run, pair.backward))
 
         return {
             Collective: run_collective,
@@ -92,6 +91,6 @@ class FeatureHooks:
                 if feature is not None:
                     feature.begin_step(training)
             offloading = OffloadingWork(work, self.offloader, code)
-            with self.offloader.step(weights.device_tensors() if offloading.chosen else ()):
-                yield offloading if offloading.chosen else work
+            with self.offloader.step(weights.device_tensors() if offloading.offloaded_ops else ()):
+                yield offloading if offloading.offloaded_ops else work
             weights.end_step()

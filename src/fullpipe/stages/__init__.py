@@ -1,1 +1,1 @@
-"""Cutting a model into stages, and running one stage forward and backward."""
+"""Cuts a model into pipeline stages, and runs one stage forward and backward."""

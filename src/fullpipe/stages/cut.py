@@ -1,16 +1,17 @@
-"""Run a part of a language model through the model's own forward.
+"""Runs a part of a language model through the model's own forward.
 
     prelude -> block 0 -> block 1 -> block 2 -> block 3 -> head
-               passes     passes   ^ runs       runs     ^
+               skipped    skipped  ^ runs       runs     ^
                                    the received tensor   the pass ends here
                                    is swapped in
 
-Each rank runs the prelude, so masks and rotary tables are the model's own. Weights that the rank lacks are NaN.
-Its first stage notes what the model passes to the blocks of its later ones, which then just call those blocks.
+Each rank runs the prelude, the code before the first block, so masks and rotary tables are the model's own. Weights
+that the rank lacks are NaN. Its first stage records what the model passes to the blocks of its later stages, which then
+call those blocks directly.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,9 +22,7 @@ from fullpipe.attention.interface import AttentionSwitch, PagedAttention
 from fullpipe.attention.kernels import Documents
 from fullpipe.errors import FullpipeError
 from fullpipe.features.recompute import run_block
-from fullpipe.features.slices.balance import BalancedSlice
-from fullpipe.features.slices.carry import Slice
-from fullpipe.head import lazy
+from fullpipe.head.logits import materialize_logits
 from fullpipe.models.balance import get_router_logits, scaled_balance_loss
 from fullpipe.models.blocks import (
     InterceptedBlocks,
@@ -34,230 +33,244 @@ from fullpipe.models.blocks import (
 )
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import ModelStructure, TensorSpec
+from fullpipe.models.op_context import op_context
 from fullpipe.models.randomness import reseed
 from fullpipe.models.tensors import iter_tensors
-from fullpipe.stages.microbatch import Microbatch
+from fullpipe.stages.microbatch import BlockArguments, Continuation, Microbatch
 from fullpipe.stages.section import StageSpec
 
 
-class _Stop(BaseException):
+class _EndOfStage(BaseException):
     """Ends the model's forward after a stage's last block. No `except Exception` in a model can swallow it."""
 
 
 class SequenceParallel(Protocol):
-    """From the first block to the last, the hidden state is this rank's part of the tokens."""
+    """Sequence parallelism: from the first block to the last, the hidden state is this rank's shard of the tokens."""
 
-    def spec(self, whole: TensorSpec) -> TensorSpec: ...
+    def spec(self, whole: TensorSpec, /) -> TensorSpec: ...
 
-    def split(self, whole: Tensor) -> Tensor: ...
+    def split(self, whole: Tensor, /) -> Tensor: ...
 
-    def join(self, part: Tensor, length: int) -> Tensor: ...
+    def join(self, shard: Tensor, length: int, /) -> Tensor: ...
 
-    def run(self, length: int, recomputed: bool, block: Callable[[Any], Any], part: Any) -> Any: ...
+    def run(self, length: int, recomputed: bool, block: Callable[[Any], Any], shard: Any, /) -> Any: ...
+
+
+def _identity(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 @dataclass
-class _Progress:
-    """The state of the pass that is running."""
+class _ForwardPass:
+    """The state of the forward pass that a cut is running."""
 
     hidden: Any
-    routers: list[Tensor]
-    seed: int
-    enter_head: Callable[[Tensor], Tensor]
-    documents: Documents | None = None
-    slice: Slice | None = None
-    calls: dict[int, Any] | None = None  # where to note them
-    due: int = 0  # the next block
-    returned: Any = None  # what the model was last handed
-    split: SequenceParallel | None = None
-    length: int = 0
-    balanced: bool = True  # whether the pass takes its routers' logits
+    attention: Documents | PagedAttention | None
+    router_logits: list[Tensor] = field(default_factory=list)
+    has_balance_loss: bool = False
+    seed: int = 0
+    enter_head: Callable[[Tensor], Tensor] = _identity
+    continuation: Continuation | None = None
+    sequence_parallel: SequenceParallel | None = None
+    seq_len: int = 0
+    recorded_arguments: dict[int, BlockArguments] | None = None  # where to record those of later stages' blocks
+    next_block: int = 0
+    last_returned: Any = None  # the hidden state that the model was last handed
 
 
 class LanguageModelCut:
-    _now: _Progress
+    """One stage of a transformers model. It runs the model's forward, and intercepts each call of a block."""
+
+    _pass: _ForwardPass
     sequence_parallel: SequenceParallel | None = None
 
     def __init__(
-        self, model: nn.Module, section: StageSpec, structure: ModelStructure, later: Collection[int] = ()
+        self, model: nn.Module, stage: StageSpec, structure: ModelStructure, later_blocks: Collection[int] = ()
     ) -> None:
-        """`later` are the blocks of the rank's stages between this one and the last stage."""
-        self.last = section.last
-        self._model, self._section, self._structure = model, section, structure
-        self._list = InterceptedBlocks(model, structure.blocks_name, self._run_block)
+        """`later_blocks` are those of the rank's stages between this one and the last stage."""
+        self.last, self.context = stage.last, op_context(model)
+        self._model, self._structure = model, structure
+        self._stage = stage
+        self._blocks = InterceptedBlocks(model, structure.blocks_name, self._intercept_block)
         self._attention = AttentionSwitch(model)
-        self._passed_over = {i for i in range(1, section.blocks.start - 1) if structure.result_lengths[i] is None}
+        self._plainly_skipped = {i for i in range(1, stage.blocks.start - 1) if structure.result_lengths[i] is None}
+        self._is_empty = not (stage.blocks or stage.first or stage.last)
         # A head that reaches back into the blocks cannot go backward before them.
-        self._head_apart = all(bond.target != structure.blocks for bond in structure.constraints)
-        # Routers' logits come out of the model's forward, and peft finds an aLoRA's tokens there.
-        invoked = any(
-            getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()
-        )
-        self._later = frozenset(() if structure.routers or structure.constraints or invoked else later)
-        self._last_noted = max(self._later, default=-1)
+        self._head_is_separable = all(constraint.target != structure.blocks for constraint in structure.constraints)
+        # Router logits come out of the model's forward, so a stage that needs them cannot call its blocks directly.
+        self._later_blocks = frozenset(() if structure.routers or structure.constraints else later_blocks)
+        self._last_later_block = max(self._later_blocks, default=-1)
 
     def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec]:
-        """What crosses into the stage, or with `output` out of it."""
-        blocks, shape = self._section.blocks, microbatch.inputs["input_ids"].shape
-        hidden, *others = (
-            one.spec(*shape) for one in self._structure.boundary_templates(blocks.stop if output else blocks.start)
-        )
+        """Returns the shapes and dtypes of the stage's inputs, or with `output` of its outputs."""
+        templates = self._structure.boundary_templates(self._boundary(output))
+        hidden, *others = (template.spec(*microbatch.inputs["input_ids"].shape) for template in templates)
         return [self.sequence_parallel.spec(hidden) if self.sequence_parallel else hidden, *others]
+
+    def hidden_spec(self, rows: int, length: int, output: bool) -> TensorSpec:
+        """Returns the shape and dtype of the hidden state that `infer` takes, or with `output` returns."""
+        return self._structure.boundaries[self._boundary(output)].spec(rows, length)
+
+    def _boundary(self, output: bool) -> int:
+        return self._stage.blocks.stop if output else self._stage.blocks.start
 
     def __call__(
         self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
     ) -> list[Tensor]:
-        section = self._section
-        if not (section.blocks or section.first or section.last):
+        if self._is_empty:
             return inputs
-        apart = self._head_apart and not microbatch.objective  # an objective's gradient may wait for later slices
-        hidden, enter_head = inputs[0] if inputs else None, enter_head if apart else _same
-        now = _Progress(hidden, inputs[1:], microbatch.seed, enter_head, microbatch.documents, microbatch.continuation)
-        now.split, now.length = self.sequence_parallel, microbatch.inputs["input_ids"].shape[1]
-        if (
-            microbatch.block_arguments
-            and all(index in microbatch.block_arguments for index in section.blocks)
-            and not self.last
-        ):
-            return [self._attention.call(now.documents, self._replay, now, microbatch.block_arguments)]
-        self._now = now
-        # Only a model that takes fullpipe's attention is known to be as its config builds it.
-        now.calls = (
-            microbatch.block_arguments if now.documents and self._later and not microbatch.block_arguments else None
+        stage, recorded = self._stage, microbatch.block_arguments
+        # An objective's gradient may wait for later micro-batches, so its head cannot go backward within F.
+        separates_head = self._head_is_separable and not microbatch.objective
+        state = _ForwardPass(
+            hidden=inputs[0] if inputs else None,
+            attention=microbatch.documents,
+            router_logits=inputs[1:],
+            has_balance_loss=True,
+            seed=microbatch.seed,
+            enter_head=enter_head if separates_head else _identity,
+            continuation=microbatch.continuation,
+            sequence_parallel=self.sequence_parallel,
+            seq_len=microbatch.inputs["input_ids"].shape[1],
         )
-        reseed(section.device, now.seed, PRELUDE)
+        if recorded and all(index in recorded for index in stage.blocks) and not self.last:
+            return [self._attention.call(state.attention, self._call_blocks_directly, state, recorded)]
+        # Only a model that takes fullpipe's attention is known to be as its config builds it.
+        if microbatch.documents and self._later_blocks and not recorded:
+            state.recorded_arguments = recorded
         arguments = dict(microbatch.inputs)
-        labels = arguments.pop("labels", None) if section.loss_fn or microbatch.objective else None
+        labels = arguments.pop("labels", None) if stage.loss_fn or microbatch.objective else None
         if microbatch.objective:
             arguments.pop("shift_labels", None)
         if self.last and self._structure.routers and not torch.is_grad_enabled():
-            arguments["output_router_logits"] = now.balanced = False  # an evaluation's loss is the language loss alone
+            # An evaluation's loss is the language loss alone.
+            arguments["output_router_logits"] = state.has_balance_loss = False
+        reseed(stage.device, state.seed, PRELUDE)
+        output = self._run_model(state, **arguments, use_cache=False)
+        if output is None:
+            return [state.hidden, *state.router_logits]
+        return [self._loss(output, labels, state, microbatch)]
+
+    def infer(self, hidden: Any, arguments: dict[str, Any], attention: PagedAttention | None = None) -> Any:
+        """Returns the stage's output hidden state, or on the last stage the logits, with no loss of any kind."""
+        if self._is_empty:
+            return hidden
+        state = _ForwardPass(hidden, attention)
+        no_router_logits = {"output_router_logits": False} if self._structure.routers else {}
+        output = self._run_model(state, **arguments, **no_router_logits)
+        return state.hidden if output is None else materialize_logits(output.logits)
+
+    def _run_model(self, state: _ForwardPass, /, **arguments: Any) -> Any:
+        """Returns the model's output on the last stage. Any other returns None, and leaves its result in `state`."""
+        self._pass = state
         try:
-            with self._list.intercept(after=self._after_blocks), lazy.expecting(microbatch.loss_weight) as forecast:
-                output = self._attention.call(
-                    now.documents, self._model, **arguments, use_cache=False, return_dict=True
-                )
-        except _Stop:
-            return [now.hidden, *now.routers]
+            with self._blocks.intercept(after=self._after_blocks):
+                output = self._attention.call(state.attention, self._model, **arguments, return_dict=True)
+        except _EndOfStage:
+            return None
         finally:
-            del self._now
-        if not self.last or now.due != self._structure.blocks:
-            raise self._strayed(now.due)
+            del self._pass
+        if not self.last or state.next_block != self._structure.blocks:
+            raise self._out_of_order_error(state.next_block)
+        return output
+
+    def _loss(self, output: Any, labels: Any, state: _ForwardPass, microbatch: Microbatch) -> Tensor:
+        loss_fn, continuation = self._stage.loss_fn, microbatch.continuation
+        loss: Tensor
         if microbatch.objective:
             loss = microbatch.objective(output.logits) + scaled_balance_loss(self._model, output)
-            return [self._with_sliced_balance(loss, now, microbatch)]
-        if section.loss_fn is None:
-            return [lazy.settled(self._with_sliced_balance(output.loss, now, microbatch), forecast)]
-        logits = output.logits.full_tensor() if hasattr(output.logits, "full_tensor") else output.logits
-        return [section.loss_fn(logits.float(), labels) + scaled_balance_loss(self._model, output)]
-
-    def _with_sliced_balance(self, loss: Tensor, now: _Progress, microbatch: Microbatch) -> Tensor:
-        if not (now.balanced and isinstance(now.slice, BalancedSlice)):
-            return loss
-        mask, weight = microbatch.inputs["attention_mask"], microbatch.loss_weight
-        term = now.slice.balance.add(self._model, now.routers, mask, weight, now.slice.last)
-        return loss + now.enter_head(term).to(loss.dtype)  # the head goes backward at once, and this must wait for B
-
-    def hidden_spec(self, rows: int, length: int, output: bool) -> TensorSpec:
-        blocks = self._section.blocks
-        return self._structure.boundaries[blocks.stop if output else blocks.start].spec(rows, length)
-
-    def infer(self, hidden: Any, arguments: dict[str, Any], attends: PagedAttention | None = None) -> Any:
-        """The stage's hidden state, or on the last stage the logits, with no loss of any kind."""
-        if not (self._section.blocks or self._section.first or self.last):
-            return hidden
-        now = self._now = _Progress(hidden, [], 0, _same)
-        no_balance = {"output_router_logits": False} if self._structure.routers else {}
-        try:
-            with self._list.intercept(after=self._stop_before_head):
-                logits = self._attention.call(attends, self._model, **arguments, **no_balance, return_dict=True).logits
-        except _Stop:
-            return now.hidden
-        finally:
-            del self._now
-        if not self.last or now.due != self._structure.blocks:
-            raise self._strayed(now.due)
-        return logits.full_tensor() if hasattr(logits, "full_tensor") else logits
-
-    def _stop_before_head(self, output: Any) -> None:
-        if not self.last:
-            raise _Stop
-
-    def _run_block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        now = self._now
-        if index in self._passed_over and args and args[0] is now.returned and index == now.due:
-            now.due = index + 1  # the usual case of what follows, kept short since a deep stage meets it 100 times
-            return args[0]
-        section, given = self._section, get_input_hidden(args, kwargs)
-        if index != now.due or (index and given is not now.returned):
-            raise self._strayed(now.due)
-        now.due += 1
-        if index == 0 and section.first:
-            now.hidden = now.split.split(given) if now.split else given
-        if index in section.blocks:
-            result = self._call_block(now, index, args, kwargs)
+        elif loss_fn:
+            logits = materialize_logits(output.logits).float()
+            return loss_fn(logits, labels) + scaled_balance_loss(self._model, output)
         else:
-            if now.calls is not None and index in self._later:
-                others = _without_hidden(args, kwargs)
-                if not any(tensor.requires_grad for tensor in iter_tensors(others)):
-                    now.calls[index] = others
+            loss = output.loss
+        if state.has_balance_loss and continuation and continuation.shares_balance_loss:
+            mask, weight = microbatch.inputs["attention_mask"], microbatch.loss_weight
+            term = continuation.add_to_balance_loss(self._model, state.router_logits, mask, weight)
+            loss = loss + state.enter_head(term).to(loss.dtype)  # the head goes backward at once; this must wait for B
+        return self.context.loss.finalize(loss) if self.context.loss else loss
+
+    def _intercept_block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stands in for each block: runs this stage's own, skips the others, and ends the pass when it can."""
+        state = self._pass
+        if index in self._plainly_skipped and args and args[0] is state.last_returned and index == state.next_block:
+            state.next_block = index + 1  # the usual case of what follows, kept short as a deep stage meets it often
+            return args[0]
+        stage, given = self._stage, get_input_hidden(args, kwargs)
+        if index != state.next_block or (index and given is not state.last_returned):
+            raise self._out_of_order_error(state.next_block)
+        state.next_block += 1
+        if index == 0 and stage.first:
+            state.hidden = state.sequence_parallel.split(given) if state.sequence_parallel else given
+        if index in stage.blocks:
+            result = self._call_block(state, index, *_without_hidden(args, kwargs))
+        else:
+            if state.recorded_arguments is not None and index in self._later_blocks:
+                arguments = _without_hidden(args, kwargs)
+                if not any(tensor.requires_grad for tensor in iter_tensors(arguments)):
+                    state.recorded_arguments[index] = arguments
             length = self._structure.result_lengths[index]
             result = given if length is None else (given, *[None] * (length - 1))
-            now.returned = given
+            state.last_returned = given
         if not self.last:
-            # Routers' logits come out only at the end of the list, so a model that has them passes over the rest.
-            noting = now.calls is not None and index < self._last_noted
-            if now.due >= section.blocks.stop and not (self._structure.routers or noting):
-                raise _Stop
-        elif now.due == self._structure.blocks:
-            reseed(section.device, now.seed, now.due)
-            whole = now.split.join(now.hidden, now.length) if now.split else now.hidden
-            return replace_output_hidden(result, now.enter_head(whole))
+            # Router logits come out only after the last block, so a model that has them skips on to there.
+            is_recording = state.recorded_arguments is not None and index < self._last_later_block
+            if state.next_block >= stage.blocks.stop and not (self._structure.routers or is_recording):
+                raise _EndOfStage
+        elif state.next_block == self._structure.blocks:
+            reseed(stage.device, state.seed, state.next_block)
+            hidden = (
+                state.sequence_parallel.join(state.hidden, state.seq_len) if state.sequence_parallel else state.hidden
+            )
+            return replace_output_hidden(result, state.enter_head(hidden))
         return result
 
-    def _call_block(self, now: _Progress, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        section, block = self._section, self._list.blocks[index]
-        args, kwargs = _without_hidden(args, kwargs)  # a recomputed block keeps these, where no offload reaches them
-        call = partial(
-            call_with_hidden, now.slice.carrying(index, block) if now.slice else block, args=args, kwargs=kwargs
+    def _call_block(self, state: _ForwardPass, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a block on `state.hidden`. A recomputed block keeps its arguments, so they must lack a hidden state."""
+        stage, block = self._stage, self._blocks.blocks[index]
+        recompute = index in stage.recomputed
+        forward = state.continuation.bind_block(index, block) if state.continuation else block
+        call = partial(call_with_hidden, forward, args=args, kwargs=kwargs)
+        if state.sequence_parallel:
+            call = partial(state.sequence_parallel.run, state.seq_len, recompute, call)
+        if recompute:  # it runs again in B, when this pass is long over
+            call = partial(self._attention.call, state.attention, call)
+        result = run_block(
+            call, state.hidden, self.context, device=stage.device, seed=state.seed, index=index, recompute=recompute
         )
-        if now.split:
-            call = partial(now.split.run, now.length, index in section.recomputed, call)
-        if index in section.recomputed:  # it runs again in B, when this pass is long over
-            call = partial(self._attention.call, now.documents, call)
-        result = run_block(call, now.hidden, section.device, now.seed, index, index in section.recomputed)
-        now.returned = now.hidden = get_output_hidden(result)
+        state.last_returned = state.hidden = get_output_hidden(result)
         return result
 
-    def _replay(self, now: _Progress, calls: dict[int, Any]) -> Any:
-        for index in self._section.blocks:
-            self._call_block(now, index, *calls.pop(index))
-        return now.hidden
+    def _call_blocks_directly(self, state: _ForwardPass, recorded: dict[int, BlockArguments]) -> Any:
+        for index in self._stage.blocks:
+            self._call_block(state, index, *recorded.pop(index))
+        return state.hidden
 
     def _after_blocks(self, output: Any) -> None:
-        now = self._now
-        if not now.balanced:
-            return
-        now.routers += get_router_logits(output)
-        if len(now.routers) != len(self._structure.boundary_templates(self._section.blocks.stop)) - 1:
-            raise FullpipeError("the balance loss was turned on or off after the pipeline was built; build a new one.")
+        """Collects the router logits from the output of the module that holds the blocks, and ends a non-last stage."""
+        state = self._pass
+        if state.has_balance_loss:
+            state.router_logits += get_router_logits(output)
+            if len(state.router_logits) != len(self._structure.boundary_templates(self._stage.blocks.stop)) - 1:
+                raise FullpipeError(
+                    "the balance loss was turned on or off after the pipeline was built; build a new one."
+                )
         if not self.last:
-            raise _Stop
-        if isinstance(now.slice, BalancedSlice):
-            output.router_logits = None  # or the model would add a loss for this slice alone
-        elif now.routers:
-            output.router_logits = tuple(map(now.enter_head, now.routers))
+            raise _EndOfStage
+        if not state.has_balance_loss:
+            return
+        if state.continuation and state.continuation.shares_balance_loss:
+            output.router_logits = None  # or the model would add a loss for these tokens alone
+        elif state.router_logits:
+            output.router_logits = tuple(map(state.enter_head, state.router_logits))
 
-    def _strayed(self, due: int) -> FullpipeError:
+    def _out_of_order_error(self, expected: int) -> FullpipeError:
         return FullpipeError(
-            f"on this batch the {self._structure.model_type} model did not run block {due} next, on the result "
+            f"on this batch the {self._structure.model_type} model did not run block {expected} next, on the result "
             "of the block before, so it cannot be cut into stages."
         )
 
 
-def _without_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _without_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockArguments:
+    """Returns a block's arguments with None for the hidden state, which offload could not free if they kept it."""
     return ((None, *args[1:]), kwargs) if args else ((), kwargs | {"hidden_states": None})
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -1,4 +1,4 @@
-"""The model as one rank holds it: its own weights, with NaN in place of all others."""
+"""The model as one rank holds it: its own weights, with NaN placeholders for all others."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.backward import deferred
-from fullpipe.backward import embedding as lookup
-from fullpipe.backward import grouped as experts
+from fullpipe.backward import deferred, embedding, grouped
+from fullpipe.config import PipelineConfig
 from fullpipe.errors import FullpipeError
-from fullpipe.features import compiled, recompute
+from fullpipe.features.recompute import disable_gradient_checkpointing
 from fullpipe.features.tensor.plan import ShardingPlan, chunk_range
 from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.head import lazy
@@ -20,10 +19,11 @@ from fullpipe.models import compat
 from fullpipe.models.adapters.lora import describe_base_changes, is_peft
 from fullpipe.models.loading.window import Window, Windows, copy_window
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.models.quantized import linear as quantized
+from fullpipe.models.op_context import op_context
+from fullpipe.models.quantized.linear import install_quantized_linears
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.tensors import copy_with_tensors, placeholder_like
-from fullpipe.planner.layout import Layout
+from fullpipe.schedule import Schedule
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.section import StageSpec
 from fullpipe.stages.sequential import SequentialCut
@@ -34,105 +34,129 @@ _Z_LOSS = "z_loss_coefficient"
 
 
 class LocalModel:
-    """`rank` is the pipeline rank. Under tensor parallelism the weights are the slices of `tp_rank`.
+    """One rank's copy of the model, with the weights of its own stages loaded and a `Cut` for each of those stages.
 
-    With `private`, no parameter is the user's own object, so that its data may be taken away.
-    With a `backend`, torch.compile compiles the blocks.
-    Of the weights in `spread` each pipeline rank holds some rows, as its first stage's. The model has NaN for them.
-    So it has for the weights in 4 bits, which are in `matrices` and not in `state`.
-    Under FSDP all parameters are NaN, and `unread` gives their values.
+    `state` has the rank's master weights and buffers, or its shards of them, and `working` their compute copies.
+    The model holds NaN for other ranks' weights, for the `vocab_parallel` ones, of which each pipeline rank holds some
+    rows, and for those in 4 bits. Under FSDP every parameter is NaN at first, and `unloaded_weights` gives its value.
     """
 
     def __init__(
         self,
         meta_model: MetaModel,
-        layout: Layout,
-        rank: int,
-        device: torch.device,
+        config: PipelineConfig,
+        schedule: Schedule,
         plan: ShardingPlan,
+        device: torch.device,
+        *,
+        pp_rank: int,
         tp_rank: int = 0,
-        private: bool = False,
-        backend: str | None = None,
-        spread: frozenset[str] = frozenset(),
         ep_rank: int = 0,
+        vocab_parallel: frozenset[str] = frozenset(),
     ) -> None:
-        partition, placement, whole = layout.partition, layout.schedule.placement, meta_model.state
-        self.plan, self.owners, self._rank = plan, meta_model.structure.owners, rank
-        self.holders = meta_model.structure.weight_ranks(partition, placement) | dict.fromkeys(spread, (rank,))
-        self.shapes = {name: tensor.shape for name, tensor in whole.items()}
-        self.placement, self._tp_rank, self.quantized = placement, tp_rank, meta_model.quantized_names
+        structure, full_state = meta_model.structure, meta_model.state
+        partition = config.schedule.partition
+        assert partition is not None
+        self.plan, self.placement = plan, schedule.placement
+        self._pp_rank, self._tp_rank = pp_rank, tp_rank
+        self.owners, self.quantized = structure.owners, meta_model.quantized_names
+        self.holders = structure.weight_ranks(partition, self.placement) | dict.fromkeys(vocab_parallel, (pp_rank,))
+        self.parameter_names = [name for name, tensor in full_state.items() if isinstance(tensor, nn.Parameter)]
+
+        self.shapes = {name: tensor.shape for name, tensor in full_state.items()}
         self.vocab_rows = {
-            name: vocab_shard_range(len(whole[name]), layout.schedule.pp, rank) for name in whole if name in spread
+            name: vocab_shard_range(shape[0], schedule.pp, pp_rank)
+            for name, shape in self.shapes.items()
+            if name in vocab_parallel
         }
-        self._rows = self.vocab_rows | {
-            name: chunk_range(len(whole[name]), plan.ep, ep_rank) for name in plan.expert_weights
-        }
-        # What a replica's ranks at one place in the pipeline hold between them.
+        expert_rows = {name: chunk_range(self.shapes[name][0], plan.ep, ep_rank) for name in plan.expert_weights}
+        self._row_ranges = self.vocab_rows | expert_rows
+        # The shapes of what this rank's tensor-parallel group holds between its ranks.
         self.stage_shapes = self.shapes | {
-            n: torch.Size((rows, *whole[n].shape[1:])) for n, (_, rows) in self._rows.items()
-        }
-        self.parameter_names = [name for name, tensor in whole.items() if isinstance(tensor, nn.Parameter)]
-        trainable = set(self.parameter_names)
-        own = [name for name, ranks in self.holders.items() if rank in ranks]
-        self.matrices = meta_model.read_quantized([name for name in own if name in meta_model.quantized_names], device)
-        own = [name for name in own if name not in self.matrices]
-        windows = {name: window for name in own if (window := self.window(name))}
-        hollow = {
-            n: copy_window(whole[n].to("meta"), windows.get(n))
-            for n in own
-            if layout.config.parallel.fsdp and n in trainable
-        }
-        values, kept = (
-            meta_model.read_weights([name for name in own if name not in hollow], windows),
-            meta_model.master_dtypes,
-        )
-        self.state = {
-            name: _hollow(hollow[name], whole[name], kept[name], device)
-            if name in hollow
-            else _place(values[name], whole[name], kept[name], device, private)
-            for name in own
-        }
-        self._unread = _read_by_block(meta_model, list(hollow), windows) if hollow else iter(())
-        self.parameters = {name: t for name, t in self.state.items() if isinstance(t, nn.Parameter)}
-        stage_of = meta_model.structure.segment_stages(partition)
-        stages = {name: {stage_of[owner] for owner in self.owners[name]} for name in self.parameters}
-        stages |= {name: {placement.index(rank)} for name in spread}
-        self.names_by_stage = {
-            stage: [name for name in self.parameters if stage in stages[name]]
-            for stage, home in enumerate(placement)
-            if home == rank
+            name: torch.Size((rows, *self.shapes[name][1:])) for name, (_, rows) in self._row_ranges.items()
         }
 
-        self.store = WeightStore(self.state, meta_model.compute_dtypes, layout.schedule.weight_versions, hollow)
+        local_names = [name for name, ranks in self.holders.items() if pp_rank in ranks]
+        matrices = meta_model.read_quantized([name for name in local_names if name in self.quantized], device)
+        self.matrices = matrices
+        unloaded = self._load_state(meta_model, config, [name for name in local_names if name not in matrices], device)
+        self.parameters = {name: tensor for name, tensor in self.state.items() if isinstance(tensor, nn.Parameter)}
+        self.store = WeightStore(self.state, meta_model.compute_dtypes, schedule.weight_versions, unloaded)
         self.working = self.store.working
-        weights = {name: weight for name, weight in self.working.items() if name not in spread}
-        self.model = build_local_copy(meta_model, weights, self.matrices, device)
-        self.cuts = _cut(self.model, meta_model, layout, rank, device, backend)
-        self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
-        spans = list(pairwise(accumulate(partition, initial=0)))
-        self.blocks_by_stage = {stage: range(*spans[stage]) for stage in self.cuts}
+        weights = {name: weight for name, weight in self.working.items() if name not in vocab_parallel}
+        self.model = build_local_copy(meta_model, weights, matrices, device)
+        self.context = op_context(self.model)
+
+        spans = [range(*span) for span in pairwise(accumulate(partition, initial=0))]
+        self.blocks = list(self.model.get_submodule(structure.blocks_name))
+        self.blocks_by_stage = {stage: spans[stage] for stage, rank in enumerate(self.placement) if rank == pp_rank}
+        self.local_blocks = [index for blocks in self.blocks_by_stage.values() for index in blocks]
+        stage_of = structure.segment_stages(partition)
+        stages = {name: {stage_of[owner] for owner in self.owners[name]} for name in self.parameters}
+        stages |= {name: {self.placement.index(pp_rank)} for name in vocab_parallel}
+        self.names_by_stage = {
+            stage: [name for name in self.parameters if stage in stages[name]] for stage in self.blocks_by_stage
+        }
+        self.cuts: dict[int, Cut] = {}
+        for stage, blocks in self.blocks_by_stage.items():
+            last = stage == len(spans) - 1
+            spec = StageSpec(blocks, stage == 0, last, device, config.recomputed_blocks, meta_model.loss_fn)
+            if meta_model.sequential:
+                self.cuts[stage] = SequentialCut(self.model, spec, meta_model.dtype)
+            else:
+                later_blocks = [index for index in self.local_blocks if blocks.stop <= index < spans[-1].start]
+                self.cuts[stage] = LanguageModelCut(self.model, spec, structure, later_blocks)
+
+    def _load_state(
+        self, meta_model: MetaModel, config: PipelineConfig, names: list[str], device: torch.device
+    ) -> set[str]:
+        """Reads these weights into `self.state`. Returns the names of those that FSDP will load, which stay NaN."""
+        parallel = config.parallel
+        windows = {name: window for name in names if (window := self.window(name))}
+        unloaded = set(names) & set(self.parameter_names) if parallel.fsdp else set()
+        values = meta_model.read_weights([name for name in names if name not in unloaded], windows)
+        # Sharding takes a parameter's data away, so none may then be the user's own object.
+        may_share = parallel.tp == parallel.ep == 1 and not parallel.fsdp
+        self.state: dict[str, Tensor] = {}
+        for name in names:
+            original, dtype = meta_model.state[name], meta_model.master_dtypes[name]
+            if name in unloaded:
+                shard = copy_window(original.to("meta"), windows.get(name)).detach()
+                value = placeholder_like(shard, torch.nan, dtype, device)
+            elif may_share and values[name] is original and (original.dtype, original.device) == (dtype, device):
+                self.state[name] = original
+                continue
+            else:
+                value = values[name].detach().to(device, dtype)
+            is_parameter = isinstance(original, nn.Parameter)
+            self.state[name] = nn.Parameter(value, original.requires_grad) if is_parameter else value
+        in_order = [name for name in names if name in unloaded]
+        self._unloaded_weights = _read_by_block(meta_model, in_order, windows) if unloaded else iter(())
+        return unloaded
 
     def unloaded_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Once."""
-        return self._unread
+        """Yields the names and values of the FSDP weights that are not loaded yet. Single use."""
+        return self._unloaded_weights
 
     def window(self, name: str) -> Window | None:
-        """This rank's slice of a weight. Tensor parallelism divides its rows of a vocabulary or of experts further."""
+        """Returns this rank's shard of a weight as (dim, start, length), or None if it holds all of it."""
         window = self.plan.shard_window(name, self.stage_shapes[name], self._tp_rank)
-        if name not in self._rows:
+        if name not in self._row_ranges:
             return window
-        start, length = self._rows[name]
+        start, length = self._row_ranges[name]  # of a vocabulary or of experts; tensor parallelism divides them further
         return (0, start + window[1], window[2]) if window else (0, start, length)
 
     def is_first_copy(self, name: str) -> bool:
-        return self.holders[name][0] == self._rank
+        """Returns whether this is the first of the pipeline ranks that hold a weight, which may be tied."""
+        return self.holders[name][0] == self._pp_rank
 
     def trainable_parameters(self, names: Iterable[str]) -> list[Tensor]:
+        """Returns those of the named master weights that require a gradient."""
         return [self.parameters[name] for name in names if self.parameters[name].requires_grad]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Within this the model has no dropout, and adds no z-loss of its logits to its loss, as Bamba would."""
+        """Puts the model in eval mode for a `with` block, and turns off any z-loss on its logits, such as Bamba's."""
         modes = {module: module.training for module in self.model.modules()}
         z_losses = {module: vars(module)[_Z_LOSS] for module in modes if _Z_LOSS in vars(module)}
         self.model.eval()
@@ -148,7 +172,7 @@ class LocalModel:
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """The model is then its base."""
+        """Disables the adapter for a `with` block. Raises FullpipeError if that would not give the base model."""
         if not is_peft(self.model):
             raise FullpipeError("adapter=False needs a model with an adapter; pass lora_rank= to Pipeline.")
         if change := describe_base_changes(self.model):
@@ -160,62 +184,29 @@ class LocalModel:
             yield
 
 
-def _cut(
-    model: Any, meta_model: MetaModel, layout: Layout, rank: int, device: torch.device, backend: str | None
-) -> dict[int, Cut]:
-    partition, placement, recomputed = layout.partition, layout.schedule.placement, layout.recomputed
-    homes = [home for home, size in zip(placement, partition, strict=True) for _ in range(size)]
-    own = [index for index, home in enumerate(homes) if home == rank]
-    if backend:
-        every = list(model.get_submodule(meta_model.structure.blocks_name))
-        compiled.install([every[index] for index in own], backend)
-    cuts: dict[int, Cut] = {}
-    for stage, stop in enumerate(accumulate(partition)):
-        if placement[stage] == rank:
-            blocks, last = range(stop - partition[stage], stop), stage == len(partition) - 1
-            section = StageSpec(blocks, stage == 0, last, device, recomputed, meta_model.loss_fn)
-            later = [index for index in own if stop <= index < len(homes) - partition[-1]]
-            cuts[stage] = (
-                SequentialCut(model, section, meta_model.dtype)
-                if meta_model.sequential
-                else LanguageModelCut(model, section, meta_model.structure, later)
-            )
-    return cuts
-
-
 def build_local_copy(
     meta_model: MetaModel, weights: dict[str, Tensor], matrices: Mapping[str, QuantizedMatrix], device: torch.device
 ) -> Any:
-    """A copy of the model that computes with `weights`, holds NaN for all others, and defers its weight gradients."""
-    absent = {
+    """Returns a copy of the model that computes with `weights`, holds NaN for the rest, and splits its backward."""
+    placeholders = {
         name: placeholder_like(tensor, torch.nan, meta_model.compute_dtypes[name], device)
         for name, tensor in meta_model.state.items()
         if name not in weights
     }
-    model = copy_with_tensors(meta_model.model, absent | weights).to(device)
-    quantized.install_quantized_linears(model, matrices)
+    model = copy_with_tensors(meta_model.model, placeholders | weights).to(device)
+    install_quantized_linears(model, matrices)
     deferred.install(model)
-    experts.install(model)
+    grouped.install(model)
     lazy.install(model)
-    lookup.install(model)
-    recompute.disable_gradient_checkpointing(model)
+    embedding.install(model)
+    disable_gradient_checkpointing(model)
     return model
 
 
 def _read_by_block(meta_model: MetaModel, names: list[str], windows: Windows) -> Iterator[tuple[str, Tensor]]:
-    for _, block in groupby(names, meta_model.structure.owners.__getitem__):
-        values = dict(meta_model.read_weights(together := list(block), windows))
-        for name in together:
+    """Yields these weights with their names, reading one block's at a time."""
+    for _, group in groupby(names, meta_model.structure.owners.__getitem__):
+        block_names = list(group)
+        values = dict(meta_model.read_weights(block_names, windows))
+        for name in block_names:
             yield name, values.pop(name)
-
-
-def _hollow(own: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return nn.Parameter(placeholder_like(own.detach(), torch.nan, dtype, device), like.requires_grad)
-
-
-def _place(value: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device, private: bool) -> Tensor:
-    """The tensor itself where it is already right, so that a model object's parameters stay the user's own."""
-    if value is like and value.dtype == dtype and value.device == device and not private:
-        return value
-    value = value.detach().to(device, dtype)
-    return nn.Parameter(value, like.requires_grad) if isinstance(like, nn.Parameter) else value

@@ -1,37 +1,57 @@
 """The unit of work that passes through the stages."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fullpipe.attention.kernels import Documents
-from fullpipe.features.slices.carry import Slice
+
+BlockArguments = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs, with None for the hidden state
 
 
 class MicrobatchObjective(Protocol):
-    """A micro-batch's or a slice's side of an objective."""
+    """One micro-batch's part in a user's objective."""
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """In place of the model's own loss. It takes the values and brings their gradient itself."""
+        """Records the labels' log-probabilities, and returns a surrogate loss that brings the objective's gradient."""
 
     def take(self, values: Tensor) -> None:
-        """The log-probabilities of the labels, in their order."""
+        """Records the log-probabilities of the labels, in their order."""
 
-    def gradient(self) -> Tensor: ...
+    def gradient(self) -> Tensor:
+        """Returns the objective's gradient with respect to those log-probabilities."""
+
+
+class Continuation(Protocol):
+    """What ties a micro-batch to others that hold other tokens of the same rows."""
+
+    @property
+    def shares_balance_loss(self) -> bool:
+        """Whether the routers' balance loss is taken over all those micro-batches, in place of the model's own."""
+
+    def bind_block(self, index: int, block: nn.Module) -> Callable[..., Any]:
+        """Returns a function that runs the block with the keys, values and state that earlier tokens left in it."""
+
+    def add_to_balance_loss(self, model: nn.Module, routers: Sequence[Tensor], mask: Tensor, weight: float) -> Tensor:
+        """Counts this micro-batch's router logits, and returns a surrogate loss that brings their gradient."""
+
+    def pop_finished_losses(self) -> list[tuple[Tensor, float]]:
+        """Returns the shared losses that this micro-batch's forward has completed, each with its weight."""
 
 
 @dataclass(frozen=True)
 class Microbatch:
+    """The model's inputs for one forward pass, and what a stage needs to know about them."""
+
     inputs: dict[str, Any]  # keyword arguments of the model, labels included
-    loss_weight: float  # its part of the step's labelled tokens, by which its mean loss is scaled
+    loss_weight: float  # its fraction of the step's labelled tokens, by which its mean loss is scaled
     seed: int  # for dropout
-    num_labels: int | None = None  # how many labels it has, counted on the host
-    documents: Documents | None = None  # for fullpipe's attention; without them the model uses its own
+    num_labels: int | None = None  # counted on the host
+    documents: Documents | None = None  # for fullpipe's attention; without them the model uses its native one
     host_inputs: dict[str, Any] | None = None  # the inputs before they went to the device
-    continuation: Slice | None = None  # if it is only a part of its rows
+    continuation: Continuation | None = None  # if it holds only some tokens of its rows
     objective: MicrobatchObjective | None = None
-    # What the model passed to blocks of this rank's later stages, beside the hidden state, by block.
-    block_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = field(
-        default_factory=dict, init=False, compare=False
-    )
+    # What the model passed to the blocks of this rank's later stages, by block.
+    block_arguments: dict[int, BlockArguments] = field(default_factory=dict, init=False, compare=False)

@@ -1,4 +1,4 @@
-"""Which part of a model a stage runs, and how."""
+"""The description of one pipeline stage."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,11 @@ from fullpipe.models.meta_model import LossFunction
 
 @dataclass(frozen=True)
 class StageSpec:
+    """Which part of a model a stage runs, and how."""
+
     blocks: range
     first: bool  # it holds the embedding
     last: bool  # it holds the head and the loss
     device: torch.device
-    recomputed: frozenset[int]
-    loss_fn: LossFunction | None
+    recomputed: frozenset[int] = frozenset()  # the blocks under activation checkpointing
+    loss_fn: LossFunction | None = None

@@ -2,149 +2,128 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fullpipe.backward.deferred import Job, deferring
-from fullpipe.features.slices.balance import BalancedSlice
-from fullpipe.head import accuracy, labelled
+from fullpipe.backward.graph import GraphInput
+from fullpipe.head.chunks import LossState
+from fullpipe.head.labelled import expect_labels
 from fullpipe.models import compat
 from fullpipe.models.inspection.structure import TensorSpec
+from fullpipe.models.op_context import Job, OpContext
 from fullpipe.stages.microbatch import Microbatch
-
-_ANCHOR = torch.zeros((), requires_grad=True)  # makes autograd record `_Enter`; it never gets a gradient
 
 
 class Cut(Protocol):
-    """A part of a model."""
+    """The forward pass of one stage's part of a model."""
 
-    last: bool
+    last: bool  # whether its result is the loss
+    context: OpContext
 
     def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
-        """What crosses into the stage, or with `output` out of it. None if only the sender can tell."""
+        """Returns the shapes and dtypes of the stage's inputs, or of its outputs. None if only the sender can tell."""
 
     def __call__(
         self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
     ) -> list[Tensor]:
-        """The stage's outputs, or on the last stage the loss. What goes into a head passes through `enter_head`."""
+        """Returns the stage's outputs, or on the last stage the loss. The head's inputs pass through `enter_head`."""
 
 
 class WrappedCut:
     """The base of cuts that add to what another cut does. A subclass defines `__call__`, which calls `inner`."""
 
     def __init__(self, inner: Cut) -> None:
-        self.inner, self.last = inner, inner.last
+        self.inner = inner
+        self.last, self.context = inner.last, inner.context
 
     def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
         return self.inner.specs(microbatch, output)
 
 
-@dataclass
-class GraphInput:
-    """Starts a new graph at a tensor, and catches the gradient that flows back to it.
-
-    A leaf would do that too, but would keep its data until B and forbid a block to change it in place.
-    """
-
-    grad: Tensor | None = None
-
-    def enter(self, tensor: Tensor) -> Tensor:
-        return _enter(_ANCHOR, self, [tensor]) if tensor.is_floating_point() else tensor
-
-
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, inlet: GraphInput, box: list[Tensor]) -> Tensor:
-        ctx.inlet = inlet
-        ctx.set_materialize_grads(False)
-        return box[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None, None]:
-        ctx.inlet.grad = grad
-        return None, None, None
-
-
-_enter = compat.quick_apply(_Enter)
-
-
-def _edge(output: Tensor) -> GradientEdge | None:
-    """Where B starts. Unlike the output itself, an edge holds no data."""
+def _gradient_edge(output: Tensor) -> GradientEdge | None:
+    """Returns where a backward pass from `output` starts. Unlike the output itself, an edge holds no data."""
     return get_gradient_edge(output) if output.requires_grad else None
 
 
 @dataclass
-class _Pass:
-    """One micro-batch between its F and its B."""
+class _StageGraph:
+    """The two ends of one micro-batch's autograd graph, between its F and its B."""
 
-    inlets: list[GraphInput]
-    edges: list[GradientEdge | None] = field(default_factory=list)
-    head: list[GraphInput] = field(default_factory=list)
+    inputs: list[GraphInput]
+    output_edges: list[GradientEdge | None] = field(default_factory=list)
+    head_inputs: list[GraphInput] = field(default_factory=list)  # on the last stage, they get the outputs' gradients
 
     def enter_head(self, tensor: Tensor) -> Tensor:
-        self.edges.append(_edge(tensor))
-        self.head.append(GraphInput())
-        return self.head[-1].enter(tensor)
+        """Ends the stage's graph at `tensor`, and returns it as an input of the head's own graph."""
+        self.output_edges.append(_gradient_edge(tensor))
+        self.head_inputs.append(GraphInput())
+        return self.head_inputs[-1].start_graph(tensor)
 
 
 class Stage:
-    """Runs a `Cut` over the micro-batches of one step."""
+    """Runs a `Cut` forward and backward over the micro-batches of one step, which its methods take by index."""
 
     def __init__(self, cut: Cut, microbatches: Sequence[Microbatch]) -> None:
         self.cut = cut
         self._microbatches = microbatches
-        self.losses: list[tuple[Tensor, float]] = []  # each mean loss with its share
-        self.accuracies: list[tuple[Tensor, float]] = []  # and each accuracy, where the head tells it
-        self._passes: dict[int, _Pass] = {}
-        self._queues: dict[int, list[Job]] = {}
+        self.losses: list[tuple[Tensor, float]] = []  # each mean loss with its weight in the step
+        self.accuracies: list[tuple[Tensor, float]] = []  # and each accuracy, where the head reports one
+        self._graphs: dict[int, _StageGraph] = {}
+        self._weight_grad_jobs: dict[int, list[Job]] = {}
 
     def specs(self, index: int, output: bool) -> list[TensorSpec] | None:
         return self.cut.specs(self._microbatches[index], output)
 
     def forward(self, index: int, inputs: list[Tensor]) -> list[Tensor]:
-        microbatch, training = self._microbatches[index], torch.is_grad_enabled()
-        held = _Pass([GraphInput() for _ in inputs])
-        inputs = [inlet.enter(tensor) for inlet, tensor in zip(held.inlets, inputs, strict=True)]
-        with labelled.counted(microbatch.inputs, microbatch.num_labels), accuracy.noting() as noted:
-            outputs = self.cut(inputs, microbatch, held.enter_head)
-        if training:
-            self._passes[index] = held
-        if isinstance(microbatch.continuation, BalancedSlice):
-            self.losses += microbatch.continuation.balance.take_finished()
+        """Runs F, and returns the outputs for the next stage. The last stage records its loss and returns nothing."""
+        microbatch = self._microbatches[index]
+        graph = _StageGraph([GraphInput() for _ in inputs])
+        inputs = [start.start_graph(tensor) for start, tensor in zip(graph.inputs, inputs, strict=True)]
+        weight = microbatch.loss_weight
+        accuracies: list[Tensor] = []
+        loss_state = LossState(weight, expect_labels(microbatch.inputs, microbatch.num_labels), accuracies)
+        with self.cut.context.override(loss=loss_state):
+            outputs = self.cut(inputs, microbatch, graph.enter_head)
+        if torch.is_grad_enabled():
+            self._graphs[index] = graph
+        if microbatch.continuation:
+            self.losses += microbatch.continuation.pop_finished_losses()
         if not self.cut.last:
-            held.edges = [_edge(output) for output in outputs]
+            graph.output_edges = [_gradient_edge(output) for output in outputs]
             return [output.detach() for output in outputs]
         loss = outputs[0].reshape(()) if outputs[0].ndim else outputs[0]
-        self.losses.append((loss.detach(), microbatch.loss_weight))
-        self.accuracies += [(share, microbatch.loss_weight) for share in noted]
-        if not held.head:  # the loss is part of the stage's one graph
-            held.edges, held.head = [_edge(loss)], [GraphInput(torch.full_like(loss, microbatch.loss_weight))]
+        self.losses.append((loss.detach(), weight))
+        self.accuracies += [(accuracy, weight) for accuracy in accuracies]
+        if not graph.head_inputs:  # the loss is part of the stage's one graph
+            graph.output_edges = [_gradient_edge(loss)]
+            graph.head_inputs = [GraphInput(torch.full_like(loss, weight))]
         elif loss.requires_grad:
             # The head goes backward at once, weights and all, so that no logits wait for B or W.
-            compat.run_backward([loss], [torch.full_like(loss, microbatch.loss_weight)])
+            compat.run_backward([loss], [torch.full_like(loss, weight)])
         return []
 
     def backward(self, index: int, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """BW: the gradients of the inputs, with those of the weights added to `.grad`."""
-        held = self._passes.pop(index)
+        """Runs BW: returns the gradients of the inputs, and adds those of the weights to `.grad`."""
+        graph = self._graphs.pop(index)
         if self.cut.last:
-            grads = [inlet.grad for inlet in held.head]
-        pairs = [(e, g) for e, g in zip(held.edges, grads, strict=True) if e is not None and g is not None]
-        if pairs:
-            compat.run_backward([edge for edge, _ in pairs], [grad for _, grad in pairs])
-        return [inlet.grad for inlet in held.inlets]
+            grads = [head_input.grad for head_input in graph.head_inputs]
+        pairs = zip(graph.output_edges, grads, strict=True)
+        roots = [(edge, grad) for edge, grad in pairs if edge is not None and grad is not None]
+        if roots:
+            compat.run_backward([edge for edge, _ in roots], [grad for _, grad in roots])
+        return [graph_input.grad for graph_input in graph.inputs]
 
     def backward_input(self, index: int, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """B: the gradients of the inputs alone."""
-        with deferring(self._queues.setdefault(index, [])):
+        """Runs B: returns the gradients of the inputs, and defers those of the weights."""
+        with self.cut.context.override(weight_grad_jobs=self._weight_grad_jobs.setdefault(index, [])):
             return self.backward(index, grads)
 
     def backward_weights(self, index: int) -> None:
-        """W: what B put off. Each job's tensors are freed as soon as it has run."""
-        queue = self._queues.pop(index)
+        """Runs W: the jobs that B deferred, last first. Each job's tensors are freed as soon as it has run."""
+        jobs = self._weight_grad_jobs.pop(index)
         with torch.no_grad():
-            while queue:
-                queue.pop()()
+            while jobs:
+                jobs.pop()()

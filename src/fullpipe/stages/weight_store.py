@@ -16,16 +16,19 @@ Version = dict[str, Tensor]  # values of the trained weights
 
 
 class WeightStore:
-    """With one version nothing is stashed: both are empty, and `working` is the masters or their bf16 copies."""
+    """The compute copies of a rank's weights, and PipeDream-2BW's two stashed versions of the trained ones.
+
+    With one version nothing is stashed: `older` and `newer` are empty, and `working` has the masters or bf16 copies.
+    """
 
     def __init__(
         self,
         masters: Mapping[str, Tensor],
         dtypes: Mapping[str, torch.dtype],
         versions: int,
-        hollow: Container[str] = (),
+        unloaded: Container[str] = (),
     ) -> None:
-        """The masters in `hollow` have no values, so their copies get none."""
+        """The masters named in `unloaded` are placeholders, so their compute copies are too."""
         stashed = {name: master for name, master in masters.items() if master.requires_grad and versions > 1}
         self.older, self.newer = (
             {name: master.detach().to(dtypes[name], copy=True) for name, master in stashed.items()} for _ in range(2)
@@ -34,7 +37,7 @@ class WeightStore:
         values = self.newer | {
             name: placeholder_like(master.data, torch.nan, dtypes[name], master.device)
             for name, master in masters.items()
-            if name in hollow and master.dtype != dtypes[name]
+            if name in unloaded and master.dtype != dtypes[name]
         }
         self.working = {
             name: precision.make_compute_copy(masters[name], dtypes[name], values.get(name)) for name in masters
@@ -42,21 +45,21 @@ class WeightStore:
         self._in_use = self.newer
 
     def use(self, version: Version) -> None:
-        """Point the model at a version. A backward needs the one that its forward had."""
+        """Points the model's weights at a version. A backward pass needs the version that its forward pass had."""
         if version is not self._in_use:
             self._in_use = version
             for name, value in version.items():
                 self.working[name].data = value
 
     def advance(self) -> None:
-        """The older version takes the masters' values, and so becomes the newer."""
+        """Copies the master weights into the older version, which becomes the newer one and the one in use."""
         self.older, self.newer = self.newer, self.older
         self.use(self.newer)
         for working in self.working.values():
             precision.sync_from_master(working)
 
     def start(self) -> None:
-        """Unless a run goes on, its first two steps both take the weights as they are."""
+        """Fills both versions with the current weights, unless an earlier run has left an older version."""
         if not self.has_older:
             self.advance()
             self.advance()

@@ -12,32 +12,35 @@ Tensors = list[Any]  # of one message. A gradient may be None.
 
 
 class Work(Protocol):
+    """The computation behind the ops of one step, which the executor calls."""
+
     flow: Dataflow
 
-    def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        """From the op's inputs to its outputs, both in the order of `flow`."""
+    def compute(self, op: Op, inputs: Sequence[Tensors], /) -> Sequence[Tensors]:
+        """Runs an op on its input messages, and returns its output messages. Both are in the order of `flow`."""
 
     def specs(self, message: Message, sending: bool) -> list[TensorSpec] | None:
-        """None if only the sender can tell."""
+        """Returns the shapes and dtypes of a message's tensors, or None if only the sender can tell."""
 
 
 class StageWork:
-    """The ops F, B and W of one step. `stages` are `Stage`s, or act like them."""
+    """The `Work` that runs F, B and W on a rank's stages. `stages` are `Stage`s, or act like them."""
 
     def __init__(self, stages: Mapping[int, Any], flow: Dataflow) -> None:
         self.stages, self.flow = stages, flow
 
     @property
     def losses(self) -> list[tuple[Tensor, float]]:
-        """Each micro-batch's mean loss with its share, on the rank that has them."""
+        """Each micro-batch's mean loss with its weight in the step, on the rank that has them."""
         return [pair for stage in self.stages.values() for pair in stage.losses]
 
     @property
     def accuracies(self) -> list[tuple[Tensor, float]]:
         return [pair for stage in self.stages.values() for pair in stage.accuracies]
 
-    def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        kind, stage, tensors = op.kind, self.stages[op.stage], given[0] if given else []
+    def compute(self, op: Op, inputs: Sequence[Tensors], /) -> Sequence[Tensors]:
+        kind, stage = op.kind, self.stages[op.stage]
+        tensors = inputs[0] if inputs else []
         if kind is Kind.F:
             return [stage.forward(op.microbatch, tensors)]
         if kind is Kind.W:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import fullpipe
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
-from fullpipe.features.experts import overlap as turns
+from fullpipe.features.experts.overlap import OpPair
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights
 from tests.oracle import assert_matches, gather, joined, make_batch, reference_step, replica_part, tiny, world_size
@@ -143,7 +143,7 @@ def test_the_routers_biases_follow_the_whole_steps_counts(ranks, layout):
 
 def takes_turns(schedule):
     pipe = fullpipe.Pipeline(mixture(), dp=2, ep=2, schedule=schedule, microbatches=4)
-    with mock.patch.object(turns, "give_way", wraps=turns.give_way) as giving_way:
+    with mock.patch.object(OpPair, "switch", autospec=True, side_effect=OpPair.switch) as switch:
         pipe.train_step(replica_part(make_batch(), pipe))
     first = joined(pipe, {name: weight.grad.clone() for name, weight in pipe.named_parameters()})
     for weight in pipe.parameters():
@@ -151,7 +151,7 @@ def takes_turns(schedule):
     pipe.train_step(replica_part(make_batch(), pipe))
     again = joined(pipe, {name: weight.grad for name, weight in pipe.named_parameters()})
     torch.testing.assert_close(first, again, rtol=0, atol=0)
-    return gather(giving_way.call_count)
+    return gather(switch.call_count)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb1p"])
@@ -162,15 +162,17 @@ def test_an_f_takes_turns_with_the_op_beside_it_in_one_order(ranks, schedule):
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_in_either_of_two_ops_ends_both(failing):
+    pair = OpPair()
+
     def op(number):
-        turns.give_way()
+        pair.switch()
         if number == failing:
             raise KeyError(number)
-        while not turns.is_alone():
-            turns.give_way()
+        while pair.both_running:
+            pair.switch()
 
     with pytest.raises(KeyError):
-        turns.together(lambda: op(0), lambda: op(1), torch.device("cpu"))
+        pair.run(lambda: op(0), lambda: op(1), torch.device("cpu"))
 
 
 def refusals():

@@ -25,7 +25,7 @@ def bit_equal(model_type, **options):
     pool = use_late_pool(moving)
     for rows in (8, 5):
         torch.testing.assert_close(*(gradients(pipe, make_batch(rows)) for pipe in (moving, plain)), rtol=0, atol=0)
-    assert len(pool.free) == len(pool.pages) and not pool.queue
+    assert len(pool.free_pages) == len(pool.pages) and not pool.queue
     return pool.moved
 
 
@@ -47,7 +47,7 @@ def test_a_backward_that_did_not_wait_would_be_seen():
     pipe = fullpipe.Pipeline(tiny(blocks=1), schedule="gpipe", offload=True)
     use_late_pool(pipe)
     with (
-        mock.patch.object(offload.OffloadedActivations, "end"),
+        mock.patch.object(offload.OffloadedActivations, "close"),
         pytest.raises((AssertionError, IndexError, RuntimeError)),
     ):
         assert all(grad.isfinite().all() for grad in gradients(pipe, make_batch())[1].values())
@@ -82,13 +82,13 @@ def test_the_first_of_four_ranks_holds_two_micro_batches_and_not_four(ranks):
 
 def test_the_inputs_of_recomputed_blocks_travel_too():
     pipe = fullpipe.Pipeline(tiny(blocks=4), schedule="gpipe", offload=True, recompute=True)
-    held, run = [], offload.OffloadedActivations.let_go
+    held, run = [], offload.OffloadedActivations.finish_offload
 
-    def noting(trip):
-        run(trip)
-        held.extend(storage.size for storage in trip._storages.values() if storage.original() is None)
+    def noting(activations):
+        run(activations)
+        held.extend(storage.nbytes for storage in activations._storages.values() if storage.original() is None)
 
-    with mock.patch.object(offload.OffloadedActivations, "let_go", noting):
+    with mock.patch.object(offload.OffloadedActivations, "finish_offload", noting):
         pipe.train_step(make_batch(8, 16, padded=False))
     assert held and held.count(16 * 32 * 4) % 4 == 0 < held.count(16 * 32 * 4)
 
@@ -113,7 +113,7 @@ def called_off():
             pipe = fullpipe.Pipeline(tiny(blocks=4), 4, schedule="1f1b", offload=on)
         pool, optimizer = use_late_pool(pipe), torch.optim.SGD(pipe.parameters(), lr=0.1)
         found.append([record.loss for record in pipe.fit([make_batch()] * 3, optimizer, 0.01, post_validation=True)])
-    assert found[0] == found[1] and len(pool.free) == len(pool.pages) and any(gather(pool.moved))
+    assert found[0] == found[1] and len(pool.free_pages) == len(pool.pages) and any(gather(pool.moved))
 
 
 def test_a_step_that_is_called_off_gives_its_pages_back(ranks):

@@ -1,4 +1,4 @@
-"""Keep cuDNN's attention, which torch prefers on H100 and B200, away from shapes that vary.
+"""Keeps cuDNN's attention, which torch prefers on H100 and B200, away from shapes that vary.
 
 It builds a plan for each new shape, in about half a second, and has corrupted decoding (pytorch/pytorch#193893).
 """
@@ -11,7 +11,7 @@ from torch.backends import cuda
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """A caller who chose kernels with `sdpa_kernel`, and left out the one that takes anything, keeps the choice."""
+    """Disables cuDNN's attention for a `with` block, unless the caller has disabled the math kernel, its fallback."""
     before = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(before and not cuda.math_sdp_enabled())
     try:

@@ -1,4 +1,4 @@
-"""Where the documents of a micro-batch lie, worked out on the host."""
+"""The boundaries of a micro-batch's documents, in the forms that the attention kernels read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from fullpipe.models.devices import upload
 
 @dataclass(frozen=True, eq=False)
 class Documents:
-    """`lengths` cover the rows' tokens in order, and none crosses a row. A negative one is padding."""
+    """The documents that are packed into a micro-batch's rows."""
 
-    lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # they cover the tokens in order, and none crosses a row; a negative one is padding
     device: torch.device
     # Compiled code reads only these two. Each has an entry a token, so that one graph serves every packing.
     table: Tensor  # on the host: the lengths, then zeros
@@ -26,13 +26,13 @@ class Documents:
     def from_lengths(cls, lengths: tuple[int, ...], device: torch.device | str) -> "Documents":
         lengths, device = tuple(filter(None, lengths)), torch.device(device)
         *firsts, tokens = accumulate(map(abs, lengths), initial=0)
-        table = _on_host(lengths + (0,) * (tokens - len(lengths)))
-        starts = _on_host(tuple(first if n > 0 else tokens for first, n in zip(firsts, lengths, strict=True)))
+        table = _host_int32(lengths + (0,) * (tokens - len(lengths)))
+        starts = _host_int32(tuple(first if n > 0 else tokens for first, n in zip(firsts, lengths, strict=True)))
         starts = starts.repeat_interleave(table[: len(lengths)].abs(), output_size=tokens)
         return cls(lengths, device, table, upload(starts, device))
 
     def spans(self, length: int) -> Iterator[tuple[int, int, int]]:
-        """The row, start and signed length of each document or run of padding, in rows of this length."""
+        """Yields the row, start and signed length of each document or run of padding, in rows of this length."""
         for first, size in zip(accumulate(map(abs, self.lengths), initial=0), self.lengths, strict=False):
             row, start = divmod(first, length)
             if start + abs(size) > length:
@@ -45,17 +45,17 @@ class Documents:
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        """Where each document starts once the padding is taken out, and where the last one ends."""
-        return upload(_on_host(tuple(accumulate((n for n in self.lengths if n > 0), initial=0))), self.device)
+        """The cumulative lengths of the documents without padding, from 0, as flash attention takes them."""
+        return upload(_host_int32(tuple(accumulate((n for n in self.lengths if n > 0), initial=0))), self.device)
 
     @cached_property
     def unpadded_indices(self) -> Tensor | None:
-        """The indices of the tokens that are no padding, or None if all are."""
+        """The indices of the tokens that are not padding, or None if there is no padding."""
         if min(self.lengths) > 0:
             return None
         sizes = self.table[: len(self.lengths)]
         return upload((sizes > 0).repeat_interleave(sizes.abs()).nonzero()[:, 0], self.device)
 
 
-def _on_host(values: tuple[int, ...]) -> Tensor:
+def _host_int32(values: tuple[int, ...]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cpu")

@@ -30,12 +30,13 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
-    earlier: Callable[[Tensor, Tensor], PrefixAttention] | None = None,
+    extend_prefix: Callable[[Tensor, Tensor], PrefixAttention] | None = None,
 ) -> Tensor:
-    """Causal attention within each document, from [rows, heads, length, d] to [rows, length, heads, dv].
+    """Runs causal attention within each document, from [rows, heads, length, d] to [rows, length, heads, dv].
 
     Key and value may have fewer heads. A query sees `window` keys at most, its own among them. `sinks` has a logit for
-    each head. Padding gives zeros. For a slice, `earlier` keeps its key and value, and gives the earlier ones.
+    each head. Padding gives zeros. If the rows continue earlier tokens, `extend_prefix` stores this key and value, and
+    returns the earlier ones.
     """
     rows, heads, length, width = query.shape
     if key.shape[2] != length or len(documents.table) != rows * length or heads % key.shape[1]:
@@ -46,22 +47,22 @@ def attend(
     # The fused kernels take one width for all three, on CUDA a multiple of 8. Zeros change no product.
     width = max(width, value_width)
     width += -width % 8 if query.is_cuda else 0
-    query, key, value = (_widened(t.transpose(1, 2).to(dtype), width) for t in (query, key, value))
-    scoring = AttentionParams(scale, window, softcap, dropout)
+    query, key, value = (_pad_head_dim(t.transpose(1, 2).to(dtype), width) for t in (query, key, value))
+    params = AttentionParams(scale, window, softcap, dropout)
     out: Tensor
-    if earlier:
+    if extend_prefix:
         key, value = key.contiguous(), value.contiguous()  # a view would keep all that it is part of
-        out = _Attend.apply(query, key, value, sinks, documents, scoring, earlier(key, value))
-    elif sinks is None and flex.supports(query, scoring):
-        out = flex.attend(query, key, value, documents, scoring)
+        out = _Attend.apply(query, key, value, sinks, documents, params, extend_prefix(key, value))
+    elif sinks is None and flex.supports(query, params):
+        out = flex.attend(query, key, value, documents, params)
     elif torch.compiler.is_compiling() or documents.opaque:
-        out = _forward_op(query, key, value, sinks, documents.table, *scoring)[0]
+        out = _forward_op(query, key, value, sinks, documents.table, *params)[0]
     else:
-        out = _Attend.apply(query, key, value, sinks, documents, scoring, None)
+        out = _Attend.apply(query, key, value, sinks, documents, params, None)
     return out if width == value_width else out[..., :value_width].contiguous()
 
 
-def _widened(tensor: Tensor, width: int) -> Tensor:
+def _pad_head_dim(tensor: Tensor, width: int) -> Tensor:
     if tensor.shape[-1] < width:
         tensor = pad(tensor, (0, width - tensor.shape[-1]))
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
@@ -73,19 +74,19 @@ def _forward(
     value: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    scoring: AttentionParams,
-    earlier: PrefixAttention | None = None,
+    params: AttentionParams,
+    prefix: PrefixAttention | None = None,
 ) -> tuple[Tensor, ...]:
-    """The result, `lse`, and what the backward needs to repeat the dropout."""
-    state, seed = _no_dropout(query)
+    """Returns the output, the log-sum-exp, and the RNG state and seed that the backward needs to repeat the dropout."""
+    state, seed = _empty_dropout_state(query)
     with torch.autocast(query.device.type, enabled=False):
-        if varlen.supports(query, documents, scoring):
-            out, lse, state = varlen.forward(query, key, value, documents, scoring)
+        if varlen.supports(query, documents, params):
+            out, lse, state = varlen.forward(query, key, value, documents, params)
         else:
-            seed = tiles.draw_seed(query.device) if scoring.dropout else seed
-            out, lse = tiles.forward(query, key, value, documents, scoring, seed)
-        if earlier:
-            out = earlier.forward(query, out, lse, scoring)
+            seed = tiles.draw_seed(query.device) if params.dropout else seed
+            out, lse = tiles.forward(query, key, value, documents, params, seed)
+        if prefix:
+            out = prefix.forward(query, out, lse, params)
         if sinks is not None:
             total = torch.logaddexp(lse, sinks.to(lse.dtype))
             out, lse = out.mul_((lse - total).exp_()[..., None]), total
@@ -96,33 +97,33 @@ def _backward(
     grad: Tensor,
     saved: Any,
     documents: Documents,
-    scoring: AttentionParams,
-    earlier: PrefixAttention | None = None,
-    owed: bool = True,
+    params: AttentionParams,
+    prefix: PrefixAttention | None = None,
+    needs_kv_grad: bool = True,
 ) -> list[Tensor]:
-    """The gradients of query, key and value, and of the sinks if there are any."""
+    """Returns the gradients of query, key and value, and of the sinks if there are any."""
     query, key, value, sinks, out, lse, state, seed = saved
-    inputs = grad, query, key, value, out, lse, documents, scoring
+    inputs = grad, query, key, value, out, lse, documents, params
     with torch.autocast(query.device.type, enabled=False):
-        flash = varlen.supports(query, documents, scoring)
+        flash = varlen.supports(query, documents, params)
         grads = list(varlen.backward(*inputs, state) if flash else tiles.backward(*inputs, seed))
-        if earlier:
-            grads = earlier.backward(grads, grad, query, out, lse, scoring, owed)
+        if prefix:
+            grads = prefix.backward(grads, grad, query, out, lse, params, needs_kv_grad)
         if sinks is not None:
-            along = (grad.to(lse.dtype) * out).sum(-1)
-            grads.append(-((sinks - lse).exp_() * along).sum((0, 1)).to(sinks.dtype))
+            delta = (grad.to(lse.dtype) * out).sum(-1)
+            grads.append(-((sinks - lse).exp_() * delta).sum((0, 1)).to(sinks.dtype))
     return grads
 
 
-def _no_dropout(query: Tensor) -> tuple[Tensor, Tensor]:
-    """Stand-ins for the flash kernel's state and the tiles' seed."""
+def _empty_dropout_state(query: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns placeholders for the flash kernel's RNG state and the tiles' seed."""
     return query.new_empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.long, device="cpu")
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.documents, ctx.scoring, ctx.earlier = inputs
+        *tensors, ctx.documents, ctx.params, ctx.prefix = inputs
         results = _forward(*inputs)
         ctx.save_for_backward(*tensors, *results)
         return results[0]
@@ -130,47 +131,48 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        earlier, ctx.earlier, owed = ctx.earlier, None, any(ctx.needs_input_grad[1:3])
-        grads = _backward(grad, ctx.saved_tensors, ctx.documents, ctx.scoring, earlier, owed)
+        prefix, ctx.prefix = ctx.prefix, None
+        needs_kv_grad = any(ctx.needs_input_grad[1:3])
+        grads = _backward(grad, ctx.saved_tensors, ctx.documents, ctx.params, prefix, needs_kv_grad)
         return *grads, *[None] * (7 - len(grads))
 
 
 # To the compiler, the same two functions are opaque ops that take the documents as a tensor on the host.
-_SCORING = "float scale, SymInt? window, float? softcap, float dropout"
+_PARAMS = "float scale, SymInt? window, float? softcap, float dropout"
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
 _RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed"
-_documents_of = lru_cache(maxsize=64)(Documents.from_lengths)
+_cached_documents = lru_cache(maxsize=64)(Documents.from_lengths)
 
 
-def _documents(table: Tensor, device: torch.device) -> Documents:
+def _documents_from_table(table: Tensor, device: torch.device) -> Documents:
     lengths = table.numpy()  # whose indexing is many times quicker, and this runs for every block
-    return _documents_of(tuple(lengths[lengths != 0].tolist()), device)
+    return _cached_documents(tuple(lengths[lengths != 0].tolist()), device)
 
 
 @torch.library.custom_op(
     "fullpipe::attend",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor table, {_SCORING}) -> ({_RESULTS})",
+    schema=f"({_INPUTS}, Tensor table, {_PARAMS}) -> ({_RESULTS})",
 )
 def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
-    query, key, value, sinks, table, *scoring = inputs
-    return _forward(query, key, value, sinks, _documents(table, query.device), AttentionParams(*scoring))
+    query, key, value, sinks, table, *params = inputs
+    return _forward(query, key, value, sinks, _documents_from_table(table, query.device), AttentionParams(*params))
 
 
 @torch.library.custom_op(
     "fullpipe::attend_backward",
     mutates_args=(),
-    schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, Tensor table, {_SCORING}) -> Tensor[]",
+    schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, Tensor table, {_PARAMS}) -> Tensor[]",
 )
 def _backward_op(grad: Tensor, *inputs: Any) -> list[Tensor]:
-    table, *scoring = inputs[8:]
-    return _backward(grad, inputs[:8], _documents(table, grad.device), AttentionParams(*scoring))
+    table, *params = inputs[8:]
+    return _backward(grad, inputs[:8], _documents_from_table(table, grad.device), AttentionParams(*params))
 
 
 @_forward_op.register_fake
 def _(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = query.new_empty(query.shape[:-1], dtype=tiles.accumulation_dtype(query))
-    return query.new_empty(query.shape), lse, *_no_dropout(query)
+    return query.new_empty(query.shape), lse, *_empty_dropout_state(query)
 
 
 @_backward_op.register_fake
@@ -178,15 +180,15 @@ def _(grad: Tensor, *inputs: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t in inputs[:4] if t is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], *output, inputs[4])
     ctx.mark_non_differentiable(*output[1:])
-    ctx.scoring = inputs[5:]
+    ctx.params = inputs[5:]
 
 
-def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    grads = _backward_op(grad, *ctx.saved_tensors, *ctx.scoring)
+def _op_backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    grads = _backward_op(grad, *ctx.saved_tensors, *ctx.params)
     return *grads, *[None] * (9 - len(grads))
 
 
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_forward_op.register_autograd(_op_backward, setup_context=_setup_op_context)

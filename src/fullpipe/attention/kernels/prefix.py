@@ -1,10 +1,10 @@
-"""Attention from a slice to the slices before it, whose keys and values are read where they lie.
+"""Attention from a chunk of tokens to the chunks before it, whose keys and values are read where they lie.
 
-    keys ->  slice 0   slice 1   slice 2
+    keys ->  chunk 0   chunk 1   chunk 2
              . t R R   R R R R   F            R, a rectangle, and t, the triangle that a window leaves, are tiles of
-             . . t R   R R R R   F F          earlier slices. F is the slice's own attention.
+             . . t R   R R R R   F F          the prefix. F is the chunk's attention to itself.
 
-Each tile's result is merged into the slice's own by `lse`. Given the merged result, each tile's backward is exact.
+Each tile's output is merged into the chunk's own by `lse`. Given the merged output, each tile's backward is exact.
 All tensors are [rows, length, heads, ...].
 """
 
@@ -21,7 +21,7 @@ from fullpipe.attention.kernels.params import AttentionParams
 
 @dataclass(eq=False)
 class KVChunk:
-    """One slice's keys and values in one layer, and the gradients that later slices have given them."""
+    """One chunk's keys and values in one layer, and the gradients that later chunks have given them."""
 
     columns: range  # of the row
     key: Tensor
@@ -32,7 +32,7 @@ class KVChunk:
 class _Tile(NamedTuple):
     row: slice
     queries: slice
-    held: KVChunk
+    chunk: KVChunk
     keys: slice
     shape: Literal["rectangle", "triangle", "block"]
     gap: int = 0  # how far a block's last query lies beyond its last key
@@ -40,27 +40,27 @@ class _Tile(NamedTuple):
 
 @dataclass(eq=False)
 class PrefixAttention:
-    """`documents` has, for each row, the columns of the one that reaches into this slice from those before."""
+    """The part of one attention call that reads the keys and values of earlier chunks."""
 
     prefix: Sequence[KVChunk]
     current: KVChunk
-    documents: Sequence[range]
+    documents: Sequence[range]  # for each row, the columns of the document that reaches into the current chunk
     seed: Tensor | None = None
 
-    def forward(self, query: Tensor, out: Tensor, lse: Tensor, scoring: AttentionParams) -> Tensor:
-        """The slice's own `out`, with the earlier keys' part merged in. `lse` is changed in place."""
-        self.seed = tiles.draw_seed(query.device) if scoring.dropout else None
-        generator, total = self._generator(scoring, query.device), out.to(lse.dtype)
-        for tile in self._tiles(query, scoring):
-            at, seen = (tile.row, tile.queries), (tile.row, tile.keys)
-            inputs = query[at], tile.held.key[seen], tile.held.value[seen]
+    def forward(self, query: Tensor, out: Tensor, lse: Tensor, params: AttentionParams) -> Tensor:
+        """Returns the current chunk's `out` with the attention to the prefix merged in, and updates `lse` in place."""
+        self.seed = tiles.draw_seed(query.device) if params.dropout else None
+        generator, total = self._generator(params, query.device), out.to(lse.dtype)
+        for tile in self._tiles(query, params):
+            query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
+            inputs = query[query_index], tile.chunk.key[key_index], tile.chunk.value[key_index]
             if tile.shape == "block":
-                part, part_lse = tiles.block_forward(*inputs, scoring, generator, tile.gap)
+                part, part_lse = tiles.block_forward(*inputs, params, generator, tile.gap)
             else:
-                part, part_lse = _run(_kernel(query, scoring).forward, inputs, scoring, tile)
-            merged = torch.logaddexp(lse[at], part_lse)
-            total[at].lerp_(part.to(total.dtype), (part_lse - merged).exp_()[..., None])
-            lse[at] = merged
+                part, part_lse = _run_fused_tile(_fused_kernel(query, params).forward, inputs, params, tile)
+            merged = torch.logaddexp(lse[query_index], part_lse)
+            total[query_index].lerp_(part.to(total.dtype), (part_lse - merged).exp_()[..., None])
+            lse[query_index] = merged
         return total.to(out.dtype)
 
     def backward(
@@ -70,69 +70,85 @@ class PrefixAttention:
         query: Tensor,
         out: Tensor,
         lse: Tensor,
-        scoring: AttentionParams,
-        owed: bool,
+        params: AttentionParams,
+        needs_kv_grad: bool,
     ) -> list[Tensor]:
-        """The slice's own `grads` of query, key and value, completed. If any is `owed`, earlier keys get theirs."""
-        generator, of_query = self._generator(scoring, query.device), grads[0].to(lse.dtype)
-        for tile in self._tiles(query, scoring):
-            at, seen, held = (tile.row, tile.queries), (tile.row, tile.keys), tile.held
-            inputs = grad[at], query[at], held.key[seen], held.value[seen], out[at], lse[at]
+        """Returns `grads` of query, key and value, completed by the prefix's tiles and by what later chunks left.
+
+        With `needs_kv_grad`, it also adds to the gradients that the prefix's chunks hold.
+        """
+        generator, grad_query = self._generator(params, query.device), grads[0].to(lse.dtype)
+        for tile in self._tiles(query, params):
+            query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
+            chunk = tile.chunk
+            inputs = (
+                grad[query_index],
+                query[query_index],
+                chunk.key[key_index],
+                chunk.value[key_index],
+                out[query_index],
+                lse[query_index],
+            )
             if tile.shape == "block":
-                part, *parts = tiles.block_backward(*inputs, scoring, generator, tile.gap)
+                part, *parts = tiles.block_backward(*inputs, params, generator, tile.gap)
             else:
-                part, *parts = _run(_kernel(query, scoring).backward, inputs, scoring, tile)
-            of_query[at].add_(part)
-            if owed:
-                held.grads = held.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (held.key, held.value)]
-                for total, part in zip(held.grads, parts, strict=True):
-                    total[seen].add_(part)
+                part, *parts = _run_fused_tile(_fused_kernel(query, params).backward, inputs, params, tile)
+            grad_query[query_index].add_(part)
+            if needs_kv_grad:
+                chunk.grads = chunk.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (chunk.key, chunk.value)]
+                for total, part in zip(chunk.grads, parts, strict=True):
+                    total[key_index].add_(part)
         later, self.current.grads = self.current.grads, None
         shared = [total.add_(own).to(own.dtype) for total, own in zip(later or (), grads[1:], strict=False)]
-        return [of_query.to(query.dtype), *(shared or grads[1:])]
+        return [grad_query.to(query.dtype), *(shared or grads[1:])]
 
-    def _generator(self, scoring: AttentionParams, device: torch.device) -> torch.Generator | None:
-        return None if self.seed is None else tiles.dropout_generator(self.seed, scoring, device)
+    def _generator(self, params: AttentionParams, device: torch.device) -> torch.Generator | None:
+        return None if self.seed is None else tiles.dropout_generator(self.seed, params, device)
 
-    def _tiles(self, query: Tensor, scoring: AttentionParams) -> Iterator[_Tile]:
-        start, can_fuse = self.current.columns.start, fused.supports(query, scoring)
-        window = scoring.window or self.current.columns.stop
+    def _tiles(self, query: Tensor, params: AttentionParams) -> Iterator[_Tile]:
+        start, can_fuse = self.current.columns.start, fused.supports(query, params)
+        window = params.window or self.current.columns.stop
         for index, document in enumerate(self.documents):
-            for held in self.prefix:
+            for chunk in self.prefix:
                 # In columns of the row: the keys that the first query sees, and where the queries that see any end.
-                origin, end = held.columns.start, held.columns.stop
+                origin, end = chunk.columns.start, chunk.columns.stop
                 first = max(origin, document.start, start - window + 1)
                 stop = min(document.stop, self.current.columns.stop, end + window - 1)
                 if first >= end or stop <= start:
                     continue
-                parts = _fused_tiles if can_fuse else _blocks
+                parts = _fused_tiles if can_fuse else _block_tiles
                 for queries, keys, shape in parts(range(start, stop), range(first, end), window):
-                    at, seen = (slice(r.start - zero, r.stop - zero) for r, zero in ((queries, start), (keys, origin)))
+                    query_index, key_index = (
+                        slice(r.start - zero, r.stop - zero) for r, zero in ((queries, start), (keys, origin))
+                    )
                     if queries and keys:
-                        yield _Tile(slice(index, index + 1), at, held, seen, shape, queries.stop - keys.stop)
+                        yield _Tile(
+                            slice(index, index + 1), query_index, chunk, key_index, shape, queries.stop - keys.stop
+                        )
 
 
 def _fused_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:
-    """Queries see all the keys until the window leaves the first. From there on, each sees one fewer."""
+    """Yields tiles for a fused kernel. Queries see all keys until the window leaves the first, then each one fewer."""
     whole = keys.start + window - queries.start
     yield queries[:whole], keys, "rectangle"
-    count = len(rest := queries[whole:])
+    rest = queries[whole:]
+    count = len(rest)
     yield rest, keys[1 : 1 + count], "triangle"
     yield rest, keys[1 + count :], "rectangle"
 
 
-def _blocks(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:
+def _block_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:
     for first in queries[:: tiles.QUERY_BLOCK_SIZE]:
         block = range(first, min(first + tiles.QUERY_BLOCK_SIZE, queries.stop))
         yield block, range(max(keys.start, first - window + 1), keys.stop), "block"
 
 
-def _kernel(query: Tensor, scoring: AttentionParams) -> Any:
-    return varlen.SingleSequence if varlen.has_kernel(query, scoring) else fused
+def _fused_kernel(query: Tensor, params: AttentionParams) -> Any:
+    return varlen.SingleSequence if varlen.has_kernel(query, params) else fused
 
 
-def _run(kernel: Any, inputs: Sequence[Tensor], scoring: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
-    """Read backwards, a triangle is causal."""
+def _run_fused_tile(kernel: Any, inputs: Sequence[Tensor], params: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
+    """Runs a fused kernel's forward or backward on a tile. A triangle is flipped, which makes it causal."""
     if tile.shape == "rectangle":
-        return tuple(kernel(*inputs, scoring.scale, False))
-    return [result.flip(1) for result in kernel(*(tensor.flip(1) for tensor in inputs), scoring.scale, True)]
+        return tuple(kernel(*inputs, params.scale, False))
+    return [result.flip(1) for result in kernel(*(tensor.flip(1) for tensor in inputs), params.scale, True)]

@@ -1,4 +1,4 @@
-"""Attention tile by tile: a run of a document's queries, with the keys that they see.
+"""Attention tile by tile. A tile is a run of a document's queries, with the keys that they see.
 
     keys ->
     F                A fused kernel takes a document whole, or as much of it as the window does not cut.
@@ -30,18 +30,19 @@ class _Tile(NamedTuple):
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scoring: AttentionParams, seed: Tensor
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, params: AttentionParams, seed: Tensor
 ) -> tuple[Tensor, Tensor]:
-    if _is_one_kernel(query, documents, scoring):
-        out, lse = fused.forward(query, key, value, scoring.scale)
+    """Returns the attention output and the log-sum-exp of each query's scores."""
+    if _is_single_fused_call(query, documents, params):
+        out, lse = fused.forward(query, key, value, params.scale)
         return out.contiguous(), lse.contiguous()
-    out = _room_for(query, documents)
+    out = _allocate_output(query, documents)
     lse = query.new_zeros(query.shape[:-1], dtype=accumulation_dtype(query))
-    generator = dropout_generator(seed, scoring, query.device)
-    for tile in _tiles(query, documents, scoring):
+    generator = dropout_generator(seed, params, query.device)
+    for tile in _tiles(query, documents, params):
         inputs = query[tile.queries], key[tile.keys], value[tile.keys]
         out[tile.queries], lse[tile.queries] = (
-            fused.forward(*inputs, scoring.scale) if tile.fused else block_forward(*inputs, scoring, generator)
+            fused.forward(*inputs, params.scale) if tile.fused else block_forward(*inputs, params, generator)
         )
     return out, lse
 
@@ -54,23 +55,24 @@ def backward(
     out: Tensor,
     lse: Tensor,
     documents: Documents,
-    scoring: AttentionParams,
+    params: AttentionParams,
     seed: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if _is_one_kernel(query, documents, scoring):
-        of_query, of_key, of_value = fused.backward(grad, query, key, value, out, lse, scoring.scale)
-        return of_query.contiguous(), of_key.to(key.dtype).contiguous(), of_value.to(value.dtype).contiguous()
-    grad_query = _room_for(query, documents)
+    """Returns the gradients of query, key and value."""
+    if _is_single_fused_call(query, documents, params):
+        grad_query, grad_key, grad_value = fused.backward(grad, query, key, value, out, lse, params.scale)
+        return grad_query.contiguous(), grad_key.to(key.dtype).contiguous(), grad_value.to(value.dtype).contiguous()
+    grad_query = _allocate_output(query, documents)
     grad_key, grad_value = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (key, value))
-    generator = dropout_generator(seed, scoring, query.device)
-    for tile in _tiles(query, documents, scoring):
-        at, seen = tile.queries, tile.keys
-        inputs = grad[at], query[at], key[seen], value[seen], out[at], lse[at]
-        grad_query[at], of_key, of_value = (
-            fused.backward(*inputs, scoring.scale) if tile.fused else block_backward(*inputs, scoring, generator)
+    generator = dropout_generator(seed, params, query.device)
+    for tile in _tiles(query, documents, params):
+        queries, keys = tile.queries, tile.keys
+        inputs = grad[queries], query[queries], key[keys], value[keys], out[queries], lse[queries]
+        grad_query[queries], grad_key_tile, grad_value_tile = (
+            fused.backward(*inputs, params.scale) if tile.fused else block_backward(*inputs, params, generator)
         )
-        grad_key[seen].add_(of_key)
-        grad_value[seen].add_(of_value)
+        grad_key[keys].add_(grad_key_tile)
+        grad_value[keys].add_(grad_value_tile)
     return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
 
 
@@ -78,36 +80,37 @@ def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _is_one_kernel(query: Tensor, documents: Documents, scoring: AttentionParams) -> bool:
-    """Then its results need no copying together."""
+def _is_single_fused_call(query: Tensor, documents: Documents, params: AttentionParams) -> bool:
+    """Returns whether one call of the fused kernel covers everything, so that no tiles need copying together."""
     rows, length = query.shape[:2]
-    whole = documents.lengths == (length,) * rows and (scoring.window or length) >= length
-    return whole and fused.supports(query, scoring)
+    whole = documents.lengths == (length,) * rows and (params.window or length) >= length
+    return whole and fused.supports(query, params)
 
 
-def _room_for(query: Tensor, documents: Documents) -> Tensor:
+def _allocate_output(query: Tensor, documents: Documents) -> Tensor:
     return query.new_empty(query.shape) if min(documents.lengths) > 0 else query.new_zeros(query.shape)
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """On the host, yet from the device's generator, which is the one that a recomputed block seeds again."""
+    """Returns a dropout seed on the host, drawn from the device's generator, which a recomputed block seeds again."""
     if device.type != "cuda":
         return torch.randint(1 << 62, (), device="cpu")
     generator = torch.cuda.default_generators[device.index]
-    generator.set_offset(offset := generator.get_offset() + 4)  # it moves in fours
+    offset = generator.get_offset() + 4  # it moves in fours
+    generator.set_offset(offset)
     return torch.tensor(derive_seed(generator.initial_seed(), offset), device="cpu")
 
 
-def dropout_generator(seed: Tensor, scoring: AttentionParams, device: torch.device) -> torch.Generator | None:
-    return torch.Generator(device).manual_seed(int(seed)) if scoring.dropout else None
+def dropout_generator(seed: Tensor, params: AttentionParams, device: torch.device) -> torch.Generator | None:
+    return torch.Generator(device).manual_seed(int(seed)) if params.dropout else None
 
 
-def _tiles(query: Tensor, documents: Documents, scoring: AttentionParams) -> Iterator[_Tile]:
+def _tiles(query: Tensor, documents: Documents, params: AttentionParams) -> Iterator[_Tile]:
     rows, length = query.shape[:2]
     spans = [(slice(row, row + 1), start, start + size) for row, start, size in documents.spans(length) if size > 0]
     if documents.lengths == (length,) * rows:
         spans = [(slice(None), 0, length)]
-    window, can_fuse = scoring.window or length, fused.supports(query, scoring)
+    window, can_fuse = params.window or length, fused.supports(query, params)
     for row, start, stop in spans:
         rest = min(stop, start + window) if can_fuse else start
         if can_fuse:
@@ -118,16 +121,17 @@ def _tiles(query: Tensor, documents: Documents, scoring: AttentionParams) -> Ite
 
 
 def block_forward(
-    query: Tensor, key: Tensor, value: Tensor, scoring: AttentionParams, generator: torch.Generator | None, gap: int = 0
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, generator: torch.Generator | None, gap: int = 0
 ) -> tuple[Tensor, Tensor]:
+    """Attends from one block of queries with plain matmuls. Its last query lies `gap` tokens beyond the last key."""
     count, groups = query.shape[1], key.shape[2]
-    query, key, value = (_grouped(t, groups) for t in (query, key, value))
-    scores = _masked(_scores(query, key, scoring), count, scoring.window, gap)
+    query, key, value = (_group_heads(t, groups) for t in (query, key, value))
+    scores = _mask_scores_(_scores(query, key, params), count, params.window, gap)
     lse = scores.logsumexp(-1, keepdim=True)
     weights = scores.sub_(lse).exp_()
     if generator:
-        weights *= _dropout(weights, scoring.dropout, generator)
-    return _ungrouped(weights @ value, count), _ungrouped(lse, count)[..., 0]
+        weights *= _dropout_factors(weights, params.dropout, generator)
+    return _ungroup_heads(weights @ value, count), _ungroup_heads(lse, count)[..., 0]
 
 
 def block_backward(
@@ -137,43 +141,46 @@ def block_backward(
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    scoring: AttentionParams,
+    params: AttentionParams,
     generator: torch.Generator | None,
     gap: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of `block_forward`'s query, key and value, computing its scores again."""
     count, groups = query.shape[1], key.shape[2]
-    grad, query, key, value, out, lse = (_grouped(t, groups) for t in (grad, query, key, value, out, lse[..., None]))
-    scores = _scores(query, key, scoring)
-    slope = (1 - (scores / scoring.softcap).square_()).mul_(scoring.scale) if scoring.softcap else scoring.scale
-    used = weights = _masked(scores, count, scoring.window, gap).sub_(lse).exp_()
+    grad, query, key, value, out, lse = (
+        _group_heads(t, groups) for t in (grad, query, key, value, out, lse[..., None])
+    )
+    scores = _scores(query, key, params)
+    slope = (1 - (scores / params.softcap).square_()).mul_(params.scale) if params.softcap else params.scale
+    used = weights = _mask_scores_(scores, count, params.window, gap).sub_(lse).exp_()
     grad_weights = grad @ value.mT
     if generator:
-        factors = _dropout(weights, scoring.dropout, generator)
+        factors = _dropout_factors(weights, params.dropout, generator)
         used, grad_weights = weights * factors, grad_weights.mul_(factors)
     grad_scores = grad_weights.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(slope)
     return (
-        _ungrouped(grad_scores @ key, count),
+        _ungroup_heads(grad_scores @ key, count),
         (grad_scores.mT @ query).transpose(1, 2),
         (used.mT @ grad).transpose(1, 2),
     )
 
 
-def _grouped(tensor: Tensor, groups: int) -> Tensor:
-    """[rows, groups, heads of a group x length, d]: the heads that share a key meet it in one matmul."""
+def _group_heads(tensor: Tensor, groups: int) -> Tensor:
+    """Reshapes to [rows, groups, heads of a group x length, d], so that a GQA group meets its key in one matmul."""
     return torch.unflatten(tensor.transpose(1, 2), 1, (groups, -1)).flatten(2, 3).to(accumulation_dtype(tensor))
 
 
-def _ungrouped(tensor: Tensor, length: int) -> Tensor:
+def _ungroup_heads(tensor: Tensor, length: int) -> Tensor:
     return torch.unflatten(tensor, 2, (-1, length)).flatten(1, 2).transpose(1, 2)
 
 
-def _scores(query: Tensor, key: Tensor, scoring: AttentionParams) -> Tensor:
-    scores = (query * (scoring.scale / (scoring.softcap or 1))) @ key.mT
-    return scores.tanh_().mul_(scoring.softcap) if scoring.softcap else scores
+def _scores(query: Tensor, key: Tensor, params: AttentionParams) -> Tensor:
+    scores = (query * (params.scale / (params.softcap or 1))) @ key.mT
+    return scores.tanh_().mul_(params.softcap) if params.softcap else scores
 
 
-def _masked(scores: Tensor, queries: int, window: int | None, gap: int) -> Tensor:
-    """In place. The last query lies `gap` tokens beyond the last key."""
+def _mask_scores_(scores: Tensor, queries: int, window: int | None, gap: int) -> Tensor:
+    """Applies the causal and window masks in place. The last query lies `gap` tokens beyond the last key."""
     keys = scores.shape[-1]
     if gap >= queries - 1 and (window or keys + gap) >= keys + gap:
         return scores
@@ -184,6 +191,6 @@ def _masked(scores: Tensor, queries: int, window: int | None, gap: int) -> Tenso
     return scores
 
 
-def _dropout(weights: Tensor, chance: float, generator: torch.Generator) -> Tensor:
-    factors = torch.empty_like(weights).bernoulli_(1 - chance, generator=generator)
-    return factors.div_(1 - chance) if chance < 1 else factors
+def _dropout_factors(weights: Tensor, p: float, generator: torch.Generator) -> Tensor:
+    factors = torch.empty_like(weights).bernoulli_(1 - p, generator=generator)
+    return factors.div_(1 - p) if p < 1 else factors

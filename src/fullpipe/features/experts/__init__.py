@@ -1,1 +1,1 @@
-"""Expert parallelism: each rank holds some of a block's experts, and tokens travel to them."""
+"""Expert parallelism: each rank holds some of a block's experts, and all-to-alls dispatch the tokens to them."""

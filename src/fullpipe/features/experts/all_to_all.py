@@ -1,4 +1,4 @@
-"""The all-to-alls of expert parallelism. A token goes once to each rank that has any of its experts."""
+"""The dispatch and combine all-to-alls of expert parallelism. A token is sent at most once to each rank."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,72 +15,78 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class DispatchPlan(NamedTuple):
-    token_indices: Tensor  # the rows that are sent, by destination
-    input_splits: list[int]  # for each rank
+    """Which of this rank's tokens go to each expert-parallel rank, and how many come from each."""
+
+    token_indices: Tensor  # of the rows that are sent, ordered by destination
+    input_splits: list[int]
     output_splits: list[int]
 
 
 class AllToAll:
-    """`meanwhile` runs while rows are under way."""
+    """The all-to-alls of one expert-parallel group. It calls `while_in_flight` before it waits for tokens."""
 
-    def __init__(self, mesh: Mesh, meanwhile: Callable[[], None]) -> None:
-        self._mesh, self._group, self._meanwhile = mesh, mesh.submesh("ep").get_group(), meanwhile
+    def __init__(self, mesh: Mesh, while_in_flight: Callable[[], None]) -> None:
+        self._mesh, self._group = mesh, mesh.submesh("ep").get_group()
+        self._while_in_flight = while_in_flight
 
     def exchange_counts(
-        self, routed: RoutedTokens | None, destinations: Tensor | None
+        self, routed: RoutedTokens | None, destination_ranks: Tensor | None
     ) -> tuple[DispatchPlan, RoutedTokens] | None:
-        """Tell the others what they will get. A rank without tokens learns their form, and gets an empty `RoutedTokens`.
+        """Tells each rank how many tokens it will get. Returns the plan and the tokens, or None if no rank has any.
 
-        None if no rank has any.
+        A rank that passes None learns the others' widths and dtypes, and gets empty tokens of that form.
         """
         ranks, device = self._mesh.ep, self._mesh.device
-        header, tokens = torch.zeros(ranks, 5, dtype=torch.int64, device="cpu"), torch.zeros(0, device=device).long()
-        if routed is not None and destinations is not None:
-            goes = (destinations == torch.arange(ranks, device=device)[:, None, None]).any(2)
-            tokens, header[:, 0] = goes.nonzero()[:, 1], goes.sum(1).cpu()
+        # For each rank: the number of tokens, the hidden size, top-k, and the dtypes of hidden states and weights.
+        header = torch.zeros(ranks, 5, dtype=torch.int64, device="cpu")
+        token_indices = torch.zeros(0, dtype=torch.int64, device=device)
+        if routed is not None and destination_ranks is not None:
+            goes_to_rank = (destination_ranks == torch.arange(ranks, device=device)[:, None, None]).any(2)
+            token_indices = goes_to_rank.nonzero()[:, 1]
+            header[:, 0] = goes_to_rank.sum(1).cpu()
             dtypes = (_DTYPES.index(tensor.dtype) for tensor in (routed.hidden, routed.weights))
             header[:, 1:] = header.new_tensor([routed.hidden.shape[1], routed.expert_indices.shape[1], *dtypes])
-        theirs = torch.empty_like(header, device=self._mesh.comm_device)
-        dist.all_to_all_single(theirs, header.to(theirs.device), group=self._group)
-        theirs = theirs.cpu()
-        width, choices, of_hidden, of_weights = theirs[:, 1:].amax(0).tolist()
-        if not choices:
+        received = torch.empty_like(header, device=self._mesh.comm_device)
+        dist.all_to_all_single(received, header.to(received.device), group=self._group)
+        received = received.cpu()
+        hidden_size, top_k, hidden_dtype, weights_dtype = received[:, 1:].amax(0).tolist()
+        if not top_k:
             return None
-        forms = (width, _DTYPES[of_hidden]), (choices, torch.int64), (choices, _DTYPES[of_weights])
+        forms = (hidden_size, _DTYPES[hidden_dtype]), (top_k, torch.int64), (top_k, _DTYPES[weights_dtype])
         routed = routed or RoutedTokens(*(torch.zeros(0, size, dtype=dtype, device=device) for size, dtype in forms))
-        return DispatchPlan(tokens, header[:, 0].tolist(), theirs[:, 0].tolist()), routed
+        return DispatchPlan(token_indices, header[:, 0].tolist(), received[:, 0].tolist()), routed
 
-    def dispatch(self, route: DispatchPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The rows that the ranks send to this one."""
-        return self._exchange(
-            [tensor[route.token_indices] for tensor in tensors], route.input_splits, route.output_splits
-        )
+    def dispatch(self, plan: DispatchPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Sends each token's row of these tensors to its experts' ranks, and returns the rows that this rank gets."""
+        rows = [tensor[plan.token_indices] for tensor in tensors]
+        return self._all_to_all(rows, plan.input_splits, plan.output_splits)
 
-    def combine(self, route: DispatchPlan, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
-        """For each of this rank's `count` tokens, the sum of what its destinations made of it."""
+    def combine(self, plan: DispatchPlan, tensors: Sequence[Tensor], num_tokens: int) -> list[Tensor]:
+        """Sends rows back to the ranks that dispatched them, and returns their sum for each of this rank's tokens."""
         totals = []
-        for returned in self._exchange(tensors, route.output_splits, route.input_splits):
-            totals.append(total := returned.new_zeros(count, returned.shape[1]))
-            for tokens, rows in zip(
-                route.token_indices.split(route.input_splits), returned.split(route.input_splits), strict=True
-            ):
-                total.index_add_(0, tokens, rows)  # no token twice at a time, so the sum has one order
+        for returned in self._all_to_all(tensors, plan.output_splits, plan.input_splits):
+            total = returned.new_zeros(num_tokens, returned.shape[1])
+            by_rank = zip(plan.token_indices.split(plan.input_splits), returned.split(plan.input_splits), strict=True)
+            for token_indices, rows in by_rank:
+                total.index_add_(0, token_indices, rows)  # no token twice in one call, so the sum is deterministic
+            totals.append(total)
         return totals
 
-    def _exchange(self, tensors: Sequence[Tensor], sent: list[int], received: list[int]) -> list[Tensor]:
-        """The tensors travel side by side, as bytes."""
+    def _all_to_all(self, tensors: Sequence[Tensor], send_splits: list[int], recv_splits: list[int]) -> list[Tensor]:
+        """Exchanges the rows of several tensors in one all-to-all, side by side as bytes."""
         widths = [tensor.shape[1] * tensor.itemsize for tensor in tensors]
-        parts = [_as(tensor, torch.uint8, width) for tensor, width in zip(tensors, widths, strict=True)]
-        given = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(self._mesh.comm_device)
-        taken = given.new_empty(sum(received), sum(widths))
-        work = dist.all_to_all_single(taken, given, received, sent, self._group, async_op=True)
-        self._meanwhile()
-        watchdog.wait(work)
-        parts = list(taken.to(self._mesh.device).split(widths, 1))
+        parts = [_reinterpret(tensor, torch.uint8, width) for tensor, width in zip(tensors, widths, strict=True)]
+        send_buffer = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(self._mesh.comm_device)
+        recv_buffer = send_buffer.new_empty(sum(recv_splits), sum(widths))
+        handle = dist.all_to_all_single(recv_buffer, send_buffer, recv_splits, send_splits, self._group, async_op=True)
+        self._while_in_flight()
+        watchdog.wait(handle)
+        parts = list(recv_buffer.to(self._mesh.device).split(widths, 1))
         parts = [part.clone(memory_format=torch.contiguous_format) for part in parts] if len(parts) > 1 else parts
-        return [_as(part, like.dtype, like.shape[1]) for part, like in zip(parts, tensors, strict=True)]
+        return [_reinterpret(part, like.dtype, like.shape[1]) for part, like in zip(parts, tensors, strict=True)]
 
 
-def _as(rows: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+def _reinterpret(rows: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+    """Views a matrix's bytes as `width` columns of another dtype. It may have no rows."""
     flat = rows.contiguous().view(-1)
     return (flat.view(dtype) if len(flat) else flat.new_empty(0, dtype=dtype)).view(len(rows), width)

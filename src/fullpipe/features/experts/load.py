@@ -1,4 +1,4 @@
-"""Count the tokens that each expert gets in a step, and steer the routers that balance by a bias (DeepSeek-V3)."""
+"""Counts the tokens that each expert gets in a step, and updates the biases of routers that balance by one."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,25 +9,24 @@ from torch import Tensor
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
-from fullpipe.features import recompute
 from fullpipe.models import precision
 from fullpipe.models.inspection.experts import ExpertStack
-from fullpipe.models.inspection.structure import TensorSpec
-from fullpipe.models.wrapping import Wrapper, wrap
+from fullpipe.models.wrapping import Around, wrap
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.stage import Cut
+from fullpipe.stages.stage import Cut, WrappedCut
 
 _BIAS = re.compile(r"(correction_bias|expert_bias)$")
 
 
 def find_router_biases(stacks: Mapping[str, ExpertStack], state: Mapping[str, Tensor]) -> dict[str, str]:
-    """The name of each stack's bias, which lies under the module that holds both the stack and its router."""
+    """Returns the name of each MoE layer's router bias, by its experts' name. Raises FullpipeError if none has."""
     biases = {
         stack: name
         for name, tensor in state.items()
         if _BIAS.search(name)
         for stack in stacks
+        # The bias lies under the module that holds both the experts and their router.
         if name.startswith(stack.rpartition(".")[0] + ".") and tensor.numel() == stacks[stack].count
     }
     if not biases:
@@ -39,7 +38,7 @@ def find_router_biases(stacks: Mapping[str, ExpertStack], state: Mapping[str, Te
 
 
 class ExpertLoad:
-    """Padding does not count."""
+    """The number of tokens, padding aside, that each expert of each MoE layer has got in the current step."""
 
     def __init__(
         self,
@@ -49,73 +48,73 @@ class ExpertLoad:
         biases: Mapping[str, str],
         rate: float,
     ) -> None:
-        self._mesh, self._local_model, self.bias_rate = mesh, local_model, rate
-        self._sizes, self._biases = [stack.count for stack in stacks.values()], [biases.get(name) for name in stacks]
-        self._counts = torch.zeros(sum(self._sizes), dtype=torch.int64, device=mesh.device)
-        self.real: Tensor | None = None  # for each token of the F that is running
-        self.counting = False
-        own = {block for blocks in local_model.blocks_by_stage.values() for block in blocks}
-        for (name, stack), counts in zip(stacks.items(), self._counts.split(self._sizes), strict=True):
-            if stack.block in own and not mesh.tp_rank:
-                wrap(local_model.model.get_submodule(name), _Counted(self, counts))
+        self._local_model, self.bias_rate = local_model, rate
+        self._num_experts = [stack.count for stack in stacks.values()]
+        self._bias_names = [biases.get(name) for name in stacks]
+        self._counts = torch.zeros(sum(self._num_experts), dtype=torch.int64, device=mesh.device)
+        self.counting = False  # whether a training F is running
+        self.token_mask: Tensor | None = None  # which of that F's tokens are not padding; None if all
+        for (name, stack), counts in zip(stacks.items(), self._counts.split(self._num_experts), strict=True):
+            if stack.block in local_model.local_blocks and not mesh.tp_rank:
+                wrap(local_model.model.get_submodule(name), Around(self._count_and_call, counts))
 
     @property
     def updates_biases(self) -> bool:
-        return any(self._biases)
+        return any(self._bias_names)
 
     def begin_step(self, training: bool) -> None:
         self._counts.zero_()
 
     def counts(self) -> Tensor:
-        """This rank's, on the host."""
+        """Returns this rank's token counts for all layers' experts, as one flat tensor on the host."""
         return self._counts.cpu().double()
 
     def imbalance(self, totals: Tensor) -> float:
-        """The busiest expert's tokens over the mean, averaged over the stacks. 1 is even."""
-        shares = [float(own.max() / own.mean()) for own in totals.split(self._sizes) if own.any()]
-        return sum(shares) / len(shares) if shares else 1.0
+        """Returns the busiest expert's tokens over the mean, averaged over the layers, from the summed counts."""
+        ratios = [float(counts.max() / counts.mean()) for counts in totals.split(self._num_experts) if counts.any()]
+        return sum(ratios) / len(ratios) if ratios else 1.0
 
     def update_biases(self, totals: Tensor) -> None:
-        """An expert with more than the mean becomes less likely, and one with fewer more likely."""
-        for name, counts in zip(self._biases, totals.split(self._sizes), strict=True):
-            if name is not None and (bias := self._local_model.state.get(name)) is not None:
+        """Lowers the bias of each expert with more tokens than the mean and raises the others', as in DeepSeek-V3."""
+        for name, counts in zip(self._bias_names, totals.split(self._num_experts), strict=True):
+            if name is not None and name in self._local_model.state:
+                bias = self._local_model.state[name]
                 bias.data += (self.bias_rate * (counts.mean() - counts).sign()).to(bias).view_as(bias)
                 precision.sync_from_master(self._local_model.working[name])
 
-
-class _Counted(Wrapper):
-    def __init__(self, load: ExpertLoad, counts: Tensor) -> None:
-        self._load, self._counts = load, counts
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._count((*args, *kwargs.values())[1])
-        return self.inner(*args, **kwargs)
+    def _count_and_call(self, counts: Tensor, experts: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._count(counts, (*args, *kwargs.values())[1])
+        return experts(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _count(self, chosen: Tensor) -> None:
-        if self._load.counting and not recompute.is_running_again():
-            real = self._load.real
-            ones = torch.ones_like(chosen) if real is None else real.view(-1, 1).expand_as(chosen)
-            self._counts.index_add_(0, chosen.flatten().long(), ones.flatten().long())
+    def _count(self, counts: Tensor, expert_indices: Tensor) -> None:
+        if self.counting and not self._local_model.context.recomputing:
+            mask = self.token_mask
+            ones = torch.ones_like(expert_indices) if mask is None else mask.view(-1, 1).expand_as(expert_indices)
+            counts.index_add_(0, expert_indices.flatten().long(), ones.flatten().long())
 
 
-class TokenCountingCut:
+class TokenCountingCut(WrappedCut):
+    """A cut whose forward passes count towards an `ExpertLoad`."""
+
     def __init__(self, inner: Cut, load: ExpertLoad) -> None:
-        self._inner, self._load, self.last = inner, load, inner.last
-
-    def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec] | None:
-        return self._inner.specs(microbatch, output)
+        super().__init__(inner)
+        self._load = load
 
     def __call__(
         self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
     ) -> list[Tensor]:
-        load, ids, mask = self._load, microbatch.inputs["input_ids"], microbatch.inputs.get("attention_mask")
-        load.real = mask.reshape(-1) != 0 if mask is not None and mask.shape == ids.shape else None
-        if microbatch.documents and min(lengths := microbatch.documents.lengths) < 0:
-            sizes = torch.tensor(lengths, device="cpu")
-            load.real = (sizes > 0).repeat_interleave(sizes.abs()).to(ids.device, non_blocking=True)
-        load.counting = True
+        self._load.counting, self._load.token_mask = True, _token_mask(microbatch)
         try:
-            return self._inner(inputs, microbatch, enter_head)
+            return self.inner(inputs, microbatch, enter_head)
         finally:
-            load.counting, load.real = False, None
+            self._load.counting, self._load.token_mask = False, None
+
+
+def _token_mask(microbatch: Microbatch) -> Tensor | None:
+    """Returns a flat mask of the tokens that are not padding, or None if nothing marks any padding."""
+    ids, mask = microbatch.inputs["input_ids"], microbatch.inputs.get("attention_mask")
+    if microbatch.documents and min(microbatch.documents.lengths) < 0:
+        lengths = torch.tensor(microbatch.documents.lengths, device="cpu")
+        return (lengths > 0).repeat_interleave(lengths.abs()).to(ids.device, non_blocking=True)
+    return mask.reshape(-1) != 0 if mask is not None and mask.shape == ids.shape else None

@@ -1,4 +1,4 @@
-"""Give a rank's model its share of the experts, and join the shares again for saving."""
+"""Sets up expert parallelism on a rank's model, and gathers the sharded experts again for saving."""
 
 import torch
 import torch.distributed as dist
@@ -16,28 +16,31 @@ from fullpipe.stages.local_model import LocalModel
 def install(
     local_model: LocalModel, mesh: Mesh, group: TensorParallelGroup | None, recomputed: frozenset[int]
 ) -> Dispatcher | None:
-    plan, own = local_model.plan, {block for blocks in local_model.blocks_by_stage.values() for block in blocks}
-    dispatcher = Dispatcher(mesh, local_model.blocks_by_stage, recomputed) if mesh.ep > 1 else None
-    for name, stack in plan.sharded_experts.items():
-        if stack.block in own:
+    """Makes each sharded MoE layer compute with its local experts. Returns the dispatcher, or None if `ep` is 1."""
+    dispatcher = Dispatcher(mesh, local_model.context, local_model.blocks_by_stage, recomputed) if mesh.ep > 1 else None
+    run_experts = dispatcher.run_experts if dispatcher else None
+    for name, stack in local_model.plan.sharded_experts.items():
+        if stack.block in local_model.local_blocks:
             module = local_model.model.get_submodule(name)
-            share = wrap(
-                module,
-                LocalExperts(module, (mesh.ep_rank, mesh.ep), group, dispatcher.run_experts if dispatcher else None),
-            )
+            experts = wrap(module, LocalExperts(module, (mesh.ep_rank, mesh.ep), group, run_experts))
             if dispatcher:
-                dispatcher.blocks[share] = stack.block
+                dispatcher.block_of[experts] = stack.block
     return dispatcher
 
 
-def gather_experts(mesh: Mesh, own: Tensor, everywhere: bool = False) -> Tensor:
-    """All experts' values on the host, or on all ranks but the first replica's a blank. Collective."""
-    own = full_tensor(own.detach()).to(mesh.comm_device).contiguous()
-    shape, wanted = (mesh.ep * len(own), *own.shape[1:]), everywhere or not (mesh.dp_rank or mesh.tp_rank)
-    whole = own.new_empty(shape if wanted else (), device="cpu").expand(shape)
-    for rank in range(mesh.ep) if everywhere or (mesh.dp_rank < mesh.ep and not mesh.tp_rank) else ():
-        part = own if rank == mesh.ep_rank else torch.empty_like(own)
+def gather_experts(mesh: Mesh, shard: Tensor, everywhere: bool = False) -> Tensor:
+    """Collective. Returns all experts' values on the host: `everywhere`, or else on the first replica's first rank.
+
+    Other ranks get an uninitialized placeholder of the full shape.
+    """
+    shard = full_tensor(shard.detach()).to(mesh.comm_device).contiguous()
+    shape = mesh.ep * len(shard), *shard.shape[1:]
+    receives = everywhere or not (mesh.dp_rank or mesh.tp_rank)
+    takes_part = everywhere or (mesh.dp_rank < mesh.ep and not mesh.tp_rank)
+    full = shard.new_empty(shape if receives else (), device="cpu").expand(shape)
+    for rank in range(mesh.ep) if takes_part else ():
+        part = shard if rank == mesh.ep_rank else torch.empty_like(shard)
         dist.broadcast(part, group=mesh.submesh("ep").get_group(), group_src=rank)
-        if wanted:
-            whole[rank * len(own) : (rank + 1) * len(own)] = part
-    return whole
+        if receives:
+            full[rank * len(shard) : (rank + 1) * len(shard)] = part
+    return full

@@ -1,6 +1,6 @@
-"""Let what autograd saved in an F wait in host memory until its B.
+"""Activation offload: what autograd saved in an F waits in host memory until its B.
 
-Whole storages travel, so views stay views, and B computes on the same bytes at the same strides.
+Whole storages are copied, so views stay views, and B computes on the same bytes at the same strides.
 """
 
 import weakref
@@ -15,19 +15,20 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
+from fullpipe.models.op_context import OpContext
 from fullpipe.schedule import Copy, CopyPhase
 
-_PAGE = 16 << 20  # bytes. torch rounds each pinned allocation up to a power of two, so tensors share pages of one.
-_ONE_NUMBER = 8  # bytes
+_PAGE_BYTES = 16 << 20  # torch rounds each pinned allocation up to a power of two, so tensors share pages of one
+_SCALAR_BYTES = 8  # a storage this small stays on the device
 
-Pairs = Sequence[tuple[Tensor, Tensor]]  # (target, source)
+CopyPairs = Sequence[tuple[Tensor, Tensor]]  # (target, source)
 
 
 class HostPool:
-    """Pinned pages, and the one stream that fills and reads them. A page is free once its last copy is queued."""
+    """Pinned host pages, and the one stream that fills and reads them. A page is free once its last copy is queued."""
 
-    def __init__(self, device: torch.device, page: int = _PAGE) -> None:
-        self.device, self.page_bytes = device, page
+    def __init__(self, device: torch.device, page_bytes: int = _PAGE_BYTES) -> None:
+        self.device, self.page_bytes = device, page_bytes
         self.free_pages: list[Tensor] = []
 
     def take_page(self) -> Tensor:
@@ -35,8 +36,8 @@ class HostPool:
             return self.free_pages.pop()
         return torch.empty(self.page_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
 
-    def start_copies(self, pairs: Pairs) -> Callable[[], object]:
-        """Returns what makes later kernels wait for the copies. Their tensors must live until that is called."""
+    def start_copies(self, pairs: CopyPairs) -> Callable[[], object]:
+        """Queues the copies, and returns a function that makes later kernels wait. Keep the tensors until then."""
         if self.device.type != "cuda":
             _copy(pairs)
             return lambda: None
@@ -51,158 +52,167 @@ class HostPool:
         return torch.cuda.Stream(self.device)
 
 
-def _copy(pairs: Pairs) -> None:
+def _copy(pairs: CopyPairs) -> None:
     for target, source in pairs:
         target.copy_(source, non_blocking=True)
 
 
-class _Storage:
-    """The bytes under some saved tensors."""
+class _SavedStorage:
+    """The storage under some saved tensors, on the device or on the host."""
 
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        self.size, self.original = storage.nbytes(), weakref.ref(storage)
-        self.bytes: Tensor | None = _over(storage, torch.uint8, tensor.device)
-        self.parts: list[Tensor] = []  # on the host
+        self.nbytes, self.original = storage.nbytes(), weakref.ref(storage)
+        self.device_bytes: Tensor | None = _tensor_over(storage, torch.uint8, tensor.device)
+        self.host_parts: list[Tensor] = []
 
 
-def _over(storage: Any, dtype: torch.dtype, device: torch.device, *form: Any) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, *form)
+def _tensor_over(storage: Any, dtype: torch.dtype, device: torch.device, *offset_shape_stride: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, *offset_shape_stride)
 
 
 class SavedTensor:
-    """A tensor for the backward pass; call it for its value. Under hooks, autograd checks no version, so this does."""
+    """A tensor that is saved for the backward pass. Under hooks autograd misses in-place changes, so this checks."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
-        self.storage: _Storage | None = None
-        self._version, self._changed = tensor._version, False
+        self.storage: _SavedStorage | None = None
+        self._saved_version, self._was_modified = compat.version_of(tensor), False
 
-    def let_go(self) -> None:
+    def release(self) -> None:
+        """Drops the reference to the tensor, and keeps what it takes to rebuild it over a reloaded storage."""
         if (tensor := self.tensor) is not None:
-            self._form = tensor.dtype, tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride()
-            self._changed, self.tensor = self.is_changed, None
+            self._layout = tensor.dtype, tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride()
+            self._was_modified, self.tensor = self.is_modified, None
 
     @property
-    def is_changed(self) -> bool:
-        return self._changed if self.tensor is None else self.tensor._version != self._version
+    def is_modified(self) -> bool:
+        """Whether the tensor was changed in place after it was saved."""
+        return self._was_modified if self.tensor is None else compat.version_of(self.tensor) != self._saved_version
 
-    def __call__(self) -> Tensor:
-        if self.is_changed:
+    def unpack(self) -> Tensor:
+        if self.is_modified:
             raise FullpipeError("a tensor that the backward pass needs was changed in place; change a copy of it.")
         if self.tensor is not None:
             return self.tensor
-        assert self.storage is not None and self.storage.bytes is not None
-        return _over(self.storage.bytes.untyped_storage(), *self._form)
+        assert self.storage is not None and self.storage.device_bytes is not None
+        return _tensor_over(self.storage.device_bytes.untyped_storage(), *self._layout)
 
 
 class OffloadedActivations:
-    """Of one stage's activations for one micro-batch. It holds them weakly, so B frees them as it always does."""
+    """One stage's activations for one micro-batch. They are held weakly, so B frees them as it always does."""
 
-    def __init__(self, pool: HostPool, staying: dict[int, Any]) -> None:
-        self._pool, self._staying = pool, staying
+    def __init__(self, pool: HostPool, resident: dict[int, Any]) -> None:
+        """`resident` has the storages that stay on the device, by their ids."""
+        self._pool, self._resident = pool, resident
         self._saved = weakref.WeakSet[SavedTensor]()
-        self._storages = weakref.WeakValueDictionary[int, _Storage]()
+        self._storages = weakref.WeakValueDictionary[int, _SavedStorage]()
         self._pages: list[Tensor] = []
-        self._under_way: tuple[Callable[[], object], Pairs] | None = None
+        self._in_flight: tuple[Callable[[], object], CopyPairs] | None = None
 
-    def save(self, tensor: Tensor) -> SavedTensor:
+    def pack(self, tensor: Tensor) -> SavedTensor:
+        """Saves a tensor for the backward pass, and adds its storage to those that will be offloaded."""
         saved = SavedTensor(tensor)
-        plain = type(saved.tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
-        if plain and tensor.device == self._pool.device:
+        is_plain = type(saved.tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
+        if is_plain and tensor.device == self._pool.device:
             storage = tensor.untyped_storage()
-            if id(storage) not in self._staying and storage.nbytes() > _ONE_NUMBER:
-                saved.storage = self._storages[id(storage)] = self._storages.get(id(storage)) or _Storage(tensor)
+            if id(storage) not in self._resident and storage.nbytes() > _SCALAR_BYTES:
+                saved.storage = self._storages[id(storage)] = self._storages.get(id(storage)) or _SavedStorage(tensor)
                 self._saved.add(saved)
         return saved
 
-    def offload(self) -> None:
+    def start_offload(self) -> None:
         room, pairs = torch.empty(0), []
         for storage in self._storages.values():
-            # Sequence parallelism has emptied what it gathers again.
-            rest = storage.bytes if storage.bytes is not None and storage.bytes.untyped_storage().nbytes() else None
-            while rest is not None and len(rest):
+            rest = storage.device_bytes
+            # Sequence parallelism has emptied the storages that it all-gathers again in B.
+            if rest is None or not rest.untyped_storage().nbytes():
+                continue
+            while len(rest):
                 if not len(room):
-                    self._pages.append(room := self._pool.take_page())
+                    room = self._pool.take_page()
+                    self._pages.append(room)
                 size = min(len(room), len(rest))
-                storage.parts.append(room[:size])
+                storage.host_parts.append(room[:size])
                 pairs.append((room[:size], rest[:size]))
                 room, rest = room[size:], rest[size:]
-        self._under_way = self._pool.start_copies(pairs), pairs
+        self._in_flight = self._pool.start_copies(pairs), pairs
 
-    def let_go(self) -> None:
-        self.wait()
+    def finish_offload(self) -> None:
+        """Waits for the copies to the host, and frees the activations on the device."""
+        self._wait()
         for saved in self._saved:
-            saved.let_go()
+            saved.release()
         for storage in self._storages.values():
-            storage.bytes = None
+            storage.device_bytes = None
 
-    def reload(self) -> None:
-        device, pairs = self._pool.device, list[tuple[Tensor, Tensor]]()
+    def start_reload(self) -> None:
+        device = self._pool.device
+        pairs: list[tuple[Tensor, Tensor]] = []
         for storage in self._storages.values():
-            if (kept := storage.original()) is not None:  # by another, as the keys that later slices read are
-                storage.bytes = _over(kept, torch.uint8, device)
+            original = storage.original()
+            if original is not None:  # something else has kept it alive, as later slices do with the keys they read
+                storage.device_bytes = _tensor_over(original, torch.uint8, device)
             else:
-                storage.bytes = torch.empty(storage.size, dtype=torch.uint8, device=device)
-                pairs += zip(storage.bytes.split(list(map(len, storage.parts))), storage.parts, strict=True)
-        self._under_way = self._pool.start_copies(pairs), pairs
+                storage.device_bytes = torch.empty(storage.nbytes, dtype=torch.uint8, device=device)
+                sizes = [len(part) for part in storage.host_parts]
+                pairs += zip(storage.device_bytes.split(sizes), storage.host_parts, strict=True)
+        self._in_flight = self._pool.start_copies(pairs), pairs
 
-    def wait(self) -> None:
-        if self._under_way:
-            self._under_way[0]()
-            self._under_way = None
-
-    def end(self) -> None:
-        self.wait()
+    def close(self) -> None:
+        """Waits for any copies in flight, and gives the host pages back to the pool."""
+        self._wait()
         self._pool.free_pages += self._pages
+
+    def _wait(self) -> None:
+        if self._in_flight:
+            self._in_flight[0]()
+            self._in_flight = None
 
 
 # Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(OffloadedActivations.save, SavedTensor.__init__, _Storage.__init__, _over)
-_saving: OffloadedActivations | None = None
-
-
-def save(tensor: Tensor) -> SavedTensor:
-    """For what must last until B but is not saved through autograd."""
-    return _saving.save(tensor) if _saving else SavedTensor(tensor)
+compat.never_compile(
+    OffloadedActivations.pack, SavedTensor.__init__, _SavedStorage.__init__, _tensor_over, compat.version_of
+)
 
 
 class Offloader:
-    def __init__(self, device: torch.device) -> None:
-        self.pool = HostPool(device)
-        self._trips: dict[tuple[int, int], OffloadedActivations] = {}
-        self._staying: dict[int, Any] = {}
+    """Runs a program's `Copy` instructions, which move activations to the host and back."""
+
+    def __init__(self, device: torch.device, context: OpContext) -> None:
+        self.pool, self._context = HostPool(device), context
+        self._activations: dict[tuple[int, int], OffloadedActivations] = {}  # by stage and micro-batch
+        self._resident: dict[int, Any] = {}
 
     @contextmanager
     def step(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """Autograd saves `weights` too, and those stay."""
-        self._staying = {id(storage): storage for storage in (weight.untyped_storage() for weight in weights)}
+        """Encloses one step. Autograd saves `weights` too, but they stay on the device."""
+        self._resident = {id(storage): storage for storage in (weight.untyped_storage() for weight in weights)}
         try:
             yield
-        finally:  # a step may fail, or be called off
-            self._staying = {}
-            while self._trips:
-                self._trips.popitem()[1].end()
+        finally:  # a step may fail, or be cancelled
+            self._resident = {}
+            while self._activations:
+                self._activations.popitem()[1].close()
 
     @contextmanager
-    def saving(self, stage: int, microbatch: int) -> Iterator[None]:
-        """Around the F whose activations will travel."""
-        global _saving
-        _saving = self._trips[stage, microbatch] = OffloadedActivations(self.pool, self._staying)
-        try:
-            with saved_tensors_hooks(_saving.save, SavedTensor.__call__):
-                yield
-        finally:
-            _saving = None
+    def capture(self, stage: int, microbatch: int) -> Iterator[None]:
+        """Encloses an F whose activations will be offloaded, and collects what it saves for its backward pass."""
+        activations = self._activations[stage, microbatch] = OffloadedActivations(self.pool, self._resident)
+        with (
+            self._context.override(pack_activation=activations.pack),
+            saved_tensors_hooks(activations.pack, SavedTensor.unpack),
+        ):
+            yield
 
     def run(self, copy: Copy) -> None:
-        trip = self._trips[copy.stage, copy.microbatch]
+        activations = self._activations[copy.stage, copy.microbatch]
         match copy.phase:
             case CopyPhase.OFFLOAD:
-                trip.offload()
+                activations.start_offload()
             case CopyPhase.AWAIT_OFFLOAD:
-                trip.let_go()
+                activations.finish_offload()
             case CopyPhase.RELOAD:
-                trip.reload()
+                activations.start_reload()
             case CopyPhase.AWAIT_RELOAD:
-                self._trips.pop((copy.stage, copy.microbatch)).end()
+                self._activations.pop((copy.stage, copy.microbatch)).close()

@@ -1,4 +1,4 @@
-"""A step's work, with the activations that its program copies to the host saved so that they can travel."""
+"""The part of activation offload that wraps a step's work."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,15 @@ from fullpipe.stages.work import Tensors, Work
 
 
 class OffloadingWork:
-    def __init__(self, work: Work, offloader: Offloader, code: Sequence[Instruction]) -> None:
-        self._work, self._offloader, self.flow, self.specs = work, offloader, work.flow, work.specs
-        self.chosen = {Op(Kind.F, one.stage, one.microbatch) for one in code if isinstance(one, Copy)}
+    """A `Work` that lets the offloader capture each F whose activations the program copies to the host."""
 
-    def compute(self, op: Op, given: Sequence[Tensors]) -> Sequence[Tensors]:
-        if op not in self.chosen:
-            return self._work.compute(op, given)
-        with self._offloader.saving(op.stage, op.microbatch):
-            return self._work.compute(op, given)
+    def __init__(self, work: Work, offloader: Offloader, code: Sequence[Instruction]) -> None:
+        self._work, self._offloader = work, offloader
+        self.flow, self.specs = work.flow, work.specs
+        self.offloaded_ops = {Op(Kind.F, copy.stage, copy.microbatch) for copy in code if isinstance(copy, Copy)}
+
+    def compute(self, op: Op, inputs: Sequence[Tensors], /) -> Sequence[Tensors]:
+        if op not in self.offloaded_ops:
+            return self._work.compute(op, inputs)
+        with self._offloader.capture(op.stage, op.microbatch):
+            return self._work.compute(op, inputs)

@@ -1,1 +1,1 @@
-"""Slices: a micro-batch passes the pipeline in parts along the sequence."""
+"""Slices: a micro-batch passes through the pipeline in parts along the sequence, as in TeraPipe."""

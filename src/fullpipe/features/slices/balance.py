@@ -1,4 +1,4 @@
-"""The balance loss of a micro-batch that passes the last stage in slices.
+"""The routers' load-balancing loss for a micro-batch that passes the last stage in slices.
 
     loss = coefficient × experts × Σ over experts of (its share of the tokens × its mean probability)
 
@@ -8,18 +8,16 @@ its B takes the gradient of its probabilities from the counts, which are complet
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fullpipe.backward.graph import surrogate_loss
-from fullpipe.features.slices.carry import Slice
 from fullpipe.models.balance import balance_coefficient, experts_per_token
 
 
 class SlicedBalanceLoss:
-    """Shared by the slices of one micro-batch. A trial on a tiny copy proves that it is the model's own loss."""
+    """The balance loss that one micro-batch's slices share. The guard shows that it equals the model's own."""
 
     def __init__(self) -> None:
         self._sums: list[tuple[Tensor, Tensor, Tensor]] = []  # of each slice: counts, probabilities and tokens
@@ -28,27 +26,27 @@ class SlicedBalanceLoss:
         self._finished: list[tuple[Tensor, float]] = []
 
     def add(self, model: nn.Module, routers: Sequence[Tensor], mask: Tensor, loss_weight: float, last: bool) -> Tensor:
-        """Count a slice's tokens. Returns a loss of 0, whose backward brings the slice's part of the gradient."""
-        top_k, real = experts_per_token(model), mask.reshape(-1, 1).float()
-        counts = probabilities = real.new_zeros(routers[0].shape[-1])
+        """Adds a slice's router logits, and returns a loss of 0 whose backward brings their part of the gradient."""
+        top_k, is_token = experts_per_token(model), mask.reshape(-1, 1).float()
+        counts = probabilities = is_token.new_zeros(routers[0].shape[-1])
         for logits in routers:
-            weights = logits.flatten(0, -2).softmax(-1)  # in the logits' own type, in which transformers breaks ties
-            chosen = weights.detach().topk(top_k).indices
-            counts = counts.scatter_add(0, chosen.flatten(), real.expand_as(chosen).flatten())
-            probabilities = probabilities + (weights.float() * real).sum(0)
-        self._sums.append((counts, probabilities.detach(), real.sum() * len(routers)))
+            weights = logits.flatten(0, -2).softmax(-1)  # in the logits' own dtype, in which transformers breaks ties
+            experts = weights.detach().topk(top_k).indices
+            counts = counts.scatter_add(0, experts.flatten(), is_token.expand_as(experts).flatten())
+            probabilities = probabilities + (weights.float() * is_token).sum(0)
+        self._sums.append((counts, probabilities.detach(), is_token.sum() * len(routers)))
         self._loss_weight += loss_weight
         if last:
             self._finish(balance_coefficient(model))
-        return surrogate_loss(probabilities, self.gradient)
+        return surrogate_loss(probabilities, self._probabilities_grad)
 
-    def take_finished(self) -> list[tuple[Tensor, float]]:
-        """The loss with its weight in the step, for the first call after the last slice's F. Otherwise it is empty."""
+    def pop_finished(self) -> list[tuple[Tensor, float]]:
+        """Returns the loss with its weight in the step, once, after the last slice's F. Otherwise the list is empty."""
         finished, self._finished = self._finished, []
         return finished
 
-    def gradient(self) -> Tensor:
-        """The gradient of the step's loss with respect to any slice's summed probabilities."""
+    def _probabilities_grad(self) -> Tensor:
+        """Returns the gradient of the step's loss with respect to any slice's summed probabilities."""
         assert self._gradient is not None
         return self._gradient
 
@@ -57,10 +55,3 @@ class SlicedBalanceLoss:
         slope = coefficient * len(counts) * (counts / tokens) / tokens
         self._gradient = slope * self._loss_weight
         self._finished = [((slope * probabilities).sum(), self._loss_weight)]
-
-
-@dataclass(frozen=True)
-class BalancedSlice(Slice):
-    """A slice of a micro-batch that has a balance loss."""
-
-    balance: SlicedBalanceLoss

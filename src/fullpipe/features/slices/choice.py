@@ -1,9 +1,10 @@
-"""Settle how a model is sliced, or refuse it."""
+"""Decides how a model is sliced, or refuses to slice it."""
 
 from collections import Counter
 
 from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.attention.choice import require_document_finder
+from fullpipe.attention.guard import describe_missing_copy
 from fullpipe.errors import FullpipeError
 from fullpipe.features.slices.cost import TokenCosts
 from fullpipe.features.slices.guard import find_slicing_method
@@ -17,8 +18,8 @@ _ATTENTION_PASSES = 5
 
 
 def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> Slicer:
-    """The model then runs with fullpipe's attention."""
-    structure, found = meta_model.structure, _exact_way(meta_model)
+    """Returns the model's slicer, and gives it fullpipe's attention. Raises FullpipeError if slices are not exact."""
+    structure, found = meta_model.structure, _finder_and_method(meta_model)
     if isinstance(found, str):
         raise FullpipeError(
             f"slices={count} is not proved exact for this {structure.model_type} model: {found}; leave slices out."
@@ -29,26 +30,27 @@ def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> 
             "compiled graph; leave out compile or slices."
         )
     meta_model.uses_fullpipe_attention = True
-    routed = bool(structure.routers) and has_balance_loss(meta_model.model)
-    return Slicer(count, estimate_effort(meta_model), *found, has_balance_loss=routed)
+    balanced = bool(structure.routers) and has_balance_loss(meta_model.model)
+    return Slicer(count, estimate_effort(meta_model), *found, has_balance_loss=balanced)
 
 
-def _exact_way(meta_model: MetaModel) -> tuple[DocumentFinder, SlicingMethod] | str:
+def _finder_and_method(meta_model: MetaModel) -> tuple[DocumentFinder, SlicingMethod] | str:
+    """Returns what it takes to slice the model exactly, or the reason why it cannot be."""
     model, structure = meta_model.model, meta_model.structure
-    if any(getattr(one, "alora_invocation_tokens", None) for one in getattr(model, "peft_config", {}).values()):
-        return "its adapter starts at tokens that it looks for in the whole row"
-    if isinstance(boundaries := require_document_finder(meta_model), str):
-        return f"they need fullpipe's attention, and {boundaries}"
+    finder = require_document_finder(meta_model)
+    if isinstance(finder, str):
+        return f"they need fullpipe's attention, and {finder}"
     try:
         method = find_slicing_method(model.config, structure.shifts_labels)
     except NoTinyCopyError as error:
-        return f"it has no tiny copy ({str(error).partition(': ')[2].rstrip('.')})"
-    return method if isinstance(method, str) else (boundaries, method)
+        return describe_missing_copy(error)
+    return method if isinstance(method, str) else (finder, method)
 
 
 def estimate_effort(meta_model: MetaModel) -> TokenCosts:
-    """In multiply-adds. An error here costs time, never exactness, so the config's usual fields will do."""
-    config, (_, *blocks, head) = meta_model.model.config.get_text_config(), meta_model.structure.work
+    """Estimates a token's multiply-adds in the blocks, the head and attention. An error costs time, not exactness."""
+    config = meta_model.model.config.get_text_config()
+    _, *blocks, head = meta_model.structure.work
     kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
     kinds = kinds or ["sliding" if window else "full"] * len(blocks)
     windows = Counter(window if "sliding" in kind else None for kind in kinds if "sliding" in kind or "full" in kind)
