@@ -20,6 +20,16 @@ def reference(model, prompts, new, **options):
     return [output[0, len(prompt) :].tolist() for prompt, output in zip(prompts, outputs, strict=True)]
 
 
+@torch.no_grad()
+def assert_greedy(model, prompts, outputs):
+    """Checks that each new token is the likeliest after those before it, with one plain forward for each prompt."""
+    model.eval()
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        ids = torch.tensor([prompt + tokens[:-1]])
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        assert logits[0, len(prompt) - 1 :].argmax(-1).tolist() == tokens
+
+
 class Letters:
     """A tokenizer whose tokens are single characters."""
 

@@ -4,13 +4,12 @@ import copy
 import warnings
 
 import pytest
-import torch
 
 import fullpipe
 from fullpipe.errors import FullpipeError
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import ALL, NAMED, default_config
-from tests.generation.cases import make_prompts
+from tests.generation.cases import assert_greedy, make_prompts
 from tests.oracle import world_size
 
 
@@ -27,11 +26,7 @@ def outcome(model_type):
         return f"refused: {error}"
     prompts = make_prompts((12, 2, 11, 5), vocabulary=60)
     outputs = pipe.generate(prompts, 4, stop_tokens=[], microbatches=1)
-    for prompt, tokens in zip(prompts, outputs, strict=True):
-        ids = torch.tensor([prompt + tokens[:-1]])
-        with torch.no_grad():
-            logits = tiny_copy(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        assert logits[0, len(prompt) - 1 :].argmax(-1).tolist() == tokens
+    assert_greedy(tiny_copy, prompts, outputs)
     return "exact"
 
 

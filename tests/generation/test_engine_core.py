@@ -12,7 +12,7 @@ from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.requests import Request, RequestUpdates, SamplingParams
 from fullpipe.launch.launcher import launch
 from fullpipe.models.tiny import build_tiny_copy
-from tests.generation.cases import make_prompts, reference
+from tests.generation.cases import assert_greedy, make_prompts, reference
 from tests.live_bytes import watch_instances
 from tests.oracle import gather, tiny
 
@@ -65,7 +65,8 @@ def crowded(model_type, schedule, config):
     engine, script = pipe._decoder(cache_tokens=200), Script(prompts, 40)
     engine.run(None if pipe.rank else script)
     if pipe.rank == 0:
-        assert script.outputs == reference(model, prompts, 40, eos_token_id=None)
+        assert {len(tokens) for tokens in script.outputs} == {40}
+        assert_greedy(model, prompts, script.outputs)
     return engine.stats, pipe._host.model.uses_packed_forward
 
 

@@ -13,7 +13,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.models.tiny import build_tiny_copy
 from tests.architectures import default_config
 from tests.generation.cases import Letters, make_prompts, reference
-from tests.oracle import make_batch, replica_part, tiny, whole, world_size
+from tests.oracle import gather, make_batch, replica_part, tiny, whole, world_size
 from tests.training.tiny import BOS, byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,9 +38,13 @@ def greedy(model_type, overrides=None, tp=1, dp=1, lora=False, **options):
         )
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=world_size() // (tp * dp), tp=tp, dp=dp, **options)
     prompts = make_prompts(seed=pipe.dp_rank)[: 7 - 4 * pipe.dp_rank]
-    expected = reference(model, prompts, 10)
-    assert pipe.generate(prompts, 10) == expected
-    assert pipe.generate(prompts, 10, microbatches=3, cache_tokens=70) == expected
+    outputs = pipe.generate(prompts, 10)
+    assert pipe.generate(prompts, 10, microbatches=3, cache_tokens=70) == outputs
+    everyone = enumerate(gather((pipe.dp_rank, outputs)))
+    replica = {rank: found for rank, (dp_rank, found) in everyone if dp_rank == pipe.dp_rank}
+    assert all(found == outputs for found in replica.values())
+    if pipe.rank == min(replica):  # the reference is slow, so one rank of each replica runs it
+        assert outputs == reference(model, prompts, 10)
 
 
 @pytest.mark.parametrize("pp", [1, 2, 3])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.backward.deferred import DeferredLinear
+from fullpipe.models import compat
 from fullpipe.models.wrapping import Around, wrap
 
 _MIN_WEIGHT_NUMEL = 1 << 16  # values in a matrix, below which the call costs more than it gains
@@ -30,7 +31,7 @@ def _onednn_linear(layer: nn.Linear, inner: Callable[..., Any], input: Tensor) -
     """Computes the layer by oneDNN if `input` is several fp32 rows, and by its usual forward `inner` otherwise."""
     several_rows = input.numel() > input.shape[-1]
     if several_rows and input.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-        return torch.ops.mkldnn._linear_pointwise(input, layer.weight, layer.bias, "none", [], "")
+        return compat.onednn_linear(input, layer.weight, layer.bias)
     return inner(input)
 
 
