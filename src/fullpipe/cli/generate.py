@@ -69,5 +69,5 @@ def generate(
         sampling = SamplingParams(temperature, top_k, top_p, secrets.randbits(62) if seed is None else seed)
         options = GenerateOptions(max_new_tokens, sampling, tuple(stop or ()), frozenset(stop_token or ()), chat)
         # torchrun's ranks share one standard input.
-        first = os.environ.get("RANK", "0") == "0"
-        run_generate(layout, options, gather_prompts(prompt or [], prompts, form) if first else [])
+        is_first_rank = os.environ.get("RANK", "0") == "0"
+        run_generate(layout, options, gather_prompts(prompt or [], prompts, form) if is_first_rank else [])

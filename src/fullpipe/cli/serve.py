@@ -24,6 +24,6 @@ def serve(
     from fullpipe.serving.launch import run_serve
 
     with one_line_errors():
-        own = {name: value for name, value in given_flags(flags).items() if name not in MODEL_FLAGS}
-        own["name"] = own.get("name") or model
-        run_serve(model_options(model, flags), ServeOptions(api_key=api_key, **own))
+        server_flags = {name: value for name, value in given_flags(flags).items() if name not in MODEL_FLAGS}
+        server_flags["name"] = server_flags.get("name") or model
+        run_serve(model_options(model, flags), ServeOptions(api_key=api_key, **server_flags))

@@ -134,6 +134,7 @@ class AdmissionControl:
         return self._starving is not None and self._starving.has_priority(first, second)
 
     def _try_admit(self, candidate: RequestState) -> bool:
+        """Moves a waiting request to `running`, preempting others if that is fair. Returns False if it must wait."""
         if not self._preempt_to_admit(candidate):
             return False
         self._remove_waiting(candidate)

@@ -1,4 +1,4 @@
-"""Detokenise incrementally, with the very text that `tokenizer.decode` gives for all the tokens at once.
+"""Incremental detokenization, with the very text that `tokenizer.decode` gives for all the tokens at once.
 
 The `DecodeStream` of tokenizers does not do: it cannot give up an unfinished character at the end, and it raises an
 error when an invalid byte changes the text of the byte-fallback tokens before it. Imports no torch.

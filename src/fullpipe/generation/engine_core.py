@@ -104,7 +104,8 @@ class EngineCore:
                 self._run_driver(rank, source)
 
     def _batch_limits(self) -> BatchLimits:
-        if self._preallocated is None:  # only a server has clients that wait for each batch
+        """Returns the bounds on each batch's latency. Only a server has clients that wait for each batch."""
+        if self._preallocated is None:
             return BatchLimits()
         # Rows that share a prefix could make a batch read the KV cache many times over.
         return BatchLimits(self.cache_tokens, _GPU_CLIENT_SHARE if self._on_gpu else _CPU_CLIENT_SHARE)
@@ -176,6 +177,7 @@ class RequestQueue:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
+        """Records the source's exception, and cancels all requests so that the engine winds down."""
         self.failure, self.closed = error, True
         self._scheduler.cancel_all()
 

@@ -68,4 +68,5 @@ def lightest_client(clients: Sequence[Client], weight: Callable[[Client, int], t
 
 @lru_cache(4096)
 def _prefixes(client: Client) -> tuple[Client, ...]:
+    """Returns the prefixes of a client's path: (address,), and then (address, user)."""
     return tuple(client[: level + 1] for level in range(len(client)))

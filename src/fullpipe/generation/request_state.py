@@ -139,6 +139,7 @@ class RequestState:
         return TokenOutput(request.id, sampled.token, finish_reason, sampled.logprobs, prompt_logprobs)
 
     def _block_hash(self, index: int) -> bytes:
+        """Returns the prefix cache's key for the request's block at `index`."""
         while (known := len(self._block_hashes)) <= index:
             parent = self._block_hashes[-1] if known else b""
             self._block_hashes.append(hash_block(parent, self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))

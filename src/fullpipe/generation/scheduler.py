@@ -91,6 +91,7 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
+        """Puts a new request in the waiting queue."""
         state = RequestState(next(self._keys), request, self._spec, self._admission.pools)
         self._unfinished[state.key] = state
         self._admission.add(state)

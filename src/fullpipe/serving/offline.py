@@ -48,6 +48,7 @@ def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt
 
 
 def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
+    """Tokenizes a prompt, as a chat if asked, and returns its request for the engine."""
     content = prompt.content
     if options.chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
@@ -103,6 +104,7 @@ class _JsonLinesSource:
             self._written += 1
 
     def _write(self, index: int, answer: OutputProcessor) -> None:
+        """Writes one finished answer as a line of JSON. If the reader has gone, it cancels all other requests."""
         prompt, message = self._prompts[index], merge_deltas(self._deltas.pop(index))
         record = {
             "index": index,

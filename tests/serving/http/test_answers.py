@@ -11,8 +11,8 @@ import pytest
 
 from fullpipe.serving.http import app
 from tests.serving.families import family_tokenizer
-from tests.serving.http.scripted import Scripted, calls
 from tests.serving.models import user
+from tests.serving.scripted import Scripted, calls
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False

@@ -21,7 +21,7 @@ import torch
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
-from fullpipe.serving import launch as job
+from fullpipe.serving import launch
 from fullpipe.serving.http.address import resolve_address
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import POSITIONS, Tiny, user
@@ -57,7 +57,7 @@ class Server:
             time.sleep(0.02)
 
     def rank(self, number):
-        ranks = (process for process in self.family if "serving.front" not in process.cmdline()[-1])
+        ranks = (process for process in self.family if "http.api_server" not in process.cmdline()[-1])
         return next(process for process in ranks if process.environ().get("RANK") == str(number))
 
     def end(self):
@@ -185,11 +185,11 @@ def test_other_refusals(server):
 
 
 def test_a_huge_prompt_is_refused_before_it_is_all_tokenised(server):
-    front = next(process for process in server.family if "http.front" in _command(process))
-    before = sum(front.cpu_times()[:2])
+    api_server = next(process for process in server.family if "http.api_server" in _command(process))
+    before = sum(api_server.cpu_times()[:2])
     for path, body in (("", {"prompt": (text := "a " * (BODY_BYTES // 3))}), ("chat/", {"messages": user(text)})):
         assert server.raw("POST", f"/v1/{path}completions", body)[1]["error"]["code"] == "context_length_exceeded"
-    assert sum(front.cpu_times()[:2]) - before < 0.6
+    assert sum(api_server.cpu_times()[:2]) - before < 0.6
 
 
 def test_log_probabilities_are_those_of_transformers(server, tiny):
@@ -389,7 +389,7 @@ def test_refusals_come_before_any_rank(monkeypatch):
         assert result.exit_code == 2
         return result.output
 
-    monkeypatch.delattr(job, "launch")
+    monkeypatch.delattr(launch, "launch")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port 0" in refusal("--port", str(taken.getsockname()[1]))
     assert "API key is empty" in refusal("--api-key", "")
@@ -401,7 +401,7 @@ def test_refusals_come_before_any_rank(monkeypatch):
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
 @pytest.mark.parametrize("environment", [{}, {"RANK": "0", "WORLD_SIZE": "1"}])
 def test_an_open_address_without_a_key_is_refused_before_anything_listens(monkeypatch, host, environment):
-    monkeypatch.delattr(job, "launch")
+    monkeypatch.delattr(launch, "launch")
     monkeypatch.delattr(socket, "socket")
     result = CliRunner().invoke(
         app, ["serve", "--model", "m", "--host", host], env=environment | {"FULLPIPE_API_KEY": None}

@@ -60,6 +60,7 @@ class ChatFormat:
         return parser if body.response_format.type == "text" else JsonCheckingParser(parser)
 
     def _chat_parser(self, body: ChatBody, prompt: Sequence[int]) -> Parser:
+        """Returns the parser that separates a chat answer's reasoning and tool calls, if those can occur."""
         tools, separate = self._callable_tools(body), body.separate_reasoning
         constrained = body.forces_tool_call or body.response_format.type != "text" or body.regex is not None
         keep_special_tokens = not body.skip_special_tokens and not constrained

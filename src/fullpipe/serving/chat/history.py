@@ -57,6 +57,7 @@ def _template_fields(message: Message) -> Message:
 
 
 def _clean_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns an earlier tool call without its null and derived fields. Raises ApiError unless it calls a function."""
     call = _without_derived(call)
     if call.get("type", "function") != "function":
         raise _unsupported_error(f"a tool call of type {call['type']!r:.60}", "use function tools")

@@ -90,6 +90,7 @@ class MarkupParser:
         return bool(self._reasoning.content_header)
 
     def _reset_parser(self, prompt: str) -> None:
+        """Starts a new transformers `ResponseParser`, for the answer that follows `prompt`."""
         if self._template.get("start_anchor_pattern") == r"\A":
             prompt = self._reasoning.open if self._prompt_opened else ""
         self._parser = ResponseParser(self._template, prefix=prompt)
@@ -133,12 +134,14 @@ class MarkupParser:
         return deltas + self._parse(answer)
 
     def _parse(self, text: str, stop_text: str = "") -> list[Json]:
+        """Feeds text to transformers' parser, and returns the message deltas for its events."""
         if not text:
             return []
         self._pieces.append(text)
         return self._events_to_deltas(self._parser.feed(text), stop_text)
 
     def _events_to_deltas(self, events: Iterable[Json], stop_text: str = "") -> list[Json]:
+        """Returns the message deltas for the events of transformers' parser, which open, fill and close regions."""
         deltas = []
         for event in events:
             kind, field = event["type"], "reasoning_content" if event["field"] in REASONING_FIELDS else event["field"]

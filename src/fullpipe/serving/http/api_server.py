@@ -39,7 +39,7 @@ def main(connection_fd: int, listener_fd: int) -> None:
     _tune_process()
     with ThreadPoolExecutor(1) as thread:  # off the main thread, uvicorn leaves the signals alone
         thread.submit(asyncio.run, serve(connection, listener, info, tokenizer, start.options)).result()
-    os._exit(0)  # without waiting for a prompt that is still being tokenised
+    os._exit(0)  # without waiting for a prompt that is still being tokenized
 
 
 def _tune_process() -> None:

@@ -195,6 +195,7 @@ class EngineClient:
             self._closing.set_result(ApiError(503, message, code="unavailable"))
 
     def _fail_all(self, status: int, message: str) -> None:
+        """Fails all open requests with this HTTP status, and ends the server."""
         self._stop_accepting(message)
         for handle in set(self._handles.values()):
             handle.fail(ApiError(status, message, code="unavailable"))

@@ -99,6 +99,7 @@ def _limit_worker(connection: socket.socket) -> None:
 
 
 def _read(stream: BufferedRWPair) -> Any:
+    """Reads one length-prefixed, pickled message."""
     return pickle.loads(stream.read(int.from_bytes(stream.read(HEADER_BYTES))))
 
 

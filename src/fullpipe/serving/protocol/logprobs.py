@@ -42,6 +42,7 @@ class LogprobsFormatter:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
     def for_chat(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
+        """Returns the `logprobs` field of a chat completion's choice."""
         content = []
         for chosen in tokens:
             if chosen.logprobs:
@@ -50,6 +51,7 @@ class LogprobsFormatter:
         return {"content": content, "refusal": None}
 
     def for_completion(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
+        """Returns the `logprobs` field of a text completion's choice."""
         return {
             "tokens": [self._token_name(scored.token, scored) for scored in tokens],
             "token_logprobs": [scored.logprobs and scored.logprobs.logprob for scored in tokens],

@@ -208,6 +208,7 @@ class GenerationBody(RequestBody):
         raise NotImplementedError
 
     def prompt_options(self) -> PromptOptions:
+        """Returns the options with which the request's prompts are templated and tokenized."""
         return PromptOptions(add_special_tokens=self.add_special_tokens)
 
     def prompts(self) -> list[PromptContent]:

@@ -146,6 +146,7 @@ class ResponseBuilder:
         return self._chunk([]) | {"usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
+        """Returns one chunk of the stream, with these choices."""
         kind = "chat.completion.chunk" if self._body.is_chat else "text_completion"
         chunk, options = {**self._head, "object": kind, "choices": choices}, self._body.stream_options
         if options.continuous_usage_stats:

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from tests.generation.test_text_stream import decode, each_kind, sequences, tokens_of
 from tests.generation.vocabularies import KINDS, tokenizer_of
-from tests.serving.http.prepared import Prepared
 from tests.serving.models import TEMPLATE, user
+from tests.serving.protocol.prepared import Prepared
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True)
 

@@ -15,8 +15,8 @@ from fullpipe.errors import FullpipeError
 from fullpipe.generation.model_info import read_generation_defaults, read_stop_tokens
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.serving.http.api_server import describe_defaults
-from tests.serving.http.prepared import LONGEST, Prepared
 from tests.serving.models import user
+from tests.serving.protocol.prepared import LONGEST, Prepared
 
 TOOL = {"type": "function", "function": {"name": "x"}}
 

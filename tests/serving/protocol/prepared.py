@@ -12,8 +12,8 @@ from fullpipe.serving.protocol.errors import ApiError
 from fullpipe.serving.protocol.preprocessor import Preprocessor
 from fullpipe.serving.protocol.requests import ChatBody, CompletionBody
 from fullpipe.serving.protocol.responses import ResponseBuilder
-from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
+from tests.serving.scripted import hermes_tokenizer
 
 LONGEST = 1000
 

@@ -10,8 +10,8 @@ import pytest
 
 from fullpipe.serving.masks import client as grammars
 from fullpipe.serving.masks.matcher import GrammarError, GrammarMatcher, GrammarVocabulary
-from tests.serving.http.scripted import hermes_tokenizer
 from tests.serving.models import user
+from tests.serving.scripted import hermes_tokenizer
 
 pytestmark = pytest.mark.timeout(60)
 

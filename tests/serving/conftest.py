@@ -1,6 +1,6 @@
 import pytest
 
-from tests.serving.http.scripted import Scripted
+from tests.serving.scripted import Scripted
 
 
 @pytest.fixture(scope="module")
