@@ -296,6 +296,11 @@ def has_state(layer: Any) -> bool:
     return hasattr(layer, "has_previous_state")
 
 
+def unregistered_cache_layer_class(name: str, bases: tuple[type, ...]) -> type:
+    """Returns a subclass of a transformers cache layer that does not replace its base in transformers' registry."""
+    return type(name, bases, {"layer_type": None, "_layer_type": None})
+
+
 def mark_as_continuing(layer: Any, tokens: int) -> None:
     """Marks a recurrent cache layer as already holding the state of `tokens` tokens."""
     if hasattr(layer, "cumulative_length_linear"):  # masks are made from it

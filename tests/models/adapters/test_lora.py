@@ -9,9 +9,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from fullpipe import Pipeline
-from fullpipe.backward import deferred
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import add_adapter
+from fullpipe.models.op_context import OpContext
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, reference_step, tiny, world_size
 
 CASES = {
@@ -102,8 +102,8 @@ def test_lora_rank_adapts_a_folder_or_an_object(ranks, tmp_path, model_type, as_
 
 def test_frozen_weights_cost_nothing_and_the_balancing_knows(monkeypatch):
     pipe, multiplied = Pipeline(tiny(), schedule="zb1p", microbatches=1, lora_rank=2), []
-    defer = deferred.defer
-    monkeypatch.setattr(deferred, "defer", lambda job: multiplied.append(defer(job)))
+    defer = OpContext.defer
+    monkeypatch.setattr(OpContext, "defer", lambda context, job: multiplied.append(defer(context, job)))
     optimizer = torch.optim.AdamW(pipe.parameters())
     pipe.train_step(make_batch())
     optimizer.step()

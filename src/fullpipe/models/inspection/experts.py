@@ -8,6 +8,7 @@ from torch import nn
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
+from fullpipe.models.adapters.layers import base_layer
 from fullpipe.models.tensors import state_tensors
 
 
@@ -34,11 +35,6 @@ def find_expert_stacks(model: nn.Module) -> dict[str, ExpertStack]:
     return stacks
 
 
-def unwrap_experts(module: Any) -> Any:
-    """Returns the experts module under any adapter wrapper."""
-    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
-
-
 def check_expert_split(model: nn.Module, ep: int, ranks: int) -> None:
     """Raises FullpipeError unless each stack divides evenly over `ranks` ranks, which is ep or ep × tp."""
     stacks = find_expert_stacks(model)
@@ -53,7 +49,8 @@ def check_expert_split(model: nn.Module, ep: int, ranks: int) -> None:
 def _named_expert_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
     """Yields (name, module that the block calls, experts module under any adapter) for each stack."""
     for name, child in module.named_children():
-        if compat.is_experts(inner := unwrap_experts(child)):
-            yield prefix + name, child, inner
+        experts = base_layer(child)
+        if compat.is_experts(experts):
+            yield prefix + name, child, experts
         else:
             yield from _named_expert_modules(child, f"{prefix}{name}.")
