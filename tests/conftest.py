@@ -10,10 +10,10 @@ from tests.ranks import Ranks
 
 QUICK_CASES = 1  # of each test on ranks
 WIDE_CASES, WIDE_SHARE = 4, 16  # of a test's other cases: this many, or one in so many
-RANK_BYTES = 2 << 30  # that the idle ranks of one pytest process may hold
+RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
 # These kill processes or hold them to a deadline, so other tests must not take their cores.
 ALONE = (
-    "tests/generation/test_decoder.py::test_idle_ranks",
+    "tests/generation/test_engine_core.py::test_idle_ranks",
     "tests/launch/",
     "tests/serving/http/test_server.py",
     "tests/training/output/test_folder.py::test_the_lock",

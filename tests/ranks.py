@@ -14,10 +14,12 @@ from pathlib import Path
 
 # Ranks are forked from a server that has imported the heavy modules, so that starting one is quick.
 CONTEXT = multiprocessing.get_context("forkserver")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2", "mixtral", "qwen3_moe")
 CONTEXT.set_forkserver_preload(
     [
         *("fullpipe.pipeline", "fullpipe.cli", "fullpipe.training.trainer", "tests.oracle"),
-        *("transformers.models.llama.modeling_llama", "peft", "pytest", "hypothesis.strategies"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES),
+        *("peft", "bitsandbytes", "functorch.compile", "networkx", "pytest", "hypothesis.strategies"),
     ]
 )
 

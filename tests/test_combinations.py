@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fullpipe
+from fullpipe.checking import parity
 from fullpipe.checking.compare import TOLERANCES, StepResult, compare
 from fullpipe.checking.parity import quantized_like
 from fullpipe.config import PipelineConfig
@@ -127,10 +128,8 @@ def unsplit_step(case, model, batches, max_norm):
 
 
 def in_bf16(model):
-    """A copy with its parameters rounded. Buffers, such as the rotary frequencies, keep their type."""
     model = copy.deepcopy(model)
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16()
+    parity._cast(model, torch.bfloat16)
     return model
 
 
