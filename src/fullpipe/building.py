@@ -260,7 +260,7 @@ def _load(
 ) -> tuple[LocalModel, FeatureHooks]:
     """Loads this rank's weights, and installs tensor, expert and vocabulary parallelism."""
     config = layout.config
-    spread = vocab_plan.layers.weights if vocab_plan else frozenset()
+    vocab_weights = vocab_plan.layers.weights if vocab_plan else frozenset()
     if vocab_plan:  # the head's features get whole gradients, so an adapter's A does too
         in_head = {name for name in plan.partial_grads if name.startswith(f"{vocab_plan.layers.head}.")}
         plan = replace(plan, partial_grads=plan.partial_grads - in_head)
@@ -274,14 +274,14 @@ def _load(
             pp_rank=mesh.pp_rank,
             tp_rank=mesh.tp_rank,
             ep_rank=mesh.ep_rank,
-            vocab_parallel=spread,
+            vocab_parallel=vocab_weights,
         )
         if backend:
             compiled.install([local_model.blocks[index] for index in local_model.local_blocks], backend)
         if vocab_plan and (rows := find_head_rows(local_model.model.get_submodule(vocab_plan.layers.head))):
             rows.frozen_rows = meta_model.read_token_rows(vocab_plan.layers.matrices[0], rows.tokens).to(mesh.device)
     group = TensorParallelGroup(mesh.submesh("tp")) if mesh.tp > 1 else None
-    if group and (sequence := layers.install(local_model.model, plan, group, local_model.state.keys() - spread)):
+    if group and (sequence := layers.install(local_model.model, plan, group, local_model.state.keys() - vocab_weights)):
         for cut in local_model.cuts.values():
             cast(LanguageModelCut, cut).sequence_parallel = sequence
     dispatcher = experts.install(local_model, mesh, group, config.recomputed_blocks)

@@ -81,10 +81,6 @@ class Layout:
         return self.stage_costs.simulator_costs(self.partition, placement, self.recompute_counts, self._backward_mode)
 
     @property
-    def recomputed(self) -> frozenset[int]:
-        return self.config.recomputed_blocks
-
-    @property
     def cost_table(self) -> Any:
         """A `StageCost` whose fields are arrays indexed by (stage, 0)."""
         return cost_table(self.stage_costs, [self.partition], self.schedule.placement, self.recompute_counts)
