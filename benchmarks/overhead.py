@@ -20,11 +20,11 @@ from benchmarks.workloads import WORKLOADS, Workload
 from fullpipe.attention.interface import AttentionSwitch
 from fullpipe.attention.kernels import Documents
 from fullpipe.backward import deferred
+from fullpipe.config import PipelineConfig
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.launch.launcher import launch
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.planner.layout import Layout
-from fullpipe.profiling.estimate import estimate_stage_costs
+from fullpipe.schedule.families import build
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -107,12 +107,10 @@ def time_prelude(rounds: int) -> list[list[float]]:
     deferred.install(plain)  # so that both blocks run the same linear layers
     meta_model = MetaModel(workload.model(), None)
     plan = plan_tensor_parallel(meta_model.model, 1)
-    layout = Layout(estimate_stage_costs(meta_model, plan, 3), "interleaved", 1, partition=[PASSED_OVER, 1, 0, 1, 1, 0])
-    local_model = LocalModel(meta_model, layout, 1, device, plan)
-    hidden, documents = (
-        torch.randn(*tokens.shape, config["hidden_size"]),
-        Documents.from_lengths((workload.seq_len,), device),
-    )
+    layout = PipelineConfig.of(pp=3, partition=(PASSED_OVER, 1, 0, 1, 1, 0), recompute=(0,) * 6)
+    local_model = LocalModel(meta_model, layout, build("interleaved", 3, 1), plan, device, pp_rank=1)
+    hidden = torch.randn(*tokens.shape, config["hidden_size"])
+    documents = Documents.from_lengths((workload.seq_len,), device)
     leaf, angles = hidden.clone().requires_grad_(), plain.rotary_emb(hidden, torch.arange(workload.seq_len)[None])
     bare = partial(AttentionSwitch(plain).call, documents, plain.layers[-1], leaf, position_embeddings=angles)
     seconds = []

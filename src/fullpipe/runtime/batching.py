@@ -135,14 +135,19 @@ class PendingBatch:
         for index, (part, weight) in enumerate(zip(self._parts, self._loss_weights, strict=True)):
             pieces = self._format.model_inputs(part, weight) if weight else []
             objectives = self._attach_objective(index, pieces, tracker)
-            for (given, labels, lengths, slice), objective in zip(pieces, objectives, strict=False):
-                inputs = map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), given)
-                labelled = max(labels, 1) if isinstance(labels, int) else None  # a slice without any gets a dummy
-                documents = Documents.from_lengths(lengths, device) if lengths else None
-                seed = derive_seed(self._seed, index, *([slice.columns.start] if slice else []))
-                microbatches.append(
-                    Microbatch(inputs, labels / total_weight, seed, labelled, documents, given, slice, objective)
+            for piece, objective in zip(pieces, objectives, strict=False):
+                microbatch = Microbatch(
+                    map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), piece.inputs),
+                    loss_weight=piece.weight / total_weight,
+                    seed=derive_seed(self._seed, index, *([piece.slice.columns.start] if piece.slice else [])),
+                    # A slice without any label gets a dummy one.
+                    num_labels=max(piece.weight, 1) if isinstance(piece.weight, int) else None,
+                    documents=Documents.from_lengths(piece.lengths, device) if piece.lengths else None,
+                    host_inputs=piece.inputs,
+                    continuation=piece.slice,
+                    objective=objective,
                 )
+                microbatches.append(microbatch)
         chain_unlabelled(self.objective_calls)
         return microbatches, int(self._summaries[_MICROBATCHES].max())
 

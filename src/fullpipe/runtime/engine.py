@@ -60,7 +60,6 @@ class Engine:
         self.local_model = local_model
         self.layout = layout
         self.hooks = hooks
-        self.offloader = hooks.offloader
         self._batch_format = batch_format
         self._num_microbatches = schedule.microbatches
         self._has_head = mesh.pp_rank == schedule.placement[-1]
