@@ -144,7 +144,7 @@ def test_one_graph_serves_every_packing():
     ],
 )
 def test_a_mismatch_falls_back_and_says_so_once_or_is_refused(model_type, options, reason, caplog):
-    choice._say_once.cache_clear()
+    choice._warn_once.cache_clear()
     model = tiny(model_type, 2, **options)
     for _ in range(2):
         assert_matches(copy.deepcopy(model), [[FULL]])

@@ -81,14 +81,8 @@ class PrefixAttention:
         for tile in self._tiles(query, params):
             query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
             chunk = tile.chunk
-            inputs = (
-                grad[query_index],
-                query[query_index],
-                chunk.key[key_index],
-                chunk.value[key_index],
-                out[query_index],
-                lse[query_index],
-            )
+            key, value = chunk.key[key_index], chunk.value[key_index]
+            inputs = grad[query_index], query[query_index], key, value, out[query_index], lse[query_index]
             if tile.shape == "block":
                 part, *parts = tiles.block_backward(*inputs, params, generator, tile.gap)
             else:
@@ -98,17 +92,21 @@ class PrefixAttention:
                 chunk.grads = chunk.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (chunk.key, chunk.value)]
                 for total, part in zip(chunk.grads, parts, strict=True):
                     total[key_index].add_(part)
-        later, self.current.grads = self.current.grads, None
-        shared = [total.add_(own).to(own.dtype) for total, own in zip(later or (), grads[1:], strict=False)]
-        return [grad_query.to(query.dtype), *(shared or grads[1:])]
+        from_later_chunks, self.current.grads = self.current.grads, None
+        kv_grads = grads[1:]
+        if from_later_chunks:
+            pairs = zip(from_later_chunks, kv_grads, strict=True)
+            kv_grads = [total.add_(part).to(part.dtype) for total, part in pairs]
+        return [grad_query.to(query.dtype), *kv_grads]
 
     def _generator(self, params: AttentionParams, device: torch.device) -> torch.Generator | None:
         return None if self.seed is None else tiles.dropout_generator(self.seed, params, device)
 
     def _tiles(self, query: Tensor, params: AttentionParams) -> Iterator[_Tile]:
+        """Yields tiles that cover every pair of a current query and a prefix key that it sees."""
         start, can_fuse = self.current.columns.start, fused.supports(query, params)
         window = params.window or self.current.columns.stop
-        for index, document in enumerate(self.documents):
+        for row, document in enumerate(self.documents):
             for chunk in self.prefix:
                 # In columns of the row: the keys that the first query sees, and where the queries that see any end.
                 origin, end = chunk.columns.start, chunk.columns.stop
@@ -116,15 +114,12 @@ class PrefixAttention:
                 stop = min(document.stop, self.current.columns.stop, end + window - 1)
                 if first >= end or stop <= start:
                     continue
-                parts = _fused_tiles if can_fuse else _block_tiles
-                for queries, keys, shape in parts(range(start, stop), range(first, end), window):
-                    query_index, key_index = (
-                        slice(r.start - zero, r.stop - zero) for r, zero in ((queries, start), (keys, origin))
-                    )
+                make_tiles = _fused_tiles if can_fuse else _block_tiles
+                for queries, keys, shape in make_tiles(range(start, stop), range(first, end), window):
                     if queries and keys:
-                        yield _Tile(
-                            slice(index, index + 1), query_index, chunk, key_index, shape, queries.stop - keys.stop
-                        )
+                        query_slice = slice(queries.start - start, queries.stop - start)
+                        key_slice = slice(keys.start - origin, keys.stop - origin)
+                        yield _Tile(slice(row, row + 1), query_slice, chunk, key_slice, shape, queries.stop - keys.stop)
 
 
 def _fused_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:
