@@ -117,7 +117,7 @@ class _PagedLayer:
 @cache
 def _paged_layer_class(base: type) -> type:
     """Returns a subclass of a transformers cache layer that uses the paged KV cache."""
-    return type(base.__name__, (_PagedLayer, base), {"layer_type": None, "_layer_type": None})
+    return compat.unregistered_cache_layer_class(base.__name__, (_PagedLayer, base))
 
 
 def _select_row(row: int, tensors: list[Tensor]) -> Tensor:
