@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fullpipe.backward import deferred
 from fullpipe.features.fsdp.params import FSDPParamGroup
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.models.wrapping import Around, wrap
@@ -41,7 +40,7 @@ class BlockResharder:
             for stage, blocks in local_model.blocks_by_stage.items()
         }
         self.param_names = frozenset(param.name for group in self._groups.values() for param in group.params)
-        self._before_reduce = before_reduce
+        self._before_reduce, self._context = before_reduce, local_model.context
         self._kind: Kind | None = None  # of the op that is running
         self._order: Sequence[int] = ()
         self._position = -1  # of the running block in `_order`
@@ -84,7 +83,7 @@ class BlockResharder:
         if self._kind is not Kind.F and self._order.index(index) > self._position:
             self._advance(self._order.index(index))
             if self._kind is Kind.B:  # W runs its queue from the end, so this follows the block's weight gradients
-                deferred.defer(partial(self._post_weight_grads, index))
+                self._context.defer(partial(self._post_weight_grads, index))
 
     def _post_weight_grads(self, index: int) -> None:
         """Starts reducing a block's gradients, once a W has computed them."""

@@ -8,9 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.adapters.layers import base_layer as base_layer
-from fullpipe.models.adapters.layers import has_plain_or_no_adapter as has_plain_or_no_adapter
-from fullpipe.models.adapters.layers import is_linear as is_linear
+from fullpipe.models.adapters.layers import base_layer
 from fullpipe.models.adapters.trainable_tokens import find_token_rows
 
 

@@ -16,7 +16,6 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.softmax import LogitOps
 from fullpipe.features.vocabulary.weights import VocabLayers, vocab_parallel_error
 from fullpipe.head.chunks import LogitsRecipe, LossState
-from fullpipe.head.labelled import LabelledRows
 from fullpipe.head.logits import LazyLogits
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import base_layer
@@ -74,8 +73,6 @@ class HeadBypass(Wrapper):
             dtype=weight.dtype,
             autocast=nullcontext,
             differentiable=torch.is_grad_enabled(),
-            needs_temporaries=False,
-            labelled=LabelledRows(),
             loss=self._capture_features,
         )
         return LazyLogits.create(input, recipe, LossState())

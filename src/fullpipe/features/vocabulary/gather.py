@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +16,8 @@ from fullpipe.stages.local_model import LocalModel
 
 
 def gather_vocab_tensors(
-    mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Any], first_replica_only: bool = False
-) -> dict[str, Any]:
+    mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Tensor], first_replica_only: bool = False
+) -> dict[str, Tensor]:
     """Returns the weights or gradients in `tensors`, with the vocab-parallel ones gathered to the first stage's CPU.
 
     Collective. The other pipeline ranks' results lack those entries. With `first_replica_only`, a rank whose dp or tp
@@ -27,13 +26,11 @@ def gather_vocab_tensors(
     result = dict(tensors)
     target, cpu = local_model.placement[0], torch.device("cpu")
     for name in local_model.vocab_rows:
-        if tensors[name] is None:
-            continue
         shard, shape = full_tensor(tensors[name].detach()), local_model.shapes[name]
         if first_replica_only and (mesh.dp_rank or mesh.tp_rank):
             full = shard.new_zeros((), device=cpu).expand(shape) if mesh.pp_rank == target else None
         else:
-            full = gather_vocab_shards(mesh, shard, shape[0], target, cpu)
+            full = _gather_shards(mesh, shard, shape[0], target, cpu)
         if full is None:
             del result[name]
         else:
@@ -51,7 +48,7 @@ def unsharded_vocabulary(mesh: Mesh, local_model: LocalModel, parameters: Mappin
             shard = full_tensor(parameters[name].detach()).to(placeholder.dtype)
             stages = (0 if owner == PRELUDE else -1 for owner in local_model.owners[name])
             for target in sorted({local_model.placement[stage] for stage in stages}):
-                full = gather_vocab_shards(mesh, shard, len(placeholder), target, mesh.device)
+                full = _gather_shards(mesh, shard, len(placeholder), target, mesh.device)
                 if full is not None:
                     model.get_parameter(name).data = full
         yield
@@ -60,7 +57,7 @@ def unsharded_vocabulary(mesh: Mesh, local_model: LocalModel, parameters: Mappin
             model.get_parameter(name).data = placeholder
 
 
-def gather_vocab_shards(mesh: Mesh, shard: Tensor, num_rows: int, target: int, device: torch.device) -> Tensor | None:
+def _gather_shards(mesh: Mesh, shard: Tensor, num_rows: int, target: int, device: torch.device) -> Tensor | None:
     """Concatenates the pipeline ranks' shards on the pipeline rank `target`. The other ranks get None."""
     with watchdog.enforce_timeout("gathering the vocabulary"):
         if mesh.pp_rank != target:

@@ -67,7 +67,7 @@ def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
 
     def run(last: bool, extra_input: Tensor) -> list[Tensor]:
         blocks = range(structure.blocks * last, structure.blocks * last)
-        inner = LanguageModelCut(model, StageSpec(blocks, not last, last, _CPU, frozenset(), None), structure)
+        inner = LanguageModelCut(model, StageSpec(blocks, not last, last, _CPU), structure)
         inputs = [torch.zeros(shape, dtype=dtype, device=_CPU) for shape, dtype in inner.specs(microbatch, False)]
         cut = VocabParallelCut(inner, head if last else embedding)
         outputs = cut([*inputs * last, extra_input], microbatch, lambda hidden: hidden)
