@@ -127,9 +127,3 @@ def install(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(layer):
             wrap(layer, DeferredLinear(context))
-
-
-def defer(job: Job) -> None:
-    from fullpipe.models.op_context import _contexts
-
-    next((c.defer for c in _contexts.values() if c.weight_grad_jobs is not None), lambda job: job())(job)
