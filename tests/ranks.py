@@ -19,7 +19,7 @@ CONTEXT.set_forkserver_preload(
     [
         *("fullpipe.pipeline", "fullpipe.cli", "fullpipe.training.trainer", "tests.oracle"),
         *(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES),
-        *("peft", "bitsandbytes", "functorch.compile", "networkx", "pytest", "hypothesis.strategies"),
+        *("peft", "functorch.compile", "networkx", "pytest", "hypothesis.strategies"),
     ]
 )
 
