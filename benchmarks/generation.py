@@ -77,7 +77,7 @@ def ours(args: argparse.Namespace, name: str, requests: list[Request]) -> tuple[
     schedule, in_flight = OURS[name]
     pipe = fullpipe.Pipeline(args.model, pp=RANKS, schedule=schedule, inference=True, dtype=torch.float32)
     pipe.generate([[1, 2, 3]] * 2, 2)
-    decoder, source = pipe._decoder(in_flight, args.cache_tokens), OfflineSource(requests)
+    decoder, source = pipe._engine_core(in_flight, args.cache_tokens), OfflineSource(requests)
     start = time.perf_counter()
     decoder.run(None if pipe.rank else source)
     return time.perf_counter() - start, source.outputs

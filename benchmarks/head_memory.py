@@ -11,7 +11,7 @@ from fullpipe.head import lazy
 from fullpipe.head.chunks import LossState
 from fullpipe.models import precision
 from fullpipe.models.op_context import op_context
-from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.op_counter import OpCounter
 
 
 class Head(nn.Module):

@@ -19,8 +19,8 @@ from fullpipe.launch.launcher import launch
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Plan
-from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.answer import search
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.profiling.local import local_cluster, with_timings
 from fullpipe.profiling.planning import ProfiledModel
 from fullpipe.profiling.timing import Timing, mean_timings, timed_rounds

@@ -68,7 +68,7 @@ ATTEMPTS = {
     ("nn.Sequential", "ep"): lambda: sequential(pp=1, dp=2, ep=2),
     ("nn.Sequential", "router_bias_rate"): lambda: sequential(router_bias_rate=0.1),
     ("ep", PIPEDREAM_2BW): lambda: language(pp=1, dp=2, ep=2, schedule=PIPEDREAM_2BW),
-    ("sequence_parallel", "whole layers"): lambda: language(sequence_parallel=True),
+    ("sequence_parallel", "no tp"): lambda: language(sequence_parallel=True),
     ("router_bias_rate", "an adapter"): lambda: language(router_bias_rate=0.1, lora_rank=3),
     ("router_bias_rate", "post_validation"): lambda: fit(
         Pipeline(mixture(), 2, router_bias_rate=0.1), post_validation=True
@@ -80,7 +80,7 @@ ATTEMPTS = {
     ("quantize", "tp"): lambda: language(pp=1, tp=2, quantize="nf4", lora_rank=3),
     ("quantize", "fsdp"): lambda: language(pp=1, dp=2, fsdp=True, quantize="nf4", lora_rank=3),
     ("quantize", "a whole model to save"): lambda: language(quantize="nf4", inference=True).save_pretrained("no"),
-    ("reshard", "whole replicas"): lambda: language(reshard=True),
+    ("reshard", "no fsdp"): lambda: language(reshard=True),
     ("offload", PIPEDREAM_2BW): lambda: language(offload=True, schedule=PIPEDREAM_2BW),
     ("offload_optimizer", PIPEDREAM_2BW): lambda: language(offload_optimizer=True, schedule=PIPEDREAM_2BW),
     ("inference", "offload"): lambda: language(inference=True, offload=True),

@@ -453,8 +453,8 @@ class PipelineConfig:
             # These two are refused without their axis, rather than switched off.
             "reshard": bool(parallel.reshard),
             "sequence_parallel": bool(parallel.sequence_parallel),
-            "whole replicas": not parallel.fsdp,
-            "whole layers": parallel.tp == 1,
+            "no fsdp": not parallel.fsdp,
+            "no tp": parallel.tp == 1,
             "pipedream-2bw": self.schedule.is_pipedream,
             "an adapter": self.lora.lora_rank is not None,
             "a LoRA setting": self.lora.first_lora_setting,

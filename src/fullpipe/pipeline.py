@@ -302,7 +302,7 @@ class Pipeline:
             cache_tokens: the capacity of the KV cache, which has blocks of 16 tokens. None is 32768.
             n: how many samples each prompt gets. They follow each other in the result.
         """
-        core = self._decoder(microbatches, cache_tokens)
+        core = self._engine_core(microbatches, cache_tokens)
         default_seed = derive_seed(self._engine.seed, "generate", self._engine.step, self._sampling_calls)
         with self._mesh.sync_errors():
             sampling = SamplingParams(temperature, top_k, top_p, default_seed if seed is None else seed)
@@ -313,13 +313,13 @@ class Pipeline:
             self._sampling_calls += 1
         return outputs
 
-    def _decoder(self, microbatches: int | None = None, cache_tokens: int | None = None) -> EngineCore:
+    def _engine_core(self, microbatches: int | None = None, cache_tokens: int | None = None) -> EngineCore:
         """Returns a new generation engine, with its own scheduler and KV cache, on this pipeline's weights."""
         check_features({**self._features, "generate": True})
-        return EngineCore(self._host, microbatches, cache_tokens)
+        return EngineCore(self._model_runner, microbatches, cache_tokens)
 
     @cached_property
-    def _host(self) -> ModelRunner:
+    def _model_runner(self) -> ModelRunner:
         return ModelRunner(self._engine)
 
     def fit(

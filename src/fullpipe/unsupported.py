@@ -14,10 +14,10 @@ Feature = Literal[
     "offload",
     "offload_optimizer",
     "reshard",
-    "whole replicas",
+    "no fsdp",
     "ep",
     "sequence_parallel",
-    "whole layers",
+    "no tp",
     "router_bias_rate",
     "an adapter",
     "an optimizer of whole experts",
@@ -147,7 +147,7 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
     ("quantize", "a whole model to save"): (
         "this model's weights are in 4 bits, and it has no adapter to save; use the model that it was loaded from."
     ),
-    ("reshard", "whole replicas"): "reshard is a way to run FSDP; add fsdp, or leave reshard out.",
+    ("reshard", "no fsdp"): "reshard is a way to run FSDP; add fsdp, or leave reshard out.",
     ("offload", "pipedream-2bw"): (
         "the micro-batches of pipedream-2bw wait from one step into the next, and offload plans one step; use 1f1b."
     ),
@@ -175,7 +175,7 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
     ("nn.Sequential", "ep"): "an nn.Sequential has no experts that fullpipe could spread; leave ep out.",
     ("nn.Sequential", "router_bias_rate"): "an nn.Sequential has no routers; leave router_bias_rate out.",
     ("ep", "pipedream-2bw"): "the replicas of pipedream-2bw do not run in lockstep, as ep={ep} needs; use 1f1b.",
-    ("sequence_parallel", "whole layers"): "sequence_parallel splits what tp replicates; add tp, or leave it out.",
+    ("sequence_parallel", "no tp"): "sequence_parallel splits what tp replicates; add tp, or leave it out.",
     ("router_bias_rate", "an adapter"): (
         "the routers' biases belong to the frozen base, and a saved adapter would lack them; "
         "leave router_bias_rate out, or train all weights."

@@ -11,7 +11,7 @@ from fullpipe.attention.kernels import Documents, attend, tiles
 from fullpipe.features.recompute import run_block
 from fullpipe.models.op_context import OpContext
 from fullpipe.profiling.fake import fake_tensor
-from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.op_counter import OpCounter
 from tests.attention.dense import assert_exact, inputs, with_gradients
 
 PACKED = (5, 9, -2, -3, 13)

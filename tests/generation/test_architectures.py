@@ -21,7 +21,7 @@ def outcome(model_type):
         return "no tiny copy"
     try:
         pipe = fullpipe.Pipeline(copy.deepcopy(tiny_copy), pp=world_size(), schedule="1f1b")
-        pipe._decoder()
+        pipe._engine_core()
     except FullpipeError as error:
         return f"refused: {error}"
     prompts = make_prompts((12, 2, 11, 5), vocabulary=60)

@@ -107,7 +107,7 @@ def test_generate_takes_only_the_blocks_that_its_prompts_need_and_keeps_none(mon
 @pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
 def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
     pipe = fullpipe.Pipeline(build_tiny_copy(AutoConfig.for_model(model_type), 4), pp=1, schedule="1f1b")
-    engine, source = pipe._decoder(), OfflineSource([Request(0, (3, 4, 5), 6, SamplingParams(), frozenset())])
+    engine, source = pipe._engine_core(), OfflineSource([Request(0, (3, 4, 5), 6, SamplingParams(), frozenset())])
     engine.size_kv_cache(160)
     engine.preallocate_kv_cache()
     engine.run(source)
@@ -119,11 +119,14 @@ def profile_as_on_a_gpu(model_type, layout):
     """The dummy batches that measure a GPU's peak, with made-up readings. They are collective under `tp` and `ep`."""
     model = build_tiny_copy(AutoConfig.for_model(model_type), 4)
     pipe = fullpipe.Pipeline(model, schedule="1f1b", inference=True, **layout)
-    engine, readings = pipe._decoder(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
+    engine, readings = pipe._engine_core(), {"memory_allocated": lambda _: 0, "max_memory_allocated": lambda _: 10**6}
     engine.size_kv_cache(64)
     engine.preallocate_kv_cache()
-    with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings), pipe._host.inference_mode():
-        return profile._measure_step_peak(pipe._host, engine.cache_size._replace(slots=3))
+    with (
+        mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.DEFAULT, **readings),
+        pipe._model_runner.inference_mode(),
+    ):
+        return profile._measure_step_peak(pipe._model_runner, engine.cache_size._replace(slots=3))
 
 
 @pytest.mark.parametrize(

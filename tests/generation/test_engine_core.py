@@ -38,7 +38,7 @@ def come_and_go():
     stores = watch_instances(KVCache)
     model, prompts = tiny(), make_prompts() * 2
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule="1f1b", partition=[2, 3])
-    engine, used = pipe._decoder(cache_tokens=90), []
+    engine, used = pipe._engine_core(cache_tokens=90), []
     script = Script(prompts, 6, (1, 2, 9), lambda: used.append(engine.stats.cached_tokens))
     engine.run(None if pipe.rank else script)
     assert engine.stats.cached_tokens == 0
@@ -62,12 +62,12 @@ def crowded(model_type, schedule, config):
     common, ends = make_prompts([37], seed=1, vocabulary=60)[0], make_prompts((1, 30, 9, 2, 17), vocabulary=60)
     prompts = [*(common + end for end in ends), *ends]
     pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, schedule=schedule)
-    engine, script = pipe._decoder(cache_tokens=200), Script(prompts, 40)
+    engine, script = pipe._engine_core(cache_tokens=200), Script(prompts, 40)
     engine.run(None if pipe.rank else script)
     if pipe.rank == 0:
         assert {len(tokens) for tokens in script.outputs} == {40}
         assert_greedy(model, prompts, script.outputs)
-    return engine.stats, pipe._host.model.uses_packed_forward
+    return engine.stats, pipe._model_runner.model.uses_packed_forward
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def watch_buffers():
     def watch():
         seen.update((kept.data_ptr(), kept.shape) for store in stores() for kept in store.pools.values())
 
-    pipe._decoder().run(None if pipe.rank else Script([[3, 4, 5]], 3, watch=watch))
+    pipe._engine_core().run(None if pipe.rank else Script([[3, 4, 5]], 3, watch=watch))
     return [tuple(shape) for _, shape in seen]
 
 
@@ -107,7 +107,7 @@ def test_a_stage_caches_its_own_blocks_in_place(ranks):
 def failing_source():
     pipe, script = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b"), Script(make_prompts(), 6)
     before, script.emit = pipe.generate([[3]], 3), lambda tokens: 1 / 0
-    engine = pipe._decoder()
+    engine = pipe._engine_core()
     if pipe.rank:
         engine.run(None)
     else:
@@ -122,7 +122,7 @@ def test_a_failing_source_leaves_the_pipeline_usable(ranks):
 
 def idle(seconds):
     pipe = fullpipe.Pipeline(tiny(), pp=2, schedule="1f1b", timeout=2)
-    engine, script = pipe._decoder(), Script([[3, 4]], 3)
+    engine, script = pipe._engine_core(), Script([[3, 4]], 3)
     poll, end, start = script.poll, time.monotonic() + seconds, time.process_time()
 
     def late(block):

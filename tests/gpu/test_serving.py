@@ -40,7 +40,7 @@ def serve_within_a_limit(kind, pp):
     model = tiny(model_type, blocks=4, **settings, **(GPU if on_gpu else CPU))
     pipe = fullpipe.Pipeline(model, pp=pp, schedule="1f1b", inference=True, dtype=torch.float32)
     expected = pipe.generate([[3, 4, 5]], 8, stop_tokens=[])
-    engine = pipe._decoder()
+    engine = pipe._engine_core()
     if on_gpu:  # the allocator then fails past the limit, as it would on a full card
         torch.cuda.set_per_process_memory_fraction(GPU_BYTES / torch.cuda.mem_get_info()[1])
     try:

@@ -16,7 +16,7 @@ from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.head import chunks
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import perturb_constant_weights
-from fullpipe.profiling.describe import Profiler
+from fullpipe.profiling.profiler import Profiler
 from tests.oracle import VOCABULARY, gather, make_batch, reference_step, tiny, whole
 
 MODELS = {

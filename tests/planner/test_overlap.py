@@ -7,11 +7,11 @@ from fullpipe.costs.profile import Segment
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.overlap import step_overlap
-from fullpipe.planner.prices import StageCosts
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.profiling.estimate import estimate_stage_costs
 from fullpipe.schedule import simulate
 from tests.oracle import tiny
-from tests.planner.test_partition import layout_of, prices
+from tests.planner.test_partitioner import layout_of, prices
 
 
 def layout(schedule, **options):

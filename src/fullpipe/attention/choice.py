@@ -31,7 +31,7 @@ def choose_attention(meta_model: MetaModel, announce: bool = False) -> DocumentF
                 f"attention={ATTENTION_NAME!r} is not proved exact for this {model_type} model: {finder}; use 'auto'."
             )
         if announce:
-            native = compat.attention_of(meta_model.model.config)
+            native = compat.get_attn_implementation(meta_model.model.config)
             _warn_once(
                 f"This {model_type} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}."
             )
@@ -57,7 +57,7 @@ def require_document_finder(meta_model: MetaModel) -> DocumentFinder | str:
 def _finder_or_reason(meta_model: MetaModel, auto: bool) -> DocumentFinder | str | None:
     """Returns the model's finder, or why fullpipe's attention is not exact, or None if `auto` has no use for it."""
     model, structure = meta_model.model, meta_model.structure
-    native = compat.attention_of(model.config)
+    native = compat.get_attn_implementation(model.config)
     if is_classifier(model):
         return None if auto else "a classifier reads one token of each row, which may be padding"
     if auto and native not in ("sdpa", "eager"):
@@ -89,7 +89,7 @@ def _describe_unchecked_module(model: nn.Module, checked: frozenset[type]) -> st
 def _may_read_padding(model: nn.Module) -> bool:
     """Returns whether a user's hook or loss function may add to the loss what it finds in any token's logits."""
     submodels = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return any(compat.has_own_loss(module) or compat.has_hooks(module) for module in (model, *submodels))
+    return any(compat.has_custom_loss_function(module) or compat.has_hooks(module) for module in (model, *submodels))
 
 
 @cache

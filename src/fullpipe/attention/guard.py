@@ -86,7 +86,7 @@ def _compare_attentions(model: Any, shifts_labels: bool) -> AttentionVerdict:
             return "a tiny copy of it then gives other results, so its mask is not causal attention within documents"
         return ""
 
-    default, classes = compat.attention_of(model.config), frozenset(map(type, model.modules()))
+    default, classes = compat.get_attn_implementation(model.config), frozenset(map(type, model.modules()))
     expected = _forward_backward(model, packed, in_place)
     fault = find_fault(packed, in_place, expected)
     without_documents = packed | {"attention_mask": torch.ones_like(packed["labels"])}

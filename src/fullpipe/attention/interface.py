@@ -50,7 +50,9 @@ class AttentionSwitch:
             self._swap_implementations(previous)
 
     def _swap_implementations(self, names: list[str]) -> list[str]:
-        return [compat.swap_attention(config, name) for config, name in zip(self._configs, names, strict=True)]
+        return [
+            compat.swap_attn_implementation(config, name) for config, name in zip(self._configs, names, strict=True)
+        ]
 
 
 def _attention_forward(

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.op_context import Job, OpContext, find_deferring_context, op_context
-from fullpipe.models.precision import add_gradient, master_of
+from fullpipe.models.precision import add_gradient, get_master
 from fullpipe.models.wrapping import Wrapper, wrap
 
 
@@ -34,7 +34,7 @@ def defer_weight_gradient(weight: Tensor, compute: Callable[[], Tensor]) -> None
         gradient = compute()
         if gradient.shape != weight.shape:
             raise FullpipeError(f"a deferred gradient has shape {tuple(gradient.shape)}, not {tuple(weight.shape)}.")
-        add_gradient(weight, gradient.clone() if master_of(weight).grad is None else gradient)
+        add_gradient(weight, gradient.clone() if get_master(weight).grad is None else gradient)
 
     if weight.requires_grad:
         _defer_in_owning_model(weight, job)
@@ -51,7 +51,7 @@ def _defer_in_owning_model(weight: Tensor, job: Job) -> None:
 
 def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds `left.T @ right` to the gradient of the weight's master."""
-    master = master_of(weight)
+    master = get_master(weight)
     grad = master.grad
     if grad is not None and grad.dtype == left.dtype:
         grad.addmm_(left.t(), right)
@@ -105,7 +105,7 @@ class _Linear(torch.autograd.Function):
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
-_linear = compat.quick_apply(_Linear)
+_linear = compat.fast_apply(_Linear)
 
 
 @dataclass(eq=False)

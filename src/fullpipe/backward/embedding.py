@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.models.precision import master_of
+from fullpipe.models.precision import get_master
 from fullpipe.models.wrapping import replace_lookup
 
 
@@ -51,7 +51,7 @@ class _Lookup(torch.autograd.Function):
 
 def accumulate_embedding_grad(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     """Adds `rows` to `grad[ids]` of the weight's master, in a deterministic order."""
-    master = master_of(weight)
+    master = get_master(weight)
     if master.grad is None:
         master.grad = torch.zeros_like(master, memory_format=torch.contiguous_format)
     # Each of the two ops is deterministic on its own kind of device only.

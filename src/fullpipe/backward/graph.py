@@ -40,7 +40,7 @@ class _StartGraph(torch.autograd.Function):
         return None, None, None
 
 
-_start_graph = compat.quick_apply(_StartGraph)
+_start_graph = compat.fast_apply(_StartGraph)
 
 
 def surrogate_loss(tensor: Tensor, gradient: Callable[[], Tensor]) -> Tensor:

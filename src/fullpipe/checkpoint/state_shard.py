@@ -173,7 +173,10 @@ class StateShard:
         frozen = name in self.parameters and not self.parameters[name].requires_grad
         if not frozen or self.source is None or not is_peft(self.model):
             return False
-        return self.model.active_adapters[0] not in name.split(".") and name not in BaseChanges.of(self.model).weights
+        return (
+            self.model.active_adapters[0] not in name.split(".")
+            and name not in BaseChanges.from_model(self.model).weights
+        )
 
     def restore_special_tokens(self, description: Mapping[str, Any]) -> None:
         """Adopts the stop tokens, or a classifier's padding token, that the checkpoint's weights were trained with."""
@@ -207,7 +210,7 @@ class StateShard:
         if is_peft(model):
             config = encode(model.active_peft_config.to_dict(), "the adapter's config")
             description["adapter"] = {"name": model.active_adapters[0], "config": config}
-            changes = BaseChanges.of(model)
+            changes = BaseChanges.from_model(model)
             description["adapter"] |= {"original_names": changes.names, "changed": sorted(changes.weights)}
             description["adapter"]["base"] = asdict(self.provenance)
             if source and source.tokenizer_home:

@@ -106,7 +106,7 @@ def pipeline_ranks(pp: int | None, tp: int, dp: int, schedule: str) -> int:
         return pp
     if world := joined_world_size():
         return max(1, world // max(1, tp * dp))
-    return custom.resolve(schedule, None, None).pp if custom.has_fixed_size(schedule) else 1
+    return custom.resolve_schedule(schedule, None, None).pp if custom.has_fixed_size(schedule) else 1
 
 
 def parse_partition(text: str | None, flag: str = "--partition") -> tuple[int, ...] | None:

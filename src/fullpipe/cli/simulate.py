@@ -70,7 +70,11 @@ def simulate(
         check_flags({}, {"pp": pp, "chunks": chunks, "slices": slices})
         names = list(dict.fromkeys(map(custom.normalize_name, schedule or ())))
         # Sizes that are not given come from the first CSV, if there is one.
-        sized = (custom.resolve(name, pp, microbatches, slices=slices) for name in names if custom.has_fixed_size(name))
+        sized = (
+            custom.resolve_schedule(name, pp, microbatches, slices=slices)
+            for name in names
+            if custom.has_fixed_size(name)
+        )
         fixed = next(sized, None)
         if pp is None:
             pp = fixed.pp if fixed else _DEFAULT_PP

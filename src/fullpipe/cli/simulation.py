@@ -13,7 +13,7 @@ from fullpipe.cli.files import write_output
 from fullpipe.errors import FullpipeError
 from fullpipe.report import tables, terminal
 from fullpipe.report.compare import SimulationSettings, compare, evaluate
-from fullpipe.report.outcome import SimulationResult, SkippedSchedule, to_json
+from fullpipe.report.simulation_result import SimulationResult, SkippedSchedule, to_json
 from fullpipe.report.svg import to_svg
 from fullpipe.report.trace import to_trace
 from fullpipe.report.view import TimelineView

@@ -41,8 +41,8 @@ def example_documents(
         plain = (_AnswerPair(example, example.answers) for example in examples)
         for pair in _with_mismatched_answers(examples) if kind == "kto" else plain:
             example = pair.example
-            if example.left_out:
-                pair_rows: list[Row] = [TokenizedRow(example.where, notes=[example.left_out])] * 2
+            if example.skip_note:
+                pair_rows: list[Row] = [TokenizedRow(example.where, notes=[example.skip_note])] * 2
             else:
                 pair_rows = [_answer_row(kind, example, answer) for answer in pair.answers]
             pending.append((pair, pair_rows))
@@ -80,7 +80,7 @@ def _with_mismatched_answers(examples: Iterable[PreferenceExample]) -> Iterator[
 
 def _prompt_key(example: PreferenceExample) -> tuple[Any, ...] | None:
     """Returns a key that is equal for examples with the same prompt, or None for a skipped example."""
-    return None if example.left_out else (example.prompt, example.fields.get("system"))
+    return None if example.skip_note else (example.prompt, example.fields.get("system"))
 
 
 def _with_answers_of(donor: list[PreferenceExample], run: list[PreferenceExample]) -> Iterator[_AnswerPair]:
@@ -113,7 +113,7 @@ def _join_sides(kind: PreferenceKind, pair: _AnswerPair, rows: list[Row], sides:
     notes = list(dict.fromkeys(note for side in trained for note in side.notes))
     overflow = "cut" if any(side.overflow for side in trained) else ""
     document = Document(pair.example.where, sides[0].tokens[:0], True, pair.stands_alone, overflow, notes)
-    if pair.example.left_out:
+    if pair.example.skip_note:
         return document
     if kind != "kto" and np.array_equal(sides[0].tokens, sides[1].tokens):
         note = "left out, as chosen and rejected are the same" + " within --seq-len" * bool(overflow)

@@ -45,7 +45,7 @@ class PreferenceExample(NamedTuple):
     answers: tuple[Any, ...] = ()
     fields: Mapping[str, Any] = {}  # the other columns, such as tools
     label: bool | None = None  # None for a pair
-    left_out: str = ""  # if the example is skipped, the note that says why
+    skip_note: str = ""  # if the example is skipped, the note that says why
 
 
 def parse_example(kind: PreferenceKind, record: object, where: str) -> PreferenceExample | None:
@@ -87,7 +87,7 @@ def _missing_column_error(name: str, kind: PreferenceKind, where: str) -> Fullpi
 def _parse_unpaired(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
     answer, label = _parse_messages(fields.pop("completion")), fields.pop("label")
     if is_blank(label):
-        return PreferenceExample(where, left_out="left out, as its label is empty")
+        return PreferenceExample(where, skip_note="left out, as its label is empty")
     if (is_good := _LABEL_VALUES.get(normalize_name(label))) is None:
         raise FullpipeError(f"{where}: label is {label!r:.60}; write true for a good answer, and false for a bad one.")
     if is_blank(prompt):
@@ -95,21 +95,21 @@ def _parse_unpaired(prompt: Any, fields: Fields, where: str) -> PreferenceExampl
     if prompt is None:
         raise _missing_column_error("prompt", "kto", where)
     if is_blank(prompt) or is_blank(answer):
-        return PreferenceExample(where, left_out="left out, as the prompt or the completion is empty")
+        return PreferenceExample(where, skip_note="left out, as the prompt or the completion is empty")
     return PreferenceExample(where, prompt, (answer,), fields, is_good, _pop_skip_note(fields))
 
 
 def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
     chosen, rejected = (_parse_messages(fields.pop(name)) for name in _PAIR)
     if _has_no_answer(chosen, rejected, where) or _has_no_answer(rejected, chosen, where):
-        return PreferenceExample(where, left_out="left out, as chosen or rejected is empty")
+        return PreferenceExample(where, skip_note="left out, as chosen or rejected is empty")
     if isinstance(chosen, list) != isinstance(rejected, list):
         raise FullpipeError(f"{where}: one of chosen and rejected is text and the other messages; make them alike.")
     if any(are_messages(side) and _roles(side[-1:], where) == ["user"] for side in (chosen, rejected)):
-        return PreferenceExample(where, left_out="left out, as chosen or rejected ends with the user's turn")
+        return PreferenceExample(where, skip_note="left out, as chosen or rejected ends with the user's turn")
     chosen, rejected = (side if isinstance(side, list | dict) else str(side) for side in (chosen, rejected))
     if chosen == rejected:
-        return PreferenceExample(where, left_out="left out, as chosen and rejected are the same")
+        return PreferenceExample(where, skip_note="left out, as chosen and rejected are the same")
     has_prompt = not is_blank(prompt)
     questions = [] if prompt is None else [prompt]
     if not isinstance(chosen, dict) and not isinstance(rejected, dict):
@@ -118,7 +118,7 @@ def _parse_pair(prompt: Any, fields: Fields, where: str) -> PreferenceExample:
     questions += [fields[name] for name in QUESTION_COLUMNS if name in fields]
     has_prompt = has_prompt or are_messages(prompt) or bool(_SENTENCE.search(str(prompt)))  # answers may start alike
     if questions and all(map(is_blank, questions)) and not has_prompt:
-        return PreferenceExample(where, left_out="left out, as its question is empty")
+        return PreferenceExample(where, skip_note="left out, as its question is empty")
     return PreferenceExample(where, prompt, (chosen, rejected), fields, None, _pop_skip_note(fields))
 
 

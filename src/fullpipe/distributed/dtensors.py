@@ -79,7 +79,7 @@ class DTensorFactory:
 
     def from_fsdp_shard(self, name: str, shard: Tensor) -> Tensor:
         """Wraps the FSDP shard of the named weight, which is some rows of its tensor-parallel shard."""
-        rows = compat.rows_of_slice(self._tp) if self._plan.shard_dims.get(name) == 0 else Shard(0)
+        rows = compat.strided_shard_placement(self._tp) if self._plan.shard_dims.get(name) == 0 else Shard(0)
         return self._from_local(name, shard, {self._replica_axis(name): rows} | self._tp_placement(name))
 
     def _replica_axis(self, name: str) -> str:

@@ -73,7 +73,7 @@ def _with_fresh_code(function: Any) -> _Forward:
 def _run_compiled(compiled_call: _Forward, forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
         return forward(*args, **kwargs)  # each block reads the cache at its own index: none would share a graph
-    with compat.compiler_settings(_RECOMPILE_LIMIT):
+    with compat.patch_recompile_limit(_RECOMPILE_LIMIT):
         return compiled_call(forward, args, kwargs)
 
 

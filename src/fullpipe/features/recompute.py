@@ -109,7 +109,7 @@ class _NonLeaf(torch.autograd.Function):
         return tensor.detach()
 
 
-_as_non_leaf = compat.quick_apply(_NonLeaf)
+_as_non_leaf = compat.fast_apply(_NonLeaf)
 
 
 def has_gradient_checkpointing(model: nn.Module) -> bool:

@@ -42,7 +42,9 @@ class ModelInfo:
         if not names:
             raise self.unsupported_error("its forward takes no cache")
         self.cache_argument = names[0]
-        self.recurrent_layers = [index for index, layer in enumerate(self.cache_layers) if compat.has_state(layer)]
+        self.recurrent_layers = [
+            index for index, layer in enumerate(self.cache_layers) if compat.has_recurrent_state(layer)
+        ]
         windows = {
             index: getattr(layer, "sliding_window", None)
             for index, layer in enumerate(self.cache_layers)

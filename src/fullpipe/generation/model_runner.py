@@ -61,7 +61,7 @@ class ModelRunner:
             forked,
             torch.compiler.set_stance("force_eager"),
             without_cudnn(),
-            self._weights.whole_vocabulary(),
+            self._weights.unshard_vocabulary(),
         ):
             self._weights.begin_step(training=False, whole_stages=True)
             try:

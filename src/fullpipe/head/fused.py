@@ -72,8 +72,8 @@ def _overwrite_with_gradient(logits: Tensor, largest: Tensor, log_sum: Tensor, t
 
 def _run_compiled(function: Callable[..., Any], *tensors: Tensor) -> Any:
     for tensor in tensors:
-        compat.mark_size_varying(tensor, 0)
-    with compat.compiler_settings(_RECOMPILE_LIMIT):
+        compat.mark_dynamic(tensor, 0)
+    with compat.patch_recompile_limit(_RECOMPILE_LIMIT):
         return _compiled(function)(*tensors)
 
 

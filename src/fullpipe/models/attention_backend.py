@@ -23,7 +23,7 @@ def set_attention(model: Any, name: str) -> None:
         cause = summarize_error(error)
         raise FullpipeError(f"{refusal} ({cause}); use 'auto', 'fullpipe', 'sdpa' or 'eager'.") from error
     # transformers may substitute one flash kernel for another, and silently ignores a model that it cannot switch.
-    actual = compat.attention_of(model.config)
+    actual = compat.get_attn_implementation(model.config)
     if actual != name and actual in ("sdpa", "eager"):
         raise FullpipeError(
             f"{refusal}, which chose {actual!r} when it was built; use 'auto', "
@@ -36,14 +36,14 @@ def use_cpu_attention(model: _Model) -> _Model:
     submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     for module in model.modules():
         config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig) and _needs_gpu(compat.attention_of(config)):
-            compat.swap_attention(config, "sdpa" if all(map(compat.supports_sdpa, submodels)) else "eager")
+        if isinstance(config, PreTrainedConfig) and _needs_gpu(compat.get_attn_implementation(config)):
+            compat.swap_attn_implementation(config, "sdpa" if all(map(compat.supports_sdpa, submodels)) else "eager")
     return model
 
 
 def check_attention_runs(model: nn.Module, device: torch.device) -> None:
     """Raises FullpipeError for flash attention on a CPU. The probes cannot tell, since they ran sdpa or eager."""
-    name = compat.attention_of(model.config) if hasattr(model, "config") else ""
+    name = compat.get_attn_implementation(model.config) if hasattr(model, "config") else ""
     if device.type == "cpu" and name.startswith("flash_attention"):
         raise FullpipeError(f"this model attends with {name!r}, which does not run on a CPU; use attention='sdpa'.")
 

@@ -51,12 +51,12 @@ def declared_ties(model: PreTrainedModel) -> dict[str, str]:
     return dict(model.all_tied_weights_keys)
 
 
-def never_quantized(model: PreTrainedModel) -> list[str]:
+def unquantized_module_patterns(model: PreTrainedModel) -> list[str]:
     """Returns patterns for the modules that `from_pretrained` leaves unquantized under a `quantization_config`."""
     return list(get_keys_to_not_convert(model))
 
 
-def is_converted(module: str, patterns: list[str]) -> bool:
+def should_quantize_module(module: str, patterns: list[str]) -> bool:
     """Returns whether transformers would quantize the named module, given the patterns of modules to skip."""
     return bool(should_convert_module(module, patterns))
 
@@ -91,7 +91,7 @@ class Conversion:
         return [key for keys in self.sources.values() for key in keys]
 
     @property
-    def stacks_rows(self) -> bool:
+    def stacks_experts(self) -> bool:
         """Whether row i of the only target is made of each pattern's i-th key alone, as with fused experts."""
         if self.converter is None or len(self.targets) != 1:
             return False
@@ -160,12 +160,12 @@ def plan_conversions(model: PreTrainedModel, state: Mapping[str, Tensor], keys: 
     return {target: conversion for conversion in conversions.values() for target in conversion.targets}
 
 
-def attention_of(config: Any) -> str:
+def get_attn_implementation(config: Any) -> str:
     """Returns the name of the attention implementation that a config selects."""
     return str(config._attn_implementation)
 
 
-def swap_attention(config: Any, name: str) -> str:
+def swap_attn_implementation(config: Any, name: str) -> str:
     """Sets the attention implementation in this config alone, unchecked, and returns the previous one."""
     fields = vars(config)
     before: str = fields["_attn_implementation_internal"]
@@ -178,13 +178,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def has_own_loss(module: nn.Module) -> bool:
+def has_custom_loss_function(module: nn.Module) -> bool:
     """Returns whether a model object was given a `loss_function` that its config would not build."""
     return "_loss_function" in vars(module)
 
 
 @contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
+def adapters_disabled(model: nn.Module) -> Iterator[None]:
     """Disables LoRA and trainable tokens. Unlike peft's `disable_adapter`, it leaves `requires_grad` alone."""
     adapted = (m for m in model.modules() if hasattr(m, "lora_A") or hasattr(m, "trainable_tokens_delta"))
     layers = {layer: vars(layer).get("_disable_adapters", False) for layer in adapted}
@@ -203,12 +203,12 @@ def fp32_patterns(model: object, dtype: torch.dtype = torch.bfloat16) -> list[st
     return [pattern.replace("*", ".*") for name in names for pattern in getattr(model, name, None) or ()]
 
 
-def compiler_settings(recompile_limit: int) -> Any:
+def patch_recompile_limit(recompile_limit: int) -> Any:
     """Returns a context in which torch.compile may build up to `recompile_limit` graphs for one function."""
     return torch._dynamo.config.patch(recompile_limit=recompile_limit)
 
 
-def mark_size_varying(tensor: Tensor, dim: int) -> None:
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
     """Marks a dimension as dynamic, so that torch.compile builds one graph for all its sizes from the first call."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
@@ -218,7 +218,7 @@ def prefer_oldest_graph() -> None:
     cast(Any, torch._C._dynamo.eval_frame)._set_lru_cache(False)
 
 
-def quick_apply(function: Any) -> Callable[..., Any]:
+def fast_apply(function: Any) -> Callable[..., Any]:
     """Returns an autograd function's `apply` without its Python preamble, which serves only functorch and compile."""
     direct = cast(Any, super(torch.autograd.Function, function)).apply
     return lambda *inputs: function.apply(*inputs) if torch.compiler.is_compiling() else direct(*inputs)
@@ -251,7 +251,7 @@ def never_compile(*functions: Any) -> None:
         torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
-def rows_of_slice(tp: int) -> Any:
+def strided_shard_placement(tp: int) -> Any:
     """Returns the placement that `fully_shard` gives to dimension 0 when it is already split `tp` ways."""
     from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -270,7 +270,7 @@ def start_reduce_scatter(shard: torch.Tensor, full: torch.Tensor, group: Any) ->
     return start(shard, full, group=group, async_op=True)
 
 
-def is_experts(module: nn.Module) -> bool:
+def is_experts_module(module: nn.Module) -> bool:
     """Returns whether the module implements transformers' experts interface (`use_experts_implementation`)."""
     return all(hasattr(module, name) for name in ("num_experts", "has_gate", "is_transposed"))
 
@@ -291,7 +291,7 @@ PAGEABLE_LAYERS = {
 }
 
 
-def has_state(layer: Any) -> bool:
+def has_recurrent_state(layer: Any) -> bool:
     """Returns whether a cache layer holds a recurrent state."""
     return hasattr(layer, "has_previous_state")
 
@@ -326,7 +326,7 @@ def trl_response_templates() -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict) and "fields" in value]
 
 
-def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
+def hook_clip_grad_norm(check: Callable[[list[Tensor]], None]) -> None:
     """Patches `torch.nn.utils.clip_grad_norm_`, which has no hook, to call `check` on its parameters first."""
     module: Any = torch.nn.utils.clip_grad
     scale = module._clip_grads_with_norm_

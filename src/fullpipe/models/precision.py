@@ -65,21 +65,21 @@ def make_compute_copy(master: Tensor, dtype: torch.dtype, value: Tensor | None =
     return compute_copy
 
 
-def master_of(weight: Tensor) -> Tensor:
+def get_master(weight: Tensor) -> Tensor:
     """Returns the master weight of a compute copy, and any other tensor itself."""
     return getattr(weight, _MASTER, weight)
 
 
 def sync_from_master(weight: Tensor) -> None:
     """Copies the master's values and `requires_grad` into a compute copy."""
-    if (master := master_of(weight)) is not weight:
+    if (master := get_master(weight)) is not weight:
         weight.data.copy_(master.detach())  # through `.data`, as the graph of a step in flight may have saved it
         weight.requires_grad_(master.requires_grad)
 
 
 def add_gradient(weight: Tensor, gradient: Tensor) -> None:
     """Adds `gradient` to the `.grad` of the weight's master. The tensor may become that `.grad`: do not reuse it."""
-    master = master_of(weight)
+    master = get_master(weight)
     if master.grad is None:
         master.grad = gradient.to(master.dtype).contiguous()
     else:

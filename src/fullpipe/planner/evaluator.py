@@ -13,7 +13,7 @@ import numpy as np
 
 from fullpipe.lowering import lower_unverified
 from fullpipe.planner.plan import Memory
-from fullpipe.planner.prices import StageCost, StageCosts
+from fullpipe.planner.stage_costs import StageCost, StageCosts
 from fullpipe.schedule import (
     VOCAB_KINDS,
     AwaitReceive,

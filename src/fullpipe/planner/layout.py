@@ -12,9 +12,9 @@ from fullpipe.features.vocabulary.lowering import add_vocabulary
 from fullpipe.planner.evaluator import ScheduleEvaluator, cost_table
 from fullpipe.planner.partitioner import Partition, Partitioner, Score
 from fullpipe.planner.plan import Balance, Memory
-from fullpipe.planner.prices import BackwardMode, StageCosts
+from fullpipe.planner.stage_costs import BackwardMode, StageCosts
 from fullpipe.schedule import Costs, Schedule
-from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SEARCH_TWICE_UP_TO = 20_000  # ops
@@ -151,7 +151,7 @@ class Layout:
             partition, counts = cuts_for(placement)
             return stage_costs.simulator_costs(partition, placement, counts, self._backward_mode)
 
-        schedule = resolve(
+        schedule = resolve_schedule(
             requested.schedule, pp, requested.microbatches, chunks, costs_for, requested.memory_limit, requested.slices
         )
         return schedule, cuts_for(schedule.placement)
@@ -202,4 +202,6 @@ class Layout:
             return self.costs if placement == current.placement else None
 
         limit = requested.memory_limit
-        return resolve(requested.schedule, current.pp, microbatches, current.chunks, costs_for, limit, current.slices)
+        return resolve_schedule(
+            requested.schedule, current.pp, microbatches, current.chunks, costs_for, limit, current.slices
+        )

@@ -10,7 +10,7 @@ import numpy as np
 
 from fullpipe.planner.evaluator import Array, ScheduleEvaluator, cost_table
 from fullpipe.planner.plan import Balance
-from fullpipe.planner.prices import BackwardMode, StageCosts
+from fullpipe.planner.stage_costs import BackwardMode, StageCosts
 from fullpipe.schedule import peak_memory
 
 Partition = tuple[int, ...]

@@ -210,7 +210,7 @@ def _parse_plan(content: dict[str, Any]) -> SavedPlan:
     rows = enumerate(get("orders.ranks", _ROWS))
     orders = tuple(tuple(csv.parse(cell, f"orders of rank {rank}") for cell in row.split(",")) for rank, row in rows)
     slices = get("slices") if "slices" in content else 1
-    schedule = custom.resolve(Schedule((), orders, get("orders.schedule", _NAME), slices), None, None)
+    schedule = custom.resolve_schedule(Schedule((), orders, get("orders.schedule", _NAME), slices), None, None)
     gpus, seq_len, batch_size = (get(f"job.{key}") for key in ("gpus", "seq_len", "batch_size"))
     pinned = {name: _read_option(content, name, option) for name, option in options_used_by("plan file").items()}
     given = {name: value for name, value in pinned.items() if name not in SEARCHED}

@@ -10,10 +10,10 @@ from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.limits import GPU_PREFILL_CHUNK
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tensors import iter_tensors
-from fullpipe.profiling.describe import bonds_of
 from fullpipe.profiling.fake import fake_tensor
-from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.op_counter import OpCounter
 from fullpipe.profiling.partial_model import PartialModel, segment_kinds, weight_groups
+from fullpipe.profiling.profiler import bonds_of
 
 # At a step's peak, for each token of the vocabulary: 192 rows of logits, with their sorted copies and noise.
 SAMPLING_BYTES = 192 * 48

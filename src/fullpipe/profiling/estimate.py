@@ -17,9 +17,9 @@ from fullpipe.formatting import format_bytes
 from fullpipe.lowering import lower_unverified
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import StageCosts
-from fullpipe.profiling.describe import Profiler, bonds_of
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.profiling.partial_model import weight_groups
+from fullpipe.profiling.profiler import Profiler, bonds_of
 from fullpipe.schedule import Copy, StepSpec
 
 # Only the ratios between these figures matter to a cut.

@@ -30,9 +30,9 @@ from fullpipe.models.precision import DTYPES
 from fullpipe.planner.plan import Job, SearchResult
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.decoding import DecodeProfiler
-from fullpipe.profiling.describe import Profiler
 from fullpipe.profiling.local import cached_timings, with_timings
 from fullpipe.profiling.partial_model import weight_groups
+from fullpipe.profiling.profiler import Profiler
 from fullpipe.profiling.short_model import ShortModel
 from fullpipe.profiling.timing import Timing
 from fullpipe.progress import StatusCallback, ignore_status

@@ -7,7 +7,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.lowering import add_vocabulary
 from fullpipe.formatting import format_number
 from fullpipe.planner.steps import simulate_steps, steady_step_time
-from fullpipe.report.outcome import SimulationResult, SkippedSchedule, SteadyState
+from fullpipe.report.simulation_result import SimulationResult, SkippedSchedule, SteadyState
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Costs, peak_memory
 from fullpipe.schedule import families as schedules
@@ -54,7 +54,7 @@ def evaluate(name: str, setting: SimulationSettings) -> SimulationResult:
     """Builds and simulates the schedule `name`, which may also be a CSV file or `file.py:function`."""
     pp, microbatches = setting.pp, setting.microbatches
     limit = setting.memory_limit
-    schedule = custom.resolve(name, pp, microbatches, setting.chunks, setting.costs_for, limit, setting.slices)
+    schedule = custom.resolve_schedule(name, pp, microbatches, setting.chunks, setting.costs_for, limit, setting.slices)
     costs = setting.costs_for(schedule.placement)
     if setting.vocab_parallel and not schedule.vocab_parallel:
         schedule = add_vocabulary(schedule, costs, limit)

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from operator import call
 
 from fullpipe.formatting import format_number, pluralize
-from fullpipe.report.outcome import SimulationResult, SkippedSchedule
+from fullpipe.report.simulation_result import SimulationResult, SkippedSchedule
 
 _HEADINGS = ("schedule", "chunks", "step", "bubble", "overhead", "span", "memory", "messages", "gap")
 _LEGEND = (

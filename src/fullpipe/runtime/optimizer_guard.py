@@ -228,7 +228,7 @@ def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
 @cache
 def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    compat.before_torch_clips(_before_clipping)
+    compat.hook_clip_grad_norm(_before_clipping)
 
 
 def _before_clipping(weights: list[Tensor]) -> None:

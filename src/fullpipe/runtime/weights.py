@@ -183,7 +183,7 @@ class Weights:
             saved[name] = lazy_full_tensor(self._local_model.shapes[name], saved[name], fetch)
         return gather_vocab_tensors(self._mesh, self._local_model, saved, first_replica_only=True)
 
-    def whole_vocabulary(self) -> AbstractContextManager[None]:
+    def unshard_vocabulary(self) -> AbstractContextManager[None]:
         """Returns a context in which the first stage has the whole embedding and the last the whole head."""
         return unsharded_vocabulary(self._mesh, self._local_model, self.parameters)
 

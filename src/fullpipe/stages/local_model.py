@@ -180,7 +180,7 @@ class LocalModel:
                 f"adapter=False cannot give the base model, since {change}; "
                 "take the reference's log-probabilities before the first step."
             )
-        with compat.adapters_off(self.model):
+        with compat.adapters_disabled(self.model):
             yield
 
 

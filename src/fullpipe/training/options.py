@@ -181,7 +181,7 @@ class TrainOptions(CommandOptions, _RequiredOptions):
         method: Features = {"--objective kto": self.objective == "kto", "a classifier": self.objective == "reward"}
         method = {**method, "preferences": self.preferences, "lora_dropout": self.lora_dropout or None}
         if self.layout:  # the planner has yet to choose
-            method = {**method, "whole replicas": False, "whole layers": False}
+            method = {**method, "no fsdp": False, "no tp": False}
         check_features({**self.features, **method})
         self._check_data()
         if self.dp % self.ep and not self.layout:

@@ -9,7 +9,7 @@ from fullpipe.features.experts.lowering import find_pairs
 from fullpipe.lowering import lower, lower_unverified
 from fullpipe.schedule import Costs, PairedOps, StepSpec, simulate, verify
 from fullpipe.schedule import families as schedules
-from fullpipe.schedule.families.custom import resolve
+from fullpipe.schedule.families.custom import resolve_schedule
 
 
 def paired_step(schedule, comm=0.0, gain=0.2):
@@ -32,7 +32,7 @@ def with_first_pair(program, change):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.sampled_from(schedules.NAMES), st.integers(1, 4), st.integers(1, 10), st.sampled_from([0.0, 0.1]), st.data())
 def test_pairs_and_idle_replicas_never_deadlock(name, pp, microbatches, comm, data):
-    schedule = resolve(name, pp, microbatches)
+    schedule = resolve_schedule(name, pp, microbatches)
     gain = data.draw(st.sampled_from([0.0, 0.1, 0.5]))
     step = paired_step(schedule, comm, gain)
     assert find_pairs(schedule, step.costs, gain).makespan <= simulate(schedule, step.costs).makespan + 1e-6
@@ -51,11 +51,11 @@ def test_pairs_and_idle_replicas_never_deadlock(name, pp, microbatches, comm, da
 )
 def test_a_malformed_pair_is_refused(change, cause):
     with pytest.raises(FullpipeError, match=cause):
-        verify(with_first_pair(lower(paired_step(resolve("dualpipev", 2, 6))), change))
+        verify(with_first_pair(lower(paired_step(resolve_schedule("dualpipev", 2, 6))), change))
 
 
 def test_a_forward_cannot_be_paired_with_its_own_backward():
-    program = lower(replace(paired_step(resolve("1f1b", 1, 1)), all_gather_weights=False, overlap_gain=None))
+    program = lower(replace(paired_step(resolve_schedule("1f1b", 1, 1)), all_gather_weights=False, overlap_gain=None))
     (code,) = program.instructions
     with pytest.raises(FullpipeError, match="of which it is independent"):
         verify(replace(program, instructions=((PairedOps(code[:3], code[3:6]), *code[6:]),)))
@@ -63,7 +63,7 @@ def test_a_forward_cannot_be_paired_with_its_own_backward():
 
 def test_replicas_that_pair_differently_deadlock():
     """Unpaired, the two ops' all-to-alls come one op after the other, and paired they alternate."""
-    paired = lower(paired_step(resolve("1f1b", 1, 3)))
+    paired = lower(paired_step(resolve_schedule("1f1b", 1, 3)))
     unpaired = with_first_pair(paired, lambda pair: pair.backward + pair.forward)
     verify(unpaired)
     with pytest.raises(FullpipeError, match=r"deadlocks.* beside .*replica 0.*Enter BW.*replica 1"):
@@ -72,7 +72,7 @@ def test_replicas_that_pair_differently_deadlock():
 
 def test_dualpipev_pairs_most_of_its_ops_and_1f1b_few():
     def share(name, pp):
-        schedule = resolve(name, pp, 16)
+        schedule = resolve_schedule(name, pp, 16)
         return len(find_pairs(schedule, Costs.uniform(schedule.placement), 0.2).pairs) / (16 * schedule.stages)
 
     assert share("1f1b", 1) == 15 / 16

@@ -8,11 +8,11 @@ from fullpipe.errors import FullpipeError
 from fullpipe.lowering import lower
 from fullpipe.schedule import Copy, CopyPhase, Costs, Kind, Op, Program, StepSpec, simulate, verify
 from fullpipe.schedule import families as schedules
-from fullpipe.schedule.families.custom import resolve
+from fullpipe.schedule.families.custom import resolve_schedule
 
 
 def lowered(name, pp, microbatches, trip):
-    schedule = resolve(name, pp, microbatches)
+    schedule = resolve_schedule(name, pp, microbatches)
     costs = Costs.uniform(schedule.placement)
     costs = replace(costs, offload=tuple(trip * forward for forward in costs.forward))
     return lower(StepSpec(schedule, costs)), costs

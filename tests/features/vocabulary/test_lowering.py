@@ -50,7 +50,7 @@ def test_a_memory_limit_holds():
 def test_the_passes_survive_a_csv(tmp_path):
     _, schedule, _ = spread("zbv", 2, 3)
     (path := tmp_path / "order.csv").write_text(csv.dumps(schedule))
-    assert custom.resolve(path, None, None).orders == schedule.orders
+    assert custom.resolve_schedule(path, None, None).orders == schedule.orders
 
 
 @pytest.mark.parametrize("kind", VOCAB_KINDS)

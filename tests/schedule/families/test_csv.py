@@ -12,7 +12,7 @@ from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 from fullpipe import FullpipeError
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import csv
-from fullpipe.schedule.families.custom import resolve
+from fullpipe.schedule.families.custom import resolve_schedule
 from tests.oracle import assert_matches, make_batch, tiny
 
 CLEAN = "0F0,0F1,0I0,0W0,0I1,0W1\n1F0,1B0,1F1,1B1\n"
@@ -20,7 +20,7 @@ CLEAN = "0F0,0F1,0I0,0W0,0I1,0W1\n1F0,1B0,1F1,1B1\n"
 
 def read(tmp_path, content):
     (tmp_path / "s.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return resolve(tmp_path / "s.csv", None, None)
+    return resolve_schedule(tmp_path / "s.csv", None, None)
 
 
 @pytest.mark.parametrize("name", schedules.NAMES)

@@ -6,19 +6,19 @@ import pytest
 
 from fullpipe import FullpipeError
 from fullpipe.schedule import families as schedules
-from fullpipe.schedule.families.custom import resolve
+from fullpipe.schedule.families.custom import resolve_schedule
 
 EXAMPLE = f"{Path(__file__).parents[3]}/examples/custom_schedule.py:lazy_weights"
 
 
 def test_a_function_in_a_file():
-    schedule = resolve(EXAMPLE, 4, 8)
+    schedule = resolve_schedule(EXAMPLE, 4, 8)
     assert (schedule.name, schedule.placement, schedule.microbatches) == ("lazy_weights", (0, 1, 2, 3), 8)
 
 
 def test_the_placement_follows_from_the_ops():
     zbv = schedules.build("zbv", 3, 4)
-    assert resolve(lambda pp, m: zbv.orders, 3, 4).placement == zbv.placement
+    assert resolve_schedule(lambda pp, m: zbv.orders, 3, 4).placement == zbv.placement
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_the_placement_follows_from_the_ops():
 )
 def test_faults_are_named(orders, cause):
     with pytest.raises(FullpipeError, match=re.escape(cause)):
-        resolve(lambda pp, m: orders, 2, 1)
+        resolve_schedule(lambda pp, m: orders, 2, 1)
 
 
 def test_a_cycle_is_named():
@@ -47,7 +47,7 @@ def test_a_cycle_is_named():
         [("F", 1, 1), ("F", 1, 0), ("BW", 1, 0), ("BW", 1, 1)],
     ]
     with pytest.raises(FullpipeError) as caught:
-        resolve(lambda pp, m: orders, 2, 2)
+        resolve_schedule(lambda pp, m: orders, 2, 2)
     assert "BW(stage 0, micro-batch 0)" in str(caught.value)
     assert "F(stage 1, micro-batch 1)" in str(caught.value)
 
@@ -65,9 +65,9 @@ def test_faulty_files(tmp_path, source, cause):
     if source:
         (tmp_path / "s.py").write_text(source)
     with pytest.raises(FullpipeError, match=cause):
-        resolve(f"{tmp_path}/s.py:mine", 2, 2)
+        resolve_schedule(f"{tmp_path}/s.py:mine", 2, 2)
 
 
 def test_a_memory_limit_holds_for_it_too():
     with pytest.raises(FullpipeError, match="holds 4 micro-batches, over the memory limit of 3"):
-        resolve(EXAMPLE, 4, 8, memory_limit=3)
+        resolve_schedule(EXAMPLE, 4, 8, memory_limit=3)

@@ -8,7 +8,7 @@ from fullpipe.lowering import lower
 from fullpipe.schedule import Costs, StepSpec, peak_memory, simulate
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families import csv
-from fullpipe.schedule.families.custom import resolve
+from fullpipe.schedule.families.custom import resolve_schedule
 
 times = st.floats(0.2, 3)
 
@@ -57,15 +57,15 @@ def test_1f1b_has_the_bubble_and_the_memory_of_seq1f1b(pp, microbatches, slices)
 def test_an_order_that_breaks_a_slices_dependencies_is_refused(tmp_path, row, message):
     (path := tmp_path / "own.csv").write_text(row)
     with pytest.raises(FullpipeError, match=message):
-        resolve(path, None, None, slices=2)
+        resolve_schedule(path, None, None, slices=2)
 
 
 def test_a_sliced_order_comes_back_from_its_csv_and_keeps_its_slices(tmp_path):
     schedule = schedules.build("zbv", 2, 2, slices=3)
     (path := tmp_path / "own.csv").write_text(csv.dumps(schedule))
-    assert resolve(path, 2, 2, slices=3).orders == schedule.orders
+    assert resolve_schedule(path, 2, 2, slices=3).orders == schedule.orders
     with pytest.raises(FullpipeError, match="use slices=3"):
-        resolve(schedule, 2, 2, slices=1)
+        resolve_schedule(schedule, 2, 2, slices=1)
 
 
 def test_a_limit_must_hold_a_whole_micro_batch():

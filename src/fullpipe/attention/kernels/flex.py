@@ -82,7 +82,7 @@ def _count_and_indices(selected: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run_compiled(*arguments: Any, **options: Any) -> Any:
-    with compat.compiler_settings(_RECOMPILE_LIMIT):
+    with compat.patch_recompile_limit(_RECOMPILE_LIMIT):
         return _compiled()(*arguments, **options)
 
 

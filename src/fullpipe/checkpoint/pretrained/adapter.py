@@ -92,7 +92,7 @@ def adapter_names(model: Any) -> set[str]:
     names = {
         name for name, tensor in state.items() if id(tensor) in chosen or model.active_adapters[0] in name.split(".")
     }
-    return names | BaseChanges.of(model).weights
+    return names | BaseChanges.from_model(model).weights
 
 
 def _write_part(staging: StagingFolder, tensors: dict[str, Tensor], writer: bool) -> None:
@@ -119,7 +119,7 @@ def _merge_parts(staging: Path, model: Any, base: Provenance) -> None:
         if id(tensor) not in chosen and model.active_adapters[0] not in name.split("."):
             entries[name] = tensor
     config = deepcopy(model.active_peft_config)
-    if names := BaseChanges.of(model).names:
+    if names := BaseChanges.from_model(model).names:
         config = rename_adapter_config(config, entries, names)
         entries = {rename_key(key, names): tensor for key, tensor in entries.items()}
     else:

@@ -75,7 +75,7 @@ class _ChatSplitter:
         self._trained = {index for index in trace.answers if index not in chat.masked}
         self._last = len(messages) - 1
         ends_with_answer = self._last in self._trained and chat.use != "scored"
-        self._whole = trace.render_through_answer(self._last) if ends_with_answer else trace.whole
+        self._whole = trace.render_through_answer(self._last) if ends_with_answer else trace.full_rendering
         self._answers = list(self._answers_within(overflows))
 
     def label(self) -> list[LabelledText]:

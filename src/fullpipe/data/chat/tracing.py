@@ -63,14 +63,16 @@ class ChatTrace:
             traced = self._render_with_markers(variables, mark_names=True)
         except TemplateError:  # the template may look functions up by name
             traced = self._render_with_markers(variables, mark_names=False)
-        self.whole = _align_offsets(self._strip_markers(traced), text)
+        self.full_rendering = _align_offsets(self._strip_markers(traced), text)
 
     def render_through_answer(self, index: int) -> Rendering:
         """Renders the chat up to and including an answer, after the history that the model sees when it writes it.
 
         A template may render that history differently once the answer is there, so it is taken from the prompt.
         """
-        answered = self.whole if index == len(self._given) - 1 else self._render_prefix(index + 1, prompt=False)
+        answered = (
+            self.full_rendering if index == len(self._given) - 1 else self._render_prefix(index + 1, prompt=False)
+        )
         prompt = self._render_prompt(self.answers[0], index)
         if prompt is None or self._splice(prompt, answered, index).text == answered.text:
             return answered

@@ -212,4 +212,4 @@ class _DispatchAndCombine(torch.autograd.Function):
         return None, *ctx.dispatcher.backward(ctx.experts, grad), None, None, None
 
 
-_dispatch_and_combine = compat.quick_apply(_DispatchAndCombine)
+_dispatch_and_combine = compat.fast_apply(_DispatchAndCombine)

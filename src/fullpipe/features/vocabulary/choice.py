@@ -8,7 +8,7 @@ from fullpipe.config import PipelineConfig
 from fullpipe.errors import FullpipeError
 from fullpipe.features.vocabulary.plan import VocabPlan, check_vocab_size, plan_vocab_parallel
 from fullpipe.models.meta_model import MetaModel
-from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.unsupported import Feature, Features
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def choose_layout(
 
     wanted = parallel.vocab_parallel
     if wanted is None and has_fixed_size(schedule.schedule):
-        wanted = resolve(schedule.schedule, None, None, slices=schedule.slices).vocab_parallel
+        wanted = resolve_schedule(schedule.schedule, None, None, slices=schedule.slices).vocab_parallel
     if wanted and parallel.pp > 1:
         return sharded()
     unsharded = build_layout(False)

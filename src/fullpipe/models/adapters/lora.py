@@ -189,7 +189,7 @@ class BaseChanges:
     weights: frozenset[str]  # frozen weights that the source lacks, which are therefore saved with the adapter
 
     @staticmethod
-    def of(model: Any) -> "BaseChanges":
+    def from_model(model: Any) -> "BaseChanges":
         changes: BaseChanges = getattr(model, "fullpipe_base_changes", BaseChanges({}, frozenset()))
         return changes
 
@@ -201,7 +201,7 @@ def describe_base_changes(model: Any) -> str:
     """Returns why a PEFT model differs from its base even with LoRA and trainable tokens disabled, or "" if not."""
     config = model.active_peft_config
     adapter = model.active_adapters[0]
-    changed = BaseChanges.of(model).weights
+    changed = BaseChanges.from_model(model).weights
     if (init := getattr(config, "init_lora_weights", True)) not in BASE_PRESERVING_INITS:
         return f"init_lora_weights={init!r} has changed its weights"
     for name, weight in model.named_parameters():

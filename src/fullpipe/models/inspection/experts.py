@@ -50,7 +50,7 @@ def _named_expert_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple
     """Yields (name, module that the block calls, experts module under any adapter) for each stack."""
     for name, child in module.named_children():
         experts = base_layer(child)
-        if compat.is_experts(experts):
+        if compat.is_experts_module(experts):
             yield prefix + name, child, experts
         else:
             yield from _named_expert_modules(child, f"{prefix}{name}.")

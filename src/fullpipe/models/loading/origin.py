@@ -166,7 +166,7 @@ class WeightSource:
 
         Weights that an adapter trains or stores are left out, and so are those that a 4-bit checkpoint has unquantized.
         """
-        base, changed = self._base, BaseChanges.of(self.model).weights
+        base, changed = self._base, BaseChanges.from_model(self.model).weights
         if lora.is_peft(base):  # a model object, whose layers peft has already wrapped
             base = build_meta_model(base.get_base_model().config)
         stored = find_4bit_weights(self._source, base) if self.quantization_config and not self._from_scratch else None
@@ -235,4 +235,4 @@ class WeightSource:
         names = {} if self._from_scratch else vision_language_names(self._base, source)
         # The original of a modules_to_save layer is never used.
         grown = {n for n in self._resized_names() if ".original_module." not in n and not self._state[n].requires_grad}
-        BaseChanges(names, BaseChanges.of(self.model).weights | grown).attach(self.model)
+        BaseChanges(names, BaseChanges.from_model(self.model).weights | grown).attach(self.model)

@@ -123,7 +123,7 @@ class TensorLoader:
             stored = self._stored(conversion.keys[0], name)
             self._check_shape(name, stored.shape)
             return {name: stored.read(self._dtype_of(name), self.windows.get(name))}
-        if conversion.stacks_rows:
+        if conversion.stacks_experts:
             return {name: self._read_stacked_experts(conversion)}
         sources = [(pattern, key) for pattern, keys in conversion.sources.items() for key in keys]
         converted = self._convert(conversion, sources)

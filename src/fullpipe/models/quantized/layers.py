@@ -28,7 +28,7 @@ def choose_quantized_weights(
     `settings` is the checkpoint's `quantization_config`, and `stored` the weights that it has in 4 bits. Where those
     are known they decide, since the config's skipped modules are named as in whichever class and release wrote it.
     """
-    patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.never_quantized(base)]
+    patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.unquantized_module_patterns(base)]
     in_fp32 = compat.fp32_patterns(base)
     read_directly = frozenset[str]()
     with suppress(NoTinyCopyError):
@@ -36,7 +36,7 @@ def choose_quantized_weights(
     return frozenset(
         f"{name}.weight"
         for name in _quantizable_layers(base)
-        if (compat.is_converted(name, patterns) if stored is None else f"{name}.weight" in stored)
+        if (compat.should_quantize_module(name, patterns) if stored is None else f"{name}.weight" in stored)
         and not any(re.search(pattern, f"{name}.weight") for pattern in in_fp32)
         and not (is_read_by_ssm_kernel(base, name) or name_in_block(name) in read_directly)
     )

@@ -37,7 +37,7 @@ class _DequantizingLinear(torch.autograd.Function):
         return input_grad, _bias_grad(ctx, grad), None
 
 
-_linear = compat.quick_apply(_DequantizingLinear)
+_linear = compat.fast_apply(_DequantizingLinear)
 
 
 def _bias_grad(ctx: Any, grad: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from fullpipe.planner.search.advice import dropped_pins, fewest_gpus, smallest_c
 from fullpipe.planner.search.savings import search_with_savings
 from fullpipe.planner.search.searcher import MAX_PLANS, OP_BUDGET, SearchedModel, Searcher
 from fullpipe.schedule.families import placement
-from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
+from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.schedule.families.limits import check_num_ops, check_slices
 from fullpipe.unsupported import check_features
 
@@ -74,7 +74,7 @@ def _with_implied_pins(job: Job, cluster: Cluster, compare: Sequence[tuple[int, 
             schedule="gpipe", fsdp=False, recompute=False, vocab_parallel=False, compile=False, slices=1
         )
     if has_fixed_size(job.schedule):
-        fixed = resolve(job.schedule, job.pin("pp"), job.pin("microbatches"), slices=job.pin("slices"))
+        fixed = resolve_schedule(job.schedule, job.pin("pp"), job.pin("microbatches"), slices=job.pin("slices"))
         job = pin_if_free(vocab_parallel=fixed.vocab_parallel)
         job = job.with_options(pp=fixed.pp, microbatches=fixed.microbatches)
     elif job.schedule != "auto" and not is_custom(job.schedule):

@@ -45,8 +45,8 @@ def apply_constraints(searcher: Searcher) -> Searcher:
         # The size of a free axis is not known yet, so these count as they were pinned.
         "fsdp": job.pin("fsdp") or job.pin("reshard"),
         "vocab_parallel": job.pin("vocab_parallel"),
-        "whole replicas": job.pin("fsdp") is False,
-        "whole layers": job.pin("tp") == 1,
+        "no fsdp": job.pin("fsdp") is False,
+        "no tp": job.pin("tp") == 1,
         "quantize": model.quantized,
         **optimizer_features(job.config.training.optimizer, model.only_adapters),
     }

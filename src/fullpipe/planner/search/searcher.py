@@ -16,8 +16,8 @@ from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.plan import Job, Plan
-from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.shortlist import Candidate, Estimate, candidates, divisors, estimates
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.schedule.families.custom import is_custom
 
 MAX_PLANS = 5

@@ -6,10 +6,10 @@ from itertools import product
 from typing import NamedTuple
 
 from fullpipe.planner.plan import Job
-from fullpipe.planner.prices import StageCost, StageCosts
+from fullpipe.planner.stage_costs import StageCost, StageCosts
 from fullpipe.schedule import Costs
 from fullpipe.schedule.families import MAX_OPS, lower_bound
-from fullpipe.schedule.families.custom import is_custom, resolve
+from fullpipe.schedule.families.custom import is_custom, resolve_schedule
 from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SCHEDULES = [("1f1b", 1), ("zb1p", 1), ("zb2p", 1), ("zbv", 2), ("v-half", 2), ("v-min", 2)]  # with their chunks
@@ -110,7 +110,7 @@ def estimates(stage_costs: StageCosts, candidate: Candidate, job: Job, capacity:
     per_stage = job.pin("partition") or (recompute if isinstance(recompute, tuple) else None)
     wanted = job.pin("chunks") or (per_stage and max(1, len(per_stage) // pp))
     if is_custom(name):
-        schedules = [(name, resolve(name, pp, candidate.microbatches, slices=candidate.slices).stages // pp)]
+        schedules = [(name, resolve_schedule(name, pp, candidate.microbatches, slices=candidate.slices).stages // pp)]
     elif name != "auto":
         usual = [entry for entry in _SCHEDULES if entry[0] == name]
         schedules = [(name, wanted)] if wanted else usual or [(name, family_of(name).chunks)]

@@ -35,7 +35,7 @@ def has_fixed_size(schedule: ScheduleLike) -> bool:
     return isinstance(schedule, Schedule)
 
 
-def resolve(
+def resolve_schedule(
     schedule: ScheduleLike,
     pp: int | None,
     microbatches: int | None,

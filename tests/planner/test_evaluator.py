@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from fullpipe.planner.evaluator import cost_table
 from fullpipe.planner.plan import Job
-from fullpipe.planner.prices import StageCosts
 from fullpipe.planner.search.shortlist import Candidate, estimates
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.planner.steps import steady_step_time
 from fullpipe.schedule import peak_memory, simulate
 from fullpipe.schedule.families.registry import FAMILIES
-from tests.planner.test_partition import layout_of, prices
+from tests.planner.test_partitioner import layout_of, prices
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
 NAMES = st.sampled_from(list(FAMILIES))

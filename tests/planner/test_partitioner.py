@@ -13,7 +13,7 @@ from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.planner import partitioner as cuts
 from fullpipe.planner.layout import Layout
-from fullpipe.planner.prices import StageCosts
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.schedule import simulate
 
 FREE = Link(math.inf, 0.0)

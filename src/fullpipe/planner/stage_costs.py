@@ -15,7 +15,7 @@ from fullpipe.features.offload.cost import host_copy_seconds
 from fullpipe.features.slices.cost import shares_of_slices, sliced_profile
 from fullpipe.features.tensor.cost import all_reduce_seconds, all_reduce_traffic
 from fullpipe.features.vocabulary.cost import vocabulary_op_seconds, vocabulary_shards, without_vocabulary
-from fullpipe.planner.holdings import weight_costs
+from fullpipe.planner.weight_costs import weight_costs
 from fullpipe.schedule import Costs, first_stages
 
 _T = TypeVar("_T")

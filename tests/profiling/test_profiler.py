@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling import fake
-from fullpipe.profiling.describe import Profiler
+from fullpipe.profiling.profiler import Profiler
 from tests.oracle import make_batch, tiny
 
 

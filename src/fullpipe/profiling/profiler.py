@@ -17,7 +17,7 @@ from fullpipe.models import compat
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling.fake import fake_tensor
-from fullpipe.profiling.meter import OpCounter
+from fullpipe.profiling.op_counter import OpCounter
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds, weight_groups
 
 _CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ class Profiler:
         self.kinds = segment_kinds(meta_model)
         self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
         self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU)
-        if gpu and compat.attention_of(self._partial_model.model.config) == "sdpa":
+        if gpu and compat.get_attn_implementation(self._partial_model.model.config) == "sdpa":
             _drop_attention_dropout(self._partial_model.model)
         self.profile = cache(self._profile)
 
