@@ -129,6 +129,13 @@ def test_every_layout_is_checked(ranks, tmp_path, size, flags, layout):
     assert set(others) == {(0, "")}
 
 
+def test_sharded_experts_and_4_bit_weights_are_checked(ranks, tmp_path):
+    for model_type, flags in (("mixtral", "--dp 2 --ep 2"), ("llama", "--lora-rank 2 --quantize nf4")):
+        model = config_folder(tmp_path / model_type, model_type, num_hidden_layers=2)
+        code, output = ranks(2).run(run_here, "--model", model, *flags.split())[0]
+        assert code == 0 and "gradients match" in output and ("4 bits" in output) == ("nf4" in flags), output
+
+
 def test_a_fault_in_a_sharded_gradient_is_found(ranks, tmp_path):
     model = config_folder(tmp_path, "llama", num_hidden_layers=2)
     code, output = ranks(2).run(run_with_a_planted_fault, 1.001, "--model", model, "--dp", "2", "--fsdp")[0]
