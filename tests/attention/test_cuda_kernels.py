@@ -60,7 +60,8 @@ def test_torch_accepts_the_arguments_of_the_flash_kernel(lengths):
     )
     out, lse, state = varlen.forward(*tensors, *layout)
     assert (out.shape, lse.shape, state.shape, state.dtype) == ((2, 16, 6, 8), (2, 16, 6), (2,), torch.uint64)
-    assert [t.shape for t in varlen.backward(out, *tensors, out, lse, *layout, state)] == [t.shape for t in tensors]
+    grads = varlen.backward((out, *tensors, out, lse), *layout, state)
+    assert [t.shape for t in grads] == [t.shape for t in tensors]
 
 
 def test_torch_accepts_the_arguments_of_the_memory_efficient_kernel():

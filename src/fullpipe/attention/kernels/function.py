@@ -103,12 +103,14 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the gradients of query, key and value, and of the sinks if there are any."""
     query, key, value, sinks, out, lse, state, seed = saved
-    inputs = grad, query, key, value, out, lse, documents, params
+    inputs = grad, query, key, value, out, lse
     with torch.autocast(query.device.type, enabled=False):
-        flash = varlen.supports(query, documents, params)
-        grads = list(varlen.backward(*inputs, state) if flash else tiles.backward(*inputs, seed))
+        if varlen.supports(query, documents, params):
+            grads = list(varlen.backward(inputs, documents, params, state))
+        else:
+            grads = list(tiles.backward(inputs, documents, params, seed))
         if prefix:
-            grads = prefix.backward(grads, grad, query, out, lse, params, needs_kv_grad)
+            grads = prefix.backward(grads, inputs, params, needs_kv_grad)
         if sinks is not None:
             delta = (grad.to(lse.dtype) * out).sum(-1)
             grads.append(-((sinks - lse).exp_() * delta).sum((0, 1)).to(sinks.dtype))

@@ -1,6 +1,8 @@
-"""The parameters that all attention kernels take."""
+"""The arguments that all attention kernels take."""
 
 from typing import NamedTuple
+
+from torch import Tensor
 
 
 class AttentionParams(NamedTuple):
@@ -10,3 +12,7 @@ class AttentionParams(NamedTuple):
     window: int | None  # a query sees this many keys at most, its own among them
     softcap: float | None
     dropout: float
+
+
+# What a backward kernel reads: the output's gradient, query, key, value, the output, and its log-sum-exp.
+BackwardInputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels import fused, tiles, varlen
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
 
 
 @dataclass(eq=False)
@@ -64,29 +64,23 @@ class PrefixAttention:
         return total.to(out.dtype)
 
     def backward(
-        self,
-        grads: list[Tensor],
-        grad: Tensor,
-        query: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        params: AttentionParams,
-        needs_kv_grad: bool,
+        self, grads: list[Tensor], inputs: BackwardInputs, params: AttentionParams, needs_kv_grad: bool
     ) -> list[Tensor]:
         """Returns `grads` of query, key and value, completed by the prefix's tiles and by what later chunks left.
 
         With `needs_kv_grad`, it also adds to the gradients that the prefix's chunks hold.
         """
+        grad, query, _, _, out, lse = inputs
         generator, grad_query = self._generator(params, query.device), grads[0].to(lse.dtype)
         for tile in self._tiles(query, params):
             query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
             chunk = tile.chunk
             key, value = chunk.key[key_index], chunk.value[key_index]
-            inputs = grad[query_index], query[query_index], key, value, out[query_index], lse[query_index]
+            tile_inputs = grad[query_index], query[query_index], key, value, out[query_index], lse[query_index]
             if tile.shape == "block":
-                part, *parts = tiles.block_backward(*inputs, params, generator, tile.gap)
+                part, *parts = tiles.block_backward(tile_inputs, params, generator, tile.gap)
             else:
-                part, *parts = _run_fused_tile(_fused_kernel(query, params).backward, inputs, params, tile)
+                part, *parts = _run_fused_tile(_fused_kernel(query, params).backward, tile_inputs, params, tile)
             grad_query[query_index].add_(part)
             if needs_kv_grad:
                 chunk.grads = chunk.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (chunk.key, chunk.value)]

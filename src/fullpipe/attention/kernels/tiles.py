@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fullpipe.attention.kernels import fused
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
 from fullpipe.models.randomness import derive_seed
 
 QUERY_BLOCK_SIZE = 128  # queries
@@ -47,29 +47,20 @@ def forward(
     return out, lse
 
 
-def backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    documents: Documents,
-    params: AttentionParams,
-    seed: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(inputs: BackwardInputs, documents: Documents, params: AttentionParams, seed: Tensor) -> tuple[Tensor, ...]:
     """Returns the gradients of query, key and value."""
+    grad, query, key, value, out, lse = inputs
     if _is_single_fused_call(query, documents, params):
-        grad_query, grad_key, grad_value = fused.backward(grad, query, key, value, out, lse, params.scale)
+        grad_query, grad_key, grad_value = fused.backward(*inputs, params.scale)
         return grad_query.contiguous(), grad_key.to(key.dtype).contiguous(), grad_value.to(value.dtype).contiguous()
     grad_query = _allocate_output(query, documents)
     grad_key, grad_value = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (key, value))
     generator = dropout_generator(seed, params, query.device)
     for tile in _tiles(query, documents, params):
         queries, keys = tile.queries, tile.keys
-        inputs = grad[queries], query[queries], key[keys], value[keys], out[queries], lse[queries]
+        parts = grad[queries], query[queries], key[keys], value[keys], out[queries], lse[queries]
         grad_query[queries], grad_key_tile, grad_value_tile = (
-            fused.backward(*inputs, params.scale) if tile.fused else block_backward(*inputs, params, generator)
+            fused.backward(*parts, params.scale) if tile.fused else block_backward(parts, params, generator)
         )
         grad_key[keys].add_(grad_key_tile)
         grad_value[keys].add_(grad_value_tile)
@@ -135,21 +126,12 @@ def block_forward(
 
 
 def block_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    params: AttentionParams,
-    generator: torch.Generator | None,
-    gap: int = 0,
+    inputs: BackwardInputs, params: AttentionParams, generator: torch.Generator | None, gap: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of `block_forward`'s query, key and value, computing its scores again."""
+    grad, query, key, value, out, lse = inputs
     count, groups = query.shape[1], key.shape[2]
-    grad, query, key, value, out, lse = (
-        _group_heads(t, groups) for t in (grad, query, key, value, out, lse[..., None])
-    )
+    grad, query, key, value, out, lse = (_group_heads(t, groups) for t in (*inputs[:-1], lse[..., None]))
     scores = _scores(query, key, params)
     slope = (1 - (scores / params.softcap).square_()).mul_(params.scale) if params.softcap else params.scale
     used = weights = _mask_scores_(scores, count, params.window, gap).sub_(lse).exp_()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
 from fullpipe.models import compat
 from fullpipe.models.devices import upload
 
@@ -46,20 +46,14 @@ def forward(
 
 
 def backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    documents: Documents,
-    params: AttentionParams,
-    rng_state: Tensor,
+    inputs: BackwardInputs, documents: Documents, params: AttentionParams, rng_state: Tensor
 ) -> tuple[Tensor, ...]:
-    inputs = (_unpad(t, documents) for t in (grad.contiguous(), query, key, value, out))
+    """Returns the gradients of query, key and value."""
+    grad, query, key, value, out, lse = inputs
+    unpadded = (_unpad(t, documents) for t in (grad.contiguous(), query, key, value, out))
     lse, unused = _unpad(lse, documents).T.contiguous(), lse.new_empty(0)
     grads = compat.flash_attention_backward(
-        *inputs, lse, *_varlen_layout(documents, params), rng_state, unused, **_options(params)
+        *unpadded, lse, *_varlen_layout(documents, params), rng_state, unused, **_options(params)
     )
     return tuple(_repad(t, query, documents) for t in grads)
 
