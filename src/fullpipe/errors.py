@@ -1,5 +1,8 @@
 """The error that fullpipe raises for input it cannot work with."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fullpipe.limits import limit_complaint
 
 
@@ -18,3 +21,13 @@ def check_count(name: str, value: object) -> None:
 def summarize_error(error: BaseException) -> str:
     """Returns another library's error message as one short line, to quote inside a FullpipeError."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def translate_errors(problem: str, advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Re-raises an error of these kinds, by default of any, as a FullpipeError: "problem (its message); advice"."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except caught as error:
+        raise FullpipeError(f"{problem} ({summarize_error(error)}); {advice}") from error

@@ -1,12 +1,13 @@
 """Sets and checks which of transformers' attention implementations a model uses."""
 
+import re
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models import compat
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -17,11 +18,8 @@ def set_attention(model: Any, name: str) -> None:
     refusal = f"attention={name!r} cannot be used for this {model.config.model_type} model"
     if name.startswith("paged|"):
         raise FullpipeError(f"{refusal}, since it needs transformers' paged cache; use 'auto'.")
-    try:
+    with translate_errors(refusal, "use 'auto', 'fullpipe', 'sdpa' or 'eager'."):
         model.set_attn_implementation(name)
-    except Exception as error:  # importing a kernel may raise anything
-        cause = summarize_error(error)
-        raise FullpipeError(f"{refusal} ({cause}); use 'auto', 'fullpipe', 'sdpa' or 'eager'.") from error
     # transformers may substitute one flash kernel for another, and silently ignores a model that it cannot switch.
     actual = compat.get_attn_implementation(model.config)
     if actual != name and actual in ("sdpa", "eager"):
@@ -36,7 +34,7 @@ def use_cpu_attention(model: _Model) -> _Model:
     submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     for module in model.modules():
         config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig) and _needs_gpu(compat.get_attn_implementation(config)):
+        if isinstance(config, PreTrainedConfig) and re.search("flash|flex|/", compat.get_attn_implementation(config)):
             compat.swap_attn_implementation(config, "sdpa" if all(map(compat.supports_sdpa, submodels)) else "eager")
     return model
 
@@ -46,7 +44,3 @@ def check_attention_runs(model: nn.Module, device: torch.device) -> None:
     name = compat.get_attn_implementation(model.config) if hasattr(model, "config") else ""
     if device.type == "cpu" and name.startswith("flash_attention"):
         raise FullpipeError(f"this model attends with {name!r}, which does not run on a CPU; use attention='sdpa'.")
-
-
-def _needs_gpu(name: str) -> bool:
-    return any(mark in name for mark in ("flash", "flex", "/"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
+from itertools import chain
 from re import search
 from typing import Any, cast
 
@@ -13,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers.base import get_keys_to_not_convert
-from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.quantizers.base import get_keys_to_not_convert as get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module as should_convert_module
 
 _INITIALIZED = "_is_hf_initialized"
 
@@ -49,16 +50,6 @@ def supports_sdpa(model: PreTrainedModel) -> bool:
 def declared_ties(model: PreTrainedModel) -> dict[str, str]:
     """Maps each tied weight's name to the name under which transformers stores it."""
     return dict(model.all_tied_weights_keys)
-
-
-def unquantized_module_patterns(model: PreTrainedModel) -> list[str]:
-    """Returns patterns for the modules that `from_pretrained` leaves unquantized under a `quantization_config`."""
-    return list(get_keys_to_not_convert(model))
-
-
-def should_quantize_module(module: str, patterns: list[str]) -> bool:
-    """Returns whether transformers would quantize the named module, given the patterns of modules to skip."""
-    return bool(should_convert_module(module, patterns))
 
 
 def may_be_absent(model: PreTrainedModel, name: str) -> bool:
@@ -96,11 +87,8 @@ class Conversion:
         if self.converter is None or len(self.targets) != 1:
             return False
         first, *rest = self.converter.operations
-        return (
-            isinstance(first, core.MergeModulelist)
-            and first.dim == 0
-            and all(isinstance(op, core.Concatenate) and op.dim > 0 for op in rest)
-        )
+        stacks = isinstance(first, core.MergeModulelist) and first.dim == 0
+        return stacks and all(isinstance(op, core.Concatenate) and op.dim > 0 for op in rest)
 
     def apply(self, model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Converts (pattern, tensor) pairs to the targets. Given a generator, each tensor is freed once it is used."""
@@ -125,11 +113,8 @@ class Conversion:
         by_pattern: dict[str, list[Tensor]] = {}
         for name in sorted(parts, key=core.dot_natural_key):
             by_pattern.setdefault(self.converter.rename_source_key(name)[1], []).append(parts[name])
-        return {
-            key: tensor
-            for pattern, keys in self.sources.items()
-            for key, tensor in zip(keys, by_pattern[pattern], strict=True)
-        }
+        pairs = (zip(keys, by_pattern[pattern], strict=True) for pattern, keys in self.sources.items())
+        return dict(chain.from_iterable(pairs))
 
 
 def plan_conversions(model: PreTrainedModel, state: Mapping[str, Tensor], keys: Iterable[str]) -> dict[str, Conversion]:
@@ -161,7 +146,6 @@ def plan_conversions(model: PreTrainedModel, state: Mapping[str, Tensor], keys: 
 
 
 def get_attn_implementation(config: Any) -> str:
-    """Returns the name of the attention implementation that a config selects."""
     return str(config._attn_implementation)
 
 
@@ -292,7 +276,6 @@ PAGEABLE_LAYERS = {
 
 
 def has_recurrent_state(layer: Any) -> bool:
-    """Returns whether a cache layer holds a recurrent state."""
     return hasattr(layer, "has_previous_state")
 
 
@@ -340,7 +323,6 @@ def hook_clip_grad_norm(check: Callable[[list[Tensor]], None]) -> None:
 
 
 def view_base(tensor: Tensor) -> Tensor:
-    """Returns the tensor that this one is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 

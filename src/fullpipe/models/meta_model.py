@@ -94,7 +94,6 @@ class MetaModel:
         return self._source.read({name: self.master_dtypes[name] for name in names}, windows)
 
     def loading_progress(self, names: Iterable[str]) -> AbstractContextManager[None]:
-        """Returns a context that shows how much of the named weights has been read."""
         return self._source.loading_progress(names)
 
     def read_token_rows(self, name: str, tokens: Sequence[int]) -> Tensor:

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 
 def unwrap_peft(model: Any) -> Any:
-    """Returns the transformers model inside a PEFT model, and any other model as it is."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 

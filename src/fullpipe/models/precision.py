@@ -18,10 +18,7 @@ _MASTER = "fullpipe_master"
 
 
 def choose_dtype(name: str | None, device: torch.device | None = None) -> torch.dtype:
-    """Returns the dtype called `name`.
-
-    None gives bf16 if `device`, or else a rank's GPU, supports it, and else fp32.
-    """
+    """Returns the dtype called `name`. None gives bf16 if `device`, or else this rank's GPU, has it, and else fp32."""
     if name is None:
         on_gpu = device.type == "cuda" if device else torch.cuda.is_available()
         native = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -26,7 +26,6 @@ def state_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
-    """Replaces the parameter or buffer that has this dotted name."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, value)
 

@@ -45,28 +45,19 @@ class _TinySizes(NamedTuple):
 
     tp: int
     positions: int
-    ep: int = 1
-
-    @property
-    def heads(self) -> int:
-        return 2 * max(2, self.tp)
-
-    @property
-    def width(self) -> int:
-        return self.heads * _HEAD_DIM
-
-    @property
-    def intermediate(self) -> int:
-        return self.width * 3 // 4
+    experts: int
+    heads: int
+    width: int
 
 
 def shrink_config(fields: Mapping[str, Any], tp: int = 1, positions: int = 0, ep: int = 1) -> ConfigFields:
     """Returns the fields with small widths, few heads and experts, a short window and no dropout, sub-configs too."""
-    return _shrink_fields(fields, {}, _TinySizes(tp, max(positions, _MAX_POSITIONS), ep))
+    heads = 2 * max(2, tp)
+    experts = math.lcm(_NUM_EXPERTS, ep * tp) if ep > 1 else _NUM_EXPERTS
+    return _shrink_fields(fields, {}, _TinySizes(tp, max(positions, _MAX_POSITIONS), experts, heads, heads * _HEAD_DIM))
 
 
 def _config_depth(fields: Mapping[str, Any]) -> int | None:
-    """Returns the text decoder's number of layers, or None if the fields do not state it."""
     text = fields.get("text_config") or fields
     return next((text[name] for name in DEPTH_NAMES if type(text.get(name)) is int), None)
 
@@ -89,10 +80,8 @@ def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
     return (
         (r".*(image|patch|feature|kernel|stride)_size|.*_conv_kernel_dim|.*_base_size|dim_model_base", None),
         (r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size", TINY_VOCAB_SIZE),
-        (
-            r"(sliding|attention|keep)_window(_size)?|window_size|attention_chunk_size|.*attention_window_len",
-            _SLIDING_WINDOW,
-        ),
+        (r"(sliding|attention|keep)_window(_size)?|window_size", _SLIDING_WINDOW),
+        (r"attention_chunk_size|.*attention_window_len", _SLIDING_WINDOW),
         (r"local_attention|(mamba_)?chunk_size|index_topk", 8),
         (r"max_(position_embeddings|seq_len)|n_positions", size.positions),
         (r"(swa_)?qk_rope_head_dim|rotary_dim", _ROTARY_DIM),
@@ -105,7 +94,7 @@ def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
         (r"topk_group", 1),
         (r".*experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts", 2),
         (r".*shared_experts", 2),
-        (r".*_experts|zero_expert_num", math.lcm(_NUM_EXPERTS, size.ep * size.tp) if size.ep > 1 else _NUM_EXPERTS),
+        (r".*_experts|zero_expert_num", size.experts),
         (r".*(_rank|d_state|state_size)|hidden_size_per_layer_input", _HEAD_DIM),
         (r"mamba_d_ssm", 2 * size.width),
         (r"hidden_size_global", size.width),
@@ -133,8 +122,9 @@ def _shrink_fields(fields: Mapping[str, Any], outer: Mapping[str, Any], size: _T
 
 def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySizes) -> Any:
     """Returns the tiny value of a field of any type. `known` holds the original values of the fields around it."""
-    if name == "mrope_section":
-        return _rotary_sections(value, known)
+    if name == "mrope_section":  # divides the rotary frequencies as evenly as possible
+        size_each, extra = divmod(_rotary_pairs(known), len(value) or 1)
+        return [size_each + (index < extra) for index in range(len(value))]
     if name in ("short_factor", "long_factor"):
         return list(islice(cycle(value), _rotary_pairs(known)))
     if name in ("vision_config", "audio_config") and value:
@@ -170,7 +160,7 @@ def _shrink_size(name: str, value: int, known: Mapping[str, Any], size: _TinySiz
         return size.width
     if re.fullmatch(_INTERMEDIATE_NAMES, name) or re.fullmatch(_OTHER_WIDTHS, name):
         width = next((known[other] for other in _WIDTH_NAMES if known.get(other)), None)
-        return size.width * value // width if width and value in (width, 2 * width) else min(value, size.intermediate)
+        return size.width * value // width if width and value in (width, 2 * width) else min(value, size.width * 3 // 4)
     return value
 
 
@@ -178,12 +168,6 @@ def _rotary_pairs(known: Mapping[str, Any]) -> int:
     """Returns the number of rotary frequencies in one of the tiny copy's heads."""
     head = _ROTARY_DIM if known.get("qk_rope_head_dim") else _HEAD_DIM
     return int(head * (known.get("partial_rotary_factor") or 1)) // 2
-
-
-def _rotary_sections(sections: list[int], known: Mapping[str, Any]) -> list[int]:
-    """Returns an `mrope_section` that divides the tiny copy's rotary frequencies as evenly as possible."""
-    pairs = _rotary_pairs(known)
-    return [pairs // len(sections) + (index < pairs % len(sections)) for index in range(len(sections))]
 
 
 class NoTinyCopyError(FullpipeError):
@@ -226,7 +210,9 @@ def build_tiny_copy(
     for module in tiny_copy.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # a few rates are not in the config
-    _limit_decay_rates(tiny_copy)
+    for name, weight in tiny_copy.named_parameters():
+        if name.endswith("A_log"):  # an SSM state that decays within one token tests nothing, and its gradient is noise
+            weight.data.clamp_(max=0)
     perturb_constant_weights(tiny_copy, seed)
     tiny_copy.train()
     return tiny_copy
@@ -243,14 +229,6 @@ def perturb_constant_weights(model: nn.Module, seed: int) -> None:
         for weight in model.parameters():
             if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
                 weight.add_(torch.randn(weight.shape, generator=generator), alpha=_NOISE_STD)
-
-
-def _limit_decay_rates(model: nn.Module) -> None:
-    """Caps SSM decay rates. A state that decays within one token tests no recurrence, and its gradient is noise."""
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith("A_log"):
-                weight.clamp_(max=0)
 
 
 def _build_from_fields(like: PreTrainedConfig, fields: ConfigFields) -> PreTrainedModel:
@@ -276,10 +254,7 @@ def _block_signatures(model: Any) -> list[Hashable]:
     """Returns what tells the kinds of block apart: their modules, flags and shapes, and their `layer_types` entry."""
     blocks = model.get_submodule(find_blocks_name(model))
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return [
-        (tuple(types[index : index + 1]), *map(_module_signature, block.modules()))
-        for index, block in enumerate(blocks)
-    ]
+    return [(tuple(types[i : i + 1]), *map(_module_signature, block.modules())) for i, block in enumerate(blocks)]
 
 
 def _module_signature(module: nn.Module) -> tuple[object, ...]:

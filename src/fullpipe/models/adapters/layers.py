@@ -9,7 +9,6 @@ from fullpipe.models.adapters.trainable_tokens import find_token_rows
 
 
 def base_layer(layer: Any) -> Any:
-    """Returns the layer under an adapter, or the layer itself if it has none."""
     if rows := find_token_rows(layer):
         return rows.base
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer

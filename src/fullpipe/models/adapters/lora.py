@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fullpipe.config import AdapterConfig
 from fullpipe.declaring import split_list
-from fullpipe.errors import FullpipeError, check_count, summarize_error
+from fullpipe.errors import FullpipeError, check_count, translate_errors
 from fullpipe.extras import require_extra
 from fullpipe.models.adapters.targets import choose_modules_to_save, choose_targets, matches_suffix
 from fullpipe.models.adapters.trainable_tokens import add_trainable_tokens, frozen_weight_and_tokens, is_token_rows
@@ -26,6 +26,9 @@ from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.quantized.matrix import import_bitsandbytes
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import copy_with_tensors, set_tensor, state_tensors
+
+BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_DEFAULTS = AdapterConfig()
 
 
 def import_peft() -> ModuleType:
@@ -69,11 +72,7 @@ def trains_embeddings_or_experts(model: Any) -> bool:
 
 
 def add_adapter(
-    model: Any,
-    rank: int,
-    seed: int,
-    new_tokens: range | None = None,
-    settings: AdapterConfig = AdapterConfig(),  # noqa: B008
+    model: Any, rank: int, seed: int, new_tokens: range | None = None, settings: AdapterConfig = _DEFAULTS
 ) -> Any:
     """Returns a PEFT model with a new LoRA adapter over frozen views of the weights of `model`, which is not modified.
 
@@ -103,13 +102,9 @@ def add_adapter(
         task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",
     )
     add_trainable_tokens(model, config, settings.trainable_tokens or ())
-    try:
+    advice = "pass a PEFT model with target_modules of your choice."
+    with translate_errors(f"peft cannot adapt this {model.config.model_type} model", advice, ValueError):
         adapted = attach_adapter(model, config)
-    except ValueError as error:
-        raise FullpipeError(
-            f"peft cannot adapt this {model.config.model_type} model ({summarize_error(error)}); "
-            "pass a PEFT model with target_modules of your choice."
-        ) from error
     warn_unadapted(model, targets.skipped)
     for name, weight in list(adapted.named_parameters()):
         if is_token_rows(name):
@@ -141,7 +136,6 @@ def attach_adapter(base: Any, config: Any, name: str = "default") -> Any:
 
 
 def warn_unadapted(model: Any, layers: Collection[str]) -> None:
-    """Warns on rank 0 that these layers get no adapter and stay frozen."""
     if layers and not (dist.is_initialized() and dist.get_rank()):
         warnings.warn(
             f"LoRA cannot adapt {', '.join(sorted(layers))}, whose weights this {model.config.model_type} model uses "
@@ -176,9 +170,6 @@ def can_tie_saved_copies(model: Any) -> bool:
     """Returns whether peft can tie its copies of the embedding and the head. Its tied head would lose any bias."""
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight and head.bias is None
-
-
-BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedModel
 
 from fullpipe.models import compat
 from fullpipe.models.loading.source import Source, read_config
@@ -66,8 +61,7 @@ def to_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor
     """Returns a PEFT model's tensors to save, under keys that peft will match again on loading.
 
     On loading, peft puts each key through transformers' renamings for old checkpoints. A loose pattern, such as
-    Laguna's, also garbles a current name, and peft then leaves that layer at zero. Such a key is saved under its old
-    name.
+    Laguna's, also garbles a current name, which leaves that layer at zero. Such a key is saved under its old name.
     """
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
 
@@ -84,8 +78,7 @@ def to_loadable_keys(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor
 
 def build_towers(source: str) -> dict[str, nn.Module]:
     """Returns a vision-language model's towers and projectors by name, on the meta device."""
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        whole = AutoModelForImageTextToText.from_config(read_config(source), trust_remote_code=False).float()
+    whole = _build_vision_language_model(read_config(source)).float()
     modules = dict(whole.named_modules())
     return {name: modules[name] for name in tower_names(whole) if name in modules}
 
@@ -102,10 +95,12 @@ def attach_towers(model: nn.Module, towers: Mapping[str, nn.Module]) -> list[str
 def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, str]:
     """Maps each module and weight name of `build_meta_model(source)` to its name in the class that was saved."""
     names = [*(name for name, _ in model.named_modules(remove_duplicate=False)), *model.state_dict()]
-    if source is None or (original := _build_vision_language_model(model, read_config(source))) is None:
+    config = model.config if source is None else read_config(source)
+    is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_part or type(model).__name__ in (config.architectures or ()):
         return {name: name for name in names}
     embedding, *head = embedding_and_head_names(model)  # a classifier has no LM head
-    saved_embedding, saved_head = embedding_and_head_names(original)
+    saved_embedding, saved_head = embedding_and_head_names(_build_vision_language_model(config))
     # The decoder is the module that holds the embedding.
     moved = dict.fromkeys(head, saved_head) | {embedding.rpartition(".")[0]: saved_embedding.rpartition(".")[0]}
 
@@ -116,14 +111,9 @@ def original_names(model: PreTrainedModel, source: Source | None) -> dict[str, s
     return {name: rename(name) for name in names}
 
 
-def _build_vision_language_model(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel | None:
-    """Returns, on the meta device, the vision-language model of which `model` is the text part, or None."""
-    is_part = config.model_type != model.config.model_type and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not is_part or type(model).__name__ in (config.architectures or ()):
-        return None
+def _build_vision_language_model(config: Any) -> Any:
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        original: PreTrainedModel = AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
-    return original
+        return AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
 
 
 def vision_language_names(base: Any, source: str | None) -> dict[str, str]:

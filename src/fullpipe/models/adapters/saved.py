@@ -12,15 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError, summarize_error
-from fullpipe.models.adapters.lora import (
-    BASE_PRESERVING_INITS,
-    BaseChanges,
-    attach_adapter,
-    base_weight_name,
-    can_tie_saved_copies,
-    import_peft,
-)
+from fullpipe.errors import FullpipeError, translate_errors
+from fullpipe.models.adapters import lora
 from fullpipe.models.adapters.names import (
     PEFT_PREFIX,
     attach_towers,
@@ -42,7 +35,10 @@ from fullpipe.unsupported import check_features
 
 ADAPTER_WEIGHTS = (ADAPTER_FILE, "adapter_model.bin")
 PAD_TOKEN_KEY = "pad_token_id"  # in the metadata of a classifier adapter's weights, since peft's config lacks it
+_USE_ITS_BASE = "use the base model that it was trained on."
 _PEFT_NAME_PARTS = ("base_layer", "original_module", "token_adapter", "modules_to_save", "default")
+
+_Tensors = dict[str, Tensor]
 
 
 class SavedAdapter:
@@ -76,7 +72,7 @@ class SavedAdapter:
         saved_labels = _saved_num_labels(config, tensors)
         self.original = build_meta_model(source.base, saved_labels or num_labels)
         self._new_head: list[str] = []
-        self._advice = "use the base model that it was trained on."
+        self._advice = _USE_ITS_BASE
         if num_labels and not (saved_labels or is_classifier_config(read_config(source.base))):
             self._new_head, tensors = classifier_head_names(self.original), _drop_lm_head(config, tensors, source.base)
             self._advice = (
@@ -108,13 +104,13 @@ class SavedAdapter:
         self._tensors = self._match_to_model(tensors)
         state = state_tensors(self.model)
         self._shapes = {name: (t if is_token_rows(name) else state[name]).shape for name, t in self._tensors.items()}
-        BaseChanges(names, frozenset(n for n in self._tensors if not state[n].requires_grad)).attach(self.model)
+        lora.BaseChanges(names, frozenset(n for n in self._tensors if not state[n].requires_grad)).attach(self.model)
 
     def has_weight(self, name: str) -> bool:
         return name in self._tensors
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Returns a saved weight, padded if the vocabulary grew. Of trainable token rows, only the saved ones come."""
+        """Returns a saved weight, padded if the vocabulary grew. Token rows that the file lacks are not added."""
         return pad_with_mean(self._tensors[name], self._shapes[name]).to(dtype, copy=True)
 
     def _may_gain_rows(self, key: str) -> bool:
@@ -122,14 +118,11 @@ class SavedAdapter:
         return self._gains_rows if is_token_rows(key) else _module_of(key) in self._resized_layers
 
     def _attach(self, base: Any, config: Any) -> Any:
-        try:
-            return attach_adapter(base, config)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise FullpipeError(
-                f"peft cannot put {self._source} on this model ({summarize_error(error)}); {self._advice}"
-            ) from error
+        problem = f"peft cannot put {self._source} on this model"
+        with translate_errors(problem, self._advice, ValueError, TypeError, RuntimeError):
+            return lora.attach_adapter(base, config)
 
-    def _convert_legacy_keys(self, config: Any, tensors: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
+    def _convert_legacy_keys(self, config: Any, tensors: _Tensors, names: dict[str, str]) -> _Tensors:
         """Has peft convert an adapter from before transformers fused a model's experts or renamed its modules."""
         modules = dict(self.original.named_modules())
         is_renamed = any(name != original for name, original in names.items())
@@ -138,17 +131,11 @@ class SavedAdapter:
         from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
         model = self._attach(self.original, deepcopy(config))
-        try:
+        problem = f"peft cannot convert {self._source} for this model"
+        with translate_errors(problem, _USE_ITS_BASE, ValueError, KeyError, RuntimeError):
             return dict(convert_peft_adapter_state_dict_for_transformers(model, model.active_peft_config, tensors))
-        except (ValueError, KeyError, RuntimeError) as error:
-            raise FullpipeError(
-                f"peft cannot convert {self._source} for this model ({summarize_error(error)}); "
-                "use the base model that it was trained on."
-            ) from error
 
-    def _to_language_model_names(
-        self, config: Any, tensors: dict[str, Tensor], names: dict[str, str]
-    ) -> tuple[Any, dict[str, Tensor]]:
+    def _to_language_model_names(self, config: Any, tensors: _Tensors, names: dict[str, str]) -> tuple[Any, _Tensors]:
         """Returns the config and tensors of a vision-language model's adapter under the language model's names."""
         if not names or all(_module_of(key) in names for key in tensors):
             return config, tensors
@@ -162,14 +149,14 @@ class SavedAdapter:
         renamed = {rename_key(key, text_names): value for key, value in known.items()}
         return rename_adapter_config(config, known, text_names), renamed
 
-    def _match_to_model(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _match_to_model(self, tensors: _Tensors) -> _Tensors:
         """Returns the file's tensors under the model's weight names. Raises if any is missing, extra or misshapen."""
         state = state_with_aliases(self.model)
         names = {alias: name for name, (_, aliases) in state.items() for alias in aliases}
         # peft saves some weights under keys that are none of their names.
         by_alias = {alias: state[name][0] for alias, name in names.items()}
         name_of = {id(tensor): name for name, (tensor, _) in state.items()}
-        saved = import_peft().get_peft_model_state_dict(self.model, by_alias, save_embedding_layers=False)
+        saved = lora.import_peft().get_peft_model_state_dict(self.model, by_alias, save_embedding_layers=False)
         names |= {key: name_of[id(tensor)] for key, tensor in saved.items()}
         misfit = f"the adapter {self._source} does not fit this model"
         for key, tensor in tensors.items():
@@ -180,7 +167,7 @@ class SavedAdapter:
                 raise FullpipeError(f"{misfit}: {key} is {list(tensor.shape)}, not {list(shape)}; {self._advice}")
         found = {names[key]: tensor for key, tensor in tensors.items()}
         for name in state:
-            required = "default" in name.split(".") and base_weight_name(name) not in self._new_head
+            required = "default" in name.split(".") and lora.base_weight_name(name) not in self._new_head
             if required and name not in found and not self._may_gain_rows(name):
                 raise FullpipeError(f"{misfit}: it lacks {name}; {self._advice}")
         return found
@@ -192,33 +179,28 @@ def _module_of(key: str) -> str:
     return ".".join(part for part in owner.removeprefix(PEFT_PREFIX).split(".") if part not in _PEFT_NAME_PARTS)
 
 
-def _keys_outside_model(tensors: dict[str, Tensor], names: dict[str, str]) -> list[str]:
+def _keys_outside_model(tensors: _Tensors, names: dict[str, str]) -> list[str]:
     """Returns the keys that change a module outside `names`. Training on text leaves a tower's lora_B at zero."""
     known = {*names, *names.values()}
     others = [key for key in tensors if _module_of(key) not in known and ".lora_A." not in key]
     return [key for key in others if ".lora_B." not in key or tensors[key].any()]
 
 
-def _mmap_weights(path: Path) -> dict[str, Tensor]:
+def _mmap_weights(path: Path) -> _Tensors:
     """Returns the file's tensors, memory-mapped so that a rank reads only those that it uses."""
-    try:
-        if path.suffix == ".bin":
-            return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
-        return load_file(path)
-    except Exception as error:  # safetensors and pickle each have their own error types
-        raise FullpipeError(f"cannot read {path} ({summarize_error(error)}); save or copy it again.") from error
+    with translate_errors(f"cannot read {path}", "save or copy it again."):
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=True)) if path.suffix == ".bin" else load_file(path)
 
 
 def _train_embedding_and_head(base: Any, config: Any) -> None:
-    """Adds the embedding and the LM head to the config's modules_to_save."""
     saved = config.modules_to_save or []
     new = [name for name in embedding_and_head_names(base) if not name.endswith(tuple(saved))]
     config.modules_to_save = [*saved, *new]
     if len(new) == 2:
-        config.ensure_weight_tying = can_tie_saved_copies(base)
+        config.ensure_weight_tying = lora.can_tie_saved_copies(base)
 
 
-def _drop_lm_head(config: Any, tensors: dict[str, Tensor], base: str) -> dict[str, Tensor]:
+def _drop_lm_head(config: Any, tensors: _Tensors, base: str) -> _Tensors:
     """Returns a language model adapter's tensors without the LM head's, and makes its config a classifier's."""
     head = embedding_and_head_names(build_meta_model(base))[-1]
 
@@ -234,13 +216,13 @@ def _drop_lm_head(config: Any, tensors: dict[str, Tensor], base: str) -> dict[st
     return {key: tensor for key, tensor in tensors.items() if _module_of(key) != head}
 
 
-def _saved_num_labels(config: Any, tensors: dict[str, Tensor]) -> int | None:
+def _saved_num_labels(config: Any, tensors: _Tensors) -> int | None:
     """Returns a classifier adapter's number of labels, which its head's last layer shows, and otherwise None."""
     heads = [len(t) for key, t in tensors.items() if _module_of(key).partition(".")[0] in ("score", "classifier")]
     return min(heads) if heads and config.task_type == "SEQ_CLS" else None
 
 
-def _saved_vocab_size(base: Any, config: Any, tensors: dict[str, Tensor]) -> int:
+def _saved_vocab_size(base: Any, config: Any, tensors: _Tensors) -> int:
     """Returns the adapter's vocabulary size, as far as its saved embedding or its trainable tokens show it."""
     embedding = embedding_and_head_names(base)[0]
     tables = [t for key, t in tensors.items() if _module_of(key) == embedding and ".lora_" not in key]
@@ -253,17 +235,15 @@ def _read_lora_config(path: Path, source: str) -> Any:
     advice = "merge it into its base with peft's merge_and_unload()."
     if (kind := fields.get("peft_type")) != "LORA":
         raise FullpipeError(f"{source} is an adapter of type {kind}, not LoRA; {advice}")
-    if (init := fields.get("init_lora_weights", True)) not in BASE_PRESERVING_INITS:
+    if (init := fields.get("init_lora_weights", True)) not in lora.BASE_PRESERVING_INITS:
         raise FullpipeError(f"{source} has init_lora_weights={init!r}, which changes the base's weights; {advice}")
     if fields.get("layer_replication"):
         raise FullpipeError(f"{source} repeats layers of its base with layer_replication; {advice}")
     if fields.get("megatron_config"):
         raise FullpipeError(f"{source} has a megatron_config, which would make peft import a module; {advice}")
-    peft = import_peft()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            config = peft.LoraConfig.from_pretrained(str(path.parent))
-    except (ValueError, TypeError) as error:
-        raise FullpipeError(f"peft rejects {path} ({summarize_error(error)}); mend that value.") from error
+    peft = lora.import_peft()
+    rejection = translate_errors(f"peft rejects {path}", "mend that value.", ValueError, TypeError)
+    with rejection, warnings.catch_warnings(action="ignore"):
+        config = peft.LoraConfig.from_pretrained(str(path.parent))
     config.init_lora_weights, config.inference_mode = True, False
     return config

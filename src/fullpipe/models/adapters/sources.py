@@ -14,10 +14,8 @@ from fullpipe.errors import FullpipeError
 from fullpipe.models.loading.digests import weights_differ
 from fullpipe.models.loading.files import (
     CONFIG_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
+    SAFETENSORS_NAMES,
     ModelFiles,
-    NameOrFolder,
     PinnedSource,
     is_trusted,
     read_json,
@@ -43,7 +41,7 @@ class Provenance:
         return cls(**{name: stored[name] for name in asdict(cls()) if isinstance(stored.get(name), str)})
 
     @classmethod
-    def from_adapter(cls, adapter: NameOrFolder) -> "Provenance":
+    def from_adapter(cls, adapter: str) -> "Provenance":
         """Reads the record in an adapter's file. A damaged file gives an empty record, and is refused on loading."""
         errors = FullpipeError, OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError
         with suppress(*errors), safe_open(ModelFiles(adapter).fetch(ADAPTER_FILE) or "", "pt") as file:
@@ -54,7 +52,7 @@ class Provenance:
         return {_METADATA_KEY: json.dumps(asdict(self))}
 
 
-def find_local_base(adapter: NameOrFolder, config: Mapping[str, Any], advice: str) -> str | None:
+def _find_local_base(adapter: str, config: Mapping[str, Any], advice: str) -> str | None:
     """Returns the local folder that an adapter was trained on, or None if the adapter records no local base.
 
     A relative path is tried from the working directory, then from each folder above the adapter, and never on the hub.
@@ -92,9 +90,7 @@ def absolute_source(source: str | os.PathLike[str]) -> str:
     return PinnedSource(str(path.resolve()), None, is_trusted(source)) if is_local else os.fspath(source)
 
 
-def resolve_base_model(
-    model: object, advice: str | None = None, commits: Mapping[str, str] | None = None
-) -> str | None:
+def resolve_base_model(model: object, advice: str = "", commits: Mapping[str, str] | None = None) -> str | None:
     """Returns the base model of an adapter's folder or hub name, or None if `model` is anything else.
 
     A base on the hub is pinned to its entry in `commits`, or else to the revision that the adapter names. If the base
@@ -110,7 +106,7 @@ def resolve_base_model(
         f"give its place with `fullpipe export {model} --base FOLDER --out NEW` or as base_model_name_or_path in "
         f"{path}, or generate with --model BASE --adapter {model}"
     )
-    if local := find_local_base(cast(str, model), fields, advice):
+    if local := _find_local_base(cast(str, model), fields, advice):
         return pin_source(local, None, is_trusted(model))
     with suppress(FullpipeError):
         if isinstance(base, str) and base:
@@ -140,7 +136,7 @@ def find_adapter_config(model: object) -> Path | None:
     except FullpipeError:
         return None
     with suppress(FullpipeError):  # offline, the cache cannot tell that a file is absent
-        if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if files.first_existing(SAFETENSORS_NAMES):
             return None
     return files.try_fetch(ADAPTER_CONFIG_NAME)
 
@@ -195,6 +191,4 @@ def resolve_quantize(model: object, requested: str | None) -> str | None:
     """Returns the `quantize` option for a pinned model. By default an adapter's base is quantized as in training."""
     is_adapter = isinstance(model, PinnedSource) and model.base
     adapter: Any = model.adapter if isinstance(model, AdapterSource) else model if is_adapter else None
-    if requested is None and adapter and Provenance.from_adapter(adapter).quantize == "nf4":
-        return "nf4"
-    return requested
+    return "nf4" if requested is None and adapter and Provenance.from_adapter(adapter).quantize == "nf4" else requested

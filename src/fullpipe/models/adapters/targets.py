@@ -54,8 +54,12 @@ def choose_targets(model: Any, requested: Sequence[str], saved: Sequence[str] = 
 
 def choose_modules_to_save(model: Any, requested: Sequence[str]) -> list[str]:
     """Returns modules_to_save in the model's spelling. Each must be a leaf, as peft's wrapper hides children."""
-    layers = [name for name, module in model.named_modules() if any(True for _ in module.parameters(recurse=False))]
-    leaves = [name for name in layers if name and not _is_compound(model, name)]
+    leaves = [
+        name
+        for name, module in model.named_modules()
+        if name and list(module.parameters(recurse=False)) and not list(module.children())
+        if not hasattr(module, "num_experts")
+    ]
     return _resolve_names("modules_to_save", requested, leaves)
 
 
@@ -67,12 +71,6 @@ def matches_suffix(name: str, suffixes: Iterable[str]) -> bool:
 def _is_inside(name: str, suffixes: Iterable[str]) -> bool:
     """Returns whether a dotted name is, or lies inside, a module whose name ends with one of `suffixes`."""
     return any(f".{suffix}." in f".{name}." for suffix in suffixes)
-
-
-def _is_compound(model: Any, name: str) -> bool:
-    """Returns whether the named module has submodules or holds several experts."""
-    module = model.get_submodule(name)
-    return bool(list(module.children())) or hasattr(module, "num_experts")
 
 
 def _resolve_names(option: str, requested: Iterable[str], layers: Sequence[str]) -> list[str]:
@@ -94,8 +92,7 @@ def find_default_targets(model: Any) -> LoraTargets:
     """Returns peft's all-linear, corrected for towers, fused experts, routers and layers that are not called."""
     towers = set(_tower_modules(model))
     excluded = set(towers)
-    parameters = set()
-    skipped = set()
+    parameters, skipped = set(), set()
     for name, module in model.named_modules():
         if module is model.get_output_embeddings() or any(f"{name}.".startswith(f"{tower}.") for tower in towers):
             continue
@@ -112,7 +109,8 @@ def find_default_targets(model: Any) -> LoraTargets:
                     parameters.add(f"{name_in_block(name)}.{key}")
                 elif sum(size > 1 for size in weight.shape) > 1 and not re.search("bias|A_log|norm", f"{name}.{key}"):
                     skipped.add(f"{name_in_block(name)}.{key}")
-    return LoraTargets(_exclusion_pattern(excluded) if excluded else None, sorted(parameters), sorted(skipped))
+    pattern = rf"(.*\.)?({'|'.join(map(re.escape, sorted(excluded)))})(\..*)?" if excluded else None
+    return LoraTargets(pattern, sorted(parameters), sorted(skipped))
 
 
 def _tower_modules(model: Any) -> Iterator[str]:
@@ -161,7 +159,3 @@ def _is_expert_or_router(name: str, module: nn.Module, key: str, weight: Tensor)
 def name_in_block(name: str) -> str:
     """Returns a module's or weight's name relative to its block, such as "mlp.up_proj"."""
     return re.sub(r"^.*?\.\d+\.", "", name)
-
-
-def _exclusion_pattern(names: Iterable[str]) -> str:
-    return rf"(.*\.)?({'|'.join(map(re.escape, sorted(names)))})(\..*)?"

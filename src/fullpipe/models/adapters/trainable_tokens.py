@@ -15,13 +15,10 @@ from fullpipe.models.adapters.targets import matches_suffix
 from fullpipe.models.parts import embedding_and_head_names, get_vocab_size
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
-_DELTA_NAME = (
-    "trainable_tokens_delta"  # peft's name for the rows. They replace the frozen ones, and are not added to them.
-)
+_DELTA_NAME = "trainable_tokens_delta"  # peft's name for the rows, which replace the frozen ones and are no delta
 
 
 def is_token_rows(name: str) -> bool:
-    """Returns whether a weight name is that of an adapter's trainable token rows."""
     return _DELTA_NAME in name.split(".")
 
 
@@ -134,12 +131,10 @@ def wrap_trainable_tokens(model: Any) -> None:
 
 
 def find_token_rows(layer: Any) -> "TrainableRows | None":
-    """Returns the trainable-rows wrapper of an embedding or an LM head, or None."""
     return find_wrapper(layer, TrainableRows) if hasattr(layer, "token_adapter") else None
 
 
 def find_head_rows(layer: Any) -> "TrainableHeadRows | None":
-    """Returns the trainable-rows wrapper of an LM head, or None."""
     return rows if isinstance(rows := find_token_rows(layer), TrainableHeadRows) else None
 
 

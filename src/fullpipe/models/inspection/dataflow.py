@@ -19,9 +19,8 @@ PRELUDE = -1
 
 _LARGE_NUMEL = 1 << 20  # elements
 # These take only the shape, type or device of their arguments; the second set, of all but the first.
-_READS_NO_VALUES = {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")} | {
-    f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")
-}
+_READS_NO_VALUES = {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
+_READS_NO_VALUES |= {f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")}
 _READS_FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
 
@@ -67,7 +66,7 @@ class DataflowTracer(TorchFunctionMode):
         self.crossings: set[tuple[int, int]] = set()  # (segment that made a value, segment that used it)
         self.unregistered_readers: set[int] = set()  # segments that read a parameter which the model does not register
         self.label_counts: list[int] = []  # how many labels each cross-entropy counted
-        self._written_outside = WeakIdKeyDictionary()
+        self.written_outside_blocks = WeakIdKeyDictionary()  # the tensors that the prelude modified in place
         self._names = {id(weight): name for name, weight in weights.items()}
         self._addresses = {weight.data_ptr() for weight in weights.values()}
         self._origins = WeakIdKeyDictionary()
@@ -77,9 +76,6 @@ class DataflowTracer(TorchFunctionMode):
         copy = torch.zeros_like(tensor)
         self._origins[copy] = frozenset([self.segment])
         return copy
-
-    def was_written_outside_blocks(self, tensor: Tensor) -> bool:
-        return tensor in self._written_outside
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -102,7 +98,7 @@ class DataflowTracer(TorchFunctionMode):
             outputs += written
             if self.segment == PRELUDE:
                 for output in outputs:
-                    self._written_outside[output] = True
+                    self.written_outside_blocks[output] = True
         elif not outputs:
             return result
         origins = frozenset().union(*(self._record_read(tensor, name) for tensor in inputs_read(name, inputs)))

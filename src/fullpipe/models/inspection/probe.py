@@ -5,6 +5,7 @@ weight or value that reaches a block or the head from another segment becomes a 
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -26,18 +27,12 @@ from fullpipe.models.blocks import (
 )
 from fullpipe.models.classifiers import dummy_labels
 from fullpipe.models.inspection.dataflow import PRELUDE, DataflowTracer
-from fullpipe.models.inspection.structure import (
-    PROBE_SHAPE,
-    SECOND_PROBE_SHAPE,
-    CutConstraint,
-    ModelStructure,
-    ShapeTemplate,
-    TensorSpec,
-    segment_name,
-    template_from_one_pass,
-    template_from_two_passes,
-)
+from fullpipe.models.inspection.structure import PROBE_SHAPE, CutConstraint, ModelStructure, ShapeTemplate, TensorSpec
 from fullpipe.models.tensors import copy_with_tensors, placeholder_like, state_with_aliases
+
+_SECOND_SHAPE = (2, 11)  # other primes than PROBE_SHAPE's
+_DIM_NAMES = {(3, 2): "rows", (7, 11): "length", (21, 22): "tokens"}  # by a dimension's size in the two passes
+_LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {(3, 7): ("rows", "length"), (21,): ("tokens",)}
 
 
 def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelStructure:
@@ -50,12 +45,7 @@ def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelSt
     registered_in = {name: _registering_blocks(names, blocks_name) for name, (_, names) in state.items()}
     tracked = {name: w for name, w in weights.items() if isinstance(w, nn.Parameter) or None not in registered_in[name]}
     weightless = use_cpu_attention(copy_with_tensors(model, weights).to("cpu"))
-
-    def run_pass(shape: tuple[int, int]) -> _ProbePass:
-        first_pass = _ProbePass(weightless, blocks_name, DataflowTracer(tracked))
-        first_pass.run(*shape)
-        return first_pass
-
+    run_pass = partial(_ProbePass, weightless, blocks_name, tracked)
     first_pass = run_pass(PROBE_SHAPE)
     templates = _boundary_templates(first_pass, run_pass)
 
@@ -69,10 +59,9 @@ def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelSt
         )
     warn_unadapted(model, bypassed)
     owners = {name: frozenset(range(PRELUDE, blocks + 1)) for name in state}
+    name_of = first_pass.segment_name
     constraints = [
-        CutConstraint(
-            source, target, f"{segment_name(target, blocks)} uses a value made by {segment_name(source, blocks)}"
-        )
+        CutConstraint(source, target, f"{name_of(target)} uses a value made by {name_of(source)}")
         for source, target in sorted(tracer.crossings)
     ]
     for name in tracked:
@@ -80,8 +69,7 @@ def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelSt
         in_blocks = {block for block in registered_in[name] if block is not None}
         owners[name] = frozenset(in_blocks | outside_readers or {PRELUDE})
         for reader in sorted(tracer.readers[name] - owners[name]):
-            reason = f"{segment_name(reader, blocks)} reads the weight {name}"
-            constraints.append(CutConstraint(min(owners[name]), reader, reason))
+            constraints.append(CutConstraint(min(owners[name]), reader, f"{name_of(reader)} reads the weight {name}"))
     return ModelStructure(
         model_type=first_pass.model_type,
         blocks_name=blocks_name,
@@ -90,25 +78,28 @@ def probe_structure(model: nn.Module, dtypes: dict[str, torch.dtype]) -> ModelSt
         owners=owners,
         constraints=tuple(constraints),
         work=_estimate_work(model, tracer, owners, blocks),
-        shifts_labels=first_pass.shifts_labels(),
+        # Most losses drop each row's first label, but a few decoders expect shifted labels.
+        shifts_labels=tracer.label_counts[:1] != [PROBE_SHAPE[0] * PROBE_SHAPE[1]],
         routers=tuple(zip(first_pass.router_blocks, templates[blocks + 1 :], strict=True)),
     )
 
 
-def _boundary_templates(
-    first_pass: "_ProbePass", run_pass: Callable[[tuple[int, int]], "_ProbePass"]
-) -> list[ShapeTemplate]:
+def _boundary_templates(first_pass: "_ProbePass", run_pass: Callable[..., "_ProbePass"]) -> list[ShapeTemplate]:
     """Returns the shape template of each tensor that crosses a cut. An unusual shape takes a second pass."""
-    templates = [template_from_one_pass(spec) for spec in first_pass.boundary_specs]
-    if None in templates:
-        second_pass = run_pass(SECOND_PROBE_SHAPE)
-        templates = list(map(template_from_two_passes, first_pass.boundary_specs, second_pass.boundary_specs))
-    for spec, template in zip(first_pass.boundary_specs, templates, strict=True):
-        if template is None:
+    specs = first_pass.boundary_specs
+    if all(shape[:-1] in _LEADING_DIMS for shape, _ in specs):  # the last size is the model's width, even if it is 7
+        return [ShapeTemplate((*_LEADING_DIMS[shape[:-1]], shape[-1]), dtype) for shape, dtype in specs]
+    templates = []
+    for (shape, dtype), (second, _) in zip(specs, run_pass(_SECOND_SHAPE).boundary_specs, strict=True):
+        # Each size must be constant or the micro-batch's rows, length or tokens. Padding and extra tokens are neither.
+        sizes = tuple(a if a == b else _DIM_NAMES.get((a, b), "") for a, b in zip(shape, second, strict=False))
+        follows_batch = "tokens" in sizes or ("rows" in sizes and "length" in sizes)
+        if len(shape) != len(second) or "" in sizes or not follows_batch:
             first_pass.refuse(
-                f"for input_ids of shape {PROBE_SHAPE} its blocks pass on {spec.shape}, by no rule that is known"
+                f"for input_ids of shape {PROBE_SHAPE} its blocks pass on {shape}, by no rule that is known"
             )
-    return [template for template in templates if template]
+        templates.append(ShapeTemplate(sizes, dtype))
+    return templates
 
 
 def _bypassed_adapters(names: Iterable[str], tracer: DataflowTracer) -> set[str]:
@@ -125,11 +116,10 @@ def _registering_blocks(names: list[str], blocks_name: str) -> set[int | None]:
 
 
 def _estimate_work(
-    model: nn.Module, tracer: DataflowTracer, owners: dict[str, frozenset[int]], blocks: int
+    model: Any, tracer: DataflowTracer, owners: dict[str, frozenset[int]], blocks: int
 ) -> tuple[PassTimes, ...]:
     """Returns each segment's multiply-adds per token: one for each matrix element that a token is multiplied with."""
-    config: Any = model.config
-    top_k = getattr(config.get_text_config(), "num_experts_per_tok", None)
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     used, trained = [0.0] * (blocks + 2), [0.0] * (blocks + 2)
     for name, weight in model.named_parameters():
         size = float(weight.numel())
@@ -145,28 +135,21 @@ def _estimate_work(
 class _ProbePass:
     """One forward pass with every block intercepted, and what it showed."""
 
-    def __init__(self, model: nn.Module, blocks_name: str, tracer: DataflowTracer) -> None:
-        self.tracer = tracer
+    def __init__(self, model: nn.Module, blocks_name: str, weights: dict[str, Tensor], shape: tuple[int, int]) -> None:
+        self.tracer = DataflowTracer(weights)
         self.model_type: str = getattr(model.config, "model_type", "") or type(model).__name__
         self.result_lengths: list[int | None] = []
         self.boundary_specs: list[TensorSpec] = []  # the input of each block and of the head, then each router's logits
         self.router_blocks: list[int] = []  # the block of each router
-        self._model = model
         self._blocks = InterceptedBlocks(model, blocks_name, self._run_block)
         self._hidden: Tensor | None = None
-
-    def run(self, rows: int, length: int) -> None:
-        ids = torch.arange(rows * length).view(rows, length) % 2
-        if any(module.training and getattr(module, "layerdrop", 0) for module in self._model.modules()):
+        ids = torch.arange(shape[0] * shape[1]).view(shape) % 2
+        if any(module.training and getattr(module, "layerdrop", 0) for module in model.modules()):
             self.refuse("it skips blocks at random; set its layerdrop to 0")
         try:
-            with (
-                torch.random.fork_rng(devices=[]),
-                torch.no_grad(),
-                self._blocks.intercept(self._after_blocks),
-                self.tracer,
-            ):
-                self._model(input_ids=ids, labels=dummy_labels(self._model, ids), use_cache=False)
+            intercepted = self._blocks.intercept(self._after_blocks)
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), intercepted, self.tracer:
+                model(input_ids=ids, labels=dummy_labels(model, ids), use_cache=False)
         except FullpipeError:
             raise
         except Exception as error:
@@ -175,12 +158,10 @@ class _ProbePass:
         if len(self.result_lengths) < len(self._blocks.blocks):
             self.refuse(f"its forward never calls block {len(self.result_lengths)}")
         for segment in self.tracer.unregistered_readers:
-            reader = segment_name(segment, len(self._blocks.blocks))
-            self.refuse(f"{reader} reads a weight that it does not hold; register the weight in it")
+            self.refuse(f"{self.segment_name(segment)} reads a weight that it does not hold; register the weight in it")
 
-    def shifts_labels(self) -> bool:
-        """Returns whether the model's loss drops each row's first label. A few decoders expect shifted labels."""
-        return self.tracer.label_counts[:1] != [PROBE_SHAPE[0] * PROBE_SHAPE[1]]
+    def segment_name(self, segment: int) -> str:
+        return {PRELUDE: "the embedding", len(self._blocks.blocks): "the head"}.get(segment, f"block {segment}")
 
     def _run_block(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, expected = get_input_hidden(args, kwargs), len(self.result_lengths)
@@ -190,7 +171,7 @@ class _ProbePass:
             self.refuse(f"its forward skips block {expected}")
         if not isinstance(hidden, Tensor):
             self.refuse(f"the first argument of block {index} is no tensor")
-        if index and (hidden is not self._hidden or self.tracer.was_written_outside_blocks(hidden)):
+        if index and (hidden is not self._hidden or hidden in self.tracer.written_outside_blocks):
             self.refuse(f"block {index} does not run on the very tensor that block {index - 1} returned")
         self.boundary_specs.append(_spec_of(hidden))
         self.tracer.segment = index
@@ -214,7 +195,6 @@ class _ProbePass:
             output.router_logits = tuple(map(self.tracer.new_boundary_tensor, routers))
 
     def refuse(self, reason: str) -> NoReturn:
-        """Raises FullpipeError to say that the model cannot be cut, for this reason."""
         raise FullpipeError(f"this {self.model_type} model cannot be cut into stages: {reason}.")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -13,8 +12,6 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 
 
 class TensorSpec(NamedTuple):
-    """The shape and dtype that a receiver needs to allocate a tensor."""
-
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -43,11 +40,6 @@ class CutConstraint(NamedTuple):
     reason: str
 
 
-def segment_name(segment: int, blocks: int) -> str:
-    """Returns a segment's name for an error message, in a model that has `blocks` blocks."""
-    return "the embedding" if segment == PRELUDE else "the head" if segment == blocks else f"block {segment}"
-
-
 @dataclass(frozen=True)
 class ModelStructure:
     """The result of probing a model. Its segments are the prelude (-1), each block, and the head (`blocks`)."""
@@ -72,10 +64,8 @@ class ModelStructure:
 
     def segment_stages(self, partition: Sequence[int]) -> dict[int, int]:
         """Maps each segment to its stage, given the number of blocks in each stage."""
-        stages = {PRELUDE: 0, self.blocks: len(partition) - 1}
-        for stage, stop in enumerate(accumulate(partition)):
-            stages.update(dict.fromkeys(range(stop - partition[stage], stop), stage))
-        return stages
+        block_stages = (stage for stage, blocks in enumerate(partition) for _ in range(blocks))
+        return {PRELUDE: 0, self.blocks: len(partition) - 1, **dict(enumerate(block_stages))}
 
     def weight_ranks(self, partition: Sequence[int], placement: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Maps each weight's name to the pipeline ranks that hold it. A tied weight may have several."""
@@ -93,26 +83,5 @@ class ModelStructure:
                 )
 
 
-# The (rows, length) of the probe's two passes. All are primes, so that each size can be told from the others.
-PROBE_SHAPE, SECOND_PROBE_SHAPE = (3, 7), (2, 11)
-
-_DIM_NAMES = {(3, 2): "rows", (7, 11): "length", (21, 22): "tokens"}  # by a dimension's size in the two passes
-_LEADING_DIMS: dict[tuple[int, ...], tuple[str, ...]] = {(3, 7): ("rows", "length"), (21,): ("tokens",)}
-
-
-def template_from_one_pass(first: TensorSpec) -> ShapeTemplate | None:
-    """Returns the template of a tensor with one vector per token, or None if a second probe pass is needed."""
-    names = _LEADING_DIMS.get(first.shape[:-1])  # the last size is the model's width, even if it is 7
-    return ShapeTemplate((*names, first.shape[-1]), first.dtype) if names else None
-
-
-def template_from_two_passes(first: TensorSpec, second: TensorSpec) -> ShapeTemplate | None:
-    """Returns the template that explains a tensor's shapes in both probe passes, or None if there is none.
-
-    Each size must be constant or the micro-batch's rows, length or tokens. Padding and extra tokens are none of these.
-    """
-    if len(first.shape) != len(second.shape):
-        return None
-    sizes = [a if a == b else _DIM_NAMES.get((a, b), "") for a, b in zip(first.shape, second.shape, strict=True)]
-    follows_batch = "tokens" in sizes or ("rows" in sizes and "length" in sizes)
-    return ShapeTemplate(tuple(sizes), first.dtype) if follows_batch and "" not in sizes else None
+# The (rows, length) of the probe's first pass. Both are primes, so that each size can be told from the others.
+PROBE_SHAPE = (3, 7)

@@ -47,7 +47,11 @@ def tensors_digest(model: str, keys: Collection[str] | None = None) -> str | Non
     """
     digest = hashlib.sha256()
     try:
-        if (folder := _local_folder(model)) is None:
+        folder = ModelFiles(model).folder
+        if folder is None and commit_of(model):
+            config = try_to_load_from_cache(model, CONFIG_NAME, revision=commit_of(model))
+            folder = Path(config).parent if isinstance(config, str) else None
+        if folder is None:
             return None
         checkpoint = SafetensorsCheckpoint(ModelFiles(folder))
         keys = sorted(checkpoint if keys is None else keys)
@@ -68,14 +72,6 @@ def weights_differ(model: str, digest: str | None) -> bool | None:
         return files_digest(model) != digest if any(Path(model).expanduser().glob("*.safetensors")) else None
     current = tensors_digest(model)
     return None if current is None else current != digest
-
-
-def _local_folder(model: str) -> Path | None:
-    """Returns the model's own folder, or the folder of its commit in the hub's cache."""
-    if (folder := ModelFiles(model).folder) or not commit_of(model):
-        return folder
-    config = try_to_load_from_cache(model, CONFIG_NAME, revision=commit_of(model))
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def _sample_values(stored: StoredTensor, reads: int, length: int) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models.library_output import download_progress
 
 NameOrFolder = str | os.PathLike[str]
@@ -19,6 +19,7 @@ CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
 WEIGHTS_NAME = "model.safetensors"
 WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
+SAFETENSORS_NAMES = (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 PICKLED_WEIGHTS_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -46,13 +47,10 @@ def is_trusted(source: object) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        with translate_errors(f"{path} is not valid JSON", "mend it or download it again.", ValueError):
+            content = json.loads(path.read_bytes())
     except OSError as error:
         raise FullpipeError(f"cannot read {path} ({error.strerror}); check the file and its permissions.") from error
-    except ValueError as error:
-        raise FullpipeError(
-            f"{path} is not valid JSON ({summarize_error(error)}); mend it or download it again."
-        ) from error
     if not isinstance(content, dict):
         raise FullpipeError(f"{path} does not hold a JSON object; mend it or download it again.")
     return content
@@ -116,7 +114,6 @@ class ModelFiles:
             return hub.list_repo_files(self.name, revision=self.commit)
 
     def list_cached_files(self) -> list[str]:
-        """Returns the relative paths of the files that have been downloaded."""
         config = self.fetch(CONFIG_NAME)
         return _list_folder(config.parent) if config else []
 
@@ -129,7 +126,6 @@ class ModelFiles:
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
-        """Turns the hub client's errors into FullpipeErrors that say what to do."""
         try:
             yield
         except errors.GatedRepoError as error:

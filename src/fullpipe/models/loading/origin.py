@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,16 +52,15 @@ class WeightSource:
         self._seed = config.training.seed
         self._source: Any = as_adapter_source(source)
         self._saved = None
+        self._base: Any  # the model as its source has it, before resizing and any new or saved adapter
         if isinstance(self._source, AdapterSource):
             rows = config.lora.trainable_tokens or ()
             self._saved = SavedAdapter(self._source, vocab_size or 0, trainable_tokens=rows, num_labels=num_labels)
             self._source = self._source.base
-        self._from_scratch = not is_object and is_config_only(self._source)
-        self._base: Any  # the model as its source has it, before resizing and any new or saved adapter
-        if self._saved:
             self._base, model = self._saved.original, self._saved.model
         else:
             self._base = model = source if is_object else build_meta_model(self._source, num_labels)
+        self._from_scratch = not is_object and is_config_only(self._source)
 
         if num_labels is not None:
             if not is_classifier(model):
@@ -92,7 +92,7 @@ class WeightSource:
 
         self._unread: dict[str, int] = {}  # the size of each weight that `loading_progress` waits for, by stored name
         self._values_read = 0
-        self._report_progress: Callable[[float], None] | None = None
+        self._report_progress: Callable[[float], None] = lambda done: None
 
     def _apply_lora(self, settings: AdapterConfig, new_tokens: range) -> None:
         """Adds a new adapter if one is asked for, or checks the options against the adapter that the model has."""
@@ -149,7 +149,6 @@ class WeightSource:
             yield
 
     def read_token_rows(self, name: str, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Returns these tokens' rows of the embedding or head weight `name`."""
         return read_rows(lambda window: self.read({name: dtype}, {name: window})[name], tokens).to(dtype)
 
     def _read_trainable_rows(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -186,21 +185,19 @@ class WeightSource:
         self, dtypes: Mapping[str, torch.dtype], device: torch.device
     ) -> Iterator[tuple[str, QuantizedMatrix]]:
         """Yields each named weight as a 4-bit matrix. At most one weight at a time is held unquantized."""
-        loaders: dict[torch.dtype, TensorLoader] = {}
+        loader = cache(lambda dtype: TensorLoader(self._source, self._base, dtype))
         for name, dtype in dtypes.items():
             if isinstance(self._source, nn.Module) or self._from_scratch:
                 weight = self.read({name: dtype})[name].to(dtype)
             else:
-                if dtype not in loaders:
-                    loaders[dtype] = TensorLoader(self._source, self._base, dtype)
                 stored = self._base_name(name) or name
                 self._report_read(stored)
-                if matrix := loaders[dtype].load_4bit(stored):
+                if matrix := loader(dtype).load_4bit(stored):
                     yield name, matrix.to(device)
                     continue
                 if self.quantization_config:  # its keys could not be listed when the weights to quantize were chosen
                     raise FullpipeError(f"{self._source} could not be read in full; check the connection and retry.")
-                weight = loaders[dtype].load([stored])[stored]
+                weight = loader(dtype).load([stored])[stored]
             transposed = isinstance(self.model.get_submodule(name.removesuffix(".weight")), Conv1D)
             yield name, QuantizedMatrix.quantize(weight.t() if transposed else weight, device)
             del weight
@@ -215,8 +212,7 @@ class WeightSource:
 
     def _report_read(self, stored: str) -> None:
         self._values_read += self._unread.pop(stored, 0)
-        if self._report_progress:
-            self._report_progress(self._values_read)
+        self._report_progress(self._values_read)
 
     def _base_name(self, name: str) -> str | None:
         """Returns a weight's name in the base model, or None for one of the adapter's own weights."""

@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationMixin, PreTrainedConfig, dynamic_module_utils
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import translate_errors
 from fullpipe.models import compat
 from fullpipe.models.loading.files import commit_of, is_trusted
 
@@ -38,17 +38,12 @@ def load_remote_class(source: str, fields: Mapping[str, Any], auto_class: str) -
     if not (is_trusted(source) and isinstance(names, dict) and auto_class in names):
         return None
     location = str(Path(source).expanduser()) if source.startswith("~") else str(source)
-    try:
-        with import_lock(source):
-            remote_class: Any = dynamic_module_utils.get_class_from_dynamic_module(
-                names[auto_class], location, revision=commit_of(source)
-            )
+    advice = "check that its files are there, and install the packages and the transformers that it was written for."
+    with translate_errors(f"{names[auto_class]} of {source} cannot be imported", advice), import_lock(source):
+        remote_class: Any = dynamic_module_utils.get_class_from_dynamic_module(
+            names[auto_class], location, revision=commit_of(source)
+        )
         remote_class.register_for_auto_class(auto_class)
-    except Exception as error:  # remote code may raise anything
-        raise FullpipeError(
-            f"{names[auto_class]} of {source} cannot be imported ({summarize_error(error)}); "
-            "check that its files are there, and install the packages and the transformers that it was written for."
-        ) from error
     return remote_class
 
 
@@ -59,7 +54,6 @@ def bind_model_class(config: Any, model_class: type) -> None:
 
 
 def has_remote_code(config: PreTrainedConfig) -> bool:
-    """Returns whether the config builds a model class that came with the model's own code."""
     return "fullpipe_bound" in vars(type(config))
 
 

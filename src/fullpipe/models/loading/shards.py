@@ -37,8 +37,6 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """The location, shape and dtype of a tensor in a safetensors file."""
-
     path: Path
     offset: int
     shape: tuple[int, ...]
@@ -50,7 +48,12 @@ class StoredTensor:
         total, itemsize = prod(window_shape(self.shape, window)), self.dtype.itemsize
         if not total:
             return
-        first, run, stride = self._window_runs(window)
+        first, run, stride = 0, total, 0  # in the file, a window is a series of equal runs of elements
+        if window is not None:
+            dim, offset, length = window
+            stride = prod(self.shape[dim:])
+            inner = stride // self.shape[dim]
+            first, run = offset * inner, length * inner
         buffer = torch.empty(min(total, _CHUNK_ELEMENTS), dtype=self.dtype, device="cpu")
         memory = buffer.view(torch.uint8).numpy().data
         with FileIO(self.path) as file:  # a buffer would read on into other ranks' columns
@@ -79,15 +82,6 @@ class StoredTensor:
             torch.equal(tensor.view(-1)[part], chunk.to(tensor.dtype)) for part, chunk in self.chunks(window)
         )
 
-    def _window_runs(self, window: Window | None) -> tuple[int, int, int]:
-        """Returns (start, length, stride), in elements, of the equal runs that make up a window in the file."""
-        if window is None:
-            return 0, prod(self.shape), 0
-        dim, start, length = window
-        stride = prod(self.shape[dim:])
-        inner = stride // self.shape[dim]
-        return start * inner, length * inner, stride
-
 
 class SafetensorsCheckpoint:
     """A checkpoint's stored tensors by key. A shard file is fetched when one of its tensors is first requested."""
@@ -96,13 +90,27 @@ class SafetensorsCheckpoint:
         self._files = files
         self._headers: dict[str, dict[str, StoredTensor]] = {}
         entry = files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME))
+        if entry is None and files.first_existing(PICKLED_WEIGHTS_NAMES):
+            raise FullpipeError(
+                f"{files.name} has only pickled .bin weights, which fullpipe never opens; "
+                "convert them to safetensors with transformers' from_pretrained and save_pretrained."
+            )
         if entry is None:
-            raise _no_safetensors_error(files)
+            raise FullpipeError(
+                f"{files.name} has neither {WEIGHTS_NAME} nor {WEIGHTS_INDEX_NAME}; "
+                "pass a model with safetensors weights."
+            )
         self._indexed = entry == WEIGHTS_INDEX_NAME
 
     @cached_property
     def _shard_of(self) -> dict[str, str]:
-        return self._read_index() if self._indexed else dict.fromkeys(self._header(WEIGHTS_NAME), WEIGHTS_NAME)
+        if not self._indexed:
+            return dict.fromkeys(self._header(WEIGHTS_NAME), WEIGHTS_NAME)
+        path = self._fetch(WEIGHTS_INDEX_NAME)
+        shard_of = read_json(path).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise _damaged_error(path)
+        return shard_of
 
     @property
     def filenames(self) -> set[str]:
@@ -127,13 +135,6 @@ class SafetensorsCheckpoint:
         if path is None:
             raise FullpipeError(f"{self._files.name} lacks its file {filename}; download or save the model again.")
         return path
-
-    def _read_index(self) -> dict[str, str]:
-        path = self._fetch(WEIGHTS_INDEX_NAME)
-        shard_of = read_json(path).get("weight_map")
-        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-            raise _damaged_error(path)
-        return shard_of
 
     def _header(self, shard: str) -> dict[str, StoredTensor]:
         if shard not in self._headers:
@@ -173,14 +174,3 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
 
 def _damaged_error(path: Path) -> FullpipeError:
     return FullpipeError(f"{path} is truncated or damaged; download or save it again.")
-
-
-def _no_safetensors_error(files: ModelFiles) -> FullpipeError:
-    if files.first_existing(PICKLED_WEIGHTS_NAMES):
-        return FullpipeError(
-            f"{files.name} has only pickled .bin weights, which fullpipe never opens; "
-            "convert them to safetensors with transformers' from_pretrained and save_pretrained."
-        )
-    return FullpipeError(
-        f"{files.name} has neither {WEIGHTS_NAME} nor {WEIGHTS_INDEX_NAME}; pass a model with safetensors weights."
-    )

@@ -8,30 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models import compat
 from fullpipe.models.classifiers import convert_to_classifier_config, is_classifier_config
 from fullpipe.models.loading import remote_code
 from fullpipe.models.loading.files import (
     CONFIG_NAME,
     GENERATION_CONFIG_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
+    SAFETENSORS_NAMES,
     ModelFiles,
     NameOrFolder,
     PinnedSource,
@@ -44,8 +31,6 @@ from fullpipe.models.parts import drop_towers
 from fullpipe.models.quantized.stored import get_4bit_config
 
 DEPTH_NAMES = ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers", "n_layer", "n_layers")
-
-
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 
 # Built-in configs of well-known shapes. Their folder also names a byte-level tokenizer, which needs no files.
@@ -102,7 +87,7 @@ def read_config(source: Source) -> PreTrainedConfig:
         return parse_config(os.fspath(source), file)
     files = ModelFiles(source)
     path = _fetch_config(files)
-    no_model = path is None or (files.folder and not files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME)))
+    no_model = path is None or (files.folder and not files.first_existing(SAFETENSORS_NAMES))
     if no_model and (adapter := files.try_fetch(ADAPTER_CONFIG_NAME)):
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         raise FullpipeError(
@@ -119,11 +104,11 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
+def read_tokenizer(source: str) -> transformers.PreTrainedTokenizerBase:
     """Returns the source's tokenizer. Errors of the tokenizer's backend pass through to the caller."""
     try:
         with remote_code.import_lock(source):
-            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            tokenizer: transformers.PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
                 str(source), revision=commit_of(source), trust_remote_code=is_trusted(source)
             )
     except ValueError as error:
@@ -137,8 +122,8 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
     """Returns the fp32 model for a config. A vision-language model without a causal class loses its towers."""
     classifies = is_classifier_config(config)
     causal = classifies or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
-    auto = AutoModelForSequenceClassification if classifies else auto
+    auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    auto = transformers.AutoModelForSequenceClassification if classifies else auto
     model: PreTrainedModel = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     if not causal:
         drop_towers(model)
@@ -153,16 +138,11 @@ def build_meta_model(source: Source, num_labels: int | None = None) -> PreTraine
     if get_4bit_config(config):  # build plain layers; the checkpoint's keys say which weights are in 4 bits
         del config.quantization_config
     name = config.name_or_path
-    try:
-        with torch.random.fork_rng(devices=[]):
-            with torch.device("meta"):
-                model = build_model(config)
-            _move_parameters_to_meta(model)
-            _materialize_buffers(model)
-    except Exception as error:
-        raise FullpipeError(
-            f"transformers cannot build {name or config.model_type} ({summarize_error(error)}); check its config.json."
-        ) from error
+    problem = f"transformers cannot build {name or config.model_type}"
+    with translate_errors(problem, "check its config.json."), torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            model = build_model(config)
+        _materialize_only_buffers(model)
     model.name_or_path = model.config.name_or_path = name
     files = None if isinstance(source, PreTrainedConfig) else ModelFiles(repo_or_folder(source))
     if files and (path := files.try_fetch(GENERATION_CONFIG_NAME)):
@@ -195,19 +175,23 @@ def _fetch_config(files: ModelFiles) -> Path | None:
 def parse_config(name: str, path: Path) -> PreTrainedConfig:
     """Returns the checked config in `path`. Any trusted remote code is taken from the source called `name`."""
     fields = read_json(path)
-    _check_implementations(name, fields)
+    for key, value in fields.items():
+        if "implementation" in key and "/" in str(value):
+            raise FullpipeError(f"{name} asks for remote code with {key}={value!r}; remove that from its config.json.")
     _check_depth(name, fields)
     remote_class = remote_code.load_remote_class(repo_or_folder(name), fields, "AutoConfig")
-    if remote_class is None:
-        _check_model_type(name, path, fields)
-    config: PreTrainedConfig
-    try:
+    model_type = fields.get("model_type")
+    if remote_class is None and not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
+        if "auto_map" in fields and not is_trusted(name):
+            raise FullpipeError(f"{name} needs remote code; {remote_code.TRUST_ADVICE}.")
+        if model_type is None:
+            raise FullpipeError(f'{path} names no model_type; add one, such as "llama".')
+        raise FullpipeError(f"transformers does not know {name}'s model_type {model_type!r}; upgrade transformers.")
+    with translate_errors(f"transformers rejects {path}", "mend that value."):
         if remote_class:
-            config = remote_class.from_pretrained(path)
+            config: PreTrainedConfig = remote_class.from_pretrained(path)
         else:
-            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:
-        raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend that value.") from error
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     if model_class := remote_code.load_remote_class(repo_or_folder(name), fields, "AutoModelForCausalLM"):
         remote_code.bind_model_class(config, model_class)
     _check_causal(config, name)
@@ -216,7 +200,11 @@ def parse_config(name: str, path: Path) -> PreTrainedConfig:
 
 
 def _check_causal(config: PreTrainedConfig, name: str) -> None:
-    if not _is_causal(config):
+    # BERT and BART have causal classes too, but weights trained as an encoder or a translator make no sense in them.
+    other_tasks = ("ForMaskedLM", "ForConditionalGeneration") if config.is_encoder_decoder else ("ForMaskedLM",)
+    trained_otherwise = any(model_class.endswith(other_tasks) for model_class in config.architectures or ())
+    reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if trained_otherwise or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or reads_images):
         kind = config.architectures[0] if config.architectures else config.model_type
         raise FullpipeError(f"{name} is a {kind}, not a causal language model; use one such as Llama or GPT-2.")
 
@@ -230,39 +218,11 @@ def _check_depth(name: str, fields: dict[str, Any]) -> None:
             raise FullpipeError(f"{name} has {key}={value}, and the most is {_MAX_BLOCKS} blocks; mend its config.")
 
 
-def _check_implementations(name: str, fields: dict[str, Any]) -> None:
-    for key, value in fields.items():
-        if "implementation" in key and "/" in str(value):
-            raise FullpipeError(f"{name} asks for remote code with {key}={value!r}; remove that from its config.json.")
-
-
-def _check_model_type(name: str, path: Path, fields: dict[str, Any]) -> None:
-    model_type = fields.get("model_type")
-    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
-        return
-    if "auto_map" in fields and not is_trusted(name):
-        raise FullpipeError(f"{name} needs remote code; {remote_code.TRUST_ADVICE}.")
-    if model_type is None:
-        raise FullpipeError(f'{path} names no model_type; add one, such as "llama".')
-    raise FullpipeError(f"transformers does not know {name}'s model_type {model_type!r}; upgrade transformers.")
-
-
-def _is_causal(config: PreTrainedConfig) -> bool:
-    # BERT and BART have causal classes too, but weights trained as an encoder or a translator make no sense in them.
-    other_tasks = ("ForMaskedLM", "ForConditionalGeneration") if config.is_encoder_decoder else ("ForMaskedLM",)
-    trained_otherwise = any(name.endswith(other_tasks) for name in config.architectures or ())
-    is_vision_language = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
-    return (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_vision_language) and not trained_otherwise
-
-
-def _move_parameters_to_meta(model: PreTrainedModel) -> None:
+def _materialize_only_buffers(model: PreTrainedModel) -> None:
     # Some ways of making a tensor, such as torch.FloatTensor, ignore the default device.
     for parameter in model.parameters():
         if not parameter.is_meta:
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad))
-
-
-def _materialize_buffers(model: PreTrainedModel) -> None:
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta:
@@ -272,7 +232,6 @@ def _materialize_buffers(model: PreTrainedModel) -> None:
 
 
 def read_generation_config(path: Path) -> GenerationConfig:
-    try:
+    errors = OSError, TypeError, ValueError, AttributeError
+    with translate_errors(f"transformers rejects {path}", "mend or delete it.", *errors):
         return GenerationConfig.from_pretrained(path.parent)
-    except (OSError, TypeError, ValueError, AttributeError) as error:
-        raise FullpipeError(f"transformers rejects {path} ({summarize_error(error)}); mend or delete it.") from error

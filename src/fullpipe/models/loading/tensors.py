@@ -10,13 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models import compat
-from fullpipe.models.loading.files import (
-    PICKLED_WEIGHTS_NAMES,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    ModelFiles,
-    NameOrFolder,
-)
+from fullpipe.models.loading.files import PICKLED_WEIGHTS_NAMES, SAFETENSORS_NAMES, ModelFiles, NameOrFolder
 from fullpipe.models.loading.shards import SafetensorsCheckpoint, StoredTensor
 from fullpipe.models.loading.window import NO_WINDOWS, Windows, copy_window, window_shape
 from fullpipe.models.quantized.matrix import QuantizedMatrix
@@ -29,7 +23,7 @@ def has_weights(name_or_folder: NameOrFolder) -> bool:
     Formats that `TensorLoader` refuses count too, so that no caller mistakes them for a wish to train from scratch.
     """
     files = ModelFiles(name_or_folder)
-    if files.first_existing((WEIGHTS_NAME, WEIGHTS_INDEX_NAME, *PICKLED_WEIGHTS_NAMES)):
+    if files.first_existing((*SAFETENSORS_NAMES, *PICKLED_WEIGHTS_NAMES)):
         return True
     patterns = ("*.safetensors", "*.bin", "*.gguf", "*.pth", "*.pt", "*.ckpt", "*.h5", "*.msgpack", "*.onnx")
     return files.folder is not None and any(chain.from_iterable(map(files.folder.glob, patterns)))
@@ -65,8 +59,7 @@ class TensorLoader:
         if getattr(model.config, "quantization_config", None):
             raise _quantized_error(files.name)
         self.source = files.name
-        self.model = model
-        self.dtype = dtype
+        self.model, self.dtype = model, dtype
         self.shards = SafetensorsCheckpoint(files)
         self.state: dict[str, Tensor] = model.state_dict()
         self.conversions = compat.plan_conversions(model, self.state, self.shards)
@@ -75,17 +68,16 @@ class TensorLoader:
 
     def load(self, names: Collection[str], on_read: Callable[[str], None] | None = None) -> dict[str, Tensor]:
         """Returns contiguous CPU tensors for these keys, shared if tied, and calls `on_read` with each name read."""
-        tied = self.tied
-        if unknown := [name for name in names if name not in tied]:
+        if unknown := [name for name in names if name not in self.tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
-        stored = {name: [alias for alias in tied[name] if alias in self.conversions] for name in names}
+        stored = {name: [alias for alias in self.tied[name] if alias in self.conversions] for name in names}
         loaded = self._default_buffers([name for name in names if not stored[name]])
         wanted = dict.fromkeys(aliases[0] for aliases in stored.values() if aliases)
         # Conversions need scratch memory, so they go first and largest first, while little else is held.
         for name in sorted(wanted, key=lambda n: (self.conversions[n].converter is None, -self.state[n].numel())):
             if name not in loaded:
                 loaded |= self._read(self.conversions[name], wanted)
-            for alias in tied[name]:
+            for alias in self.tied[name]:
                 if alias != name and alias in self.conversions:
                     self._check_tie(name, loaded[name], alias)
                 if on_read:
@@ -110,9 +102,7 @@ class TensorLoader:
         buffers = {name for name, buffer in self.model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
         if missing := [name for name in absent if name not in buffers or not compat.may_be_absent(self.model, name)]:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise FullpipeError(
-                f"the weights of {self.source} lack {missing[0]}{others}; check that config.json belongs to them."
-            )
+            raise self._mismatch_error(f"lack {missing[0]}{others}")
         values = {name: copy_window(self.state[name], self.windows.get(name)) for name in absent}
         return {name: value.to("cpu", self._dtype_of(name), copy=True).contiguous() for name, value in values.items()}
 
@@ -144,10 +134,7 @@ class TensorLoader:
         tensor = torch.empty(window_shape(shape, window), dtype=self._dtype_of(name), device="cpu")
         for pattern, keys in conversion.sources.items():
             if len(keys) != shape[0]:
-                raise FullpipeError(
-                    f"the weights of {self.source} hold {len(keys)} of {pattern} where {name} needs {shape[0]}; "
-                    "check that config.json belongs to them."
-                )
+                raise self._mismatch_error(f"hold {len(keys)} of {pattern} where {name} needs {shape[0]}")
         rows = list(zip(*conversion.sources.values(), strict=True))
         if window is not None and window[0] % len(shape) == 0:
             rows, window = rows[window[1] : window[1] + window[2]], None
@@ -167,10 +154,7 @@ class TensorLoader:
         except FullpipeError:
             raise
         except (RuntimeError, ValueError, IndexError, KeyError) as error:
-            raise FullpipeError(
-                f"the weights of {self.source} do not convert to {name} ({summarize_error(error)}); "
-                "check that config.json belongs to them."
-            ) from error
+            raise self._mismatch_error(f"do not convert to {name} ({summarize_error(error)})") from error
 
     def _stored(self, key: str, name: str) -> StoredTensor | StoredQuantizedTensor:
         """Returns a handle on the checkpoint tensor `key`, which holds the model's weight `name` or a part of it."""
@@ -191,6 +175,9 @@ class TensorLoader:
                 f"{name} is {list(shape)} in the weights of {self.source} but {list(self.state[name].shape)} "
                 "by its config; check that config.json belongs to them."
             )
+
+    def _mismatch_error(self, problem: str) -> FullpipeError:
+        return FullpipeError(f"the weights of {self.source} {problem}; check that config.json belongs to them.")
 
     def _check_tie(self, name: str, tensor: Tensor, alias: str) -> None:
         """Raises FullpipeError if the checkpoint stores other values under `alias` than under `name`, its tied twin."""

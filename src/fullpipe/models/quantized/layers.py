@@ -1,7 +1,7 @@
 """Chooses the layers to quantize: those that transformers would, unless the model reads their weights directly."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -20,15 +20,13 @@ from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.models.wrapping import Within, wrap
 
 
-def choose_quantized_weights(
-    base: Any, settings: Mapping[str, Any], stored: Collection[str] | None = None
-) -> frozenset[str]:
+def choose_quantized_weights(base: Any, settings: Mapping[str, Any], stored: Set[str] | None = None) -> frozenset[str]:
     """Returns the names of the weights of `base`, which has no adapter, to hold in 4 bits.
 
     `settings` is the checkpoint's `quantization_config`, and `stored` the weights that it has in 4 bits. Where those
     are known they decide, since the config's skipped modules are named as in whichever class and release wrote it.
     """
-    patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.unquantized_module_patterns(base)]
+    patterns = [*(settings.get("llm_int8_skip_modules") or ()), *compat.get_keys_to_not_convert(base)]
     in_fp32 = compat.fp32_patterns(base)
     read_directly = frozenset[str]()
     with suppress(NoTinyCopyError):
@@ -36,7 +34,7 @@ def choose_quantized_weights(
     return frozenset(
         f"{name}.weight"
         for name in _quantizable_layers(base)
-        if (compat.should_quantize_module(name, patterns) if stored is None else f"{name}.weight" in stored)
+        if (compat.should_convert_module(name, patterns) if stored is None else f"{name}.weight" in stored)
         and not any(re.search(pattern, f"{name}.weight") for pattern in in_fp32)
         and not (is_read_by_ssm_kernel(base, name) or name_in_block(name) in read_directly)
     )

@@ -12,7 +12,6 @@ from fullpipe.models.wrapping import Around, wrap
 
 
 def install_quantized_linears(model: nn.Module, matrices: Mapping[str, QuantizedMatrix]) -> None:
-    """Makes each linear layer whose weight is named in `matrices` compute with that 4-bit matrix."""
     for name, matrix in matrices.items():
         layer = model.get_submodule(name.removesuffix(".weight"))
         wrap(layer, Around(_quantized_forward, layer, matrix))

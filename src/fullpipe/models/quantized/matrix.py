@@ -41,11 +41,9 @@ def quantized_nbytes(numel: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
-    """A linear layer's weight in 4 bits."""
-
     codes: Tensor
     scales: Tensor
-    rows: int  # the layer's out_features
+    rows: int  # the linear layer's out_features
     columns: int
     block_size: int = BLOCK_SIZE
     quant_type: str = "nf4"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models import compat
 from fullpipe.models.loading.files import ModelFiles, NameOrFolder
 from fullpipe.models.loading.shards import SafetensorsCheckpoint, checkpoint_keys
@@ -31,14 +31,11 @@ def find_4bit_weights(source: NameOrFolder, model: Any) -> frozenset[str] | None
         keys = checkpoint_keys(ModelFiles(source))
     except FullpipeError:
         return None
-    conversions = compat.plan_conversions(model, model.state_dict(), keys).items()
-    return frozenset(
-        name for name, conversion in conversions if not conversion.converter and is_4bit_key(keys, conversion.keys[0])
-    )
+    plans = compat.plan_conversions(model, model.state_dict(), keys).items()
+    return frozenset(name for name, plan in plans if not plan.converter and is_4bit_key(keys, plan.keys[0]))
 
 
 def is_4bit_key(keys: Container[str], key: str) -> bool:
-    """Returns whether a checkpoint with these keys stores the tensor `key` in 4 bits."""
     return any(f"{key}.{state}" in keys for state in _QUANT_STATE_SUFFIXES)
 
 
@@ -47,7 +44,8 @@ def read_4bit_matrix(checkpoint: SafetensorsCheckpoint, key: str) -> QuantizedMa
     functional = import_bitsandbytes().functional
     parts = {part: _read_raw(checkpoint, f"{key}.{part}") for part in _PART_SUFFIXES if f"{key}.{part}" in checkpoint}
     codes = _read_raw(checkpoint, key).view(-1).view(torch.uint8)
-    try:
+    errors = KeyError, ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError
+    with translate_errors(f"the 4-bit weight {key} is damaged", "download it again.", *errors):
         state = functional.QuantState.from_dict(parts, torch.device("cpu"))
         scales = state.absmax
         if state.nested:
@@ -56,10 +54,6 @@ def read_4bit_matrix(checkpoint: SafetensorsCheckpoint, key: str) -> QuantizedMa
         # The kernels trust these sizes.
         if (len(codes), scales.shape) != (-(-rows * columns // 2), (-(-rows * columns // state.blocksize),)):
             raise ValueError("its sizes disagree")
-    except (KeyError, ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError) as error:
-        raise FullpipeError(
-            f"the 4-bit weight {key} is damaged ({summarize_error(error)}); download it again."
-        ) from error
     return QuantizedMatrix(codes, scales.float(), rows, columns, state.blocksize, state.quant_type)
 
 
