@@ -34,20 +34,17 @@ def get_or_build(root: Path | None, key: object, build: Callable[[Path], Any]) -
         if manifest := _read_verified_manifest(folder):
             return folder, manifest
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _wait_for_first_rank(folder)
-        with FileLock(folder.with_suffix(".lock")):
+        lock = folder.with_suffix(".lock")
+        # The node's first rank gets a moment to take the lock, since only that rank can show progress.
+        deadline = time.monotonic() + _HEAD_START_SECONDS * (os.environ.get("LOCAL_RANK", "0") != "0")
+        while time.monotonic() < deadline and not (lock.exists() or folder.exists()):
+            time.sleep(0.005)
+        with FileLock(lock):
             return folder, _read_verified_manifest(folder) or _build(folder, build)
     except OSError as error:
         raise FullpipeError(
             f"cannot write the data cache in {root}: {error.strerror}; make room, or set XDG_CACHE_HOME elsewhere."
         ) from None
-
-
-def _wait_for_first_rank(folder: Path) -> None:
-    """Gives the node's first rank a moment to take the lock, since only that rank can show progress."""
-    deadline = time.monotonic() + _HEAD_START_SECONDS * (os.environ.get("LOCAL_RANK", "0") != "0")
-    while time.monotonic() < deadline and not (folder.with_suffix(".lock").exists() or folder.exists()):
-        time.sleep(0.005)
 
 
 def _json_sha256(value: object) -> str:

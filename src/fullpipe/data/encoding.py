@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, groupby, takewhile
 from typing import NamedTuple, cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.data.chat.history import ChatRenderer
-from fullpipe.data.chat.labels import Span
+from fullpipe.data.chat.history import ChatSplitter
+from fullpipe.data.chat.labels import LabelledText, Span, TurnFormat
+from fullpipe.data.chat.template import TemplateError
 from fullpipe.data.rows import ChatRow, CompletionRow, Row, TextRow, TokenizedRow
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.errors import FullpipeError
@@ -70,7 +71,7 @@ class Encoder:
         self.seq_len = seq_len
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
-        self._chats = ChatRenderer(tokenizer, stop_tokens, lambda text: self._count_tokens(text) >= seq_len)
+        self._turn_format = cache(partial(TurnFormat, tokenizer, stop_tokens))
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._bos = np.array([bos] if tokenizer.encode("")[:1] == [bos] else [], np.uint32)
         self._eos = np.array([] if eos is None else [eos | LABEL_BIT], np.uint32)
@@ -125,7 +126,7 @@ class Encoder:
     def _unsplit_document(self, chunk: _TextChunk, tokens: Tokens, offsets: _Offsets) -> Document:
         """Returns the labelled and truncated document of a chat, a prompt with completion, or a pre-tokenized row."""
         row = chunk.row
-        notes = [*chunk.row.notes, *chunk.notes]
+        notes = [*row.notes, *chunk.notes]
         stops = set[int]()
         for span, first, last in self._token_ranges(chunk, offsets):
             if first >= self.seq_len:
@@ -152,16 +153,13 @@ class Encoder:
 
     def _token_ranges(self, chunk: _TextChunk, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
         """Yields each labelled span with the start and end of the tokens that it touches."""
-        if offsets is None:
-            yield from self._token_ranges_by_counting(chunk)
+        if offsets is not None:
+            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
+            for span in chunk.spans:
+                stop = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
+                yield span, int(ends.searchsorted(span.start, "right")), int(stop)
             return
-        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
-        for span in chunk.spans:
-            last = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
-            yield span, int(ends.searchsorted(span.start, "right")), int(last)
-
-    def _token_ranges_by_counting(self, chunk: _TextChunk) -> Iterator[tuple[Span, int, int]]:
-        """Yields each span's token range for a tokenizer without offsets, in linear time by counting span by span."""
+        # A slow tokenizer has no offsets. Counting tokens span by span keeps the time linear.
         previous, done = Span(0, 0), 0
         for span in chunk.spans:
             texts = (chunk.text[previous.start : end] for end in (previous.end, span.start, span.end))
@@ -174,7 +172,7 @@ class Encoder:
         """The ids that count as stop tokens in pre-tokenized rows: those that the model or its template names."""
         known = {*(self._tokenizer.added_tokens_decoder.keys() & self._stop_tokens), *(self._eos % START_BIT).tolist()}
         with suppress(FullpipeError):  # there may be no template
-            if token := self._chats.turn_format(False, False).end_of_turn:
+            if token := self._turn_format(tools=False, scored=False).end_of_turn:
                 known.add(self._token_id(token))
         return known
 
@@ -216,7 +214,7 @@ class Encoder:
         if isinstance(row, TextRow):
             yield from _text_chunks(row)
         elif isinstance(row, ChatRow):
-            rendered = self._chats.render(row)
+            rendered = self._label_chat(row)
             for number, (text, spans, notes) in enumerate(rendered, 1):
                 within = takewhile(lambda span: span.start < longest, spans)
                 yield _TextChunk(row, text[:longest], within, last=number == len(rendered), notes=notes)
@@ -227,6 +225,19 @@ class Encoder:
             yield _TextChunk(row, text[:longest], [Span(len(row.prompt), len(text))] if row.completion.strip() else [])
         else:
             yield _TextChunk(row, "")
+
+    def _label_chat(self, chat: ChatRow) -> list[LabelledText]:
+        """Returns the chat's labelled texts: one, or several if the template rewrites earlier turns."""
+        if not self._tokenizer.chat_template:
+            raise FullpipeError(
+                f"{chat.where}: the row is a chat, but the tokenizer has no chat template; "
+                "give --chat-template a file or an instruct model's name, or use rows of prompt and completion."
+            )
+        try:
+            format = self._turn_format(tools="tools" in chat.variables, scored=chat.use == "scored")
+            return ChatSplitter(format, chat, lambda text: self._count_tokens(text) >= self.seq_len).label()
+        except TemplateError as error:
+            raise FullpipeError(f"{chat.where}: the chat template refuses the row: {error}.") from None
 
     def _encode_in_batches(self, chunks: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
         batch, size = [], 0

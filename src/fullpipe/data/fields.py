@@ -90,7 +90,6 @@ def pop_train_flags(fields: dict[str, Any]) -> dict[str, bool]:
 
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
-ANSWER_COLUMNS = ("completion", "output", "response", "answer", "target")
 # The names under which datasets keep what an answer replies to.
 _PROMPT = re.compile(
     r"(system|user|human|input)_(prompt|message|instruction|input|query|text)"

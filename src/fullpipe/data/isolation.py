@@ -30,10 +30,7 @@ class Isolation(NamedTuple):
 
 
 def detect_isolation(config: PreTrainedConfig, seq_len: int) -> Isolation:
-    """Returns how to batch the model's rows, padded if no tiny copy runs.
-
-    Raises if it has no causal next-token loss.
-    """
+    """Returns how to batch the model's rows, padded if no tiny copy runs. Refuses all but a next-token loss."""
     try:
         verdict = run_on_tiny_copy(config, _measure_isolation, seq_len, positions=seq_len)
     except NoTinyCopyError:

@@ -24,7 +24,6 @@ def media_error(where: str, what: str) -> FullpipeError:
 
 
 def is_media_part(part: Mapping[str, Any]) -> bool:
-    """Returns whether a part of a message's content is an image, audio, video or a file."""
     return str(part["type"]).removeprefix("input_").removesuffix("_url") in ("image", "audio", "video", "file")
 
 

@@ -1,7 +1,7 @@
 """Parses preference rows: a chosen and a rejected answer, or for KTO one answer with a true or false label."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import read_messages
@@ -16,15 +16,7 @@ from fullpipe.data.fields import (
     unused_column_error,
 )
 from fullpipe.data.media import refuse_media_fields
-from fullpipe.data.rows import (
-    MAX_RECORD_CHARACTERS,
-    QUESTION_COLUMNS,
-    Fields,
-    are_messages,
-    pop_question,
-    pop_skip_note,
-    too_large_error,
-)
+from fullpipe.data.rows import QUESTION_COLUMNS, Fields, are_messages, check_record_size, pop_question, pop_skip_note
 from fullpipe.errors import FullpipeError
 
 PreferenceKind = Literal["dpo", "kto", "reward"]
@@ -68,8 +60,7 @@ def parse_example(kind: PreferenceKind, record: object, where: str) -> Preferenc
         fields = dict.fromkeys(_PAIR) | fields
     if missing := [name for name in (_PAIR if is_pair else _UNPAIRED) if name not in fields]:
         raise _missing_column_error(missing[0], kind, where)
-    if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in fields.values()):
-        raise too_large_error(where)
+    check_record_size(fields.values(), where)
     refuse_media_fields({name: value for name, value in fields.items() if name not in names}, where, fields)
     # A prompt that is null is an empty one. None stands for a row without that column.
     prompt = None
@@ -153,7 +144,8 @@ def _extract_prompt(given: Any, chosen: Any, rejected: Any, fields: Fields, wher
 
     An implicit prompt is the prefix that both sides share. Some datasets also repeat it in a column.
     """
-    shared = _common_prefix_length(chosen, rejected)
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    shared = next((index for index, (first, second) in pairs if first != second), len(chosen))
     prefix = chosen[:shared]
     prefix_has_question = isinstance(chosen, list) and "user" in _roles(prefix, where)
     if not is_blank(given):
@@ -204,10 +196,6 @@ def _may_be_prompt(name: str, value: Any, shares_sentence: bool) -> bool:
     if shares_sentence:
         return is_sentence or are_messages(maybe_parse_json(value))
     return not all(map(_NAME.fullmatch, iter_strings(value)))
-
-
-def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
 def _roles(messages: list[Any], where: str) -> list[str]:

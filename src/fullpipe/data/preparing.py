@@ -54,21 +54,6 @@ class _SourceGroup(NamedTuple):
     def key(self) -> list[Any]:
         return [self.contents, self.holdout]
 
-    def check_unchanged(self) -> None:
-        for (name, files), before in zip(self.sources, self.contents, strict=True):
-            if _file_digests(files) != before:
-                raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
-
-    def write(self, documents: Iterator[Document], folder: Path, seq_len: int, pack: bool) -> dict[str, Counter[str]]:
-        """Writes the documents as both splits into `folder`, and returns each split's counts."""
-        counts = _write_splits(documents, folder, seq_len, pack, self.holdout)
-        if not counts[_TRAINING]["sequences"]:
-            raise FullpipeError(
-                f"{' with '.join(name for name, _ in self.sources)} is too short: "
-                f"holding out {self.holdout} leaves nothing to train on; give more data."
-            )
-        return counts
-
 
 def prepare_corpus(
     source: str | Sequence[str],
@@ -96,22 +81,22 @@ def prepare_corpus(
     `also_fit` is cached too, for a later call with that length.
     """
     encoder_at = partial(Encoder, tokenizer, vocabulary=vocabulary, stop_tokens=stop_tokens)
-    encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
+    encoder = encoder_at(seq_len)
     sources = _locate_sources(source, console)
     grouped = [[member] for member in sources] if weights else [sources]
     groups = [_SourceGroup.of(members, holdout) for members in grouped]
     settings = [tokenizer_digest(tokenizer), pack, vocabulary, sorted(set(stop_tokens)), preferences]
 
     def tokenize(group: _SourceGroup) -> _Documents:
+        encode_rows = partial(tokenize_in_parallel, encoder)
         yield from _tokenize_sources(group.sources, encode_rows, seq_len, console, preferences)
-        group.check_unchanged()
+        for (name, files), before in zip(group.sources, group.contents, strict=True):
+            if _file_digests(files) != before:
+                raise FullpipeError(f"{name} changed while it was read; start again once it is written.")
 
     def open_entry(group: _SourceGroup, length: int, documents: _Documents) -> tuple[Path, dict[str, Any]]:
         """Returns the group's cache folder and manifest. `documents` is consumed only if the cache lacks them."""
-
-        def build(folder: Path) -> dict[str, Counter[str]]:
-            return group.write(encoder_at(length).split(documents), folder, length, pack)
-
+        build = partial(_write_splits, group, encoder_at(length).split(documents), length, pack)
         with closing(documents):  # after a failed write, this ends its workers and its progress bar
             return get_or_build(cache, [group.key, length, settings], build)
 
@@ -130,7 +115,7 @@ def prepare_corpus(
         measured = [*groups, _SourceGroup.of(_locate_sources(also_fit, console), 0)] if also_fit else groups
         key = ["length", [group.key for group in measured], seq_len, settings]
         seq_len = get_or_build(cache, key, partial(choose_length, measured))[1]["facts"]
-        encode_rows = partial(tokenize_in_parallel, encoder_at(seq_len))
+        encoder = encoder_at(seq_len)
     entries = [(group.sources[0][0], *open_entry(group, seq_len, tokenize(group))) for group in groups]
 
     def parts(split: str) -> list[CorpusPart]:
@@ -224,24 +209,20 @@ def _read_files(
 ) -> Iterator[Any]:
     """Yields the rows that `parse` makes of the files' records, and reports the total bytes read so far."""
     done = 0
-
-    def report_in_file(position: int) -> None:
-        report(done + position)
-
     for file in files:
-        yield from read_rows(file, report_in_file, parse)
+        yield from read_rows(file, lambda position: report(done + position), parse)  # noqa: B023
         done += file.stat().st_size
 
 
 def _write_splits(
-    documents: Iterator[Document], folder: Path, seq_len: int, pack: bool, holdout: float
+    group: _SourceGroup, documents: Iterator[Document], seq_len: int, pack: bool, folder: Path
 ) -> dict[str, Counter[str]]:
     """Writes the documents into the training and held-out splits, packed if asked, and returns each split's counts."""
     with open_writer(folder / _TRAINING) as training, open_writer(folder / _HELD_OUT) as held_out:
         writers = {_TRAINING: training, _HELD_OUT: held_out}
         packers = {name: Packer(seq_len, writer.write) for name, writer in writers.items()}
         counts = {name: Counter[str]() for name in writers}
-        splits = _assign_splits(holdout)
+        splits = _assign_splits(group.holdout)
         split = _TRAINING
         seen = set[str]()
         for document in documents:
@@ -263,6 +244,11 @@ def _write_splits(
         for name, writer in writers.items():
             packers[name].flush()
             counts[name].update(sequences=writer.sequences, tokens=writer.tokens)
+    if not training.sequences:
+        raise FullpipeError(
+            f"{' with '.join(name for name, _ in group.sources)} is too short: "
+            f"holding out {group.holdout} leaves nothing to train on; give more data."
+        )
     return counts
 
 

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from fullpipe.data.chat.messages import Message, as_function, read_messages
 from fullpipe.data.fields import (
-    ANSWER_COLUMNS,
     SYSTEM_COLUMNS,
     check_unused_columns,
     is_blank,
@@ -33,6 +32,7 @@ _OTHER_LAYOUTS = ("input_ids", "conversations", "instruction and output", "chose
 _LAYOUTS = {layout: set(layout.split(" and ")) for layout in (*_EXCLUSIVE_LAYOUTS, *_OTHER_LAYOUTS)}
 COLUMNS = tuple(name for layout in _LAYOUTS for name in layout.split(" and "))
 _IGNORED = -100
+_ANSWER_COLUMNS = ("completion", "output", "response", "answer", "target")
 _QUESTIONS, _INPUTS = ("instruction", "question", "query", "problem"), ("input", "context")
 QUESTION_COLUMNS = (*_QUESTIONS, *_INPUTS)
 
@@ -94,6 +94,11 @@ def too_large_error(where: str) -> FullpipeError:
     )
 
 
+def check_record_size(values: Iterable[object], where: str) -> None:
+    if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in values):
+        raise too_large_error(where)
+
+
 def parse_row(record: object, where: str) -> Row | None:
     """Returns the row in a record, or None for an empty record."""
     if record is None or isinstance(record, str):
@@ -103,8 +108,7 @@ def parse_row(record: object, where: str) -> Row | None:
     fields = normalize_keys(record, where, COLUMNS)
     if all(map(is_blank, fields.values())):
         return None
-    if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS for value in map(fields.get, COLUMNS)):
-        raise too_large_error(where)
+    check_record_size(map(fields.get, COLUMNS), where)
     layout = _choose_layout(fields, record, where)
     if left_out := pop_skip_note(fields):
         return TokenizedRow(where, notes=[left_out])
@@ -116,18 +120,15 @@ def parse_row(record: object, where: str) -> Row | None:
         refuse_media_fields(fields, where, used)
     # The columns beside input_ids are what the ids were made from.
     used_text = None if isinstance(row, TokenizedRow) else used
-    notes = check_unused_columns(fields, used_text, where, _answer_columns_if_unanswered(row))
+    # A row without an answer of its own must not leave one unread in another column.
+    answer_columns: tuple[str, ...] = _ANSWER_COLUMNS if isinstance(row, TextRow) else ()
+    if isinstance(row, ChatRow) and row.messages and row.messages[-1]["role"] == "user":
+        answer_columns = (*_ANSWER_COLUMNS, "chosen")
+    notes = check_unused_columns(fields, used_text, where, answer_columns)
     unused = [name for name, value in fields.items() if not is_blank(value)]
     if others := [other for other in matching_layouts(unused) if other in _READERS]:
         notes.append(f"read as {layout}; remove that to train on {others[0]} instead")
     return row._replace(notes=[*row.notes, *notes])
-
-
-def _answer_columns_if_unanswered(row: Row) -> tuple[str, ...]:
-    """Returns the names of the columns that would hold the row's answer, if the row has none of its own."""
-    if isinstance(row, ChatRow) and row.messages and row.messages[-1]["role"] == "user":
-        return (*ANSWER_COLUMNS, "chosen")
-    return ANSWER_COLUMNS if isinstance(row, TextRow) else ()
 
 
 def pop_skip_note(fields: Fields) -> str:
@@ -157,9 +158,8 @@ def read_completion_row(fields: Fields, where: str) -> CompletionRow | ChatRow:
     if are_messages(maybe_parse_json(prompt)):  # as a table's cells hold them
         prompt = maybe_parse_json(prompt)
         completion = maybe_parse_json(completion) if are_messages(maybe_parse_json(completion)) else completion
-    if not any(
-        isinstance(side, list) and all(isinstance(item, dict) for item in side) for side in (prompt, completion)
-    ):
+    lists = (side for side in (prompt, completion) if isinstance(side, list))
+    if not any(all(isinstance(item, dict) for item in side) for side in lists):
         prompt = read_string(prompt, "prompt", where)
         name, system = _find_system_prompt(fields, where)
         if system and not is_repeated_in(system, prompt):
@@ -174,7 +174,6 @@ def read_completion_row(fields: Fields, where: str) -> CompletionRow | ChatRow:
 
 
 def are_messages(value: object) -> bool:
-    """Returns whether `value` is a non-empty list of chat messages, in OpenAI's or ShareGPT's form."""
     items = value if isinstance(value, list) else []
     return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
 

@@ -18,8 +18,6 @@ _OPEN_SEQUENCES = 64  # that a packer may still add to
 
 
 class SequenceWriter:
-    """An appender of sequences to a tokens file and its index, which counts what it has written."""
-
     def __init__(self, tokens: BinaryIO, index: BinaryIO) -> None:
         self._tokens, self._index = tokens, index
         self.sequences = self.tokens = 0
@@ -49,8 +47,6 @@ class SequenceReader:
         return len(self._index) // 8 - 1
 
     def __getitem__(self, index: int) -> Tokens:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
         start, end = np.frombuffer(self._index[8 * index : 8 * index + 16], "<i8")
         sequence = np.frombuffer(self._tokens[4 * start : 4 * end], "<u4")
         # Pages once touched would count as this process's memory until it held the whole file.

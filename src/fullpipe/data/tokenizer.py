@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models.adapters.sources import has_tokenizer
 from fullpipe.models.loading.files import read_json
 from fullpipe.models.loading.source import read_tokenizer, repo_or_folder
@@ -23,14 +23,12 @@ def load_tokenizer(model: str, chat_template: str | None = None, may_grow: bool 
 
     Special tokens that this template needs are added if `may_grow`, and are otherwise an error.
     """
-    advice = "save one beside the model with tokenizer.save_pretrained()"
-    try:
+    advice = "save one beside the model with tokenizer.save_pretrained()."
+    with translate_errors(f"{model} has no tokenizer that loads", advice):
         tokenizer = read_tokenizer(model)
-    except Exception as error:  # tokenizer backends raise many types, plain Exception among them
-        raise FullpipeError(f"{model} has no tokenizer that loads ({summarize_error(error)}); {advice}.") from error
     # Where its files are missing, transformers builds some tokenizers with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise FullpipeError(f"{model} has no tokenizer; {advice}.")
+        raise FullpipeError(f"{model} has no tokenizer; {advice}")
     if chat_template is not None:
         tokenizer.chat_template, template_tokens = _read_template(chat_template)
         known = tokenizer.get_vocab()

@@ -55,7 +55,11 @@ def _group_into_tasks(rows: Iterable[Row]) -> Iterator[list[bytes] | Row]:
     """Yields lists of pickled rows. A row that cannot be sent to a worker is yielded by itself, unpickled."""
     task, size = [], 0
     for row in rows:
-        if pickled := _try_pickle(row):
+        pickled = None
+        with suppress(RecursionError):  # the row nests too deeply
+            if not (isinstance(row, TextRow) and row.whole_file):  # a streamed text file needs no worker
+                pickled = pickle.dumps(row)
+        if pickled:
             task.append(pickled)
             size += len(pickled)
         if task and (size >= _TASK_BYTES or not pickled):
@@ -65,13 +69,6 @@ def _group_into_tasks(rows: Iterable[Row]) -> Iterator[list[bytes] | Row]:
             yield row
     if task:
         yield task
-
-
-def _try_pickle(row: Row) -> bytes | None:
-    """Returns the pickled row, or None if it nests too deeply or is a streamed text file, which needs no worker."""
-    with suppress(RecursionError):
-        return None if isinstance(row, TextRow) and row.whole_file else pickle.dumps(row)
-    return None
 
 
 def _init_worker(encoder: Encoder) -> None:

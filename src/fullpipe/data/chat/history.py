@@ -10,21 +10,16 @@ Rendering the chat up to each answer takes quadratic time. So each answer is fir
 messages, and if all of those agree with the whole chat, that is the only row.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from datetime import datetime
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from fullpipe.data.chat.labels import LabelledText, TurnFormat, TurnLabeller
-from fullpipe.data.chat.template import ChatTemplate, TemplateError
+from fullpipe.data.chat.template import TemplateError
 from fullpipe.data.chat.tracing import ChatTrace, Piece, Rendering
 from fullpipe.data.rows import ChatRow
 from fullpipe.errors import FullpipeError
 
-_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the tokens overnight
 _FIRST_LENGTH_CHECK = 16  # answers
 _CONTEXT = ("the content", "the tool_calls", "the tools", "the documents")
 
@@ -36,33 +31,8 @@ class _TrainingRow(NamedTuple):
     trained: set[int]  # the indices of the answers that are labelled in it
 
 
-class ChatRenderer:
-    """A renderer and labeller of chats. `overflows(text)` tells whether a text already fills a sequence."""
-
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Sequence[int], overflows: Callable[[str], bool]
-    ) -> None:
-        self._tokenizer, self._overflows = tokenizer, overflows
-        self.turn_format = cache(
-            lambda tools, scored: TurnFormat(tokenizer, ChatTemplate(tokenizer, tools, _DATE, not scored), stop_tokens)
-        )
-
-    def render(self, chat: ChatRow) -> list[LabelledText]:
-        """Returns the chat's labelled texts: one, or several if the template rewrites earlier turns."""
-        if not self._tokenizer.chat_template:
-            raise FullpipeError(
-                f"{chat.where}: the row is a chat, but the tokenizer has no chat template; "
-                "give --chat-template a file or an instruct model's name, or use rows of prompt and completion."
-            )
-        try:
-            format = self.turn_format("tools" in chat.variables, chat.use == "scored")
-            return _ChatSplitter(format, chat, self._overflows).label()
-        except TemplateError as error:
-            raise FullpipeError(f"{chat.where}: the chat template refuses the row: {error}.") from None
-
-
-class _ChatSplitter:
-    """One chat, traced through the template, and its division into the rows that are trained on."""
+class ChatSplitter:
+    """One chat and its division into training rows. `overflows(text)` tells whether a text fills a sequence."""
 
     def __init__(self, format: TurnFormat, chat: ChatRow, overflows: Callable[[str], bool]) -> None:
         self._format, self._chat = format, chat
@@ -177,10 +147,12 @@ def _check_dropped(chat: ChatRow, trace: ChatTrace, kept: Collection[int], train
     dropped = [piece for number, piece in enumerate(trace.pieces) if number not in kept and piece.message <= last]
     present = {trace.pieces[number][:2] for number in kept} if dropped else set()
     for piece in dropped:
-        if piece.by_assistant and piece.message in trained and chat.use != "scored":
-            needed = _is_answer(piece, (piece.message, "the tool_calls") in present)
-        else:
+        if not piece.by_assistant or piece.message not in trained or chat.use == "scored":
             needed = piece[:2] not in present and _is_context(piece, chat, trace)
+        elif piece.field == "the content":  # some formats never have text beside a tool call
+            needed = (piece.message, "the tool_calls") not in present
+        else:
+            needed = piece.field in ("the reasoning", "the tool_calls") and not piece.is_detail
         if needed:
             raise _dropped_error(piece, chat)
     for index, name, standard in trace.misnamed:
@@ -193,13 +165,6 @@ def _check_dropped(chat: ChatRow, trace: ChatTrace, kept: Collection[int], train
         f"the chat template drops {field}" + (f" of {chat.messages[index]['role']} messages" if index >= 0 else "")
         for index, field in [*(piece[:2] for piece in dropped), *trace.unread]
     ]
-
-
-def _is_answer(piece: Piece, has_call: bool) -> bool:
-    """Returns whether a dropped piece is essential to an answer. Some formats never have text beside a tool call."""
-    if piece.field == "the content":
-        return not has_call
-    return piece.field in ("the reasoning", "the tool_calls") and not piece.is_detail
 
 
 def _is_context(piece: Piece, chat: ChatRow, trace: ChatTrace) -> bool:

@@ -9,14 +9,15 @@ messages before the turn, so a turn costs the same however long the chat is.
 
 import re
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
-
-from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.messages import Message
 from fullpipe.data.chat.template import PROBE_QUESTION, PROBE_WORD, ChatTemplate
 from fullpipe.data.chat.tracing import RESULT_FIELD, TAG, ChatTrace, Rendering
+
+_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the tokens overnight
 
 
 class Span(NamedTuple):
@@ -36,12 +37,11 @@ class LabelledText(NamedTuple):
 
 
 class TurnFormat:
-    """A chat template, and the tokens with which it ends the assistant's turns."""
+    """A chat template, and the tokens with which it ends the assistant's turns. `scored` is for a reward model."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, stop_tokens: Collection[int]
-    ) -> None:
-        self.template, self.eos = template, tokenizer.eos_token
+    def __init__(self, tokenizer: Any, stop_tokens: Collection[int], tools: bool, scored: bool) -> None:
+        self.template = template = ChatTemplate(tokenizer, tools, _DATE, keep_reasoning=not scored)
+        self.eos = tokenizer.eos_token
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_tokens, *(str(token) for token in added.values() if token.special)}
         tokens = sorted(filter(str.strip, {*self.special, *map(str, added.values())}), key=len, reverse=True)
@@ -131,8 +131,7 @@ class TurnLabeller:
 
     def _find_end(self, number: int) -> tuple[int, str | None]:
         """Returns where the turn that closes with piece `number` ends, and its stop token or None."""
-        format = self._format
-        text = self._text
+        format, text = self._format, self._text
         offset = self._offsets[number]
         if (token := format.next_token.match(text, offset)) and token[1] in format.stops:
             return token.end(), token[1]

@@ -105,8 +105,9 @@ class ChatTemplate:
         """Returns the messages with each value reshaped that the template would lose, refuse or escape twice."""
         adapted = [dict(message) for message in messages]
         for message in adapted:
-            if message["role"] == "assistant":
-                self._adapt_reasoning(message)
+            given = _filled_reasoning_fields(message) if message["role"] == "assistant" else []
+            if given and self._reasoning_fields and not set(given) & set(self._reasoning_fields):
+                message[self._reasoning_fields[0]] = message.pop(given[0])
             if "tool_calls" in message:
                 message["tool_calls"] = list(map(self._adapt_call, message["tool_calls"]))
             is_object = not isinstance(message["content"], str)
@@ -117,12 +118,6 @@ class ChatTemplate:
         if bos and isinstance(first, str) and first.startswith(bos) and self.probe([PROBE_QUESTION]).startswith(bos):
             adapted[0]["content"] = first.removeprefix(bos)
         return adapted
-
-    def _adapt_reasoning(self, message: Message) -> None:
-        """Moves an answer's reasoning, in place, to the field from which the template reads it."""
-        given = _filled_reasoning_fields(message)
-        if given and self._reasoning_fields and not set(given) & set(self._reasoning_fields):
-            message[self._reasoning_fields[0]] = message.pop(given[0])
 
     @cached_property
     def _reasoning_fields(self) -> list[str]:

@@ -70,9 +70,8 @@ class ChatTrace:
 
         A template may render that history differently once the answer is there, so it is taken from the prompt.
         """
-        answered = (
-            self.full_rendering if index == len(self._given) - 1 else self._render_prefix(index + 1, prompt=False)
-        )
+        is_last = index == len(self._given) - 1
+        answered = self.full_rendering if is_last else self._render_prefix(index + 1, prompt=False)
         prompt = self._render_prompt(self.answers[0], index)
         if prompt is None or self._splice(prompt, answered, index).text == answered.text:
             return answered
@@ -151,9 +150,8 @@ class ChatTrace:
         """Removes a call's markers from an earlier tool result, which may echo the name of a call with its id."""
         if not self._has_calls:
             return traced
-        found = [
-            (match, self.pieces[n]) for match in _MARKER.finditer(traced) if (n := int(match[1])) < len(self.pieces)
-        ]
+        markers = (match for match in _MARKER.finditer(traced) if int(match[1]) < len(self.pieces))
+        found = [(match, self.pieces[int(match[1])]) for match in markers]
         starts = {piece.message: match.start() for match, piece in reversed(found) if piece.field != "the tool_calls"}
         last = {match[0]: match.start() for match, _ in found}
         early = {

@@ -11,7 +11,7 @@ from fullpipe.data import rows
 from fullpipe.data.fields import normalize_name
 from fullpipe.data.files.sources import HubDataset
 from fullpipe.data.media import is_media_field
-from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.errors import FullpipeError, summarize_error, translate_errors
 
 _BATCH_ROWS = 64
 
@@ -23,13 +23,10 @@ def download_dataset(hub: HubDataset, progress: bool) -> list[Path]:
     hide = not progress and datasets.is_progress_bar_enabled()
     if hide:
         datasets.disable_progress_bars()
+    problem = f"{hub.name} is not a local path, and the hub's data set of that name did not load"
     try:
-        loaded = datasets.load_dataset(hub.name, hub.config, split=hub.split)
-    except Exception as error:  # the hub, the network and each file format have their own error types
-        raise FullpipeError(
-            f"{hub.name} is not a local path, and the hub's data set of that name did not load "
-            f"({summarize_error(error)}); give a file, a folder or owner/name[:config][@split]."
-        ) from error
+        with translate_errors(problem, "give a file, a folder or owner/name[:config][@split]."):
+            loaded = datasets.load_dataset(hub.name, hub.config, split=hub.split)
     finally:
         if hide:
             datasets.enable_progress_bars()

@@ -17,8 +17,7 @@ _LONGEST_WORD = 16  # an error this near the end of a chunk may be a word or esc
 def json_records(chunks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
     """Yields (location, record) for each record in the chunks of a JSON file's text."""
     decoder = json.JSONDecoder(object_pairs_hook=_dict_without_duplicates)
-    text = ""
-    end = 0
+    text, end = "", 0
     line = 1
     in_array = False
     while True:

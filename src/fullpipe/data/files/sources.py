@@ -39,7 +39,9 @@ def locate_data(source: str) -> list[Path] | HubDataset:
     try:
         if not path.exists():
             return _parse_hub_name(source, path)
-        files = _data_files_in(path) if path.is_dir() else [path]
+        files = list(filter(format_of, walk_folder(path))) if path.is_dir() else [path]
+        if not files:
+            raise FullpipeError(f"the folder {path} holds no data; its files must end in {', '.join(_FORMATS)}.")
         for file in files:
             _check_file(file)
     except OSError as error:
@@ -72,13 +74,6 @@ def _check_file(path: Path) -> None:
     if format_of(path) in ("parquet", "arrow"):
         require_extra("data", f"reading {path}", "pyarrow")
     path.open("rb").close()
-
-
-def _data_files_in(folder: Path) -> list[Path]:
-    files = [file for file in walk_folder(folder) if format_of(file)]
-    if not files:
-        raise FullpipeError(f"the folder {folder} holds no data; its files must end in {', '.join(_FORMATS)}.")
-    return files
 
 
 def walk_folder(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
