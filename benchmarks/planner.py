@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -23,7 +24,7 @@ from fullpipe.planner.search.answer import search
 from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.profiling.local import local_cluster, with_timings
 from fullpipe.profiling.planning import ProfiledModel
-from fullpipe.profiling.timing import Timing, mean_timings, timed_rounds
+from fullpipe.profiling.timing import Timing, timed_rounds
 from tests.planned import peak_bytes, trainer
 
 ROUNDS = 5
@@ -82,7 +83,7 @@ def measure(plans: list[Plan]) -> tuple[list[tuple[float, list[int]]], dict[tupl
     every[dist.get_rank()] = torch.tensor(peaks)
     dist.all_reduce(every)
     results = list(zip((median(taken[1:]) for taken in seconds), every.T.tolist(), strict=True))
-    return results, dict(zip(pairs, mean_timings(timings[1:]), strict=True))
+    return results, dict(zip(pairs, np.mean(timings[1:], 0).tolist(), strict=True))
 
 
 def _repriced(plan: Plan, model: ProfiledModel, cluster: Cluster, timing: Timing) -> float:

@@ -8,6 +8,7 @@ files and the contents of plan files are all derived from these fields.
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -45,56 +46,47 @@ _NAMES = Check(
     lambda v: isinstance(v, str | list | tuple) and bool(split_list(v)), "names no layer; write it like q_proj"
 )
 
+# The order in which signatures, help texts, JSON and printed commands list the options. Any other option follows.
+LISTING_ORDER = split_list(
+    """pp tp dp fsdp schedule microbatches chunks partition recompute compile dtype seed memory_limit loss_fn
+    balance_loss lora_rank microbatch_shape timeout inference resize_embeddings attention revision trust_remote_code
+    labelled_share document_length vocab_parallel slices num_labels quantize offload offload_optimizer reshard
+    optimizer ep sequence_parallel router_bias_rate lora_alpha lora_dropout lora_targets modules_to_save
+    trainable_tokens"""
+)
+
+# These two declare an option that the planner chooses and a plan file stores.
+_layout = partial(option, panel=LAYOUT, also=PLANNED, searched=True)
+_tuning = partial(option, panel=TUNING, also=PLANNED, searched=True)
+_adapter = partial(option, panel=LORA, also=PLANNED)
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
     """The number of ranks along each axis, and what is sharded over them."""
 
-    pp: int = option(1, "Pipeline ranks.", LAYOUT, at_least(1), also=EVERYWHERE, searched=True)
-    tp: int = option(
-        1,
-        "Ranks that split each stage's heads, MLPs and vocabulary.",
-        LAYOUT,
-        at_least(1),
-        also=EVERYWHERE,
-        searched=True,
+    pp: int = _layout(1, "Pipeline ranks.", check=at_least(1), also=EVERYWHERE)
+    tp: int = _layout(
+        1, "Ranks that split each stage's heads, MLPs and vocabulary.", check=at_least(1), also=EVERYWHERE
     )
-    dp: int = option(
+    dp: int = _layout(
         1,
         "Replicas of the pipeline, which divide each batch.",
-        LAYOUT,
-        at_least(1),
-        also=PLANNED,
-        searched=True,
+        check=at_least(1),
         doc="Replicas of the pipeline, each of which passes its own batch. The world size is pp × tp × dp.",
     )
-    fsdp: bool = option(
-        False, "Shard weights, gradients and optimizer state over the replicas.", LAYOUT, also=PLANNED, searched=True
-    )
+    fsdp: bool = _layout(False, "Shard weights, gradients and optimizer state over the replicas.")
     _: KW_ONLY
-    reshard: bool = option(
-        False,
-        "Under FSDP, gather and reduce block by block in each pass, as ZeRO-3 does: less memory, more traffic.",
-        TUNING,
-        also=PLANNED,
-        searched=True,
+    reshard: bool = _tuning(
+        False, "Under FSDP, gather and reduce block by block in each pass, as ZeRO-3 does: less memory, more traffic."
     )
-    ep: int = option(
-        1, "Replicas over which each block's experts are spread.", LAYOUT, at_least(1), also=EVERYWHERE, searched=True
+    ep: int = _layout(1, "Replicas over which each block's experts are spread.", check=at_least(1), also=EVERYWHERE)
+    sequence_parallel: bool = _layout(
+        False, "Under tp, split the norms, the residuals and the stages' inputs along the sequence."
     )
-    sequence_parallel: bool = option(
-        False,
-        "Under tp, split the norms, the residuals and the stages' inputs along the sequence.",
-        LAYOUT,
-        also=PLANNED,
-        searched=True,
-    )
-    vocab_parallel: bool | None = option(
+    vocab_parallel: bool | None = _layout(
         False,
         "Spread the embedding and the head over the pipeline's ranks.",
-        LAYOUT,
-        also=PLANNED,
-        searched=True,
         default_text="where it pays",
         doc="Spread the embedding and the head over the pipeline's ranks, whose named_parameters() then each have some "
         "rows of them. None does so where it pays.",
@@ -105,64 +97,44 @@ class ParallelConfig:
         """The world size."""
         return self.pp * self.tp * self.dp
 
+    @property
+    def has_collectives_within_step(self) -> bool:
+        """Whether replicas meet in collectives during a step, and not only at its end."""
+        return self.fsdp or self.ep > 1
+
+    def replicas(self, of_experts: bool) -> int:
+        """Returns how many data-parallel ranks hold a copy or a shard of a dense or an expert weight."""
+        return self.dp // self.ep if of_experts else self.dp
+
 
 @dataclass(frozen=True)
 class ScheduleConfig:
     """How the model is cut into stages and a batch into micro-batches, and in which order they run."""
 
-    schedule: ScheduleLike = option(
+    schedule: ScheduleLike = _layout(
         "auto",
         f"One of {', '.join(ALL_NAMES)}; or your own, as FILE.csv or FILE.py:FUNCTION.",
-        LAYOUT,
-        also=PLANNED,
-        searched=True,
         kind=str,
         doc='A name, a CSV file, a function of (pp, microbatches), or "file.py:function".',
     )
-    microbatches: int | None = option(
-        None,
-        "Micro-batches in a replica's step.",
-        LAYOUT,
-        flag_check=at_least(1),
-        also=PLANNED,
-        searched=True,
-        default_text="a CSV's own, or 8",
+    microbatches: int | None = _layout(
+        None, "Micro-batches in a replica's step.", flag_check=at_least(1), default_text="a CSV's own, or 8"
     )
-    chunks: int | None = option(
-        None,
-        "Stages on each rank.",
-        LAYOUT,
-        flag_check=at_least(1),
-        also=PLANNED,
-        searched=True,
-        default_text="the schedule's own",
+    chunks: int | None = _layout(
+        None, "Stages on each rank.", flag_check=at_least(1), default_text="the schedule's own"
     )
-    partition: Sequence[int] | None = option(
-        None,
-        "Blocks in each stage, such as 18,12.",
-        LAYOUT,
-        also=EVERYWHERE,
-        searched=True,
-        kind=str,
-        default_text="balanced by cost",
+    partition: Sequence[int] | None = _layout(
+        None, "Blocks in each stage, such as 18,12.", also=EVERYWHERE, kind=str, default_text="balanced by cost"
     )
     _: KW_ONLY
-    memory_limit: float | None = option(
+    memory_limit: float | None = _tuning(
         None,
-        "The most activations that a rank may hold, in whole-rank micro-batches.",
-        TUNING,
+        "The most activations that a rank may hold, where 1 is one micro-batch's on all of its stages.",
         flag_check=Check(lambda v: v > 0, "leaves no room; use a number above 0"),
-        also=PLANNED,
-        searched=True,
         default_text="the schedule's own",
     )
-    slices: int = option(
-        1,
-        "Slices along the sequence in which each micro-batch passes the pipeline.",
-        LAYOUT,
-        at_least(1),
-        also=PLANNED,
-        searched=True,
+    slices: int = _layout(
+        1, "Slices along the sequence in which each micro-batch passes the pipeline.", check=at_least(1)
     )
 
     @property
@@ -175,28 +147,16 @@ class ScheduleConfig:
 class MemoryConfig:
     """Activation checkpointing, and offload to host memory."""
 
-    recompute: bool | int | Sequence[int] = option(
+    recompute: bool | int | Sequence[int] = _tuning(
         False,
         "Recompute every block's activations in the backward.",
-        TUNING,
-        also=PLANNED,
-        searched=True,
         kind=bool,
         doc="True for all blocks, or how many of each stage's blocks run again in B to save memory.",
     )
-    offload: bool = option(
-        False,
-        "Let activations wait in host memory, where their wait hides the trip.",
-        TUNING,
-        also=PLANNED,
-        searched=True,
-    )
-    offload_optimizer: bool = option(
+    offload: bool = _tuning(False, "Let activations wait in host memory, where their wait hides the trip.")
+    offload_optimizer: bool = _tuning(
         False,
         "Keep the fp32 weights and the optimizer's state in host memory, and step there.",
-        TUNING,
-        also=PLANNED,
-        searched=True,
         doc="Keep the trained parameters() in host memory, and so their gradients and an optimizer's state.",
     )
 
@@ -239,12 +199,10 @@ class ModelConfig:
         Check(lambda v: isinstance(v, str) and bool(v.strip()), "names no attention; use auto, or one such as sdpa"),
         also=("serve",),
     )
-    compile: bool | str = option(
+    compile: bool | str = _tuning(
         False,
         "Compile the blocks with torch.compile. The first steps take longer.",
-        TUNING,
         also=("plan",),
-        searched=True,
         kind=bool,
         doc='Compile the blocks with torch.compile. True means the backend "inductor"; "aot_eager" only traces.',
     )
@@ -267,12 +225,8 @@ class ModelConfig:
 class AdapterConfig:
     """The LoRA adapter to add and train."""
 
-    lora_rank: int | None = option(
-        None,
-        "Freeze the model and train a LoRA adapter of this rank.",
-        LORA,
-        flag_check=at_least(1),
-        also=PLANNED,
+    lora_rank: int | None = _adapter(
+        None, "Freeze the model and train a LoRA adapter of this rank.", flag_check=at_least(1)
     )
     lora_alpha: float | None = option(
         None,
@@ -281,24 +235,16 @@ class AdapterConfig:
         within(lambda v: 0 < v < math.inf, "a number above 0, such as 16"),
         default_text="twice the rank",
     )
-    lora_dropout: float | None = option(
+    lora_dropout: float | None = _adapter(
         None,
         "Dropout on the adapter's input.",
-        LORA,
-        within(lambda v: 0 <= v < 1, "a share from 0 to below 1, such as 0.05"),
-        also=PLANNED,
+        check=within(lambda v: 0 <= v < 1, "a share from 0 to below 1, such as 0.05"),
     )
-    lora_targets: str | Sequence[str] | None = option(
-        None,
-        "The layers to adapt, such as q_proj,v_proj.",
-        LORA,
-        _NAMES,
-        also=PLANNED,
-        kind=str,
-        default_text="all-linear",
+    lora_targets: str | Sequence[str] | None = _adapter(
+        None, "The layers to adapt, such as q_proj,v_proj.", check=_NAMES, kind=str, default_text="all-linear"
     )
-    modules_to_save: str | Sequence[str] | None = option(
-        None, "Layers to train whole beside the adapter, such as lm_head.", LORA, _NAMES, also=PLANNED, kind=str
+    modules_to_save: str | Sequence[str] | None = _adapter(
+        None, "Layers to train whole beside the adapter, such as lm_head.", check=_NAMES, kind=str
     )
     trainable_tokens: Sequence[int] | None = option(
         None,
@@ -409,7 +355,6 @@ class PipelineConfig:
         return replace(self, **sections)
 
     def get(self, name: str) -> Any:
-        """Returns the value of the option with this flat name."""
         return getattr(getattr(self, SECTION_OF[name]), name)
 
     def flat(self) -> dict[str, Any]:

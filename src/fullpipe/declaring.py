@@ -35,13 +35,8 @@ class Check(NamedTuple):
     is_valid: Callable[[Any], bool]
     complaint: str  # what follows the option and its value in a refusal
 
-    def complaint_about(self, value: Any) -> str | None:
-        """Returns the complaint if `value` is invalid, or else None."""
-        return None if self.is_valid(value) else self.complaint
-
 
 def at_least(least: int) -> Check:
-    """Returns a check that a value is `least` or more."""
     return Check(lambda value: value >= least, f"is too small; use {least} or more")
 
 
@@ -62,6 +57,7 @@ class Option(NamedTuple):
     default_text: str | None = None  # the default in words
     doc: str | None = None  # for `help(Pipeline)`, where Python takes more than the flag
     searched: bool = False  # whether the planner chooses the value, unless the user pins it
+    metavar: str | None = None
     default: Any = None
 
 
@@ -71,7 +67,7 @@ def option(default: Any, help: str, panel: str | None = None, check: Check | Non
 
 
 def declared_options(cls: type) -> dict[str, Option]:
-    """Returns a dataclass's options by name. A subclass that only changes a type or default inherits the option."""
+    """Returns a dataclass's options in its `listing_order`. A field that only changes a type or default inherits."""
     options = {}
     for base in reversed(cls.__mro__[:-1]):
         for member in fields(base):
@@ -79,7 +75,7 @@ def declared_options(cls: type) -> dict[str, Option]:
                 kind = get_args(member.type)[0] if type(None) in get_args(member.type) else member.type
                 options[member.name] = declared._replace(kind=declared.kind or kind)
     defaults = {member.name: member.default for member in fields(cls) if member.default is not MISSING}
-    names = dict.fromkeys([*_LISTING_ORDER, *options])
+    names = dict.fromkeys([*getattr(cls, "listing_order", ()), *options])
     return {name: options[name]._replace(default=defaults.get(name)) for name in names if name in options}
 
 
@@ -87,16 +83,6 @@ def split_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
     """Returns the items of a list that was typed with commas or spaces, as a repeated flag, or both."""
     texts = [value] if isinstance(value, str) else value or ()
     return tuple(item for text in texts for item in str(text).strip("[]() ").replace(",", " ").split())
-
-
-# The order in which signatures, help texts, JSON and printed commands list the options. Any other option follows.
-_LISTING_ORDER = split_list(
-    """pp tp dp fsdp schedule microbatches chunks partition recompute compile dtype seed memory_limit loss_fn
-    balance_loss lora_rank microbatch_shape timeout inference resize_embeddings attention revision trust_remote_code
-    labelled_share document_length vocab_parallel slices num_labels quantize offload offload_optimizer reshard
-    optimizer ep sequence_parallel router_bias_rate lora_alpha lora_dropout lora_targets modules_to_save
-    trainable_tokens"""
-)
 
 
 def flag(name: str) -> str:
@@ -116,8 +102,8 @@ def check_flags(options: Mapping[str, Option], values: Mapping[str, Any]) -> Non
     """Raises FullpipeError, naming the flag, if a value fails its option's check or exceeds its limit."""
     for name, declared in options.items():
         check, value = declared.flag_check or declared.check, values.get(name)
-        if check and value is not None and (complaint := check.complaint_about(value)):
-            raise FullpipeError(f"{flag(name)} {value} {complaint}.")
+        if check and value is not None and not check.is_valid(value):
+            raise FullpipeError(f"{flag(name)} {value} {check.complaint}.")
     _check_limits(values, lambda name, value: f"{flag(name)} {value}")
 
 
@@ -129,8 +115,8 @@ def check_arguments(options: Mapping[str, Option], values: Mapping[str, Any]) ->
         kind, wanted = _NUMBERS.get(declared.kind, (None, ""))
         if kind and (isinstance(value, bool) or not isinstance(value, kind)):
             raise FullpipeError(f"{name}={value!r} must be {wanted}.")
-        if declared.check and (complaint := declared.check.complaint_about(value)):
-            raise FullpipeError(f"{name}={value!r} {complaint}.")
+        if declared.check and not declared.check.is_valid(value):
+            raise FullpipeError(f"{name}={value!r} {declared.check.complaint}.")
     _check_limits(values, lambda name, value: f"{name}={value!r}")
 
 

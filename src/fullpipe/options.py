@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from fullpipe.config import (
+    LISTING_ORDER,
     SECTION_OF,
     AdapterConfig,
     DataConfig,
@@ -39,6 +40,8 @@ class PipelineOptions(
 ):
     """The arguments of `Pipeline`: the model, and the fields of every section of `PipelineConfig`."""
 
+    listing_order = LISTING_ORDER
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "schedule", normalize_name(self.schedule))
         for name in ("quantize", "optimizer"):
@@ -64,7 +67,6 @@ class PipelineOptions(
 
     @property
     def features(self) -> Features:
-        """The features that these options turn on, for `check_features`."""
         return self.config.features
 
 

@@ -103,10 +103,9 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
     ("nn.Sequential", "resize_embeddings"): "an nn.Sequential has no vocabulary; leave resize_embeddings out.",
     ("nn.Sequential", "vocab_parallel"): "an nn.Sequential has no vocabulary; leave vocab_parallel out.",
     ("nn.Sequential", "generate"): "an nn.Sequential cannot generate; use a causal language model of transformers.",
-    (
-        "nn.Sequential",
-        "load_batches",
-    ): "an nn.Sequential takes no tokens; make its batches of (inputs, targets) yourself.",
+    ("nn.Sequential", "load_batches"): (
+        "an nn.Sequential takes no tokens; make its batches of (inputs, targets) yourself."
+    ),
     ("nn.Sequential", "save_pretrained"): (
         "an nn.Sequential is no transformers model; use save_checkpoint(), or save each rank's named_parameters()."
     ),
@@ -127,10 +126,9 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
     ("nn.Sequential", "num_labels"): "an nn.Sequential has the head that it was built with; leave num_labels out.",
     ("a classifier", "loss_fn"): "a loss_fn takes a language model's logits; give a classifier's loss as objective=.",
     ("a classifier", "vocab_parallel"): "a classifier has no head over the vocabulary; leave vocab_parallel out.",
-    (
-        "a classifier",
-        "slices",
-    ): "a classifier looks for its token in the whole row, which no slice has; leave slices out.",
+    ("a classifier", "slices"): (
+        "a classifier looks for its token in the whole row, which no slice has; leave slices out."
+    ),
     ("a classifier", "balance_loss"): "transformers gives a classifier no balance loss; leave balance_loss out.",
     ("a classifier", "log_probs"): "a classifier gives no log-probabilities of tokens; use scores().",
     ("a classifier", "generate"): "a classifier cannot generate; use a causal language model.",

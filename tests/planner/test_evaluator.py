@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullpipe.planner.evaluator import cost_table
 from fullpipe.planner.plan import Job
 from fullpipe.planner.search.shortlist import Candidate, estimates
 from fullpipe.planner.stage_costs import StageCosts
@@ -27,9 +26,7 @@ def test_each_partition_of_a_batch_takes_what_it_takes_when_simulated_alone(name
     schedule, stages = layout.schedule, layout.schedule.stages
     homes = st.lists(st.integers(0, stages - 1), min_size=len(blocks), max_size=len(blocks))
     partitions = [tuple(map(data.draw(homes).count, range(stages))) for _ in range(3)]
-    together = layout.evaluator.step_time(
-        cost_table(priced, partitions, schedule.placement, layout.recompute_counts)
-    ).pipeline
+    together = layout.evaluator.step_time(layout.evaluator.cost_table(partitions, layout.recompute_counts)).pipeline
     alone = [
         simulate(schedule, priced.simulator_costs(one, schedule.placement, layout.recompute_counts)).makespan
         for one in partitions

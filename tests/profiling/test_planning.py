@@ -134,7 +134,7 @@ def test_predicted_memory_is_what_real_ranks_hold(ranks, tmp_path, model_type, d
 
 
 def peaks_one_op_at_a_time(plan):
-    with mock.patch("fullpipe.planner.layout.overlaps_ops", lambda config: False):  # bytes are counted on one thread
+    with mock.patch("fullpipe.planner.layout.Layout.overlap_gain", None):  # bytes are counted on one thread
         return peaks(plan)
 
 

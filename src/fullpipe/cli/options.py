@@ -76,6 +76,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
     typed = typer.Option(
         spelling,
         help=option.help or None,
+        metavar=option.metavar,
         show_default=shown,
         readable=False,
         case_sensitive=False,

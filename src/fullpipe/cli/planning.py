@@ -21,15 +21,16 @@ from fullpipe.costs.hardware.cluster_file import ClusterSpec
 from fullpipe.costs.hardware.devices import LOCAL, preset
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
-from fullpipe.options import DEFAULT_SEQ_LEN
+from fullpipe.options import DEFAULT_SEQ_LEN, options_used_by
 from fullpipe.planner import plan_file
-from fullpipe.planner.plan import Job, SearchResult
+from fullpipe.planner.plan import SEARCHED, Job, SearchResult
 from fullpipe.progress import status_line
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import is_custom
 
-_FOR_TRAINING: tuple[str, ...] = ("document_length", "labelled_share", "optimizer")
-_FOR_TRAINING += ("vocab_parallel", "compile", "slices", "offload", "offload_optimizer", "reshard", "sequence_parallel")
+# The options that --inference refuses. It takes those of `serve`, the number of servers, and their micro-batches.
+_FOR_TRAINING = [name for name in SEARCHED if name not in ("dp", "microbatches", "schedule", *options_used_by("serve"))]
+_FOR_TRAINING += ["document_length", "labelled_share", "optimizer"]
 
 
 def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int | tuple[int, ...] | None:
@@ -52,15 +53,10 @@ def run_planner(
     gc.set_threshold(200_000)  # imports and the search make millions of small objects that are no garbage
     with redirect_stdout(sys.stderr), status_line() as report:  # whatever a library prints must not spoil --json
         report("loading torch and transformers")
-        # Before measuring, so that a wrong model is refused early.
-        model = _pinned_model(given)
-        seq_len = _sequence_length(model, given.get("seq_len"))
-        cluster, gpus, dtype = _hardware(given, spec, refresh)
-        from fullpipe.models.adapters.sources import resolve_quantize
+        filled = given | _read_model(given)  # before measuring, so that a wrong model is refused early
+        cluster, filled["gpus"], filled["dtype"] = _hardware(given, spec, refresh)
         from fullpipe.profiling.planning import make_plan
 
-        filled = {**given, "model": model, "gpus": gpus, "seq_len": seq_len, "dtype": dtype}
-        filled["quantize"] = resolve_quantize(model, given.get("quantize"))
         return make_plan(Job.of(**filled), cluster, compare, report)
 
 
@@ -100,7 +96,7 @@ def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tup
     for name, blocks in (("--partition", given.get("partition")), *(("--compare", cut) for cut in compare)):
         if blocks is not None and (not blocks or min(blocks) < 0):
             raise FullpipeError(f"{name} {list(blocks)} is not a list of block counts; write it like 18,12.")
-    sizes, gpus = _pinned_sizes(given), given["gpus"]
+    sizes, gpus = _pinned_sizes(given), given.get("gpus")
     ranks, pins_all = math.prod(sizes.values()), len(sizes) == 3
     if gpus and (gpus % ranks or (pins_all and gpus != ranks)):
         pinned = " ".join(f"{flag(name)} {size}" for name, size in sizes.items())
@@ -130,7 +126,7 @@ def _pinned_sizes(given: dict[str, Any]) -> dict[str, int]:
 def _gpus(given: dict[str, Any], per_node: int) -> int:
     """Returns --gpus, which defaults to tp × pp × dp if --pp is pinned or they do not divide a node, else a node's."""
     ranks = math.prod(_pinned_sizes(given).values())
-    return int(given["gpus"] or (ranks if "pp" in given or per_node % ranks else per_node))
+    return int(given.get("gpus") or (ranks if "pp" in given or per_node % ranks else per_node))
 
 
 def _hardware(given: dict[str, Any], spec: ClusterSpec, refresh: bool) -> tuple[Cluster, int, str]:
@@ -149,29 +145,20 @@ def _hardware(given: dict[str, Any], spec: ClusterSpec, refresh: bool) -> tuple[
     return spec.apply(local_cluster(gpus, refresh)), gpus, dtype
 
 
-def _pinned_model(given: dict[str, Any]) -> str:
-    """Returns the model's name, pinned to a commit if it is on the hub."""
-    from fullpipe.models.adapters.sources import pin_revisions
+def _read_model(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that depend on the model: its name pinned to a commit, `seq_len` and `quantize`."""
+    from fullpipe.models.adapters.sources import pin_revisions, resolve_base_model, resolve_quantize
     from fullpipe.models.library_output import quiet_libraries
-
-    quiet_libraries()
-    model: str = pin_revisions(given["model"], given.get("revision"), given.get("trust_remote_code", False))
-    return model
-
-
-def _sequence_length(model: str, seq_len: int | None) -> int:
-    """Returns --seq-len or its default for this model, with a warning if it exceeds the model's positions."""
-    from fullpipe.models.adapters.sources import resolve_base_model
     from fullpipe.models.loading.source import max_positions, read_config
 
-    config = read_config(resolve_base_model(model) or model)
-    positions = max_positions(config)
-    if seq_len is None:
-        return min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
+    quiet_libraries()
+    model = pin_revisions(given["model"], given.get("revision"), given.get("trust_remote_code", False))
+    positions = max_positions(read_config(resolve_base_model(model) or model))
+    seq_len = given.get("seq_len", min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN))
     if positions and seq_len > positions:
         typer.echo(
             f"warning: --seq-len {seq_len} is beyond this model's {positions} positions; "
             "train refuses that until its config's max_position_embeddings is raised.",
             err=True,
         )
-    return seq_len
+    return {"model": model, "seq_len": seq_len, "quantize": resolve_quantize(model, given.get("quantize"))}

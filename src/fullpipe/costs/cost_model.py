@@ -68,6 +68,4 @@ class CostModel:
         return 2 * self.cluster.all_gather_seconds(self.link(parallel.ranks), 2, size / shards)
 
     def num_replicas(self, weight: WeightGroup) -> int:
-        """Returns how many data-parallel ranks hold a copy or a shard of these weights."""
-        parallel = self.config.parallel
-        return parallel.dp // parallel.ep if weight.experts else parallel.dp
+        return self.config.parallel.replicas(of_experts=weight.experts > 0)

@@ -60,23 +60,6 @@ class StepTime(NamedTuple):
         return self.pipeline + self.tied + self.update
 
 
-def cost_table(
-    stage_costs: StageCosts, partitions: Sequence[Sequence[int]], placement: Sequence[int], recompute: Array
-) -> Any:
-    """Returns a `StageCost` whose fields are arrays indexed by (stage, partition).
-
-    `recompute` has a count for each stage, or a row of those for each partition.
-    """
-    counts = np.broadcast_to(recompute, (len(partitions), len(placement))).tolist()
-    rows = [
-        stage_costs.stages(partition, placement, count) for partition, count in zip(partitions, counts, strict=True)
-    ]
-    distinct: dict[int, StageCost] = {id(cost): cost for row in rows for cost in row}
-    places = {key: index for index, key in enumerate(distinct)}
-    indices = np.array([[places[id(cost)] for cost in row] for row in rows])
-    return StageCost._make(np.array(list(distinct.values()), dtype=float).T[:, indices.T])
-
-
 class ScheduleEvaluator:
     """The step time and memory of one schedule for any `cost_table`.
 
@@ -86,28 +69,39 @@ class ScheduleEvaluator:
 
     def __init__(self, schedule: Schedule, costs: Costs, stage_costs: StageCosts, validating: bool = False) -> None:
         self.schedule, self._validating = schedule, validating
-        self._costs, self._stage_costs = costs, stage_costs
+        self._costs, self.stage_costs = costs, stage_costs
         placement = schedule.placement
         self.stages_of = [[s for s, home in enumerate(placement) if home == rank] for rank in range(schedule.pp)]
+
+    def cost_table(self, partitions: Sequence[Sequence[int]], recompute: Array) -> Any:
+        """Returns a `StageCost` whose fields are arrays indexed by (stage, partition).
+
+        `recompute` has a count for each stage, or a row of those for each partition.
+        """
+        placement = self.schedule.placement
+        counts = np.broadcast_to(recompute, (len(partitions), len(placement))).tolist()
+        rows = [self.stage_costs.stages(cut, placement, count) for cut, count in zip(partitions, counts, strict=True)]
+        distinct: dict[int, StageCost] = {id(cost): cost for row in rows for cost in row}
+        places = {key: index for index, key in enumerate(distinct)}
+        indices = np.array([[places[id(cost)] for cost in row] for row in rows])
+        return StageCost._make(np.array(list(distinct.values()), dtype=float).T[:, indices.T])
 
     def step_time(self, table: Any) -> StepTime:
         """Simulates a step under each partition of the table.
 
         Under FSDP a rank all-gathers its stages' weights in turn. It reduces their gradients as each stage finishes.
         """
-        placement, stage_costs = self.schedule.placement, self._stage_costs
+        placement, stage_costs = self.schedule.placement, self.stage_costs
         is_single = table.forward.shape[1] == 1
 
         def by_stage(times: Array) -> tuple[Any, ...]:
             return tuple(times[:, 0].tolist() if is_single else times)  # floats walk several times as fast
 
         f, b, w = map(by_stage, table[:3])
-        costs, gathered = replace(self._costs, forward=f, backward=b, weight=w), table.gather
-        ready = {
-            s: at
-            for stages in self.stages_of
-            for s, at in zip(stages, by_stage(gathered[stages].cumsum(0)), strict=True)
-        }
+        costs = replace(self._costs, forward=f, backward=b, weight=w)
+        ready: dict[int, Array] = {}
+        for stages in self.stages_of:
+            ready.update(zip(stages, by_stage(table.gather[stages].cumsum(0)), strict=True))
         ends: dict[int, Array] = {}
         for op, _, end in time_ops(self.schedule, costs, ready, max if is_single else np.maximum):
             ends.pop(op.stage, None)  # so that `ends` lists the stages in the order in which they finish
@@ -140,9 +134,8 @@ class ScheduleEvaluator:
         sizes = []
         for stages, (states, _) in zip(self.stages_of, self._states, strict=True):
             away = states[:, _OFFLOADED::_WIDTH] @ table.activations[stages, 0]
-            sizes.append(
-                table.on_host[stages, 0].sum() + away.max() + 2 * table.activations[stages, 0].max() * away.any()
-            )
+            copying = 2 * table.activations[stages, 0].max() * away.any()
+            sizes.append(table.on_host[stages, 0].sum() + away.max() + copying)
         return tuple(map(round, sizes))
 
     def _levels(self, sizes: Array, rank: int, buffers: int | slice = slice(None)) -> Array:
@@ -155,7 +148,7 @@ class ScheduleEvaluator:
     @cached_property
     def _states(self) -> list[tuple[Array, Array]]:
         """For each rank, its distinct memory states, and the most bytes of message buffers in each."""
-        size = self._stage_costs.profile.boundary_bytes / self._stage_costs.config.parallel.tp
+        size = self.stage_costs.profile.boundary_bytes / self.stage_costs.config.parallel.tp
         codes: Sequence[Sequence[Instruction]] = self.schedule.orders
         if size or self._validating:
             step = StepSpec(self.schedule, self._costs, post_validation=self._validating)
@@ -169,7 +162,7 @@ class ScheduleEvaluator:
         state[_ALWAYS], state[_ROLLBACK] = 1.0, float(self._validating)
         state *= len(stages)
         # In 1024ths, whose sums are exact, so that equal states compare equal.
-        edges = [round(1024 * edge) / 1024 for edge in accumulate(self._stage_costs.slice_shares.tokens, initial=0)]
+        edges = [round(1024 * edge) / 1024 for edge in accumulate(self.stage_costs.slice_shares.tokens, initial=0)]
         shares, slices = [stop - start for start, stop in pairwise(edges)], len(edges) - 1
         offsets = {stage: index * _WIDTH for index, stage in enumerate(stages)}
         states: dict[tuple[float, ...], float] = {}
@@ -190,16 +183,14 @@ class ScheduleEvaluator:
 
         for op in code:
             if isinstance(op, Transfer):
-                messages += (
-                    _BUFFER_CHANGE[type(op)] * sizes[op.message.vocab_kind] * shares[op.message.microbatch % slices]
-                )
+                message = op.message
+                messages += _BUFFER_CHANGE[type(op)] * sizes[message.vocab_kind] * shares[message.microbatch % slices]
             elif isinstance(op, CommitUpdate):
                 record()
                 state[_ROLLBACK::_WIDTH] = [0] * len(stages)
             elif isinstance(op, Copy):
-                state[offsets[op.stage] + _OFFLOADED] += (
-                    _OFFLOAD_CHANGE.get(op.phase, 0) * shares[op.microbatch % slices]
-                )
+                moved = _OFFLOAD_CHANGE.get(op.phase, 0) * shares[op.microbatch % slices]
+                state[offsets[op.stage] + _OFFLOADED] += moved
                 record()
             if not isinstance(op, Op):
                 continue

@@ -7,12 +7,12 @@ from typing import Any
 
 from fullpipe.costs.partition import balanced_partition, check_partition, even_partition, recompute_counts
 from fullpipe.errors import FullpipeError
-from fullpipe.features.experts.cost import USUAL_OVERLAP_GAIN, overlaps_ops
+from fullpipe.features.experts.cost import overlap_gain
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.planner.evaluator import ScheduleEvaluator, cost_table
+from fullpipe.planner.evaluator import ScheduleEvaluator
 from fullpipe.planner.partitioner import Partition, Partitioner, Score
 from fullpipe.planner.plan import Balance, Memory
-from fullpipe.planner.stage_costs import BackwardMode, StageCosts
+from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.schedule import Costs, Schedule
 from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.schedule.families.registry import FixedFamily, family_of
@@ -42,14 +42,7 @@ class Layout:
         config = stage_costs.config
         self.stage_costs, self.capacity = stage_costs, capacity
         self._goal, self._quick = goal, quick
-        self._requested = requested = config.schedule
-        self._family = None if is_custom(requested.schedule) else family_of(str(requested.schedule))
-        # A schedule's own limit counts micro-batches, whatever their size. A user's is an amount of memory.
-        self._backward_mode: BackwardMode | None = None
-        if requested.memory_limit is not None:
-            is_fused = isinstance(self._family, FixedFamily) and not self._family.splits_backward
-            self._backward_mode = "fused" if is_fused else "split"
-
+        self._requested = config.schedule
         self.schedule, initial = self._initial_schedule_and_cuts()
         if self.schedule.vocab_parallel and not config.parallel.vocab_parallel:
             raise FullpipeError(
@@ -77,13 +70,12 @@ class Layout:
     @property
     def costs(self) -> Costs:
         """The stages' costs, as the schedule simulator takes them."""
-        placement = self.schedule.placement
-        return self.stage_costs.simulator_costs(self.partition, placement, self.recompute_counts, self._backward_mode)
+        return self.stage_costs.simulator_costs(self.partition, self.schedule.placement, self.recompute_counts)
 
     @property
     def cost_table(self) -> Any:
         """A `StageCost` whose fields are arrays indexed by (stage, 0)."""
-        return cost_table(self.stage_costs, [self.partition], self.schedule.placement, self.recompute_counts)
+        return self.evaluator.cost_table([self.partition], self.recompute_counts)
 
     def peak_memory(self) -> tuple[Memory, ...]:
         """Returns what each pipeline rank holds at its peak."""
@@ -96,15 +88,8 @@ class Layout:
 
     @property
     def overlap_gain(self) -> float | None:
-        """The share of two paired ops' time that overlapping their all-to-alls hides, or None if ops are not paired.
-
-        A pair hides the lesser of its communication and its computation.
-        """
-        if not overlaps_ops(self.config):
-            return None
-        table = self.cost_table
-        share = float(table.ep_seconds.sum() / (table.forward + table.backward + table.weight).sum())
-        return min(share, 1 - share) if self.stage_costs.profile.boundary_bytes else USUAL_OVERLAP_GAIN
+        """The share of two paired ops' time that overlapping their all-to-alls hides, or None if none are paired."""
+        return overlap_gain(self.config, self.cost_table, has_shape=self.stage_costs.profile.boundary_bytes > 0)
 
     def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
         """Returns `schedule` with the ops of vocabulary parallelism added, if that is on and they are missing."""
@@ -149,7 +134,7 @@ class Layout:
             if requested.schedule == "auto" and chunks is None and len(placement) > max(pp, blocks + 1):
                 return None  # more stages than there is work to put on them
             partition, counts = cuts_for(placement)
-            return stage_costs.simulator_costs(partition, placement, counts, self._backward_mode)
+            return stage_costs.simulator_costs(partition, placement, counts)
 
         schedule = resolve_schedule(
             requested.schedule, pp, requested.microbatches, chunks, costs_for, requested.memory_limit, requested.slices
@@ -158,8 +143,7 @@ class Layout:
 
     def _best_cuts(self, choose_recompute: bool) -> tuple[Partition, tuple[int, ...]]:
         """Returns the partition and recompute counts that score best under the current schedule."""
-        limit = self._requested.memory_limit
-        search = Partitioner(self.evaluator, self.stage_costs, self.capacity, self._goal, limit, self._backward_mode)
+        search = Partitioner(self.evaluator, self.capacity, self._goal)
         start, counts = self.partition, self.recompute_counts
         is_movable = self._requested.partition is None and len(start) > 1 and search.keeps_bonds(start)
         even = even_partition(self.stage_costs.blocks, len(start))
@@ -180,7 +164,8 @@ class Layout:
 
     def _reschedule(self) -> None:
         """Makes a cost-dependent schedule again for the final cuts, and keeps it if it is better."""
-        is_fixed = self._family is None or isinstance(self._family, FixedFamily)
+        name = self._requested.schedule
+        is_fixed = is_custom(name) or isinstance(family_of(str(name)), FixedFamily)
         if is_fixed and self.schedule is self._without_vocabulary:
             return
         if self._quick or self.schedule.ops > _SEARCH_TWICE_UP_TO:
@@ -191,8 +176,7 @@ class Layout:
             self.schedule, self.evaluator = evaluator.schedule, evaluator
 
     def _score(self, evaluator: ScheduleEvaluator) -> Score:
-        partitioner = Partitioner(evaluator, self.stage_costs, self.capacity, self._goal)
-        return partitioner.score(self.partition, self.recompute_counts)
+        return Partitioner(evaluator, self.capacity, self._goal).score(self.partition, self.recompute_counts)
 
     def _build_schedule(self, microbatches: int) -> Schedule:
         """Builds the requested schedule for the current costs. The placement stays, as weights may be loaded."""

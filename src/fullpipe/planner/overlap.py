@@ -22,15 +22,15 @@ class StepOverlap(NamedTuple):
 def step_overlap(layout: Layout) -> StepOverlap | None:
     """Returns the cost of overlapped steps, or None if steps had better wait for each other.
 
-    Under FSDP and ep they must, since no collective can be called off. With the optimizer offloaded, the rollback copy
+    They must if they have collectives, which cannot be called off. With the optimizer offloaded, the rollback copy
     would double the host's memory.
     """
     schedule, costs, stage_costs = layout.schedule, layout.costs, layout.stage_costs
-    ends, parallel = {schedule.placement[0], schedule.placement[-1]}, layout.config.parallel
+    config, ends = layout.config, {schedule.placement[0], schedule.placement[-1]}
     tied_ranks = ends if stage_costs.tied_bytes and len(ends) > 1 else set()
     if schedule.weight_versions > 1:
         return StepOverlap(steady_step_time(schedule, costs, tied_ranks), 0.0, layout.peak_memory())
-    if parallel.fsdp or parallel.ep > 1 or layout.config.memory.offload_optimizer or schedule.pp == 1:
+    if config.parallel.has_collectives_within_step or config.memory.offload_optimizer or schedule.pp == 1:
         return None
     if not any(segment.activations for segment in stage_costs.profile.segments):
         return None  # with activations unknown, so is the room that they leave for the copy

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fullpipe.planner.evaluator import Array, ScheduleEvaluator, cost_table
+from fullpipe.planner.evaluator import Array, ScheduleEvaluator
 from fullpipe.planner.plan import Balance
-from fullpipe.planner.stage_costs import BackwardMode, StageCosts
 from fullpipe.schedule import peak_memory
 
 Partition = tuple[int, ...]
@@ -34,15 +33,12 @@ class Partitioner:
     """A search over how many blocks each stage gets and recomputes, for ranks with `capacity` bytes."""
 
     evaluator: ScheduleEvaluator
-    stage_costs: StageCosts
     capacity: float = math.inf
     balance: Balance = "time"
-    memory_limit: float | None = None  # the user's, if any, in micro-batches' activations
-    backward_mode: BackwardMode | None = None  # as `StageCosts.simulator_costs` takes it
 
     def scores(self, partitions: Sequence[Partition], recompute: Array) -> list[Score]:
         """Scores many partitions at once, each with up to `recompute[stage]` blocks recomputed."""
-        table = cost_table(self.stage_costs, partitions, self.evaluator.schedule.placement, recompute)
+        table = self.evaluator.cost_table(partitions, recompute)
         if self.balance == "memory":
             memory = self.evaluator.peak_bytes(table).max(0)
         elif math.isfinite(self.capacity):
@@ -50,9 +46,9 @@ class Partitioner:
             memory = over.max(0) + over.mean(0) / 100  # of two ranks that overflow alike, one must be mended first
         else:
             memory = np.zeros(len(partitions))
-        seconds, loads = self.evaluator.step_time(table).seconds, table.forward + table.backward + table.weight
+        seconds = self.evaluator.step_time(table).seconds
         # Rounding lets sums that differ only in their order tie.
-        columns = [[float(f"{x:.9g}") for x in column] for column in (memory, seconds, (loads**2).sum(0))]
+        columns = [[float(f"{x:.9g}") for x in column] for column in (memory, seconds, (table.load**2).sum(0))]
         return list(map(Score, *columns))
 
     def score(self, partition: Partition, recompute: Sequence[int]) -> Score:
@@ -69,7 +65,7 @@ class Partitioner:
         return found
 
     def _overflows(self, partition: Partition, recompute: Sequence[int]) -> bool:
-        table = cost_table(self.stage_costs, [partition], self.evaluator.schedule.placement, recompute)
+        table = self.evaluator.cost_table([partition], recompute)
         return math.isfinite(self.capacity) and bool(self.evaluator.peak_bytes(table).max() > self.capacity)
 
     def _search(self, start: Partition, recompute: Sequence[int]) -> Partition:
@@ -93,29 +89,30 @@ class Partitioner:
         if not self._overflows(partition, none):
             return none
         placement, counts = self.evaluator.schedule.placement, np.arange(max(partition) + 1)
-        table = cost_table(self.stage_costs, [partition] * len(counts), placement, counts[:, None])
+        table = self.evaluator.cost_table([partition] * len(counts), counts[:, None])
         chosen = np.maximum(self.evaluator.peak_bytes(table), self.capacity).argmin(1)
         return tuple(min(int(chosen[rank]), blocks) for rank, blocks in zip(placement, partition, strict=True))
 
     def keeps_bonds(self, partition: Partition) -> bool:
         """Returns whether the partition separates no segments that must share a stage."""
-        bonds = self.stage_costs.profile.bonds
+        bonds = self.evaluator.stage_costs.profile.bonds
         cuts = accumulate(partition[:-1]) if bonds else ()
         return not any(min(bond) <= cut < max(bond) for cut in cuts for bond in bonds)
 
     def within_limit(self, partition: Partition, recompute: Sequence[int]) -> bool:
         """Returns whether every rank's activations stay within the user's `memory_limit`."""
-        if self.memory_limit is None:
+        schedule, stage_costs = self.evaluator.schedule, self.evaluator.stage_costs
+        if (limit := stage_costs.config.schedule.memory_limit) is None:
             return True
-        schedule = self.evaluator.schedule
-        costs = self.stage_costs.simulator_costs(partition, schedule.placement, recompute, self.backward_mode)
-        return max(peak_memory(schedule, costs)) <= self.memory_limit
+        return (
+            max(peak_memory(schedule, stage_costs.simulator_costs(partition, schedule.placement, recompute))) <= limit
+        )
 
     def _neighbours(self, partition: Partition, recompute: Sequence[int]) -> Iterator[Partition]:
         """Yields partitions with a block moved from a full rank to an empty one, or with a few such moves."""
         placement = self.evaluator.schedule.placement
-        table = cost_table(self.stage_costs, [partition], placement, recompute)
-        loads = (table.forward + table.backward + table.weight)[:, 0]
+        table = self.evaluator.cost_table([partition], recompute)
+        loads = table.load[:, 0]
         pressure = np.array([loads[stages].sum() for stages in self.evaluator.stages_of])
         if self.balance == "memory" or math.isfinite(self.capacity):
             peaks = self.evaluator.peak_bytes(table)[:, 0]

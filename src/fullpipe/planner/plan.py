@@ -64,8 +64,7 @@ class Job:
         return self.config.model.inference
 
     @property
-    def tokens(self) -> int:
-        """The number of tokens in a step."""
+    def tokens_per_step(self) -> int:
         return self.batch_size * (1 if self.inference else self.seq_len)
 
 
@@ -120,7 +119,7 @@ class Plan:
 
     @property
     def tokens_per_second(self) -> float:
-        return self.job.tokens / self.step_seconds
+        return self.job.tokens_per_step / self.step_seconds
 
     @property
     def bubble(self) -> float:
@@ -139,8 +138,12 @@ class Plan:
         return [sum(rank) for rank in self.memory]
 
     @property
+    def fullest_rank(self) -> int:
+        return self.peak_memory.index(max(self.peak_memory))
+
+    @property
     def fits(self) -> bool:
-        return max(self.peak_memory) <= self.capacity
+        return not self.overflow
 
     @property
     def overflow(self) -> int:
@@ -167,9 +170,7 @@ class SearchResult:
     cluster: Cluster
     parameters: int
     plans: list[Plan]  # the best first. If it does not fit, none does, and it is the one that overflows least.
-    other_partitions: dict[str, Plan] = field(
-        default_factory=dict
-    )  # the best plan's layout under other partitions, by label
+    other_partitions: dict[str, Plan] = field(default_factory=dict)  # the best plan cut in other ways, by label
     fewest: Plan | None = None  # if nothing fits: a plan on the fewest GPUs that do, if any number does
     unsliced: Plan | None = None  # if the best plan has slices: the best that was found without
     fewest_drops: tuple[str, ...] = ()  # the user's pins that `fewest` does not keep

@@ -85,16 +85,16 @@ def read_plan(path: Path) -> SavedPlan:
 
 def launch_command(plan: Plan, cluster: Cluster, plan_file: Path | None, schedule: str | None = None) -> str:
     """Returns the shell command that runs `plan`. `schedule` is the user's custom schedule as typed, if any."""
-    job, options = plan.job, options_of(plan)
+    job, declared = plan.job, options_used_by("plan file")
+    options = {
+        name: value for name, value in options_of(plan).items() if name in _KINDS or value != declared[name].default
+    }
     if job.inference:  # each replica is a server of its own
         count = plan.schedule.microbatches
-        options = {name: value for name, value in options.items() if name in options_used_by("serve")}
-        options |= {"ep": None, "microbatches": count, "cache_tokens": count * plan.microbatch_size * job.seq_len}
+        options = {name: value for name, value in options.items() if "serve" in declared[name].also}
+        options |= {"microbatches": count, "cache_tokens": count * plan.microbatch_size * job.seq_len}
         command, gpus = f"fullpipe serve {_flags(job, options)}", plan.parallel.tp * plan.parallel.pp
     else:
-        for name in ("slices", "ep", "optimizer"):
-            if options[name] == options_used_by("plan")[name].default:
-                del options[name]
         options |= {"schedule": schedule or plan.schedule.name, "batch_size": job.batch_size, "seq_len": job.seq_len}
         trust = to_argv("trust_remote_code", job.config.model.trust_remote_code)
         flags = shlex.join(["--plan", str(plan_file), *trust]) if plan_file else _flags(job, options)
@@ -233,6 +233,5 @@ def _parse_plan(content: dict[str, Any]) -> SavedPlan:
     if (ranks := pinned["tp"] * pinned["pp"] * pinned["dp"]) != gpus:
         raise FullpipeError(f"tp × pp × dp is {ranks}, but job.gpus is {gpus}; make them agree, or {_REWRITE}.")
     pinned |= {"batch_size": batch_size, "seq_len": seq_len}
-    return SavedPlan(
-        job, schedule, pinned, get("fits", _FLAG), get("cluster.gpus_per_node"), content.get("compile") is True
-    )
+    compiled = content.get("compile") is True
+    return SavedPlan(job, schedule, pinned, get("fits", _FLAG), get("cluster.gpus_per_node"), compiled)

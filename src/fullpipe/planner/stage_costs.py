@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, groupby, pairwise
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.partition import PassTimes
@@ -17,11 +17,11 @@ from fullpipe.features.tensor.cost import all_reduce_seconds, all_reduce_traffic
 from fullpipe.features.vocabulary.cost import vocabulary_op_seconds, vocabulary_shards, without_vocabulary
 from fullpipe.planner.weight_costs import weight_costs
 from fullpipe.schedule import Costs, first_stages
+from fullpipe.schedule.families.custom import is_custom
+from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _T = TypeVar("_T")
 _OPS_TO_START = 20  # the executor, autograd and a message take the host as long as this many of torch's ops
-
-BackwardMode = Literal["split", "fused"]
 
 
 class StageCost(NamedTuple):
@@ -65,6 +65,11 @@ class StageCost(NamedTuple):
     on_host: float  # master weights, gradients and the optimizer's state
 
     @property
+    def load(self) -> Any:
+        """The seconds of F, B and W together."""
+        return self.forward + self.backward + self.weight
+
+    @property
     def grads(self) -> float:
         return self.forward_grads + self.backward_grads + self.weight_grads
 
@@ -72,7 +77,8 @@ class StageCost(NamedTuple):
 class StageCosts:
     """The cost of any run of a model's segments as a stage, computed on demand and cached.
 
-    `p2p_seconds` overrides the time of a message between stages, and `launch_seconds` the host's time to start an op.
+    `p2p_seconds` overrides the time of a micro-batch's message between stages, and `launch_seconds` the host's time to
+    start its op.
     """
 
     def __init__(
@@ -81,10 +87,11 @@ class StageCosts:
         self.profile, self.cost_model = profile, model
         self.config, self.blocks = model.config, profile.blocks
         slices, vocab_parallel = self.config.schedule.slices, self.config.parallel.vocab_parallel
-        self.p2p_seconds = model.p2p_seconds(profile.boundary_bytes / slices) if p2p_seconds is None else p2p_seconds
-        if launch_seconds is None:
-            launch_seconds = model.compute_seconds(PassWork(ops=_OPS_TO_START))
-        self.launch_seconds = launch_seconds
+        self._overrides = p2p_seconds, launch_seconds
+        sending = model.p2p_seconds(profile.boundary_bytes / slices)
+        starting = model.compute_seconds(PassWork(ops=_OPS_TO_START))
+        self.p2p_seconds = sending if p2p_seconds is None else p2p_seconds / slices
+        self.launch_seconds = starting if launch_seconds is None else launch_seconds / slices
         self._staged = without_vocabulary(profile) if vocab_parallel else profile
         self._weights_of: dict[int, list[WeightGroup]] = defaultdict(list)
         for weight in self._staged.weights:
@@ -104,49 +111,42 @@ class StageCosts:
         if vocab_parallel:
             embedding, head = self._pass_times(profile.segments[0]), self._pass_times(profile.segments[-1])
             times = vocabulary_op_seconds(model, profile, embedding, head)
-            self.vocabulary = tuple(seconds / slices + launch_seconds for seconds in times)
+            self.vocabulary = tuple(seconds / slices + self.launch_seconds for seconds in times)
 
     def override(self, **options: object) -> "StageCosts":
-        """Returns the same profile's costs with other options, which must not change the time of a message."""
+        """Returns the same profile's costs with other options."""
         model = CostModel(self.cost_model.cluster, self.config.override(**options))
-        return StageCosts(self.profile, model, self.p2p_seconds, self.launch_seconds)
+        return StageCosts(self.profile, model, *self._overrides)
 
     def stages(self, partition: Sequence[int], placement: Sequence[int], recompute: Sequence[int]) -> list[StageCost]:
         """Returns the cost of each stage of a partition, with up to `recompute[stage]` of its blocks recomputed."""
         last, ends_meet = len(partition) - 1, placement[0] == placement[-1]
         with_shards = set(first_stages(tuple(placement))) if self.config.parallel.vocab_parallel else ()
-        return [
-            self.stage(
-                start + (stage > 0),
-                stop + 1 + (stage == last),
-                min(recompute[stage], stop - start),
-                ends_meet,
-                stage in with_shards,
-            )
-            for stage, (start, stop) in enumerate(pairwise([0, *accumulate(partition)]))
-        ]
+        costs = []
+        for stage, (start, stop) in enumerate(pairwise([0, *accumulate(partition)])):
+            segments = start + (stage > 0), stop + 1 + (stage == last)
+            costs.append(self.stage(*segments, min(recompute[stage], stop - start), ends_meet, stage in with_shards))
+        return costs
 
-    def simulator_costs(
-        self,
-        partition: Sequence[int],
-        placement: Sequence[int],
-        recompute: Sequence[int],
-        backward_mode: BackwardMode | None = None,
-    ) -> Costs:
+    def simulator_costs(self, partition: Sequence[int], placement: Sequence[int], recompute: Sequence[int]) -> Costs:
         """Returns a partition's costs as the schedule simulator takes them.
 
-        A memory of 1 is one micro-batch's activations on all of a rank's stages, without recomputation. With a
-        `backward_mode`, a recomputed block counts only for what it holds; until W, that is more than its input.
+        A memory of 1 is one micro-batch's activations on all of a rank's stages, without recomputation. A schedule's
+        own limit counts micro-batches, whatever their size. A user's `memory_limit` is an amount of memory, so under it
+        a recomputed block counts only for what it holds; until W, that is more than its input.
         """
         stages, blocks = self.stages(partition, placement, recompute), self.profile.segments[1:-1]
         spans, slices = list(pairwise([0, *accumulate(partition)])), self.config.schedule.slices
         sizes = [block.activations or 1 for block in blocks]
         total = sum(sizes)
-        if backward_mode and blocks[0].activations:
+        if self.config.schedule.memory_limit is not None and blocks[0].activations:
+            name = self.config.schedule.schedule
+            family = None if is_custom(name) else family_of(str(name))
+            splits_backward = not isinstance(family, FixedFamily) or family.splits_backward
             redone = {i for (start, stop), n in zip(spans, recompute, strict=True) for i in range(start, stop)[:n]}
             blocks = tuple(self._staged.recomputed[i + 1] if i in redone else block for i, block in enumerate(blocks))
             sizes = [
-                max(block.activations, block.deferred_activations * (backward_mode == "split" and i in redone))
+                max(block.activations, block.deferred_activations * (splits_backward and i in redone))
                 for i, block in enumerate(blocks)
             ]
         w_memory = Costs.w_memory

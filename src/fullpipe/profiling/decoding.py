@@ -68,9 +68,7 @@ class DecodeProfiler:
             output = self._partial_model.model(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True)
         kv_cache = getattr(output, "past_key_values", None) or getattr(output, "cache_params", None)
         layers = getattr(kv_cache, "layers", ())
-        sizes = [
-            (_nbytes(layer, "keys", "values"), _nbytes(layer, "conv_states", "recurrent_states")) for layer in layers
-        ]
+        sizes = [(_nbytes(each, "keys", "values"), _nbytes(each, "conv_states", "recurrent_states")) for each in layers]
         if len(sizes) != self._meta_model.structure.blocks or not any(map(any, sizes)):
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model has no cache with a layer for each block, so it "

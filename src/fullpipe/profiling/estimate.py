@@ -75,7 +75,6 @@ def find_overflow(layout: Layout) -> tuple[int, int] | None:
 
 
 def warn_of_overflow(layout: Layout) -> None:
-    """Warns if a rank is predicted to run out of memory."""
     if overflow := find_overflow(layout):
         rank, peak = overflow
         profile, optimizer = layout.stage_costs.profile, layout.config.training.optimizer.replace("adamw", "AdamW")
@@ -105,7 +104,7 @@ def _costs_from_weights(meta_model: MetaModel, plan: ShardingPlan, model: CostMo
     """Returns costs in which each segment's time is proportional to the size of its weights."""
     embedding, *blocks, head = (w._replace(backward=0.0) if meta_model.frozen else w for w in meta_model.structure.work)
     labelled = model.config.data.labelled_share * (_DECODE_SHARE if meta_model.frozen else 1)
-    block, slices = sum(times.forward for times in blocks) / len(blocks), model.config.schedule.slices
+    block = sum(times.forward for times in blocks) / len(blocks)
 
     def segment(*seconds: float) -> Segment:
         return Segment(*(PassWork(seconds=value) for value in seconds))  # type: ignore[arg-type]
@@ -114,4 +113,4 @@ def _costs_from_weights(meta_model: MetaModel, plan: ShardingPlan, model: CostMo
     plain = (first, *(segment(*times) for times in blocks), last)
     recomputed = (first, *(segment(f, f + b, w) for f, b, w in blocks), last)
     profile = Profile(plain, recomputed, Segment(), weight_groups(meta_model, plan), 0, bonds_of(meta_model))
-    return StageCosts(profile, model, _P2P_SHARE * block / slices, _LAUNCH_SHARE * block / slices)
+    return StageCosts(profile, model, _P2P_SHARE * block, _LAUNCH_SHARE * block)

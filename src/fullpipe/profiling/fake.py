@@ -24,7 +24,7 @@ from fullpipe.models.tensors import iter_tensors, map_tensors
 _LARGE = 1 << 18  # elements
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _UNMAPPED_ADDRESS = 1 << 55
-_PLACES = count()
+_ADDRESSES = count(_UNMAPPED_ADDRESS, mmap.PAGESIZE)
 _META_RESULTS: dict[str, Any] = {}
 
 
@@ -43,9 +43,8 @@ def run_fake_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_tensors(lambda t: _allocate(t, real=True) if _is_unmapped(t) else t, (args, kwargs))
         return op(*args, **kwargs)
     result, written = _META_RESULTS[key]
-    if all(tensor.numel() <= _LARGE for tensor in (*inputs, *iter_tensors(result))) and not any(
-        map(_is_unmapped, inputs)
-    ):
+    is_small = all(tensor.numel() <= _LARGE for tensor in (*inputs, *iter_tensors(result)))
+    if is_small and not any(map(_is_unmapped, inputs)):
         return op(*args, **kwargs)
     return map_tensors(lambda t: inputs[written[id(t)]] if id(t) in written else _allocate(t), result)
 
@@ -82,9 +81,7 @@ def _allocate(like: Tensor, real: bool = False) -> Tensor:
         return torch.zeros(max(span, 0), dtype=dtype).as_strided(shape, stride).detach()
     pages: Any
     if dtype.is_floating_point and not real and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        pages = (ctypes.c_char * (span * dtype.itemsize)).from_address(
-            _UNMAPPED_ADDRESS + next(_PLACES) * mmap.PAGESIZE
-        )
+        pages = (ctypes.c_char * (span * dtype.itemsize)).from_address(next(_ADDRESSES))
     else:
         pages = mmap.mmap(-1, span * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | _NO_RESERVE)
     return torch.frombuffer(pages, dtype=dtype).as_strided(shape, stride).detach()

@@ -47,9 +47,8 @@ def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
     flops, fp32_flops, memory_bandwidth, bandwidth, latency, slowdown = figures
     link = Link(bandwidth, latency)
     cluster = Cluster("local", memory_per_rank(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
-    return replace(
-        cluster, sharding_slowdown=slowdown, measured=True, host_memory=None if torch.cuda.is_available() else 0
-    )
+    host_memory = None if torch.cuda.is_available() else 0
+    return replace(cluster, sharding_slowdown=slowdown, measured=True, host_memory=host_memory)
 
 
 def cached_timings(
@@ -84,16 +83,10 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
         for index, (segment, (f, b, w)) in enumerate(zip(segments, timing, strict=True)):
             f = max(f - prelude, f / 2) if index else f
             f *= labelled if index > profile.blocks else 1
-            recomputed = (segment.backward.flops - profile.segments[index].backward.flops) / (
-                segment.forward.flops or 1
-            )
-            forward, backward = (
-                replace(segment.forward, seconds=f),
-                replace(segment.backward, seconds=b + f * recomputed),
-            )
-            result.append(
-                segment._replace(forward=forward, backward=backward, weight=replace(segment.weight, seconds=w))
-            )
+            redone_flops = segment.backward.flops - profile.segments[index].backward.flops
+            b += f * (redone_flops / (segment.forward.flops or 1))
+            passes = (replace(work, seconds=seconds) for work, seconds in zip(segment.passes, (f, b, w), strict=True))
+            result.append(Segment._make((*passes, *segment[3:])))
         return tuple(result)
 
     starting = profile.prelude._replace(forward=PassWork(seconds=prelude))
@@ -102,20 +95,15 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
 
 def _memory_for_timing(profile: Profile) -> int:
     """Returns the bytes for timing a few blocks, the embedding and the head, with room for other sizes of tp."""
-    sizes = sorted(
-        (weight.master_bytes + weight.copy_bytes + weight.grad_bytes for weight in profile.weights), reverse=True
-    )
-    return 2 * sum(sizes[:5]) + sum(sorted({s.forward_peak + 3 * s.activations for s in profile.segments})[-2:])
+    sizes = sorted(weight.master_bytes + weight.copy_bytes + weight.grad_bytes for weight in profile.weights)
+    return 2 * sum(sizes[-5:]) + sum(sorted({s.forward_peak + 3 * s.activations for s in profile.segments})[-2:])
 
 
 def _cache_folder(ranks: int) -> Path:
     """Returns the folder for measurements with this machine, number of ranks and library versions."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    device = (
-        torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else (platform.machine(), os.environ.get("OMP_NUM_THREADS"))
-    )
+    cpu = platform.machine(), os.environ.get("OMP_NUM_THREADS")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu
     software = [found.version for name in ("fullpipe", "torch", "transformers") for found in distributions(name=name)]
     return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, device_count(), ranks, software))
 

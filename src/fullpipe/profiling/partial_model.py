@@ -145,10 +145,9 @@ class _BalancedExperts(LocalExperts):
 
     def compute(self, routed: RoutedTokens) -> Tensor:
         self._counter.counted += PassWork(routed_bytes=routed.hidden.nbytes)
-        self._counter.experts_per_token = routed.expert_indices.shape[1]
-        round_robin = torch.arange(routed.expert_indices.numel(), device=routed.expert_indices.device).view_as(
-            routed.expert_indices
-        )
+        chosen = routed.expert_indices
+        self._counter.experts_per_token = chosen.shape[1]
+        round_robin = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
         return super().compute(routed._replace(expert_indices=round_robin % self.num_local_experts + self._first))
 
     def local_assignments(self, chosen: Tensor) -> tuple[Tensor, ...]:
@@ -184,50 +183,38 @@ class PartialModel:
     ) -> None:
         """Builds the model. Without a `group`, tensor parallelism's collectives are only counted."""
         self._meta_model, self._device, self.counting_group = meta_model, device, _CountingGroup(plan.tp)
-        owners = meta_model.structure.owners
+        owners, quantized = meta_model.structure.owners, meta_model.quantized_names
         names = [name for name in meta_model.state if any(owner - PRELUDE in segments for owner in owners[name])]
-        matrices = {
-            name: self._quantized_weight(name, allocate) for name in names if name in meta_model.quantized_names
-        }
-        working = {
-            name: self._allocate_weight(name, _local_shape(plan, name, meta_model.state[name]), allocate)
-            for name in names
-            if name not in matrices
-        }
+        matrices = {name: self._quantized_weight(name, allocate) for name in names if name in quantized}
+        working = {name: self._allocate_weight(name, plan, allocate) for name in names if name not in quantized}
         self.model = build_local_copy(meta_model, working, matrices, device).train()
         if device.type == "cpu":
             use_cpu_attention(self.model)
-        self._sequence = layers.install(self.model, plan, group or self.counting_group, working)
+        group = group or self.counting_group
+        self._sequence = layers.install(self.model, plan, group, working)
         for name, stack in plan.sharded_experts.items():
             if stack.weights <= working.keys():
                 module = self.model.get_submodule(name)
-                wrap(
-                    module,
-                    _BalancedExperts(
-                        module, plan.ep, self.counting_group, (group or self.counting_group) if plan.tp > 1 else None
-                    ),
-                )
+                wrap(module, _BalancedExperts(module, plan.ep, self.counting_group, group if plan.tp > 1 else None))
         self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
 
     def stage(
         self, segment: int, ids: Tensor, microbatches: int = 1, recomputed: bool = False, opaque: bool = False
     ) -> Stage:
         """Returns one segment as a stage, for `ids` with one document a row. `opaque` makes attention one op."""
-        documents = replace(_documents(*ids.shape, self._device), opaque=opaque)
+        documents = None
+        if self._meta_model.uses_fullpipe_attention:
+            documents = replace(_documents(*ids.shape, self._device), opaque=opaque)
         microbatch = Microbatch(
-            {"input_ids": ids, "labels": dummy_labels(self.model, ids)},
-            1.0,
-            0,
-            documents=documents if self._meta_model.uses_fullpipe_attention else None,
+            {"input_ids": ids, "labels": dummy_labels(self.model, ids)}, 1.0, 0, documents=documents
         )
         count = len(self.blocks)
         blocks = range(max(segment - 1, 0), min(segment, count))
         loss_fn = self._meta_model.loss_fn
         loss_fn = loss_fn.profiling_copy() if isinstance(loss_fn, UserLoss) and segment > count else loss_fn
-        section = StageSpec(
-            blocks, segment == 0, segment > count, self._device, frozenset(blocks if recomputed else ()), loss_fn
-        )
-        cut = LanguageModelCut(self.model, section, self._meta_model.structure)
+        redone = frozenset(blocks if recomputed else ())
+        spec = StageSpec(blocks, segment == 0, segment > count, self._device, redone, loss_fn)
+        cut = LanguageModelCut(self.model, spec, self._meta_model.structure)
         cut.sequence_parallel = self._sequence
         return Stage(cut, [microbatch] * microbatches)
 
@@ -244,23 +231,18 @@ class PartialModel:
     def _quantized_weight(self, name: str, allocate: Allocate) -> QuantizedMatrix:
         layer = self._meta_model.model.get_submodule(name.removesuffix(".weight"))
         rows, columns = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-        if allocate is not fake_tensor:
-            return QuantizedMatrix.quantize(
-                allocate((rows, columns), self._meta_model.compute_dtypes[name]), self._device
-            )
-        return _BlankMatrix(torch.zeros(0), torch.zeros(0), rows, columns)
+        if allocate is fake_tensor:
+            return _BlankMatrix(torch.zeros(0), torch.zeros(0), rows, columns)
+        return QuantizedMatrix.quantize(allocate((rows, columns), self._meta_model.compute_dtypes[name]), self._device)
 
-    def _allocate_weight(self, name: str, shape: list[int], allocate: Allocate) -> Tensor:
-        meta_model = self._meta_model
-        like, master_dtype, compute_dtype = (
-            meta_model.state[name],
-            meta_model.master_dtypes[name],
-            meta_model.compute_dtypes[name],
-        )
+    def _allocate_weight(self, name: str, plan: ShardingPlan, allocate: Allocate) -> Tensor:
+        """Returns a weight's working copy, behind which a parameter has a master weight and a gradient."""
+        like = self._meta_model.state[name]
+        master_dtype, compute_dtype = self._meta_model.master_dtypes[name], self._meta_model.compute_dtypes[name]
         if not isinstance(like, nn.Parameter):
             return like.detach().to(self._device, compute_dtype, copy=True)
+        shape = _local_shape(plan, name, like)
         master = nn.Parameter(allocate(shape, master_dtype), like.requires_grad)
         master.grad = allocate(shape, master_dtype) if like.requires_grad else None
-        return precision.make_compute_copy(
-            master, compute_dtype, allocate(shape, compute_dtype) if compute_dtype != master_dtype else None
-        )
+        working = allocate(shape, compute_dtype) if compute_dtype != master_dtype else None
+        return precision.make_compute_copy(master, compute_dtype, working)

@@ -49,7 +49,10 @@ def make_plan(
 
 
 class ProfiledModel:
-    """The planner's `SearchedModel`, profiled on demand. It needs only the model's config, and an adapter's files."""
+    """A model as the search sees it, profiled on demand. It needs only the model's config, and an adapter's files.
+
+    `sharding_plan(tp, sequence_parallel)` and `slicer(slices, compiled)` raise FullpipeError for what it cannot do.
+    """
 
     def __init__(self, job: Job, cluster: Cluster, quantize: bool = False) -> None:
         base = resolve_base_model(job.model)
@@ -71,18 +74,16 @@ class ProfiledModel:
         self.experts = math.gcd(*(stack.count for stack in find_expert_stacks(meta_model.model).values()))
         self._timings: dict[tuple[int, int], Timing] = {}
         self._profiler, self._profiles = cache(self._make_profiler), cache(self._make_profile)
-        self._plan, self._weights = cache(self._make_plan), cache(self._make_weights)
-        self._slicer = _cache_with_refusals(partial(choose_slicer, meta_model))
+        self.sharding_plan, self._weights = cache(self._make_plan), cache(self._make_weights)
+        self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model))
         self._vocab_plan = _cache_with_refusals(partial(plan_vocab_parallel, meta_model))
 
     def variant(self, job: Job, quantize: bool) -> "ProfiledModel":
+        """Returns the same model with the LoRA rank of `job`, and in 4 bits if `quantize`."""
         key = job.config.lora.lora_rank, quantize
         if key not in self._variants:
             self._variants[key] = ProfiledModel(job, self._cluster, quantize)
         return self._variants[key]
-
-    def check_tensor_parallel(self, tp: int, sequence_parallel: bool) -> None:
-        self._plan(tp, sequence_parallel)
 
     def check_cuts(self, partition: Sequence[int]) -> None:
         self._meta_model.structure.check_cuts(partition)
@@ -90,10 +91,8 @@ class ProfiledModel:
     def check_vocab_parallel(self, tp: int, pp: int) -> None:
         check_vocab_size(self._meta_model, self._vocab_plan().layers, pp, tp)
 
-    def check_slices(self, count: int, compiled: bool) -> None:
-        self._slicer(count, compiled)
-
     def measure(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Times the model on this machine for these pairs of (tp, rows), if the cluster is this machine."""
         new = [pair for pair in pairs if pair not in self._timings]
         if new and self._cluster.measured and not self._job.inference:
             job = self._job.with_options(quantize="nf4" if self.quantized else None)
@@ -102,6 +101,7 @@ class ProfiledModel:
             self._profiles.cache_clear()
 
     def profile(self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False) -> Profile:
+        """Returns the model's profile on one rank, for a micro-batch of this many rows."""
         return self._profiles(tp, rows, ep, sequence_parallel)
 
     @cached_property
@@ -117,23 +117,22 @@ class ProfiledModel:
             choose_attention(meta_model)
             return meta_model
 
-        if self._can_shorten:
-            return ShortModel.of(self._meta_model, self._hf_config, build)
-        return ShortModel.whole(self._meta_model)
+        whole = self._meta_model
+        return ShortModel.of(whole, self._hf_config, build) if self._can_shorten else ShortModel.whole(whole)
 
     def _make_plan(self, tp: int, sequence_parallel: bool) -> ShardingPlan:
         model = self._short.model.model
         if sequence_parallel:
-            return with_sequence_parallel(self._plan(tp, False), model, self._meta_model.structure.blocks_name)
+            return with_sequence_parallel(self.sharding_plan(tp, False), model, self._meta_model.structure.blocks_name)
         return plan_tensor_parallel(model, tp)
 
     def _make_weights(self, tp: int, ep: int) -> tuple[WeightGroup, ...]:
-        plan = with_expert_parallel(self._plan(tp, False), self._short.model.model, ep)
+        plan = with_expert_parallel(self.sharding_plan(tp, False), self._short.model.model, ep)
         return self._short.expand_weights(weight_groups(self._short.model, plan))
 
     def _make_profiler(self, tp: int, ep: int, sequence_parallel: bool) -> Profiler | DecodeProfiler:
         meta_model = self._short.model
-        plan = with_expert_parallel(self._plan(tp, sequence_parallel), meta_model.model, ep)
+        plan = with_expert_parallel(self.sharding_plan(tp, sequence_parallel), meta_model.model, ep)
         if self._job.inference:
             return DecodeProfiler(meta_model, plan)
         return Profiler(meta_model, plan, gpu=not self._cluster.measured or torch.cuda.is_available())

@@ -1,7 +1,6 @@
 """Profiles a model by running one segment of each kind through the code that trains it, on fake tensors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -55,16 +54,13 @@ class Profiler:
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
             times = [segment.passes for segment in for_time]
             f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), data.labelled_share) for work in times.pop())
-            return tuple(
-                Segment(*time, *segment_memory[3:])
-                for segment_memory, time in zip(for_memory, [*times, (f, b, w)], strict=True)
-            )
+            times.append((f, b, w))
+            return tuple(Segment(*time, *sizes[3:]) for sizes, time in zip(for_memory, times, strict=True))
 
-        plain, recomputed = mixed(worst.segments, usual.segments), mixed(worst.recomputed, usual.recomputed)
         return replace(
             worst,
-            segments=plain,
-            recomputed=recomputed,
+            segments=mixed(worst.segments, usual.segments),
+            recomputed=mixed(worst.recomputed, usual.recomputed),
             token_costs=estimate_effort(self._meta_model),
             seq_len=length,
             document_length=length // documents,
@@ -77,9 +73,8 @@ class Profiler:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 for kind in dict.fromkeys(self.kinds):
                     plain[kind], prelude = self._measure(kind, ids, recomputed=False)
-                    recomputed[kind] = (
-                        self._measure(kind, ids, recomputed=True)[0] if 0 < kind < self.kinds[-1] else plain[kind]
-                    )
+                    is_block = 0 < kind < self.kinds[-1]
+                    recomputed[kind] = self._measure(kind, ids, recomputed=True)[0] if is_block else plain[kind]
                     preludes.append(prelude)
         except (RuntimeError, IndexError, ValueError, OSError) as error:
             raise FullpipeError(
@@ -88,18 +83,15 @@ class Profiler:
             ) from error
         # Every stage's forward runs what the embedding's does, but only the embedding's holder all-reduces anything.
         start = plain[0].forward
-        prelude = max(preludes, key=lambda p: (p.activations, p.forward_peak))._replace(
-            forward=replace(start, all_reduce_bytes=0, all_reduces=0)
-        )
+        prelude = max(preludes, key=lambda p: (p.activations, p.forward_peak))
+        prelude = prelude._replace(forward=replace(start, all_reduce_bytes=0, all_reduces=0))
 
         def in_order(measured: dict[int, Segment]) -> tuple[Segment, ...]:
             net = {kind: s._replace(forward=s.forward - start) if kind else s for kind, s in measured.items()}
             return tuple(net[kind] for kind in self.kinds)
 
-        specs = [
-            template.spec(rows, length)
-            for template in self._meta_model.structure.boundary_templates(len(self.kinds) // 2 - 1)
-        ]
+        templates = self._meta_model.structure.boundary_templates(len(self.kinds) // 2 - 1)
+        specs = [template.spec(rows, length) for template in templates]
         boundary = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in specs)
         logits = rows * length * self._meta_model.vocab_size * specs[0].dtype.itemsize // self._tp
         return Profile(
@@ -116,6 +108,7 @@ class Profiler:
     def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> tuple[Segment, Segment]:
         """Returns a segment's profile and, for a block, the memory that the code before the blocks allocates."""
         partial_model, counter = self._partial_model, OpCounter()
+        blocks = partial_model.blocks
         stage = partial_model.stage(segment, ids, microbatches=2, recomputed=recomputed, opaque=True)
         prelude_storages: dict[int, int] = {}  # what the prelude has allocated
 
@@ -123,16 +116,18 @@ class Profiler:
             work, peak = counter.take_work_and_peak()
             return work + partial_model.take_traffic(), max(0, peak - level)
 
-        def segment_bytes() -> int:
-            return counter.live_bytes - sum(
-                size for key, size in prelude_storages.items() if key in counter.live_storages
-            )
-
         def forward(index: int) -> None:
             inputs = partial_model.boundary_tensors(stage, output=False) if segment else []
             counter.take_work_and_peak()
             partial_model.counting_group.freed_bytes = 0
-            with self._recording_prelude(segment, counter, prelude_storages, set(counter.live_storages)):
+            received = set(counter.live_storages)
+
+            def record_prelude(*_: object) -> None:
+                prelude_storages.update({key: n for key, n in counter.live_storages.items() if key not in received})
+                counter.peak = counter.live_bytes
+
+            is_block = 0 < segment <= len(blocks)
+            with blocks[segment - 1].register_forward_pre_hook(record_prelude) if is_block else nullcontext():
                 stage.forward(index, inputs)
 
         def gradients() -> list[torch.Tensor]:
@@ -143,7 +138,8 @@ class Profiler:
         with counter:
             forward(0)
             f, f_peak = take_above(sum(prelude_storages.values()))
-            activations, level = segment_bytes(), counter.live_bytes
+            level = counter.live_bytes
+            activations = level - sum(size for key, size in prelude_storages.items() if key in counter.live_storages)
             prelude = Segment(activations=level - activations, forward_peak=sum(prelude_storages.values()))
             prelude_storages.clear()
             freed = partial_model.counting_group.freed_bytes
@@ -163,24 +159,8 @@ class Profiler:
         peaks = f_peak - freed // 2, b_peak + freed, w_peak, fused_peak + freed // 2
         return Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes, kv_grad_bytes), prelude
 
-    @contextmanager
-    def _recording_prelude(
-        self, segment: int, counter: OpCounter, storages: dict[int, int], received: set[int]
-    ) -> Iterator[None]:
-        """Fills `storages` with those that were allocated before the segment's block is entered."""
-
-        def record(*_: object) -> None:
-            storages.update({key: size for key, size in counter.live_storages.items() if key not in received})
-            counter.peak = counter.live_bytes
-
-        hooks = [block.register_forward_pre_hook(record) for block in self._partial_model.blocks[segment - 1 : segment]]
-        yield
-        for hook in hooks:
-            hook.remove()
-
 
 def _drop_attention_dropout(model: nn.Module) -> None:
-    """Sets every attention layer's dropout probability to 0."""
     for module in model.modules():
         for name in ("attention_dropout", "attn_dropout", "dropout"):
             value = getattr(module, name, None) if "Attention" in type(module).__name__ else None

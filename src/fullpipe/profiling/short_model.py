@@ -47,18 +47,14 @@ class ShortModel:
         found = []
         for weight in weights:
             if len(weight.owners) == 1:
-                found += [
-                    weight._replace(owners=(n,))
-                    for n, place in enumerate(self.segment_map)
-                    if (place,) == weight.owners
-                ]
+                alike = (n for n, place in enumerate(self.segment_map) if place in weight.owners)
+                found += [weight._replace(owners=(n,)) for n in alike]
             else:
                 found.append(weight._replace(owners=tuple(last if n == head else n for n in weight.owners)))
         return tuple(found)
 
     def expand_profile(self, profile: Profile) -> Profile:
         """Returns the whole model's profile, given the short model's."""
-        plain, recomputed = (
-            tuple(segments[place] for place in self.segment_map) for segments in (profile.segments, profile.recomputed)
-        )
+        plain = tuple(profile.segments[place] for place in self.segment_map)
+        recomputed = tuple(profile.recomputed[place] for place in self.segment_map)
         return replace(profile, segments=plain, recomputed=recomputed, weights=self.expand_weights(profile.weights))

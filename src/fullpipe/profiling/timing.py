@@ -1,7 +1,7 @@
 """Times real segments, links and memory on local ranks, all busy at once as they are in training."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from statistics import fmean, median
@@ -34,12 +34,7 @@ _LARGE = 1 << 23  # numbers in a tensor that measures a bandwidth
 
 def time_segments(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> list[Timing]:
     """Returns the segments' mean times for each pair of (tp, rows). Collective."""
-    return mean_timings(islice(timed_rounds(job, pairs, ranks), 1, 1 + _REPEATS))
-
-
-def mean_timings(rounds: Iterable[list[Timing]]) -> list[Timing]:
-    """Returns the element-wise mean of several rounds of timings."""
-    means: list[Timing] = np.mean(list(rounds), 0).tolist()
+    means: list[Timing] = np.mean(list(islice(timed_rounds(job, pairs, ranks), 1, 1 + _REPEATS)), 0).tolist()
     return means
 
 
@@ -59,15 +54,12 @@ def timed_rounds(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> Iter
     def random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=mesh.device).uniform_(-0.03, 0.03)
 
-    sizes = dict.fromkeys(tp for tp, _ in pairs)
-    # A collective costs more than its bytes: each is a moment at which the group waits for its slowest rank.
-    groups = {
-        tp: TensorParallelGroup(Mesh(ParallelConfig(pp=ranks // tp, tp=tp)).submesh("tp")) for tp in sizes if tp > 1
-    }
-    plans = {tp: plan_tensor_parallel(meta_model.model, tp) for tp in sizes}
-    partial_models = {
-        tp: PartialModel(meta_model, plan, segments, random, mesh.device, groups.get(tp)) for tp, plan in plans.items()
-    }
+    partial_models = {}
+    for tp in dict.fromkeys(tp for tp, _ in pairs):
+        # A collective costs more than its bytes: each is a moment at which the group waits for its slowest rank.
+        group = TensorParallelGroup(Mesh(ParallelConfig(pp=ranks // tp, tp=tp)).submesh("tp")) if tp > 1 else None
+        plan = plan_tensor_parallel(meta_model.model, tp)
+        partial_models[tp] = PartialModel(meta_model, plan, segments, random, mesh.device, group)
     documents = documents_per_row(meta_model, job.seq_len, job.config.data.document_length)
     generator = torch.Generator().manual_seed(0)
 
@@ -75,9 +67,8 @@ def timed_rounds(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> Iter
         shape = (rows * documents, job.seq_len // documents)
         ids = torch.randint(meta_model.vocab_size, shape, generator=generator, device="cpu").to(mesh.device)
         # Ranks that work together go at the pace of whichever is slowest at the time.
-        elapsed = max(
-            mesh.all_gather_object(_time_pass(partial_models[tp], segments, ids)), key=lambda times: sum(times.values())
-        )
+        by_rank = mesh.all_gather_object(_time_pass(partial_models[tp], segments, ids))
+        elapsed = max(by_rank, key=lambda times: sum(times.values()))
         alike = {kind: [segment for segment in segments if kinds[segment] == kind] for kind in set(kinds)}
         return [[fmean(elapsed[segment, op] for segment in alike[kind]) for op in range(3)] for kind in kinds]
 

@@ -100,12 +100,10 @@ def _chart(
         runs = [(fmean(steps[i : i + width]), values[i : i + width]) for i in range(0, len(steps), width)]
         band = [*(at(step, max(run)) for step, run in runs), *(at(step, min(run)) for step, run in reversed(runs))]
         points = [at(step, fmean(run)) for step, run in runs]
-        lines.append(
-            Line(label, format_value(values[-1]), points, band if width > 1 else [], len(points) <= _MOST_DOTS)
-        )
-    x_ticks = [
-        (at(step, lowest)[0], format_count(step)) for step in _ticks(0, last) if step <= last and step == int(step)
-    ]
+        dotted = len(points) <= _MOST_DOTS
+        lines.append(Line(label, format_value(values[-1]), points, band if width > 1 else [], dotted))
+    whole_steps = [step for step in _ticks(0, last) if step <= last and step == int(step)]
+    x_ticks = [(at(step, lowest)[0], format_count(step)) for step in whole_steps]
     y_ticks = [(at(0, level)[1], format_value(level)) for level in levels]
     return Chart(title, lines, x_ticks, y_ticks, sorted({at(step, lowest)[0] for step in skipped}))
 

@@ -6,26 +6,20 @@ from typing import NamedTuple
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Kind
 
-MEANINGS = {Kind.F: "forward", Kind.B: "input gradient", Kind.W: "weight gradient", Kind.BW: "both gradients"}
-MEANINGS |= {
-    Kind.E: "embedding",
-    Kind.S: "softmax",
-    Kind.C: "loss",
-    Kind.T: "head's gradient",
-    Kind.G: "embedding's gradient",
+_OPS = {
+    Kind.F: ("forward", (0, 114, 178)),
+    Kind.B: ("input gradient", (230, 159, 0)),
+    Kind.W: ("weight gradient", (0, 158, 115)),
+    Kind.BW: ("both gradients", (213, 94, 0)),
+    Kind.E: ("embedding", (86, 180, 233)),
+    Kind.S: ("softmax", (204, 121, 167)),
+    Kind.C: ("loss", (70, 70, 70)),
+    Kind.T: ("head's gradient", (240, 228, 66)),
+    Kind.G: ("embedding's gradient", (138, 148, 158)),
 }
-
+MEANINGS = {kind: meaning for kind, (meaning, _) in _OPS.items()}
 # For the parts of a stacked bar.
 SERIES = ("#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#8a949e", "#d55e00", "#f0e442")
-
-_BASE = {Kind.F: (0, 114, 178), Kind.B: (230, 159, 0), Kind.W: (0, 158, 115), Kind.BW: (213, 94, 0)}
-_BASE |= {
-    Kind.E: (86, 180, 233),
-    Kind.S: (204, 121, 167),
-    Kind.C: (70, 70, 70),
-    Kind.T: (240, 228, 66),
-    Kind.G: (138, 148, 158),
-}
 _PALEST = 0.5
 
 
@@ -36,7 +30,6 @@ class Colour(NamedTuple):
 
     @property
     def fill(self) -> str:
-        """The colour as "#rrggbb"."""
         return "#" + bytes(self.rgb).hex()
 
     @property
@@ -53,7 +46,7 @@ class Colour(NamedTuple):
 def op_colour(kind: Kind, chunk: int = 0, chunks: int = 1) -> Colour:
     """Returns the colour of an op of this kind, paler for a later one of its rank's `chunks` stages."""
     white = _PALEST * chunk / max(1, chunks - 1)
-    return Colour(tuple(round(value + (255 - value) * white) for value in _BASE[kind]))
+    return Colour(tuple(round(value + (255 - value) * white) for value in _OPS[kind][1]))
 
 
 def kinds_in(views: Iterable[TimelineView]) -> list[Kind]:

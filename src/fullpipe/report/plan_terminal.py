@@ -95,8 +95,8 @@ def _peak_cell(plan: Plan, rank: int) -> str:
 
 def _shown_ranks(plans: Sequence[Plan]) -> list[int | None]:
     """Returns the ranks to list: the ends, the middle and each plan's fullest. None marks a run left out."""
-    pp = len(plans[0].memory)
-    kept = set(range(pp)) if pp <= _MOST_RANKS else {0, 1, pp // 2, pp - 2, pp - 1, *map(plan_text.fullest_rank, plans)}
+    pp, fullest = len(plans[0].memory), (plan.fullest_rank for plan in plans)
+    kept = set(range(pp)) if pp <= _MOST_RANKS else {0, 1, pp // 2, pp - 2, pp - 1, *fullest}
     shown: list[int | None] = []
     for rank in range(pp):
         if rank in kept or {rank - 1, rank + 1} <= kept:

@@ -6,6 +6,7 @@ from itertools import groupby
 from fullpipe.costs.partition import recompute_counts
 from fullpipe.formatting import byte_unit, format_bytes, format_count, format_rough_duration, pluralize
 from fullpipe.planner.plan import Memory, Plan, Remedy, SearchResult
+from fullpipe.schedule import Schedule
 
 _MOST_LISTED = 16
 _CHOSE_QUANTIZE = (
@@ -15,7 +16,6 @@ _CHOSE_QUANTIZE = (
 
 
 def title(result: SearchResult) -> str:
-    """Returns the report's title, which names the model and the devices."""
     job = result.plans[0].job
     return f"{job.model} on {job.gpus:,} × {result.cluster.name}"
 
@@ -49,7 +49,6 @@ def notes(result: SearchResult) -> list[str]:
 
 
 def plans_heading(result: SearchResult) -> str:
-    """Returns the heading for the table of plans, which depends on whether any fits."""
     if result.plans[0].fits:
         return "The best plans" if len(result.plans) > 1 else "The plan"
     return "The plans that come closest" if len(result.plans) > 1 else "The plan that comes closest"
@@ -57,26 +56,19 @@ def plans_heading(result: SearchResult) -> str:
 
 def table_row(plan: Plan) -> dict[str, str]:
     """Returns a plan's row in the table of plans, by column heading."""
+    parallel, schedule = plan.parallel, plan.schedule
+    suffix = f"/{parallel.ep}" * (parallel.ep > 1) + " fsdp" * parallel.fsdp + " v" * bool(parallel.vocab_parallel)
     return {
-        "tp×pp×dp": f"{plan.parallel.tp}×{plan.parallel.pp}×{plan.parallel.dp}{_mesh_suffix(plan)}",
-        "schedule": plan.schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
-        "M×rows": f"{plan.schedule.microbatches}×{plan.microbatch_size}"
-        + f"/{plan.schedule.slices}" * (plan.schedule.slices > 1),
-        "recomp": _recompute_cell(plan),
+        "tp×pp×dp": f"{parallel.tp}×{parallel.pp}×{parallel.dp}{suffix}",
+        "schedule": schedule.name + (f" ×{plan.chunks}" if plan.chunks > 1 else ""),
+        "M×rows": f"{schedule.microbatches}×{plan.microbatch_size}" + f"/{schedule.slices}" * (schedule.slices > 1),
+        "recomp": _recomputation(plan)[0],
         "step": format_rough_duration(plan.step_seconds),
         "tok/s": format_count(plan.tokens_per_second),
         "MFU": f"{plan.mfu:.1%}",
         "bubble": f"{plan.bubble:.1%}",
         "memory": format_bytes(max(plan.peak_memory)) + ("" if plan.fits else "!"),
     }
-
-
-def _mesh_suffix(plan: Plan) -> str:
-    return (
-        f"/{plan.parallel.ep}" * (plan.parallel.ep > 1)
-        + " fsdp" * plan.parallel.fsdp
-        + " v" * bool(plan.parallel.vocab_parallel)
-    )
 
 
 def table_legend(plans: Sequence[Plan]) -> str:
@@ -96,11 +88,15 @@ def describe_layout(plan: Plan) -> str:
     mesh = f"tp={parallel.tp}, pp={parallel.pp}, dp={parallel.dp}"
     mesh += " with FSDP" * parallel.fsdp + " block by block" * parallel.reshard
     mesh += f", ep={parallel.ep}" * (parallel.ep > 1) + ", sequence parallel" * parallel.sequence_parallel
-    mesh += ", vocabulary parallel" * bool(parallel.vocab_parallel)
+    mesh_note, batch_note = schedule_notes(schedule)
     chunks = f" with {plan.chunks} chunks a rank" if plan.chunks > 1 else ""
     batch = f"{pluralize(schedule.microbatches, 'micro-batch')} of {pluralize(plan.microbatch_size, 'row')}"
-    batch += f" in {schedule.slices} slices" if schedule.slices > 1 else ""
-    return f"{mesh}; {schedule.name}{chunks}; {batch}"
+    return f"{mesh}{mesh_note}; {schedule.name}{chunks}; {batch}{batch_note}"
+
+
+def schedule_notes(schedule: Schedule) -> tuple[str, str]:
+    """Returns what a schedule adds to a phrase on the parallelism, and to one on the micro-batches. Often nothing."""
+    return ", vocabulary parallel" * schedule.vocab_parallel, f" in {schedule.slices} slices" * (schedule.slices > 1)
 
 
 def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
@@ -109,17 +105,16 @@ def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
     rows = {
         "layout": describe_layout(plan),
         "partition": f"{format_per_stage(plan.partition)} blocks a stage",
-        "recompute": _describe_recompute(plan),
+        "recompute": _recomputation(plan)[1],
         "traffic": f"{traffic}, from the busiest device in a step",
     }
     if moved := ["activations"] * plan.config.memory.offload + ["the optimizer"] * plan.config.memory.offload_optimizer:
-        rows["offload"] = (
-            f"{' and '.join(moved)}; up to {format_bytes(max(plan.host_memory))} of host memory for a device"
-        )
+        most = format_bytes(max(plan.host_memory))
+        rows["offload"] = f"{' and '.join(moved)}; up to {most} of host memory for a device"
     if plan.parallel.pp > 1:
         rows["boundary"] = f"{format_bytes(plan.boundary_bytes)} for one micro-batch across one cut"
     if unsliced:
-        costs = f"bubble {unsliced.bubble:.1%}, recomputing {_describe_recompute(unsliced)}"
+        costs = f"bubble {unsliced.bubble:.1%}, recomputing {_recomputation(unsliced)[1]}"
         rows["unsliced"] = f"at best {describe_layout(unsliced)}; {costs}; {compare_to_best(unsliced, plan)}"
     return rows
 
@@ -145,18 +140,12 @@ def partitions(result: SearchResult) -> list[tuple[str, Plan]]:
     return [("chosen", result.plans[0]), *result.other_partitions.items()]
 
 
-def fullest_rank(plan: Plan) -> int:
-    """Returns the pipeline rank with the highest peak memory."""
-    peaks = plan.peak_memory
-    return peaks.index(max(peaks))
-
-
 def describe_fit(plan: Plan) -> str:
     """Returns a phrase on whether a plan fits, and by how many bytes."""
     peaks = plan.peak_memory
     over = [rank for rank, peak in enumerate(peaks) if peak > plan.capacity]
     if not over:
-        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {fullest_rank(plan)}"
+        return f"fits, with {format_bytes(plan.capacity - max(peaks))} to spare on rank {plan.fullest_rank}"
     excess = format_bytes(max(peaks) - plan.capacity)
     if len(over) == 1:
         return f"does not fit: rank {over[0]} overflows by {excess}"
@@ -183,15 +172,16 @@ def memory_rows(plan: Plan) -> tuple[str, list[list[str]]]:
 def explain_overflow(result: SearchResult) -> list[str]:
     """Returns sentences on why no plan fits, and on what would."""
     best = result.plans[0]
-    rank = fullest_rank(best)
+    rank = best.fullest_rank
     held = best.memory[rank]
     kinds = sorted(zip(best.memory_kinds, held, strict=True), key=lambda item: -item[1])
     room = ", ".join(f"{kind} {format_bytes(value)}" for kind, value in kinds if value)
+    dropped = f" This drops your {', '.join(result.fewest_drops)}." if result.fewest_drops else ""
     return [
         f"The closest plan {describe_fit(best)}.",
         f"Rank {rank} needs {format_bytes(sum(held))} and has {format_bytes(best.capacity)}: {room}.",
         *([_describe_change(result.change)] if result.change else []),
-        _advise_gpus(result.fewest, best, held) + _describe_dropped(result.fewest_drops),
+        _advise_gpus(result.fewest, best, held) + dropped,
     ]
 
 
@@ -205,27 +195,20 @@ def _describe_change(change: Remedy) -> str:
     )
 
 
-def _describe_dropped(pins: Sequence[str]) -> str:
-    return f" This drops your {', '.join(pins)}." * bool(pins)
-
-
 def _advise_gpus(fewest: Plan | None, best: Plan, held: Memory) -> str:
     """Returns a sentence on the fewest GPUs that fit, or on which flags to change if no number does."""
     if fewest is not None:
         return (
             f"The fewest GPUs that would do: {fewest.job.gpus:,}, with {describe_layout(fewest)}; recomputing "
-            f"{_describe_recompute(fewest)}. "
+            f"{_recomputation(fewest)[1]}. "
             f"A step then takes {format_rough_duration(fewest.step_seconds)}, and memory peaks at "
             f"{format_bytes(max(fewest.peak_memory))}."
         )
     weights_fill = held.weights + held.gradients + held.optimizer > sum(held) / 2
     if best.config.model.quantize or best.job.config.training.optimizer != "adamw":
         change = "Raise or unpin --pp" if weights_fill else "Shorten --seq-len, raise or unpin --microbatches"
-        change += (
-            ", leave out "
-            + ("--quantize" if best.config.model.quantize else "--optimizer")
-            + " to allow --tp and --fsdp"
-        )
+        obstacle = "--quantize" if best.config.model.quantize else "--optimizer"
+        change += f", leave out {obstacle} to allow --tp and --fsdp"
     elif weights_fill:
         change = "Raise or unpin --tp or --pp, allow --fsdp, train with LoRA"
     else:
@@ -233,31 +216,17 @@ def _advise_gpus(fewest: Plan | None, best: Plan, held: Memory) -> str:
     return f"No number of GPUs fits under these pins. {change}, or choose a device with more memory."
 
 
-def _recomputed_counts(plan: Plan) -> tuple[int, ...]:
+def _recomputation(plan: Plan) -> tuple[str, str]:
+    """Returns how many blocks each stage recomputes, as a table's cell and as a phrase."""
     partition = plan.partition
-    return tuple(map(min, recompute_counts(plan.config.memory.recompute, len(partition), sum(partition)), partition))
-
-
-def _recompute_cell(plan: Plan) -> str:
-    counts = _recomputed_counts(plan)
+    counts = tuple(map(min, recompute_counts(plan.config.memory.recompute, len(partition), sum(partition)), partition))
     if not any(counts):
-        return "none"
-    if counts == plan.partition:
-        return "all"
-    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)}-{max(counts)}"
-
-
-def _describe_recompute(plan: Plan) -> str:
-    counts = _recomputed_counts(plan)
-    if not any(counts):
-        return "no blocks"
-    if counts == plan.partition:
-        return "every block"
-    return (
-        f"{pluralize(counts[0], 'block')} a stage"
-        if len(set(counts)) == 1
-        else f"{format_per_stage(counts)} blocks a stage"
-    )
+        return "none", "no blocks"
+    if counts == partition:
+        return "all", "every block"
+    if len(set(counts)) == 1:
+        return str(counts[0]), f"{pluralize(counts[0], 'block')} a stage"
+    return f"{min(counts)}-{max(counts)}", f"{format_per_stage(counts)} blocks a stage"
 
 
 def _format_ranks(ranks: Sequence[int]) -> str:

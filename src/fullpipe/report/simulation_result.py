@@ -60,13 +60,8 @@ def to_json(shown: SimulationResult, compared: Sequence[SimulationResult | Skipp
     """Returns the figures and ops of the `shown` schedule and, if several were compared, the figures of each."""
     schedule = shown.view.schedule
     steps = shown.steady.steps if shown.steady else 1
-    sizes = {
-        "pp": schedule.pp,
-        "microbatches": schedule.microbatches // steps,
-        "steps": steps,
-        "slices": schedule.slices,
-    }
-    result = {"version": FORMAT_VERSION, **sizes, **_summary(shown)}
+    sizes = {"microbatches": schedule.microbatches // steps, "steps": steps, "slices": schedule.slices}
+    result = {"version": FORMAT_VERSION, "pp": schedule.pp, **sizes, **_summary(shown)}
     if len(compared) > 1:
         result["schedules"] = [_summary(entry) for entry in compared]
     result["orders"] = [

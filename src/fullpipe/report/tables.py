@@ -23,13 +23,15 @@ def summary_lines(result: SimulationResult, width: int) -> list[str]:
     """Returns one simulated schedule's step time, bubble, memory and messages as labelled lines."""
     view, timeline = result.view, result.view.timeline
     limit = "" if result.memory_limit is None else f"; the limit is {format_number(result.memory_limit)}"
+    peaks = [format_number(peak) for peak in view.peak_memory]
+    memory = f"{peaks[0]} on every rank" if len(set(view.peak_memory)) == 1 else f"{', '.join(peaks)} by rank"
     rows = {
         "step time": format_number(timeline.makespan),
         "lower bound": f"{format_number(result.lower_bound)}, a gap of {result.gap:.2%}",
         "bubble": f"{timeline.bubble:.2%} of the step is idle",
         "bubble overhead": f"{timeline.bubble_overhead:.2%} of useful time",
         "span bubble": f"{timeline.span_bubble:.2%} of the longest rank's span",
-        "peak memory": _describe_memory(view.peak_memory) + limit,
+        "peak memory": f"{memory}, in micro-batches{limit}",
         "messages": _describe_messages(view.messages),
     }
     if steady := result.steady:
@@ -54,12 +56,6 @@ def comparison_lines(entries: Sequence[SimulationResult | SkippedSchedule], widt
         lines += wrap(f"does not fit: {entry.reason}", width, entry.name.ljust(first + 2))
     steady = " step and bubble are those of the steady state." if any(entry.steady for entry in fitting) else ""
     return [*lines, "", *wrap(_LEGEND + steady, width)]
-
-
-def _describe_memory(peaks: Sequence[float]) -> str:
-    if len(set(peaks)) == 1:
-        return f"{format_number(peaks[0])} on every rank, in micro-batches"
-    return f"{', '.join(map(format_number, peaks))} by rank, in micro-batches"
 
 
 def _describe_messages(messages: Mapping[tuple[int, int], int]) -> str:

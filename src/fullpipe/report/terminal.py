@@ -30,18 +30,13 @@ def draw_timeline(view: TimelineView, width: int, colour: bool) -> list[str]:
 
 
 def _scale(view: TimelineView, cells: int) -> tuple[float, float]:
-    """Returns the cells for a unit of time and for the shortest op, the latter whole if possible so equal ops look
-    equal.
-    """
+    """Returns the widths of a unit of time and of the shortest op: whole cells if possible, so equal ops look equal."""
     lengths = [end - start for events in view.timeline.events for _, start, end in events if end > start]
     if not lengths:
         return 0.0, 0.0
     scale, shortest = cells / view.timeline.makespan, min(lengths)
-    shortest_op_cells = shortest * scale
-    if shortest_op_cells >= 1:
-        whole = min(math.floor(shortest_op_cells), _WIDEST_SHORTEST_OP)
-        return whole / shortest, whole
-    return scale, shortest_op_cells
+    whole = min(math.floor(shortest * scale), _WIDEST_SHORTEST_OP)
+    return (whole / shortest, whole) if whole else (scale, shortest * scale)
 
 
 def _cell(time: float, scale: float) -> int:

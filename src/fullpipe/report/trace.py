@@ -26,7 +26,7 @@ def _events(view: TimelineView, pid: int, nanoseconds: float) -> Iterator[dict[s
         label = f"rank {rank:0{len(str(ranks - 1))}}"
         yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": label}}
         for op, start, end in events:
-            # Ends are rounded, not lengths: Perfetto drops slices that overlap by a nanosecond.
+            # Ends are rounded, not lengths: Perfetto drops events that overlap by a nanosecond.
             first, last = round(start * nanoseconds), round(end * nanoseconds)
             times = {"ts": first / 1000, "dur": (last - first) / 1000}
             args = {"stage": op.stage, **view.microbatch_and_slice(op.microbatch)}

@@ -18,7 +18,6 @@ class TimelineView:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """The schedule whose ops the timeline holds."""
         orders = tuple(tuple(event.op for event in events) for events in self.timeline.events)
         return Schedule(self.timeline.placement, orders, self.name, self.timeline.slices)
 

@@ -22,7 +22,7 @@ from fullpipe.models.library_output import quiet_libraries
 from fullpipe.models.loading.source import build_meta_model, max_positions, read_config
 from fullpipe.models.parts import embedding_and_head_names
 from fullpipe.models.precision import choose_dtype
-from fullpipe.planner.plan import SEARCHED, Job, SearchResult
+from fullpipe.planner.plan import SEARCHED, Job
 from fullpipe.planner.plan_file import options_of
 from fullpipe.profiling.local import local_cluster
 from fullpipe.profiling.machine import device_count, memory_per_rank
@@ -48,11 +48,8 @@ def choose_layout(options: TrainOptions, commits: dict[str, str] | None = None) 
     if torch.cuda.is_available():  # the blocks were timed in this process
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    return replace(options, layout=None, **mesh.all_gather_object(_changed_options(options, chosen))[0])
-
-
-def _changed_options(options: TrainOptions, chosen: TrainOptions) -> dict[str, Any]:
-    return {name: value for name, value in vars(chosen).items() if value != vars(options)[name] and name != "layout"}
+    changed = {name: value for name, value in vars(chosen).items() if value != vars(options)[name]}
+    return replace(options, **mesh.all_gather_object(changed)[0])
 
 
 def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: int, console: Console) -> TrainOptions:
@@ -90,7 +87,13 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
         report("measuring the devices")
         result = make_plan(job, _cluster(ranks), report=report)
     plan = result.plans[0]
-    _check_fits(result)
+    if result.chose_quantize:
+        raise FullpipeError(
+            "--layout auto finds a layout that fits only with the frozen weights in 4 bits, which changes the model "
+            "a little; add --quantize nf4, or use more devices."
+        )
+    if not plan.fits:
+        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_text.explain_overflow(result))}")
     console.print(
         f"--layout auto chose {plan_text.describe_layout(plan)}; "
         f"it predicts a step of {format_rough_duration(plan.step_seconds)} and a "
@@ -141,14 +144,3 @@ def _cluster(ranks: int) -> Cluster:
         f"--layout auto measures one machine with a device for each rank, or knows GPUs by name, and these {ranks} "
         "ranks are neither; describe them to `fullpipe plan --out plan.json`, and train with --plan."
     )
-
-
-def _check_fits(result: SearchResult) -> None:
-    """Raises FullpipeError unless the best plan fits without a quantization that nobody asked for."""
-    if result.chose_quantize:
-        raise FullpipeError(
-            "--layout auto finds a layout that fits only with the frozen weights in 4 bits, which changes the model "
-            "a little; add --quantize nf4, or use more devices."
-        )
-    if not result.plans[0].fits:
-        raise FullpipeError(f"--layout auto finds no layout that fits. {' '.join(plan_text.explain_overflow(result))}")

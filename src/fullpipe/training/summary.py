@@ -5,6 +5,7 @@ from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
 from fullpipe.pipeline import Pipeline
+from fullpipe.report.plan_text import schedule_notes
 from fullpipe.training.data.inputs import TrainingData
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.disk_space import SavedBytes
@@ -15,9 +16,10 @@ VOCAB_PARALLEL_NOTE = ", vocabulary parallel"
 
 def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
     """Returns a run's device, dtype, parallelism, schedule and partition as one phrase."""
-    mesh = options.parallelism_summary + VOCAB_PARALLEL_NOTE * pipe.schedule.vocab_parallel
+    mesh_note, batch_note = schedule_notes(pipe.schedule)
+    mesh = options.parallelism_summary + mesh_note
     batch = pluralize(min(pipe.schedule.microbatches, options.rows_per_replica), "micro-batch")
-    batch += (" a replica" if options.dp > 1 else "") + in_slices(options.slices)
+    batch += (" a replica" if options.dp > 1 else "") + batch_note
     return (
         f"{pipe.device.type} in {options.dtype}: {mesh}, schedule {pipe.schedule.name}, {batch}, "
         f"blocks per stage {list(pipe.partition)}"

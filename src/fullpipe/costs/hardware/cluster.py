@@ -48,7 +48,6 @@ class Cluster:
         return self.inside if on_one_node else self.between
 
     def send_seconds(self, link: Link, size: float) -> float:
-        """Returns the time of one message of `size` bytes over a link."""
         return link.latency + size / (link.bandwidth * self.link_efficiency)
 
     def all_gather_seconds(self, link: Link, ranks: int, size: float, count: float = 1) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, device_name
 from fullpipe.costs.hardware.units import parse_bandwidth, parse_flops, parse_seconds, parse_size
+from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.settings import read_toml_settings
 
@@ -65,7 +66,7 @@ class ClusterSpec:
     def with_flags(self, device: str | None, **flags: object) -> "ClusterSpec":
         """Returns a copy with the flags applied, which are named like the file's keys. None means not given."""
         given = {key: value for key, value in flags.items() if value is not None}
-        figures = {key: _PARSERS[key](value, f"--{key.replace('_', '-')}") for key, value in given.items()}
+        figures = {key: _PARSERS[key](value, flag(key)) for key, value in given.items()}
         _check_one_link(figures, "--between-bandwidth and --node-bandwidth")
         kept = {key: value for key, value in self.figures.items() if not (key in _BETWEEN and _BETWEEN & set(figures))}
         return ClusterSpec(self.device if device is None else device_name(device), kept | figures)
@@ -74,9 +75,8 @@ class ClusterSpec:
         """Returns `base`, the device's preset or measurement, with the user's figures in place of its own."""
         figures = dict(self.figures)
         if "node_bandwidth" in figures:
-            figures["between_bandwidth"] = figures.pop("node_bandwidth") / figures.get(
-                "gpus_per_node", base.gpus_per_node
-            )
+            gpus = figures.get("gpus_per_node", base.gpus_per_node)
+            figures["between_bandwidth"] = figures.pop("node_bandwidth") / gpus
         for side, link in (("inside", base.inside), ("between", base.between)):
             bandwidth = figures.pop(f"{side}_bandwidth", link.bandwidth)
             figures[side] = Link(bandwidth, figures.pop(f"{side}_latency", link.latency))

@@ -19,7 +19,7 @@ class _Datasheet(NamedTuple):
     fp32_teraflops: float  # without TF32, as torch computes by default
     memory_gigabytes_per_second: float
     inside: Link
-    pcie: int  # the generation of its link to the host
+    host: Link
 
 
 # Latencies are those of one ring step in NCCL's tuning model. Vendors quote both directions of a link added up.
@@ -32,17 +32,17 @@ _INFINIBAND = Link(400e9 / 8, 9.6e-6)
 _GPUS_PER_NODE = 8
 
 _DATASHEETS = {
-    "a100": _Datasheet(80, 312, 19.5, 2039, _NVLINK_3, 4),
-    "a100-40gb": _Datasheet(40, 312, 19.5, 1555, _NVLINK_3, 4),
-    "h100": _Datasheet(80, 989, 67, 3350, _NVLINK_4, 5),
-    "h200": _Datasheet(141, 989, 67, 4800, _NVLINK_4, 5),
-    "b200": _Datasheet(180, 2250, 75, 8000, _NVLINK_5, 5),
-    "l40s": _Datasheet(44, 362, 91.6, 864, _PCIE_4, 4),  # sold as 48 GB, of which torch sees 44.4 GiB
+    "a100": _Datasheet(80, 312, 19.5, 2039, _NVLINK_3, _PCIE_4),
+    "a100-40gb": _Datasheet(40, 312, 19.5, 1555, _NVLINK_3, _PCIE_4),
+    "h100": _Datasheet(80, 989, 67, 3350, _NVLINK_4, _PCIE_5),
+    "h200": _Datasheet(141, 989, 67, 4800, _NVLINK_4, _PCIE_5),
+    "b200": _Datasheet(180, 2250, 75, 8000, _NVLINK_5, _PCIE_5),
+    "l40s": _Datasheet(44, 362, 91.6, 864, _PCIE_4, _PCIE_4),  # sold as 48 GB, of which torch sees 44.4 GiB
     # With sums in fp32, as torch has them. GeForce cards are advertised at twice that, with sums in fp16.
-    "rtx3090": _Datasheet(24, 71, 35.6, 936, _THROUGH_HOST_4, 4),
-    "rtx4090": _Datasheet(24, 165.2, 82.6, 1008, _THROUGH_HOST_4, 4),
-    "rtx5090": _Datasheet(32, 209.5, 104.8, 1792, _THROUGH_HOST_5, 5),
-    "rtx-pro-6000": _Datasheet(96, 503.8, 126, 1792, _PCIE_5, 5),
+    "rtx3090": _Datasheet(24, 71, 35.6, 936, _THROUGH_HOST_4, _PCIE_4),
+    "rtx4090": _Datasheet(24, 165.2, 82.6, 1008, _THROUGH_HOST_4, _PCIE_4),
+    "rtx5090": _Datasheet(32, 209.5, 104.8, 1792, _THROUGH_HOST_5, _PCIE_5),
+    "rtx-pro-6000": _Datasheet(96, 503.8, 126, 1792, _PCIE_5, _PCIE_5),
 }
 
 # Fitted by benchmarks/published.py: the matmuls' share on A100 runs, and what fused kernels leave on an H100 run.
@@ -97,5 +97,5 @@ def preset(name: str) -> Cluster:
         memory_efficiency=_MEMORY_EFFICIENCY,
         link_efficiency=_LINK_EFFICIENCY,
         unfused=_UNFUSED.get(name, _UNFUSED_SINCE_H100),
-        host_bandwidth=(_PCIE_4 if sheet.pcie == 4 else _PCIE_5).bandwidth,
+        host_bandwidth=sheet.host.bandwidth,
     )

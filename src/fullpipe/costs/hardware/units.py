@@ -30,9 +30,8 @@ def parse_bandwidth(text: object, name: str = "bandwidth") -> float:
     number, unit = _split(text, name, _BANDWIDTH, example)
     prefix, binary, word, per = unit.groups()
     # Where a unit is typed all in one case, its b says nothing. Only "gbps" is bits by custom.
-    if (word == "b" and per != "ps" and prefix and prefix.islower() and prefix != "k") or (
-        word == "B" and per.isupper()
-    ):
+    all_lower = word == "b" and per != "ps" and prefix and prefix.islower() and prefix != "k"
+    if all_lower or (word == "B" and per.isupper()):
         raise FullpipeError(f"{name} {text!r} could mean bits or bytes; write it like {example}.")
     bits = word == "b" or word.lower().startswith("bit")
     return float(_in_range(number * _scale(prefix, binary) / (8 if bits else 1), 1, text, name, example))

@@ -1,10 +1,12 @@
 """The cost of expert parallelism's all-to-alls, and how much of it overlapping two ops hides."""
 
+from typing import Any
+
 from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.profile import PassWork
 
-USUAL_OVERLAP_GAIN = 0.2  # of a pair of ops' time, where the size of the tokens is not known
+_USUAL_OVERLAP_GAIN = 0.2  # of a pair of ops' time, where the size of the tokens is not known
 
 
 def all_to_all_bytes(model: CostModel, work: PassWork, experts_per_token: int) -> float:
@@ -25,9 +27,13 @@ def all_to_all_seconds(model: CostModel, work: PassWork, experts_per_token: int)
     return max(cluster.send_seconds(link, size * count / peers) + 2 * link.latency for link, count in links if count)
 
 
-def overlaps_ops(config: PipelineConfig) -> bool:
-    """Returns whether a forward is paired with a neighbouring op, so that each hides the other's all-to-alls.
+def overlap_gain(config: PipelineConfig, table: Any, has_shape: bool) -> float | None:
+    """Returns the share of two paired ops' time that overlapping their all-to-alls hides, or None if none are paired.
 
-    Resharding and offload plan for one op at a time, which rules that out.
+    A pair hides the lesser of its communication and its computation, which come from the stages' cost `table`.
+    Resharding and offload plan for one op at a time, which rules pairs out.
     """
-    return config.parallel.ep > 1 and not (config.parallel.reshard or config.memory.offload)
+    if config.parallel.ep == 1 or config.parallel.reshard or config.memory.offload:
+        return None
+    share = float(table.ep_seconds.sum() / table.load.sum())
+    return min(share, 1 - share) if has_shape else _USUAL_OVERLAP_GAIN

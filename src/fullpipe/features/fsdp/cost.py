@@ -1,19 +1,10 @@
 """The cost of FSDP: the size of a shard, and the all-gathers and reduce-scatters of resharding block by block."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.partition import PassTimes
 from fullpipe.costs.profile import Segment, WeightGroup
-
-
-class ReshardCost(NamedTuple):
-    """What resharding adds to one micro-batch on one stage."""
-
-    segments: Sequence[Segment]  # with the unsharded weights and gradients in their peaks
-    waits: PassTimes  # the time of the collectives that computation does not hide
-    sent_bytes: float
 
 
 def num_shards(model: CostModel, weight: WeightGroup) -> float:
@@ -24,11 +15,14 @@ def num_shards(model: CostModel, weight: WeightGroup) -> float:
 
 def reshard_cost(
     model: CostModel, weights: Sequence[Sequence[WeightGroup]], segments: Sequence[Segment], times: Sequence[PassTimes]
-) -> ReshardCost:
-    """Returns the cost of resharding each segment's `weights`. A block's collectives overlap its neighbour's work."""
+) -> tuple[Sequence[Segment], PassTimes, float]:
+    """Returns what resharding each segment's `weights` costs one micro-batch.
+
+    That is the segments with higher peaks, the time that a neighbouring block's work does not hide, and the bytes sent.
+    """
     indices = [index for index, groups in enumerate(weights) if groups]
     if not indices:
-        return ReshardCost(segments, PassTimes(0, 0, 0), 0)
+        return segments, PassTimes(0, 0, 0), 0
     blocks, changed = [weights[index] for index in indices], list(segments)
     # Both have a zero at each end, for the first and the last block's missing neighbour.
     unsharded = [0, *(sum(w.compute_bytes for w in block) for block in blocks), 0]
@@ -50,4 +44,4 @@ def reshard_cost(
         return collectives[0] + max(0.0, sum(collectives[1:]) - sum(times[index][kind] for index in indices[1:]))
 
     sent = sum((2 * w.compute_bytes + w.grad_bytes) * (1 - 1 / model.num_replicas(w)) for b in blocks for w in b)
-    return ReshardCost(changed, PassTimes(exposed(gathers, 0), exposed(gathers, 1), exposed(scatters, 2)), sent)
+    return changed, PassTimes(exposed(gathers, 0), exposed(gathers, 1), exposed(scatters, 2)), sent

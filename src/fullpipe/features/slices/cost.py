@@ -19,7 +19,7 @@ _WEIGHT_PASSES = (1, 1, 4)  # over a working copy's size in F, B and W, which re
 class SliceShares(NamedTuple):
     """Each slice's share of a row's tokens and of its time."""
 
-    tokens: tuple[float, ...]  # as a share of the row's tokens
+    tokens: tuple[float, ...]
     skew: tuple[tuple[float, float, float], ...]  # as `Costs` takes it
 
 

@@ -10,14 +10,14 @@ from itertools import islice
 from fullpipe.declaring import flag, to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import SEARCHED, Job, Plan, Remedy
-from fullpipe.planner.search.savings import search_with_savings
+from fullpipe.planner.search.savings import SAVINGS, search_with_savings
 from fullpipe.planner.search.searcher import OP_BUDGET, Searcher
 from fullpipe.schedule.families.custom import is_custom
 
 _MOST_GPUS = 1 << 17
 _MOST_COUNTS_TRIED = 6
 _USUAL_LORA_RANK = 16
-_SWITCHES = ("offload", "offload_optimizer", "reshard", "sequence_parallel")
+_SWITCHES = sorted(SAVINGS)
 
 
 def fewest_gpus(searcher: Searcher) -> Plan | None:

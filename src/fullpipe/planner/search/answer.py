@@ -1,6 +1,7 @@
 """The planner's entry point: checks a job's pins, searches, and adds comparisons and advice."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.partition import check_partition, even_partition
@@ -8,11 +9,14 @@ from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Job, SearchResult
 from fullpipe.planner.search.advice import dropped_pins, fewest_gpus, smallest_change
 from fullpipe.planner.search.savings import search_with_savings
-from fullpipe.planner.search.searcher import MAX_PLANS, OP_BUDGET, SearchedModel, Searcher
+from fullpipe.planner.search.searcher import MAX_PLANS, OP_BUDGET, Searcher
 from fullpipe.schedule.families import placement
 from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.schedule.families.limits import check_num_ops, check_slices
 from fullpipe.unsupported import check_features
+
+if TYPE_CHECKING:
+    from fullpipe.profiling.planning import ProfiledModel
 
 _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for each
 
@@ -20,7 +24,7 @@ _MOST_IDLE = 64  # ranks that a pipeline may have though it has no block for eac
 def search(
     job: Job,
     cluster: Cluster,
-    model: SearchedModel,
+    model: "ProfiledModel",
     compare: Sequence[tuple[int, ...]] = (),
     report: Callable[[str], None] = lambda doing: None,
 ) -> SearchResult:

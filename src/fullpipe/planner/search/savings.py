@@ -14,9 +14,9 @@ from fullpipe.planner.plan import Plan
 from fullpipe.planner.search.searcher import OP_BUDGET, TIE_RATIO, Searcher
 from fullpipe.unsupported import Features, check_features
 
-_SAVINGS = ("sequence_parallel", "reshard", "offload", "offload_optimizer")
+SAVINGS = ("sequence_parallel", "reshard", "offload", "offload_optimizer")
 # The features that the pins decide. A refusal of any other pair is left to `Pipeline`, which has the model.
-_PINNED_FEATURES = ("tp", "ep", "pipedream-2bw", *_SAVINGS)
+_PINNED_FEATURES = ("tp", "ep", "pipedream-2bw", *SAVINGS)
 
 
 def search_with_savings(
@@ -106,7 +106,7 @@ def _variants(searcher: Searcher, combined: bool) -> Iterator[Searcher]:
         "offload": can_offload,
         "offload_optimizer": can_offload and not searcher.model.adapted,
     }
-    free = tuple(name for name in _SAVINGS if is_possible[name] and name not in job.pinned)
+    free = tuple(name for name in SAVINGS if is_possible[name] and name not in job.pinned)
     sets: list[tuple[str, ...]] = [(name,) for name in free]
     if combined:
         sets += [tuple(name for name in free if name != "sequence_parallel"), free]

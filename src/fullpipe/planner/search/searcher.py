@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
-from fullpipe.costs.profile import Profile
 from fullpipe.declaring import to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
@@ -19,6 +18,9 @@ from fullpipe.planner.plan import Job, Plan
 from fullpipe.planner.search.shortlist import Candidate, Estimate, candidates, divisors, estimates
 from fullpipe.planner.stage_costs import StageCosts
 from fullpipe.schedule.families.custom import is_custom
+
+if TYPE_CHECKING:  # it imports torch, and the search does not
+    from fullpipe.profiling.planning import ProfiledModel
 
 MAX_PLANS = 5
 # The search stops by counted work and not by the clock, so that it always gives the same answer.
@@ -39,46 +41,13 @@ _REQUIREMENTS = {
 }
 
 
-class SearchedModel(Protocol):
-    """What the search needs to know of a model. Its implementation imports torch, and the search does not."""
-
-    blocks: int
-    parameters: int
-    weight_bytes: int  # in the compute dtype, or in 4 bits
-    experts: int  # in a block, or 0
-    quantized: bool
-    adapted: bool  # whether it trains an adapter
-    only_adapters: bool  # and no embedding, head or expert beside it
-
-    def variant(self, job: Job, quantize: bool) -> "SearchedModel":
-        """Returns the same model with the LoRA rank of `job`, and in 4 bits if `quantize`."""
-
-    def check_tensor_parallel(self, tp: int, sequence_parallel: bool) -> None:
-        """Raises FullpipeError unless the model can be sharded over this many tensor-parallel ranks."""
-
-    def check_cuts(self, partition: Sequence[int]) -> None:
-        """Raises FullpipeError unless the model can be cut into stages with these numbers of blocks."""
-
-    def check_vocab_parallel(self, tp: int, pp: int) -> None:
-        """Raises FullpipeError unless the model's vocabulary can be sharded over these ranks."""
-
-    def check_slices(self, count: int, compiled: bool) -> None:
-        """Raises FullpipeError unless the model can take its sequences in this many slices."""
-
-    def measure(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Times the model on this machine for these pairs of (tp, rows), if the cluster is this machine."""
-
-    def profile(self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False) -> Profile:
-        """Returns the model's profile on one rank, for a micro-batch of this many rows."""
-
-
 @dataclass(frozen=True)
 class Searcher:
     """The search over a job's free options on one cluster. `report` is told what it is doing."""
 
     job: Job
     cluster: Cluster
-    model: SearchedModel
+    model: "ProfiledModel"
     report: Callable[[str], None] = lambda doing: None
 
     def with_options(self, **options: object) -> "Searcher":
@@ -199,20 +168,16 @@ class Searcher:
 
     def _allows(self, candidate: Candidate) -> bool:
         """Returns whether the model supports the candidate's vocabulary parallelism and slices."""
-        job, model = self.job, self.model
-        if candidate.vocab_parallel and not _passes(
-            lambda: model.check_vocab_parallel(candidate.tp, candidate.pp), job.pin("vocab_parallel")
-        ):
+        pin, model = self.job.pin, self.model
+        tp, pp = candidate.tp, candidate.pp
+        if candidate.vocab_parallel and not _passes(pin("vocab_parallel"), model.check_vocab_parallel, tp, pp):
             return False
-        compiled = bool(job.pin("compile"))
-        return candidate.slices <= 1 or _passes(
-            lambda: model.check_slices(candidate.slices, compiled), job.pin("slices")
-        )
+        return candidate.slices <= 1 or _passes(pin("slices"), model.slicer, candidate.slices, bool(pin("compile")))
 
     def _allows_tp(self, tp: int) -> bool:
-        job = self.job
-        is_pinned = job.pin("tp") or (job.pin("pp") and job.pin("dp"))
-        return _passes(lambda: self.model.check_tensor_parallel(tp, bool(job.pin("sequence_parallel"))), is_pinned)
+        pin = self.job.pin
+        is_pinned = pin("tp") or (pin("pp") and pin("dp"))
+        return _passes(is_pinned, self.model.sharding_plan, tp, bool(pin("sequence_parallel")))
 
     def _is_outclassed(self, estimate: Estimate, tried: dict[Estimate, Plan]) -> bool:
         """Returns whether to skip an estimate.
@@ -259,10 +224,7 @@ class Searcher:
     def _stage_costs(self, config: PipelineConfig, rows: int, rough: bool = False) -> StageCosts:
         """Returns the costs for micro-batches of `rows`. `rough` ones are extrapolated from one row and two."""
         parallel = config.parallel
-
-        def profile(count: int) -> Profile:
-            return self.model.profile(parallel.tp, count, parallel.ep, parallel.sequence_parallel)
-
+        profile = partial(self.model.profile, parallel.tp, ep=parallel.ep, sequence_parallel=parallel.sequence_parallel)
         extrapolates = rough and rows > 2 and not self.cluster.measured
         found = profile(1).interpolate(profile(2), rows - 1) if extrapolates else profile(rows)
         return StageCosts(found, CostModel(self.cluster, config))
@@ -302,10 +264,10 @@ def _fullness(plan: Plan) -> float:
     return round(max(plan.peak_memory) / plan.capacity, 2)
 
 
-def _passes(check: Callable[[], object], is_pinned: object) -> bool:
-    """Returns whether `check` raises no FullpipeError. For a value that the user has pinned, the error propagates."""
+def _passes(is_pinned: object, check: Callable[..., object], *args: object) -> bool:
+    """Returns whether `check(*args)` raises no FullpipeError. For a pinned value, the error propagates."""
     try:
-        check()
+        check(*args)
     except FullpipeError:
         if is_pinned:
             raise
