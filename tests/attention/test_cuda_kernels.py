@@ -11,8 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen, without_cudnn
+from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen
 from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.stages.global_state import without_cudnn
 from tests.attention.dense import dense, inputs
 
 PACKED = (5, 9, -2, -3, 13)

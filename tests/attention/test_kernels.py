@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from fullpipe.attention.kernels import Documents, attend, tiles
-from fullpipe.features.recompute import run_block
 from fullpipe.models.op_context import OpContext
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.profiling.op_counter import OpCounter
+from fullpipe.stages.recompute import run_block
+from fullpipe.stages.stage import StageSpec
 from tests.attention.dense import assert_exact, inputs, with_gradients
 
 PACKED = (5, 9, -2, -3, 13)
@@ -77,8 +78,9 @@ def test_a_recomputed_block_gives_the_same_gradients(options):
     def block(query):
         return attend(**tensors | {"query": 2 * query}, documents=documents, scale=0.4, **options)
 
-    run = partial(run_block, block, tensors["query"], OpContext(), device=torch.device("cpu"), seed=1, index=0)
-    kept, again = run(recompute=False), run(recompute=True)
+    run = partial(run_block, block, tensors["query"], OpContext(), seed=1, index=0)
+    stage = partial(StageSpec, range(1), False, False, torch.device("cpu"))
+    kept, again = run(stage()), run(stage(recomputed=frozenset([0])))
     torch.testing.assert_close(with_gradients(again, tensors), with_gradients(kept, tensors), atol=0, rtol=0)
 
 

@@ -10,10 +10,11 @@ import fullpipe
 from fullpipe.backward import deferred
 from fullpipe.errors import FullpipeError
 from fullpipe.features import compiled
-from fullpipe.features.recompute import run_block
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tiny import perturb_constant_weights
+from fullpipe.stages.recompute import run_block
+from fullpipe.stages.stage import StageSpec
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, make_packed_batch, tiny
 
 ZBV = {"schedule": "zbv", "microbatches": 2, "partition": [1, 1, 1, 1]}
@@ -30,7 +31,8 @@ def graphs():
 
 
 def run_alone(block, input, recompute):
-    return run_block(block, input, op_context(block), device=torch.device("cpu"), seed=0, index=0, recompute=recompute)
+    stage = StageSpec(range(1), False, False, torch.device("cpu"), frozenset([0] if recompute else []))
+    return run_block(block, input, op_context(block), stage, seed=0, index=0)
 
 
 def two_steps(model_type, backend, options):

@@ -6,15 +6,14 @@ from functools import partial
 
 import torch
 
-from fullpipe.attention.kernels import without_cudnn
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
 from fullpipe.features.offload.activations import Offloader
-from fullpipe.features.offload.work import OffloadingWork
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.runtime.executor import Handler, RunNested
 from fullpipe.runtime.weights import Weights
 from fullpipe.schedule import Action, AllReduceTied, Collective, Copy, Instruction, PairedOps, Schedule, cached_dataflow
+from fullpipe.stages.global_state import borrow_global_state
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
 from fullpipe.stages.stage import Stage
@@ -34,7 +33,7 @@ class FeatureHooks:
         expert_load: ExpertLoad | None = None,
     ) -> None:
         self._cuts = vocabulary.cuts if vocabulary else local_model.cuts
-        self._schedule = schedule
+        self._schedule, self._device = schedule, device
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self.expert_load = expert_load
@@ -85,12 +84,11 @@ class FeatureHooks:
     @contextmanager
     def running_step(self, code: Sequence[Instruction], work: Work, weights: Weights, training: bool) -> Iterator[Work]:
         """Readies the weights and the features for one run of `code`, and yields the work to run it with."""
-        with without_cudnn():
+        with borrow_global_state(self._device):
             weights.begin_step(training)
             for feature in (self._dispatcher, self.expert_load):
                 if feature is not None:
                     feature.begin_step(training)
-            offloading = OffloadingWork(work, self.offloader, code)
-            with self.offloader.step(weights.device_tensors() if offloading.offloaded_ops else ()):
-                yield offloading if offloading.offloaded_ops else work
+            with self.offloader.step(code, work, weights.device_tensors) as step_work:
+                yield step_work
             weights.end_step()

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from fullpipe.attention.interface import AttentionSwitch, PagedAttention
 from fullpipe.attention.kernels import Documents
 from fullpipe.errors import FullpipeError
-from fullpipe.features.recompute import run_block
 from fullpipe.head.logits import materialize_logits
 from fullpipe.models.balance import get_router_logits, scaled_balance_loss
 from fullpipe.models.blocks import (
@@ -34,10 +33,11 @@ from fullpipe.models.blocks import (
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import ModelStructure, TensorSpec
 from fullpipe.models.op_context import op_context
-from fullpipe.models.randomness import reseed
 from fullpipe.models.tensors import iter_tensors
+from fullpipe.stages.global_state import seed_dropout
 from fullpipe.stages.microbatch import BlockArguments, Continuation, Microbatch
-from fullpipe.stages.section import StageSpec
+from fullpipe.stages.recompute import run_block
+from fullpipe.stages.stage import StageSpec
 
 
 class _EndOfStage(BaseException):
@@ -145,7 +145,7 @@ class LanguageModelCut:
         if self.last and self._structure.routers and not torch.is_grad_enabled():
             # An evaluation's loss is the language loss alone.
             arguments["output_router_logits"] = state.has_balance_loss = False
-        reseed(stage.device, state.seed, PRELUDE)
+        seed_dropout(stage.device, state.seed, PRELUDE)
         output = self._run_model(state, **arguments, use_cache=False)
         if output is None:
             return [state.hidden, *state.router_logits]
@@ -218,7 +218,7 @@ class LanguageModelCut:
             if state.next_block >= stage.blocks.stop and not (self._structure.routers or is_recording):
                 raise _EndOfStage
         elif state.next_block == self._structure.blocks:
-            reseed(stage.device, state.seed, state.next_block)
+            seed_dropout(stage.device, state.seed, state.next_block)
             hidden = (
                 state.sequence_parallel.join(state.hidden, state.seq_len) if state.sequence_parallel else state.hidden
             )
@@ -235,9 +235,7 @@ class LanguageModelCut:
             call = partial(state.sequence_parallel.run, state.seq_len, recompute, call)
         if recompute:  # it runs again in B, when this pass is long over
             call = partial(self._attention.call, state.attention, call)
-        result = run_block(
-            call, state.hidden, self.context, device=stage.device, seed=state.seed, index=index, recompute=recompute
-        )
+        result = run_block(call, state.hidden, self.context, stage, state.seed, index)
         state.last_returned = state.hidden = get_output_hidden(result)
         return result
 

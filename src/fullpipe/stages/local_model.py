@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate, groupby, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from fullpipe.backward import deferred, embedding, grouped
 from fullpipe.config import PipelineConfig
 from fullpipe.errors import FullpipeError
-from fullpipe.features.recompute import disable_gradient_checkpointing
-from fullpipe.features.tensor.plan import ShardingPlan, chunk_range
 from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.head import lazy
 from fullpipe.models import compat
@@ -25,10 +23,13 @@ from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.tensors import copy_with_tensors, placeholder_like
 from fullpipe.schedule import Schedule
 from fullpipe.stages.cut import LanguageModelCut
-from fullpipe.stages.section import StageSpec
+from fullpipe.stages.recompute import disable_gradient_checkpointing
 from fullpipe.stages.sequential import SequentialCut
-from fullpipe.stages.stage import Cut
+from fullpipe.stages.stage import Cut, StageSpec
 from fullpipe.stages.weight_store import WeightStore
+
+if TYPE_CHECKING:
+    from fullpipe.features.tensor.plan import ShardingPlan
 
 _Z_LOSS = "z_loss_coefficient"
 
@@ -46,14 +47,16 @@ class LocalModel:
         meta_model: MetaModel,
         config: PipelineConfig,
         schedule: Schedule,
-        plan: ShardingPlan,
+        plan: "ShardingPlan",
         device: torch.device,
         *,
         pp_rank: int,
         tp_rank: int = 0,
         ep_rank: int = 0,
         vocab_parallel: frozenset[str] = frozenset(),
+        vocab_rows: Mapping[str, tuple[int, int]] | None = None,
     ) -> None:
+        vocab_parallel = vocab_parallel or frozenset(vocab_rows or ())
         structure, full_state = meta_model.structure, meta_model.state
         partition = config.schedule.partition
         assert partition is not None
@@ -69,8 +72,8 @@ class LocalModel:
             for name, shape in self.shapes.items()
             if name in vocab_parallel
         }
-        expert_rows = {name: chunk_range(self.shapes[name][0], plan.ep, ep_rank) for name in plan.expert_weights}
-        self._row_ranges = self.vocab_rows | expert_rows
+        expert_rows = {name: self.shapes[name][0] // plan.ep for name in plan.expert_weights}
+        self._row_ranges = self.vocab_rows | {name: (ep_rank * rows, rows) for name, rows in expert_rows.items()}
         # The shapes of what this rank's tensor-parallel group holds between its ranks.
         self.stage_shapes = self.shapes | {
             name: torch.Size((rows, *self.shapes[name][1:])) for name, (_, rows) in self._row_ranges.items()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
-from fullpipe.features.recompute import run_block
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.section import StageSpec
+from fullpipe.stages.recompute import run_block
+from fullpipe.stages.stage import StageSpec
 
 # A boundary's structure goes ahead of its tensors, as one code an item. A code from 0 up is a tuple of that length.
 _NONE, _CONSTANT, _VARIABLE, _LIST = -1, -2, -3, -4
@@ -40,12 +40,9 @@ class SequentialCut:
         else:
             value = _unflatten(iter(inputs[0].tolist()), iter(inputs[1:]))
         for index in stage.blocks:
-            recompute = index in stage.recomputed
             # A layer may change its input in place, and the second run needs that input as it was.
-            layer = _with_cloned_input(self._layers[index]) if recompute else self._layers[index]
-            value = run_block(
-                layer, value, self.context, device=stage.device, seed=microbatch.seed, index=index, recompute=recompute
-            )
+            layer = _with_cloned_input(self._layers[index]) if index in stage.recomputed else self._layers[index]
+            value = run_block(layer, value, self.context, stage, microbatch.seed, index)
         if self.last:
             assert stage.loss_fn is not None
             outputs = [stage.loss_fn(_cast_floats(value, self._dtype and torch.float32), microbatch.inputs["targets"])]

@@ -13,8 +13,21 @@ from fullpipe.head.chunks import LossState
 from fullpipe.head.labelled import expect_labels
 from fullpipe.models import compat
 from fullpipe.models.inspection.structure import TensorSpec
+from fullpipe.models.meta_model import LossFunction
 from fullpipe.models.op_context import Job, OpContext
 from fullpipe.stages.microbatch import Microbatch
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """Which part of a model a stage runs, and how."""
+
+    blocks: range
+    first: bool  # it holds the embedding
+    last: bool  # it holds the head and the loss
+    device: torch.device
+    recomputed: frozenset[int] = frozenset()  # the blocks under activation checkpointing
+    loss_fn: LossFunction | None = None
 
 
 class Cut(Protocol):

@@ -7,16 +7,18 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
 from fullpipe.models.op_context import OpContext
-from fullpipe.schedule import Copy, CopyPhase
+from fullpipe.schedule import Copy, CopyPhase, Instruction, Kind, Op
+from fullpipe.stages.recompute import SavedTensor
+from fullpipe.stages.work import Tensors, Work
 
 _PAGE_BYTES = 16 << 20  # torch rounds each pinned allocation up to a power of two, so tensors share pages of one
 _SCALAR_BYTES = 8  # a storage this small stays on the device
@@ -71,31 +73,19 @@ def _tensor_over(storage: Any, dtype: torch.dtype, device: torch.device, *offset
     return torch.empty(0, dtype=dtype, device=device).set_(storage, *offset_shape_stride)
 
 
-class SavedTensor:
-    """A tensor that is saved for the backward pass. Under hooks autograd misses in-place changes, so this checks."""
+class _OffloadedTensor(SavedTensor):
+    """A saved tensor whose storage goes to the host and back."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor.detach()
-        self.storage: _SavedStorage | None = None
-        self._saved_version, self._was_modified = compat.version_of(tensor), False
+    storage: _SavedStorage
 
     def release(self) -> None:
-        """Drops the reference to the tensor, and keeps what it takes to rebuild it over a reloaded storage."""
+        """Drops the reference to the tensor, and keeps what it takes to rebuild it over the reloaded storage."""
         if (tensor := self.tensor) is not None:
             self._layout = tensor.dtype, tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride()
-            self._was_modified, self.tensor = self.is_modified, None
+            self.was_modified, self.tensor = self.is_modified, None
 
-    @property
-    def is_modified(self) -> bool:
-        """Whether the tensor was changed in place after it was saved."""
-        return self._was_modified if self.tensor is None else compat.version_of(self.tensor) != self._saved_version
-
-    def unpack(self) -> Tensor:
-        if self.is_modified:
-            raise FullpipeError("a tensor that the backward pass needs was changed in place; change a copy of it.")
-        if self.tensor is not None:
-            return self.tensor
-        assert self.storage is not None and self.storage.device_bytes is not None
+    def rebuild(self) -> Tensor:
+        assert self.storage.device_bytes is not None
         return _tensor_over(self.storage.device_bytes.untyped_storage(), *self._layout)
 
 
@@ -105,14 +95,14 @@ class OffloadedActivations:
     def __init__(self, pool: HostPool, resident: dict[int, Any]) -> None:
         """`resident` has the storages that stay on the device, by their ids."""
         self._pool, self._resident = pool, resident
-        self._saved = weakref.WeakSet[SavedTensor]()
+        self._saved = weakref.WeakSet[_OffloadedTensor]()
         self._storages = weakref.WeakValueDictionary[int, _SavedStorage]()
         self._pages: list[Tensor] = []
         self._in_flight: tuple[Callable[[], object], CopyPairs] | None = None
 
     def pack(self, tensor: Tensor) -> SavedTensor:
         """Saves a tensor for the backward pass, and adds its storage to those that will be offloaded."""
-        saved = SavedTensor(tensor)
+        saved = _OffloadedTensor(tensor)
         is_plain = type(saved.tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_conj()
         if is_plain and tensor.device == self._pool.device:
             storage = tensor.untyped_storage()
@@ -171,9 +161,7 @@ class OffloadedActivations:
 
 
 # Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(
-    OffloadedActivations.pack, SavedTensor.__init__, _SavedStorage.__init__, _tensor_over, compat.version_of
-)
+compat.never_compile(OffloadedActivations.pack, _SavedStorage.__init__, _tensor_over)
 
 
 class Offloader:
@@ -182,28 +170,28 @@ class Offloader:
     def __init__(self, device: torch.device, context: OpContext) -> None:
         self.pool, self._context = HostPool(device), context
         self._activations: dict[tuple[int, int], OffloadedActivations] = {}  # by stage and micro-batch
-        self._resident: dict[int, Any] = {}
 
     @contextmanager
-    def step(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """Encloses one step. Autograd saves `weights` too, but they stay on the device."""
-        self._resident = {id(storage): storage for storage in (weight.untyped_storage() for weight in weights)}
+    def step(self, code: Sequence[Instruction], work: Work, weights: Callable[[], Iterable[Tensor]]) -> Iterator[Work]:
+        """Encloses one run of `code`, and yields the work to run it with. The `weights` stay on the device."""
+        offloaded = {Op(Kind.F, copy.stage, copy.microbatch) for copy in code if isinstance(copy, Copy)}
+        storages = (weight.untyped_storage() for weight in (weights() if offloaded else ()))
+        resident = {id(storage): storage for storage in storages}
+
+        def compute(op: Op, inputs: Sequence[Tensors]) -> Sequence[Tensors]:
+            if op not in offloaded:
+                return work.compute(op, inputs)
+            activations = self._activations[op.stage, op.microbatch] = OffloadedActivations(self.pool, resident)
+            hooks = saved_tensors_hooks(activations.pack, SavedTensor.unpack)
+            with self._context.override(pack_activation=activations.pack), hooks:
+                return work.compute(op, inputs)
+
         try:
-            yield
+            yield SimpleNamespace(flow=work.flow, specs=work.specs, compute=compute) if offloaded else work
         finally:  # a step may fail, or be cancelled
-            self._resident = {}
+            resident.clear()
             while self._activations:
                 self._activations.popitem()[1].close()
-
-    @contextmanager
-    def capture(self, stage: int, microbatch: int) -> Iterator[None]:
-        """Encloses an F whose activations will be offloaded, and collects what it saves for its backward pass."""
-        activations = self._activations[stage, microbatch] = OffloadedActivations(self.pool, self._resident)
-        with (
-            self._context.override(pack_activation=activations.pack),
-            saved_tensors_hooks(activations.pack, SavedTensor.unpack),
-        ):
-            yield
 
     def run(self, copy: Copy) -> None:
         activations = self._activations[copy.stage, copy.microbatch]
