@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
-from itertools import starmap
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, get_type_hints
 
 import torch
@@ -24,7 +23,7 @@ from fullpipe.checkpoint.saving import save_checkpoint
 from fullpipe.checkpoint.state_shard import StateShard, find_model_source, weight_key
 from fullpipe.checkpoint.storage import TensorShard
 from fullpipe.config import PipelineConfig
-from fullpipe.declaring import Option, declared_options
+from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.objectives.objective import Objective, ObjectiveFunction
@@ -76,15 +75,14 @@ def _with_signature(
         original = signature(method)
         vars(method)["__signature__"] = original.replace(parameters=[original.parameters["self"], *arguments])
         method.__annotations__ = {arg.name: arg.annotation for arg in arguments} | {"return": None}
-        method.__doc__ = "\n".join(["Args:", *starmap(_argument_doc, declared_options(PipelineOptions).items())])
+        method.__doc__ = "Args:"
+        for name, option in declared_options(PipelineOptions).items():
+            text = option.doc or option.help + (f" By default {option.default_text}." if option.default_text else "")
+            entry = textwrap.fill(f"{name}: {text}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            method.__doc__ += f"\n{entry}"
         return method
 
     return decorate
-
-
-def _argument_doc(name: str, option: Option) -> str:
-    text = option.doc or option.help + (f" By default {option.default_text}." if option.default_text else "")
-    return textwrap.fill(f"{name}: {text}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
 
 
 class Pipeline:

@@ -73,8 +73,7 @@ def progress(title: str, total: float | None = None, *, announce: bool = False) 
     A phase that ends quickly shows nothing, unless `announce` prints its title at once. Outside `progress_on`, rank 0
     writes to standard error.
     """
-    silent = os.environ.get("RANK", "0") != "0"
-    console = _consoles[-1] if _consoles else Console(stderr=True, quiet=silent)
+    console = _consoles[-1] if _consoles else Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
     if announce:
         _print(console, f"{title} ...")
     with _displayed(_Phase(title, total), console) as phase:

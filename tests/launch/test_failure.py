@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.failure import RankError, failure_from_exception, failure_from_exit
-from fullpipe.launch.hangs import SILENCE_SECONDS, HangDetector
+from fullpipe.launch.supervisor import SILENCE_SECONDS, HangDetector
 from fullpipe.launch.watchdog import ACTIVITY, Heartbeat, HeartbeatSampler, Timeout, named_phase, set_timeout
 
 WAITING = Heartbeat(stalled_seconds=9, limit=5, timeout_applies=True, waiting=True, phase="train_step")

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.launcher import RankError, launch
+from fullpipe.launch.failure import RankError
+from fullpipe.launch.launcher import launch
 
 pytestmark = pytest.mark.timeout(90)
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
-from fullpipe.launch.restarts import job_ids
 from fullpipe.runtime.engine import Engine
 from fullpipe.training.output import disk_space as room
 from fullpipe.training.output import saver
+from fullpipe.training.resuming import job_ids
 from fullpipe.training.run import Run
 from tests.cli.test_check import run_here
 from tests.training.jobs import arguments, metrics, train_with_spoiled_steps, weights, write_inputs

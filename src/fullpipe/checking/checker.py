@@ -26,7 +26,6 @@ from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.adapters.targets import name_in_block
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.source import max_positions, read_config
-from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.parts import get_vocab_size
 from fullpipe.models.precision import choose_dtype
 from fullpipe.models.tiny import build_tiny_copy, count_blocks, perturb_constant_weights
@@ -47,7 +46,7 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     with mesh.sync_errors():
         base = resolve_base_model(options.model)
     with named_phase("preparing the data"), mesh.sync_errors():
-        corpus, data_notes = _read_corpus(options)
+        corpus, lines = _read_corpus(options)
         wanted = _training_pipeline_options(options, base or options.model, corpus)
     real, _, layout, split = resolve_layout(wanted, mesh)
     with mesh.sync_errors():
@@ -57,32 +56,25 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         same_cuts = options.partition or real.structure.constraints or not isinstance(options.recompute, bool) or base
         blocks = None if same_cuts else len(layout.partition)
         tiny_copy: Any = build_tiny_copy(real.model.config, blocks, options.seed, options.tp, ep=options.ep)
-        partition, config = shrink_partition(layout.partition, count_blocks(tiny_copy)), tiny_copy.config
+        partition, config = _shrink_partition(layout.partition, count_blocks(tiny_copy)), tiny_copy.config
         if is_classifier(tiny_copy):
             config.get_text_config().pad_token_id = 0
         if base:
             tiny_copy = _with_adapter_like(real.model, tiny_copy, options.seed)
         elif options.lora_rank is not None:
-            tiny_copy = add_adapter(
-                tiny_copy, options.lora_rank, options.seed, settings=_tiny_lora_settings(options.config.lora)
-            )
+            settings = _tiny_lora_settings(options.config.lora)
+            tiny_copy = add_adapter(tiny_copy, options.lora_rank, options.seed, settings=settings)
         perturb_constant_weights(tiny_copy, options.seed)
         batches = replica_batches(options.dp, schedule.microbatches, options.seed)
-        objective = _objective_name(options, real)
+        objective = "reward" if is_classifier(real.model) else options.preferences
         arguments = objective_arguments(objective, options.beta) if objective else {}
         batches = as_preference_pairs(batches) if objective else batches
-    resolved = replace(
-        wanted,
-        schedule=schedule,
-        partition=partition,
-        microbatches=None,
-        chunks=None,
-        memory_limit=None,
-        vocab_parallel=split is not None,
-    )
-    already_applied: dict[str, Any] = dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
-    tiny = replace(resolved, model=tiny_copy, microbatch_shape=None, **already_applied)
-    pipe = Pipeline(**vars(replace(tiny, quantize="nf4" if real.quantize else None)))
+    # The schedule and the tiny copy already embody these options.
+    unset: dict[str, Any] = dict.fromkeys(("microbatches", "chunks", "memory_limit", "microbatch_shape"))
+    unset |= dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
+    resolved: dict[str, Any] = {"vocab_parallel": split is not None, "quantize": "nf4" if real.quantize else None}
+    tiny = replace(wanted, model=tiny_copy, schedule=schedule, partition=partition, **resolved, **unset)
+    pipe = Pipeline(**vars(tiny))
     with mesh.sync_errors():
         tiny_copy, quantized = quantized_like(pipe, tiny_copy, dtype)
         expected = unsplit_step(
@@ -97,22 +89,19 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         )
     expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in quantized})
     comparison = step_and_compare(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
-    notes = [
-        *data_notes,
+    lines += [
         f"model     {config.model_type}, {real.structure.blocks} blocks cut as {list(layout.partition)}: "
         "the guards pass",
         f"program   {schedule.name}, {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * schedule.vocab_parallel}, "
         f"{schedule.microbatches} micro-batches{in_slices(schedule.slices)}: verified",
-        *(
-            [f"4 bits    {len(quantized)} matrices, against the unsplit model with the same rounding"]
-            if quantized
-            else []
-        ),
-        *([f"objective {objective}, on made-up pairs"] if objective else []),
-        f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}",
     ]
+    if quantized:
+        lines.append(f"4 bits    {len(quantized)} matrices, against the unsplit model with the same rounding")
+    if objective:
+        lines.append(f"objective {objective}, on made-up pairs")
+    size = f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}"
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
-    return [*notes, _verdict_line(comparison, gradients)], not comparison.mismatched
+    return [*lines, size, _verdict_line(comparison, gradients)], not comparison.mismatched
 
 
 def _tiny_lora_settings(lora: AdapterConfig) -> AdapterConfig:
@@ -122,11 +111,6 @@ def _tiny_lora_settings(lora: AdapterConfig) -> AdapterConfig:
         for names in (lora.lora_targets, lora.modules_to_save)
     )
     return replace(lora, lora_dropout=None, lora_targets=targets, modules_to_save=saved)
-
-
-def _objective_name(options: TrainOptions, real: MetaModel) -> str | None:
-    """Returns the objective to check, or None for the model's own loss. Any classifier counts as a reward model."""
-    return "reward" if is_classifier(real.model) else options.preferences
 
 
 def _read_corpus(options: TrainOptions) -> tuple[Corpus | None, list[str]]:
@@ -150,7 +134,6 @@ def _training_pipeline_options(options: TrainOptions, base: str, corpus: Corpus 
 
 
 def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
-    """Returns `small` with a new adapter of the same kind and targets as that of `real`."""
     config = deepcopy(real.active_peft_config)
     config.lora_dropout, config.base_model_name_or_path = 0.0, None
     if tokens := config.trainable_token_indices:
@@ -161,8 +144,7 @@ def _with_adapter_like(real: Any, small: Any, seed: int) -> Any:
         return import_peft().get_peft_model(small, config)
 
 
-def shrink_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
-    """Returns the partition reduced to `blocks` in total, by taking blocks from its fullest stages."""
+def _shrink_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
     counts = list(partition)
     while sum(counts) > blocks:
         counts[counts.index(max(counts))] -= 1

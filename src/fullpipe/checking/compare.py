@@ -27,9 +27,7 @@ class StepResult(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The relative errors of a pipeline's step against the unsplit model's, and the tolerance for them."""
-
-    errors: dict[str, float]  # relative; of the loss and of each parameter, at its worst copy
+    errors: dict[str, float]  # relative to the unsplit model; of the loss and of each parameter, at its worst copy
     tolerance: float
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,30 +48,25 @@ def unsplit_step(
         set_balance_loss(model, balance_loss)
     balanced = getattr(model.config.get_text_config(), "output_router_logits", False)
     batches = [batch] if isinstance(batch, Mapping) else batch
-    group = arguments["group_size"] if arguments else 1
-
-    def weighted_loss(model: Any, part: Batch, share: float) -> Tensor:
-        inputs = {key: value.to(device, copy=True) for key, value in part.items()}
-        if arguments:
-            return _objective_loss(arguments["objective"], model, inputs, share)
-        loss: Tensor = model(**inputs, use_cache=False).loss
-        return loss * share
-
-    if balanced or arguments or dtype != torch.float32:
+    objective, group = (arguments["objective"], arguments["group_size"]) if arguments else (None, 1)
+    if balanced or objective or dtype != torch.float32:
         parts = [part for rows in batches for part in split_groups(dict(rows), microbatches, group)]
     else:
         parts = [{key: torch.cat([rows[key] for rows in batches]) for key in batches[0]}]
-    _cast(model, dtype)
-    result = _accumulate_gradients(model, parts, weighted_loss)
+    # As `from_pretrained(dtype=...)` does: only stored tensors are cast, and not those that the model keeps in fp32.
+    state = {name: tensor for name, (tensor, _) in state_with_aliases(model).items()}
+    _, dtypes = weight_dtypes(model, state, dtype)
+    for name, tensor in state.items():
+        tensor.data = tensor.data.to(dtypes[name])
+    result = _accumulate_gradients(model, parts, objective)
     if other_attention and dtype != torch.float32:
-        return result._replace(in_fp32=_accumulate_gradients(model.float(), parts, weighted_loss).gradients)
+        return result._replace(in_fp32=_accumulate_gradients(model.float(), parts, objective).gradients)
     return result
 
 
-def _accumulate_gradients(
-    model: Any, parts: Sequence[Batch], loss_of: Callable[[Any, Batch, float], Tensor]
-) -> StepResult:
+def _accumulate_gradients(model: Any, parts: Sequence[Batch], objective: Any) -> StepResult:
     """Runs forward and backward on each part, weighted by its share of the labels, and sums in fp32."""
+    device = next(model.parameters()).device
     by_rows = is_classifier(model)
     labels = [len(p["labels"]) if by_rows else int((p["labels"][:, 1:] != IGNORE_INDEX).sum()) for p in parts]
     loss = 0.0
@@ -79,7 +74,8 @@ def _accumulate_gradients(
     for part, count in zip(parts, labels, strict=True):
         model.zero_grad()
         try:
-            part_loss = loss_of(model, part, count / sum(labels))
+            inputs = {key: value.to(device, copy=True) for key, value in part.items()}
+            part_loss = _weighted_loss(model, inputs, objective, count / sum(labels))
             part_loss.backward()
         except Exception as error:
             raise NoTinyCopyError.for_config(model.config, f"unsplit, it raises {summarize_error(error)}") from error
@@ -133,19 +129,12 @@ def full_gradients(pipe: Pipeline) -> dict[str, Tensor | None]:
     return gradients
 
 
-def _cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """Casts as `from_pretrained(dtype=...)` does: only stored tensors, and not those that the model keeps in fp32."""
-    state = {name: tensor for name, (tensor, _) in state_with_aliases(model).items()}
-    _, used = weight_dtypes(model, state, dtype)
-    for name, tensor in state.items():
-        tensor.data = tensor.data.to(used[name])
-
-
-def _objective_loss(objective: Any, model: Any, rows: Mapping[str, Tensor], share: float) -> Tensor:
-    """Returns the objective on the unsplit model's outputs, plus its balance loss weighted by `share`."""
+def _weighted_loss(model: Any, rows: Batch, objective: Any, share: float) -> Any:
+    """Returns the model's loss times `share`, or else the `objective` plus the balance loss times `share`."""
+    if objective is None:
+        return model(**rows, use_cache=False).loss * share
     output = model(input_ids=rows["input_ids"], attention_mask=rows["attention_mask"], use_cache=False)
     values = output.logits.float()
     if not is_classifier(model):
         values = pad(-cross_entropy(values[:, :-1].mT, rows["labels"][:, 1:], reduction="none"), (1, 0))
-    loss: Tensor = objective(values, rows)[0] + share * scaled_balance_loss(model, output)
-    return loss
+    return objective(values, rows)[0] + share * scaled_balance_loss(model, output)

@@ -20,7 +20,6 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (FullpipeError, RankError, KeyboardInterrupt) as error:
         failure = failure_from_exception(int(os.environ.get("RANK", "0")), error)
-        report_failure(
-            replace(failure, message=spell_as_flags(failure.message)) if failure.code == EXIT_BAD_INPUT else failure
-        )
+        message = spell_as_flags(failure.message) if failure.code == EXIT_BAD_INPUT else failure.message
+        report_failure(replace(failure, message=message))
         raise typer.Exit(failure.code) from None

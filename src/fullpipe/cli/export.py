@@ -12,36 +12,25 @@ from fullpipe.errors import FullpipeError
 from fullpipe.options import PipelineOptions
 
 EXAMPLE = "Example: fullpipe export runs/first --out my-model --dtype bf16"
+_PATH_HELP = "A run's folder, a checkpoint, or an adapter's folder or hub name."
+_DTYPE_HELP = "The type to store the weights in: fp32, bf16 or fp16."
+_BASE_HELP = "Where the base model is now, or other weights to merge into."
+_TRUST_HELP = declared_options(PipelineOptions)["trust_remote_code"].help
+_NO_SOURCE_HELP = "Write the trained weights alone, if the source model is gone for good."
 
 
 def export(
-    path: Annotated[
-        Path | None,
-        Argument(
-            metavar="CHECKPOINT",
-            help="A run's folder, a checkpoint, or an adapter's folder or hub name.",
-            show_default=False,
-        ),
-    ] = None,
+    path: Annotated[Path | None, Argument(metavar="CHECKPOINT", help=_PATH_HELP, show_default=False)] = None,
     *,
     out: Annotated[Path, Option(help="Where to write the model, as a folder.", show_default=False)],
     checkpoint: Annotated[Path | None, Option(help="The same as CHECKPOINT.", show_default=False)] = None,
-    dtype: Annotated[
-        str | None,
-        Option(help="The type to store the weights in: fp32, bf16 or fp16.", show_default="as the run saves them"),
-    ] = None,
+    dtype: Annotated[str | None, Option(help=_DTYPE_HELP, show_default="as the run saves them")] = None,
     merge: Annotated[bool, Option("--merge", help="Fold a LoRA adapter into its base model.")] = False,
     best: Annotated[bool, Option("--best", help="Take the checkpoint that train --keep-best kept.")] = False,
-    base: Annotated[
-        str | None, Option(help="Where the base model is now, or other weights to merge into.", show_default=False)
-    ] = None,
+    base: Annotated[str | None, Option(help=_BASE_HELP, show_default=False)] = None,
     force: Annotated[bool, Option("--force", help="Replace a model that is in --out.")] = False,
-    trust_remote_code: Annotated[
-        bool, Option(help=declared_options(PipelineOptions)["trust_remote_code"].help)
-    ] = False,
-    without_source: Annotated[
-        bool, Option("--without-source", help="Write the trained weights alone, if the source model is gone for good.")
-    ] = False,
+    trust_remote_code: Annotated[bool, Option(help=_TRUST_HELP)] = False,
+    without_source: Annotated[bool, Option("--without-source", help=_NO_SOURCE_HELP)] = False,
 ) -> None:
     """Turn a run, a checkpoint or an adapter into a Hugging Face folder, in one process."""
     with one_line_errors():

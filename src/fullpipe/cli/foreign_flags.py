@@ -73,10 +73,8 @@ class FlagHintingCommand(TyperCommand):
         except Exception as error:  # typer has its own copy of click's NoSuchOption in some releases only
             typed = getattr(error, "option_name", "")
             flags = {spelling for parameter in self.params for spelling in (*parameter.opts, *parameter.secondary_opts)}
-            equivalent = typed not in flags and equivalent_flag(
-                _option_name(typed).removeprefix("no_"), set(map(_option_name, flags))
-            )
-            if equivalent:
+            equivalent = equivalent_flag(_option_name(typed).removeprefix("no_"), set(map(_option_name, flags)))
+            if equivalent and typed not in flags:
                 with one_line_errors():
                     raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {equivalent}.") from None
             raise

@@ -10,21 +10,18 @@ from dataclasses import dataclass
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX, Heartbeat
 
-EXIT_BAD_INPUT = 2  # the exit code for bad input
+EXIT_BAD_INPUT = 2
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc", re.I)
 _LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|read error|broken pipe|socket closed)", re.I | re.S)
 _SHARD_MORE = "raise pp or tp, or use fsdp with dp above 1"
+_SMALLER_STEPS = "raise microbatches, turn on recompute, lower memory_limit, or use shorter or fewer rows"
 _TRAINING_ADVICE = (
     (r"optimi[sz]er", f"to hold less optimizer state on a rank, {_SHARD_MORE}, or train an adapter with lora_rank"),
     (r"tokeni[sz]|data", "use shorter records, or run fewer ranks on this machine"),
     (r"saving|export", "saving needs host memory for a copy of the state: run fewer ranks on this machine"),
     (r"load|build|resum|restor", f"to hold fewer weights on a rank, {_SHARD_MORE}"),
-    (
-        r"stage \d|_step|evaluat",
-        "to hold fewer activations, raise microbatches, turn on recompute, lower memory_limit, "
-        "or use shorter or fewer rows",
-    ),
+    (r"stage \d|_step|evaluat", f"to hold fewer activations, {_SMALLER_STEPS}"),
     ("", f"for activations, raise microbatches or turn on recompute; for weights and optimizer state, {_SHARD_MORE}"),
 )
 _INFERENCE_ADVICE = (
@@ -65,15 +62,12 @@ class RankError(RuntimeError):
 
 
 def failure_from_exception(rank: int, error: BaseException) -> Failure:
-    """Describes an exception that `rank` raised, with the phase that it was in."""
     if isinstance(error, RankError):
         return error.failure
     if isinstance(error, KeyboardInterrupt):
         return failure_from_signal(signal.SIGINT)
-    phases = [
-        note.removeprefix(NOTE_PREFIX) for note in getattr(error, "__notes__", ()) if note.startswith(NOTE_PREFIX)
-    ]
-    phase, text = phases[0] if phases else "", str(error).strip()
+    notes, text = getattr(error, "__notes__", ()), str(error).strip()
+    phase = next((note.removeprefix(NOTE_PREFIX) for note in notes if note.startswith(NOTE_PREFIX)), "")
     if isinstance(error, FullpipeError):  # one from within an op is this rank's alone
         return Failure(f"rank {rank} failed in {phase}: {error}" if phase else str(error), code=EXIT_BAD_INPUT)
     cause = ": ".join(filter(None, (type(error).__name__, text.partition("\n")[0])))
@@ -106,6 +100,5 @@ def failure_from_signal(number: int) -> Failure:
 
 
 def _memory_advice(phase: str, inference: bool) -> str:
-    """Returns what would save memory in this phase of a pipeline that trains, or of one for `inference`."""
     table = _INFERENCE_ADVICE if inference else _TRAINING_ADVICE
     return next(advice for pattern, advice in table if re.search(pattern, phase))

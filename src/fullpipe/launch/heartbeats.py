@@ -44,7 +44,6 @@ class HeartbeatStore:
         self._store.set(f"status/{self.rank}", json.dumps(asdict(heartbeat)))
 
     def read_all(self) -> dict[int, Heartbeat]:
-        """Returns the latest heartbeat of each rank that has posted one."""
         keys = {rank: f"status/{rank}" for rank in range(self.size)}
         if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}

@@ -29,9 +29,8 @@ from fullpipe.launch.supervisor import SETTLE_SECONDS, Supervisor
 from fullpipe.launch.watchdog import Heartbeat
 from fullpipe.launch.worker import RankResult
 
-__all__ = ["RankError", "available_cores", "joined_world_size", "launch"]
-
 T = TypeVar("T")
+_Rank = tuple[Connection, subprocess.Popen[bytes]]
 
 _HOST = "127.0.0.1"
 _MAX_RANKS = 64  # unless there are more cores. Each holds a copy of torch.
@@ -124,9 +123,7 @@ def _rank_environment(ranks: int, threads: int | None, port: int) -> dict[str, s
 
 
 @contextmanager
-def _start_rank(
-    rank: int, environment: dict[str, str], listener: socket.socket, graceful: bool
-) -> Iterator[tuple[Connection, subprocess.Popen[bytes]]]:
+def _start_rank(rank: int, environment: dict[str, str], listener: socket.socket, graceful: bool) -> Iterator[_Rank]:
     """Starts a rank's process, yields the connection to it and the process, and kills it when the context ends."""
     link, far_end = Pipe()
     code = _RANK_MAIN.format(path=sys.path, link=far_end.fileno(), listener=listener.fileno(), graceful=graceful)
@@ -153,9 +150,7 @@ def _start_rank(
 class _LocalSupervisor(Supervisor):
     """The launcher's supervisor, which reads each rank's heartbeats and result from its connection."""
 
-    def __init__(
-        self, ranks: list[tuple[Connection, subprocess.Popen[bytes]]], signal_pipe: signals.SignalPipe
-    ) -> None:
+    def __init__(self, ranks: list[_Rank], signal_pipe: signals.SignalPipe) -> None:
         super().__init__(signal_pipe, [link for link, _ in ranks])
         self._ranks = ranks
         self.outcomes: dict[int, RankResult] = {}

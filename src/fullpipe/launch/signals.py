@@ -77,7 +77,6 @@ class SignalPipe:
                 signal.set_wakeup_fd(other)
 
     def read(self) -> list[int]:
-        """Returns the signals that have arrived since the last call."""
         new = []
         with suppress(BlockingIOError):
             for byte in os.read(self._reader, 256):

@@ -14,9 +14,8 @@ from typing import NoReturn
 
 from fullpipe.launch import signals
 from fullpipe.launch.failure import Failure, failure_from_exception, failure_from_exit, failure_from_signal
-from fullpipe.launch.hangs import SILENCE_SECONDS, HangDetector
 from fullpipe.launch.heartbeats import HeartbeatStore, connect_to_store
-from fullpipe.launch.supervisor import Supervisor
+from fullpipe.launch.supervisor import SILENCE_SECONDS, HangDetector, Supervisor
 from fullpipe.launch.watchdog import ACTIVITY, HEARTBEAT_SECONDS, Heartbeat, HeartbeatSampler, die_with_parent
 
 _PRINT_SECONDS = 0.5
@@ -62,7 +61,7 @@ class RankSupervisor(Supervisor):
         # torchrun's SIGTERM after a peer's death must leave the time to name that peer.
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self.signal_pipe.listen([signal.SIGTERM])
-        self._previous_excepthook, sys.excepthook = sys.excepthook, self._on_uncaught_exception
+        self._previous_excepthook, sys.excepthook = sys.excepthook, self._excepthook
         self._thread = threading.Thread(target=self._supervise_and_exit, name="fullpipe-watch", daemon=True)
         self._thread.start()
         atexit.register(self._stop_at_exit)
@@ -99,9 +98,8 @@ class RankSupervisor(Supervisor):
 
     def forward_signal(self, number: int) -> Failure | None:
         # A neighbour that left in order is a cause only if this rank is still at work with it.
-        needed = signals.stop_signal() is None and (
-            ACTIVITY.open_calls > 0 or signals.may_stop() or self._local_failure is not None
-        )
+        at_work = ACTIVITY.open_calls > 0 or signals.may_stop() or self._local_failure is not None
+        needed = at_work and signals.stop_signal() is None
         with suppress(RuntimeError):
             if self._has_store and (cause := _dead_local_peer(self.heartbeats.read_all(), finished_too=needed)):
                 return cause
@@ -115,13 +113,8 @@ class RankSupervisor(Supervisor):
         if failure := self.heartbeats.failure():
             return failure
         # Only a rank that lost a peer or is close to the timeout reads the heartbeats, so a large job spares the store.
-        if not (
-            self.secondary_failure
-            or (
-                heartbeat.timeout_applies
-                and heartbeat.stalled_seconds >= heartbeat.limit - SILENCE_SECONDS - HEARTBEAT_SECONDS
-            )
-        ):
+        near_timeout = heartbeat.stalled_seconds >= heartbeat.limit - SILENCE_SECONDS - HEARTBEAT_SECONDS
+        if not (self.secondary_failure or (heartbeat.timeout_applies and near_timeout)):
             self.detector = HangDetector()
             return None
         heartbeats = self.heartbeats.read_all()
@@ -160,9 +153,7 @@ class RankSupervisor(Supervisor):
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.heartbeats.size)
         time.sleep(_PRINT_SECONDS + (0 if one_node else HEARTBEAT_SECONDS))
 
-    def _on_uncaught_exception(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
+    def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if _supervisors:
             self.fail(failure_from_exception(self.heartbeats.rank, error))
         self._previous_excepthook(kind, error, trace)
@@ -185,22 +176,13 @@ class RankSupervisor(Supervisor):
 def _dead_local_peer(heartbeats: dict[int, Heartbeat], finished_too: bool = False) -> Failure | None:
     """Returns a failure for a rank of this node whose process is gone; one that finished counts if `finished_too`."""
     for rank, heartbeat in sorted(heartbeats.items(), key=lambda pair: pair[1].finished):
-        if (
-            _is_peer_on_this_node(heartbeat)
-            and (finished_too or not heartbeat.finished)
-            and not _process_exists(heartbeat.pid)
-        ):
-            return failure_from_exit(rank, heartbeat)
+        if _is_peer_on_this_node(heartbeat) and (finished_too or not heartbeat.finished):
+            try:
+                os.kill(heartbeat.pid, 0)
+            except ProcessLookupError:
+                return failure_from_exit(rank, heartbeat)
     return None
 
 
 def _is_peer_on_this_node(heartbeat: Heartbeat) -> bool:
     return heartbeat.node == os.environ.get("GROUP_RANK") and heartbeat.pid != os.getpid()
-
-
-def _process_exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True

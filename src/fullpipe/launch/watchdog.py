@@ -41,8 +41,6 @@ class Timeout:
 
 @dataclass(slots=True)
 class Activity:
-    """What this process is doing right now."""
-
     op: object = None  # the executor's instruction
     ticks: int = 0  # counts up whenever the rank makes progress
     open_calls: int = 0  # how many calls of the library are under way

@@ -9,10 +9,10 @@ import os
 import pickle
 import signal
 import sys
-import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from threading import Lock, Thread
 from typing import Any
 
 from fullpipe.launch import signals
@@ -22,8 +22,6 @@ from fullpipe.launch.watchdog import ACTIVITY, HEARTBEAT_SECONDS, HeartbeatSampl
 
 @dataclass(frozen=True)
 class RankResult:
-    """A job's return value on one rank, or its failure."""
-
     result: Any = None
     failure: Failure | None = None
 
@@ -32,7 +30,7 @@ def run_worker(link_fd: int, listener_fd: int, graceful: bool) -> None:
     """Runs the launcher's job, and then stays until the launcher hangs up, so that a failure sets off no others."""
     die_with_parent()
     gc.set_threshold(20_000)  # importing torch makes a million objects, which each full collection would walk
-    link, send_lock = Connection(link_fd), threading.Lock()
+    link, send_lock = Connection(link_fd), Lock()
     signal_pipe = signals.SignalPipe()
     os.set_inheritable(link_fd, False)
     os.set_inheritable(listener_fd, False)
@@ -45,9 +43,7 @@ def run_worker(link_fd: int, listener_fd: int, graceful: bool) -> None:
         signal_pipe.listen(signals.STOP_SIGNALS)
         os.register_at_fork(after_in_child=signal_pipe.restore)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    thread = threading.Thread(
-        target=_send_heartbeats, args=(link, send_lock, signal_pipe), name="fullpipe-watch", daemon=True
-    )
+    thread = Thread(target=_send_heartbeats, args=(link, send_lock, signal_pipe), name="fullpipe-watch", daemon=True)
     thread.start()
     try:
         _store = _serve_rendezvous_store(rank, listener_fd)
@@ -63,7 +59,7 @@ def run_worker(link_fd: int, listener_fd: int, graceful: bool) -> None:
     thread.join()
 
 
-def _send_heartbeats(link: Connection, send_lock: threading.Lock, signal_pipe: signals.SignalPipe) -> None:
+def _send_heartbeats(link: Connection, send_lock: Lock, signal_pipe: signals.SignalPipe) -> None:
     """Sends heartbeats and handles signals until the launcher's connection closes, and then ends the process."""
     sampler = HeartbeatSampler()
     numbers: list[int] = []
@@ -71,11 +67,9 @@ def _send_heartbeats(link: Connection, send_lock: threading.Lock, signal_pipe: s
         while True:
             fatal = [number for number in numbers if not (ACTIVITY.finished or signals.request_stop(number))]
             with send_lock:
-                for message in (
-                    sampler.sample(),
-                    *(RankResult(failure=failure_from_signal(number)) for number in fatal),
-                ):
-                    link.send(message)
+                link.send(sampler.sample())
+                for number in fatal:
+                    link.send(RankResult(failure=failure_from_signal(number)))
             ready = wait([link, signal_pipe.fileno()], HEARTBEAT_SECONDS)
             numbers = [link.recv()] if link in ready else signal_pipe.read() if ready else []
     os._exit(1)

@@ -19,10 +19,8 @@ _IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version", "architectures"
 _MAX_SHOWN = 4
 _TOKENISING_VERSION = 2  # raise it with a fix that gives some data other tokens or labels
 # What a run that does not record an option was trained with.
-_UNRECORDED_OPTIONS = dict.fromkeys(
-    ("--quantize", "--lora-alpha", "--lora-targets", "--modules-to-save", "--data-weights")
-)
-_UNRECORDED_OPTIONS |= {"--optimizer": "adamw", "--objective": "sft"}
+_UNRECORDED = dict.fromkeys(("--quantize", "--lora-alpha", "--lora-targets", "--modules-to-save", "--data-weights"))
+_UNRECORDED |= {"--optimizer": "adamw", "--objective": "sft"}
 
 
 def run_identity(options: TrainOptions, base: str, config: PreTrainedConfig, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +59,7 @@ def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], out: P
     """Raises FullpipeError, listing the differences, if the run in `out` has another identity than this job."""
     older_tokenising = stored.get("tokenising") != _TOKENISING_VERSION
     stored = {**stored, "data": {"labels": "next token", **stored.get("data", {})}}  # the first release recorded none
-    stored["options"] = {**_UNRECORDED_OPTIONS, **stored.get("options", {})}
+    stored["options"] = {**_UNRECORDED, **stored.get("options", {})}
     for part, other in (("model", "another model"), ("options", "other options"), ("data", "other data")):
         if differences := list(_differences(stored.get(part, {}), current[part])):
             was, given = (identity.get("names", {}).get(part) for identity in (stored, current))
@@ -79,7 +77,6 @@ def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], out: P
 
 
 def _differences(stored: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yields a phrase for each value that differs between two nested mappings."""
     # A key that only one side has comes from another release of transformers.
     for key in (key for key in current if key in stored and stored[key] != current[key]):
         if isinstance(stored[key], dict) and isinstance(current[key], dict):
@@ -93,8 +90,5 @@ def _canonical_names(names: Iterable[str]) -> str | None:
 
 
 def _comparable_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        k: _comparable_config(v) if isinstance(v, dict) else v
-        for k, v in config.items()
-        if k not in _IGNORED_CONFIG_KEYS
-    }
+    kept = {key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS}
+    return {key: _comparable_config(value) if isinstance(value, dict) else value for key, value in kept.items()}

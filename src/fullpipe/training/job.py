@@ -7,12 +7,11 @@ from fullpipe.data.files.sources import locate_data
 from fullpipe.extras import require_extra
 from fullpipe.formatting import pluralize
 from fullpipe.launch.launcher import joined_world_size, launch
-from fullpipe.launch.restarts import job_ids
 from fullpipe.progress import IMPORTING, importing, progress_on
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import rank0_console
 from fullpipe.training.output.folder import RunFolder
-from fullpipe.training.resuming import with_resumed_settings
+from fullpipe.training.resuming import job_ids, with_resumed_settings
 
 
 def run_job(options: TrainOptions) -> int | None:
@@ -34,13 +33,12 @@ def run_job(options: TrainOptions) -> int | None:
         return None
     with RunFolder(options.out).claim(options):
         with progress_on(console := rank0_console()):
-            options = _with_layout(options)
+            options = _with_auto_layout(options)
         console.print(f"starting {pluralize(options.ranks, 'rank')}, and {IMPORTING} ...")
         return launch(partial(_run_rank, options), options.ranks, graceful=True)
 
 
-def _with_layout(options: TrainOptions) -> TrainOptions:
-    """Returns the options with the layout that --layout auto chooses, if that was asked for."""
+def _with_auto_layout(options: TrainOptions) -> TrainOptions:
     if not options.layout:
         return options
     with importing():
@@ -67,5 +65,5 @@ def _join_job(options: TrainOptions) -> int | None:
         with mesh.sync_errors():
             resumed = with_resumed_settings(options, ids) if mesh.rank == 0 else options
         changes = {name: value for name, value in vars(resumed).items() if value != vars(options)[name]}
-        options = _with_layout(replace(options, **mesh.all_gather_object(changes)[0]))
+        options = _with_auto_layout(replace(options, **mesh.all_gather_object(changes)[0]))
         return train(options, console, claimed=False)

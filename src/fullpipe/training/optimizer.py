@@ -41,22 +41,15 @@ class MuonAndAdamW(Optimizer):
 def make_optimizer(
     parameters: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, state: TrainState
 ) -> tuple[Optimizer, LambdaLR]:
-    """Returns the optimizer and its scheduler.
-
-    Every rank has the same parameter groups, even where one is empty. The last group has no weight decay.
-    """
-    hidden, decayed, undecayed = groups = [{"params": [], "weight_decay": options.weight_decay} for _ in range(3)]
-    undecayed["weight_decay"] = 0.0
+    """Returns the optimizer and its scheduler. All ranks have the same parameter groups, even where one is empty."""
+    weight_decay = options.weight_decay
+    groups: list[Any] = [{"params": [], "weight_decay": decay} for decay in (weight_decay, weight_decay, 0.0)]
+    hidden, decayed, undecayed = groups
     for name, weight in parameters:
         if weight.requires_grad:
             for_muon = options.optimizer == "muon" and is_hidden_matrix(name, weight.ndim)
-            group: Any = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else undecayed
+            group = hidden if for_muon else decayed if is_decayed(name, weight.ndim) else undecayed
             group["params"].append(weight)
-    optimizer = _build_optimizer(groups, options)
-    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *state.lr_schedule_position(done)))
-
-
-def _build_optimizer(groups: list[Any], options: TrainOptions) -> Optimizer:
     lr, betas = options.learning_rate(), options.adam_betas
     optimizer: Optimizer
     if options.optimizer == "adamw-8bit":
@@ -67,7 +60,7 @@ def _build_optimizer(groups: list[Any], options: TrainOptions) -> Optimizer:
         optimizer = AdamW(groups[1:], lr=lr, betas=betas, fused=True)
         if options.optimizer == "muon":  # its updates are scaled to AdamW's size, so one --lr suits both
             optimizer = MuonAndAdamW(Muon(groups[:1], lr=lr, adjust_lr_fn="match_rms_adamw"), optimizer)
-    return optimizer
+    return optimizer, LambdaLR(optimizer, lambda done: lr_factor(options, *state.lr_schedule_position(done)))
 
 
 def apply_hyperparameters(scheduler: LambdaLR, options: TrainOptions) -> None:
@@ -78,5 +71,5 @@ def apply_hyperparameters(scheduler: LambdaLR, options: TrainOptions) -> None:
         group.update(initial_lr=lr, lr=lr * factor(scheduler.last_epoch))
         if "betas" in group:
             group["betas"] = options.adam_betas
-    for group in groups[:-1]:
+    for group in groups[:-1]:  # the last has no weight decay
         group["weight_decay"] = options.weight_decay

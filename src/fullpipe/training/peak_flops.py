@@ -18,10 +18,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> tu
     if device.type == "cuda" and (name := devices.preset_for(torch.cuda.get_device_name(device))):
         preset, ranks_per_gpu = devices.preset(name), math.ceil(local_ranks / torch.cuda.device_count())
         return (preset.fp32_flops if dtype == torch.float32 else preset.flops) / ranks_per_gpu, f"the {name}'s peak"
-    return _measure_matmul_flops(device, dtype), "a measured matmul rate"
-
-
-def _measure_matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
     times: list[float] = []
@@ -29,4 +25,4 @@ def _measure_matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+    return 2 * size**3 / min(times), "a measured matmul rate"

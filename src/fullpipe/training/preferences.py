@@ -81,9 +81,8 @@ class PreferenceTraining:
 
     def batches(self, positions: range) -> Iterator[list[Microbatch]]:
         """Yields each step's micro-batches. Under KTO that runs the model, so ask for each just before its step."""
-        corpus = self._data.corpus
-        steps = step_indices(corpus, self._options.batch_size, self._options.seed, positions)
-        return (self._batch(corpus, indices) for indices in steps)
+        for indices in step_indices(self._data.corpus, self._options.batch_size, self._options.seed, positions):
+            yield self._batch(self._data.corpus, indices)
 
     def evaluate(self, corpus: Corpus) -> dict[str, float]:
         """Returns the loss and the objective's metrics, averaged over the examples of `corpus`."""

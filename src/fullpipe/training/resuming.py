@@ -1,15 +1,18 @@
 """The options of a job that resumes a run. This module imports no torch, so that the launcher can use it."""
 
+import hashlib
 import math
+import os
+import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from fullpipe.checkpoint.folder import MANIFEST, read_metadata
 from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
-from fullpipe.launch.restarts import JobIds
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
 
@@ -22,6 +25,32 @@ _KEPT_GROUPS = (
     ("steps", "epochs"),
 )
 _MUST_MATCH = ("objective", "optimizer", "lora_rank")  # the kept settings may not combine with other values of these
+
+
+class JobIds(NamedTuple):
+    """Digests that stay the same over a job's restarts, and differ between jobs."""
+
+    to_record: frozenset[str]
+    to_match: frozenset[str]  # those that show a restart if a run has recorded them
+
+
+def job_ids(command: str) -> JobIds:
+    """Returns digests of this process's torchrun agent and Slurm job, each combined with the `command` that it runs."""
+    env = os.environ
+    agent = slurm = frozenset[str]()
+    if "TORCHELASTIC_RUN_ID" in env:
+        # The run id is "none" by default. Each agent makes a log folder of its own, above attempt_N/RANK/error.json.
+        error_file = env.get("TORCHELASTIC_ERROR_FILE")
+        agent_id = Path(error_file).parent.parent.parent if error_file else os.getppid()
+        agent = _digest(command, socket.gethostname(), agent_id)
+    if "SLURM_JOB_ID" in env:
+        slurm = _digest(command, env["SLURM_JOB_ID"])
+    requeued = env.get("SLURM_RESTART_COUNT", "0") != "0"  # otherwise it is a second command in one allocation
+    return JobIds(agent | slurm, agent | slurm if requeued else agent)
+
+
+def _digest(*parts: object) -> frozenset[str]:
+    return frozenset([hashlib.sha256(repr(parts).encode()).hexdigest()[:16]])
 
 
 def with_resumed_settings(options: TrainOptions, ids: Sequence[JobIds]) -> TrainOptions:
@@ -81,7 +110,5 @@ def _length_overrides(recorded: dict[str, Any], state: dict[str, Any]) -> dict[s
     if state.get("finished"):
         return {"steps": None, "epochs": None}
     steps_per_epoch = math.ceil(state["identity"].get("data", {}).get("sequences", 0) / recorded["batch_size"])
-    in_epochs = (
-        recorded.get("epochs") or recorded["steps"] == steps_per_epoch
-    )  # an earlier release recorded no default epoch
-    return {"steps": None} if in_epochs else {}
+    # An earlier release recorded no default epoch.
+    return {"steps": None} if recorded.get("epochs") or recorded["steps"] == steps_per_epoch else {}

@@ -4,8 +4,8 @@ import math
 import shlex
 import signal
 import warnings
-from collections.abc import Generator, Iterator
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -35,72 +35,78 @@ from fullpipe.training.state import FiniteStep, TrainState
 _MAX_SKIPPED = 5  # steps in a row
 
 
+@dataclass
 class Run:
     """One launch of a training run: it steps, evaluates, logs and saves. All ranks make the same calls."""
 
-    def __init__(
-        self,
-        options: TrainOptions,
-        mesh: Mesh,
-        pipe: Pipeline,
-        data: TrainingData,
-        start: TrainState,
-        *,
-        console: Console,
-        recorder: Recorder,
-        peak_flops: float,
-    ) -> None:
-        self._options, self._data = options, data
-        self._mesh, self._pipe = mesh, pipe
-        self._console, self._recorder = console, recorder
-        self._peak_flops = peak_flops
+    options: TrainOptions
+    mesh: Mesh
+    pipe: Pipeline
+    data: TrainingData
+    start: TrainState  # where this launch began
+    console: Console
+    recorder: Recorder
+    peak_flops: float
+
+    def __post_init__(self) -> None:
+        options, start = self.options, self.start
+        pipe, mesh = self.pipe, self.mesh
         self._folder, self._is_rank0 = RunFolder(options.out), mesh.rank == 0
         self._optimizer, self._scheduler = make_optimizer(pipe.named_parameters(), options, start)
-        self._saver = CheckpointSaver(pipe, mesh, self._scheduler, options, start, console)
-        self._builder = MicrobatchBuilder(pipe, data.isolation)
-        self._preferences = PreferenceTraining(options, pipe, mesh, data) if options.preferences else None
+        self._saver = CheckpointSaver(pipe, mesh, self._scheduler, options, self.console, start.checkpoint, start.best)
+        self._builder = MicrobatchBuilder(pipe, self.data.isolation)
+        self._preferences = PreferenceTraining(options, pipe, mesh, self.data) if options.preferences else None
         self._objective = self._preferences.objective if self._preferences else {}
-        self._start = start  # where this launch began
         self._step, self._skipped = start.step, start.skipped
         self._last_finite, self._best = start.last_finite, start.best
-        self._timelines_by_step: dict[int, tuple[Timeline, Timeline, Costs]] = {}
+        self._timelines: tuple[Timeline, Timeline, Costs] | None = None  # the latest step's, if an evaluation followed
 
     def train(self) -> int | None:
         """Trains to the end and saves the model. Returns the number of the signal that stopped it early, or None."""
         if self._preferences:  # before a checkpoint replaces the initial weights
-            stored = self._folder.reference if self._start.checkpoint else None
-            positions = range(self._last_finite.start, self._start.end_position)
-            self._preferences.compute_reference(positions, stored, self._console)
-        if self._start.checkpoint is not None:
+            stored = self._folder.reference if self.start.checkpoint else None
+            positions = range(self._last_finite.start, self.start.end_position)
+            self._preferences.compute_reference(positions, stored, self.console)
+        if self.start.checkpoint is not None:
             with named_phase("loading the checkpoint"), progress("loading the checkpoint", announce=True):
-                self._pipe.load_checkpoint(self._start.checkpoint, self._optimizer, scheduler=self._scheduler)
-            apply_hyperparameters(self._scheduler, self._options)
+                self.pipe.load_checkpoint(self.start.checkpoint, self._optimizer, scheduler=self._scheduler)
+            apply_hyperparameters(self._scheduler, self.options)
         with signals.stoppable():
-            if self._step < self._start.steps:
+            if self._step < self.start.steps:
                 self._take_steps()
             else:  # the run was killed between its last checkpoint and its last file
                 self._begin()
                 self._saver.prune()
-            if self._step < self._start.steps:
+            if self._step < self.start.steps:
                 return self._stop_early()
             self._finish()
             return None
 
     def _take_steps(self) -> None:
-        options, start = self._options, self._start
+        options, start = self.options, self.start
         initial_evaluation = self._evaluate() if options.eval_on_start and not self._step else {}
-        records = self._fit(range(start.position, start.end_position))
-        interval, save_due = SaveInterval(options.checkpoint_minutes, self._mesh, start.step), False
-        for record in show_progress(records, start.steps, self._epochs_after, self._console):
+        records: Any = self.pipe.fit(
+            self._batches(range(start.position, start.end_position)),
+            self._optimizer,
+            options.max_grad_norm or None,
+            scheduler=self._scheduler,
+            stop=signals.STOP,
+            # Post-validation reads batches ahead, and those of KTO depend on the weights.
+            post_validation=False if options.objective == "kto" else "auto",
+            **self._objective,
+        )
+        interval, save_due = SaveInterval(options.checkpoint_minutes, self.mesh, start.step), False
+        for record in show_progress(records, start.steps, self._epochs_after, self.console):
             if self._step == start.step:
                 self._begin(initial_evaluation)
             self._step, self._skipped = record.step, self._skipped + record.skipped
-            metrics = self._step_metrics(record) | self._evaluate_if_due()
-            self._recorder.add(metrics)
-            if options.keep_best and not record.skipped and self._update_best(metrics):
-                save_due = True
-            if options.save_every and record.step % options.save_every == 0:
-                save_due = True
+            metrics, self._timelines = self._step_metrics(record), None
+            if self.data.held_out is not None and (self._step == start.steps or self._is_every(options.eval_every)):
+                self._timelines = self._collect_timelines()  # before the evaluation replaces them
+                metrics |= self._evaluate()
+            self.recorder.log(metrics)
+            is_best = options.keep_best and not record.skipped and self._update_best(metrics)
+            save_due = save_due or is_best or self._is_every(options.save_every)
             if not record.skipped:
                 positions = start.position_after(record.step - 1), start.position_after(record.step)
                 self._last_finite = FiniteStep(record.step, *positions, record.loss)
@@ -116,14 +122,17 @@ class Run:
         if self._skipped_in_a_row:
             self._end_on_skipped_steps()
 
+    def _is_every(self, steps: int | None) -> bool:
+        return steps is not None and self._step % steps == 0
+
     @property
     def _skipped_in_a_row(self) -> int:
         """The consecutive skipped steps of this launch, so that each --resume gets past as many bad batches."""
-        return self._step - max(self._last_finite.step, self._start.step)
+        return self._step - max(self._last_finite.step, self.start.step)
 
     def _update_best(self, metrics: dict[str, Any]) -> bool:
         """Records this step as the best if its held-out loss is the lowest so far, and returns whether it is."""
-        held_out, loss = self._data.held_out, metrics.get("eval_loss", math.inf)
+        held_out, loss = self.data.held_out, metrics.get("eval_loss", math.inf)
         checksum = held_out and held_out.fingerprint["token checksum"]
         # A loss on other held-out data is not comparable.
         lowest = self._best["eval_loss"] if self._best and self._best["data"] == checksum else math.inf
@@ -132,7 +141,7 @@ class Run:
         return bool(loss < lowest)
 
     def _epochs_after(self, step: int) -> float:
-        return self._start.position_after(step) / len(self._data.corpus)
+        return self.start.position_after(step) / len(self.data.corpus)
 
     def _end_on_skipped_steps(self) -> None:
         """Raises FullpipeError if the run diverged, or stopped early on steps that were not finite.
@@ -144,7 +153,7 @@ class Run:
         cause = f"no step after step {last} had a finite loss and gradient, so the run was stopped at step {self._step}"
         replayed = self._replay_last_finite_step() if last else None
         if replayed and not replayed.skipped and (loss is None or replayed.loss <= loss + max(1, abs(loss))):
-            if self._skipped_in_a_row < _MAX_SKIPPED or self._step == self._start.steps:
+            if self._skipped_in_a_row < _MAX_SKIPPED or self._step == self.start.steps:
                 return
             self._save_last()
             problem = (
@@ -157,7 +166,7 @@ class Run:
                 self._save()  # it is renamed below, as the user may still have a use for it
             self._saver.wait()
             problem = None
-        with self._mesh.sync_errors():
+        with self.mesh.sync_errors():
             if self._is_rank0:
                 raise FullpipeError(problem or f"{cause} and no model was saved; {self._roll_back_and_advise()}.")
 
@@ -168,92 +177,70 @@ class Run:
         if good is not None:
             return f"the last good checkpoint is {good}; add --resume and a lower --lr{note}"
         if not self._last_finite.step:
-            return f"check {self._options.model}, or try --dtype fp32"
+            return f"check {self.options.model}, or try --dtype fp32"
         return f"start again with --force and a lower --lr, or with clipping by --max-grad-norm{note}"
 
     def _batches(self, positions: range) -> Iterator[list[Microbatch]]:
         if self._preferences:
             return self._preferences.batches(positions)
-        return self._builder.steps(self._data.corpus, self._options.batch_size, self._options.seed, positions)
-
-    def _fit(self, positions: range) -> Generator[StepRecord]:
-        """Trains on the sequences at these positions in the data, and yields each step's record."""
-        yield from self._pipe.fit(
-            self._batches(positions),
-            self._optimizer,
-            self._options.max_grad_norm or None,
-            scheduler=self._scheduler,
-            stop=signals.STOP,
-            # Post-validation reads batches ahead, and those of KTO depend on the weights.
-            post_validation=False if self._options.objective == "kto" else "auto",
-            **self._objective,
-        )
+        return self._builder.steps(self.data.corpus, self.options.batch_size, self.options.seed, positions)
 
     def _replay_last_finite_step(self) -> StepRecord:
         """Runs the batch of the last finite step on the current weights, without changing them."""
         step, first, stop, _ = self._last_finite
         with progress(f"running the batch of step {step} again"):
             (batch,) = self._batches(range(first, stop))
-            return self._pipe.dry_run(batch, **self._objective)
+            return self.pipe.dry_run(batch, **self._objective)
 
     def _begin(self, evaluation: dict[str, float] | None = None) -> None:
         """Makes the first writes to the run's folder. `evaluation` has the metrics from before the first step."""
-        self._recorder.begin(self._data.identity, self._best)
-        with self._mesh.sync_errors(), self._folder.writing():
+        self.recorder.begin(self.data.identity, self._best)
+        with self.mesh.sync_errors(), self._folder.writing():
             if self._is_rank0 and self._preferences:
                 self._preferences.store_reference(self._folder.reference)
             if evaluation:
-                self._recorder.add({"step": 0, "epoch": 0.0, **evaluation})
+                self.recorder.log({"step": 0, "epoch": 0.0, **evaluation})
 
     def _step_metrics(self, record: StepRecord) -> dict[str, Any]:
-        """Returns a step's line of metrics.jsonl."""
         speed = record.tokens_per_second
-        mfu = speed * self._pipe.flops_per_token / self._peak_flops
+        mfu = speed * self.pipe.flops_per_token / self.peak_flops
         values = {name: value for name, value in asdict(record).items() if name != "metrics" and value is not None}
-        return (
-            values | record.metrics | {"epoch": self._epochs_after(record.step), "tokens_per_second": speed, "mfu": mfu}
-        )
-
-    def _evaluate_if_due(self) -> dict[str, float]:
-        every, is_last = self._options.eval_every, self._step == self._start.steps
-        if self._data.held_out is None or not (is_last or (every and self._step % every == 0)):
-            return {}
-        self._timelines()  # before the evaluation replaces the last step's timeline
-        return self._evaluate()
+        derived = {"epoch": self._epochs_after(record.step), "tokens_per_second": speed, "mfu": mfu}
+        return values | record.metrics | derived
 
     def _evaluate(self) -> dict[str, float]:
-        held_out = self._data.held_out
+        held_out = self.data.held_out
         assert held_out is not None
         with progress("evaluating"):
             if self._preferences:
                 means = self._preferences.evaluate(held_out)
             else:
-                batches = self._builder.steps(held_out, self._options.batch_size, None, range(len(held_out)))
-                means = self._pipe.evaluate(batches)
+                batches = self._builder.steps(held_out, self.options.batch_size, None, range(len(held_out)))
+                means = self.pipe.evaluate(batches)
         metrics = {f"eval_{name}": value for name, value in means.items()}
-        self._console.print(describe_evaluation(metrics))
+        self.console.print(describe_evaluation(metrics))
         return metrics
 
     def _counters(self) -> dict[str, Any]:
         """Returns the run's progress, as checkpoints and run.json store it."""
-        start = self._start
+        start = self.start
         counters = {"step": self._step, "position": start.position_after(self._step), "skipped": self._skipped}
         return counters | ({"schedule_batch": start.schedule_batch} if start.schedule_batch else {})
 
     def _save(self) -> None:
         """Starts a checkpoint of the current step, unless one exists."""
-        if self._step in (self._saver.step, self._start.step):
+        if self._step in (self._saver.step, self.start.step):
             return
-        with self._mesh.sync_errors():
-            self._recorder.sync()
-            if self._is_rank0 and self._saver.step is None:
-                self._folder.save_tokenizer(self._data.tokenizer, self._folder.tokenizer)
-        facts = {"identity": self._data.identity, "save_dtype": self._options.save_dtype, "best": self._best}
+        with self.mesh.sync_errors():
+            self.recorder.sync()
+            if self._is_rank0 and not self._saver.step:
+                self._folder.save_tokenizer(self.data.tokenizer, self._folder.tokenizer)
+        facts = {"identity": self.data.identity, "save_dtype": self.options.save_dtype, "best": self._best}
         self._saver.start(self._step, self._counters() | facts | {"last_finite": self._last_finite._asdict()})
 
     def _save_last(self) -> None:
         """Saves the final checkpoint and waits for it. The step before it, or its replay, counts as confirming it."""
-        is_new = self._step not in (self._saver.step, self._start.step)
+        is_new = self._step not in (self._saver.step, self.start.step)
         with named_phase("saving a checkpoint"), progress("saving a checkpoint", announce=is_new):
             self._save()
             self._saver.confirm()
@@ -261,63 +248,57 @@ class Run:
 
     def _stop_early(self) -> int:
         """Saves a checkpoint and the report after a stop signal, and returns the signal's number."""
-        number = next(filter(None, self._mesh.all_gather_object(signals.stop_signal())), signal.SIGTERM)
+        number = next(filter(None, self.mesh.all_gather_object(signals.stop_signal())), signal.SIGTERM)
         self._save_last()
-        if self._step > self._start.step:
-            self._write_report()
-        how = "with --resume in place of --force" if self._options.force else "with --resume"
-        self._console.print(f"stopped after step {self._step} of {self._start.steps}; to go on, run the command {how}")
-        self._mesh.all_gather_object(None)  # torchrun ends all ranks as soon as one exits with a signal's code
+        if self._step > self.start.step:
+            self.recorder.report(self._step, *self._collect_timelines())
+        how = "with --resume in place of --force" if self.options.force else "with --resume"
+        self.console.print(f"stopped after step {self._step} of {self.start.steps}; to go on, run the command {how}")
+        self.mesh.all_gather_object(None)  # torchrun ends all ranks as soon as one exits with a signal's code
         return int(number)
 
     def _finish(self) -> None:
         """Writes the last checkpoint, the model and the report, and marks the run as finished."""
-        options, folder = self._options, self._folder
-        if options.save_every or self._saver.step or self._start.checkpoint:  # the newest must not be a stale one
+        options, folder = self.options, self._folder
+        if options.save_every or self._saver.step or self.start.checkpoint:  # the newest must not be a stale one
             self._save_last()
-        with self._recorder.adding_card(self._data.adapter):
+        with self.recorder.adding_card(self.data.adapter):
             self._save_model()
         if self._skipped:
-            self._console.print(
-                f"{self._skipped} of {self._step} steps were not finite and were skipped; a lower --lr may help"
-            )
-        saved = "adapter" if self._data.adapter else "model"
-        self._console.print(f"saved the {saved} to {folder.model} and the metrics to {folder.metrics}")
+            skipped = f"{self._skipped} of {self._step} steps"
+            self.console.print(f"{skipped} were not finite and were skipped; a lower --lr may help")
+        saved = "adapter" if self.data.adapter else "model"
+        self.console.print(f"saved the {saved} to {folder.model} and the metrics to {folder.metrics}")
         if self._best:
-            self._console.print(
+            self.console.print(
                 f"the held-out loss was lowest at step {self._best['step']}, at {self._best['eval_loss']:.4f}; "
                 f"`fullpipe export {shlex.quote(str(folder.path))} --best --out FOLDER` writes that {saved}"
             )
-        if self._step == self._start.step:  # the report needs a measured step
+        if self._step == self.start.step:  # the report needs a measured step
             self._replay_last_finite_step()
-        self._write_report()
-        with self._mesh.sync_errors():
+        self.recorder.report(self._step, *self._collect_timelines())
+        with self.mesh.sync_errors():
             if self._is_rank0:
-                folder.record_identity(self._data.identity, finished=self._counters())
+                folder.record_finished(self.data.identity, self._counters())
 
     def _save_model(self) -> None:
-        options, folder = self._options, self._folder
+        options, folder = self.options, self._folder
         dtype = {**DTYPES, "fp16": torch.float16}.get(options.save_dtype or "")
         overwrite = options.resume or options.force
         try:
-            saving = progress(f"saving the {'adapter' if self._data.adapter else 'model'}", announce=True)
+            saving = progress(f"saving the {'adapter' if self.data.adapter else 'model'}", announce=True)
             with saving, warnings.catch_warnings(record=True) as caught:
-                self._pipe.save_pretrained(folder.model, overwrite, dtype=dtype, fallback_checkpoint=False)
+                self.pipe.save_pretrained(folder.model, overwrite, dtype=dtype, fallback_checkpoint=False)
         except FullpipeError as error:
             self._save_last()
             raise FullpipeError(f"{error} The run is kept in {folder.checkpoints}; add --resume.") from None
         for warning in caught:
-            self._console.print(f"warning: {warning.message}")
-        with self._mesh.sync_errors():
+            self.console.print(f"warning: {warning.message}")
+        with self.mesh.sync_errors():
             if self._is_rank0 and (options.chat_template or not any(folder.model.glob("tokenizer*"))):
-                folder.save_tokenizer(self._data.tokenizer, folder.model)
-                finalize_tokenizer(folder.model, self._pipe.module, options.trust_remote_code)
+                folder.save_tokenizer(self.data.tokenizer, folder.model)
+                finalize_tokenizer(folder.model, self.pipe.module, options.trust_remote_code)
 
-    def _timelines(self) -> tuple[Timeline, Timeline, Costs]:
+    def _collect_timelines(self) -> tuple[Timeline, Timeline, Costs]:
         """Returns the last training step's measured and predicted timelines, and the predicted costs. Collective."""
-        if self._step not in self._timelines_by_step:
-            self._timelines_by_step = {self._step: (self._pipe.timeline(), *self._pipe.predicted())}
-        return self._timelines_by_step[self._step]
-
-    def _write_report(self) -> None:
-        self._recorder.report(self._step, *self._timelines())
+        return self._timelines or (self.pipe.timeline(), *self.pipe.predicted())

@@ -1,7 +1,7 @@
 """Where a launch of a run starts and ends, in steps and in sequences."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ def find_train_state(
     if record := folder.state():
         check_same_run(record["identity"], identity, folder.path)
     finished = record.get("finished") if folder.has_model() else None
-    final = _state_from(options, sequences, finished, finished=True) if finished else None
+    final = replace(_state_from(options, sequences, finished), finished=True) if finished else None
     if final and final.steps == final.step:
         return final, []
     checkpoint, notes = find_newest_valid(folder.checkpoints)
@@ -82,7 +82,8 @@ def find_train_state(
     if not isinstance(extra, dict) or not {"identity", "step", "position"} <= extra.keys():
         raise FullpipeError(f"{checkpoint} was not written by `fullpipe train`; open it with load_checkpoint().")
     check_same_run(extra["identity"], identity, folder.path)
-    return _state_from(options, sequences, extra, checkpoint), [*notes, f"resuming from {checkpoint}"]
+    state = replace(_state_from(options, sequences, extra), checkpoint=checkpoint)
+    return state, [*notes, f"resuming from {checkpoint}"]
 
 
 def _check_none_was_lost(folder: RunFolder, record: dict[str, Any], has_model: bool) -> None:
@@ -98,14 +99,7 @@ def _check_none_was_lost(folder: RunFolder, record: dict[str, Any], has_model: b
         )
 
 
-def _state_from(
-    options: TrainOptions,
-    sequences: int,
-    counters: dict[str, Any],
-    checkpoint: Path | None = None,
-    finished: bool = False,
-) -> TrainState:
-    """Builds the state from stored `counters`, for a corpus of this many `sequences`."""
+def _state_from(options: TrainOptions, sequences: int, counters: dict[str, Any]) -> TrainState:
     step, position = counters.get("step", 0), counters.get("position", 0)
     end = options.end_position(sequences, step, position)
     if end < position:
@@ -121,15 +115,6 @@ def _state_from(
     last_finite = FiniteStep(**counters.get("last_finite", {"step": step, "stop": position}))
     if last_finite.stop - last_finite.start > size:  # only its end fits a step, and that has another loss
         last_finite = last_finite._replace(start=last_finite.stop - size, loss=None)
-    return TrainState(
-        size,
-        end,
-        step,
-        position,
-        skipped=counters.get("skipped", 0),
-        checkpoint=checkpoint,
-        finished=finished,
-        best=counters.get("best"),
-        schedule_batch=None if options.steps else first_size,
-        last_finite=last_finite,
-    )
+    stored = {name: counters[name] for name in ("step", "position", "skipped", "best") if name in counters}
+    schedule_batch = None if options.steps else first_size
+    return TrainState(size, end, **stored, schedule_batch=schedule_batch, last_finite=last_finite)

@@ -41,11 +41,11 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
     `claimed` says that the launcher already holds the lock on the run's folder.
     """
     mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    folder, is_rank0 = RunFolder(options.out), mesh.rank == 0
     with mesh.sync_errors():
-        recorded = RunFolder(options.out).commits(options) if mesh.rank == 0 else None
+        recorded = folder.commits(options) if is_rank0 else None
     with progress("looking up the model"):
         options = pin_commit_on_all_ranks(options, mesh, recorded)
-    folder, is_rank0 = RunFolder(options.out), mesh.rank == 0
     with ExitStack() as stack:
         with mesh.sync_errors():
             if is_rank0 and not claimed:
@@ -93,7 +93,7 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
         console.print("\n".join([*lines, f"MFU is of {peaks[0][1]}: {peak / 1e12:.3g} TFLOP/s", *notes]))
         launch = describe_launch(options, pipe, data.identity, describe_layout(options, pipe), state)
         recorder = Recorder(options, mesh, launch, trackers, console)
-        return Run(options, mesh, pipe, data, state, console=console, recorder=recorder, peak_flops=peak).train()
+        return Run(options, mesh, pipe, data, state, console, recorder, peak).train()
 
 
 def _read_data(options: TrainOptions, mesh: Mesh, console: Console) -> TrainingData:
@@ -137,13 +137,11 @@ def pipeline_options(
                 f"of the others; {microbatches} micro-batches cannot hold {rows} rows, so ask for {rows}."
             )
         microbatches = microbatches if has_fixed_size(options.schedule) else microbatches or rows
-    if options.slices > 1 and not has_fixed_size(
-        options.schedule
-    ):  # long rows are few, and the schedule is built for that count
-        microbatches = microbatches or min(rows, DEFAULT_MICROBATCHES)
     vocab_parallel = options.vocab_parallel
-    if vocab_parallel is None and options.preferences and options.slices > 1 and not has_fixed_size(options.schedule):
-        vocab_parallel = False  # it would take a second forward pass, which the cost model does not count
+    if options.slices > 1 and not has_fixed_size(options.schedule):
+        microbatches = microbatches or min(rows, DEFAULT_MICROBATCHES)  # long rows are few
+        if vocab_parallel is None and options.preferences:
+            vocab_parallel = False  # it would take a second forward pass, which the cost model does not count
     pairs = options.objective in ("dpo", "reward")
     labelled_share, document_length = (1.0, None) if corpus is None else sample_statistics(corpus)
     return options.for_pipeline(

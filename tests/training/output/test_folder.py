@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from fullpipe.errors import FullpipeError
 from fullpipe.training.job import run_job
 from fullpipe.training.options import TrainOptions
-from fullpipe.training.output import lock, metrics
+from fullpipe.training.output import lock
 from fullpipe.training.output.folder import RunFolder
 
 
@@ -26,10 +26,11 @@ def claim(out, model="model", data="book.txt", **options):
 def test_metrics_stay_valid_json_and_hold_each_step_once(tmp_path):
     folder = RunFolder(tmp_path)
     first = '{"step": 1, "loss": null}\n'
-    metrics.MetricsLog(folder, 0).add({"step": 1, "loss": float("nan")})
+    folder.append_metrics({"step": 1, "loss": float("nan")})
     for tail in ('{"step": 2}\n{"step": 3}\n', '{"step": 2, "lo', "\0\0\0"):
         folder.metrics.write_text(folder.metrics.read_text()[: len(first)] + tail)
-        metrics.MetricsLog(folder, 1).add({"step": 2, "loss": 1.5})
+        assert folder.truncate_metrics(1) == {"step": 1, "loss": None}
+        folder.append_metrics({"step": 2, "loss": 1.5})
         assert folder.metrics.read_text() == first + '{"step": 2, "loss": 1.5}\n'
 
 
@@ -134,7 +135,7 @@ def test_force_removes_the_side_files_that_the_run_copied_and_no_others(tmp_path
     identity = {"names": {"model": str(source)}}
     folder.begin(identity, replace=False)
     shutil.copytree(source, folder.model, dirs_exist_ok=True)
-    folder.record_identity(identity, finished={"step": 1})
+    folder.record_finished(identity, {"step": 1})
     folder.begin(identity, replace=False)
     (folder.model / "README.md").write_text("my own card")
     (folder.model / "notes.txt").touch()

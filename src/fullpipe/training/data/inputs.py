@@ -30,8 +30,6 @@ _WHY_NOT_PACKED = {
 
 @dataclass(frozen=True)
 class TrainingData:
-    """A job's tokenised training and held-out data, with the run identity that follows from them."""
-
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
     held_out: Corpus | None
@@ -71,9 +69,7 @@ class TokenizerSetup:
             source=options.data, holdout=options.holdout, weights=options.source_weights, **fitting
         )
         length = corpus.seq_len
-        if (
-            length != first_guess and isolation_at(length) != isolation
-        ):  # as under rotary scaling that follows the length
+        if length != first_guess and isolation_at(length) != isolation:  # as under dynamic rotary scaling
             return replace(self, seq_len=length).read(replace(options, seq_len=length), config, console)
         if options.eval_data:
             held_out, _ = tokenise(source=options.eval_data, seq_len=length)
@@ -88,20 +84,18 @@ class DataReader:
         self._base, self._adapter = base or options.model, bool(base or options.lora_rank)
         # A saved adapter has its own vocabulary size and stop tokens.
         saved = SavedAdapter(AdapterSource(base, options.model)) if base else None
-        self._config, self._model = read_config(self._base), saved.original if saved else build_meta_model(self._base)
-        self._seq_len = options.max_seq_len(max_positions(self._config))
-        self.tokenizer = load_tokenizer(
-            tokenizer_source(options.model, self._base), options.chat_template, options.resize_embeddings
-        )
-        if is_classifier(self._model) and options.objective != "reward":
+        self._config, model = read_config(self._base), saved.original if saved else build_meta_model(self._base)
+        seq_len, source = options.max_seq_len(max_positions(self._config)), tokenizer_source(options.model, self._base)
+        tokenizer = load_tokenizer(source, options.chat_template, options.resize_embeddings)
+        if is_classifier(model) and options.objective != "reward":
             raise FullpipeError(f"{options.model} is a classifier; add --objective reward, or train it from Python.")
-        grown = len(self.tokenizer) if options.resize_embeddings else 0
+        grown = len(tokenizer) if options.resize_embeddings else 0
         tokens = max(self._config.get_text_config().vocab_size, grown, get_vocab_size(saved.base) if saved else 0)
-        self.encoding = TokenizerSetup(self.tokenizer, self._seq_len, tokens, get_stop_tokens(self._model))
+        self.setup = TokenizerSetup(tokenizer, seq_len, tokens, get_stop_tokens(model))
 
     def read(self, console: Console) -> TrainingData:
         options = self._options
-        corpus, held_out, isolation = self.encoding.read(options, self._config, console)
+        corpus, held_out, isolation = self.setup.read(options, self._config, console)
         labels = {"labels": "next token" if isolation.shifts_labels else "shifted for the model", **corpus.fingerprint}
         identity = run_identity(options, self._base, self._config, labels)
         notes = [str(corpus.summary), *([f"evaluating on {held_out.summary}"] if held_out is not None else [])]
@@ -110,6 +104,6 @@ class DataReader:
             notes.append("no tiny copy of this model runs, so packing cannot be proved exact and rows are padded")
         elif isolation.rows == "alone" or (options.pack and not corpus.packed and not options.preferences):
             notes.append(_WHY_NOT_PACKED[isolation.rows])
-        at_limit = not options.seq_len and corpus.seq_len == self._seq_len
+        at_limit = not options.seq_len and corpus.seq_len == self.setup.seq_len
         reason = "the most that this model and batch size allow" if at_limit else "chosen to hold the longest row"
-        return TrainingData(self.tokenizer, corpus, held_out, isolation, identity, self._adapter, notes, reason)
+        return TrainingData(self.setup.tokenizer, corpus, held_out, isolation, identity, self._adapter, notes, reason)

@@ -2,14 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fullpipe.data.corpus import Corpus
 from fullpipe.data.store import LABEL_BIT
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.errors import FullpipeError, check_count
@@ -34,32 +33,14 @@ Source = str | os.PathLike[str]
 class Batches:
     """Each step's micro-batches for this replica. Every iteration gives the same batches."""
 
-    _builder: MicrobatchBuilder
-    _corpus: Corpus
-    _batch_size: int
-    _seed: int | None
-    _positions: range
-    _pairs: bool
-    _for_objective: bool
+    _steps: int
+    _iterate: Callable[[], Iterator[list[Microbatch]]]
 
     def __len__(self) -> int:
-        return math.ceil(len(self._positions) / self._batch_size)
+        return self._steps
 
     def __iter__(self) -> Iterator[list[Microbatch]]:
-        builder, corpus = self._builder, self._corpus
-        steps = builder.steps(corpus, self._batch_size, self._seed, self._positions)
-        for indices in step_indices(corpus, self._batch_size, self._seed, self._positions):
-            if self._pairs:
-                groups = builder.microbatch_indices(corpus, indices)
-                microbatches = [builder.collate_preferences(corpus, group, (0, 1)) for group in groups]
-            else:
-                microbatches = next(steps)
-            totals = self._step_totals(indices) if self._pairs or self._for_objective else {}
-            yield [microbatch | totals for microbatch in microbatches]
-
-    def _step_totals(self, indices: Sequence[int]) -> Microbatch:
-        labels = sum(int((self._corpus[index] >= LABEL_BIT).sum()) for index in indices)
-        return {"step_size": torch.tensor(len(indices)), "step_labels": torch.tensor(labels)}
+        return self._iterate()
 
 
 def load_batches(
@@ -94,9 +75,8 @@ def load_batches(
         tokenizer: replaces the model's own.
     """
     if not isinstance(pipe, Pipeline):
-        raise FullpipeError(
-            f"load_batches takes a Pipeline first, not a {type(pipe).__name__}; pass it, then the data."
-        )
+        given = type(pipe).__name__
+        raise FullpipeError(f"load_batches takes a Pipeline first, not a {given}; pass it, then the data.")
     check_features({"nn.Sequential": isinstance(pipe.module, torch.nn.Sequential), "load_batches": True})
     for name, count in (("batch_size", batch_size), ("seq_len", seq_len), ("steps", steps)):
         check_count(name, 1 if count is None else count)
@@ -129,30 +109,39 @@ def load_batches(
         cache=None if cache is None else Path(cache),
         objective="reward" if classifies else "dpo" if pairs else "sft",
     )
-    model, config = (
-        pipe.module,
-        read_config(pipe.model_info.source) if pipe.model_info.source else pipe.config,
-    )
+    model, source = pipe.module, pipe.model_info.source
+    config = read_config(source) if source else pipe.config
     length = options.max_seq_len(max_positions(config))
-    setup = TokenizerSetup(
-        _load_tokenizer_of(pipe) if tokenizer is None else tokenizer,
-        length,
-        get_vocab_size(model),
-        get_stop_tokens(model),
-    )
+    tokenizer = _load_tokenizer_of(pipe) if tokenizer is None else tokenizer
+    setup = TokenizerSetup(tokenizer, length, get_vocab_size(model), get_stop_tokens(model))
     console = run_console(quiet=pipe.rank > 0)
     with progress_on(console):
         corpus, _, isolation = setup.read(options, config, console)
-        check_learnable(pipe, corpus, setup.tokenizer)
-    set_special_tokens(model, setup.tokenizer, corpus.stop_tokens)
+        check_learnable(pipe, corpus, tokenizer)
+    set_special_tokens(model, tokenizer, corpus.stop_tokens)
     stop = options.end_position(len(corpus))
     console.print("\n".join([corpus.summary, *corpus.describe_mix(range(stop), seed or 0)]))
     if for_objective:  # an objective takes the labels as they are, and shifts them itself
         isolation = isolation._replace(shifts_labels=True)
     elif pipe.pipeline_config.training.loss_fn is None:  # a loss_fn need not be the next-token loss
         isolation = verify_next_token_loss(isolation, pipe)
-    positions = range(start * batch_size, stop)
-    return Batches(MicrobatchBuilder(pipe, isolation), corpus, batch_size, seed, positions, pairs, for_objective)
+    builder, positions = MicrobatchBuilder(pipe, isolation), range(start * batch_size, stop)
+
+    def iterate() -> Iterator[list[Microbatch]]:
+        plain_steps = builder.steps(corpus, batch_size, seed, positions)
+        for indices in step_indices(corpus, batch_size, seed, positions):
+            if pairs:
+                groups = builder.microbatch_indices(corpus, indices)
+                step = [builder.collate_preferences(corpus, group, (0, 1)) for group in groups]
+            else:
+                step = next(plain_steps)
+            totals = {}
+            if pairs or for_objective:
+                labels = sum(int((corpus[index] >= LABEL_BIT).sum()) for index in indices)
+                totals = {"step_size": torch.tensor(len(indices)), "step_labels": torch.tensor(labels)}
+            yield [microbatch | totals for microbatch in step]
+
+    return Batches(math.ceil(len(positions) / batch_size), iterate)
 
 
 def _load_tokenizer_of(pipe: Pipeline) -> Any:

@@ -37,18 +37,18 @@ def preview(options: TrainOptions) -> None:
     model = pin_revisions(options.model, options.revision, options.trust_remote_code, commits)
     console, reader = run_console(quiet=False), DataReader(replace(options, model=model))
     data = reader.read(console)
-    encoding = replace(reader.encoding, seq_len=data.corpus.seq_len)
+    setup = replace(reader.setup, seq_len=data.corpus.seq_len)
     marks = _MARKS if console.encoding.startswith("utf") else _ASCII_MARKS
     console.print(f"The model learns what stands within {marks[0]} and {marks[1]}.")
     for source in options.data:
-        for row in _first_rows(iter_documents(source, **vars(encoding), preferences=options.preferences)):
+        for row in _first_rows(iter_documents(source, **vars(setup), preferences=options.preferences)):
             for number, document in enumerate(row[:_MAX_SEQUENCES], 1):
                 place = f", sequence {number} of {len(row)}" if len(row) > 1 else ""
                 overflow = f", {document.overflow} at --seq-len" if document.overflow else ""
                 size = f"{len(document.tokens):,} tokens, {document.num_labels:,} labelled"
                 console.print(_escape_controls(f"\n{document.where}{place}: {size}{overflow}"))
                 for title, tokens in _rows_with_titles(document.tokens, options.objective):
-                    console.print(Text(title, "bold") + _mark_labels(tokens, reader.tokenizer, marks))
+                    console.print(Text(title, "bold") + _mark_labels(tokens, setup.tokenizer, marks))
     mix = data.corpus.describe_mix(range(options.end_position(len(data.corpus))), options.seed)
     console.print("\n".join(["", *data.notes, *mix]))
 

@@ -4,7 +4,7 @@ Base models reserve such tokens for chats and tool calls. LoRA on the blocks can
 twins, so the model would never end its turn. An adapter therefore trains those rows too.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from fullpipe.progress import progress
 from fullpipe.training.data.inputs import TrainingData
 from fullpipe.training.options import TrainOptions
 
-_SAMPLE_ROWS = 64  # rows
+_SAMPLE_ROWS = 64
 _NEGLIGIBLE_NORM, _TWIN_COSINE = 0.01, 0.99
 _MAX_NAMED = 8  # tokens in a message
 
@@ -40,12 +40,9 @@ ReadRows = Callable[[str, list[int]], Tensor | None]
 
 
 def tokens_to_train(options: TrainOptions, data: TrainingData, mesh: Mesh) -> list[int]:
-    """Returns the tokens whose embeddings a job's adapter must train too. Collective.
-
-    A reward model emits no token, and so needs none.
-    """
+    """Returns the tokens whose embeddings a job's adapter must train too. Collective."""
     with mesh.sync_errors():
-        wanted = mesh.rank == 0 and data.adapter and options.objective != "reward"
+        wanted = mesh.rank == 0 and data.adapter and options.objective != "reward"  # a reward model emits no token
         tokens = _untrained_in_source(options.model, data.corpus, data.tokenizer) if wanted else []
     return mesh.all_gather_object(tokens)[0]
 
@@ -65,7 +62,6 @@ def _untrained_in_source(model: str, corpus: Corpus, tokenizer: PreTrainedTokeni
 
 
 def describe_trained_tokens(pipe: Pipeline, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Returns a line for the run's summary if its adapter trains any token embeddings."""
     tokens = _trainable_tokens(pipe.module)
     return [f"the adapter also trains the embeddings of {_token_names(tokens, tokenizer)}"] if tokens else []
 
@@ -137,12 +133,9 @@ def _is_untrained(token: int, size: int, rows: Mapping[int, Tensor]) -> bool:
 
     Reserved tokens end up alike, since training gives them all the same push away from the text.
     """
-
-    def stacked(tokens: Iterable[int]) -> Tensor:
-        return torch.stack([rows[index] for index in tokens])
-
     samples = _comparison_rows(token, size)
-    ordinary, others = stacked(samples[0]), stacked(other for sample in samples for other in sample if other != token)
+    ordinary = torch.stack([rows[other] for other in samples[0]])
+    others = torch.stack([rows[other] for sample in samples for other in sample if other != token])
     if rows[token].norm() <= _NEGLIGIBLE_NORM * ordinary.norm(dim=1).median():
         return True
     mean = ordinary.mean(0)  # trained rows have much in common too

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -52,9 +53,8 @@ class _FailSafeStream:
         try:
             action()
         except OSError:
-            devnull = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(devnull, self._stream.fileno())
-            os.close(devnull)
+            with Path(os.devnull).open("wb") as devnull:
+                os.dup2(devnull.fileno(), self._stream.fileno())
 
 
 def show_progress(
@@ -65,8 +65,7 @@ def show_progress(
     recent: deque[float] = deque(maxlen=_RECENT_STEPS)
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
     with bar if console.is_interactive else nullcontext():
-        # A rank that is killed could not bring a hidden cursor back.
-        console.show_cursor()
+        console.show_cursor()  # a rank that is killed could not bring a hidden cursor back
         task = bar.add_task("", total=steps)
         for record in records:
             recent.append(record.seconds)

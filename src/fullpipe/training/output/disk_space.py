@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 from fullpipe.costs.optimizers import optimizer_memory
@@ -38,7 +37,8 @@ def saved_bytes(pipe: Pipeline, options: TrainOptions) -> SavedBytes:
 
 def check_disk_space(folder: RunFolder, options: TrainOptions, saved: SavedBytes, steps_left: int) -> None:
     """Raises FullpipeError if --out lacks space. Existing checkpoints count as free, since they will be pruned."""
-    existing = [_checkpoint_bytes(path) for path in folder.checkpoints.glob("step-[0-9]*")]
+    checkpoints = folder.checkpoints.glob("step-[0-9]*")
+    existing = [sum(file.stat().st_size for file in path.glob("fullpipe-*")) for path in checkpoints]
     count = _max_checkpoints_on_disk(options, 0 if options.force else len(existing), steps_left)
     free = shutil.disk_usage(folder.nearest_existing_path()).free + (sum(existing) if count or options.force else 0)
     needed = saved.model + count * saved.checkpoint
@@ -62,7 +62,3 @@ def _max_checkpoints_on_disk(options: TrainOptions, existing: int, steps_left: i
     else:
         saves = math.ceil(steps_left / options.save_every) + 1 if options.save_every else int(existing > 0)
     return min(options.keep + 1 + options.keep_best, existing + min(saves, steps_left))
-
-
-def _checkpoint_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob("fullpipe-*"))

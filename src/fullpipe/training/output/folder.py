@@ -1,10 +1,11 @@
 """The output folder of a training run, and its run.json."""
 
 import json
+import math
 import os
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ _RUN_FILES = (
 
 
 class RunFolder:
-    """The paths in a run's --out folder, and the reading and writing of its run.json.
+    """The paths in a run's --out folder, and the reading and writing of its files.
 
     Nothing is changed before `begin`, so a job that fails to start neither harms a run nor blocks the next.
     """
@@ -58,11 +59,9 @@ class RunFolder:
         """Locks the folder for this job. Raises FullpipeError if the job would overwrite another run or its inputs."""
         with ExitStack() as stack:
             with self.writing():
-                nearest = self.nearest_existing_path()
-                if not nearest.is_dir():
-                    raise FullpipeError(
-                        f"--out {self.path} cannot be a folder, because {nearest} is a file; choose another."
-                    )
+                if not (file := self.nearest_existing_path()).is_dir():
+                    problem = f"--out {self.path} cannot be a folder, because {file} is a file"
+                    raise FullpipeError(f"{problem}; choose another.")
                 stack.enter_context(locked(self.path))
                 self._check_inputs(options)
                 if not options.force:
@@ -145,20 +144,16 @@ class RunFolder:
             side_files = self._side_files()
             if replace:
                 old_files = [*self._run_files(), *self._unmodified_files(side_files)]
-                self._remove_with_empty_parents(
-                    sorted(old_files, key=lambda path: path == self._state_file)
-                )  # it lists the side files
+                old_files.sort(key=lambda path: path == self._state_file)  # it goes last, as it lists the side files
+                self._remove_with_empty_parents(old_files)
                 side_files = {}
-            self._update_state(identity, None, side_files | self._expected_side_files(identity))
+            self._record_run(identity, None, side_files | self._expected_side_files(identity))
             self.report.unlink(missing_ok=True)
 
-    def record_identity(self, identity: dict[str, Any], finished: dict[str, int] | None) -> None:
-        """Records what is being trained and, in `finished`, the final counters once the model is saved."""
-        self._update_state(identity, finished, self._side_files())
+    def record_finished(self, identity: dict[str, Any], counters: dict[str, int]) -> None:
+        self._record_run(identity, counters, self._side_files())
 
-    def _update_state(
-        self, identity: dict[str, Any], finished: dict[str, int] | None, side_files: dict[str, str]
-    ) -> None:
+    def _record_run(self, identity: dict[str, Any], finished: object, side_files: dict[str, str]) -> None:
         state = {"version": VERSION, "finished": finished, "identity": identity, "side_files": side_files}
         with suppress(FullpipeError):
             state = {"checkpoint": None, **self.state(), **state}
@@ -178,9 +173,8 @@ class RunFolder:
             except Exception as error:  # the tokenizers library reports a full disk as a plain Exception
                 raise OSError(None, str(error), str(target)) from error
             templates = [path for pattern in _TEMPLATES for path in target.glob(pattern)]
-            self._remove_with_empty_parents(
-                [path for path in templates if not (draft / path.relative_to(target)).exists()]
-            )
+            stale = [path for path in templates if not (draft / path.relative_to(target)).exists()]
+            self._remove_with_empty_parents(stale)
             for file in [path for path in draft.rglob("*") if path.is_file()]:
                 destination = target / file.relative_to(draft)
                 destination.parent.mkdir(parents=True, exist_ok=True)
@@ -189,13 +183,36 @@ class RunFolder:
 
     def write_report(self, page: str) -> bool:
         """Writes report.html. Returns False instead if a file of that name has appeared during the run."""
+        with self.writing(), suppress(FileExistsError):
+            with self.report.open("x", encoding="utf-8", errors="replace") as file:
+                file.write(page)
+            return True
+        return False
+
+    def read_metrics(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Yields the values of each complete line of metrics.jsonl, with the file offset of its end."""
+        with self.metrics.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    values = json.loads(line)
+                    if line.endswith(b"\n") and isinstance(values, dict) and isinstance(values.get("step"), int):
+                        yield values, file.tell()
+
+    def truncate_metrics(self, step: int) -> dict[str, Any]:
+        """Drops the lines after `step`, as those steps run again. Returns the last line that stays."""
         with self.writing():
-            try:
-                with self.report.open("x", encoding="utf-8", errors="replace") as file:
-                    file.write(page)
-            except FileExistsError:
-                return False
-        return True
+            self.metrics.touch()
+            kept = ((end, values) for values, end in self.read_metrics() if step and values["step"] <= step)
+            end, last = max(kept, default=(0, dict[str, Any]()))
+            os.truncate(self.metrics, end)
+        return last
+
+    def append_metrics(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Appends one line and returns it. NaN and infinity become null, since JSON has neither."""
+        line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+        return line
 
     def _side_files(self) -> dict[str, str]:
         """Returns the recorded digest of each file that the run copies from its source into model/."""
@@ -219,7 +236,6 @@ class RunFolder:
         return {name: file_sha256(path) for name, path in paths.items() if not (self.model / name).exists()}
 
     def _unmodified_files(self, digests: dict[str, str]) -> list[Path]:
-        """Returns the files in model/ that still have the given digests."""
         files = {path.relative_to(self.model).as_posix(): path for path in self.model.rglob("*") if path.is_file()}
         return [path for name, path in files.items() if name in digests and file_sha256(path) == digests[name]]
 
@@ -231,8 +247,7 @@ class RunFolder:
                     (self.path / folder).rmdir()
 
     def _run_files(self) -> list[Path]:
-        """Returns the existing files that a run may have written."""
-        return list(dict.fromkeys(path for pattern in _RUN_FILES for path in sorted(self.path.glob(pattern))))
+        return [path for pattern in _RUN_FILES for path in sorted(self.path.glob(pattern))]
 
     def _check_free(self, resume: bool) -> None:
         """Raises FullpipeError if starting would overwrite files, other than those of the run to resume."""

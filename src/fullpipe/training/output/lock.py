@@ -10,8 +10,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from fullpipe.errors import FullpipeError
 
-# A run that was just killed takes a moment to go.
-_WAIT_SECONDS = 2.0
+_WAIT_SECONDS = 2.0  # a run that was just killed takes a moment to go
 _LEASE_SECONDS = 30.0
 
 
@@ -26,7 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
             lock.acquire()
         lock.acquire()
     except Timeout:
-        raise _in_use_error(folder, _read_holder(file)) from None
+        raise _in_use_error(folder) from None
     except OSError as error:
         if error.filename:  # it is the file that cannot be made
             raise
@@ -48,11 +47,14 @@ def _acquire_lease(folder: Path) -> BaseFileLock:
     try:
         lease.acquire(_LEASE_SECONDS + _WAIT_SECONDS)
     except Timeout:
-        raise _in_use_error(folder, "another process") from None
+        raise _in_use_error(folder) from None
     return lease
 
 
-def _in_use_error(folder: Path, holder: str) -> FullpipeError:
+def _in_use_error(folder: Path) -> FullpipeError:
+    holder = "another process"
+    with suppress(OSError):
+        holder = (folder / ".lock").read_text(errors="replace")[:200] or holder
     return FullpipeError(f"{folder} is in use by a run ({holder}); stop that, or choose another --out.")
 
 
@@ -60,10 +62,3 @@ def _write_holder(descriptor: int) -> None:
     with suppress(OSError):  # the name only improves a message
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-
-
-def _read_holder(file: Path) -> str:
-    with suppress(OSError):
-        if name := file.read_text(errors="replace")[:200]:
-            return name
-    return "another process"

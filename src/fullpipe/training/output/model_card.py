@@ -14,24 +14,12 @@ from fullpipe.models.loading.files import ModelFiles, commit_of
 from fullpipe.training.options import TrainOptions
 
 _INHERITED_KEYS = ("license", "license_name", "license_link", "language")
-_SETTINGS = (
-    "objective",
-    "beta",
-    "batch_size",
-    "seq_len",
-    "optimizer",
-    "lr",
-    "warmup",
-    "decay",
-    "weight_decay",
-    "dtype",
-)
-_ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "quantize")
+_SETTINGS = ("objective", "beta", "batch_size", "seq_len", "optimizer", "lr", "warmup", "decay", "weight_decay")
+_MODEL_SETTINGS = ("dtype", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "quantize")
 _RESULTS = ("step", "epoch", "loss", "token_accuracy", "eval_loss", "eval_token_accuracy", "eval_accuracy")
 
 
 def model_card(options: TrainOptions, launch: Mapping[str, Any], last_metrics: Mapping[str, Any], adapter: bool) -> str:
-    """Returns the README.md of a trained model or adapter."""
     base, scratch = resolve_base_model(options.model) or options.model, launch["model"]["weights"] == "from scratch"
     commit = None if scratch else commit_of(base)
     data = ModelCardData(
@@ -41,23 +29,20 @@ def model_card(options: TrainOptions, launch: Mapping[str, Any], last_metrics: M
         tags=["fullpipe", options.objective, *["lora"] * adapter],
         **{} if scratch else _inherited_metadata(base),
     )
-    start = (
-        f"{_inline_code(base)} at commit {_inline_code(commit)}" if commit else _inline_code(_publishable_name(base))
-    )
-    sources = ", ".join(_inline_code(_publishable_name(name)) for name in options.data)
+    start = f"{_code_span(base)} at commit {_code_span(commit)}" if commit else _code_span(_publishable_name(base))
+    sources = ", ".join(_code_span(_publishable_name(name)) for name in options.data)
     what = "trained from scratch in the shape of" if scratch else "a LoRA adapter for" if adapter else "fine-tuned from"
     versions = ", ".join(f"{name} {version}" for name, version in launch["versions"].items())
-    settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_ADAPTER_SETTINGS, "data_weights", "seed")]
-    return "\n\n".join(
-        [
-            f"---\n{data.to_yaml()}\n---",
-            f"# {_inline_code(_publishable_name(str(options.out)))}",
-            f"This model is {what} {start}. Its data was {sources}.",
-            _markdown_table("Setting", settings),
-            _markdown_table("At the end", ((name, last_metrics.get(name)) for name in _RESULTS)),
-            f"Trained with {versions}.\n",
-        ]
-    )
+    settings = [(name, launch["options"][name]) for name in (*_SETTINGS, *_MODEL_SETTINGS, "data_weights", "seed")]
+    paragraphs = [
+        f"---\n{data.to_yaml()}\n---",
+        f"# {_code_span(_publishable_name(str(options.out)))}",
+        f"This model is {what} {start}. Its data was {sources}.",
+        _markdown_table("Setting", settings),
+        _markdown_table("At the end", ((name, last_metrics.get(name)) for name in _RESULTS)),
+        f"Trained with {versions}.\n",
+    ]
+    return "\n\n".join(paragraphs)
 
 
 def _inherited_metadata(base: str) -> dict[str, Any]:
@@ -79,14 +64,12 @@ def _publishable_name(name: str) -> str:
 
 
 def _markdown_table(title: str, rows: Iterable[tuple[str, Any]]) -> str:
-    cells = (
-        (name, f"{value:.4g}" if isinstance(value, float) else str(value)) for name, value in rows if value is not None
-    )
-    lines = [f"| {name} | {_inline_code(value.replace('|', '&#124;'))} |" for name, value in cells]
+    cells = {key: format(value, ".4g" if isinstance(value, float) else "") for key, value in rows if value is not None}
+    lines = [f"| {name} | {_code_span(text.replace('|', '&#124;'))} |" for name, text in cells.items()]
     return "\n".join([f"| {title} | |", "| --- | --- |", *lines])
 
 
-def _inline_code(text: str) -> str:
+def _code_span(text: str) -> str:
     """Returns `text` as a Markdown code span on one line, with enough backticks that nothing in it is markup."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence, space = "`" * (longest + 1), " " * bool(longest)

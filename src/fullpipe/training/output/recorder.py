@@ -1,10 +1,12 @@
 """What a run records beside its weights: run.json, the metrics, the model card and the report."""
 
+import os
 import platform
 import socket
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -19,7 +21,6 @@ from fullpipe.report.curves import charts
 from fullpipe.schedule import Costs, Timeline
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder, as_json
-from fullpipe.training.output.metrics import MetricsLog, read_metrics
 from fullpipe.training.output.model_card import model_card
 from fullpipe.training.output.report import describe_stragglers, render_run_report
 from fullpipe.training.output.trackers import Trackers
@@ -29,67 +30,70 @@ _RECENT_STEPS = 100
 _LIBRARIES = ("fullpipe", "torch", "transformers", "tokenizers", "safetensors", "peft", "bitsandbytes", "datasets")
 
 
+@dataclass
 class Recorder:
     """Writes a run's records. All ranks make the same calls, and only rank 0 writes."""
 
-    def __init__(
-        self, options: TrainOptions, mesh: Mesh, launch: dict[str, Any], trackers: Trackers, console: Console
-    ) -> None:
-        self._options, self._folder = options, RunFolder(options.out)
-        self._mesh, self._launch = mesh, launch
-        self._trackers, self._console = trackers, console
-        self._log: MetricsLog | None = None  # on rank 0, once the run has begun
+    options: TrainOptions
+    mesh: Mesh
+    launch: dict[str, Any]  # from `describe_launch`
+    trackers: Trackers
+    console: Console
+
+    def __post_init__(self) -> None:
+        self._folder, self._writes = RunFolder(self.options.out), self.mesh.rank == 0
+        self._last_metrics: dict[str, Any] = {}
         self._busy_seconds: deque[list[float]] = deque(maxlen=_RECENT_STEPS)
 
     def begin(self, identity: dict[str, Any], best: dict[str, Any] | None) -> None:
         """Records this launch in run.json and opens the metrics. It is the first change to the run's folder."""
-        with self._mesh.sync_errors():
-            if self._mesh.rank == 0:
-                self._folder.begin(identity, replace=self._options.force)
-                self._folder.record_launch(self._launch, self._trackers.ids, best)
-                self._log = MetricsLog(self._folder, self._launch["step"], self._trackers)
-                self._trackers.begin(self._launch)
+        with self.mesh.sync_errors():
+            if self._writes:
+                self._folder.begin(identity, replace=self.options.force)
+                self._folder.record_launch(self.launch, self.trackers.ids, best)
+                self._last_metrics = self._folder.truncate_metrics(self.launch["step"])
+                self.trackers.begin(self.launch)
 
-    def add(self, values: Mapping[str, Any]) -> None:
-        """Logs one step's metrics."""
-        if self._log is not None:
-            self._log.add(values)
-        if values["step"] > self._launch["step"] + 1:  # the first step warms up
+    def log(self, values: Mapping[str, Any]) -> None:
+        if self._writes:
+            self._last_metrics = self._folder.append_metrics(values)
+            self.trackers.log(self._last_metrics)
+        if values["step"] > self.launch["step"] + 1:  # the first step warms up
             self._busy_seconds.append(values["busy_seconds"])
 
     def sync(self) -> None:
-        if self._log is not None:
-            self._log.sync()
+        """Flushes the metrics to disk. Call it before a checkpoint, so that none outlives the lines of its steps."""
+        if self._writes:
+            with self._folder.writing(), self._folder.metrics.open("ab") as file:
+                os.fsync(file.fileno())
+            self.trackers.flush()
 
     @contextmanager
     def adding_card(self, adapter: bool) -> Iterator[None]:
         """Wraps the saving of the model, and replaces the source's card that it copies. A user's own card stays."""
-        with self._mesh.sync_errors():
-            may_write = self._log is not None and self._folder.clear_card()
+        with self.mesh.sync_errors():
+            may_write = self._writes and self._folder.clear_card()
         yield
-        with self._mesh.sync_errors():
-            if may_write and self._log is not None:
-                self._folder.write_card(model_card(self._options, self._launch, self._log.last, adapter))
+        with self.mesh.sync_errors():
+            if may_write:
+                self._folder.write_card(model_card(self.options, self.launch, self._last_metrics, adapter))
 
     def report(self, step: int, measured: Timeline, predicted: Timeline, costs: Costs) -> None:
         """Writes report.html with the timelines of `step`, and prints any stragglers. Collective."""
-        options, folder = self._options, self._folder
-        hosts = self._mesh.all_gather_object(socket.gethostname())
-        with self._mesh.sync_errors():
-            if self._mesh.rank:
+        options, folder = self.options, self._folder
+        hosts = self.mesh.all_gather_object(socket.gethostname())
+        with self.mesh.sync_errors():
+            if not self._writes:
                 return
             rows = [len(range(replica, options.batch_size, options.dp)) for replica in range(options.dp)]
             stragglers = describe_stragglers(self._busy_seconds, predicted, rows, hosts)
             note = " The first replica is shown." if options.dp > 1 else ""
-            about = f"Step {step}, the last, on {self._launch['layout']}.{note}"
-            curves = charts(values for values, _ in read_metrics(folder.metrics))
-            launches = folder.state().get("launches", [])
-            sections: dict[str, Any] = {"charts": curves, "findings": stragglers, "launches": launches}
-            written = folder.write_report(
-                render_run_report(options.model, about, measured, predicted, costs, **sections)
-            )
-            outcome = f"see the run in {folder.report}" if written else f"left {folder.report} as it was"
-            self._console.print("\n".join([*stragglers, outcome]))
+            about = f"Step {step}, the last, on {self.launch['layout']}.{note}"
+            curves = charts(values for values, _ in folder.read_metrics())
+            sections = {"charts": curves, "findings": stragglers, "launches": folder.state().get("launches", [])}
+            page = render_run_report(options.model, about, measured, predicted, costs, **sections)
+            outcome = "see the run in {}" if folder.write_report(page) else "left {} as it was"
+            self.console.print("\n".join([*stragglers, outcome.format(folder.report)]))
 
 
 def describe_launch(

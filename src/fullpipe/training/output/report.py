@@ -1,10 +1,9 @@
 """A run's report.html: its curves, its last step as measured and as predicted, and its stragglers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from fullpipe.report.curves import Chart
 from fullpipe.report.page import render
 from fullpipe.report.view import TimelineView
 from fullpipe.schedule import Costs, Event, Timeline
@@ -23,14 +22,7 @@ _MIN_STEPS = 3
 
 
 def render_run_report(
-    title: str,
-    description: str,
-    measured: Timeline,
-    predicted: Timeline,
-    costs: Costs,
-    charts: Sequence[Chart] = (),
-    findings: Sequence[str] = (),
-    launches: Sequence[Mapping[str, Any]] = (),
+    title: str, description: str, measured: Timeline, predicted: Timeline, costs: Costs, **sections: Any
 ) -> str:
     """Returns the HTML page, with the predicted timeline scaled to the measured compute time."""
     scale = measured.busy / predicted.busy if predicted.busy else 0.0
@@ -39,23 +31,23 @@ def render_run_report(
         TimelineView("measured", measured, costs, _MEASURED),
         TimelineView("predicted", Timeline(predicted.placement, events, predicted.slices), costs, _PREDICTED),
     ]
-    sections = {"charts": charts, "about_step": [description, _MEMORY], "findings": findings, "launches": launches}
+    sections = {"charts": (), "findings": (), "launches": (), "about_step": [description, _MEMORY], **sections}
     return render("run.html", views, title, [], seconds=True, **sections)
 
 
 def describe_stragglers(
-    busy: Iterable[Sequence[float]], predicted: Timeline, rows: Sequence[int], hosts: Sequence[str]
+    busy: Sequence[Sequence[float]], predicted: Timeline, rows: Sequence[int], hosts: Sequence[str]
 ) -> list[str]:
     """Returns a sentence for each rank that, relative to the others, is much slower than predicted.
 
     `busy` has each step's compute seconds by global rank, and `rows` each replica's rows in a step.
     """
-    steps, pp = list(busy), len(predicted.events)
-    if len(steps) < _MIN_STEPS:
+    if len(busy) < _MIN_STEPS:
         return []
+    pp = len(predicted.events)
     ranks_per_stage = len(hosts) // pp
     ratios = {}
-    for rank, seconds in enumerate(zip(*steps, strict=True)):
+    for rank, seconds in enumerate(zip(*busy, strict=True)):
         cost = sum(end - start for _, start, end in predicted.events[rank // ranks_per_stage])
         cost *= rows[rank % ranks_per_stage * len(rows) // ranks_per_stage]
         if cost:

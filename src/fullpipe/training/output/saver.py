@@ -5,6 +5,7 @@ import socket
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ from fullpipe.profiling.machine import free_host_memory
 from fullpipe.progress import progress
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.folder import RunFolder
-from fullpipe.training.state import TrainState
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _MAX_SECONDS_UNCHECKED = 60.0
 
 
+@dataclass
 class CheckpointSaver:
     """Writes a run's checkpoints in the background, one at a time, and prunes old ones.
 
@@ -33,46 +34,40 @@ class CheckpointSaver:
     checkpoints are kept until then.
     """
 
-    def __init__(
-        self,
-        pipe: Pipeline,
-        mesh: Mesh,
-        scheduler: LRScheduler,
-        options: TrainOptions,
-        start: TrainState,
-        console: Console,
-    ) -> None:
-        self._pipe, self._mesh = pipe, mesh
-        self._scheduler, self._console = scheduler, console
-        self._folder, self._keep = RunFolder(options.out), options.keep
-        self._pending: Future[Any] | None = None
-        self._pruner = ThreadPoolExecutor(1)
+    pipe: Pipeline
+    mesh: Mesh
+    scheduler: LRScheduler
+    options: TrainOptions
+    console: Console
+    unconfirmed: Path | None  # the newest checkpoint, until a finite step has followed it
+    best: dict[str, Any] | None  # as stored in the newest finished checkpoint
+    step: int = 0  # of the last checkpoint that this launch started, or 0
+
+    def __post_init__(self) -> None:
+        self._folder, self._pruner = RunFolder(self.options.out), ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
         self._pruning: Future[None] | None = None
-        self._needs_pruning = False
-        self.step: int | None = None  # of the last checkpoint that was started
-        self.unconfirmed = start.checkpoint  # the newest checkpoint, until a finite step has followed it
-        self._best = self._pending_best = start.best  # as stored in the newest finished checkpoint, and the pending one
+        self._pending_best, self._needs_pruning = self.best, False
 
     def start(self, step: int, extra: dict[str, Any]) -> None:
         """Waits for the previous save, and starts a checkpoint of `step`. Collective."""
         self.wait()
         path = step_path(self._folder.checkpoints, step)
-        optimizer, background = self._scheduler.optimizer, self._copy_fits_in_host_memory()
+        optimizer, background = self.scheduler.optimizer, self._copy_fits_in_host_memory()
         with progress("saving a checkpoint"):  # any checkpoint that this overwrites was found broken on resuming
-            self._pending = self._pipe.save_checkpoint(
-                path, optimizer, scheduler=self._scheduler, extra=extra, background=background, overwrite=True
+            self._pending = self.pipe.save_checkpoint(
+                path, optimizer, scheduler=self.scheduler, extra=extra, background=background, overwrite=True
             )
         self.step, self.unconfirmed = step, path
         self._pending_best = extra["best"]
 
     def _copy_fits_in_host_memory(self) -> bool:
         """Returns whether every host has memory for the copy of the state that a background save needs. Collective."""
-        optimizer = self._scheduler.optimizer
-        tensors = [shard.tensor for shard in self._pipe.local_shards(saved=True).values()]
-        for state in optimizer.state.values():
+        tensors = [shard.tensor for shard in self.pipe.local_shards(saved=True).values()]
+        for state in self.scheduler.optimizer.state.values():
             tensors += [local_tensor(value) for value in state.values() if isinstance(value, Tensor)]
         size = sum(tensor.nbytes for tensor in tensors)
-        ranks = self._mesh.all_gather_object((socket.gethostname(), size, free_host_memory()))
+        ranks = self.mesh.all_gather_object((socket.gethostname(), size, free_host_memory()))
         copies = Counter[str]()
         for host, copied, _ in ranks:
             copies[host] += copied
@@ -83,13 +78,12 @@ class CheckpointSaver:
         return self._pending is not None
 
     def confirm(self) -> None:
-        """Marks the newest checkpoint as good, which allows older ones to be pruned."""
         self.unconfirmed = None
 
     def roll_back(self) -> tuple[Path | None, Path | None]:
         """Renames an unconfirmed checkpoint to diverged-*. Returns the last good one, and the renamed one."""
         good, _ = find_newest_valid(self._folder.checkpoints, without=self.unconfirmed)
-        if self.unconfirmed is None or (good is None and self.step is None):  # the one that was resumed is all there is
+        if self.unconfirmed is None or (good is None and not self.step):  # the one that was resumed is all there is
             return good, None
         diverged = self.unconfirmed.with_name(f"diverged-{self.unconfirmed.name}")
         with self._folder.writing():
@@ -106,7 +100,7 @@ class CheckpointSaver:
 
     def wait(self) -> None:
         """Waits until saving and pruning have finished, and raises their failures on all ranks. Collective."""
-        with self._mesh.sync_errors():
+        with self.mesh.sync_errors():
             self._finish_pending()
             self._prune_if_safe()
             pruning, self._pruning = self._pruning, None
@@ -115,13 +109,13 @@ class CheckpointSaver:
 
     def _finish_pending(self) -> None:
         pending, self._pending = self._pending, None
-        if pending is None or self.step is None:
+        if pending is None:
             return
         pending.result()
-        self._console.print(f"saved {step_path(self._folder.checkpoints, self.step)}")
-        self._needs_pruning, self._best = True, self._pending_best
-        if self._mesh.rank == 0:
-            self._folder.record_checkpoint(self.step, self._best)
+        self.console.print(f"saved {step_path(self._folder.checkpoints, self.step)}")
+        self._needs_pruning, self.best = True, self._pending_best
+        if self.mesh.rank == 0:
+            self._folder.record_checkpoint(self.step, self.best)
 
     def _prune_if_safe(self) -> None:
         if self._needs_pruning and self.unconfirmed is None and self._pending is None:
@@ -130,9 +124,9 @@ class CheckpointSaver:
 
     def prune(self) -> None:
         """Starts removing old checkpoints. It uses a thread, since it first verifies those that stay."""
-        if self._mesh.rank == 0:
-            spared = step_path(self._folder.checkpoints, self._best["step"]) if self._best else None
-            self._pruning = self._pruner.submit(prune, self._folder.checkpoints, self._keep, spared)
+        if self.mesh.rank == 0:
+            spared = step_path(self._folder.checkpoints, self.best["step"]) if self.best else None
+            self._pruning = self._pruner.submit(prune, self._folder.checkpoints, self.options.keep, spared)
 
 
 class SaveInterval:
@@ -146,7 +140,6 @@ class SaveInterval:
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        """Starts the timer again, because a checkpoint of `step` has been started."""
         self._since, self._first_step = time.monotonic(), step
         self._next_check = step + 1
 

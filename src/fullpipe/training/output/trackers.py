@@ -26,10 +26,9 @@ class _Tracker:
     advice = "mend its settings"
 
     def __init__(self, out: Path, run_id: str | None) -> None:
-        self._out, self._name = out, out.resolve().name
+        self._out = out
 
-    def begin(self, step: int, config: dict[str, Any]) -> None:
-        """Records the run's `config`, before the steps after `step` are logged."""
+    def begin(self, step: int, config: dict[str, Any]) -> None: ...  # the steps after `step` are logged next
 
     def log(self, step: int, scalars: dict[str, float]) -> None: ...
 
@@ -63,8 +62,7 @@ class _WandB(_Tracker):
     advice = "run `wandb login`, or set WANDB_MODE=offline"
 
     def __init__(self, out: Path, run_id: str | None) -> None:
-        super().__init__(out, run_id)
-        project, name = os.environ.get("WANDB_PROJECT", _PROJECT), os.environ.get("WANDB_NAME", self._name)
+        project, name = os.environ.get("WANDB_PROJECT", _PROJECT), os.environ.get("WANDB_NAME", out.resolve().name)
         self._run = import_module("wandb").init(project=project, name=name, id=run_id, resume=run_id and "allow")
         self.id = self._run.id
         self._run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resumed run does
@@ -81,8 +79,7 @@ class _WandB(_Tracker):
 
 class _Trackio(_Tracker):
     def __init__(self, out: Path, run_id: str | None) -> None:
-        super().__init__(out, run_id)
-        self.id, self._client = run_id or f"{self._name}-{secrets.token_hex(3)}", import_module("trackio")
+        self.id, self._client = run_id or f"{out.resolve().name}-{secrets.token_hex(3)}", import_module("trackio")
         project = os.environ.get("TRACKIO_PROJECT", _PROJECT)
         self._run = self._client.init(project=project, name=self.id, resume="allow" if run_id else "never")
 
@@ -100,11 +97,10 @@ class _MLflow(_Tracker):
     advice = "check MLFLOW_TRACKING_URI"
 
     def __init__(self, out: Path, run_id: str | None) -> None:
-        super().__init__(out, run_id)
         self._client, run = import_module("mlflow"), None
         with suppress(self._client.MlflowException):  # this store may not have it
             run = run_id and self._client.start_run(run_id=run_id)
-        run = run or self._client.start_run(run_name=self._name)
+        run = run or self._client.start_run(run_name=out.resolve().name)
         self.id, self._params = run.info.run_id, run.data.params
 
     def begin(self, step: int, config: dict[str, Any]) -> None:
@@ -141,9 +137,8 @@ class Trackers:
                     with redirect_stdout(sys.stderr):
                         self._open[name] = _TRACKER_CLASSES[name](out, run_ids.get(name))
                 except Exception as error:  # each client has its own kinds
-                    raise FullpipeError(
-                        f"--report-to {name} cannot start ({summarize_error(error)}); {_TRACKER_CLASSES[name].advice}."
-                    ) from error
+                    cause, advice = summarize_error(error), _TRACKER_CLASSES[name].advice
+                    raise FullpipeError(f"--report-to {name} cannot start ({cause}); {advice}.") from error
             yield
             failed = False
         finally:
@@ -171,9 +166,8 @@ class Trackers:
                 action(tracker)
             except Exception as error:
                 del self._open[name]
-                self._console.print(
-                    f"warning: {name} failed ({summarize_error(error)}), so only metrics.jsonl has the rest"
-                )
+                cause = summarize_error(error)
+                self._console.print(f"warning: {name} failed ({cause}), so only metrics.jsonl has the rest")
 
 
 def _scalars(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
