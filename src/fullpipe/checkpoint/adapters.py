@@ -1,6 +1,6 @@
 """Matches an adapter's checkpoint to a pipeline. It lacks the frozen base, so the base must be the same."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 
 from fullpipe.checkpoint import storage
 from fullpipe.checkpoint.state_shard import StateShard, weight_key
-from fullpipe.checkpoint.values import decode, parse_dtype
+from fullpipe.checkpoint.values import decode
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import base_weight_name, import_peft, is_peft
 from fullpipe.models.adapters.sources import Provenance
@@ -71,9 +71,7 @@ def check_same_base(path: Path, metadata: Mapping[str, Any], state_shard: StateS
         )
     configs = decode(description["adapter"]["config"]), state_shard.model.active_peft_config.to_dict()
     saved_tokens, tokens = (flatten_token_indices(config.get("trainable_token_indices")) for config in configs)
-    if (
-        saved_tokens and saved_tokens != tokens
-    ):  # where the checkpoint has none, the pipeline's rows start as the frozen ones
+    if saved_tokens and saved_tokens != tokens:  # without saved rows, the pipeline's start as the frozen ones
         raise FullpipeError(
             f"{path} has trained rows for the tokens {saved_tokens}, but this pipeline has {tokens or 'none'}; "
             f"build it with trainable_tokens={saved_tokens}."
@@ -100,9 +98,8 @@ def _base_weights_differ(state_shard: StateShard, trained_on: Provenance, metada
 def _frozen_matrix_differs(state_shard: StateShard, metadata: Mapping[str, Any]) -> bool:
     """Returns whether this rank's smallest frozen matrix differs from the checkpoint's base, if that is readable."""
     description, weights = metadata["model"], state_shard.parameters
-    frozen = [
-        n for n in weights if weights[n].ndim == 2 and weight_key(n) not in metadata["tensors"] and base_weight_name(n)
-    ]
+    unsaved = (name for name in weights if weight_key(name) not in metadata["tensors"])
+    frozen = [name for name in unsaved if weights[name].ndim == 2 and base_weight_name(name)]
     if not (frozen and description["source"]):
         return False
     name = min(frozen, key=lambda name: weights[name].numel())
@@ -112,16 +109,12 @@ def _frozen_matrix_differs(state_shard: StateShard, metadata: Mapping[str, Any])
         original = TensorLoader(source, build_meta_model(source)).load([base_name])[base_name]
         for dim, start in enumerate(shard.offsets):
             original = original[(slice(None),) * dim + (slice(start, start + shard.tensor.shape[dim]),)]
-        current = shard.tensor.float().cpu()
-        return original.shape == current.shape and not torch.allclose(
-            original, current, rtol=2**-7, atol=1e-6
-        )  # bf16's rounding
+        current, bf16_rounding = shard.tensor.float().cpu(), 2**-7
+        return original.shape == current.shape and not torch.allclose(original, current, bf16_rounding, atol=1e-6)
     return False
 
 
-def _scaling_differences(
-    saved: Mapping[str, Any], saved_names: Mapping[str, Any], model: Any
-) -> Iterator[tuple[str, Any, Any]]:
+def _scaling_differences(saved: Any, saved_names: Mapping[str, Any], model: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yields (name, saved value, current value) for each differing setting that scales the adapter's output."""
     current = model.active_peft_config.to_dict()
     for key in (key for key in current if key.endswith("alpha") or key in ("use_rslora", "scaling")):
@@ -159,21 +152,7 @@ def match_adapter_layers(
     shapes = {name: saved[saved_name] for name, saved_name in names.items() if saved_name in saved}
     shapes |= {name: shape for name, shape in model_shapes.items() if name not in names}
     extra = saved.keys() - names.values()
-    if not _are_zero_adapters(path, metadata["tensors"], extra):
+    lora_b = (storage.read_full(path, metadata["tensors"], weight_key(name)) for name in extra if ".lora_B." in name)
+    if any(base_weight_name(name) is not None for name in extra) or any(matrix.any() for matrix in lora_b):
         shapes |= {name: saved[name] for name in sorted(extra)}
     return shapes, names
-
-
-def _are_zero_adapters(path: Path, tensors: Mapping[str, Any], names: Iterable[str]) -> bool:
-    """Returns whether the named weights of the checkpoint all belong to LoRA adapters whose B is zero."""
-    shards = {}
-    for name in names:
-        if base_weight_name(name) is not None:
-            return False
-        if ".lora_B." in name:
-            stored = tensors[weight_key(name)]
-            buffer = torch.empty(stored["shape"], dtype=parse_dtype(stored["dtype"]))
-            shards[weight_key(name)] = storage.TensorShard.unsharded(buffer)
-    if shards:
-        storage.read(path, tensors, shards)
-    return not any(shard.tensor.any() for shard in shards.values())

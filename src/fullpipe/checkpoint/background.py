@@ -29,7 +29,6 @@ class _SaveFuture(Future[None]):
 
 
 def wait() -> None:
-    """Waits for the running background save, if there is one."""
     for thread in threading.enumerate():
         if thread.name == _THREAD_NAME:
             thread.join()

@@ -34,7 +34,6 @@ class InvalidCheckpointError(FullpipeError):
 
 
 def step_path(folder: Path, step: int) -> Path:
-    """Returns the path of a step's checkpoint within a run's checkpoints folder."""
     return Path(folder) / f"step-{step:08d}"
 
 
@@ -84,7 +83,6 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """Returns a checkpoint's manifest. Raises InvalidCheckpointError if it is missing or corrupt."""
     try:
         manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -93,10 +91,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
                 "upgrade fullpipe."
             )
         files = manifest["files"]
-        well_formed = all(
-            _CHECKPOINT_FILE.fullmatch(name) and {"size", "sha256"} <= entry.keys() for name, entry in files.items()
-        )
-        if well_formed and manifest["metadata"] in files:
+        has_checksums = all({"size", "sha256"} <= entry.keys() for entry in files.values())
+        if has_checksums and all(map(_CHECKPOINT_FILE.fullmatch, files)) and manifest["metadata"] in files:
             return manifest
     except FullpipeError:
         raise
@@ -137,9 +133,13 @@ def prune(folder: Path, keep: int, spared: Path | None = None) -> None:
             kept += 1
         elif kept and path != spared:
             try:
-                _remove(path)
+                (path / MANIFEST).unlink(missing_ok=True)
+                _fsync_folder(path)
+                remove_unlisted_files(path)
             except OSError as error:
                 raise FullpipeError(f"cannot remove {path} ({error.strerror}); check its permissions.") from error
+            with suppress(OSError):  # someone else's files are in it
+                path.rmdir()
 
 
 def prepare_for_save(path: Path, overwrite: bool) -> str:
@@ -232,18 +232,8 @@ def _checkpoint_files(path: Path) -> list[Path]:
     return [file for file in path.iterdir() if _CHECKPOINT_FILE.fullmatch(file.name)]
 
 
-def _remove(path: Path) -> None:
-    (path / MANIFEST).unlink(missing_ok=True)
-    _fsync_folder(path)
-    remove_unlisted_files(path)
-    with suppress(OSError):  # someone else's files are in it
-        path.rmdir()
-
-
 def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(descriptor)
+    os.close(descriptor)

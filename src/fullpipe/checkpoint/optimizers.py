@@ -4,7 +4,7 @@ Each rank describes its optimizer in a record: its class, its groups with their 
 loading, a group is matched to a saved group by its parameters, since ranks may have different groups.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,39 +50,25 @@ def non_model_shapes(optimizer: Optimizer) -> list[list[int]]:
     return [list(weight.shape) for weight in non_model_parameters(optimizer)]
 
 
-class _NamedParameters:
-    """The model's parameters by name and, named by their order, the optimizer's other parameters.
+def _named_parameters(state_shard: StateShard, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Returns the model's parameters by name and, named by their order, the optimizer's other parameters."""
+    others = {f"{_NON_MODEL_PREFIX}{index}": weight for index, weight in enumerate(non_model_parameters(optimizer))}
+    return {**state_shard.parameters, **others}
 
-    The latter, such as an objective's, are unsharded and equal on every rank.
-    """
 
-    def __init__(self, state_shard: StateShard, optimizer: Optimizer) -> None:
-        self._state_shard = state_shard
-        self.non_model = {
-            f"{_NON_MODEL_PREFIX}{index}": weight for index, weight in enumerate(non_model_parameters(optimizer))
-        }
-        self.by_name: dict[str, Tensor] = {**state_shard.parameters, **self.non_model}
-        names = {id(weight): name for name, weight in self.by_name.items()}
-        groups = (map(id, group["params"]) for group in optimizer.param_groups)
-        self.group_names = [[names[key] for key in group if key in names] for group in groups]
+def _names_by_group(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str]]:
+    names = {id(weight): name for name, weight in parameters.items()}
+    return [[names[key] for key in map(id, group["params"]) if key in names] for group in optimizer.param_groups]
 
-    def non_model_shards(self) -> dict[str, TensorShard]:
-        """Returns the values of the parameters that are not the model's, sharing their memory."""
-        return {name: self.shard(name, weight) for name, weight in self.non_model.items()}
 
-    def shard(self, name: str, tensor: Tensor) -> TensorShard:
-        if name in self.non_model:
-            return TensorShard.unsharded(tensor.detach())
-        return self._state_shard.tensor_shard(name, tensor)
-
-    def check_replicated_state(self, name: str, key: object, shape: Sequence[int]) -> None:
-        if name not in self.non_model:
-            self._state_shard.check_replicated_state(name, key, shape)
+def _non_model_shards(state_shard: StateShard, parameters: Mapping[str, Tensor]) -> dict[str, TensorShard]:
+    names = (name for name in parameters if name not in state_shard.parameters)
+    return {name: state_shard.tensor_shard(name, parameters[name]) for name in names}
 
 
 def describe_optimizer(state_shard: StateShard, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
     """Returns this rank's JSON record of the optimizer's class and parameter groups, and of the scheduler."""
-    grouped = _NamedParameters(state_shard, optimizer).group_names
+    grouped = _names_by_group(optimizer, _named_parameters(state_shard, optimizer))
     groups = [
         {"names": names, "options": encode({k: v for k, v in group.items() if k not in _NOT_SAVED}, "a group's option")}
         for group, names in zip(optimizer.param_groups, grouped, strict=True)
@@ -96,17 +82,18 @@ def describe_optimizer(state_shard: StateShard, optimizer: Optimizer, scheduler:
 def collect_state(state_shard: StateShard, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, TensorShard]]:
     """Returns JSON entries for each parameter's optimizer state, and the tensors in that state by checkpoint key."""
     entries: dict[str, Any] = {}
-    parameters = _NamedParameters(state_shard, optimizer)
-    shards = parameters.non_model_shards()
-    for name, weight in parameters.by_name.items():
+    parameters = _named_parameters(state_shard, optimizer)
+    shards = _non_model_shards(state_shard, parameters)
+    for name, weight in parameters.items():
         for key, value in optimizer.state.get(weight, {}).items():
             entry: dict[str, Any]
+            same_placements = getattr(value, "placements", None) == getattr(weight, "placements", None)
             if not isinstance(value, Tensor):
                 entry = {"value": encode(value, f"the optimizer's {key!r} for {name}")}
-            elif key != "step" and _is_sharded_like(value, weight):
-                entry, shards[_state_key(name, key)] = {"split": True}, parameters.shard(name, value)
+            elif key != "step" and value.shape == weight.shape and same_placements:
+                entry, shards[_state_key(name, key)] = {"split": True}, state_shard.tensor_shard(name, value)
             else:
-                parameters.check_replicated_state(name, key, value.shape)
+                state_shard.check_replicated_state(name, key, value.shape)
                 entry = {"split": False}
                 shards[_state_key(name, key)] = TensorShard.unsharded(full_tensor(value.detach()))
             entries.setdefault(name, []).append({"key": encode(key, "a key of the optimizer's state"), **entry})
@@ -129,27 +116,27 @@ class OptimizerLoader:
         scheduler: Any,
         new_names: Collection[str],
     ) -> None:
-        self._path, self._metadata = path, metadata
-        self._new_names = new_names
-        parameters = self._parameters = _NamedParameters(state_shard, optimizer)
+        self._path, self._state_shard = path, state_shard
         self._optimizer, self._scheduler = optimizer, scheduler
+        self._tensors, self._saved_state = metadata["tensors"], metadata["optimizer_state"]
         self._records = metadata["optimizers"]
         if not self._records:
             raise FullpipeError(f"{path} was saved without an optimizer; load it without one.")
         self._check_non_model_shapes()
-        self._group_names = parameters.group_names
+        self._parameters = _named_parameters(state_shard, optimizer)
+        self._group_names = _names_by_group(optimizer, self._parameters)
         self._saved_group_of = {
             name: (saved, index)
             for saved in self._records
             for index, group in enumerate(saved["groups"])
             for name in group["names"]
         }
-        self._saved_groups = [self._find_saved_group(index, names) for index, names in enumerate(self._group_names)]
-        for name in parameters.by_name:
-            for entry in metadata["optimizer_state"].get(name, ()):
+        self._saved_groups = [self._find_saved_group(index, new_names) for index in range(len(self._group_names))]
+        for name in self._parameters:
+            for entry in self._saved_state.get(name, ()):
                 if entry.get("split") is False:
                     key = decode(entry["key"])
-                    parameters.check_replicated_state(name, key, metadata["tensors"][_state_key(name, key)]["shape"])
+                    state_shard.check_replicated_state(name, key, self._tensors[_state_key(name, key)]["shape"])
         for saved, _ in self._saved_groups:
             self._check_same_class("optimizer", saved, optimizer)
             if scheduler is not None:
@@ -158,62 +145,55 @@ class OptimizerLoader:
     def allocate(self) -> dict[str, TensorShard]:
         """Replaces the optimizer's state by zeroed state of the saved form, and returns the shards to read into."""
         self._optimizer.state.clear()  # first, to make room
-        shards = self._parameters.non_model_shards()
+        shards = _non_model_shards(self._state_shard, self._parameters)
         for group, names in zip(self._optimizer.param_groups, self._group_names, strict=True):
             for name in names:
-                for entry in self._metadata["optimizer_state"].get(name, ()):
+                for entry in self._saved_state.get(name, ()):
                     key = decode(entry["key"])
                     if "value" in entry:
                         value = decode(entry["value"])
                     else:
-                        value, shards[_state_key(name, key)] = self._allocate_state_tensor(
-                            name, key, entry["split"], group
-                        )
-                    self._optimizer.state[self._parameters.by_name[name]][key] = value
+                        value, shards[_state_key(name, key)] = self._allocate_tensor(name, key, entry["split"], group)
+                    self._optimizer.state[self._parameters[name]][key] = value
         return shards
 
     def finish(self) -> None:
         """Restores the scheduler's state and the parameter groups' options, such as the learning rate."""
         if self._scheduler is not None:
-            states = [decode(saved["scheduler"]["state"]) for saved, _ in self._saved_groups]
-            self._scheduler.load_state_dict(
-                _regroup_scheduler_state(states, [index for _, index in self._saved_groups])
-            )
-        for group, (saved, index) in zip(self._optimizer.param_groups, self._saved_groups, strict=True):
-            for key, value in decode(saved["groups"][index]["options"]).items():
+            states = [(decode(saved["scheduler"]["state"]), index) for saved, index in self._saved_groups]
+            self._scheduler.load_state_dict(_regroup_scheduler_state(states))
+        for group, saved_group in zip(self._optimizer.param_groups, self._saved_groups, strict=True):
+            for key, value in _group_options(*saved_group).items():
                 both_tensors = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
                 group[key] = value.to(group[key].device) if both_tensors else value
 
-    def _allocate_state_tensor(
-        self, name: str, key: Any, is_sharded: bool, group: Mapping[str, Any]
-    ) -> tuple[Tensor, TensorShard]:
-        weight, stored = self._parameters.by_name[name], self._metadata["tensors"][_state_key(name, key)]
+    def _allocate_tensor(self, name: str, key: Any, is_sharded: bool, group: Any) -> tuple[Tensor, TensorShard]:
+        weight, stored = self._parameters[name], self._tensors[_state_key(name, key)]
         dtype = parse_dtype(stored["dtype"])
         if is_sharded:
             value = torch.zeros_like(weight, dtype=dtype)
-            return value, self._parameters.shard(name, value)
+            return value, self._state_shard.tensor_shard(name, value)
         on_device = stored["shape"] or group.get("fused") or group.get("capturable")  # torch's rule for counters
         value = torch.zeros(stored["shape"], dtype=dtype, device=weight.device if on_device else "cpu")
         if isinstance(weight, DTensor) and value.ndim:
             return DTensor.from_local(value, weight.device_mesh), TensorShard.unsharded(value)
         return value, TensorShard.unsharded(value)
 
-    def _find_saved_group(self, index: int, names: list[str]) -> tuple[dict[str, Any], int]:
+    def _find_saved_group(self, index: int, new_names: Collection[str]) -> tuple[dict[str, Any], int]:
         """Returns the saved record, and the index in it, of the group that the parameter group `index` continues."""
-        for name in names:
-            is_matched = name in self._saved_group_of or name in self._new_names
-            if not is_matched and self._parameters.by_name[name].requires_grad:
+        for name in self._group_names[index]:
+            if name not in self._saved_group_of and name not in new_names and self._parameters[name].requires_grad:
                 raise FullpipeError(
                     f"the optimizer in {self._path} did not train {name}; "
                     "give this one the same parameters, or load without an optimizer."
                 )
-        known = [name for name in names if name in self._saved_group_of]
+        known = [name for name in self._group_names[index] if name in self._saved_group_of]
         if not known:  # an empty group can be matched only by its index
             saved = min(self._records, key=lambda saved: len(saved["groups"]) != len(self._group_names))
             return saved, min(index, len(saved["groups"]) - 1)
-        first = self._saved_options(known[0])
+        first = _group_options(*self._saved_group_of[known[0]])
         for name in known:
-            options = self._saved_options(name)
+            options = _group_options(*self._saved_group_of[name])
             if key := next((key for key in first if repr(first[key]) != repr(options.get(key))), None):
                 raise FullpipeError(
                     f"{known[0]} and {name} share a parameter group here, but in {self._path} their {key} is "
@@ -222,11 +202,8 @@ class OptimizerLoader:
         return self._saved_group_of[known[0]]
 
     def _check_non_model_shapes(self) -> None:
-        tensors = self._metadata["tensors"]
-        saved = [
-            tensors[f"{_NON_MODEL_PREFIX}{index}"]["shape"]
-            for index in range(sum(k.startswith(_NON_MODEL_PREFIX) for k in tensors))
-        ]
+        count = sum(key.startswith(_NON_MODEL_PREFIX) for key in self._tensors)
+        saved = [self._tensors[f"{_NON_MODEL_PREFIX}{index}"]["shape"] for index in range(count)]
         current = non_model_shapes(self._optimizer)
         if saved != current:
             raise FullpipeError(
@@ -234,10 +211,6 @@ class OptimizerLoader:
                 f"the one in {self._path} had {saved!s:.200}; "
                 "build it from pipe.parameters() and the same parameters of the loss."
             )
-
-    def _saved_options(self, name: str) -> Any:
-        saved, index = self._saved_group_of[name]
-        return decode(saved["groups"][index]["options"])
 
     def _check_same_class(self, what: str, saved: dict[str, Any] | None, current: object) -> None:
         if saved is None:
@@ -249,20 +222,20 @@ class OptimizerLoader:
             )
 
 
+def _group_options(record: Mapping[str, Any], index: int) -> Any:
+    return decode(record["groups"][index]["options"])
+
+
 def _state_key(name: str, key: Any) -> str:
     return f"optimizer/{name}/{key}"
 
 
-def _is_sharded_like(value: Tensor, weight: Tensor) -> bool:
-    return value.shape == weight.shape and getattr(value, "placements", None) == getattr(weight, "placements", None)
-
-
-def _regroup_scheduler_state(states: list[dict[str, Any]], indices: list[int]) -> dict[str, Any]:
-    """Returns a scheduler's state for the current groups, where group i was group `indices[i]` in `states[i]`."""
-    state = dict(states[0])
+def _regroup_scheduler_state(groups: list[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+    """Returns a scheduler's state for the current groups, given each group's saved state and its index in that."""
+    state = dict(groups[0][0])
     for key in state.keys() & _PER_GROUP_KEYS:
-        state[key] = [saved[key][index] for saved, index in zip(states, indices, strict=True)]
+        state[key] = [saved[key][index] for saved, index in groups]
     if "_schedulers" in state:
-        parts = zip(*(saved["_schedulers"] for saved in states), strict=True)
-        state["_schedulers"] = [_regroup_scheduler_state(list(part), indices) for part in parts]
+        parts = zip(*([(part, index) for part in saved["_schedulers"]] for saved, index in groups), strict=True)
+        state["_schedulers"] = [_regroup_scheduler_state(list(part)) for part in parts]
     return state

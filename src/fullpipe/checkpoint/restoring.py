@@ -7,10 +7,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fullpipe.checkpoint import background, folder, optimizers, storage
+from fullpipe.checkpoint import folder, optimizers, storage
 from fullpipe.checkpoint.adapters import check_same_base, match_adapter_layers
 from fullpipe.checkpoint.state_shard import StateShard, check_same_model
-from fullpipe.distributed.mesh import Mesh
 from fullpipe.models.adapters.lora import base_weight_name
 
 
@@ -18,9 +17,12 @@ def load_checkpoint(
     path: str | os.PathLike[str], state_shard: StateShard, optimizer: Optimizer | None, scheduler: Any
 ) -> tuple[tuple[int, ...], dict[str, Any]]:
     """Loads the weights, optimizer and scheduler, and returns the saved random state and `extra`. Collective."""
-    background.wait()
     mesh = state_shard.mesh
-    checkpoint = _locate(Path(path).expanduser(), mesh)
+    with mesh.sync_errors():  # only rank 0 looks, so that all ranks load the same checkpoint
+        found, skipped = folder.locate(Path(path).expanduser()) if mesh.rank == 0 else (Path(), [])
+    for line in skipped:
+        warnings.warn(line, stacklevel=3)
+    checkpoint = mesh.all_gather_object(found)[0]
     with mesh.sync_errors():
         optimizers.check_arguments(optimizer, scheduler)
         metadata = folder.read_metadata(checkpoint)
@@ -33,9 +35,8 @@ def load_checkpoint(
         )
         folder.verify(checkpoint, mesh.rank, mesh.size)
     with mesh.sync_errors():
-        tensors = metadata["tensors"]
-        shards = state_shard.prepare_load(tensors, saved_names)
-        storage.read(checkpoint, tensors, shards | (loader.allocate() if loader else {}))
+        shards = state_shard.prepare_load(metadata["tensors"], saved_names)
+        storage.read(checkpoint, metadata["tensors"], shards | (loader.allocate() if loader else {}))
         state_shard.refresh_buffers()
         state_shard.restore_special_tokens(metadata["model"])
         if loader:
@@ -49,14 +50,3 @@ def load_checkpoint(
             stacklevel=3,
         )
     return tuple(metadata["randomness"]), metadata["extra"]
-
-
-def _locate(path: Path, mesh: Mesh) -> Path:
-    """Returns the checkpoint that rank 0 finds at `path`, so that all ranks load the same one."""
-    skipped: list[str] = []
-    with mesh.sync_errors():
-        if mesh.rank == 0:
-            path, skipped = folder.locate(path)
-    for line in skipped:
-        warnings.warn(line, stacklevel=4)
-    return mesh.all_gather_object(path)[0]

@@ -3,7 +3,7 @@
 import atexit
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 from torch.optim import Optimizer
 
 from fullpipe.checkpoint import background as thread
@@ -50,7 +49,6 @@ def save_checkpoint(
 ) -> Future[None]:
     """Saves the weights, optimizer and scheduler. Collective; bad arguments raise at once, on all ranks."""
     mesh, target = state_shard.mesh, Path(path).expanduser().absolute()
-    thread.wait()
     with mesh.sync_errors():
         thread.raise_failure()
         optimizers.check_arguments(optimizer, scheduler)
@@ -72,9 +70,12 @@ def save_checkpoint(
     shards = {key: shards[key] for key in _assign_writers(plans)[mesh.rank]}
     if background:
         shards = {key: replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for key, shard in shards.items()}
-    metadata |= _merge_metadata(plans) if mesh.rank == 0 else {}
+    if mesh.rank == 0:
+        metadata["trained"] = sorted({name for plan in plans for name in plan.trained})
+        metadata["optimizers"] = list({json.dumps(p.optimizer): p.optimizer for p in plans if p.optimizer}.values())
+        metadata["optimizer_state"] = {name: state for plan in plans for name, state in plan.optimizer_state.items()}
     group = _writer_group(dist.group.WORLD) if mesh.size > 1 else None
-    future = thread.run(lambda: _write_and_clean_up(target, plans[0], shards, metadata, group), background)
+    future = thread.run(lambda: _write(target, plans[0], shards, metadata, group), background)
     if plans[0].failure:  # it fails at once, so the very next step can tell
         thread.wait()
     return future
@@ -95,9 +96,8 @@ def _as_json(extra: Mapping[str, Any] | None) -> Any:
     try:
         return json.loads(json.dumps(dict(extra or {})))
     except (TypeError, ValueError) as error:
-        raise FullpipeError(
-            f"extra is not JSON ({summarize_error(error)}); use numbers, strings, lists and dicts."
-        ) from error
+        reason = summarize_error(error)
+        raise FullpipeError(f"extra is not JSON ({reason}); use numbers, strings, lists and dicts.") from error
 
 
 def _make_local_plan(
@@ -132,46 +132,54 @@ def _assign_writers(plans: list[_SavePlan]) -> list[list[str]]:
     return keys
 
 
-def _merge_metadata(plans: list[_SavePlan]) -> dict[str, Any]:
-    return {
-        "trained": sorted({name for plan in plans for name in plan.trained}),
-        "optimizers": list({json.dumps(plan.optimizer): plan.optimizer for plan in plans if plan.optimizer}.values()),
-        "optimizer_state": {name: entries for plan in plans for name, entries in plan.optimizer_state.items()},
-    }
-
-
-def _write_and_clean_up(
-    path: Path,
-    first_plan: _SavePlan,
-    shards: dict[str, TensorShard],
-    metadata: dict[str, Any],
-    group: dist.ProcessGroup | None,
+def _write(
+    path: Path, first_plan: _SavePlan, shards: dict[str, TensorShard], metadata: dict[str, Any], group: Any
 ) -> None:
+    """Writes this rank's shards, and commits on rank 0 once all have. `group` is None for a single process."""
     if first_plan.failure:
         raise FullpipeError(first_plan.failure)
+    rank, suffix = 0 if group is None else group.rank(), first_plan.suffix
+
+    def commit() -> None:
+        if rank == 0:
+            tensors = storage.merge_indexes([index for _, index in written])
+            files = {name: entry for entries, _ in written for name, entry in entries.items()}
+            folder.commit(path, suffix, metadata | {"tensors": tensors}, files)
+
     try:
-        storage.write(path, first_plan.suffix, shards, metadata, group)
-    except CheckpointException as error:
-        rank, cause = storage.first_failure(error)
-        raise FullpipeError(_failure_message(path, rank, cause)) from cause
+        file = path / f"fullpipe-{rank:05d}{suffix}.safetensors"
+        written = _run_on_all_ranks(lambda: storage.write(file, shards), path, group)
+        _run_on_all_ranks(commit, path, group)
     except RuntimeError as error:
-        raise FullpipeError(
-            f"a rank was lost while saving {path} ({summarize_error(error)}); resume the run."
-        ) from error
+        reason = summarize_error(error)
+        raise FullpipeError(f"a rank was lost while saving {path} ({reason}); resume the run.") from error
     finally:
         shards.clear()  # an error's traceback would keep the copies alive
-        _clean_up(path, group)
+        # The files of a failed save, or of the replaced checkpoint, are removed before any rank goes on.
+        if rank == 0:
+            with suppress(OSError):
+                folder.remove_unlisted_files(path)
+                path.rmdir()  # only if nothing is left
+        if group is not None:
+            with suppress(RuntimeError):  # a rank that is lost by now changes nothing about the outcome
+                watchdog.wait(group.barrier())
 
 
-def _clean_up(path: Path, group: dist.ProcessGroup | None) -> None:
-    """Removes the files of a failed save, or of the replaced checkpoint, before any rank goes on."""
-    if group is None or group.rank() == 0:
-        with suppress(OSError):
-            folder.remove_unlisted_files(path)
-            path.rmdir()  # only if nothing is left
+def _run_on_all_ranks(step: Callable[[], Any], path: Path, group: Any) -> list[Any]:
+    """Returns every rank's result of `step`, or raises the lowest rank's failure on all of them."""
+    try:
+        outcomes = [step()]
+    except BaseException as error:
+        outcomes = [error]
     if group is not None:
-        with suppress(RuntimeError):  # a rank that is lost by now changes nothing about the outcome
-            watchdog.wait(group.barrier())
+        outcomes *= group.size()
+        dist.all_gather_object(outcomes, outcomes[0], group)
+    for rank, outcome in enumerate(outcomes):
+        if isinstance(outcome, Exception):
+            raise FullpipeError(_failure_message(path, rank, outcome)) from outcome
+        if isinstance(outcome, BaseException):  # from a signal
+            raise outcome
+    return outcomes
 
 
 def _failure_message(path: Path, rank: int, cause: BaseException) -> str:

@@ -101,10 +101,10 @@ class StateShard:
 
     def _load_adapter_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Returns the tokenizer to save with the adapter: the adapter's own, or for a classifier the base's, to pad."""
-        if self.source and any(weight.requires_grad for weight in self.model.parameters()):
+        trains = any(weight.requires_grad for weight in self.model.parameters())
+        if trains and self.source and (self.source.tokenizer_home or is_classifier(self.model)):
             with suppress(FullpipeError):
-                if self.source.tokenizer_home or is_classifier(self.model):
-                    return load_source_tokenizer(self.source.tokenizer_home or self.source)
+                return load_source_tokenizer(self.source.tokenizer_home or self.source)
         return None
 
     def _computes_in_bf16(self) -> bool:
@@ -112,7 +112,9 @@ class StateShard:
 
     def tensor_shard(self, name: str, tensor: Tensor) -> TensorShard:
         """Returns this rank's shard of the named weight, or of a tensor sharded like it, sharing its memory."""
-        mesh, shape = self.mesh, self._local_model.shapes[name]
+        if name not in self.shapes:  # a parameter of a loss, which is equal on every rank
+            return TensorShard.unsharded(tensor.detach())
+        mesh, shape = self.mesh, self.shapes[name]
         offsets, sizes = [0] * len(shape), list(shape)
         if window := self._local_model.window(name):
             dim, offsets[dim], sizes[dim] = window
@@ -142,13 +144,10 @@ class StateShard:
         shards = {
             weight_key(name): self.tensor_shard(name, weight)
             for name, weight in weights.items()
-            if not self.is_frozen_base_weight(name)
+            if not self._is_frozen_base_weight(name)
         }
-        return shards | {
-            _OLDER_PREFIX + name: self.tensor_shard(name, value)
-            for name, value in store.older.items()
-            if store.has_older
-        }
+        older = store.older if store.has_older else {}
+        return shards | {_OLDER_PREFIX + name: self.tensor_shard(name, value) for name, value in older.items()}
 
     def prepare_load(self, saved_keys: Container[str], saved_names: Mapping[str, str]) -> dict[str, TensorShard]:
         """Returns the shards to read a checkpoint into, by key. `saved_names` maps weight names to the checkpoint's.
@@ -159,24 +158,19 @@ class StateShard:
         for name, value in (*weights.items(), *store.older.items()):
             if name not in saved_names and ".lora_B." in name:
                 local_tensor(value).detach().zero_()
-        shards = {
-            weight_key(saved_names[n]): self.tensor_shard(n, weight)
-            for n, weight in weights.items()
-            if n in saved_names
-        }
+        keys = {name: weight_key(saved_names[name]) for name in weights if name in saved_names}
+        shards = {key: self.tensor_shard(name, weights[name]) for name, key in keys.items() if key in saved_keys}
         older = {_OLDER_PREFIX + n: self.tensor_shard(n, value) for n, value in store.older.items() if n in saved_names}
         store.has_older = bool(older) and all(key in saved_keys for key in older)
-        return {key: shard for key, shard in shards.items() if key in saved_keys} | (older if store.has_older else {})
+        return shards | (older if store.has_older else {})
 
-    def is_frozen_base_weight(self, name: str) -> bool:
+    def _is_frozen_base_weight(self, name: str) -> bool:
         """Returns whether the weight is frozen under an adapter and readable from the source, so need not be stored."""
         frozen = name in self.parameters and not self.parameters[name].requires_grad
         if not frozen or self.source is None or not is_peft(self.model):
             return False
-        return (
-            self.model.active_adapters[0] not in name.split(".")
-            and name not in BaseChanges.from_model(self.model).weights
-        )
+        in_adapter = self.model.active_adapters[0] in name.split(".")
+        return not in_adapter and name not in BaseChanges.from_model(self.model).weights
 
     def restore_special_tokens(self, description: Mapping[str, Any]) -> None:
         """Adopts the stop tokens, or a classifier's padding token, that the checkpoint's weights were trained with."""
@@ -220,15 +214,10 @@ class StateShard:
 
 def check_same_model(path: Path, saved: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:
     """Raises FullpipeError if the checkpoint's weight names or shapes differ from the `expected` ones."""
-    differences = [
-        *(
-            f"{n} is {saved[n]} there but {expected[n]} here"
-            for n in expected
-            if n in saved and saved[n] != expected[n]
-        ),
-        *(f"it lacks {name}" for name in expected if name not in saved),
-        *(f"it has {name}, which this model lacks" for name in saved if name not in expected),
-    ]
+    reshaped = [name for name in expected if name in saved and saved[name] != expected[name]]
+    differences = [f"{name} is {saved[name]} there but {expected[name]} here" for name in reshaped]
+    differences += [f"it lacks {name}" for name in expected if name not in saved]
+    differences += [f"it has {name}, which this model lacks" for name in saved if name not in expected]
     if differences:
         more = f" (and {len(differences) - 1} more differences)" if len(differences) > 1 else ""
         raise FullpipeError(

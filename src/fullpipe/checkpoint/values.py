@@ -15,7 +15,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def parse_dtype(name: str) -> torch.dtype:
-    """Returns the torch dtype of a name such as "bfloat16"."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise FullpipeError(f"the checkpoint holds the type {name!r}, which this torch lacks; upgrade torch.")
@@ -46,7 +45,6 @@ def encode(value: Any, what: str) -> Any:
 
 
 def decode(value: Any) -> Any:
-    """Returns the Python value that `encode` turned into this JSON data."""
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):

@@ -12,13 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fullpipe.checkpoint.pretrained.writing import (
-    DtypeCaster,
-    StagingFolder,
-    gather_lazily,
-    weight_files,
-    write_safetensors,
-)
+from fullpipe.checkpoint.pretrained.writing import DtypeCaster, StagingFolder, gather_lazily, write_safetensors
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import BaseChanges, base_weight_name, import_peft
@@ -27,7 +21,7 @@ from fullpipe.models.adapters.saved import PAD_TOKEN_KEY
 from fullpipe.models.adapters.sources import ADAPTER_FILE, Provenance
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.loading.files import GENERATION_CONFIG_NAME
-from fullpipe.models.tensors import state_with_aliases
+from fullpipe.models.tensors import state_tensors, state_with_aliases
 
 
 def save_adapter(
@@ -42,28 +36,31 @@ def save_adapter(
     """Writes the active adapter and any trained base weights. Collective: all ranks return, or all raise."""
     wanted = staging.run_on_rank_zero(lambda: adapter_names(model))
     to_save = {name: tensor for name, tensor in tensors.items() if name in wanted or tensor.requires_grad}
+
+    def saved_dtype(name: str) -> torch.dtype:
+        return cast(name, local_tensor(to_save[name].detach()), names=[base_weight_name(name) or name]).dtype
+
+    def check_holds_no_model() -> None:
+        if any(not file.name.startswith("adapter_") for file in staging.old_weight_files()):
+            raise FullpipeError(
+                f"{staging.folder} holds a whole model, which an adapter cannot replace; use another folder."
+            )
+
+    def write_part() -> None:
+        with gather_lazily(to_save) as gathered:
+            if writer:
+                staging.check_shared()
+                part = {name: tensor.cpu().contiguous() for name, tensor in gathered}
+                save_file(part, staging.path / f"{staging.rank}.part")
+
     if cast.dtype is not None:
         # Each rank tries its own shards first, since one may overflow where no other does.
-        dtypes: dict[str, torch.dtype] = {}
-        staging.run_on_all_ranks(
-            lambda: dtypes.update(
-                {name: _saved_dtype(cast, name, local_tensor(t.detach())) for name, t in to_save.items()}
-            )
-        )
+        dtypes = staging.run_on_all_ranks(lambda: {name: saved_dtype(name) for name in to_save})[staging.rank]
         to_save = {name: tensor.detach().to(dtypes[name]) for name, tensor in to_save.items()}
-    staging.run_on_rank_zero(lambda: _check_holds_no_model(staging.folder))
+    staging.run_on_rank_zero(check_holds_no_model)
     with staging.transaction(overwrite):
-        staging.run_on_all_ranks(lambda: _write_part(staging, to_save, writer))
+        staging.run_on_all_ranks(write_part)
         staging.run_on_rank_zero(lambda: _merge_parts(staging.path, model, base))
-
-
-def _saved_dtype(cast: DtypeCaster, name: str, tensor: Tensor) -> torch.dtype:
-    return cast(name, tensor, names=[base_weight_name(name) or name]).dtype
-
-
-def _check_holds_no_model(folder: Path) -> None:
-    if folder.is_dir() and any(not file.name.startswith("adapter_") for file in weight_files(folder)):
-        raise FullpipeError(f"{folder} holds a whole model, which an adapter cannot replace; use another folder.")
 
 
 def _peft_state_dict(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -81,27 +78,15 @@ def _peft_state_dict(model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]
 
 
 def _meta_state(model: Any) -> dict[str, Tensor]:
-    return {name: torch.empty(tensor.shape, device="meta") for name, (tensor, _) in state_with_aliases(model).items()}
+    return {name: torch.empty(tensor.shape, device="meta") for name, tensor in state_tensors(model).items()}
 
 
 def adapter_names(model: Any) -> set[str]:
     """Returns the names of the model's weights that its saved adapter holds."""
-    state = _meta_state(model)
-    selected = _peft_state_dict(model, state)
-    chosen = set(map(id, selected.values()))
-    names = {
-        name for name, tensor in state.items() if id(tensor) in chosen or model.active_adapters[0] in name.split(".")
-    }
+    state, adapter = _meta_state(model), model.active_adapters[0]
+    chosen = set(map(id, _peft_state_dict(model, state).values()))
+    names = {name for name, tensor in state.items() if id(tensor) in chosen or adapter in name.split(".")}
     return names | BaseChanges.from_model(model).weights
-
-
-def _write_part(staging: StagingFolder, tensors: dict[str, Tensor], writer: bool) -> None:
-    with gather_lazily(tensors) as gathered:
-        if writer:
-            staging.check_shared()
-            save_file(
-                {name: tensor.cpu().contiguous() for name, tensor in gathered}, staging.path / f"{staging.rank}.part"
-            )
 
 
 def _merge_parts(staging: Path, model: Any, base: Provenance) -> None:

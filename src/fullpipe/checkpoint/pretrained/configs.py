@@ -17,7 +17,6 @@ Fields = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _IGNORED_KEYS = (*_DTYPE_KEYS, "architectures", "transformers_version", "_name_or_path", "_from_model_config")
-
 _SECRET_KEYS = ("token", "use_auth_token", "hf_token", "hub_token")
 _PATH_KEY_SUFFIXES = ("name_or_path", "_file", "cache_dir")  # transformers records paths under such keys
 
@@ -36,7 +35,6 @@ def write_model_configs(folder: Path, model: PreTrainedModel, dtype: torch.dtype
 
 
 def write_configs(folder: Path, config: Fields, generation: Fields | None) -> None:
-    """Writes config.json and, if it is given, generation_config.json, both redacted."""
     for name, fields in ((CONFIG_NAME, config), (GENERATION_CONFIG_NAME, generation)):
         if fields is not None:
             (folder / name).write_text(json.dumps(redact(fields), indent=2) + "\n", encoding="utf-8")
@@ -83,24 +81,20 @@ def apply_config_diff(stored: Fields, old: Fields, new: Fields) -> Fields:
 
 def with_dtype(config: Fields, dtype: torch.dtype, add_if_absent: bool) -> Fields:
     """Returns the config with every dtype field changed. `add_if_absent` adds one where transformers would guess."""
-    result = {
-        key: with_dtype(value, dtype, add_if_absent and key == "text_config")
-        if key.endswith("_config") and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-    }
+    result = dict(config)
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            result[key] = with_dtype(value, dtype, add_if_absent and key == "text_config")
     keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if add_if_absent else [])
     return result | dict.fromkeys(keys, dtype_name(dtype))
 
 
 def has_dtype(config: Fields) -> bool:
-    """Returns whether the config names a dtype at its top level."""
     return any(config.get(key) for key in _DTYPE_KEYS)
 
 
 def _to_fields(config: PreTrainedConfig | GenerationConfig) -> Fields:
-    fields: Fields = json.loads(config.to_json_string(use_diff=False))
-    return fields
+    return dict(json.loads(config.to_json_string(use_diff=False)))
 
 
 def _set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:

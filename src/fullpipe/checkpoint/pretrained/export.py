@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -34,8 +35,7 @@ from fullpipe.progress import progress
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A shard is held until it is written, so all but small models go out in at least this many.
 _MIN_SHARDS, _MIN_SHARD_BYTES = 8, 32 * 1024**2
-
-_Stamps = dict[Path, tuple[int, int]]
+_NO_TOKENIZER = "no tokenizer was written: {}; add one with tokenizer.save_pretrained()"
 
 
 def export(
@@ -82,12 +82,18 @@ def export(
         _write_adapter(reader, out, save_dtype)
     else:
         notes += _write_model(found, reader, out, save_dtype, without_source)
-    notes.append(_add_tokenizer(found, reader, out, old_stamps, trusted))
+    template = _chat_template(out)
+    try:
+        notes.append(_copy_tokenizer(found, reader, out, old_stamps))
+        finalize_tokenizer(out, reader.model, trusted)
+        if template != _chat_template(out):
+            (out / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
+    except OSError as error:
+        raise FullpipeError(f"cannot add the tokenizer to {out} ({summarize_error(error)}); export again.") from error
     return [*notes, f"wrote the {what} of {found} to {out}"]
 
 
 def best_checkpoint(run: Path) -> Path:
-    """Returns the path of the run's checkpoint with the lowest held-out loss."""
     step = _recorded_step(run.expanduser(), "best")
     if step is None:
         raise FullpipeError(f"{run} is no run with a best checkpoint; name the --out of `fullpipe train --keep-best`.")
@@ -167,16 +173,13 @@ def _write_model(
     """Writes the full model, with any adapter merged in, and returns notes on what was left out."""
     merged = MergedModel(reader) if reader.model is not reader.base else None
     model = merged.model if merged else reader.base
-    max_shard_bytes = min(
-        MAX_SHARD_BYTES, max(_MIN_SHARD_BYTES, sum(4 * prod(s) for s in reader.shapes.values()) // _MIN_SHARDS)
-    )
+    fp32_bytes = 4 * sum(map(prod, reader.shapes.values()))
     meta_tensors, cast = state_tensors(model), DtypeCaster(model, dtype, "use --dtype")
     done = 0
     inventory = reader.inventory
     if inventory and _run_tokenizer_folder(found):
-        inventory = replace(
-            inventory, files=[name for name in inventory.files if not matches_any(name, TOKENIZER_FILES)]
-        )
+        other_files = [name for name in inventory.files if not matches_any(name, TOKENIZER_FILES)]
+        inventory = replace(inventory, files=other_files)
 
     def read(name: str) -> Tensor:
         nonlocal done
@@ -197,7 +200,7 @@ def _write_model(
                 meta_tensors,
                 None,
                 overwrite=True,
-                max_shard_bytes=max_shard_bytes,
+                max_shard_bytes=min(MAX_SHARD_BYTES, max(_MIN_SHARD_BYTES, fp32_bytes // _MIN_SHARDS)),
                 read=read,
                 source=None if without_source else reader.source,
                 dtype=dtype,
@@ -208,9 +211,8 @@ def _write_model(
         except SourceLostError as error:
             if merged:
                 raise FullpipeError(f"{found} needs its base model, and {error} Name its place with --base.") from error
-            raise FullpipeError(
-                f"{error} Name its place with --base, or add --without-source for the trained weights alone."
-            ) from error
+            advice = "Name its place with --base, or add --without-source for the trained weights alone."
+            raise FullpipeError(f"{error} {advice}") from error
     notes = [str(warning.message) for warning in caught]
     if without_source and reader.source:
         notes.append(f"{out} lacks what only {reader.source} had, such as a vision tower or a licence")
@@ -231,19 +233,6 @@ def _write_adapter(reader: CheckpointReader, out: Path, dtype: torch.dtype | Non
         save_pretrained(out, reader.model, tensors, None, overwrite=True, provenance=reader.provenance)
 
 
-def _add_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_stamps: _Stamps, trusted: bool) -> str:
-    """Writes the run's tokenizer, or else the adapter's, or else the source's, and returns the line to print."""
-    template = _chat_template(out)
-    try:
-        line = _copy_tokenizer(checkpoint, reader, out, old_stamps)
-        finalize_tokenizer(out, reader.model, trusted)
-        if template != _chat_template(out):
-            (out / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
-    except OSError as error:
-        raise FullpipeError(f"cannot add the tokenizer to {out} ({summarize_error(error)}); export again.") from error
-    return line
-
-
 def _run_tokenizer_folder(checkpoint: Path) -> Path | None:
     """Returns the tokenizer folder of the run that a checkpoint lies in, or None."""
     checkpoints = checkpoint.resolve().parent
@@ -251,7 +240,8 @@ def _run_tokenizer_folder(checkpoint: Path) -> Path | None:
     return run_tokenizer if checkpoints.name == "checkpoints" and run_tokenizer.is_dir() else None
 
 
-def _copy_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_stamps: _Stamps) -> str:
+def _copy_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_stamps: Mapping[Path, object]) -> str:
+    """Writes the run's tokenizer, or else the adapter's, or else the source's, and returns the line to print."""
     # transformers would prefer some of another tokenizer's files to those of the one that is written now.
     stale = [file for file, stamp in old_stamps.items() if _stamp(file) == stamp]
     templates = [*out.glob("chat_template.jinja"), *out.glob("additional_chat_templates/*.jinja")]
@@ -265,15 +255,15 @@ def _copy_tokenizer(checkpoint: Path, reader: CheckpointReader, out: Path, old_s
         return f"copied the tokenizer from {run_tokenizer}"
     source = reader.tokenizer_home or reader.source
     if source is None:
-        return _no_tokenizer_note("the checkpoint names no folder or hub model to take one from")
+        return _NO_TOKENIZER.format("the checkpoint names no folder or hub model to take one from")
     if is_missing_folder(source):
         if reader.tokenizer_home:  # the base's may have another template
             _remove_files([file for file in tokenizer_files(out) if file not in stale])
-        return _no_tokenizer_note(f"{source} no longer exists")
+        return _NO_TOKENIZER.format(f"{source} no longer exists")
     try:
         tokenizer = load_source_tokenizer(source)
     except FullpipeError as error:
-        return _no_tokenizer_note(str(error))
+        return _NO_TOKENIZER.format(error)
     _remove_files(stale)
     if reader.tokenizer_home or not (out / "tokenizer_config.json").exists():
         _remove_files(templates)
@@ -296,7 +286,3 @@ def _chat_template(out: Path) -> object:
 def _remove_files(files: list[Path]) -> None:
     for file in files:
         file.unlink(missing_ok=True)
-
-
-def _no_tokenizer_note(reason: str) -> str:
-    return f"no tokenizer was written: {reason}; add one with tokenizer.save_pretrained()"

@@ -22,11 +22,8 @@ class _AdaptedWeight(NamedTuple):
         """The tensors that the merged value needs. A wrapper of one parameter needs no other of its base layer."""
         if self.layer is None:
             return [self.tensor]
-        state = state_with_aliases(self.layer)
-        wraps_module = not hasattr(self.layer, "parameter_name")
-        return [
-            t for key, (t, _) in state.items() if wraps_module or t is self.tensor or not key.startswith("base_layer.")
-        ]
+        state, wraps_module = state_tensors(self.layer), not hasattr(self.layer, "parameter_name")
+        return [t for key, t in state.items() if wraps_module or t is self.tensor or not key.startswith("base_layer.")]
 
 
 class MergedModel:
@@ -41,7 +38,7 @@ class MergedModel:
         self._adapter, self._adapted_base = reader.model.active_adapters[0], reader.model.get_base_model()
         if getattr(reader.model.active_peft_config, "layer_replication", None):
             raise _merge_error("its layer_replication makes the model deeper than its base")
-        self._names = {id(tensor): name for name, (tensor, _) in state_with_aliases(reader.model).items()}
+        self._names = {id(tensor): name for name, tensor in state_tensors(reader.model).items()}
         groups = [aliases for _, aliases in state_with_aliases(reader.base).values()]
         self._weights = {alias: self._find_adapted(alias) for aliases in groups for alias in aliases}
         inputs = {name: frozenset(map(id, weight.inputs)) for name, weight in self._weights.items()}
@@ -52,15 +49,11 @@ class MergedModel:
         self.model: Any = _untie(reader.base, self.untied) if self.untied else reader.base
 
     def read(self, name: str) -> Tensor:
-        """Returns the base weight of this name, with the adapter merged in."""
         weight = self._weights[name]
         if weight.layer is None:
             return self._reader.read(self._names[id(weight.tensor)])
-        needed = set(map(id, weight.inputs))
-        values = {
-            key: self._read_as_fp32(t) if id(t) in needed else t
-            for key, (t, _) in state_with_aliases(weight.layer).items()
-        }
+        state, needed = state_tensors(weight.layer), set(map(id, weight.inputs))
+        values = {key: self._read_as_fp32(t) if id(t) in needed else t for key, t in state.items()}
         filled: Any = copy_with_tensors(weight.layer, values)
         with torch.no_grad():
             filled.merge(adapter_names=[self._adapter])

@@ -9,10 +9,10 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -47,8 +47,7 @@ _GATHERED_SHARDS = 8
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@dataclass(frozen=True)
-class _ShardFile:
+class _ShardFile(NamedTuple):
     filename: str
     keys: list[str]
     nbytes: int
@@ -92,9 +91,8 @@ def save_pretrained(
     cast = DtypeCaster(model, dtype)
     if is_peft(model):
         return save_adapter(staging, model, tensors, cast, overwrite, writer, provenance or Provenance())
-    by_rank = staging.run_on_all_ranks(
-        lambda: {name: (t.dtype, t.numel()) for name, t in tensors.items()} if writer else {}
-    )
+    to_write = tensors if writer else {}
+    by_rank = staging.run_on_all_ranks(lambda: {name: (t.dtype, t.numel()) for name, t in to_write.items()})
     names = [name for part in by_rank for name in part]
     _check_each_weight_once(model, names)
     if any(map(is_sharded, tensors.values())):
@@ -107,10 +105,8 @@ def save_pretrained(
             if not writer:
                 return []
             if read is not None:
-                name_of = {id(meta_tensor): name for name, meta_tensor in tensors.items()}
-                gathered = (
-                    (key, read(name_of[id(meta_tensor)])) for block in blocks for key, meta_tensor in block.items()
-                )
+                name_of = {id(meta): name for name, meta in tensors.items()}
+                gathered = ((key, read(name_of[id(meta)])) for block in blocks for key, meta in block.items())
             # A block at a time, because conversions copy.
             parts = ({key: tensor.cpu() for key, tensor in islice(gathered, len(block))} for block in blocks)
             if weights is not None:
@@ -125,16 +121,12 @@ def save_pretrained(
         stored = sum((shard.elements for shard in shards), Counter[torch.dtype]())
         if source_folder is None:
             return write_model_configs(staging.path, model, dtype or stored.most_common(1)[0][0])
-        main_dtype = dtype or (stored.most_common(1)[0][0] if keeps_source_dtypes else _most_common_dtype(by_rank))
+        held = _count_floats(entry for part in by_rank for entry in part.values())
+        main_dtype = dtype or (stored if keeps_source_dtypes else held).most_common(1)[0][0]
         mixed = set(stored) != {main_dtype}
-        source_folder.write(
-            staging.path, main_dtype, retyped=not keeps_source_dtypes, mixed=mixed, replace=not keep_side_files
-        )
+        source_folder.write(staging.path, main_dtype, keeps_source_dtypes, mixed, keep_side_files)
 
-    opened = (
-        (None, None, []) if source is None else _open_source(source, model, by_rank, staging, had_weights, inventory)
-    )
-    weights, source_folder, notes = opened
+    weights, source_folder, notes = _open_source(source, model, by_rank, staging, had_weights, inventory)
     keeps_source_dtypes = source_dtypes and dtype is None and weights is not None
     with staging.transaction(overwrite):
         shards = [shard for shards in staging.run_on_all_ranks(write) for shard in shards]
@@ -144,7 +136,7 @@ def save_pretrained(
 
 
 def _open_source(
-    source: str,
+    source: str | None,
     model: PreTrainedModel,
     by_rank: _WeightsByRank,
     staging: StagingFolder,
@@ -155,6 +147,8 @@ def _open_source(
 
     Raises SourceLostError if the source cannot be read, unless it had nothing that the model lacks.
     """
+    if source is None:
+        return None, None, []
     rank, folder = staging.rank, staging.folder
     weights, source_folder = None, None
 
@@ -167,9 +161,7 @@ def _open_source(
                 inventory.check(source)
             if not is_config_only(source):
                 first = rank == next(index for index, part in enumerate(by_rank) if part)
-                weights = SourceWeights(
-                    source, model, {name for part in by_rank for name in part}, by_rank[rank], first
-                )
+                weights = SourceWeights(source, model, set(chain(*by_rank)), by_rank[rank], first)
             elif had_weights and rank == 0 and inventory is None:
                 return "it has lost its weight files."
             source_folder = SourceFolder(source, model, folder) if rank == 0 else None
@@ -189,12 +181,9 @@ def _open_source(
     return weights, source_folder, source_folder.notes if source_folder else []
 
 
-def _most_common_dtype(by_rank: _WeightsByRank) -> torch.dtype:
-    """Returns the floating-point dtype in which the ranks hold the most elements."""
-    elements: Counter[torch.dtype] = Counter()
-    for dtype, count in chain.from_iterable(part.values() for part in by_rank):
-        elements[dtype] += count * dtype.is_floating_point
-    return elements.most_common(1)[0][0]
+def _count_floats(dtypes_and_sizes: Iterable[tuple[torch.dtype, int]]) -> Counter[torch.dtype]:
+    """Returns the number of elements of each floating-point dtype."""
+    return sum((Counter({dtype: size}) for dtype, size in dtypes_and_sizes if dtype.is_floating_point), Counter())
 
 
 def _untrained_names(model: PreTrainedModel, tensors: dict[str, Tensor]) -> set[str]:
@@ -248,15 +237,11 @@ def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]],
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> _ShardFile:
     write_safetensors(path, tensors)
-    elements: Counter[torch.dtype] = Counter()
-    for tensor in tensors.values():
-        if tensor.is_floating_point():
-            elements[tensor.dtype] += tensor.numel()
+    elements = _count_floats((tensor.dtype, tensor.numel()) for tensor in tensors.values())
     return _ShardFile(path.name, list(tensors), sum(tensor.nbytes for tensor in tensors.values()), elements)
 
 
 def _rename_and_index_shards(staging: Path, shards: list[_ShardFile]) -> None:
-    """Gives the weight files their final names, and writes their index if there are several."""
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         filename = WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"

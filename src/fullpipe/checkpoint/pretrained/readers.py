@@ -16,7 +16,7 @@ from fullpipe.checkpoint import folder, storage
 from fullpipe.checkpoint.adapters import checkpoint_provenance, run_provenance, stores_base
 from fullpipe.checkpoint.pretrained.source import SourceInventory
 from fullpipe.checkpoint.state_shard import check_same_model, weight_key
-from fullpipe.checkpoint.values import decode, parse_dtype
+from fullpipe.checkpoint.values import decode
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.adapters.lora import BaseChanges, attach_adapter, base_weight_name, import_peft
 from fullpipe.models.adapters.names import vision_language_names
@@ -44,7 +44,7 @@ from fullpipe.models.loading.tensors import TensorLoader
 from fullpipe.models.quantized.layers import choose_quantized_weights
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.quantized.stored import get_4bit_config
-from fullpipe.models.tensors import state_with_aliases
+from fullpipe.models.tensors import state_tensors
 
 
 class CheckpointReader:
@@ -66,38 +66,30 @@ class CheckpointReader:
         if description["config"] is None:
             raise FullpipeError(f"{path} holds an nn.Sequential, not a transformers model; use load_checkpoint().")
         self._path, self._tensors = path, metadata["tensors"]
-        self._recorded_source = (
-            PinnedSource(description["source"], description.get("commit"), trusted) if description["source"] else None
-        )
+        recorded, adapter = description["source"], description["adapter"]
+        self._recorded_source = PinnedSource(recorded, description.get("commit"), trusted) if recorded else None
         self.source: str | None = self._recorded_source
-        if source and source != description["source"]:
+        if source and source != recorded:
             self.source = pin_source(source, None, trusted)
         self.provenance, self.inventory = checkpoint_provenance(metadata), _read_inventory(metadata)
         self.stores_base = stores_base(metadata)
-        if tokenizer := (description["adapter"] or {}).get("tokenizer"):
+        if tokenizer := (adapter or {}).get("tokenizer"):
             self.tokenizer_home = PinnedSource(tokenizer[0], tokenizer[1], trusted)
         self.had_weights = description.get("had_weights", False)
         self.in_source_dtypes: bool = description.get("bf16", False)
         self.trained = set(metadata["trained"])
         if "identity" in metadata["extra"]:
             self.save_dtype = metadata["extra"].get("save_dtype")
-        self.base = _build_base(description, self.source, path)
-        self.model: Any = (
-            self.base
-            if description["adapter"] is None
-            else _attach_saved_adapter(self.base, description["adapter"], self.source)
-        )
-        self.shapes = {name: list(tensor.shape) for name, (tensor, _) in state_with_aliases(self.model).items()}
-        self._original = self.base
+        self._original = self.base = _build_base(description, self.source, path)
+        self.model: Any = self.base if adapter is None else _attach_saved_adapter(self.base, adapter, self.source)
+        self.shapes = {name: list(tensor.shape) for name, tensor in state_tensors(self.model).items()}
         check_same_model(path, description["shapes"], self.shapes)
 
     def read(self, name: str) -> Tensor:
         """Returns the named weight in full, from the checkpoint or, if it is frozen, from the base model."""
         if weight_key(name) not in self._tensors:
             return self._read_from_source(base_weight_name(name) or name)
-        tensor = torch.empty(self.shapes[name], dtype=parse_dtype(self._tensors[weight_key(name)]["dtype"]))
-        storage.read(self._path, self._tensors, {weight_key(name): storage.TensorShard.unsharded(tensor)})
-        return tensor
+        return storage.read_full(self._path, self._tensors, weight_key(name))
 
     def recorded_base_is_intact(self) -> bool:
         """Returns whether the base is still where the adapter records it, with the weights that it had."""
@@ -158,9 +150,9 @@ class PretrainedReader(CheckpointReader):
             self.model.active_peft_config.revision = commit_of(source)
         else:
             self._original = self.base = self.model = build_meta_model(name)
-        state = state_with_aliases(self.model)
-        self.shapes = {key: list(tensor.shape) for key, (tensor, _) in state.items()}
-        self.trained = {key for key, (tensor, _) in state.items() if tensor.requires_grad}
+        state = state_tensors(self.model)
+        self.shapes = {key: list(tensor.shape) for key, tensor in state.items()}
+        self.trained = {key for key, tensor in state.items() if tensor.requires_grad}
 
     def read(self, name: str) -> Tensor:
         if self._adapter and self._adapter.has_weight(name):

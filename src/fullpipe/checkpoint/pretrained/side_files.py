@@ -83,15 +83,14 @@ def fetch_side_files(source: NameOrFolder, target: Path | None = None) -> tuple[
     wanted += [name for name in others if shards and _has_extra_layers(files, name, shards)]
     if omitted := sorted({_top_level(name) for name in others if name not in wanted}):
         more = f" and {len(omitted) - _MAX_NAMES_IN_NOTE} more" if len(omitted) > _MAX_NAMES_IN_NOTE else ""
-        notes.append(
-            f"left out of {files.name} what is no part of the model: {', '.join(omitted[:_MAX_NAMES_IN_NOTE])}{more}."
-        )
+        listed = ", ".join(omitted[:_MAX_NAMES_IN_NOTE])
+        notes.append(f"left out of {files.name} what is no part of the model: {listed}{more}.")
     return {name: path for name in wanted if (path := _fetch_readable(files, name))}, notes
 
 
-def copy_side_files(paths: dict[str, Path], staging: Path, folder: Path, replace: bool) -> list[str]:
+def copy_side_files(paths: dict[str, Path], staging: Path, folder: Path, keep_existing: bool) -> list[str]:
     """Copies side files into `staging`, and returns the names skipped because `folder` has the user's own."""
-    skipped = [] if replace else [name for name in paths if _exists_and_differs(folder / name, paths[name])]
+    skipped = [name for name in paths if keep_existing and _exists_and_differs(folder / name, paths[name])]
     if "tokenizer_config.json" in skipped:
         skipped += [name for name in paths if matches_any(name, _TOKENIZER_OVERRIDES) and not (folder / name).exists()]
     for name, path in paths.items():
@@ -126,14 +125,9 @@ def _has_extra_layers(files: ModelFiles, name: str, shards: SafetensorsCheckpoin
     if matches_any(name, ["*.safetensors"]) and not matches_any(name, _WEIGHT_COPIES):
         with suppress(FullpipeError, OSError, SafetensorError), safe_open(files.fetch(name) or "", "pt") as file:
             keys = set(file.keys())
-            return keys.isdisjoint(shards) and (
-                matches_any(name, _DRAFT_LAYERS) or _top_modules(keys) <= _top_modules(set(shards))
-            )
+            roots, model_roots = ({key.partition(".")[0] for key in names} for names in (keys, shards))
+            return keys.isdisjoint(shards) and (matches_any(name, _DRAFT_LAYERS) or roots <= model_roots)
     return False
-
-
-def _top_modules(keys: Collection[str]) -> set[str]:
-    return {key.partition(".")[0] for key in keys}
 
 
 def _top_level(name: str) -> str:
@@ -170,10 +164,9 @@ def _remote_code_files(names: Collection[str], fetch: Callable[[str], Path | Non
                 folder = PurePosixPath(name).parent
                 pending += [str(folder / f"{module.replace('.', '/')}.py") for module in get_relative_imports(path)]
                 nodes = list(ast.walk(ast.parse(path.read_bytes())))
-                siblings = (
-                    node for node in nodes if isinstance(node, ast.ImportFrom) and node.level and not node.module
-                )
-                pending += [str(folder / f"{alias.name}.py") for node in siblings for alias in node.names]
+                for node in nodes:
+                    if isinstance(node, ast.ImportFrom) and node.level and not node.module:
+                        pending += [str(folder / f"{alias.name}.py") for alias in node.names]
                 texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
                 found |= {text for text in texts if text.endswith(_CODE_DATA) and text in names}
     return found

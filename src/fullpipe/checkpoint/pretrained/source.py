@@ -65,9 +65,8 @@ class SourceInventory:
         if lost := [name for name in self.files if not files.try_fetch(name)]:
             raise FullpipeError(f"it lacks {', '.join(lost)}.")
         if self.tensors and files.folder and tensors_digest(source, self.tensors) != self.digest:
-            raise FullpipeError(
-                f"its tensors that were not trained, such as {self.tensors[0]}, are gone or have changed."
-            )
+            example = self.tensors[0]
+            raise FullpipeError(f"its tensors that were not trained, such as {example}, are gone or have changed.")
 
 
 def is_missing_folder(source: str | None) -> bool:
@@ -100,9 +99,8 @@ class SourceFolder:
             stored.pop("quantization_config", None)
         if self._from_scratch:
             if full_config.get_text_config() is not full_config and not tower_names(source_model):
-                self.notes.append(
-                    f"{target} holds only the language model, since {source} has no weights for the rest."
-                )
+                note = f"{target} holds only the language model, since {source} has no weights for the rest."
+                self.notes.append(note)
             if text_only:
                 stored, text_only = source_model.config.to_diff_dict(), False
             stored["architectures"] = [type(source_model).__name__]
@@ -116,19 +114,19 @@ class SourceFolder:
                 self._generation, stored, source_model.generation_config, model.generation_config
             )
 
-    def write(self, staging: Path, dtype: torch.dtype, retyped: bool, mixed: bool, replace: bool) -> None:
+    def write(self, staging: Path, dtype: torch.dtype, source_dtypes: bool, mixed: bool, keep_existing: bool) -> None:
         """Writes the configs and side files. `dtype` is the one to load the model in.
 
-        `retyped` means that the weights do not keep the source's dtypes, and `mixed` that some are not in `dtype`. With
-        `replace`, side files that the target already has are overwritten.
+        `source_dtypes` means that the weights keep the source's dtypes, and `mixed` that some are not in `dtype`. With
+        `keep_existing`, side files that the target already has stay.
         """
         config = self._config
-        if retyped or self._from_scratch or not configs.has_dtype(config):
+        if not source_dtypes or self._from_scratch or not configs.has_dtype(config):
             config = configs.with_dtype(config, dtype, add_if_absent=mixed or self._from_scratch)
         configs.write_configs(staging, config, self._generation)
         if standalone_config_file(self._source):  # of its folder, only the tokenizer is copied
             save_remote_code(self._model, staging)
-        if skipped := copy_side_files(self._side_files, staging, self._target, replace):
+        if skipped := copy_side_files(self._side_files, staging, self._target, keep_existing):
             self.notes.append(
                 f"{self._target} already has files of its own, so these of {self._source} were not copied: "
                 f"{', '.join(skipped)}."
@@ -157,19 +155,14 @@ class SourceWeights:
         self._all_names = all_names
         self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
         head = set(map(id, getattr(model.get_output_embeddings(), "parameters", tuple)()))  # it may have been untied
-        new_head = (
-            [name for name in classifier_head_names(model) if not self._source_names(name)]
-            if is_classifier(model)
-            else []
-        )
+        score_head = classifier_head_names(model) if is_classifier(model) else ()
+        new_head = [name for name in score_head if not self._source_names(name)]
         for name, weight in model.named_parameters():
             if id(weight) not in head and name not in new_head and not self._source_names(name):
                 raise FullpipeError(f"its weights lack {name}.")
         written = {key for name in all_names for key in self._source_keys(name)}
         unwritten = [key for key in self._shards if key not in written and not self._is_quant_state(key)]
-        self._unloaded = (
-            unwritten if writes_unloaded and not new_head else []
-        )  # a new head takes the place of the old one
+        self._unloaded = unwritten if writes_unloaded and not new_head else []  # a new head replaces the old one
         needed = (*self._unloaded, *(key for name in local_names for key in self._source_keys(name)))
         self._stored = {key: self._shards[key] for key in needed}
         self._keys_in_4bit = {key for key in needed if is_4bit_key(self._shards, key)}
@@ -198,19 +191,15 @@ class SourceWeights:
                     yield key, cast(key, self._read_source_tensor(key), None, names)
                 else:
                     yield key, cast(key, tensor, self._source_dtype(key) if source_dtypes else None, names)
-        new = {
-            name: tensor for name, tensor in block.items() if not self._source_names(name) and name not in self._buffers
-        }
-        if new:
+        if new_names := [name for name in block if not self._source_names(name) and name not in self._buffers]:
             dtype = self._source_dtype(next(iter(self._stored))) if source_dtypes and self._stored else None
-            new = {name: cast(name, tensor, dtype) for name, tensor in new.items()}
+            new = {name: cast(name, block[name], dtype) for name in new_names}
             yield from compat.to_checkpoint_layout(self._model, new).items()
 
     def _source_dtype(self, key: str) -> torch.dtype | None:
         return self._dequantized_dtype if key in self._keys_in_4bit else self._stored[key].dtype
 
     def _is_quant_state(self, key: str) -> bool:
-        """Returns whether the key is part of a 4-bit weight's quantization state."""
         layer, weight, _ = key.partition(".weight.")
         return bool(weight) and is_4bit_key(self._shards, f"{layer}.weight")
 

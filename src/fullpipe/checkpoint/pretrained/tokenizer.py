@@ -29,7 +29,6 @@ def load_source_tokenizer(source: str) -> PreTrainedTokenizerBase:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """Returns the tokenizer's files and chat templates in a folder."""
     return sorted({path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()})
 
 

@@ -65,19 +65,48 @@ class StagingFolder:
     @contextmanager
     def transaction(self, overwrite: bool) -> Iterator[None]:
         """Creates an empty `path`, and on success moves its files into `folder`, replacing old weights. Collective."""
-        self.run_on_rank_zero(lambda: _create_staging(self.path, self.folder, overwrite))
+        self.run_on_rank_zero(lambda: self._create(overwrite))
         try:
             yield
         except FullpipeError:
             if self.rank == 0:
                 shutil.rmtree(self.path, ignore_errors=True)
             raise
-        self.run_on_rank_zero(lambda: _swap_in(self.path, self.folder))
+        self.run_on_rank_zero(self._swap_in)
 
     def check_shared(self) -> None:
         """Raises FullpipeError if this rank cannot see the staging folder that rank 0 created."""
         if not self.path.is_dir():
             raise FullpipeError(f"rank {self.rank} does not see {self.folder}; save to a folder that all ranks share.")
+
+    def old_weight_files(self) -> list[Path]:
+        """Returns the files in `folder` that hold or index a model's or an adapter's weights."""
+        files = self.folder.iterdir() if self.folder.is_dir() else ()
+        return [file for file in files if _WEIGHT_FILE.fullmatch(file.name)]
+
+    def _create(self, overwrite: bool) -> None:
+        folder = self.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.old_weight_files() and not overwrite:
+            raise FullpipeError(f"{folder} already holds a model's weights; use another folder or pass overwrite=True.")
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.path.mkdir()
+
+    def _swap_in(self) -> None:
+        """Moves the staged files into `folder` in place of its old weights, and removes the staging folder."""
+        if self.old_weight_files() and not (self.path / GENERATION_CONFIG_NAME).exists():
+            (self.folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)  # it has the old model's stop tokens
+        # The file that loaders start from goes first and returns last, so old and new shards never load as one model.
+        for file in sorted(self.old_weight_files(), key=lambda file: file.suffix != ".json"):
+            file.unlink()
+        entry_points = WEIGHTS_NAME, WEIGHTS_INDEX_NAME, ADAPTER_CONFIG_NAME
+        for file in sorted(filter(Path.is_file, self.path.rglob("*")), key=lambda file: file.name in entry_points):
+            target = self.folder / file.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):  # safetensors makes files that only their owner may read
+                file.chmod(self.path.stat().st_mode & 0o666)
+            file.replace(target)
+        shutil.rmtree(self.path)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
@@ -90,37 +119,6 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str
     save_file(disjoint, path, metadata={"format": "pt", **metadata})
     with path.open("rb+") as file:
         os.fsync(file.fileno())
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """Returns the files in a folder that hold or index a model's or an adapter's weights."""
-    return [file for file in folder.iterdir() if _WEIGHT_FILE.fullmatch(file.name)]
-
-
-def _create_staging(staging: Path, folder: Path, overwrite: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if weight_files(folder) and not overwrite:
-        raise FullpipeError(f"{folder} already holds a model's weights; use another folder or pass overwrite=True.")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-
-
-def _swap_in(staging: Path, folder: Path) -> None:
-    """Moves the staged files into `folder` in place of its old weights, and removes the staging folder."""
-    if weight_files(folder) and not (staging / GENERATION_CONFIG_NAME).exists():
-        # It has the stop tokens of the model that is replaced.
-        (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
-    # The file that loaders start from goes first and comes back last, so old and new shards never load as one model.
-    for file in sorted(weight_files(folder), key=lambda file: file.suffix != ".json"):
-        file.unlink()
-    files = [file for file in staging.rglob("*") if file.is_file()]
-    for file in sorted(files, key=lambda file: file.name in (WEIGHTS_NAME, WEIGHTS_INDEX_NAME, ADAPTER_CONFIG_NAME)):
-        target = folder / file.relative_to(staging)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # safetensors makes files that only their owner may read
-            file.chmod(staging.stat().st_mode & 0o666)
-        file.replace(target)
-    shutil.rmtree(staging)
 
 
 class DtypeCaster:
