@@ -58,9 +58,8 @@ class ReplicatedParameters:
         for is_expert in (False, True):
             selected = [name for name in names if (name in self._local_model.plan.expert_weights) == is_expert]
             if selected and self._mesh.replica_index_and_count(is_expert)[1] > 1:
-                self._handles += start_grad_all_reduce(
-                    self._local_model.trainable_parameters(selected), self._dtensors.replica_group(selected[0])
-                )
+                weights = self._local_model.trainable_parameters(selected)
+                self._handles += start_grad_all_reduce(weights, self._dtensors.replica_group(selected[0]))
 
     def wait_for_reduce_grads(self, names: Sequence[str]) -> None:
         """Waits for all pending all-reduces, and moves the named weights' gradients to `parameters`."""

@@ -1,7 +1,8 @@
 """Point-to-point messages, written to NCCL's rules: no tags, so posting order alone matches them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -44,9 +45,7 @@ class Transport:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._device = mesh, mesh.comm_device
         self._sending: dict[Message, list[tuple[Tensor, Any]]] = {}
-        self._receiving: dict[Message, list[tuple[TensorSpec, Tensor, Any]]] = {}
-        self._envelopes: dict[Message, tuple[Tensor, Any]] = {}
-        self._host_headers: dict[Message, tuple[Tensor, Any]] = {}
+        self._receiving: dict[Message, Callable[[], list[Tensor | None]]] = {}  # each waits, and returns the tensors
         self._sends_host_headers = self._device.type != "cpu"
         self._envelope_sizes: dict[Message, int] = {}
 
@@ -56,32 +55,26 @@ class Transport:
         if specs is None:
             self._sending[message] = self._send_envelope(message, tensors, target)
         else:
-            pieces = [
-                self._local_piece(self._check_spec(tensor, spec), self._num_pieces(spec))
-                for tensor, spec in zip(tensors, specs, strict=True)
-            ]
+            pieces = [self._local_piece(tensor, spec) for tensor, spec in zip(tensors, specs, strict=True)]
             self._sending[message] = [(piece, dist.isend(piece, target)) for piece in pieces if piece.numel()]
 
     def receive(self, message: Message, specs: Sequence[TensorSpec] | None) -> None:
         """Allocates the message's buffers and posts its receives without waiting."""
         source = self._mesh.global_rank_of(message.source)
         if specs is None:
-            buffer = torch.empty(
-                self._envelope_sizes.get(message, envelope.MIN_BYTES), dtype=torch.uint8, device=self._device
-            )
-            self._envelopes[message] = buffer, dist.irecv(buffer, source)
+            expected = self._envelope_sizes.get(message, envelope.MIN_BYTES)
+            header = buffer = torch.empty(expected, dtype=torch.uint8, device=self._device)
+            handles = [dist.irecv(buffer, source)]
             if self._sends_host_headers:
                 header = torch.empty(envelope.HEADER_COPY_BYTES, dtype=torch.uint8, device="cpu")
-                handle = dist.irecv(header, source, self._mesh.control_group, _tag(message))
-                self._host_headers[message] = header, handle
+                handles.append(dist.irecv(header, source, self._mesh.control_group, _tag(message)))
+            self._receiving[message] = partial(self._receive_envelope, message, buffer, header, handles)
         else:
-            self._receiving[message] = [self._post_receive(spec, source) for spec in specs]
+            posted = [self._post_receive(spec, source) for spec in specs]
+            self._receiving[message] = lambda: [self._finish_receive(*receive) for receive in posted]
 
     def await_receive(self, message: Message) -> list[Tensor | None]:
-        """Waits for a posted receive and returns the message's tensors."""
-        if message in self._envelopes:
-            return self._receive_envelope(message, *self._envelopes.pop(message))
-        return [self._finish_receive(*posted) for posted in self._receiving.pop(message)]
+        return self._receiving.pop(message)()
 
     def free_send(self, message: Message) -> None:
         """Waits for a posted send and frees its buffers."""
@@ -92,25 +85,18 @@ class Transport:
         expected = self._envelope_sizes.get(message, envelope.MIN_BYTES)
         buffer, size = envelope.pack(tensors, expected, self._device)
         self._update_envelope_size(message, size, expected)
-        in_band = buffer[:expected]
         out_of_band = [envelope.header_on_host(tensors)] if self._sends_host_headers else []
         if size > expected:
             out_of_band.append(buffer.cpu())
-        return [
-            (in_band, dist.isend(in_band, target)),
-            *((part, dist.isend(part, target, self._mesh.control_group, _tag(message))) for part in out_of_band),
-        ]
+        sends = [(buffer, dist.isend(buffer[:expected], target))]
+        return sends + [(t, dist.isend(t, target, self._mesh.control_group, _tag(message))) for t in out_of_band]
 
-    def _receive_envelope(self, message: Message, buffer: Tensor, handle: Any) -> list[Tensor | None]:
-        watchdog.wait(handle)
-        header = buffer
-        if self._sends_host_headers:
-            header, handle = self._host_headers.pop(message)
+    def _receive_envelope(self, message: Message, buffer: Tensor, header: Tensor, handles: Any) -> list[Tensor | None]:
+        for handle in handles:
             watchdog.wait(handle)
         size, prefix = envelope.read_header(header)
-        expected = buffer.numel()
-        self._update_envelope_size(message, size, expected)
-        if size > expected:
+        self._update_envelope_size(message, size, len(buffer))
+        if size > len(buffer):
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
             dist.recv(buffer, self._mesh.global_rank_of(message.source), self._mesh.control_group, _tag(message))
         return envelope.unpack(buffer, prefix, self._mesh.device)
@@ -124,9 +110,16 @@ class Transport:
         """Returns into how many pieces the tensor-parallel ranks split a tensor to send it."""
         return 1 if isinstance(spec, ShardedTensorSpec) else self._mesh.tp
 
-    def _local_piece(self, tensor: Tensor, tp: int) -> Tensor:
-        """Returns the flat piece of the tensor that this tensor-parallel rank sends."""
-        flat = tensor.contiguous().view(-1)
+    def _local_piece(self, tensor: Tensor | None, spec: TensorSpec) -> Tensor:
+        """Returns the flat piece that this tensor-parallel rank sends, after checking the tensor against `spec`."""
+        if tensor is None:
+            tensor = torch.zeros(spec.shape, dtype=spec.dtype, device=self._device)
+        elif (tensor.shape, tensor.dtype) != spec:  # a short message or another type would pass either backend
+            raise FullpipeError(
+                f"a stage gave a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where its peer expects "
+                f"{spec.dtype} {spec.shape}; a boundary must follow the rows and length of input_ids."
+            )
+        flat, tp = tensor.contiguous().view(-1), self._num_pieces(spec)
         if tp > 1 and len(flat):
             flat = torch.nn.functional.pad(flat, (0, -len(flat) % tp)).view(tp, -1)[self._mesh.tp_rank].clone()
         return flat.to(self._device)
@@ -144,18 +137,6 @@ class Transport:
                 flat = piece.new_empty(tp * len(piece))
                 dist.all_gather(list(flat.chunk(tp)), piece, self._mesh.submesh("tp").get_group())
         return flat[: math.prod(spec.shape)].view(spec.shape).to(self._mesh.device)
-
-    def _check_spec(self, tensor: Tensor | None, spec: TensorSpec) -> Tensor:
-        """Returns the tensor, or zeros for None. Raises FullpipeError if its shape or dtype is not that of `spec`."""
-        if tensor is None:
-            return torch.zeros(spec.shape, dtype=spec.dtype, device=self._device)
-        # Neither backend checks this: a short message or another type would pass in silence.
-        if (tensor.shape, tensor.dtype) != spec:
-            raise FullpipeError(
-                f"a stage gave a {tensor.dtype} tensor of shape {tuple(tensor.shape)} where its peer expects "
-                f"{spec.dtype} {spec.shape}; a boundary must follow the rows and length of input_ids."
-            )
-        return tensor
 
 
 def _tag(message: Message) -> int:

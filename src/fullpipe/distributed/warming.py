@@ -16,7 +16,6 @@ def warmup_sizes(device: torch.device) -> list[int]:
 
 
 def warm_up_collectives(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Runs all-reduce, broadcast, all-gather and reduce-scatter on the group at every warm-up size."""
     ranks = group.size()
     for size in warmup_sizes(device):
         shard = torch.zeros(-(-size // ranks), dtype=torch.float32, device=device)

@@ -48,7 +48,6 @@ class FSDPParam:
         return self.unsharded.view(self._num_ranks, -1)
 
     def use_unsharded(self) -> None:
-        """Points the model's weight at the all-gathered values."""
         self.working.data = self._unpadded
 
     def reshard(self) -> None:
@@ -77,9 +76,8 @@ class FSDPParam:
         """Keeps the local shard only in the compute dtype, for an optimizer that has the master weights on the CPU."""
         self.local_shard = self.local_shard.to(self.working.dtype)
         placeholder = placeholder_like(self.local_shard, torch.nan, self.master.dtype, self.master.device)
-        self.parameter = nn.Parameter(
-            self._dtensors.from_fsdp_shard(self.name, placeholder), self.parameter.requires_grad
-        )
+        sharded = self._dtensors.from_fsdp_shard(self.name, placeholder)
+        self.parameter = nn.Parameter(sharded, self.parameter.requires_grad)
 
     def _local_rows(self, tensor: Tensor) -> Tensor:
         return tensor[self._rank * self._rows_per_rank : (self._rank + 1) * self._rows_per_rank]
@@ -110,9 +108,8 @@ class FSDPParamGroup:
             work, buffers, flat = self._gathers.pop(0)
             watchdog.wait(work)
             if len(buffers) > 1:
-                for buffer, gathered in zip(
-                    buffers, flat.split([buffer.shape[1] for buffer in buffers], 1), strict=True
-                ):
+                widths = [buffer.shape[1] for buffer in buffers]
+                for buffer, gathered in zip(buffers, flat.split(widths, 1), strict=True):
                     buffer.copy_(gathered)
         for param in self.params:
             param.use_unsharded()

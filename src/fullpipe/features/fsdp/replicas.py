@@ -61,7 +61,6 @@ class ShardedParameters:
         self._for_groups_of(FSDPParamGroup.wait_for_reduce_grads, names)
 
     def end_step(self) -> None:
-        """Reshards all weights."""
         for group in self.param_groups.values():
             group.reshard()
 

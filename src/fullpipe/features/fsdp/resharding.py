@@ -28,10 +28,7 @@ class BlockResharder:
     """
 
     def __init__(
-        self,
-        local_model: LocalModel,
-        param_groups: Mapping[object, FSDPParamGroup],
-        before_reduce: Callable[[list[str]], None],
+        self, local_model: LocalModel, param_groups: Mapping[object, FSDPParamGroup], before_reduce: Callable[..., None]
     ) -> None:
         found = {index: param_groups.get(frozenset({index})) for index in range(len(local_model.blocks))}
         self._groups = {index: group for index, group in found.items() if group}
@@ -83,19 +80,14 @@ class BlockResharder:
         if self._kind is not Kind.F and self._order.index(index) > self._position:
             self._advance(self._order.index(index))
             if self._kind is Kind.B:  # W runs its queue from the end, so this follows the block's weight gradients
-                self._context.defer(partial(self._post_weight_grads, index))
-
-    def _post_weight_grads(self, index: int) -> None:
-        """Starts reducing a block's gradients, once a W has computed them."""
-        self._advance(self._order.index(index) + 1)
+                self._context.defer(lambda: self._advance(self._order.index(index) + 1))  # which starts their reduction
 
     def _advance(self, position: int) -> None:
         """Runs, in their fixed order, all collectives that are due before the block at `position` runs."""
         while self._position < position:
             self._position += 1
-            before_previous, previous, current, following = (
-                self._group_at(self._position + shift) for shift in (-2, -1, 0, 1)
-            )
+            nearby = range(self._position - 2, self._position + 2)
+            before_previous, previous, current, following = map(self._group_at, nearby)
             gathers, reduces = self._kind is not Kind.W, self._kind in (Kind.W, Kind.BW)
             if previous and gathers:
                 previous.reshard()

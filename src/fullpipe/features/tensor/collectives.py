@@ -1,13 +1,4 @@
-"""The differentiable collectives of tensor parallelism, named as in Megatron's `mappings.py`.
-
-| method                       | forward        | backward       |
-| `copy_to_region`             | identity       | all-reduce     |
-| `reduce_from_region`         | all-reduce     | identity       |
-| `gather_from_region`         | all-gather     | split          |
-| `scatter_to_region`          | split          | all-gather     |
-| `gather_to_region`           | all-gather     | reduce-scatter |
-| `reduce_scatter_from_region` | reduce-scatter | all-gather     |
-"""
+"""The differentiable collectives of tensor parallelism, named as in Megatron's `mappings.py`."""
 
 from itertools import count
 from typing import Any
@@ -30,9 +21,7 @@ class _Collective(torch.autograd.Function):
     """Runs the collective `kind` in the forward pass and `backward_kind` in the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, tensor: Tensor, group: "TensorParallelGroup", kind: str, backward_kind: str, width: int
-    ) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: Any, kind: str, backward_kind: str, width: int) -> Any:
         ctx.backward_args = group, backward_kind, width
         # Detached, the result is no view, so the model may change it in place.
         return group.run_collective(tensor, kind, width).detach()
@@ -157,10 +146,9 @@ class TensorParallelGroup:
         return full.narrow(-1, *self.shard_range(full.shape[-1])).contiguous()
 
     def _all_gather(self, shard: Tensor, width: int) -> Tensor:
-        missing = chunk_range(width, self._size, 0)[1] - shard.shape[-1]
+        lengths = [chunk_range(width, self._size, rank)[1] for rank in range(self._size)]
+        missing = lengths[0] - shard.shape[-1]
         padded = (nn.functional.pad(shard, (0, missing)) if missing else shard).contiguous()
         shards = [torch.empty_like(padded) for _ in range(self._size)]
         dist.all_gather(shards, padded, self._group)
-        return torch.cat(
-            [shard[..., : chunk_range(width, self._size, rank)[1]] for rank, shard in enumerate(shards)], -1
-        )
+        return torch.cat([shard[..., :length] for shard, length in zip(shards, lengths, strict=True)], -1)

@@ -79,9 +79,8 @@ class _SharedInputs(Wrapper):
         stamp = compat.version_of(input) if compiling else input.grad_fn
         for tensor, earlier_stamp, shared in self._seen or ():
             if tensor is input and compiling:
-                compat.traced_assert(
-                    earlier_stamp == stamp, lambda: "a block changes its input in place; do not compile it"
-                )
+                is_unchanged = earlier_stamp == stamp
+                compat.traced_assert(is_unchanged, lambda: "a block changes its input in place; do not compile it")
             if tensor is input and (compiling or earlier_stamp is stamp):
                 return shared
         shared = self._group.copy_to_region(input)
@@ -135,9 +134,7 @@ def _row_parallel(
     return output if bias is None else output + bias.to(output.dtype)
 
 
-def _mla_kv_a_proj(
-    rope_dim: int, group: TensorParallelGroup, forward: Callable[[Tensor], Tensor], input: Tensor
-) -> Tensor:
+def _mla_kv_a_proj(rope_dim: int, group: TensorParallelGroup, forward: Callable[..., Tensor], input: Tensor) -> Tensor:
     """Runs MLA's KV down-projection and all-reduces its rotary key's gradient, which no column-parallel layer does."""
     output = forward(input)
     return torch.cat([output[..., :-rope_dim], group.copy_to_region(output[..., -rope_dim:])], -1)

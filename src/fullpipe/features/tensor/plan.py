@@ -15,13 +15,10 @@ from fullpipe.models.adapters.layers import base_layer, is_linear, is_plain_embe
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.inspection.experts import ExpertStack, check_expert_split, find_expert_stacks
 from fullpipe.models.parts import unwrap_peft
-from fullpipe.models.tensors import state_with_aliases
+from fullpipe.models.tensors import state_tensors
 
-_LINEAR_STYLES = {
-    style.value: style
-    for style in ParallelStyle
-    if style not in (ParallelStyle.EMBEDDING, ParallelStyle.HEAD, ParallelStyle.SHARED_KV_HEADS)
-}
+_OWN_STYLES = ParallelStyle.EMBEDDING, ParallelStyle.HEAD, ParallelStyle.SHARED_KV_HEADS  # never taken from a tp_plan
+_LINEAR_STYLES = {style.value: style for style in ParallelStyle if style not in _OWN_STYLES}
 # The styles that take and return replicated activations, for modules that are not exact on sharded ones.
 _FALLBACK_STYLES = {
     ParallelStyle.COLWISE: ParallelStyle.COLWISE_GATHER_OUTPUT,
@@ -64,8 +61,10 @@ def plan_tensor_parallel(model: Any, tp: int) -> ShardingPlan:
         return ShardingPlan()
     core = unwrap_peft(model)
     declared: dict[str, str] = getattr(core, "tp_plan", None) or {}
-    styles = dict(_linear_styles(model, core, declared))
-    vocabulary = dict(_vocabulary_styles(model, core)) if styles else {}
+    names = {module: name for name, module in model.named_modules()}
+    found = {module: _declared_style(declared, name) for name, module in core.named_modules()}
+    styles = {names[module]: style for module, style in found.items() if style and is_linear(module)}
+    vocabulary = {names[module]: style for module, style in _vocabulary_styles(core)} if styles else {}
     if not styles.keys() - vocabulary.keys():
         kind = core.config.model_type if hasattr(core, "config") else type(core).__name__
         raise FullpipeError(
@@ -73,16 +72,14 @@ def plan_tensor_parallel(model: Any, tp: int) -> ShardingPlan:
             "use tp=1, and split it with pp or fsdp."
         )
     _check_head_counts(core.config.get_text_config(), tp)
-    # On uneven shards dropout would draw unequal amounts of randomness, and the ranks' later masks would differ.
-    divisible = {
-        name: style
-        for name, style in styles.items()
-        if style is ParallelStyle.MLA_KV_A_PROJ or not _sharded_width(model, name, style) % tp
-    }
-    for name, style in divisible.items():
+    divisible = {}
+    for name, style in styles.items():
+        if style is not ParallelStyle.MLA_KV_A_PROJ:
+            matrix, dim = classify_weights(name, model.get_submodule(name), style)[0][0]
+            if matrix.shape[dim] % tp:  # dropout would draw unequal amounts on the ranks, and later masks would differ
+                continue
         is_kv_proj = style is ParallelStyle.COLWISE and name.endswith((".k_proj", ".v_proj"))
-        if is_kv_proj and 0 < _num_kv_heads(model, name) < tp:
-            divisible[name] = ParallelStyle.SHARED_KV_HEADS
+        divisible[name] = ParallelStyle.SHARED_KV_HEADS if is_kv_proj and 0 < _num_kv_heads(model, name) < tp else style
     plan = _plan_with_fallbacks(model, tp, divisible | vocabulary)
     # A rank gets whole experts: memory and traffic are as if each were sharded, and the matmuls stay large.
     stacks = {name: stack for name, stack in find_expert_stacks(model).items() if not stack.count % tp}
@@ -106,7 +103,7 @@ def with_sequence_parallel(plan: ShardingPlan, model: nn.Module, blocks_name: st
     if plan.tp == 1:
         return plan
     sublayers, partial_grad_ids = plan_sequence_parallel(model, blocks_name, plan.layers)
-    names = {name for name, (tensor, _) in state_with_aliases(model).items() if id(tensor) in partial_grad_ids}
+    names = {name for name, tensor in state_tensors(model).items() if id(tensor) in partial_grad_ids}
     return replace(plan, sublayers=sublayers, partial_grads=plan.partial_grads | names)
 
 
@@ -117,23 +114,14 @@ def _num_kv_heads(model: nn.Module, name: str) -> int:
     return int(attention.config.num_attention_heads // groups) if groups else 0
 
 
-def _sharded_width(model: nn.Module, name: str, style: ParallelStyle) -> int:
-    matrix, dim = classify_weights(name, model.get_submodule(name), style)[0][0]
-    return matrix.shape[dim]
-
-
 def _plan_with_fallbacks(model: nn.Module, tp: int, styles: dict[str, ParallelStyle]) -> ShardingPlan:
     """Returns a plan that passes the probe. Modules that fail it gather their activations; weights stay sharded."""
     while True:
         plan = _plan_from_styles(model, tp, styles)
         probe = ShardingProbe(model, tp, plan.layers, plan.shard_dims)
         unshardable = {_wildcard_name(name) for name in probe.unshardable}
-        fallbacks = {
-            name: _FALLBACK_STYLES[style]
-            for name, style in styles.items()
-            if style in _FALLBACK_STYLES
-            and (_wildcard_name(parent_name(name)) in unshardable or name in probe.uncalled)
-        }
+        failed = probe.uncalled | {name for name in styles if _wildcard_name(parent_name(name)) in unshardable}
+        fallbacks = {name: _FALLBACK_STYLES[styles[name]] for name in failed if styles[name] in _FALLBACK_STYLES}
         if not fallbacks:
             if unshardable:
                 raise FullpipeError(f"this model's forward does not run on a split {min(unshardable)}; use tp=1.")
@@ -142,7 +130,7 @@ def _plan_with_fallbacks(model: nn.Module, tp: int, styles: dict[str, ParallelSt
 
 
 def _plan_from_styles(model: nn.Module, tp: int, styles: dict[str, ParallelStyle]) -> ShardingPlan:
-    names = {id(tensor): name for name, (tensor, _) in state_with_aliases(model).items()}
+    names = {id(tensor): name for name, tensor in state_tensors(model).items()}
     dims: dict[str, int] = {}
     partial_grads: set[str] = set()
     layers = {}
@@ -165,10 +153,10 @@ def _plan_from_styles(model: nn.Module, tp: int, styles: dict[str, ParallelStyle
     return ShardingPlan(tp, dims, frozenset(partial_grads), layers)
 
 
-def _declared_style(declared: dict[str, str], name: str) -> str | None:
+def _declared_style(declared: dict[str, str], name: str) -> ParallelStyle | None:
     """Returns the `tp_plan` entry for a module. An adapter's trainable copy has the entry of the module it copies."""
     name = re.sub(r"\.(original_module|modules_to_save\.[^.]+)", "", name)
-    return declared.get(name) or declared.get(_wildcard_name(name))
+    return _LINEAR_STYLES.get(declared.get(name) or declared.get(_wildcard_name(name), ""))
 
 
 def _wildcard_name(name: str) -> str:
@@ -176,25 +164,16 @@ def _wildcard_name(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
-def _linear_styles(model: nn.Module, core: nn.Module, declared: dict[str, str]) -> Iterator[tuple[str, ParallelStyle]]:
-    names = {module: name for name, module in model.named_modules()}
-    for name, module in core.named_modules():
-        style = _LINEAR_STYLES.get(_declared_style(declared, name) or "")
-        if style and is_linear(module):
-            yield names[module], style
-
-
-def _vocabulary_styles(model: nn.Module, core: Any) -> Iterator[tuple[str, ParallelStyle]]:
-    names = {module: name for name, module in model.named_modules()}
+def _vocabulary_styles(core: Any) -> Iterator[tuple[nn.Module, ParallelStyle]]:
     for layer in _with_saved_copies(core.get_input_embeddings()):
         if not is_plain_embedding(layer):
             raise _vocab_split_error("embedding", layer)
         # An adapter on the embedding sees the all-reduced rows, and stays replicated.
-        yield names[base_layer(layer)], ParallelStyle.EMBEDDING
+        yield base_layer(layer), ParallelStyle.EMBEDDING
     for layer in () if is_classifier(core) else _with_saved_copies(core.get_output_embeddings()):
         if layer is None or not is_linear(layer):
             raise _vocab_split_error("head", layer)
-        yield names[layer], ParallelStyle.HEAD
+        yield layer, ParallelStyle.HEAD
 
 
 def _with_saved_copies(layer: Any) -> list[Any]:
@@ -214,12 +193,9 @@ def _check_head_counts(config: Any, tp: int) -> None:
 
     def indivisible(size: int) -> list[str]:
         """Returns the kinds of head that `size` ranks cannot divide. Several ranks may share one KV head."""
-        return [
-            kind for kind, count in counts.items() if count % size and (kind.startswith("attention") or size % count)
-        ]
+        return [kind for kind, n in counts.items() if n % size and (kind.startswith("attention") or size % n)]
 
-    for kind, count in counts.items():
-        if kind in indivisible(tp):
-            *sizes, last = (f"tp={n}" for n in range(1, max(counts.values()) + 1) if not indivisible(n))
-            choice = f"{', '.join(sizes)} or {last}" if sizes else last
-            raise FullpipeError(f"tp={tp} does not divide this model's {count} {kind}; use {choice}.")
+    if kinds := indivisible(tp):
+        *sizes, last = (f"tp={n}" for n in range(1, max(counts.values()) + 1) if not indivisible(n))
+        choice = f"{', '.join(sizes)} or {last}" if sizes else last
+        raise FullpipeError(f"tp={tp} does not divide this model's {counts[kinds[0]]} {kinds[0]}; use {choice}.")

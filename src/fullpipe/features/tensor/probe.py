@@ -6,7 +6,7 @@ row-parallel layer. A replicated weight that meets a sharded activation has a pa
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from fullpipe.models.attention_backend import use_cpu_attention
 from fullpipe.models.classifiers import dummy_labels
 from fullpipe.models.inspection.dataflow import DataflowTracer, inputs_read, mutated_inputs
 from fullpipe.models.inspection.structure import PROBE_SHAPE
-from fullpipe.models.tensors import copy_with_tensors, iter_tensors, placeholder_like, state_with_aliases
+from fullpipe.models.tensors import copy_with_tensors, iter_tensors, placeholder_like, state_tensors
 from fullpipe.models.wrapping import Around, wrap
 
 _ACROSS_FEATURES = {
@@ -45,7 +45,6 @@ class _Origin:
 
 
 def parent_name(name: str) -> str:
-    """Returns the name of the module that holds the named module."""
     return name.rpartition(".")[0]
 
 
@@ -56,13 +55,11 @@ class ShardingProbe(TorchFunctionMode):
     `partial_grads` names the weights with partial gradients, and is complete if no module is unshardable.
     """
 
-    def __init__(
-        self, model: nn.Module, tp: int, layers: Mapping[str, ParallelLayer], shard_dims: Mapping[str, int]
-    ) -> None:
+    def __init__(self, model: nn.Module, tp: int, layers: Mapping[str, ParallelLayer], sharded: Iterable[str]) -> None:
         super().__init__()
         self.unshardable: set[str] = set()
         self.uncalled = set(layers)
-        self._tp, self._shard_dims = tp, shard_dims
+        self._tp, self._sharded_weights = tp, frozenset(sharded)
         self._origins = WeakIdKeyDictionary()
         self._met_sharded: dict[str, frozenset[str]] = defaultdict(frozenset)
         self._met_replicated: set[str] = set()
@@ -75,7 +72,7 @@ class ShardingProbe(TorchFunctionMode):
 
     def _build_weightless(self, model: nn.Module, layers: Mapping[str, ParallelLayer]) -> nn.Module:
         weights = {}
-        for name, (tensor, _) in state_with_aliases(model).items():
+        for name, tensor in state_tensors(model).items():
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             weights[name] = placeholder_like(tensor, 0.0, dtype, torch.device("cpu"))
             if isinstance(tensor, nn.Parameter):
@@ -86,13 +83,10 @@ class ShardingProbe(TorchFunctionMode):
                 setattr(module, name, torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.cpu())
         for name, layer in layers.items():
             module = weightless.get_submodule(name)
-            is_embedding = layer.style is ParallelStyle.EMBEDDING
-            wrap(
-                module,
-                Around(self._trace_embedding)
-                if is_embedding
-                else Around(self._trace_linear, name, layer, base_layer(module)),
-            )
+            if layer.style is ParallelStyle.EMBEDDING:
+                wrap(module, Around(self._trace_embedding))
+            else:
+                wrap(module, Around(self._trace_linear, name, layer, base_layer(module)))
             if layer.shared_kv_heads:
                 use_one_kv_head(weightless.get_submodule(parent_name(name)), self._tp)
         return weightless
@@ -106,9 +100,8 @@ class ShardingProbe(TorchFunctionMode):
             raise
         except Exception as error:
             if self._last_sharding_module is None:
-                raise FullpipeError(
-                    f"this model's forward fails once split ({summarize_error(error)}); use tp=1."
-                ) from error
+                reason = summarize_error(error)
+                raise FullpipeError(f"this model's forward fails once split ({reason}); use tp=1.") from error
             self.unshardable.add(self._last_sharding_module)
             self.uncalled.clear()
 
@@ -130,9 +123,8 @@ class ShardingProbe(TorchFunctionMode):
             self.unshardable |= parent | origin.sharded_by
         is_sharded = layer.style in (ParallelStyle.COLWISE, ParallelStyle.SHARED_KV_HEADS)
         width = base.weight.shape[isinstance(base, Conv1D)]
-        output = input.new_zeros(
-            *input.shape[:-1], width // (layer.shared_kv_heads or self._tp) if is_sharded else width
-        )
+        num_shards = (layer.shared_kv_heads or self._tp) if is_sharded else 1
+        output = input.new_zeros(*input.shape[:-1], width // num_shards)
         if layer.style is ParallelStyle.MLA_KV_A_PROJ:
             self._origins[output] = _Origin(sharded_by=parent, rotary=layer.width)
         else:
@@ -140,9 +132,7 @@ class ShardingProbe(TorchFunctionMode):
         self._last_sharding_module = parent_name(name) if is_sharded else self._last_sharding_module
         return output
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, inputs = getattr(func, "__name__", ""), list(iter_tensors((args, kwargs)))
         if name == "scaled_dot_product_attention" and not all(tensor.numel() for tensor in inputs):
             raise ValueError("attention is left with no heads")  # torch 2.11's kernel would end the process
@@ -153,10 +143,9 @@ class ShardingProbe(TorchFunctionMode):
         if outputs and latent:
             if name != "split" or outputs[-1].shape[-1] != latent.rotary:
                 self.unshardable |= latent.sharded_by
-            for output in outputs:
-                self._origins[output] = (
-                    _Origin(sharded_by=latent.sharded_by) if output is outputs[-1] else _Origin(activation=True)
-                )
+            for output in outputs[:-1]:
+                self._origins[output] = _Origin(activation=True)
+            self._origins[outputs[-1]] = _Origin(sharded_by=latent.sharded_by)
         elif outputs and read:
             origin = self._merge_origins(name, [self._origins[tensor] for tensor in read])
             flat = [tensor.shape for tensor in read if self._origins[tensor].flat]
@@ -170,12 +159,11 @@ class ShardingProbe(TorchFunctionMode):
         sharded_by = frozenset().union(*(origin.sharded_by for origin in origins))
         weights = frozenset().union(*(origin.weights for origin in origins))
         activation = any(origin.activation for origin in origins)
-        if sharded_weights := weights & self._shard_dims.keys():
+        if sharded_weights := weights & self._sharded_weights:
             if self._in_embedding and function == "embedding":
                 return _Origin(activation=True)
-            raise FullpipeError(
-                f"this model reads {min(sharded_weights)} outside its layer, so it cannot be split; use tp=1."
-            )
+            example = min(sharded_weights)
+            raise FullpipeError(f"this model reads {example} outside its layer, so it cannot be split; use tp=1.")
         if not sharded_by:
             self._met_replicated |= weights if activation else set()
             return _Origin(activation=True) if activation else _Origin(weights=weights)

@@ -63,13 +63,10 @@ def plan_sequence_parallel(
             found = probed.get((child, type(module).__name__), Sublayer())
             input_layers = frozenset(f"{name}.{layer_name}" for layer_name in found.input_layers)
             output_layer = f"{name}.{found.output_layer}"
-            all_column_parallel = all(
-                layer_name in layers and layers[layer_name].style in _COLUMN_PARALLEL for layer_name in input_layers
-            )
+            if not all(key in layers and layers[key].style in _COLUMN_PARALLEL for key in input_layers):
+                input_layers = frozenset()
             is_row_parallel = output_layer in layers and layers[output_layer].style.is_row_parallel
-            sublayers[name] = Sublayer(
-                input_layers if all_column_parallel else frozenset(), output_layer if is_row_parallel else None
-            )
+            sublayers[name] = Sublayer(input_layers, output_layer if is_row_parallel else None)
             partial_grad_ids -= set(map(id, module.parameters()))
             if is_row_parallel and (bias := model.get_submodule(output_layer).bias) is not None:
                 partial_grad_ids.add(id(bias))
@@ -83,23 +80,20 @@ def _sublayers(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 class _Recorder(Wrapper):
     """Records one call of a module. When `replaying`, it expects a shard of that input and returns the output's."""
 
-    call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    call: tuple[Any, ...] = ()  # the args and kwargs
     replaying = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.replaying:
-            if self.call is not None:
+            if self.call:
                 raise ValueError("a part of a block runs twice")
             self.call, self.input = (args, kwargs), get_input_hidden(args, kwargs).clone()
             self.result = self.inner(*args, **kwargs)
             self.output = get_output_hidden(self.result).clone()
             return self.result
-        assert self.call is not None
         shapes, recorded_shapes = ([t.shape for t in iter_tensors(call)] for call in ((args, kwargs), self.call))
-        if (
-            tensors_differ(get_input_hidden(args, kwargs), self.input[:, _SHARD])
-            or sum(a != b for a, b in zip(shapes, recorded_shapes, strict=True)) != 1
-        ):
+        input_differs = tensors_differ(get_input_hidden(args, kwargs), self.input[:, _SHARD])
+        if input_differs or sum(a != b for a, b in zip(shapes, recorded_shapes, strict=True)) != 1:
             raise ValueError("its tokens meet outside its attention and its MLP")
         return replace_output_hidden(self.result, self.output[:, _SHARD].clone())
 
@@ -116,17 +110,13 @@ def _probe_sublayers(tiny_copy: Any) -> dict[tuple[str, str], Sublayer]:
     probed: dict[tuple[str, str], Sublayer] = {}
     for block, sublayers in zip(block_recorders, sublayer_recorders, strict=True):
         for name, sublayer in sublayers:
-            if (
-                sublayer.call is None
-                or is_linear(sublayer.module)
-                or not sublayer.input.shape == sublayer.output.shape == block.input.shape
-            ):
+            keeps_shape = sublayer.call and sublayer.input.shape == sublayer.output.shape == block.input.shape
+            if not keeps_shape or is_linear(sublayer.module):
                 raise ValueError(f"its {name} does not take and give the hidden state")
             found = _find_edge_layers(sublayer)
             key = name, type(sublayer.module).__name__
             probed[key] = found if probed.get(key, found) == found else Sublayer()
             sublayer.replaying = True
-        assert block.call is not None
         with torch.no_grad():
             shard = get_output_hidden(call_with_hidden(block.inner, block.input[:, _SHARD].clone(), *block.call))
         if block.input.shape[:2] != (2, _LENGTH) or tensors_differ(shard, block.output[:, _SHARD]):
@@ -150,7 +140,6 @@ def _find_edge_layers(sublayer: _Recorder) -> Sublayer:
         if is_linear(layer):
             hooks.append(layer.register_forward_pre_hook(lambda _, args, name=name: detach_input(name, args)))
             hooks.append(layer.register_forward_hook(lambda _, args, output, name=name: outputs.update({name: output})))
-    assert sublayer.call is not None
     result = get_output_hidden(call_with_hidden(sublayer.inner, hidden, *sublayer.call))
     for hook in hooks:
         hook.remove()

@@ -4,7 +4,6 @@ The first stage is given the embedding's rows. The last stage returns the head's
 entropy.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -118,9 +117,7 @@ class VocabParallelCut(WrappedCut):
         self.last = False  # even the last stage ends in tensors that get their gradients later
         self._bypass = bypass
 
-    def __call__(
-        self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
-    ) -> list[Tensor]:
+    def __call__(self, inputs: list[Tensor], microbatch: Microbatch, enter_head: object) -> list[Tensor]:
         """Runs the stage. The last of `inputs` is the embedding's rows, or on the last stage the sorted targets."""
         if isinstance(self._bypass, EmbeddingBypass):
             return self._run_first(self._bypass, inputs, microbatch)

@@ -16,7 +16,7 @@ from fullpipe.stages.local_model import LocalModel
 
 
 def gather_vocab_tensors(
-    mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Tensor], first_replica_only: bool = False
+    mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Tensor], first_replica_only: bool = True
 ) -> dict[str, Tensor]:
     """Returns the weights or gradients in `tensors`, with the vocab-parallel ones gathered to the first stage's CPU.
 

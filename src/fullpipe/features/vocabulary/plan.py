@@ -55,11 +55,8 @@ def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
     """Runs both bypasses on zero weights and returns the logit ops."""
     structure, dtypes = meta_model.structure, meta_model.compute_dtypes
     # The weights to shard stay NaN, which shows if anything else reads them.
-    zeros = {
-        name: placeholder_like(like, 0.0, dtypes[name], _CPU)
-        for name, like in meta_model.state.items()
-        if name not in layers.weights
-    }
+    others = {name: like for name, like in meta_model.state.items() if name not in layers.weights}
+    zeros = {name: placeholder_like(like, 0.0, dtypes[name], _CPU) for name, like in others.items()}
     model = use_cpu_attention(build_local_copy(meta_model, zeros, {}, _CPU))
     embedding, head = install(model, layers)
     ids = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1]], device=_CPU)
@@ -70,7 +67,7 @@ def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
         inner = LanguageModelCut(model, StageSpec(blocks, not last, last, _CPU), structure)
         inputs = [torch.zeros(shape, dtype=dtype, device=_CPU) for shape, dtype in inner.specs(microbatch, False)]
         cut = VocabParallelCut(inner, head if last else embedding)
-        outputs = cut([*inputs * last, extra_input], microbatch, lambda hidden: hidden)
+        outputs = cut([*inputs * last, extra_input], microbatch, None)
         if any(output.isnan().any() for output in outputs):
             raise vocab_parallel_error("more than its embedding and its head read their weights")
         return outputs
@@ -79,8 +76,7 @@ def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
     targets = ids[:, int(structure.shifts_labels) :].flatten().sort().values
     other_terms = run(True, targets)[0]
     head.dummy_loss = 2.0
-    if not torch.isclose(
-        (run(True, targets)[0] - other_terms).float(), torch.tensor(head.dummy_loss, device=_CPU), rtol=1e-5
-    ):
+    change = (run(True, targets)[0] - other_terms).float()
+    if not torch.isclose(change, torch.tensor(head.dummy_loss, device=_CPU), rtol=1e-5):
         raise vocab_parallel_error("its loss is no sum of the cross entropy and other terms")
     return head.logit_ops

@@ -49,7 +49,6 @@ class LocalSoftmax(NamedTuple):
 
 
 def softmax_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Returns the dtype in which to take a softmax of logits of `dtype`, which is at least fp32."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -64,14 +63,12 @@ def local_softmax(
     logits = torch.nn.functional.linear(features[0], head.matrices[0], head.bias)
     for feature, matrix in zip(features[1:], head.matrices[1:], strict=True):
         logits.addmm_(feature.to(logits.dtype), matrix.t().to(logits.dtype))
-    num_tokens = len(logits)
+    num_tokens, span = len(logits), route.local_span
     chunk_size = math.ceil(len(logits) / (_NUM_CHUNKS if logits.numel() > _CHUNK_ABOVE else 1))
     chunks = []
     for start in range(0, num_tokens, chunk_size):
-        first, last = (
-            min(max(bound, start), start + chunk_size) for bound in (route.local_span.start, route.local_span.stop)
-        )
-        columns = route.local_ids[max(0, first - route.local_span.start) :][: last - first, None]
+        first, last = (min(max(bound, start), start + chunk_size) for bound in (span.start, span.stop))
+        columns = route.local_ids[max(0, first - span.start) :][: last - first, None]
         target_rows = slice(first - start, last - start)
         chunks.append(_exponentiate(logits[start : start + chunk_size], target_rows, columns, head.logit_ops, training))
     maxes, sums, target_logits, slopes = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))

@@ -9,7 +9,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.layers import base_layer, is_linear, is_plain_embedding
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
 from fullpipe.models.parts import unwrap_peft
-from fullpipe.models.tensors import state_with_aliases
+from fullpipe.models.tensors import state_tensors
 
 # Shards of at least _ALIGNED_FROM rows start at multiples of _ALIGNMENT, since a GPU's matmuls are slow on odd sizes.
 _ALIGNMENT, _ALIGNED_FROM = 64, 1024
@@ -32,7 +32,6 @@ class VocabLayers:
 
     @property
     def weights(self) -> frozenset[str]:
-        """The names of all weights that are sharded."""
         return frozenset(filter(None, (self.embedding_weight, *self.matrices, self.bias)))
 
 
@@ -55,13 +54,12 @@ def find_vocab_layers(model: Any) -> VocabLayers:
         plain = not rows.base.weight.requires_grad
     base = base_layer(head)
     if not (plain and isinstance(base, nn.Linear) and is_linear(head)):
-        raise vocab_parallel_error(
-            f"its head is a {type(head).__name__}, which is more than a linear layer with plain LoRA"
-        )
+        kind = type(head).__name__
+        raise vocab_parallel_error(f"its head is a {kind}, which is more than a linear layer with plain LoRA")
     in_use = adapted and not (head.disable_adapters or head.merged)
     adapters = tuple(name for name in head.active_adapters if name in head.lora_A) if in_use else ()
     modules = {module: name for name, module in model.named_modules()}
-    weights = {id(tensor): name for name, (tensor, _) in state_with_aliases(model).items()}
+    weights = {id(tensor): name for name, tensor in state_tensors(model).items()}
     matrices = (base.weight, *(head.lora_B[name].weight for name in adapters))
     if not all(id(weight) in weights for weight in (base_layer(embedding).weight, *matrices)):
         raise vocab_parallel_error("the weight of its embedding or head is computed, and is no parameter")
@@ -76,7 +74,6 @@ def find_vocab_layers(model: Any) -> VocabLayers:
 
 
 def vocab_parallel_error(reason: str) -> FullpipeError:
-    """Returns the error that refuses vocabulary parallelism for a model, for the caller to raise."""
     return FullpipeError(f"this model's vocabulary cannot be split: {reason}; leave vocab_parallel off.")
 
 

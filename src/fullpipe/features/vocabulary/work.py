@@ -29,11 +29,11 @@ class VocabParallel:
         local_model: LocalModel,
         plan: VocabPlan,
         pp_rank: int,
-        tp_group: VocabParallelGroup | None,
+        group: VocabParallelGroup | None,
         shifts_labels: bool,
     ) -> None:
         layers, working = plan.layers, local_model.working
-        self._tp_group, self._shifts_labels = tp_group, shifts_labels
+        self._tp_group, self._shifts_labels = group, shifts_labels
         self.pp, self.last_stage = 1 + max(local_model.placement), len(local_model.placement) - 1
 
         def shard_of(name: str) -> VocabShard:
@@ -47,7 +47,7 @@ class VocabParallel:
         matrices = [working[name] for name in layers.matrices]
         if token_rows := find_head_rows(head.module):
             matrices.append(token_rows.one_hot(self._head_shard.start, matrices[0]))
-        self.head = softmax.HeadShard(matrices, working[layers.bias] if layers.bias else None, plan.logit_ops, tp_group)
+        self.head = softmax.HeadShard(matrices, working[layers.bias] if layers.bias else None, plan.logit_ops, group)
         self.cuts = dict(local_model.cuts)
         for stage in self.cuts.keys() & {0, self.last_stage}:
             self.cuts[stage] = VocabParallelCut(self.cuts[stage], head if stage else embedding)
@@ -142,9 +142,8 @@ class _VocabParallelWork(StageWork):
                 return [results]
             case Kind.C:
                 weight, other_terms = self._microbatches[index].loss_weight, self._other_loss_terms.pop(index)
-                losses, accuracy, combined, grads = softmax.combine_softmax(
-                    given, len(targets.ids), partial(self._loss_grad, index)
-                )
+                loss_grad = partial(self._loss_grad, index)
+                losses, accuracy, combined, grads = softmax.combine_softmax(given, len(targets.ids), loss_grad)
                 if self._microbatches[index].objective:
                     self._losses.append((other_terms, weight))
                 else:
