@@ -243,7 +243,7 @@ def wide_vocabulary(compile=False, lora=False, **options):
         perturb_constant_weights(model := add_adapter(model, 2, seed=0), 0)
     pipe, reference = build(model, dtype=torch.bfloat16, compile=compile, vocab_parallel=False, **options)
     batch = make_batch(length=LENGTH, vocabulary=50_257)
-    with mock.patch.object(fused, "losses", wraps=fused.cross_entropy_rows) as fused_losses:
+    with mock.patch.object(fused, "cross_entropy_rows", wraps=fused.cross_entropy_rows) as fused_losses:
         loss = pipe.train_step(batch)
     if DEVICE == "cuda" and pipe.rank == pipe.schedule.placement[-1]:
         assert fused.is_available(pipe.device, 50_257)

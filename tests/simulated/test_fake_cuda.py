@@ -90,9 +90,9 @@ def test_a_planted_host_tensor_is_refused(backward):
 @pytest.mark.parametrize(
     ("name", "fault", "error", "message"),
     [
-        ("offsets", torch.Tensor.long, Refused, "int32"),
-        ("offsets", torch.Tensor.cpu, Misplaced, "flash"),
-        ("longest", lambda longest: longest - 1, Refused, "too long"),
+        ("cu_seqlens", torch.Tensor.long, Refused, "int32"),
+        ("cu_seqlens", torch.Tensor.cpu, Misplaced, "flash"),
+        ("max_seqlen", lambda longest: longest - 1, Refused, "too long"),
     ],
 )
 def test_a_planted_argument_is_refused(name, fault, error, message):
