@@ -16,7 +16,7 @@ from fullpipe.models.tensors import placeholder_like
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import build_local_copy
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.section import StageSpec
+from fullpipe.stages.stage import StageSpec
 
 _CPU = torch.device("cpu")
 
