@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fullpipe
+from fullpipe.config import OPTIMIZERS
 from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.errors import FullpipeError
-from fullpipe.options import OPTIMIZERS
 from fullpipe.training.optimizer import apply_hyperparameters, make_optimizer
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.state import TrainState

@@ -31,11 +31,11 @@ from fullpipe.models.precision import choose_dtype
 from fullpipe.models.tiny import build_tiny_copy, count_blocks, perturb_constant_weights
 from fullpipe.options import PipelineOptions
 from fullpipe.pipeline import Pipeline
+from fullpipe.report.plan_text import schedule_notes
 from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.objectives import objective_arguments
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
-from fullpipe.training.summary import VOCAB_PARALLEL_NOTE, in_slices
 from fullpipe.training.trainer import pipeline_options
 
 
@@ -89,11 +89,12 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         )
     expected = expected._replace(gradients={n: g for n, g in expected.gradients.items() if n not in quantized})
     comparison = step_and_compare(pipe, batches[pipe.dp_rank], expected, dtype, **arguments)
+    mesh_note, batch_note = schedule_notes(schedule)
     lines += [
         f"model     {config.model_type}, {real.structure.blocks} blocks cut as {list(layout.partition)}: "
         "the guards pass",
-        f"program   {schedule.name}, {options.parallelism_summary}{VOCAB_PARALLEL_NOTE * schedule.vocab_parallel}, "
-        f"{schedule.microbatches} micro-batches{in_slices(schedule.slices)}: verified",
+        f"program   {schedule.name}, {options.parallelism_summary}{mesh_note}, "
+        f"{schedule.microbatches} micro-batches{batch_note}: verified",
     ]
     if quantized:
         lines.append(f"4 bits    {len(quantized)} matrices, against the unsplit model with the same rounding")

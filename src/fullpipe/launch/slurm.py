@@ -4,25 +4,16 @@ import os
 import re
 
 
-def srun_task_count() -> int | None:
-    """Returns how many tasks `srun` started, if this process is one of several.
-
-    A batch script and the shell of `salloc` have the allocation's variables, but not a step's. Under `srun --pty`, only
-    the first task has the terminal, so what is typed there runs once.
-    """
-    env = os.environ
-    count = int(env.get("SLURM_STEP_NUM_TASKS", "1"))
-    return count if count > 1 and "SLURM_PROCID" in env and "SLURM_PTY_PORT" not in env else None
-
-
 def export_rank_variables() -> None:
-    """Sets RANK, WORLD_SIZE and the like for a task of `srun`, unless another launcher numbered the ranks.
+    """Sets RANK and the like for one of several tasks of `srun`, unless another launcher numbered the ranks.
 
     Variables that are already set keep their values.
     """
     env = os.environ
-    count = srun_task_count()
-    if count is None:
+    # A batch script and the shell of `salloc` have the allocation's variables, but not a step's. Under `srun --pty`,
+    # only the first task has the terminal, so what is typed there runs once.
+    count = int(env.get("SLURM_STEP_NUM_TASKS", "1"))
+    if count <= 1 or "SLURM_PROCID" not in env or "SLURM_PTY_PORT" in env:
         return
     numbering = {"RANK": env["SLURM_PROCID"], "WORLD_SIZE": str(count)}
     if any(env.get(name, value) != value for name, value in numbering.items()):

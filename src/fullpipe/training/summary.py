@@ -11,8 +11,6 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.disk_space import SavedBytes
 from fullpipe.training.state import TrainState
 
-VOCAB_PARALLEL_NOTE = ", vocabulary parallel"
-
 
 def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
     """Returns a run's device, dtype, parallelism, schedule and partition as one phrase."""
@@ -24,11 +22,6 @@ def describe_layout(options: TrainOptions, pipe: Pipeline) -> str:
         f"{pipe.device.type} in {options.dtype}: {mesh}, schedule {pipe.schedule.name}, {batch}, "
         f"blocks per stage {list(pipe.partition)}"
     )
-
-
-def in_slices(count: int) -> str:
-    """Returns " in N slices", or nothing for a single one."""
-    return f" in {count} slices" * (count > 1)
 
 
 def summary_lines(
