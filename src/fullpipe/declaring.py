@@ -86,7 +86,6 @@ def split_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 def flag(name: str) -> str:
-    """Returns an option's flag, such as --lora-rank for lora_rank."""
     return f"--{name.replace('_', '-')}"
 
 

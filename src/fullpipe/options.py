@@ -90,5 +90,4 @@ class CommandOptions(PipelineOptions):
 
 
 def options_used_by(use: Use) -> dict[str, Option]:
-    """Returns the pipeline options that are declared for this use, by name."""
     return {name: option for name, option in declared_options(CommandOptions).items() if use in option.also}

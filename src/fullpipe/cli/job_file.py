@@ -49,7 +49,6 @@ def job_options(given: dict[str, Any], command: str = "") -> TrainOptions:
 
 
 def command_line(flags: dict[str, Any]) -> str:
-    """Returns a `fullpipe train` command that gives these flags."""
     words = ["fullpipe", "train"]
     for name, value in given_flags(flags).items():
         for each in value if isinstance(value, list) else [value]:

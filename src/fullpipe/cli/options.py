@@ -69,7 +69,6 @@ def with_option_flags(options: Mapping[str, Option], after: str | None = None) -
 
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
-    """Returns the keyword parameter from which typer makes an option's flag."""
     spelling = f"{flag(name)}/{flag(f'no_{name}')}" if option.kind is bool else flag(name)
     plain = option.default not in (None, ()) and option.default is not False
     shown = option.default_text or (plain and ("on" if option.default is True else str(option.default)))
@@ -94,7 +93,6 @@ def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_options(model: str, flags: Mapping[str, Any]) -> ModelOptions:
-    """Returns the options of `generate` or `serve` from their flags."""
     given = {name: value for name, value in given_flags(flags).items() if name in MODEL_FLAGS}
     given["pp"] = pipeline_ranks(given.get("pp"), given.get("tp", 1), given.get("ep", 1), "1f1b")
     given["partition"] = parse_partition(given.get("partition"))

@@ -36,7 +36,6 @@ class CostModel:
         return max(arithmetic + traffic, work.ops * cluster.op_seconds)
 
     def memory_seconds(self, size: float) -> float:
-        """Returns the time to read or write this many bytes of device memory."""
         return size / (self.cluster.memory_bandwidth * self.cluster.memory_efficiency)
 
     def p2p_seconds(self, size: float) -> float:

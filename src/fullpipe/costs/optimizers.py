@@ -29,7 +29,6 @@ def is_hidden_matrix(name: str, dimensions: int) -> bool:
 
 
 def optimizer_memory(optimizer: str, name: str, shape: Sequence[int]) -> OptimizerMemory:
-    """Returns the state and scratch that `optimizer` needs for the parameter of this name and shape."""
     count = math.prod(shape)
     if optimizer == "adamw-8bit" and count >= _LEAST_IN_8_BITS:
         return OptimizerMemory(2 * (count / 4 + math.ceil(count / _BLOCK_OF_8_BITS)))

@@ -55,7 +55,6 @@ class Segment(NamedTuple):
 
     @property
     def passes(self) -> tuple[PassWork, PassWork, PassWork]:
-        """The work of F, B and W."""
         return self[:3]
 
 

@@ -74,7 +74,7 @@ class Mesh:
             self._warm_up(dist.group.WORLD, bulk=False)
             self._check_gpu_sharing()
         if tp > 1:
-            self._warn_of_slow_links()
+            self._warn_if_tp_spans_nodes()
 
     def submesh(self, *names: str) -> DeviceMesh:
         """Returns the DeviceMesh of the ranks that differ from this one only along the named axes."""
@@ -172,8 +172,7 @@ class Mesh:
         if self.rank == 0 and (warning := backend.backend_warning(gpus, self._nccl, several)):
             warnings.warn(warning, stacklevel=5)
 
-    def _warn_of_slow_links(self) -> None:
-        """Warns if a tensor-parallel group spans nodes."""
+    def _warn_if_tp_spans_nodes(self) -> None:
         nodes = self.all_gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
         split = [start for start in range(0, self.size, self.tp) if len(set(nodes[start : start + self.tp])) > 1]
         if split and self.rank == 0:

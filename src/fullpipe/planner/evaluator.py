@@ -14,24 +14,8 @@ import numpy as np
 from fullpipe.lowering import lower_unverified
 from fullpipe.planner.plan import Memory
 from fullpipe.planner.stage_costs import StageCost, StageCosts
-from fullpipe.schedule import (
-    VOCAB_KINDS,
-    AwaitReceive,
-    CommitUpdate,
-    Copy,
-    CopyPhase,
-    Costs,
-    FreeSend,
-    Instruction,
-    Kind,
-    Op,
-    Receive,
-    Schedule,
-    Send,
-    StepSpec,
-    dataflow,
-)
-from fullpipe.schedule.instructions import Transfer
+from fullpipe.schedule import VOCAB_KINDS, CommitUpdate, Costs, Instruction, Kind, Op, Schedule, StepSpec, dataflow
+from fullpipe.schedule.instructions import AwaitReceive, Copy, CopyPhase, FreeSend, Receive, Send, Transfer
 from fullpipe.schedule.memory import IN_FLIGHT_CHANGE
 from fullpipe.schedule.simulate import time_ops
 

@@ -83,7 +83,6 @@ class Layout:
 
     @property
     def score(self) -> Score:
-        """The overflow and step time by which layouts are compared."""
         return self._score(self.evaluator)
 
     @property

@@ -110,7 +110,6 @@ class Plan:
 
     @property
     def chunks(self) -> int:
-        """The number of stages on each rank."""
         return self.schedule.stages // self.parallel.pp
 
     @property

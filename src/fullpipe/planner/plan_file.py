@@ -43,12 +43,14 @@ class SavedPlan:
 def to_json(answer: SearchResult) -> dict[str, Any]:
     """Returns what `plan --json` prints, with the best plan's keys at the top level."""
     (best, *others), change = answer.plans, answer.change
+    job = best.job
+    sizes = {"model": job.model, "gpus": job.gpus, "seq_len": job.seq_len, "batch_size": job.batch_size}
     return {
         "version": VERSION,
         "prediction": True,
         **_describe_plan(best),
         "parameters": answer.parameters,
-        "job": _describe_job(best.job),
+        "job": {**sizes, **{name: job.config.get(name) for name in _JOB_OPTIONS}, "group_size": job.group_size},
         "cluster": asdict(answer.cluster),
         "alternatives": [_describe_plan(plan) for plan in others],
         "compared": {label: _describe_plan(plan) for label, plan in answer.other_partitions.items()},
@@ -117,11 +119,6 @@ def _flags(job: Job, values: dict[str, Any]) -> str:
     """Returns the job's model and these option values as shell-quoted flags."""
     source = {"model": job.model} | {name: job.config.get(name) for name in ("revision", "trust_remote_code")}
     return shlex.join(word for name, value in (source | values).items() for word in to_argv(name, value))
-
-
-def _describe_job(job: Job) -> dict[str, Any]:
-    sizes = {"model": job.model, "gpus": job.gpus, "seq_len": job.seq_len, "batch_size": job.batch_size}
-    return {**sizes, **{name: job.config.get(name) for name in _JOB_OPTIONS}, "group_size": job.group_size}
 
 
 def _describe_plan(plan: Plan) -> dict[str, Any]:

@@ -66,7 +66,6 @@ class StageCost(NamedTuple):
 
     @property
     def load(self) -> Any:
-        """The seconds of F, B and W together."""
         return self.forward + self.backward + self.weight
 
     @property

@@ -78,5 +78,4 @@ class DecodeProfiler:
 
 
 def _nbytes(layer: object, *names: str) -> int:
-    """Returns the total size of the tensors in the named attributes of a cache layer."""
     return sum(tensor.nbytes for tensor in iter_tensors([getattr(layer, name, None) for name in names]))

@@ -43,7 +43,6 @@ T = TypeVar("T")
 def make_plan(
     job: Job, cluster: Cluster, compare: Sequence[tuple[int, ...]] = (), report: StatusCallback = ignore_status
 ) -> SearchResult:
-    """Reads the job's model and returns the planner's best plans for it."""
     report("reading the model")
     return search(job, cluster, ProfiledModel(job, cluster), compare, report)
 

@@ -21,7 +21,6 @@ class ShortModel:
 
     @classmethod
     def whole(cls, model: MetaModel) -> "ShortModel":
-        """Returns the trivial stand-in: the model itself."""
         return cls(model, range(model.structure.blocks + 2))
 
     @classmethod

@@ -138,23 +138,22 @@ def time_machine(ranks: int) -> dict[str, float]:
         small, large = (torch.zeros(size, device=mesh.comm_device) for size in (ranks, _LARGE // ranks * ranks))
         part = large[: len(large) // ranks].clone()
 
-        def sharded() -> None:
+        def scatter_and_gather() -> None:
             dist.reduce_scatter(part, list(large.chunk(ranks)))
             dist.all_gather(list(large.chunk(ranks)), part)
 
         replicas = Mesh(ParallelConfig(dp=ranks)).submesh("dp").get_group()
 
-        def summed() -> None:
-            """All-reduces gradients in buckets, as replicas do."""
+        def all_reduce_in_buckets() -> None:
             for handle in start_grad_all_reduce(weights, replicas):
                 handle.wait()
 
         for weight in weights:
             weight.grad = torch.zeros_like(weight)
         figures["latency"] = seconds(lambda: dist.all_reduce(small), 50) / (2 * (ranks - 1))
-        whole = seconds(summed) * large.nbytes / sum(weight.nbytes for weight in weights)
+        whole = seconds(all_reduce_in_buckets) * large.nbytes / sum(weight.nbytes for weight in weights)
         figures["bandwidth"] = large.nbytes / ranks * 2 * (ranks - 1) / whole
-        figures["sharding_slowdown"] = seconds(sharded) / whole
+        figures["sharding_slowdown"] = seconds(scatter_and_gather) / whole
     return figures
 
 

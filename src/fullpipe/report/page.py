@@ -60,19 +60,20 @@ def _initial_axis_end(views: Sequence[TimelineView]) -> float:
 
 def _view_data(view: TimelineView, decimals: int) -> dict[str, Any]:
     """Returns a timeline for the page's script, in columns, which are far smaller than an object for each op."""
-    codes, slices = {kind: code for code, kind in enumerate(Kind)}, view.timeline.slices
-    ranks = [
-        {
+    codes = {kind: code for code, kind in enumerate(Kind)}
+    ranks = []
+    for events, levels in zip(view.timeline.events, memory_over_time(view.timeline, view.costs), strict=True):
+        parts = [view.microbatch_and_slice(event.op.microbatch) for event in events]
+        columns = {
             "kind": [codes[event.op.kind] for event in events],
             "stage": [event.op.stage for event in events],
-            "microbatch": [event.op.microbatch // slices for event in events],
-            "slice": [event.op.microbatch % slices for event in events] if slices > 1 else None,
+            "microbatch": [part["microbatch"] for part in parts],
+            "slice": [part["slice"] for part in parts if "slice" in part] or None,
             "start": [round(event.start, decimals) for event in events],
             "end": [round(event.end, decimals) for event in events],
             "level": [round(level, 3) for _, level in levels],
         }
-        for events, levels in zip(view.timeline.events, memory_over_time(view.timeline, view.costs), strict=True)
-    ]
+        ranks.append(columns)
     paints = [[op_colour(kind, chunk, view.chunks) for kind in Kind] for chunk in range(view.chunks)]
     return {
         "end": view.timeline.makespan,

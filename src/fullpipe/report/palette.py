@@ -24,8 +24,6 @@ _PALEST = 0.5
 
 
 class Colour(NamedTuple):
-    """An RGB colour for an op."""
-
     rgb: tuple[int, ...]
 
     @property
@@ -50,6 +48,5 @@ def op_colour(kind: Kind, chunk: int = 0, chunks: int = 1) -> Colour:
 
 
 def kinds_in(views: Iterable[TimelineView]) -> list[Kind]:
-    """Returns the kinds of op that occur in these views, for a legend."""
     used = {kind for view in views for kind in view.kinds}
     return [kind for kind in Kind if kind in used]

@@ -72,7 +72,6 @@ def table_row(plan: Plan) -> dict[str, str]:
 
 
 def table_legend(plans: Sequence[Plan]) -> str:
-    """Returns the legend for the abbreviations that these plans' rows use."""
     parts = ["×n: chunks a rank."] if any(plan.chunks > 1 for plan in plans) else []
     parts += ["dp/n: n replicas share the experts."] if any(plan.parallel.ep > 1 for plan in plans) else []
     parts += ["v: vocabulary parallel."] if any(plan.parallel.vocab_parallel for plan in plans) else []

@@ -50,8 +50,6 @@ class SimulationResult:
 
 @dataclass(frozen=True)
 class SkippedSchedule:
-    """A schedule that a comparison had to leave out, and why."""
-
     name: str
     reason: str
 

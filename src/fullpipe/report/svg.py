@@ -91,7 +91,6 @@ def _rank_rows(view: TimelineView, top: int, row: int, scale: float) -> Iterator
 
 
 def _axis(end: float, y: int, seconds: bool) -> Iterator[str]:
-    """Yields the SVG elements of a time axis from 0 to `end`, at the height `y`."""
     power = 10.0 ** math.floor(math.log10(end) - 1)
     step = next(power * factor for factor in (1, 2, 5, 10) if end / (power * factor) <= 12)
     yield f'<path d="M{_LEFT} {y + 0.5}h{_PLOT}" stroke="#b6bec6"/>'

@@ -110,15 +110,16 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
 def _ranks(options: TrainOptions) -> int:
     """Returns how many ranks to plan for: the most of this machine's devices that the given pp, tp and dp divide."""
     pinned = [getattr(options, name) for name in ("pp", "tp", "dp") if name in options.given]
+    least = math.prod(pinned)
     if len(pinned) == 3:
-        return math.prod(pinned)
-    most = device_count() if torch.cuda.is_available() else min(device_count(), max(_MOST_CPU_RANKS, math.prod(pinned)))
-    if most < math.prod(pinned):
+        return least
+    most = device_count() if torch.cuda.is_available() else min(device_count(), max(_MOST_CPU_RANKS, least))
+    if most < least:
         raise FullpipeError(
-            f"--layout auto has {most} device(s) here, but --pp, --tp and --dp ask for {math.prod(pinned)}; "
+            f"--layout auto has {most} device(s) here, but --pp, --tp and --dp ask for {least}; "
             "lower them, or leave --layout out."
         )
-    return most - most % math.prod(pinned)
+    return most - most % least
 
 
 def _pins(options: TrainOptions, rows_run_alone: bool) -> dict[str, Any]:

@@ -35,7 +35,6 @@ class Cluster:
     host_memory: int | None = None  # of a node. None is twice that of its devices.
 
     def host_memory_per_device(self, gpus: int) -> float:
-        """Returns each device's share of its node's host memory, in a job on this many GPUs."""
         return 2 * self.memory if self.host_memory is None else self.host_memory / min(gpus, self.gpus_per_node)
 
     def peak_flops(self, dtype: object) -> float:

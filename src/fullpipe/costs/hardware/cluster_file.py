@@ -36,23 +36,12 @@ def _parse_name(value: object, name: str) -> str:
 
 _PARSERS: dict[str, Callable[[object, str], object]] = {
     "name": _parse_name,
-    "memory": parse_size,
-    "flops": parse_flops,
-    "fp32_flops": parse_flops,
-    "memory_bandwidth": parse_bandwidth,
     "gpus_per_node": _parse_count,
-    "inside_bandwidth": parse_bandwidth,
-    "inside_latency": parse_seconds,
-    "between_bandwidth": parse_bandwidth,
-    "node_bandwidth": parse_bandwidth,
-    "host_bandwidth": parse_bandwidth,
-    "host_memory": parse_size,
-    "between_latency": parse_seconds,
-    "matmul_efficiency": _parse_fraction,
-    "memory_efficiency": _parse_fraction,
-    "link_efficiency": _parse_fraction,
-    "unfused": _parse_fraction,
-    "op_seconds": parse_seconds,
+    **dict.fromkeys(("memory", "host_memory"), parse_size),
+    **dict.fromkeys(("flops", "fp32_flops"), parse_flops),
+    **dict.fromkeys(("memory_bandwidth", "inside_bandwidth", "host_bandwidth", *sorted(_BETWEEN)), parse_bandwidth),
+    **dict.fromkeys(("inside_latency", "between_latency", "op_seconds"), parse_seconds),
+    **dict.fromkeys(("matmul_efficiency", "memory_efficiency", "link_efficiency", "unfused"), _parse_fraction),
 }
 
 

@@ -38,14 +38,12 @@ def parse_bandwidth(text: object, name: str = "bandwidth") -> float:
 
 
 def parse_flops(text: object, name: str = "rate") -> float:
-    """Returns a rate such as "989TFLOPS" in floating-point operations a second."""
     example = "989TFLOPS"
     number, unit = _split(text, name, _FLOPS, example)
     return float(_in_range(number * _scale(unit[1] or unit[2], None), 1, text, name, example))
 
 
 def parse_seconds(text: object, name: str = "time") -> float:
-    """Returns a time such as "5us" in seconds."""
     example = "5us or 0.2ms"
     number, unit = _split(text, name, _TIME, example)
     return float(_in_range(number.scaleb(_TIME_EXPONENTS[unit[1].lower()]), 0, text, name, example))
@@ -73,7 +71,6 @@ def _scale(prefix: str | None, binary: str | None) -> Decimal:
 
 
 def _in_range(value: Decimal, least: int, text: object, name: str, example: str) -> Decimal:
-    """Returns `value`. Raises FullpipeError if it is below `least` or absurdly large."""
     if not least <= value <= _LARGEST:
         fault = "negative" if value < 0 else "too small" if value < least else "too large"
         raise FullpipeError(f"{name} {text!r} is {fault}; write it like {example}.")

@@ -5,7 +5,6 @@ from fullpipe.costs.profile import PassWork
 
 
 def all_reduce_seconds(model: CostModel, work: PassWork) -> float:
-    """Returns the time of one pass's all-reduces within its tensor-parallel group."""
     tp = model.config.parallel.tp
     return 2 * model.cluster.all_gather_seconds(model.link(tp), tp, work.all_reduce_bytes, work.all_reduces)
 

@@ -80,7 +80,6 @@ class Searcher:
         return list(by_mesh.values())
 
     def weights_fit(self) -> bool:
-        """Returns whether all devices together can hold the weights, which is quick to tell."""
         return self.model.weight_bytes < self.job.gpus * self.cluster.memory
 
     def may_fit(self) -> bool:
@@ -105,7 +104,6 @@ class Searcher:
         return sorted(found)
 
     def with_partition(self, plan: Plan, partition: tuple[int, ...]) -> Plan:
-        """Returns the forecast for `plan` with only its partition replaced."""
         config = plan.config.override(partition=partition, chunks=plan.chunks)
         if is_custom(self.job.schedule):
             config = config.override(memory_limit=None)
@@ -216,7 +214,6 @@ class Searcher:
         return self._forecast(layout, candidate.rows)
 
     def _config_for(self, candidate: Candidate) -> PipelineConfig:
-        """Returns the job's config, filled in with the candidate's values."""
         options = candidate._asdict() | {"quantize": "nf4" if self.model.quantized else None}
         del options["rows"]
         return self.job.config.override(**options).normalized()

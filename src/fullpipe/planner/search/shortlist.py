@@ -104,7 +104,6 @@ def _slice_counts(job: Job, base: Candidate) -> list[int]:
 
 
 def estimates(stage_costs: StageCosts, candidate: Candidate, job: Job, capacity: float) -> Iterator[Estimate]:
-    """Yields an estimate of the candidate under each schedule that is worth trying."""
     pp, units = candidate.pp, candidate.microbatches * candidate.slices
     name, recompute = job.schedule, job.pin("recompute")
     per_stage = job.pin("partition") or (recompute if isinstance(recompute, tuple) else None)
