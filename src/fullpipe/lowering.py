@@ -1,7 +1,8 @@
 """The one ordered list of passes that turns a schedule into the program that the executor runs. Imports no torch.
 
 Each pass is a pure function of a program and a `StepSpec`, and returns the program unchanged where it does not apply.
-The last pass verifies, so the program that runs is the very one that was proved free of deadlock.
+The last pass verifies, so the program that runs is the very one that was proved free of deadlock. Generation has no
+end, and so no whole program: it repeats a pattern of its own, of which `lower_prebuilt` verifies the first rounds.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,10 +20,8 @@ LoweringPass = Callable[[Program, StepSpec], Program]
 
 def verify_step(program: Program, step: StepSpec) -> Program:
     """Verifies the program, beside that of the fullest replica if this replica has fewer micro-batches."""
-    if step.num_microbatches is None:
-        verify(program)
-    else:
-        verify(program, lower_unverified(replace(step, num_microbatches=None)))
+    fullest = [] if step.num_microbatches is None else [lower_unverified(replace(step, num_microbatches=None))]
+    verify(program, *fullest)
     return program
 
 

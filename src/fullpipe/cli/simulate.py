@@ -70,12 +70,8 @@ def simulate(
         check_flags({}, {"pp": pp, "chunks": chunks, "slices": slices})
         names = list(dict.fromkeys(map(custom.normalize_name, schedule or ())))
         # Sizes that are not given come from the first CSV, if there is one.
-        sized = (
-            custom.resolve_schedule(name, pp, microbatches, slices=slices)
-            for name in names
-            if custom.has_fixed_size(name)
-        )
-        fixed = next(sized, None)
+        file = next(filter(custom.has_fixed_size, names), None)
+        fixed = custom.resolve_schedule(file, pp, microbatches, slices=slices) if file else None
         if pp is None:
             pp = fixed.pp if fixed else _DEFAULT_PP
         if microbatches is None:

@@ -16,11 +16,11 @@ from fullpipe.report.compare import SimulationSettings, compare, evaluate
 from fullpipe.report.simulation_result import SimulationResult, SkippedSchedule, to_json
 from fullpipe.report.svg import to_svg
 from fullpipe.report.trace import to_trace
-from fullpipe.report.view import TimelineView
 from fullpipe.schedule.families import ALL_NAMES, NAMES, csv
 
 # Within these, sums and ratios of times neither overflow nor vanish.
 _SMALLEST_COST, LARGEST_COST = 1e-30, 1e30
+_Entries = Sequence[SimulationResult | SkippedSchedule]
 
 
 def run(
@@ -61,9 +61,7 @@ def parse_costs(text: str) -> tuple[float, ...]:
     return costs if len(costs) > 3 else (*costs, 0.0)
 
 
-def _text(
-    lead: SimulationResult, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings
-) -> str:
+def _text(lead: SimulationResult, entries: _Entries, setting: SimulationSettings) -> str:
     """Returns the terminal's output: the first schedule's picture and figures, and a table if there are others."""
     width = shutil.get_terminal_size((120, 24)).columns
     capable = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
@@ -79,9 +77,9 @@ def _text(
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
-def _render(flag: str, entries: Sequence[SimulationResult | SkippedSchedule], setting: SimulationSettings) -> str:
+def _render(flag: str, entries: _Entries, setting: SimulationSettings) -> str:
     """Returns the content of the file that `flag`, such as --svg, asks for."""
-    views: list[TimelineView] = [entry.view for entry in entries if isinstance(entry, SimulationResult)]
+    views = [entry.view for entry in entries if isinstance(entry, SimulationResult)]
     if flag == "--csv":
         return csv.dumps(views[0].schedule)
     if flag == "--svg":

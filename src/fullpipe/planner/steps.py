@@ -3,10 +3,7 @@
 from collections.abc import Collection
 
 from fullpipe.features.vocabulary.lowering import add_vocabulary
-from fullpipe.schedule.costs import Costs
-from fullpipe.schedule.ops import Kind, Op, Schedule
-from fullpipe.schedule.simulate import simulate
-from fullpipe.schedule.timeline import Event, Timeline
+from fullpipe.schedule import Costs, Event, Kind, Op, Schedule, Timeline, simulate
 
 _STEPS_TO_STEADY = 3
 
@@ -26,13 +23,11 @@ def simulate_steps(schedule: Schedule, costs: Costs, steps: int, tied_ranks: Col
     starts, count = [0.0] * schedule.pp, schedule.units
     for step in range(steps):
         for rank_events, new in zip(events, simulate(schedule, costs, starts).events, strict=True):
-            rank_events += (
-                Event(Op(op.kind, op.stage, op.microbatch + step * count), start, end) for op, start, end in new
-            )
-        ends = [rank_events[-1].end for rank_events in events]
-        starts = [
-            max(ends[other] for other in tied_ranks) if rank in tied_ranks else end for rank, end in enumerate(ends)
-        ]
+            for (kind, stage, microbatch), start, end in new:
+                rank_events.append(Event(Op(kind, stage, microbatch + step * count), start, end))
+        starts = [rank_events[-1].end for rank_events in events]
+        for rank in tied_ranks:
+            starts[rank] = max(starts[other] for other in tied_ranks)
     return Timeline(schedule.placement, tuple(map(tuple, events)), schedule.slices)
 
 

@@ -7,6 +7,7 @@ cannot deadlock.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fullpipe.schedule.dataflow import dataflow, needs_committed_weights
 from fullpipe.schedule.instructions import (
@@ -16,7 +17,6 @@ from fullpipe.schedule.instructions import (
     CommitUpdate,
     FreeSend,
     Instruction,
-    Message,
     Receive,
     Send,
     Transfer,
@@ -34,15 +34,12 @@ def add_post_validation(program: Program, step: StepSpec) -> Program:
     """
     if not step.post_validation:
         return program
-    stages = program.schedule.stages
-    sent: set[Message] = set()
 
     def lacks_its_send(instruction: Instruction) -> bool:
         return isinstance(instruction, Receive) and instruction.message not in sent
 
-    prefixes = [
-        _take_until(code, lambda first: needs_committed_weights(first, stages)) for code in program.instructions
-    ]
+    needs_commit = partial(needs_committed_weights, stages=program.schedule.stages)
+    prefixes = [_take_until(code, needs_commit) for code in program.instructions]
     while True:
         sent = {send.message for prefix in prefixes for send in prefix if isinstance(send, Send)}
         shorter = [_take_until(prefix, lacks_its_send) for prefix in prefixes]
@@ -52,7 +49,10 @@ def add_post_validation(program: Program, step: StepSpec) -> Program:
     codes = []
     for prefix, code in zip(prefixes, program.instructions, strict=True):
         rest = code[len(prefix) :]
-        codes.append((*prefix, CommitUpdate(_draining_instructions(rest, sent)), *rest))
+        # A rollback only completes the messages that have been sent.
+        unfinished = [later for later in rest if isinstance(later, Transfer) and later.message in sent]
+        drain = tuple(end for kind in (Receive, AwaitReceive, FreeSend) for end in unfinished if type(end) is kind)
+        codes.append((*prefix, CommitUpdate(drain), *rest))
     return replace(program, instructions=tuple(codes))
 
 
@@ -94,9 +94,3 @@ def cut_window(program: Program, step: StepSpec) -> Program:
 
 def _take_until(code: Code, is_end: Callable[[Instruction], bool]) -> Code:
     return code[: next((index for index, instruction in enumerate(code) if is_end(instruction)), len(code))]
-
-
-def _draining_instructions(rest: Code, sent: set[Message]) -> Code:
-    """Returns those instructions of `rest` that complete the messages that have been `sent`."""
-    kinds = (Receive, AwaitReceive, FreeSend)
-    return tuple(later for kind in kinds for later in rest if isinstance(later, kind) and later.message in sent)

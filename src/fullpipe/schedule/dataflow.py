@@ -93,7 +93,6 @@ cached_dataflow = lru_cache(maxsize=64)(Dataflow)
 
 
 def dataflow(schedule: Schedule) -> Dataflow:
-    """Returns the table of the messages between the schedule's ops."""
     return cached_dataflow(schedule.placement, schedule.vocab_parallel, schedule.trains)
 
 

@@ -1,6 +1,5 @@
 """The instructions that a program holds beside its ops: point-to-point messages, collectives and host copies."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -19,7 +18,6 @@ class Message(NamedTuple):
     vocab_kind: Kind | None = None  # the vocabulary op that consumes it, or else that produces it
 
     def for_microbatch(self, microbatch: int) -> "Message":
-        """Returns the same message of another micro-batch."""
         return Message(self.is_gradient, self.stage, microbatch, self.source, self.target, self.vocab_kind)
 
     def __str__(self) -> str:
@@ -32,6 +30,9 @@ class Transfer:
     """The base class of the four instructions that move a point-to-point message."""
 
     message: Message
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__} of {self.message}"
 
 
 class Send(Transfer):
@@ -58,8 +59,6 @@ class AllReduceTied:
 
 
 class Action(StrEnum):
-    """What a `Collective` does."""
-
     GATHER = "Gather"  # start all-gathering the stage's weights from their FSDP shards
     AWAIT_GATHER = "AwaitGather"
     REDUCE = "Reduce"  # start all-reducing or reduce-scattering the stage's gradients over the replicas
@@ -135,12 +134,3 @@ class PairedOps:
 Instruction = (
     Op | Send | Receive | AwaitReceive | FreeSend | AllReduceTied | Collective | Copy | CommitUpdate | PairedOps
 )
-
-
-def describe_instruction(rank: int, code: Sequence[Instruction], index: int) -> str:
-    """Names `code[index]`, with its rank and position, for an error message."""
-    instruction = code[index]
-    what = (
-        f"{type(instruction).__name__} of {instruction.message}" if isinstance(instruction, Transfer) else instruction
-    )
-    return f"{what} (rank {rank}, instruction {index})"

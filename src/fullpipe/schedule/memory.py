@@ -10,9 +10,8 @@ from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
 from fullpipe.schedule.timeline import Timeline
 
 # What an op adds to the micro-batches of its stage that wait for their B, and to those that wait for their W.
-IN_FLIGHT_CHANGE = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)} | dict.fromkeys(
-    VOCAB_KINDS, (0, 0)
-)
+IN_FLIGHT_CHANGE = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)}
+IN_FLIGHT_CHANGE |= dict.fromkeys(VOCAB_KINDS, (0, 0))
 
 
 def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:

@@ -22,7 +22,6 @@ _MAX_OVERDUE_SENDS = 1
 
 
 def drop_backward(program: Program, step: StepSpec) -> Program:
-    """Keeps only the forward ops, for a step that evaluates."""
     if not step.forward_only:
         return program
     schedule = program.schedule.forward_only()

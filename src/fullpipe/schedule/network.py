@@ -19,10 +19,9 @@ from fullpipe.schedule.instructions import (
     Receive,
     Send,
     Transfer,
-    describe_instruction,
 )
 from fullpipe.schedule.ops import Op
-from fullpipe.schedule.program import Program
+from fullpipe.schedule.program import Program, describe_instruction
 
 
 class Network:

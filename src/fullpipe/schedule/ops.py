@@ -1,5 +1,6 @@
 """A schedule as data: the rank of each stage, and the order in which each rank runs its ops."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -9,8 +10,6 @@ PIPEDREAM_2BW = "pipedream-2bw"  # 1F1B's order, but the steps run into each oth
 
 
 class Kind(StrEnum):
-    """The kind of computation that an op does."""
-
     F = "F"  # forward
     B = "B"  # the gradient of a stage's input
     W = "W"  # the gradient of a stage's weights
@@ -89,7 +88,6 @@ class Schedule:
 
     @property
     def trains(self) -> bool:
-        """Whether the schedule has any backward op."""
         return not self.kinds <= FORWARD_KINDS
 
     @property
@@ -98,14 +96,13 @@ class Schedule:
 
     def truncated(self, microbatches: int) -> "Schedule":
         """Returns the schedule with only its first `microbatches` micro-batches. That cannot add a deadlock."""
-        units = microbatches * self.slices
-        return replace(self, orders=tuple(tuple(op for op in order if op.microbatch < units) for order in self.orders))
+        return self._keep(lambda op: op.microbatch < microbatches * self.slices)
 
     def forward_only(self) -> "Schedule":
-        """Returns the schedule without its backward ops, for evaluation."""
-        return replace(
-            self, orders=tuple(tuple(op for op in order if op.kind in FORWARD_KINDS) for order in self.orders)
-        )
+        return self._keep(lambda op: op.kind in FORWARD_KINDS)
+
+    def _keep(self, is_kept: Callable[[Op], bool]) -> "Schedule":
+        return replace(self, orders=tuple(tuple(filter(is_kept, order)) for order in self.orders))
 
 
 def nth_backward_unit(n: int, slices: int) -> int:

@@ -51,8 +51,11 @@ class Program:
     epilogue: tuple[Code, ...] = ()
 
     def map_ranks(self, rewrite: Callable[[Code], Iterable[Instruction]]) -> "Program":
-        """Returns the program with `rewrite` applied to each rank's instructions."""
         return replace(self, instructions=tuple(tuple(rewrite(code)) for code in self.instructions))
+
+
+def describe_instruction(rank: int, code: Sequence[Instruction], index: int) -> str:
+    return f"{code[index]} (rank {rank}, instruction {index})"
 
 
 def insert_before(code: Code, additions: Mapping[int, Sequence[Instruction]]) -> Code:
@@ -60,9 +63,8 @@ def insert_before(code: Code, additions: Mapping[int, Sequence[Instruction]]) ->
     return tuple(new for index in range(len(code) + 1) for new in (*additions.get(index, ()), *code[index : index + 1]))
 
 
-def index_before_inputs(code: Code, op_index: int) -> int:
-    """Returns the index of the first `AwaitReceive` for the op at `op_index`, or that index if the op awaits none."""
-    index = op_index
+def index_before_inputs(code: Code, index: int) -> int:
+    """Returns the index of the first `AwaitReceive` for the op at `index`, or that index if the op awaits none."""
     while index and isinstance(code[index - 1], AwaitReceive):
         index -= 1
     return index

@@ -1,6 +1,7 @@
 """The schedule simulator, in which each op starts once its rank is free and its inputs have arrived."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from fullpipe.errors import FullpipeError
@@ -42,22 +43,16 @@ def time_ops(
     # A message is known by a number: its place among those of one micro-batch, and so on through the micro-batches.
     numbers = {message: number for number, message in enumerate(flow.producers)}
     by_slice = [costs.for_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
-    op_table = {
-        (kind, stage): (
-            [durations[kind][stage] for durations in by_slice],
-            [numbers[message] for message in flow.inputs[kind, stage]],
-            [
-                (
-                    numbers[message],
-                    (message.source, message.target) if message.source != message.target else None,
-                    costs.transfer * flow.relative_size(message),
-                )
-                for message in flow.outputs[kind, stage]
-            ],
-        )
-        for kind in schedule.kinds
-        for stage in range(schedule.stages)
+    # For each message: its number, its link unless it stays on one rank, and how long it occupies that link.
+    routes = {
+        m: (number, (m.source, m.target) if m.source != m.target else None, costs.transfer * flow.relative_size(m))
+        for m, number in numbers.items()
     }
+    op_table = {}
+    for kind, stage in product(schedule.kinds, range(schedule.stages)):
+        times = [durations[kind][stage] for durations in by_slice]
+        inputs = [numbers[message] for message in flow.inputs[kind, stage]]
+        op_table[kind, stage] = times, inputs, [routes[message] for message in flow.outputs[kind, stage]]
     clocks, positions = [0.0] * schedule.pp, [0] * schedule.pp
     latency = costs.comm - costs.transfer
     link_free_at: dict[tuple[int, int], Any] = {}
@@ -89,29 +84,23 @@ def time_ops(
                 if offset + number in waiting:
                     runnable.append(waiting.pop(offset + number))
     if waiting:
-        messages = list(numbers)
-        stuck = {
-            rank: (
-                schedule.orders[rank][positions[rank]],
-                messages[key % len(numbers)].for_microbatch(key // len(numbers)),
-            )
-            for key, rank in waiting.items()
-        }
-        raise FullpipeError(_describe_cycle(schedule, stuck))
+        stuck = {rank: schedule.orders[rank][positions[rank]] for rank in waiting.values()}
+        awaited = {rank: list(numbers)[key % len(numbers)] for key, rank in waiting.items()}
+        raise FullpipeError(_describe_cycle(schedule, stuck, awaited))
 
 
-def _describe_cycle(schedule: Schedule, stuck: dict[int, tuple[Op, Message]]) -> str:
+def _describe_cycle(schedule: Schedule, stuck: dict[int, Op], awaited: dict[int, Message]) -> str:
     """Describes a deadlock, by following each stuck rank to the rank that it waits for until one comes up again."""
     links: dict[int, str] = {}
     rank = min(stuck)
     while rank not in links:
-        op, message = stuck[rank]
-        producer, source = dataflow(schedule).producer(message), message.source
+        op, source = stuck[rank], awaited[rank].source
+        producer = Op(*dataflow(schedule).producers[awaited[rank]], op.microbatch)
         if producer not in schedule.orders[source]:
             producer = producer._replace(kind=Kind.BW)
         links[rank] = f"{op} on rank {rank} needs {producer}"
-        if producer != stuck[source][0]:
-            links[rank] += f", which rank {source} runs after {stuck[source][0]}"
+        if producer != stuck[source]:
+            links[rank] += f", which rank {source} runs after {stuck[source]}"
         rank = source
     cycle = list(links.values())[list(links).index(rank) :]
     return f"the schedule deadlocks in a cycle: {'; '.join(cycle)}."

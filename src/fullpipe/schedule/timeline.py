@@ -8,8 +8,6 @@ from fullpipe.schedule.ops import Op
 
 
 class Event(NamedTuple):
-    """An op with the times at which it started and ended."""
-
     op: Op
     start: float
     end: float

@@ -1,7 +1,6 @@
 """The proof, before any tensor moves, that a program neither deadlocks nor mixes up messages or collectives."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import zip_longest
 
 from fullpipe.errors import FullpipeError
@@ -23,11 +22,10 @@ from fullpipe.schedule.instructions import (
     Receive,
     Send,
     Transfer,
-    describe_instruction,
 )
 from fullpipe.schedule.network import Network
 from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
-from fullpipe.schedule.program import Code, Program
+from fullpipe.schedule.program import Code, Program, describe_instruction
 from fullpipe.schedule.simulate import simulate
 
 
@@ -47,28 +45,23 @@ def _check_replica(program: Program) -> None:
         raise FullpipeError(f"the program has {len(program.instructions)} ranks, but its schedule has {schedule.pp}.")
     # Stages on one rank exchange no messages, so only the simulator sees a fault in their order.
     simulate(schedule, Costs.uniform(schedule.placement))
-    is_window = bool(program.prologue)
+    wholes = []  # a window's instructions between its prologue and its epilogue
     for rank, paired_code in enumerate(program.instructions):
         code = tuple(_unpair(schedule, rank, paired_code))
-        whole = _with_context(program, rank, code)
+        whole = (*program.prologue[rank], *code, *program.epilogue[rank]) if program.prologue else code
+        wholes.append(whole)
         _check_ops(schedule, rank, whole)
         _check_data_flow(schedule, rank, whole)
         _check_collectives(schedule, rank, code)
         _check_lockstep(rank, code)
         _check_copies(rank, code)
-    if is_window:
+    if program.prologue:
         for rank, code in enumerate(program.instructions):
             _find_commit(rank, code)
             _check_drained(rank, code)
-        codes = tuple(_with_context(program, rank, code) for rank, code in enumerate(program.instructions))
-        Network([Program(schedule, codes)]).run()
+        Network([Program(schedule, tuple(wholes))]).run()
     elif any(isinstance(instruction, CommitUpdate) for code in program.instructions for instruction in code):
         _check_rollback(program)
-
-
-def _with_context(program: Program, rank: int, code: Code) -> Code:
-    """Returns a window's `code` between its prologue and its epilogue, and any other program's as it is."""
-    return (*program.prologue[rank], *code, *program.epilogue[rank]) if program.prologue else code
 
 
 def _unpair(schedule: Schedule, rank: int, code: Code) -> Iterator[Instruction]:
@@ -78,12 +71,12 @@ def _unpair(schedule: Schedule, rank: int, code: Code) -> Iterator[Instruction]:
         if not isinstance(pair, PairedOps):
             yield pair
             continue
-        where = describe_instruction(rank, code, index)
         forward, backward = _op_of_half(pair.forward), _op_of_half(pair.backward)
         if forward is None or backward is None:
+            where = describe_instruction(rank, code, index)
             raise FullpipeError(f"each half of {where} must be Enter, its op and Leave, and nothing else.")
         if forward.kind is not Kind.F or not dataflow(schedule).can_pair(forward, backward):
-            raise FullpipeError(f"{where} must pair an F with a B, W or BW of which it is independent.")
+            raise _error(rank, code, index, "must pair an F with a B, W or BW of which it is independent")
         forward_leads = positions.get(forward, -1) < positions.get(backward, -1)
         yield from pair.forward + pair.backward if forward_leads else pair.backward + pair.forward
 
@@ -200,9 +193,7 @@ def _check_lockstep(rank: int, code: Code) -> None:
 
 def _check_copies(rank: int, code: Code) -> None:
     """Checks that offloaded activations go through each copy phase once, after their F and before their B."""
-    lives: dict[tuple[int, int], list[Kind | CopyPhase]] = {
-        (copy.stage, copy.microbatch): [] for copy in code if isinstance(copy, Copy)
-    }
+    lives = {(copy.stage, copy.microbatch): list[str]() for copy in code if isinstance(copy, Copy)}
     for instruction in code if lives else ():
         if isinstance(instruction, Copy):
             lives[instruction.stage, instruction.microbatch].append(instruction.phase)
@@ -227,7 +218,7 @@ def _check_rollback(program: Program) -> None:
         codes.append((*code[:position], *(commit.on_rollback or ())))
     for rank, code in enumerate(codes):
         _check_drained(rank, code)
-    Network([replace(program, instructions=tuple(codes))]).run()
+    Network([Program(program.schedule, tuple(codes))]).run()
 
 
 def _find_commit(rank: int, code: Code) -> tuple[int, CommitUpdate]:

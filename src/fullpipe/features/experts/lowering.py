@@ -9,25 +9,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from fullpipe.schedule import (
-    Action,
-    Collective,
-    Costs,
-    Dataflow,
-    Event,
-    Kind,
-    Message,
-    Op,
-    PairedOps,
-    Program,
-    Schedule,
-    StepSpec,
-    Timeline,
-    dataflow,
-    simulate,
-)
-from fullpipe.schedule.program import Code
-from fullpipe.schedule.timeline import sorted_by_end
+from fullpipe.schedule import Costs, Dataflow, Kind, Op, Schedule, dataflow, simulate
+from fullpipe.schedule.instructions import Action, Collective, Message, PairedOps
+from fullpipe.schedule.program import Code, Program, StepSpec
+from fullpipe.schedule.timeline import Event, Timeline, sorted_by_end
 
 _TOLERANCE = 1e-9
 

@@ -16,10 +16,9 @@ from itertools import chain, islice, product
 from random import Random
 from typing import NamedTuple
 
-from fullpipe.schedule.costs import Costs
+from fullpipe.schedule import VOCAB_KINDS, Costs, Kind, Op, Schedule
 from fullpipe.schedule.dataflow import OpKey, cached_dataflow, first_stages
 from fullpipe.schedule.memory import memory_changes, peak_memory
-from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
 
 _ALLOWANCE = 1.0  # micro-batches or slices that a rank may hold beyond the order's own peak
 _SCORES_HELD = 2  # micro-batches whose logits wait for their T
@@ -27,6 +26,7 @@ _EMBEDDED_AHEAD = 4  # micro-batches that are looked up before the first stage h
 _BUDGET_OPS, _MAX_TRIES = 20_000, 48  # work is counted, not timed, so that all ranks agree
 _WORTH_MEMORY = 0.005  # the share of a step that the allowance must save
 _SLACK = 1e-9
+_AnyOp = tuple[Kind, int, int]  # an `Op`, or the equal plain tuple, which is quicker to make
 
 
 class _Policy(NamedTuple):
@@ -50,12 +50,11 @@ def add_vocabulary(
     spare = [min(max_allowance, max(0.0, (memory_limit or math.inf) - peak)) for peak in peaks]
 
     def best(allowances: list[float]) -> tuple[float, Schedule]:
-        policies = enumerate(islice(_policies(), tries))
-        runs = (
-            _ListScheduler(schedule, costs, list(map(_Rank, schedule.orders, peaks, allowances)), p, n)
-            for n, p in policies
-        )
-        return min((run.run() for run in runs), key=lambda found: found[0])
+        found = []
+        for seed, policy in enumerate(islice(_policies(), tries)):
+            ranks = list(map(_Rank, schedule.orders, peaks, allowances))
+            found.append(_ListScheduler(schedule, costs, ranks, policy, seed).run())
+        return min(found, key=lambda timed: timed[0])
 
     within_peak = best([0.0] * schedule.pp)
     with_allowance = best(spare) if any(spare) else within_peak
@@ -82,8 +81,6 @@ def _consumers(placement: tuple[int, ...], kinds: frozenset[Kind]) -> dict[OpKey
 
 
 class _Rank:
-    """One rank's queues of ops, clock and memory during list scheduling."""
-
     def __init__(self, order: tuple[Op, ...], peak: float, allowance: float) -> None:
         self.todo = deque(op for op in order if op.kind is not Kind.W)
         self.early: set[Op] = set()  # those of `todo` that have run
@@ -108,17 +105,15 @@ class _ListScheduler:
         self._lookahead = 2 * schedule.chunks + 4  # how far down its order a rank looks
         self._unembedded = (op.microbatch for op in schedule.orders[schedule.placement[0]] if op[:2] == (Kind.F, 0))
         self._consumers = _consumers(schedule.placement, schedule.kinds)
-        self._partial_inputs: dict[
-            tuple[Kind, int, int], tuple[int, float]
-        ] = {}  # an op's inputs so far, and the latest
+        self._partial_inputs: dict[_AnyOp, tuple[int, float]] = {}  # an op's inputs so far, and the latest arrival
         # When an op's inputs are there, which is known once all their producers have started.
-        self._ready: dict[tuple[Kind, int, int], float] = {}
+        self._ready: dict[_AnyOp, float] = {}
         self._wakes = [(0.0, rank) for rank in range(schedule.pp)]
 
     def run(self) -> tuple[float, Schedule]:
         """Returns the step's time, and the schedule in the order in which the ops ran."""
-        for _ in range(_EMBEDDED_AHEAD):
-            self._enqueue_on_all_ranks(Kind.E, next(self._unembedded, None), 0.0)
+        for microbatch in islice(self._unembedded, _EMBEDDED_AHEAD):
+            self._enqueue_on_all_ranks(Kind.E, microbatch, 0.0)
         while self._wakes:
             now, index = heapq.heappop(self._wakes)
             rank = self._ranks[index]
@@ -132,13 +127,9 @@ class _ListScheduler:
         policy, ready = self._policy, self._ready.get
         due = math.inf  # when the next urgent op will be ready
         scores = rank.softmaxes if rank.scores < _SCORES_HELD or not rank.softmaxes else rank.heads
-        in_order = rank.todo
-        if (
-            in_order
-            and rank.weights
-            and rank.level + self._changes[in_order[0].kind][in_order[0].stage] > rank.capacity
-        ):
-            in_order = rank.weights
+        todo = rank.todo
+        must_free = todo and rank.weights and rank.level + self._changes[todo[0].kind][todo[0].stage] > rank.capacity
+        in_order = rank.weights if must_free else todo
         pair = (scores, in_order) if policy.scores_first != (self._random() < policy.noise) else (in_order, scores)
         for queue in (*rank.urgent, *pair):
             if queue:
@@ -187,7 +178,8 @@ class _ListScheduler:
             rank.weights.append(Op(Kind.W, stage, microbatch))
             self._ready[rank.weights[-1]] = 0.0
         if stage == 0 and kind is Kind.F:
-            self._enqueue_on_all_ranks(Kind.E, next(self._unembedded, None), now)
+            for ahead in islice(self._unembedded, 1):
+                self._enqueue_on_all_ranks(Kind.E, ahead, now)
         elif stage == 0:
             self._enqueue_on_all_ranks(Kind.G, microbatch, now)
         if stage == self._last and kind is Kind.F:
@@ -209,12 +201,10 @@ class _ListScheduler:
             if self._ranks[target].clock <= arrival:
                 heapq.heappush(self._wakes, (arrival, target))
 
-    def _enqueue_on_all_ranks(self, kind: Kind, microbatch: int | None, now: float) -> None:
-        """Queues the vocabulary op of this kind and micro-batch on every rank, unless `microbatch` is None."""
-        if microbatch is not None:
-            for index, stage in enumerate(self._first_stages):
-                op = Op(kind, stage, microbatch)
-                self._ranks[index].queues[kind].append(op)
-                if kind is Kind.E:  # the others wake it by their inputs
-                    self._ready[op] = 0.0
-                    heapq.heappush(self._wakes, (now, index))
+    def _enqueue_on_all_ranks(self, kind: Kind, microbatch: int, now: float) -> None:
+        for index, stage in enumerate(self._first_stages):
+            op = Op(kind, stage, microbatch)
+            self._ranks[index].queues[kind].append(op)
+            if kind is Kind.E:  # the others wake it by their inputs
+                self._ready[op] = 0.0
+                heapq.heappush(self._wakes, (now, index))

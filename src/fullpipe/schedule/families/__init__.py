@@ -45,9 +45,8 @@ def build(
     ((place, costs),) = candidates.items()
     family = family_of(name)
     if not isinstance(family, FixedFamily):
-        problem = SearchProblem(
-            place, microbatches * slices, costs, min(limit, default) if family.ignores_spare_memory else limit, slices
-        )
+        limit = min(limit, default) if family.ignores_spare_memory else limit
+        problem = SearchProblem(place, microbatches * slices, costs, limit, slices)
         return problem.to_schedule(search(problem).orders, name)
     schedule = replace(family.build(pp, microbatches, len(place) // pp, slices), name=name)
     if memory_limit is not None and (peak := max(peak_memory(schedule, costs))) > memory_limit:

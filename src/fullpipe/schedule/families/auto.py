@@ -69,9 +69,9 @@ def _search_placements(searches: list[Search]) -> list[_Candidate]:
 
 def _candidate(problem: SearchProblem, found: SearchResult) -> _Candidate:
     """Times a search result. The search takes links to be free and slices alike, so the simulator may be needed."""
-    costs, orders = problem.costs, found.orders
-    exact = not (costs.transfer or costs.skew)
-    makespan = found.makespan if exact else simulate(problem.to_schedule(orders, ""), costs).makespan
+    makespan, orders = found
+    if problem.costs.transfer or problem.costs.skew:
+        makespan = simulate(problem.to_schedule(orders, ""), problem.costs).makespan
     return _Candidate(makespan, problem, orders)
 
 
@@ -101,11 +101,8 @@ def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> 
 def _families(problem: SearchProblem) -> list[FixedFamily | SearchedFamily]:
     """Returns the synchronous schedule families that use the problem's placement."""
     chunks = problem.stages // problem.pp
-    return [
-        family
-        for family in SYNCHRONOUS.values()
-        if family.place(problem.pp, chunks if family.any_chunks else family.chunks) == problem.placement
-    ]
+    possible = (family for family in SYNCHRONOUS.values() if family.any_chunks or family.chunks == chunks)
+    return [family for family in possible if family.place(problem.pp, chunks) == problem.placement]
 
 
 def _has_searched_family(problem: SearchProblem) -> bool:

@@ -25,7 +25,6 @@ _COMMUNICATION = re.compile(r"[0-9]+(SEND_|RECV_|UNSHARD|RESHARD|REDUCE_GRAD)")
 
 
 def dumps(schedule: Schedule) -> str:
-    """Returns the schedule as CSV text."""
     rows = (",".join(f"{op.stage}{_LETTERS[op.kind]}{op.microbatch}" for op in order) for order in schedule.orders)
     return "".join(f"{row}\n" for row in rows)
 

@@ -4,6 +4,7 @@ import os
 import runpy
 import traceback
 from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,10 @@ def resolve_schedule(
     """
     count = 1 if slices is None else slices
     check_count("slices", count)
-    if has_fixed_size(schedule):
-        if isinstance(schedule, Schedule):
-            result = _assemble(schedule.orders, schedule.name, schedule.slices)
-        else:
-            path = Path(schedule)  # type: ignore[arg-type]
-            result = _assemble(csv.read_orders(path), path.name, count)
+    if isinstance(schedule, Schedule):
+        result = _assemble(schedule.orders, schedule.name, schedule.slices)
+    elif isinstance(schedule, str | os.PathLike) and has_fixed_size(schedule):
+        result = _assemble(csv.read_orders(Path(schedule)), Path(schedule).name, count)
     else:
         microbatches = DEFAULT_MICROBATCHES if microbatches is None else microbatches
         if pp is None:
@@ -64,13 +63,8 @@ def resolve_schedule(
         if isinstance(schedule, str) and not is_custom(schedule):
             return build(schedule, pp, microbatches, chunks, price, memory_limit, count)
         result = _call_schedule_function(schedule, pp, microbatches, count)
-    for name, asked, found in (
-        ("slices", slices, result.slices),
-        ("pp", pp, result.pp),
-        ("microbatches", microbatches, result.microbatches),
-        ("chunks", chunks, result.chunks),
-    ):
-        if asked is not None and asked != found:
+    for name, asked in {"slices": slices, "pp": pp, "microbatches": microbatches, "chunks": chunks}.items():
+        if asked not in (None, found := getattr(result, name)):
             raise FullpipeError(f"{name}={asked} does not fit the schedule {result.name}; use {name}={found}.")
     costs = (price and price(result.placement)) or Costs.uniform(result.placement, slices=result.slices)
     if memory_limit is not None and not (peak := max(peak_memory(result, costs))) <= memory_limit:
@@ -113,35 +107,29 @@ def _call_schedule_function(function: Any, pp: int, microbatches: int, slices: i
         raise
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
-        place = f" at {where.filename}, line {where.lineno}" if "runpy" not in where.filename else ""
-        place = "" if where.filename == __file__ else place
+        is_users = "runpy" not in where.filename and where.filename != __file__
+        place = f" at {where.filename}, line {where.lineno}" if is_users else ""
         raise FullpipeError(f"the schedule {name} failed{place}: {type(error).__name__}: {error}") from error
 
 
 def _assemble(orders: Iterable[Iterable[Any]], name: str, slices: int) -> Schedule:
     """Builds a checked `Schedule` from each rank's ops, and places each stage on the rank that runs it."""
-    ranks: list[list[Op]] = []
-    stage_ranks: dict[int, int] = {}
-    count = 0
+    ranks: list[tuple[Op, ...]] = []
+    room = MAX_OPS
     try:
         for rank, order in enumerate(orders):
-            ranks.append([])
-            for item in order:
-                count += 1
-                if count > MAX_OPS:
-                    raise FullpipeError(f"it has more than {MAX_OPS:,} ops, the limit.")
-                op = _parse_op(item, rank)
-                ranks[rank].append(op)
-                stage_ranks.setdefault(op.stage, rank)
+            ranks.append(tuple(_parse_op(item, rank) for item in islice(order, room + 1)))
+            room -= len(ranks[rank])
+            if room < 0:
+                raise FullpipeError(f"it has more than {MAX_OPS:,} ops, the limit.")
             if not ranks[rank]:
                 raise FullpipeError(f"rank {rank} has no ops; give every rank a stage.")
-        if absent := [stage for stage in range(len(stage_ranks) or 1) if stage not in stage_ranks]:
+        first_rank = {op.stage: rank for rank in reversed(range(len(ranks))) for op in ranks[rank]}
+        if absent := [stage for stage in range(len(first_rank) or 1) if stage not in first_rank]:
             raise FullpipeError(f"no rank runs stage {absent[0]}; number the stages from 0, without gaps.")
-        if all(op.kind == Kind.F for order in ranks for op in order):
+        schedule = Schedule(tuple(first_rank[stage] for stage in sorted(first_rank)), tuple(ranks), name, slices)
+        if schedule.kinds == {Kind.F}:
             raise FullpipeError("it has no backward pass; follow each F with BW, or with B and then W.")
-        schedule = Schedule(
-            tuple(stage_ranks[stage] for stage in range(len(stage_ranks))), tuple(map(tuple, ranks)), name, slices
-        )
         simulate(schedule, Costs.uniform(schedule.placement))  # names a faulty op, or a cycle
     except FullpipeError as error:
         raise FullpipeError(f"schedule {name}: {error}") from None

@@ -13,7 +13,6 @@ CostsByPlacement = Mapping[tuple[int, ...], Costs]
 
 
 def check_num_ops(pp: int, microbatches: int, chunks: int, slices: int = 1, steps: int = 1) -> None:
-    """Raises FullpipeError if a schedule of this size would have more than `MAX_OPS` ops."""
     if (ops := 3 * pp * chunks * microbatches * slices * steps) > MAX_OPS:
         others = f", slices={slices}" * (slices > 1) + f", steps={steps}" * (steps > 1)
         raise FullpipeError(

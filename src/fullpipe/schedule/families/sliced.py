@@ -28,6 +28,4 @@ def sliced(order_for: Callable[[int], Schedule], microbatches: int, slices: int)
             elif op.kind is not Kind.F and op.microbatch >= lag:
                 yield Op(op.kind, op.stage, nth_backward_unit(op.microbatch - lag, slices))
 
-    if not lag:
-        return longer
-    return replace(longer, orders=tuple(tuple(kept(order)) for order in longer.orders), slices=slices)
+    return replace(longer, orders=tuple(map(tuple, map(kept, longer.orders))), slices=slices) if lag else longer

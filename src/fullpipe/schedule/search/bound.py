@@ -27,9 +27,8 @@ def lower_bound(
         return 0.0
     costs = replace(costs, weight=tuple(cost - costs.op for cost in costs.weight), op=0.0)  # W may be fused with B
     microbatches *= slices
-    problem = SearchProblem(
-        tuple(placement), microbatches, costs, math.inf if memory_limit is None else memory_limit, slices
-    )
+    limit = math.inf if memory_limit is None else memory_limit
+    problem = SearchProblem(tuple(placement), microbatches, costs, limit, slices)
     # When each stream can first start, and then when the first micro-batch can be through its last B.
     starts = [0.0, *accumulate(time + hop for time, hop in zip(problem.durations, problem.hops, strict=False))]
     path = starts[-1] + costs.weight[0]

@@ -1,14 +1,11 @@
 """The filling of a skeleton, an order of F and B ops, with W ops wherever a rank would idle or run out of memory."""
 
-import math
 from collections import deque
 
 from fullpipe.schedule.search.problem import Orders, SearchProblem, SearchResult
 
 
-def fill_weight_ops(
-    problem: SearchProblem, skeleton: Orders, target: float, cutoff: float = math.inf
-) -> SearchResult | None:
+def fill_weight_ops(problem: SearchProblem, skeleton: Orders, target: float, cutoff: float) -> SearchResult | None:
     """Adds the W ops to an order of F and B ops that fits in memory, and times the result.
 
     A W runs in any wait that it fits. It runs in a shorter one too, and holds up the next op, if the rank would

@@ -21,8 +21,10 @@ def patterns(problem: SearchProblem) -> Iterator[Orders]:
     """Yields regular orders of F and B ops that fit in memory, the most promising first."""
     if problem.placement == looped(problem.pp, problem.stages // problem.pp):
         yield from _looped_skeletons(problem)
-    else:
-        yield from _timetable_skeletons(problem)
+        return
+    for paces in _PACES:  # all micro-batches repeat one timetable (the "building blocks" of Qi et al., 2024)
+        offsets = _stretch(problem, _timetable(problem, paces, (0.5, 0.5), 0))
+        yield list(_repeat(problem, offsets, problem.microbatches))
 
 
 def published_timetable(problem: SearchProblem) -> Orders | None:
@@ -34,9 +36,8 @@ def published_timetable(problem: SearchProblem) -> Orders | None:
     for down, up, turn, pause in ((4, 2, 1, 0), (2, 1, 2, 3 * (pp % 2 == 0)), (1, 1, 1, 2 * (pp % 3 == 0))):
         ticks = _timetable(problem, (down, up, down, up), (1, turn), pause)
         if _fits(problem, [tick / 6 for tick in ticks]):
-            return problem.drop_cooldown_weights(
-                _repeat(problem, [tick / 6 for tick in ticks + _weight_ticks(problem, ticks)])
-            )
+            offsets = [tick / 6 for tick in ticks + _weight_ticks(problem, ticks)]
+            return problem.drop_cooldown_weights(list(_repeat(problem, offsets, problem.microbatches)))
     return None
 
 
@@ -55,12 +56,9 @@ def _weight_ticks(problem: SearchProblem, ticks: list[float]) -> list[float]:
 
 def one_at_a_time(problem: SearchProblem) -> Orders:
     """Returns the order of F and B ops that needs least memory, with one micro-batch in flight."""
-    slices = problem.slices
-    return [
-        (stages * slices + [problem.backward_stream(s) for s in stages[::-1]] * slices)
-        * (problem.microbatches // slices)
-        for stages in problem.rank_stages
-    ]
+    slices, rows = problem.slices, problem.microbatches // problem.slices
+    back = problem.backward_stream
+    return [(stages * slices + [back(s) for s in stages[::-1]] * slices) * rows for stages in problem.rank_stages]
 
 
 def _looped_skeletons(problem: SearchProblem) -> Iterator[Orders]:
@@ -122,12 +120,6 @@ def _alternate(problem: SearchProblem, rank: int, steps: list[int], warmup: int)
     return [*forwards[:warmup], *steady, *backwards[len(steps) - warmup :]]
 
 
-def _timetable_skeletons(problem: SearchProblem) -> Iterator[Orders]:
-    """Yields orders in which all micro-batches repeat one timetable (the "building blocks" of Qi et al., 2024)."""
-    for paces in _PACES:
-        yield _repeat(problem, _stretch(problem, _timetable(problem, paces, (0.5, 0.5), 0)))
-
-
 def _timetable(problem: SearchProblem, paces: Sequence[float], turns: Sequence[float], pause: float) -> list[float]:
     """Returns the tick at which one micro-batch runs each of its F and B ops.
 
@@ -153,20 +145,13 @@ def _stretch(problem: SearchProblem, ticks: list[float]) -> list[float]:
 
 def _fits(problem: SearchProblem, offsets: list[float]) -> bool:
     """Returns whether a timetable, repeated once a period for every micro-batch, stays within the memory limit."""
-    hold, count = (
-        problem.skeleton_changes.__getitem__,
-        min(problem.microbatches, math.ceil(offsets[-1]) + problem.slices),
-    )
-    return all(max(accumulate(map(hold, order))) <= problem.capacity for order in _orders(problem, offsets, count))
+    hold = problem.skeleton_changes.__getitem__
+    count = min(problem.microbatches, math.ceil(offsets[-1]) + problem.slices)
+    return all(max(accumulate(map(hold, order))) <= problem.capacity for order in _repeat(problem, offsets, count))
 
 
-def _repeat(problem: SearchProblem, offsets: list[float]) -> Orders:
-    """Returns each rank's order when every micro-batch follows the timetable `offsets`, one period after the last."""
-    return list(_orders(problem, offsets, problem.microbatches))
-
-
-def _orders(problem: SearchProblem, offsets: list[float], count: int) -> Iterator[list[int]]:
-    """Yields each rank's order for `count` repeats of a timetable. A period repeats until a stream starts or ends."""
+def _repeat(problem: SearchProblem, offsets: list[float], count: int) -> Iterator[list[int]]:
+    """Yields each rank's order when `count` micro-batches follow the timetable `offsets`, one period apart."""
     lag = problem.slices - 1  # of every backward, so that it follows the forward of its row's last slice
     for stages in problem.rank_stages:
         streams = stages + [problem.backward_stream(stage) for stage in stages]
@@ -176,6 +161,6 @@ def _orders(problem: SearchProblem, offsets: list[float], count: int) -> Iterato
         )
         edges = sorted({first + shift for _, _, first in slots for shift in (0, count)})
         order: list[int] = []
-        for start, end in pairwise(edges):
+        for start, end in pairwise(edges):  # a period repeats until a stream starts or ends
             order += [stream for _, stream, first in slots if first <= start < first + count] * (end - start)
         yield order

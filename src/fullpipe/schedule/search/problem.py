@@ -24,13 +24,11 @@ TOLERANCE = 1e-9  # what float drift may add to a memory level, or to a time as 
 
 
 class SearchResult(NamedTuple):
-    """Each rank's order as stream numbers, with the time of the step that it gives."""
-
     makespan: float
     orders: Orders
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # it never changes, but a frozen class could not set the tables that it derives
 class SearchProblem:
     """A placement, a number of micro-batches or slices, costs and a memory limit, for which an order is sought."""
 
@@ -40,36 +38,19 @@ class SearchProblem:
     limit: float
     slices: int = 1
 
-    @cached_property
-    def pp(self) -> int:
-        return max(self.placement) + 1
-
-    @cached_property
-    def stages(self) -> int:
-        return len(self.placement)
-
-    @cached_property
-    def rank_stages(self) -> list[list[int]]:
-        """The stages of each rank."""
-        stages: list[list[int]] = [[] for _ in range(self.pp)]
+    def __post_init__(self) -> None:
+        self.pp, self.stages = max(self.placement) + 1, len(self.placement)
+        self.capacity = self.limit + TOLERANCE * 0.499  # the allowance for drift is lost again when a peak is rounded
+        # By rank: its stages, and the time that it computes in a step.
+        self.rank_stages: list[list[int]] = [[] for _ in range(self.pp)]
         for stage, rank in enumerate(self.placement):
-            stages[rank].append(stage)
-        return stages
-
-    @cached_property
-    def ranks(self) -> tuple[int, ...]:
-        """The rank of each F and B stream."""
-        return self.placement + self.placement[::-1]
-
-    @cached_property
-    def hops(self) -> tuple[float, ...]:
-        """The latency from each F and B stream to the next."""
-        return (*(self.costs.comm if here != there else 0.0 for here, there in pairwise(self.ranks)), 0.0)
-
-    @cached_property
-    def durations(self) -> tuple[float, ...]:
-        """The time that an op of each stream takes."""
-        return (*self.costs.forward, *self.costs.backward[::-1], *self.costs.weight[::-1])
+            self.rank_stages[rank].append(stage)
+        f, b, w = self.costs.forward, self.costs.backward, self.costs.weight
+        self.busy_time = [self.microbatches * sum(f[s] + b[s] + w[s] for s in stages) for stages in self.rank_stages]
+        # By stream: the time of an op and, for F and B, its rank and the latency to the next stream.
+        self.durations = (*f, *b[::-1], *w[::-1])
+        self.ranks = self.placement + self.placement[::-1]
+        self.hops = (*(self.costs.comm if here != there else 0.0 for here, there in pairwise(self.ranks)), 0.0)
 
     @cached_property
     def changes(self) -> tuple[float, ...]:
@@ -82,14 +63,7 @@ class SearchProblem:
         """The memory change of each stream if every W ran right after its B, which is the least that is possible."""
         return (*self.costs.memory, *(-size for size in self.costs.memory[::-1]), *(0.0,) * self.stages)
 
-    @cached_property
-    def busy_time(self) -> list[float]:
-        """The time that each rank computes in a step."""
-        f, b, w = self.costs.forward, self.costs.backward, self.costs.weight
-        return [self.microbatches * sum(f[s] + b[s] + w[s] for s in stages) for stages in self.rank_stages]
-
     def backward_stream(self, stage: int) -> int:
-        """Returns the number of the stream that holds the stage's B ops."""
         return 2 * self.stages - 1 - stage
 
     def skeleton(self, orders: Orders) -> Orders:
@@ -106,7 +80,6 @@ class SearchProblem:
         return loose
 
     def to_schedule(self, orders: Orders, name: str) -> Schedule:
-        """Expands orders of stream numbers into a `Schedule` of ops."""
         stages = range(self.stages)
         streams = [(Kind.F, s) for s in stages] + [(kind, s) for kind in (Kind.B, Kind.W) for s in reversed(stages)]
         forth = range(self.microbatches)
@@ -116,14 +89,8 @@ class SearchProblem:
         return Schedule(self.placement, ranks, name, self.slices)
 
     def fits(self, orders: Orders) -> bool:
-        """Returns whether every rank's order stays within the memory limit."""
         change = self.changes.__getitem__
         return all(max(accumulate(map(change, order))) <= self.capacity for order in orders)
-
-    @cached_property
-    def capacity(self) -> float:
-        """The memory limit, with an allowance for float drift that is lost again when a peak is rounded."""
-        return self.limit + TOLERANCE * 0.499
 
     @cached_property
     def mirror(self) -> "SearchProblem":

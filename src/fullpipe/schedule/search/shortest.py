@@ -13,6 +13,7 @@ from fullpipe.schedule.search.problem import TOLERANCE, Orders, SearchProblem, S
 from fullpipe.schedule.search.squeeze import Policy, squeeze
 
 _PATIENT = Policy(overtake=1.0, gap=1.0)
+_WEIGHTS_FIRST = Policy(overtake=1.0, gap=1.0, weights_first=True)
 _POLICIES = (Policy(1.0, 0.5), Policy(1.0, 0.0), Policy(0.5, 0.5), Policy(0.5, 0.0), _PATIENT)
 _FILL = 0.25  # what a fill costs, in squeezes
 
@@ -88,21 +89,17 @@ class Search:
         """Squeezes a timetable as if all ops were of one length, which keeps the pattern of its steady state."""
         problem = self.problem
         self._fill(timetable, math.inf)
-        for policy in (_PATIENT, Policy(1.0, 1.0, weights_first=True)):
+        for policy in (_PATIENT, _WEIGHTS_FIRST):
             if found := self._squeeze(problem.equal_cost, timetable, policy):
                 self._fill(problem.drop_cooldown_weights(found.orders), math.inf)
             yield
         yield from self._squeeze_and_fill(timetable, _PATIENT)
-        yield from self._squeeze_and_fill(
-            problem.drop_cooldown_weights(self.best.orders), Policy(1.0, 1.0, weights_first=True)
-        )
+        yield from self._squeeze_and_fill(problem.drop_cooldown_weights(self.best.orders), _WEIGHTS_FIRST)
 
     def _squeeze_both_ways(self, orders: Orders, policy: Policy) -> Iterator[None]:
         """Squeezes towards the end of the step and back again, which brings forward the ops that others wait for."""
-        problem = self.problem
-        found = self._squeeze(problem.mirror, problem.reflect(orders), policy)
-        if found:
-            yield from self._squeeze_and_fill(problem.reflect(found.orders), policy)
+        if found := self._squeeze(self.problem.mirror, self.problem.reflect(orders), policy):
+            yield from self._squeeze_and_fill(self.problem.reflect(found.orders), policy)
 
     def _random_policy(self) -> Policy:
         draw = self._random.random

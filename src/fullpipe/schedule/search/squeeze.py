@@ -22,8 +22,6 @@ class Policy(NamedTuple):
 
 
 class _Rank:
-    """One rank's progress through its skeleton."""
-
     def __init__(self, problem: SearchProblem, rank: int, todo: list[int]) -> None:
         self.todo = list(todo)  # an op that has run out of turn is struck out with -1
         self.levels = list(accumulate(map(problem.skeleton_changes.__getitem__, todo)))
