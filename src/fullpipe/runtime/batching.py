@@ -15,7 +15,6 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.objectives.scoring import ObjectiveCall, chain_unlabelled
-from fullpipe.features.slices.slicer import HostMicrobatch
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.runtime.checksum import checksum
@@ -25,17 +24,20 @@ from fullpipe.stages.microbatch import Microbatch, MicrobatchObjective
 
 Batch = Mapping[str, Any] | Sequence[Any]
 
-# The columns of the summary that each rank contributes to a batch's all-reduce.
-_CHECKSUM, _LOSS_WEIGHT, _MICROBATCHES, _TOKENS, _REAL_TOKENS, _HAS_DATA, _HAS_FAILED = range(7)
+_SLICEABLE = (list, tuple, Tensor, np.ndarray)
 _INVALID = -1  # in place of a checksum
 
 
-class TokenCounts(NamedTuple):
-    """The tokens of a batch over all replicas."""
+class BatchSummary(NamedTuple):
+    """What each rank contributes to a batch's all-reduce. A field is one number, or an array of all ranks' numbers."""
 
-    padded: int  # all, padding included
-    real: int
-    labelled: int
+    checksum: Any
+    loss_weight: Any  # for a language model, its labelled tokens
+    microbatches: Any
+    tokens: Any  # padding included
+    real_tokens: Any
+    has_data: Any
+    has_failed: Any
 
 
 class PendingBatch:
@@ -78,22 +80,22 @@ class PendingBatch:
             self._parts, self._error = [], invalid
         self._loss_weights = [batch_format.loss_weight(part) for part in self._parts]
         content = [self._rows, self._parts if objective or batch_format.is_list(batch) else batch]
-        summary = [
-            _INVALID if self._error else checksum(content),
-            sum(self._loss_weights),
-            sum(map(bool, self._loss_weights)),
-            sum(map(batch_format.num_tokens, self._parts)),
-            sum(map(batch_format.num_real_tokens, self._parts)),
-            batch is not None,
-            has_failed,
-        ]
+        summary = BatchSummary(
+            checksum=_INVALID if self._error else checksum(content),
+            loss_weight=sum(self._loss_weights),
+            microbatches=sum(map(bool, self._loss_weights)),
+            tokens=sum(map(batch_format.num_tokens, self._parts)),
+            real_tokens=sum(map(batch_format.num_real_tokens, self._parts)),
+            has_data=batch is not None,
+            has_failed=has_failed,
+        )
         summaries = torch.zeros(mesh.pp, mesh.dp, mesh.tp, len(summary), dtype=torch.float64, device="cpu")
         summaries[mesh.pp_rank, mesh.dp_rank, mesh.tp_rank] = summaries.new_tensor(summary)
         self.wait = mesh.all_reduce_async(summaries)
 
     def is_runnable(self) -> bool:
         """Returns whether there is a step to take: some replica has data, and no rank's batch is invalid."""
-        return not self._is_invalid and bool(self._summaries[_HAS_DATA].any())
+        return not self._is_invalid and bool(self._summaries.has_data.any())
 
     def raise_if_invalid(self) -> None:
         """Raises FullpipeError on all ranks if any rejected its batch, or a replica's ranks hold different ones."""
@@ -108,13 +110,13 @@ class PendingBatch:
             "and choose a replica's data by pipe.dp_rank and pipe.dp_size, not by the global rank."
         )
 
-    def token_counts(self) -> TokenCounts:
-        columns = _TOKENS, _REAL_TOKENS, _LOSS_WEIGHT
-        return TokenCounts(*(round(self._summaries[column][0, :, 0].sum()) for column in columns))
+    def totals(self) -> BatchSummary:
+        """Returns the sums over the replicas."""
+        return BatchSummary(*(float(by_rank[0, :, 0].sum()) for by_rank in self._summaries))
 
     def has_background_failure(self) -> bool:
         """Returns whether any rank had an error from outside the steps when it prepared this batch."""
-        return bool(self._summaries[_HAS_FAILED].any())
+        return bool(self._summaries.has_failed.any())
 
     def loss_fn_error(self) -> FullpipeError | None:
         """Returns the error to raise if the batch is split although the user's loss_fn has turned out to be no mean."""
@@ -122,7 +124,12 @@ class PendingBatch:
         is_split = len(self._parts) > 1 or self._mesh.dp > 1
         if not user_loss or not is_split or self.objective:
             return None
-        return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and self._rows_weigh_alike())
+
+        def per_row(part: dict[str, Any]) -> tuple[float, float]:
+            rows = count_rows(part.get("labels", part.get("targets")))
+            return self._format.loss_weight(part) / rows, self._format.num_tokens(part) / rows
+
+        return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
 
     def microbatches(self, tracker: LossTracker) -> tuple[list[Microbatch], int]:
         """Returns this replica's micro-batches or slices on the device, and the most micro-batches of any replica.
@@ -130,11 +137,18 @@ class PendingBatch:
         Parts without a label are left out: they add nothing to the loss, and their mean would be NaN.
         """
         self.raise_if_invalid()
-        total_weight, device = float(self._summaries[_LOSS_WEIGHT][0, :, 0].sum()), self._mesh.device
+        total_weight, device = self.totals().loss_weight, self._mesh.device
         microbatches, self.objective_calls = [], []
         for index, (part, weight) in enumerate(zip(self._parts, self._loss_weights, strict=True)):
             pieces = self._format.model_inputs(part, weight) if weight else []
-            objectives = self._attach_objective(index, pieces, tracker)
+            objectives: Iterable[MicrobatchObjective | None] = repeat(None)
+            if self.objective and isinstance(self._format, TokenFormat):
+                shape = self._format.values_shape(part)
+                call = ObjectiveCall(self.objective, self._rows[index], shape, device, self.training, tracker)
+                self.objective_calls.append(call)
+                if pieces:
+                    self._format.attach_objective(call, pieces)
+                objectives = call.inputs
             for piece, objective in zip(pieces, objectives, strict=False):
                 microbatch = Microbatch(
                     map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), piece.inputs),
@@ -149,16 +163,7 @@ class PendingBatch:
                 )
                 microbatches.append(microbatch)
         chain_unlabelled(self.objective_calls)
-        return microbatches, int(self._summaries[_MICROBATCHES].max())
-
-    def _rows_weigh_alike(self) -> bool:
-        """Returns whether all parts have the same length, and the same number of labels for each row."""
-
-        def per_row(part: dict[str, Any]) -> tuple[float, float]:
-            rows = count_rows(part.get("labels", part.get("targets")))
-            return self._format.loss_weight(part) / rows, self._format.num_tokens(part) / rows
-
-        return len(set(map(per_row, self._parts))) == 1
+        return microbatches, int(self._summaries.microbatches.max())
 
     def _split_for_objective(self, objective: Objective, batch: Any, count: int) -> list[dict[str, Any]]:
         """Returns the model's columns of each part, and keeps each part with all its columns for the objective."""
@@ -175,27 +180,14 @@ class PendingBatch:
             self._rows += split_groups(dict(seen), count, objective.group_size)
         return parts
 
-    def _attach_objective(
-        self, index: int, pieces: list[HostMicrobatch], tracker: LossTracker
-    ) -> Iterable[MicrobatchObjective | None]:
-        """Adds the `ObjectiveCall` of part `index`, and returns each piece's input to it, or Nones without one."""
-        if not self.objective or not isinstance(self._format, TokenFormat):
-            return repeat(None)
-        shape = self._format.values_shape(self._parts[index])
-        call = ObjectiveCall(self.objective, self._rows[index], shape, self._mesh.device, self.training, tracker)
-        self.objective_calls.append(call)
-        if pieces:
-            self._format.attach_objective(call, pieces)
-        return call.inputs
-
     @cached_property
-    def _summaries(self) -> Any:
-        """All ranks' summaries, indexed by column and then by (pp, dp, tp) rank. The first access waits for them."""
-        return self.wait().numpy().transpose(3, 0, 1, 2)
+    def _summaries(self) -> BatchSummary:
+        """All ranks' summaries, as arrays indexed by (pp, dp, tp) rank. The first access waits for them."""
+        return BatchSummary(*self.wait().numpy().transpose(3, 0, 1, 2))
 
     @cached_property
     def _is_invalid(self) -> bool:
-        checksums = self._summaries[_CHECKSUM]
+        checksums = self._summaries.checksum
         return bool((checksums == _INVALID).any() or (checksums != checksums[:1, :, :1]).any())
 
 
@@ -234,8 +226,12 @@ def split_groups(whole: dict[str, Any], count: int, group_size: int) -> list[dic
     def select(key: str, value: Any, span: slice) -> Any:
         if isinstance(value, Mapping):
             return {name: select(key, item, span) for name, item in value.items()}
-        value = _sliceable(value)
-        if not isinstance(value, list | tuple | Tensor | np.ndarray) or getattr(value, "ndim", 1) == 0:
+        if not isinstance(value, (*_SLICEABLE, str, bytes)):
+            if isinstance(value, Sequence):  # such as a deque
+                value = list(value)
+            elif hasattr(value, "__array__") and isinstance(value, Sized):  # such as a pandas Series
+                value = np.asarray(value)
+        if not isinstance(value, _SLICEABLE) or getattr(value, "ndim", 1) == 0:
             return value
         if len(value) not in (1, rows) and count > 1:
             raise FullpipeError(
@@ -248,12 +244,3 @@ def split_groups(whole: dict[str, Any], count: int, group_size: int) -> list[dic
     group_indices = np.array_split(range(num_groups), max(1, min(count, num_groups)))
     spans = [slice(groups[0] * group_size, (groups[-1] + 1) * group_size) for groups in group_indices if len(groups)]
     return [{key: select(key, value, span) for key, value in whole.items()} for span in spans]
-
-
-def _sliceable(column: Any) -> Any:
-    """Converts a column of another type with rows, such as a deque or a pandas Series, to a list or an array."""
-    if isinstance(column, list | tuple | Tensor | np.ndarray | str | bytes):
-        return column
-    if isinstance(column, Sequence):
-        return list(column)
-    return np.asarray(column) if hasattr(column, "__array__") and isinstance(column, Sized) else column

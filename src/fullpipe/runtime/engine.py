@@ -1,6 +1,7 @@
 """One rank's running pipeline, which takes a batch to its loss and gradients."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -61,7 +62,7 @@ class Engine:
         self.layout = layout
         self.hooks = hooks
         self._batch_format = batch_format
-        self._num_microbatches = schedule.microbatches
+        self._num_microbatches = schedule.microbatches  # which takes a walk over all ops
         self._has_head = mesh.pp_rank == schedule.placement[-1]
         self._has_loss = self._has_head and not mesh.tp_rank  # true on one rank of each replica
 
@@ -78,7 +79,7 @@ class Engine:
 
         self.seed, self.step = seed, 0  # every dropout mask follows from these two
         # What the latest step left behind.
-        self._last_executor = self.make_executor()
+        self.last_executor = self.make_executor()
         self.last_schedule = schedule
         self.metrics: dict[str, float] = {}  # the objective's
         self.loss_sums = torch.zeros(3, device="cpu")  # `local_sums` over all ranks; only `run_step` sets these two
@@ -95,9 +96,9 @@ class Engine:
     def run_step(self, batch: Batch, training: bool, objective: Objective | None = None) -> Tensor:
         """Runs the batch forward and, if `training`, backward with all gradient reductions. Returns the global loss."""
         pending = self._prepare_now(batch, objective, training)
-        sums = self.run(pending, training)
+        sums = self.run(pending)
         assert sums is not None
-        report, has_metrics = self.loss_report(pending, training), False
+        report, has_metrics = self.loss_report(pending), False
         used = self.weights.used_flags() if training else []
         if used or self.loss_functions(objective):
             flags = torch.tensor([bool(report), self.has_metrics(pending), *used], dtype=torch.int32)
@@ -109,13 +110,13 @@ class Engine:
         if training and (load := self.hooks.expert_load) and load.updates_biases:
             load.update_biases(self.mesh.all_reduce(load.counts()))
         self.loss_sums = self.mesh.all_reduce(sums)
-        self.labelled_tokens = pending.token_counts().labelled
+        self.labelled_tokens = round(pending.totals().loss_weight)
         return self.loss_sums[0].clone()
 
     def objective_inputs(self, batch: Batch) -> list[Tensor]:
         """Returns on every rank the log-probabilities or scores of each of this replica's micro-batches."""
         mesh, pending = self.mesh, self._prepare_now(batch, Objective(None), training=False)
-        self.run(pending, training=False)
+        self.run(pending)
         local = [call.values().cpu() for call in pending.objective_calls] if self._has_loss else []
         loss_rank = mesh.global_rank_of(self.layout.schedule.placement[-1]) - mesh.tp_rank
         return [values.to(mesh.device) for values in mesh.all_gather_object(local)[loss_rank]]
@@ -137,14 +138,14 @@ class Engine:
             has_failed=has_failed,
         )
 
-    def run(self, pending: PendingBatch, training: bool, commit: Callable[[], bool] | None = None) -> Tensor | None:
+    def run(self, pending: PendingBatch, commit: Callable[[], bool] | None = None) -> Tensor | None:
         """Runs the batch's program, and returns this rank's `local_sums`.
 
         With `commit`, the program post-validates the previous update. If `commit` returns False, the step is
         abandoned and the result is None.
         """
         microbatches, max_count = pending.microbatches(self.loss_parameters.tracker)
-        count = len(microbatches) // self.layout.schedule.slices
+        count, training = len(microbatches) // self.layout.schedule.slices, pending.training
         if training and pending.objective and self.hooks.objective_needs_extra_forward:
             program = self.programs.step(count, max_count, training=False)
             self.execute(self.make_executor(), program, self.hooks.make_work(microbatches, False), training=False)
@@ -158,7 +159,7 @@ class Engine:
         self, executor: Executor, program: Program, work: Work, training: bool, commit: Callable[[], bool] | None = None
     ) -> bool:
         """Runs this rank's part of a program as one step. Returns False if `commit` asked for a rollback."""
-        self._last_executor = executor
+        self.last_executor = executor
         code, device = program.instructions[self.mesh.pp_rank], self.mesh.device
         self.mesh.activate_timeout()
         watchdog.end_startup()
@@ -193,30 +194,27 @@ class Engine:
         user_loss = self._batch_format.user_loss
         return {"loss_fn": user_loss.function} if user_loss else {}
 
-    def loss_report(self, pending: PendingBatch, training: bool, optimizer: Optimizer | None = None) -> LossReport:
+    def loss_report(self, pending: PendingBatch, optimizer: Optimizer | None = None) -> LossReport:
         """Returns the error or the parameter gradients of the user's loss on this rank, in the latest step."""
         tracker = self.loss_parameters.tracker
         if error := pending.loss_fn_error():
             tracker.record_failure(error)
         calls = [call for call in pending.objective_calls if call.inputs]
-        is_constant = training and self._has_loss and not any(call.has_gradient for call in calls)
+        is_constant = pending.training and self._has_loss and not any(call.has_gradient for call in calls)
         if is_constant and any(call.result[0] for call in calls):
             tracker.record_failure(FullpipeError(_NO_GRADIENT))
         return self.loss_parameters.take_report(self.loss_functions(pending.objective), optimizer)
 
     def has_metrics(self, pending: PendingBatch) -> bool:
-        """Returns whether the objective reported any metric for this batch on this rank."""
         return self._has_loss and any(call.result[1] for call in pending.objective_calls)
 
     def sum_metrics(self, pending: PendingBatch, any_rank_has_metrics: bool) -> None:
         """Sets `metrics` to the objective's metrics, summed over micro-batches and replicas. Collective."""
         self.metrics = {}
-        if not any_rank_has_metrics:
-            return
-        parts = [call.result[1] for call in pending.objective_calls if self._has_loss]
-        local = [(name, float(value)) for part in parts for name, value in part.items()]
-        for entries in self.mesh.all_gather_object(local):
-            for name, value in entries:
+        if any_rank_has_metrics:
+            parts = [call.result[1] for call in pending.objective_calls if self._has_loss]
+            local = [(name, float(value)) for part in parts for name, value in part.items()]
+            for name, value in chain.from_iterable(self.mesh.all_gather_object(local)):
                 self.metrics[name] = self.metrics.get(name, 0.0) + value
 
     def raise_background_failure(self, pending: PendingBatch) -> None:
@@ -227,15 +225,10 @@ class Engine:
                 if pending.training:
                     self.optimizer_guard.check_zeroed()
 
-    def busy_and_elapsed_seconds(self) -> tuple[float, float]:
-        """Returns how long this rank computed in the latest step, and how long it took until its last op ended."""
-        events = self._last_executor.timer.events()
-        return sum(end - start for _, start, end in events), events[-1].end if events else 0.0
-
     def timeline(self) -> Timeline:
         """Returns when the ranks of this replica ran each op of the latest step. Collective."""
         mesh, schedule = self.mesh, self.layout.schedule
-        events = mesh.all_gather_object(self._last_executor.timer.events())
+        events = mesh.all_gather_object(self.last_executor.timer.events())
         by_rank = tuple(events[mesh.global_rank_of(rank)] for rank in range(mesh.pp))
         return Timeline(schedule.placement, by_rank, schedule.slices)
 

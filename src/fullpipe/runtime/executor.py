@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fullpipe.distributed.transport import Transport
-from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX, describe_op
+from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX
 from fullpipe.schedule import AwaitReceive, CommitUpdate, Event, FreeSend, Instruction, Message, Op, Receive, Send
 from fullpipe.stages.work import Tensors, Work
 
@@ -60,7 +60,7 @@ class Executor:
                     case _:
                         self._handlers[type(instruction)](instruction, run_nested)
             except Exception as error:
-                error.add_note(NOTE_PREFIX + describe_op(instruction))
+                error.add_note(f"{NOTE_PREFIX}{instruction}")
                 raise
         return True
 

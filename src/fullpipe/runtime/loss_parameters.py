@@ -57,9 +57,7 @@ class LossParameters:
             if reason := self._why_untrainable(parameter, parameter in paths):
                 what = f"the loss reads a tensor of shape {tuple(parameter.shape)} that requires a gradient"
                 return LossReport(functions, optimizer, FullpipeError(f"{what}, {reason}"), {})
-        return LossReport(
-            functions, optimizer, None, {paths[tensor]: gradient for tensor, gradient in gradients.items()}
-        )
+        return LossReport(functions, optimizer, None, {paths[leaf]: grad for leaf, grad in gradients.items()})
 
     def synchronize(self, report: LossReport) -> None:
         """Raises any rank's error on all ranks, or adds the replicas' gradients to every rank's `.grad`. Collective."""
@@ -67,10 +65,8 @@ class LossParameters:
         with mesh.sync_errors():
             if report.failure:
                 raise report.failure
-        local = {
-            path: (tuple(grad.shape), checksum(follow_path(roots, path))) for path, grad in report.gradients.items()
-        }
-        found: dict[ObjectPath, tuple[int, Tensor]] = {}
+        local = {path: (tuple(g.shape), checksum(follow_path(roots, path))) for path, g in report.gradients.items()}
+        found: dict[ObjectPath, tuple[int, Tensor]] = {}  # the first rank that has a gradient, and this rank's copy
         gathered = mesh.all_gather_object(local)
         with mesh.sync_errors():
             for rank, entries in enumerate(gathered):
@@ -136,7 +132,6 @@ class LossParameters:
 
 
 def _search_roots(functions: Mapping[str, object], optimizer: Optimizer | None) -> dict[str, object]:
-    """Returns the objects at which the paths to the loss's parameters start."""
     return {"optimizer": non_model_parameters(optimizer) if optimizer else [], **functions}
 
 

@@ -3,9 +3,9 @@
 A hand-written loop never shows the pipeline its optimizer, so a global pre-step hook of torch's checks each one.
 """
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from itertools import chain, count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -25,7 +25,7 @@ from fullpipe.runtime.weights import Weights
 from fullpipe.stages.local_model import LocalModel
 
 _GUARDS: WeakSet["OptimizerGuard"] = WeakSet()
-_CLOCK = itertools.count(1)
+_CLOCK = count(1)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -82,7 +82,6 @@ class OptimizerGuard:
         return weight.grad is not None and weight.grad is gradient() and bool(local_tensor(weight.grad).any())
 
     def check_zeroed(self) -> None:
-        """Raises FullpipeError if the gradients of the optimizer's last step have not been cleared."""
         if self.has_stale_gradients():
             raise FullpipeError(
                 "the gradients of the optimizer's last step are still there; call optimizer.zero_grad(), since the "
@@ -134,16 +133,18 @@ class OptimizerGuard:
 
     def _check_algorithm(self, optimizer: Optimizer) -> None:
         """Raises FullpipeError if the optimizer's updates would change because this pipeline shards the weights."""
-        count = len(parameters_of(optimizer))
-        if is_elementwise(optimizer) or self._approved.get(optimizer) == count:
+        size = len(parameters_of(optimizer))
+        if is_elementwise(optimizer) or self._approved.get(optimizer) == size:
             return
-        if wrapped := list(_inner_optimizers(optimizer)):
+        # A wrapping optimizer holds the real ones as attributes.
+        items = (value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values())
+        if wrapped := [item for item in chain(*items) if isinstance(item, Optimizer) and item is not optimizer]:
             for inner in wrapped:
                 self._check_algorithm(inner)
         else:
             for group in optimizer.param_groups:
                 self._check_group(optimizer, group)
-        self._approved[optimizer] = count
+        self._approved[optimizer] = size
 
     def before_step(self, optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
         """Checks an optimizer that is about to step `weights`, and returns those that this pipeline does not know."""
@@ -161,9 +162,7 @@ class OptimizerGuard:
     def before_clipping(self, weights: list[Tensor]) -> None:
         """Raises FullpipeError if torch's `clip_grad_norm_` on `weights` would see only part of the gradient."""
         given = set(weights)
-        if any(
-            weight.grad is not None for weight in given if weight in self._user_weights and weight not in self._names
-        ):
+        if any(weight.grad is not None and weight in self._user_weights for weight in given - self._names.keys()):
             return  # the model object is being trained by itself
         trained = [weight for weight in self._names if weight.grad is not None]
         is_partial = (self._mesh.pp > 1 or self._mesh.ep > 1) and len(trained) > 1 and given.issuperset(trained)
@@ -181,11 +180,8 @@ class OptimizerGuard:
         """Probes one parameter group, and raises FullpipeError if pipelining or sharding would change its updates."""
         kind, probed = type(optimizer).__name__, set[object]()
         trained = [weight for weight in group["params"] if weight in self._names and weight.requires_grad]
-        if (
-            trained
-            and self._mesh.pp > 1
-            and updates_tensors_independently(optimizer, group, local_tensor(trained[0])) is False
-        ):
+        is_pipelined = trained and self._mesh.pp > 1
+        if is_pipelined and updates_tensors_independently(optimizer, group, local_tensor(trained[0])) is False:
             raise FullpipeError(
                 f"{kind} steps each weight by what it sees of all the others, but under pp={self._mesh.pp} a rank has "
                 "only some of them; use an optimizer such as AdamW, or pp=1."
@@ -215,14 +211,6 @@ class OptimizerGuard:
             yield "tp", plan.shard_dims[name]
         if self._mesh.fsdp and isinstance(weight, DTensor):
             yield "fsdp", 0
-
-
-def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """Yields the optimizers that a wrapping optimizer holds as attributes."""
-    for value in vars(optimizer).values():
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, Optimizer) and item is not optimizer:
-                yield item
 
 
 @cache

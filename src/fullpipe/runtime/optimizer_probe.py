@@ -6,6 +6,7 @@ A new optimizer of the same class and options takes a few steps on small tensors
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,20 +38,14 @@ def updates_tensors_independently(optimizer: optim.Optimizer, group: Group, like
     """Returns whether a tensor's update is the same without the other tensors, or None if the probe fails to run."""
     if type(optimizer).__module__.startswith(_TENSORWISE):
         return not isinstance(optimizer, optim.LBFGS)
-    return _updates_match(
-        like,
-        lambda values: _run_steps(optimizer, group, [values, 30 * values.flip(0)])[0],
-        lambda values: _run_steps(optimizer, group, [values])[0],
-    )
+    run = partial(_run_steps, optimizer, group)
+    return _updates_match(like, lambda values: run(values, 30 * values.flip(0)), run)
 
 
 def updates_shards_independently(optimizer: optim.Optimizer, group: Group, like: Tensor, dim: int) -> bool | None:
     """Returns whether a tensor's halves along `dim` get the updates of the whole, or None if the probe fails to run."""
-    return _updates_match(
-        like,
-        lambda values: _run_steps(optimizer, group, [values])[0],
-        lambda values: torch.cat([_run_steps(optimizer, group, [half])[0] for half in values.chunk(2, dim + 1)], dim),
-    )
+    run = partial(_run_steps, optimizer, group)
+    return _updates_match(like, run, lambda values: torch.cat([run(half) for half in values.chunk(2, dim + 1)], dim))
 
 
 def _updates_match(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Callable[[Tensor], Tensor]) -> bool | None:
@@ -74,8 +69,8 @@ def _updates_match(like: Tensor, whole: Callable[[Tensor], Tensor], parts: Calla
     return bool((first - joined).norm() <= 1e-4 * first.norm() + 2 * noise)
 
 
-def _run_steps(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) -> list[Tensor]:
-    """Steps a fresh optimizer like `optimizer`, and returns each weight's total update.
+def _run_steps(optimizer: optim.Optimizer, group: Group, *tensors: Tensor) -> Tensor:
+    """Steps a fresh optimizer like `optimizer`, and returns the first weight's total update.
 
     Each of `tensors` stacks a weight's initial value and its gradient for each step.
     """
@@ -93,4 +88,4 @@ def _run_steps(optimizer: optim.Optimizer, group: Group, tensors: list[Tensor]) 
         for weight, values in zip(weights, tensors, strict=True):
             weight.grad = values[step].clone(memory_format=torch.contiguous_format)
         fresh.step()
-    return [weight.detach() - values[0] for weight, values in zip(weights, tensors, strict=True)]
+    return weights[0].detach() - tensors[0][0]

@@ -4,15 +4,15 @@ Step t + 1 starts before step t has ended, so it runs on the weights from before
 within step t + 1, just before step t + 2 starts, and overwrites the version that step t ran on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
 from fullpipe.models.inspection.structure import TensorSpec
-from fullpipe.runtime.batching import PendingBatch
+from fullpipe.runtime.batching import Batch, PendingBatch
 from fullpipe.runtime.engine import Engine
-from fullpipe.runtime.tracker import StepTracker
+from fullpipe.runtime.loop import TrainingLoop
 from fullpipe.runtime.update import OptimizerConfig, PendingUpdate
 from fullpipe.schedule import Message, Op
 from fullpipe.stages.weight_store import Version, WeightStore
@@ -26,24 +26,20 @@ class _Step(NamedTuple):
     batch: PendingBatch
 
 
-class PipeDreamLoop:
-    """The steps of PipeDream-2BW, with the two methods that `fit` calls."""
-
-    def __init__(self, engine: Engine, config: OptimizerConfig, tracker: StepTracker) -> None:
-        self._engine = engine
-        self._config = config
-        self._tracker = tracker
+class PipeDreamLoop(TrainingLoop):
+    def __init__(self, engine: Engine, config: OptimizerConfig, batches: Iterable[Batch]) -> None:
+        super().__init__(engine, config, batches, prefetch=1)
         self._executor = engine.make_executor()  # kept, since its mailbox carries tensors from one step into the next
         self._store = engine.local_model.store
         self._store.start()
         self._versions = cycle((self._store.older, self._store.newer))
-        self._next = self._prepare_step(tracker.peek())
+        self._next = self._prepare_step(self._peek())
 
-    def run_step(self, previous: PendingUpdate | None = None) -> PendingUpdate:
+    def _run_step(self, previous: PendingUpdate | None = None) -> PendingUpdate:
         """Runs the rest of a step and the warm-up of the next, and between the two applies the `previous` update."""
         engine, executor = self._engine, self._executor
         is_warmed_up = previous is not None
-        step, self._next = self._next, self._prepare_step(self._tracker.peek(1 + is_warmed_up))
+        step, self._next = self._next, self._prepare_step(self._peek(1 + is_warmed_up))
         program = engine.programs.window(step.num_microbatches, self._next.num_microbatches, is_warmed_up)
         commit = partial(self._apply, previous) if previous else None
         try:
@@ -56,16 +52,15 @@ class PipeDreamLoop:
         }
         return PendingUpdate(engine, self._config, engine.local_sums(step.work, step.batch), step.batch)
 
-    def finish_update(self, update: PendingUpdate) -> PendingUpdate | None:
-        """Applies `update`, within the next step if there is one. Returns that next step's update."""
-        next_update = self.run_step(update) if self._tracker.peek(1).is_runnable() else None
+    def _finish_update(self, update: PendingUpdate) -> PendingUpdate | None:
+        next_update = self._run_step(update) if self._peek(1).is_runnable() else None
         if next_update is None:
             self._apply(update)
-        self._tracker.sync_loss_report(update, next_update)
+        self._sync_loss_report(update, next_update)
         return next_update
 
     def _apply(self, update: PendingUpdate) -> bool:
-        if not update.totals.has_loss_report:  # here that is always a failure, which `finish_update` raises
+        if not update.totals.has_loss_report:  # here that is always a failure, which `_finish_update` raises
             update.apply()
         self._store.advance()
         return True

@@ -65,11 +65,12 @@ class PendingUpdate:
         self._engine = engine
         self._weights = weights
         self._config = config
-        self._report = engine.loss_report(batch, training=True, optimizer=config.optimizer)
+        self._report = engine.loss_report(batch, config.optimizer)
         self._loss_weights: list[Tensor] = []  # the optimizer's parameters beside the model's, once they have gradients
         self._snapshot: _OptimizerSnapshot | None = None
         squares = float(weights.local_squared_norm())
-        busy, elapsed = engine.busy_and_elapsed_seconds()
+        events = engine.last_executor.timer.events()
+        busy, elapsed = sum(end - start for _, start, end in events), events[-1].end if events else 0.0
         self._grads = weights.swap_grads({})
 
         by_rank = torch.zeros(3, mesh.size, dtype=torch.float64, device="cpu")
@@ -139,7 +140,6 @@ class PendingUpdate:
         self._snapshot, self._grads = None, {}
 
     def rollback(self) -> None:
-        """Undoes the speculative step, if there is one."""
         if self._snapshot is not None:
             self._snapshot.restore()
             self._snapshot = None

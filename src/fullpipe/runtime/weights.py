@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -126,12 +127,9 @@ class Weights:
 
     def unused_names(self, use_counts: Sequence[float]) -> frozenset[str]:
         """Returns the names of the weights that no rank used, from the sum of all ranks' `used_flags`."""
-        return frozenset(
-            name for name, count in zip(self._local_model.parameter_names, use_counts, strict=False) if not count
-        )
+        return frozenset(compress(self._local_model.parameter_names, (not count for count in use_counts)))
 
     def drop_unused_grads(self, use_counts: Sequence[float]) -> None:
-        """Sets `.grad` to None on the weights that no rank used, from the sum of all ranks' `used_flags`."""
         for name in self.unused_names(use_counts) & self.parameters.keys():
             self.parameters[name].grad = None
 
@@ -200,12 +198,10 @@ class Weights:
 
     def _reduce(self, stage: int) -> None:
         """Starts reducing a finished stage's gradients over the replicas."""
-        local_model = self._local_model
         self._reduced.add(stage)
         # A weight that two of this rank's stages share waits for the later one.
-        waiting = {
-            name for other, names in local_model.names_by_stage.items() if other not in self._reduced for name in names
-        }
+        by_stage = self._local_model.names_by_stage
+        waiting = {name for other in by_stage.keys() - self._reduced for name in by_stage[other]}
         names = [name for name in self._stage_weight_names(stage) if name not in waiting]
         self._before_reduce(names)
         self._replicas.reduce_grads(names)

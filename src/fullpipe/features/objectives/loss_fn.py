@@ -61,8 +61,7 @@ class UserLoss:
     def split_error(self, rows_weigh_alike: bool) -> FullpipeError | None:
         """Returns the error for using the function on a split batch if a probe found it to be no mean, or else None.
 
-        Where `rows_weigh_alike`, each micro-batch's weight is in proportion to its rows, so a mean over rows is right
-        too.
+        Where `rows_weigh_alike`, all rows have as many tokens and labels, so a mean over rows is right too.
         """
         if self._evidence is None or (rows_weigh_alike and self._is_mean_over_rows):
             return None
@@ -116,6 +115,7 @@ class UserLoss:
                 return float(isolated_copy(self.function)(*given))
 
         self._is_probed = True
+        are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
         with suppress(Exception):
             once, twice = loss(1), loss(2)
             if not once or math.isnan(once):  # the row has no label, so the next micro-batch is tried
@@ -123,18 +123,12 @@ class UserLoss:
             elif 1.7 < twice / once < 2.3:
                 self._evidence = f"one row gave {once:.5g}, and two copies of it {twice:.5g}"
                 self._is_mean_over_rows = False
-            elif self._weigh and _has_classes_in_rows(outputs, targets):
+            elif self._weigh and are_tensors and targets.dtype == torch.int64 and targets.ndim > 1:  # rows of classes
                 self._compare_parts(torch.cat([outputs.detach()[:1]] * 2), _with_uneven_copy(targets[0]), self._weigh)
 
 
 def _is_close(found: float, whole: float) -> bool:
     return abs(found - whole) <= 1e-3 * abs(whole) + 1e-7
-
-
-def _has_classes_in_rows(outputs: Any, targets: Any) -> bool:
-    """Returns whether each row of the targets is a sequence of class indices."""
-    are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
-    return are_tensors and targets.dtype == torch.int64 and targets.ndim > 1
 
 
 def _with_uneven_copy(row: Tensor) -> Tensor:

@@ -55,7 +55,6 @@ class Objective:
 
 
 def _describe(value: object) -> str:
-    """Describes a value's type and shape for an error message."""
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"the {type(value).__name__} {value!r:.40}"

@@ -103,7 +103,6 @@ class _Copier:
         return value
 
     def _is_users(self, module: str) -> bool:
-        """Returns whether the module of that name is part of the user's own program."""
         return module == self._home or not _is_library(module)
 
     def _function(self, function: FunctionType) -> FunctionType:

@@ -9,6 +9,7 @@ A schedule runs a row's last F before its first B, so every gradient is there wh
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,39 +27,31 @@ from fullpipe.models.devices import upload
 from fullpipe.models.tensors import map_tensors
 
 
+@dataclass(eq=False)
 class ObjectiveCall:
-    """One micro-batch's call of the objective, made once the head has given all its log-probabilities or scores.
+    """One micro-batch's call of the objective, made once the head has given all its log-probabilities or scores."""
 
-    `rows` has all the micro-batch's columns, and the values have `shape`. A micro-batch without labels has no inputs.
-    """
-
-    def __init__(
-        self,
-        objective: Objective,
-        rows: dict[str, Any],
-        shape: tuple[int, int],
-        device: torch.device,
-        training: bool,
-        tracker: LossTracker,
-    ) -> None:
-        self._objective, self._rows = objective, rows
-        self._shape, self.device = shape, device
-        self._training, self._tracker = training, tracker
-        self.inputs: list[ObjectiveInput] = []
-        self.unlabelled_before: list[ObjectiveCall] = []
-        self.unlabelled_after: list[ObjectiveCall] = []
-        self.has_gradient = False  # whether the objective's result had one
+    objective: Objective
+    rows: dict[str, Any]  # all the micro-batch's columns
+    shape: tuple[int, int]  # of the values
+    device: torch.device
+    training: bool
+    tracker: LossTracker
+    inputs: Sequence["ObjectiveInput"] = ()  # a micro-batch without labels has none
+    unlabelled_before: Sequence["ObjectiveCall"] = ()
+    unlabelled_after: Sequence["ObjectiveCall"] = ()
+    has_gradient: bool = False  # whether the objective's result had one
 
     def expect_scores(self) -> None:
         """Sets up one input, which takes a classifier's scores for all rows."""
-        self.inputs = [ObjectiveInput(self, np.arange(self._shape[0] * self._shape[1]))]
+        self.inputs = [ObjectiveInput(self, np.arange(self.shape[0] * self.shape[1]))]
 
     def expect_log_probs(self, pieces: Sequence[HostMicrobatch], shifts: bool) -> None:
         """Sets up an input for each piece of the micro-batch, and maps its labelled tokens to their places in the rows.
 
         Repacking and slicing move the labelled tokens, but each row keeps their order.
         """
-        labelled = self._rows["labels"].cpu().numpy() != IGNORE_INDEX
+        labelled = self.rows["labels"].cpu().numpy() != IGNORE_INDEX
         labelled[:, 0] = False
         targets = [_targets(piece.inputs, shifts) for piece in pieces]
         real = [(ids != IGNORE_INDEX) & bool(piece.weight) for ids, piece in zip(targets, pieces, strict=True)]
@@ -72,22 +65,22 @@ class ObjectiveCall:
     def values(self) -> Tensor:
         """Returns the log-probabilities or scores as the objective gets them, with 0 where there is no label."""
         parts = [source.values for source in self.inputs if source.values is not None]
-        flat = torch.zeros(self._shape, dtype=parts[0].dtype if parts else None, device=self.device).view(-1)
+        flat = torch.zeros(self.shape, dtype=parts[0].dtype if parts else None, device=self.device).view(-1)
         if parts:
             indices = upload(torch.from_numpy(np.concatenate([source.indices for source in self.inputs])), self.device)
             flat = flat.index_copy(0, indices, torch.cat(parts))
-        return flat.view(self._shape)
+        return flat.view(self.shape)
 
     @cached_property
     def result(self) -> tuple[Tensor, Metrics]:
         """The micro-batch's terms of the loss and metrics. Read it once all values are in: it runs the objective."""
         for earlier in self.unlabelled_before:
             _ = earlier.result
-        leaves = [source.values.requires_grad_(self._training) for source in self.inputs if source.values is not None]
+        leaves = [source.values.requires_grad_(self.training) for source in self.inputs if source.values is not None]
         try:
             outcome = self._call()
         except FullpipeError as error:
-            self._tracker.record_failure(error)
+            self.tracker.record_failure(error)
             outcome = torch.zeros((), device=self.device), {}
         for values in leaves:
             values.requires_grad_(False)
@@ -97,21 +90,21 @@ class ObjectiveCall:
 
     def _call(self) -> tuple[Tensor, Metrics]:
         """Runs the objective and its backward, and turns any exception of the user's code into a FullpipeError."""
-        with torch.set_grad_enabled(self._training), torch.autocast(self.device.type, enabled=False):
-            values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self._rows)
+        with torch.set_grad_enabled(self.training), torch.autocast(self.device.type, enabled=False):
+            values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self.rows)
             inputs = graph_nodes(values)
             try:
-                with self._tracker.checking_collectives("the objective"):
-                    loss, metrics = self._objective(values, rows)
+                with self.tracker.checking_collectives("the objective"):
+                    loss, metrics = self.objective(values, rows)
                 self.has_gradient = loss.requires_grad
                 if loss.requires_grad:
-                    self._tracker.record_parameters(loss, inputs)
+                    self.tracker.record_parameters(loss, inputs)
                     loss.backward()
             except FullpipeError:
                 raise
             except Exception as error:  # a user's code raises what it likes
                 raise FullpipeError(
-                    f"on values of shape {self._shape} and the columns {', '.join(map(str, rows))}, the objective "
+                    f"on values of shape {self.shape} and the columns {', '.join(map(str, rows))}, the objective "
                     f"raises {type(error).__name__} ({summarize_error(error)}); mend it, or the batch."
                 ) from error
         return loss.detach(), metrics
@@ -119,15 +112,11 @@ class ObjectiveCall:
 
 def chain_unlabelled(calls: Sequence[ObjectiveCall]) -> None:
     """Attaches each call without labels, which passes no stage, to a neighbour, so that all calls run in order."""
-    labelled = [call for call in calls if call.inputs]
-    waiting: list[ObjectiveCall] = []
-    for call in calls:
-        if call.inputs:
-            call.unlabelled_before, waiting = waiting, []
-        else:
-            waiting.append(call)
+    labelled = [index for index, call in enumerate(calls) if call.inputs]
+    for previous, index in pairwise([-1, *labelled]):
+        calls[index].unlabelled_before = calls[previous + 1 : index]
     if labelled:
-        labelled[-1].unlabelled_after = waiting
+        calls[labelled[-1]].unlabelled_after = calls[labelled[-1] + 1 :]
 
 
 @dataclass(eq=False)

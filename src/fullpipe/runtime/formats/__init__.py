@@ -21,8 +21,7 @@ class BatchFormat(Protocol):
     """What batching needs to know about the batches of one kind of model. A part is one micro-batch's columns."""
 
     @property
-    def user_loss(self) -> UserLoss | None:
-        """The user's loss_fn, if there is one."""
+    def user_loss(self) -> UserLoss | None: ...
 
     def is_list(self, batch: Any) -> bool:
         """Returns whether the batch is a list of ready-made micro-batches."""
@@ -55,13 +54,11 @@ def batch_format_of(
         assert user_loss is not None
         return SequentialFormat(user_loss)
     model = meta_model.model
-    common = meta_model.vocab_size, meta_model.structure.shifts_labels, forward_arguments(model, inner=True), boundaries
-    arguments = forward_arguments(model, inner=False)
+    keywords, arguments = forward_arguments(model, inner=True), forward_arguments(model, inner=False)
+    common = meta_model.vocab_size, meta_model.structure.shifts_labels, keywords, boundaries, arguments
     if is_classifier(model):
-        return ClassifierFormat(*common, arguments, config=model.config)
-    tokens = (
-        SlicedTokenFormat(*common, arguments, slicer=slicer) if slicer else TokenFormat(*common, arguments, user_loss)
-    )
+        return ClassifierFormat(*common, config=model.config)
+    tokens = SlicedTokenFormat(*common, slicer=slicer) if slicer else TokenFormat(*common, user_loss)
     if user_loss is not None:
         tokens.probe_loss(user_loss)
     return tokens

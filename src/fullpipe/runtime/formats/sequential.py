@@ -28,10 +28,6 @@ class SequentialFormat:
     def __post_init__(self) -> None:
         self.user_loss.mean_over = "targets"
 
-    @property
-    def loss_fn(self) -> object:
-        return self.user_loss.function
-
     def is_list(self, batch: Any) -> bool:
         # A DataLoader gives a pair as a list, so only a list of tuples is a list of micro-batches.
         return isinstance(batch, list) and all(isinstance(part, tuple) for part in batch)
@@ -41,7 +37,7 @@ class SequentialFormat:
         if not pair or not all(any(tensor.ndim for tensor in iter_tensors(side)) for side in batch):
             raise FullpipeError("a batch for an nn.Sequential must be (inputs, targets), both with a row an example.")
         if isinstance(batch[1], Tensor) and len(batch[1]) > 1 and len(self._tried) < 2:
-            is_uneven = self._is_uneven(batch[1])
+            is_uneven = not batch[1].is_floating_point() and bool((batch[1] == IGNORE_INDEX).any())
             if is_uneven not in self._tried:
                 self._tried.add(is_uneven)
                 self._probe_loss(batch[1])
@@ -49,10 +45,11 @@ class SequentialFormat:
 
     def loss_weight(self, part: Mapping[str, Any]) -> float:
         targets = next(tensor for tensor in iter_tensors(part["targets"]) if tensor.ndim)
+        loss_fn: object = self.user_loss.function
         if targets.is_floating_point():
-            return len(targets) if getattr(self.loss_fn, "reduction", "") == "batchmean" else targets.numel()
-        counted = targets[targets != getattr(self.loss_fn, "ignore_index", IGNORE_INDEX)]
-        classes = getattr(self.loss_fn, "weight", None) if hasattr(self.loss_fn, "ignore_index") else None
+            return len(targets) if getattr(loss_fn, "reduction", "") == "batchmean" else targets.numel()
+        counted = targets[targets != getattr(loss_fn, "ignore_index", IGNORE_INDEX)]
+        classes = getattr(loss_fn, "weight", None) if hasattr(loss_fn, "ignore_index") else None
         return len(counted) if classes is None else float(classes.cpu()[counted.cpu()].sum())
 
     def num_tokens(self, part: Mapping[str, Any]) -> int:
@@ -62,10 +59,6 @@ class SequentialFormat:
 
     def model_inputs(self, part: dict[str, Any], weight: float) -> list[HostMicrobatch]:
         return [HostMicrobatch(part, weight)]
-
-    def _is_uneven(self, targets: Tensor) -> bool:
-        """Returns whether some class targets are ignored, so that rows may differ in how many count."""
-        return not targets.is_floating_point() and bool((targets == IGNORE_INDEX).any())
 
     def _probe_loss(self, targets: Tensor) -> None:
         """Tests whether the loss is a mean, on a batch's real targets. Integers are taken for classes."""

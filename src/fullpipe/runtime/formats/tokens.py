@@ -96,8 +96,7 @@ class TokenFormat:
         self._tried_padding.add(padding)
         labels = torch.arange(16, device="cpu").view(2, 8) % self.vocab_size
         labels[1, :6] = padding
-        shape = (*labels.shape, self.vocab_size)
-        user_loss.probe(shape, labels, lambda part: self.loss_weight({"labels": part}))
+        user_loss.probe((*labels.shape, self.vocab_size), labels, lambda part: self.loss_weight({"labels": part}))
 
     def _select_columns(self, batch: Any, names: frozenset[str]) -> Any:
         if not isinstance(batch, Mapping):
@@ -114,8 +113,7 @@ class TokenFormat:
                 f"labels are the unshifted input_ids with {IGNORE_INDEX} wherever no loss is wanted."
             )
         used = value[value != IGNORE_INDEX] if key == "labels" else value
-        wrong = used[(used < 0) | (used >= self.vocab_size)]
-        if len(wrong):
+        if len(wrong := used[(used < 0) | (used >= self.vocab_size)]):
             raise FullpipeError(
                 f"{key} holds {int(wrong[0])}, outside the model's vocabulary of {self.vocab_size}; "
                 "use the model's own tokenizer."
@@ -149,9 +147,8 @@ class SlicedTokenFormat(TokenFormat):
     def validate(self, batch: Any) -> dict[str, Any]:
         given = {key: value for key, value in super().validate(batch).items() if value is not None}
         for key in sorted(given.keys() - TOKEN_COLUMNS):
-            raise FullpipeError(
-                f"the batch's column {key} cannot be sliced; keep to {', '.join(sorted(TOKEN_COLUMNS))}."
-            )
+            allowed = ", ".join(sorted(TOKEN_COLUMNS))
+            raise FullpipeError(f"the batch's column {key} cannot be sliced; keep to {allowed}.")
         if given["input_ids"].numel() and self.slicer.finder.find(given)[1] is None:
             raise FullpipeError(
                 "this batch needs an attention mask that slices cannot apply; give every column the shape of "
