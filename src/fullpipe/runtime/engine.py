@@ -160,13 +160,11 @@ class Engine:
     ) -> bool:
         """Runs this rank's part of a program as one step. Returns False if `commit` asked for a rollback."""
         self.last_executor = executor
-        code, device = program.instructions[self.mesh.pp_rank], self.mesh.device
+        code = program.instructions[self.mesh.pp_rank]
         self.mesh.activate_timeout()
         watchdog.end_startup()
         with (
             watchdog.enforce_timeout("a step"),
-            # Stages reseed the generator, and the caller's own random numbers must not notice.
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             torch.set_grad_enabled(training),
             self.hooks.running_step(code, work, self.weights, training) as step_work,
         ):

@@ -179,7 +179,7 @@ class Weights:
         for name in saved.keys() & self._local_model.plan.expert_weights:
             fetch = partial(gather_experts, self._mesh, saved[name])
             saved[name] = lazy_full_tensor(self._local_model.shapes[name], saved[name], fetch)
-        return gather_vocab_tensors(self._mesh, self._local_model, saved, first_replica_only=True)
+        return gather_vocab_tensors(self._mesh, self._local_model, saved)
 
     def unshard_vocabulary(self) -> AbstractContextManager[None]:
         """Returns a context in which the first stage has the whole embedding and the last the whole head."""
