@@ -18,7 +18,6 @@ from fullpipe.features import compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
-from fullpipe.features.recompute import has_gradient_checkpointing
 from fullpipe.features.slices.choice import choose_slicer
 from fullpipe.features.slices.slicer import Slicer
 from fullpipe.features.tensor import layers
@@ -31,6 +30,7 @@ from fullpipe.features.tensor.plan import (
 )
 from fullpipe.features.vocabulary.choice import choose_layout
 from fullpipe.features.vocabulary.plan import VocabPlan
+from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_embeddings_or_experts
@@ -56,6 +56,7 @@ from fullpipe.runtime.formats import ClassifierFormat, batch_format_of
 from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import LocalModel
+from fullpipe.stages.recompute import has_gradient_checkpointing
 from fullpipe.unsupported import Features, check_features
 
 # 128, 160, 192, 224, 256, 320 and so on: four lengths in each doubling.
@@ -264,6 +265,7 @@ def _load(
     if vocab_plan:  # the head's features get whole gradients, so an adapter's A does too
         in_head = {name for name in plan.partial_grads if name.startswith(f"{vocab_plan.layers.head}.")}
         plan = replace(plan, partial_grads=plan.partial_grads - in_head)
+    vocab_rows = {name: vocab_shard_range(len(meta_model.state[name]), mesh.pp, mesh.pp_rank) for name in vocab_weights}
     with mesh.sync_errors():
         local_model = LocalModel(
             meta_model,
@@ -274,7 +276,7 @@ def _load(
             pp_rank=mesh.pp_rank,
             tp_rank=mesh.tp_rank,
             ep_rank=mesh.ep_rank,
-            vocab_parallel=vocab_weights,
+            vocab_rows=vocab_rows,
         )
         if backend:
             compiled.install([local_model.blocks[index] for index in local_model.local_blocks], backend)

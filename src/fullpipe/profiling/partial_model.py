@@ -36,8 +36,7 @@ from fullpipe.profiling.fake import fake_tensor
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import build_local_copy
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.section import StageSpec
-from fullpipe.stages.stage import Stage
+from fullpipe.stages.stage import Stage, StageSpec
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
