@@ -13,7 +13,7 @@ import openai
 from fullpipe.generation.requests import TokenOutput
 from fullpipe.generation.scheduler import SchedulerStats
 from fullpipe.serving.http import api_server
-from fullpipe.serving.messages import EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
+from fullpipe.serving.messages import EngineInfo, OutputMessage, StopMessage
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import user
 from tests.training.tiny import byte_tokenizer
@@ -57,19 +57,17 @@ class Scripted:
     def answer(self):
         samplers = {}  # for each request that follows a grammar
         with suppress(EOFError, OSError):
-            while message := self.link.recv():
-                if isinstance(message, SubmitMessage):
-                    for request in message.requests:
-                        self.prompts.append(self.tokenizer.decode(request.prompt))
-                        if request.grammar_mask is None:
-                            self.say(request)
-                        else:
-                            samplers[request.id] = self.allowed(request)
-                            next(samplers[request.id])
-                elif isinstance(message, MasksMessage):
-                    for id, mask in message.masks.items():
-                        samplers[id].send(mask)
-                else:
+            while updates := self.link.recv():
+                for request in updates.requests:
+                    self.prompts.append(self.tokenizer.decode(request.prompt))
+                    if request.grammar_mask is None:
+                        self.say(request)
+                    else:
+                        samplers[request.id] = self.allowed(request)
+                        next(samplers[request.id])
+                for id, mask in updates.masks:
+                    samplers[id].send(mask)
+                if updates.cancelled:
                     self.cancelled.set()
 
     def say(self, request):

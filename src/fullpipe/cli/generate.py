@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,47 +15,33 @@ EXAMPLE = (
     'Example: fullpipe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --chat --prompt "Name a fruit."'
 )
 
-_PROMPTS, _SAMPLING = "Prompts", "Sampling and stopping"
+_prompt_option = partial(Option, rich_help_panel="Prompts")
+_sampling_option = partial(Option, rich_help_panel="Sampling and stopping")
+_FILE_HELP = "A file with a prompt on each line, or JSON Lines with prompt or messages."
 
 
 @with_option_flags(MODEL_FLAGS)
 def generate(
     model: ServedModel,
-    prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.", rich_help_panel=_PROMPTS)] = None,
-    prompts: Annotated[
-        Path | None,
-        Option(
-            help="A file with a prompt on each line, or JSON Lines with prompt or messages.",
-            show_default="standard input",
-            rich_help_panel=_PROMPTS,
-        ),
-    ] = None,
+    prompt: Annotated[list[str] | None, _prompt_option(help="A prompt. May be repeated.")] = None,
+    prompts: Annotated[Path | None, _prompt_option(help=_FILE_HELP, show_default="standard input")] = None,
     form: Annotated[
         Literal["lines", "json"] | None,
-        Option(
-            "--format",
-            help="How to read the file.",
-            show_default="by its start",
-            case_sensitive=False,
-            rich_help_panel=_PROMPTS,
-        ),
+        _prompt_option("--format", help="How to read the file.", show_default="by its start", case_sensitive=False),
     ] = None,
     chat: Annotated[
-        bool, Option("--chat", help="Put each prompt in the chat template, as a user's turn.", rich_help_panel=_PROMPTS)
+        bool, _prompt_option("--chat", help="Put each prompt in the chat template, as a user's turn.")
     ] = False,
-    max_new_tokens: Annotated[int, Option(help="The most tokens in an answer.", rich_help_panel=_SAMPLING)] = 128,
-    temperature: Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)] = 0.0,
-    top_k: Annotated[int, Option(help="Sample from so many tokens; 0 is all.", rich_help_panel=_SAMPLING)] = 0,
-    top_p: Annotated[float, Option(help="Sample from this share of the mass.", rich_help_panel=_SAMPLING)] = 1.0,
+    max_new_tokens: Annotated[int, _sampling_option(help="The most tokens in an answer.")] = 128,
+    temperature: Annotated[float, _sampling_option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, _sampling_option(help="Sample from so many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, _sampling_option(help="Sample from this share of the mass.")] = 1.0,
     seed: Annotated[
-        int | None, Option(help=JOB_FLAGS["seed"].help, show_default="a new one in each run", rich_help_panel=_SAMPLING)
+        int | None, _sampling_option(help=JOB_FLAGS["seed"].help, show_default="a new one in each run")
     ] = None,
-    stop: Annotated[
-        list[str] | None, Option(help="End an answer before this text. May be repeated.", rich_help_panel=_SAMPLING)
-    ] = None,
+    stop: Annotated[list[str] | None, _sampling_option(help="End an answer before this text. May be repeated.")] = None,
     stop_token: Annotated[
-        list[int] | None,
-        Option(help="End at this token id, as at the model's own. May be repeated.", rich_help_panel=_SAMPLING),
+        list[int] | None, _sampling_option(help="End at this token id, as at the model's own. May be repeated.")
     ] = None,
     **flags: Any,
 ) -> None:

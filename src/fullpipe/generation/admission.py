@@ -75,11 +75,9 @@ class AdmissionControl:
         self._starving: StarvationGuard | None = None
 
     def add(self, state: RequestState) -> None:
-        """Puts a new request at the end of its group's waiting queue."""
         self._waiting.setdefault(state.group, deque()).append(state)
 
     def remove(self, state: RequestState) -> None:
-        """Drops a finished or cancelled request, and frees its blocks."""
         if self._starving and self._starving.state is state:
             self._starving = None
         if state.key in self.running:
@@ -92,7 +90,6 @@ class AdmissionControl:
         return self._group_sizes[state.group]
 
     def admit(self) -> None:
-        """Moves waiting requests to `running`, until the next in line finds no room."""
         starving = self._starving
         if starving and starving.state.key not in self.running and starving.claim_attempt():
             self._try_admit(starving.state)
@@ -118,16 +115,14 @@ class AdmissionControl:
     def age_waiting_request(self, served: Sequence[tuple[RequestState, float]]) -> None:
         """Ages the request that is guarded from starvation by a batch's service, given as (request, cost) pairs."""
         if self._starving is None or self._starving.is_done:
-            self._starving = self._next_starvation_guard()
+            # The next to be guarded is the oldest waiting request of the clients that have none running.
+            active = {state.client for state in self.running.values()}
+            heads = [queue[0] for queue in self._waiting.values() if queue[0].client not in active]
+            oldest = min(heads, key=lambda state: state.key, default=None)
+            self._starving = StarvationGuard(oldest, self._chunk_size) if oldest else None
         if self._starving and self._starving.state.key not in self.running:
             for state, cost in served:
                 self._starving.record_service(state, cost)
-
-    def _next_starvation_guard(self) -> StarvationGuard | None:
-        """Returns a guard for the oldest waiting request of the clients that have none running."""
-        active = {state.client for state in self.running.values()}
-        heads = [queue[0] for queue in self._waiting.values() if queue[0].client not in active]
-        return StarvationGuard(min(heads, key=lambda state: state.key), self._chunk_size) if heads else None
 
     def _has_priority(self, first: RequestState, second: RequestState) -> bool:
         """Returns whether `first` has starved for so long that it may preempt `second`."""

@@ -42,7 +42,6 @@ class Detokenizer:
 
     @property
     def last_pending(self) -> TokenText | None:
-        """The newest token whose text may still change, if there is one."""
         return self._pending[-1] if self._pending else None
 
     def add(self, token: int) -> list[TokenText]:
@@ -89,7 +88,6 @@ class Detokenizer:
         return before, self._window_text
 
     def _extend_byte_run(self, token: int, byte: bytes) -> None:
-        """Adds a byte-fallback token to the pending run, with the character that it completes, if any."""
         if not self._byte_run:
             self._utf8 = codecs.getincrementaldecoder("utf-8")()
         try:
@@ -116,9 +114,8 @@ class Detokenizer:
 
 
 def decode(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-    return str(
-        tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
-    )
+    text = tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+    return str(text)
 
 
 def fallback_byte(tokenizer: Any, token: int, text: str) -> bytes | None:

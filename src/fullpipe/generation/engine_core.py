@@ -7,37 +7,26 @@ A replica's first rank is the driver: in each tick it schedules a batch and send
 for them. It needs a batch's tokens only once the pipeline is full of later ones, so nothing stalls all ranks.
 """
 
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import count
-from typing import Any, NamedTuple
 
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.generation.channel import ControlChannel, PendingSends, wait_for_sends
 from fullpipe.generation.kv_cache import size
 from fullpipe.generation.kv_cache.profile import preallocate_kv_cache, profile_memory
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_runner import ModelRunner
-from fullpipe.generation.program import DecodeProgram, verified_program
-from fullpipe.generation.requests import Request, RequestLimits, RequestSource, TokenOutput
-from fullpipe.generation.scheduled_batch import SamplerOutput, ScheduledBatch, blocks_for
+from fullpipe.generation.program import verified_program
+from fullpipe.generation.requests import Request, RequestSource, TokenOutput
+from fullpipe.generation.scheduled_batch import ScheduledBatch, blocks_for
 from fullpipe.generation.scheduler import BatchLimits, Scheduler, SchedulerStats
-from fullpipe.generation.worker import Worker
+from fullpipe.generation.worker import CLOSED, IDLE, Worker
 from fullpipe.launch import watchdog
 from fullpipe.limits import MAX_IN_FLIGHT
 
 _IDLE_POLL_SECONDS = 0.02  # the least time between two idle polls
 _CPU_CLIENT_SHARE, _GPU_CLIENT_SHARE = 32, 512  # about as many tokens as take the same time as reading the weights
-_IDLE, _CLOSED = "idle", "closed"  # what the driver broadcasts in place of a batch
-
-
-class _BatchInFlight(NamedTuple):
-    tick: int
-    batch: ScheduledBatch
-    start_time: float
 
 
 class EngineCore:
@@ -67,8 +56,7 @@ class EngineCore:
         return self.cache_size.tokens
 
     def check_request(self, request: Request) -> None:
-        """Raises FullpipeError if the request could never run on this model and KV cache."""
-        RequestLimits(self.model.vocab_size, self.model.max_positions, self.cache_tokens).check(request)
+        request.check(self.model.vocab_size, self.model.max_positions, self.cache_tokens)
 
     @watchdog.named_phase("sizing the KV cache")
     def size_kv_cache(self, tokens: int | None) -> None:
@@ -93,52 +81,48 @@ class EngineCore:
         max_blocks = blocks_for(self.cache_tokens)
         if expected is not None:
             max_blocks = min(max_blocks, size.blocks_needed(expected, self.model.cache_spec))
-        rank = _RankExecutor(self._runner, self._program, self._preallocated or KVCache(max_blocks))
-        if (source is not None) != rank.is_driver:
+        worker = Worker(self._runner, self._program, self._preallocated or KVCache(max_blocks))
+        if (source is not None) != worker.is_driver:
             raise FullpipeError("give a source on each replica's first rank, and None on all other ranks.")
         watchdog.end_startup()
         with self._runner.inference_mode():
             if source is None:
-                rank.follow_driver()
+                worker.follow_driver()
             else:
-                self._run_driver(rank, source)
+                self._run_driver(worker, source)
 
-    def _batch_limits(self) -> BatchLimits:
-        """Returns the bounds on each batch's latency. Only a server has clients that wait for each batch."""
-        if self._preallocated is None:
-            return BatchLimits()
-        # Rows that share a prefix could make a batch read the KV cache many times over.
-        return BatchLimits(self.cache_tokens, _GPU_CLIENT_SHARE if self._on_gpu else _CPU_CLIENT_SHARE)
-
-    def _run_driver(self, rank: "_RankExecutor", source: RequestSource) -> None:
+    def _run_driver(self, worker: Worker, source: RequestSource) -> None:
         """Runs the driver's loop: takes in requests, schedules and starts batches, and emits their tokens."""
-        program = self._program
-        scheduler = Scheduler(program.in_flight, self.cache_size, self.model.cache_spec, self._batch_limits())
+        program, limits = self._program, BatchLimits()
+        if self._preallocated is not None:  # only a server has clients that wait for each batch
+            # Rows that share a prefix could make a batch read the KV cache many times over.
+            limits = BatchLimits(self.cache_tokens, _GPU_CLIENT_SHARE if self._on_gpu else _CPU_CLIENT_SHARE)
+        scheduler = Scheduler(program.in_flight, self.cache_size, self.model.cache_spec, limits)
         queue = RequestQueue(source, scheduler)
-        in_flight: deque[_BatchInFlight] = deque()
+        in_flight: deque[tuple[int, ScheduledBatch, float]] = deque()  # each with its first tick and start time
         for tick in count():
-            if in_flight and in_flight[0].tick + program.result_lag <= tick:
-                oldest = in_flight.popleft()
-                outputs = scheduler.update(oldest.batch, rank.receive_oldest_outputs())
-                self.stats, self.step_seconds = scheduler.stats, time.monotonic() - oldest.start_time
+            if in_flight and in_flight[0][0] + program.result_lag <= tick:
+                _, oldest, start_time = in_flight.popleft()
+                outputs = scheduler.update(oldest, worker.receive_oldest_outputs())
+                self.stats, self.step_seconds = scheduler.stats, time.monotonic() - start_time
                 queue.emit(outputs)
             queue.poll(block=False)
             while scheduler.is_idle and not in_flight and not queue.closed:
                 self.stats = scheduler.stats
-                rank.broadcast_status(_IDLE)  # again and again, so that no receive lasts until Gloo's timeout
+                worker.broadcast_status(IDLE)  # again and again, so that no receive lasts until Gloo's timeout
                 queue.poll(block=True)
             batch = scheduler.schedule() if len(in_flight) < program.in_flight else None
             self.stats = scheduler.stats
             if scheduler.is_idle and not in_flight:
                 break
             if batch:
-                in_flight.append(_BatchInFlight(tick, batch, time.monotonic()))
+                in_flight.append((tick, batch, time.monotonic()))
             elif not in_flight and scheduler.awaits_masks:
-                rank.broadcast_status(_IDLE)
+                worker.broadcast_status(IDLE)
                 queue.poll(block=True)
-            if in_flight and tick - in_flight[-1].tick <= program.depth:  # an empty tick moves older batches on
-                rank.run_tick(tick, batch)
-        rank.broadcast_status(_CLOSED)
+            if in_flight and tick - in_flight[-1][0] <= program.depth:  # an empty tick moves older batches on
+                worker.run_tick(tick, batch)
+        worker.broadcast_status(CLOSED)
         if queue.failure:
             raise queue.failure
 
@@ -152,7 +136,6 @@ class RequestQueue:
         self.failure: Exception | None = None
 
     def poll(self, block: bool) -> None:
-        """Passes the source's new requests, grammar masks and cancellations to the scheduler."""
         if self.failure:
             return
         start = time.monotonic()
@@ -169,7 +152,6 @@ class RequestQueue:
             time.sleep(max(0.0, start + _IDLE_POLL_SECONDS - time.monotonic()))
 
     def emit(self, outputs: list[TokenOutput]) -> None:
-        """Passes newly generated tokens to the source."""
         try:
             if outputs:
                 self._source.emit(outputs)
@@ -180,61 +162,3 @@ class RequestQueue:
         """Records the source's exception, and cancels all requests so that the engine winds down."""
         self.failure, self.closed = error, True
         self._scheduler.cancel_all()
-
-
-class _RankExecutor:
-    """One rank's worker, and its control messages: batches go out from the driver, and sampled tokens come back."""
-
-    def __init__(self, runner: ModelRunner, program: DecodeProgram, kv_cache: KVCache) -> None:
-        mesh = runner.mesh
-        width, offset = mesh.ep * mesh.tp, mesh.ep_rank * mesh.tp + mesh.tp_rank  # a stage's ranks get the same batch
-        ranks = [mesh.global_rank_of(pp) - offset + other for pp in range(mesh.pp) for other in range(width)]
-        self._driver, *self._followers = ranks
-        self._sampler = ranks[runner.placement[-1] * width]
-        self.is_driver = mesh.rank == self._driver
-        self._result_lag = program.result_lag
-        self._worker = Worker(runner, program, kv_cache, samples=mesh.rank == self._sampler)
-        self._channel = ControlChannel(mesh)
-        self._sends: deque[tuple[int, PendingSends]] = deque()  # each with its tick
-        self._local_outputs: deque[list[SamplerOutput]] = deque()  # if the driver is also the sampler
-
-    @watchdog.enforce_timeout("generating")
-    def run_tick(self, tick: int, batch: ScheduledBatch | None) -> None:
-        """Runs this rank's stages for one tick, in which `batch`, if any, enters the pipeline."""
-        while self._sends and self._sends[0][0] + self._result_lag <= tick:
-            wait_for_sends(self._sends.popleft()[1])
-        if self.is_driver:
-            self._sends.append((tick, self._channel.send((tick, batch), self._followers)))
-        outputs = self._worker.run_tick(tick, batch)
-        if outputs is not None and self.is_driver:
-            self._local_outputs.append(outputs)
-        elif outputs is not None:
-            self._sends.append((tick, self._channel.send(outputs, [self._driver])))
-
-    @watchdog.enforce_timeout("waiting for the last stage's tokens")
-    def receive_oldest_outputs(self) -> list[SamplerOutput]:
-        """Waits on the driver for the sampler's outputs for the oldest batch in flight."""
-        return self._local_outputs.popleft() if self._sampler == self._driver else self._channel.receive(self._sampler)
-
-    @watchdog.enforce_timeout("generating")
-    def broadcast_status(self, status: str) -> None:
-        """Tells the other ranks that the engine is idle or closed. No batch may be in flight."""
-        wait_for_sends(self._channel.send(status, self._followers))
-        self._drain()
-
-    def follow_driver(self) -> None:
-        """Runs the ticks that the driver sends, until it closes. The timeout does not apply while it is idle."""
-        message: Any = _IDLE
-        while message != _CLOSED:
-            with nullcontext() if message == _IDLE else watchdog.enforce_timeout("waiting for the next batch"):
-                message = self._channel.receive(self._driver)
-            if message in (_IDLE, _CLOSED):
-                self._drain()
-            else:
-                self.run_tick(*message)
-
-    def _drain(self) -> None:
-        """Completes all pending sends, once no batch is in flight."""
-        self._worker.free_batches(until_tick=math.inf)
-        while self._sends:
-            wait_for_sends(self._sends.popleft()[1])

@@ -32,7 +32,6 @@ class Usage:
                 del self._amounts[prefix]
 
     def decay(self, factor: float) -> None:
-        """Multiplies all clients' usage by `factor`."""
         scaled = ((prefix, amount * factor) for prefix, amount in self._amounts.items())
         self._amounts = {prefix: amount for prefix, amount in scaled if amount >= _NEGLIGIBLE}
 

@@ -20,7 +20,7 @@ from fullpipe.models.guard import run_on_tiny_copy
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
 from fullpipe.stages.cut import LanguageModelCut
-from fullpipe.stages.section import StageSpec
+from fullpipe.stages.stage import StageSpec
 
 _LENGTH, _ROWS = 8, 3  # each row has one block
 # Each batch is a list of rows, as (key, start, stop).
@@ -46,14 +46,12 @@ def check_cached_forward(model: ModelInfo, cut: LanguageModelCut, first: bool, l
 
 
 def _error_of_tiny_copy(tiny_copy: Any, packed: bool, unchunked_prefill: bool) -> float:
-    """Returns the cached forward's relative error on a tiny fp32 copy of the model, run as a single stage."""
     device, structure = torch.device("cpu"), MetaModel(tiny_copy.eval(), None).structure
     model = ModelInfo(tiny_copy, device)
     model.uses_packed_forward = packed
     model.cache_spec = model.cache_spec._replace(unchunked_prefill=unchunked_prefill)
-    spec = StageSpec(
-        range(structure.blocks), first=True, last=True, device=device, recomputed=frozenset(), loss_fn=None
-    )
+    blocks = range(structure.blocks)
+    spec = StageSpec(blocks, first=True, last=True, device=device, recomputed=frozenset(), loss_fn=None)
     with torch.no_grad():
         return _relative_error(model, LanguageModelCut(tiny_copy, spec, structure), first=True, low_precision=False)
 
@@ -77,8 +75,9 @@ def _relative_error(model: ModelInfo, cut: LanguageModelCut, first: bool, low_pr
         reason = error if isinstance(error, FullpipeError) else f"{type(error).__name__}: {summarize_error(error)}"
         raise model.unsupported_error(f"it fails on a paged KV cache ({reason})") from error
     if not all(row.isfinite().all() for row in expected):
-        name = model.model_type
-        raise FullpipeError(f"this {name} model gives NaN or infinity; load weights that have not diverged.")
+        raise FullpipeError(
+            f"this {model.model_type} model gives NaN or infinity; load weights that have not diverged."
+        )
     # In bf16 a router may well choose another expert for a token or two.
     return float(errors.quantile(0.75) if low_precision else errors.max())
 

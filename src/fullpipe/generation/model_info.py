@@ -37,19 +37,19 @@ class ModelInfo:
         self.vocab_size: int = self._text_config.vocab_size
         self.max_positions = min(_position_limits(self._text_config), default=None)
         self._accepted = set(inspect.signature(model.forward).parameters)
-        self.cache_layers = self._empty_cache_layers()
+        try:
+            self.cache_layers: list[Any] = list(DynamicCache(config=self.config).layers)  # which stay empty
+        except Exception as error:
+            raise self.unsupported_error(f"it has a cache of its own kind ({error!r})") from error
+        if others := ", ".join(sorted({type(layer).__name__ for layer in self.cache_layers} - compat.PAGEABLE_LAYERS)):
+            raise self.unsupported_error(f"its cache holds more than keys, values and a recurrent state ({others})")
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]
         if not names:
             raise self.unsupported_error("its forward takes no cache")
         self.cache_argument = names[0]
-        self.recurrent_layers = [
-            index for index, layer in enumerate(self.cache_layers) if compat.has_recurrent_state(layer)
-        ]
-        windows = {
-            index: getattr(layer, "sliding_window", None)
-            for index, layer in enumerate(self.cache_layers)
-            if isinstance(layer, DynamicLayer)
-        }
+        self.recurrent_layers = [at for at, layer in enumerate(self.cache_layers) if compat.has_recurrent_state(layer)]
+        attention = {at: layer for at, layer in enumerate(self.cache_layers) if isinstance(layer, DynamicLayer)}
+        windows = {index: getattr(layer, "sliding_window", None) for index, layer in attention.items()}
         self.cache_spec = KVCacheSpec(tuple(dict.fromkeys(windows.values())), bool(self.recurrent_layers))
         self.layer_groups = {index: self.cache_spec.windows.index(window) for index, window in windows.items()}
         self.uses_packed_forward = False
@@ -77,7 +77,6 @@ class ModelInfo:
             yield
 
     def accepted_arguments(self, **arguments: Any) -> dict[str, Any]:
-        """Returns those of `arguments` that the model's forward takes."""
         return {name: value for name, value in arguments.items() if name in self._accepted}
 
     def cache_group_of(self, attention: Any) -> int:
@@ -90,16 +89,6 @@ class ModelInfo:
             f"this {self.model_type} model cannot generate through a pipeline: {reason}; "
             "save it with save_pretrained and generate with transformers."
         )
-
-    def _empty_cache_layers(self) -> list[Any]:
-        """Returns the layers of transformers' own cache for this model. Raises if one of them cannot be paged."""
-        try:
-            layers = DynamicCache(config=self.config).layers
-        except Exception as error:
-            raise self.unsupported_error(f"it has a cache of its own kind ({error!r})") from error
-        if others := ", ".join(sorted({type(layer).__name__ for layer in layers} - compat.PAGEABLE_LAYERS)):
-            raise self.unsupported_error(f"its cache holds more than keys, values and a recurrent state ({others})")
-        return list(layers)
 
 
 def read_stop_tokens(settings: Any, text_config: Any) -> frozenset[int]:

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 
-from fullpipe.attention.kernels import without_cudnn
 from fullpipe.errors import FullpipeError
 from fullpipe.generation.guard import check_cached_forward
 from fullpipe.generation.model_info import ModelInfo
@@ -15,6 +14,7 @@ from fullpipe.launch import watchdog
 from fullpipe.runtime.engine import Engine
 from fullpipe.schedule import Instruction, cached_dataflow
 from fullpipe.stages.cut import LanguageModelCut
+from fullpipe.stages.global_state import borrow_global_state
 from fullpipe.stages.work import StageWork
 
 
@@ -51,16 +51,12 @@ class ModelRunner:
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
         """Puts the model in eval mode, without gradients and with unsharded weights. Training state is not changed."""
-        device = self.mesh.device
-        # Stages reseed the generator.
-        forked = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
         # Compiled blocks would be compiled anew for each length of the cache.
         with (
             torch.no_grad(),
             self._local_model.evaluating(),
-            forked,
+            borrow_global_state(self.mesh.device, needs_seeds=False),
             torch.compiler.set_stance("force_eager"),
-            without_cudnn(),
             self._weights.unshard_vocabulary(),
         ):
             self._weights.begin_step(training=False, whole_stages=True)

@@ -26,21 +26,21 @@ class OfflineSource:
         self.stop, self.tokenizer = stop, tokenizer
         self.outputs: list[list[int]] = [[] for _ in requests]
         self._streams = [TextStream(tokenizer, request.prompt, TextOptions(stop)) for request in requests if stop]
-        self._updates = RequestUpdates(requests, [], closed=True)
+        self._new, self._cancelled = requests, list[int]()
 
     def poll(self, block: bool) -> RequestUpdates:
         """Returns all requests on the first call, and later the cancellations of those that hit a stop string."""
-        updates, self._updates = self._updates, RequestUpdates([], [], closed=True)
+        updates = RequestUpdates(self._new, self._cancelled, closed=True)
+        self._new, self._cancelled = [], []
         return updates
 
     def emit(self, outputs: list[TokenOutput]) -> None:
-        """Appends each new token to its request's list in `self.outputs`."""
         for request_id, token, *_ in outputs:
             self.outputs[request_id].append(token)
             if self._streams:
                 self._streams[request_id].add(token)
                 if self._streams[request_id].stopped:
-                    self._updates.cancelled.append(request_id)
+                    self._cancelled.append(request_id)
 
 
 def make_requests(

@@ -13,7 +13,6 @@ known to have ended. A batch is identified by the tick in which it started.
 
 from functools import cache
 from itertools import count, groupby
-from typing import NamedTuple
 
 from fullpipe.lowering import lower_prebuilt
 from fullpipe.schedule import (
@@ -28,11 +27,6 @@ from fullpipe.schedule import (
     Send,
     cached_dataflow,
 )
-
-
-class LaggedInstruction(NamedTuple):
-    lag: int  # in ticks, after the one in which its batch started
-    instruction: Instruction  # as for batch 0
 
 
 class DecodeProgram:
@@ -66,8 +60,8 @@ class DecodeProgram:
         orders = tuple(tuple(op for op in code if isinstance(op, Op)) for code in by_rank)
         return Program(Schedule(self._placement, orders, "generate"), tuple(map(tuple, by_rank)))
 
-    def _tick_of_rank(self, rank: int, period: int) -> list[LaggedInstruction]:
-        """Returns the instructions that a rank repeats in every tick, in order."""
+    def _tick_of_rank(self, rank: int, period: int) -> list[tuple[int, Instruction]]:
+        """Returns the instructions that a rank repeats in every tick, as for batch 0, each with its lag in ticks."""
         if rank not in self._placement:
             return []
         flow, first = cached_dataflow(self._placement), self._placement.index(rank)
@@ -82,7 +76,7 @@ class DecodeProgram:
                 lag, slot = divmod(self._slots[stage] - self._slots[first] + 1, period)
                 if not slot and (not is_post or stage >= first):
                     lag, slot = lag - 1, period
-                keyed += [((slot, is_post, -stage), LaggedInstruction(lag, step)) for step in instructions]
+                keyed += [((slot, is_post, -stage), (lag, step)) for step in instructions]
         return [lagged for _, lagged in sorted(keyed, key=lambda pair: pair[0])]
 
 
@@ -105,7 +99,6 @@ def verified_program(placement: tuple[int, ...], pp: int, in_flight: int | None)
 
 
 def _for_batch(instruction: Instruction, batch: int) -> Instruction:
-    """Returns the same instruction for another batch."""
     if isinstance(instruction, Op):
         return instruction._replace(microbatch=batch)
     assert isinstance(instruction, Send | Receive | AwaitReceive)

@@ -1,9 +1,11 @@
 """The scheduler's record of one request. Imports no torch."""
 
+import hashlib
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from fullpipe.generation.kv_cache.block_pool import BlockPool, hash_block
+from fullpipe.generation.kv_cache.block_pool import BlockPool
 from fullpipe.generation.requests import NO_TOKEN, Request, TokenLogprobs, TokenOutput
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, FREED, KVCacheSpec, SamplerOutput, ScheduledRow, blocks_for
 
@@ -54,7 +56,7 @@ class RequestState:
             return
         # The last token must be computed in any case, for its logits.
         for index in range(self.num_computed_tokens // BLOCK_SIZE, (len(self.tokens) - 1) // BLOCK_SIZE):
-            found = [pool.find_cached(self._block_hash(index)) for pool in self._pools]
+            found = [pool.block_by_hash.get(self._block_hash(index)) for pool in self._pools]
             if None in found:
                 return
             yield [block for block in found if block is not None]
@@ -139,8 +141,9 @@ class RequestState:
         return TokenOutput(request.id, sampled.token, finish_reason, sampled.logprobs, prompt_logprobs)
 
     def _block_hash(self, index: int) -> bytes:
-        """Returns the prefix cache's key for the request's block at `index`."""
+        """Returns the prefix cache's key for the block at `index`: a hash of its tokens and of the previous key."""
         while (known := len(self._block_hashes)) <= index:
             parent = self._block_hashes[-1] if known else b""
-            self._block_hashes.append(hash_block(parent, self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))
+            tokens = array("q", self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE])
+            self._block_hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
         return self._block_hashes[index]

@@ -1,7 +1,7 @@
 """The engine's requests and outputs. Imports no torch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from operator import index
@@ -61,8 +61,34 @@ class Request:
 
     @property
     def max_length(self) -> int:
-        """The most tokens that the prompt and the output can come to."""
         return len(self.prompt) + self.max_new_tokens
+
+    def check(self, vocab_size: int, max_positions: int | None, cache_tokens: int) -> None:
+        """Raises FullpipeError if the request is empty, too long, or has token ids outside the vocabulary."""
+        prompt, new = self.prompt, self.max_new_tokens
+        if not prompt:
+            raise FullpipeError("the prompt is empty; give at least one token.")
+        if not (self.prompt_logprobs and new == 0):
+            check_count("max_new_tokens", new)
+        size = f"a prompt of {len(prompt)} tokens and up to {new} new ones come to {self.max_length}"
+        if max_positions is not None and self.max_length > max_positions:
+            raise FullpipeError(
+                f"{size}, but the model has {max_positions} positions; shorten the prompt or ask for fewer tokens."
+            )
+        if self.max_length > cache_tokens:
+            raise FullpipeError(
+                f"{size}, but the cache holds {cache_tokens}; "
+                "shorten the prompt, ask for fewer tokens or raise cache_tokens."
+            )
+        for token, _ in self.sampling.logit_bias:
+            if not 0 <= token < vocab_size:
+                raise FullpipeError(f"logit_bias has the token id {token}; the model knows 0 to {vocab_size - 1}.")
+        for token in prompt:
+            if type(token) is not int or not 0 <= token < vocab_size:
+                raise FullpipeError(
+                    f"the prompt holds the token id {token!r}, but the model knows 0 to {vocab_size - 1}; "
+                    "use the model's own tokenizer."
+                )
 
 
 class TokenLogprobs(NamedTuple):
@@ -73,8 +99,6 @@ class TokenLogprobs(NamedTuple):
 
 
 class TokenOutput(NamedTuple):
-    """One newly generated token of a request."""
-
     request_id: int
     token: int
     finish_reason: Literal["stop", "length"] | None
@@ -85,10 +109,10 @@ class TokenOutput(NamedTuple):
 class RequestUpdates(NamedTuple):
     """What a request source has for the engine since the last poll."""
 
-    requests: list[Request]
-    cancelled: list[int]  # ids; those of requests that have ended are ignored
-    closed: bool  # no more requests will come, though cancellations may
-    masks: tuple[tuple[int, bytes], ...] = ()  # pairs of a request's id and the mask for its next token
+    requests: Sequence[Request] = ()
+    cancelled: Sequence[int] = ()  # ids; those of requests that have ended are ignored
+    closed: bool = False  # no more requests will come, though cancellations may
+    masks: Sequence[tuple[int, bytes]] = ()  # pairs of a request's id and the mask for its next token
 
 
 class RequestSource(Protocol):
@@ -99,40 +123,6 @@ class RequestSource(Protocol):
 
     def emit(self, outputs: list[TokenOutput]) -> None:
         """Receives the next token of some requests. A request gets none once `poll` has cancelled it."""
-
-
-@dataclass(frozen=True)
-class RequestLimits:
-    vocab_size: int
-    max_positions: int | None
-    cache_tokens: int
-
-    def check(self, request: Request) -> None:
-        """Raises FullpipeError if the request is empty, too long, or has token ids outside the vocabulary."""
-        prompt, new = request.prompt, request.max_new_tokens
-        if not prompt:
-            raise FullpipeError("the prompt is empty; give at least one token.")
-        if not (request.prompt_logprobs and new == 0):
-            check_count("max_new_tokens", new)
-        size = f"a prompt of {len(prompt)} tokens and up to {new} new ones come to {request.max_length}"
-        if self.max_positions is not None and request.max_length > self.max_positions:
-            raise FullpipeError(
-                f"{size}, but the model has {self.max_positions} positions; shorten the prompt or ask for fewer tokens."
-            )
-        if request.max_length > self.cache_tokens:
-            raise FullpipeError(
-                f"{size}, but the cache holds {self.cache_tokens}; "
-                "shorten the prompt, ask for fewer tokens or raise cache_tokens."
-            )
-        for token, _ in request.sampling.logit_bias:
-            if not 0 <= token < self.vocab_size:
-                raise FullpipeError(f"logit_bias has the token id {token}; the model knows 0 to {self.vocab_size - 1}.")
-        for token in prompt:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                raise FullpipeError(
-                    f"the prompt holds the token id {token!r}, but the model knows 0 to {self.vocab_size - 1}; "
-                    "use the model's own tokenizer."
-                )
 
 
 def as_token_ids(name: str, values: Iterable[Any]) -> tuple[int, ...]:

@@ -3,14 +3,9 @@
 from typing import NamedTuple
 
 from fullpipe.generation.requests import SamplingParams, TokenLogprobs
-from fullpipe.limits import GPU_PREFILL_CHUNK
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 FREED = -1  # stands in a block table for a block that has left the sliding window
-CPU_CHUNK_SIZE = 256  # the most tokens that a batch prefills on a CPU, and with prompt logprobs on any device
-GPU_CHUNK_SIZE = GPU_PREFILL_CHUNK  # past a context of this length it shrinks, which bounds attention's memory
-MAX_PREFILL_ROWS = 64  # in a batch
-MAX_DECODE_ROWS = 128  # in a batch, which bounds its logits
 MAX_GATHERED_TOKENS = 32768  # padded keys that one attention call gathers, which bounds its memory
 
 
@@ -46,7 +41,6 @@ class ScheduledRow(NamedTuple):
 
     @property
     def positions(self) -> range:
-        """The positions of the row's tokens in their sequence."""
         return range(self.num_computed_tokens, self.num_computed_tokens + len(self.tokens))
 
 

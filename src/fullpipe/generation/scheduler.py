@@ -20,20 +20,11 @@ from typing import NamedTuple
 
 from fullpipe.generation.admission import AdmissionControl
 from fullpipe.generation.fairness import Client, Usage
-from fullpipe.generation.kv_cache.size import KVCacheSize
+from fullpipe.generation.kv_cache.size import CPU_CHUNK_SIZE, MAX_DECODE_ROWS, MAX_PREFILL_ROWS, KVCacheSize
 from fullpipe.generation.request_state import RequestState
 from fullpipe.generation.requests import Request, TokenOutput
-from fullpipe.generation.scheduled_batch import (
-    BLOCK_SIZE,
-    CPU_CHUNK_SIZE,
-    GPU_CHUNK_SIZE,
-    MAX_DECODE_ROWS,
-    MAX_PREFILL_ROWS,
-    KVCacheSpec,
-    SamplerOutput,
-    ScheduledBatch,
-    ScheduledRow,
-)
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, SamplerOutput, ScheduledBatch, ScheduledRow
+from fullpipe.limits import GPU_PREFILL_CHUNK
 
 _MIN_CHUNK_SIZE = 2 * BLOCK_SIZE
 _LONG_CONTEXT_WEIGHT = 2  # attention then takes most of a CPU's time, so half a chunk is as efficient as a whole one
@@ -74,7 +65,6 @@ class Scheduler:
 
     @property
     def awaits_masks(self) -> bool:
-        """Whether any running request waits for a grammar mask."""
         return any(state.awaits_mask for state in self._admission.running.values())
 
     @property
@@ -85,13 +75,10 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         admission = self._admission
         used = BLOCK_SIZE * max((len(pool.ref_counts) for pool in admission.pools), default=0)
-        cached_tokens = min(self._cache_tokens, used)
-        return SchedulerStats(
-            cached_tokens, len(admission.running), admission.num_preemptions, admission.prefix_hit_tokens
-        )
+        cached = min(self._cache_tokens, used)
+        return SchedulerStats(cached, len(admission.running), admission.num_preemptions, admission.prefix_hit_tokens)
 
     def add(self, request: Request) -> None:
-        """Puts a new request in the waiting queue."""
         state = RequestState(next(self._keys), request, self._spec, self._admission.pools)
         self._unfinished[state.key] = state
         self._admission.add(state)
@@ -105,7 +92,6 @@ class Scheduler:
         self.cancel([state.request.id for state in self._unfinished.values()])
 
     def set_masks(self, masks: Iterable[tuple[int, bytes]]) -> None:
-        """Stores the grammar masks for requests' next tokens, given as (request id, mask) pairs."""
         if by_id := dict(masks):
             for state in self._unfinished.values():
                 state.grammar_mask = by_id.get(state.request.id, state.grammar_mask)
@@ -189,7 +175,11 @@ class Scheduler:
             if token_budget >= 1 and share > 0 and state.key in self._admission.running and len(rows) < max_rows:
                 self._admission.prefix_hit_tokens += state.reuse_cached_prefix()
                 weight = self._prefill_weight(state)
-                num_tokens = self._next_chunk_size(state, math.ceil(min(token_budget / weight, share)))
+                num_tokens, limit = state.num_uncomputed_tokens, math.ceil(min(token_budget / weight, share))
+                if num_tokens > limit and not self._spec.unchunked_prefill:
+                    # A chunk ends with a block, since only there can the request reuse blocks from the prefix cache.
+                    overhang = (state.num_computed_tokens + limit) % BLOCK_SIZE
+                    num_tokens = limit - overhang if limit >= BLOCK_SIZE else limit
                 if self._try_add_row(state, num_tokens, rows):
                     token_budget -= num_tokens * weight
                     spent.add(state.client, num_tokens)
@@ -197,7 +187,8 @@ class Scheduler:
     def _prefill_weight(self, state: RequestState) -> float:
         """Returns the token budget that one prompt token takes: more with prompt logprobs or a long context."""
         chunk_ratio = max(1, self._chunk_size / CPU_CHUNK_SIZE)  # above 1 on a GPU
-        for_context = min(max(chunk_ratio, _LONG_CONTEXT_WEIGHT), state.num_computed_tokens / GPU_CHUNK_SIZE)
+        # Past this context the chunk shrinks, which bounds attention's memory.
+        for_context = min(max(chunk_ratio, _LONG_CONTEXT_WEIGHT), state.num_computed_tokens / GPU_PREFILL_CHUNK)
         return max(for_context, chunk_ratio if state.request.prompt_logprobs else 1)
 
     def _remaining_share(self, state: RequestState, lightest: RequestState | None, spent: Usage) -> float:
@@ -209,23 +200,14 @@ class Scheduler:
         return self._limits.client_share - spent.compare(*clients)[0] if served > least else math.inf
 
     def _record_service(self, rows: list[ScheduledRow]) -> None:
-        """Charges each row's cost to its client, and lets earlier service decay."""
-        costs = [
-            _service_cost(len(row.tokens), row.num_computed_tokens) + len(row.logprob_targets) + _BATCH_COST / len(rows)
-            for row in rows
-        ]
-        served = [(self._unfinished[row.key], cost) for row, cost in zip(rows, costs, strict=True)]
-        self._served.decay(0.5 ** (sum(costs) / (_HALF_LIFE * self._chunk_size)))
+        served = []
+        for row in rows:
+            cost = _service_cost(len(row.tokens), row.num_computed_tokens) + len(row.logprob_targets)
+            served.append((self._unfinished[row.key], cost + _BATCH_COST / len(rows)))
+        self._served.decay(0.5 ** (sum(cost for _, cost in served) / (_HALF_LIFE * self._chunk_size)))
         for state, cost in served:
             self._served.add(state.client, cost)
         self._admission.age_waiting_request(served)
-
-    def _next_chunk_size(self, state: RequestState, limit: int) -> int:
-        """Returns how many of the request's tokens to prefill next: at most `limit`, if the model allows chunks."""
-        if self._spec.unchunked_prefill or state.num_uncomputed_tokens <= limit:
-            return state.num_uncomputed_tokens
-        # A chunk ends with a block, since only there can the request reuse blocks from the prefix cache.
-        return limit - (state.num_computed_tokens + limit) % BLOCK_SIZE if limit >= BLOCK_SIZE else limit
 
     def _try_add_row(self, state: RequestState, num_tokens: int, rows: _Rows) -> bool:
         """Adds the request's next tokens to `rows`, preempting others if needed. Returns False if there is no room."""

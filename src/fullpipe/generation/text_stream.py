@@ -10,8 +10,6 @@ from fullpipe.generation.detokenizer import Detokenizer, TokenText, prompt_conte
 
 @dataclass(frozen=True)
 class TextOptions:
-    """The options for detokenizing an output and for its stop strings."""
-
     stop: Sequence[str] = ()
     include_stop: bool = False  # whether the text keeps the stop string or stop token that ends it
     min_tokens: int = 0  # a stop string within so many tokens is ignored
@@ -80,7 +78,6 @@ class TextStream:
                 self._held.append(piece)
 
     def _is_in_stop_string(self, special: TokenText) -> bool:
-        """Returns whether a stop string spells out this special token."""
         return any(special.text in stop for stop in self._stop)
 
     def _pending_text_has_stop(self) -> bool:
@@ -99,12 +96,9 @@ class TextStream:
         """Returns the held text up to a stop string, or up to where one may yet begin unless the call is `final`."""
         text = "".join(piece.text for piece in self._held)
         inside = set(self._offsets_in_special_tokens())
-        found = (
-            min(self._stop_matches(text, inside), default=None) if self._num_tokens > self._options.min_tokens else None
-        )
-        if found:
+        if self._num_tokens > self._options.min_tokens and (matches := list(self._stop_matches(text, inside))):
             self.stopped = True
-            start, end = found
+            start, end = min(matches)
             return self._pop_held(end if self._options.include_stop else start)
         for start in () if final else range(max(0, len(text) - self._max_stop_length + 1), len(text)):
             rest = text[start:]

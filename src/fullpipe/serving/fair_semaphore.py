@@ -33,7 +33,6 @@ class FairSemaphore:
 
     @asynccontextmanager
     async def acquire(self, client: Client) -> AsyncIterator[None]:
-        """Waits for one of the client's permits, and holds it within the context."""
         await self._wait_for_permit(client)
         try:
             yield
@@ -95,6 +94,5 @@ class FairSemaphore:
                 self._waiting[client] = queue
 
     def _has_room(self, client: Client) -> bool:
-        """Returns whether the client and its address are both below their limits."""
         of_address, of_user = self._running.by_level(client)
         return of_address < _PER_ADDRESS * self._permits and of_user < self._permits

@@ -16,12 +16,10 @@ from fullpipe.serving.prompts import Prompt
 
 
 def run_generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
-    """Runs `fullpipe generate`: starts the local ranks, or joins torchrun's, and answers the prompts."""
     launch(partial(_generate_on_rank, model, options, prompts), model.ranks)
 
 
 def run_serve(model: ModelOptions, options: ServeOptions) -> None:
-    """Runs `fullpipe serve`: checks the address, then starts the local ranks or joins torchrun's."""
     require_extra("serve", "serving", "fastapi", "uvicorn", "llguidance")
     if joined_world_size() is None:
         bind_socket(options).close()

@@ -3,23 +3,15 @@
     clients <-> API server (HTTP, tokenizer) <-> rank 0 <-> the other ranks
 
 The API server is a process of its own, so that it outlives any rank's death long enough to tell the clients, and so
-that parsing and tokenizing never take rank 0's GIL. It sends `SubmitMessage`, `MasksMessage` and `CancelMessage`, and
-receives the others.
+that parsing and tokenizing never take rank 0's GIL. It sends `RequestUpdates`, with requests that it has checked. It
+receives its options and its tokenizer's source while the model loads, and then the messages below.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fullpipe.generation.requests import Request, TokenOutput
+from fullpipe.generation.requests import TokenOutput
 from fullpipe.generation.scheduler import SchedulerStats
-from fullpipe.serving.options import ServeOptions
-
-
-class StartMessage(NamedTuple):
-    """The first message to the API server, which it gets while the model loads."""
-
-    options: ServeOptions
-    tokenizer_source: str
 
 
 class EngineInfo(NamedTuple):
@@ -33,21 +25,7 @@ class EngineInfo(NamedTuple):
     generation_defaults: Mapping[str, float] = {}
 
 
-class SubmitMessage(NamedTuple):
-    requests: list[Request]  # which the API server has checked
-
-
-class MasksMessage(NamedTuple):
-    masks: dict[int, bytes]  # for the next token of requests that follow a grammar, by their ids
-
-
-class CancelMessage(NamedTuple):
-    request_ids: set[int]
-
-
 class OutputMessage(NamedTuple):
-    """The new tokens of one batch, with the scheduler's statistics."""
-
     tokens: list[TokenOutput]
     stats: SchedulerStats
     step_seconds: float = 0.0

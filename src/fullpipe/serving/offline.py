@@ -14,7 +14,7 @@ from fullpipe.generation.requests import Request, RequestUpdates, TokenOutput
 from fullpipe.generation.text_stream import TextOptions
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.chat.markup import ChatMarkup
-from fullpipe.serving.chat.parsing import PlainParser, chat_parser
+from fullpipe.serving.chat.parsing import MarkupParser, Parser
 from fullpipe.serving.loading import find_model, load_engine, pin_model
 from fullpipe.serving.options import GenerateOptions, ModelOptions
 from fullpipe.serving.output_processor import OutputProcessor, merge_deltas
@@ -34,10 +34,8 @@ def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt
         found = find_model(model)
         requests = [_make_request(index, prompt, found.tokenizer, options) for index, prompt in enumerate(prompts)]
     engine = load_engine(found, model)
-    requests = [
-        replace(request, stop_tokens=request.stop_tokens | engine.stop_tokens)
-        for request in with_distinct_seeds(requests)
-    ]
+    requests = [replace(request, stop_tokens=request.stop_tokens | engine.stop_tokens) for request in requests]
+    requests = list(with_distinct_seeds(requests))
     with mesh.sync_errors():
         for prompt, request in zip(prompts, requests, strict=True):
             try:
@@ -48,7 +46,6 @@ def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt
 
 
 def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
-    """Tokenizes a prompt, as a chat if asked, and returns its request for the engine."""
     content = prompt.content
     if options.chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
@@ -78,8 +75,10 @@ class _JsonLinesSource:
         spaced = any(chats) and template_spaces_answers(tokenizer)
         self._outputs: dict[int, OutputProcessor] = {}
         for request, chat in zip(requests, chats, strict=True):
+            parser = Parser()
+            if chat and markup and (markup.reasoning or markup.response_template):
+                parser = MarkupParser(markup, markup.answer_prefix(request.prompt))
             text_options = TextOptions(options.stop, strip_space=chat and spaced)
-            parser = chat_parser(markup, request.prompt) if chat and markup else PlainParser()
             self._outputs[request.id] = OutputProcessor(tokenizer, request.prompt, text_options, parser)
         self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
         self._new, self._written = requests, 0
@@ -92,7 +91,6 @@ class _JsonLinesSource:
         return updates
 
     def emit(self, tokens: list[TokenOutput]) -> None:
-        """Adds new tokens to their answers, and writes the finished answers that are next in order."""
         for token in tokens:
             answer = self._outputs.get(token.request_id)
             if answer and not answer.finish_reason:

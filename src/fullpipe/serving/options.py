@@ -38,8 +38,6 @@ class ModelOptions(CommandOptions):
 
 @dataclass(frozen=True)
 class GenerateOptions:
-    """The sampling and stopping flags of `fullpipe generate`."""
-
     max_new_tokens: int
     sampling: SamplingParams
     stop: tuple[str, ...] = ()
@@ -60,8 +58,6 @@ class GenerateOptions:
 
 @dataclass(frozen=True)
 class ServeOptions:
-    """The API server's flags."""
-
     name: str = option(MISSING, "What clients call the model.", SERVER, default_text="--model")
     host: str = option("127.0.0.1", "The address to listen on.", SERVER)
     port: int = option(

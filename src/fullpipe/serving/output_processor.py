@@ -25,7 +25,7 @@ class OutputProcessor:
         parser: Parser,
         stop_tokens: Collection[int] = (),
     ) -> None:
-        self._tokenizer, self._parser = tokenizer, parser
+        self.tokenizer, self._parser = tokenizer, parser
         self._stop_tokens = stop_tokens
         self._options = replace(options, is_parsed=parser.reads_markup)
         self.stream = TextStream(tokenizer, prompt, self._options)
@@ -40,8 +40,8 @@ class OutputProcessor:
         pieces = []
         if token.token != NO_TOKEN:
             self.tokens.append(token.token)
-        if token.token != NO_TOKEN and (token.finish_reason != "stop" or self._options.include_stop):
-            pieces = self.stream.add(token.token)
+            if token.finish_reason != "stop" or self._options.include_stop:
+                pieces = self.stream.add(token.token)
         if token.finish_reason or self.stream.stopped:
             pieces += self.stream.finish()
             self.stream.texts += [""] * (len(self.tokens) - len(self.stream.texts))  # the stop token's
@@ -50,14 +50,13 @@ class OutputProcessor:
         for piece in pieces:
             self.text_length += len(piece.text)
             deltas += self._parser.feed(piece.text, False, TokenOutput(token.request_id, piece.token, None))
-        return deltas + self._flush_parser(token) if self.finish_reason else deltas
-
-    def _flush_parser(self, token: TokenOutput) -> list[Json]:
-        """Ends the parser's input. A markup parser also gets the stop token, which closes a call in some formats."""
+        if not self.finish_reason:
+            return deltas
         if token.finish_reason == "stop" and self._options.is_parsed and not self.stream.stopped:
-            return self._parser.feed(decode(self._tokenizer, [token.token]), True, token)
-        cut_short = self.finish_reason == "length"
-        return self._parser.feed("", True, TokenOutput(token.request_id, NO_TOKEN, "length" if cut_short else None))
+            # A markup parser also gets the stop token, which closes a call in some formats.
+            return deltas + self._parser.feed(decode(self.tokenizer, [token.token]), True, token)
+        end = TokenOutput(token.request_id, NO_TOKEN, "length" if self.finish_reason == "length" else None)
+        return deltas + self._parser.feed("", True, end)
 
 
 def merge_deltas(deltas: Sequence[Json]) -> Json:

@@ -17,15 +17,7 @@ from fullpipe.generation.requests import Request, RequestUpdates, TokenOutput
 from fullpipe.launch import signals
 from fullpipe.serving.http.address import bind_socket
 from fullpipe.serving.loading import find_model, load_engine, pin_model
-from fullpipe.serving.messages import (
-    CancelMessage,
-    EngineInfo,
-    MasksMessage,
-    OutputMessage,
-    StartMessage,
-    StopMessage,
-    SubmitMessage,
-)
+from fullpipe.serving.messages import EngineInfo, OutputMessage, StopMessage
 from fullpipe.serving.options import ModelOptions, ServeOptions
 
 # The API server ends when its connection does. A signal to all of the job's processes must not end it sooner.
@@ -46,8 +38,7 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
     with ExitStack() as stack:
         with mesh.sync_errors():
             found = find_model(model)
-            start = StartMessage(options, found.tokenizer_source)
-            connection = stack.enter_context(_start_api_server(start)) if mesh.rank == 0 else None
+            connection = None if mesh.rank else stack.enter_context(_start_api_server(options, found.tokenizer_source))
         engine = load_engine(found, model)
         engine.preallocate_kv_cache()
         if connection:
@@ -60,10 +51,9 @@ def serve(model: ModelOptions, options: ServeOptions) -> None:
 
 
 @contextmanager
-def _start_api_server(start: StartMessage) -> Iterator[Connection]:
-    """Starts the API server's process, and yields the connection to it."""
+def _start_api_server(options: ServeOptions, tokenizer_source: str) -> Iterator[Connection]:
     connection, far_end = Pipe()
-    with bind_socket(start.options) as listener, far_end:
+    with bind_socket(options) as listener, far_end:
         code = _API_SERVER_MAIN.format(path=sys.path, connection=far_end.fileno(), listener=listener.fileno())
         process = subprocess.Popen(
             [sys.executable, "-c", code],
@@ -73,7 +63,7 @@ def _start_api_server(start: StartMessage) -> Iterator[Connection]:
             pass_fds=[far_end.fileno(), listener.fileno()],
             start_new_session=True,  # torchrun kills a rank's whole process group
         )
-    connection.send(start)
+    connection.send((options, tokenizer_source))
     yield connection  # after a failure the API server lives on to tell its clients, once this rank is gone
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_SECONDS)
@@ -85,7 +75,7 @@ class ApiServerSource:
 
     def __init__(self, connection: Connection, engine: EngineCore) -> None:
         self._connection, self._engine = connection, engine
-        self._inbox: SimpleQueue[SubmitMessage | MasksMessage | CancelMessage | None] = SimpleQueue()
+        self._inbox: SimpleQueue[RequestUpdates] = SimpleQueue()
         self._has_grammar: dict[int, bool] = {}  # for each unfinished request
         self._masks_due: set[int] = set()
         self._status = engine.stats, engine.step_seconds  # as the API server knows it
@@ -102,7 +92,6 @@ class ApiServerSource:
         threading.Thread(target=self._receive_loop, name="fullpipe-feed", daemon=True).start()
 
     def poll(self, block: bool) -> RequestUpdates:
-        """Returns the requests, cancellations and grammar masks that the API server has sent since the last call."""
         self.emit([])
         if signals.STOP.is_set() and not self._stopping:
             self._stopping = True
@@ -110,15 +99,12 @@ class ApiServerSource:
         new: dict[int, Request] = {}
         masks: dict[int, bytes] = {}
         aborted: set[int] = set()
-        for message in self._drain_inbox(block and not self._closed):
-            if isinstance(message, SubmitMessage):
-                new |= {request.id: request for request in message.requests}
-            elif isinstance(message, MasksMessage):
-                masks |= message.masks
-                self._masks_due -= message.masks.keys()
-            elif isinstance(message, CancelMessage):
-                aborted |= message.request_ids
-            else:
+        for updates in self._drain_inbox(block and not self._closed):
+            new |= {request.id: request for request in updates.requests}
+            masks |= updates.masks
+            self._masks_due -= dict(updates.masks).keys()
+            aborted.update(updates.cancelled)
+            if updates.closed:
                 self._closed, aborted = True, {*self._has_grammar, *new}
         self._masks_due.clear()
         cancelled = sorted(aborted & self._has_grammar.keys())
@@ -129,7 +115,6 @@ class ApiServerSource:
         return RequestUpdates(requests, cancelled, self._closed, tuple(masks.items()))
 
     def emit(self, tokens: list[TokenOutput]) -> None:
-        """Sends new tokens to the API server, with the scheduler's statistics."""
         for token in tokens:
             if token.finish_reason:
                 del self._has_grammar[token.request_id]
@@ -140,7 +125,7 @@ class ApiServerSource:
             self._status = status
             self._send(OutputMessage(tokens, *status))
 
-    def _drain_inbox(self, block: bool) -> Iterator[SubmitMessage | MasksMessage | CancelMessage | None]:
+    def _drain_inbox(self, block: bool) -> Iterator[RequestUpdates]:
         """Yields the messages received. It waits briefly for due masks, since a request without one misses a batch."""
         deadline = time.monotonic() + _MASK_SECONDS
         with suppress(Empty):
@@ -155,7 +140,7 @@ class ApiServerSource:
                 while True:
                     self._inbox.put(self._connection.recv())
         finally:
-            self._inbox.put(None)
+            self._inbox.put(RequestUpdates(closed=True))
 
     def _send(self, message: object) -> None:
         with suppress(OSError):  # the receiving thread reports a lost API server

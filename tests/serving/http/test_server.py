@@ -181,6 +181,9 @@ def test_other_refusals(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="sesam").models.list()
     assert server.raw("POST", "/v1/completions", {"prompt": "a"}, Authorization="Bearer \xe9")[0] == 401
+    for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+        assert server.raw("POST", path, {}, Authorization="")[0] == 401
+    assert server.raw("GET", "/v1/models/tiny", Authorization="")[0] == 401
     assert server.raw("GET", "/health", Authorization="")[0] == 200
 
 

@@ -48,7 +48,7 @@ class Prepared:
     def replies(self, answer, **fields):
         """The whole reply in a list, or its chunks, if the model says these tokens and then reaches its limit."""
         body, choice = self._choice(fields)
-        request, reply = choice.request, ResponseBuilder("x", body, self.tokenizer, [choice])
+        request, reply = choice.request, ResponseBuilder("x", body, [choice])
         chunks, answer = reply.opening_chunks(), answer or [NO_TOKEN]
         for index, token in enumerate(answer):
             finish = "stop" if token in request.stop_tokens else "length" if index == len(answer) - 1 else None
@@ -60,7 +60,7 @@ class Prepared:
                 break
         if body.stream:
             return [*chunks, reply.usage_chunk()]
-        return [reply.envelope() | {"choices": [reply.whole_choice(choice)]}]
+        return [reply.envelope() | {"choices": [choice.pop_json()]}]
 
     def choice(self, answer, **fields):
         """The whole choice, whose text and log-probabilities must be the sum of the streamed ones."""

@@ -4,15 +4,7 @@ A full block is known by a hash of all tokens up to its end, so requests with a 
 uses it, it counts as free, but can still be found until it is evicted.
 """
 
-import hashlib
 import heapq
-from array import array
-from collections.abc import Sequence
-
-
-def hash_block(parent_hash: bytes, tokens: Sequence[int]) -> bytes:
-    """Returns a full block's key in the prefix cache, from its tokens and the hash of the block before it."""
-    return hashlib.blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
@@ -25,7 +17,7 @@ class BlockPool:
         self._evicts_before_growing = evicts_before_growing
         self._empty: list[int] = []
         self._evictable: dict[int, None] = {}  # free blocks that are still in the prefix cache, the oldest first
-        self._block_by_hash: dict[bytes, int] = {}
+        self.block_by_hash: dict[bytes, int] = {}  # the prefix cache
         self._hash_by_block: dict[int, bytes] = {}
 
     @property
@@ -41,13 +33,9 @@ class BlockPool:
             self.num_created += 1
         else:
             block = next(iter(self._evictable))
-            del self._evictable[block], self._block_by_hash[self._hash_by_block.pop(block)]
+            del self._evictable[block], self.block_by_hash[self._hash_by_block.pop(block)]
         self.ref_counts[block] = 1
         return block
-
-    def find_cached(self, block_hash: bytes) -> int | None:
-        """Returns the block that the prefix cache has under this hash, if any."""
-        return self._block_by_hash.get(block_hash)
 
     def add_reference(self, block: int) -> None:
         self._evictable.pop(block, None)
@@ -55,11 +43,10 @@ class BlockPool:
 
     def register_hash(self, block: int, block_hash: bytes) -> None:
         """Enters a full block in the prefix cache, unless that already has an equal one."""
-        if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
+        if block_hash not in self.block_by_hash:
+            self.block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
 
     def release(self, block: int) -> None:
-        """Drops one reference to a block, and frees the block with the last."""
         self.ref_counts[block] -= 1
         if not self.ref_counts[block]:
             del self.ref_counts[block]

@@ -9,22 +9,14 @@ import torch
 
 from fullpipe.distributed.backend import gpu_uuid
 from fullpipe.generation.forward_passes import forward_passes
-from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory
+from fullpipe.generation.kv_cache import size
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.model_runner import ModelRunner
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.sampling import sample_batch
-from fullpipe.generation.scheduled_batch import (
-    BLOCK_SIZE,
-    CPU_CHUNK_SIZE,
-    GPU_CHUNK_SIZE,
-    MAX_DECODE_ROWS,
-    MAX_PREFILL_ROWS,
-    ScheduledBatch,
-    ScheduledRow,
-    blocks_for,
-)
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledBatch, ScheduledRow, blocks_for
+from fullpipe.limits import GPU_PREFILL_CHUNK
 from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.machine import free_address_space, free_host_memory
 
@@ -35,20 +27,20 @@ _LIBRARY_BYTES = 256 << 20  # of a GPU, that NCCL and kernels which load late ma
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.5)
 
 
-def profile_memory(runner: ModelRunner, max_running: int) -> MemoryBudget:
+def profile_memory(runner: ModelRunner, max_running: int) -> size.MemoryBudget:
     """Measures each rank's free memory, bytes per KV block and peak activation memory. Collective."""
     mesh, model = runner.mesh, runner.model
     on_gpu = mesh.device.type == "cuda"
     with runner.inference_mode():
         block_bytes, state_bytes = _measure_cache_bytes(runner)
 
-        def gather_budget(step: int, step_per_token: float) -> MemoryBudget:
+        def gather_budget(step: int, step_per_token: float) -> size.MemoryBudget:
             gc.collect()
             if on_gpu:
                 torch.cuda.empty_cache()
             mesh.all_gather_object(None)  # ranks that share a device must all have freed their tensors
-            memory = RankMemory(_free_memory(mesh.device), block_bytes, state_bytes, step, step_per_token)
-            return MemoryBudget(mesh.all_gather_object(memory), model.cache_spec, model.max_positions, on_gpu)
+            memory = size.RankMemory(_free_memory(mesh.device), block_bytes, state_bytes, step, step_per_token)
+            return size.MemoryBudget(mesh.all_gather_object(memory), model.cache_spec, model.max_positions, on_gpu)
 
         if not on_gpu:  # the peak is estimated, since the fullest batch would take seconds
             samples = any(cut.last for cut in runner.cuts.values())
@@ -56,11 +48,11 @@ def profile_memory(runner: ModelRunner, max_running: int) -> MemoryBudget:
         return gather_budget(*_measure_step_peak(runner, gather_budget(0, 0).choose_size(None, max_running)))
 
 
-def preallocate_kv_cache(runner: ModelRunner, size: KVCacheSize) -> KVCache:
+def preallocate_kv_cache(runner: ModelRunner, cache_size: size.KVCacheSize) -> KVCache:
     """Returns this rank's KV cache, with every pool allocated at its full size. Collective."""
     kv_cache = KVCache(max_blocks=0)
     with runner.inference_mode():
-        _dummy_run(runner, kv_cache, [_dummy_row(runner.model, 0, 2)], size.num_blocks(runner.model.cache_spec))
+        _dummy_run(runner, kv_cache, [_dummy_row(runner.model, 0, 2)], cache_size.num_blocks(runner.model.cache_spec))
     kv_cache.recurrent_states.clear()
     return kv_cache
 
@@ -81,7 +73,7 @@ def _tensor_bytes(value: object) -> int:
     return value.nbytes if isinstance(value, torch.Tensor) else 0
 
 
-def _measure_step_peak(runner: ModelRunner, size: KVCacheSize) -> tuple[int, float]:
+def _measure_step_peak(runner: ModelRunner, cache_size: size.KVCacheSize) -> tuple[int, float]:
     """Returns the peak GPU bytes of the fullest batch, and what each token of a long sequence adds to them."""
     model, device = runner.model, runner.mesh.device
     kv_cache, num_blocks = KVCache(max_blocks=0), [1] * len(model.cache_spec.windows)
@@ -92,13 +84,14 @@ def _measure_step_peak(runner: ModelRunner, size: KVCacheSize) -> tuple[int, flo
         _dummy_run(runner, kv_cache, rows, num_blocks)
         return _FRAGMENTATION * (torch.cuda.max_memory_allocated(device) - before)
 
-    context = max(2, min(_PROFILED_CONTEXT, model.max_positions or _PROFILED_CONTEXT, size.tokens))
-    chunk = min(CPU_CHUNK_SIZE, context)
+    context = max(2, min(_PROFILED_CONTEXT, model.max_positions or _PROFILED_CONTEXT, cache_size.tokens))
+    chunk = min(size.CPU_CHUNK_SIZE, context)
     with_logprobs = _dummy_row(model, 0, chunk, prompt_logprobs=True)
     peak([with_logprobs])  # which makes the recurrent state that the other rows continue
-    decoding = [_dummy_row(model, min(context, 1024) - 1, 1)] * min(MAX_DECODE_ROWS + MAX_PREFILL_ROWS, size.slots)
-    widest = min(size.chunk_size, context)
-    computed = 0 if model.cache_spec.unchunked_prefill else min(GPU_CHUNK_SIZE, context - widest)
+    num_rows = min(size.MAX_DECODE_ROWS + size.MAX_PREFILL_ROWS, cache_size.slots)
+    decoding = [_dummy_row(model, min(context, 1024) - 1, 1)] * num_rows
+    widest = min(cache_size.chunk_size, context)
+    computed = 0 if model.cache_spec.unchunked_prefill else min(GPU_PREFILL_CHUNK, context - widest)
     prefills = with_logprobs, _dummy_row(model, computed, widest)
     fullest = int(max(peak([*decoding, prefill]) for prefill in prefills)) + _LIBRARY_BYTES
     if model.cache_spec.unchunked_prefill:

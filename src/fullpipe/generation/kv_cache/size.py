@@ -8,16 +8,12 @@ from typing import NamedTuple
 from fullpipe.errors import FullpipeError
 from fullpipe.formatting import format_bytes
 from fullpipe.generation.requests import Request
-from fullpipe.generation.scheduled_batch import (
-    BLOCK_SIZE,
-    CPU_CHUNK_SIZE,
-    GPU_CHUNK_SIZE,
-    MAX_DECODE_ROWS,
-    KVCacheSpec,
-    blocks_for,
-)
-from fullpipe.limits import LIMITS
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, blocks_for
+from fullpipe.limits import GPU_PREFILL_CHUNK, LIMITS
 
+CPU_CHUNK_SIZE = 256  # the most tokens that a batch prefills on a CPU, and with prompt logprobs on any device
+MAX_PREFILL_ROWS = 64  # in a batch
+MAX_DECODE_ROWS = 128  # in a batch, which bounds its logits
 DEFAULT_CACHE_TOKENS = 32768  # where the free memory is not measured, and the largest default on a CPU
 _RECURRENT_SLOTS = 64  # each holds a state that is as large as thousands of tokens
 _GPU_SHARE, _CPU_SHARE = 0.9, 0.25  # of the memory that a step leaves free, what the KV cache takes by default
@@ -41,7 +37,7 @@ class KVCacheSize(NamedTuple):
 
 def default_chunk_size(on_gpu: bool) -> int:
     """Returns the most tokens that a batch prefills. A GPU takes about as long for a few tokens as for hundreds."""
-    return GPU_CHUNK_SIZE if on_gpu else CPU_CHUNK_SIZE
+    return GPU_PREFILL_CHUNK if on_gpu else CPU_CHUNK_SIZE
 
 
 def max_running_requests(spec: KVCacheSpec, in_flight: int) -> int:
@@ -65,7 +61,6 @@ class RankMemory(NamedTuple):
     step_per_token: float = 0.0  # what each token of the longest sequence adds to that peak
 
     def cache_bytes(self, size: KVCacheSize, spec: KVCacheSpec) -> int:
-        """Returns what a KV cache of this size takes on the rank, with its recurrent states."""
         paged = sum(count * each for count, each in zip(size.num_blocks(spec), self.block_bytes, strict=True))
         return paged + size.slots * self.state_bytes
 
@@ -90,12 +85,20 @@ class MemoryBudget:
         else:
             slots = self._max_slots(tokens, slots, _GPU_SHARE)
         size = KVCacheSize(tokens, slots, self._chunk_size)
-        if not self._fits(tokens, slots, share=1):
-            raise self._out_of_memory_error(size)
-        return size
+        if self._fits(tokens, slots, share=1):
+            return size
+        if most := self._max_tokens(tokens, slots, _GPU_SHARE):
+            raise FullpipeError(
+                f"--cache-tokens {tokens} needs {format_bytes(self.total_bytes(size))} for the KV cache, which does "
+                f"not fit beside the weights and a step; use --cache-tokens {most} or less, or leave it out."
+            )
+        free = min(free for rank in self._ranks for free in rank.free.values())
+        raise FullpipeError(
+            f"the weights leave {format_bytes(max(free, 0))} free, which is too little for a step and a KV cache; "
+            "free some memory, use more devices with --pp, or use --quantize nf4."
+        )
 
     def total_bytes(self, size: KVCacheSize) -> int:
-        """Returns what a KV cache of this size takes on all ranks together."""
         return sum(rank.cache_bytes(size, self._spec) for rank in self._ranks)
 
     def _max_slots(self, tokens: int, slots: int, share: float) -> int:
@@ -116,16 +119,3 @@ class MemoryBudget:
             step = rank.step + rank.step_per_token * min(tokens, self._max_positions)
             needed.update(dict.fromkeys(rank.free, int(step + rank.cache_bytes(size, self._spec) / share)))
         return all(needed[limit] <= free for rank in self._ranks for limit, free in rank.free.items())
-
-    def _out_of_memory_error(self, size: KVCacheSize) -> FullpipeError:
-        most = self._max_tokens(size.tokens, size.slots, _GPU_SHARE)
-        free = min(free for rank in self._ranks for free in rank.free.values())
-        if not most:
-            return FullpipeError(
-                f"the weights leave {format_bytes(max(free, 0))} free, which is too little for a step and a KV cache; "
-                "free some memory, use more devices with --pp, or use --quantize nf4."
-            )
-        return FullpipeError(
-            f"--cache-tokens {size.tokens} needs {format_bytes(self.total_bytes(size))} for the KV cache, which does "
-            f"not fit beside the weights and a step; use --cache-tokens {most} or less, or leave it out."
-        )

@@ -68,9 +68,7 @@ class ToolCallFormat:
         try:
             found = parse_response(self._as_lax_json(text), template, prefix="").get("tool_calls", [])
             untyped = map(_as_call, _flatten(found))
-            calls = [
-                ToolCall(name, self._typed_arguments(arguments, parameters.get(name))) for name, arguments in untyped
-            ]
+            calls = [ToolCall(name, self._typed_arguments(given, parameters.get(name))) for name, given in untyped]
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, RecursionError):
             return []
         return [] if self._drops_text(text) else calls
@@ -88,7 +86,6 @@ class ToolCallFormat:
         return str(quote.join(parts))
 
     def _typed_arguments(self, arguments: Json | str, schema: Json | None) -> Json | str:
-        """Returns a call's arguments with the values converted to the types in the tool's schema."""
         if isinstance(arguments, str):
             return arguments
         as_text = self.field.get("content") == "xml-inline" and "value_parser_by" not in self.field["content_args"]

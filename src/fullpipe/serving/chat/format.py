@@ -7,10 +7,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.template import ChatTemplate
 from fullpipe.errors import FullpipeError
-from fullpipe.serving.chat.constrained import ForcedCallParser, JsonCheckingParser
 from fullpipe.serving.chat.grammars import GrammarWriter, call_list_rule, json_rule, regex_rule
-from fullpipe.serving.chat.markup import AnswerPrefix, ChatMarkup
-from fullpipe.serving.chat.parsing import CallableTools, MarkupParser, Parser, PlainParser
+from fullpipe.serving.chat.markup import ChatMarkup
+from fullpipe.serving.chat.parsing import CallableTools, ConstrainedParser, MarkupParser, Parser
 from fullpipe.serving.chat.probes import renders_calls, renders_parallel_calls, renders_tools
 from fullpipe.serving.chat.round_trip import find_call_format
 from fullpipe.serving.protocol.errors import ApiError, as_bad_request
@@ -30,15 +29,9 @@ class ChatFormat:
         except FullpipeError as error:  # Without TRL, the server still answers requests that have no tools.
             self._call_format, self._tools_error = None, str(error)
 
-    def check_tools(self, body: GenerationBody) -> None:
-        """Raises ApiError if the request has tools and this model's tool calls cannot be parsed."""
-        if isinstance(body, ChatBody):
-            self._callable_tools(body)
-
     def stop_tokens(self, body: GenerationBody) -> frozenset[int]:
-        """Returns the extra stop tokens that end a turn with tool calls, if the request allows those."""
-        may_call = isinstance(body, ChatBody) and self._callable_tools(body)
-        return self._markup.end_of_calls_tokens if may_call else frozenset()
+        """Returns the stop tokens that end a turn with tool calls. Raises ApiError if such calls cannot be parsed."""
+        return self._markup.end_of_calls_tokens if self._callable_tools(body) else frozenset()
 
     def grammar(self, body: GenerationBody, prompt: Sequence[int]) -> str | None:
         """Returns the llguidance grammar that answers to this prompt must follow, or None if they are free."""
@@ -49,15 +42,14 @@ class ChatFormat:
         tools = self._callable_tools(body)
         if tools and self._one_call_per_turn:
             tools = tools._replace(parallel=False)
-        may_reason = body.separate_reasoning is not False
-        return GrammarWriter(self._markup).write(content, self._answer_prefix(body, prompt), may_reason, tools)
+        prefix = self._markup.answer_prefix(prompt, body.continue_final_message)
+        return GrammarWriter(self._markup).write(content, prefix, body.separate_reasoning is not False, tools)
 
     def parser(self, body: GenerationBody, prompt: Sequence[int]) -> Parser:
-        """Returns a new parser for one answer to this request."""
-        parser = self._chat_parser(body, prompt) if isinstance(body, ChatBody) else PlainParser()
-        if isinstance(body, ChatBody) and body.forces_tool_call:
-            return ForcedCallParser(parser)
-        return parser if body.response_format.type == "text" else JsonCheckingParser(parser)
+        parser = self._chat_parser(body, prompt) if isinstance(body, ChatBody) else Parser()
+        forces_calls = isinstance(body, ChatBody) and body.forces_tool_call
+        is_json = forces_calls or body.response_format.type != "text"
+        return ConstrainedParser(parser, forces_calls) if is_json else parser
 
     def _chat_parser(self, body: ChatBody, prompt: Sequence[int]) -> Parser:
         """Returns the parser that separates a chat answer's reasoning and tool calls, if those can occur."""
@@ -66,28 +58,30 @@ class ChatFormat:
         keep_special_tokens = not body.skip_special_tokens and not constrained
         has_markup = self._markup.reasoning or self._markup.response_template
         if not (tools or separate) and (keep_special_tokens or not has_markup):
-            return PlainParser()
-        prefix = self._answer_prefix(body, prompt)
+            return Parser()
+        prefix = self._markup.answer_prefix(prompt, body.continue_final_message)
         return MarkupParser(self._markup, prefix, tools, constrained or separate is not False, keep_special_tokens)
-
-    def _answer_prefix(self, body: ChatBody, prompt: Sequence[int]) -> AnswerPrefix:
-        return self._markup.answer_prefix(prompt, body.continue_final_message)
 
     def _content_rule(self, body: GenerationBody) -> str | None:
         """Returns the grammar rule for an answer's content, from `tool_choice`, a regex or a schema, if any."""
         with as_bad_request("response_format"):
             schema = body.response_format.required_schema()
         if isinstance(body, ChatBody) and body.forces_tool_call:
-            named = isinstance(body.tool_choice, Tool)
+            schemas = _tool_schemas(body)
+            named = [body.tool_choice.function.name] if isinstance(body.tool_choice, Tool) else []
+            names = named or list(schemas)
+            if not names or names[0] not in schemas:
+                message = "tool_choice asks for a tool that is not among tools; list it there."
+                raise ApiError(400, message, "tool_choice", "invalid_value")
             parallel = body.parallel_tool_calls and not named and not self._one_call_per_turn
-            return call_list_rule(_forced_tool_schemas(body), parallel)
+            return call_list_rule({name: schemas[name] for name in names}, parallel)
         if body.regex is not None:
             return regex_rule(body.regex)
         return None if schema is None else json_rule(schema)
 
-    def _callable_tools(self, body: ChatBody) -> CallableTools | None:
-        """Returns the tools that the model may call in its own markup. Forced calls use a grammar instead."""
-        if body.forces_tool_call or not body.template_variables().get("tools"):
+    def _callable_tools(self, body: GenerationBody) -> CallableTools | None:
+        """Returns the tools that the model may call in its own markup. Raises ApiError if that cannot be parsed."""
+        if not isinstance(body, ChatBody) or body.forces_tool_call or not body.template_variables().get("tools"):
             return None
         if self._call_format is None:
             raise ApiError(400, self._tools_error, "tools", "unsupported_value")
@@ -95,7 +89,6 @@ class ChatFormat:
 
 
 def _tools_error_message(template: ChatTemplate | None, model_type: str) -> str:
-    """Returns the explanation to give if this model's tool calls cannot be parsed."""
     if template and (renders_tools(template) or renders_calls(template)):
         return (
             f"no response template of transformers or TRL reads the tool calls of this {model_type} model's chat "
@@ -109,13 +102,3 @@ def _tools_error_message(template: ChatTemplate | None, model_type: str) -> str:
 
 def _tool_schemas(body: ChatBody) -> dict[str, Any]:
     return {tool.function.name: tool.function.parameters for tool in body.tools}
-
-
-def _forced_tool_schemas(body: ChatBody) -> dict[str, Any]:
-    """Returns the schema of each tool that `tool_choice` forces the model to choose from, by name."""
-    parameters = _tool_schemas(body)
-    names = [body.tool_choice.function.name] if isinstance(body.tool_choice, Tool) else list(parameters)
-    if not names or names[0] not in parameters:
-        message = "tool_choice asks for a tool that is not among tools; list it there."
-        raise ApiError(400, message, "tool_choice", "invalid_value")
-    return {name: parameters[name] for name in names}

@@ -5,7 +5,7 @@ start: reasoning? (JSON | calls)
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,12 +29,10 @@ _HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|m
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    """Returns the grammar rule for JSON that follows a schema."""
     return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
 
 
 def regex_rule(pattern: str) -> str:
-    """Returns the grammar rule for text that matches a regular expression."""
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, '')}/"
@@ -57,8 +55,8 @@ class GrammarWriter:
         self._markup = markup
         self._rules: list[str] = []
 
-    def write(self, content: str, prefix: AnswerPrefix, may_reason: bool, tools: CallableTools | None = None) -> str:
-        """Returns a grammar for any reasoning, and then `content` or, with `tools`, by calls in the model's markup."""
+    def write(self, content: str, prefix: AnswerPrefix, may_reason: bool, tools: CallableTools | None) -> str:
+        """Returns a grammar for any reasoning, followed by `content`, or by calls to `tools` in the model's markup."""
         opening, closing, content_header = self._markup.reasoning or THINK
         gap = "" if content_header else _NEWLINES
         if prefix.reasoning == "open":
@@ -107,7 +105,7 @@ class GrammarWriter:
         *inner_tags, closing = re.findall(TAG, after) or [after[-1]]
         return f"({names}) {self._text_until(closing, inner_tags)}"
 
-    def _text_until(self, closing: str, inner_tags: list[str] | None = None) -> str:
+    def _text_until(self, closing: str, inner_tags: Sequence[str] = ()) -> str:
         """Returns an expression for any text through `closing`. Added tokens in `inner_tags` may occur within it."""
         added = self._markup.added_tokens
         first, *_ = self._split_added_tokens(closing)
@@ -116,7 +114,7 @@ class GrammarWriter:
             self._rules.append(f"{text}: /(?s:.+)/ & ~(/(?s:.*)/ {json.dumps(first)} /(?s:.*)/)")
         else:
             self._rules.append(f"{text}: /(?s:.*)/")
-        tokens = " | ".join(self._literal(tag) for tag in dict.fromkeys(inner_tags or ()) if tag in added)
+        tokens = " | ".join(self._literal(tag) for tag in dict.fromkeys(inner_tags) if tag in added)
         earlier = f"({text}? ({tokens}))*" if tokens else ""
         if first in added:
             return f"{earlier} {text}? {self._literal(closing)}"
@@ -126,9 +124,8 @@ class GrammarWriter:
     def _literal(self, text: str) -> str:
         """Returns an expression for exactly this text. Added tokens appear by id, since no pattern matches them."""
         added = self._markup.added_tokens
-        return " ".join(
-            f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in self._split_added_tokens(text)
-        )
+        pieces = self._split_added_tokens(text)
+        return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces)
 
     def _split_added_tokens(self, text: str) -> list[str]:
         """Returns the added tokens in a text and the runs of text between them, in order."""
@@ -136,7 +133,6 @@ class GrammarWriter:
         return [piece for piece in re.split(f"({tags.pattern})", text) if piece]
 
     def _add_rule(self, body: str, attributes: str = "") -> str:
-        """Adds a rule to the grammar, and returns its name."""
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name

@@ -22,20 +22,18 @@ def _as_plain_text(message: Message) -> Message:
     message = _without_derived(message)
     content = message.get("content")
     if message.get("role") == "assistant":
-        parts = content if isinstance(content, list) else [_text_part(content)]
-        parts = [_text_part(part.get("refusal")) if _is_refusal(part) else part for part in parts]
-        message["content"] = [*parts, _text_part(message.pop("refusal", ""))]
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        parts = [*parts, {"type": "refusal", "refusal": message.pop("refusal", "")}]
+        message["content"] = list(map(_refusal_as_text, parts))
     if message.get("role") == "function":
         message = {"content": "", **message, "role": "tool"}
     return message
 
 
-def _is_refusal(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "refusal"
-
-
-def _text_part(text: object) -> dict[str, object]:
-    return {"type": "text", "text": text}
+def _refusal_as_text(part: object) -> object:
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    return part
 
 
 def _template_fields(message: Message) -> Message:

@@ -15,15 +15,8 @@ from fullpipe.data.chat.template import ChatTemplate, TemplateError
 from fullpipe.errors import summarize_error
 from fullpipe.generation.detokenizer import decode
 from fullpipe.models import compat
-from fullpipe.serving.chat.probes import (
-    CONTENT,
-    NAME,
-    THOUGHT,
-    probe_answer,
-    probe_call,
-    probe_generation_prompt,
-    shared_template,
-)
+from fullpipe.serving.chat import probes
+from fullpipe.serving.chat.probes import CONTENT, NAME, THOUGHT, probe_answer, probe_call
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _TAIL_TOKENS = 256  # More than any generation prompt has, even in bytes.
@@ -43,7 +36,7 @@ THINK = ReasoningTags("<think>", "</think>")
 class AnswerPrefix(NamedTuple):
     """The end of a prompt, and whether it has already opened or closed the answer's reasoning."""
 
-    text: str  # the end of the prompt
+    text: str
     reasoning: Literal["unopened", "open", "closed"]
     continues: bool = False  # whether the client wrote the answer's beginning
 
@@ -54,10 +47,8 @@ class ChatMarkup:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.response_template = _tokenizer_response_template(tokenizer)
-        self._plain_template, self.tool_template = (
-            _template_or_none(tokenizer, False),
-            _template_or_none(tokenizer, True),
-        )
+        self._plain_template = _template_or_none(tokenizer, tools=False)
+        self.tool_template = _template_or_none(tokenizer, tools=True)
 
     @cached_property
     def reasoning(self) -> ReasoningTags | None:
@@ -88,11 +79,8 @@ class ChatMarkup:
     def end_of_calls_tokens(self) -> frozenset[int]:
         """The special token that ends a turn with calls, such as gpt-oss's `<|call|>`. A config may not list it."""
         calls = [probe_call(), probe_call()]
-        text = (
-            (self._render_answer(tool_calls=calls) or self._render_answer(tool_calls=calls[:1]))
-            .partition(NAME)[2]
-            .rstrip()
-        )
+        answer = self._render_answer(tool_calls=calls) or self._render_answer(tool_calls=calls[:1])
+        text = answer.partition(NAME)[2].rstrip()
         special = self.special_tokens.items()
         return frozenset(token for token, tag in special if tag and text.endswith(tag) and text.count(tag) == 1)
 
@@ -127,8 +115,10 @@ class ChatMarkup:
         before, _, after = reasoned.partition(THOUGHT)
         if CONTENT not in after or self._plain_template is None:
             return None
-        prompt = probe_generation_prompt(self._plain_template)
-        header = _common_prefix(prompt, before)
+        prompt = probes.probe_generation_prompt(self._plain_template)
+        # The turn's header is the longest text that both start with and that splits no tag.
+        pairs = zip(*(re.findall(rf"(?s){TAG}|.", text) for text in (prompt, before)), strict=False)
+        header = "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         opening = before.removeprefix(header)
         if not re.search(TAG, opening):  # The generation prompt opens the reasoning.
             opening = "".join(re.split(f"({TAG})", before)[-2:])
@@ -148,25 +138,17 @@ def _tokenizer_response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str
     try:
         ResponseParser(template, prefix="")
     except (ValueError, TypeError) as error:
-        message = (
-            f"transformers rejects the tokenizer's response_template ({summarize_error(error)}), so it is not used."
-        )
-        warnings.warn(message, stacklevel=1)
+        rejection = f"transformers rejects the tokenizer's response_template ({summarize_error(error)})"
+        warnings.warn(f"{rejection}, so it is not used.", stacklevel=1)
         return None
     return template
 
 
 def _template_or_none(tokenizer: PreTrainedTokenizerBase, tools: bool) -> ChatTemplate | None:
     try:
-        return shared_template(tokenizer, tools)
+        return probes.shared_template(tokenizer, tools)
     except TemplateError:
         return None
-
-
-def _common_prefix(first: str, second: str) -> str:
-    """Returns the longest text that both start with and that splits no tag."""
-    pairs = zip(*(re.findall(rf"(?s){TAG}|.", text) for text in (first, second)), strict=False)
-    return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _library_reasoning_tags(chat_template: str) -> Iterator[ReasoningTags]:

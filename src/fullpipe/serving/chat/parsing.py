@@ -2,9 +2,9 @@
 
 import json
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import regex
 from transformers.utils.chat_parsing import ResponseParser
@@ -15,16 +15,17 @@ from fullpipe.serving.chat.calls import Json, ToolCall, ToolCallFormat
 from fullpipe.serving.chat.filters import ESCAPE, SpecialTokenFilter, WhitespaceTrimmer, any_of
 from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.response_template import build_response_template
+from fullpipe.serving.protocol.errors import ApiError
 
 
-class Parser(Protocol):
-    """A streaming parser, which turns the pieces of an answer's text into the deltas of a message."""
+class Parser:
+    """A streaming parser, which turns an answer's text into the deltas of a message. This base makes it all content."""
 
-    # Whether the text must have special tokens spelled out, the stop token among them.
-    reads_markup: bool
+    reads_markup = False  # whether the text must have special tokens spelled out, the stop token among them
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
-        """Returns the deltas for the next text, which `token` gave. Without a token, all that looks like markup is."""
+        """Returns the deltas for the text of `token`. With no token, text that spells markup counts as markup."""
+        return [{"content": text}] if text else []
 
 
 class CallableTools(NamedTuple):
@@ -35,25 +36,7 @@ class CallableTools(NamedTuple):
     parallel: bool = True
 
 
-class PlainParser:
-    """A parser that passes all text through as content."""
-
-    reads_markup = False
-
-    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
-        return [{"content": text}] if text else []
-
-
-def chat_parser(markup: ChatMarkup, prompt: Sequence[int]) -> Parser:
-    """Returns the parser for an answer to a chat without tools."""
-    return (
-        MarkupParser(markup, markup.answer_prefix(prompt))
-        if markup.reasoning or markup.response_template
-        else PlainParser()
-    )
-
-
-class MarkupParser:
+class MarkupParser(Parser):
     """A parser of reasoning and tool calls, built on transformers' `ResponseParser`. A bad call stays text."""
 
     reads_markup = True
@@ -68,9 +51,9 @@ class MarkupParser:
     ) -> None:
         self._markup, self._tools = markup, tools
         self._reasoning = markup.reasoning or THINK
-        self._template, spelled = _template_and_markup_tokens(
-            markup, tools.format if tools else None, separate_reasoning
-        )
+        self._has_channels = bool(self._reasoning.content_header)  # a header before each part, as in gpt-oss
+        calls = tools.format if tools else None
+        self._template, spelled = _template_and_markup_tokens(markup, calls, separate_reasoning)
         self._filter = SpecialTokenFilter(markup.special_tokens, spelled, keep_special_tokens)
         self._stray_tags = any_of(spelled if separate_reasoning and not keep_special_tokens else ())
         self._prompt_opened = separate_reasoning and prefix.reasoning == "open"
@@ -84,13 +67,7 @@ class MarkupParser:
         self._cut_short = False
         self._reset_parser(prefix.text)
 
-    @property
-    def _has_channels(self) -> bool:
-        """Whether the format has a header before each part of an answer, as gpt-oss's does."""
-        return bool(self._reasoning.content_header)
-
     def _reset_parser(self, prompt: str) -> None:
-        """Starts a new transformers `ResponseParser`, for the answer that follows `prompt`."""
         if self._template.get("start_anchor_pattern") == r"\A":
             prompt = self._reasoning.open if self._prompt_opened else ""
         self._parser = ResponseParser(self._template, prefix=prompt)
@@ -98,7 +75,6 @@ class MarkupParser:
         self._in_call = False
 
     def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
-        """Returns the message deltas for the next piece of text. `last` flushes all that was held back."""
         stopped = token is not None and token.finish_reason == "stop"
         self._cut_short = token is not None and token.finish_reason == "length"
         stop_text = text if stopped else ""
@@ -107,7 +83,8 @@ class MarkupParser:
         deltas = self._parse(text)
         if not last:
             return deltas
-        if stopped and self._answered_without_reasoning():
+        # A model that was tuned on bare answers never closes the reasoning that its prompt opened.
+        if stopped and self._may_skip_reasoning and self._reasoning.close not in "".join(self._pieces):
             deltas += self._parse_again_as_answer()
         # Some response templates close a call with the stop token.
         if self._in_call and self._tools and stop_text and stop_text in self._tools.format.close.replace("\\", ""):
@@ -118,30 +95,23 @@ class MarkupParser:
         ending = self._markup.end_of_turn_tags[0] if stopped and self._markup.end_of_turn_tags else ""
         return deltas + self._trimmer.finish(ending.removesuffix(ending.lstrip()))
 
-    def _answered_without_reasoning(self) -> bool:
-        """Returns whether the model never closed the reasoning that its prompt opened, as after tuning on answers."""
-        return self._may_skip_reasoning and self._reasoning.close not in "".join(self._pieces)
-
     def _parse_again_as_answer(self) -> list[Json]:
         """Parses the text that was streamed as reasoning once more, and returns it as content and tool calls."""
         answer = "".join(self._pieces)
-        deltas = self._events_to_deltas(
-            event for event in self._parser.finalize()[1] if event["type"] == "region_chunk"
-        )
+        _, events = self._parser.finalize()
+        deltas = self._events_to_deltas(event for event in events if event["type"] == "region_chunk")
         self._prompt_opened = self._may_skip_reasoning = False
         self._call_in_reasoning = ""
         self._reset_parser("")
         return deltas + self._parse(answer)
 
     def _parse(self, text: str, stop_text: str = "") -> list[Json]:
-        """Feeds text to transformers' parser, and returns the message deltas for its events."""
         if not text:
             return []
         self._pieces.append(text)
         return self._events_to_deltas(self._parser.feed(text), stop_text)
 
     def _events_to_deltas(self, events: Iterable[Json], stop_text: str = "") -> list[Json]:
-        """Returns the message deltas for the events of transformers' parser, which open, fill and close regions."""
         deltas = []
         for event in events:
             kind, field = event["type"], "reasoning_content" if event["field"] in REASONING_FIELDS else event["field"]
@@ -192,11 +162,49 @@ class MarkupParser:
         self._trimmer.after_markup = True
         calls = calls if self._tools.parallel else calls[: 1 - self._num_calls]
         self._num_calls += len(calls)
-        return call_deltas(calls, self._num_calls - len(calls))
+        return _call_deltas(calls, self._num_calls - len(calls))
 
 
-def call_deltas(calls: Iterable[ToolCall], first_index: int) -> list[Json]:
-    """Returns a delta in OpenAI's format for each tool call, with a new id, numbered from `first_index`."""
+class ConstrainedParser(Parser):
+    """A parser for an answer that must be JSON or calls. It raises ApiError if one ends early, unless by length.
+
+    `parser` separates the reasoning. With `forces_calls`, the content is the JSON list of calls that `tool_choice`
+    forced, and becomes tool calls. A truncated list stays text.
+    """
+
+    def __init__(self, parser: Parser, forces_calls: bool) -> None:
+        self._parser, self.reads_markup = parser, parser.reads_markup
+        self._forces_calls = forces_calls
+        self._content: list[str] = []
+        self._has_tool_calls = False
+
+    def feed(self, text: str, last: bool, token: TokenOutput | None = None) -> list[Json]:
+        deltas = self._parser.feed(text, last, token)
+        self._content += [delta["content"] for delta in deltas if "content" in delta]
+        self._has_tool_calls |= any("tool_calls" in delta for delta in deltas)
+        if self._forces_calls:
+            deltas = [delta for delta in deltas if "content" not in delta]
+        if not last:
+            return deltas
+        content = "".join(self._content)
+        try:
+            if self._forces_calls:
+                deltas += _call_deltas([ToolCall(call["name"], call["arguments"]) for call in json.loads(content)], 0)
+            elif not self._has_tool_calls:
+                json.loads(content, parse_int=str)  # Python refuses to convert integers of thousands of digits.
+        except (ValueError, RecursionError):
+            if token is not None and token.finish_reason != "length":
+                message = (
+                    f"the answer stopped at {content[-60:]!r}, which is neither whole JSON nor a call; "
+                    "leave out stop and stop_token_ids, or simplify the schema."
+                )
+                raise ApiError(400, message, "response_format", "invalid_value") from None
+            if self._forces_calls:
+                deltas.append({"content": content})
+        return deltas
+
+
+def _call_deltas(calls: Iterable[ToolCall], first_index: int) -> list[Json]:
     deltas = []
     for index, (name, arguments) in enumerate(calls, first_index):
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

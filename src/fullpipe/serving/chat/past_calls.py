@@ -7,24 +7,17 @@ from collections.abc import Iterator
 from fullpipe.data.chat.messages import REASONING_FIELDS, Message
 from fullpipe.data.chat.template import ChatTemplate
 from fullpipe.data.fields import maybe_parse_json
-from fullpipe.serving.chat.probes import (
-    CONTENT,
-    STRICTEST_CALL_ID,
-    THOUGHT,
-    probe_answer,
-    probe_call,
-    renders_calls,
-    renders_parallel_calls,
-)
+from fullpipe.serving.chat import probes
+from fullpipe.serving.chat.probes import CONTENT, STRICTEST_CALL_ID, THOUGHT, probe_answer, probe_call
 
 
 def adapt_past_calls(template: ChatTemplate, messages: list[Message]) -> list[Message]:
     """Returns the messages with their tool calls in a form that this chat template renders in full."""
     if not any(message.get("tool_calls") for message in messages):
         return messages
-    if not renders_calls(template):
+    if not probes.renders_calls(template):
         return [_with_calls_in_content(message, tagged="<tool_call>" in template.source) for message in messages]
-    if not renders_parallel_calls(template):
+    if not probes.renders_parallel_calls(template):
         messages = list(_one_call_per_turn(messages))
     if not probe_answer(template, content=CONTENT, reasoning_content=THOUGHT, tool_calls=[probe_call()]):
         messages = list(map(_with_content_in_reasoning, messages))
@@ -37,10 +30,8 @@ def _with_calls_in_content(message: Message, tagged: bool) -> Message:
     """Returns the message with its tool calls written into its content: in tags if `tagged`, or as a JSON list."""
     if not message.get("tool_calls"):
         return message
-    functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in message["tool_calls"]]
-    calls = [
-        {"name": entry.get("name"), "arguments": maybe_parse_json(entry.get("arguments") or {})} for entry in functions
-    ]
+    given = [call["function"] if isinstance(call.get("function"), dict) else call for call in message["tool_calls"]]
+    calls = [{"name": call.get("name"), "arguments": maybe_parse_json(call.get("arguments") or {})} for call in given]
     if tagged:
         texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
     else:

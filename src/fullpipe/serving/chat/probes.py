@@ -26,7 +26,6 @@ def _cached_template(tokenizer: PreTrainedTokenizerBase, tools: bool, source: st
 
 
 def probe_call(name: str = NAME, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Returns a dummy tool call in OpenAI's format."""
     function = {"name": name, "arguments": dict(arguments or {})}
     return {"type": "function", "id": STRICTEST_CALL_ID, "function": function}
 
@@ -50,11 +49,9 @@ def renders_tools(template: ChatTemplate) -> bool:
 
 
 def renders_calls(template: ChatTemplate) -> bool:
-    """Returns whether the template writes an assistant's tool calls."""
     return NAME in probe_answer(template, tool_calls=[probe_call()])
 
 
 def renders_parallel_calls(template: ChatTemplate) -> bool:
-    """Returns whether the template writes more than one tool call of a turn."""
     text = probe_answer(template, tool_calls=[probe_call(), probe_call(OTHER_NAME)])
     return NAME in text and OTHER_NAME in text

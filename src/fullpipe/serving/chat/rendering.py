@@ -30,9 +30,8 @@ def render_chat(
         template = shared_template(tokenizer, tools="tools" in variables)
         if variables.get("tools") and not renders_tools(template):
             if not renders_calls(template):
-                raise FullpipeError(
-                    "this model's chat template would leave out the tools; use a model that takes them."
-                )
+                message = "this model's chat template would leave out the tools; use a model that takes them."
+                raise FullpipeError(message)
             messages = _with_tools_in_system_message(messages, variables["tools"])
         messages = template.adapt_messages(adapt_past_calls(template, messages))
         variables = template.adapt_variables(variables)
@@ -87,7 +86,7 @@ def _nearest_effort(template: ChatTemplate, effort: str) -> str:
     """Returns the nearest effort that the template accepts. A tie goes up, and only `none` stops reasoning."""
     wanted = _EFFORTS.index(effort)
     others = sorted(_EFFORTS[:0:-1], key=lambda level: abs(_EFFORTS.index(level) - wanted))
-    accepted = (
-        level for level in (effort, *others) if template.probe([PROBE_QUESTION], prompt=True, reasoning_effort=level)
-    )
-    return next(accepted, effort)
+    for level in (effort, *others):
+        if template.probe([PROBE_QUESTION], prompt=True, reasoning_effort=level):
+            return level
+    return effort

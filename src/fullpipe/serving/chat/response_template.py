@@ -44,10 +44,8 @@ def _from_chat_template(markup: ChatMarkup, separate_reasoning: bool) -> Json:
     start = r"\A\s{0,16}" if opening == THINK.open else ""
     reasoning = {"open_pattern": start + re.escape(opening), "close_pattern": "|".join(closings)}
     content = {"close_pattern": "|".join(skipped)} if skipped else {}
-    return {
-        "start_anchor_pattern": r"\A",
-        "fields": {"reasoning_content": _AS_TEXT | reasoning, "content": _AS_TEXT | content},
-    }
+    fields = {"reasoning_content": _AS_TEXT | reasoning, "content": _AS_TEXT | content}
+    return {"start_anchor_pattern": r"\A", "fields": fields}
 
 
 def _truncated_header_patterns(header: str) -> list[str]:

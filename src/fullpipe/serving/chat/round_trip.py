@@ -7,20 +7,11 @@ from fullpipe.data.chat.template import ChatTemplate
 from fullpipe.data.fields import maybe_parse_json
 from fullpipe.extras import require_extra
 from fullpipe.models import compat
+from fullpipe.serving.chat import probes
 from fullpipe.serving.chat.calls import Json, ToolCallFormat, tool_call_formats
 from fullpipe.serving.chat.markup import THINK, AnswerPrefix, ChatMarkup
 from fullpipe.serving.chat.parsing import CallableTools, MarkupParser
-from fullpipe.serving.chat.probes import (
-    CONTENT,
-    NAME,
-    OTHER_NAME,
-    THOUGHT,
-    probe_answer,
-    probe_call,
-    probe_generation_prompt,
-    renders_calls,
-    renders_tools,
-)
+from fullpipe.serving.chat.probes import CONTENT, NAME, OTHER_NAME, THOUGHT, probe_answer, probe_call
 from fullpipe.serving.output_processor import merge_deltas
 
 # A format must give back the first of these. Of those that do, the one that gives back most of the others is taken.
@@ -37,7 +28,7 @@ def find_call_format(markup: ChatMarkup) -> ToolCallFormat | None:
     """Returns the tool call format that best parses what the chat template writes, or None if none does."""
     if (template := markup.tool_template) is None:
         return None
-    if not renders_calls(template):
+    if not probes.renders_calls(template):
         return _declared_format(markup, template)
     best, best_score = None, 0
     for candidate in _candidate_formats(markup):
@@ -65,7 +56,7 @@ def _candidate_formats(markup: ChatMarkup) -> Iterator[ToolCallFormat]:
 
 def _declared_format(markup: ChatMarkup, template: ChatTemplate) -> ToolCallFormat | None:
     """Returns the format of a template that describes calls but never writes one, as SmolLM3's, without probing."""
-    if not renders_tools(template):
+    if not probes.renders_tools(template):
         return None
     if declared := next(tool_call_formats(markup.response_template or {}), None):
         return replace(declared, enclosing_template=markup.response_template)
@@ -83,12 +74,16 @@ def _round_trips(markup: ChatMarkup, template: ChatTemplate, candidate: ToolCall
         or probe_answer(template, reasoning_content=THOUGHT, tool_calls=calls[:1])
         or probe_answer(template, tool_calls=calls[:1])
     )
-    prompt, answer = _split_turn(markup, template, text)
+    # The text is the turn's header, and then what the model would write, its reasoning included.
+    prompt = probes.probe_generation_prompt(template)
+    opening, closing, content_header = markup.reasoning or THINK
+    header = prompt if content_header else prompt.partition(opening)[0].partition(closing)[0]
+    answer = text.removeprefix(header)
+    if not content_header and answer.lstrip().startswith(closing):
+        answer = opening + answer
     parameters = dict.fromkeys((NAME, OTHER_NAME), _PARAMETERS)
-    deltas = MarkupParser(markup, AnswerPrefix(prompt, "unopened"), CallableTools(candidate, parameters)).feed(
-        answer, last=True
-    )
-    message = merge_deltas(deltas)
+    parser = MarkupParser(markup, AnswerPrefix(header, "unopened"), CallableTools(candidate, parameters))
+    message = merge_deltas(parser.feed(answer, last=True))
     functions = [call["function"] for call in message.get("tool_calls", ())]
     read = [(function["name"], maybe_parse_json(function["arguments"])) for function in functions]
     written = [name for name in (NAME, OTHER_NAME) if name in text]
@@ -97,14 +92,3 @@ def _round_trips(markup: ChatMarkup, template: ChatTemplate, candidate: ToolCall
         and message.get("reasoning_content", "") == THOUGHT * (THOUGHT in text)
         and message.get("content", "").strip() == CONTENT * (CONTENT in text)
     )
-
-
-def _split_turn(markup: ChatMarkup, template: ChatTemplate, text: str) -> tuple[str, str]:
-    """Splits what follows the question into the turn's header and what the model would write, reasoning included."""
-    prompt = probe_generation_prompt(template)
-    opening, closing, content_header = markup.reasoning or THINK
-    header = prompt if content_header else prompt.partition(opening)[0].partition(closing)[0]
-    answer = text.removeprefix(header)
-    if not content_header and answer.lstrip().startswith(closing):
-        answer = opening + answer
-    return header, answer

@@ -34,13 +34,8 @@ def bind_socket(options: ServeOptions) -> socket.socket:
     return listener
 
 
-def base_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-
-
 @contextmanager
 def _explain_socket_errors(options: ServeOptions) -> Iterator[None]:
-    """Turns a socket error into a FullpipeError that names the host and the port."""
     try:
         yield
     except (OSError, UnicodeError) as error:

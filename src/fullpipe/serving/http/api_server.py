@@ -16,7 +16,6 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.tokenizer import load_tokenizer
 from fullpipe.models.library_output import quiet_libraries
-from fullpipe.serving.http.address import base_url
 from fullpipe.serving.http.app import make_app
 from fullpipe.serving.http.engine_client import EngineClient
 from fullpipe.serving.messages import EngineInfo
@@ -31,19 +30,18 @@ def main(connection_fd: int, listener_fd: int) -> None:
     quiet_libraries()
     connection, listener = Connection(connection_fd), socket.socket(fileno=listener_fd)
     try:
-        start = connection.recv()
-        tokenizer = load_tokenizer(start.tokenizer_source)
+        options, tokenizer_source = connection.recv()
+        tokenizer = load_tokenizer(tokenizer_source)
         info = connection.recv()
     except (EOFError, OSError):
         return
     _tune_process()
     with ThreadPoolExecutor(1) as thread:  # off the main thread, uvicorn leaves the signals alone
-        thread.submit(asyncio.run, serve(connection, listener, info, tokenizer, start.options)).result()
+        thread.submit(asyncio.run, serve(connection, listener, info, tokenizer, options)).result()
     os._exit(0)  # without waiting for a prompt that is still being tokenized
 
 
 def _tune_process() -> None:
-    """Sets the GIL's switch interval, the garbage collector and the limit on open files for many connections."""
     # The event loop gives up the interpreter lock at each system call, and must get it back soon from a busy thread.
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers
@@ -59,11 +57,9 @@ async def serve(
     tokenizer: PreTrainedTokenizerBase,
     options: ServeOptions,
 ) -> None:
-    """Serves HTTP on `listener` with uvicorn, until the engine stops or fails."""
     engine = EngineClient(connection, info, options)
-    app = make_app(engine, tokenizer, options)
     config = uvicorn.Config(
-        app,
+        make_app(engine, tokenizer, options),
         log_level="error",
         lifespan="on",
         ws="none",
@@ -74,10 +70,10 @@ async def serve(
     server = uvicorn.Server(config)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
+    host = f"[{host}]" if ":" in host else host
     if note := describe_defaults(info.generation_defaults, options.max_new_tokens):
         print(note, file=sys.stderr, flush=True)
-    print(f"serving {options.name} at {base_url(host, port)}", flush=True)
-    engine.start_receiving()
+    print(f"serving {options.name} at http://{host}:{port}/v1", flush=True)
     serving, ended = asyncio.create_task(server.serve([listener])), asyncio.create_task(engine.ended.wait())
     await asyncio.wait((serving, ended), return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.http.bodies import BodyReader, client_id, remote_host
 from fullpipe.serving.http.completions import CompletionHandler, ParsedRequest, ResponsePart
-from fullpipe.serving.http.engine_client import EngineClient
+from fullpipe.serving.http.engine_client import EngineClient, run_unless_failed
 from fullpipe.serving.options import ServeOptions
 from fullpipe.serving.protocol.errors import ApiError, as_bad_request
 from fullpipe.serving.protocol.preprocessor import Preprocessor
@@ -31,24 +31,27 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> FastAPI:
-    """Returns the FastAPI application, with OpenAI's routes and those for health, metrics and tokenizing."""
     preprocessor = Preprocessor(engine.info, tokenizer, options)
-    handler = CompletionHandler(engine, preprocessor, tokenizer, options.name)
+    handler = CompletionHandler(engine, preprocessor, options.name)
     bodies = BodyReader(options)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "fullpipe"}
     card["max_model_len"] = engine.info.max_model_len
 
-    async def authorised(request: Request) -> None:
-        _check_api_key(request, options.api_key)
+    async def check_api_key(request: Request) -> None:
+        key = options.api_key
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if key and not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
+            message = "the API key is wrong or missing; send Authorization: Bearer KEY."
+            raise ApiError(401, message, code="invalid_api_key")
 
     async def run_in_thread(request: Request, route: Callable[[bytes], Json]) -> Response:
         with as_bad_request(None):
             reading = bodies.read(request, lambda raw: _json_response(route(raw)), is_quick=False)
-            return (await engine.run_while_open(reading))[0]
+            return (await run_unless_failed(engine.closing, reading))[0]
 
     async def complete(request: Request, kind: type[GenerationBody]) -> Response:
         reading = bodies.read(request, partial(preprocessor.parse, kind), is_quick=True)
-        (body, prompts), length = await engine.run_while_open(reading)
+        (body, prompts), length = await run_unless_failed(engine.closing, reading)
         client = client_id(remote_host(request), body.user or "")
         return _CompletionResponse(handler.run(ParsedRequest(client, body, prompts, length)), body.stream)
 
@@ -58,7 +61,7 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
         handler.grammars.close()
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorised)])
+    guarded = APIRouter(dependencies=[Depends(check_api_key)])
 
     @app.get("/health")
     async def health() -> Response:
@@ -70,39 +73,38 @@ def make_app(engine: EngineClient, tokenizer: PreTrainedTokenizerBase, options: 
     async def metrics() -> Response:
         return Response(_prometheus_metrics(engine), media_type=_METRICS_TYPE)
 
-    @app.post("/tokenize", dependencies=[Depends(authorised)])
+    @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         return await run_in_thread(request, preprocessor.tokenize)
 
-    @app.post("/detokenize", dependencies=[Depends(authorised)])
+    @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         return await run_in_thread(request, preprocessor.detokenize)
 
-    @v1.get("/models")
+    @guarded.get("/v1/models")
     async def models() -> Response:
         return _json_response({"object": "list", "data": [card]})
 
-    @v1.get("/models/{name:path}")
+    @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         preprocessor.check_model(name)
         return _json_response(card)
 
-    @v1.post("/completions")
+    @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await complete(request, CompletionBody)
 
-    @v1.post("/chat/completions")
+    @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await complete(request, ChatBody)
 
-    app.include_router(v1)
+    app.include_router(guarded)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
 
 
 def _prometheus_metrics(engine: EngineClient) -> str:
-    """Returns the server's metrics in Prometheus' text format."""
     stats, totals = engine.stats, engine.totals
     figures = {
         "num_requests_running": (stats.num_running, "Requests that hold KV cache blocks."),
@@ -123,19 +125,12 @@ def _prometheus_metrics(engine: EngineClient) -> str:
     )
 
 
-def _check_api_key(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
-        raise ApiError(401, "the API key is wrong or missing; send Authorization: Bearer KEY.", code="invalid_api_key")
-
-
 def _json_response(content: Json, status: int = 200) -> Response:
     # Escaped to ASCII, since an error may quote half of a character.
     return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    """Returns any exception as an error response in OpenAI's format."""
     if isinstance(error, HTTPException):
         advice = "use POST /v1/completions, POST /v1/chat/completions, GET /v1/models or GET /health"
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.100} is not served; {advice}.")

@@ -39,16 +39,14 @@ class BodyReader:
         if await self._read_up_to(body, parts, LARGE_BODY_BYTES):
             if is_quick:
                 return parse(bytes(body)), len(body)
-            return await self._small.run_in_thread(
-                client_id(remote_host(request), request.url.path), parse, bytes(body)
-            ), len(body)
+            client = client_id(remote_host(request), request.url.path)
+            return await self._small.run_in_thread(client, parse, bytes(body)), len(body)
         length = int(request.headers.get("content-length") or self._options.max_body_bytes)
         self._check_length(length)
         client = client_id(remote_host(request), str(length.bit_length() // 2))
         if self._uploading.num_waiting(client) >= self._options.max_requests:
-            raise ApiError(
-                429, "too many large bodies from this address are waiting; try again soon.", code="queue_full"
-            )
+            message = "too many large bodies from this address are waiting; try again soon."
+            raise ApiError(429, message, code="queue_full")
         async with self._uploading.acquire(client):
             await self._read_up_to(body, parts, self._options.max_body_bytes)
             return await self._large.run_in_thread(client, parse, bytes(body)), len(body)

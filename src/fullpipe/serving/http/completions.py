@@ -4,22 +4,19 @@ import asyncio
 import json
 import socket
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from fullpipe.generation.fairness import Client
-from fullpipe.generation.requests import RequestLimits
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.fair_semaphore import FairSemaphore
 from fullpipe.serving.http.bodies import LARGE_BODY_BYTES, LARGE_BODY_COOLDOWN
-from fullpipe.serving.http.engine_client import EngineClient, QuotaDemand, RequestHandle
+from fullpipe.serving.http.engine_client import EngineClient, RequestHandle, run_unless_failed
 from fullpipe.serving.masks.client import GrammarClient
 from fullpipe.serving.masks.matcher import GrammarError
-from fullpipe.serving.protocol.errors import ApiError, as_bad_request
+from fullpipe.serving.protocol.errors import ApiError
 from fullpipe.serving.protocol.preprocessor import Preprocessor
 from fullpipe.serving.protocol.requests import ChatBody, GenerationBody, PromptContent
 from fullpipe.serving.protocol.responses import Choice, ResponseBuilder
@@ -46,13 +43,10 @@ class ResponsePart(NamedTuple):
 class CompletionHandler:
     """The handler of completions and chat completions, from a parsed body to the parts of the response."""
 
-    def __init__(
-        self, engine: EngineClient, preprocessor: Preprocessor, tokenizer: PreTrainedTokenizerBase, model_name: str
-    ) -> None:
+    def __init__(self, engine: EngineClient, preprocessor: Preprocessor, model_name: str) -> None:
         self._engine, self._preprocessor = engine, preprocessor
-        self._tokenizer, self._model_name = tokenizer, model_name
-        self._limits = RequestLimits(engine.info.vocab_size, engine.info.max_model_len, engine.info.cache_tokens)
-        self.grammars = GrammarClient(tokenizer, engine.info.vocab_size)
+        self._model_name = model_name
+        self.grammars = GrammarClient(preprocessor.tokenizer, engine.info.vocab_size)
         # A client's short prompts do not wait for its long ones either.
         self._small_prompts, self._large_prompts = FairSemaphore(), FairSemaphore(cooldown=LARGE_BODY_COOLDOWN)
         self._serializing = FairSemaphore()
@@ -61,10 +55,9 @@ class CompletionHandler:
         """Submits a request to the engine and yields its response. A refusal is raised before the first part."""
         body = parsed.body
         async with AsyncExitStack() as cleanup:
-            handle = cleanup.enter_context(self._engine.admit(parsed.client, self._quota_demand(parsed)))
-            choices = await handle.run_unless_failed(self._submit(parsed, handle, cleanup))
-            response = ResponseBuilder(self._model_name, body, self._tokenizer, choices)
-            serialize_in_thread = partial(self._serializing.run_in_thread, handle.client, _to_json)
+            handle = cleanup.enter_context(self._engine.admit(parsed.client, *self._quota_demand(parsed)))
+            choices = await run_unless_failed(handle.failure, self._submit(parsed, handle, cleanup))
+            response = ResponseBuilder(self._model_name, body, choices)
             for chunk in response.opening_chunks() if body.stream else ():
                 yield ResponsePart(json.dumps(chunk))
                 await asyncio.sleep(0)
@@ -81,42 +74,46 @@ class CompletionHandler:
                     self._engine.cancel(handle, {token.request_id})
                 if body.stream and choice.has_new_output:
                     if not choice.has_reported and _is_slow_to_serialize(body, [choice]):  # it may echo its prompt
-                        yield ResponsePart(await serialize_in_thread(response.delta_chunk, choice))
+                        yield ResponsePart(await self._serialize(handle.client, partial(response.delta_chunk, choice)))
                     else:
-                        yield ResponsePart(_to_json(response.delta_chunk, choice))
+                        yield ResponsePart(json.dumps(response.delta_chunk(choice)))
                 await asyncio.sleep(0)  # a step's tokens come all at once, and other clients must not wait for them
             if body.stream:
                 if body.stream_options.include_usage:
                     yield ResponsePart(json.dumps(response.usage_chunk()))
                 yield ResponsePart("[DONE]", last=True)
             elif not _is_slow_to_serialize(body, choices):
-                whole = response.envelope() | {"choices": list(map(response.whole_choice, choices))}
+                whole = response.envelope() | {"choices": [choice.pop_json() for choice in choices]}
                 yield ResponsePart(json.dumps(whole), last=True)
             else:
                 for index, choice in enumerate(choices):
-                    text = await serialize_in_thread(response.whole_choice, choice)
+                    text = await self._serialize(handle.client, choice.pop_json)
                     yield ResponsePart((", " if index else '{"choices": [') + text)
                 yield ResponsePart("], " + json.dumps(response.envelope()).removeprefix("{"), last=True)
 
-    def _quota_demand(self, parsed: ParsedRequest) -> QuotaDemand:
-        """Returns an upper bound on what a request takes of each quota, without tokenizing it."""
+    async def _serialize(self, client: Client, build: Callable[[], Json]) -> str:
+        return await self._serializing.run_in_thread(client, lambda: json.dumps(build()))
+
+    def _quota_demand(self, parsed: ParsedRequest) -> tuple[int, int, int]:
+        """Returns a request's answers, body bytes and most top logprobs, without tokenizing it."""
         body, max_tokens = parsed.body, parsed.body.token_limit()
         if max_tokens is None:
             max_tokens = self._preprocessor.default_max_tokens(body)
         # A token has at least a byte, unless the tokenizer adds it.
         echoed = [len(text.encode() if isinstance(text, str) else text) * body.echoes for text in parsed.prompts]
         tokens = body.n * sum(min(self._engine.info.max_model_len, length + max_tokens) for length in echoed)
-        return QuotaDemand(len(parsed.prompts) * body.n, parsed.body_bytes, tokens * (body.num_logprobs() or 0))
+        return len(parsed.prompts) * body.n, parsed.body_bytes, tokens * (body.num_logprobs() or 0)
 
     async def _submit(self, parsed: ParsedRequest, handle: RequestHandle, cleanup: AsyncExitStack) -> list[Choice]:
         """Tokenizes the prompts, compiles the grammar if there is one, and sends all requests to the engine."""
         body, mask = parsed.body, None
         semaphore = self._large_prompts if parsed.body_bytes > LARGE_BODY_BYTES else self._small_prompts
-        choices, grammar = await semaphore.run_in_thread(handle.client, self._preprocess, parsed, handle.ids)
+        make_choices = partial(self._preprocessor.make_choices, body, parsed.prompts, handle.ids)
+        choices, grammar = await semaphore.run_in_thread(handle.client, make_choices)
         if grammar:
-            stop_tokens, sockets = choices[0].request.stop_tokens, cleanup.enter_context(ExitStack())
+            stop_tokens = choices[0].request.stop_tokens
             try:
-                worker, mask = await self.grammars.compile(handle.client, grammar, stop_tokens, sockets)
+                worker, mask = await self.grammars.compile(handle.client, grammar, stop_tokens, cleanup)
             except GrammarError as error:
                 raise _grammar_api_error(error, body) from None
             handle.tokens_to_mask = asyncio.Queue()
@@ -128,14 +125,6 @@ class CompletionHandler:
             await self._engine.submit(handle, requests[start : start + body.n])
         return choices
 
-    def _preprocess(self, parsed: ParsedRequest, ids: range) -> tuple[list[Choice], str | None]:
-        """Returns the request's choices and its grammar, if any. Raises ApiError if the engine cannot run them."""
-        choices, grammar = self._preprocessor.make_choices(parsed.body, parsed.prompts, ids)
-        with as_bad_request(None):
-            for choice in choices[:: parsed.body.n]:
-                self._limits.check(choice.request)
-        return choices, grammar
-
     async def _send_masks_forever(self, handle: RequestHandle, worker: socket.socket, body: GenerationBody) -> None:
         """Sends the engine the grammar mask that follows each new token. A request is not scheduled without it."""
         queue = handle.tokens_to_mask
@@ -145,7 +134,7 @@ class CompletionHandler:
                 outputs = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
                 sampled = [(new.request_id, new.token) for new in outputs if new.request_id in handle.unfinished]
                 masks = await self.grammars.next_masks(handle.client, worker, sampled)
-                self._engine.send_masks({request: mask for (request, _), mask in zip(sampled, masks, strict=True)})
+                self._engine.send_masks([(request, mask) for (request, _), mask in zip(sampled, masks, strict=True)])
         except GrammarError as error:
             handle.fail(_grammar_api_error(error, body))
 
@@ -156,10 +145,6 @@ def _is_slow_to_serialize(body: GenerationBody, choices: Sequence[Choice]) -> bo
     tokens = sum(len(choice.output.tokens) + has_prompt * len(choice.request.prompt) for choice in choices)
     num_logprobs = body.num_logprobs()
     return tokens * (1 / 16 if num_logprobs is None else num_logprobs + 1) > _MAX_INLINE_ITEMS
-
-
-def _to_json(build: Callable[[Choice], Json], choice: Choice) -> str:
-    return json.dumps(build(choice))
 
 
 def _grammar_api_error(error: GrammarError, body: GenerationBody) -> ApiError:

@@ -7,13 +7,13 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from fullpipe.generation.fairness import Client
-from fullpipe.generation.requests import NO_TOKEN, Request, TokenOutput
+from fullpipe.generation.requests import NO_TOKEN, Request, RequestUpdates, TokenOutput
 from fullpipe.generation.scheduler import SchedulerStats
 from fullpipe.serving.http.quota import Quota
-from fullpipe.serving.messages import CancelMessage, EngineInfo, MasksMessage, OutputMessage, StopMessage, SubmitMessage
+from fullpipe.serving.messages import EngineInfo, OutputMessage, StopMessage
 from fullpipe.serving.options import ServeOptions
 from fullpipe.serving.protocol.errors import ApiError
 
@@ -24,14 +24,6 @@ _BODY_BYTES = 64 << 20  # of all open requests, unless a single body may be larg
 _TOP_LOGPROBS = 1 << 22  # that all open requests may come to. Each takes about 100 bytes until it is sent.
 
 
-class QuotaDemand(NamedTuple):
-    """What an HTTP request takes of each quota."""
-
-    answers: int
-    body_bytes: int
-    top_logprobs: int
-
-
 class RequestHandle:
     """One admitted HTTP request, with the engine's request id for each of its choices."""
 
@@ -39,15 +31,13 @@ class RequestHandle:
         self.client, self.ids = client, ids
         self.unfinished = set(ids)  # these count towards the quota, until the engine has finished them
         self.tokens: asyncio.Queue[TokenOutput | ApiError] = asyncio.Queue()
-        self.tokens_to_mask: asyncio.Queue[TokenOutput] | None = (
-            None  # under a grammar, the tokens that a mask must follow
-        )
-        self._failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
+        self.tokens_to_mask: asyncio.Queue[TokenOutput] | None = None  # under a grammar, those that need a next mask
+        self.failure: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
 
     def fail(self, error: ApiError) -> None:
         """Makes whoever waits on this request raise `error`. Only the first failure counts."""
-        if not self._failure.done():
-            self._failure.set_result(error)
+        if not self.failure.done():
+            self.failure.set_result(error)
             self.tokens.put_nowait(error)
 
     async def next_token(self) -> TokenOutput:
@@ -56,12 +46,8 @@ class RequestHandle:
             raise token
         return token
 
-    async def run_unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits `work`, but cancels it and raises if this request fails first."""
-        return await _run_unless_failed(self._failure, work)
 
-
-async def _run_unless_failed(failure: asyncio.Future[ApiError], work: Coroutine[Any, Any, T]) -> T:
+async def run_unless_failed(failure: asyncio.Future[ApiError], work: Coroutine[Any, Any, T]) -> T:
     """Awaits `work`, but cancels it and raises the error in `failure` if that comes first."""
     task = asyncio.create_task(work)
     try:
@@ -86,42 +72,34 @@ class EngineClient:
         self._next_id = 0
         self._handles: dict[int, RequestHandle] = {}
         self._answer_quota = Quota[RequestHandle](options.max_requests, "answers")
-        self._quotas = (  # in the order of `QuotaDemand`
+        self._quotas = (
             self._answer_quota,
             Quota[RequestHandle](max(_BODY_BYTES, options.max_body_bytes), "bytes of request bodies"),
             Quota[RequestHandle](_TOP_LOGPROBS, "top log-probabilities"),
         )
-        self._closing: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self.closing: asyncio.Future[ApiError] = self._loop.create_future()  # set once it accepts no more requests
+        threading.Thread(target=self._receive_loop, daemon=True).start()
 
     @property
     def num_open_requests(self) -> int:
         return self._answer_quota.total
 
-    def start_receiving(self) -> None:
-        """Starts the thread that receives the engine's messages."""
-        loop = asyncio.get_running_loop()
-        threading.Thread(target=self._receive_loop, args=(loop,), daemon=True).start()
-
     def check_open(self) -> None:
-        """Raises ApiError if the server no longer accepts requests."""
-        if self._closing.done():
-            raise self._closing.result().with_traceback(None)
-
-    async def run_while_open(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits `work`, but cancels it and raises ApiError if the server stops accepting requests first."""
-        return await _run_unless_failed(self._closing, work)
+        if self.closing.done():
+            raise self.closing.result().with_traceback(None)
 
     @contextmanager
-    def admit(self, client: Client, demand: QuotaDemand) -> Iterator[RequestHandle]:
+    def admit(self, client: Client, answers: int, body_bytes: int, top_logprobs: int) -> Iterator[RequestHandle]:
         """Admits an HTTP request under the quotas, or raises ApiError. On exit, unfinished choices are cancelled."""
         self.check_open()
-        claims = list(zip(self._quotas, demand, strict=True))
+        claims = list(zip(self._quotas, (answers, body_bytes, top_logprobs), strict=True))
         evictions = [(quota, victim) for quota, amount in claims for victim in quota.find_victims(client, amount)]
         for quota, victim in evictions:
             self._release(victim)
             victim.fail(quota.full_error())
-        handle = RequestHandle(client, range(self._next_id, self._next_id + demand.answers))
-        self._next_id += demand.answers
+        handle = RequestHandle(client, range(self._next_id, self._next_id + answers))
+        self._next_id += answers
         self._handles |= dict.fromkeys(handle.ids, handle)
         for quota, amount in claims:
             quota.acquire(handle, amount)
@@ -131,24 +109,23 @@ class EngineClient:
             self._release(handle)
             for request in handle.ids:
                 del self._handles[request]
-            if self._closing.done() and not self._handles:
+            if self.closing.done() and not self._handles:
                 self.ended.set()
 
     async def submit(self, handle: RequestHandle, requests: list[Request]) -> None:
         """Sends requests to the engine and waits until they are sent, so other clients' messages pass in between."""
         if requests := [request for request in requests if request.id in handle.unfinished]:
             self.totals["prompt"] += sum(len(request.prompt) for request in requests)
-            await asyncio.wrap_future(self._sender.submit(self._send, SubmitMessage(requests)))
+            await asyncio.wrap_future(self._sender.submit(self._send, RequestUpdates(requests)))
 
-    def send_masks(self, masks: dict[int, bytes]) -> None:
-        """Sends the engine the grammar mask for each request's next token, by request id."""
-        self._sender.submit(self._send, MasksMessage(masks))
+    def send_masks(self, masks: list[tuple[int, bytes]]) -> None:
+        """Sends the engine the grammar mask for each request's next token, as (request id, mask) pairs."""
+        self._sender.submit(self._send, RequestUpdates(masks=masks))
 
     def cancel(self, handle: RequestHandle, request_ids: set[int]) -> None:
-        """Aborts those of the handle's requests that are in `request_ids` and have not finished."""
         if unfinished := request_ids & handle.unfinished:
             self._mark_finished(handle, unfinished)
-            self._sender.submit(self._send, CancelMessage(unfinished))
+            self._sender.submit(self._send, RequestUpdates(cancelled=list(unfinished)))
 
     def _mark_finished(self, handle: RequestHandle, request_ids: set[int]) -> None:
         handle.unfinished -= request_ids
@@ -160,25 +137,23 @@ class EngineClient:
         for quota in self._quotas:
             quota.release(handle)
 
-    def _send(self, message: SubmitMessage | MasksMessage | CancelMessage) -> None:
+    def _send(self, updates: RequestUpdates) -> None:
         with suppress(OSError):  # the receiving thread reports a lost rank
-            self._connection.send(message)
+            self._connection.send(updates)
 
-    def _receive_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _receive_loop(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
             with suppress(EOFError, OSError):
                 while True:
-                    loop.call_soon_threadsafe(self._on_message, self._connection.recv())
-            loop.call_soon_threadsafe(
-                self._fail_all, 500, "a rank of the pipeline has failed, and the server is ending."
-            )
+                    self._loop.call_soon_threadsafe(self._on_message, self._connection.recv())
+            reason = "a rank of the pipeline has failed, and the server is ending."
+            self._loop.call_soon_threadsafe(self._fail_all, 500, reason)
 
     def _on_message(self, message: OutputMessage | StopMessage) -> None:
-        """Routes the engine's new tokens to their handles, or begins the shutdown."""
         if isinstance(message, StopMessage):
             reason = "the server is shutting down."
             self._stop_accepting(reason)
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS if self._handles else 0, self._fail_all, 503, reason)
+            self._loop.call_later(_GRACE_SECONDS if self._handles else 0, self._fail_all, 503, reason)
             return
         self.stats, self.step_seconds = message.stats, message.step_seconds
         self.totals["output"] += sum(token.token != NO_TOKEN for token in message.tokens)
@@ -191,11 +166,10 @@ class EngineClient:
                     handle.tokens_to_mask.put_nowait(token)
 
     def _stop_accepting(self, message: str) -> None:
-        if not self._closing.done():
-            self._closing.set_result(ApiError(503, message, code="unavailable"))
+        if not self.closing.done():
+            self.closing.set_result(ApiError(503, message, code="unavailable"))
 
     def _fail_all(self, status: int, message: str) -> None:
-        """Fails all open requests with this HTTP status, and ends the server."""
         self._stop_accepting(message)
         for handle in set(self._handles.values()):
             handle.fail(ApiError(status, message, code="unavailable"))

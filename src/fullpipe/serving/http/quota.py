@@ -9,8 +9,6 @@ MAX_OVERCOMMIT = 2
 
 
 class Holder(Protocol):
-    """A request that holds part of a quota."""
-
     client: Client
 
 
@@ -25,8 +23,8 @@ class Quota(Generic[H]):
     that ends too, and the newest requests of a client that holds more are evicted.
     """
 
-    def __init__(self, capacity: int, resource_name: str) -> None:
-        self._capacity, self._resource_name = capacity, resource_name
+    def __init__(self, capacity: int, unit: str) -> None:
+        self._capacity, self._unit = capacity, unit
         self._usage = Usage()
         self._held: dict[H, int] = {}  # the oldest first
 
@@ -35,26 +33,22 @@ class Quota(Generic[H]):
         return int(self._usage.total)
 
     def full_error(self) -> ApiError:
-        """Returns the 429 error for a client whose share is used up."""
-        message = (
-            f"this client's share of the server's {self._capacity} {self._resource_name} is in use; try again soon."
-        )
+        message = f"this client's share of the server's {self._capacity} {self._unit} is in use; try again soon."
         return ApiError(429, message, code="queue_full")
 
     def find_victims(self, client: Client, amount: int) -> list[H]:
         """Returns the holders to evict for the client to have `amount`, usually none, or raises ApiError."""
         if amount > self._capacity:
-            asked = f"{amount} {self._resource_name}"
-            message = f"that asks for {asked}, and the most is {self._capacity}; ask for fewer at once."
+            message = f"that asks for {amount} {self._unit}, and the most is {self._capacity}; ask for fewer at once."
             raise ApiError(400, message, code="invalid_value")
         if not amount or self.total + amount <= self._capacity:
             return []
         mine = self._usage.by_level(client)[-1]
         if mine and mine + amount > self._usage.fair_share(client, self._capacity):
             raise self.full_error()
-        victims: list[H] = []
         if self.total + amount <= MAX_OVERCOMMIT * self._capacity:
-            return victims
+            return []
+        victims: list[H] = []
         held = dict(reversed(self._held.items()))
         usage = Usage((holder.client, count) for holder, count in held.items())
         while usage.total + amount > MAX_OVERCOMMIT * self._capacity:

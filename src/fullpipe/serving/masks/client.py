@@ -5,8 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
-from typing import NamedTuple, Self
+from contextlib import AsyncExitStack, ExitStack
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -19,33 +18,6 @@ CPU_SECONDS_LIMIT = 5.0  # of processor time, for compiling a grammar and for ea
 _MAIN = "import sys; sys.path[:] = {path!r}; from fullpipe.serving.masks.worker import main; main({fd})"
 
 
-class ForkServer(NamedTuple):
-    """The process that has read the vocabulary once, and forks a grammar worker for each request."""
-
-    process: subprocess.Popen[bytes]
-    control: socket.socket  # on which it is sent each worker's socket
-
-    @classmethod
-    async def start(cls, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> Self:
-        if not isinstance(tokenizer, PreTrainedTokenizerFast):
-            raise GrammarError("llguidance cannot read this model's tokenizer")
-        control, far_end = socket.socketpair()
-        with far_end:
-            command = [sys.executable, "-c", _MAIN.format(path=sys.path, fd=far_end.fileno())]
-            server = cls(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()]), control)
-        with ExitStack() as on_failure:
-            on_failure.callback(server.close)
-            description = await asyncio.to_thread(tokenizer.backend_tokenizer.to_str)
-            await _call_worker(control, ((description, vocab_size), CPU_SECONDS_LIMIT))
-            on_failure.pop_all()
-        return server
-
-    def close(self) -> None:
-        self.control.close()
-        self.process.kill()
-        self.process.wait()
-
-
 class GrammarClient:
     """The client of the grammar workers. Each HTTP client gets one compilation and one mask batch at a time."""
 
@@ -53,10 +25,11 @@ class GrammarClient:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._compiling, self._masking = FairSemaphore(), FairSemaphore()
         self._starting = asyncio.Lock()
-        self._server: ForkServer | None = None
+        self._server: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket  # on which the fork server is sent each worker's socket
 
     async def compile(
-        self, client: Client, grammar: str, stop_tokens: frozenset[int], cleanup: ExitStack
+        self, client: Client, grammar: str, stop_tokens: frozenset[int], cleanup: ExitStack | AsyncExitStack
     ) -> tuple[socket.socket, bytes]:
         """Compiles a grammar in a new worker. Returns its socket, which `cleanup` closes, and the first mask."""
         if not stop_tokens:
@@ -72,21 +45,33 @@ class GrammarClient:
         return worker, mask
 
     async def next_masks(self, client: Client, worker: socket.socket, sampled: list[tuple[int, int]]) -> list[bytes]:
-        """Returns the next grammar mask for each (request id, sampled token) pair."""
         async with self._masking.acquire(client):
             return await _call_worker(worker, sampled)
 
     def close(self) -> None:
         if self._server:
-            self._server.close()
+            self._control.close()
+            self._server.kill()
+            self._server.wait()
 
     async def _ensure_fork_server(self) -> socket.socket:
-        """Returns the fork server's socket, after starting that server if it is not running."""
+        """Returns the socket of the process that has read the vocabulary and forks the workers. Starts it if needed."""
+        if not isinstance(self._tokenizer, PreTrainedTokenizerFast):
+            raise GrammarError("llguidance cannot read this model's tokenizer")
         async with self._starting:
-            if self._server is None or self._server.process.poll() is not None:
+            if self._server is None or self._server.poll() is not None:
                 self.close()
-                self._server = await ForkServer.start(self._tokenizer, self._vocab_size)
-            return self._server.control
+                self._control, far_end = socket.socketpair()
+                with far_end:
+                    command = [sys.executable, "-c", _MAIN.format(path=sys.path, fd=far_end.fileno())]
+                    self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()])
+                try:
+                    description = await asyncio.to_thread(self._tokenizer.backend_tokenizer.to_str)
+                    await _call_worker(self._control, ((description, self._vocab_size), CPU_SECONDS_LIMIT))
+                except BaseException:
+                    self.close()
+                    raise
+            return self._control
 
 
 async def _call_worker(worker: socket.socket, message: object) -> list[bytes]:

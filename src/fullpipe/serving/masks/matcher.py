@@ -40,7 +40,6 @@ class GrammarMatcher:
 
     @classmethod
     def compile(cls, vocabulary: GrammarVocabulary, grammar: str, stop_tokens: frozenset[int]) -> Self:
-        """Compiles an llguidance grammar, and returns a matcher at the start of an answer."""
         matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         return cls(matcher, vocabulary, frozenset(token for token in stop_tokens if token < vocabulary.size))
 

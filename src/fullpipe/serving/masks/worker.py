@@ -30,7 +30,6 @@ _NICENESS = 10  # the ranks and the API server come first
 
 
 def frame_message(message: object) -> bytes:
-    """Returns a pickled message with its length in front."""
     data = pickle.dumps(message)
     return len(data).to_bytes(HEADER_BYTES) + data
 
@@ -99,7 +98,6 @@ def _limit_worker(connection: socket.socket) -> None:
 
 
 def _read(stream: BufferedRWPair) -> Any:
-    """Reads one length-prefixed, pickled message."""
     return pickle.loads(stream.read(int.from_bytes(stream.read(HEADER_BYTES))))
 
 

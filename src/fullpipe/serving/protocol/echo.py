@@ -15,10 +15,6 @@ class PromptEcho(NamedTuple):
     texts: list[str]  # one for each token
     decoded: bool  # if so, the answer may yet change the last ones, by completing a character
 
-    def final_texts(self, tail: Sequence[str]) -> list[str]:
-        """Returns the tokens' texts, with `tail` as those of the last ones if the answer could change them."""
-        return [*self.texts[: len(self.texts) - len(tail)], *tail] if self.decoded else self.texts
-
 
 def prompt_echo(tokenizer: PreTrainedTokenizerBase, prompt: object, tokens: Sequence[int]) -> PromptEcho:
     """Returns a prompt's echo: a string as given, unless it was truncated, or token ids decoded, special ones too."""

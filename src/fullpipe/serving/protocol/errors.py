@@ -10,8 +10,6 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "serv
 
 
 class ApiError(Exception):
-    """An error to send to the client, with its HTTP status and its JSON body."""
-
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         kind = _ERROR_TYPES.get(status, "invalid_request_error")

@@ -14,8 +14,6 @@ _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class ScoredToken(NamedTuple):
-    """A token of a choice, with its logprobs and its place in the text."""
-
     token: int
     logprobs: TokenLogprobs | None
     text: str  # what it adds to the choice's text
@@ -42,7 +40,6 @@ class LogprobsFormatter:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
     def for_chat(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
-        """Returns the `logprobs` field of a chat completion's choice."""
         content = []
         for chosen in tokens:
             if chosen.logprobs:
@@ -51,9 +48,8 @@ class LogprobsFormatter:
         return {"content": content, "refusal": None}
 
     def for_completion(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
-        """Returns the `logprobs` field of a text completion's choice."""
         return {
-            "tokens": [self._token_name(scored.token, scored) for scored in tokens],
+            "tokens": [self._name(scored.token, scored) for scored in tokens],
             "token_logprobs": [scored.logprobs and scored.logprobs.logprob for scored in tokens],
             "top_logprobs": [scored.logprobs and self._top_logprobs(scored, scored.logprobs) for scored in tokens],
             "text_offset": [scored.offset for scored in tokens],
@@ -63,22 +59,16 @@ class LogprobsFormatter:
         """Returns one position's top logprobs and the chosen token's, by text. Of equal texts the likelier wins."""
         top: dict[str, float] = {}
         for token, logprob in (*logprobs.top, (chosen.token, logprobs.logprob)):
-            top.setdefault(self._token_name(token, chosen), logprob)
+            top.setdefault(self._name(token, chosen), logprob)
         return top
 
     def _chat_entry(self, token: int, logprob: float, chosen: ScoredToken) -> dict[str, Any]:
-        return {
-            "token": self._token_name(token, chosen),
-            "logprob": logprob,
-            "bytes": list(self._token_bytes(token, chosen)),
-        }
+        return {"token": self._name(token, chosen), "logprob": logprob, "bytes": list(self._bytes(token, chosen))}
 
-    def _token_name(self, token: int, chosen: ScoredToken) -> str:
-        return (
-            f"token_id:{token}" if self._as_ids else self._token_bytes(token, chosen).decode(errors="backslashreplace")
-        )
+    def _name(self, token: int, chosen: ScoredToken) -> str:
+        return f"token_id:{token}" if self._as_ids else self._bytes(token, chosen).decode(errors="backslashreplace")
 
-    def _token_bytes(self, token: int, chosen: ScoredToken) -> bytes:
+    def _bytes(self, token: int, chosen: ScoredToken) -> bytes:
         """Returns a candidate token's bytes. The chosen first token has no leading space if the text has none."""
         data = token_bytes(self._tokenizer, token)
         lost_space = token == chosen.token and chosen.offset == 0 and not chosen.text.startswith(" ")

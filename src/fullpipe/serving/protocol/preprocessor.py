@@ -29,7 +29,7 @@ class Preprocessor:
 
     def __init__(self, info: EngineInfo, tokenizer: PreTrainedTokenizerBase, options: ServeOptions) -> None:
         self._info, self._options = info, options
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._format = ChatFormat(tokenizer, info.model_type)
         encode(tokenizer, "")  # a first call may reset the tokenizer's saved padding, which two threads must not
         self._spaces_answers = template_spaces_answers(tokenizer)
@@ -45,7 +45,7 @@ class Preprocessor:
         """Returns a validated request body, with the model's defaults filled in, and its prompts."""
         body = kind.parse(raw).with_defaults(self._info.generation_defaults)
         self.check_model(body.model)
-        if isinstance(body, ChatBody) and body.documents and "documents" not in str(self._tokenizer.chat_template):
+        if isinstance(body, ChatBody) and body.documents and "documents" not in str(self.tokenizer.chat_template):
             message = "this model's chat template would leave out the documents; put them in a message."
             raise ApiError(400, message, "documents", "unsupported_value")
         with as_bad_request(body.prompt_field):
@@ -55,7 +55,7 @@ class Preprocessor:
         self, body: GenerationBody, contents: list[PromptContent], ids: range
     ) -> tuple[list[Choice], str | None]:
         """Tokenizes the prompts. Returns `n` choices for each, with ids from `ids`, and their grammar if any."""
-        self._format.check_tools(body)
+        end_of_calls = self._format.stop_tokens(body)
         with as_bad_request("stop_token_ids"):
             _check_token_ids("stop_token_ids", body.stop_token_ids, self._info.vocab_size)
         with as_bad_request(body.prompt_field):
@@ -65,9 +65,28 @@ class Preprocessor:
             if grammar and getattr(body, name):
                 raise ApiError(400, f"an answer ends where its format does; leave {name} out.", name, "invalid_value")
         choices: list[Choice] = []
-        for content, tokens in zip(contents, prompts, strict=True):
-            request = self._base_request(body, content, tokens, ids, constrained=bool(grammar))
-            choices += self._choices_for_prompt(body, content, request, ids, len(choices))
+        for content, prompt in zip(contents, prompts, strict=True):
+            limit = self._max_new_tokens(body, len(prompt))
+            of_chat = end_of_turn_tokens(self.tokenizer, content) | end_of_calls
+            stop_tokens = frozenset() if body.ignore_eos else self._info.stop_tokens | of_chat
+            # A grammar masks out stop tokens until it ends, so then only the output processor stops at the client's.
+            if not grammar:
+                stop_tokens |= frozenset(body.stop_token_ids)
+            shared = Request(
+                id=ids[0],
+                prompt=prompt,
+                max_new_tokens=limit,
+                sampling=body.sampling_params(0),
+                stop_tokens=stop_tokens,
+                group=ids[0],
+                num_logprobs=body.num_logprobs(),
+                prompt_logprobs=body.echoes and (body.num_logprobs() is not None or not limit),
+                min_tokens=body.min_tokens,
+            )
+            choices += self._choices_for_prompt(body, content, shared, ids, len(choices))
+        with as_bad_request(None):
+            for choice in choices[:: body.n]:
+                choice.request.check(self._info.vocab_size, self._info.max_model_len, self._info.cache_tokens)
         return choices, grammar
 
     def default_max_tokens(self, body: GenerationBody) -> int:
@@ -76,47 +95,23 @@ class Preprocessor:
         return (self._options.max_new_tokens or of_model) if body.is_chat else min(of_model, _DEFAULT_COMPLETION_TOKENS)
 
     def tokenize(self, raw: bytes) -> Json:
-        """Returns the response to a `/tokenize` request."""
         body, max_len = TokenizeBody.parse(raw), self._info.max_model_len
         self.check_model(body.model)
-        tokens = encode(self._tokenizer, body.content(), body.prompt_options(), max(max_len, _MAX_TOKENIZED))
-        names = {"token_strs": self._tokenizer.convert_ids_to_tokens(list(tokens))} if body.return_token_strs else {}
+        tokens = encode(self.tokenizer, body.content(), body.prompt_options(), max(max_len, _MAX_TOKENIZED))
+        names = {"token_strs": self.tokenizer.convert_ids_to_tokens(list(tokens))} if body.return_token_strs else {}
         return {"count": len(tokens), "max_model_len": max_len, "tokens": tokens, **names}
 
     def detokenize(self, raw: bytes) -> Json:
-        """Returns the response to a `/detokenize` request."""
         body = DetokenizeBody.parse(raw)
         self.check_model(body.model)
         _check_token_ids("tokens", body.tokens, self._known_tokens)
-        return {"prompt": decode(self._tokenizer, body.tokens)}
-
-    def _base_request(
-        self, body: GenerationBody, content: PromptContent, tokens: tuple[int, ...], ids: range, constrained: bool
-    ) -> Request:
-        """Returns the engine request that all choices of one prompt share, but for their ids and seeds."""
-        limit = self._max_new_tokens(body, len(tokens))
-        of_chat = end_of_turn_tokens(self._tokenizer, content) | self._format.stop_tokens(body)
-        stop_tokens = frozenset() if body.ignore_eos else self._info.stop_tokens | of_chat
-        # A grammar masks out stop tokens until it ends, so under one only the output processor stops at the client's.
-        if not constrained:
-            stop_tokens |= frozenset(body.stop_token_ids)
-        return Request(
-            id=ids[0],
-            prompt=tokens,
-            max_new_tokens=limit,
-            sampling=body.sampling_params(0),
-            stop_tokens=stop_tokens,
-            group=ids[0],
-            num_logprobs=body.num_logprobs(),
-            prompt_logprobs=body.echoes and (body.num_logprobs() is not None or not limit),
-            min_tokens=body.min_tokens,
-        )
+        return {"prompt": decode(self.tokenizer, body.tokens)}
 
     def _choices_for_prompt(
         self, body: GenerationBody, content: PromptContent, shared: Request, ids: range, first: int
     ) -> list[Choice]:
         """Returns the `n` choices of one prompt, numbered from `first`, each with its own seed and parser."""
-        tokenizer, prompt = self._tokenizer, shared.prompt
+        tokenizer, prompt = self.tokenizer, shared.prompt
         echo = prompt_echo(tokenizer, content, prompt) if body.echoes else None
         opens_turn = body.is_chat and body.prompt_options().add_generation_prompt
         options = replace(
@@ -140,7 +135,7 @@ class Preprocessor:
             tokens = content
         else:
             most = max(max_len, _MAX_TOKENIZED) if keep else max_len
-            tokens = encode(self._tokenizer, content, body.prompt_options(), most)
+            tokens = encode(self.tokenizer, content, body.prompt_options(), most)
         if keep == -1:
             limit = body.token_limit()
             keep = max(1, max_len - (1 if limit is None else limit))
@@ -157,13 +152,11 @@ class Preprocessor:
             message = f"min_tokens is {body.min_tokens}, but max_tokens is {limit}; lower the one or raise the other."
             raise ApiError(400, message, "min_tokens", "invalid_value")
         if length + limit > max_len:
-            raise ApiError(
-                400,
+            message = (
                 f"the prompt's {length} tokens and {limit} for the answer are over this server's maximum context "
-                f"length of {max_len}; shorten the prompt or lower max_tokens.",
-                body.prompt_field,
-                "context_length_exceeded",
+                f"length of {max_len}; shorten the prompt or lower max_tokens."
             )
+            raise ApiError(400, message, body.prompt_field, "context_length_exceeded")
         return limit
 
 

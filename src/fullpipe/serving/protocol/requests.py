@@ -25,12 +25,11 @@ _MAX_LOGPROBS = 20  # of the likeliest tokens
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _NumLogprobs = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
 _TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+_LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 _Messages = Annotated[list[dict[str, Any]], Field(max_length=1 << 14)]
 
 
 class StrictModel(BaseModel):
-    """A pydantic model that refuses unknown fields, type coercion, infinity and NaN."""
-
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -82,18 +81,6 @@ class StructuredOutputs(StrictModel):
     regex: Annotated[str, Field(min_length=1)] | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
 
-    def as_format(self) -> ResponseFormat | None:
-        """Returns the equivalent `response_format`, if JSON is asked for."""
-        if self.json_ is not None:
-            return ResponseFormat(type="json_schema", json_schema=_Schema(schema=self.json_))
-        return ResponseFormat(type="json_object") if self.json_object else None
-
-    def as_regex(self) -> str | None:
-        """Returns the regular expression that the answer must match, if one or a list of choices is given."""
-        if self.choice is None:
-            return self.regex
-        return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in self.choice)
-
 
 class _StreamOptions(StrictModel):
     include_usage: bool | None = None
@@ -102,8 +89,6 @@ class _StreamOptions(StrictModel):
 
 
 class RequestBody(StrictModel):
-    """The base of all request bodies."""
-
     model: str | None = None
     user: str | None = None
 
@@ -145,10 +130,7 @@ class GenerationBody(RequestBody):
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: Annotated[
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=1024),
-    ] = Field(default_factory=dict)
+    logit_bias: Annotated[_LogitBias, Field(max_length=1024)] = Field(default_factory=dict)
 
     stop: Any = None
     stop_token_ids: Annotated[list[_TokenId], Field(max_length=1024)] = Field(default_factory=list)
@@ -182,8 +164,11 @@ class GenerationBody(RequestBody):
             message = "an answer can follow one format; give only one in response_format or structured_outputs."
             raise ApiError(400, message, "structured_outputs", "invalid_value")
         try:
-            self.structured_outputs = StructuredOutputs.model_validate(dict(given))
-            self.response_format = self.structured_outputs.as_format() or self.response_format
+            outputs = self.structured_outputs = StructuredOutputs.model_validate(dict(given))
+            if outputs.json_ is not None:
+                self.response_format = ResponseFormat(type="json_schema", json_schema=_Schema(schema=outputs.json_))
+            elif outputs.json_object:
+                self.response_format = ResponseFormat(type="json_object")
         except ValidationError as error:
             raise _validation_api_error(error, "structured_outputs") from None
         return self
@@ -191,7 +176,9 @@ class GenerationBody(RequestBody):
     @property
     def regex(self) -> str | None:
         """The regular expression that the answer must match, in Rust's syntax, if there is one."""
-        return self.structured_outputs.as_regex()
+        if (choices := self.structured_outputs.choice) is None:
+            return self.structured_outputs.regex
+        return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in choices)
 
     @property
     def echoes(self) -> bool:
@@ -208,7 +195,6 @@ class GenerationBody(RequestBody):
         raise NotImplementedError
 
     def prompt_options(self) -> PromptOptions:
-        """Returns the options with which the request's prompts are templated and tokenized."""
         return PromptOptions(add_special_tokens=self.add_special_tokens)
 
     def prompts(self) -> list[PromptContent]:
@@ -234,7 +220,6 @@ class GenerationBody(RequestBody):
         )
 
     def text_options(self) -> TextOptions:
-        """Returns the options for detokenizing. Raises ApiError if `stop` is invalid."""
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list) else [self.stop]
         if len(stops) > _MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= _MAX_STOP_LENGTH for s in stops):
             wanted = f"up to {_MAX_STOPS} strings of 1 to {_MAX_STOP_LENGTH} characters"

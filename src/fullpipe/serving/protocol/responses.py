@@ -6,8 +6,6 @@ import uuid
 from collections.abc import Sequence
 from itertools import accumulate
 
-from transformers import PreTrainedTokenizerBase
-
 from fullpipe.generation.requests import NO_TOKEN, Request, TokenLogprobs, TokenOutput
 from fullpipe.serving.chat.calls import Json
 from fullpipe.serving.output_processor import OutputProcessor, merge_deltas
@@ -40,13 +38,13 @@ class Choice:
         return bool(self._deltas or self.output.finish_reason)
 
     def add(self, token: TokenOutput) -> None:
-        """Takes the request's next token, and buffers the text and logprobs that it adds."""
         self._prompt_logprobs = self._prompt_logprobs or token.prompt_logprobs
         if token.token != NO_TOKEN:
             self._logprobs.append(token.logprobs)
         deltas = self.output.add(token)
         if self._echo and (tail := self.output.stream.prompt_tail) is not None:
-            self._echoed = self._echo.final_texts(tail)
+            texts, is_decoded = self._echo
+            self._echoed = [*texts[: len(texts) - len(tail)], *tail] if is_decoded else texts
             self._echo = None
             self._deltas.append({"content": "".join(self._echoed)})
             self._echo_length = sum(map(len, self._echoed))
@@ -54,7 +52,7 @@ class Choice:
             deltas = [delta for delta in deltas if "reasoning_content" not in delta]
         self._deltas += deltas
 
-    def pop_json(self, formatter: LogprobsFormatter) -> Json:
+    def pop_json(self) -> Json:
         """Returns the choice's JSON with all that is new since the last call. Without streaming it is called once."""
         body, finish = self._body, self.output.finish_reason
         tokens, message = self._pop_new_tokens(), merge_deltas(self._deltas)
@@ -63,8 +61,12 @@ class Choice:
             finish = "tool_calls"
         choice: Json = {"index": self.index, "logprobs": None, "finish_reason": finish, **self._content_fields(message)}
         if self.request.num_logprobs is not None:
+            formatter = LogprobsFormatter(self.output.tokenizer, body.return_tokens_as_token_ids)
             form = formatter.for_chat if body.is_chat else formatter.for_completion
-            choice["logprobs"] = form([*self._prompt_tokens(), *tokens])
+            # An echoed prompt comes first. Its first token has no logprobs.
+            offsets = accumulate(map(len, self._echoed), initial=0)
+            echoed = map(ScoredToken, self.request.prompt, (None, *self._prompt_logprobs), self._echoed, offsets)
+            choice["logprobs"] = form([*echoed, *tokens])
         if body.return_token_ids:
             choice["token_ids"] = [scored.token for scored in tokens]
             choice |= {} if body.is_chat or self.has_reported else {"prompt_token_ids": list(self.request.prompt)}
@@ -98,25 +100,14 @@ class Choice:
         self._num_reported += len(tokens)
         return tokens
 
-    def _prompt_tokens(self) -> list[ScoredToken]:
-        """Returns the echoed prompt's tokens with their logprobs. The first token has none."""
-        offsets = accumulate(map(len, self._echoed), initial=0)
-        return list(map(ScoredToken, self.request.prompt, (None, *self._prompt_logprobs), self._echoed, offsets))
-
 
 class ResponseBuilder:
     """The builder of one response's JSON, whole or as a stream of chunks."""
 
-    def __init__(
-        self, model: str, body: GenerationBody, tokenizer: PreTrainedTokenizerBase, choices: Sequence[Choice]
-    ) -> None:
+    def __init__(self, model: str, body: GenerationBody, choices: Sequence[Choice]) -> None:
         self._body, self._choices = body, choices
-        self._formatter = LogprobsFormatter(tokenizer, body.return_tokens_as_token_ids)
-        self._head: Json = {
-            "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        prefix = "chatcmpl" if body.is_chat else "cmpl"
+        self._head: Json = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         if body.service_tier:  # the tier that served it, and there is only one
             self._head["service_tier"] = "default"
         lists_prompt = body.is_chat and body.return_token_ids
@@ -127,10 +118,6 @@ class ResponseBuilder:
         kind = "chat.completion" if self._body.is_chat else "text_completion"
         return {**self._head, "object": kind, "usage": self._usage(), **self._ids}
 
-    def whole_choice(self, choice: Choice) -> Json:
-        """Returns a finished choice's JSON, for a response that is not streamed."""
-        return choice.pop_json(self._formatter)
-
     def opening_chunks(self) -> list[Json]:
         """Returns the chunks that start a chat stream, which give each choice its role."""
         choices = self._choices if self._body.is_chat else ()
@@ -138,15 +125,12 @@ class ResponseBuilder:
         return [self._chunk([{"index": choice.index, **start}]) | self._ids for choice in choices]
 
     def delta_chunk(self, choice: Choice) -> Json:
-        """Returns the stream's chunk with a choice's new output."""
-        return self._chunk([choice.pop_json(self._formatter)])
+        return self._chunk([choice.pop_json()])
 
     def usage_chunk(self) -> Json:
-        """Returns the stream's last chunk, with the token counts."""
         return self._chunk([]) | {"usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        """Returns one chunk of the stream, with these choices."""
         kind = "chat.completion.chunk" if self._body.is_chat else "text_completion"
         chunk, options = {**self._head, "object": kind, "choices": choices}, self._body.stream_options
         if options.continuous_usage_stats:
