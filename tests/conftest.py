@@ -84,13 +84,18 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.nodeid.startswith(ALONE):
             item.add_marker(pytest.mark.alone)
-        if item not in left_out and not item.get_closest_marker("every_case"):
+        if item not in left_out:
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
-        on_ranks = [case for case in cases if "ranks" in case.fixturenames and not case.get_closest_marker("sweep")]
-        for case in set(on_ranks) - set(most_varied(on_ranks, QUICK_CASES)):
-            case.add_marker(pytest.mark.sweep)
         wide = [case for case in cases if case.get_closest_marker("sweep")]
+        on_ranks = [case for case in cases if "ranks" in case.fixturenames and case not in wide]
+        if not cases[0].get_closest_marker("always"):
+            quick = most_varied(on_ranks, QUICK_CASES)
+            for case in (case for case in on_ranks if case not in quick):
+                case.add_marker(pytest.mark.sweep)
+                wide.append(case)
+        if cases[0].get_closest_marker("every_case"):
+            wide = [case for case in wide if case not in on_ranks]
         if not every_case:
             left_out |= set(wide) - set(most_varied(wide, max(WIDE_CASES, len(wide) // WIDE_SHARE)))
     config.hook.pytest_deselected(items=list(left_out))

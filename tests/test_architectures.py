@@ -38,9 +38,7 @@ def cases():
 
 
 @pytest.mark.every_case
-@pytest.mark.parametrize(
-    "model_type", [*NAMED[:3], *(pytest.param(name, marks=pytest.mark.sweep) for name in NAMED[3:])]
-)
+@pytest.mark.parametrize("model_type", NAMED)
 def test_a_named_type_is_exact(ranks, model_type):
     result = run_type(ranks(PP), model_type)
     assert result.verdict == EXACT, result

@@ -254,7 +254,7 @@ def cases():
     return [pytest.param(seed, marks=marks[seed]) for seed in sorted(marks, key=lambda seed: draw(seed).ranks)]
 
 
-@pytest.mark.every_case
+@pytest.mark.always
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", cases())
 def test_features_together_give_the_unsplit_gradients(ranks, tmp_path, seed):
