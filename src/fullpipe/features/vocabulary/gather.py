@@ -15,19 +15,16 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.stages.local_model import LocalModel
 
 
-def gather_vocab_tensors(
-    mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Tensor], first_replica_only: bool = True
-) -> dict[str, Tensor]:
-    """Returns the weights or gradients in `tensors`, with the vocab-parallel ones gathered to the first stage's CPU.
+def gather_vocab_tensors(mesh: Mesh, local_model: LocalModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the weights in `tensors`, with the vocab-parallel ones gathered to the first stage's CPU. Collective.
 
-    Collective. The other pipeline ranks' results lack those entries. With `first_replica_only`, a rank whose dp or tp
-    rank is not 0 gets zeros of the full shape in their place.
+    The other pipeline ranks' results lack those. A rank whose dp or tp rank is not 0 gets zeros of the full shape.
     """
     result = dict(tensors)
     target, cpu = local_model.placement[0], torch.device("cpu")
     for name in local_model.vocab_rows:
         shard, shape = full_tensor(tensors[name].detach()), local_model.shapes[name]
-        if first_replica_only and (mesh.dp_rank or mesh.tp_rank):
+        if mesh.dp_rank or mesh.tp_rank:
             full = shard.new_zeros((), device=cpu).expand(shape) if mesh.pp_rank == target else None
         else:
             full = _gather_shards(mesh, shard, shape[0], target, cpu)
