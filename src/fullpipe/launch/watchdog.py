@@ -112,11 +112,6 @@ def wait(handle: Any) -> None:
     handle.wait()
 
 
-def describe_op(op: object) -> str:
-    message = getattr(op, "message", None)
-    return str(op) if message is None else f"{type(op).__name__} of {message}"
-
-
 def set_timeout(timeout: float | None, inference: bool = False) -> None:
     """Activates a new pipeline's timeout. Until `end_startup`, the default timeout applies if that is longer."""
     if timeout is None:
@@ -173,7 +168,7 @@ class HeartbeatSampler:
             timeout_applies=ACTIVITY.open_calls > 0 or (bool(phases) and waiting),
             waiting=waiting,
             finished=ACTIVITY.finished,
-            phase=describe_op(op) if op is not None else phases[-1] if phases else "",
+            phase=str(op) if op is not None else phases[-1] if phases else "",
             source_line=f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "",
             inference=ACTIVITY.timeout.inference,
             pid=os.getpid(),
