@@ -12,7 +12,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.arguments import AttentionParams
 from fullpipe.stages.global_state import without_cudnn
 from tests.attention.dense import dense, inputs
 

@@ -25,16 +25,14 @@ def choose_attention(meta_model: MetaModel, announce: bool = False) -> DocumentF
     auto = meta_model.attention == "auto"
     finder = _finder_or_reason(meta_model, auto)
     if isinstance(finder, str):
-        model_type = meta_model.structure.model_type
+        kind = meta_model.structure.model_type
         if not auto:
             raise FullpipeError(
-                f"attention={ATTENTION_NAME!r} is not proved exact for this {model_type} model: {finder}; use 'auto'."
+                f"attention={ATTENTION_NAME!r} is not proved exact for this {kind} model: {finder}; use 'auto'."
             )
         if announce:
             native = compat.get_attn_implementation(meta_model.model.config)
-            _warn_once(
-                f"This {model_type} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}."
-            )
+            _warn_once(f"This {kind} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}.")
         return None
     meta_model.uses_fullpipe_attention = finder is not None
     return finder
@@ -68,22 +66,17 @@ def _finder_or_reason(meta_model: MetaModel, auto: bool) -> DocumentFinder | str
         return describe_missing_copy(error)
     if auto and native != verdict.default_attention:
         return None
-    if fault := _describe_unchecked_module(model, verdict.module_classes) or verdict.fault:
-        return fault
+    for module in model.modules():  # the tiny copy is built from the config, so it vouches for nothing else
+        kind = type(module)
+        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
+        if not is_trusted and (kind not in verdict.module_classes or "forward" in vars(module)):
+            return f"its {kind.__name__} is not as its config would build it"
+    if verdict.fault:
+        return verdict.fault
     skips_padding = verdict.skips_padding and meta_model.loss_fn is None and not _may_read_padding(model)
     has_hooks = any(map(compat.has_hooks, model.modules()))  # they would notice that rows are repacked
     repacks = skips_padding and verdict.repacks and not structure.routers and not has_hooks
     return DocumentFinder(structure.shifts_labels, skips_padding, repacks)
-
-
-def _describe_unchecked_module(model: nn.Module, checked: frozenset[type]) -> str:
-    """Names a module that the tiny copy, which is built from the config, lacks. Returns "" if there is none."""
-    for module in model.modules():
-        kind = type(module)
-        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
-        if not is_trusted and (kind not in checked or "forward" in vars(module)):
-            return f"its {kind.__name__} is not as its config would build it"
-    return ""
 
 
 def _may_read_padding(model: nn.Module) -> bool:

@@ -26,6 +26,8 @@ _PACKED_LENGTHS = ((13, 1, 10), (24,))
 _PADDED_SPANS = ((0, 24), (0, 7), (13, 24), (3, 6))
 INTERFACE_NOT_CALLED = "it does not call transformers' attention interface"
 
+_Outputs = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, the logits that have a target, and the gradients
+
 
 class AttentionVerdict(NamedTuple):
     """Whether fullpipe's attention, and each shortcut of `DocumentFinder`, is exact for one kind of model."""
@@ -35,12 +37,6 @@ class AttentionVerdict(NamedTuple):
     repacks: bool
     default_attention: str  # the implementation that transformers gives such a model
     module_classes: frozenset[type]  # of the tiny copy
-
-
-class _Outputs(NamedTuple):
-    loss: Tensor
-    logits: Tensor  # of the tokens that have a target
-    gradients: dict[str, Tensor]
 
 
 def check_attention(config: Any, shifts_labels: bool) -> AttentionVerdict:
@@ -75,14 +71,15 @@ def _compare_attentions(model: Any, shifts_labels: bool) -> AttentionVerdict:
     packed, padded = packed_batch(model), padded_batch(model)
 
     def find_fault(batch: dict[str, Tensor], finder: DocumentFinder, expected: _Outputs) -> str:
+        expected_loss, expected_logits, expected_grads = expected
         inputs, lengths = finder.find(batch)
         assert lengths is not None
         try:
-            actual = _forward_backward(model, inputs, finder, Documents.from_lengths(lengths, "cpu"))
+            loss, logits, grads = _forward_backward(model, inputs, finder, Documents.from_lengths(lengths, "cpu"))
         except Exception as error:  # a model may raise anything
             return f"a tiny copy of it then raises: {summarize_error(error).partition(';')[0]}"
-        outputs_differ = tensors_differ(actual.logits, expected.logits) or not torch.isclose(actual.loss, expected.loss)
-        if outputs_differ or gradients_differ(actual.gradients, expected.gradients):
+        outputs_differ = tensors_differ(logits, expected_logits) or not torch.isclose(loss, expected_loss)
+        if outputs_differ or gradients_differ(grads, expected_grads):
             return "a tiny copy of it then gives other results, so its mask is not causal attention within documents"
         return ""
 
@@ -106,7 +103,7 @@ def _forward_backward(
     """Runs the model with fullpipe's attention over `documents`, or without them with its native attention."""
     output = AttentionSwitch(model).call(documents, model, **inputs, use_cache=False)
     has_target = torch.from_numpy(finder.targets(inputs["labels"].numpy()) != IGNORE_INDEX)
-    return _Outputs(output.loss.detach(), output.logits.detach()[has_target], compute_gradients(model, output.loss))
+    return output.loss.detach(), output.logits.detach()[has_target], compute_gradients(model, output.loss)
 
 
 def packed_batch(model: Any) -> dict[str, Tensor]:

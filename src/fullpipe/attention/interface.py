@@ -28,9 +28,7 @@ class AttentionSwitch:
     def __init__(self, model: nn.Module) -> None:
         self._context = op_context(model)
         configs = (vars(module).get("config") for module in model.modules())
-        self._configs = list(
-            {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values()
-        )
+        self._configs = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
 
     def call(
         self, attention: Documents | PagedAttention | None, function: Callable[..., _T], /, *args: Any, **kwargs: Any
@@ -42,17 +40,15 @@ class AttentionSwitch:
         names = native if attention is None else [ATTENTION_NAME] * len(self._configs)
         if names is None:
             return function(*args, **kwargs)
-        previous = self._swap_implementations(names)
+        previous = self._swap(names)
         try:
             with context.override(attention=attention, native_attention=native or previous):
                 return function(*args, **kwargs)
         finally:
-            self._swap_implementations(previous)
+            self._swap(previous)
 
-    def _swap_implementations(self, names: list[str]) -> list[str]:
-        return [
-            compat.swap_attn_implementation(config, name) for config, name in zip(self._configs, names, strict=True)
-        ]
+    def _swap(self, names: list[str]) -> list[str]:
+        return list(map(compat.swap_attn_implementation, self._configs.values(), names))
 
 
 def _attention_forward(

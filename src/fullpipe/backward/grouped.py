@@ -23,7 +23,6 @@ _Merge = Callable[[], Tensor]  # adds a LoRA adapter to a stack of weights
 
 
 def install(model: nn.Module) -> None:
-    """Makes the model's stacks of experts defer their weight gradients."""
     context = op_context(model)
     for module in model.modules():
         if any(weight.ndim == 3 for weight in module.parameters(recurse=False)) and hasattr(module, "num_experts"):
@@ -31,8 +30,6 @@ def install(model: nn.Module) -> None:
 
 
 class _DeferGroupedMatmuls(TorchFunctionMode):
-    """A mode that replaces each grouped matmul by a stack of weights with `_GroupedLinear`."""
-
     def __init__(self, context: OpContext) -> None:
         super().__init__()
         self._context = context
@@ -66,36 +63,30 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        offsets: Tensor,
-        transposed: bool,
-        merge: _Merge | None,
-        context: OpContext,
+        ctx: Any, input: Tensor, weight: Tensor, offs: Tensor, transposed: bool, merge: _Merge | None, context: Any
     ) -> Tensor:
         ctx.weight, ctx.merge = None if merge else weight, merge
         ctx.transposed, ctx.context = transposed, context
-        ctx.save_for_backward(input, ctx.weight, offsets)
-        return nn.functional.grouped_mm(input, weight.mT if transposed else weight, offs=offsets)
+        ctx.save_for_backward(input, ctx.weight, offs)
+        return nn.functional.grouped_mm(input, weight.mT if transposed else weight, offs=offs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, offsets = ctx.saved_tensors
+        input, weight, offs = ctx.saved_tensors
         input, grad = input.detach(), grad.contiguous()
         left, right = (grad, input) if ctx.transposed else (input, grad)
         grad_input = grad_weight = None
         if ctx.needs_input_grad[0]:
             weight = ctx.merge() if ctx.merge else weight
-            grad_input = nn.functional.grouped_mm(grad, weight if ctx.transposed else weight.mT, offs=offsets)
+            grad_input = nn.functional.grouped_mm(grad, weight if ctx.transposed else weight.mT, offs=offs)
             del weight
         if ctx.merge:
-            grad_weight = nn.functional.grouped_mm(left.t(), right, offs=offsets)
+            grad_weight = nn.functional.grouped_mm(left.t(), right, offs=offs)
         else:
-            ctx.context.defer(partial(_accumulate_grouped_grad, ctx.weight, left, right, offsets))
+            ctx.context.defer(partial(_accumulate_grouped_grad, ctx.weight, left, right, offs))
         return grad_input, grad_weight, None, None, None, None
 
 
-def _accumulate_grouped_grad(weight: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
+def _accumulate_grouped_grad(weight: Tensor, left: Tensor, right: Tensor, offs: Tensor) -> None:
     # Unlike `addmm`, the grouped matmul can neither add to its output nor widen it.
-    add_gradient(weight, nn.functional.grouped_mm(left.t(), right, offs=offsets))
+    add_gradient(weight, nn.functional.grouped_mm(left.t(), right, offs=offs))

@@ -51,7 +51,8 @@ def choose_backend(compile: bool | str, device: torch.device) -> str | None:
 def install(blocks: Iterable[nn.Module], backend: str) -> None:
     """Compiles these blocks. Call it before tensor or expert parallelism wraps their layers."""
     compat.prefer_oldest_graph()  # a recomputed block must run the same graph again, or it would save other tensors
-    compiled_call = torch.compile(_with_fresh_code(_call), backend=backend)
+    # torch caches graphs on a function's code. With a copy, those of earlier pipelines do not count to the limit.
+    compiled_call = torch.compile(FunctionType(_call.__code__.replace(), _call.__globals__), backend=backend)
     distinct_blocks = nn.ModuleList(blocks)
     for name, layer in distinct_blocks.named_modules():
         if linear := find_wrapper(layer, DeferredLinear):
@@ -63,11 +64,6 @@ def install(blocks: Iterable[nn.Module], backend: str) -> None:
             wrap(layer, Around(_call_untraced))
     for block in distinct_blocks.children():
         wrap(block, Around(_run_compiled, compiled_call))
-
-
-def _with_fresh_code(function: Any) -> _Forward:
-    """Copies a function and its code, on which torch caches graphs, so earlier pipelines' do not count to the limit."""
-    return FunctionType(function.__code__.replace(), function.__globals__)
 
 
 def _run_compiled(compiled_call: _Forward, forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -61,7 +61,7 @@ class LogitsRecipe:
         only_upcast = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
         if self.group or self.needs_temporaries or not only_upcast or hidden.dtype != torch.bfloat16:
             return False
-        return len(hidden) * self.vocabulary > _SMALL and fused.is_available(hidden.device, self.vocabulary)
+        return fused.is_available(hidden.device, self.vocabulary)
 
     def local_logits(self, hidden: Tensor, upcast: bool = True) -> Tensor:
         """Computes the logits of this rank's vocabulary shard. Without `upcast`, the model's cast is left out."""
@@ -109,12 +109,12 @@ def cross_entropy(
 ) -> Tensor:
     """Returns the mean or summed cross entropy of the rows that have a target, computing their logits in chunks."""
     dtype = torch.float32 if torch.is_autocast_enabled(hidden.device.type) else recipe.dtype
-    chunking = choose_chunking(recipe, hidden)
+    num_tokens = len(hidden)
     rows = recipe.labelled.select(has_target, state.label_count)
     if rows is not None:
         hidden, target, has_target = (tensor.index_select(0, rows) for tensor in (hidden, target, has_target))
     accuracies = None if state.accuracies else state.accuracies
-    chunks = ChunkedCrossEntropy(recipe, hidden, target, has_target, chunking, mean=mean, accuracies=accuracies)
+    chunks = ChunkedCrossEntropy(recipe, hidden, target, has_target, num_tokens, mean=mean, accuracies=accuracies)
     if not recipe.differentiable:
         return chunks.run(None)[0].to(dtype)
     # A sum is yet to be divided, by a number of the model's choice, so its gradients wait for the loss's backward.
@@ -125,21 +125,6 @@ def cross_entropy(
         return loss
     state.early_losses.append(loss)
     return loss.clone()  # the model may change it in place
-
-
-class Chunking(NamedTuple):
-    """The size of a chunk, and whether the fused kernels take its loss."""
-
-    max_rows: int
-    fused: bool
-
-
-def choose_chunking(recipe: LogitsRecipe, hidden: Tensor) -> Chunking:
-    """Sizes the chunks for a label on every row, as memory is planned. Fewer labels make fewer chunks, not shorter."""
-    rows, can_fuse = len(hidden), recipe.can_fuse(hidden)
-    max_chunks = _MAX_CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _MAX_CHUNKS
-    max_rows = math.ceil(rows / min(max_chunks, math.ceil(rows * recipe.vocabulary / _SMALL)))
-    return Chunking(max_rows * fused.ROWS_FACTOR if can_fuse else max_rows, can_fuse)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -210,19 +195,24 @@ class ChunkedCrossEntropy:
         hidden: Tensor,
         target: Tensor,
         has_target: Tensor,
-        chunking: Chunking,
+        num_tokens: int,
         *,
         mean: bool,
         accuracies: list[Tensor] | None = None,
     ) -> None:
-        """The first run appends its top-1 accuracy to `accuracies`."""
+        """`hidden` is a selection of `num_tokens` rows. The first run appends its top-1 accuracy to `accuracies`."""
         self._recipe, self._accuracies = recipe, accuracies
         self._hidden, self._needs_hidden_grad = hidden.detach(), hidden.requires_grad
         self._target, self._ignored = target.masked_fill(~has_target, 0)[:, None], ~has_target[:, None]
         self._loss_dtype = torch.promote_types(recipe.dtype, torch.float32)
         self._divisor = (has_target.sum() if mean else has_target.new_ones(())).to(self._loss_dtype)
-        self._chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / chunking.max_rows))
-        self._fused = chunking.fused
+        # Chunks are sized for a label on every token, as memory is planned. Fewer labels make fewer, not shorter ones.
+        num_logits = num_tokens * recipe.vocabulary
+        self._fused = num_logits > _SMALL and recipe.can_fuse(hidden)
+        max_chunks = _MAX_CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _MAX_CHUNKS
+        max_rows = math.ceil(num_tokens / min(max_chunks, math.ceil(num_logits / _SMALL)))
+        max_rows *= fused.ROWS_FACTOR if self._fused else 1
+        self._chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / max_rows))
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
         """Returns the loss, and the hidden state's gradient of `scale` times it. The weights' is added to `.grad`."""

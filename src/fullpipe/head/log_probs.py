@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.backward.graph import ANCHOR
-from fullpipe.head.chunks import ChunkedCrossEntropy, LogitsRecipe, choose_chunking, snapshot_rng
+from fullpipe.head.chunks import ChunkedCrossEntropy, LogitsRecipe, snapshot_rng
 from fullpipe.head.logits import LazyLogits
 
 
@@ -21,11 +21,10 @@ def log_probs(logits: Tensor, token_indices: Tensor, targets: Tensor) -> Tensor:
         selected = logits.flatten(0, -2).index_select(0, token_indices)
         selected = selected.to(torch.promote_types(selected.dtype, torch.float32))
         return selected.log_softmax(-1).gather(1, targets[:, None])[:, 0]
-    hidden, recipe = source[0].flatten(0, -2), source[1]
-    chunking = choose_chunking(recipe, hidden)
-    hidden = hidden.index_select(0, token_indices)
+    all_hidden, recipe = source[0].flatten(0, -2), source[1]
+    hidden = all_hidden.index_select(0, token_indices)
     has_target = torch.ones_like(targets, dtype=torch.bool)
-    chunks = ChunkedCrossEntropy(recipe, hidden, targets, has_target, chunking, mean=False)
+    chunks = ChunkedCrossEntropy(recipe, hidden, targets, has_target, len(all_hidden), mean=False)
     values: Tensor = _LogProbs.apply(ANCHOR if recipe.differentiable else None, hidden, chunks, recipe)
     return values
 

@@ -162,7 +162,6 @@ class LazyLogits(Tensor):
 
 
 def materialize_logits(logits: Tensor) -> Tensor:
-    """Returns lazy logits as an ordinary tensor, and any other tensor as it is."""
     return logits.full_tensor() if isinstance(logits, LazyLogits) else logits
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fullpipe.attention.interface import PagedAttention
     from fullpipe.attention.kernels import Documents, PrefixAttention
     from fullpipe.head.chunks import LossState
+    from fullpipe.stages.microbatch import Microbatch
 
 CONTEXT_ATTRIBUTE = "fullpipe_op_context"  # on every module of the model
 
@@ -29,6 +30,7 @@ Job = Callable[[], object]
 class _OpState:
     """The fields that belong to one op. Their defaults are their values between ops."""
 
+    microbatch: "Microbatch | None" = None  # during an F
     attention: "Documents | PagedAttention | None" = None  # None while the model uses its native attention
     # Stores an attention call's keys and values, and returns those of the micro-batches that this one continues.
     extend_prefix: "Callable[[Tensor, Tensor], PrefixAttention] | None" = None

@@ -66,7 +66,6 @@ def wrap(module: nn.Module, wrapper: _W) -> _W:
 
 
 def find_wrapper(module: nn.Module, kind: type[_W]) -> _W | None:
-    """Returns the module's outermost wrapper of this class, or None if it has none."""
     forward = module.forward
     while isinstance(wrapper := getattr(forward, "__self__", None), Wrapper):
         if isinstance(wrapper, kind):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from fullpipe.features.experts.dispatch import Dispatcher
-from fullpipe.features.experts.load import ExpertLoad, TokenCountingCut
+from fullpipe.features.experts.load import ExpertLoad
 from fullpipe.features.offload.activations import Offloader
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.runtime.executor import Handler, RunNested
@@ -70,13 +70,8 @@ class FeatureHooks:
         }
 
     def make_work(self, microbatches: Sequence[Microbatch], training: bool) -> StageWork:
-        """Returns the object that computes this rank's ops on these micro-batches."""
         flow = cached_dataflow(self._schedule.placement, self._schedule.vocab_parallel, training)
-        load = self.expert_load if training else None
-        stages = {
-            index: Stage(TokenCountingCut(cut, load) if load else cut, microbatches)
-            for index, cut in self._cuts.items()
-        }
+        stages = {index: Stage(cut, microbatches) for index, cut in self._cuts.items()}
         if self._vocabulary:
             return self._vocabulary.work(stages, flow, microbatches, training)
         return StageWork(stages, flow)

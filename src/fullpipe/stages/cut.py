@@ -48,11 +48,8 @@ class SequenceParallel(Protocol):
     """Sequence parallelism: from the first block to the last, the hidden state is this rank's shard of the tokens."""
 
     def spec(self, whole: TensorSpec, /) -> TensorSpec: ...
-
     def split(self, whole: Tensor, /) -> Tensor: ...
-
     def join(self, shard: Tensor, length: int, /) -> Tensor: ...
-
     def run(self, length: int, recomputed: bool, block: Callable[[Any], Any], shard: Any, /) -> Any: ...
 
 
@@ -62,8 +59,6 @@ def _identity(tensor: Tensor) -> Tensor:
 
 @dataclass
 class _ForwardPass:
-    """The state of the forward pass that a cut is running."""
-
     hidden: Any
     attention: Documents | PagedAttention | None
     router_logits: list[Tensor] = field(default_factory=list)
@@ -90,7 +85,7 @@ class LanguageModelCut:
         """`later_blocks` are those of the rank's stages between this one and the last stage."""
         self.last, self.context = stage.last, op_context(model)
         self._model, self._structure = model, structure
-        self._stage = stage
+        self._stage, self._boundaries = stage, (stage.blocks.start, stage.blocks.stop)
         self._blocks = InterceptedBlocks(model, structure.blocks_name, self._intercept_block)
         self._attention = AttentionSwitch(model)
         self._plainly_skipped = {i for i in range(1, stage.blocks.start - 1) if structure.result_lengths[i] is None}
@@ -103,16 +98,13 @@ class LanguageModelCut:
 
     def specs(self, microbatch: Microbatch, output: bool) -> list[TensorSpec]:
         """Returns the shapes and dtypes of the stage's inputs, or with `output` of its outputs."""
-        templates = self._structure.boundary_templates(self._boundary(output))
+        templates = self._structure.boundary_templates(self._boundaries[output])
         hidden, *others = (template.spec(*microbatch.inputs["input_ids"].shape) for template in templates)
         return [self.sequence_parallel.spec(hidden) if self.sequence_parallel else hidden, *others]
 
     def hidden_spec(self, rows: int, length: int, output: bool) -> TensorSpec:
         """Returns the shape and dtype of the hidden state that `infer` takes, or with `output` returns."""
-        return self._structure.boundaries[self._boundary(output)].spec(rows, length)
-
-    def _boundary(self, output: bool) -> int:
-        return self._stage.blocks.stop if output else self._stage.blocks.start
+        return self._structure.boundaries[self._boundaries[output]].spec(rows, length)
 
     def __call__(
         self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
@@ -200,8 +192,9 @@ class LanguageModelCut:
         if index != state.next_block or (index and given is not state.last_returned):
             raise self._out_of_order_error(state.next_block)
         state.next_block += 1
+        sequence = state.sequence_parallel
         if index == 0 and stage.first:
-            state.hidden = state.sequence_parallel.split(given) if state.sequence_parallel else given
+            state.hidden = sequence.split(given) if sequence else given
         if index in stage.blocks:
             result = self._call_block(state, index, *_without_hidden(args, kwargs))
         else:
@@ -219,9 +212,7 @@ class LanguageModelCut:
                 raise _EndOfStage
         elif state.next_block == self._structure.blocks:
             seed_dropout(stage.device, state.seed, state.next_block)
-            hidden = (
-                state.sequence_parallel.join(state.hidden, state.seq_len) if state.sequence_parallel else state.hidden
-            )
+            hidden = sequence.join(state.hidden, state.seq_len) if sequence else state.hidden
             return replace_output_hidden(result, state.enter_head(hidden))
         return result
 

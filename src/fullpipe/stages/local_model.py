@@ -154,7 +154,6 @@ class LocalModel:
         return self.holders[name][0] == self._pp_rank
 
     def trainable_parameters(self, names: Iterable[str]) -> list[Tensor]:
-        """Returns those of the named master weights that require a gradient."""
         return [self.parameters[name] for name in names if self.parameters[name].requires_grad]
 
     @contextmanager

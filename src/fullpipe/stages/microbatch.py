@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fullpipe.attention.kernels import Documents
@@ -55,3 +57,12 @@ class Microbatch:
     objective: MicrobatchObjective | None = None
     # What the model passed to the blocks of this rank's later stages, by block.
     block_arguments: dict[int, BlockArguments] = field(default_factory=dict, init=False, compare=False)
+
+    @cached_property
+    def token_mask(self) -> Tensor | None:
+        """A flat mask of the tokens that are not padding, or None if nothing marks any padding."""
+        ids, mask = self.inputs["input_ids"], self.inputs.get("attention_mask")
+        if self.documents and min(self.documents.lengths) < 0:
+            lengths = torch.tensor(self.documents.lengths, device="cpu")
+            return (lengths > 0).repeat_interleave(lengths.abs()).to(ids.device, non_blocking=True)
+        return mask.reshape(-1) != 0 if mask is not None and mask.shape == ids.shape else None

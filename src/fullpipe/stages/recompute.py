@@ -127,7 +127,6 @@ _as_non_leaf = compat.fast_apply(_NonLeaf)
 
 
 def has_gradient_checkpointing(model: nn.Module) -> bool:
-    """Returns whether `gradient_checkpointing_enable()` was called on the model."""
     return any(vars(module).get("gradient_checkpointing") for module in model.modules())
 
 

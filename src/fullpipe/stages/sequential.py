@@ -18,8 +18,6 @@ _NONE, _CONSTANT, _VARIABLE, _LIST = -1, -2, -3, -4
 
 
 class SequentialCut:
-    """One stage of an nn.Sequential."""
-
     def __init__(self, model: nn.Module, stage: StageSpec, dtype: torch.dtype | None) -> None:
         self.last, self.context = stage.last, op_context(model)
         self._layers = list(cast(nn.Sequential, model))
@@ -101,7 +99,6 @@ def _flatten(value: Any, codes: list[int]) -> Iterator[Tensor]:
 
 
 def _unflatten(codes: Iterator[int], tensors: Iterator[Tensor]) -> Any:
-    """Rebuilds the value that `_flatten` took apart."""
     code = next(codes)
     if code >= 0:
         return tuple(_unflatten(codes, tensors) for _ in range(code))

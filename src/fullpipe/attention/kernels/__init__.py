@@ -1,7 +1,7 @@
 """Causal attention within documents, on any device, with no length x length tensor."""
 
+from fullpipe.attention.kernels.arguments import Documents
 from fullpipe.attention.kernels.cudnn import without_cudnn
-from fullpipe.attention.kernels.documents import Documents
 from fullpipe.attention.kernels.function import attend
 from fullpipe.attention.kernels.prefix import KVChunk, PrefixAttention
 

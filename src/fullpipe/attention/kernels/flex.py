@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.arguments import AttentionParams, Documents
 from fullpipe.models import compat
 from fullpipe.models.devices import can_compile_gpu_kernels
 
@@ -56,7 +55,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents, para
 
 
 def block_mask(documents: Documents, rows: int, window: int | None) -> BlockMask:
-    """Builds the mask of causal attention within documents and a sliding window, with no length x length tensor."""
     starts = documents.starts.view(rows, -1)
     length = starts.shape[1]
     tokens = torch.arange(rows * length, dtype=starts.dtype, device=starts.device).view(rows, length)
@@ -70,9 +68,8 @@ def block_mask(documents: Documents, rows: int, window: int | None) -> BlockMask
     earliest = blocks.amin(-1, keepdim=True)
     nonempty = (index <= index[:, None]) & ((index + 1) * _BLOCK > earliest) & (earliest < length)
     full = (index < index[:, None]) & (index * _BLOCK >= blocks.amax(-1, keepdim=True))
-    return BlockMask.from_kv_blocks(
-        *_count_and_indices(nonempty & ~full), *_count_and_indices(full), _BLOCK, mask_mod, (length, length)
-    )
+    kv_blocks = *_count_and_indices(nonempty & ~full), *_count_and_indices(full)
+    return BlockMask.from_kv_blocks(*kv_blocks, _BLOCK, mask_mod, (length, length))
 
 
 def _count_and_indices(selected: Tensor) -> tuple[Tensor, Tensor]:

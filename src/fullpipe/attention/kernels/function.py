@@ -4,7 +4,7 @@ A sink is one more term in each softmax's denominator. So the kernels run withou
 their backward is exact when given that result and the larger denominator.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from fullpipe.attention.kernels import flex, tiles, varlen
-from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.arguments import AttentionParams, Documents
 from fullpipe.attention.kernels.prefix import PrefixAttention
 
 
@@ -69,15 +68,10 @@ def _pad_head_dim(tensor: Tensor, width: int) -> Tensor:
 
 
 def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    documents: Documents,
-    params: AttentionParams,
-    prefix: PrefixAttention | None = None,
+    inputs: Sequence[Any], documents: Documents, params: AttentionParams, prefix: PrefixAttention | None = None
 ) -> tuple[Tensor, ...]:
     """Returns the output, the log-sum-exp, and the RNG state and seed that the backward needs to repeat the dropout."""
+    query, key, value, sinks = inputs
     state, seed = _empty_dropout_state(query)
     with torch.autocast(query.device.type, enabled=False):
         if varlen.supports(query, documents, params):
@@ -118,7 +112,6 @@ def _backward(
 
 
 def _empty_dropout_state(query: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns placeholders for the flash kernel's RNG state and the tiles' seed."""
     return query.new_empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.long, device="cpu")
 
 
@@ -126,7 +119,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         *tensors, ctx.documents, ctx.params, ctx.prefix = inputs
-        results = _forward(*inputs)
+        results = _forward(tensors, ctx.documents, ctx.params, ctx.prefix)
         ctx.save_for_backward(*tensors, *results)
         return results[0]
 
@@ -140,7 +133,7 @@ class _Attend(torch.autograd.Function):
 
 
 # To the compiler, the same two functions are opaque ops that take the documents as a tensor on the host.
-_PARAMS = "float scale, SymInt? window, float? softcap, float dropout"
+_PARAMS = "Tensor table, float scale, SymInt? window, float? softcap, float dropout"
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
 _RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed"
 _cached_documents = lru_cache(maxsize=64)(Documents.from_lengths)
@@ -151,20 +144,14 @@ def _documents_from_table(table: Tensor, device: torch.device) -> Documents:
     return _cached_documents(tuple(lengths[lengths != 0].tolist()), device)
 
 
-@torch.library.custom_op(
-    "fullpipe::attend",
-    mutates_args=(),
-    schema=f"({_INPUTS}, Tensor table, {_PARAMS}) -> ({_RESULTS})",
-)
+@torch.library.custom_op("fullpipe::attend", mutates_args=(), schema=f"({_INPUTS}, {_PARAMS}) -> ({_RESULTS})")
 def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
-    query, key, value, sinks, table, *params = inputs
-    return _forward(query, key, value, sinks, _documents_from_table(table, query.device), AttentionParams(*params))
+    table, *params = inputs[4:]
+    return _forward(inputs[:4], _documents_from_table(table, inputs[0].device), AttentionParams(*params))
 
 
 @torch.library.custom_op(
-    "fullpipe::attend_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, Tensor table, {_PARAMS}) -> Tensor[]",
+    "fullpipe::attend_backward", mutates_args=(), schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, {_PARAMS}) -> Tensor[]"
 )
 def _backward_op(grad: Tensor, *inputs: Any) -> list[Tensor]:
     table, *params = inputs[8:]

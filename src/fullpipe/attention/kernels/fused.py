@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels.params import AttentionParams
+from fullpipe.attention.kernels.arguments import AttentionParams
 from fullpipe.models import compat
 
 _LSE_MULTIPLE = 32  # to which the memory-efficient kernel pads the length of `lse`
@@ -24,21 +24,17 @@ def supports(query: Tensor, params: AttentionParams) -> bool:
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool = True) -> tuple[Tensor, Tensor]:
-    """Returns the attention output and the log-sum-exp of each query's scores."""
     if query.is_cpu:
         out, lse = compat.cpu_attention(*(t.transpose(1, 2) for t in (query, key, value)), 0.0, causal, scale=scale)
         return out.transpose(1, 2), lse.transpose(1, 2)
     rows, length = query.shape[:2]
-    out, lse, *_ = compat.efficient_attention(
-        *_expand_kv_heads(query, key, value), None, True, 0.0, causal, scale=scale
-    )
+    out, lse, *_ = compat.efficient_attention(*_expand_kv(query, key, value), None, True, 0.0, causal, scale=scale)
     return _rows_to_groups(out, rows), _rows_to_groups(lse[..., :length], rows)
 
 
 def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool = True
 ) -> tuple[Tensor, ...]:
-    """Returns the gradients of query, key and value."""
     if query.is_cpu:
         inputs = (t.transpose(1, 2) for t in (grad, query, key, value, out, lse))
         return tuple(t.transpose(1, 2) for t in compat.cpu_attention_backward(*inputs, 0.0, causal, scale=scale))
@@ -47,24 +43,14 @@ def backward(
     out = out.transpose(1, 2).contiguous().transpose(1, 2)  # the kernel assumes the strides that it wrote
     lse = pad(lse, (0, -length % _LSE_MULTIPLE), value=torch.inf).contiguous()
     unused = torch.empty((), dtype=torch.long, device="cpu")  # dropout's seed and offset
-    output_mask = [True, True, True, False]
+    wanted = [True, True, True, False]  # all gradients but the bias's
     grad_query, *key_value, _ = compat.efficient_attention_backward(
-        grad,
-        *_expand_kv_heads(query, key, value),
-        None,
-        out,
-        lse,
-        unused,
-        unused,
-        0.0,
-        output_mask,
-        causal,
-        scale=scale,
+        grad, *_expand_kv(query, key, value), None, out, lse, unused, unused, 0.0, wanted, causal, scale=scale
     )
     return _rows_to_groups(grad_query, rows), *(_rows_to_groups(t.sum(1, keepdim=True), rows) for t in key_value)
 
 
-def _expand_kv_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+def _expand_kv(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     """Gives each query head a KV head, as the kernel wants: each GQA group becomes a row, with its KV at stride 0."""
     query, *key_value = (_groups_to_rows(t, key.shape[2]) for t in (query, key, value))
     return query, *(t.expand(-1, query.shape[1], -1, -1) for t in key_value)

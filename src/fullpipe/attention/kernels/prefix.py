@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels import fused, tiles, varlen
-from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
+from fullpipe.attention.kernels.arguments import AttentionParams, BackwardInputs
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class PrefixAttention:
     def forward(self, query: Tensor, out: Tensor, lse: Tensor, params: AttentionParams) -> Tensor:
         """Returns the current chunk's `out` with the attention to the prefix merged in, and updates `lse` in place."""
         self.seed = tiles.draw_seed(query.device) if params.dropout else None
-        generator, total = self._generator(params, query.device), out.to(lse.dtype)
+        generator, total = tiles.dropout_generator(self.seed, params, query.device), out.to(lse.dtype)
         for tile in self._tiles(query, params):
             query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
             inputs = query[query_index], tile.chunk.key[key_index], tile.chunk.value[key_index]
@@ -71,7 +71,7 @@ class PrefixAttention:
         With `needs_kv_grad`, it also adds to the gradients that the prefix's chunks hold.
         """
         grad, query, _, _, out, lse = inputs
-        generator, grad_query = self._generator(params, query.device), grads[0].to(lse.dtype)
+        generator, grad_query = tiles.dropout_generator(self.seed, params, query.device), grads[0].to(lse.dtype)
         for tile in self._tiles(query, params):
             query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
             chunk = tile.chunk
@@ -92,9 +92,6 @@ class PrefixAttention:
             pairs = zip(from_later_chunks, kv_grads, strict=True)
             kv_grads = [total.add_(part).to(part.dtype) for total, part in pairs]
         return [grad_query.to(query.dtype), *kv_grads]
-
-    def _generator(self, params: AttentionParams, device: torch.device) -> torch.Generator | None:
-        return None if self.seed is None else tiles.dropout_generator(self.seed, params, device)
 
     def _tiles(self, query: Tensor, params: AttentionParams) -> Iterator[_Tile]:
         """Yields tiles that cover every pair of a current query and a prefix key that it sees."""

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels import fused
-from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
+from fullpipe.attention.kernels.arguments import AttentionParams, BackwardInputs, Documents
 from fullpipe.models.randomness import derive_seed
 
-QUERY_BLOCK_SIZE = 128  # queries
+QUERY_BLOCK_SIZE = 128
 
 
 class _Tile(NamedTuple):
@@ -32,7 +31,6 @@ class _Tile(NamedTuple):
 def forward(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, params: AttentionParams, seed: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the attention output and the log-sum-exp of each query's scores."""
     if _is_single_fused_call(query, documents, params):
         out, lse = fused.forward(query, key, value, params.scale)
         return out.contiguous(), lse.contiguous()
@@ -48,7 +46,6 @@ def forward(
 
 
 def backward(inputs: BackwardInputs, documents: Documents, params: AttentionParams, seed: Tensor) -> tuple[Tensor, ...]:
-    """Returns the gradients of query, key and value."""
     grad, query, key, value, out, lse = inputs
     if _is_single_fused_call(query, documents, params):
         grad_query, grad_key, grad_value = fused.backward(*inputs, params.scale)
@@ -92,8 +89,8 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.tensor(derive_seed(generator.initial_seed(), offset), device="cpu")
 
 
-def dropout_generator(seed: Tensor, params: AttentionParams, device: torch.device) -> torch.Generator | None:
-    return torch.Generator(device).manual_seed(int(seed)) if params.dropout else None
+def dropout_generator(seed: Tensor | None, params: AttentionParams, device: torch.device) -> torch.Generator | None:
+    return torch.Generator(device).manual_seed(int(seed)) if params.dropout and seed is not None else None
 
 
 def _tiles(query: Tensor, documents: Documents, params: AttentionParams) -> Iterator[_Tile]:
@@ -140,11 +137,8 @@ def block_backward(
         factors = _dropout_factors(weights, params.dropout, generator)
         used, grad_weights = weights * factors, grad_weights.mul_(factors)
     grad_scores = grad_weights.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(slope)
-    return (
-        _ungroup_heads(grad_scores @ key, count),
-        (grad_scores.mT @ query).transpose(1, 2),
-        (used.mT @ grad).transpose(1, 2),
-    )
+    grad_query = _ungroup_heads(grad_scores @ key, count)
+    return grad_query, (grad_scores.mT @ query).transpose(1, 2), (used.mT @ grad).transpose(1, 2)
 
 
 def _group_heads(tensor: Tensor, groups: int) -> Tensor:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fullpipe.attention.kernels.documents import Documents
-from fullpipe.attention.kernels.params import AttentionParams, BackwardInputs
+from fullpipe.attention.kernels.arguments import AttentionParams, BackwardInputs, Documents
 from fullpipe.models import compat
 from fullpipe.models.devices import upload
 
@@ -21,7 +20,6 @@ def supports(query: Tensor, documents: Documents, params: AttentionParams) -> bo
 
 
 def has_kernel(query: Tensor, params: AttentionParams) -> bool:
-    """Returns whether the flash kernel takes this device, dtype, head size and these parameters."""
     width = query.shape[-1]
     return (
         query.is_cuda
@@ -39,21 +37,18 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the log-sum-exp, and the RNG state from which the backward draws the same dropout."""
     inputs = (_unpad(t, documents) for t in (query, key, value))
-    out, lse, rng_state, *_ = compat.flash_attention(
-        *inputs, *_varlen_layout(documents, params), False, **_options(params)
-    )
+    out, lse, rng_state, *_ = compat.flash_attention(*inputs, *_layout(documents, params), False, **_options(params))
     return _repad(out, query, documents), _repad(lse.T, query, documents), rng_state
 
 
 def backward(
     inputs: BackwardInputs, documents: Documents, params: AttentionParams, rng_state: Tensor
 ) -> tuple[Tensor, ...]:
-    """Returns the gradients of query, key and value."""
     grad, query, key, value, out, lse = inputs
     unpadded = (_unpad(t, documents) for t in (grad.contiguous(), query, key, value, out))
     lse, unused = _unpad(lse, documents).T.contiguous(), lse.new_empty(0)
     grads = compat.flash_attention_backward(
-        *unpadded, lse, *_varlen_layout(documents, params), rng_state, unused, **_options(params)
+        *unpadded, lse, *_layout(documents, params), rng_state, unused, **_options(params)
     )
     return tuple(_repad(t, query, documents) for t in grads)
 
@@ -90,7 +85,7 @@ def _single_cu_seqlens(length: int, device: torch.device) -> Tensor:
     return upload(torch.tensor([0, length], dtype=torch.int32, device="cpu"), device)
 
 
-def _varlen_layout(documents: Documents, params: AttentionParams) -> tuple[Any, ...]:
+def _layout(documents: Documents, params: AttentionParams) -> tuple[Any, ...]:
     return documents.cu_seqlens, documents.cu_seqlens, documents.max_seqlen, documents.max_seqlen, params.dropout, True
 
 

@@ -76,10 +76,8 @@ class Dispatcher:
     def enter(self, op: Op) -> None:
         """Starts an op: lists the exchanges that every replica must take part in during it."""
         self._running = running = _RunningOp(op)
-        by_block = [
-            [experts for experts, home in self.block_of.items() if home == block]
-            for block in self._blocks_by_stage[op.stage]
-        ]
+        blocks = self._blocks_by_stage[op.stage]
+        by_block = [[experts for experts, home in self.block_of.items() if home == block] for block in blocks]
         if op.kind is Kind.F:
             running.pending += (_Exchange(experts, backward=False) for layers in by_block for experts in layers)
         elif op.kind is Kind.W:
@@ -109,8 +107,7 @@ class Dispatcher:
         """Returns an MoE layer's output, from the experts on all ranks."""
         if self._running is not None:
             # With the anchor, every exchange has its backward on every replica.
-            output = _dispatch_and_combine(ANCHOR, routed.hidden, routed.weights, routed.expert_indices, experts, self)
-            return cast(Tensor, output)
+            return cast(Tensor, _dispatch_and_combine(ANCHOR, experts, self, *routed))
         # Outside an op the model generates, and then all ranks have the same tokens.
         result = experts.compute(routed)
         torch.distributed.all_reduce(result, group=self._mesh.submesh("ep").get_group())
@@ -132,9 +129,8 @@ class Dispatcher:
         # What the experts save belongs to their own graph, so it must not reach a recomputed block's hooks.
         own_hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if recomputing else nullcontext()
         with torch.set_grad_enabled(keeps_graph), own_hooks:
-            result = experts.compute(
-                RoutedTokens(inputs[0].start_graph(hidden), expert_indices, inputs[1].start_graph(weights))
-            )
+            hidden, weights = inputs[0].start_graph(hidden), inputs[1].start_graph(weights)
+            result = experts.compute(RoutedTokens(hidden, expert_indices, weights))
         if keeps_graph:
             empty_grad = result.new_zeros(0, result.shape[1])
             self._graphs[op.microbatch, experts] = _ExpertGraph(plan, empty_grad, inputs, get_gradient_edge(result))
@@ -193,23 +189,16 @@ class _DispatchAndCombine(torch.autograd.Function):
     """An MoE layer under expert parallelism. The experts' own graph is kept by the dispatcher."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: Tensor,
-        hidden: Tensor,
-        weights: Tensor,
-        expert_indices: Tensor,
-        experts: LocalExperts,
-        dispatcher: Dispatcher,
-    ) -> Tensor | None:
+    def forward(ctx: Any, anchor: Tensor, experts: LocalExperts, dispatcher: Dispatcher, *routed: Tensor) -> Any:
         ctx.experts, ctx.dispatcher = experts, dispatcher
         ctx.save_for_backward(anchor)
-        return dispatcher.forward(experts, RoutedTokens(hidden, expert_indices, weights))
+        return dispatcher.forward(experts, RoutedTokens(*routed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # makes a recomputed block run again first
-        return None, *ctx.dispatcher.backward(ctx.experts, grad), None, None, None
+        grad_hidden, grad_weights = ctx.dispatcher.backward(ctx.experts, grad)
+        return None, None, None, grad_hidden, None, grad_weights
 
 
 _dispatch_and_combine = compat.fast_apply(_DispatchAndCombine)

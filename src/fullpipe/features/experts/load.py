@@ -13,8 +13,6 @@ from fullpipe.models import precision
 from fullpipe.models.inspection.experts import ExpertStack
 from fullpipe.models.wrapping import Around, wrap
 from fullpipe.stages.local_model import LocalModel
-from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.stage import Cut, WrappedCut
 
 _BIAS = re.compile(r"(correction_bias|expert_bias)$")
 
@@ -52,8 +50,7 @@ class ExpertLoad:
         self._num_experts = [stack.count for stack in stacks.values()]
         self._bias_names = [biases.get(name) for name in stacks]
         self._counts = torch.zeros(sum(self._num_experts), dtype=torch.int64, device=mesh.device)
-        self.counting = False  # whether a training F is running
-        self.token_mask: Tensor | None = None  # which of that F's tokens are not padding; None if all
+        self._training = False
         for (name, stack), counts in zip(stacks.items(), self._counts.split(self._num_experts), strict=True):
             if stack.block in local_model.local_blocks and not mesh.tp_rank:
                 wrap(local_model.model.get_submodule(name), Around(self._count_and_call, counts))
@@ -63,6 +60,7 @@ class ExpertLoad:
         return any(self._bias_names)
 
     def begin_step(self, training: bool) -> None:
+        self._training = training
         self._counts.zero_()
 
     def counts(self) -> Tensor:
@@ -88,33 +86,8 @@ class ExpertLoad:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _count(self, counts: Tensor, expert_indices: Tensor) -> None:
-        if self.counting and not self._local_model.context.recomputing:
-            mask = self.token_mask
+        context = self._local_model.context
+        if self._training and context.microbatch and not context.recomputing:
+            mask = context.microbatch.token_mask
             ones = torch.ones_like(expert_indices) if mask is None else mask.view(-1, 1).expand_as(expert_indices)
             counts.index_add_(0, expert_indices.flatten().long(), ones.flatten().long())
-
-
-class TokenCountingCut(WrappedCut):
-    """A cut whose forward passes count towards an `ExpertLoad`."""
-
-    def __init__(self, inner: Cut, load: ExpertLoad) -> None:
-        super().__init__(inner)
-        self._load = load
-
-    def __call__(
-        self, inputs: list[Tensor], microbatch: Microbatch, enter_head: Callable[[Tensor], Tensor]
-    ) -> list[Tensor]:
-        self._load.counting, self._load.token_mask = True, _token_mask(microbatch)
-        try:
-            return self.inner(inputs, microbatch, enter_head)
-        finally:
-            self._load.counting, self._load.token_mask = False, None
-
-
-def _token_mask(microbatch: Microbatch) -> Tensor | None:
-    """Returns a flat mask of the tokens that are not padding, or None if nothing marks any padding."""
-    ids, mask = microbatch.inputs["input_ids"], microbatch.inputs.get("attention_mask")
-    if microbatch.documents and min(microbatch.documents.lengths) < 0:
-        lengths = torch.tensor(microbatch.documents.lengths, device="cpu")
-        return (lengths > 0).repeat_interleave(lengths.abs()).to(ids.device, non_blocking=True)
-    return mask.reshape(-1) != 0 if mask is not None and mask.shape == ids.shape else None

@@ -19,10 +19,11 @@ from fullpipe.models.balance import balance_coefficient, experts_per_token
 class SlicedBalanceLoss:
     """The balance loss that one micro-batch's slices share. The guard shows that it equals the model's own."""
 
+    _gradient: Tensor  # of the step's loss with respect to any slice's summed probabilities, after the last F
+
     def __init__(self) -> None:
         self._sums: list[tuple[Tensor, Tensor, Tensor]] = []  # of each slice: counts, probabilities and tokens
         self._loss_weight = 0.0  # of the micro-batch in its step
-        self._gradient: Tensor | None = None
         self._finished: list[tuple[Tensor, float]] = []
 
     def add(self, model: nn.Module, routers: Sequence[Tensor], mask: Tensor, loss_weight: float, last: bool) -> Tensor:
@@ -37,21 +38,13 @@ class SlicedBalanceLoss:
         self._sums.append((counts, probabilities.detach(), is_token.sum() * len(routers)))
         self._loss_weight += loss_weight
         if last:
-            self._finish(balance_coefficient(model))
-        return surrogate_loss(probabilities, self._probabilities_grad)
+            counts, probability_sums, tokens = (torch.stack(sums).sum(0) for sums in zip(*self._sums, strict=True))
+            slope = balance_coefficient(model) * len(counts) * (counts / tokens) / tokens
+            self._gradient = slope * self._loss_weight
+            self._finished = [((slope * probability_sums).sum(), self._loss_weight)]
+        return surrogate_loss(probabilities, lambda: self._gradient)
 
     def pop_finished(self) -> list[tuple[Tensor, float]]:
         """Returns the loss with its weight in the step, once, after the last slice's F. Otherwise the list is empty."""
         finished, self._finished = self._finished, []
         return finished
-
-    def _probabilities_grad(self) -> Tensor:
-        """Returns the gradient of the step's loss with respect to any slice's summed probabilities."""
-        assert self._gradient is not None
-        return self._gradient
-
-    def _finish(self, coefficient: float) -> None:
-        counts, probabilities, tokens = (torch.stack(column).sum(0) for column in zip(*self._sums, strict=True))
-        slope = coefficient * len(counts) * (counts / tokens) / tokens
-        self._gradient = slope * self._loss_weight
-        self._finished = [((slope * probabilities).sum(), self._loss_weight)]

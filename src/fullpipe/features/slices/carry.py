@@ -7,7 +7,7 @@ pick up. Only the graphs of a slice and of later ones refer to its link, so its 
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -76,14 +76,11 @@ class SlicedBlock:
         self.attention_calls += 1
         if call == len(self.kv_chunks):
             self.kv_chunks.append(KVChunk(self.slice.columns, key.detach(), value.detach()))
-        prefix = [earlier.kv_chunks[call] for earlier in self._earlier_slices()]
-        return PrefixAttention(prefix, self.kv_chunks[call], self.slice.documents)
-
-    def _earlier_slices(self) -> Iterator["SlicedBlock"]:
-        earlier = self.previous
+        prefix, earlier = [], self.previous
         while earlier:
-            yield earlier
+            prefix.append(earlier.kv_chunks[call])
             earlier = earlier.previous
+        return PrefixAttention(prefix, self.kv_chunks[call], self.slice.documents)
 
     def _call_with_state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a recurrent block with a cache that holds the previous slice's state."""

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.attention.choice import require_document_finder
 from fullpipe.attention.guard import describe_missing_copy
 from fullpipe.errors import FullpipeError
@@ -19,32 +18,26 @@ _ATTENTION_PASSES = 5
 
 def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> Slicer:
     """Returns the model's slicer, and gives it fullpipe's attention. Raises FullpipeError if slices are not exact."""
-    structure, found = meta_model.structure, _finder_and_method(meta_model)
-    if isinstance(found, str):
+    structure = meta_model.structure
+    finder = require_document_finder(meta_model)
+    method: SlicingMethod | str = f"they need fullpipe's attention, and {finder}"
+    if not isinstance(finder, str):
+        try:
+            method = find_slicing_method(meta_model.model.config, structure.shifts_labels)
+        except NoTinyCopyError as error:
+            method = describe_missing_copy(error)
+    if isinstance(finder, str) or isinstance(method, str):
         raise FullpipeError(
-            f"slices={count} is not proved exact for this {structure.model_type} model: {found}; leave slices out."
+            f"slices={count} is not proved exact for this {structure.model_type} model: {method}; leave slices out."
         )
-    if compiled and found[1].recurrent:
+    if compiled and method.recurrent:
         raise FullpipeError(
             f"in slices each block of this {structure.model_type} model reads its own state, so none would share a "
             "compiled graph; leave out compile or slices."
         )
     meta_model.uses_fullpipe_attention = True
     balanced = bool(structure.routers) and has_balance_loss(meta_model.model)
-    return Slicer(count, estimate_effort(meta_model), *found, has_balance_loss=balanced)
-
-
-def _finder_and_method(meta_model: MetaModel) -> tuple[DocumentFinder, SlicingMethod] | str:
-    """Returns what it takes to slice the model exactly, or the reason why it cannot be."""
-    model, structure = meta_model.model, meta_model.structure
-    finder = require_document_finder(meta_model)
-    if isinstance(finder, str):
-        return f"they need fullpipe's attention, and {finder}"
-    try:
-        method = find_slicing_method(model.config, structure.shifts_labels)
-    except NoTinyCopyError as error:
-        return describe_missing_copy(error)
-    return method if isinstance(method, str) else (finder, method)
+    return Slicer(count, estimate_effort(meta_model), finder, method, has_balance_loss=balanced)
 
 
 def estimate_effort(meta_model: MetaModel) -> TokenCosts:

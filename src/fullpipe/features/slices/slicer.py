@@ -65,9 +65,7 @@ class Slicer:
         parts = []
         for start, stop in pairwise(bounds):
             part = {name: column[:, start:stop].copy() for name, column in table.items()}
-            first_tokens = zip(
-                *(part[name][:, 0].tolist() for name in ("start", "stop", "attention_mask")), strict=True
-            )
+            first_tokens = np.stack([part[name][:, 0] for name in ("start", "stop", "attention_mask")], 1).tolist()
             slice = Slice(
                 columns=range(start, stop),
                 documents=tuple(range(begin, end) if is_token else range(0) for begin, end, is_token in first_tokens),
@@ -114,7 +112,6 @@ class Slicer:
         return tuple(lengths)
 
     def _model_inputs(self, part: _TokenTable, max_position: int, with_mask: bool) -> dict[str, Any]:
-        """Returns a slice as the model's keyword arguments."""
         targets, shifts = part["targets"], self.finder.shifts_labels
         names = ["input_ids", "position_ids", *["attention_mask"] * with_mask]
         labels = np.insert(targets, 0 if shifts else targets.shape[1], IGNORE_INDEX, 1)

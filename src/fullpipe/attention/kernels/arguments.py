@@ -1,14 +1,26 @@
-"""The boundaries of a micro-batch's documents, in the forms that the attention kernels read."""
+"""The arguments that all attention kernels take: the documents' boundaries, and how queries are scored."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fullpipe.models.devices import upload
+
+
+class AttentionParams(NamedTuple):
+    scale: float
+    window: int | None  # a query sees this many keys at most, its own among them
+    softcap: float | None
+    dropout: float
+
+
+# What a backward kernel reads: the output's gradient, query, key, value, the output, and its log-sum-exp.
+BackwardInputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
