@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fullpipe.backward import deferred, embedding, grouped
 from fullpipe.config import PipelineConfig
 from fullpipe.errors import FullpipeError
-from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.head import lazy
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import describe_base_changes, is_peft
@@ -38,8 +37,8 @@ class LocalModel:
     """One rank's copy of the model, with the weights of its own stages loaded and a `Cut` for each of those stages.
 
     `state` has the rank's master weights and buffers, or its shards of them, and `working` their compute copies.
-    The model holds NaN for other ranks' weights, for the `vocab_parallel` ones, of which each pipeline rank holds some
-    rows, and for those in 4 bits. Under FSDP every parameter is NaN at first, and `unloaded_weights` gives its value.
+    The model holds NaN for other ranks' weights, for those in 4 bits, and for the vocabulary-parallel ones, of which
+    it has the (start, length) in `vocab_rows`. Under FSDP every parameter is NaN until `unloaded_weights` is read.
     """
 
     def __init__(
@@ -53,10 +52,9 @@ class LocalModel:
         pp_rank: int,
         tp_rank: int = 0,
         ep_rank: int = 0,
-        vocab_parallel: frozenset[str] = frozenset(),
         vocab_rows: Mapping[str, tuple[int, int]] | None = None,
     ) -> None:
-        vocab_parallel = vocab_parallel or frozenset(vocab_rows or ())
+        vocab_parallel = vocab_rows or {}
         structure, full_state = meta_model.structure, meta_model.state
         partition = config.schedule.partition
         assert partition is not None
@@ -67,11 +65,7 @@ class LocalModel:
         self.parameter_names = [name for name, tensor in full_state.items() if isinstance(tensor, nn.Parameter)]
 
         self.shapes = {name: tensor.shape for name, tensor in full_state.items()}
-        self.vocab_rows = {
-            name: vocab_shard_range(shape[0], schedule.pp, pp_rank)
-            for name, shape in self.shapes.items()
-            if name in vocab_parallel
-        }
+        self.vocab_rows = {name: vocab_parallel[name] for name in full_state if name in vocab_parallel}
         expert_rows = {name: self.shapes[name][0] // plan.ep for name in plan.expert_weights}
         self._row_ranges = self.vocab_rows | {name: (ep_rank * rows, rows) for name, rows in expert_rows.items()}
         # The shapes of what this rank's tensor-parallel group holds between its ranks.

@@ -1,8 +1,7 @@
 """Causal attention within documents, on any device, with no length x length tensor."""
 
 from fullpipe.attention.kernels.arguments import Documents
-from fullpipe.attention.kernels.cudnn import without_cudnn
 from fullpipe.attention.kernels.function import attend
 from fullpipe.attention.kernels.prefix import KVChunk, PrefixAttention
 
-__all__ = ["Documents", "KVChunk", "PrefixAttention", "attend", "without_cudnn"]
+__all__ = ["Documents", "KVChunk", "PrefixAttention", "attend"]

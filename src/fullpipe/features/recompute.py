@@ -1,1 +1,0 @@
-from fullpipe.stages.recompute import has_gradient_checkpointing as has_gradient_checkpointing

@@ -1,1 +1,0 @@
-from fullpipe.stages.stage import StageSpec as StageSpec
