@@ -25,7 +25,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny models, more threads on
 # Or each process that compiles would start a Python with torch for each instruction set, and a pool of workers.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-
+# Each xdist worker and its ranks get cores of their own, since waking a rank on another core costs more than its work.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(
+        0, cores[int(worker.removeprefix("gw")) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+    )
 
 POOLS = {}
 
