@@ -183,11 +183,21 @@ def goals_of(case):
     return {*combinations(present, 2), case.options["schedule"], case.shape, case.trained}
 
 
+def cost_of(case):
+    """Roughly how long a draw takes: each rank runs the guards and the planner, and then its passes."""
+    options = case.options
+    setup = 2 + (options["slices"] > 1) + options["vocab_parallel"] + 2 * bool(options["microbatch_shape"])
+    passes = (
+        options["microbatches"] * options["slices"] * (1 + (case.loop == "accumulate") + (case.shape == "ready-made"))
+    )
+    return case.ranks * (setup + passes * case.blocks / 8)
+
+
 def cover(seeds, met):
-    """Greedily picks seeds until they reach every goal that any of `seeds` does. Adds those goals to `met`."""
+    """Greedily picks cheap seeds until they reach every goal that any of `seeds` does. Adds those goals to `met`."""
     goals, chosen = {seed: goals_of(draw(seed)) - met for seed in seeds}, []
     while any(goals.values()):
-        chosen.append(max(goals, key=lambda seed: len(goals[seed])))
+        chosen.append(max(goals, key=lambda seed: len(goals[seed]) ** 2 / cost_of(draw(seed))))
         met |= goals[chosen[-1]]
         goals = {seed: rest for seed, wanted in goals.items() if (rest := wanted - met)}
     return chosen
@@ -196,6 +206,6 @@ def cover(seeds, met):
 @cache
 def covering_set():
     """Returns the seeds that cover every pair without compiling, and the further ones that pair it with the rest."""
-    met, cases = set(), [draw(seed) for seed in CANDIDATES]
+    met, cases = set(), [draw(seed) for seed in CANDIDATES if draw(seed).blocks > 1]
     eager = cover([case.seed for case in cases if not case.options["compile"]], met)
     return eager, cover([case.seed for case in cases if case.options["compile"] and case.one_shape], met)

@@ -10,6 +10,7 @@ from tests.ranks import Ranks
 
 QUICK_CASES = 1  # of each test on ranks
 WIDE_CASES, WIDE_SHARE = 4, 16  # of a test's other cases: this many, or one in so many
+RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
 # These kill processes or hold them to a deadline, so other tests must not take their cores.
 ALONE = (
@@ -93,7 +94,7 @@ def pytest_collection_modifyitems(config, items):
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
         wide = [case for case in cases if case.get_closest_marker("sweep")]
-        on_ranks = [case for case in cases if "ranks" in case.fixturenames and case not in wide]
+        on_ranks = [case for case in cases if RANK_FIXTURES & {*case.fixturenames} and case not in wide]
         if not cases[0].get_closest_marker("always"):
             quick = most_varied(on_ranks, QUICK_CASES)
             for case in (case for case in on_ranks if case not in quick):

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import fullpipe
-from fullpipe.checking import parity
 from fullpipe.checking.compare import TOLERANCES, StepResult, compare
 from fullpipe.checking.parity import quantized_like
 from fullpipe.config import PipelineConfig
@@ -130,7 +129,8 @@ def unsplit_step(case, model, batches, max_norm):
 
 def in_bf16(model):
     model = copy.deepcopy(model)
-    parity._cast(model, torch.bfloat16)
+    for weight in model.parameters():  # buffers, such as the rotary frequencies, keep their type
+        weight.data = weight.data.bfloat16()
     return model
 
 

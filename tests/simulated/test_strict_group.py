@@ -99,11 +99,13 @@ def transport_reads_before_it_waits():
 FAULTS = [swapped_tags, other_size, other_type, both_receive_first, other_collective, sum_read_early]
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("fault", [*FAULTS, send_buffer_reused, transport_reads_before_it_waits])
 def test_a_planted_fault_is_seen(strict_ranks, fault):
     strict_ranks(2, fault)
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize(("body", "options"), [case for case in parity.CASES if parity.size(case.values[1]) > 1])
 def test_parity(strict_ranks, tmp_path, body, options):
     for posted in strict_ranks(parity.size(options), body, *parity.folder_for(body, tmp_path), **options):

@@ -65,7 +65,7 @@ def _check_replica(program: Program) -> None:
 
 
 def _unpair(schedule: Schedule, rank: int, code: Code) -> Iterator[Instruction]:
-    """Yields the instructions with each pair taken apart, after checking that its halves may interleave freely."""
+    """Yields the instructions with each `PairedOps` split into its forward and backward, checked to be independent."""
     positions = {op: position for position, op in enumerate(schedule.orders[rank])}
     for index, pair in enumerate(code):
         if not isinstance(pair, PairedOps):

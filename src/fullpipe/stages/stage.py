@@ -46,7 +46,7 @@ class Cut(Protocol):
 
 
 class WrappedCut:
-    """The base of cuts that add to what another cut does. A subclass defines `__call__`, which calls `inner`."""
+    """The base of wrappers around a stage's forward pass. A subclass defines `__call__`, which calls `inner`."""
 
     def __init__(self, inner: Cut) -> None:
         self.inner = inner

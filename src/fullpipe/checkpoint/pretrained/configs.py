@@ -111,7 +111,7 @@ def redact(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_redacted(path: Path) -> bytes:
-    """Returns a JSON file's bytes, unchanged unless `redact` finds something to remove."""
+    """Returns a JSON file's bytes without access tokens and absolute paths, or unchanged if it has none."""
     content = path.read_bytes()
     with suppress(ValueError):
         fields = json.loads(content)

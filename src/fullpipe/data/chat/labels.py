@@ -130,7 +130,7 @@ class TurnLabeller:
         return offset - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def _find_end(self, number: int) -> tuple[int, str | None]:
-        """Returns where the turn that closes with piece `number` ends, and its stop token or None."""
+        """Returns the character offset at which the turn whose last piece is `number` ends, and its stop token."""
         format, text = self._format, self._text
         offset = self._offsets[number]
         if (token := format.next_token.match(text, offset)) and token[1] in format.stops:

@@ -225,7 +225,7 @@ class WeightSource:
         return {name for name, stored in names.items() if before[stored].shape != self._state[name].shape}
 
     def _record_base(self, source: str) -> None:
-        """Records in the PEFT model where its base comes from and how the base was changed, for saving the adapter."""
+        """Records the base's name and commit, and its renamed and resized weights, which saving the adapter needs."""
         config = self.model.active_peft_config
         config.base_model_name_or_path, config.revision = str(source), commit_of(source)
         names = {} if self._from_scratch else vision_language_names(self._base, source)

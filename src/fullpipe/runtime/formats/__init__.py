@@ -45,7 +45,7 @@ class BatchFormat(Protocol):
 def batch_format_of(
     meta_model: MetaModel, boundaries: DocumentFinder | None = None, slicer: Slicer | None = None
 ) -> BatchFormat:
-    """Returns the batch format of the model, and probes the user's loss_fn if there is one."""
+    """Returns the batch format for this kind of model, and tests whether the user's loss_fn is a mean."""
     user_loss = meta_model.loss_fn if isinstance(meta_model.loss_fn, UserLoss) else None
     reduction = getattr(user_loss and user_loss.function, "reduction", "mean")
     if reduction not in ("mean", "batchmean"):

@@ -23,7 +23,10 @@ _UPLOAD_SECONDS = 60
 
 
 class BodyReader:
-    """A fair reader of request bodies. `user` is not parsed yet, so an address's bodies queue by route and size."""
+    """Reads and parses request bodies, sharing the upload slots and the parser fairly between client addresses.
+
+    `user` is not known yet, so an address's small bodies queue by route and its large ones by size.
+    """
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
