@@ -20,15 +20,18 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: CASES := not sweep
-test-all test-every: CASES := (sweep or not sweep)
+PARALLEL := --numprocesses 2 --dist loadfile
+
+test: lint
+	$(BIN)/python -m compileall -q src tests
+	$(BIN)/pytest $(PARALLEL)
+
 test-every: export PYTEST_ADDOPTS += --every-case
 
 # Tests that kill processes or time them run last, with the machine to themselves. A failure in either part fails make.
-test test-all test-every: lint
+test-all test-every: lint
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest -m '$(CASES) and not alone' --numprocesses 2 --dist loadfile; status=$$?; \
-		$(BIN)/pytest -m '$(CASES) and alone' && exit $$status
+	$(BIN)/pytest -m 'not alone' $(PARALLEL); status=$$?; $(BIN)/pytest -m alone && exit $$status
 
 # The parity tests on another torch, and perhaps another transformers: make test-torch TORCH=2.11.0 TRANSFORMERS=5.17.0
 PARITY := tests/test_combinations.py tests/attention tests/simulated/test_fake_cuda.py \

@@ -8,11 +8,11 @@ import pytest
 
 from tests.ranks import Ranks
 
-QUICK_CASES = 1  # of each test on ranks
-WIDE_CASES, WIDE_SHARE = 4, 16  # of a test's other cases: this many, or one in so many
+QUICK_CASES, CI_CASES = 1, 2  # of each test on ranks, in `make test` and in `make test-all`
+WIDE_SHARE = 24  # `make test-all` runs at least one case in so many
 RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
-# These kill processes or hold them to a deadline, so other tests must not take their cores.
+# The slow tests among these kill processes or hold them to a deadline, so they run alone.
 ALONE = (
     "tests/generation/test_engine_core.py::test_idle_ranks",
     "tests/launch/",
@@ -57,7 +57,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "alone: `make test` runs it after the others, with nothing beside it")
+    config.addinivalue_line("markers", "alone: `make test-all` runs it after the others, with nothing beside it")
     config.addinivalue_line("markers", "long: it takes minutes, and only `make test-every` runs it")
 
 
@@ -82,27 +82,38 @@ def label(value):
     return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
+def sort_into_tiers(cases):
+    """Marks as `sweep` the cases of one test that `make test` leaves out. Returns those that `make test-all` does."""
+    marks = {mark.name for mark in cases[0].iter_markers()}
+    wide = [case for case in cases if pytest.mark.sweep.mark in getattr(getattr(case, "callspec", None), "marks", ())]
+    plain = [case for case in cases if case not in wide]
+    left_out = all_but(wide, 1)
+    if plain and RANK_FIXTURES & set(plain[0].fixturenames) and "always" not in marks:
+        quick = [] if plain[0].get_closest_marker("sweep") else most_varied(plain, QUICK_CASES)
+        rest = [case for case in plain if case not in quick]
+        for case in rest:
+            case.add_marker(pytest.mark.sweep)
+        if "every_case" not in marks:
+            left_out |= all_but(rest, CI_CASES - len(quick))
+    return left_out
+
+
+def all_but(cases, count):
+    return set(cases) - set(most_varied(cases, max(count, len(cases) // WIDE_SHARE)))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Of a test on real ranks with many cases, `make test` runs a few, and `make test-all` some more."""
-    every_case, tests = config.getoption("every_case"), defaultdict(list)
-    left_out = {item for item in items if item.get_closest_marker("long") and not every_case}
+    left_out, tests = {item for item in items if item.get_closest_marker("long")}, defaultdict(list)
     for item in items:
-        if item.nodeid.startswith(ALONE):
-            item.add_marker(pytest.mark.alone)
         if item not in left_out:
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
-        wide = [case for case in cases if case.get_closest_marker("sweep")]
-        on_ranks = [case for case in cases if RANK_FIXTURES & {*case.fixturenames} and case not in wide]
-        if not cases[0].get_closest_marker("always"):
-            quick = most_varied(on_ranks, QUICK_CASES)
-            for case in (case for case in on_ranks if case not in quick):
-                case.add_marker(pytest.mark.sweep)
-                wide.append(case)
-        if cases[0].get_closest_marker("every_case"):
-            wide = [case for case in wide if case not in on_ranks]
-        if not every_case:
-            left_out |= set(wide) - set(most_varied(wide, max(WIDE_CASES, len(wide) // WIDE_SHARE)))
+        left_out |= sort_into_tiers(cases)
+    for item in items:
+        if item.nodeid.startswith(ALONE) and any(map(item.get_closest_marker, ("sweep", "long"))):
+            item.add_marker(pytest.mark.alone)
+    if config.getoption("every_case"):
+        return
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -80,6 +80,7 @@ def test_any_other_type_has_its_verdict_with_the_balance_loss(ranks, model_type)
     assert_verdict(run_type(ranks(PP), model_type, "balance"), BY_VARIANT["balance"][model_type])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", BY_VARIANT["vocabulary"])
 def test_any_other_type_has_its_verdict_under_vocabulary_parallelism(ranks, model_type):
     assert_verdict(run_type(ranks(PP), model_type, "vocabulary"), BY_VARIANT["vocabulary"][model_type])
@@ -88,6 +89,7 @@ def test_any_other_type_has_its_verdict_under_vocabulary_parallelism(ranks, mode
 IN_SLICES = documented_in_slices()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", IN_SLICES)
 def test_a_type_has_its_documented_verdict_in_slices(ranks, model_type):
     assert_verdict(run_type(ranks(PP), model_type, "slices"), IN_SLICES[model_type])

@@ -3,6 +3,8 @@
 import warnings
 from unittest.mock import patch
 
+import pytest
+
 import fullpipe
 from fullpipe import building
 from fullpipe.config import ParallelConfig
@@ -30,6 +32,7 @@ def longest_rows():
     return found, overflows(found, 4 << 20), overflows(found * 5 // 4, 4 << 20)
 
 
+@pytest.mark.sweep
 def test_the_longest_row_is_the_last_that_draws_no_warning_on_the_rank_with_least_memory(ranks):
     (found, at_found, beyond), (others, _, _) = ranks(2).run(longest_rows)
     assert 128 <= found == others < 2000

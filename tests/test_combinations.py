@@ -245,21 +245,35 @@ def run(case, folder):
                     reference.get_parameter(name).data.copy_(weight)
 
 
-def cases():
-    """`make test` runs the covering set, `make test-all` its compiled draws too, and `make test-every` the sweep."""
-    eager, compiled = covering_set()
-    marks = (
-        dict.fromkeys(SWEEP, pytest.mark.long) | dict.fromkeys(eager, ()) | dict.fromkeys(compiled, pytest.mark.sweep)
-    )
-    return [pytest.param(seed, marks=marks[seed]) for seed in sorted(marks, key=lambda seed: draw(seed).ranks)]
+def by_ranks(seeds):
+    """Draws on as many ranks follow each other, so that they reuse the same processes."""
+    return sorted(seeds, key=lambda seed: draw(seed).ranks)
+
+
+def check(ranks, folder, seed):
+    print(case := draw(seed))
+    ranks(case.ranks).run(run, case, folder, time_limit=800 if case.options["compile"] else 200)
 
 
 @pytest.mark.always
+@pytest.mark.parametrize("seed", by_ranks(covering_set()[0]))
+def test_each_pair_of_features_gives_the_unsplit_gradients(ranks, tmp_path, seed):
+    check(ranks, tmp_path, seed)
+
+
+@pytest.mark.sweep
+@pytest.mark.every_case
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("seed", cases())
-def test_features_together_give_the_unsplit_gradients(ranks, tmp_path, seed):
-    print(case := draw(seed))
-    ranks(case.ranks).run(run, case, tmp_path, time_limit=800 if case.options["compile"] else 200)
+@pytest.mark.parametrize("seed", by_ranks(covering_set()[1]))
+def test_each_feature_gives_the_unsplit_gradients_when_compiled(ranks, tmp_path, seed):
+    check(ranks, tmp_path, seed)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", by_ranks(SWEEP))
+def test_random_features_together_give_the_unsplit_gradients(ranks, tmp_path, seed):
+    check(ranks, tmp_path, seed)
 
 
 def test_every_option_is_drawn_or_has_a_reason_not_to_be():

@@ -129,6 +129,7 @@ def test_both_objectives_of_the_example_fall(ranks, folder):
         assert last <= first and (name == "distilled" or last < first)
 
 
+@pytest.mark.sweep
 def test_grpo_raises_its_reward(ranks, folder):
     """A tiny model that starts from noise needs a larger rate."""
     source = (ROOT / "examples/grpo.py").read_text(encoding="utf-8").replace("lr=2e-5", "lr=1e-2")
@@ -136,6 +137,7 @@ def test_grpo_raises_its_reward(ranks, folder):
     assert sum(rewards[-4:]) > 2 * sum(rewards[:4]) > 0
 
 
+@pytest.mark.sweep
 @versions("three_d.py")
 def test_three_d_learns_to_count(ranks, tmp_path, source):
     printed = losses(run_example(ranks, tmp_path, source))
@@ -214,6 +216,7 @@ batches = endless(batches[0])
 """
 
 
+@pytest.mark.sweep
 def test_a_scripts_own_handler_stops_every_rank_and_saves(folder):
     under_torchrun(folder, SETTING, SIGNALLED, *blocks("docs/failures.md"))
     assert (folder / "checkpoint" / MANIFEST).exists()

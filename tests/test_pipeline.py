@@ -237,6 +237,7 @@ def smol(folder):
     assert all(torch.equal(saved[name], weight) for name, weight in pipe.named_parameters())
 
 
+@pytest.mark.sweep
 def test_smollm2_matches_on_a_padded_batch_and_saves_for_transformers(ranks, tmp_path):
     ranks(2).run(smol, tmp_path / "out")
 

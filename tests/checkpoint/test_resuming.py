@@ -104,6 +104,7 @@ def test_another_layout_resumes_within_rounding(ranks, saved, options):
     torch.testing.assert_close(on(ranks, resumed, path, options), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_shards_of_slices_resume_in_one_process(ranks, tmp_path):
     expected = on(ranks, uninterrupted, tmp_path, SHARDED)
     torch.testing.assert_close(resumed(tmp_path, {}), expected, rtol=1e-4, atol=1e-5)

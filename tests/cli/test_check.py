@@ -33,6 +33,7 @@ def run_here(*arguments, command="check"):
     return result.exit_code, result.output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "flags"),
     [
@@ -67,6 +68,7 @@ def test_it_takes_every_option_of_train():
     assert inspect.signature(train.train).parameters.keys() <= inspect.signature(check.check).parameters.keys()
 
 
+@pytest.mark.sweep
 def test_a_pasted_train_command_checks_a_7b_model_from_its_config(ranks, tmp_path):
     model = config_folder(tmp_path / "model", "llama")
     unused = [f"--data={tmp_path}/absent.txt", f"--out={tmp_path}/run", "--lr=1e-4"]
@@ -102,6 +104,7 @@ def test_options_reach_the_tiny_copy(ranks, tmp_path, model_type, flags):
     assert other == ""
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_planted_fault_fails_on_every_rank(ranks, tmp_path, factor):
     model = config_folder(tmp_path, "llama", num_hidden_layers=4)
@@ -129,6 +132,7 @@ def test_every_layout_is_checked(ranks, tmp_path, size, flags, layout):
     assert set(others) == {(0, "")}
 
 
+@pytest.mark.sweep
 def test_sharded_experts_and_4_bit_weights_are_checked(ranks, tmp_path):
     for model_type, flags in (("mixtral", "--dp 2 --ep 2"), ("llama", "--lora-rank 2 --quantize nf4")):
         model = config_folder(tmp_path / model_type, model_type, num_hidden_layers=2)
@@ -174,6 +178,7 @@ LONG_ROWS_DIFFER = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_po
 LONG_ROWS_DIFFER |= {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("fields", "flags", "memory"),
     [
@@ -196,6 +201,7 @@ def test_it_settles_the_layout_that_train_does(ranks, tmp_path, fields, flags, m
     assert checked == trained
 
 
+@pytest.mark.sweep
 def test_both_give_the_heads_rank_more_blocks_when_few_tokens_are_labelled(ranks, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8, "num_attention_heads": 2}
     model = config_folder(tmp_path / "model", "llama", vocab_size=16000, **sizes)

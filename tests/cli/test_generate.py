@@ -46,6 +46,7 @@ def generate(ranks, tiny):
     return run
 
 
+@pytest.mark.sweep
 def test_standard_input_gives_json_lines_and_nothing_else(tiny):
     rows = [{"id": "x", "prompt": "long" * 200}, {"messages": user("hi")}, {"prompt": "a"}]
     command = [sys.executable, "-m", "fullpipe", "generate", "--model", tiny.folder, "--pp=2", "--max-new-tokens=6"]

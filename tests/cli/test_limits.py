@@ -90,6 +90,7 @@ def test_balance_by_memory_lowers_the_peak():
     assert lowest < 0.9 * fastest
 
 
+@pytest.mark.sweep
 def test_values_may_have_any_letter_case(tmp_path, capfd):
     flags = "--pp 2 --tp 1 --schedule ZBV --dtype BF16 --balance Memory --optimizer MUON --device H100 --quantize None"
     plan = f"plan --model {config_with(tmp_path, num_hidden_layers=4)} --json"
@@ -100,6 +101,7 @@ def test_values_may_have_any_letter_case(tmp_path, capfd):
     assert read_job(job) == {"decay": "cosine", "objective": "dpo", "lora_targets": "a,b"}
 
 
+@pytest.mark.sweep
 def test_a_limit_on_the_address_space_changes_no_plan():
     job = "plan --model llama3-70b --gpus 32 --pp 8 --tp 4 --schedule 1f1b --seq-len 8192 --json"
     words = f"{job} --microbatches 8 --slices 1 --memory 1TB".split()
@@ -114,6 +116,7 @@ def test_a_limit_on_the_address_space_changes_no_plan():
     assert json.loads(limited.stdout) == json.loads(CliRunner().invoke(app, words).stdout)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "fields", "lora_rank"),
     [

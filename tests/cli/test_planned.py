@@ -74,6 +74,7 @@ def train_here(*arguments):
     return run_here(*arguments, command="train")
 
 
+@pytest.mark.sweep
 def test_a_long_row_is_planned_checked_and_trained_in_slices(ranks, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaConfig(vocab_size=257, max_position_embeddings=2048, **sizes).save_pretrained(tmp_path / "model")
@@ -89,6 +90,7 @@ def test_a_long_row_is_planned_checked_and_trained_in_slices(ranks, tmp_path):
         assert code == 0 and "in 4 slices" in output, output
 
 
+@pytest.mark.sweep
 def test_a_plan_is_checked_and_trained(ranks, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
     LlamaConfig(vocab_size=257, **sizes).save_pretrained(tmp_path / "model")

@@ -86,6 +86,7 @@ def assert_follows(out, reference):
     return records
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("flags", "torchrun"),
     [
@@ -144,6 +145,7 @@ def test_a_config_alone_trains_from_scratch(inputs, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.float32
 
 
+@pytest.mark.sweep
 def test_lora_saves_an_adapter_that_peft_opens(ranks, inputs, tmp_path):
     flags = arguments(inputs, tmp_path, "--steps 2 --lora-rank 2 --recompute-blocks 1")
     code, output = ranks(2).run(run_here, *flags, command="train")[0]

@@ -57,6 +57,7 @@ def small_tasks(monkeypatch):
     monkeypatch.setattr(workers, "available_cores", lambda: 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [None, "kto"])
 def test_workers_give_the_tokens_and_the_summary_of_one_process(tmp_path, monkeypatch, small_tasks, kind):
     data = [{"prompt": f"{n}?", "completion": "ab" * (n % 7 + 1), "label": n % 3 > 0} for n in range(900)]

@@ -50,6 +50,7 @@ def test_headers_may_travel_on_the_side(ranks, size):
     ranks(3).run(with_previews, size)
 
 
+@pytest.mark.sweep
 def test_a_message_has_the_same_tag_in_every_process():
     code = "from fullpipe.distributed.transport import Message, _tag; print(_tag(Message(True, 1, 2, 3, 4)))"
     theirs = subprocess.check_output([sys.executable, "-c", code], timeout=100)

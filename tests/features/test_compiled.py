@@ -45,6 +45,7 @@ def two_steps(model_type, backend, options):
     return graphs(), sum(counters["graph_break"].values())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "backend", "options"),
     [
@@ -71,6 +72,7 @@ def split_with_biases_and_other_packings():
     return graphs(), sum(counters["graph_break"].values())
 
 
+@pytest.mark.sweep
 def test_under_tensor_parallelism_one_graph_serves_every_packing(ranks):
     assert ranks(2).run(split_with_biases_and_other_packings) == [(1, 0)] * 2
 
@@ -87,6 +89,7 @@ def change_between_siblings():
             assert_matches(model, [make_batch(2)], tp=2, compile="aot_eager")
 
 
+@pytest.mark.sweep
 def test_under_tensor_parallelism_an_input_that_changes_between_layers_is_not_shared_in_silence(ranks):
     ranks(2).run(change_between_siblings)
 
@@ -97,6 +100,7 @@ def gradients(model, batches, backend, recompute):
     return {name: weight.grad for name, weight in pipe.named_parameters()}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [("gpt2", {"resid_pdrop": 0.5}), pytest.param("mixtral", {"output_router_logits": True}, marks=sweep)],

@@ -99,11 +99,13 @@ def generate_between_steps(model_type, patch):
         gc.enable()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("model_type", "blocks"), [("llama", 3 + 3), ("qwen3_next", 3 * 4)])
 def test_generate_takes_only_the_blocks_that_its_prompts_need_and_keeps_none(monkeypatch, model_type, blocks):
     assert generate_between_steps(model_type, monkeypatch) == (0, blocks)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
 def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):
     pipe = fullpipe.Pipeline(build_tiny_copy(AutoConfig.for_model(model_type), 4), pp=1, schedule="1f1b")

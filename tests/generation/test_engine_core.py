@@ -70,6 +70,7 @@ def crowded(model_type, schedule, config):
     return engine.stats, pipe._model_runner.model.uses_packed_forward
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "schedule", "config", "packs"),
     [
@@ -84,6 +85,7 @@ def test_greedy_tokens_with_prefix_caching_and_after_preemption(ranks, model_typ
     assert stats.num_preemptions and stats.prefix_hit_tokens and packed == packs
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "mamba", "mamba2", "falcon_h1"])
 def test_recurrent_models_keep_one_state_for_each_request(ranks, model_type):
     assert not ranks(2).run(crowded, model_type, "zbv", None)[0][0].prefix_hit_tokens

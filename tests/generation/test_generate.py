@@ -76,6 +76,7 @@ def test_layouts_of_four_ranks(ranks, options):
     ranks(4).run(greedy, "llama", schedule="1f1b", **options)
 
 
+@pytest.mark.sweep
 def test_a_balance_loss_plays_no_part(ranks):
     ranks(2).run(greedy, "qwen3_moe", {"output_router_logits": True})
 
@@ -86,6 +87,7 @@ def long_prompts():
     assert pipe.generate(prompts, 8) == reference(model, prompts, 8)
 
 
+@pytest.mark.sweep
 def test_long_prompts_are_read_in_chunks_beside_short_ones(ranks):
     ranks(2).run(long_prompts)
 
@@ -113,6 +115,7 @@ def sampled(tp=1, **options):
     return pipe.generate(make_prompts(), 8, **SAMPLED | options)
 
 
+@pytest.mark.sweep
 def test_a_sample_depends_on_the_request_and_its_seed_alone(ranks):
     expected = sampled(seed=5)
     assert ranks(3).run(sampled, seed=5, cache_tokens=50) == [expected] * 3

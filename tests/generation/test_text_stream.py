@@ -44,6 +44,7 @@ def run(tokenizer, prompt, answer, **options):
     return stream, [*released, "".join(piece.text for piece in stream.finish())]
 
 
+@pytest.mark.sweep
 @each_kind
 @seeded
 @given(data=st.data(), skip=st.booleans())

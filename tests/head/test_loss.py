@@ -142,6 +142,7 @@ def test_other_uses_of_logits_and_loss(loss):
     matches(loss=loss)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [{"model_type": "gemma2"}, {"lora": 0.0}, {"loss": "larger"}, {"loss": "z-loss"}])
 def test_under_tensor_parallelism(ranks, make):
     ranks(2).run(matches, tp=2, **make)

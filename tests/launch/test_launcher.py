@@ -46,10 +46,12 @@ def announce_and_sleep():
     time.sleep(60)
 
 
+@pytest.mark.sweep
 def test_ranks_form_a_group_that_listens_on_loopback_only():
     assert launch(survey, 2, threads=1) == (0, 3, 1, {"127.0.0.1"})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("how", "kind", "message"),
     [
@@ -68,6 +70,7 @@ def test_the_first_cause_is_raised_and_all_ranks_end(how, kind, message, capfd):
         assert "fail_on_rank_1" in caught.value.failure.details
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_the_launcher(number):
     code = (

@@ -74,6 +74,7 @@ def join(rank, listener, results):
     dist.barrier()
 
 
+@pytest.mark.sweep
 def test_bare_tasks_form_one_pipeline():
     results = CONTEXT.Queue()
     with socket.create_server(("127.0.0.1", 0)) as listener:

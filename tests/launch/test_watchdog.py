@@ -107,6 +107,7 @@ def cases(quick, *axes):
 STARTS = ("launch", "torchrun launch", "torchrun script")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("how", "fault"), [("launch", "hang"), ("torchrun script", "kill")])
 def test_the_second_of_two_ranks_goes_wrong(job, how, fault):
     job.start(how, fault, ranks=2)
@@ -140,6 +141,7 @@ def test_a_slow_start_and_a_pause_on_all_ranks_are_no_hang(job, how):
     assert len(job.done()) == 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["wait", pytest.param("torchrun script", marks=sweep)])
 def test_not_even_a_frozen_rank_outlives_its_killed_launcher(job, how):
     starter = job.start(how, "none", "--nproc-per-node=2")
@@ -149,6 +151,7 @@ def test_not_even_a_frozen_rank_outlives_its_killed_launcher(job, how):
     assert job.seconds_until_gone(time.time()) < 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("number", "target"),
     cases([(signal.SIGINT, "group")], (signal.SIGINT, signal.SIGTERM), ("group", "launcher", "ranks")),
@@ -173,6 +176,7 @@ def test_a_signal_to_torchrun_asks_its_ranks_to_stop(job, number):
     assert (job.done(), job.errors()) == ([str(int(number))] * 2, [])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["wait", pytest.param("torchrun wait", marks=sweep)])
 def test_a_second_ctrl_c_ends_all(job, how):
     starter = job.start(how, "dawdle", "--nproc-per-node=2")
@@ -185,6 +189,7 @@ def test_a_second_ctrl_c_ends_all(job, how):
     assert len(job.errors()) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["wait", pytest.param("torchrun wait", marks=sweep)])
 def test_a_signal_before_the_loop_ends_the_job(job, how):
     starter = job.start(how, "early", "--nproc-per-node=2")

@@ -91,6 +91,7 @@ def in_slices(**options):
     assert_same_gradients(pipe, reference)
 
 
+@pytest.mark.sweep
 @pytest.mark.every_case
 @pytest.mark.parametrize(
     "options",

@@ -54,6 +54,7 @@ def foreign_private_names(sources):
     return found
 
 
+@pytest.mark.sweep
 def test_only_compat_uses_private_names_of_other_libraries():
     sources = {
         ".".join(path.relative_to(SOURCE).with_suffix("").parts): path.read_text() for path in SOURCE.rglob("*.py")

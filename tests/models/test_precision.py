@@ -35,6 +35,7 @@ def test_bf16_compute_over_fp32_masters(ranks, schedule):
     ranks(2).run(mixed, schedule)
 
 
+@pytest.mark.sweep
 def test_gradients_add_up_in_fp32():
     """In bf16, a sum of 300 equal terms stops growing at 256."""
     pipes = [fullpipe.Pipeline(tiny(blocks=1), schedule="zb1p", dtype=torch.bfloat16) for _ in range(2)]

@@ -43,6 +43,7 @@ def savings(plan):
     return {name for name in ("quantize", "offload", "offload_optimizer", "reshard") if plan.config.get(name)}
 
 
+@pytest.mark.sweep
 def test_nothing_is_saved_where_there_is_room(ask):
     assert not savings(ask(24).plans[0]) and not savings(ask(24, 8).plans[0])
 
@@ -53,12 +54,14 @@ def test_fsdp_goes_block_by_block_only_when_it_must(ask):
     assert tight.traffic["dp"] > roomy.traffic["dp"]
 
 
+@pytest.mark.sweep
 def test_the_optimizer_moves_to_a_host_that_has_room(ask):
     plan = ask(1, pp=4).plans[0]
     assert plan.fits and savings(plan) == {"offload_optimizer"} and min(plan.host_memory) > 1e9
     assert not ask(1, host=10**9, pp=4).plans[0].fits
 
 
+@pytest.mark.sweep
 def test_4_bits_come_last_and_are_announced(ask, tmp_path):
     answer = ask(0.16, 8)
     assert answer.plans[0].fits and "--quantize nf4" in " ".join(plan_text.notes(answer))
@@ -67,6 +70,7 @@ def test_4_bits_come_last_and_are_announced(ask, tmp_path):
     assert not ask(0.16, 8, quantize="nf4").chose_quantize
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("gigabytes", "given", "flags", "dropped"),
     [

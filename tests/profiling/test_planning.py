@@ -49,6 +49,7 @@ def test_tensor_parallelism_pays_for_the_link_that_it_crosses():
     assert across.time["compute"] == pytest.approx(inside.time["compute"])
 
 
+@pytest.mark.sweep
 def test_when_nothing_fits_the_fewest_gpus_that_do_are_named():
     pins = {"tp": 1, "offload": False, "offload_optimizer": False, "reshard": False}
     found = answer(1, **pins)
@@ -65,6 +66,7 @@ def test_refusals(pins, words):
         answer(6, **pins)
 
 
+@pytest.mark.sweep
 def test_an_even_split_of_llama_70b_overflows_at_its_ends():
     pins = {"tp": 1, "pp": 4, "schedule": "1f1b", "microbatches": 8, "recompute": True, "quantize": "none"}
     job = Job.of("llama3-70b", 4, 1024, 8, lora_rank=8, balance="memory", offload=False, **pins)
@@ -89,6 +91,7 @@ def test_a_published_run_of_a_mixture_is_predicted_within_15_percent():
     assert published.predict(run) == pytest.approx(run.seconds, rel=0.15)
 
 
+@pytest.mark.sweep
 def test_experts_are_spread_where_their_weights_outweigh_their_tokens(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_local_experts": 16}
     AutoConfig.for_model("mixtral", num_hidden_layers=2, vocab_size=1000, **sizes).save_pretrained(tmp_path)
@@ -114,6 +117,7 @@ def test_predicted_memory_counts_the_bucket_in_which_replicas_sum(ranks, tmp_pat
     assert plan.peak_memory * 2 == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "dtype", "pins"),
     [
@@ -138,6 +142,7 @@ def peaks_one_op_at_a_time(plan):
         return peaks(plan)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pins", [{"tp": 2, "pp": 1}, {"tp": 1, "pp": 1, "fsdp": False, "ep": 2}], ids=["tp", "ep"])
 def test_predicted_memory_of_split_experts_is_the_mean_ranks(ranks, tmp_path, pins):
     tiny("mixtral", blocks=4, hidden_size=64, vocab_size=500).config.save_pretrained(tmp_path)
@@ -146,6 +151,7 @@ def test_predicted_memory_of_split_experts_is_the_mean_ranks(ranks, tmp_path, pi
     assert plan.peak_memory[0] == pytest.approx(sum(ranks(2).run(peaks_one_op_at_a_time, plan)[0]) / 2, rel=0.03)
 
 
+@pytest.mark.sweep
 def test_local_figures_are_measured_once(tmp_path, monkeypatch):
     launches = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -190,6 +196,7 @@ def test_pipedream_is_faster_and_holds_a_second_version_and_gradient():
     assert stale.memory[1].gradients == 2 * plain.memory[1].gradients
 
 
+@pytest.mark.sweep
 def test_inference_counts_a_recurrent_state_for_each_sequence(tmp_path):
     MambaConfig(hidden_size=64, num_hidden_layers=4, vocab_size=100).save_pretrained(tmp_path)
 

@@ -12,6 +12,7 @@ from tests.training.jobs import metrics
 BEGUN = Path(__file__).parent / "stored-9ab786e"
 
 
+@pytest.mark.sweep
 @pytest.mark.every_case
 @pytest.mark.parametrize(("run", "flags"), [("sft", ""), ("dpo", "--data pairs.jsonl --objective dpo")])
 def test_a_run_goes_on_with_its_length_and_its_learning_rate(ranks, tmp_path, run, flags):

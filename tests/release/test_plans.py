@@ -15,6 +15,7 @@ STORED = Path(__file__).parent / "stored-9ab786e"
 EXPECTED = [json.loads(line) for line in (STORED / "planned-resumed.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("run", ["planned", "new"])
 def test_the_plan_resumes_its_run_and_trains_a_new_one(ranks, tmp_path, run):
     folder = shutil.copytree(STORED, tmp_path / "stored")

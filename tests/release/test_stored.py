@@ -61,6 +61,7 @@ def test_a_run_resumes_to_the_releases_losses(ranks, folder, run, pp):
     assert losses(folder / run) == LOSSES[run]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("run", RUNS)
 def test_the_job_file_trains_afresh_to_the_releases_losses(ranks, folder, run):
     ranks(2).run(train_in, folder, f"--job job.toml --out new --steps 4 --pp 2 {RUNS[run]}")

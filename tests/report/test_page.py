@@ -30,6 +30,7 @@ def pixel(canvas, across, down):
     return canvas.evaluate(read, offset(canvas, across, down))
 
 
+@pytest.mark.sweep
 def test_hovering_names_an_op_and_lights_its_microbatch_in_every_schedule(open_page):
     page = open_page(view("1f1b"), view("gpipe"))
     first, second = page.locator(".timeline").all()
@@ -85,6 +86,7 @@ def test_memory_is_read_off_the_chart(open_page):
     expect(page.locator("#tip")).to_contain_text("rank 0 holds 4")
 
 
+@pytest.mark.sweep
 def test_a_large_step_zooms_down_to_one_op(open_page):
     page = open_page(view("interleaved", 32, 256), view("1f1b", 32, 256), view("gpipe", 32, 256))
     canvas = page.locator(".timeline").first

@@ -8,6 +8,7 @@ from tests.report.answers import COMMAND, deep, fitting, overflowing
 from tests.report.views import AWKWARD_NAME
 
 
+@pytest.mark.sweep
 def test_the_bars_that_cross_the_limit_are_the_ranks_that_overflow(open_html):
     page = open_html(plan_page(fitting(), COMMAND))
     crossing = [
@@ -25,6 +26,7 @@ def test_when_nothing_fits_there_is_a_remedy_and_no_command(open_html):
     assert "torchrun" not in page.content()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", [420, 1280])
 def test_many_ranks_fit_the_window_and_the_timeline_answers(open_html, width):
     page = open_html(plan_page(deep(), COMMAND))

@@ -29,6 +29,7 @@ def peak(schedule, microbatches, vocabulary=97):
     return live.peak
 
 
+@pytest.mark.sweep
 def test_1f1b_peak_does_not_depend_on_m(ranks):
     few, many = (ranks(2).run(peak, "1f1b", microbatches, 32_000) for microbatches in (4, 64))
     for at_4, at_64 in zip(few, many, strict=True):
@@ -36,6 +37,7 @@ def test_1f1b_peak_does_not_depend_on_m(ranks):
         assert abs(at_64 - at_4) / 60 < LENGTH * 8
 
 
+@pytest.mark.sweep
 def test_1f1b_holds_p_minus_r_microbatches_and_gpipe_holds_m(ranks):
     one, two, many = (ranks(4).run(peak, "gpipe", microbatches) for microbatches in (1, 2, 16))
     steady = ranks(4).run(peak, "1f1b", 16)

@@ -90,6 +90,7 @@ def counting(method, counts):
     return counted
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("clipped", "optimizer", "dtype"),
     [
@@ -111,10 +112,12 @@ def test_post_validation_is_bit_equal_to_the_plain_loop(ranks, clipped, optimize
         assert {"none": stood == 19, "all": stood == 0, "some": 0 < stood < 19}[clipped]
 
 
+@pytest.mark.sweep
 def test_an_inf_on_one_stage_is_skipped_by_all(ranks):
     assert ranks(4).run(compare, "none", "adamw", steps=10, inf=True) == [(8, 2)] * 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"dp": 2, "tied": True}, {"tp": 2, "schedule": "zbv", "tied": True}])
 def test_post_validation_in_other_layouts(ranks, options):
     assert all(stood and applied > 1 for stood, applied in ranks(4).run(compare, "some", "adamw", 10, **options))
@@ -194,6 +197,7 @@ def interrupted(folder, schedule, validating):
     assert_same_weights(resumed, straight)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("schedule", "validating"), [("zb2p", True), ("zbv", False), ("pipedream-2bw", None)])
 def test_evaluating_saving_and_stopping_between_records(ranks, tmp_path, schedule, validating):
     ranks(2).run(interrupted, tmp_path, schedule, validating)
@@ -268,6 +272,7 @@ def test_pipedream_takes_gradients_one_step_stale(ranks, rows, options):
     ranks(4).run(stale, rows, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"recompute": True}, {"compile": "aot_eager"}])
 def test_a_backward_that_reads_the_weights_again_gets_those_of_its_forward(ranks, options):
     ranks(2).run(stale, [4] * 4, **options)

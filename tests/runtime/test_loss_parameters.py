@@ -88,6 +88,7 @@ def trains_alike(folder):
         pipe.load_checkpoint(folder, torch.optim.SGD(pipe.parameters()))
 
 
+@pytest.mark.sweep
 def test_an_objectives_parameters_in_fit_in_a_loop_and_in_a_checkpoint(ranks, tmp_path):
     ranks(4).run(trains_alike, tmp_path)
 

@@ -51,6 +51,7 @@ def of_the_model_object(folder):
             wrong.step()
 
 
+@pytest.mark.sweep
 def test_the_model_objects_parameters_are_refused_where_the_pipeline_has_its_own(ranks, tmp_path):
     ranks(2).run(of_the_model_object, tmp_path)
 
@@ -130,6 +131,7 @@ def not_elementwise():
             pipe.fit([BATCH], optimizer)
 
 
+@pytest.mark.sweep
 def test_an_optimizer_that_looks_across_a_split_is_refused(ranks):
     ranks(2).run(not_elementwise)
 

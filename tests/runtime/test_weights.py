@@ -66,6 +66,7 @@ def three_clipped_steps(adam=False, **options):
     assert len(set(gather(None if tied is None else tied.numpy().tobytes())) - {None}) == 1
 
 
+@pytest.mark.sweep
 @both
 @pytest.mark.parametrize(
     "schedule", ["zbv", *(pytest.param(n, marks=pytest.mark.sweep) for n in ("1f1b", "interleaved"))]
@@ -74,6 +75,7 @@ def test_eight_ranks(ranks, schedule, fsdp):
     ranks(8).run(three_clipped_steps, tp=2, dp=2, fsdp=fsdp, schedule=schedule)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "layout"),
     [
@@ -120,6 +122,7 @@ def lora(**options):
     assert_matches(model, [make_batch()], microbatches=2, schedule="zbv", recompute=True, **options)
 
 
+@pytest.mark.sweep
 @both
 def test_lora_with_recomputation_on_eight_ranks(ranks, fsdp):
     ranks(8).run(lora, tp=2, dp=2, fsdp=fsdp)
@@ -136,6 +139,7 @@ def sharding_changes_nothing(**options):
     torch.testing.assert_close(bf16_gradients(fsdp=True, **options), bf16_gradients(**options), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"tp": 2}, {"lora_rank": 4}], ids=str)
 def test_under_bf16_fsdp_still_sums_in_fp32(ranks, options):
     ranks(4).run(sharding_changes_nothing, **options)
@@ -153,6 +157,7 @@ def bytes_between_steps(fsdp):
     return live.alive(), 3 * sum(weight.numel() * 4 for weight in pipe.parameters())
 
 
+@pytest.mark.sweep
 def test_fsdp_halves_weights_and_optimizer_state(ranks):
     for (plain, expected), (sharded, _) in zip(
         *(ranks(4).run(bytes_between_steps, f) for f in (False, True)), strict=True
@@ -176,6 +181,7 @@ def collectives(microbatches, fsdp):
     return [event.name for event in events if event.name.startswith(("c10d::all", "c10d::_", "aten::addmm_"))]
 
 
+@pytest.mark.sweep
 @both
 def test_collectives_run_once_a_step_and_start_before_it_ends(ranks, fsdp):
     for few, many in zip(ranks(4).run(collectives, 4, fsdp), ranks(4).run(collectives, 8, fsdp), strict=True):

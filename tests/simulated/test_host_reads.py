@@ -22,11 +22,13 @@ def reads_in_steps(device, model=None, **options):
     return sorted(set(log.reads + log.uploads))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"recompute": True}], ids=str)
 def test_one_rank_reads_nothing(options):
     assert reads_in_steps(CUDA, **options) == []
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [{"pp": 2}, {"tp": 2}, {"dp": 2}, {"dp": 2, "fsdp": True}, {"dp": 2, "fsdp": True, "reshard": True}],

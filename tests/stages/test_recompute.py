@@ -43,6 +43,7 @@ def test_which_blocks(ranks, options, expected):
     assert ranks(2).run(forward_calls, schedule="zb1p", partition=[4, 2], **options)[0] == expected
 
 
+@pytest.mark.sweep
 def test_it_saves_memory():
     peaks = []
     for recompute in (False, True):
@@ -67,6 +68,7 @@ def dropped_out(**options):
     return losses, {name: grad for rank in grads for name, grad in rank.items()}
 
 
+@pytest.mark.sweep
 def test_dropout_depends_on_seed_and_step_but_not_on_the_layout(ranks):
     losses, grads = ranks(1).run(dropped_out)[0]
     assert losses[0] != losses[1]

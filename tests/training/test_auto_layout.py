@@ -25,12 +25,14 @@ def chosen(monkeypatch, gpus, device="h100", model="llama3-8b", **given):
     return auto_layout.choose_layout(TrainOptions(model, (), Path(), layout="auto", given=frozenset(given), **given))
 
 
+@pytest.mark.sweep
 def test_what_is_given_is_kept_and_pairs_stay_whole(monkeypatch):
     options = chosen(monkeypatch, 4, pp=2, schedule="1f1b", objective="dpo", batch_size=4, compile=True)
     assert (options.ranks, options.pp, options.schedule, options.compile) == (4, 2, "1f1b", True)
     assert options.microbatches <= options.rows_per_replica and options.batch_size == 4 and sum(options.partition) == 32
 
 
+@pytest.mark.sweep
 def test_new_tokens_and_eager_attention_are_priced(monkeypatch):
     jobs, make_plan = [], auto_layout.make_plan
     monkeypatch.setattr(auto_layout, "make_plan", lambda job, *a, **k: jobs.append(job) or make_plan(job, *a, **k))
@@ -61,6 +63,7 @@ def test_nodes_of_known_gpus_take_their_preset_and_others_are_refused(monkeypatc
 def on_two_devices(cache, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setattr(auto_layout, "device_count", lambda: 2)
         return run_here(*flags, command="train")
 
 

@@ -48,6 +48,7 @@ def test_the_learning_rate_follows_the_objective_and_lora(objective, whole, lora
     assert options(lora_rank=8, lr=0.0).learning_rate() == 0
 
 
+@pytest.mark.sweep
 def test_the_choices_are_printed_and_a_resumed_run_keeps_them_and_its_settings(ranks, inputs, tmp_path):
     settings = "--batch-size 2 --warmup 4 --save-every 1 --keep 3"
     output = train(ranks, bare(inputs, tmp_path, f"--lora-rank 2 --steps 1 {settings}"))
@@ -90,6 +91,7 @@ def test_an_unfinished_run_keeps_its_length(tmp_path, recorded, finished, length
     assert resumed() == length and resumed(steps=20) == (20, None) and resumed(epochs=5) == (None, 5)
 
 
+@pytest.mark.sweep
 def test_a_plans_default_length_cuts_no_row_unasked(ranks, inputs, tmp_path):
     planning = f"--model {inputs}/model --device h100 --gpus 2 --pp 2 --batch-size 1 --out {tmp_path}/plan.json"
     assert CliRunner().invoke(app, ["plan", *planning.split()]).exit_code == 0
@@ -142,6 +144,7 @@ def stopped_after(steps, *flags):
             signals.STOP.clear()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sizes", [(1, 4, 2), (4, 1, 2)])
 def test_a_decay_goes_on_from_where_it_was_under_another_batch_size(ranks, tmp_path, sizes):
     inputs, out = write_inputs(tmp_path, blocks=2), tmp_path / "run"

@@ -128,6 +128,7 @@ def test_an_earlier_run_on_wrong_tokens_says_so(train, tmp_path):
     assert "or packed them wrongly" in train(llama(), [CHAT], "--resume", code=2)
 
 
+@pytest.mark.sweep
 def test_a_lora_run_with_new_tokens_trains_on_and_merges(train, ranks, tmp_path):
     (tmp_path / "chatml.jinja").write_text(CHATML)
     flags = f"--chat-template {tmp_path}/chatml.jinja --resize-embeddings --lora-rank 2 --steps 2 --lr 1e-2"

@@ -22,6 +22,8 @@ FLAGS = "--pp 2 --schedule zbv --microbatches 2 --warmup 3 --decay cosine --weig
 STEPS = 40
 LIMIT = 120
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
@@ -109,7 +111,6 @@ def test_a_kill_within_a_save(inputs, finish, whole, tmp_path):
     assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.sweep
 @pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_30_kills(inputs, finish, tmp_path):
@@ -119,7 +120,7 @@ def test_30_kills(inputs, finish, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_says_how_to_go_on(inputs, finish, whole, tmp_path, number):
     with started(inputs, tmp_path, "") as job:
         await_steps(job, 2)
@@ -130,7 +131,6 @@ def test_a_signal_saves_and_says_how_to_go_on(inputs, finish, whole, tmp_path, n
     assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.sweep
 def test_a_run_goes_on_when_its_reader_has_left(inputs, whole, tmp_path):
     with started(inputs, tmp_path, "") as job:
         await_steps(job, 1)
@@ -139,7 +139,6 @@ def test_a_run_goes_on_when_its_reader_has_left(inputs, whole, tmp_path):
     assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.sweep
 def test_a_full_disk(inputs, finish, whole, tmp_path):
     with started(inputs, tmp_path, "--save-every 2") as job:
         await_steps(job, 5)
@@ -151,7 +150,6 @@ def test_a_full_disk(inputs, finish, whole, tmp_path):
     assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.sweep
 def test_torchrun_heals_a_job_by_itself_even_under_force(inputs, whole, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -166,7 +164,6 @@ def test_torchrun_heals_a_job_by_itself_even_under_force(inputs, whole, tmp_path
     assert_same_run(tmp_path, whole)
 
 
-@pytest.mark.sweep
 def test_kills_under_a_mix_an_adapter_and_a_best_checkpoint(inputs, finish, tmp_path):
     (tmp_path / "more.txt").write_text("".join(f"{n} is {n:b} in binary. " for n in range(40)))
     flags = (

@@ -74,6 +74,7 @@ def with_free_bytes(free, *flags):
         return run_here(*flags, command="train")
 
 
+@pytest.mark.sweep
 def test_the_room_is_checked_before_the_first_step(ranks, inputs, three_steps, tmp_path):
     model, checkpoint = (
         sum(file.stat().st_size for file in three_steps.glob(f"{name}/*.safetensors")) for name in ("model", "*/step-*")
@@ -107,6 +108,7 @@ def test_running_a_batch_again_leaves_the_routers_biases_alone(ranks, tmp_path):
     assert biases.abs().max() == 0.25 and (biases != 0).sum() >= 6
 
 
+@pytest.mark.sweep
 def test_five_bad_batches_stop_the_run_with_a_checkpoint_that_goes_on_after_them(ranks, inputs, three_steps, tmp_path):
     flags = arguments(inputs, tmp_path, f"{FLAGS} --steps 10 --resume")
     code, output = ranks(2).run(train_with_spoiled_steps, range(4, 9), *flags)[0]
@@ -117,6 +119,7 @@ def test_five_bad_batches_stop_the_run_with_a_checkpoint_that_goes_on_after_them
     assert [(line["step"], line["skipped"]) for line in metrics(tmp_path)] == [(n, 4 <= n <= 8) for n in range(1, 11)]
 
 
+@pytest.mark.sweep
 def test_a_run_that_was_saved_on_a_bad_batch_and_ends_on_more_keeps_its_good_weights(
     ranks, inputs, three_steps, tmp_path
 ):
@@ -150,6 +153,7 @@ def in_a_job(environment, *flags):
         return run_here(*flags, command="train")
 
 
+@pytest.mark.sweep
 def test_a_restart_resumes_the_run_of_its_own_job_and_replaces_any_other(ranks, inputs, three_steps, tmp_path):
     out = shutil.copytree(three_steps, tmp_path / "run")
     flags = arguments(inputs, out, f"{FLAGS} --steps 2 --save-every 1 --force")

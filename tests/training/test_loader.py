@@ -36,6 +36,7 @@ def own_loop(inputs, layout, objective):
     return [record.loss for record in pipe.fit(batches, optimizer, 1.0, objective=objective)]
 
 
+@pytest.mark.sweep
 def test_a_script_gets_the_losses_of_the_command_in_any_layout(ranks, inputs, tmp_path):
     data = f"--data {inputs / 'book.txt'} --data {inputs / 'rows.jsonl'}"
     flags = arguments(inputs, tmp_path, f"{data} --data-weights 1,3 --steps 5 --seed 3 --batch-size 5")

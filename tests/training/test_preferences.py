@@ -81,6 +81,7 @@ def our_loss(folder, objective, reference, policy):
     return record
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("objective", "form"),
     [
@@ -125,6 +126,7 @@ def train(ranks, folder, out, flags):
     return ranks(2).run(run_here, *words, *flags.split(), command="train")[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("objective", "layout"),
     [("dpo", "--pp 2 --slices 2"), ("kto", "--pp 1 --dp 2 --lora-rank 2"), ("reward", "--pp 2")],
@@ -148,6 +150,7 @@ def test_a_run_learns_and_resumes_exactly(ranks, folder, objective, layout):
         assert first["loss"] == pytest.approx(0.5 if objective == "kto" else math.log(2), abs=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_reference_is_computed_once_and_again_if_its_file_is_lost(ranks, folder):
     write(folder, PAIRS["text"])
     flags = "--objective dpo --pp 2 --save-every 2 --resume --steps"

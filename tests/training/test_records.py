@@ -55,6 +55,7 @@ def hits_of(model, batch):
     return int((logits.argmax(-1) == labels).sum()), int((labels != -100).sum())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout",
     ["--no-vocab-parallel --slices 3", "--vocab-parallel", "--tp 2 --no-pack", "--dp 2", "--schedule pipedream-2bw"],
@@ -75,6 +76,7 @@ def test_tokens_and_accuracy_are_those_of_the_unsplit_model(train, inputs, tmp_p
     assert line["eval_token_accuracy"] == pytest.approx(hits / labels)
 
 
+@pytest.mark.sweep
 def test_each_launch_is_recorded_and_its_command_runs_again(train, ranks, tmp_path):
     out = tmp_path / "<b>run"
     train(out, "--steps 2 --save-every 2 --no-pack --schedule ZBV --max-grad-norm inf")
@@ -97,6 +99,7 @@ def test_each_launch_is_recorded_and_its_command_runs_again(train, ranks, tmp_pa
     assert len(state(out)["launches"]) == 1
 
 
+@pytest.mark.sweep
 def test_the_card_is_the_runs_own_and_never_replaces_the_users(train, inputs, tmp_path):
     data = shutil.copy(inputs / "book.txt", tmp_path / "`<script>[x](y)|.txt")
     out, flags = tmp_path / "run", f"--data {data} --save-every 1 --resume"
@@ -112,6 +115,7 @@ def test_the_card_is_the_runs_own_and_never_replaces_the_users(train, inputs, tm
     assert (out / "model/README.md").read_text() == "mine"
 
 
+@pytest.mark.sweep
 def test_evaluation_on_start_and_the_best_checkpoint(train, inputs, tmp_path):
     flags = f"--eval-data {inputs / 'other.txt'} --eval-every 2 --eval-on-start --keep-best --save-every 3 --keep 1"
     out = tmp_path / "run"
@@ -144,6 +148,7 @@ def with_a_slow_second_rank(*flags, command):
         return run_here(*flags, command=command)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["--pp 2 --schedule 1f1b", "--dp 2"])
 def test_a_slow_rank_is_pointed_out(train, tmp_path, layout):
     output = train(tmp_path, f"{layout} --steps 5 --microbatches 2", function=with_a_slow_second_rank)

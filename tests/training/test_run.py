@@ -57,6 +57,7 @@ def files(out):
     return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
 
+@pytest.mark.sweep
 def test_two_steps_and_two_more_equal_four(train, whole, tmp_path):
     assert "starting afresh" in train(tmp_path, f"{SAVING} --steps 2 --resume")
     assert "resuming from" in train(tmp_path, f"{SAVING} --steps 4 --resume --keep 1")
@@ -96,6 +97,7 @@ def test_a_run_without_a_whole_checkpoint_is_not_started_afresh(train, copy, har
     assert files(copy) == before
 
 
+@pytest.mark.sweep
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(train, copy):
     before = files(copy / "model") | files(copy / "checkpoints/step-00000004")
     flags = "--schedule 1f1b --microbatches 2 --resume --save-every 1 --keep 1"
@@ -112,6 +114,7 @@ def test_a_short_run_that_diverges_saves_no_model(train, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.sweep
 def test_a_model_that_cannot_be_saved_leaves_a_checkpoint(train, tmp_path):
     flags = "--schedule 1f1b --steps 1 --lr 1e6 --resume"
     assert "The run is kept" in train(tmp_path, f"{flags} --save-dtype fp16", code=2)

@@ -56,6 +56,7 @@ def trained_tokens(adapter):
     return sorted({token for tokens in by_layer.values() for token in tokens})
 
 
+@pytest.mark.sweep
 @pytest.mark.every_case
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_model_learns_to_stop(ranks, tmp_path, tied):
@@ -80,6 +81,7 @@ def test_only_untrained_rows_are_trained(ranks, tmp_path, rows, expected):
     assert trained_tokens(tmp_path / "out/model") == expected
 
 
+@pytest.mark.sweep
 def test_a_run_and_an_adapter_without_rows_gain_them(ranks, tmp_path):
     write_base(tmp_path)
     flags = "--lora-rank 2 --lr 1e-2 --decay constant --warmup 0 --save-every 2 --steps"
@@ -127,6 +129,7 @@ def read_batches(folder):
     assert len(batches(model, lora_rank=2)) == 1
 
 
+@pytest.mark.sweep
 def test_load_batches_names_the_tokens_that_the_pipeline_cannot_learn(ranks, tmp_path):
     write_base(tmp_path)
     save(tmp_path, [CHAT])

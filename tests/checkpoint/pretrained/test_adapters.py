@@ -57,6 +57,7 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_finished_run_gives_its_final_model_and_a_stopped_one_its_checkpoint(base, tmp_path, lora_rank):
     run, flags = tmp_path / "run", ["--force", *(["--merge"] if lora_rank else [])]
@@ -158,6 +159,7 @@ def train_on(base, adapter, out, layout):
     return expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", [{"pp": 2}, {"tp": 2}])
 def test_ranks_train_an_adapter_on_with_pefts_gradients(ranks, base, tmp_path, layout):
     save_adapter(base, tmp_path / "adapter")
@@ -254,6 +256,7 @@ def save_seeing(folder, kind):
     return folder
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "mistral3"])
 def test_the_adapter_of_a_vision_language_model_loads_on_the_original(tmp_path, kind):
     base = save_seeing(tmp_path / "base", kind)

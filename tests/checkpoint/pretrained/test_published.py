@@ -18,6 +18,7 @@ def loss_of(source, batch, out=None):
     return pipe.eval_step(batch).item()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 )

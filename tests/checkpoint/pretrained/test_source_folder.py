@@ -81,6 +81,7 @@ def source(tmp_path):
     return tmp_path / "in"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", TYPES)
 def test_a_vision_language_model_trains_its_text_and_keeps_the_rest(tmp_path, model_type):
     source, out = tmp_path / "in", tmp_path / "out"
@@ -117,6 +118,7 @@ def test_a_vision_language_model_generates(tmp_path, model_type):
     assert Pipeline(tmp_path, inference=True).generate(prompts, 4) == expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [("mistral3", {}), ("qwen3_5", {}), ("llava", {"dp": 2, "fsdp": True}), ("qwen2_5_vl", {"tp": 2})],
@@ -367,6 +369,7 @@ def test_a_grown_vocabulary_reaches_the_text_config(tmp_path):
     assert_equal(opened.lm_head.weight, model.lm_head.weight)
 
 
+@pytest.mark.sweep
 def test_a_hub_model_keeps_its_files_and_keys(tmp_path):
     Pipeline("distilbert/distilgpt2", inference=True).save_pretrained(tmp_path)
     assert {"merges.txt", "vocab.json"} < files(tmp_path) and "pytorch_model.bin" not in files(tmp_path)

@@ -73,6 +73,7 @@ def test_text_is_whole_across_the_pieces_it_is_read_in(tmp_path, monkeypatch, en
     assert ["".join(row.chunks) for row in read_rows(tmp_path / "a.txt")] == [clean]
 
 
+@pytest.mark.sweep
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.fixed_dictionaries({"text": st.text(), "n": st.none() | st.integers()})), st.integers(1, 9))
 def test_json_is_whole_across_the_pieces_it_is_read_in(records, size):

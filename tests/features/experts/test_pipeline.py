@@ -38,6 +38,7 @@ def matches(model_type, lora=False, **options):
     assert_matches(mixture(model_type, lora=lora), batches, microbatches=3, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.every_case
 @pytest.mark.parametrize(
     ("size", "model_type", "options"),
@@ -100,6 +101,7 @@ def through_checkpoints(source, folder):
     torch.testing.assert_close(saved.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_checkpoints_load_under_any_ep_and_the_export_is_plain(ranks, tmp_path):
     mixture().save_pretrained(tmp_path / "source")
     ranks(4).run(through_checkpoints, tmp_path / "source", tmp_path)
@@ -113,6 +115,7 @@ def generates():
     assert pipe.generate(prompts, 4, stop_tokens=[]) == [tokens.tolist() for tokens in expected]
 
 
+@pytest.mark.sweep
 def test_each_replica_generates_for_its_own_prompts(ranks):
     ranks(4).run(generates)
 

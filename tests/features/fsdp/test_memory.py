@@ -34,6 +34,7 @@ def resharded(model_type, **options):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "model_type", "options"),
     [
@@ -58,6 +59,7 @@ def peaks(folder, **options):
     return loaded / whole, live.peak / whole
 
 
+@pytest.mark.sweep
 def test_no_weight_or_gradient_is_held_twice(ranks, tmp_path):
     tiny(blocks=12, hidden_size=128, intermediate_size=512).save_pretrained(tmp_path)
     lora, blockwise = (ranks(2).run(peaks, tmp_path, **one)[0] for one in ({"lora_rank": 1}, {"reshard": True}))

@@ -74,6 +74,7 @@ def trains_and_saves(folder, lora_rank):
     return pipe.scores(rows).tolist()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "lora_rank"), [("llama", None), ("llama", 2), ("gpt2", None)])
 def test_a_language_model_gets_a_new_head_and_opens_in_plain_transformers(ranks, tmp_path, kind, lora_rank):
     tiny(kind, 3).save_pretrained(tmp_path / "base")

@@ -84,6 +84,7 @@ def test_each_objective_on_unequal_replicas(ranks, name, schedule):
     ranks(4).run(matches, name, dp=2, schedule=schedule)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -170,6 +171,7 @@ def without_adapter(**options):
     assert not torch.allclose(adapted, wanted) and trained == [weight.requires_grad for weight in pipe.parameters()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"pp": 2}, {"pp": 2, "vocab_parallel": True}, {"tp": 2}], ids=str)
 def test_with_the_adapter_off_it_is_the_base_model(ranks, options):
     ranks(2).run(without_adapter, **options)
@@ -206,6 +208,7 @@ def test_bad_input_is_refused_on_every_rank_and_leaves_no_gradient(ranks):
         assert words in message
 
 
+@pytest.mark.sweep
 def test_a_dpo_step_takes_the_memory_of_a_plain_one():
     batch = make_batch(2, 256, padded=False, vocabulary=1 << 17)
     pipe = fullpipe.Pipeline(tiny(blocks=1, vocab_size=1 << 17), microbatches=1, schedule="zb1p")

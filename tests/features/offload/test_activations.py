@@ -29,6 +29,7 @@ def bit_equal(model_type, **options):
     return pool.moved
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
@@ -75,6 +76,7 @@ def share_held(**options):
     return most_held(True, **options) / most_held(False, **options)
 
 
+@pytest.mark.sweep
 def test_the_first_of_four_ranks_holds_two_micro_batches_and_not_four(ranks):
     # Messages under way are the same in both, and lift the share a little above a half.
     assert ranks(4).run(share_held)[0] == pytest.approx(0.5, abs=0.02)
@@ -116,5 +118,6 @@ def called_off():
     assert found[0] == found[1] and len(pool.free_pages) == len(pool.pages) and any(gather(pool.moved))
 
 
+@pytest.mark.sweep
 def test_a_step_that_is_called_off_gives_its_pages_back(ranks):
     ranks(4).run(called_off)

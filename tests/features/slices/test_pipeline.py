@@ -61,6 +61,7 @@ def test_each_schedule(ranks, schedule):
     ranks(2).run(matches, "a window", slices=3, schedule=schedule)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["tied", "hybrid"])
 @pytest.mark.parametrize("options", [{"tp": 2}, {"dp": 2, "fsdp": True}, {"vocab_parallel": True}], ids=str)
 def test_with_other_parallelism(ranks, name, options):
@@ -69,11 +70,13 @@ def test_with_other_parallelism(ranks, name, options):
     ranks(4).run(matches, name, slices=3, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["tied", "hybrid"])
 def test_more_slices_than_tokens(name):
     assert_matches(MODELS[name](), [make_batch(2, 3, padded=False), left_padded(4, 6)], slices=7, microbatches=1)
 
 
+@pytest.mark.sweep
 def test_compiled_blocks():
     assert_matches(tiny(blocks=1), batches()[:1], slices=2, microbatches=1, compile="aot_eager", recompute=1)
 
@@ -126,6 +129,7 @@ def peak(slices, recompute):
     return live.peak, predicted.activations + predicted.logits + predicted.buffers
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_first_rank_holds_less_and_the_planner_knows_how_much(ranks, recompute):
     (whole, _), (sliced, predicted) = (ranks(4).run(peak, slices, recompute)[0] for slices in (1, 8))

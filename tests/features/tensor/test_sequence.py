@@ -56,6 +56,7 @@ def shared_heads(heads, **options):
     assert pipe._local_model.plan.layers["model.layers.0.self_attn.k_proj"].shared_kv_heads == heads
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("heads", "options"), [(2, {}), (1, {"sequence_parallel": True})], ids=str)
 def test_more_ranks_than_key_value_heads(ranks, heads, options):
     ranks(4).run(shared_heads, heads, **options)
@@ -103,6 +104,7 @@ def savings():
         ]
 
 
+@pytest.mark.sweep
 def test_a_block_with_llamas_proportions_saves_a_fifth_of_its_activations(ranks):
     first, second = ranks(2).run(savings)
     assert first == second and min(first) >= 0.2

@@ -20,6 +20,7 @@ def spread(name, pp, microbatches, passes=(0.05, 1.0, 0.05, 0.5, 0.05), comm=0.0
     return plain, add_vocabulary(plain, costs, limit), costs
 
 
+@pytest.mark.sweep
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.sampled_from(schedules.NAMES), st.integers(2, 4), st.integers(1, 6), st.tuples(*[times] * 5), times)
 def test_any_schedule_takes_the_passes_and_still_verifies(name, pp, microbatches, passes, comm):

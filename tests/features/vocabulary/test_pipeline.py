@@ -35,6 +35,7 @@ def tied_and_capped():
     return len(dict(pipe.named_parameters())["model.embed_tokens.weight"]), pipe._weights.ties
 
 
+@pytest.mark.sweep
 def test_each_rank_has_a_part_of_a_tied_table_and_nothing_is_exchanged(ranks):
     rows, ties = zip(*ranks(3).run(tied_and_capped), strict=True)
     assert sum(rows) == VOCABULARY and max(rows) - min(rows) <= 1
@@ -71,6 +72,7 @@ def resume(folder, tied, before, after):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "tied", "before", "after"),
     [
@@ -99,6 +101,7 @@ def save_and_generate(folder, tied, options):
     assert step(pipe, optimizer, 1) == pytest.approx(saved(**make_batch(seed=1)).loss.item(), rel=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "tied", "options"),
     [

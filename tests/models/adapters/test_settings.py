@@ -96,6 +96,7 @@ def test_a_setting_that_would_do_nothing_is_refused(model_type, options, message
         Pipeline(tiny(model_type, 2), lora_rank=2, **options)
 
 
+@pytest.mark.sweep
 def test_a_plan_prices_them_and_a_run_checks_and_resumes_with_them(ranks, tmp_path):
     inputs, shape = write_inputs(tmp_path), "--lora-rank 2 --lora-targets q_proj --modules-to-save lm_head"
     plan = f"plan --model {inputs / 'model'} --pp 2 --dtype fp32 --batch-size 4 --no-compile --json"

@@ -92,6 +92,7 @@ def test_a_revision_of_what_is_not_on_the_hub_is_refused(hub):
             pin_revisions(NAME, revision, trusted)
 
 
+@pytest.mark.sweep
 def test_a_resume_keeps_its_commit_and_refuses_another(hub, tmp_path, capsys):
     options = job(tmp_path, lora_rank=2)
     train(options)

@@ -35,6 +35,7 @@ def adapted_names(model):
     return {f"{n.replace('.base_layer', '')}.{getattr(m, 'parameter_name', 'weight')}" for n, m in layers.items()}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", MIXTURES)
 def test_every_matrix_of_a_mixture_is_adapted_saved_and_merged(tmp_path, model_type):
     base, batch = small(model_type), make_batch()
@@ -76,6 +77,7 @@ def test_adapters_on_experts_have_pefts_gradients(ranks, model_type, options):
     ranks(2).run(match, model_type, options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "deepseek_v3"])
 def test_adapters_on_experts_under_tensor_parallelism(ranks, model_type):
     ranks(2).run(match, model_type, {"schedule": "1f1b", "tp": 2})

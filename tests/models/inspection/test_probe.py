@@ -136,6 +136,7 @@ def test_taking_only_a_shape_from_the_embedding_binds_nothing():
     assert_matches(model, [make_batch()], schedule="interleaved", partition=[2, 2])
 
 
+@pytest.mark.sweep
 def test_a_405b_model_is_probed_without_its_weights(tmp_path):
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
     type(tiny().config)(**sizes, num_hidden_layers=126, vocab_size=128256).save_pretrained(tmp_path)

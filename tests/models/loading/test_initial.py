@@ -38,6 +38,7 @@ def weights_of(source, **options):
     return {name: weight.tolist() for name, weight in pipe.named_parameters()}, pipe.train_step(make_batch()).item()
 
 
+@pytest.mark.sweep
 def test_every_layout_starts_from_the_same_weights(ranks, tmp_path):
     config = tiny(tie_word_embeddings=True, pad_token_id=0).config
     config.save_pretrained(tmp_path)

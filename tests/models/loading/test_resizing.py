@@ -75,6 +75,7 @@ def test_every_layout_trains_and_saves_the_same_larger_model(ranks, tmp_path, ki
         assert (model.config.vocab_size, expected) == (TOKENS, loss(model))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_trains_the_new_rows_and_merges_and_trains_on(tmp_path, kind):
     base = save_base(tmp_path / "base", kind)
@@ -106,6 +107,7 @@ def train_resized_adapter(base, out, layout):
     return losses
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", [{"pp": 2}, {"tp": 2}, {"dp": 2, "fsdp": True}])
 def test_every_layout_trains_tied_new_rows_under_an_adapter(ranks, tmp_path, layout):
     base = save_base(tmp_path / "base", "tied")
@@ -115,6 +117,7 @@ def test_every_layout_trains_tied_new_rows_under_an_adapter(ranks, tmp_path, lay
     assert (end, merged.config.tie_word_embeddings) == (loss(merged), True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("first", [None, TOKENS])
 @pytest.mark.parametrize("kind", ["tied", "untied"])
 def test_a_saved_adapter_gains_tokens(tmp_path, kind, first):
@@ -131,6 +134,7 @@ def test_a_saved_adapter_gains_tokens(tmp_path, kind, first):
     assert expected == loss(reference, tokens)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["qwen3_5", "mistral3"])
 def test_a_vision_language_model_grows_under_an_adapter(tmp_path, kind):
     pipe = Pipeline(save_seeing(tmp_path / "base", kind), lora_rank=2, resize_embeddings=TOKENS, **SIMPLE)

@@ -68,6 +68,7 @@ def test_floats_are_cast(tmp_path, stored, asked):
     assert_loads_as_transformers(tmp_path, asked)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 )
@@ -161,6 +162,7 @@ print((status("VmHWM") - idle) / sum(tensor.nbytes for tensor in tensors.values(
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_is_near_the_share(tmp_path):
     save(tmp_path, "mixtral", dtype=torch.bfloat16, hidden_size=512, intermediate_size=1024, num_local_experts=32)

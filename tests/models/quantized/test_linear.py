@@ -66,6 +66,7 @@ def test_loss_and_gradients_are_those_of_peft_on_the_4_bit_base(ranks, bases, tm
     torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.sweep
 def test_a_run_resumes_and_generates_and_its_adapter_merges_into_the_whole_base(bases, tmp_path):
     def build():
         pipe = fullpipe.Pipeline(bases / "llama", lora_rank=2, quantize="nf4")

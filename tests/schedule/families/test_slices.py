@@ -13,6 +13,7 @@ from fullpipe.schedule.families.custom import resolve_schedule
 times = st.floats(0.2, 3)
 
 
+@pytest.mark.sweep
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     st.sampled_from(schedules.NAMES),

@@ -37,6 +37,7 @@ def measure(schedule, price):
     return simulate(schedule, costs).makespan, max(peak_memory(schedule, costs))
 
 
+@pytest.mark.sweep
 @seeded
 @given(st.integers(1, 5), st.integers(1, 12), prices())
 def test_every_schedule_runs_within_its_limit_and_above_the_bound(pp, microbatches, price):
@@ -55,6 +56,7 @@ def test_every_schedule_runs_within_its_limit_and_above_the_bound(pp, microbatch
     assert results["auto"][0] <= min(makespan for makespan, peak in results.values() if peak <= limit) * (1 + 1e-8)
 
 
+@pytest.mark.sweep
 @seeded
 @given(st.integers(1, 5), st.integers(1, 12), prices(), st.floats(3, 12))
 def test_a_given_limit_is_kept_and_auto_makes_the_most_of_it(pp, microbatches, price, limit):

@@ -26,7 +26,8 @@ from fullpipe.serving.http.address import resolve_address
 from fullpipe.serving.options import ServeOptions
 from tests.serving.models import POSITIONS, Tiny, user
 
-pytestmark = [pytest.mark.timeout(180), pytest.mark.filterwarnings("ignore:deprecated")]  # the client, of completions
+# The client warns that completions are deprecated.
+pytestmark = [pytest.mark.sweep, pytest.mark.timeout(180), pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEY, QUEUE, BODY_BYTES, TIMEOUT = "sesame", 80, 1_500_000, 4
 LONG = {"model": "tiny", "prompt": "on", "max_tokens": POSITIONS - 2, "temperature": 0}
