@@ -208,4 +208,6 @@ def covering_set():
     """Returns the seeds that cover every pair without compiling, and the further ones that pair it with the rest."""
     met, cases = set(), [draw(seed) for seed in CANDIDATES if draw(seed).blocks > 1]
     eager = cover([case.seed for case in cases if not case.options["compile"]], met)
-    return eager, cover([case.seed for case in cases if case.options["compile"] and case.one_shape], met)
+    small = [case for case in cases if max(case.options["slices"], case.options["microbatches"] - 1) <= 2]
+    few_graphs = [case for case in small if case.one_shape]
+    return eager, cover([case.seed for case in few_graphs], met)

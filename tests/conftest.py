@@ -8,7 +8,6 @@ import pytest
 
 from tests.ranks import Ranks
 
-QUICK_CASES, CI_CASES = 1, 2  # of each test on ranks, in `make test` and in `make test-all`
 WIDE_SHARE = 24  # `make test-all` runs at least one case in so many
 RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
@@ -84,18 +83,17 @@ def label(value):
 
 def sort_into_tiers(cases):
     """Marks as `sweep` the cases of one test that `make test` leaves out. Returns those that `make test-all` does."""
-    marks = {mark.name for mark in cases[0].iter_markers()}
     wide = [case for case in cases if pytest.mark.sweep.mark in getattr(getattr(case, "callspec", None), "marks", ())]
     plain = [case for case in cases if case not in wide]
-    left_out = all_but(wide, 1)
-    if plain and RANK_FIXTURES & set(plain[0].fixturenames) and "always" not in marks:
-        quick = [] if plain[0].get_closest_marker("sweep") else most_varied(plain, QUICK_CASES)
-        rest = [case for case in plain if case not in quick]
-        for case in rest:
-            case.add_marker(pytest.mark.sweep)
-        if "every_case" not in marks:
-            left_out |= all_but(rest, CI_CASES - len(quick))
-    return left_out
+    marks = {mark.name for case in plain[:1] for mark in case.iter_markers()}
+    on_ranks = any(RANK_FIXTURES & {*case.fixturenames} for case in plain)
+    if "always" in marks or not (on_ranks or "sweep" in marks):
+        return all_but(wide, 1)
+    quick = [] if "sweep" in marks else most_varied(plain, 1)
+    rest = [case for case in plain if case not in quick]
+    for case in rest:
+        case.add_marker(pytest.mark.sweep)
+    return all_but(wide, 1) | (set() if "every_case" in marks else all_but(rest, 1))
 
 
 def all_but(cases, count):

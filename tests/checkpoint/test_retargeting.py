@@ -57,6 +57,7 @@ def resume(folder, model_type, as_object):
     return expected.item()
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(("model_type", "as_object"), [("gpt_oss", False), ("gpt_oss", True), ("gemma3", True)])
 def test_they_resume_and_merge(tmp_path, recwarn, model_type, as_object):

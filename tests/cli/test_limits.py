@@ -116,6 +116,7 @@ def test_a_limit_on_the_address_space_changes_no_plan():
     assert json.loads(limited.stdout) == json.loads(CliRunner().invoke(app, words).stdout)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "fields", "lora_rank"),

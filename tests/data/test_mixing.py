@@ -57,6 +57,7 @@ def small_tasks(monkeypatch):
     monkeypatch.setattr(workers, "available_cores", lambda: 3)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", [None, "kto"])
 def test_workers_give_the_tokens_and_the_summary_of_one_process(tmp_path, monkeypatch, small_tasks, kind):

@@ -176,6 +176,7 @@ def test_a_pair_is_two_rows_under_kto_which_are_held_out_together(tmp_path):
     assert len(training) == len(held_out) == 2 and training.isdisjoint(held_out)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "endings", [("Sunday", "Sun up"), ("Sun up", "Sunday"), ("Yes", "No"), ("seventy", "seven up")]

@@ -105,6 +105,7 @@ def test_generate_takes_only_the_blocks_that_its_prompts_need_and_keeps_none(mon
     assert generate_between_steps(model_type, monkeypatch) == (0, blocks)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["qwen3_next", "mamba2"])
 def test_a_recurrent_model_answers_alike_in_a_reserved_cache(model_type):

@@ -44,6 +44,7 @@ def run(tokenizer, prompt, answer, **options):
     return stream, [*released, "".join(piece.text for piece in stream.finish())]
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @each_kind
 @seeded

@@ -51,6 +51,7 @@ def test_ranks_form_a_group_that_listens_on_loopback_only():
     assert launch(survey, 2, threads=1) == (0, 3, 1, {"127.0.0.1"})
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("how", "kind", "message"),

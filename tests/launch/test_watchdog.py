@@ -107,6 +107,7 @@ def cases(quick, *axes):
 STARTS = ("launch", "torchrun launch", "torchrun script")
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(("how", "fault"), [("launch", "hang"), ("torchrun script", "kill")])
 def test_the_second_of_two_ranks_goes_wrong(job, how, fault):
@@ -151,6 +152,7 @@ def test_not_even_a_frozen_rank_outlives_its_killed_launcher(job, how):
     assert job.seconds_until_gone(time.time()) < 3
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("number", "target"),

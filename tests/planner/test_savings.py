@@ -70,6 +70,7 @@ def test_4_bits_come_last_and_are_announced(ask, tmp_path):
     assert not ask(0.16, 8, quantize="nf4").chose_quantize
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("gigabytes", "given", "flags", "dropped"),

@@ -26,6 +26,7 @@ def test_flops_and_weights_are_the_real_models(model_type):
     assert described.boundary_bytes == 2 * 16 * 32 * 4
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "gemma2", "mamba"])
 def test_fake_tensors_are_described_as_real_tensors_are(model_type, monkeypatch):

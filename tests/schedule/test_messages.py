@@ -54,6 +54,7 @@ def cases(draw):
     return schedule, Costs(draw(per_stage), draw(per_stage), draw(per_stage), (1,) * schedule.stages, draw(cost))
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "chunks"), [*((name, None) for name in NAMES), ("interleaved", 1), ("interleaved", 3)]

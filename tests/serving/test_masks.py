@@ -28,6 +28,7 @@ def ask(server, schema, **options):
     return server.client.chat.completions.create(model="tiny", messages=user("hi"), response_format=form, **options)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(

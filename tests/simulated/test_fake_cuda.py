@@ -17,6 +17,7 @@ FLASH = {"_flash_attention_forward", "_flash_attention_backward"}
 EFFICIENT = {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward"}
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("kind", "slices"), [*((kind, 1) for kind in ATTENTION), ("window", 3), ("sinks", 2)])

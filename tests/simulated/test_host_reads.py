@@ -22,6 +22,7 @@ def reads_in_steps(device, model=None, **options):
     return sorted(set(log.reads + log.uploads))
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"recompute": True}], ids=str)
 def test_one_rank_reads_nothing(options):

@@ -63,7 +63,7 @@ def test_nodes_of_known_gpus_take_their_preset_and_others_are_refused(monkeypatc
 def on_two_devices(cache, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(cache))
-        patch.setattr(auto_layout, "device_count", lambda: 2)
+        patch.setattr("fullpipe.profiling.machine.available_cores", lambda: 2)
         return run_here(*flags, command="train")
 
 
@@ -75,7 +75,7 @@ def test_a_run_in_the_chosen_layout_has_the_plain_loops_losses(ranks, tmp_path, 
         code, output = ranks(2).run(on_two_devices, tmp_path, *flags)[0]
     else:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setattr(auto_layout, "device_count", lambda: 2)
+        monkeypatch.setattr("fullpipe.profiling.machine.available_cores", lambda: 2)
         result = CliRunner().invoke(app, ["train", *flags], catch_exceptions=False)
         code, output = result.exit_code, result.output
     assert code == 0 and "--layout auto chose" in output, output

@@ -81,6 +81,7 @@ def our_loss(folder, objective, reference, policy):
     return record
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("objective", "form"),

@@ -57,6 +57,7 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_finished_run_gives_its_final_model_and_a_stopped_one_its_checkpoint(base, tmp_path, lora_rank):
@@ -256,6 +257,7 @@ def save_seeing(folder, kind):
     return folder
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "mistral3"])
 def test_the_adapter_of_a_vision_language_model_loads_on_the_original(tmp_path, kind):

@@ -143,6 +143,7 @@ def test_a_digest_sees_each_tensor_of_a_model_that_is_too_large_to_read(tmp_path
     assert len(digests) == len(tensors) + 1
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "stored in 4 bits"])
 def test_an_adapter_trained_in_4_bits_opens_and_merges_as_the_trained_model(tmp_path, kind):

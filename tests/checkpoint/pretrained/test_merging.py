@@ -50,6 +50,7 @@ def store(path, model, options):
     return model, CheckpointReader(path)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("case", CASES)
 def test_any_lora_adapter_merges(tmp_path, case):

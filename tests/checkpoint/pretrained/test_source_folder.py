@@ -81,6 +81,7 @@ def source(tmp_path):
     return tmp_path / "in"
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", TYPES)
 def test_a_vision_language_model_trains_its_text_and_keeps_the_rest(tmp_path, model_type):

@@ -70,6 +70,7 @@ def test_with_other_parallelism(ranks, name, options):
     ranks(4).run(matches, name, slices=3, **options)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["tied", "hybrid"])
 def test_more_slices_than_tokens(name):

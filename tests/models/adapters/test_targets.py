@@ -35,6 +35,7 @@ def adapted_names(model):
     return {f"{n.replace('.base_layer', '')}.{getattr(m, 'parameter_name', 'weight')}" for n, m in layers.items()}
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", MIXTURES)
 def test_every_matrix_of_a_mixture_is_adapted_saved_and_merged(tmp_path, model_type):

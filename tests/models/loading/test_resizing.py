@@ -75,6 +75,7 @@ def test_every_layout_trains_and_saves_the_same_larger_model(ranks, tmp_path, ki
         assert (model.config.vocab_size, expected) == (TOKENS, loss(model))
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_trains_the_new_rows_and_merges_and_trains_on(tmp_path, kind):
@@ -117,6 +118,7 @@ def test_every_layout_trains_tied_new_rows_under_an_adapter(ranks, tmp_path, lay
     assert (end, merged.config.tie_word_embeddings) == (loss(merged), True)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", [None, TOKENS])
 @pytest.mark.parametrize("kind", ["tied", "untied"])
@@ -134,6 +136,7 @@ def test_a_saved_adapter_gains_tokens(tmp_path, kind, first):
     assert expected == loss(reference, tokens)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["qwen3_5", "mistral3"])
 def test_a_vision_language_model_grows_under_an_adapter(tmp_path, kind):

@@ -68,6 +68,7 @@ def test_floats_are_cast(tmp_path, stored, asked):
     assert_loads_as_transformers(tmp_path, asked)
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]

@@ -109,6 +109,7 @@ def has_library_template_for_calls(tokenizer):
     return False
 
 
+@pytest.mark.every_case
 @pytest.mark.sweep
 @pytest.mark.parametrize("with_tokens", [True, pytest.param(False, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", TEMPLATES)

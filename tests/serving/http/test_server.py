@@ -141,6 +141,7 @@ def test_a_seed_repeats_a_sample(server):
     assert sample() != sample()
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("change", "status", "param"),
     [
@@ -403,6 +404,7 @@ def test_refusals_come_before_any_rank(monkeypatch):
     assert "pip install '.[serve]'" in refusal()
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
 @pytest.mark.parametrize("environment", [{}, {"RANK": "0", "WORLD_SIZE": "1"}])
 def test_an_open_address_without_a_key_is_refused_before_anything_listens(monkeypatch, host, environment):
