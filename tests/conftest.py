@@ -11,7 +11,7 @@ from tests.ranks import Ranks
 WIDE_SHARE = 24  # `make test-all` runs at least one case in so many
 RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
-# The slow tests among these kill processes or hold them to a deadline, so they run alone.
+# The slow tests among these kill processes or hold them to a deadline, so `make test-all` runs them alone.
 ALONE = (
     "tests/generation/test_engine_core.py::test_idle_ranks",
     "tests/launch/",
@@ -109,7 +109,7 @@ def pytest_collection_modifyitems(config, items):
     for cases in tests.values():
         left_out |= sort_into_tiers(cases)
     for item in items:
-        if item.nodeid.startswith(ALONE) and any(map(item.get_closest_marker, ("sweep", "long"))):
+        if item.nodeid.startswith(ALONE):
             item.add_marker(pytest.mark.alone)
     if config.getoption("every_case"):
         return

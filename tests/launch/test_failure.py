@@ -63,7 +63,8 @@ def test_a_silent_rank_is_blamed_though_it_was_last_seen_waiting():
         ("the optimizer's step", "less optimizer state"),
     ],
 )
-def test_memory_advice_suits_the_place(run_out, place, advice):
+def test_memory_advice_suits_the_place(monkeypatch, run_out, place, advice):
+    monkeypatch.setattr(ACTIVITY, "timeout", Timeout())  # the latest pipeline may have been one for inference
     with pytest.raises((RuntimeError, MemoryError)) as caught, named_phase("training"), named_phase(place):
         run_out()
     message = failure_from_exception(2, caught.value).message

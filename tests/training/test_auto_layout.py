@@ -67,7 +67,8 @@ def on_two_devices(cache, *flags):
         return run_here(*flags, command="train")
 
 
-@pytest.mark.parametrize("joined", [True, pytest.param(False, marks=[pytest.mark.sweep, pytest.mark.long])])
+@pytest.mark.sweep
+@pytest.mark.parametrize("joined", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_run_in_the_chosen_layout_has_the_plain_loops_losses(ranks, tmp_path, monkeypatch, joined):
     inputs, out = write_inputs(tmp_path), tmp_path / "run"
     flags = arguments(inputs, out, "--layout AUTO --steps 3")

@@ -164,6 +164,7 @@ def test_torchrun_heals_a_job_by_itself_even_under_force(inputs, whole, tmp_path
     assert_same_run(tmp_path, whole)
 
 
+@pytest.mark.long
 def test_kills_under_a_mix_an_adapter_and_a_best_checkpoint(inputs, finish, tmp_path):
     (tmp_path / "more.txt").write_text("".join(f"{n} is {n:b} in binary. " for n in range(40)))
     flags = (

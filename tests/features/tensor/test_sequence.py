@@ -44,7 +44,7 @@ def test_gradients_with_rows_that_the_ranks_do_not_divide(ranks, model_type, opt
     ranks(4).run(split, model_type, **options)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 def test_compiled(ranks):
     ranks(2).run(split, "llama", compile="aot_eager", time_limit=200)
 
