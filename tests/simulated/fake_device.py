@@ -139,7 +139,7 @@ class _Functions(TorchFunctionMode):
             target, kwargs["device"] = self._undisguised(kwargs["device"])
         elif func in (Tensor.to, Tensor.type_as) and len(args) > 1 and isinstance(args[1], Tensor):
             target = _place(args[1])
-        elif func is Tensor.to and len(args) > 1 and not isinstance(args[1], torch.dtype):
+        elif func is Tensor.to and len(args) > 1 and not isinstance(args[1], torch.dtype | None):
             target, real = self._undisguised(args[1])
             args = (source, real, *args[2:])
         result = func(*args, **kwargs)
