@@ -88,16 +88,17 @@ def sort_into_tiers(cases):
     marks = {mark.name for case in plain[:1] for mark in case.iter_markers()}
     on_ranks = any(RANK_FIXTURES & {*case.fixturenames} for case in plain)
     if "always" in marks or not (on_ranks or "sweep" in marks):
-        return all_but(wide, 1)
+        return unsampled(wide)
     quick = [] if "sweep" in marks else most_varied(plain, 1)
     rest = [case for case in plain if case not in quick]
     for case in rest:
         case.add_marker(pytest.mark.sweep)
-    return all_but(wide, 1) | (set() if "every_case" in marks else all_but(rest, 1))
+    return unsampled(wide) | (set() if "every_case" in marks else unsampled(rest))
 
 
-def all_but(cases, count):
-    return set(cases) - set(most_varied(cases, max(count, len(cases) // WIDE_SHARE)))
+def unsampled(cases):
+    """Returns the cases that remain after a sample of one, or of one in `WIDE_SHARE`."""
+    return set(cases) - set(most_varied(cases, max(1, len(cases) // WIDE_SHARE)))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -24,6 +24,7 @@ from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, perturb_constant_weights
 from fullpipe.stages.stage import Stage
 from tests.architectures import ALL, EXACT, NO_TINY_COPY, REFUSED, WRONG, Result, default_config
+from tests.head.test_loss import Squares
 from tests.oracle import gather, make_batch, reference_step, tiny, whole
 
 BLOCKS, MICROBATCHES = 2, 2
@@ -100,17 +101,6 @@ def test_adapters(ranks, model_type, adapter):
 )
 def test_within_a_pipeline(ranks, options):
     ranks(4).run(matches, **options)
-
-
-class Squares(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        ctx.save_for_backward(logits)
-        return logits.square().mean()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 2 * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
 
 
 def custom_loss(logits, labels):
