@@ -1,5 +1,6 @@
 """Reads settings from a TOML file, and suggests the nearest valid name for a misspelt one."""
 
+import os
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
@@ -8,6 +9,11 @@ from typing import Any
 
 from fullpipe.errors import FullpipeError
 from fullpipe.text import read_text
+
+
+def cache_home() -> Path:
+    """Returns the folder of fullpipe's caches."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fullpipe")
 
 
 def did_you_mean(name: str, valid: Collection[str]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from fullpipe.errors import FullpipeError
+from fullpipe.settings import cache_home
 
 _VERSION = "v4"  # raise it whenever the same input would give other files
 _MANIFEST = "manifest.json"
@@ -28,7 +29,7 @@ def get_or_build(root: Path | None, key: object, build: Callable[[Path], Any]) -
 
     The manifest has the "facts" that `build` returned, and the digests of the folder's "files".
     """
-    root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fullpipe" / "data"
+    root = root or cache_home() / "data"
     folder = root / _VERSION / _json_sha256(key)[:32]
     try:
         if manifest := _read_verified_manifest(folder):

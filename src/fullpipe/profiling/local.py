@@ -23,6 +23,7 @@ from fullpipe.launch.launcher import launch
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.timing import Timing, time_machine, time_segments
+from fullpipe.settings import cache_home
 
 VERSION = 2
 _FIGURES = ("flops", "fp32_flops", "memory_bandwidth", "bandwidth", "latency", "sharding_slowdown")
@@ -101,11 +102,10 @@ def _memory_for_timing(profile: Profile) -> int:
 
 def _cache_folder(ranks: int) -> Path:
     """Returns the folder for measurements with this machine, number of ranks and library versions."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cpu = platform.machine(), os.environ.get("OMP_NUM_THREADS")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu
     software = [found.version for name in ("fullpipe", "torch", "transformers") for found in distributions(name=name)]
-    return Path(home, "fullpipe", "profiles", _digest(platform.node(), device, device_count(), ranks, software))
+    return cache_home() / "profiles" / _digest(platform.node(), device, device_count(), ranks, software)
 
 
 def _digest(*parts: object) -> str:
