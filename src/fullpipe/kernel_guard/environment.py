@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 _PACKAGES = (
-    *("torch", "triton", "transformers", "peft", "bitsandbytes"),
+    *("fullpipe", "torch", "triton", "transformers", "peft", "bitsandbytes"),
     *("flash-attn-3", "flash-attn-4", "kernels", "liger-kernel", "flash-linear-attention", "causal-conv1d"),
 )
 
