@@ -1,4 +1,4 @@
-"""Tokens a second, MFU and peak memory on one GPU, beside plain transformers at each of its good settings.
+"""Tokens a second, MFU and peak memory on one GPU, beside plain transformers and TRL at their good settings.
 
 All entrants start from the same weights, compute in bf16, and take fused AdamW steps on the same packed chats.
 The model comes from a config, so nothing is downloaded. `--device cpu` runs the same code on a tiny model.
@@ -6,29 +6,24 @@ The model comes from a config, so nothing is downloaded. `--device cpu` runs the
 
 import argparse
 import gc
+import math
 import re
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from importlib.util import find_spec
 from statistics import median
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch import nn
 
-import fullpipe
+from benchmarks.gpu_entrants import Batch, Entrant, entrants
 from benchmarks.gpu_jobs import JOBS, Job
 from benchmarks.timing import hide_gpus, positive, print_kernels, print_table
 from fullpipe.training.peak_flops import peak_flops
 
 _ANSWER = 0.4  # the labelled end of a document
 _LOSS_TOLERANCE, _NORM_TOLERANCE = 2e-3, 3e-2  # bf16's rounding
-
-Batch = dict[str, Tensor]
-Entrant = tuple[Callable[[Batch], Tensor], list[nn.Parameter]]  # forward and backward, and what they train
 
 
 def main() -> None:
@@ -38,35 +33,20 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="the entrants to time")
     parser.add_argument("--steps", type=positive, default=5, help="timed steps of each entrant")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take most of one more step")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after which no entrant is started")
     arguments = parser.parse_args()
+    deadline = time.monotonic() + 60 * arguments.minutes
     if arguments.device == "cpu":
         hide_gpus()
     elif not torch.cuda.is_available():
         print("no GPU to time; --device cpu runs the same code on a tiny model")
         return
-    sound = [report(name, arguments) for name in arguments.jobs]
+    sound = [report(name, arguments, deadline) for name in arguments.jobs]
     if not all(sound):
         raise SystemExit(1)
 
 
-def _entrants(cuda: bool) -> dict[str, Callable[[Job, torch.device], Entrant]]:
-    backend = "inductor" if cuda else "aot_eager"
-    entrants = {
-        "transformers, sdpa": partial(_plain, "sdpa", None),
-        "fullpipe": partial(_pipeline, False),
-        "fullpipe, compiled": partial(_pipeline, backend),
-        "transformers, sdpa, compiled": partial(_plain, "sdpa", backend),
-    }
-    if cuda:  # these have no backward pass on a CPU
-        AttentionInterface.register("varlen", _varlen)
-        entrants["transformers, varlen flash"] = partial(_plain, "varlen", None)
-        entrants["transformers, varlen flash, compiled"] = partial(_plain, "varlen", backend)
-        if find_spec("liger_kernel"):
-            entrants["transformers, varlen flash, Liger"] = partial(_plain, "varlen", "liger")
-    return entrants
-
-
-def report(job_name: str, arguments: argparse.Namespace) -> bool:
+def report(job_name: str, arguments: argparse.Namespace, deadline: float) -> bool:
     """Whether fullpipe ran, and all that ran agree. An entrant that fails does not cost the others their figures."""
     device, cuda = torch.device(arguments.device), arguments.device == "cuda"
     job = JOBS[job_name] if cuda else JOBS[job_name].tiny()
@@ -76,8 +56,11 @@ def report(job_name: str, arguments: argparse.Namespace) -> bool:
     where = torch.cuda.get_device_name() if cuda else "CPU"
     print(f"\n{job_name} on {where}: {tokens} tokens a step; MFU is against {source}")
     rows, expected, sound = [], None, True
-    for name, build in _entrants(cuda).items():
+    for name, build in entrants(cuda).items():
         if not re.search(arguments.only, name):
+            continue
+        if time.monotonic() > deadline:
+            rows.append((name, "not started: out of time", "", "", "", ""))
             continue
         try:
             with job.unpatching() if "Liger" in name else nullcontext():
@@ -123,68 +106,6 @@ def _measure(
     if profile:
         print_kernels(lambda: (backward(batches[-1]), optimizer.step()))
     return first, median(seconds[2:]), memory
-
-
-def _pipeline(compile: bool | str, job: Job, device: torch.device) -> Entrant:
-    pipe = fullpipe.Pipeline(
-        job.model(device),
-        microbatches=job.microbatches,
-        microbatch_shape=(job.microbatch_size, job.seq_len),
-        dtype=torch.bfloat16,
-        compile=compile,
-        quantize="nf4" if job.four_bits else None,
-    )
-    return pipe.train_step, [weight for weight in pipe.parameters() if weight.requires_grad]
-
-
-class _InBf16(nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.bfloat16()
-
-
-def _plain(attention: str, backend: str | None, job: Job, device: torch.device) -> Entrant:
-    """`backend` is torch.compile's, or "liger" for that library's kernels."""
-    model = job.model(device, attention, quantized=job.four_bits)
-    base = model.get_base_model() if job.lora_rank else model
-    for module in list(model.modules()):  # autocast leaves the experts' grouped matmul in fp32, which no trainer would
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.ndim == 3 and backend != "liger":
-                nn.utils.parametrize.register_parametrization(module, name, _InBf16(), unsafe=True)
-    if backend == "liger":
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        _apply_liger_kernel_to_instance(base)
-    elif backend:
-        for block in base.model.layers:
-            block.compile(backend=backend)
-        base.loss_function = torch.compile(base.loss_function, backend=backend)
-
-    def backward(batch: Batch) -> Tensor:
-        labels, total = int((batch["labels"] != -100).sum()), torch.zeros((), device=device)
-        for index in range(job.microbatches):
-            part = {key: value.chunk(job.microbatches)[index] for key, value in batch.items()}
-            extra = {}
-            if attention == "varlen":
-                starts = (part["position_ids"].flatten() == 0).nonzero()[:, 0].tolist()
-                bounds = torch.tensor([*starts, part["input_ids"].numel()], dtype=torch.int32, device=device)
-                torch._dynamo.maybe_mark_dynamic(bounds, 0)
-                extra = {"cu_seq_lens_q": bounds, "max_length_q": job.seq_len}
-            part = {key: value.to(device, non_blocking=True) for key, value in part.items()}
-            with torch.autocast(device.type, torch.bfloat16):
-                loss = model(**part, **extra, num_items_in_batch=labels).loss
-            loss.backward()
-            total += loss.detach()
-        return total
-
-    return backward, [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def _varlen(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
-    """What `flash_attention_2` does with packed rows, by torch's copy of that kernel, which needs no install."""
-    packed = [tensor.transpose(1, 2).flatten(0, 1).to(torch.bfloat16) for tensor in (query, key, value)]
-    bounds, longest = kwargs["cu_seq_lens_q"], kwargs["max_length_q"]
-    output = torch.ops.aten._flash_attention_forward(*packed, bounds, bounds, longest, longest, 0.0, True, False)[0]
-    return output.unflatten(0, (len(query), -1)), None
 
 
 def _batch(job: Job, seed: int) -> Batch:
