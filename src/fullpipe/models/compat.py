@@ -25,6 +25,8 @@ efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 flash_attention = torch.ops.aten._flash_attention_forward
 flash_attention_backward = torch.ops.aten._flash_attention_backward
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
 grouped_mm = torch.ops.aten._grouped_mm
 
 
