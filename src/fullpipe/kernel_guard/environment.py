@@ -12,7 +12,7 @@ import torch
 _PACKAGES = (
     *("fullpipe", "torch", "triton", "transformers", "peft", "bitsandbytes"),
     *("flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
-    *("kernels", "liger-kernel", "flash-linear-attention", "causal-conv1d"),
+    *("kernels", "liger-kernel", "flash-linear-attention", "causal-conv1d", "mamba-ssm"),
 )
 
 

@@ -1,9 +1,11 @@
 """All uses of names that are private, or may change between releases, in torch, transformers, peft and TRL."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import chain
 from re import search
 from typing import Any, cast
@@ -337,3 +339,48 @@ def registered_hooks(module: nn.Module) -> list[Any]:
     """Returns the hooks of every kind that are registered on this module itself."""
     tables = (hooks for name, hooks in vars(module).items() if name.endswith("_hooks") and isinstance(hooks, dict))
     return [hook for hooks in tables for hook in hooks.values()]
+
+
+def nccl_has_started() -> bool:
+    """Returns whether any process group of this process has an NCCL communicator yet."""
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    cuda = torch.device("cuda")
+    backends = (group._get_backend(cuda) for group in groups if cuda in group._device_types)
+    return any(getattr(backend, "_is_initialized", bool)() for backend in backends)
+
+
+def skips_expert_sentinels(experts: Any) -> bool:
+    """Returns whether the module's implementation leaves out the choices whose index is its number of experts."""
+    return experts.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
+
+
+@contextmanager
+def expert_sentinels(experts: nn.Module) -> Iterator[None]:
+    """Tells an experts module, for a `with` block, that some indices may be its number of experts."""
+    before = vars(experts).get("_is_expert_parallel", False)
+    vars(experts)["_is_expert_parallel"] = True
+    try:
+        yield
+    finally:
+        vars(experts)["_is_expert_parallel"] = before
+
+
+def optional_kernel(function: Any) -> tuple[str, Callable[..., Any], bool] | None:
+    """Takes apart a function of transformers' that uses an optional package's kernel, and returns None for any other.
+
+    The parts are the package's import name, the reference in plain torch, and whether the package was found.
+    """
+    pending = [type(function).forward if isinstance(function, nn.Module) else function]
+    while pending:
+        if inspect.isfunction(candidate := pending.pop()) and candidate.__closure__:
+            cells = inspect.getclosurevars(candidate).nonlocals
+            if {"package", "torch_function", "is_new_implementation"} <= cells.keys():
+                return cells["package"], cells["torch_function"], cells["is_new_implementation"]
+            pending += [cells[name] for name in ("func", "fn") if name in cells]  # the `kernels` package's wrapper
+    return None
+
+
+def apply_liger_kernels(model: nn.Module) -> None:
+    """Patches a model's layers with Liger's kernels, as transformers' Trainer does, but leaves its loss alone."""
+    patch = import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance
+    patch(model, cross_entropy=False, fused_linear_cross_entropy=False)
