@@ -384,3 +384,15 @@ def apply_liger_kernels(model: nn.Module) -> None:
     """Patches a model's layers with Liger's kernels, as transformers' Trainer does, but leaves its loss alone."""
     patch = import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance
     patch(model, cross_entropy=False, fused_linear_cross_entropy=False)
+
+
+def mark_dynamic(tensor: Tensor, *dims: int) -> None:
+    """Makes these dimensions symbolic from a compiled function's first call."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+
+
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Does what `CUDAGraph.capture_end` skips before torch 2.13 if the capture is invalid."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
