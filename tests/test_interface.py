@@ -24,7 +24,7 @@ from fullpipe.runtime.record import StepRecord
 
 METHODS = {
     "__init__": "(model, pp=1, tp=1, dp=1, fsdp=False, schedule='auto', microbatches=None, chunks=None, "
-    "partition=None, *, recompute=False, compile=False, dtype=None, seed=0, memory_limit=None, loss_fn=None, "
+    "partition=None, *, recompute=False, compile=None, dtype=None, seed=0, memory_limit=None, loss_fn=None, "
     "balance_loss=None, lora_rank=None, microbatch_shape=None, timeout=None, inference=False, "
     "resize_embeddings=None, attention='auto', revision=None, trust_remote_code=False, labelled_share=1.0, "
     "document_length=None, vocab_parallel=False, slices=1, num_labels=None, quantize=None, offload=False, "

@@ -82,7 +82,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
         options.check()
         features: Features = {**options.features, "nn.Sequential": isinstance(options.model, nn.Sequential)}
         check_features(features)
-        backend = compiled.choose_backend(options.compile, mesh.device)
+        backend = compiled.choose_backend(options.compile or False, mesh.device)
     meta_model, plan, layout, vocab_plan = resolve_layout(options, mesh)
     config = layout.config
     with mesh.sync_errors():

@@ -199,12 +199,14 @@ class ModelConfig:
         Check(lambda v: isinstance(v, str) and bool(v.strip()), "names no attention; use auto, or one such as sdpa"),
         also=("serve",),
     )
-    compile: bool | str = _tuning(
-        False,
-        "Compile the blocks with torch.compile. The first steps take longer.",
+    compile: bool | str | None = _tuning(
+        None,
+        "Fuse the blocks' kernels with torch.compile. The first step takes longer.",
         also=("plan",),
         kind=bool,
-        doc='Compile the blocks with torch.compile. True means the backend "inductor"; "aot_eager" only traces.',
+        default_text="on a GPU",
+        doc="Fuse the blocks' kernels with torch.compile. None does so for training on a GPU, if they pass a trial "
+        'there. True means the backend "inductor"; "aot_eager" only traces.',
     )
     inference: bool = option(
         False, "Only evaluate and generate. Weights are frozen and kept in `dtype` alone, and cut by forward cost."

@@ -49,13 +49,14 @@ def _defer_in_owning_model(weight: Tensor, job: Job) -> None:
         job()
 
 
-def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds `left.T @ right` to the gradient of the weight's master."""
+def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor, as_cuda: bool = False) -> None:
+    """Adds `left.T @ right` to the gradient of the weight's master. `as_cuda` is the op context's."""
     master = get_master(weight)
     grad = master.grad
+    widens = left.dtype.itemsize == 2 and master.dtype == torch.float32
     if grad is not None and grad.dtype == left.dtype:
         grad.addmm_(left.t(), right)
-    elif not (left.dtype.itemsize == 2 and master.dtype == torch.float32 and _has_fp32_output_matmul(left.device)):
+    elif not (widens and (as_cuda or _has_fp32_output_matmul(left.device))):
         add_gradient(weight, torch.mm(left.t(), right))
     elif grad is None:
         master.grad = torch.mm(left.t(), right, out_dtype=torch.float32)
@@ -101,7 +102,7 @@ class _Linear(torch.autograd.Function):
             grad_input = torch.mm(grad_2d, weight.t() if ctx.transposed else weight)
             grad_input = grad_input if grad.ndim == 2 else grad_input.view(input.shape)
         factors = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
-        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, *factors))
+        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, *factors, ctx.context.as_cuda))
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 

@@ -47,6 +47,7 @@ class OpContext(_OpState):
     def __init__(self, weights: Iterable[Tensor] = ()) -> None:
         super().__init__()
         self.weights = frozenset(weights)
+        self.as_cuda = False  # whether the planner is running the model on fake CPU tensors, to price a GPU's work
         self.compiled_linears: list[nn.Module] = []
         self.native_attention: list[str] | None = None  # each config's own implementation, while it is switched off
         self.number = next(_numbers)
