@@ -196,11 +196,6 @@ def patch_recompile_limit(recompile_limit: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=recompile_limit)
 
 
-def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """Marks a dimension as dynamic, so that torch.compile builds one graph for all its sizes from the first call."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
 def prefer_oldest_graph() -> None:
     """Makes torch.compile run the oldest graph whose guards pass, and not the most recently used, from now on."""
     cast(Any, torch._C._dynamo.eval_frame)._set_lru_cache(False)
@@ -386,13 +381,40 @@ def apply_liger_kernels(model: nn.Module) -> None:
     patch(model, cross_entropy=False, fused_linear_cross_entropy=False)
 
 
-def mark_dynamic(tensor: Tensor, *dims: int) -> None:
-    """Makes these dimensions symbolic from a compiled function's first call."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
-
-
 def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
     """Does what `CUDAGraph.capture_end` skips before torch 2.13 if the capture is invalid."""
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
+
+
+def mark_dynamic(tensor: Tensor, dim: int, hint: int | None = None) -> None:
+    """Marks a dimension as dynamic, so that torch.compile builds one graph for all its sizes from the first call.
+
+    With `hint`, the graph is traced and tuned as if the dimension had that size, whatever size it first has.
+    """
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    if hint:
+        vars(tensor).setdefault("_dynamo_hint_overrides", {})[dim] = hint
+
+
+def compile_graph(graph: Any, inputs: Sequence[Any], backend: str, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """Compiles a graph that torch.compile has traced, and its backward at once. `options` are Inductor's."""
+    from torch._functorch import config
+
+    compiler: Any = torch._dynamo.lookup_backend(backend)
+    with config.patch(force_non_lazy_backward_lowering=True):
+        return cast(Any, compiler(graph, inputs, **({"config_patches": options} if backend == "inductor" else {})))  # type: ignore[no-any-return]
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that runs a graph of `function` if torch.compile has one that fits, and else runs eagerly."""
+    return cast(Callable[..., Any], cast(Any, torch._dynamo).run(function))
+
+
+def inductor_pass(transform: Callable[[Any], None], source: str) -> Any:
+    """Returns `transform` as a custom pass over Inductor's graphs, whose caches it keys by the file `source`."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    methods = {"__call__": staticmethod(transform), "uuid": staticmethod(lambda: get_hash_for_files((source,)))}
+    return type("Pass", (CustomGraphPass,), methods)()
