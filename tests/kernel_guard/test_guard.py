@@ -100,6 +100,16 @@ def test_forgetting_tries_a_kernel_again(tmp_path):
     assert runs(tmp_path / "log") == 2
 
 
+def test_a_kernel_that_raises_in_the_run_is_given_up_by_this_process_only(new_process, caplog):
+    passing = kernel(trials.off_by, 0)
+    assert passing.is_usable(CPU)
+    passing.reject(CPU, RuntimeError("no space left"))
+    assert not passing.is_usable(CPU)
+    assert caplog.messages == ["the fast norm failed on this GPU, so norms run unfused: no space left."]
+    new_process()
+    assert passing.is_usable(CPU)
+
+
 def test_running_out_of_memory_is_not_held_against_the_kernel(tmp_path):
     assert kernel(trials.raises, torch.OutOfMemoryError).failure(CPU)
     assert not list(tmp_path.rglob("*.json"))

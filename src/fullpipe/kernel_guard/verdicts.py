@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock
 
+from fullpipe.errors import summarize_error
 from fullpipe.kernel_guard import trial
 from fullpipe.kernel_guard.environment import describe_device, package_versions, source_digest
 from fullpipe.progress import progress
@@ -32,6 +33,10 @@ class Kernel:
     trial: Callable[..., object]
     arguments: tuple[Any, ...] = field(default=(), hash=False)  # picklable, with a repr that tells them apart
 
+    @property
+    def identity(self) -> str:
+        return f"{self.trial.__module__}.{self.trial.__qualname__}{self.arguments!r}"
+
     def failure(self, device: torch.device) -> str | None:
         """Returns why the kernel cannot be used on the device, or None if it can. For a path asked for by name."""
         return VERDICTS.get(self, device).failure
@@ -42,6 +47,11 @@ class Kernel:
         if verdict.failure and (verdict.tried_here or os.environ.get("LOCAL_RANK", "0") == "0"):
             VERDICTS.warn_once(f"{self.name} failed on this GPU, so {self.fallback}: {verdict.failure}.")
         return verdict.failure is None
+
+    def reject(self, device: torch.device, error: Exception) -> None:
+        """Gives the kernel up in this process, after it raised in the run itself, and says what it falls back to."""
+        VERDICTS.known[self.identity, device] = Verdict(self, summarize_error(error), tried_here=True)
+        self.is_usable(device)
 
     def __call__(self, device: torch.device) -> None:
         self.trial(device, *self.arguments)
@@ -68,7 +78,7 @@ class Verdicts:
         self._not_before = before
 
     def get(self, kernel: Kernel, device: torch.device) -> Verdict:
-        identity = f"{kernel.trial.__module__}.{kernel.trial.__qualname__}{kernel.arguments!r}"
+        identity = kernel.identity
         if (identity, device) not in self.known:
             key = json.dumps([identity, describe_device(device), package_versions(), source_digest()])
             path = cache_home() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
