@@ -1,6 +1,7 @@
 """What each rank does for `fullpipe check`: inspect the model at its real size, then run its tiny copy."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -11,6 +12,8 @@ import torch
 from fullpipe.building import resolve_layout
 from fullpipe.checking.batches import as_preference_pairs, replica_batches
 from fullpipe.checking.compare import Comparison
+from fullpipe.checking.links import try_links
+from fullpipe.checking.machine_report import environment_lines, kernel_lines, link_lines
 from fullpipe.checking.parity import quantized_like, step_and_compare, unsplit_step
 from fullpipe.config import LORA_SETTINGS, AdapterConfig
 from fullpipe.data.corpus import Corpus
@@ -18,8 +21,10 @@ from fullpipe.data.isolation import detect_isolation
 from fullpipe.data.tokenizer import load_tokenizer, tokenizer_source
 from fullpipe.declaring import split_list
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
+from fullpipe.distributed.mesh import Mesh
 from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
+from fullpipe.kernel_guard import VERDICTS
 from fullpipe.launch.watchdog import named_phase
 from fullpipe.models.adapters.lora import add_adapter, import_peft
 from fullpipe.models.adapters.sources import resolve_base_model
@@ -32,6 +37,7 @@ from fullpipe.models.tiny import build_tiny_copy, count_blocks, perturb_constant
 from fullpipe.options import PipelineOptions
 from fullpipe.pipeline import Pipeline
 from fullpipe.report.plan_text import schedule_notes
+from fullpipe.schedule import dataflow
 from fullpipe.training.data.inputs import DataReader
 from fullpipe.training.objectives import objective_arguments
 from fullpipe.training.options import TrainOptions
@@ -42,13 +48,23 @@ from fullpipe.training.trainer import pipeline_options
 def check(options: TrainOptions) -> tuple[list[str], bool]:
     """Runs this rank's part of `fullpipe check`. Returns the lines to print, and whether the gradients matched."""
     mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    on_gpus = all(mesh.all_gather_object(mesh.device.type == "cuda"))
+    if on_gpus:
+        VERDICTS.forget(before=time.time())
+        _print_now(environment_lines(mesh), mesh)
     options = pin_commit_on_all_ranks(options, mesh)
     with mesh.sync_errors():
         base = resolve_base_model(options.model)
     with named_phase("preparing the data"), mesh.sync_errors():
         corpus, lines = _read_corpus(options)
         wanted = _training_pipeline_options(options, base or options.model, corpus)
-    real, _, layout, split = resolve_layout(wanted, mesh)
+    real, _, layout, split = resolve_layout(wanted, mesh)  # which tries the kernels at the model's real sizes
+    if on_gpus:
+        _print_now(kernel_lines(mesh), mesh)
+        links = try_links(mesh, dataflow(layout.schedule).links)
+        _print_now(link_lines(links, "NCCL" if mesh.comm_device.type == "cuda" else "Gloo"), mesh)
+        if not all(link.intact for link in links):
+            return [*lines, "MISMATCH  a link changes the values that it carries"], False
     with mesh.sync_errors():
         dtype = choose_dtype(options.dtype)
         schedule = layout.schedule.truncated(min(layout.schedule.microbatches, options.rows_per_replica))
@@ -103,6 +119,13 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     size = f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}"
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
     return [*lines, size, _verdict_line(comparison, gradients)], not comparison.mismatched
+
+
+def _print_now(lines: Iterable[str], mesh: Mesh) -> None:
+    """Prints on rank 0 at once, so that the report survives a later crash or hang."""
+    console = run_console(quiet=mesh.rank > 0)
+    for line in lines:
+        console.print(line)
 
 
 def _tiny_lora_settings(lora: AdapterConfig) -> AdapterConfig:
