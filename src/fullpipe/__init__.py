@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fullpipe.distributed.launch_order import request_launch_order as _request_launch_order
 from fullpipe.errors import FullpipeError
 
 if TYPE_CHECKING:
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from fullpipe.training.data.loader import load_batches
 
 __all__ = ["FullpipeError", "Pipeline", "defer_weight_gradient", "load_batches"]
+
+_request_launch_order()
 
 # Imported on first use, so that commands which need no torch start at once.
 _LAZY = {

@@ -1,5 +1,8 @@
 """The choice of backend, on GPUs that are only names."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -12,6 +15,8 @@ from fullpipe.config import ParallelConfig
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.distributed import backend, transport, warming
 from fullpipe.distributed.mesh import Mesh
+from fullpipe.errors import FullpipeError
+from fullpipe.models import compat
 from fullpipe.profiling.machine import memory_per_rank
 
 
@@ -57,6 +62,19 @@ def test_the_launch_order_is_asked_for_only_where_it_is_needed(monkeypatch):
     assert backend.backend_warning("ab", nccl=True, several_communicators=True) is None
 
 
+def test_an_nccl_that_started_without_the_launch_order_is_refused_where_that_could_hang(monkeypatch):
+    monkeypatch.setattr(compat, "nccl_has_started", lambda: True)
+    backend.require_launch_order(several_communicators=False)
+    assert backend.LAUNCH_ORDER not in os.environ
+    with pytest.raises(FullpipeError, match="import fullpipe before"):
+        backend.require_launch_order(several_communicators=True)
+
+
+def test_importing_fullpipe_sets_the_launch_order_and_imports_no_torch():
+    code = f"import os, sys, fullpipe; print(os.environ['{backend.LAUNCH_ORDER}'], 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "False"]
+
+
 def on_one_gpu():
     with mock.patch.object(backend, "gpu_uuid", lambda device: "a"), mock.patch("warnings.warn") as warn:
         Mesh(ParallelConfig(pp=2))
@@ -89,7 +107,7 @@ def warmed():
     with (
         mock.patch.object(warming, "warmup_sizes", lambda device: [1000, 4]),
         mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as scatter,
-        mock.patch.object(dist, "send", wraps=dist.send) as send,
+        mock.patch.object(dist, "isend", wraps=dist.isend) as send,
     ):
         warming.warm_up_collectives(dist.group.WORLD, mesh.comm_device)
         transport.warm_up_links(mesh, [(0, 1), (1, 2)])

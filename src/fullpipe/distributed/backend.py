@@ -11,11 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+from fullpipe.distributed.driver import check_driver
+from fullpipe.distributed.launch_order import LAUNCH_ORDER
+from fullpipe.errors import FullpipeError
+from fullpipe.models import compat
 
 
 def select_device() -> torch.device:
     """Makes the GPU of LOCAL_RANK the current device and returns it, or returns the CPU if there is no GPU."""
+    check_driver()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -44,6 +48,19 @@ def agree_on_backend(store: Any, rank: int, size: int, device: torch.device) -> 
     return "gloo" if _nccl_obstacle(gpus) else "nccl"
 
 
+def require_launch_order(several_communicators: bool) -> None:
+    """Turns on NCCL's implicit launch order. Raises FullpipeError if the layout needs it and it is too late."""
+    if LAUNCH_ORDER in os.environ:
+        return
+    if not compat.nccl_has_started():
+        os.environ[LAUNCH_ORDER] = "1"
+    elif several_communicators:
+        raise FullpipeError(
+            f"NCCL was started without {LAUNCH_ORDER}=1, so this layout's communicators could deadlock; "
+            "import fullpipe before you start the process group, or set that variable."
+        )
+
+
 def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool) -> str | None:
     """Returns a warning if ranks on these GPUs use slow Gloo, or use NCCL in a way that can deadlock."""
     if not nccl and any(gpus):
@@ -51,8 +68,8 @@ def backend_warning(gpus: Sequence[str], nccl: bool, several_communicators: bool
         return f"the ranks use Gloo, which is slow because it copies through host memory: {why}."
     if nccl and several_communicators and os.environ.get(LAUNCH_ORDER) != "1":
         return (
-            f"the ranks use NCCL without {LAUNCH_ORDER}=1, and this layout runs several communicators at once, which "
-            "can then deadlock; set that variable before the process group starts."
+            f"the ranks use NCCL with {LAUNCH_ORDER} turned off, and this layout runs several communicators at once, "
+            "which can then deadlock; unset that variable."
         )
     return None
 

@@ -42,10 +42,11 @@ class Mesh:
         self.pp, self.tp, self.dp = pp, tp, dp
         self.fsdp = parallel.fsdp and dp > 1
         self.device, self.local_size = backend.select_device(), int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        # Each link of a pipeline and each kind of reduction has a communicator of its own.
+        self._several_communicators = pp > 1 or (tp > 1 and dp > 1) or ep > 1
+        backend.require_launch_order(self._several_communicators)
+        self._links: dict[int, dist.ProcessGroup] = {}  # by the peer's pipeline rank
         if self.size > 1 and not dist.is_initialized():
-            # Messages and each kind of reduction have a communicator of their own. NCCL rules out a deadlock between
-            # communicators only if it may order their kernels.
-            os.environ.setdefault(backend.LAUNCH_ORDER, "1")
             _init_process_group(self.device)
         elif self.size > 1 and torchrun.under_torchrun():
             torchrun.start_supervisor()
@@ -58,7 +59,7 @@ class Mesh:
         # Small objects are exchanged over Gloo, so that exchanging them never waits for a GPU.
         self.control_group = dist.group.WORLD if self.size > 1 else None
         if self._nccl:
-            self.control_group = _cached_group(dist.group.WORLD, tuple(range(self.size)), "gloo")
+            self.control_group = _cached_group(dist.group.WORLD, tuple(range(self.size)), "gloo", "control")
             _extend_group_timeout(self.control_group)
         if tp * dp > 1:
             self._dense_mesh = _cached_device_mesh(dist.group.WORLD, self.device.type, (pp, dp, tp), _AXES, self._nccl)
@@ -102,11 +103,26 @@ class Mesh:
             if self.size > 1 and self.comm_device.type == "cuda":
                 self._warm_up(dist.group.WORLD)
             return dist.group.WORLD
-        width = self.dp * self.tp
-        groups = [_cached_group(dist.group.WORLD, tuple(r * width + i for r in pp_ranks), None) for i in range(width)]
-        if (group := groups[self.rank % width]) is not None:
+        if (group := self._group_in_pipeline(pp_ranks, "collectives")) is not None:
             self._warm_up(group)
         return group
+
+    def connect(self, low: int, high: int) -> None:
+        """Gives two pipeline ranks an NCCL group of their own, so that other links' messages do not queue behind them.
+
+        Every rank must connect the same pairs in the same order, members or not.
+        """
+        if self._nccl and (group := self._group_in_pipeline((low, high), "messages")) is not None:
+            _extend_group_timeout(group)
+            self._links[low + high - self.pp_rank] = group
+
+    def isend(self, tensor: torch.Tensor, pp_rank: int) -> Any:
+        """Starts sending a tensor on `comm_device` to a rank of this pipeline, and returns the handle."""
+        return self._post(dist.isend, tensor, pp_rank)
+
+    def irecv(self, tensor: torch.Tensor, pp_rank: int) -> Any:
+        """Starts receiving into a tensor on `comm_device` from a rank of this pipeline, and returns the handle."""
+        return self._post(dist.irecv, tensor, pp_rank)
 
     def activate_timeout(self) -> None:
         """Restores the watchdog timeout that this mesh was made under, since another pipeline may have run."""
@@ -155,6 +171,20 @@ class Mesh:
         if messages:
             raise refusal or FullpipeError(messages[0])
 
+    def _group_in_pipeline(self, pp_ranks: tuple[int, ...], purpose: str) -> dist.ProcessGroup | None:
+        """Makes a group of these ranks in every pipeline, and returns this rank's, or None if it is in none."""
+        width = self.dp * self.tp
+        members = (tuple(rank * width + index for rank in pp_ranks) for index in range(width))
+        return [_cached_group(dist.group.WORLD, ranks, None, purpose) for ranks in members][self.rank % width]
+
+    def _post(self, operation: Callable[..., Any], tensor: torch.Tensor, pp_rank: int) -> Any:
+        peer = self.global_rank_of(pp_rank)
+        if not self._nccl:
+            return operation(tensor, peer)
+        # A batched op runs on its group's communicator. For an unbatched one torch would make another, and warn.
+        (handle,) = dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer, self._links.get(pp_rank))])
+        return handle
+
     def _warm_up(self, group: dist.ProcessGroup | None, bulk: bool = True) -> None:
         """Creates a group's communicator now: NCCL blocks for that at first use, which pending receives forbid."""
         _extend_group_timeout(group)
@@ -168,8 +198,7 @@ class Mesh:
         gpus = self.all_gather_object(backend.gpu_uuid(self.device))
         if self.device.type == "cuda":  # a node's other ranks take nothing from this one if it cannot see their GPUs
             self.local_size = backend.count_ranks_on_visible_gpus(gpus)
-        several = self.pp > 1 or (self.tp > 1 and self.dp > 1)  # each link of a pipeline has a communicator
-        if self.rank == 0 and (warning := backend.backend_warning(gpus, self._nccl, several)):
+        if self.rank == 0 and (warning := backend.backend_warning(gpus, self._nccl, self._several_communicators)):
             warnings.warn(warning, stacklevel=5)
 
     def _warn_if_tp_spans_nodes(self) -> None:
@@ -224,7 +253,9 @@ def _checked_world_size(pp: int, tp: int, dp: int) -> int:
 
 # Groups are kept for as long as their world, so that building many pipelines does not pile them up.
 @cache
-def _cached_group(world: dist.ProcessGroup, ranks: tuple[int, ...], name: str | None) -> dist.ProcessGroup | None:
+def _cached_group(
+    world: dist.ProcessGroup, ranks: tuple[int, ...], name: str | None, purpose: str
+) -> dist.ProcessGroup | None:
     group: dist.ProcessGroup = dist.new_group(list(ranks), timeout=_backend_timeout(), backend=name)
     return group if dist.get_rank() in ranks else None
 

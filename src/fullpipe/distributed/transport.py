@@ -23,11 +23,12 @@ def warm_up_links(mesh: Mesh, links: Sequence[tuple[int, int]]) -> None:
     if links and mesh.device.type == "cuda":
         warming.warm_up_autograd_thread(mesh.device)
     for low, high in links:
+        mesh.connect(low, high)
         for size, (source, target) in product(warming.warmup_sizes(mesh.comm_device), ((low, high), (high, low))):
             if mesh.pp_rank == source:
-                dist.send(torch.zeros(size, device=mesh.comm_device), mesh.global_rank_of(target))
+                watchdog.wait(mesh.isend(torch.zeros(size, device=mesh.comm_device), target))
             elif mesh.pp_rank == target:
-                dist.recv(torch.empty(size, device=mesh.comm_device), mesh.global_rank_of(source))
+                watchdog.wait(mesh.irecv(torch.empty(size, device=mesh.comm_device), source))
 
 
 class Transport:
@@ -51,26 +52,27 @@ class Transport:
 
     def send(self, message: Message, tensors: Sequence[Tensor | None], specs: Sequence[TensorSpec] | None) -> None:
         """Posts the message's sends without waiting. A tensor that is None is sent as zeros of its spec."""
-        target = self._mesh.global_rank_of(message.target)
         if specs is None:
-            self._sending[message] = self._send_envelope(message, tensors, target)
+            self._sending[message] = self._send_envelope(message, tensors)
         else:
             pieces = [self._local_piece(tensor, spec) for tensor, spec in zip(tensors, specs, strict=True)]
-            self._sending[message] = [(piece, dist.isend(piece, target)) for piece in pieces if piece.numel()]
+            self._sending[message] = [
+                (piece, self._mesh.isend(piece, message.target)) for piece in pieces if len(piece)
+            ]
 
     def receive(self, message: Message, specs: Sequence[TensorSpec] | None) -> None:
         """Allocates the message's buffers and posts its receives without waiting."""
-        source = self._mesh.global_rank_of(message.source)
         if specs is None:
             expected = self._envelope_sizes.get(message, envelope.MIN_BYTES)
             header = buffer = torch.empty(expected, dtype=torch.uint8, device=self._device)
-            handles = [dist.irecv(buffer, source)]
+            handles = [self._mesh.irecv(buffer, message.source)]
             if self._sends_host_headers:
+                source = self._mesh.global_rank_of(message.source)
                 header = torch.empty(envelope.HEADER_COPY_BYTES, dtype=torch.uint8, device="cpu")
                 handles.append(dist.irecv(header, source, self._mesh.control_group, _tag(message)))
             self._receiving[message] = partial(self._receive_envelope, message, buffer, header, handles)
         else:
-            posted = [self._post_receive(spec, source) for spec in specs]
+            posted = [self._post_receive(spec, message.source) for spec in specs]
             self._receiving[message] = lambda: [self._finish_receive(*receive) for receive in posted]
 
     def await_receive(self, message: Message) -> list[Tensor | None]:
@@ -81,14 +83,15 @@ class Transport:
         for _, handle in self._sending.pop(message):
             watchdog.wait(handle)
 
-    def _send_envelope(self, message: Message, tensors: Sequence[Tensor | None], target: int) -> list[Any]:
+    def _send_envelope(self, message: Message, tensors: Sequence[Tensor | None]) -> list[Any]:
         expected = self._envelope_sizes.get(message, envelope.MIN_BYTES)
         buffer, size = envelope.pack(tensors, expected, self._device)
         self._update_envelope_size(message, size, expected)
         out_of_band = [envelope.header_on_host(tensors)] if self._sends_host_headers else []
         if size > expected:
             out_of_band.append(buffer.cpu())
-        sends = [(buffer, dist.isend(buffer[:expected], target))]
+        sends = [(buffer, self._mesh.isend(buffer[:expected], message.target))]
+        target = self._mesh.global_rank_of(message.target)
         return sends + [(t, dist.isend(t, target, self._mesh.control_group, _tag(message))) for t in out_of_band]
 
     def _receive_envelope(self, message: Message, buffer: Tensor, header: Tensor, handles: Any) -> list[Tensor | None]:
@@ -126,7 +129,7 @@ class Transport:
 
     def _post_receive(self, spec: TensorSpec, source: int) -> tuple[TensorSpec, Tensor, Any]:
         piece = torch.empty(-(-math.prod(spec.shape) // self._num_pieces(spec)), dtype=spec.dtype, device=self._device)
-        return spec, piece, dist.irecv(piece, source) if len(piece) else None
+        return spec, piece, self._mesh.irecv(piece, source) if len(piece) else None
 
     def _finish_receive(self, spec: TensorSpec, piece: Tensor, handle: Any) -> Tensor:
         """Waits for this rank's piece, all-gathers the other pieces, and returns the tensor in its shape."""
