@@ -15,6 +15,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.objectives.scoring import ObjectiveCall, chain_unlabelled
+from fullpipe.models.devices import to_device
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.runtime.checksum import checksum
@@ -151,7 +152,7 @@ class PendingBatch:
                 objectives = call.inputs
             for piece, objective in zip(pieces, objectives, strict=False):
                 microbatch = Microbatch(
-                    map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), piece.inputs),
+                    map_tensors(lambda tensor: to_device(tensor, device), piece.inputs),
                     loss_weight=piece.weight / total_weight,
                     seed=derive_seed(self._seed, index, *([piece.slice.columns.start] if piece.slice else [])),
                     # A slice without any label gets a dummy one.

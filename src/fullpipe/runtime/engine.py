@@ -14,6 +14,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.launch import watchdog
+from fullpipe.models.devices import download
 from fullpipe.models.randomness import derive_seed
 from fullpipe.planner.layout import Layout
 from fullpipe.runtime.batching import Batch, PendingBatch
@@ -99,16 +100,18 @@ class Engine:
         sums = self.run(pending)
         assert sums is not None
         report, has_metrics = self.loss_report(pending), False
+        metrics = self.local_metrics(pending)
         used = self.weights.used_flags() if training else []
         if used or self.loss_functions(objective):
-            flags = torch.tensor([bool(report), self.has_metrics(pending), *used], dtype=torch.int32)
+            flags = torch.tensor([bool(report), bool(metrics), *used], dtype=torch.int32)
             has_report, has_metrics, *use_counts = self.mesh.all_reduce(flags).tolist()
             self.weights.drop_unused_grads(use_counts)
             if has_report:
                 self._sync_loss_report(report, training)
-        self.sum_metrics(pending, has_metrics)
+        values = download([value for _, value in metrics], self.mesh.device)
+        self.sum_metrics([(name, float(value)) for (name, _), value in zip(metrics, values, strict=True)], has_metrics)
         if training and (load := self.hooks.expert_load) and load.updates_biases:
-            load.update_biases(self.mesh.all_reduce(load.counts()))
+            load.update_biases(self.mesh.all_reduce(load.counts.clone()))
         self.loss_sums = self.mesh.all_reduce(sums)
         self.labelled_tokens = round(pending.totals().loss_weight)
         return self.loss_sums[0].clone()
@@ -203,15 +206,21 @@ class Engine:
             tracker.record_failure(FullpipeError(_NO_GRADIENT))
         return self.loss_parameters.take_report(self.loss_functions(pending.objective), optimizer)
 
-    def has_metrics(self, pending: PendingBatch) -> bool:
-        return self._has_loss and any(call.result[1] for call in pending.objective_calls)
+    def local_metrics(self, pending: PendingBatch) -> list[tuple[str, Tensor]]:
+        """Returns this rank's terms of the objective's metrics by name, without reading them from the device."""
+        terms = (term for call in pending.objective_calls if self._has_loss for term in call.result[1].items())
+        return [
+            (
+                name,
+                value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64, device="cpu"),
+            )
+            for name, value in terms
+        ]
 
-    def sum_metrics(self, pending: PendingBatch, any_rank_has_metrics: bool) -> None:
+    def sum_metrics(self, local: list[tuple[str, float]], any_rank_has_metrics: bool) -> None:
         """Sets `metrics` to the objective's metrics, summed over micro-batches and replicas. Collective."""
         self.metrics = {}
         if any_rank_has_metrics:
-            parts = [call.result[1] for call in pending.objective_calls if self._has_loss]
-            local = [(name, float(value)) for part in parts for name, value in part.items()]
             for name, value in chain.from_iterable(self.mesh.all_gather_object(local)):
                 self.metrics[name] = self.metrics.get(name, 0.0) + value
 

@@ -101,5 +101,6 @@ class OpTimer:
     def _seconds(self, mark: Any) -> float:
         if not self._is_cuda:
             return float(mark - self._origin)
-        mark.synchronize()
+        if not mark.query():
+            mark.synchronize()
         return float(self._origin.elapsed_time(mark)) / 1000

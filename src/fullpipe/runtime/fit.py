@@ -41,7 +41,7 @@ class _FlushingLoop(TrainingLoop):
     def _run_step(self) -> PendingUpdate:
         sums = self._engine.run(self._peek())
         assert sums is not None
-        return PendingUpdate(self._engine, self._config, sums, self._peek())
+        return PendingUpdate(self._engine, self._config, sums, self._peek(), self._speculates)
 
     def _finish_update(self, update: PendingUpdate) -> PendingUpdate | None:
         next_update = None
@@ -70,4 +70,4 @@ class _FlushingLoop(TrainingLoop):
         except BaseException:
             update.rollback()
             raise
-        return None if sums is None else PendingUpdate(self._engine, self._config, sums, batch)
+        return None if sums is None else PendingUpdate(self._engine, self._config, sums, batch, speculates=True)

@@ -77,7 +77,7 @@ class TrainingLoop(ABC):
             self._config.scheduler.step()
         engine.step += 1
         batch = self._prefetched.popleft()
-        engine.sum_metrics(batch, totals.has_metrics)
+        engine.sum_metrics(update.local_metrics, totals.has_metrics)
         counts, expert_load = batch.totals(), engine.hooks.expert_load
         return StepRecord(
             step=engine.step,

@@ -17,6 +17,7 @@ from torch import Tensor
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.launch.watchdog import named_phase
+from fullpipe.models.devices import download
 from fullpipe.runtime.batching import PendingBatch
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.optimizer_guard import non_model_parameters, parameters_of
@@ -60,7 +61,10 @@ class PendingUpdate:
     Creating it takes the gradients off the weights, and starts the asynchronous all-reduce of the `StepTotals`.
     """
 
-    def __init__(self, engine: Engine, config: OptimizerConfig, local_sums: Tensor, batch: PendingBatch) -> None:
+    def __init__(
+        self, engine: Engine, config: OptimizerConfig, local_sums: Tensor, batch: PendingBatch, speculates: bool = False
+    ) -> None:
+        """`speculates` says that `speculative_step` may be called."""
         mesh, weights = engine.mesh, engine.weights
         self._engine = engine
         self._weights = weights
@@ -68,17 +72,23 @@ class PendingUpdate:
         self._report = engine.loss_report(batch, config.optimizer)
         self._loss_weights: list[Tensor] = []  # the optimizer's parameters beside the model's, once they have gradients
         self._snapshot: _OptimizerSnapshot | None = None
-        squares = float(weights.local_squared_norm())
+        self._expert_load = engine.hooks.expert_load
+        squares, metrics = weights.local_squared_norm(), engine.local_metrics(batch)
+        held_squares = weights.local_squared_norm(include_copies=True) if speculates else squares
+        counts = self._expert_load.counts if self._expert_load else squares.new_zeros(0)
+        # The step's only sync: all that the host needs comes with the loss.
+        on_device = [local_sums, squares, held_squares, counts, *(value for _, value in metrics)]
+        local_sums, squares, held_squares, expert_tokens, *values = download(on_device, mesh.device)
+        self._has_finite_grads = math.isfinite(held_squares)
+        self.local_metrics = [(name, float(value)) for (name, _), value in zip(metrics, values, strict=True)]
         events = engine.last_executor.timer.events()
         busy, elapsed = sum(end - start for _, start, end in events), events[-1].end if events else 0.0
         self._grads = weights.swap_grads({})
 
         by_rank = torch.zeros(3, mesh.size, dtype=torch.float64, device="cpu")
         by_rank[:, mesh.rank] = by_rank.new_tensor([elapsed, busy, _peak_memory(mesh.device)])
-        flags = bool(config.stop and config.stop.is_set()), bool(self._report), engine.has_metrics(batch)
-        scalars = by_rank.new_tensor([*local_sums.tolist(), squares, *flags, *weights.used_flags()])
-        self._expert_load = engine.hooks.expert_load
-        expert_tokens = self._expert_load.counts() if self._expert_load else by_rank.new_zeros(0)
+        flags = bool(config.stop and config.stop.is_set()), bool(self._report), bool(metrics)
+        scalars = by_rank.new_tensor([*local_sums.tolist(), float(squares), *flags, *weights.used_flags()])
         self._sizes = [len(expert_tokens), by_rank.numel(), len(scalars)]
         self.wait = mesh.all_reduce_async(torch.cat([expert_tokens, by_rank.flatten(), scalars]))
 
@@ -127,7 +137,7 @@ class PendingUpdate:
         optimizer = self._config.optimizer
         with self._use_grads(unused):
             # Such a step will be rolled back and skipped, and NaN may make an optimizer raise.
-            if not self._weights.local_squared_norm(include_copies=True).isfinite():
+            if not self._has_finite_grads:
                 for grad in self._grads.values():
                     local_tensor(grad).zero_()
             if any(group.get("nesterov") for group in optimizer.param_groups):  # SGD may add its momentum to `.grad`

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.attention.kernels import Documents
+from fullpipe.models.devices import upload
 
 BlockArguments = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs, with None for the hidden state
 
@@ -64,5 +65,5 @@ class Microbatch:
         ids, mask = self.inputs["input_ids"], self.inputs.get("attention_mask")
         if self.documents and min(self.documents.lengths) < 0:
             lengths = torch.tensor(self.documents.lengths, device="cpu")
-            return (lengths > 0).repeat_interleave(lengths.abs()).to(ids.device, non_blocking=True)
+            return upload((lengths > 0).repeat_interleave(lengths.abs()), ids.device)
         return mask.reshape(-1) != 0 if mask is not None and mask.shape == ids.shape else None

@@ -10,6 +10,7 @@ from torch import Tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.features.experts.local_experts import RoutedTokens
 from fullpipe.launch import watchdog
+from fullpipe.models.devices import upload
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -20,6 +21,7 @@ class DispatchPlan(NamedTuple):
     token_indices: Tensor  # of the rows that are sent, ordered by destination
     input_splits: list[int]
     output_splits: list[int]
+    num_assignments: int  # how many choices of this rank's experts the received tokens have
 
 
 class AllToAll:
@@ -37,24 +39,27 @@ class AllToAll:
         A rank that passes None learns the others' widths and dtypes, and gets empty tokens of that form.
         """
         ranks, device = self._mesh.ep, self._mesh.device
-        # For each rank: the number of tokens, the hidden size, top-k, and the dtypes of hidden states and weights.
-        header = torch.zeros(ranks, 5, dtype=torch.int64, device="cpu")
-        token_indices = torch.zeros(0, dtype=torch.int64, device=device)
+        form = [0] * 4  # the hidden size, top-k, and the dtypes of hidden states and weights
         if routed is not None and destination_ranks is not None:
-            goes_to_rank = (destination_ranks == torch.arange(ranks, device=device)[:, None, None]).any(2)
-            token_indices = goes_to_rank.nonzero()[:, 1]
-            header[:, 0] = goes_to_rank.sum(1).cpu()
+            chooses_rank = destination_ranks == torch.arange(ranks, device=device)[:, None, None]
             dtypes = (_DTYPES.index(tensor.dtype) for tensor in (routed.hidden, routed.weights))
-            header[:, 1:] = header.new_tensor([routed.hidden.shape[1], routed.expert_indices.shape[1], *dtypes])
-        received = torch.empty_like(header, device=self._mesh.comm_device)
-        dist.all_to_all_single(received, header.to(received.device), group=self._group)
-        received = received.cpu()
-        hidden_size, top_k, hidden_dtype, weights_dtype = received[:, 1:].amax(0).tolist()
+            form = [routed.hidden.shape[1], routed.expert_indices.shape[1], *dtypes]
+        else:
+            chooses_rank = torch.zeros(ranks, 0, 1, dtype=torch.bool, device=device)
+        goes_to_rank = chooses_rank.any(2)
+        columns = [goes_to_rank.sum(1), chooses_rank.sum((1, 2)), upload([form] * ranks, device)]
+        sent = torch.column_stack(columns).to(self._mesh.comm_device)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._group)
+        sent, received = torch.stack([sent, received]).cpu()  # the layer's only sync: NCCL takes sizes from the host
+        hidden_size, top_k, hidden_dtype, weights_dtype = received[:, 2:].amax(0).tolist()
         if not top_k:
             return None
         forms = (hidden_size, _DTYPES[hidden_dtype]), (top_k, torch.int64), (top_k, _DTYPES[weights_dtype])
         routed = routed or RoutedTokens(*(torch.zeros(0, size, dtype=dtype, device=device) for size, dtype in forms))
-        return DispatchPlan(token_indices, header[:, 0].tolist(), received[:, 0].tolist()), routed
+        input_splits, output_splits = sent[:, 0].tolist(), received[:, 0].tolist()
+        token_indices = torch.nonzero_static(goes_to_rank, size=sum(input_splits))[:, 1]
+        return DispatchPlan(token_indices, input_splits, output_splits, int(received[:, 1].sum())), routed
 
     def dispatch(self, plan: DispatchPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Sends each token's row of these tensors to its experts' ranks, and returns the rows that this rank gets."""

@@ -130,7 +130,7 @@ class Dispatcher:
         own_hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if recomputing else nullcontext()
         with torch.set_grad_enabled(keeps_graph), own_hooks:
             hidden, weights = inputs[0].start_graph(hidden), inputs[1].start_graph(weights)
-            result = experts.compute(RoutedTokens(hidden, expert_indices, weights))
+            result = experts.compute_counted(RoutedTokens(hidden, expert_indices, weights), plan.num_assignments)
         if keeps_graph:
             empty_grad = result.new_zeros(0, result.shape[1])
             self._graphs[op.microbatch, experts] = _ExpertGraph(plan, empty_grad, inputs, get_gradient_edge(result))

@@ -10,6 +10,7 @@ from torch import Tensor
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.models import precision
+from fullpipe.models.devices import to_device
 from fullpipe.models.inspection.experts import ExpertStack
 from fullpipe.models.wrapping import Around, wrap
 from fullpipe.stages.local_model import LocalModel
@@ -49,9 +50,9 @@ class ExpertLoad:
         self._local_model, self.bias_rate = local_model, rate
         self._num_experts = [stack.count for stack in stacks.values()]
         self._bias_names = [biases.get(name) for name in stacks]
-        self._counts = torch.zeros(sum(self._num_experts), dtype=torch.int64, device=mesh.device)
+        self.counts = torch.zeros(sum(self._num_experts), dtype=torch.int64, device=mesh.device)  # flat, of this rank
         self._training = False
-        for (name, stack), counts in zip(stacks.items(), self._counts.split(self._num_experts), strict=True):
+        for (name, stack), counts in zip(stacks.items(), self.counts.split(self._num_experts), strict=True):
             if stack.block in local_model.local_blocks and not mesh.tp_rank:
                 wrap(local_model.model.get_submodule(name), Around(self._count_and_call, counts))
 
@@ -61,11 +62,7 @@ class ExpertLoad:
 
     def begin_step(self, training: bool) -> None:
         self._training = training
-        self._counts.zero_()
-
-    def counts(self) -> Tensor:
-        """Returns this rank's token counts for all layers' experts, as one flat tensor on the host."""
-        return self._counts.cpu().double()
+        self.counts.zero_()
 
     def imbalance(self, totals: Tensor) -> float:
         """Returns the busiest expert's tokens over the mean, averaged over the layers, from the summed counts."""
@@ -74,6 +71,7 @@ class ExpertLoad:
 
     def update_biases(self, totals: Tensor) -> None:
         """Lowers the bias of each expert with more tokens than the mean and raises the others', as in DeepSeek-V3."""
+        totals = to_device(totals, self.counts.device).double()
         for name, counts in zip(self._bias_names, totals.split(self._num_experts), strict=True):
             if name is not None and name in self._local_model.state:
                 bias = self._local_model.state[name]

@@ -23,7 +23,7 @@ from fullpipe.features.objectives.loss_tracker import LossTracker, graph_nodes
 from fullpipe.features.objectives.objective import Metrics, Objective
 from fullpipe.features.slices.slicer import HostMicrobatch
 from fullpipe.head.log_probs import log_probs
-from fullpipe.models.devices import upload
+from fullpipe.models.devices import to_device, upload
 from fullpipe.models.tensors import map_tensors
 
 
@@ -91,7 +91,7 @@ class ObjectiveCall:
     def _call(self) -> tuple[Tensor, Metrics]:
         """Runs the objective and its backward, and turns any exception of the user's code into a FullpipeError."""
         with torch.set_grad_enabled(self.training), torch.autocast(self.device.type, enabled=False):
-            values, rows = self.values(), map_tensors(lambda t: t.to(self.device, copy=True), self.rows)
+            values, rows = self.values(), map_tensors(lambda t: to_device(t, self.device, copy=True), self.rows)
             inputs = graph_nodes(values)
             try:
                 with self.tracker.checking_collectives("the objective"):
