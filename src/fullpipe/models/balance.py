@@ -5,13 +5,19 @@ stage therefore sends its router logits on with the hidden state, and the model'
 """
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fullpipe.errors import FullpipeError
+from fullpipe.models.kernels.routing import route, source_modules
 from fullpipe.models.parts import unwrap_peft
 
+_FUNCTION_NAME = "load_balancing_loss_func"
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
@@ -23,7 +29,7 @@ def get_router_logits(output: Any) -> list[Tensor]:
 def has_balance_loss(model: nn.Module) -> bool:
     """Returns whether the model's code can compute a balance loss. Llama 4 has a coefficient that it never reads."""
     modules = (inspect.getmodule(cls) for cls in type(unwrap_peft(model)).__mro__)
-    has_function = any(hasattr(module, "load_balancing_loss_func") for module in modules)
+    has_function = any(hasattr(module, _FUNCTION_NAME) for module in modules)
     return has_function and bool(_coefficient_attributes(model))
 
 
@@ -54,6 +60,29 @@ def scaled_balance_loss(model: nn.Module, output: Any) -> Tensor | float:
     """Returns the output's auxiliary loss times its coefficient, which the model would add to its own loss."""
     loss = getattr(output, "aux_loss", None)
     return 0.0 if loss is None else balance_coefficient(model) * loss
+
+
+def avoid_balance_loss_syncs(model: nn.Module) -> None:
+    """Keeps `bincount`, which reads its input's range from the GPU, out of older transformers' balance loss."""
+    for source in source_modules(model):
+        loss = getattr(source, _FUNCTION_NAME, None)
+        if inspect.isfunction(loss) and "bincount" in loss.__code__.co_names:
+            route(source, _FUNCTION_NAME, loss, partial(_call_without_bincount, loss))
+
+
+def _call_without_bincount(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _CountByScatter():
+        return loss(*args, **kwargs)
+
+
+class _CountByScatter(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.bincount and len(args) == 1 and kwargs.keys() == {"minlength"}:  # the number of experts
+            return args[0].new_zeros(kwargs["minlength"]).scatter_add_(0, args[0], torch.ones_like(args[0]))
+        return func(*args, **kwargs)
 
 
 def _coefficient_attributes(model: nn.Module) -> list[tuple[Any, str]]:

@@ -18,6 +18,8 @@ from fullpipe.models.balance import set_balance_loss
 from fullpipe.models.inspection.probe import probe_structure
 from fullpipe.models.inspection.sequential import sequential_structure
 from fullpipe.models.inspection.structure import ModelStructure
+from fullpipe.models.kernels.recurrent import keep_kernels_off_cpu
+from fullpipe.models.kernels.unpatch import may_be_patched, restore_plain_code
 from fullpipe.models.loading.origin import ModelLike, WeightSource
 from fullpipe.models.loading.window import NO_WINDOWS, Windows
 from fullpipe.models.parts import get_vocab_size
@@ -54,6 +56,8 @@ class MetaModel:
 
         self._source = WeightSource(model, config)
         self.model: Any = self._source.model
+        if isinstance(model, nn.Module):
+            self._take_out_gpu_kernels()
         self.quantize = config.model.quantize == "nf4" or self._source.quantization_config is not None
         full_training = not (self.frozen or hasattr(self.model, "peft_config"))
         check_features({"quantize": self.quantize, "training without an adapter": full_training})
@@ -66,6 +70,13 @@ class MetaModel:
         self.structure: ModelStructure = (
             sequential_structure(self.model) if self.sequential else probe_structure(self.model, self.compute_dtypes)
         )
+
+    def _take_out_gpu_kernels(self) -> None:
+        """Makes a model object run on the CPU, as `build_model` does for any other. The user's stays as it is."""
+        keep_kernels_off_cpu(self.model)
+        if may_be_patched(self.model):
+            self.model = copy_with_tensors(self.model, state_tensors(self.model))
+            restore_plain_code(self.model)
 
     def _apply_settings(self, balance_loss: float | None) -> None:
         """Applies the options that modify modules to a copy, so that the user's own model stays as it is."""
@@ -84,6 +95,11 @@ class MetaModel:
             set_attention(self.model, self.attention)
         if self.frozen:
             self.model.eval()
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype of the hidden state between the blocks."""
+        return self.structure.boundaries[0].dtype if self.structure.boundaries else self.dtype or torch.float32
 
     @property
     def vocab_size(self) -> int:

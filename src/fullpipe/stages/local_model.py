@@ -14,6 +14,8 @@ from fullpipe.errors import FullpipeError
 from fullpipe.head import lazy
 from fullpipe.models import compat
 from fullpipe.models.adapters.lora import describe_base_changes, is_peft
+from fullpipe.models.balance import avoid_balance_loss_syncs
+from fullpipe.models.kernels import liger, recurrent
 from fullpipe.models.loading.window import Window, Windows, copy_window
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.op_context import op_context
@@ -72,6 +74,11 @@ class LocalModel:
         self.stage_shapes = self.shapes | {
             name: torch.Size((rows, *self.shapes[name][1:])) for name, (_, rows) in self._row_ranges.items()
         }
+
+        # Trials need room on the GPU, so they come before the weights.
+        grouped.check_kernels(meta_model, device)
+        recurrent.choose_kernels(meta_model.model, meta_model.compute_dtype, device)
+        liger.kernels_pass(meta_model.model, meta_model.compute_dtype, device)
 
         local_names = [name for name, ranks in self.holders.items() if pp_rank in ranks]
         matrices = meta_model.read_quantized([name for name in local_names if name in self.quantized], device)
@@ -191,8 +198,11 @@ def build_local_copy(
     }
     model = copy_with_tensors(meta_model.model, placeholders | weights).to(device)
     install_quantized_linears(model, matrices)
+    liger.install(model, meta_model.compute_dtype, device)
     deferred.install(model)
     grouped.install(model)
+    if device.type == "cuda":
+        avoid_balance_loss_syncs(model)
     lazy.install(model)
     embedding.install(model)
     disable_gradient_checkpointing(model)

@@ -14,6 +14,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrain
 from fullpipe.errors import FullpipeError, translate_errors
 from fullpipe.models import compat
 from fullpipe.models.classifiers import convert_to_classifier_config, is_classifier_config
+from fullpipe.models.kernels.recurrent import keep_kernels_off_cpu
+from fullpipe.models.kernels.unpatch import restore_plain_code
 from fullpipe.models.loading import remote_code
 from fullpipe.models.loading.files import (
     CONFIG_NAME,
@@ -127,6 +129,8 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
     model: PreTrainedModel = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     if not causal:
         drop_towers(model)
+    restore_plain_code(model)
+    keep_kernels_off_cpu(model)
     return model
 
 
