@@ -418,3 +418,9 @@ def inductor_pass(transform: Callable[[Any], None], source: str) -> Any:
 
     methods = {"__call__": staticmethod(transform), "uuid": staticmethod(lambda: get_hash_for_files((source,)))}
     return type("Pass", (CustomGraphPass,), methods)()
+
+
+def wrap_expert_gate(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces the gated activation of an experts module, if it has one, by `wrap` of it."""
+    if is_experts_module(module) and hasattr(module, "_apply_gate"):
+        vars(module)["_apply_gate"] = wrap(cast(Any, module)._apply_gate)
