@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fullpipe.distributed.dtensors import full_tensor
@@ -58,7 +57,7 @@ def _gather_shards(mesh: Mesh, shard: Tensor, num_rows: int, target: int, device
     """Concatenates the pipeline ranks' shards on the pipeline rank `target`. The other ranks get None."""
     with watchdog.enforce_timeout("gathering the vocabulary"):
         if mesh.pp_rank != target:
-            dist.send(shard.to(mesh.comm_device).contiguous(), mesh.global_rank_of(target))
+            watchdog.wait(mesh.isend(shard.to(mesh.comm_device).contiguous(), target))
             return None
         full = shard.new_empty((num_rows, *shard.shape[1:]), device=device)
         for rank in range(mesh.pp):
@@ -66,6 +65,6 @@ def _gather_shards(mesh: Mesh, shard: Tensor, num_rows: int, target: int, device
             received = shard
             if rank != target:
                 received = torch.empty_like(rows, device=mesh.comm_device)
-                dist.recv(received, mesh.global_rank_of(rank))
+                watchdog.wait(mesh.irecv(received, rank))
             rows.copy_(received)
         return full

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.features.vocabulary.weights import vocab_shard_range
+from fullpipe.models.devices import upload
 from fullpipe.stages.microbatch import Microbatch
 
 
@@ -39,7 +40,7 @@ class Route(NamedTuple):
         bounds = ids.searchsorted([*starts, shard.vocab_size]).tolist()
         pp_span = slice(bounds[shard.pp_rank], bounds[shard.pp_rank + 1])
         local_span = slice(*ids.searchsorted([shard.start, shard.start + shard.length]).tolist())
-        on_device = torch.from_numpy(ids).to(device)
+        on_device = upload(torch.from_numpy(ids), device)
         return cls(on_device, np.diff(bounds).tolist(), pp_span, local_span, on_device[local_span] - shard.start)
 
     @property
@@ -72,7 +73,7 @@ class Routes(NamedTuple):
         input_order, target_order = ids.argsort(kind="stable"), targets.argsort(kind="stable")
         return cls(
             inputs=Route.from_sorted_ids(ids[input_order], embedding, device),
-            input_order=torch.from_numpy(input_order).to(device),
+            input_order=upload(torch.from_numpy(input_order), device),
             targets=Route.from_sorted_ids(targets[target_order], head, device),
-            target_order=torch.from_numpy(target_order).to(device),
+            target_order=upload(torch.from_numpy(target_order), device),
         )
