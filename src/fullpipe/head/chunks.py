@@ -21,6 +21,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from fullpipe.backward.graph import ANCHOR
 from fullpipe.head import fused
 from fullpipe.head.labelled import LabelCount, LabelledRows
+from fullpipe.head.scaling import UNSCALED, LogitScaling
 from fullpipe.models import compat
 
 _SMALL = 1 << 23  # logits that are not worth dividing into chunks, in elements
@@ -33,6 +34,8 @@ _MakeManager = Callable[[], AbstractContextManager[Any]]
 class VocabParallelGroup(Protocol):
     """The ranks over which the vocabulary is sharded."""
 
+    @property
+    def rank_and_size(self) -> tuple[int, int]: ...
     def shard_range(self, width: int) -> tuple[int, int]: ...
     def copy_to_region(self, tensor: Tensor, /) -> Tensor: ...
     def gather_from_region(self, shard: Tensor, width: int, /) -> Tensor: ...
@@ -55,18 +58,13 @@ class LogitsRecipe:
     reads_tensors: bool = False  # whether a recorded op has a tensor among its constants
     loss: Callable[..., Tensor] | None = None  # called in place of `cross_entropy`
     without_deferral: _MakeManager = nullcontext  # within it, the head's weight gradient does not wait for W
+    scaling: LogitScaling | None = UNSCALED  # what the recorded ops come to, or None if they have another form
+    fused_rows: int | None = None  # the most rows of a fused chunk, or None if the head has only plain ones
 
-    def can_fuse(self, hidden: Tensor) -> bool:
-        """Returns whether the fused kernels apply: the logits are bf16, and the model at most casts them to fp32."""
-        only_upcast = len(self.steps) == 1 or (len(self.steps) == 2 and self.dtype == torch.float32)
-        if self.group or self.needs_temporaries or not only_upcast or hidden.dtype != torch.bfloat16:
-            return False
-        return fused.is_available(hidden.device, self.vocabulary)
-
-    def local_logits(self, hidden: Tensor, upcast: bool = True) -> Tensor:
-        """Computes the logits of this rank's vocabulary shard. Without `upcast`, the model's cast is left out."""
+    def local_logits(self, hidden: Tensor, head_only: bool = False) -> Tensor:
+        """Computes the logits of this rank's vocabulary shard. With `head_only`, the recorded ops are left out."""
         with self.autocast():
-            for step in self.steps if upcast else self.steps[:1]:
+            for step in self.steps[:1] if head_only else self.steps:
                 hidden = step(hidden)
         return hidden
 
@@ -206,13 +204,9 @@ class ChunkedCrossEntropy:
         self._target, self._ignored = target.masked_fill(~has_target, 0)[:, None], ~has_target[:, None]
         self._loss_dtype = torch.promote_types(recipe.dtype, torch.float32)
         self._divisor = (has_target.sum() if mean else has_target.new_ones(())).to(self._loss_dtype)
-        # Chunks are sized for a label on every token, as memory is planned. Fewer labels make fewer, not shorter ones.
-        num_logits = num_tokens * recipe.vocabulary
-        self._fused = num_logits > _SMALL and recipe.can_fuse(hidden)
-        max_chunks = _MAX_CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _MAX_CHUNKS
-        max_rows = math.ceil(num_tokens / min(max_chunks, math.ceil(num_logits / _SMALL)))
-        max_rows *= fused.ROWS_FACTOR if self._fused else 1
-        self._chunk_rows = math.ceil(len(hidden) / math.ceil(len(hidden) / max_rows))
+        fused_rows = recipe.fused_rows if recipe.scaling else None
+        self._fused_scaling = recipe.scaling if fused_rows else None
+        self._chunk_rows = fused_rows or _plain_chunk_rows(recipe, len(hidden), num_tokens)
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
         """Returns the loss, and the hidden state's gradient of `scale` times it. The weights' is added to `.grad`."""
@@ -234,27 +228,36 @@ class ChunkedCrossEntropy:
 
     def _run_chunk(self, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns these rows' losses, whether each one's target ranks first, and their hidden states' gradient."""
-        recipe, target = self._recipe, self._target[rows]
+        recipe, scaling = self._recipe, self._fused_scaling
         hidden = self._hidden[rows].requires_grad_(self._needs_hidden_grad)
         with torch.set_grad_enabled(weights is not None):
-            logits = recipe.local_logits(hidden, upcast=not self._fused)
+            logits = recipe.local_logits(hidden, head_only=scaling is not None)
             edge = get_gradient_edge(logits) if logits.requires_grad else None
-        dtype = logits.dtype
-        backward_reads_logits = recipe.result_saved and edge is not None
-        logits = logits.detach().to(dtype if self._fused else self._loss_dtype, copy=backward_reads_logits)
-        weights = None if weights is None else weights[rows]
+        logits, dtype = logits.detach(), logits.dtype
+        if scaling is None:
+            logits = logits.to(self._loss_dtype, copy=recipe.result_saved and edge is not None)
+        target, weights = self._target[rows], None if weights is None else weights[rows]
+        if recipe.group is not None:
+            target = target - recipe.group.shard_range(recipe.vocabulary)[0]
         is_top1: Tensor | None
-        if self._fused:
-            losses, is_top1 = fused.cross_entropy_rows(logits, target, weights)
+        if scaling is not None:
+            losses, is_top1 = _fused_cross_entropy_rows(logits, target, weights, scaling, recipe.group)
         elif recipe.group is None:
             losses, is_top1 = _cross_entropy_rows(logits, target, weights, with_top1=self._accuracies is not None)
         else:
-            start, _ = recipe.group.shard_range(recipe.vocabulary)
-            losses, is_top1 = _vocab_parallel_cross_entropy_rows(logits, target - start, weights, recipe.group)
+            losses, is_top1 = _vocab_parallel_cross_entropy_rows(logits, target, weights, recipe.group)
         if edge is not None:
             logits = logits.to(dtype)
             torch.autograd.backward([edge], [logits])
         return losses, is_top1, hidden.grad
+
+
+def _plain_chunk_rows(recipe: LogitsRecipe, num_rows: int, num_tokens: int) -> int:
+    """Returns the rows of each unfused chunk, for a selection of `num_rows` among `num_tokens`."""
+    # Chunks are sized for a label on every token, as memory is planned. Fewer labels make fewer, not shorter ones.
+    max_chunks = _MAX_CHUNKS_WITH_TEMPORARIES if recipe.needs_temporaries else _MAX_CHUNKS
+    max_rows = math.ceil(num_tokens / min(max_chunks, math.ceil(num_tokens * recipe.vocabulary / _SMALL)))
+    return math.ceil(num_rows / math.ceil(num_rows / max_rows))
 
 
 def _cross_entropy_rows(
@@ -283,3 +286,19 @@ def _vocab_parallel_cross_entropy_rows(
     if weights is not None:
         logits.mul_(weights / sum_exp).scatter_add_(1, column, weights.neg().masked_fill_(on_other_rank, 0))
     return sum_exp.log() - target_logit, target_logit >= 0
+
+
+def _fused_cross_entropy_rows(
+    logits: Tensor, column: Tensor, weights: Tensor | None, scaling: LogitScaling, group: VocabParallelGroup | None
+) -> tuple[Tensor, Tensor]:
+    """Does what `_cross_entropy_rows` does, on logits that are yet to be scaled and upcast, and may be a shard."""
+    largest, others, target = fused.softmax_statistics(logits, column, *scaling)
+    if group is not None:
+        local_largest, largest = largest, group.all_reduce(largest.clone(), dist.ReduceOp.MAX)
+        others, target = group.all_reduce(torch.stack([others * (local_largest - largest).exp_(), target]))
+    target = target - largest
+    total = others + target.exp()
+    if weights is not None:
+        weights = weights / total
+        fused.overwrite_with_gradient(logits, column, largest, weights, -weights * others, *scaling)
+    return total.log() - target, target >= 0

@@ -100,7 +100,7 @@ class LazyLogits(Tensor):
         recipe: LogitsRecipe | None = self._recipe
         operands = (*args, *kwargs.values())
         if name in _ELEMENTWISE and all(map(_is_constant, operands)):
-            recipe = self._recipe_with(step, name)
+            recipe = self._recipe_with(step, name, operands)
             if recipe and any(isinstance(operand, Tensor) for operand in operands):
                 recipe = replace(recipe, reads_tensors=True)
         else:
@@ -112,7 +112,7 @@ class LazyLogits(Tensor):
         self._derived.append(reference)
         return result
 
-    def _recipe_with(self, step: Callable[[Tensor], Tensor], name: str) -> LogitsRecipe | None:
+    def _recipe_with(self, step: Callable[[Tensor], Tensor], name: str, operands: Any) -> LogitsRecipe | None:
         """Returns the recipe with one more elementwise step, or None if its result is no float on the same device."""
         recipe = self._recipe
         sample = torch.zeros(1, 1, dtype=recipe.dtype, device=self.device)
@@ -121,12 +121,15 @@ class LazyLogits(Tensor):
             return recipe
         if not isinstance(result, Tensor) or not result.is_floating_point() or result.device != sample.device:
             return None
+        keeps_values = name in (*_CASTS, "clone") and result.dtype in (recipe.dtype, torch.float32)
+        scaling = recipe.scaling if keeps_values else recipe.scaling and recipe.scaling.followed_by(name, operands)
         return replace(
             recipe,
             steps=(*recipe.steps, step),
             dtype=result.dtype,
             needs_temporaries=recipe.needs_temporaries or name not in _CASTS,
             result_saved=name in _SAVE_RESULT,
+            scaling=scaling,
         )
 
     def _rearrange_hidden(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -16,6 +16,7 @@ from fullpipe.features.vocabulary.softmax import LogitOps
 from fullpipe.features.vocabulary.weights import VocabLayers, vocab_parallel_error
 from fullpipe.head.chunks import LogitsRecipe, LossState
 from fullpipe.head.logits import LazyLogits
+from fullpipe.head.scaling import LogitScaling
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import base_layer
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
@@ -59,6 +60,7 @@ class HeadBypass(Wrapper):
         self.targets: Tensor | None = None
         self.features: list[Tensor] = []
         self.logit_ops: LogitOps = ()
+        self.scaling: LogitScaling | None = None
         self.dummy_loss = 0.0  # what the model gets as its cross entropy
 
     def forward(self, input: Tensor) -> Any:
@@ -90,6 +92,7 @@ class HeadBypass(Wrapper):
         hidden = hidden.index_select(0, rows[: len(expected)])
         self.features = [hidden.to(base_layer(layer).weight.dtype)]
         self.logit_ops = recipe.steps[1:] if recipe.needs_temporaries else ()
+        self.scaling = recipe.scaling
         for name in self._adapters:
             low_rank = layer.lora_A[name](layer.lora_dropout[name](hidden.to(layer.lora_A[name].weight.dtype)))
             scaled = low_rank * layer.scaling[name] * (not layer.disable_adapters)

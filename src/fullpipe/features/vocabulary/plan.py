@@ -9,6 +9,7 @@ from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.vocabulary.cut import VocabParallelCut, install
 from fullpipe.features.vocabulary.softmax import LogitOps
 from fullpipe.features.vocabulary.weights import VocabLayers, find_vocab_layers, vocab_parallel_error, vocab_shard_range
+from fullpipe.head.scaling import LogitScaling
 from fullpipe.models.attention_backend import use_cpu_attention
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.meta_model import MetaModel
@@ -26,6 +27,7 @@ class VocabPlan(NamedTuple):
 
     layers: VocabLayers
     logit_ops: LogitOps  # what the model does to each logit; in a step only the last stage would see it
+    scaling: LogitScaling | None  # the same, if it has the form that the fused kernels take
 
 
 def plan_vocab_parallel(meta_model: MetaModel) -> VocabPlan:
@@ -37,7 +39,7 @@ def plan_vocab_parallel(meta_model: MetaModel) -> VocabPlan:
             raise vocab_parallel_error(f"a block uses {name} too")
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            return VocabPlan(layers, _probe_logit_ops(meta_model, layers))
+            return _probe(meta_model, layers)
     except FullpipeError:
         raise
     except Exception as error:  # a model raises what it likes
@@ -51,8 +53,8 @@ def check_vocab_size(meta_model: MetaModel, layers: VocabLayers, pp: int, tp: in
         raise vocab_parallel_error(f"it has too few tokens for {pp * tp} ranks")
 
 
-def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
-    """Runs both bypasses on zero weights and returns the logit ops."""
+def _probe(meta_model: MetaModel, layers: VocabLayers) -> VocabPlan:
+    """Runs both bypasses on zero weights to learn what the model does to its logits."""
     structure, dtypes = meta_model.structure, meta_model.compute_dtypes
     # The weights to shard stay NaN, which shows if anything else reads them.
     others = {name: like for name, like in meta_model.state.items() if name not in layers.weights}
@@ -79,4 +81,4 @@ def _probe_logit_ops(meta_model: MetaModel, layers: VocabLayers) -> LogitOps:
     change = (run(True, targets)[0] - other_terms).float()
     if not torch.isclose(change, torch.tensor(head.dummy_loss, device=_CPU), rtol=1e-5):
         raise vocab_parallel_error("its loss is no sum of the cross entropy and other terms")
-    return head.logit_ops
+    return VocabPlan(layers, head.logit_ops, head.scaling)

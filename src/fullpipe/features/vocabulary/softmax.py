@@ -18,7 +18,9 @@ from torch import Tensor
 from fullpipe.backward.deferred import accumulate_weight_grad
 from fullpipe.backward.embedding import accumulate_embedding_grad
 from fullpipe.features.vocabulary.routes import Route
+from fullpipe.head import fused
 from fullpipe.head.chunks import VocabParallelGroup
+from fullpipe.head.scaling import LogitScaling, slope_at
 from fullpipe.models.precision import add_gradient
 
 LogitOps = Sequence[Callable[[Tensor], Tensor]]
@@ -33,6 +35,7 @@ class HeadShard(NamedTuple):
     bias: Tensor | None
     logit_ops: LogitOps  # what the model does to each logit beyond a cast, such as a soft cap
     group: VocabParallelGroup | None
+    fused_scaling: LogitScaling | None  # the logit ops for the fused kernels, or None if the plain path runs
 
     @property
     def requires_grad(self) -> bool:
@@ -63,15 +66,11 @@ def local_softmax(
     logits = torch.nn.functional.linear(features[0], head.matrices[0], head.bias)
     for feature, matrix in zip(features[1:], head.matrices[1:], strict=True):
         logits.addmm_(feature.to(logits.dtype), matrix.t().to(logits.dtype))
-    num_tokens, span = len(logits), route.local_span
-    chunk_size = math.ceil(len(logits) / (_NUM_CHUNKS if logits.numel() > _CHUNK_ABOVE else 1))
-    chunks = []
-    for start in range(0, num_tokens, chunk_size):
-        first, last = (min(max(bound, start), start + chunk_size) for bound in (span.start, span.stop))
-        columns = route.local_ids[max(0, first - span.start) :][: last - first, None]
-        target_rows = slice(first - start, last - start)
-        chunks.append(_exponentiate(logits[start : start + chunk_size], target_rows, columns, head.logit_ops, training))
-    maxes, sums, target_logits, slopes = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
+    num_tokens = len(logits)
+    if head.fused_scaling is None:
+        maxes, sums, target_logits, slopes = _exponentiate_in_chunks(logits, route, head.logit_ops, training)
+    else:
+        maxes, sums, target_logits, slopes = _exponentiate_fused(logits, route, head.fused_scaling, training)
 
     def with_targets(per_token: Tensor, per_target: Tensor) -> Tensor:
         padded = torch.cat([per_token, per_token.new_zeros(route.pp_count, *per_token.shape[1:])])
@@ -89,6 +88,30 @@ def local_softmax(
             result[:num_tokens].view(num_tokens, -1).mul_(scales[:, None])
             head.group.all_reduce(result)
     return [torch.cat([group_maxes, results[0]]), *results[1:]], LocalSoftmax(features, logits, maxes, slopes)
+
+
+def _exponentiate_fused(logits: Tensor, route: Route, scaling: LogitScaling, training: bool) -> tuple[Tensor, ...]:
+    """Does what `_exponentiate` does, to all rows and with no temporaries."""
+    column = route.ids.new_full((len(logits), 1), -1)
+    column[route.local_span, 0] = route.local_ids
+    maxes, sums, target_logits = fused.softmax_statistics(logits, column, *scaling)
+    if training:
+        fused.overwrite_with_gradient(logits, column, maxes, torch.ones_like(maxes), torch.zeros_like(maxes), *scaling)
+    target_logits = target_logits[route.local_span, 0]
+    slopes = torch.ones_like(target_logits) * slope_at(target_logits, *scaling)
+    return maxes[:, 0], sums[:, 0], target_logits, slopes
+
+
+def _exponentiate_in_chunks(logits: Tensor, route: Route, logit_ops: LogitOps, training: bool) -> tuple[Tensor, ...]:
+    span = route.local_span
+    chunk_size = math.ceil(len(logits) / (_NUM_CHUNKS if logits.numel() > _CHUNK_ABOVE else 1))
+    chunks = []
+    for start in range(0, len(logits), chunk_size):
+        first, last = (min(max(bound, start), start + chunk_size) for bound in (span.start, span.stop))
+        columns = route.local_ids[max(0, first - span.start) :][: last - first, None]
+        target_rows = slice(first - start, last - start)
+        chunks.append(_exponentiate(logits[start : start + chunk_size], target_rows, columns, logit_ops, training))
+    return tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True))
 
 
 def _exponentiate(

@@ -11,6 +11,7 @@ from fullpipe.features.vocabulary import softmax
 from fullpipe.features.vocabulary.cut import VocabParallelCut, install
 from fullpipe.features.vocabulary.plan import VocabPlan
 from fullpipe.features.vocabulary.routes import Route, Routes, VocabShard
+from fullpipe.head import fused
 from fullpipe.head.chunks import VocabParallelGroup
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
 from fullpipe.models.inspection.structure import TensorSpec
@@ -47,7 +48,9 @@ class VocabParallel:
         matrices = [working[name] for name in layers.matrices]
         if token_rows := find_head_rows(head.module):
             matrices.append(token_rows.one_hot(self._head_shard.start, matrices[0]))
-        self.head = softmax.HeadShard(matrices, working[layers.bias] if layers.bias else None, plan.logit_ops, group)
+        bias = working[layers.bias] if layers.bias else None
+        is_fused = matrices[0].is_cuda and fused.is_fusable(self._head_shard.vocab_size, matrices[0].dtype)
+        self.head = softmax.HeadShard(matrices, bias, plan.logit_ops, group, plan.scaling if is_fused else None)
         self.cuts = dict(local_model.cuts)
         for stage in self.cuts.keys() & {0, self.last_stage}:
             self.cuts[stage] = VocabParallelCut(self.cuts[stage], head if stage else embedding)
