@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 import fullpipe
 from fullpipe.generation.kv_cache import profile
-from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory
+from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory, gpu_chunk_size, graph_sizes
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
@@ -31,7 +31,7 @@ def on_gpus(*ranks, spec=KVCacheSpec(), positions=100_000):  # noqa: B008
 
 
 def rank(gpu="a", free=10 * GB, block=(BLOCK_SIZE * 10**5,), state=0, step=GB, **more):
-    return RankMemory({gpu: free}, block, state, step, **more)
+    return RankMemory({gpu: free}, block, state, step, **{"chunk_size": 2048} | more)
 
 
 def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
@@ -42,11 +42,30 @@ def test_the_fullest_gpu_decides_and_ranks_that_share_one_add_up():
     assert on_gpus(rank(step_per_token=10**5), positions=10_000).choose_size(None, 128).tokens == 72_000
 
 
+def test_the_token_budget_follows_the_card_and_shrinks_where_any_rank_is_short_of_memory():
+    cards = 16 * GB, 24_564 << 20, 81_559 << 20, 180 * GB
+    assert [gpu_chunk_size(memory, paged=True) for memory in cards] == [1024, 2048, 8192, 16384]
+    assert gpu_chunk_size(80 * GB, paged=False) == 2048
+    roomy, tight = (
+        rank(gpu, free, chunk_size=8192, step_per_chunk_token=10**5) for gpu, free in (("a", 10 * GB), ("b", 2 * GB))
+    )
+    assert on_gpus(roomy).choose_size(None, 128) == KVCacheSize(73_616, 128, 8192)
+    assert on_gpus(roomy, tight).chunk_size == 4096
+    assert on_gpus(rank(max_tokens=5000)).choose_size(None, 128).tokens == 4992
+
+
+def test_a_batch_is_padded_by_less_than_half_once_it_is_large():
+    assert graph_sizes(256) == [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256]
+
+
 def test_a_small_model_takes_no_more_than_its_requests_could_fill_and_a_cpu_is_used_modestly():
-    assert on_gpus(rank(block=(BLOCK_SIZE,)), positions=1000).choose_size(None, 128).tokens == 128_000
+    assert on_gpus(rank(block=(BLOCK_SIZE,)), positions=1000).choose_size(None, 128).tokens == 128 * 1008
     for free, tokens in ((100 * GB, 32768), (5 * GB, 10_000)):
         assert (
-            MemoryBudget([rank(free=free)], KVCacheSpec(), None, on_gpu=False).choose_size(None, 128).tokens == tokens
+            MemoryBudget([rank(free=free, chunk_size=256)], KVCacheSpec(), None, on_gpu=False)
+            .choose_size(None, 128)
+            .tokens
+            == tokens
         )
 
 

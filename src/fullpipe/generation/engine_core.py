@@ -10,16 +10,20 @@ for them. It needs a batch's tokens only once the pipeline is full of later ones
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from itertools import count
 
+import torch
+
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.generation.graphs import DecodeGraphs
 from fullpipe.generation.kv_cache import size
 from fullpipe.generation.kv_cache.profile import preallocate_kv_cache, profile_memory
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_runner import ModelRunner
 from fullpipe.generation.program import verified_program
 from fullpipe.generation.requests import Request, RequestSource, TokenOutput
-from fullpipe.generation.scheduled_batch import ScheduledBatch, blocks_for
+from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledBatch, blocks_for
 from fullpipe.generation.scheduler import BatchLimits, Scheduler, SchedulerStats
 from fullpipe.generation.worker import CLOSED, IDLE, Worker
 from fullpipe.launch import watchdog
@@ -34,7 +38,7 @@ class EngineCore:
 
     def __init__(self, runner: ModelRunner, microbatches: int | None = None, cache_tokens: int | None = None) -> None:
         self.mesh, self.model = runner.mesh, runner.model
-        tokens = size.DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
+        tokens = size.CPU_CACHE_TOKENS if cache_tokens is None else cache_tokens
         with self.mesh.sync_errors():
             check_count("microbatches", 1 if microbatches is None else microbatches)
             check_count("cache_tokens", tokens)
@@ -46,10 +50,13 @@ class EngineCore:
         self._runner = runner
         self._on_gpu = self.mesh.device.type == "cuda"
         self._program = verified_program(runner.placement, self.mesh.pp, microbatches)
-        self._max_running = size.max_running_requests(self.model.cache_spec, self._program.in_flight)
-        self.cache_size = size.KVCacheSize(tokens, self._max_running, size.default_chunk_size(self._on_gpu))
+        self.cache_size = size.KVCacheSize(tokens, self._max_running(size.CPU_CHUNK_SIZE))
         self.cache_bytes = 0  # on all ranks together, once `size_kv_cache` has measured it
         self._preallocated: KVCache | None = None
+        if self._on_gpu:
+            self.size_kv_cache(None)
+            most = self.cache_tokens
+            self.cache_size = self.cache_size._replace(tokens=min(cache_tokens or most, most))
 
     @property
     def cache_tokens(self) -> int:
@@ -61,13 +68,13 @@ class EngineCore:
     @watchdog.named_phase("sizing the KV cache")
     def size_kv_cache(self, tokens: int | None) -> None:
         """Sets the KV cache's size to `tokens`, which must fit, or else from the free memory. Collective."""
-        budget = profile_memory(self._runner, self._max_running)
-        self.cache_size = budget.choose_size(tokens, self._max_running)
+        budget = profile_memory(self._runner)
+        self.cache_size = budget.choose_size(tokens, self._max_running(budget.chunk_size))
         self.cache_bytes = budget.total_bytes(self.cache_size)
 
     @watchdog.named_phase("reserving the KV cache")
     def preallocate_kv_cache(self) -> None:
-        """Allocates the whole KV cache for good. Otherwise it grows during `run`, and is then freed. Collective."""
+        """Allocates the whole KV cache for good. Otherwise each `run` has its own, and frees it. Collective."""
         self.cache_size = self.cache_size._replace(is_preallocated=True)
         self._preallocated = preallocate_kv_cache(self._runner, self.cache_size)
         self.mesh.all_gather_object(None)
@@ -78,26 +85,42 @@ class EngineCore:
         The source gives only requests that `check_request` accepts. If it raises, all ranks wind down and the driver
         raises. If all its requests are known, `expected` keeps the KV cache from growing beyond what they need.
         """
-        max_blocks = blocks_for(self.cache_tokens)
+        cache_size, max_blocks = self.cache_size, blocks_for(self.cache_tokens)
         if expected is not None:
-            max_blocks = min(max_blocks, size.blocks_needed(expected, self.model.cache_spec))
-        worker = Worker(self._runner, self._program, self._preallocated or KVCache(max_blocks))
+            max_blocks = min(max_blocks, max(1, size.blocks_needed(expected, self.model.cache_spec)))
+        if self._on_gpu and not cache_size.is_preallocated:  # a pool that grew would move under its CUDA graphs
+            tokens = min(self.cache_tokens, max_blocks * BLOCK_SIZE)
+            cache_size, max_blocks = cache_size._replace(tokens=tokens, is_preallocated=True), 0
+        self._run_worker(source, cache_size, self._preallocated or KVCache(max_blocks))
+        if self._on_gpu:  # training would otherwise find the memory cut up into the KV cache's and the graphs' pools
+            torch.cuda.empty_cache()
+
+    def _max_running(self, chunk_size: int) -> int:
+        return size.max_running_requests(self.model.cache_spec, self._program.in_flight, chunk_size)
+
+    def _run_worker(self, source: RequestSource | None, cache_size: size.KVCacheSize, kv_cache: KVCache) -> None:
+        model, graphs = self.model, None
+        if self._runner.uses_graphs:
+            num_blocks, rows = cache_size.num_blocks(model.cache_spec), size.max_decode_rows(cache_size.chunk_size)
+            width = blocks_for(min(cache_size.tokens, model.max_positions or cache_size.tokens))
+            graphs = DecodeGraphs(self.mesh, model, kv_cache, num_blocks, rows, width)
+        worker = Worker(self._runner, self._program, kv_cache, graphs)
         if (source is not None) != worker.is_driver:
             raise FullpipeError("give a source on each replica's first rank, and None on all other ranks.")
         watchdog.end_startup()
-        with self._runner.inference_mode():
+        with self._runner.inference_mode(), closing(graphs) if graphs else nullcontext():
             if source is None:
                 worker.follow_driver()
             else:
-                self._run_driver(worker, source)
+                self._run_driver(worker, source, cache_size)
 
-    def _run_driver(self, worker: Worker, source: RequestSource) -> None:
+    def _run_driver(self, worker: Worker, source: RequestSource, cache_size: size.KVCacheSize) -> None:
         """Runs the driver's loop: takes in requests, schedules and starts batches, and emits their tokens."""
         program, limits = self._program, BatchLimits()
         if self._preallocated is not None:  # only a server has clients that wait for each batch
             # Rows that share a prefix could make a batch read the KV cache many times over.
             limits = BatchLimits(self.cache_tokens, _GPU_CLIENT_SHARE if self._on_gpu else _CPU_CLIENT_SHARE)
-        scheduler = Scheduler(program.in_flight, self.cache_size, self.model.cache_spec, limits)
+        scheduler = Scheduler(program.in_flight, cache_size, self.model.cache_spec, limits)
         queue = RequestQueue(source, scheduler)
         in_flight: deque[tuple[int, ScheduledBatch, float]] = deque()  # each with its first tick and start time
         for tick in count():

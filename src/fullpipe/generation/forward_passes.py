@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 
-from fullpipe.generation.kv_cache.packed import PackedForward
+from fullpipe.generation.graphs import DecodeGraphs, GraphedForward
+from fullpipe.generation.kv_cache.packed import PackedForward, PackedInputs
 from fullpipe.generation.kv_cache.padded import PaddedForward
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.scheduled_batch import MAX_GATHERED_TOKENS, ScheduledBatch, ScheduledRow
 
-ForwardPass = PackedForward | PaddedForward
+ForwardPass = GraphedForward | PackedForward | PaddedForward
 
 
-def forward_passes(model: ModelInfo, kv_cache: KVCache, batch: ScheduledBatch) -> Sequence[ForwardPass]:
+def forward_passes(
+    model: ModelInfo, kv_cache: KVCache, batch: ScheduledBatch, graphs: DecodeGraphs | None = None
+) -> Sequence[ForwardPass]:
     """Returns the forward passes that compute a batch: a single packed one if the model allows, or else padded ones."""
+    if graphs and graphs.accepts(batch):
+        return [GraphedForward(graphs, batch)]
     if model.uses_packed_forward:
-        return [PackedForward(model, kv_cache, batch)]
+        return [PackedForward(model, kv_cache, batch, PackedInputs.upload(batch, model.device))]
     return [PaddedForward(model, kv_cache, batch._replace(rows=tuple(rows))) for rows in _padded_groups(batch.rows)]
 
 

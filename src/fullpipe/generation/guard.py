@@ -5,14 +5,16 @@ that of the model's plain forward over the row alone. The rounding of bf16 hides
 computes in it is also checked as a tiny copy in fp32.
 """
 
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.generation.forward_passes import forward_passes
+from fullpipe.generation.graphs import DecodeGraphs
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.scheduled_batch import ScheduledBatch, ScheduledRow
@@ -38,11 +40,31 @@ def check_cached_forward(model: ModelInfo, cut: LanguageModelCut, first: bool, l
             reason = f"with a cache and padded rows its results differ from its plain ones by {error:.2g}"
             raise model.unsupported_error(reason)
 
-    check(_relative_error(model, cut, first, low_precision), _LOW_PRECISION_TOLERANCE if low_precision else _TOLERANCE)
+    check(
+        _relative_error(model, cut, first, low_precision, KVCache(_ROWS)),
+        _LOW_PRECISION_TOLERANCE if low_precision else _TOLERANCE,
+    )
     if low_precision and first:
         with suppress(NoTinyCopyError):
             mode = model.uses_packed_forward, model.cache_spec.unchunked_prefill
             check(run_on_tiny_copy(model.config, _error_of_tiny_copy, *mode), _TOLERANCE)
+
+
+def find_fast_path_fault(
+    model: ModelInfo, cut: LanguageModelCut, first: bool, low_precision: bool, mesh: Mesh | None
+) -> str | None:
+    """Returns what is wrong with the stage on its paged kernels, and given a mesh in CUDA graphs, or else None."""
+    kv_cache, num_blocks = KVCache(_ROWS), [_ROWS] * len(model.cache_spec.windows)
+    graphs = DecodeGraphs(mesh, model, kv_cache, num_blocks, _ROWS + 1, 1) if mesh else None
+    try:
+        with closing(graphs) if graphs else nullcontext():
+            error = _relative_error(model, cut, first, low_precision, kv_cache, graphs)
+    except FullpipeError as refusal:
+        return summarize_error(refusal.__cause__ or refusal)
+    if graphs and graphs.failure:
+        return graphs.failure
+    is_close = error <= (_LOW_PRECISION_TOLERANCE if low_precision else _TOLERANCE)
+    return None if is_close else f"its results would differ from the plain ones by {error:.2g}"
 
 
 def _error_of_tiny_copy(tiny_copy: Any, packed: bool, unchunked_prefill: bool) -> float:
@@ -53,10 +75,18 @@ def _error_of_tiny_copy(tiny_copy: Any, packed: bool, unchunked_prefill: bool) -
     blocks = range(structure.blocks)
     spec = StageSpec(blocks, first=True, last=True, device=device, recomputed=frozenset(), loss_fn=None)
     with torch.no_grad():
-        return _relative_error(model, LanguageModelCut(tiny_copy, spec, structure), first=True, low_precision=False)
+        cut = LanguageModelCut(tiny_copy, spec, structure)
+        return _relative_error(model, cut, first=True, low_precision=False, kv_cache=KVCache(_ROWS))
 
 
-def _relative_error(model: ModelInfo, cut: LanguageModelCut, first: bool, low_precision: bool) -> float:
+def _relative_error(
+    model: ModelInfo,
+    cut: LanguageModelCut,
+    first: bool,
+    low_precision: bool,
+    kv_cache: KVCache,
+    graphs: DecodeGraphs | None = None,
+) -> float:
     """Returns how far the stage's outputs with the KV cache are from those without, on random inputs."""
     generator, device = torch.Generator().manual_seed(0), model.device
     low = min(model.vocab_size // 2, 1000)  # away from both ends, where special tokens are
@@ -70,10 +100,15 @@ def _relative_error(model: ModelInfo, cut: LanguageModelCut, first: bool, low_pr
             row = ids[[key]].to(device)
             arguments = {"input_ids": row, "attention_mask": torch.ones_like(row), "use_cache": False}
             expected.append(cut.infer(None if hidden is None else hidden[[key]], arguments)[0].float())
-        errors = _token_errors(model, cut, ids, hidden, expected)
+        errors = _token_errors(model, cut, kv_cache, graphs, ids, hidden, expected)
     except Exception as error:
         reason = error if isinstance(error, FullpipeError) else f"{type(error).__name__}: {summarize_error(error)}"
         raise model.unsupported_error(f"it fails on a paged KV cache ({reason})") from error
+    return summarize_errors(model, errors, expected, low_precision)
+
+
+def summarize_errors(model: ModelInfo, errors: Tensor, expected: list[Tensor], low_precision: bool) -> float:
+    """Returns one figure for the tokens' errors. It is the only place where this guard reads values from the device."""
     if not all(row.isfinite().all() for row in expected):
         raise FullpipeError(
             f"this {model.model_type} model gives NaN or infinity; load weights that have not diverged."
@@ -83,12 +118,19 @@ def _relative_error(model: ModelInfo, cut: LanguageModelCut, first: bool, low_pr
 
 
 def _token_errors(
-    model: ModelInfo, cut: LanguageModelCut, ids: Tensor, hidden: Tensor | None, expected: list[Tensor]
+    model: ModelInfo,
+    cut: LanguageModelCut,
+    kv_cache: KVCache,
+    graphs: DecodeGraphs | None,
+    ids: Tensor,
+    hidden: Tensor | None,
+    expected: list[Tensor],
 ) -> Tensor:
     """Prefills and decodes `ids` with a KV cache, and returns each token's relative error against `expected`."""
-    kv_cache, num_groups = KVCache(_ROWS), len(model.cache_spec.windows)
-    errors = []
-    for spans in (_UNCHUNKED_PREFILL if model.cache_spec.unchunked_prefill else _CHUNKED_PREFILL) + _DECODING:
+    num_groups, errors = len(model.cache_spec.windows), []
+    prefill = _UNCHUNKED_PREFILL if model.cache_spec.unchunked_prefill else _CHUNKED_PREFILL
+    # The second decode step is captured, and only later ones replay it on other inputs.
+    for spans in prefill + _DECODING * (3 if graphs else 1):
         rows = []
         for key, start, stop in spans:
             tokens, tables = tuple(ids[key, start:stop].tolist()), ((key,),) * num_groups
@@ -97,7 +139,7 @@ def _token_errors(
         wanted = torch.cat([expected[key][start:stop] for key, start, stop in spans]).flatten(1)
         inputs = None if hidden is None else torch.cat([hidden[key, start:stop] for key, start, stop in spans])
         span = slice(0, 0)
-        for forward in forward_passes(model, kv_cache, ScheduledBatch(tuple(rows), (_ROWS,) * num_groups)):
+        for forward in forward_passes(model, kv_cache, ScheduledBatch(tuple(rows), (_ROWS,) * num_groups), graphs):
             span = slice(span.stop, span.stop + forward.shape[0] * forward.shape[1])
             output = forward.run(cut, None if inputs is None else inputs[span].unflatten(0, forward.shape).clone())
             difference = output.reshape(wanted[span].shape) - wanted[span]

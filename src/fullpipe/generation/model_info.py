@@ -10,6 +10,8 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.paged.arguments import AttentionShape, PagedKernel
+from fullpipe.generation.paged.choice import choose_kernel
 from fullpipe.generation.scheduled_batch import KVCacheSpec
 from fullpipe.models import compat
 from fullpipe.models.loading.stop_tokens import token_list
@@ -53,6 +55,8 @@ class ModelInfo:
         self.cache_spec = KVCacheSpec(tuple(dict.fromkeys(windows.values())), bool(self.recurrent_layers))
         self.layer_groups = {index: self.cache_spec.windows.index(window) for index, window in windows.items()}
         self.uses_packed_forward = False
+        self.attention_shapes: dict[AttentionShape, None] = {}  # those that this rank's packed passes have met
+        self._kernels: dict[AttentionShape, PagedKernel | None] = {}
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -75,6 +79,16 @@ class ModelInfo:
         if self.cache_spec.recurrent:
             self.cache_spec = self.cache_spec._replace(unchunked_prefill=True)
             yield
+
+    def choose_paged_kernels(self) -> bool:
+        """Picks a kernel for each shape of attention that has run. Returns whether each has one."""
+        self._kernels = {shape: choose_kernel(shape, self.device) for shape in self.attention_shapes}
+        return all(self._kernels.values())
+
+    def kernel_for(self, shape: AttentionShape) -> PagedKernel | None:
+        """Returns the paged kernel for a layer, or None if its keys are gathered."""
+        self.attention_shapes[shape] = None
+        return self._kernels.get(shape) if self.cache_spec.paged else None
 
     def accepted_arguments(self, **arguments: Any) -> dict[str, Any]:
         return {name: value for name, value in arguments.items() if name in self._accepted}

@@ -7,7 +7,9 @@ from typing import Any, cast
 import torch
 
 from fullpipe.errors import FullpipeError
-from fullpipe.generation.guard import check_cached_forward
+from fullpipe.generation.graphs import warn_uncaptured
+from fullpipe.generation.guard import check_cached_forward, find_fast_path_fault
+from fullpipe.generation.kv_cache.size import RankMemory
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.onednn import use_onednn_linears
 from fullpipe.launch import watchdog
@@ -27,9 +29,13 @@ class ModelRunner:
         self._executor, self._programs = engine.make_executor(), engine.programs
         self.cuts = cast(dict[int, LanguageModelCut], self._local_model.cuts)  # by stage
         self.model = ModelInfo(self._local_model.model, self.mesh.device)
+        self.uses_graphs = False
+        self.memory: RankMemory | None = None  # what a step takes, once it has been profiled
         with watchdog.named_phase("checking the model's KV cache"), self.inference_mode():
             for _ in self.model.forward_modes(engine.uses_document_attention):
                 if (refusal := self._check_stages()) is None:
+                    if self.mesh.device.type == "cuda" and (reason := self._enable_fast_paths()) and not self.mesh.rank:
+                        warn_uncaptured(reason)
                     return
         assert refusal is not None
         raise refusal
@@ -43,6 +49,29 @@ class ModelRunner:
         except FullpipeError as refusal:
             return refusal
         return None
+
+    def _enable_fast_paths(self) -> str | None:
+        """Turns on paged kernels and then CUDA graphs, if they work on all ranks. Returns why graphs are off."""
+        mesh, model = self.mesh, self.model
+        if not model.uses_packed_forward:
+            return f"this {model.model_type} model keeps its own attention or cache"
+        if not all(mesh.all_gather_object(model.choose_paged_kernels())):
+            return f"this {model.model_type} model has no paged attention kernel on this GPU"
+        model.cache_spec = model.cache_spec._replace(paged=True)
+        if fault := self._find_fault(captured=False):
+            model.cache_spec = model.cache_spec._replace(paged=False)
+            return f"this {model.model_type} model fails on paged attention ({fault})"
+        if mesh.tp * mesh.ep > 1 and mesh.comm_device.type != "cuda":
+            return "Gloo's collectives cannot be captured"
+        fault = self._find_fault(captured=True)
+        self.uses_graphs = fault is None
+        return fault
+
+    def _find_fault(self, captured: bool) -> str | None:
+        """Returns, on every rank, the first fault that any rank's stages have on the fast path. Collective."""
+        arguments = self._is_low_precision(), self.mesh if captured else None
+        faults = [find_fast_path_fault(self.model, cut, stage == 0, *arguments) for stage, cut in self.cuts.items()]
+        return next((fault for of_rank in self.mesh.all_gather_object(faults) for fault in of_rank if fault), None)
 
     def execute(self, code: Sequence[Instruction], stages: Mapping[int, Any]) -> None:
         """Runs pipeline instructions on this rank, with `stages` computing the forward ops."""

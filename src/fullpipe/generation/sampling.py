@@ -1,9 +1,10 @@
 """The sampler. A sample depends only on the request, its seed and the position, and not on the rest of the batch."""
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, count, islice
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from fullpipe.models.randomness import derive_seed
 
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for an impossible token, since JSON has no infinity
 _CPU_LOGITS = 1 << 17  # that a CPU samples from at once, so that they stay in its cache
+_GPU_LOGITS = 1 << 23  # the same on a GPU, which bounds the memory of their sorted copies and noise
 _FLOAT = torch.finfo(torch.float32)
 # SplitMix64 (Steele et al., 2014), with its constants as signed numbers: a stride, then shifts and multipliers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -29,67 +31,112 @@ def logits_indices(row: ScheduledRow) -> range:
 
 
 def sample_batch(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[SamplerOutput]:
-    """Returns each row's sampled token and logprobs. `logits` holds those at each row's `logits_indices`, in order."""
+    """Returns each row's sampled token and logprobs. `logits` holds those at each row's `logits_indices`, in order.
+
+    All results come to the host in one transfer, which is the only sync.
+    """
     ends = list(accumulate(len(logits_indices(row)) for row in rows))
-    sampled = {index: row for index, row in enumerate(rows) if row.sampling}
-    tokens = _sample_tokens(logits[[ends[index] - 1 for index in sampled]], list(sampled.values())) if sampled else []
-    token_of_row = dict(zip(sampled, tokens, strict=True))
+    sampled = {end - 1: row for row, end in zip(rows, ends, strict=True) if row.sampling}  # by index in `logits`
+    scored: dict[int, list[int]] = defaultdict(list)  # the indices that need logprobs, by how many top ones
+    for row, end in zip(rows, ends, strict=True):
+        if row.num_logprobs is not None:
+            scored[min(row.num_logprobs, logits.shape[-1])] += range(end - len(logits_indices(row)), end)
+    if not sampled and not any(scored.values()):
+        return [SamplerOutput()] * len(rows)
+    if len(sampled) == len(logits):
+        tokens = _sample_tokens(logits, list(sampled.values()))
+    else:
+        targets = [token for row in rows for token in (*row.logprob_targets, *[0] * bool(row.sampling))]
+        tokens = upload(targets, logits.device)
+        if sampled:
+            indices = upload(list(sampled), logits.device)
+            tokens[indices] = _sample_tokens(logits[indices], list(sampled.values()))
+    found, logprobs = _read_results(logits, tokens, scored)
     outputs = []
-    for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        token, logprobs = token_of_row.get(index), list[TokenLogprobs]()
-        targets = [*row.logprob_targets, *([] if token is None else [token])]
-        if row.num_logprobs is not None and targets:
-            logprobs = _compute_logprobs(logits[end - len(targets) : end], targets, row.num_logprobs)
-        of_token = logprobs.pop() if logprobs and token is not None else None
-        outputs.append(SamplerOutput(token, of_token, tuple(logprobs)))
+    for row, end in zip(rows, ends, strict=True):
+        own = [logprobs[at] for at in range(end - len(logits_indices(row)), end) if at in logprobs]
+        of_token = own.pop() if own and row.sampling else None
+        outputs.append(SamplerOutput(found[end - 1] if row.sampling else None, of_token, tuple(own)))
     return outputs
 
 
-def _sample_tokens(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[int]:
-    """Returns a token for each row, and may overwrite `logits`. Rows with equal parameters are sampled together."""
-    groups: dict[SamplingParams, dict[int, int]] = defaultdict(dict)  # each row's seed, by its index
-    logits = logits.float()
+def _sample_tokens(logits: Tensor, rows: Sequence[ScheduledRow]) -> Tensor:
+    """Returns a token for each row. Rows with equal parameters are sampled together."""
+    groups: dict[tuple[float, int, float, float], dict[int, int]] = defaultdict(dict)  # each row's seed, by its index
     for index, row in enumerate(rows):
         params = row.sampling
         assert params
-        _apply_logits_processors(logits[index], row, params)
         if params.temperature:
-            shared = SamplingParams(params.temperature, params.top_k, params.top_p, min_p=params.min_p)
+            shared = params.temperature, params.top_k, params.top_p, params.min_p
             groups[shared][index] = derive_seed(params.seed, row.prompt_hash, row.positions.stop)
+    logits = _process_logits(logits, rows)
     tokens = logits.argmax(-1)
-    at_once = -(-_CPU_LOGITS // logits.shape[-1]) if logits.device.type == "cpu" else len(rows)
-    for sampling, group in groups.items():
-        for indices, seeds in upload([list(group), list(group.values())], logits.device).split(at_once, 1):
+    for (temperature, top_k, top_p, min_p), group in groups.items():
+        sampling = SamplingParams(temperature, top_k, top_p, min_p=min_p)
+        for indices, seeds in upload([list(group), list(group.values())], logits.device).split(
+            _rows_at_once(logits), 1
+        ):
             tokens[indices] = sample(logits[indices], sampling, seeds)
-    found: list[int] = tokens.tolist()  # the only device-to-host sync
-    return found
+    return tokens
 
 
-def _apply_logits_processors(logits: Tensor, row: ScheduledRow, sampling: SamplingParams) -> None:
-    """Applies one row's logit bias, penalties, banned tokens and grammar mask to its logits, in place."""
-    if sampling.logit_bias:
-        tokens, biases = zip(*sampling.logit_bias, strict=True)
-        logits[list(tokens)] += logits.new_tensor(biases)
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = list({*row.prompt, *row.output})
-        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-    if counts := Counter(row.output):
-        repeats = logits.new_tensor(list(counts.values()))
-        logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * repeats
-    banned = [token for token in row.banned_tokens if token < len(logits)]  # a tokenizer may know more than its model
-    if banned:
-        logits[banned] = -torch.inf
-    if row.grammar_mask is not None:
-        bits = np.unpackbits(np.frombuffer(row.grammar_mask, np.uint8), count=len(logits), bitorder="little")
-        logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
+def _rows_at_once(logits: Tensor) -> int:
+    return -(-(_CPU_LOGITS if logits.is_cpu else _GPU_LOGITS) // logits.shape[-1])
 
 
-def _compute_logprobs(logits: Tensor, tokens: list[int], num_top: int) -> list[TokenLogprobs]:
-    """Returns, for each row of `logits`, the logprob of its entry in `tokens` and of the `num_top` likeliest tokens."""
-    logprobs = logits.float().log_softmax(-1).nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(min(num_top, logits.shape[-1])))
-    return [TokenLogprobs(chosen[row], tuple(zip(ids[row], values[row], strict=True))) for row in range(len(tokens))]
+def _process_logits(logits: Tensor, rows: Sequence[ScheduledRow]) -> Tensor:
+    """Returns the logits after each row's logit bias, penalties, banned tokens and grammar mask, in that order."""
+    width, device = logits.shape[-1], logits.device
+    biases, factors, shifts = dict[int, float](), dict[int, float](), dict[int, float]()  # by index in the flat logits
+    for start, row in zip(count(0, width), rows):
+        params = row.sampling
+        assert params
+        biases.update((start + token, bias) for token, bias in params.logit_bias)
+        if params.repetition_penalty != 1:
+            factors.update((start + token, params.repetition_penalty) for token in {*row.prompt, *row.output})
+        for token, repeats in Counter(row.output).items() if row.output else ():
+            shifts[start + token] = -params.presence_penalty - params.frequency_penalty * repeats
+        # A tokenizer may know more tokens than its model.
+        shifts.update((start + token, -math.inf) for token in row.banned_tokens if token < width)
+    masks = {index: row.grammar_mask for index, row in enumerate(rows) if row.grammar_mask is not None}
+    if not (biases or factors or shifts or masks):
+        return logits
+    logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    flat = logits.view(-1)
+    for changes, apply in ((biases, operator.add), (factors, _penalize_repetition), (shifts, operator.add)):
+        if changes:
+            indices = upload(torch.from_numpy(np.fromiter(changes, np.int64)), device)
+            amounts = upload(torch.from_numpy(np.fromiter(changes.values(), np.float32)), device)
+            flat[indices] = apply(flat[indices], amounts)
+    for index, mask in masks.items():
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=width, bitorder="little")
+        logits[index].masked_fill_(upload(torch.from_numpy(bits == 0), device), -torch.inf)
+    return logits
+
+
+def _penalize_repetition(logits: Tensor, penalties: Tensor) -> Tensor:
+    return torch.where(logits < 0, logits * penalties, logits / penalties)
+
+
+def _read_results(
+    logits: Tensor, tokens: Tensor, scored: dict[int, list[int]]
+) -> tuple[list[int], dict[int, TokenLogprobs]]:
+    """Returns `tokens`, and at each scored index the logprobs of its token and of the likeliest ones."""
+    parts = []  # each has a row for each index: its token's logprob, the top ids, and their logprobs
+    for num_top, indices in scored.items():
+        for part in upload(indices, logits.device).split(_rows_at_once(logits)) if indices else ():
+            logprobs = logits[part].float().log_softmax(-1).nan_to_num_(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
+            top = logprobs.topk(num_top)
+            parts.append(torch.cat([logprobs.gather(1, tokens[part, None]), top.indices.double(), top.values], 1))
+    if not parts:
+        return tokens.tolist(), {}
+    numbers = iter(torch.cat([tokens.double(), *(part.double().flatten() for part in parts)]).tolist())
+    found, results = list(map(int, islice(numbers, len(tokens)))), {}
+    for num_top, indices in scored.items():
+        for index in indices:
+            chosen, *top_ids = islice(numbers, 1 + num_top)
+            results[index] = TokenLogprobs(chosen, tuple(zip(map(int, top_ids), islice(numbers, num_top), strict=True)))
+    return found, results
 
 
 def sample(logits: Tensor, sampling: SamplingParams, seeds: Tensor) -> Tensor:

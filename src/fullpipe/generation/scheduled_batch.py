@@ -20,6 +20,12 @@ class KVCacheSpec(NamedTuple):
     windows: tuple[int | None, ...] = (None,)  # each cache group's sliding window; None is full attention
     recurrent: bool = False  # whether the model has a recurrent state, which takes one slot
     unchunked_prefill: bool = False  # whether that state can only be continued by single tokens
+    paged: bool = False  # whether kernels read the blocks in place, so that a step's memory does not grow with context
+
+    @property
+    def spare_blocks(self) -> int:
+        """The blocks at the end of each pool that no request gets, for the rows that pad a CUDA graph's batch."""
+        return int(self.paged)
 
 
 class ScheduledRow(NamedTuple):
@@ -48,7 +54,7 @@ class ScheduledBatch(NamedTuple):
     """The rows of one forward pass through all stages. A row may read blocks that an earlier row writes."""
 
     rows: tuple[ScheduledRow, ...]
-    num_blocks: tuple[int, ...]  # for each cache group, how many blocks have ever been allocated
+    num_blocks: tuple[int, ...]  # for each cache group, how many blocks its pools must hold
 
 
 class SamplerOutput(NamedTuple):

@@ -20,11 +20,16 @@ from typing import NamedTuple
 
 from fullpipe.generation.admission import AdmissionControl
 from fullpipe.generation.fairness import Client, Usage
-from fullpipe.generation.kv_cache.size import CPU_CHUNK_SIZE, MAX_DECODE_ROWS, MAX_PREFILL_ROWS, KVCacheSize
+from fullpipe.generation.kv_cache.size import (
+    CPU_CHUNK_SIZE,
+    GATHERED_CHUNK_SIZE,
+    MAX_PREFILL_ROWS,
+    KVCacheSize,
+    max_decode_rows,
+)
 from fullpipe.generation.request_state import RequestState
 from fullpipe.generation.requests import Request, TokenOutput
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, SamplerOutput, ScheduledBatch, ScheduledRow
-from fullpipe.limits import GPU_PREFILL_CHUNK
 
 _MIN_CHUNK_SIZE = 2 * BLOCK_SIZE
 _LONG_CONTEXT_WEIGHT = 2  # attention then takes most of a CPU's time, so half a chunk is as efficient as a whole one
@@ -56,6 +61,7 @@ class Scheduler:
     def __init__(self, in_flight: int, cache: KVCacheSize, spec: KVCacheSpec, limits: BatchLimits) -> None:
         self._in_flight = in_flight
         self._cache_tokens, self._chunk_size = cache.tokens, cache.chunk_size
+        self._is_preallocated = cache.is_preallocated
         self._spec, self._limits = spec, limits
         self._admission = AdmissionControl(cache, spec)
         self._keys = count()
@@ -109,7 +115,8 @@ class Scheduler:
         if not rows:
             return None
         self._record_service(rows)
-        return ScheduledBatch(tuple(rows), tuple(pool.num_created for pool in self._admission.pools))
+        sizes = (pool.num_blocks if self._is_preallocated else pool.num_created for pool in self._admission.pools)
+        return ScheduledBatch(tuple(rows), tuple(sizes))
 
     def update(self, batch: ScheduledBatch, sampled: Sequence[SamplerOutput]) -> list[TokenOutput]:
         """Records the results of the oldest batch in flight, ends finished requests, and returns the new tokens."""
@@ -144,7 +151,7 @@ class Scheduler:
         self._batch_number += 1
         prefilling = sorted((state for state in ready if state.num_uncomputed_tokens > 1), key=self._service_order)
         decoding = [state for state in ready if state.num_uncomputed_tokens == 1]
-        max_rows = min(MAX_DECODE_ROWS, math.ceil((len(ready) - len(prefilling)) / self._in_flight))
+        max_rows = min(max_decode_rows(self._chunk_size), math.ceil((len(ready) - len(prefilling)) / self._in_flight))
         backlog = sum(state.num_uncomputed_tokens for state in prefilling)
         token_budget = min(self._chunk_size, max(_MIN_CHUNK_SIZE, math.ceil(backlog / self._in_flight)))
         lightest = min((state for state in ready if state.num_output_tokens), key=self._service_order, default=None)
@@ -187,8 +194,9 @@ class Scheduler:
     def _prefill_weight(self, state: RequestState) -> float:
         """Returns the token budget that one prompt token takes: more with prompt logprobs or a long context."""
         chunk_ratio = max(1, self._chunk_size / CPU_CHUNK_SIZE)  # above 1 on a GPU
-        # Past this context the chunk shrinks, which bounds attention's memory.
-        for_context = min(max(chunk_ratio, _LONG_CONTEXT_WEIGHT), state.num_computed_tokens / GPU_PREFILL_CHUNK)
+        # Gathered keys and their mask grow with the context, so the chunk shrinks to bound their memory.
+        gathered = 0 if self._spec.paged else state.num_computed_tokens
+        for_context = min(max(chunk_ratio, _LONG_CONTEXT_WEIGHT), gathered / GATHERED_CHUNK_SIZE)
         return max(for_context, chunk_ratio if state.request.prompt_logprobs else 1)
 
     def _remaining_share(self, state: RequestState, lightest: RequestState | None, spent: Usage) -> float:

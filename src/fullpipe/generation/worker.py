@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.generation.forward_passes import ForwardPass, forward_passes
+from fullpipe.generation.graphs import DecodeGraphs
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_runner import ModelRunner
 from fullpipe.generation.program import DecodeProgram
@@ -90,7 +91,9 @@ class _InferenceStage:
 class Worker:
     """One rank's batches in flight. Batches go out from the driver, and sampled tokens come back to it."""
 
-    def __init__(self, runner: ModelRunner, program: DecodeProgram, kv_cache: KVCache) -> None:
+    def __init__(
+        self, runner: ModelRunner, program: DecodeProgram, kv_cache: KVCache, graphs: DecodeGraphs | None
+    ) -> None:
         mesh = runner.mesh
         width, offset = mesh.ep * mesh.tp, mesh.ep_rank * mesh.tp + mesh.tp_rank  # a stage's ranks get the same batch
         ranks = [mesh.global_rank_of(pp) - offset + other for pp in range(mesh.pp) for other in range(width)]
@@ -98,7 +101,8 @@ class Worker:
         self._sampler = ranks[runner.placement[-1] * width]
         self.is_driver = mesh.rank == self._driver
         self._runner, self._program = runner, program
-        self._kv_cache, self._channel = kv_cache, _ControlChannel(mesh)
+        self._kv_cache, self._graphs = kv_cache, graphs
+        self._channel = _ControlChannel(mesh)
         self._batches: _InFlight = {}
         self._sampled: deque[list[SamplerOutput]] = deque()
         sampled = self._sampled if mesh.rank == self._sampler else None
@@ -111,7 +115,7 @@ class Worker:
             self._channel.send((tick, batch), self._followers, tick)
         self._free_sends(until_tick=tick - self._program.result_lag)
         if batch:
-            self._batches[tick] = batch, forward_passes(self._runner.model, self._kv_cache, batch)
+            self._batches[tick] = batch, forward_passes(self._runner.model, self._kv_cache, batch, self._graphs)
         due = self._program.instructions_at(self._runner.mesh.pp_rank, tick)
         self._runner.execute([instruction for start, instruction in due if start in self._batches], self._stages)
         if self._sampled and not self.is_driver:

@@ -72,6 +72,15 @@ def borrow_global_state(device: torch.device, needs_seeds: bool = True) -> Itera
 
 
 @contextmanager
+def exclude_other_threads() -> Iterator[None]:
+    """Keeps other threads from starting a step within a `with` block. Raises FullpipeError if one is running a step."""
+    with _lock:
+        if any(thread != threading.get_ident() for steps in _running.values() for thread in steps.threads.values()):
+            raise FullpipeError("another thread is running a pipeline")
+        yield
+
+
+@contextmanager
 def without_cudnn() -> Iterator[None]:
     """Disables cuDNN's attention for a `with` block, unless the caller has disabled the math kernel, its fallback.
 

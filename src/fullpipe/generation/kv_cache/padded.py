@@ -21,6 +21,7 @@ from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.sampling import logits_indices
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledBatch, ScheduledRow
 from fullpipe.models import compat
+from fullpipe.models.devices import upload
 from fullpipe.stages.cut import LanguageModelCut
 
 
@@ -35,9 +36,9 @@ class PaddedForward:
         self.start = max(row.num_computed_tokens for row in rows)  # the column of the first new token
         self.end = self.start + self.shape[1]
         positions = torch.arange(self.end, device=device) - self.start
-        positions = positions + torch.tensor([[row.num_computed_tokens] for row in rows], device=device)
+        positions = positions + upload([[row.num_computed_tokens] for row in rows], device)
         kept = 0 if any(row.logprob_targets for row in rows) else 1  # 0 keeps all logits
-        self._arguments = {"input_ids": torch.tensor([row.tokens for row in rows], device=device), "use_cache": True}
+        self._arguments = {"input_ids": upload([row.tokens for row in rows], device), "use_cache": True}
         self._arguments |= {"attention_mask": (positions >= 0).long()} if batch.num_blocks else {}
         self._arguments |= model.accepted_arguments(position_ids=positions[:, self.start :], logits_to_keep=kept)
         groups = range(len(batch.num_blocks))
@@ -56,7 +57,8 @@ class PaddedForward:
         if not cut.last:
             return output
         wanted = [(at, column - self.shape[1]) for at, row in enumerate(rows) for column in logits_indices(row)]
-        return output[[at for at, _ in wanted], [column for _, column in wanted]]
+        indices = upload(torch.tensor(wanted, dtype=torch.int64).view(-1, 2), model.device)
+        return output[indices[:, 0], indices[:, 1]]
 
     def write_and_gather(self, layer: int, name: str, states: Tensor) -> Tensor:
         """Writes a layer's new keys or values to the KV cache, and returns those of the whole padded context."""
@@ -88,7 +90,7 @@ def _context_slots(rows: Sequence[ScheduledRow], group: int, positions: Tensor) 
     """Returns the pool index of each position. A block outside the window reads as block 0, which the model masks."""
     width = max(len(row.block_tables[group]) for row in rows)
     tables = torch.tensor([row.block_tables[group] + (0,) * (width - len(row.block_tables[group])) for row in rows])
-    blocks = tables.clamp(min=0).to(positions.device).gather(1, positions // BLOCK_SIZE)
+    blocks = upload(tables.clamp(min=0), positions.device).gather(1, positions // BLOCK_SIZE)
     return (blocks * BLOCK_SIZE + positions % BLOCK_SIZE).flatten()
 
 

@@ -13,39 +13,63 @@ from fullpipe.generation.kv_cache import size
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.model_runner import ModelRunner
+from fullpipe.generation.paged.flex import MAX_POOL_NUMEL
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.sampling import sample_batch
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledBatch, ScheduledRow, blocks_for
-from fullpipe.limits import GPU_PREFILL_CHUNK
 from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.machine import free_address_space, free_host_memory
 
 _PROFILED_CONTEXT = 8192  # the sequence length at which a step's peak is measured. It grows linearly from there.
 _PROFILED_UNCHUNKED_CONTEXT = 1024  # the same, for a model without chunked prefill
+_PROFILED_PAGED_CHUNK = 1024
+_GRAPH_BYTES = 16 << 20  # that the driver takes for a CUDA graph
 _FRAGMENTATION = 1.25  # how much more the allocator holds than a step's tensors take
 _LIBRARY_BYTES = 256 << 20  # of a GPU, that NCCL and kernels which load late may still take
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.5)
 
 
-def profile_memory(runner: ModelRunner, max_running: int) -> size.MemoryBudget:
-    """Measures each rank's free memory, bytes per KV block and peak activation memory. Collective."""
-    mesh, model = runner.mesh, runner.model
-    on_gpu = mesh.device.type == "cuda"
+def profile_memory(runner: ModelRunner) -> size.MemoryBudget:
+    """Returns each rank's free memory, bytes per KV block and peak activation memory. Collective.
+
+    Only the free memory is measured in every call.
+    """
+    if runner.memory is None:
+        runner.memory = _measure_rank(runner)
+    return _gather_budget(runner, runner.memory)
+
+
+def _measure_rank(runner: ModelRunner) -> size.RankMemory:
+    model, device = runner.model, runner.mesh.device
+    on_gpu = device.type == "cuda"
+    gc.collect()
+    before = torch.cuda.memory_allocated(device) if on_gpu else 0
     with runner.inference_mode():
-        block_bytes, state_bytes = _measure_cache_bytes(runner)
-
-        def gather_budget(step: int, step_per_token: float) -> size.MemoryBudget:
-            gc.collect()
-            if on_gpu:
-                torch.cuda.empty_cache()
-            mesh.all_gather_object(None)  # ranks that share a device must all have freed their tensors
-            memory = size.RankMemory(_free_memory(mesh.device), block_bytes, state_bytes, step, step_per_token)
-            return size.MemoryBudget(mesh.all_gather_object(memory), model.cache_spec, model.max_positions, on_gpu)
-
+        # These are the weights that FSDP or vocabulary parallelism has gathered.
+        unsharded = max(0, torch.cuda.memory_allocated(device) - before) if on_gpu else 0
+        memory = size.RankMemory({}, *_measure_cache_bytes(runner))
         if not on_gpu:  # the peak is estimated, since the fullest batch would take seconds
             samples = any(cut.last for cut in runner.cuts.values())
-            return gather_budget(samples * model.vocab_size * SAMPLING_BYTES, 0)
-        return gather_budget(*_measure_step_peak(runner, gather_budget(0, 0).choose_size(None, max_running)))
+            return memory._replace(step=samples * model.vocab_size * SAMPLING_BYTES)
+        chunk_size = size.gpu_chunk_size(torch.cuda.mem_get_info(device)[1], model.cache_spec.paged)
+        memory = memory._replace(chunk_size=chunk_size)
+        if model.cache_spec.paged:
+            widths = (shape.kv_heads * max(shape.head_dim, shape.value_dim) for shape in model.attention_shapes)
+            memory = memory._replace(max_tokens=MAX_POOL_NUMEL // max(widths, default=1) - 2 * BLOCK_SIZE)
+        budget = _gather_budget(runner, memory)
+        slots = size.max_running_requests(model.cache_spec, 2, budget.chunk_size)
+        step, per_token, per_chunk_token = _measure_step_peak(runner, budget.choose_size(None, slots))
+        return memory._replace(step=step + unsharded, step_per_token=per_token, step_per_chunk_token=per_chunk_token)
+
+
+def _gather_budget(runner: ModelRunner, memory: size.RankMemory) -> size.MemoryBudget:
+    mesh, model = runner.mesh, runner.model
+    on_gpu = mesh.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()
+    mesh.all_gather_object(None)  # ranks that share a device must all have freed their tensors
+    ranks = mesh.all_gather_object(memory._replace(free=_free_memory(mesh.device)))
+    return size.MemoryBudget(ranks, model.cache_spec, model.max_positions, on_gpu)
 
 
 def preallocate_kv_cache(runner: ModelRunner, cache_size: size.KVCacheSize) -> KVCache:
@@ -63,7 +87,8 @@ def _measure_cache_bytes(runner: ModelRunner) -> tuple[tuple[int, ...], int]:
     num_blocks = range(1, len(runner.model.cache_spec.windows) + 1)  # a pool's length then tells its group
     _dummy_run(runner, kv_cache, [_dummy_row(runner.model, 0, 2)], num_blocks)
     pools, states = kv_cache.pools.values(), kv_cache.recurrent_states.values()
-    block_bytes = tuple(sum(pool.nbytes for pool in pools if len(pool) == n * BLOCK_SIZE) // n for n in num_blocks)
+    counts = [count + runner.model.cache_spec.spare_blocks for count in num_blocks]
+    block_bytes = tuple(sum(pool.nbytes for pool in pools if len(pool) == n * BLOCK_SIZE) // n for n in counts)
     return block_bytes, sum(_tensor_bytes(vars(layer)) for layers in states for layer in layers.values())
 
 
@@ -73,31 +98,42 @@ def _tensor_bytes(value: object) -> int:
     return value.nbytes if isinstance(value, torch.Tensor) else 0
 
 
-def _measure_step_peak(runner: ModelRunner, cache_size: size.KVCacheSize) -> tuple[int, float]:
-    """Returns the peak GPU bytes of the fullest batch, and what each token of a long sequence adds to them."""
-    model, device = runner.model, runner.mesh.device
-    kv_cache, num_blocks = KVCache(max_blocks=0), [1] * len(model.cache_spec.windows)
+def _measure_step_peak(runner: ModelRunner, cache_size: size.KVCacheSize) -> tuple[int, float, float]:
+    """Returns the peak GPU bytes of the fullest decode step, and what a token of context and one of a chunk add.
 
-    def peak(rows: list[ScheduledRow]) -> float:
+    The chunks are short, so that profiling fits where a whole token budget would not.
+    """
+    model, spec, device = runner.model, runner.model.cache_spec, runner.mesh.device
+    kv_cache, num_blocks = KVCache(max_blocks=0), [1] * len(spec.windows)
+
+    def peak(rows: list[ScheduledRow], samples: bool = True) -> float:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        _dummy_run(runner, kv_cache, rows, num_blocks)
+        _dummy_run(runner, kv_cache, rows, num_blocks, samples)
         return _FRAGMENTATION * (torch.cuda.max_memory_allocated(device) - before)
 
     context = max(2, min(_PROFILED_CONTEXT, model.max_positions or _PROFILED_CONTEXT, cache_size.tokens))
     chunk = min(size.CPU_CHUNK_SIZE, context)
     with_logprobs = _dummy_row(model, 0, chunk, prompt_logprobs=True)
     peak([with_logprobs])  # which makes the recurrent state that the other rows continue
-    num_rows = min(size.MAX_DECODE_ROWS + size.MAX_PREFILL_ROWS, cache_size.slots)
-    decoding = [_dummy_row(model, min(context, 1024) - 1, 1)] * num_rows
-    widest = min(cache_size.chunk_size, context)
-    computed = 0 if model.cache_spec.unchunked_prefill else min(GPU_PREFILL_CHUNK, context - widest)
-    prefills = with_logprobs, _dummy_row(model, computed, widest)
-    fullest = int(max(peak([*decoding, prefill]) for prefill in prefills)) + _LIBRARY_BYTES
-    if model.cache_spec.unchunked_prefill:
+    max_rows, decode = size.max_decode_rows(cache_size.chunk_size), _dummy_row(model, min(context, 1024) - 1, 1)
+    decoding = [decode] * min(max_rows + size.MAX_PREFILL_ROWS, cache_size.slots)
+    fullest = int(peak([*decoding, with_logprobs])) + _LIBRARY_BYTES
+    if runner.uses_graphs:  # at worst each size is captured after the smaller ones, and reuses none of their memory
+        sizes = size.graph_sizes(max_rows)
+        per_row = peak([decode] * max_rows, samples=False) / max_rows
+        fullest += len(runner.cuts) * int(per_row * sum(sizes) + _GRAPH_BYTES * len(sizes))
+    if spec.paged:
+        chunk = min(_PROFILED_PAGED_CHUNK, context)
+        return fullest, 0, peak([_dummy_row(model, 0, chunk)], samples=False) / chunk
+    if spec.unchunked_prefill:
         context = min(context, _PROFILED_UNCHUNKED_CONTEXT)
-        return fullest, peak([_dummy_row(model, 0, context, prompt_logprobs=True)]) / context
-    return fullest, peak([_dummy_row(model, context - chunk, chunk)]) / context if num_blocks else 0
+        per_token = peak([_dummy_row(model, 0, context, prompt_logprobs=True)]) / context
+        return fullest, per_token, peak([_dummy_row(model, 0, chunk)], samples=False) / chunk
+    # A whole chunk ends at most here, since the scheduler shrinks later ones.
+    end = min(context, 2 * size.GATHERED_CHUNK_SIZE)
+    per_chunk_token = peak([_dummy_row(model, end - chunk, chunk)], samples=False) / chunk
+    return fullest, peak([_dummy_row(model, context - chunk, chunk)]) / context if num_blocks else 0, per_chunk_token
 
 
 def _dummy_row(model: ModelInfo, num_computed: int, num_new: int, prompt_logprobs: bool = False) -> ScheduledRow:
@@ -108,7 +144,9 @@ def _dummy_row(model: ModelInfo, num_computed: int, num_new: int, prompt_logprob
     return row._replace(logprob_targets=tokens[1:]) if prompt_logprobs else row
 
 
-def _dummy_run(runner: ModelRunner, kv_cache: KVCache, rows: list[ScheduledRow], num_blocks: Sequence[int]) -> None:
+def _dummy_run(
+    runner: ModelRunner, kv_cache: KVCache, rows: list[ScheduledRow], num_blocks: Sequence[int], samples: bool = True
+) -> None:
     """Runs `rows` through each of this rank's stages separately, on random hidden states."""
     batch = ScheduledBatch(tuple(rows), tuple(num_blocks))
     for stage, cut in runner.cuts.items():
@@ -117,7 +155,7 @@ def _dummy_run(runner: ModelRunner, kv_cache: KVCache, rows: list[ScheduledRow],
             shape, dtype = cut.hidden_spec(*forward.shape, output=False)
             hidden = 0.05 * torch.randn(shape, dtype=dtype, device=runner.mesh.device) if stage else None
             outputs.append(forward.run(cut, hidden))
-        if cut.last:
+        if cut.last and samples:
             sample_batch(torch.cat(outputs), rows)
     for pool in kv_cache.pools.values():
         pool[:BLOCK_SIZE] = 0  # random inputs may overflow, and a mask does not hide NaN

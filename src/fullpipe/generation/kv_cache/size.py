@@ -9,12 +9,16 @@ from fullpipe.errors import FullpipeError
 from fullpipe.formatting import format_bytes
 from fullpipe.generation.requests import Request
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, blocks_for
-from fullpipe.limits import GPU_PREFILL_CHUNK, LIMITS
+from fullpipe.limits import LIMITS
 
 CPU_CHUNK_SIZE = 256  # the most tokens that a batch prefills on a CPU, and with prompt logprobs on any device
 MAX_PREFILL_ROWS = 64  # in a batch
-MAX_DECODE_ROWS = 128  # in a batch, which bounds its logits
-DEFAULT_CACHE_TOKENS = 32768  # where the free memory is not measured, and the largest default on a CPU
+GATHERED_CHUNK_SIZE = 2048  # the most on a GPU without paged kernels, where masks grow with its square
+CPU_CACHE_TOKENS = 32768  # the largest default there
+_MIN_DECODE_ROWS, _TOKENS_PER_DECODE_ROW = 128, 32  # the limit on a batch's decode rows follows its token budget
+_BYTES_PER_CHUNK_TOKEN, _MAX_CHUNK_SIZE = 8 << 20, 16384  # a GPU's token budget follows its memory
+_CHUNK_SHARE = 0.25  # the most of the free memory that a chunk's activations take
+_WIDE_CHUNKS = 8  # how many requests a sliding window's pool has room to prefill a GPU's whole chunk for
 _RECURRENT_SLOTS = 64  # each holds a state that is as large as thousands of tokens
 _GPU_SHARE, _CPU_SHARE = 0.9, 0.25  # of the memory that a step leaves free, what the KV cache takes by default
 _STATE_SHARE = 0.33  # the most of that which recurrent states take, if there are keys to cache as well
@@ -28,20 +32,34 @@ class KVCacheSize(NamedTuple):
 
     def num_blocks(self, spec: KVCacheSpec) -> tuple[int, ...]:
         """Returns each cache group's number of blocks. A sliding window needs only the running requests' windows."""
-        full = blocks_for(self.tokens)
+        full, narrow = blocks_for(self.tokens), min(self.chunk_size, CPU_CHUNK_SIZE)
+        wide = _WIDE_CHUNKS * blocks_for(self.chunk_size - narrow)
         return tuple(
-            min(full, self.slots * (blocks_for(window + self.chunk_size) + 2)) if window else full
+            min(full, self.slots * (blocks_for(window + narrow) + 2) + wide) if window else full
             for window in ([None] * len(spec.windows) if spec.unchunked_prefill else spec.windows)
         )
 
 
-def default_chunk_size(on_gpu: bool) -> int:
-    """Returns the most tokens that a batch prefills. A GPU takes about as long for a few tokens as for hundreds."""
-    return GPU_PREFILL_CHUNK if on_gpu else CPU_CHUNK_SIZE
+def gpu_chunk_size(memory: float, paged: bool) -> int:
+    """Returns the token budget for a GPU of so many bytes: 2,048 with 24 GB, 8,192 with 80, and 16,384 with 141."""
+    tokens = max(CPU_CHUNK_SIZE, int(memory) // _BYTES_PER_CHUNK_TOKEN)
+    return min(1 << (tokens.bit_length() - 1), _MAX_CHUNK_SIZE if paged else GATHERED_CHUNK_SIZE)
 
 
-def max_running_requests(spec: KVCacheSpec, in_flight: int) -> int:
-    return _RECURRENT_SLOTS if spec.recurrent else MAX_DECODE_ROWS * in_flight
+def max_decode_rows(chunk_size: int) -> int:
+    """Returns the most rows that a batch decodes, which bounds its logits."""
+    return max(_MIN_DECODE_ROWS, chunk_size // _TOKENS_PER_DECODE_ROW)
+
+
+def graph_sizes(max_rows: int) -> list[int]:
+    """Returns the batch sizes that get a CUDA graph: 1, 2, 4, 8, 16, 32, 48, 64, 96, 128 and so on to `max_rows`."""
+    doublings = [1 << shift for shift in range(max_rows.bit_length())]
+    between = [size * 3 // 2 for size in doublings if size >= 32]
+    return [*sorted(size for size in doublings + between if size < max_rows), max_rows]
+
+
+def max_running_requests(spec: KVCacheSpec, in_flight: int, chunk_size: int = CPU_CHUNK_SIZE) -> int:
+    return _RECURRENT_SLOTS if spec.recurrent else max_decode_rows(chunk_size) * in_flight
 
 
 def blocks_needed(requests: Sequence[Request], spec: KVCacheSpec) -> int:
@@ -57,12 +75,22 @@ class RankMemory(NamedTuple):
     free: dict[str, int]  # under each limit that applies. Ranks that name the same limit share it.
     block_bytes: tuple[int, ...]  # one block of each cache group
     state_bytes: int  # one request's recurrent states
-    step: int = 0  # a step's peak, apart from what grows with a sequence's length
+    step: int = 0  # a step's peak, with its CUDA graphs, apart from the next two
     step_per_token: float = 0.0  # what each token of the longest sequence adds to that peak
+    step_per_chunk_token: float = 0.0  # and each token of the prefill chunk
+    chunk_size: int = CPU_CHUNK_SIZE  # the token budget of the device, if memory allows
+    max_tokens: int = LIMITS["cache_tokens"]  # that the attention kernel can address
 
     def cache_bytes(self, size: KVCacheSize, spec: KVCacheSpec) -> int:
-        paged = sum(count * each for count, each in zip(size.num_blocks(spec), self.block_bytes, strict=True))
-        return paged + size.slots * self.state_bytes
+        groups = zip(size.num_blocks(spec), self.block_bytes, strict=True)
+        return sum((count + spec.spare_blocks) * each for count, each in groups) + size.slots * self.state_bytes
+
+    def affordable_chunk_size(self) -> int:
+        """Returns the device's token budget, halved until a chunk's activations leave most of the memory free."""
+        size, room = self.chunk_size, _CHUNK_SHARE * min(self.free.values())
+        while size > CPU_CHUNK_SIZE and size * self.step_per_chunk_token > room:
+            size //= 2
+        return size
 
 
 class MemoryBudget:
@@ -70,7 +98,8 @@ class MemoryBudget:
 
     def __init__(self, ranks: Sequence[RankMemory], spec: KVCacheSpec, max_positions: int | None, on_gpu: bool) -> None:
         self._ranks, self._spec = ranks, spec
-        self._on_gpu, self._chunk_size = on_gpu, default_chunk_size(on_gpu)
+        self._on_gpu = on_gpu
+        self.chunk_size = min(rank.affordable_chunk_size() for rank in ranks)
         self._max_positions = max_positions or LIMITS["cache_tokens"]
 
     def choose_size(self, tokens: int | None, slots: int) -> KVCacheSize:
@@ -79,12 +108,12 @@ class MemoryBudget:
             share = _GPU_SHARE if self._on_gpu else _CPU_SHARE
             slots = self._max_slots(BLOCK_SIZE, slots, share * (_STATE_SHARE if self._spec.windows else 1))
             # More tokens than all running requests can hold would never be used.
-            useful = min(slots * self._max_positions, LIMITS["max_new_tokens"])
-            wanted = max(useful, DEFAULT_CACHE_TOKENS) if self._on_gpu else DEFAULT_CACHE_TOKENS
+            useful = min(slots * BLOCK_SIZE * blocks_for(self._max_positions), LIMITS["max_new_tokens"])
+            wanted = useful if self._on_gpu else CPU_CACHE_TOKENS
             tokens = max(BLOCK_SIZE, self._max_tokens(wanted, slots, share))
         else:
             slots = self._max_slots(tokens, slots, _GPU_SHARE)
-        size = KVCacheSize(tokens, slots, self._chunk_size)
+        size = KVCacheSize(tokens, slots, self.chunk_size)
         if self._fits(tokens, slots, share=1):
             return size
         if most := self._max_tokens(tokens, slots, _GPU_SHARE):
@@ -114,8 +143,11 @@ class MemoryBudget:
 
     def _fits(self, tokens: int, slots: int, share: float) -> bool:
         """Returns whether such a KV cache takes at most `share` of the memory that a step leaves, on every rank."""
-        size, needed = KVCacheSize(tokens, slots, self._chunk_size), Counter[str]()
+        size, needed = KVCacheSize(tokens, slots, self.chunk_size), Counter[str]()
+        if any(tokens > rank.max_tokens for rank in self._ranks):
+            return False
         for rank in self._ranks:
             step = rank.step + rank.step_per_token * min(tokens, self._max_positions)
+            step += rank.step_per_chunk_token * self.chunk_size
             needed.update(dict.fromkeys(rank.free, int(step + rank.cache_bytes(size, self._spec) / share)))
         return all(needed[limit] <= free for rank in self._ranks for limit, free in rank.free.items())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledRow
+from fullpipe.models.devices import upload
 
 
 class KVCache:
@@ -39,4 +40,4 @@ def slot_mapping(rows: Sequence[ScheduledRow], group: int, device: torch.device)
         for row in rows
         for position in row.positions
     ]
-    return torch.tensor(slots, device=device)
+    return upload(slots, device)
