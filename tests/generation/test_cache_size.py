@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import fullpipe
+from fullpipe.costs.decoding import gpu_chunk_size, graph_sizes
 from fullpipe.generation.kv_cache import profile
-from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory, gpu_chunk_size, graph_sizes
+from fullpipe.generation.kv_cache.size import KVCacheSize, MemoryBudget, RankMemory
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams

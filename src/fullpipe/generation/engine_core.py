@@ -15,6 +15,10 @@ from itertools import count
 
 import torch
 
+from fullpipe.costs.decoding import (
+    CPU_CHUNK_SIZE,
+    max_decode_rows,
+)
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.graphs import DecodeGraphs
 from fullpipe.generation.kv_cache import size
@@ -50,7 +54,7 @@ class EngineCore:
         self._runner = runner
         self._on_gpu = self.mesh.device.type == "cuda"
         self._program = verified_program(runner.placement, self.mesh.pp, microbatches)
-        self.cache_size = size.KVCacheSize(tokens, self._max_running(size.CPU_CHUNK_SIZE))
+        self.cache_size = size.KVCacheSize(tokens, self._max_running(CPU_CHUNK_SIZE))
         self.cache_bytes = 0  # on all ranks together, once `size_kv_cache` has measured it
         self._preallocated: KVCache | None = None
         if self._on_gpu:
@@ -101,7 +105,7 @@ class EngineCore:
     def _run_worker(self, source: RequestSource | None, cache_size: size.KVCacheSize, kv_cache: KVCache) -> None:
         model, graphs = self.model, None
         if self._runner.uses_graphs:
-            num_blocks, rows = cache_size.num_blocks(model.cache_spec), size.max_decode_rows(cache_size.chunk_size)
+            num_blocks, rows = cache_size.num_blocks(model.cache_spec), max_decode_rows(cache_size.chunk_size)
             width = blocks_for(min(cache_size.tokens, model.max_positions or cache_size.tokens))
             graphs = DecodeGraphs(self.mesh, model, kv_cache, num_blocks, rows, width)
         worker = Worker(self._runner, self._program, kv_cache, graphs)

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fullpipe.costs.decoding import graph_sizes
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import summarize_error
 from fullpipe.generation.capture import capture
 from fullpipe.generation.kv_cache.packed import PackedForward, PackedInputs
-from fullpipe.generation.kv_cache.size import graph_sizes
 from fullpipe.generation.kv_cache.tensors import KVCache
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.paged.arguments import pack_rows

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fullpipe.costs.decoding import GPU_SAMPLED_LOGITS
 from fullpipe.generation.requests import SamplingParams, TokenLogprobs
 from fullpipe.generation.scheduled_batch import SamplerOutput, ScheduledRow
 from fullpipe.models.devices import upload
@@ -17,7 +18,6 @@ from fullpipe.models.randomness import derive_seed
 
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for an impossible token, since JSON has no infinity
 _CPU_LOGITS = 1 << 17  # that a CPU samples from at once, so that they stay in its cache
-_GPU_LOGITS = 1 << 23  # the same on a GPU, which bounds the memory of their sorted copies and noise
 _FLOAT = torch.finfo(torch.float32)
 # SplitMix64 (Steele et al., 2014), with its constants as signed numbers: a stride, then shifts and multipliers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -81,7 +81,7 @@ def _sample_tokens(logits: Tensor, rows: Sequence[ScheduledRow]) -> Tensor:
 
 
 def _rows_at_once(logits: Tensor) -> int:
-    return -(-(_CPU_LOGITS if logits.is_cpu else _GPU_LOGITS) // logits.shape[-1])
+    return -(-(_CPU_LOGITS if logits.is_cpu else GPU_SAMPLED_LOGITS) // logits.shape[-1])
 
 
 def _process_logits(logits: Tensor, rows: Sequence[ScheduledRow]) -> Tensor:

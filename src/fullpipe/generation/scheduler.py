@@ -18,15 +18,10 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from fullpipe.costs.decoding import CPU_CHUNK_SIZE, GATHERED_CHUNK_SIZE, MAX_PREFILL_ROWS, max_decode_rows
 from fullpipe.generation.admission import AdmissionControl
 from fullpipe.generation.fairness import Client, Usage
-from fullpipe.generation.kv_cache.size import (
-    CPU_CHUNK_SIZE,
-    GATHERED_CHUNK_SIZE,
-    MAX_PREFILL_ROWS,
-    KVCacheSize,
-    max_decode_rows,
-)
+from fullpipe.generation.kv_cache.size import KVCacheSize
 from fullpipe.generation.request_state import RequestState
 from fullpipe.generation.requests import Request, TokenOutput
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, SamplerOutput, ScheduledBatch, ScheduledRow

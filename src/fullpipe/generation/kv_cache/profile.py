@@ -7,6 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
+from fullpipe.costs.decoding import (
+    CPU_CHUNK_SIZE,
+    GATHERED_CHUNK_SIZE,
+    GRAPH_BYTES,
+    MAX_PREFILL_ROWS,
+    SAMPLING_BYTES_PER_LOGIT,
+    gpu_chunk_size,
+    graph_sizes,
+    max_decode_rows,
+)
 from fullpipe.distributed.backend import gpu_uuid
 from fullpipe.generation.forward_passes import forward_passes
 from fullpipe.generation.kv_cache import size
@@ -17,13 +27,11 @@ from fullpipe.generation.paged.flex import MAX_POOL_NUMEL
 from fullpipe.generation.requests import SamplingParams
 from fullpipe.generation.sampling import sample_batch
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, ScheduledBatch, ScheduledRow, blocks_for
-from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.machine import free_address_space, free_host_memory
 
 _PROFILED_CONTEXT = 8192  # the sequence length at which a step's peak is measured. It grows linearly from there.
 _PROFILED_UNCHUNKED_CONTEXT = 1024  # the same, for a model without chunked prefill
 _PROFILED_PAGED_CHUNK = 1024
-_GRAPH_BYTES = 16 << 20  # that the driver takes for a CUDA graph
 _FRAGMENTATION = 1.25  # how much more the allocator holds than a step's tensors take
 _LIBRARY_BYTES = 256 << 20  # of a GPU, that NCCL and kernels which load late may still take
 _COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.5)
@@ -50,8 +58,9 @@ def _measure_rank(runner: ModelRunner) -> size.RankMemory:
         memory = size.RankMemory({}, *_measure_cache_bytes(runner))
         if not on_gpu:  # the peak is estimated, since the fullest batch would take seconds
             samples = any(cut.last for cut in runner.cuts.values())
-            return memory._replace(step=samples * model.vocab_size * SAMPLING_BYTES)
-        chunk_size = size.gpu_chunk_size(torch.cuda.mem_get_info(device)[1], model.cache_spec.paged)
+            logits = (max_decode_rows(CPU_CHUNK_SIZE) + MAX_PREFILL_ROWS) * model.vocab_size
+            return memory._replace(step=samples * logits * SAMPLING_BYTES_PER_LOGIT)
+        chunk_size = gpu_chunk_size(torch.cuda.mem_get_info(device)[1], model.cache_spec.paged)
         memory = memory._replace(chunk_size=chunk_size)
         if model.cache_spec.paged:
             widths = (shape.kv_heads * max(shape.head_dim, shape.value_dim) for shape in model.attention_shapes)
@@ -113,16 +122,16 @@ def _measure_step_peak(runner: ModelRunner, cache_size: size.KVCacheSize) -> tup
         return _FRAGMENTATION * (torch.cuda.max_memory_allocated(device) - before)
 
     context = max(2, min(_PROFILED_CONTEXT, model.max_positions or _PROFILED_CONTEXT, cache_size.tokens))
-    chunk = min(size.CPU_CHUNK_SIZE, context)
+    chunk = min(CPU_CHUNK_SIZE, context)
     with_logprobs = _dummy_row(model, 0, chunk, prompt_logprobs=True)
     peak([with_logprobs])  # which makes the recurrent state that the other rows continue
-    max_rows, decode = size.max_decode_rows(cache_size.chunk_size), _dummy_row(model, min(context, 1024) - 1, 1)
-    decoding = [decode] * min(max_rows + size.MAX_PREFILL_ROWS, cache_size.slots)
+    max_rows, decode = max_decode_rows(cache_size.chunk_size), _dummy_row(model, min(context, 1024) - 1, 1)
+    decoding = [decode] * min(max_rows + MAX_PREFILL_ROWS, cache_size.slots)
     fullest = int(peak([*decoding, with_logprobs])) + _LIBRARY_BYTES
     if runner.uses_graphs:  # at worst each size is captured after the smaller ones, and reuses none of their memory
-        sizes = size.graph_sizes(max_rows)
+        sizes = graph_sizes(max_rows)
         per_row = peak([decode] * max_rows, samples=False) / max_rows
-        fullest += len(runner.cuts) * int(per_row * sum(sizes) + _GRAPH_BYTES * len(sizes))
+        fullest += len(runner.cuts) * int(per_row * sum(sizes) + GRAPH_BYTES * len(sizes))
     if spec.paged:
         chunk = min(_PROFILED_PAGED_CHUNK, context)
         return fullest, 0, peak([_dummy_row(model, 0, chunk)], samples=False) / chunk
@@ -131,7 +140,7 @@ def _measure_step_peak(runner: ModelRunner, cache_size: size.KVCacheSize) -> tup
         per_token = peak([_dummy_row(model, 0, context, prompt_logprobs=True)]) / context
         return fullest, per_token, peak([_dummy_row(model, 0, chunk)], samples=False) / chunk
     # A whole chunk ends at most here, since the scheduler shrinks later ones.
-    end = min(context, 2 * size.GATHERED_CHUNK_SIZE)
+    end = min(context, 2 * GATHERED_CHUNK_SIZE)
     per_chunk_token = peak([_dummy_row(model, end - chunk, chunk)], samples=False) / chunk
     return fullest, peak([_dummy_row(model, context - chunk, chunk)]) / context if num_blocks else 0, per_chunk_token
 

@@ -5,18 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fullpipe.costs.decoding import CPU_CHUNK_SIZE, max_decode_rows
 from fullpipe.errors import FullpipeError
 from fullpipe.formatting import format_bytes
 from fullpipe.generation.requests import Request
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, KVCacheSpec, blocks_for
 from fullpipe.limits import LIMITS
 
-CPU_CHUNK_SIZE = 256  # the most tokens that a batch prefills on a CPU, and with prompt logprobs on any device
-MAX_PREFILL_ROWS = 64  # in a batch
-GATHERED_CHUNK_SIZE = 2048  # the most on a GPU without paged kernels, where masks grow with its square
-CPU_CACHE_TOKENS = 32768  # the largest default there
-_MIN_DECODE_ROWS, _TOKENS_PER_DECODE_ROW = 128, 32  # the limit on a batch's decode rows follows its token budget
-_BYTES_PER_CHUNK_TOKEN, _MAX_CHUNK_SIZE = 8 << 20, 16384  # a GPU's token budget follows its memory
+CPU_CACHE_TOKENS = 32768  # the largest default on a CPU
 _CHUNK_SHARE = 0.25  # the most of the free memory that a chunk's activations take
 _WIDE_CHUNKS = 8  # how many requests a sliding window's pool has room to prefill a GPU's whole chunk for
 _RECURRENT_SLOTS = 64  # each holds a state that is as large as thousands of tokens
@@ -38,24 +34,6 @@ class KVCacheSize(NamedTuple):
             min(full, self.slots * (blocks_for(window + narrow) + 2) + wide) if window else full
             for window in ([None] * len(spec.windows) if spec.unchunked_prefill else spec.windows)
         )
-
-
-def gpu_chunk_size(memory: float, paged: bool) -> int:
-    """Returns the token budget for a GPU of so many bytes: 2,048 with 24 GB, 8,192 with 80, and 16,384 with 141."""
-    tokens = max(CPU_CHUNK_SIZE, int(memory) // _BYTES_PER_CHUNK_TOKEN)
-    return min(1 << (tokens.bit_length() - 1), _MAX_CHUNK_SIZE if paged else GATHERED_CHUNK_SIZE)
-
-
-def max_decode_rows(chunk_size: int) -> int:
-    """Returns the most rows that a batch decodes, which bounds its logits."""
-    return max(_MIN_DECODE_ROWS, chunk_size // _TOKENS_PER_DECODE_ROW)
-
-
-def graph_sizes(max_rows: int) -> list[int]:
-    """Returns the batch sizes that get a CUDA graph: 1, 2, 4, 8, 16, 32, 48, 64, 96, 128 and so on to `max_rows`."""
-    doublings = [1 << shift for shift in range(max_rows.bit_length())]
-    between = [size * 3 // 2 for size in doublings if size >= 32]
-    return [*sorted(size for size in doublings + between if size < max_rows), max_rows]
 
 
 def max_running_requests(spec: KVCacheSpec, in_flight: int, chunk_size: int = CPU_CHUNK_SIZE) -> int:
