@@ -424,3 +424,9 @@ def wrap_expert_gate(module: nn.Module, wrap: Callable[[Callable[..., Any]], Cal
     """Replaces the gated activation of an experts module, if it has one, by `wrap` of it."""
     if is_experts_module(module) and hasattr(module, "_apply_gate"):
         vars(module)["_apply_gate"] = wrap(cast(Any, module)._apply_gate)
+
+
+def pin_grouped_experts(experts: Any) -> None:
+    """Keeps transformers' "auto" from choosing `batched_mm`, which copies an expert's weights for each token."""
+    if experts.config._experts_implementation == "auto":
+        experts.config._experts_implementation = "grouped_mm"
