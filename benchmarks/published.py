@@ -1,7 +1,8 @@
 """The planner's step times against published runs: `python -m benchmarks.published [--fit]`.
 
 Each run is planned in its own layout. Memory is not limited, since Megatron-LM and Llama's trainer hold fewer
-activations than an unmodified Hugging Face model does.
+activations than an unmodified Hugging Face model does. The A100 runs are priced as eager blocks, and the later ones,
+whose trainers fuse norms, rotary embeddings and activations, as compiled blocks.
 """
 
 import json
@@ -35,8 +36,8 @@ GPT = {
 }
 # The Llama 3 Herd of Models, 2024, Table 4. H100, tp 8, pp 16, FSDP, sequence 8192, 2048 sequences a step, an
 # interleaved schedule with one block a stage, no recomputation.
-# GPUs, TFLOP/s a GPU, used in the fit
-LLAMA = {"Llama 405B on 8,192": (8192, 430, True), "Llama 405B on 16,384": (16384, 400, False)}
+# GPUs, TFLOP/s a GPU
+LLAMA = {"Llama 405B on 8,192": (8192, 430), "Llama 405B on 16,384": (16384, 400)}
 # github.com/yanring/Megatron-MoE-ModelZoo, best_practice/Qwen3/readme.md. Qwen3-235B-A22B in bf16 on 256 H100s with
 # 50 GB/s each between nodes, sequence 4096, 2048 sequences a step. Its EP counts the tensor-parallel ranks too, so it
 # is our ep × tp. Its recomputation of norms and activations alone counts as none. No figure was fitted to these.
@@ -66,6 +67,7 @@ def gpt(name: str, folder: Path) -> Run:
     dp, schedule, cluster = gpus // tp // pp, "interleaved" if chunks > 1 else "1f1b", preset("a100")
     job = Job.of(str(path), gpus, 2048, batch, tp=tp, pp=pp, dp=dp, fsdp=False, recompute=True, slices=1)
     job = job.with_options(
+        compile=False,
         schedule=schedule,
         microbatches=batch // dp // rows,
         chunks=chunks,
@@ -76,14 +78,14 @@ def gpt(name: str, folder: Path) -> Run:
 
 
 def llama(name: str) -> Run:
-    gpus, rate, fitted = LLAMA[name]
+    gpus, rate = LLAMA[name]
     flops = 2048 * 8192 * (6 * 403.7e9 + 12 * 126 * 16384 * 8192)
     job = Job.of("llama3-405b", gpus, 8192, 2048, tp=8, pp=16, dp=gpus // 128, fsdp=True, recompute=False, slices=1)
     job = job.with_options(
         schedule="interleaved", microbatches=2048 * 128 // gpus, chunks=8, partition=(0, *[1] * 126, 0)
     )
     cluster = replace(preset("h100"), memory=10**15)
-    return Run(name, job, cluster, flops / (gpus * rate * 1e12), fitted)
+    return Run(name, job, cluster, flops / (gpus * rate * 1e12), False)
 
 
 def qwen(name: str) -> Run:
@@ -120,9 +122,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         every = runs(Path(folder))
         if "--fit" in sys.argv:
-            a100, h100 = ([run for run in every if run.fitted and run.cluster.name == n] for n in ("a100", "h100"))
-            fit(a100, "matmul_efficiency", [share / 100 for share in range(64, 80, 2)])
-            fit(h100, "unfused", [share / 20 for share in range(1, 21)])
+            fit([run for run in every if run.fitted], "matmul_efficiency", [share / 100 for share in range(64, 80, 2)])
             return
         print("| Run | Published step | Predicted | Error | Fitted on |\n| --- | --- | --- | --- | --- |")
         for run in [*every, *map(qwen, QWEN)]:

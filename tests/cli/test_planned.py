@@ -56,6 +56,15 @@ def test_a_plan_that_does_not_fit_warns(tmp_path, capsys):
     assert "does not fit" in capsys.readouterr().err
 
 
+def test_a_plan_runs_compiled_blocks_only_if_it_priced_them(tmp_path, capsys):
+    eager = answer_for()
+    compiled = answer_for(config=eager.plans[0].config.override(compile=True))
+    assert [options(tmp_path, answer).compile for answer in (eager, compiled)] == [False, None]
+    assert options(tmp_path, eager, compile=True).compile and not capsys.readouterr().err
+    assert options(tmp_path, compiled, compile=False).compile is False
+    assert "is for compiled blocks" in capsys.readouterr().err
+
+
 def test_a_large_plan_needs_its_ranks(tmp_path, monkeypatch):
     with pytest.raises(FullpipeError, match=r"512 ranks.*torchrun"):
         options(tmp_path, answer_for(dp=256))

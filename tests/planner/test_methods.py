@@ -27,7 +27,7 @@ def plan(tmp_path):
 
 
 def test_a_large_head_is_spread_and_the_plan_file_keeps_that(plan, tmp_path):
-    answer, whole = plan(), plan(vocab_parallel=False).plans[0]
+    answer, whole = plan(vocabulary=256_000), plan(vocabulary=256_000, vocab_parallel=False).plans[0]
     spread = answer.plans[0]
     assert spread.parallel.vocab_parallel and spread.step_seconds < 0.8 * whole.step_seconds
     assert max(spread.peak_memory) < max(whole.peak_memory)
@@ -41,11 +41,20 @@ def test_a_small_head_is_not(plan):
     assert not plan(vocabulary=256).plans[0].parallel.vocab_parallel
 
 
-def test_fused_kernels_are_priced_only_with_compile(plan):
-    answer, eager = plan(vocabulary=256), plan(vocabulary=256, compile=False).plans[0]
-    assert "--compile" in plan_file.launch_command(answer.plans[0], answer.cluster, None)
-    assert "--compile" not in plan_file.launch_command(eager, answer.cluster, None)
-    assert eager.step_seconds > 1.05 * answer.plans[0].step_seconds
+def test_a_gpu_is_priced_compiled_unless_pinned_and_the_command_runs_what_was_priced(plan):
+    answer, eager = plan("a100", 256), plan("a100", 256, compile=False).plans[0]
+    compiled = answer.plans[0]
+    assert " --compile " in plan_file.launch_command(compiled, answer.cluster, None)
+    assert " --no-compile " in plan_file.launch_command(eager, answer.cluster, None)
+    assert eager.step_seconds > 1.05 * compiled.step_seconds
+    assert eager.memory[0].activations > 1.3 * compiled.memory[0].activations
+    on_cores = plan(replace(preset("a100"), gpu=False), 256)
+    assert "compile" not in plan_file.launch_command(on_cores.plans[0], on_cores.cluster, None).split(".json")[-1]
+
+
+def test_a_cluster_files_share_of_traffic_replaces_the_traced_one(plan):
+    traced, given = (plan(replace(preset("h100"), unfused=share), 256).plans[0] for share in (1.0, 0.99))
+    assert given.step_seconds > 1.05 * traced.step_seconds and given.peak_memory == traced.peak_memory
 
 
 def test_short_documents_and_few_labels_make_a_shorter_step(plan):

@@ -10,17 +10,18 @@ from transformers import AutoConfig, MambaConfig
 
 import fullpipe
 from benchmarks import published
+from fullpipe.costs.decoding import GPU_SAMPLED_LOGITS, SAMPLING_BYTES_PER_LOGIT
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import Job
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling import local
-from fullpipe.profiling.decoding import SAMPLING_BYTES
 from fullpipe.profiling.planning import ProfiledModel, make_plan
 from tests.oracle import gather, tiny
 from tests.planned import peak_bytes
 
 H100 = preset("h100")
+CORES = replace(H100, gpu=False)  # for plans that are run on CPU ranks
 
 
 @cache
@@ -113,7 +114,7 @@ def peaks(plan):
 
 def test_predicted_memory_counts_the_bucket_in_which_replicas_sum(ranks, tmp_path):
     tiny(blocks=2, hidden_size=128, intermediate_size=512).config.save_pretrained(tmp_path)
-    plan = make_plan(Job.of(str(tmp_path), 2, 8, 2, dtype="fp32", tp=1, pp=1, fsdp=False), H100).plans[0]
+    plan = make_plan(Job.of(str(tmp_path), 2, 8, 2, dtype="fp32", tp=1, pp=1, fsdp=False), CORES).plans[0]
     assert plan.peak_memory * 2 == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
 
 
@@ -133,7 +134,7 @@ def test_predicted_memory_counts_the_bucket_in_which_replicas_sum(ranks, tmp_pat
 )
 def test_predicted_memory_is_what_real_ranks_hold(ranks, tmp_path, model_type, dtype, pins):
     tiny(model_type, blocks=4, hidden_size=64, vocab_size=500).config.save_pretrained(tmp_path)
-    plan = make_plan(Job.of(str(tmp_path), 2, 64, 8, dtype=dtype, microbatches=4, **pins), H100).plans[0]
+    plan = make_plan(Job.of(str(tmp_path), 2, 64, 8, dtype=dtype, microbatches=4, **pins), CORES).plans[0]
     assert plan.peak_memory * (2 // plan.parallel.pp) == pytest.approx(ranks(2).run(peaks, plan)[0], rel=0.05)
 
 
@@ -147,7 +148,7 @@ def peaks_one_op_at_a_time(plan):
 def test_predicted_memory_of_split_experts_is_the_mean_ranks(ranks, tmp_path, pins):
     tiny("mixtral", blocks=4, hidden_size=64, vocab_size=500).config.save_pretrained(tmp_path)
     job = Job.of(str(tmp_path), 2, 64, 8, dtype="fp32", microbatches=4, schedule="gpipe", **pins)
-    plan = make_plan(job, H100).plans[0]
+    plan = make_plan(job, CORES).plans[0]
     assert plan.peak_memory[0] == pytest.approx(sum(ranks(2).run(peaks_one_op_at_a_time, plan)[0]) / 2, rel=0.03)
 
 
@@ -184,7 +185,7 @@ def test_inference_counts_weights_and_cache():
     weights, gradients, optimizer, cache, _, _ = map(sum, zip(*plan.memory, strict=True))
     assert (weights, gradients, optimizer) == (2 * found.parameters, 0, 0)
     assert cache == pytest.approx(16 * 8192 * 32 * 2 * 8 * 128 * 2, rel=0.02)
-    assert sum(plan.memory[-1][4:]) >= SAMPLING_BYTES * 128256
+    assert sum(plan.memory[-1][4:]) >= GPU_SAMPLED_LOGITS * SAMPLING_BYTES_PER_LOGIT
     assert plan.tokens_per_second == 16 / plan.step_seconds and plan.bubble < 0.1
 
 

@@ -12,7 +12,7 @@ from tests.oracle import make_batch, tiny
 
 def profile(model, tp=1, rows=2, length=16):
     meta_model = MetaModel(model.config, None)
-    return Profiler(meta_model, plan_tensor_parallel(meta_model.model, tp), gpu=False).profile(rows, length)
+    return Profiler(meta_model, plan_tensor_parallel(meta_model.model, tp), gpu=None).profile(rows, length)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2"])

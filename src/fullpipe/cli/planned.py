@@ -47,15 +47,17 @@ def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> Tr
     _check_ranks(plan, path)
     if not plan.fits and os.environ.get("RANK", "0") == "0":
         typer.echo(f"warning: {path} does not fit the memory of the devices that it was planned for.", err=True)
-    if plan.compile and "compile" not in given and os.environ.get("RANK", "0") == "0":
-        typer.echo(f"note: the step time in {path} is that with --compile.", err=True)
+    if plan.compile and given.get("compile") is False and os.environ.get("RANK", "0") == "0":
+        typer.echo(f"warning: {path} is for compiled blocks, and with --no-compile they need more memory.", err=True)
     # The order was searched under the limit already, with the planner's costs.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
     # A resumed run's own do not displace these. Nobody has asked for the planner's default length.
     chosen = plan.pinned.keys() - ({"seq_len"} if plan.job.seq_len == DEFAULT_SEQ_LEN else set())
     fixed["given"] = frozenset([*given.get("given", ()), *chosen, "plan"])
     revision = plan.job.config.model.revision if given.get("model", plan.job.model) == plan.job.model else None
-    return TrainOptions(**{"model": plan.job.model, "revision": revision, **given, **fixed})
+    # Left open, `compile` is on where the plan was for, on GPUs, and off for a trial on a CPU.
+    compile = None if plan.compile else False
+    return TrainOptions(**{"model": plan.job.model, "revision": revision, "compile": compile, **given, **fixed})
 
 
 def _for_pairs(plan: SavedPlan, path: Path, objective: str) -> SavedPlan:

@@ -89,8 +89,6 @@ def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tup
         raise FullpipeError(f"--refresh measures this machine, but the device is {spec.device}; add --device local.")
     if given["inference"]:
         _check_inference_flags(given)
-    if spec.device == LOCAL and given.get("compile"):
-        raise FullpipeError("--device local times blocks that are not compiled; leave --compile out, or name a device.")
     if not is_custom(schedule) and schedule != "auto":
         schedules.placement(schedule, 1, given.get("chunks"))  # refuses an unknown name, or chunks that do not fit it
     for name, blocks in (("--partition", given.get("partition")), *(("--compare", cut) for cut in compare)):
@@ -140,6 +138,10 @@ def _hardware(given: dict[str, Any], spec: ClusterSpec, refresh: bool) -> tuple[
     from fullpipe.profiling.local import local_cluster
     from fullpipe.profiling.machine import device_count
 
+    if given.get("compile") and not torch.cuda.is_available():
+        raise FullpipeError(
+            "--device local prices compiled blocks only on GPUs; leave --compile out, or name a device."
+        )
     gpus = _gpus(given, device_count())
     dtype = "bf16" if choose_dtype(given.get("dtype")) == torch.bfloat16 else "fp32"
     return spec.apply(local_cluster(gpus, refresh)), gpus, dtype

@@ -32,8 +32,7 @@ class CostModel:
             return work.seconds
         cluster, model = self.cluster, self.config.model
         arithmetic = work.flops / (cluster.peak_flops(model.dtype) * cluster.matmul_efficiency)
-        traffic = self.memory_seconds(work.memory_bytes * (cluster.unfused if model.compile else 1))
-        return max(arithmetic + traffic, work.ops * cluster.op_seconds)
+        return max(arithmetic + self.memory_seconds(work.memory_bytes), work.ops * cluster.op_seconds)
 
     def memory_seconds(self, size: float) -> float:
         return size / (self.cluster.memory_bandwidth * self.cluster.memory_efficiency)

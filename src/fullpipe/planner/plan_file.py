@@ -51,7 +51,7 @@ def to_json(answer: SearchResult) -> dict[str, Any]:
         **_describe_plan(best),
         "parameters": answer.parameters,
         "job": {**sizes, **{name: job.config.get(name) for name in _JOB_OPTIONS}, "group_size": job.group_size},
-        "cluster": asdict(answer.cluster),
+        "cluster": {name: value for name, value in asdict(answer.cluster).items() if name != "gpu"},
         "alternatives": [_describe_plan(plan) for plan in others],
         "compared": {label: _describe_plan(plan) for label, plan in answer.other_partitions.items()},
         "fewest_gpus": answer.fewest.job.gpus if answer.fewest else None,
@@ -100,7 +100,8 @@ def launch_command(plan: Plan, cluster: Cluster, plan_file: Path | None, schedul
         options |= {"schedule": schedule or plan.schedule.name, "batch_size": job.batch_size, "seq_len": job.seq_len}
         trust = to_argv("trust_remote_code", job.config.model.trust_remote_code)
         flags = shlex.join(["--plan", str(plan_file), *trust]) if plan_file else _flags(job, options)
-        flags += " --compile" if plan.config.model.compile else ""
+        if plan.config.model.compile or cluster.gpu:  # a CPU compiles nothing by default
+            flags += " --compile" if plan.config.model.compile else " --no-compile"
         command, gpus = f"fullpipe train {flags} --data DATA.txt --out RUN", job.gpus
     if gpus <= cluster.gpus_per_node:
         return command

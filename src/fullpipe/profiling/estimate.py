@@ -18,13 +18,14 @@ from fullpipe.lowering import lower_unverified
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.stage_costs import StageCosts
+from fullpipe.profiling.gpu import Gpu
 from fullpipe.profiling.partial_model import weight_groups
 from fullpipe.profiling.profiler import Profiler, bonds_of
 from fullpipe.schedule import Copy, StepSpec
 
 # Only the ratios between these figures matter to a cut.
 _LOOPBACK = Link(1e9, 2e-4)
-_CPU = Cluster("cpu", 0, 1e11, 1e11, 1e10, 1, _LOOPBACK, _LOOPBACK, host_bandwidth=1e10)
+_CPU = Cluster("cpu", 0, 1e11, 1e11, 1e10, 1, _LOOPBACK, _LOOPBACK, host_bandwidth=1e10, gpu=False)
 _FREE = Cluster("free", 0, 1.0, 1.0, math.inf, 1, Link(math.inf, 0.0), Link(math.inf, 0.0))
 # Without a shape: rough costs, as shares of one block's forward, that keep the search from cutting too finely.
 _P2P_SHARE = 0.1
@@ -33,9 +34,14 @@ _DECODE_SHARE = 0.5  # of the time that generating takes. The rest is prefill, f
 
 
 def estimate_stage_costs(
-    meta_model: MetaModel, plan: ShardingPlan, config: PipelineConfig, device_name: str = DEFAULT_DEVICE
+    meta_model: MetaModel,
+    plan: ShardingPlan,
+    config: PipelineConfig,
+    device_name: str = DEFAULT_DEVICE,
+    capacity: int | None = None,
 ) -> StageCosts:
-    """Returns the model's costs under a normalized config. On a GPU they are those of the preset `device_name`.
+    """Returns the model's costs under a normalized config. On a GPU they are those of the preset `device_name`,
+    with `capacity` bytes of memory and, if the config says so, compiled blocks.
 
     Without the config's `microbatch_shape`, time follows the weights' sizes and activations do not count.
     """
@@ -44,9 +50,10 @@ def estimate_stage_costs(
         case None:
             return _costs_from_weights(meta_model, plan, _cost_model(_FREE, meta_model, config))
         case (int(rows), int(length)) if min(rows, length) > 0 and not meta_model.sequential:
-            gpu = torch.cuda.is_available()
+            cluster = preset(device_name) if torch.cuda.is_available() else _CPU
+            gpu = Gpu(capacity or cluster.memory, bool(config.model.compile)) if cluster.gpu else None
             profile = Profiler(meta_model, plan, gpu).profile_for_data(rows, length, data)
-            return StageCosts(profile, _cost_model(preset(device_name) if gpu else _CPU, meta_model, config))
+            return StageCosts(profile, _cost_model(cluster, meta_model, config))
     raise FullpipeError(
         f"microbatch_shape={data.microbatch_shape!r} must be (rows, length) of a language model's input_ids, or None."
     )
@@ -64,7 +71,7 @@ def flops_per_token(meta_model: MetaModel, stage_costs: StageCosts) -> float:
     if shape is None:
         return 2 * sum(map(sum, meta_model.structure.work))
     if stage_costs.config.parallel.tp > 1:  # its ranks may each repeat some work, so theirs does not add up
-        profile = Profiler(meta_model, ShardingPlan(), gpu=True).profile(*shape)
+        profile = Profiler(meta_model, ShardingPlan(), gpu=None).profile(*shape)
     return profile.flops / math.prod(shape)
 
 

@@ -26,6 +26,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 _UNMAPPED_ADDRESS = 1 << 55
 _ADDRESSES = count(_UNMAPPED_ADDRESS, mmap.PAGESIZE)
 _META_RESULTS: dict[str, Any] = {}
+_WIDENING_MATMULS = (torch.ops.aten.mm.dtype, torch.ops.aten.addmm.dtype_out)
 
 
 def fake_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -35,6 +36,8 @@ def fake_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def run_fake_op(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Returns the result of an ATen op that is no view: computed if all tensors are small, and otherwise fake."""
+    if op in _WIDENING_MATMULS:  # only CUDA has them
+        return kwargs["out"] if "out" in kwargs else fake_tensor((len(args[0]), args[1].shape[1]), args[2])
     inputs = list(iter_tensors((args, kwargs)))
     key = repr((op, map_tensors(lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs))))  # type: ignore[arg-type, return-value]
     if key not in _META_RESULTS:

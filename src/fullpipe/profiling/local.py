@@ -16,16 +16,18 @@ from typing import Any
 
 import torch
 
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
+from fullpipe.features.tensor.cost import all_reduce_seconds
 from fullpipe.launch.launcher import launch
 from fullpipe.planner.plan import Job
 from fullpipe.profiling.machine import device_count, memory_per_rank
 from fullpipe.profiling.timing import Timing, time_machine, time_segments
 from fullpipe.settings import cache_home
 
-VERSION = 2
+VERSION = 3
 _FIGURES = ("flops", "fp32_flops", "memory_bandwidth", "bandwidth", "latency", "sharding_slowdown")
 
 
@@ -48,8 +50,8 @@ def local_cluster(gpus: int, refresh: bool = False) -> Cluster:
     flops, fp32_flops, memory_bandwidth, bandwidth, latency, slowdown = figures
     link = Link(bandwidth, latency)
     cluster = Cluster("local", memory_per_rank(gpus), flops, fp32_flops, memory_bandwidth, gpus, link, link)
-    host_memory = None if torch.cuda.is_available() else 0
-    return replace(cluster, sharding_slowdown=slowdown, measured=True, host_memory=host_memory)
+    gpu = torch.cuda.is_available()
+    return replace(cluster, sharding_slowdown=slowdown, measured=True, host_memory=None if gpu else 0, gpu=gpu)
 
 
 def cached_timings(
@@ -92,6 +94,20 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
 
     starting = profile.prelude._replace(forward=PassWork(seconds=prelude))
     return replace(profile, segments=timed(profile.segments), recomputed=timed(profile.recomputed), prelude=starting)
+
+
+def scale_timing(timing: Timing, timed: Profile, other: Profile, model: CostModel) -> Timing:
+    """Returns the times of `other`, as those of the profile that was `timed` times the ratio of their estimates.
+
+    Compiled blocks are priced like this, since compiling them for each layout of a search would take many minutes.
+    """
+
+    def estimates(segment: Segment) -> list[float]:
+        passes = (replace(work, seconds=None) for work in segment.passes)
+        return [model.compute_seconds(work) + all_reduce_seconds(model, work) for work in passes]
+
+    by_segment = zip(timing, map(estimates, timed.segments), map(estimates, other.segments), strict=True)
+    return [[t * new / old if old > 0 else t for t, old, new in zip(*rows, strict=True)] for rows in by_segment]
 
 
 def _memory_for_timing(profile: Profile) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from fullpipe.distributed.driver import check_driver
 from fullpipe.launch.launcher import available_cores
 
 # Of a GPU's memory, what is left to the CUDA context, NCCL's buffers and fragmentation. The fraction is about what the
@@ -17,7 +18,8 @@ _HEADROOM, _LEAST_HEADROOM = 0.07, 1 << 30
 
 
 def device_count() -> int:
-    """Returns the number of GPUs, or of CPU cores if there is no GPU."""
+    """Returns the number of GPUs, or of CPU cores if there is no GPU. Refuses GPUs whose driver is too old."""
+    check_driver()
     return torch.cuda.device_count() if torch.cuda.is_available() else available_cores()
 
 

@@ -5,7 +5,6 @@ import weakref
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
@@ -13,6 +12,7 @@ from fullpipe.costs.profile import PassWork
 from fullpipe.models.compat import TorchDispatchMode
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.profiling.fake import run_fake_op
+from fullpipe.profiling.tracing import Tracer
 
 _ALIASES = {"_unsafe_view", "detach_", "set_", "lift_fresh", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_"}
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}  # they read only what they return
@@ -23,8 +23,10 @@ _UNWRITTEN = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_st
 class OpCounter(TorchDispatchMode):
     """A dispatch mode that counts work and live bytes, and only pretends to run ops on large tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer | None = None) -> None:
         super().__init__()
+        self._tracer = tracer
+        self.grouped_flops = 0.0  # the part of all counted FLOPs that is grouped matmuls'
         self.counted = PassWork()
         self.live_storages: dict[int, int] = {}  # the size of each storage that was allocated within this
         self.live_bytes = self.peak = 0
@@ -47,12 +49,17 @@ class OpCounter(TorchDispatchMode):
         self.peak = max(self.peak, self.live_bytes)
         if name == "attend":
             self.kv_sizes += [(tensor.numel(), tensor.itemsize) for tensor in args[1:3]]
+        work = PassWork()
         if name not in _UNWRITTEN:
             flops = _flops(op, name, args, kwargs, result)
             # A matmul's reads hide behind its arithmetic, but for those of its larger operand.
             touched = 2 * outputs if name in _LOOKUPS else 3 * inputs[1:] if name in _SCATTERS else inputs + outputs
             moved = max(map(_bytes, inputs)) if flops else sum(map(_bytes, touched))
-            self.counted += PassWork(flops, moved, 1)
+            work = PassWork(flops, moved, 1)
+        self.counted += work
+        self.grouped_flops += work.flops * (name == "_grouped_mm")
+        if self._tracer:
+            self._tracer.record(op, inputs, outputs, work)
         return result
 
     def take_work_and_peak(self) -> tuple[PassWork, int]:
@@ -84,5 +91,8 @@ def _flops(op: Any, name: str, args: Any, kwargs: Any, result: Any) -> float:
         return float(4 * (1 + backward) * scores * math.prod(query.shape[2:]))
     if name == "_grouped_mm":
         return float(2 * args[0].numel() * args[1].shape[-1])
-    formula = flop_registry.get(torch.ops.aten.addmm if name == "addmm_" else op.overloadpacket)
+    if name in ("mm", "addmm", "addmm_"):  # torch's formulas do not take the overloads with an output dtype
+        left, right = args[name != "mm" :][:2]
+        return float(2 * left.numel() * right.shape[1])
+    formula = flop_registry.get(op.overloadpacket)
     return float(formula(*args, **kwargs, out_val=result)) if formula else 0.0

@@ -30,6 +30,7 @@ from fullpipe.models.attention_backend import use_cpu_attention
 from fullpipe.models.classifiers import dummy_labels
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.op_context import op_context
 from fullpipe.models.quantized.matrix import QuantizedMatrix, quantized_nbytes
 from fullpipe.models.wrapping import wrap
 from fullpipe.profiling.fake import fake_tensor
@@ -113,6 +114,7 @@ class _CountingGroup(TensorParallelGroup):
         self._size, self._rank, self.counted = size, 0, PassWork()
         self.freed_bytes = 0  # the bytes that a real rank would have freed until the backward
         self.experts_per_token = 0
+        self.routed_share = 1.0  # of the rows of a grouped matmul, those that are not another rank's
 
     def free_storage(self, whole: Tensor) -> None:
         self.freed_bytes += whole.nbytes
@@ -140,7 +142,7 @@ class _BalancedExperts(LocalExperts):
 
     def __init__(self, module: nn.Module, ep: int, counter: _CountingGroup, group: TensorParallelGroup | None) -> None:
         super().__init__(module, (0, ep), group, None)
-        self._counter = counter
+        self._counter, self._ep = counter, ep
 
     def compute(self, routed: RoutedTokens) -> Tensor:
         self._counter.counted += PassWork(routed_bytes=routed.hidden.nbytes)
@@ -148,6 +150,11 @@ class _BalancedExperts(LocalExperts):
         self._counter.experts_per_token = chosen.shape[1]
         round_robin = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
         return super().compute(routed._replace(expert_indices=round_robin % self.num_local_experts + self._first))
+
+    def keeps_all_choices(self, hidden: Tensor) -> bool:
+        keeps = self._ep == 1 and self._skips_sentinels and op_context(self.module).as_cuda
+        self._counter.routed_share = 1 / self._tp if keeps else 1.0
+        return keeps
 
     def local_assignments(self, chosen: Tensor) -> tuple[Tensor, ...]:
         places = torch.arange(0, chosen.numel(), self._tp, device=chosen.device)

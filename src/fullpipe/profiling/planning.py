@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
-import torch
-
 from fullpipe.attention.choice import choose_attention
+from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
-from fullpipe.costs.profile import Profile, WeightGroup
+from fullpipe.costs.profile import Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError
 from fullpipe.features.slices.choice import choose_slicer, estimate_effort
 from fullpipe.features.slices.cost import TokenCosts
@@ -30,7 +29,8 @@ from fullpipe.models.precision import DTYPES
 from fullpipe.planner.plan import Job, SearchResult
 from fullpipe.planner.search.answer import search
 from fullpipe.profiling.decoding import DecodeProfiler
-from fullpipe.profiling.local import cached_timings, with_timings
+from fullpipe.profiling.gpu import Gpu
+from fullpipe.profiling.local import cached_timings, scale_timing, with_timings
 from fullpipe.profiling.partial_model import weight_groups
 from fullpipe.profiling.profiler import Profiler
 from fullpipe.profiling.short_model import ShortModel
@@ -50,7 +50,7 @@ def make_plan(
 class ProfiledModel:
     """A model as the search sees it, profiled on demand. It needs only the model's config, and an adapter's files.
 
-    `sharding_plan(tp, sequence_parallel)` and `slicer(slices, compiled)` raise FullpipeError for what it cannot do.
+    `sharding_plan(tp, sequence_parallel)` and `slicer(slices)` raise FullpipeError for what it cannot do.
     """
 
     def __init__(self, job: Job, cluster: Cluster, quantize: bool = False) -> None:
@@ -74,7 +74,7 @@ class ProfiledModel:
         self._timings: dict[tuple[int, int], Timing] = {}
         self._profiler, self._profiles = cache(self._make_profiler), cache(self._make_profile)
         self.sharding_plan, self._weights = cache(self._make_plan), cache(self._make_weights)
-        self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model))
+        self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model, compiled=False))
         self._vocab_plan = _cache_with_refusals(partial(plan_vocab_parallel, meta_model))
 
     def variant(self, job: Job, quantize: bool) -> "ProfiledModel":
@@ -99,9 +99,11 @@ class ProfiledModel:
             self._timings |= cached_timings(job, self._hf_config, profiles, self._cluster)
             self._profiles.cache_clear()
 
-    def profile(self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False) -> Profile:
+    def profile(
+        self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False, compiled: bool = False
+    ) -> Profile:
         """Returns the model's profile on one rank, for a micro-batch of this many rows."""
-        return self._profiles(tp, rows, ep, sequence_parallel)
+        return self._profiles(tp, rows, ep, sequence_parallel, compiled and self._cluster.gpu)
 
     @cached_property
     def _token_costs(self) -> TokenCosts:
@@ -129,26 +131,46 @@ class ProfiledModel:
         plan = with_expert_parallel(self.sharding_plan(tp, False), self._short.model.model, ep)
         return self._short.expand_weights(weight_groups(self._short.model, plan))
 
-    def _make_profiler(self, tp: int, ep: int, sequence_parallel: bool) -> Profiler | DecodeProfiler:
+    def _make_profiler(self, tp: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profiler | DecodeProfiler:
         meta_model = self._short.model
         plan = with_expert_parallel(self.sharding_plan(tp, sequence_parallel), meta_model.model, ep)
         if self._job.inference:
-            return DecodeProfiler(meta_model, plan)
-        return Profiler(meta_model, plan, gpu=not self._cluster.measured or torch.cuda.is_available())
+            return DecodeProfiler(meta_model, plan, self._cluster.memory)
+        return Profiler(meta_model, plan, Gpu(self._cluster.memory, compiled) if self._cluster.gpu else None)
 
-    def _make_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool) -> Profile:
+    def _make_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profile:
         widest = self.experts // tp
         if 2 < ep < widest and not (widest % 2 or self._cluster.measured):  # all is linear in a rank's experts
-            few, many = (self.profile(tp, rows, size, sequence_parallel) for size in (2, widest))
+            few, many = (self.profile(tp, rows, size, sequence_parallel, compiled) for size in (2, widest))
             between = few.interpolate(many, (1 / 2 - 1 / ep) / (1 / 2 - 1 / widest))
             return replace(between, weights=self._weights(tp, ep))
-        profiler, job = self._profiler(tp, ep, sequence_parallel), self._job
+        profiler, job = self._profiler(tp, ep, sequence_parallel, compiled), self._job
         if isinstance(profiler, DecodeProfiler):
             return profiler.profile(rows, job.seq_len)
         profile = self._short.expand_profile(profiler.profile_for_data(rows, job.seq_len, job.config.data))
         profile = replace(profile, token_costs=self._token_costs)
         timing = self._timings.get((tp, rows))
+        if compiled and self._cluster.unfused < 1:
+            profile = _with_traffic_of(profile, self.profile(tp, rows, ep, sequence_parallel), self._cluster.unfused)
+        if compiled and timing:
+            model = CostModel(self._cluster, job.config.override(tp=tp, pp=1, dp=1))
+            timing = scale_timing(timing, self.profile(tp, rows), profile, model)
         return with_timings(profile, timing, job.config.data.labelled_share) if timing else profile
+
+
+def _with_traffic_of(compiled: Profile, eager: Profile, share: float) -> Profile:
+    """Returns the compiled profile, in which each block moves this share of the bytes that it moves uncompiled."""
+
+    def blended(own: tuple[Segment, ...], other: tuple[Segment, ...]) -> tuple[Segment, ...]:
+        blocks = []
+        for block, uncompiled in zip(own[1:-1], other[1:-1], strict=True):
+            pairs = zip(block.passes, uncompiled.passes, strict=True)
+            passes = (replace(work, memory_bytes=share * plain.memory_bytes) for work, plain in pairs)
+            blocks.append(Segment._make((*passes, *block[3:])))
+        return own[0], *blocks, own[-1]
+
+    segments, recomputed = blended(compiled.segments, eager.segments), blended(compiled.recomputed, eager.recomputed)
+    return replace(compiled, segments=segments, recomputed=recomputed)
 
 
 def _cache_with_refusals(function: Callable[..., T]) -> Callable[..., T]:

@@ -1,21 +1,25 @@
 """Profiles a model by running one segment of each kind through the code that trains it, on fake tensors."""
 
+import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from fullpipe.config import DataConfig
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.slices.choice import estimate_effort
 from fullpipe.features.tensor.plan import ShardingPlan
-from fullpipe.models import compat
 from fullpipe.models.inspection.dataflow import PRELUDE
+from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling.fake import fake_tensor
+from fullpipe.profiling.fusion import compile_passes
+from fullpipe.profiling.gpu import Gpu, trace_compiled_regions, use_gpu_kernels
 from fullpipe.profiling.op_counter import OpCounter
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds, weight_groups
 
@@ -27,19 +31,33 @@ def bonds_of(meta_model: MetaModel) -> tuple[tuple[int, int], ...]:
     return tuple({(bond.source - PRELUDE, bond.target - PRELUDE): None for bond in meta_model.structure.constraints})
 
 
+class _Measured(NamedTuple):
+    """A segment's profile with the prelude's work still in its forward, and what else its run showed."""
+
+    segment: Segment
+    prelude: Segment  # for a block, the memory that the code before the blocks allocates
+    input_bytes: int
+    kv_bytes: int
+    freed_bytes: int  # the gathered inputs that sequence parallelism frees, unless the block is recomputed
+
+
 class Profiler:
     """A source of training profiles for one tensor-parallel rank. `profile(rows, length)` is cached.
 
-    `gpu` says that attention's dropout costs no memory, as in a GPU's kernels.
+    With a `gpu` it is of the kernels that would run there, and otherwise of a CPU's.
     """
 
-    def __init__(self, meta_model: MetaModel, plan: ShardingPlan, gpu: bool) -> None:
+    def __init__(self, meta_model: MetaModel, plan: ShardingPlan, gpu: Gpu | None) -> None:
         self._meta_model, self._tp = meta_model, plan.tp
         self.kinds = segment_kinds(meta_model)
+        self._block_kinds = set(self.kinds[1:-1])
         self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
         self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU)
-        if gpu and compat.get_attn_implementation(self._partial_model.model.config) == "sdpa":
-            _drop_attention_dropout(self._partial_model.model)
+        self._tracer = None
+        if gpu:
+            use_gpu_kernels(self._partial_model.model, gpu)
+        if gpu and gpu.compiled:
+            self._tracer = trace_compiled_regions([self._partial_model.blocks[kind - 1] for kind in self._block_kinds])
         self.profile = cache(self._profile)
 
     def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:
@@ -68,53 +86,57 @@ class Profiler:
 
     def _profile(self, rows: int, length: int) -> Profile:
         ids = torch.zeros(rows, length, dtype=torch.int64)
-        plain, recomputed, preludes = {}, {}, []
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                for kind in dict.fromkeys(self.kinds):
-                    plain[kind], prelude = self._measure(kind, ids, recomputed=False)
-                    is_block = 0 < kind < self.kinds[-1]
-                    recomputed[kind] = self._measure(kind, ids, recomputed=True)[0] if is_block else plain[kind]
-                    preludes.append(prelude)
+                plain = {kind: self._measure(kind, ids, recomputed=False) for kind in dict.fromkeys(self.kinds)}
+                eager_blocks = () if self._tracer else self._block_kinds
+                redone = {kind: self._measure(kind, ids, recomputed=True) for kind in eager_blocks}
         except (RuntimeError, IndexError, ValueError, OSError) as error:
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model does not run on {rows} × {length} tokens "
                 f"({summarize_error(error)}); try a shorter sequence."
             ) from error
         # Every stage's forward runs what the embedding's does, but only the embedding's holder all-reduces anything.
-        start = plain[0].forward
-        prelude = max(preludes, key=lambda p: (p.activations, p.forward_peak))
+        start = plain[0].segment.forward
+        prelude = max((each.prelude for each in plain.values()), key=lambda p: (p.activations, p.forward_peak))
         prelude = prelude._replace(forward=replace(start, all_reduce_bytes=0, all_reduces=0))
 
-        def in_order(measured: dict[int, Segment]) -> tuple[Segment, ...]:
-            net = {kind: s._replace(forward=s.forward - start) if kind else s for kind, s in measured.items()}
-            return tuple(net[kind] for kind in self.kinds)
+        def net(kind: int, measured: _Measured) -> Segment:
+            segment = measured.segment
+            return segment._replace(forward=segment.forward - start) if kind else segment
 
+        segments = {kind: net(kind, measured) for kind, measured in plain.items()}
+        recomputed = segments | {kind: net(kind, measured) for kind, measured in redone.items()}
+        for kind in self._block_kinds - redone.keys():
+            recomputed[kind] = _recomputed_graph(segments[kind], plain[kind])
         templates = self._meta_model.structure.boundary_templates(len(self.kinds) // 2 - 1)
         specs = [template.spec(rows, length) for template in templates]
-        boundary = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in specs)
         logits = rows * length * self._meta_model.vocab_size * specs[0].dtype.itemsize // self._tp
         return Profile(
-            in_order(plain),
-            in_order(recomputed),
+            tuple(segments[kind] for kind in self.kinds),
+            tuple(recomputed[kind] for kind in self.kinds),
             prelude,
             self._weights,
-            boundary,
+            _nbytes(specs),
             bonds_of(self._meta_model),
             logits,
             experts_per_token=self._partial_model.counting_group.experts_per_token,
         )
 
-    def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> tuple[Segment, Segment]:
-        """Returns a segment's profile and, for a block, the memory that the code before the blocks allocates."""
-        partial_model, counter = self._partial_model, OpCounter()
-        blocks = partial_model.blocks
+    def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> _Measured:
+        """Runs one micro-batch through F, B and W, and a second through F and BW."""
+        partial_model, is_block = self._partial_model, segment in self._block_kinds
+        tracer = self._tracer if is_block else None
+        counter = OpCounter(tracer)
         stage = partial_model.stage(segment, ids, microbatches=2, recomputed=recomputed, opaque=True)
         prelude_storages: dict[int, int] = {}  # what the prelude has allocated
+        traces = []
 
         def take_above(level: int) -> tuple[PassWork, int]:
             work, peak = counter.take_work_and_peak()
-            return work + partial_model.take_traffic(), max(0, peak - level)
+            skipped = counter.grouped_flops * (1 - partial_model.counting_group.routed_share)
+            counter.grouped_flops = 0
+            return work + partial_model.take_traffic() - PassWork(skipped), max(0, peak - level)
 
         def forward(index: int) -> None:
             inputs = partial_model.boundary_tensors(stage, output=False) if segment else []
@@ -122,18 +144,24 @@ class Profiler:
             partial_model.counting_group.freed_bytes = 0
             received = set(counter.live_storages)
 
-            def record_prelude(*_: object) -> None:
+            def enter_block(*_: object) -> None:
                 prelude_storages.update({key: n for key, n in counter.live_storages.items() if key not in received})
                 counter.peak = counter.live_bytes
+                if tracer:
+                    traces.append(tracer.start(inputs))
 
-            is_block = 0 < segment <= len(blocks)
-            with blocks[segment - 1].register_forward_pre_hook(record_prelude) if is_block else nullcontext():
-                stage.forward(index, inputs)
+            hook = partial_model.blocks[segment - 1].register_forward_pre_hook(enter_block) if is_block else None
+            with hook or nullcontext():
+                outputs = stage.forward(index, inputs)
+            if tracer:
+                tracer.end_pass(inputs, outputs)
 
-        def gradients() -> list[torch.Tensor]:
+        def backward(run: Callable[..., object], index: int) -> None:
             grads = partial_model.boundary_tensors(stage, output=True)
             counter.counted = PassWork()
-            return grads
+            input_grads = run(index, grads)
+            if tracer:
+                tracer.end_pass(grads, input_grads)
 
         with counter:
             forward(0)
@@ -143,9 +171,9 @@ class Profiler:
             prelude = Segment(activations=level - activations, forward_peak=sum(prelude_storages.values()))
             prelude_storages.clear()
             freed = partial_model.counting_group.freed_bytes
-            kv_bytes = recomputed * sum(count * size for count, size in counter.kv_sizes)
+            kv_bytes = sum(count * size for count, size in counter.kv_sizes)
             kv_grad_bytes = sum(count * max(size, 4) for count, size in counter.kv_sizes)
-            stage.backward_input(0, gradients())
+            backward(stage.backward_input, 0)
             b, b_peak = take_above(level)
             deferred = counter.live_bytes
             stage.backward_weights(0)
@@ -153,18 +181,36 @@ class Profiler:
             forward(1)
             take_above(0)
             level = counter.live_bytes
-            stage.backward(1, gradients())
+            backward(stage.backward, 1)
             _, fused_peak = take_above(level)
+        if tracer:
+            (in_f, in_b), (_, in_bw) = map(compile_passes, traces)
+            f, b, activations = f - in_f.saving, b - in_b.saving, in_f.level
+            f_peak, b_peak, fused_peak = in_f.peak, in_b.peak - activations, in_bw.peak - activations
         b += PassWork(routed_bytes=f.routed_bytes)
         peaks = f_peak - freed // 2, b_peak + freed, w_peak, fused_peak + freed // 2
-        return Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes, kv_grad_bytes), prelude
+        found = Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes * recomputed, kv_grad_bytes)
+        input_bytes = _nbytes((stage.specs(0, output=False) or [])[:1]) if is_block else 0
+        return _Measured(found, prelude, input_bytes, kv_bytes, freed)
 
 
-def _drop_attention_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        for name in ("attention_dropout", "attn_dropout", "dropout"):
-            value = getattr(module, name, None) if "Attention" in type(module).__name__ else None
-            if isinstance(value, nn.Dropout):
-                value.p = 0.0
-            elif isinstance(value, float):
-                setattr(module, name, 0.0)
+def _nbytes(specs: Sequence[TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def _recomputed_graph(block: Segment, measured: _Measured) -> Segment:
+    """Returns a compiled block's profile under activation checkpointing, which runs its whole forward again."""
+    held = block.activations + measured.freed_bytes
+    forward_peak = block.forward_peak + measured.freed_bytes // 2
+
+    def peak(of_backward: int) -> int:  # while the forward runs again, the output's gradient waits
+        return max(forward_peak, held + of_backward - measured.input_bytes)
+
+    return block._replace(
+        backward=block.forward + block.backward,
+        activations=measured.input_bytes,
+        forward_peak=forward_peak,
+        backward_peak=peak(block.backward_peak - measured.freed_bytes),
+        fused_peak=peak(block.fused_peak - measured.freed_bytes // 2),
+        kv_bytes=measured.kv_bytes,
+    )

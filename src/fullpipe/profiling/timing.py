@@ -18,11 +18,13 @@ from fullpipe.distributed.buckets import start_grad_all_reduce
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.features.tensor.plan import plan_tensor_parallel
+from fullpipe.head.lazy import use_gpu_chunks
 from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import DTYPES
 from fullpipe.planner.plan import Job
+from fullpipe.profiling.machine import memory_per_rank
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds
 
 Timing = list[list[float]]  # for each segment, the seconds of F, B and W
@@ -60,6 +62,8 @@ def timed_rounds(job: Job, pairs: Sequence[tuple[int, int]], ranks: int) -> Iter
         group = TensorParallelGroup(Mesh(ParallelConfig(pp=ranks // tp, tp=tp)).submesh("tp")) if tp > 1 else None
         plan = plan_tensor_parallel(meta_model.model, tp)
         partial_models[tp] = PartialModel(meta_model, plan, segments, random, mesh.device, group)
+        if mesh.device.type == "cuda":
+            use_gpu_chunks(partial_models[tp].model, memory_per_rank(ranks))
     documents = documents_per_row(meta_model, job.seq_len, job.config.data.document_length)
     generator = torch.Generator().manual_seed(0)
 

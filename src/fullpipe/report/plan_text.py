@@ -33,9 +33,10 @@ def notes(result: SearchResult) -> list[str]:
     batch += " in the cache, and a step makes one token for each" if job.inference else " a step"
     source = "blocks timed on this machine" if cluster.measured and not job.inference else "the device's figures"
     model = f"{format_count(result.parameters)} parameters in {job.dtype}{method}"
+    blocks = ", with compiled blocks" if config.model.compile else ", with --no-compile"
     sentences = [
         f"{model}; {format_bytes(best.capacity)} a device; {batch}.",
-        f"These figures are predictions, from {source}{', with --compile' if config.model.compile else ''}.",
+        f"These figures are predictions, from {source}{blocks if cluster.gpu and not job.inference else ''}.",
     ]
     if result.chose_quantize:
         sentences.append(_CHOSE_QUANTIZE)

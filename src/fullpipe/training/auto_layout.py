@@ -123,8 +123,8 @@ def _ranks(options: TrainOptions) -> int:
 
 
 def _pins(options: TrainOptions, rows_run_alone: bool) -> dict[str, Any]:
-    """Returns the pins that the user gave, and those that the job implies. Compiling hardly changes the layout."""
-    ruled_out: dict[str, Any] = {"compile": False}
+    """Returns the pins that the user gave, and those that the job implies."""
+    ruled_out: dict[str, Any] = {"compile": torch.cuda.is_available() and options.compile is not False}
     if options.preferences or options.features["another attention"]:
         ruled_out["slices"] = 1
     if options.objective == "reward" or (options.preferences and options.slices > 1):

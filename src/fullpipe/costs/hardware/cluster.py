@@ -27,12 +27,13 @@ class Cluster:
     matmul_efficiency: float = 1.0
     memory_efficiency: float = 1.0
     link_efficiency: float = 1.0
-    unfused: float = 1.0  # the share of separate ops' memory traffic that is left once kernels are fused
+    unfused: float = 1.0  # below 1, the share of a block's memory traffic that compiling leaves, in place of the traced
     sharding_slowdown: float = 1.0  # an all-gather and a reduce-scatter, over the all-reduce that they add up to
     op_seconds: float = 1e-5  # what the host needs to start an op
     measured: bool = False  # whether the figures were taken on this machine
     host_bandwidth: float = 32e9  # between a device and pinned host memory, one way
     host_memory: int | None = None  # of a node. None is twice that of its devices.
+    gpu: bool = True  # whether the devices are GPUs, and not a CPU's cores
 
     def host_memory_per_device(self, gpus: int) -> float:
         return 2 * self.memory if self.host_memory is None else self.host_memory / min(gpus, self.gpus_per_node)

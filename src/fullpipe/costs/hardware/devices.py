@@ -45,11 +45,8 @@ _DATASHEETS = {
     "rtx-pro-6000": _Datasheet(96, 503.8, 126, 1792, _PCIE_5, _PCIE_5),
 }
 
-# Fitted by benchmarks/published.py: the matmuls' share on A100 runs, and what fused kernels leave on an H100 run.
-# Devices with no published run take the H100's. The other two shares are assumed.
+# The matmuls' share is fitted on A100 runs by benchmarks/published.py. The other two shares are assumed.
 _MATMUL_EFFICIENCY = 0.72
-_UNFUSED = {"a100": 1.0, "a100-40gb": 1.0}
-_UNFUSED_SINCE_H100 = 0.5
 _MEMORY_EFFICIENCY = _LINK_EFFICIENCY = 0.8
 
 _ALIASES = {"a100-80gb": "a100", "h100-80gb": "h100", "rtxpro6000": "rtx-pro-6000"}
@@ -96,6 +93,5 @@ def preset(name: str) -> Cluster:
         matmul_efficiency=_MATMUL_EFFICIENCY,
         memory_efficiency=_MEMORY_EFFICIENCY,
         link_efficiency=_LINK_EFFICIENCY,
-        unfused=_UNFUSED.get(name, _UNFUSED_SINCE_H100),
         host_bandwidth=sheet.host.bandwidth,
     )

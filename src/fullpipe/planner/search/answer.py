@@ -95,4 +95,4 @@ def _with_implied_pins(job: Job, cluster: Cluster, compare: Sequence[tuple[int, 
             raise FullpipeError("the partitions to compare differ in their number of stages; give them the same.")
         pp = job.pin("pp") or len(compare[0]) // (job.pin("chunks") or 1)
         job = job.with_options(pp=pp, chunks=job.pin("chunks") or max(1, len(compare[0]) // pp))
-    return pin_if_free(compile=cluster.unfused < 1)
+    return pin_if_free(compile=cluster.gpu)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
+from fullpipe.costs.profile import Profile
 from fullpipe.declaring import to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.forecast import forecast
@@ -170,7 +171,7 @@ class Searcher:
         tp, pp = candidate.tp, candidate.pp
         if candidate.vocab_parallel and not _passes(pin("vocab_parallel"), model.check_vocab_parallel, tp, pp):
             return False
-        return candidate.slices <= 1 or _passes(pin("slices"), model.slicer, candidate.slices, bool(pin("compile")))
+        return candidate.slices <= 1 or _passes(pin("slices"), model.slicer, candidate.slices)
 
     def _allows_tp(self, tp: int) -> bool:
         pin = self.job.pin
@@ -221,13 +222,18 @@ class Searcher:
     def _stage_costs(self, config: PipelineConfig, rows: int, rough: bool = False) -> StageCosts:
         """Returns the costs for micro-batches of `rows`. `rough` ones are extrapolated from one row and two."""
         parallel = config.parallel
-        profile = partial(self.model.profile, parallel.tp, ep=parallel.ep, sequence_parallel=parallel.sequence_parallel)
+
+        def profile(rows: int) -> Profile:
+            compiled = bool(config.model.compile)
+            return self.model.profile(parallel.tp, rows, parallel.ep, parallel.sequence_parallel, compiled)
+
         extrapolates = rough and rows > 2 and not self.cluster.measured
         found = profile(1).interpolate(profile(2), rows - 1) if extrapolates else profile(rows)
         return StageCosts(found, CostModel(self.cluster, config))
 
     def _forecast(self, layout: Layout, rows: int) -> Plan:
-        return forecast(self.job, layout, rows, self.model.profile(1, 1).flops * self.job.batch_size)
+        unsplit = self.model.profile(1, 1, compiled=bool(layout.config.model.compile))
+        return forecast(self.job, layout, rows, unsplit.flops * self.job.batch_size)
 
     def _no_layout_error(self) -> FullpipeError:
         job = self.job

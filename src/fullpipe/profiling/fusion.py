@@ -1,0 +1,119 @@
+"""Predicts from a block's eager trace what torch.compile makes of it, in milliseconds where compiling takes seconds.
+
+As in AOTAutograd's partitioner, a minimum cut picks the values to save, and the backward pass computes the rest again.
+As in Inductor, a value is written to memory only if it is saved, or if an op that cannot be fused reads or writes it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from fullpipe.costs.profile import PassWork
+from fullpipe.profiling.tracing import Trace, TracedOp, Value
+
+
+class CompiledPass(NamedTuple):
+    """What compilation makes of one pass. Bytes count from the level before the forward pass."""
+
+    saving: PassWork  # the eager traffic and ops that are gone
+    peak: int
+    level: int  # at its end
+
+
+def compile_passes(trace: Trace) -> list[CompiledPass]:
+    """Returns the compiled forward and backward pass of a trace."""
+    ops, ends = trace
+    saved = _saved_values(ops[: ends[0]], ops[ends[0] :])
+    kernels = _fuse(ops, [*ends, len(ops)], saved)
+    places = sorted(kernels)
+    during, after = _live_bytes(kernels, places)
+    passes = []
+    for start, stop in pairwise([0, *ends]):
+        own = range(bisect_left(places, start), bisect_left(places, stop))
+        eager = sum((op.work for op in ops[start:stop]), PassWork())
+        fused = sum((kernels[places[index]].work for index in own), PassWork())
+        passes.append(CompiledPass(eager - fused, max(during[own.start : own.stop], default=0), after[own.stop - 1]))
+    return passes
+
+
+def _saved_values(forward: Sequence[TracedOp], backward: Sequence[TracedOp]) -> set[Value]:
+    """Returns the cheapest set of the forward pass's values from which the backward pass can compute all it reads."""
+    import networkx  # only plans for GPUs need it
+
+    producers = {value: op for op in forward for value in op.writes}
+    in_memory, in_backward = _unfused_operands(forward), _unfused_operands(backward)
+    needed = [value for op in backward for value in op.reads if value in producers]
+    # A value is two nodes, and saving it cuts the edge between them. An edge with no capacity cannot be cut.
+    graph = networkx.DiGraph([(("saved", value), "backward") for value in needed])
+    graph.add_nodes_from(("forward", "backward"))
+    while needed:
+        value = needed.pop()
+        if ("computed", value) in graph:
+            continue
+        # The backward pass reads it, and the forward pass writes it, unless it had to anyway.
+        cost = value.allocated * (1 if value in in_memory else 2)
+        graph.add_edge(("computed", value), ("saved", value), capacity=cost)
+        if value.recomputable and value not in in_backward:
+            inputs = [read for read in producers[value].reads if read in producers]
+            graph.add_edges_from((("saved", read), ("computed", value)) for read in inputs)
+            needed += inputs
+        else:
+            graph.add_edge("forward", ("computed", value))
+    _, (early, late) = networkx.minimum_cut(graph, "forward", "backward")
+    return {value for value in producers if ("computed", value) in early and ("saved", value) in late}
+
+
+def _unfused_operands(ops: Sequence[TracedOp]) -> set[Value]:
+    return {value for op in ops if not op.fusible for value in (*op.reads, *op.writes)}
+
+
+def _fuse(ops: Sequence[TracedOp], ends: Sequence[int], saved: set[Value]) -> dict[float, TracedOp]:
+    """Returns the kernels that run, by their place among the ops.
+
+    The fusible ops that wait for the same unfused op are one kernel, which runs just after it.
+    """
+    in_memory = saved | _unfused_operands(ops)
+    kernels: dict[float, TracedOp] = {}
+    ready: dict[Value, float] = {}  # the place of the first fused kernel that can read each value
+    sources: dict[Value, frozenset[Value]] = {}  # what a kernel reads to compute a value that is not in memory
+
+    def sources_of(op: TracedOp) -> frozenset[Value]:
+        return frozenset(source for value in op.reads for source in sources.get(value, (value,)))
+
+    for start, stop in pairwise([0, *ends]):
+        for index, op in enumerate(ops[start:stop], start):
+            reads, writes = sources_of(op), op.writes & in_memory
+            sources |= dict.fromkeys(op.writes - writes, reads)
+            if not op.fusible:
+                kernels[index] = op
+                ready |= dict.fromkeys(writes, index + 0.5)
+            elif writes:
+                place = max([start + 0.25, *(ready.get(value, 0) for value in reads)])
+                kernels[place] = _merged(kernels.get(place, TracedOp(reads)), reads, writes)
+                ready |= dict.fromkeys(writes, place)
+        for op in () if start else ops[:stop]:  # what the forward pass wrote but did not save is computed again
+            sources |= dict.fromkeys(op.writes - saved if op.fusible else (), sources_of(op))
+    return kernels
+
+
+def _merged(kernel: TracedOp, reads: frozenset[Value], writes: frozenset[Value]) -> TracedOp:
+    """Returns a fused kernel that also reads and writes these values. It moves each of them once."""
+    reads, writes = kernel.reads | reads, kernel.writes | writes
+    return TracedOp(reads, writes, PassWork(memory_bytes=sum(value.nbytes for value in reads | writes), ops=1))
+
+
+def _live_bytes(kernels: dict[float, TracedOp], places: Sequence[float]) -> tuple[list[int], list[int]]:
+    """Returns the bytes that are allocated during each kernel, and after it."""
+    first: dict[Value, int] = {}
+    last: dict[Value, int] = {}
+    for index, place in enumerate(places):
+        for value in (*kernels[place].reads, *kernels[place].writes):
+            first.setdefault(value, index)
+            last[value] = index
+    allocated, freed = [0] * len(places), [0] * len(places)
+    for value, index in first.items():
+        allocated[index] += value.allocated
+        freed[max(last[value], bisect_left(places, value.eager_end) - 1)] += value.allocated
+    after = list(accumulate(new - old for new, old in zip(allocated, freed, strict=True)))
+    return [level + old for level, old in zip(after, freed, strict=True)], after
