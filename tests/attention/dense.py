@@ -1,8 +1,10 @@
 """The oracle of the attention kernels: every pair of tokens, in float64."""
 
+from itertools import accumulate, pairwise
+
 import torch
 
-from fullpipe.attention.kernels import Documents, attend
+from fullpipe.attention.kernels import Documents, KVChunk, PrefixAttention, attend
 
 
 def dense(query, key, value, lengths, scale, window=None, softcap=None, sinks=None):
@@ -27,9 +29,12 @@ def inputs(rows, length, heads=4, groups=2, width=8, value_width=8, sinks=False,
     return {name: tensor.to(dtype).requires_grad_() for name, tensor in made.items()}
 
 
+def _upstream(out):
+    return torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+
+
 def with_gradients(out, tensors):
-    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
-    return [t.double() for t in (out, *torch.autograd.grad(out, list(tensors.values()), upstream))]
+    return [t.double() for t in (out, *torch.autograd.grad(out, list(tensors.values()), _upstream(out)))]
 
 
 def assert_exact(tensors, lengths, function=attend, tolerance=1e-10, **options):
@@ -39,3 +44,37 @@ def assert_exact(tensors, lengths, function=attend, tolerance=1e-10, **options):
     torch.testing.assert_close(
         with_gradients(out, tensors), with_gradients(wanted, exact), atol=tolerance, rtol=tolerance
     )
+
+
+def in_slices(tensors, sizes, cuts, scale=0.4, **options):
+    """Each slice's result, for one row."""
+    documents, before = [range(*pair) for pair in pairwise(accumulate(sizes, initial=0))], []
+    for start, stop in pairwise(cuts):
+        own = [range(max(one.start, start), min(one.stop, stop)) for one in documents]
+
+        def earlier(key, value, columns=range(start, stop)):
+            before.append(KVChunk(columns, key.detach(), value.detach()))
+            return PrefixAttention(before[:-1], before[-1], [one for one in documents if columns.start in one])
+
+        parts = {name: t if name == "sinks" else t[:, :, start:stop] for name, t in tensors.items()}
+        yield attend(
+            **parts,
+            documents=Documents.from_lengths(tuple(map(len, own)), parts["query"].device),
+            scale=scale,
+            extend_prefix=earlier,
+            **options,
+        )
+
+
+def sliced_results(tensors, sizes, cuts, **options):
+    """The output and the gradients that `with_gradients` would give, from a row that runs slice by slice."""
+    outs = list(in_slices(tensors, sizes, cuts, **options))
+    whole = torch.cat(outs, 1).detach()
+    for out, (start, stop) in reversed(list(zip(outs, pairwise(cuts), strict=True))):
+        out.backward(_upstream(whole)[:, start:stop])
+    return [t.double() for t in (whole, *(t.grad for t in tensors.values()))]
+
+
+def assert_slices_exact(tensors, sizes, cuts, **options):
+    wanted = with_gradients(dense(**tensors, lengths=sizes, scale=0.4, **options), tensors)
+    torch.testing.assert_close(sliced_results(tensors, sizes, cuts, **options), wanted)

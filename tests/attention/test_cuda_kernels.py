@@ -1,52 +1,23 @@
-"""What can be shown of the CUDA kernels without a GPU. A fake tensor has no values, so a host read of one raises."""
+"""What can be shown of the CUDA kernels without a GPU."""
 
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fullpipe.attention.kernels import Documents, attend, flex, fused, tiles, varlen
+from fullpipe.attention.kernels import Documents, flex, selection, tiles
 from fullpipe.attention.kernels.arguments import AttentionParams
+from fullpipe.attention.kernels.flash import Flash4, TorchFlash
+from fullpipe.attention.kernels.fused import CpuFlash, MemoryEfficient
 from fullpipe.stages.global_state import without_cudnn
-from tests.attention.dense import dense, inputs
+from tests.attention import flash_stand_ins
+from tests.attention.dense import assert_exact, assert_slices_exact, dense, inputs
 
 PACKED = (5, 9, -2, -3, 13)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "width", "softcap", "dropout", "capability", "kernel"),
-    [
-        (torch.bfloat16, 128, None, 0.0, (9, 0), "varlen"),
-        (torch.float16, 64, None, 0.1, (8, 0), "varlen"),
-        (torch.bfloat16, 256, None, 0.0, (8, 9), "varlen"),
-        (torch.bfloat16, 512, None, 0.0, (9, 0), "fused"),
-        (torch.float16, 64, None, 0.0, (7, 5), "fused"),
-        (torch.float32, 64, None, 0.0, (9, 0), "fused"),
-        (torch.bfloat16, 256, 50.0, 0.0, (9, 0), "flex"),
-        (torch.float32, 256, 50.0, 0.0, (9, 0), "blocks"),
-        (torch.bfloat16, 64, None, 0.0, (7, 5), "blocks"),
-    ],
-)
-def test_each_case_gets_a_kernel_that_can_take_it(monkeypatch, dtype, width, softcap, dropout, capability, kernel):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(cuda, "is_flash_attention_available", lambda: True)
-    monkeypatch.setattr("fullpipe.models.devices._has_triton", lambda: True)
-    scoring, documents = AttentionParams(1.0, None, softcap, dropout), Documents.from_lengths(PACKED, "cpu")
-    with FakeTensorMode():
-        query = torch.empty(2, 16, 4, width, dtype=dtype, device="cuda:0")
-    takers = {
-        "flex": flex.supports(query, scoring),
-        "varlen": varlen.supports(query, documents, scoring),
-        "fused": fused.supports(query, scoring),
-        "blocks": True,
-    }
-    assert next(name for name, takes in takers.items() if takes) == kernel
 
 
 def meta_inputs(dtype):
@@ -59,17 +30,18 @@ def test_torch_accepts_the_arguments_of_the_flash_kernel(lengths):
         meta_inputs(torch.bfloat16),
         (Documents.from_lengths(lengths, "meta"), AttentionParams(1.0, 4, None, 0.1)),
     )
-    out, lse, state = varlen.forward(*tensors, *layout)
+    out, lse, state = TorchFlash().forward(tensors, *layout)
     assert (out.shape, lse.shape, state.shape, state.dtype) == ((2, 16, 6, 8), (2, 16, 6), (2,), torch.uint64)
-    grads = varlen.backward((out, *tensors, out, lse), *layout, state)
+    grads = TorchFlash().backward((out, *tensors, out, lse), *layout, state)
     assert [t.shape for t in grads] == [t.shape for t in tensors]
 
 
 def test_torch_accepts_the_arguments_of_the_memory_efficient_kernel():
-    tensors = meta_inputs(torch.float32)
-    out, lse = fused.forward(*tensors, 1.0)
+    tensors, kernel, params = meta_inputs(torch.float32), MemoryEfficient(), AttentionParams(1.0, None, None, 0.0)
+    out, lse = kernel.forward_tile(*tensors, params, True)
     assert (out.shape, lse.shape) == ((2, 16, 6, 8), (2, 16, 6))
-    assert [t.shape for t in fused.backward(out, *tensors, out, lse, 1.0)] == [t.shape for t in tensors]
+    grads = kernel.backward_tile((out, *tensors, out, lse), params, True)
+    assert [t.shape for t in grads] == [t.shape for t in tensors]
 
 
 def test_dropouts_seed_follows_the_devices_generator(monkeypatch):
@@ -88,30 +60,65 @@ def test_dropouts_seed_follows_the_devices_generator(monkeypatch):
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.integers(-300, 500).filter(bool), min_size=1, max_size=4), st.none() | st.integers(1, 400))
 def test_flex_visits_just_the_blocks_with_a_pair_and_masks_all_but_the_full_ones(sizes, window):
-    length, lengths = sum(map(abs, sizes)), (*sizes, *sizes[::-1])
-    mask = flex.block_mask(Documents.from_lengths(lengths, "cpu"), 2, window)
-    flat, tokens = torch.zeros(2, 1, length, 1), torch.arange(length)
-    seen = dense(flat, flat, torch.eye(length).expand(2, 1, -1, -1), lengths, 1.0, window)[:, :, 0] > 0
-    assert torch.equal(mask.mask_mod(torch.arange(2).view(2, 1, 1), 0, tokens[:, None], tokens), seen)
-    for row, block in product(range(2), range(mask.kv_indices.shape[2])):
-        at, pairs = (row, 0, block), [part.sum() for part in seen[row].split(128)[block].split(128, 1)]
+    length = sum(map(abs, sizes))
+    mask = flex.block_mask(*flex.visible_keys(Documents.from_lengths(tuple(sizes), "cpu"), length, window), length)
+    flat, tokens = torch.zeros(1, 1, length, 1), torch.arange(length)
+    seen = dense(flat, flat, torch.eye(length)[None, None], sizes, 1.0, window)[0, :, 0] > 0
+    assert torch.equal(mask.mask_mod(0, 0, tokens[:, None], tokens), seen)
+    for block, queries in enumerate(seen.split(128)):
+        at, parts = (0, 0, block), list(enumerate(queries.split(128, 1)))
         partial = mask.kv_indices[at][: mask.kv_num_blocks[at]].tolist()
         full = mask.full_kv_indices[at][: mask.full_kv_num_blocks[at]].tolist()
-        assert partial == [index for index, count in enumerate(pairs) if 0 < count < 128**2]
-        assert full == [index for index, count in enumerate(pairs) if count == 128**2]
+        assert full == [index for index, part in parts if part.all() and part.shape[1] == 128]
+        assert partial == [index for index, part in parts if part.any() and index not in full]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_flex_gives_dense_attention(monkeypatch, compiled):
-    """Only the forward runs on a CPU."""
-    torch.compiler.reset()
-    monkeypatch.setattr(flex, "supports", lambda query, scoring: True)
-    monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex.flex_attention, backend="aot_eager"))
-    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
-    tensors = {name: t.detach() for name, t in inputs(2, 16, value_width=4, dtype=torch.float32).items()}
-    options = {"scale": 0.4, "window": 4, "softcap": 1.5}
-    out = function(**tensors, documents=Documents.from_lengths(PACKED, "cpu"), **options)
-    torch.testing.assert_close(out, dense(**tensors, lengths=PACKED, **options))
+def unfused_flex(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options, return_aux):
+    """FlexAttention as matmuls, since on a CPU it has neither a backward nor a log-sum-exp."""
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+    seen = mask.mask_mod(0, 0, torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2]))
+    scores = score_mod(query @ key.mT * scale, 0, 0, 0, 0).masked_fill(~seen, -1e9)
+    return scores.softmax(-1) * seen @ value, SimpleNamespace(lse=scores.logsumexp(-1))
+
+
+@pytest.fixture
+def flex_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(flex, "flex_attention", unfused_flex)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend_sequence)
+
+
+def test_flex_gives_dense_attention(flex_on_the_cpu):
+    def function(query, key, value, documents, scale, window, softcap):
+        params = AttentionParams(scale, window, softcap, 0.0)
+        return flex.attend(*(t.transpose(1, 2) for t in (query, key, value)), documents, params)
+
+    assert_exact(inputs(2, 16), PACKED, function, window=4, softcap=1.5)
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_flex_gives_dense_attention_slice_by_slice(flex_on_the_cpu, monkeypatch, window):
+    monkeypatch.setattr(selection, "choose_kernel", lambda *_: flex.FlexTiles())
+    assert_slices_exact(inputs(1, 30, sinks=True), [19, 11], [0, 5, 14, 23, 30], window=window, softcap=1.5)
+
+
+def test_slices_go_on_with_plain_matmuls_when_their_last_kernel_is_given_up(monkeypatch):
+    monkeypatch.setattr(selection, "run_fastest", lambda run, *_: run(None))
+    assert_slices_exact(inputs(1, 30), [19, 11], [0, 5, 14, 23, 30], window=7)
+
+
+@pytest.mark.parametrize("lengths", [PACKED, (-16, -16), (16, 16), (3, -600, 603)])
+def test_a_varlen_kernel_gives_zeros_for_padding_and_takes_no_gradient_from_it(monkeypatch, lengths):
+    flash_stand_ins.install_packages(monkeypatch)
+    monkeypatch.setattr(selection, "choose_kernel", lambda *_: Flash4())
+    tensors = inputs(2, sum(map(abs, lengths)) // 2, sinks=True, dtype=torch.float32)
+    assert_exact(tensors, lengths, tolerance=1e-4, window=4, softcap=1.5)
+
+
+def test_rows_that_were_joined_into_one_are_still_a_single_tile(monkeypatch):
+    shapes, forward_tile = [], CpuFlash.forward_tile
+    monkeypatch.setattr(CpuFlash, "forward_tile", lambda *a, **k: shapes.append(a[1].shape) or forward_tile(*a, **k))
+    assert_exact(inputs(1, 48), (16, 16, 16))
+    assert shapes == [(3, 16, 4, 8)]
 
 
 def test_cudnn_is_off_for_a_while_unless_the_caller_chose_it():

@@ -1,6 +1,6 @@
 """The arguments that all attention kernels take: the documents' boundaries, and how queries are scored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fullpipe.models.devices import upload
 
+_PADDING_RUN = 256  # a varlen kernel takes padding as documents of this length at most, which cost next to nothing
+
 
 class AttentionParams(NamedTuple):
     scale: float
@@ -19,8 +21,46 @@ class AttentionParams(NamedTuple):
     dropout: float
 
 
+class AttentionSpec(NamedTuple):
+    """All that decides which kernels can run a layer's attention, apart from the micro-batch's shape."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    window: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    sliced: bool = False  # whether queries also attend to the keys of earlier slices
+    deterministic: bool = False  # whether `torch.use_deterministic_algorithms` is on
+
+    @classmethod
+    def of(cls, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, sliced: bool) -> "AttentionSpec":
+        """Returns the spec of a call on [rows, length, heads, d] tensors."""
+        sizes = query.shape[2], key.shape[2], query.shape[3], value.shape[3]
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return cls(*sizes, query.dtype, params.window, params.softcap, params.dropout, sliced, deterministic)
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype in (torch.bfloat16, torch.float16)
+
+    def describe(self) -> str:
+        size = self.head_dim if self.head_dim == self.value_dim else f"{self.head_dim}+{self.value_dim}"
+        parts = (
+            f"{self.heads}/{self.kv_heads} heads of {size}",
+            str(self.dtype).removeprefix("torch."),
+            self.window and f"window {self.window}",
+            self.softcap and f"soft cap {self.softcap:g}",
+            self.sliced and "slices",
+            self.deterministic and "deterministic",
+        )
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+
 # What a backward kernel reads: the output's gradient, query, key, value, the output, and its log-sum-exp.
-BackwardInputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+BackwardInputs = Sequence[Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,21 +92,33 @@ class Documents:
             yield row, start, size
 
     @cached_property
+    def common_length(self) -> int:
+        """The length of the documents if they all have the same one and there is no padding, or else 0."""
+        return max(self.lengths[0], 0) if len(set(self.lengths)) == 1 else 0
+
+    @cached_property
     def max_seqlen(self) -> int:
-        return max(0, *self.lengths)
+        return max(self._sequence_lengths)
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        """The cumulative lengths of the documents without padding, from 0, as flash attention takes them."""
-        return upload(_host_int32(tuple(accumulate((n for n in self.lengths if n > 0), initial=0))), self.device)
+        """The cumulative lengths of the documents and runs of padding, from 0, as flash attention takes them."""
+        return upload(_host_int32(tuple(accumulate(self._sequence_lengths, initial=0))), self.device)
 
     @cached_property
-    def unpadded_indices(self) -> Tensor | None:
-        """The indices of the tokens that are not padding, or None if there is no padding."""
+    def padding_indices(self) -> Tensor | None:
+        """The indices of the padding tokens, or None if there are none."""
         if min(self.lengths) > 0:
             return None
         sizes = self.table[: len(self.lengths)]
-        return upload((sizes > 0).repeat_interleave(sizes.abs()).nonzero()[:, 0], self.device)
+        return upload((sizes < 0).repeat_interleave(sizes.abs()).nonzero()[:, 0], self.device)
+
+    @cached_property
+    def _sequence_lengths(self) -> list[int]:
+        lengths = []
+        for size in self.lengths:
+            lengths += [size] if size > 0 else [min(left, _PADDING_RUN) for left in range(-size, 0, -_PADDING_RUN)]
+        return lengths
 
 
 def _host_int32(values: tuple[int, ...]) -> Tensor:

@@ -1,92 +1,153 @@
 """FlexAttention, for what torch's flash kernel lacks on CUDA: a soft cap on the scores.
 
-Its mask has an entry for each 128 x 128 pairs, and is worked out from the first key that each query sees.
+The rows are joined into one sequence, and its mask is worked out from the first and last key that each query sees. So
+one compiled graph serves every shape, packing and window. The mask has an entry for each 128 x 128 pairs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels.arguments import AttentionParams, Documents
+from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, BackwardInputs, Documents
+from fullpipe.attention.kernels.base import FusedKernel
 from fullpipe.models import compat
 from fullpipe.models.devices import can_compile_gpu_kernels
 
 _BLOCK = 128
-# Past the limit torch would run it uncompiled, on every pair. Its own 8 are soon used up by sizes and windows.
+# Inductor would compile again for a sequence of one block. Under 128 tokens it would also pick its kernel for decoding,
+# which fails at 65 or more.
+_EXTRA_TOKENS = _BLOCK
+# Past the limit torch would run it uncompiled, on every pair. Its own 8 would be used up by a few models.
 _RECOMPILE_LIMIT = 256
 # With heads of 256, the backward kernel's own tiles need this many bytes of shared memory. A 4090 has 101,376.
 _SHARED_MEMORY = 114_688
 _SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
+_LSE = AuxRequest(lse=True)
 
 
-def supports(query: Tensor, params: AttentionParams) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and bool(params.softcap)
-        and not params.dropout
-        and 16 <= query.shape[-1] <= 256
-        and can_compile_gpu_kernels(query.device)
-    )
+def supports(spec: AttentionSpec, device: torch.device) -> bool:
+    has_size = 16 <= spec.head_dim == spec.value_dim <= 256
+    return spec.is_16_bit and has_size and bool(spec.softcap) and not spec.dropout and can_compile_gpu_kernels(device)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents, params: AttentionParams) -> Tensor:
-    """Runs soft-capped causal attention within documents. All tensors are [rows, length, heads, d]."""
-    cap = params.softcap or 1.0
-
-    def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return cap * torch.tanh(score / cap)
-
-    mask = block_mask(documents, query.shape[0], params.window)
-    run: Any = flex_attention if torch.compiler.is_compiling() else _run_compiled
-    inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    # Left to choose, Inductor takes its decoding kernel for rows under 128 tokens, and fails at 65 or more.
-    options: dict[str, Any] = {"BACKEND": "TRITON"}
-    if query.shape[-1] > 128 and _has_little_shared_memory(query.device):
-        options |= _SMALL_TILES
-    out: Any = run(*inputs, score_mod, mask, params.scale, True, kernel_options=options)
-    result: Tensor = out.transpose(1, 2).contiguous()
-    return result
+    """Runs soft-capped causal attention within documents, under autograd. All tensors are [rows, length, heads, d]."""
+    first, last = visible_keys(documents, query.shape[0] * query.shape[1], params.window)
+    return _attend_rows((query, key, value), first, last, params)[0]
 
 
-def block_mask(documents: Documents, rows: int, window: int | None) -> BlockMask:
-    starts = documents.starts.view(rows, -1)
-    length = starts.shape[1]
-    tokens = torch.arange(rows * length, dtype=starts.dtype, device=starts.device).view(rows, length)
-    first = torch.maximum(starts, tokens - ((window or length) - 1)) - tokens[:, :1]  # for padding, past the row's end
+class FlexTiles(FusedKernel):
+    """FlexAttention for slices. torch has no call for its backward alone, so that runs the tile's forward again."""
+
+    name = "FlexAttention"
+
+    def supports(self, spec: AttentionSpec, device: torch.device) -> bool:
+        return spec.sliced and supports(spec, device)
+
+    def forward_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        (rows, queries), keys = query.shape[:2], key.shape[1]
+        tokens = torch.arange(rows * queries, dtype=torch.int32, device=query.device)
+        first = tokens // queries * keys
+        return _attend_rows((query, key, value), first, tokens if causal else first + (keys - 1), params)
+
+    def backward_tile(self, inputs: BackwardInputs, params: AttentionParams, causal: bool) -> Sequence[Tensor]:
+        grad, *_, total_out, total_lse = inputs
+        query, key, value = (t.detach().requires_grad_() for t in inputs[1:4])
+        with torch.enable_grad():
+            out, lse = self.forward_tile(query, key, value, params, causal)
+        # The given output is a mean of tiles' outputs, each weighted by its share of the softmax's denominator.
+        weighted = grad * (lse.detach() - total_lse).exp_()[..., None]
+        grad_lse = (weighted * (out.detach().to(lse.dtype) - total_out)).sum(-1)
+        return torch.autograd.grad((out, lse), (query, key, value), (weighted.to(out.dtype), grad_lse))
+
+
+def visible_keys(documents: Documents, tokens: int, window: int | None) -> tuple[Tensor, Tensor]:
+    """Returns the index of the first and of the last key that each token sees. For padding, the first is the larger."""
+    last = torch.arange(tokens, dtype=torch.int32, device=documents.starts.device)
+    first = documents.starts[last]  # a copy, whose size the compiler need not prove equal to the query's
+    return torch.maximum(first, last - (window - 1)) if window else first, last
+
+
+def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
+    """Returns the mask under which query i sees the keys from `first[i]` to `last[i]`."""
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (first[row, query] <= key) & (key <= query)
+        return (first[query] <= key) & (key <= last[query])
 
-    blocks = pad(first, (0, -length % _BLOCK), value=length + _BLOCK).view(rows, 1, -1, _BLOCK)
-    index = torch.arange(blocks.shape[2], device=starts.device)
-    earliest = blocks.amin(-1, keepdim=True)
-    nonempty = (index <= index[:, None]) & ((index + 1) * _BLOCK > earliest) & (earliest < length)
-    full = (index < index[:, None]) & (index * _BLOCK >= blocks.amax(-1, keepdim=True))
+    queries = first.shape[0]
+    # The last block repeats its last query. Padding it instead would make the compiler guard on the remainder.
+    blocks = _block_starts(queries, first.device)[:, None] + torch.arange(_BLOCK, device=first.device)
+    firsts, lasts = first[blocks.clamp(max=queries - 1)], last[blocks.clamp(max=queries - 1)]
+    lasts = torch.where(firsts <= lasts, lasts, -1)
+    starts = _block_starts(keys, first.device)
+    ends = starts + (_BLOCK - 1)
+    nonempty = (firsts.amin(-1, keepdim=True) <= ends) & (starts <= lasts.amax(-1, keepdim=True))
+    full = (firsts.amax(-1, keepdim=True) <= starts) & (ends <= lasts.amin(-1, keepdim=True))
     kv_blocks = *_count_and_indices(nonempty & ~full), *_count_and_indices(full)
-    return BlockMask.from_kv_blocks(*kv_blocks, _BLOCK, mask_mod, (length, length))
+    return BlockMask.from_kv_blocks(*kv_blocks, _BLOCK, mask_mod, (queries, keys))
+
+
+def _block_starts(tokens: int, device: torch.device) -> Tensor:
+    return torch.arange((tokens + _BLOCK - 1) // _BLOCK, device=device) * _BLOCK
 
 
 def _count_and_indices(selected: Tensor) -> tuple[Tensor, Tensor]:
     """Returns how many key blocks are selected for each query block, and all indices with the selected ones first."""
-    flags = selected.int()
+    flags = selected[None, None].int()
     return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def _run_compiled(*arguments: Any, **options: Any) -> Any:
+def _attend_rows(
+    inputs: Sequence[Tensor], first: Tensor, last: Tensor, params: AttentionParams
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp for query, key and value."""
+    rows, length = inputs[0].shape[:2]
+    tensors = *(_lengthen(t.flatten(0, 1), 0) for t in inputs), _lengthen(first, 0), _lengthen(last, -1)
+    run: Callable[..., Any] = _attend_sequence if torch.compiler.is_compiling() else _run_compiled
+    out, lse = (t[: rows * length].unflatten(0, (rows, length)) for t in run(*tensors, params.scale, params.softcap))
+    return out, lse
+
+
+def _lengthen(tokens: Tensor, fill: int) -> Tensor:
+    """Appends tokens that see no key, so that the compiler knows the sequence to be long without a guard."""
+    return pad(tokens, (0, 0) * (tokens.ndim - 1) + (0, _EXTRA_TOKENS), value=fill).contiguous()
+
+
+def _run_compiled(*arguments: Any) -> Any:
+    for tensor in arguments[:-2]:
+        compat.mark_dynamic(tensor, 0)
     with compat.patch_recompile_limit(_RECOMPILE_LIMIT):
-        return _compiled()(*arguments, **options)
+        return _compiled()(*arguments)
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
     compat.prefer_oldest_graph()  # a recomputed block must run the same graph again
-    return torch.compile(flex_attention)
+    # Without `deterministic`, Inductor would choose the order of a sum by timing its kernels.
+    return torch.compile(_attend_sequence, dynamic=False, options={"deterministic": True})
+
+
+def _attend_sequence(
+    query: Tensor, key: Tensor, value: Tensor, first: Tensor, last: Tensor, scale: float, cap: float
+) -> tuple[Tensor, Tensor]:
+    def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    options: dict[str, Any] = {"BACKEND": "TRITON"}
+    if query.shape[-1] > 128 and _has_little_shared_memory(query.device):
+        options |= _SMALL_TILES
+    mask = block_mask(first, last, key.shape[0])
+    query, key, value = (t.transpose(0, 1)[None] for t in (query, key, value))
+    run: Any = flex_attention
+    out, aux = run(query, key, value, score_mod, mask, scale, True, kernel_options=options, return_aux=_LSE)
+    return out[0].transpose(0, 1).contiguous(), aux.lse[0].T
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -5,17 +5,21 @@ their backward is exact when given that result and the larger denominator.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.functional import pad
 
-from fullpipe.attention.kernels import flex, tiles, varlen
-from fullpipe.attention.kernels.arguments import AttentionParams, Documents
+from fullpipe.attention.kernels import dispatch, flex, selection, tiles
+from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, Documents
+from fullpipe.attention.kernels.base import TileShape
 from fullpipe.attention.kernels.prefix import PrefixAttention
+
+_Question = Callable[[AttentionSpec, torch.device], bool]
 
 
 def attend(
@@ -37,34 +41,53 @@ def attend(
     each head. Padding gives zeros. If the rows continue earlier tokens, `extend_prefix` stores this key and value, and
     returns the earlier ones.
     """
-    rows, heads, length, width = query.shape
-    if key.shape[2] != length or len(documents.table) != rows * length or heads % key.shape[1]:
+    rows, heads, length, _ = query.shape
+    # In compiled code, this check would become a guard that ties the sizes together.
+    fits = torch.compiler.is_compiling() or (key.shape[2] == length and len(documents.table) == rows * length)
+    if not fits or heads % key.shape[1]:
         raise ValueError(f"queries {query.shape} and keys {key.shape} do not fit {len(documents.table)} tokens")
     device, value_width = query.device.type, value.shape[-1]
     autocast = torch.is_autocast_enabled(device) and query.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if autocast else query.dtype
-    # The fused kernels take one width for all three, on CUDA a multiple of 8. Zeros change no product.
-    width = max(width, value_width)
-    width += -width % 8 if query.is_cuda else 0
-    query, key, value = (_pad_head_dim(t.transpose(1, 2).to(dtype), width) for t in (query, key, value))
+    query, key, value = (t.transpose(1, 2).to(dtype) for t in (query, key, value))
     params = AttentionParams(scale, window, softcap, dropout)
+    on_gpu = query.is_cuda and not documents.opaque
+    spec = AttentionSpec.of(query, key, value, params, sliced=extend_prefix is not None)
+    if not (on_gpu and spec.head_dim != spec.value_dim and _ask(selection.takes_unpadded, spec, query.device)):
+        spec = selection.with_padded_heads(spec, query.device)
+        query, key, value = (_pad_head_dim(t, spec.head_dim) for t in (query, key, value))
+    query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
     out: Tensor
     if extend_prefix:
         key, value = key.contiguous(), value.contiguous()  # a view would keep all that it is part of
         out = _Attend.apply(query, key, value, sinks, documents, params, extend_prefix(key, value))
-    elif sinks is None and flex.supports(query, params):
+    elif on_gpu and softcap and sinks is None and _ask(selection.uses_flex, spec, query.device):
         out = flex.attend(query, key, value, documents, params)
     elif torch.compiler.is_compiling() or documents.opaque:
         out = _forward_op(query, key, value, sinks, documents.table, *params)[0]
     else:
         out = _Attend.apply(query, key, value, sinks, documents, params, None)
-    return out if width == value_width else out[..., :value_width].contiguous()
+    return out if out.shape[-1] == value_width else out[..., :value_width].contiguous()
 
 
 def _pad_head_dim(tensor: Tensor, width: int) -> Tensor:
-    if tensor.shape[-1] < width:
-        tensor = pad(tensor, (0, width - tensor.shape[-1]))
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return pad(tensor, (0, width - tensor.shape[-1])) if tensor.shape[-1] < width else tensor
+
+
+def _ask(question: _Question, spec: AttentionSpec, device: torch.device) -> bool:
+    """Returns the answer to a question about kernels. A compiled graph holds it as a constant, and guards on `spec`."""
+    fields = [guard_scalar(field) if isinstance(field, (int, float)) else field for field in spec]
+    answer: bool = _ask_untraced(question, device, *fields)
+    return answer
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _ask_untraced(question: _Question, device: torch.device, *fields: Any) -> bool:
+    return question(AttentionSpec(*fields), device)
+
+
+def _tile_shape(documents: Documents) -> TileShape | None:
+    return (documents.common_length,) * 2 if documents.common_length else None
 
 
 def _forward(
@@ -72,13 +95,10 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """Returns the output, the log-sum-exp, and the RNG state and seed that the backward needs to repeat the dropout."""
     query, key, value, sinks = inputs
-    state, seed = _empty_dropout_state(query)
+    spec = AttentionSpec.of(query, key, value, params, sliced=prefix is not None)
+    run = partial(dispatch.forward, inputs=inputs[:3], documents=documents, params=params)
     with torch.autocast(query.device.type, enabled=False):
-        if varlen.supports(query, documents, params):
-            out, lse, state = varlen.forward(query, key, value, documents, params)
-        else:
-            seed = tiles.draw_seed(query.device) if params.dropout else seed
-            out, lse = tiles.forward(query, key, value, documents, params, seed)
+        out, lse, state, seed = selection.run_fastest(run, spec, query.device, _tile_shape(documents))
         if prefix:
             out = prefix.forward(query, out, lse, params)
         if sinks is not None:
@@ -98,21 +118,16 @@ def _backward(
     """Returns the gradients of query, key and value, and of the sinks if there are any."""
     query, key, value, sinks, out, lse, state, seed = saved
     inputs = grad, query, key, value, out, lse
+    spec = AttentionSpec.of(query, key, value, params, sliced=prefix is not None)
+    run = partial(dispatch.backward, inputs=inputs, documents=documents, params=params, state=state, seed=seed)
     with torch.autocast(query.device.type, enabled=False):
-        if varlen.supports(query, documents, params):
-            grads = list(varlen.backward(inputs, documents, params, state))
-        else:
-            grads = list(tiles.backward(inputs, documents, params, seed))
+        grads = list(selection.run_fastest(run, spec, query.device, _tile_shape(documents)))
         if prefix:
             grads = prefix.backward(grads, inputs, params, needs_kv_grad)
         if sinks is not None:
             delta = (grad.to(lse.dtype) * out).sum(-1)
             grads.append(-((sinks - lse).exp_() * delta).sum((0, 1)).to(sinks.dtype))
     return grads
-
-
-def _empty_dropout_state(query: Tensor) -> tuple[Tensor, Tensor]:
-    return query.new_empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.long, device="cpu")
 
 
 class _Attend(torch.autograd.Function):
@@ -132,7 +147,8 @@ class _Attend(torch.autograd.Function):
         return *grads, *[None] * (7 - len(grads))
 
 
-# To the compiler, the same two functions are opaque ops that take the documents as a tensor on the host.
+# To the compiler, the same two functions are opaque ops that take the documents as a tensor on the host. The
+# kernel and `max_seqlen` are chosen inside them, so no packing causes a recompilation.
 _PARAMS = "Tensor table, float scale, SymInt? window, float? softcap, float dropout"
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
 _RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed"
@@ -159,9 +175,9 @@ def _backward_op(grad: Tensor, *inputs: Any) -> list[Tensor]:
 
 
 @_forward_op.register_fake
-def _(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = query.new_empty(query.shape[:-1], dtype=tiles.accumulation_dtype(query))
-    return query.new_empty(query.shape), lse, *_empty_dropout_state(query)
+    return query.new_empty(*query.shape[:-1], value.shape[-1]), lse, *dispatch.empty_dropout_state(query)
 
 
 @_backward_op.register_fake

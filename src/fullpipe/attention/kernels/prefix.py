@@ -8,15 +8,16 @@ Each tile's output is merged into the chunk's own by `lse`. Given the merged out
 All tensors are [rows, length, heads, ...].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fullpipe.attention.kernels import fused, tiles, varlen
-from fullpipe.attention.kernels.arguments import AttentionParams, BackwardInputs
+from fullpipe.attention.kernels import selection, tiles
+from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, BackwardInputs
+from fullpipe.attention.kernels.base import FusedKernel
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class PrefixAttention:
             if tile.shape == "block":
                 part, part_lse = tiles.block_forward(*inputs, params, generator, tile.gap)
             else:
-                part, part_lse = _run_fused_tile(_fused_kernel(query, params).forward, inputs, params, tile)
+                part, part_lse = _forward_fused_tile(inputs, params, tile)
             merged = torch.logaddexp(lse[query_index], part_lse)
             total[query_index].lerp_(part.to(total.dtype), (part_lse - merged).exp_()[..., None])
             lse[query_index] = merged
@@ -80,7 +81,7 @@ class PrefixAttention:
             if tile.shape == "block":
                 part, *parts = tiles.block_backward(tile_inputs, params, generator, tile.gap)
             else:
-                part, *parts = _run_fused_tile(_fused_kernel(query, params).backward, tile_inputs, params, tile)
+                part, *parts = _backward_fused_tile(tile_inputs, params, tile)
             grad_query[query_index].add_(part)
             if needs_kv_grad:
                 chunk.grads = chunk.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (chunk.key, chunk.value)]
@@ -95,7 +96,9 @@ class PrefixAttention:
 
     def _tiles(self, query: Tensor, params: AttentionParams) -> Iterator[_Tile]:
         """Yields tiles that cover every pair of a current query and a prefix key that it sees."""
-        start, can_fuse = self.current.columns.start, fused.supports(query, params)
+        spec = AttentionSpec.of(query, self.current.key, self.current.value, params, sliced=True)
+        can_fuse = not params.dropout and selection.choose_kernel(spec, query.device) is not None
+        start = self.current.columns.start
         window = params.window or self.current.columns.stop
         for row, document in enumerate(self.documents):
             for chunk in self.prefix:
@@ -129,12 +132,45 @@ def _block_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[ran
         yield block, range(max(keys.start, first - window + 1), keys.stop), "block"
 
 
-def _fused_kernel(query: Tensor, params: AttentionParams) -> Any:
-    return varlen.SingleSequence if varlen.has_kernel(query, params) else fused
+def _forward_fused_tile(inputs: Sequence[Tensor], params: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
+    query, key, value = _flip_triangle(inputs, tile)
+    causal = tile.shape == "triangle"
+
+    def run(kernel: FusedKernel | None) -> Sequence[Tensor]:
+        if kernel:
+            return kernel.forward_tile(query, key, value, params, causal)
+        return tiles.block_forward(
+            query, key, value, params._replace(window=None), None, 0 if causal else query.shape[1]
+        )
+
+    return _flip_triangle(_run_fastest(run, query, key, value, params), tile)
 
 
-def _run_fused_tile(kernel: Any, inputs: Sequence[Tensor], params: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
-    """Runs a fused kernel's forward or backward on a tile. A triangle is flipped, which makes it causal."""
-    if tile.shape == "rectangle":
-        return tuple(kernel(*inputs, params.scale, False))
-    return [result.flip(1) for result in kernel(*(tensor.flip(1) for tensor in inputs), params.scale, True)]
+def _backward_fused_tile(inputs: BackwardInputs, params: AttentionParams, tile: _Tile) -> Sequence[Tensor]:
+    flipped = _flip_triangle(inputs, tile)
+    query, key, value = flipped[1:4]
+    causal = tile.shape == "triangle"
+
+    def run(kernel: FusedKernel | None) -> Sequence[Tensor]:
+        if kernel:
+            return kernel.backward_tile(flipped, params, causal)
+        return tiles.block_backward(flipped, params._replace(window=None), None, 0 if causal else query.shape[1])
+
+    return _flip_triangle(_run_fastest(run, query, key, value, params), tile)
+
+
+def _run_fastest(
+    run: Callable[[FusedKernel | None], Sequence[Tensor]],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+) -> Sequence[Tensor]:
+    """Runs a fused tile. It is left without a kernel only if the last one was given up since the tiles were cut."""
+    spec = AttentionSpec.of(query, key, value, params, sliced=True)
+    return selection.run_fastest(run, spec, query.device, (query.shape[1], key.shape[1]))
+
+
+def _flip_triangle(tensors: Sequence[Tensor], tile: _Tile) -> Sequence[Tensor]:
+    """Reverses a triangle's tokens, which makes it causal."""
+    return [tensor.flip(1) for tensor in tensors] if tile.shape == "triangle" else tensors

@@ -9,14 +9,14 @@
 All tensors are [rows, length, heads, ...]. `lse` is the logarithm of each softmax's denominator.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fullpipe.attention.kernels import fused
 from fullpipe.attention.kernels.arguments import AttentionParams, BackwardInputs, Documents
+from fullpipe.attention.kernels.base import FusedKernel
 from fullpipe.models.randomness import derive_seed
 
 QUERY_BLOCK_SIZE = 128
@@ -25,39 +25,48 @@ QUERY_BLOCK_SIZE = 128
 class _Tile(NamedTuple):
     queries: tuple[slice, slice]
     keys: tuple[slice, slice]
-    fused: bool
+    kernel: FusedKernel | None  # None for plain matmuls
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, params: AttentionParams, seed: Tensor
+    kernel: FusedKernel | None,
+    inputs: Sequence[Tensor],
+    documents: Documents,
+    params: AttentionParams,
+    seed: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    if _is_single_fused_call(query, documents, params):
-        out, lse = fused.forward(query, key, value, params.scale)
-        return out.contiguous(), lse.contiguous()
-    out = _allocate_output(query, documents)
+    """Returns the output and `lse` for query, key and value. Without a kernel, every tile takes plain matmuls."""
+    query, key, value = inputs
+    if kernel and _is_single_tile(documents, params):
+        query, key, value = (_as_rows(t, documents.common_length) for t in inputs)
+        out, lse = kernel.forward_tile(query, key, value, params, causal=True)
+        return _as_rows(out.contiguous(), inputs[0].shape[1]), _as_rows(lse.contiguous(), inputs[0].shape[1])
+    out = _allocate(query, value.shape[-1], documents)
     lse = query.new_zeros(query.shape[:-1], dtype=accumulation_dtype(query))
     generator = dropout_generator(seed, params, query.device)
-    for tile in _tiles(query, documents, params):
-        inputs = query[tile.queries], key[tile.keys], value[tile.keys]
+    for tile in _tiles(kernel, query, documents, params):
+        parts = query[tile.queries], key[tile.keys], value[tile.keys]
         out[tile.queries], lse[tile.queries] = (
-            fused.forward(*inputs, params.scale) if tile.fused else block_forward(*inputs, params, generator)
+            tile.kernel.forward_tile(*parts, params, True) if tile.kernel else block_forward(*parts, params, generator)
         )
     return out, lse
 
 
-def backward(inputs: BackwardInputs, documents: Documents, params: AttentionParams, seed: Tensor) -> tuple[Tensor, ...]:
+def backward(
+    kernel: FusedKernel | None, inputs: BackwardInputs, documents: Documents, params: AttentionParams, seed: Tensor
+) -> tuple[Tensor, ...]:
     grad, query, key, value, out, lse = inputs
-    if _is_single_fused_call(query, documents, params):
-        grad_query, grad_key, grad_value = fused.backward(*inputs, params.scale)
-        return grad_query.contiguous(), grad_key.to(key.dtype).contiguous(), grad_value.to(value.dtype).contiguous()
-    grad_query = _allocate_output(query, documents)
+    if kernel and _is_single_tile(documents, params):
+        grads = kernel.backward_tile([_as_rows(t, documents.common_length) for t in inputs], params, causal=True)
+        return tuple(_as_rows(t.to(query.dtype).contiguous(), query.shape[1]) for t in grads)
+    grad_query = _allocate(query, query.shape[-1], documents)
     grad_key, grad_value = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (key, value))
     generator = dropout_generator(seed, params, query.device)
-    for tile in _tiles(query, documents, params):
+    for tile in _tiles(kernel, query, documents, params):
         queries, keys = tile.queries, tile.keys
         parts = grad[queries], query[queries], key[keys], value[keys], out[queries], lse[queries]
         grad_query[queries], grad_key_tile, grad_value_tile = (
-            fused.backward(*parts, params.scale) if tile.fused else block_backward(parts, params, generator)
+            tile.kernel.backward_tile(parts, params, True) if tile.kernel else block_backward(parts, params, generator)
         )
         grad_key[keys].add_(grad_key_tile)
         grad_value[keys].add_(grad_value_tile)
@@ -68,15 +77,19 @@ def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _is_single_fused_call(query: Tensor, documents: Documents, params: AttentionParams) -> bool:
-    """Returns whether one call of the fused kernel covers everything, so that no tiles need copying together."""
-    rows, length = query.shape[:2]
-    whole = documents.lengths == (length,) * rows and (params.window or length) >= length
-    return whole and fused.supports(query, params)
+def _is_single_tile(documents: Documents, params: AttentionParams) -> bool:
+    """Returns whether one call of a fused kernel covers everything, so that no tiles need copying together."""
+    length = documents.common_length
+    return 0 < length <= (params.window or length)
 
 
-def _allocate_output(query: Tensor, documents: Documents) -> Tensor:
-    return query.new_empty(query.shape) if min(documents.lengths) > 0 else query.new_zeros(query.shape)
+def _as_rows(tensor: Tensor, length: int) -> Tensor:
+    return tensor if tensor.shape[1] == length else tensor.reshape(-1, length, *tensor.shape[2:])
+
+
+def _allocate(query: Tensor, width: int, documents: Documents) -> Tensor:
+    shape = *query.shape[:-1], width
+    return query.new_empty(shape) if min(documents.lengths) > 0 else query.new_zeros(shape)
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -93,19 +106,19 @@ def dropout_generator(seed: Tensor | None, params: AttentionParams, device: torc
     return torch.Generator(device).manual_seed(int(seed)) if params.dropout and seed is not None else None
 
 
-def _tiles(query: Tensor, documents: Documents, params: AttentionParams) -> Iterator[_Tile]:
-    rows, length = query.shape[:2]
+def _tiles(kernel: FusedKernel | None, query: Tensor, documents: Documents, params: AttentionParams) -> Iterator[_Tile]:
+    length = query.shape[1]
     spans = [(slice(row, row + 1), start, start + size) for row, start, size in documents.spans(length) if size > 0]
-    if documents.lengths == (length,) * rows:
+    if documents.common_length == length:
         spans = [(slice(None), 0, length)]
-    window, can_fuse = params.window or length, fused.supports(query, params)
+    window = params.window or length
     for row, start, stop in spans:
-        rest = min(stop, start + window) if can_fuse else start
-        if can_fuse:
-            yield _Tile((row, slice(start, rest)), (row, slice(start, rest)), True)
+        rest = min(stop, start + window) if kernel else start
+        if kernel:
+            yield _Tile((row, slice(start, rest)), (row, slice(start, rest)), kernel)
         for first in range(rest, stop, QUERY_BLOCK_SIZE):
             last = min(first + QUERY_BLOCK_SIZE, stop)
-            yield _Tile((row, slice(first, last)), (row, slice(max(start, first - window + 1), last)), False)
+            yield _Tile((row, slice(first, last)), (row, slice(max(start, first - window + 1), last)), None)
 
 
 def block_forward(
