@@ -114,7 +114,7 @@ def _flash_4():
         window = (-1 if side is None else side for side in (window_size_left, window_size_right))
         return varlen(q, k, v, layout, softmax_scale, causal, *window, softcap, backward=backward)
 
-    def forward(q, k, v, *, return_lse, **options):
+    def forward(q, k, v, *, return_lse, disable_scheduler_metadata, **options):
         return *run(q, k, v, None, **options), None, None, None
 
     def backward(q, k, v, out, dout, lse, *, deterministic, **options):
@@ -130,6 +130,7 @@ def _fill(targets, values):
 
 def install_packages(monkeypatch, *names):
     """Makes these packages, and no other, seem installed."""
+    monkeypatch.setattr(flash, "os", SimpleNamespace(environ={}))
     monkeypatch.setattr(flash, "package_versions", lambda: dict.fromkeys(names, "1"))
     monkeypatch.setattr(selection, "candidates", selection.cache(selection.candidates.__wrapped__))
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", _flash_2())

@@ -4,6 +4,7 @@ torch can route its flash op to versions 3 and 4 too, but only for the whole pro
 releases with no window. So the packages are called directly.
 """
 
+import os
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -99,7 +100,11 @@ class Flash3(VarlenKernel):
 
 
 class Flash4(VarlenKernel):
-    """The package `flash-attn-4`, which compiles each variant of its kernels at the first call."""
+    """The package `flash-attn-4`, which compiles each variant of its kernels at the first call.
+
+    It picks a variant by the number and the lengths of the documents, so it would go on compiling in mid-run. Here it
+    is held to the one that it picks for a few documents of uneven lengths.
+    """
 
     name = "FlashAttention 4"
 
@@ -112,27 +117,35 @@ class Flash4(VarlenKernel):
     def run_forward(
         self, inputs: Sequence[Tensor], layout: VarlenLayout, params: AttentionParams, causal: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        run = import_module("flash_attn.cute.interface")._flash_attn_fwd
-        out, lse, *_ = run(*inputs, return_lse=True, **self._options(inputs[0], inputs[1], layout, params, causal))
+        options = self._options(inputs[0], inputs[1], layout, params, causal)
+        out, lse, *_ = _version_4()._flash_attn_fwd(
+            *inputs, return_lse=True, disable_scheduler_metadata=True, **options
+        )
         return out, lse, None
 
     def run_backward(
         self, inputs: Sequence[Tensor], layout: VarlenLayout, params: AttentionParams, causal: bool, rng_state: Tensor
     ) -> Sequence[Tensor]:
         grad, query, key, value, out, lse = inputs
-        run = import_module("flash_attn.cute.interface")._flash_attn_bwd
         options = self._options(query, key, layout, params, causal) | _determinism()
-        grads: Sequence[Tensor] = run(query, key, value, out, grad, lse, **options)
+        grads: Sequence[Tensor] = _version_4()._flash_attn_bwd(query, key, value, out, grad, lse, **options)
         return grads
 
     @staticmethod
     def _options(
         query: Tensor, key: Tensor, layout: VarlenLayout, params: AttentionParams, causal: bool
     ) -> dict[str, Any]:
-        # Short sequences get variants of their own, which would be compiled in mid-run. Any upper bound is exact.
+        # Short sequences would get variants of their own. Any upper bound is exact.
         bounds = {"max_seqlen_q": max(len(query), _SHORTEST_BOUND), "max_seqlen_k": max(len(key), _SHORTEST_BOUND)}
         window = {"window_size_left": params.window - 1 if params.window else None, "window_size_right": None}
         return layout._asdict() | _scoring(params, causal) | bounds | window | {"causal": causal}
+
+
+def _version_4() -> Any:
+    # Its backward takes no argument for these two choices.
+    os.environ.setdefault("FLASH_ATTENTION_BWD_PACK_GQA", "0")
+    os.environ.setdefault("FLASH_ATTENTION_BWD_HEAD_LOOP", "0")
+    return import_module("flash_attn.cute.interface")
 
 
 def _fits_version_2(spec: AttentionSpec, device: torch.device) -> bool:

@@ -18,7 +18,15 @@ from fullpipe.attention.kernels.fused import CpuFlash, MemoryEfficient
 from fullpipe.kernel_guard import Kernel
 
 # The fastest first.
-CUDA_KERNELS = (Flash3(), Flash4(), Cudnn(), TorchFlash(), Flash2(), flex.FlexTiles(), MemoryEfficient())
+CUDA_KERNELS: tuple[FusedKernel, ...] = (
+    Flash3(),
+    Flash4(),
+    Cudnn(),
+    TorchFlash(),
+    Flash2(),
+    flex.FlexTiles(),
+    MemoryEfficient(),
+)
 _CPU_KERNEL = CpuFlash()
 _PLAIN = "plain matmuls"
 
