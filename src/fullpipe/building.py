@@ -8,13 +8,14 @@ from typing import NamedTuple, cast
 import torch
 from torch import nn
 
+from fullpipe.attention import check as attention_check
 from fullpipe.attention.choice import choose_attention
 from fullpipe.config import PipelineConfig, optimizer_features
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset_for
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
-from fullpipe.features import compiled
+from fullpipe.features.compiled import choice as compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
@@ -28,10 +29,12 @@ from fullpipe.features.tensor.plan import (
     with_expert_parallel,
     with_sequence_parallel,
 )
+from fullpipe.features.vocabulary import head_kernels
 from fullpipe.features.vocabulary.choice import choose_layout
 from fullpipe.features.vocabulary.plan import VocabPlan
 from fullpipe.features.vocabulary.weights import vocab_shard_range
 from fullpipe.features.vocabulary.work import VocabParallel
+from fullpipe.head import lazy
 from fullpipe.launch import watchdog
 from fullpipe.models.adapters.lora import is_peft, trains_embeddings_or_experts
 from fullpipe.models.adapters.trainable_tokens import find_head_rows
@@ -82,14 +85,15 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
         options.check()
         features: Features = {**options.features, "nn.Sequential": isinstance(options.model, nn.Sequential)}
         check_features(features)
-        backend = compiled.choose_backend(options.compile or False, mesh.device)
+        compiled.choose_backend(options.compile, mesh.device)
     meta_model, plan, layout, vocab_plan = resolve_layout(options, mesh)
     config = layout.config
     with mesh.sync_errors():
         slicer = _slicer(meta_model, config)
         finder = slicer.finder if slicer else choose_attention(meta_model, mesh.rank == 0 and not options.inference)
-        # Each repacked row has a length of its own, and graphs are fastest for one. It also hides tokens from routers.
-        if finder and (backend or options.router_bias_rate):
+        # Each repacked row has a length of its own, which static graphs cannot take. It also hides tokens from routers.
+        is_static = config.model.compile and not compiled.has_dynamic_shapes(meta_model, mesh.device)
+        if finder and (is_static or options.router_bias_rate):
             finder = replace(finder, repacks=False)
             slicer = slicer and replace(slicer, finder=finder)
         batch_format = batch_format_of(meta_model, finder, slicer)
@@ -100,7 +104,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
     _check_ranks_agree(mesh, layout, finder)
     ranks_of = meta_model.structure.weight_ranks(layout.partition, layout.schedule.placement)
     with meta_model.loading_progress(name for name, ranks in ranks_of.items() if mesh.pp_rank in ranks):
-        local_model, hooks = _load(meta_model, layout, plan, vocab_plan, mesh, backend)
+        local_model, hooks = _load(meta_model, layout, plan, vocab_plan, mesh, options.compile)
         if isinstance(batch_format, ClassifierFormat):
             batch_format = replace(batch_format, config=local_model.model.config)
         is_object = isinstance(options.model, nn.Module)
@@ -109,11 +113,16 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
 
 
 def resolve_layout(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan, Layout, VocabPlan | None]:
-    """Inspects the model, and chooses how it is sharded, cut and scheduled. Collective; it reads no weight."""
+    """Inspects the model, and chooses how it is sharded, cut and scheduled. Collective; it reads no weight.
+
+    On a GPU it also tries the kernels of the blocks, of attention and of the head.
+    """
     capacity, device_name = _hardware(options.config, mesh)
+    meta_model, plan, config = _inspect_and_try_kernels(options, mesh)
     with mesh.sync_errors():
-        meta_model, plan = _inspect(options, mesh)
-        return meta_model, plan, *_layout(meta_model, plan, options.config, capacity, device_name)
+        layout, vocab_plan = _layout(meta_model, plan, config, capacity, device_name)
+        head_kernels.check_kernels(meta_model, mesh, layout.schedule.placement[-1] == mesh.pp_rank, bool(vocab_plan))
+    return meta_model, plan, layout, vocab_plan
 
 
 def longest_row_that_fits(options: PipelineOptions, mesh: Mesh) -> int | None:
@@ -124,13 +133,13 @@ def longest_row_that_fits(options: PipelineOptions, mesh: Mesh) -> int | None:
     assert options.microbatch_shape is not None
     rows, wanted = options.microbatch_shape
     capacity, device_name = _hardware(options.config, mesh)
+    meta_model, plan, config = _inspect_and_try_kernels(options, mesh)
+
+    def overflows(length: int) -> bool:
+        shaped = config.override(microbatch_shape=(rows, length))
+        return find_overflow(_layout(meta_model, plan, shaped, capacity, device_name)[0]) is not None
+
     with mesh.sync_errors():
-        meta_model, plan = _inspect(options, mesh)
-
-        def overflows(length: int) -> bool:
-            config = options.config.override(microbatch_shape=(rows, length))
-            return find_overflow(_layout(meta_model, plan, config, capacity, device_name)[0]) is not None
-
         longest = wanted
         if overflows(wanted):
             shorter = [length for length in _ROUND_LENGTHS if length < wanted]
@@ -160,6 +169,16 @@ def _hardware(config: PipelineConfig, mesh: Mesh) -> tuple[int, str]:
     if config.memory.offload and torch.cuda.is_available():
         name = preset_for(torch.cuda.get_device_name(mesh.device))
     return capacity, mesh.all_gather_object(name)[0] or DEFAULT_DEVICE
+
+
+def _inspect_and_try_kernels(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan, PipelineConfig]:
+    """Returns `_inspect`'s results, and the config with `compile` resolved, on which the layout depends."""
+    with mesh.sync_errors():
+        meta_model, plan = _inspect(options, mesh)
+        if meta_model.uses_fullpipe_attention and not options.inference:  # the blocks' trial reads these verdicts
+            attention_check.check_kernels(meta_model, mesh.device, mesh.tp, sliced=options.slices > 1)
+    config = options.config
+    return meta_model, plan, config.override(compile=compiled.resolve_compile(meta_model, config, mesh))
 
 
 def _inspect(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan]:
@@ -224,7 +243,7 @@ def _check_quantized(meta_model: MetaModel, config: PipelineConfig, announce: bo
 
 def _slicer(meta_model: MetaModel, config: PipelineConfig) -> Slicer | None:
     slices = config.schedule.slices
-    return choose_slicer(meta_model, slices, bool(config.model.compile)) if slices > 1 else None
+    return choose_slicer(meta_model, slices) if slices > 1 else None
 
 
 def _layout(
@@ -241,7 +260,7 @@ def _layout(
     )
     if config.model.inference and config.schedule.schedule == "auto":
         filled = filled.override(schedule="1f1b")  # decoding needs one stage on each rank
-    stage_costs = estimate_stage_costs(meta_model, plan, filled, device_name)
+    stage_costs = estimate_stage_costs(meta_model, plan, filled, device_name, capacity)
 
     def build_layout(vocab_parallel: bool) -> Layout:
         layout = Layout(stage_costs.override(vocab_parallel=True) if vocab_parallel else stage_costs, capacity=capacity)
@@ -257,7 +276,7 @@ def _load(
     plan: ShardingPlan,
     vocab_plan: VocabPlan | None,
     mesh: Mesh,
-    backend: str | None,
+    asked_compile: bool | str | None,
 ) -> tuple[LocalModel, FeatureHooks]:
     """Loads this rank's weights, and installs tensor, expert and vocabulary parallelism."""
     config = layout.config
@@ -278,14 +297,15 @@ def _load(
             ep_rank=mesh.ep_rank,
             vocab_rows=vocab_rows,
         )
-        if backend:
-            compiled.install([local_model.blocks[index] for index in local_model.local_blocks], backend)
+        compiled.install(local_model, meta_model, config, mesh, asked_compile)
         if vocab_plan and (rows := find_head_rows(local_model.model.get_submodule(vocab_plan.layers.head))):
             rows.frozen_rows = meta_model.read_token_rows(vocab_plan.layers.matrices[0], rows.tokens).to(mesh.device)
     group = TensorParallelGroup(mesh.submesh("tp")) if mesh.tp > 1 else None
     if group and (sequence := layers.install(local_model.model, plan, group, local_model.state.keys() - vocab_weights)):
         for cut in local_model.cuts.values():
             cast(LanguageModelCut, cut).sequence_parallel = sequence
+    if mesh.device.type == "cuda":
+        lazy.use_gpu_chunks(local_model.model, layout.capacity)
     dispatcher = experts.install(local_model, mesh, group, config.recomputed_blocks)
     vocabulary = expert_load = None
     if vocab_plan:

@@ -297,7 +297,7 @@ class Pipeline:
             stop_tokens: None takes the model's end-of-sequence ids.
             stop: strings that end a text. They need `tokenizer`.
             microbatches: how many are in flight. None is as many as keep every rank busy.
-            cache_tokens: the capacity of the KV cache, which has blocks of 16 tokens. None is 32768.
+            cache_tokens: the most tokens that the KV cache holds. None is what fits in a GPU, or 32768 on a CPU.
             n: how many samples each prompt gets. They follow each other in the result.
         """
         core = self._engine_core(microbatches, cache_tokens)

@@ -9,7 +9,9 @@ from torch._dynamo.utils import counters
 import fullpipe
 from fullpipe.backward import deferred
 from fullpipe.errors import FullpipeError
-from fullpipe.features import compiled
+from fullpipe.features.compiled import choice, regions
+from fullpipe.features.compiled.compiler import Compiler
+from fullpipe.models import compat
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tiny import perturb_constant_weights
@@ -32,7 +34,12 @@ def graphs():
 
 def run_alone(block, input, recompute):
     stage = StageSpec(range(1), False, False, torch.device("cpu"), frozenset([0] if recompute else []))
-    return run_block(block, input, op_context(block), stage, seed=0, index=0)
+    with op_context(block).override(microbatch=object()):
+        return run_block(block, input, op_context(block), stage, seed=0, index=0)
+
+
+def install(block, backend="aot_eager"):
+    regions.install([block], Compiler(op_context(block), backend), traces_attention=True)
 
 
 def two_steps(model_type, backend, options):
@@ -85,12 +92,11 @@ def change_between_siblings():
     model = tiny(blocks=1)
     with mock.patch.object(type(model.model.layers[0].mlp), "forward", forward):
         model.model.layers[0].mlp.gate_proj.requires_grad_(False)
-        with pytest.raises(Exception, match=r"in place|Runtime assertion failed"):
-            assert_matches(model, [make_batch(2)], tp=2, compile="aot_eager")
+        assert_matches(model, [make_batch(2)], tp=2, compile="aot_eager")
 
 
 @pytest.mark.sweep
-def test_under_tensor_parallelism_an_input_that_changes_between_layers_is_not_shared_in_silence(ranks):
+def test_under_tensor_parallelism_an_input_that_changes_between_layers_is_not_shared(ranks):
     ranks(2).run(change_between_siblings)
 
 
@@ -115,10 +121,11 @@ def test_recomputation_changes_no_bit_and_adds_no_graph(model_type, options):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_a_second_run_meets_the_graph_of_the_first_though_a_newer_one_fits():
+def test_a_second_run_meets_the_graph_of_the_first_though_a_newer_one_fits(monkeypatch):
     start_counting()
     block, ran = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
-    compiled.install([block], lambda graph, _: lambda *inputs: ran.append(graph) or graph(*inputs))
+    monkeypatch.setattr(compat, "compile_graph", lambda graph, *_: lambda *inputs: ran.append(graph) or graph(*inputs))
+    install(block)
     outputs = [run_alone(block, torch.randn(rows, 4), recompute=True) for rows in (9, 5)]
     for output in outputs:
         output.sum().backward()
@@ -226,7 +233,7 @@ def test_b_leaves_the_weights_to_w_and_dropout_replays(backend, again):
     block, queue = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout(0.5), nn.Linear(8, 8, bias=False)), []
     first, second = block[0].weight, nn.init.eye_(block[2].weight)
     deferred.install(block)
-    compiled.install([block], backend)
+    install(block, backend)
     input = torch.randn(16, 8)  # it needs no gradient
     output = run_alone(block, input, again)
     with op_context(block).override(weight_grad_jobs=queue):
@@ -245,4 +252,4 @@ def test_b_leaves_the_weights_to_w_and_dropout_replays(backend, again):
 def test_refusals(monkeypatch, compile, message):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(FullpipeError, match=message):
-        compiled.choose_backend(compile, torch.device("cpu"))
+        choice.choose_backend(compile, torch.device("cpu"))

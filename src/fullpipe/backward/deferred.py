@@ -40,7 +40,7 @@ def defer_weight_gradient(weight: Tensor, compute: Callable[[], Tensor]) -> None
         _defer_in_owning_model(weight, job)
 
 
-# A traced backward pass would keep to the queue that it saw when it was traced.
+# A traced backward pass would keep to the queue that it saw when it was traced, so its region runs eagerly.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _defer_in_owning_model(weight: Tensor, job: Job) -> None:
     if context := find_deferring_context(weight):
@@ -102,7 +102,7 @@ class _Linear(torch.autograd.Function):
             grad_input = torch.mm(grad_2d, weight.t() if ctx.transposed else weight)
             grad_input = grad_input if grad.ndim == 2 else grad_input.view(input.shape)
         factors = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
-        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, *factors, ctx.context.as_cuda))
+        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, *factors, as_cuda=ctx.context.as_cuda))
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 

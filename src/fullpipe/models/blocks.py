@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from fullpipe.errors import FullpipeError
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the parameters by which a forward takes its cache
+
 # Called in place of a block, with the block's index and the arguments that the model passed.
 BlockCallHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 

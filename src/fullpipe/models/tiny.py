@@ -26,6 +26,8 @@ _SLIDING_WINDOW = 5  # shorter than a test row, so that windows and chunks take 
 
 _HEAD_DIM, _ROTARY_DIM = 16, 8
 _MAX_PARAMETERS = 50_000_000
+_MAX_WIDE_PARAMETERS = 500_000_000
+_WIDE_MLP_WIDTHS = (math.inf, 2048, 256, 32)
 _NOISE_STD = 0.1
 _NUM_EXPERTS = 8
 _MAX_POSITIONS = 4096
@@ -37,6 +39,8 @@ _KEY_HEADS = r".*(key_value_heads|kv_heads|kv_n_heads|query_groups)"
 
 _INTERMEDIATE_NAMES = r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|_ff_dim|mlp_dim)|dff|d_ff|dim_ff|[dn]_inner"
 _OTHER_WIDTHS = r".*(_dim|_width|_channels?|(hidden|embedding|input|output|forward|proj)_size.*)"
+_VOCAB_NAMES = r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size"
+_TOKEN_NAMES = r".*token_(id|index)"
 _NOISE_NAMES = r".*(drop|jitter|noise).*"
 
 
@@ -79,7 +83,7 @@ def _field_limits(size: _TinySizes) -> tuple[tuple[str, int | None], ...]:
     """Returns (pattern, limit) pairs. The first pattern that matches a field's name caps it; None keeps its value."""
     return (
         (r".*(image|patch|feature|kernel|stride)_size|.*_conv_kernel_dim|.*_base_size|dim_model_base", None),
-        (r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size", TINY_VOCAB_SIZE),
+        (_VOCAB_NAMES, TINY_VOCAB_SIZE),
         (r"(sliding|attention|keep)_window(_size)?|window_size", _SLIDING_WINDOW),
         (r"attention_chunk_size|.*attention_window_len", _SLIDING_WINDOW),
         (r"local_attention|(mamba_)?chunk_size|index_topk", 8),
@@ -144,7 +148,7 @@ def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySi
 
 def _shrink_size(name: str, value: int, known: Mapping[str, Any], size: _TinySizes) -> int:
     """Returns the tiny value of a positive integer field."""
-    if re.fullmatch(r".*token_(id|index)", name):
+    if re.fullmatch(_TOKEN_NAMES, name):
         # Ids that lie beyond the small vocabulary move to its upper half, which test rows leave out.
         return value if value < TINY_VOCAB_SIZE else TINY_VOCAB_SIZE // 2 + value % (TINY_VOCAB_SIZE // 2)
     if re.fullmatch(_QUERY_HEADS, name):
@@ -202,11 +206,44 @@ def build_tiny_copy(
             size = _build_from_fields(config, fields).num_parameters()
         if size > _MAX_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed the GPUs too
-            tiny_copy = _build_from_fields(config, fields)
+        return _build_for_trials(config, fields, seed)
     except Exception as error:
         raise NoTinyCopyError.for_config(config, summarize_error(error)) from error
+
+
+def build_wide_copy(config: PreTrainedConfig) -> PreTrainedModel:
+    """Returns a copy like `build_tiny_copy`'s, with one block of each kind, but with the real widths and heads.
+
+    Its MLPs are narrowed only if it would be too large otherwise.
+    """
+    size = _TinySizes(1, _MAX_POSITIONS, _NUM_EXPERTS, 4, 4 * _HEAD_DIM)
+    with torch.device("meta"):
+        for mlp_width in _WIDE_MLP_WIDTHS:
+            fields = _narrow_fields(config.to_dict(), mlp_width, size)
+            fields = _drop_redundant_blocks(config, fields, _block_signatures(_build_from_fields(config, fields)), 1)
+            if _build_from_fields(config, fields).num_parameters() <= _MAX_WIDE_PARAMETERS:
+                break
+    return _build_for_trials(config, fields, seed=0)
+
+
+def _narrow_fields(fields: Mapping[str, Any], mlp_width: float, size: _TinySizes) -> ConfigFields:
+    """Returns the fields with a tiny vocabulary and towers, no dropout, and no MLP wider than `mlp_width`."""
+    narrow = dict(fields)
+    for name, value in fields.items():
+        if re.fullmatch(f"{_VOCAB_NAMES}|{_TOKEN_NAMES}|{_NOISE_NAMES}|(vision|audio)_config", str(name)):
+            narrow[name] = _shrink_field(name, value, fields, size)
+        elif isinstance(value, dict):
+            narrow[name] = _narrow_fields(value, mlp_width, size)
+        elif type(value) is int and re.fullmatch(_INTERMEDIATE_NAMES, str(name)):
+            narrow[name] = min(value, mlp_width)
+    return narrow
+
+
+def _build_for_trials(config: PreTrainedConfig, fields: ConfigFields, seed: int) -> PreTrainedModel:
+    """Builds the model in train mode, with no dropout, and with weights under which every gradient tells something."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed the GPUs too
+        tiny_copy = _build_from_fields(config, fields)
     for module in tiny_copy.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # a few rates are not in the config

@@ -20,8 +20,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fullpipe.models import compat
-
 
 class Wrapper:
     """The base of all wrappers. A subclass defines `forward`, which may call `inner`. An instance wraps one module."""
@@ -52,9 +50,6 @@ class Within(Wrapper):
             return self.inner(*args, **kwargs)
 
 
-# After a graph break it would be compiled as a frame of its own, where all functions would share one recompile limit.
-compat.never_compile(Around.forward)
-
 _W = TypeVar("_W", bound=Wrapper)
 
 
@@ -65,13 +60,32 @@ def wrap(module: nn.Module, wrapper: _W) -> _W:
     return wrapper
 
 
+def wrap_innermost(module: nn.Module, wrapper: _W) -> _W:
+    """Puts `wrapper` directly around the module's own forward, and returns it."""
+    if not (wrappers := _wrappers_of(module)):
+        return wrap(module, wrapper)
+    wrapper.module, wrapper.inner = module, wrappers[-1].inner
+    wrappers[-1].inner = wrapper.forward
+    return wrapper
+
+
 def find_wrapper(module: nn.Module, kind: type[_W]) -> _W | None:
-    forward = module.forward
+    return next((wrapper for wrapper in _wrappers_of(module) if isinstance(wrapper, kind)), None)
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """Returns the forward that the module had before it was wrapped."""
+    wrappers = _wrappers_of(module)
+    return wrappers[-1].inner if wrappers else module.forward
+
+
+def _wrappers_of(module: nn.Module) -> list[Wrapper]:
+    """Returns the module's wrappers, the outermost first."""
+    wrappers, forward = [], module.forward
     while isinstance(wrapper := getattr(forward, "__self__", None), Wrapper):
-        if isinstance(wrapper, kind):
-            return wrapper
+        wrappers.append(wrapper)
         forward = wrapper.inner
-    return None
+    return wrappers
 
 
 def replace_lookup(table: nn.Module, lookup: Callable[..., Tensor]) -> None:

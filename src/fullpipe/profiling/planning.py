@@ -74,7 +74,7 @@ class ProfiledModel:
         self._timings: dict[tuple[int, int], Timing] = {}
         self._profiler, self._profiles = cache(self._make_profiler), cache(self._make_profile)
         self.sharding_plan, self._weights = cache(self._make_plan), cache(self._make_weights)
-        self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model, compiled=False))
+        self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model))
         self._vocab_plan = _cache_with_refusals(partial(plan_vocab_parallel, meta_model))
 
     def variant(self, job: Job, quantize: bool) -> "ProfiledModel":

@@ -109,12 +109,6 @@ class _Checkpoint:
         return tensor.detach()
 
 
-# Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(
-    _Checkpoint.pack, _Checkpoint._fill_next_slot, _Slot.__init__, SavedTensor.__init__, compat.version_of
-)
-
-
 class _NonLeaf(torch.autograd.Function):
     """Makes an input neither a leaf nor a view, as in the first run. Autocast and torch.compile tell those apart."""
 

@@ -75,6 +75,9 @@ def with_resumed_settings(options: TrainOptions, ids: Sequence[JobIds]) -> Train
         for name in group
         if recorded.get(name) is not None
     }
+    # Fused kernels add in another order and draw other dropout masks, so a run without them goes on without them.
+    if options.compile is None and recorded.get("compile") is False:
+        kept["compile"] = False
     if kept.get("decay", options.decay) == "constant":
         kept.pop("decay_floor", None)
     changed = frozenset(name for name, value in kept.items() if value != defaults[name])

@@ -18,10 +18,8 @@ from torch import Tensor, nn
 from fullpipe.attention.kernels import KVChunk, PrefixAttention
 from fullpipe.errors import FullpipeError
 from fullpipe.features.slices.balance import SlicedBalanceLoss
-from fullpipe.models.blocks import get_output_hidden, replace_output_hidden
+from fullpipe.models.blocks import CACHE_NAMES, get_output_hidden, replace_output_hidden
 from fullpipe.models.op_context import op_context
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ class _InjectStateGrads(torch.autograd.Function):
 def _find_cache_parameter(block_class: Any) -> tuple[int, str]:
     """Returns the position and name of the parameter by which a block's forward takes its cache."""
     for position, name in enumerate(list(inspect.signature(block_class.forward).parameters)[1:]):
-        if name in _CACHE_NAMES:
+        if name in CACHE_NAMES:
             return position, name
     raise FullpipeError(f"its {block_class.__name__} takes no cache")
 

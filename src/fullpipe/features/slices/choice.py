@@ -16,7 +16,7 @@ from fullpipe.models.tiny import NoTinyCopyError
 _ATTENTION_PASSES = 5
 
 
-def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> Slicer:
+def choose_slicer(meta_model: MetaModel, count: int) -> Slicer:
     """Returns the model's slicer, and gives it fullpipe's attention. Raises FullpipeError if slices are not exact."""
     structure = meta_model.structure
     finder = require_document_finder(meta_model)
@@ -29,11 +29,6 @@ def choose_slicer(meta_model: MetaModel, count: int, compiled: bool = False) -> 
     if isinstance(finder, str) or isinstance(method, str):
         raise FullpipeError(
             f"slices={count} is not proved exact for this {structure.model_type} model: {method}; leave slices out."
-        )
-    if compiled and method.recurrent:
-        raise FullpipeError(
-            f"in slices each block of this {structure.model_type} model reads its own state, so none would share a "
-            "compiled graph; leave out compile or slices."
         )
     meta_model.uses_fullpipe_attention = True
     balanced = bool(structure.routers) and has_balance_loss(meta_model.model)

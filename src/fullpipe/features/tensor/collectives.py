@@ -63,14 +63,18 @@ def _(tensor: Tensor, group_id: int, kind: str, width: int, local_width: int) ->
     return tensor.new_empty(*tensor.shape[:-1], local_width if kind in ("split", "reduce_scatter") else width)
 
 
+def group_by_id(group_id: int) -> "TensorParallelGroup":
+    return _groups_by_id[group_id]
+
+
 class TensorParallelGroup:
     """The ranks of one tensor-parallel group. Tensors are sharded on their last dimension, of full size `width`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self._group = mesh.get_group()
         self._size, self._rank = mesh.size(), mesh.get_local_rank()
-        self._id = next(_group_ids)
-        _groups_by_id[self._id] = self
+        self.id = next(_group_ids)
+        _groups_by_id[self.id] = self
 
     @property
     def rank_and_size(self) -> tuple[int, int]:
@@ -131,7 +135,7 @@ class TensorParallelGroup:
     def _run_with_autograd(self, tensor: Tensor, kind: str, backward_kind: str, width: int) -> Tensor:
         result: Tensor
         if torch.compiler.is_compiling():
-            result = _CompiledCollective.apply(tensor, self._id, kind, backward_kind, width, self.shard_range(width)[1])
+            result = _CompiledCollective.apply(tensor, self.id, kind, backward_kind, width, self.shard_range(width)[1])
         else:
             result = _Collective.apply(tensor, self, kind, backward_kind, width)
         return result

@@ -20,7 +20,7 @@ from fullpipe.features.tensor.styles import ParallelLayer, ParallelStyle, use_on
 from fullpipe.head import lazy
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import base_layer
-from fullpipe.models.wrapping import Around, Wrapper, find_wrapper, replace_lookup, wrap
+from fullpipe.models.wrapping import Around, Wrapper, find_wrapper, replace_lookup, wrap, wrap_innermost
 
 
 def install(
@@ -49,7 +49,8 @@ def install(
             lazy.shard_vocabulary(module, layer.width, group)
         else:
             parent = model.get_submodule(name.rpartition(".")[0])
-            inputs = find_wrapper(parent, _SharedInputs) or wrap(parent, _SharedInputs(group))
+            # Its state must lie within a compiled region, or the shared inputs would be outputs of the graph.
+            inputs = find_wrapper(parent, _SharedInputs) or wrap_innermost(parent, _SharedInputs(group))
             wrap(module, Around(_column_parallel, layer, group, inputs, edge_sequence))
             if layer.shared_kv_heads:
                 use_one_kv_head(parent, plan.tp)
@@ -80,7 +81,7 @@ class _SharedInputs(Wrapper):
         for tensor, earlier_stamp, shared in self._seen or ():
             if tensor is input and compiling:
                 is_unchanged = earlier_stamp == stamp
-                compat.traced_assert(is_unchanged, lambda: "a block changes its input in place; do not compile it")
+                compat.traced_assert(is_unchanged, lambda: "a block changes its input in place")
             if tensor is input and (compiling or earlier_stamp is stamp):
                 return shared
         shared = self._group.copy_to_region(input)
@@ -98,7 +99,7 @@ def _column_parallel(
     input: Tensor,
 ) -> Tensor:
     """Runs a column-parallel layer. Given `sequence`, the all-gather of the tokens reduces the input's gradient."""
-    output = forward(input if sequence and sequence.length else inputs.copy_to_region(input))
+    output = forward(input if sequence and sequence.is_active else inputs.copy_to_region(input))
     if layer.shared_kv_heads:
         rank, size = group.rank_and_size
         head_dim = layer.width // layer.shared_kv_heads
@@ -130,7 +131,7 @@ def _row_parallel(
             output = forward(input)
         finally:
             del vars(base)["bias"]
-    output = sequence.split(output, reduce=True) if sequence and sequence.length else group.reduce_from_region(output)
+    output = sequence.reduce_scatter(output) if sequence and sequence.is_active else group.reduce_from_region(output)
     return output if bias is None else output + bias.to(output.dtype)
 
 

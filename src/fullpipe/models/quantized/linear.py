@@ -8,20 +8,29 @@ from torch import Tensor, nn
 
 from fullpipe.models import compat
 from fullpipe.models.quantized.matrix import QuantizedMatrix
-from fullpipe.models.wrapping import Around, wrap
+from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
 
 def install_quantized_linears(model: nn.Module, matrices: Mapping[str, QuantizedMatrix]) -> None:
     for name, matrix in matrices.items():
         layer = model.get_submodule(name.removesuffix(".weight"))
-        wrap(layer, Around(_quantized_forward, layer, matrix))
+        wrap(layer, _QuantizedLinear(matrix))
 
 
-def _quantized_forward(layer: Any, matrix: QuantizedMatrix, inner: object, input: Tensor) -> Any:
-    if torch.compiler.is_compiling():
-        layout = matrix.rows, matrix.columns, matrix.block_size, matrix.quant_type
-        return _product(input, layer.bias, matrix.codes, matrix.scales, *layout, False)
-    return _linear(input, layer.bias, matrix) if torch.is_grad_enabled() else matrix.linear(input, layer.bias)
+def is_quantized(layer: nn.Module) -> bool:
+    return find_wrapper(layer, _QuantizedLinear) is not None
+
+
+class _QuantizedLinear(Wrapper):
+    def __init__(self, matrix: QuantizedMatrix) -> None:
+        self._matrix = matrix
+
+    def forward(self, input: Tensor) -> Any:
+        matrix, bias = self._matrix, self.module.bias
+        if torch.compiler.is_compiling():
+            layout = matrix.rows, matrix.columns, matrix.block_size, matrix.quant_type
+            return _product(input, bias, matrix.codes, matrix.scales, *layout, False)
+        return _linear(input, bias, matrix) if torch.is_grad_enabled() else matrix.linear(input, bias)
 
 
 class _DequantizingLinear(torch.autograd.Function):

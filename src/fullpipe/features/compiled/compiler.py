@@ -1,0 +1,137 @@
+"""Runs a region of a block as one compiled graph, or eagerly if it cannot be compiled."""
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from fullpipe.attention.kernels import Documents
+from fullpipe.errors import summarize_error
+from fullpipe.features.compiled.linear import options_that_keep_operands
+from fullpipe.features.compiled.shapes import LENGTH_HINT, TokenShape
+from fullpipe.models import compat
+from fullpipe.models.op_context import OpContext
+from fullpipe.models.tensors import iter_tensors
+
+Forward = Callable[..., Any]
+
+# torch's 8 are soon used up by training and evaluation, with and without a mask, and by several kinds of layer.
+RECOMPILE_LIMIT = 32
+_INDUCTOR_OPTIONS = {
+    # Each op rounds as it does in eager mode, so that no result depends on which ops were fused.
+    "emulate_precision_casts": True,
+    # Nothing is chosen by timing it, which would sync, and give a resumed run other kernels.
+    "deterministic": True,
+    "shape_padding": False,
+    "triton.autotune_pointwise": False,
+    "triton.mix_order_reduction": False,  # it guards on the number of tokens
+}
+
+
+@dataclass(eq=False)
+class Compiler:
+    """Compiles the regions of one model. Regions of one name share their graphs."""
+
+    context: OpContext
+    backend: str
+    is_dynamic: bool = False  # whether the token dimensions are dynamic from the first call; else torch decides
+    flattens: bool = False  # whether the model's results are the same if its documents all lie in one row
+    only_decodes: bool = False
+    # Tensor-parallel ranks must all run a graph or all not, or their collectives and dropout masks could differ.
+    all_agree: Callable[[bool], bool] = bool
+    graphs: dict[Hashable, "Graphs"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        compat.prefer_oldest_graph()  # a recomputed block must run the same graph again, or it would save other tensors
+
+    def __deepcopy__(self, memo: object) -> "Compiler":
+        return self
+
+    def is_active(self, decodes: bool) -> bool:
+        """Returns whether a region is compiled in the running op. Prefill and a direct call of the model stay eager."""
+        context = self.context
+        if context.decoding:
+            return decodes
+        return not self.only_decodes and (context.microbatch is not None or context.recomputing)
+
+    def run(self, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns `forward(*args, **kwargs)`, for the region called `name`."""
+        if not self.is_dynamic:
+            return self._graphs_for(name, False).run(forward, args, kwargs)
+        hidden = next(iter_tensors((args, kwargs)), None)
+        if hidden is None or hidden.ndim < 2:
+            return forward(*args, **kwargs)
+        shape = TokenShape(hidden)
+        if shape.length < 2 and not self.context.decoding:  # torch would compile again for this length
+            return forward(*args, **kwargs)
+        documents = self.context.attention
+        if isinstance(documents, Documents):
+            for per_token in (documents.table, documents.starts):
+                compat.mark_dynamic(per_token, 0, hint=LENGTH_HINT)
+        inputs = shape.mark((args, kwargs), self.flattens and isinstance(documents, Documents) and hidden.ndim == 3)
+        return shape.restore(self._graphs_for(name, shape.is_large).run(forward, *inputs))
+
+    def _graphs_for(self, name: str, is_large: bool) -> "Graphs":
+        if (name, is_large) not in self.graphs:
+            self.graphs[name, is_large] = Graphs(name, self)
+        return self.graphs[name, is_large]
+
+
+class Graphs:
+    """The graphs of one kind of region. After a failure it keeps those that it has, and runs other cases eagerly."""
+
+    def __init__(self, name: str, compiler: Compiler) -> None:
+        self._name, self._backend, self._all_agree = name, compiler.backend, compiler.all_agree
+        # torch caches graphs on a function's code. With a copy, those of other regions do not count to the limit.
+        self._function = FunctionType(_call.__code__.replace(), _call.__globals__)
+        dynamic = False if compiler.is_dynamic else None  # only the marked dimensions
+        self._compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=dynamic)
+        self._was_traced = self._has_started = self._has_stopped = False
+        self.failure: str | None = None
+
+    def run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._has_stopped:
+            self._has_started = False
+            try:
+                with compat.patch_recompile_limit(RECOMPILE_LIMIT):
+                    return self._compiled(forward, args, kwargs)
+            except Exception as error:  # a compiler may raise anything
+                if self._has_started:  # the graph itself failed, perhaps after a collective, so it cannot run again
+                    raise
+                self._stop_compiling(error)
+        return self._compiled(forward, args, kwargs)
+
+    def _stop_compiling(self, error: Exception) -> None:
+        self._has_stopped, self._compiled = True, compat.without_compiling(self._function)
+        logger, reason = logging.getLogger("fullpipe"), summarize_error(getattr(error, "inner_exception", error))
+        if self._was_traced:
+            self.failure = reason
+            logger.warning(f"{self._name} could not be compiled, so it runs more slowly from here on: {reason}.")
+        else:  # many modules are no single graph, and the regions within them take over
+            logger.info(f"{self._name} does not trace as one graph: {reason}.")
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Forward:
+        self._was_traced = True
+        options = _INDUCTOR_OPTIONS | options_that_keep_operands()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Inductor's advice is for whoever called torch.compile
+                compiled = compat.compile_graph(graph, inputs, self._backend, options)
+        except Exception:
+            self._all_agree(False)
+            raise
+        if not self._all_agree(True):
+            raise RuntimeError("another tensor-parallel rank could not compile it")
+        return partial(self._start, compiled)
+
+    def _start(self, compiled: Forward, *inputs: Any) -> Any:
+        self._has_started = True
+        return compiled(*inputs)
+
+
+def _call(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
