@@ -84,14 +84,14 @@ class PreferenceTraining:
         for indices in step_indices(self._data.corpus, self._options.batch_size, self._options.seed, positions):
             yield self._batch(self._data.corpus, indices)
 
-    def evaluate(self, corpus: Corpus) -> dict[str, float]:
-        """Returns the loss and the objective's metrics, averaged over the examples of `corpus`."""
+    def evaluate(self, corpus: Corpus, count: int) -> dict[str, float]:
+        """Returns the loss and the objective's metrics, averaged over the first `count` examples of `corpus`."""
         totals, size = Counter[str](), self._options.batch_size
-        with progress("evaluating", len(corpus)) as update:
-            for indices in step_indices(corpus, size, None, range(len(corpus))):
+        with progress("evaluating", count) as update:
+            for indices in step_indices(corpus, size, None, range(count)):
                 loss = float(self._pipe.eval_step(self._batch(corpus, indices), **self.objective))
                 for name, value in {"loss": loss, **self._pipe.metrics}.items():
-                    totals[name] += value * len(indices) / len(corpus)  # type: ignore[assignment]
+                    totals[name] += value * len(indices) / count  # type: ignore[assignment]
                 update(indices[-1] + 1)
         return dict(totals)
 

@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 
 from fullpipe.checkpoint.pretrained.tokenizer import finalize_tokenizer
+from fullpipe.data.corpus import Corpus
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.launch import signals
@@ -85,6 +86,8 @@ class Run:
     def _take_steps(self) -> None:
         options, start = self.options, self.start
         initial_evaluation = self._evaluate() if options.eval_on_start and not self._step else {}
+        if not initial_evaluation:
+            self._compile_evaluation()
         records: Any = self.pipe.fit(
             self._batches(range(start.position, start.end_position)),
             self._optimizer,
@@ -212,14 +215,23 @@ class Run:
         held_out = self.data.held_out
         assert held_out is not None
         with progress("evaluating"):
-            if self._preferences:
-                means = self._preferences.evaluate(held_out)
-            else:
-                batches = self._builder.steps(held_out, self.options.batch_size, None, range(len(held_out)))
-                means = self.pipe.evaluate(batches)
+            means = self._mean_metrics(held_out, len(held_out))
         metrics = {f"eval_{name}": value for name, value in means.items()}
         self.console.print(describe_evaluation(metrics))
         return metrics
+
+    def _compile_evaluation(self) -> None:
+        """Evaluates one batch on a GPU and drops the result, so that no later step waits for the compiler."""
+        held_out = self.data.held_out
+        if held_out is not None and self.pipe.device.type == "cuda" and self.pipe.pipeline_config.model.compile:
+            with progress("compiling the evaluation"):
+                self._mean_metrics(held_out, min(len(held_out), self.options.batch_size))
+
+    def _mean_metrics(self, corpus: Corpus, count: int) -> dict[str, float]:
+        """Returns the loss and metrics of the first `count` sequences of `corpus`."""
+        if self._preferences:
+            return self._preferences.evaluate(corpus, count)
+        return self.pipe.evaluate(self._builder.steps(corpus, self.options.batch_size, None, range(count)))
 
     def _counters(self) -> dict[str, Any]:
         """Returns the run's progress, as checkpoints and run.json store it."""

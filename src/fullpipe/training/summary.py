@@ -1,6 +1,6 @@
 """What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
 
-from fullpipe.declaring import to_argv
+from fullpipe.declaring import flag, to_argv
 from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
@@ -77,10 +77,10 @@ def _default_lines(options: TrainOptions, pipe: Pipeline, inputs: TrainingData, 
             f"; a checkpoint takes {format_bytes(saved.checkpoint)}, and {options.keep} are kept"
         )
     lines = [f"{_as_flag(options, name):<20}{reason}" for name, reason in reasons.items()]
-    others = sorted(options.kept - reasons.keys())
+    others = sorted(options.kept - reasons.keys() - ({"compile"} if pipe.device.type == "cpu" else set()))
     return lines + [f"also kept from the run: {' '.join(_as_flag(options, name) for name in others)}"] * bool(others)
 
 
 def _as_flag(options: TrainOptions, name: str) -> str:
     value = getattr(options, name)
-    return " ".join(to_argv(name, f"{value:g}" if isinstance(value, float) else value))
+    return " ".join(to_argv(name, f"{value:g}" if isinstance(value, float) else value)) or flag(f"no_{name}")

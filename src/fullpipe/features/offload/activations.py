@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from fullpipe.models import compat
 from fullpipe.models.op_context import OpContext
 from fullpipe.schedule import Copy, CopyPhase, Instruction, Kind, Op
 from fullpipe.stages.recompute import SavedTensor
@@ -158,10 +157,6 @@ class OffloadedActivations:
         if self._in_flight:
             self._in_flight[0]()
             self._in_flight = None
-
-
-# Autograd calls these from within a compiled block wherever its graph breaks.
-compat.never_compile(OffloadedActivations.pack, _SavedStorage.__init__, _tensor_over)
 
 
 class Offloader:

@@ -104,6 +104,8 @@ def describe_launch(
     values = {name: getattr(options, name) for name, option in declared_options(TrainOptions).items() if option.panel}
     values |= {"schedule": schedule.name, "microbatches": schedule.microbatches, "chunks": schedule.chunks}
     values |= {"partition": pipe.partition, "vocab_parallel": schedule.vocab_parallel, "steps": state.steps}
+    if pipe.device.type == "cuda" and not pipe.pipeline_config.model.compile:  # so that a resumed run stays unfused
+        values["compile"] = False
     launch = {
         "step": state.step,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
