@@ -8,6 +8,8 @@ import pytest
 
 from tests.ranks import Ranks
 
+collect_ignore = ["cuda"]  # `make test-cuda` names it, and has the venv that it needs
+
 WIDE_SHARE = 24  # `make test-all` runs at least one case in so many
 RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
