@@ -165,6 +165,6 @@ def test_the_peak_is_under_a_quarter_of_the_logits(dtype, cap):
 
 def test_the_planner_sees_one_pass_in_chunks():
     meta_model = MetaModel(tiny(blocks=1, vocab_size=128_256).config, None)
-    head = Profiler(meta_model, plan_tensor_parallel(meta_model.model, 1), gpu=False).profile(4, 1024).segments[-1]
+    head = Profiler(meta_model, plan_tensor_parallel(meta_model.model, 1), gpu=None).profile(4, 1024).segments[-1]
     assert head.forward.flops == pytest.approx(3 * 2 * 4096 * 32 * 128_256, rel=1e-3)
     assert head.forward_peak <= 4096 * 128_256
