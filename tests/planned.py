@@ -26,7 +26,7 @@ def trainer(plan):
 
 def _start(plan):
     job = plan.job
-    settings = plan.config.override(dtype=DTYPES[job.dtype], compile=False, memory_limit=None, chunks=None).flat()
+    settings = plan.config.override(dtype=DTYPES[job.dtype], memory_limit=None, chunks=None).flat()
     pipe = Pipeline(job.model, **settings | {"microbatch_shape": (plan.microbatch_size, job.seq_len)})
     options = TrainOptions(job.model, "", Path(), lr=1e-5, optimizer=job.config.training.optimizer)
     optimizer = make_optimizer(pipe.named_parameters(), options, TrainState(1, 2))[0]

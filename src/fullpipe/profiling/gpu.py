@@ -1,6 +1,5 @@
 """Makes a model on fake CPU tensors run the ops that it would run on a GPU."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,6 @@ from fullpipe.head.lazy import use_gpu_chunks
 from fullpipe.models import compat
 from fullpipe.models.op_context import op_context
 from fullpipe.models.wrapping import Around, wrap
-from fullpipe.profiling.tracing import Tracer
 
 
 class Gpu(NamedTuple):
@@ -18,14 +16,6 @@ class Gpu(NamedTuple):
 
     memory: int  # bytes, by which the head sizes its chunks
     compiled: bool = False  # whether the blocks are
-
-
-def trace_compiled_regions(blocks: Iterable[nn.Module]) -> Tracer:
-    """Returns a tracer that knows which of these blocks' ops would be compiled."""
-    tracer = Tracer()
-    for block in blocks:
-        wrap(block, Around(tracer.run_region))
-    return tracer
 
 
 def use_gpu_kernels(model: Any, gpu: Gpu) -> None:

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.attention.kernels import Documents
-from fullpipe.config import OPTIMIZERS
+from fullpipe.config import OPTIMIZERS, PipelineConfig
 from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.costs.profile import PassWork, WeightGroup
 from fullpipe.errors import FullpipeError
+from fullpipe.features.compiled import regions
+from fullpipe.features.compiled.choice import traces_attention
 from fullpipe.features.experts.local_experts import LocalExperts, RoutedTokens
 from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.tensor import layers
@@ -186,8 +188,12 @@ class PartialModel:
         allocate: Allocate,
         device: torch.device,
         group: TensorParallelGroup | None = None,
+        compiler: regions.RegionRunner | None = None,
     ) -> None:
-        """Builds the model. Without a `group`, tensor parallelism's collectives are only counted."""
+        """Builds the model. Without a `group`, tensor parallelism's collectives are only counted.
+
+        A `compiler` is given the parts of the blocks that a pipeline would compile.
+        """
         self._meta_model, self._device, self.counting_group = meta_model, device, _CountingGroup(plan.tp)
         owners, quantized = meta_model.structure.owners, meta_model.quantized_names
         names = [name for name in meta_model.state if any(owner - PRELUDE in segments for owner in owners[name])]
@@ -196,13 +202,17 @@ class PartialModel:
         self.model = build_local_copy(meta_model, working, matrices, device).train()
         if device.type == "cpu":
             use_cpu_attention(self.model)
+        self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
+        if compiler:
+            blocks = [block for segment, block in enumerate(self.blocks, start=1) if segment in segments]
+            sublayers = {self.model.get_submodule(name) for name in plan.sublayers or ()}
+            regions.install(blocks, compiler, traces_attention(meta_model, PipelineConfig()), sublayers)
         group = group or self.counting_group
         self._sequence = layers.install(self.model, plan, group, working)
         for name, stack in plan.sharded_experts.items():
             if stack.weights <= working.keys():
                 module = self.model.get_submodule(name)
                 wrap(module, _BalancedExperts(module, plan.ep, self.counting_group, group if plan.tp > 1 else None))
-        self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
 
     def stage(
         self, segment: int, ids: Tensor, microbatches: int = 1, recomputed: bool = False, opaque: bool = False

@@ -6,11 +6,14 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
+import torch
+
 from fullpipe.attention.choice import choose_attention
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError
+from fullpipe.features.compiled.choice import block_kernel
 from fullpipe.features.slices.choice import choose_slicer, estimate_effort
 from fullpipe.features.slices.cost import TokenCosts
 from fullpipe.features.tensor.plan import (
@@ -41,10 +44,19 @@ T = TypeVar("T")
 
 
 def make_plan(
-    job: Job, cluster: Cluster, compare: Sequence[tuple[int, ...]] = (), report: StatusCallback = ignore_status
+    job: Job,
+    cluster: Cluster,
+    compare: Sequence[tuple[int, ...]] = (),
+    report: StatusCallback = ignore_status,
+    here: bool = False,
 ) -> SearchResult:
+    """Returns the best plans. One for the GPUs `here`, or for measured ones, compiles only if that passes its trial."""
     report("reading the model")
-    return search(job, cluster, ProfiledModel(job, cluster), compare, report)
+    model = ProfiledModel(job, cluster)
+    if (here or cluster.measured) and cluster.gpu and not job.inference and job.pin("compile") is None:
+        report("trying the compiled blocks")
+        job = job.with_options(compile=model.compiles_here())
+    return search(job, cluster, model, compare, report)
 
 
 class ProfiledModel:
@@ -83,6 +95,11 @@ class ProfiledModel:
         if key not in self._variants:
             self._variants[key] = ProfiledModel(job, self._cluster, quantize)
         return self._variants[key]
+
+    def compiles_here(self) -> bool:
+        """Returns whether the compiled blocks pass their trial on this process's GPU."""
+        device = torch.device("cuda", torch.cuda.current_device())
+        return block_kernel(self._meta_model, self._job.config, "inductor").is_usable(device)
 
     def check_cuts(self, partition: Sequence[int]) -> None:
         self._meta_model.structure.check_cuts(partition)

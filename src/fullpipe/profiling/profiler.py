@@ -19,9 +19,10 @@ from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.profiling.fusion import compile_passes
-from fullpipe.profiling.gpu import Gpu, trace_compiled_regions, use_gpu_kernels
+from fullpipe.profiling.gpu import Gpu, use_gpu_kernels
 from fullpipe.profiling.op_counter import OpCounter
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds, weight_groups
+from fullpipe.profiling.tracing import Tracer
 
 _CPU = torch.device("cpu")
 
@@ -52,12 +53,10 @@ class Profiler:
         self.kinds = segment_kinds(meta_model)
         self._block_kinds = set(self.kinds[1:-1])
         self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
-        self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU)
-        self._tracer = None
+        self._tracer = Tracer() if gpu and gpu.compiled else None
+        self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU, compiler=self._tracer)
         if gpu:
             use_gpu_kernels(self._partial_model.model, gpu)
-        if gpu and gpu.compiled:
-            self._tracer = trace_compiled_regions([self._partial_model.blocks[kind - 1] for kind in self._block_kinds])
         self.profile = cache(self._profile)
 
     def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:

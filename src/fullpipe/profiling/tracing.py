@@ -56,7 +56,7 @@ class Trace(NamedTuple):
 
 
 class Tracer:
-    """A log of the ops that an `OpCounter` reports to `record`."""
+    """A log of the ops that an `OpCounter` reports to `record`. It stands in for the compiler of regions."""
 
     def __init__(self) -> None:
         self.in_graph = False  # whether the ops that run now would be part of a compiled graph
@@ -89,10 +89,11 @@ class Tracer:
                 weakref.finalize(storage, _note_end, self._values[storage], self._trace.ops)
         self._trace.ops.append(TracedOp(reads, self._values_of(outputs), work, fusible))
 
-    def run_region(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def is_active(self, decodes: bool) -> bool:
+        return not self.in_graph  # a region within another is part of that one's graph
+
+    def run(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `forward`, and marks its ops and those of its backward pass as one compiled graph."""
-        if self.in_graph:
-            return forward(*args, **kwargs)
         args, kwargs = self._switch_in_backward(False, (args, kwargs))
         self.in_graph = True
         try:

@@ -85,7 +85,7 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
     )
     with status_line(console.quiet) as report:
         report("measuring the devices")
-        result = make_plan(job, _cluster(ranks), report=report)
+        result = make_plan(job, _cluster(ranks), report=report, here=True)
     plan = result.plans[0]
     if result.chose_quantize:
         raise FullpipeError(
@@ -124,7 +124,7 @@ def _ranks(options: TrainOptions) -> int:
 
 def _pins(options: TrainOptions, rows_run_alone: bool) -> dict[str, Any]:
     """Returns the pins that the user gave, and those that the job implies."""
-    ruled_out: dict[str, Any] = {"compile": torch.cuda.is_available() and options.compile is not False}
+    ruled_out: dict[str, Any] = {"compile": options.compile if torch.cuda.is_available() else False}
     if options.preferences or options.features["another attention"]:
         ruled_out["slices"] = 1
     if options.objective == "reward" or (options.preferences and options.slices > 1):
