@@ -14,7 +14,7 @@ from fullpipe.attention.kernels.arguments import AttentionParams
 from fullpipe.attention.kernels.flash import Flash4, TorchFlash
 from fullpipe.attention.kernels.fused import CpuFlash, MemoryEfficient
 from fullpipe.stages.global_state import without_cudnn
-from tests.attention import flash_stand_ins
+from tests.attention import stand_ins
 from tests.attention.dense import assert_exact, assert_slices_exact, dense, inputs
 
 PACKED = (5, 9, -2, -3, 13)
@@ -73,30 +73,18 @@ def test_flex_visits_just_the_blocks_with_a_pair_and_masks_all_but_the_full_ones
         assert partial == [index for index, part in parts if part.any() and index not in full]
 
 
-def unfused_flex(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options, return_aux):
-    """FlexAttention as matmuls, since on a CPU it has neither a backward nor a log-sum-exp."""
-    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-    seen = mask.mask_mod(0, 0, torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2]))
-    scores = score_mod(query @ key.mT * scale, 0, 0, 0, 0).masked_fill(~seen, -1e9)
-    return scores.softmax(-1) * seen @ value, SimpleNamespace(lse=scores.logsumexp(-1))
-
-
-@pytest.fixture
-def flex_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(flex, "flex_attention", unfused_flex)
-    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend_sequence)
-
-
-def test_flex_gives_dense_attention(flex_on_the_cpu):
+def test_flex_gives_dense_attention(monkeypatch):
     def function(query, key, value, documents, scale, window, softcap):
         params = AttentionParams(scale, window, softcap, 0.0)
         return flex.attend(*(t.transpose(1, 2) for t in (query, key, value)), documents, params)
 
+    stand_ins.install_flex(monkeypatch)
     assert_exact(inputs(2, 16), PACKED, function, window=4, softcap=1.5)
 
 
 @pytest.mark.parametrize("window", [None, 7])
-def test_flex_gives_dense_attention_slice_by_slice(flex_on_the_cpu, monkeypatch, window):
+def test_flex_gives_dense_attention_slice_by_slice(monkeypatch, window):
+    stand_ins.install_flex(monkeypatch)
     monkeypatch.setattr(selection, "choose_kernel", lambda *_: flex.FlexTiles())
     assert_slices_exact(inputs(1, 30, sinks=True), [19, 11], [0, 5, 14, 23, 30], window=window, softcap=1.5)
 
@@ -108,7 +96,7 @@ def test_slices_go_on_with_plain_matmuls_when_their_last_kernel_is_given_up(monk
 
 @pytest.mark.parametrize("lengths", [PACKED, (-16, -16), (16, 16), (3, -600, 603)])
 def test_a_varlen_kernel_gives_zeros_for_padding_and_takes_no_gradient_from_it(monkeypatch, lengths):
-    flash_stand_ins.install_packages(monkeypatch)
+    stand_ins.install_packages(monkeypatch)
     monkeypatch.setattr(selection, "choose_kernel", lambda *_: Flash4())
     tensors = inputs(2, sum(map(abs, lengths)) // 2, sinks=True, dtype=torch.float32)
     assert_exact(tensors, lengths, tolerance=1e-4, window=4, softcap=1.5)

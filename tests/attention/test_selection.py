@@ -11,7 +11,7 @@ from fullpipe.attention.kernels.cudnn import Cudnn
 from fullpipe.kernel_guard import trial, verdicts
 from fullpipe.kernel_guard.compare import KernelMismatchError
 from fullpipe.models.meta_model import MetaModel
-from tests.attention import flash_stand_ins
+from tests.attention import stand_ins
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 LLAMA = AttentionSpec(2, 1, 128, 128, torch.bfloat16)
@@ -31,7 +31,7 @@ def machine(monkeypatch, tmp_path):
 
     def set_up(capability, *packages):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        flash_stand_ins.install_packages(monkeypatch, *packages)
+        stand_ins.install_packages(monkeypatch, *packages)
 
     set_up.tried, set_up.failing = [], ()
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
@@ -152,8 +152,8 @@ def test_a_models_kernels_are_tried_at_its_own_sizes_without_weights(machine):
     ids=repr,
 )
 def test_a_sound_kernel_passes_its_trial(monkeypatch, kernel, spec):
-    flash_stand_ins.install_packages(monkeypatch)
-    flash_stand_ins.install_cudnn(monkeypatch)
+    stand_ins.install_packages(monkeypatch)
+    stand_ins.install_cudnn(monkeypatch)
     trials.try_kernel(CPU, kernel, spec._replace(sliced=True))
     assert not torch.are_deterministic_algorithms_enabled()
 
@@ -182,13 +182,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_fails_its_trial(monkeypatch, fault):
     change_scoring, change_results = FAULTS[fault]
-    sound = flash_stand_ins.attention
+    sound = stand_ins.attention
 
     def faulty(q, k, v, *scoring, backward):
         results = sound(q, k, v, *(change_scoring(*scoring) if change_scoring else scoring), backward=backward)
         return change_results(results, backward) if change_results else results
 
-    flash_stand_ins.install_packages(monkeypatch)
-    monkeypatch.setattr(flash_stand_ins, "attention", faulty)
+    stand_ins.install_packages(monkeypatch)
+    monkeypatch.setattr(stand_ins, "attention", faulty)
     with pytest.raises(KernelMismatchError):
         trials.try_kernel(CPU, flash.Flash4(), GEMMA2._replace(sliced=True, deterministic="varies" in fault))

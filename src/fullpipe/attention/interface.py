@@ -7,7 +7,6 @@ calls the model is as it was: it generates, is saved and runs other batches with
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
@@ -76,15 +75,8 @@ def _attention_forward(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": s_aux}
     if not isinstance(context.attention, Documents):
         return context.attention(module, query, key, value, sliding_window, **options), None
-    if context.extend_prefix is None:
-        return attend(query, key, value, context.attention, window=sliding_window, dropout=dropout, **options), None
-    return _attend_with_prefix(context, query, key, value, window=sliding_window, dropout=dropout, **options), None
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend_with_prefix(context: OpContext, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    assert isinstance(context.attention, Documents)
-    return attend(query, key, value, context.attention, extend_prefix=context.extend_prefix, **options)
+    options |= {"window": sliding_window, "dropout": dropout, "extend_prefix": context.extend_prefix}
+    return attend(query, key, value, context.attention, **options), None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention_forward)

@@ -1,4 +1,4 @@
-"""Stand-ins for the FlashAttention packages and for cuDNN, with the real ones' arguments and 16-bit rounding."""
+"""Stand-ins for the FlashAttention packages, cuDNN and FlexAttention, with the real ones' arguments and rounding."""
 
 import sys
 from itertools import pairwise
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from fullpipe.attention.kernels import flash, selection
+from fullpipe.attention.kernels import flash, flex, selection
 from fullpipe.models import compat
 
 # As the package registers them, in hopper/flash_api_stable.cpp.
@@ -165,3 +165,18 @@ def install_cudnn(monkeypatch):
 
     monkeypatch.setattr(compat, "cudnn_attention", forward)
     monkeypatch.setattr(compat, "cudnn_attention_backward", backward)
+
+
+def install_flex(monkeypatch):
+    """Replaces FlexAttention by matmuls, since on a CPU it has neither a backward nor a log-sum-exp."""
+
+    def unfused(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options, return_aux):
+        wide = torch.promote_types(query.dtype, torch.float32)
+        key, value = (t.to(wide).repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+        queries, keys = (torch.arange(t.shape[2], device=t.device) for t in (query, key))
+        seen = mask.mask_mod(0, 0, queries[:, None], keys)
+        scores = score_mod(query.to(wide) @ key.mT * scale, 0, 0, 0, 0).masked_fill(~seen, -1e9)
+        return (scores.softmax(-1) * seen @ value).to(query.dtype), SimpleNamespace(lse=scores.logsumexp(-1))
+
+    monkeypatch.setattr(flex, "flex_attention", unfused)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend_sequence)
