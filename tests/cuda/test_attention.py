@@ -62,7 +62,7 @@ def test_a_wrong_kernel_costs_no_exactness_and_the_run_says_so():
         sound, messages = compat.flash_attention, []
         compat.flash_attention = lambda *args, **options: sound(*args, **options | {"window_size_left": -1})
         logging.getLogger("fullpipe").addFilter(lambda record: messages.append(record.getMessage()))
-        on_gpu.compare("the next kernel", on_gpu.SPECS["gpt_oss"]._replace(window=77), (300, 100))
+        on_gpu.compare("the next kernel", on_gpu.SPECS["gpt_oss"]._replace(window=77), (300, 100), rows=1)
         on_gpu.compare("the next kernel", on_gpu.SPECS["gpt_oss"]._replace(window=77), (150, -50, 200))
         return messages
 

@@ -14,7 +14,8 @@ from fullpipe.kernel_guard import assert_matches
 
 # Scores this spread out reach a soft cap of 50, and give single keys enough weight that a wrong mask shows.
 _SCORE_STD = 4.0
-_PACKED_ROWS = (290, 1, 77, -22), (-3, 129, 258)
+# No block of the plain path has a single query: torch gives that matmul to Triton, which may lack its C compiler.
+_PACKED_ROWS = (290, 2, 77, -21), (-2, 130, 258)
 _SHORT_WINDOW = 5  # one key too many would not show in a window of thousands
 _LONGEST_WINDOW = 8192  # that a trial's document outgrows
 _RESULTS = ("the output", "the query's gradient", "the key's gradient", "the value's gradient", "the log-sum-exp")
@@ -67,7 +68,7 @@ def _cases(spec: AttentionSpec) -> list[tuple[_Rows, int | None]]:
     """Returns the rows and the window of each comparison."""
     if not spec.window:
         return [(_PACKED_ROWS, None)]
-    outgrown = spec.window if spec.window <= _LONGEST_WINDOW else 0
+    outgrown = spec.window + spec.window % 2 if spec.window <= _LONGEST_WINDOW else 0
     return [(_PACKED_ROWS, _SHORT_WINDOW), (((outgrown + 200, 99, -1),), spec.window)]
 
 
