@@ -53,12 +53,13 @@ def varlen(q, k, v, layout, *scoring, backward=None):
     assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(q), len(k))
     assert cu_seqlens_q.diff().max() <= max_seqlen_q and cu_seqlens_k.diff().max() <= max_seqlen_k
     assert backward is None or backward[2].is_contiguous()
-    results = []
+    results, device = [], q.device
+    q, k, v, backward = q.cpu(), k.cpu(), v.cpu(), backward and [t.cpu() for t in backward]
     for (a, b), (c, d) in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         given = backward and (*(t[a:b].transpose(0, 1) for t in backward[:2]), backward[2][:, a:b])
         inputs = (t.transpose(0, 1) for t in (q[a:b], k[c:d], v[c:d]))
         results.append(attention(*inputs, *scoring, backward=given))
-    joined = (torch.cat(parts, 1) for parts in zip(*results, strict=True))
+    joined = (torch.cat(parts, 1).to(device) for parts in zip(*results, strict=True))
     return [t.transpose(0, 1).contiguous() if t.ndim == 3 else t for t in joined]
 
 

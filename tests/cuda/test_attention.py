@@ -3,6 +3,7 @@
 import logging
 import random
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.null_gpu import NullGpus, counted
 from tests.null_gpu.models import llama_8b, weightless
 
 import fullpipe
-from fullpipe.attention.kernels import Documents, attend
+from fullpipe.attention.kernels import Documents, attend, flex
 from fullpipe.kernel_guard import VERDICTS
 from fullpipe.models import compat
 from tests.attention import stand_ins
@@ -80,6 +81,8 @@ def gemma_2_steps(batches, **options):
     config = transformers.Gemma2Config(num_hidden_layers=2, vocab_size=128, attn_implementation="eager")
     pipe = fullpipe.Pipeline(config, microbatches=1, dtype=torch.bfloat16, attention="fullpipe", **options)
     built, steps = verdicts(), []
+    if options["compile"]:  # a block whose graph does not fit a row would run eagerly, and call this
+        flex._run_compiled = mock.Mock(side_effect=AssertionError("FlexAttention ran outside the block's graph"))
     for batch in batches:
         with counted() as counts:
             pipe.train_step(batch)
