@@ -10,6 +10,7 @@ import fullpipe
 from fullpipe.generation.kv_cache import profile
 from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
+from tests.gpu import test_decoding
 from tests.oracle import tiny
 
 pytestmark = pytest.mark.timeout(300)
@@ -19,9 +20,9 @@ GPU_BYTES, CPU_BYTES = 6 << 30, 96 << 20  # that each rank may use
 GPU = {"vocab_size": 32000, "max_position_embeddings": 16384, "head_dim": 128}
 CPU = {"vocab_size": 1000, "max_position_embeddings": 256, "head_dim": 128}
 MODELS = {
-    "packed": ("llama", {"num_key_value_heads": 4}),
-    "windowed": ("gemma2", {"sliding_window": 64, "num_key_value_heads": 4}),
-    "padded": ("llama", {"num_key_value_heads": 4, "attn_implementation": "eager"}),
+    "packed": test_decoding.MODELS["dense"],
+    "windowed": test_decoding.MODELS["windowed"],
+    "padded": ("llama", {"attn_implementation": "eager"}),
 }
 
 

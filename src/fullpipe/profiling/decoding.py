@@ -20,7 +20,7 @@ from fullpipe.profiling.profiler import bonds_of
 class DecodeProfiler:
     """A source of decoding profiles for one tensor-parallel rank. `profile(rows, length)` is cached."""
 
-    def __init__(self, meta_model: MetaModel, plan: ShardingPlan, memory: float = 80e9) -> None:
+    def __init__(self, meta_model: MetaModel, plan: ShardingPlan, memory: float) -> None:
         """`memory` is the device's, in bytes, which sets the token budget."""
         self._meta_model, self._kinds = meta_model, segment_kinds(meta_model)
         self._weights = weight_groups(meta_model, plan)
