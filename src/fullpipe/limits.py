@@ -38,7 +38,6 @@ MAX_OPS = 1_000_000  # in a step's schedule, counted as 3 × stages × micro-bat
 MAX_STEP_TOKENS = 1 << 28  # four times the largest published batch. Every rank holds its replica's part.
 MAX_ANSWERS = _ROWS  # of one call of `generate`: its prompts × n
 MAX_IN_FLIGHT = 1024  # micro-batches, while generating
-GPU_PREFILL_CHUNK = 2048  # the most prompt tokens that one batch prefills on a GPU
 MIN_SLICE_TOKENS = 2  # given a single token, recurrent layers take a path that has no backward
 
 
