@@ -45,9 +45,17 @@ class DecodeGraphs:
     """A rank's graphs, which share one memory pool and one set of inputs. The KV cache must not grow."""
 
     def __init__(
-        self, mesh: Mesh, model: ModelInfo, kv_cache: KVCache, num_blocks: Sequence[int], max_rows: int, width: int
+        self,
+        mesh: Mesh,
+        model: ModelInfo,
+        kv_cache: KVCache,
+        num_blocks: Sequence[int],
+        max_rows: int,
+        width: int,
+        warns: bool = True,
     ) -> None:
-        """`width` is the most blocks in a row."""
+        """`width` is the most blocks in a row. `warns` makes a failed capture print a warning."""
+        self._warns = warns
         self._mesh, self._model = mesh, model
         self._kv_cache, self._sizes = kv_cache, graph_sizes(max_rows)
         groups = len(num_blocks)
@@ -99,7 +107,8 @@ class DecodeGraphs:
         size, groups = len(batch.rows), len(batch.num_blocks)
         tokens, every_row = self._tokens[: (2 + groups) * size], torch.arange(size, device=self._model.device)
         inputs = PackedInputs(tokens.view(-1, size), self._block_tables[:, :size], every_row)
-        return PackedForward(self._model, self._kv_cache, batch, inputs).run(cut, hidden)
+        with cut.context.override(decoding=self._model.fuses_decoding):
+            return PackedForward(self._model, self._kv_cache, batch, inputs).run(cut, hidden)
 
     def _capture(self, step: _Step, batch: ScheduledBatch, cut: LanguageModelCut) -> None:
         """Captures the step, or records a failure. NCCL needs all ranks of a collective to replay it, or none."""
@@ -116,7 +125,7 @@ class DecodeGraphs:
             failure = failure or ("a capture failed on another rank" if failures.item() else None)
         if failure:
             self.failure, step.graph, step.output = failure, None, None
-            if mesh.tp_rank == mesh.ep_rank == 0:
+            if self._warns and mesh.tp_rank == mesh.ep_rank == 0:
                 warn_uncaptured(failure)
 
 

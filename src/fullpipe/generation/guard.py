@@ -29,6 +29,8 @@ _LENGTH, _ROWS = 8, 3  # each row has one block
 _CHUNKED_PREFILL = [[(0, 0, 4)], [(0, 4, 6), (1, 0, 1), (2, 0, 3)]]
 _UNCHUNKED_PREFILL = [[(0, 0, 6), (1, 0, 1), (2, 0, 3)]]
 _DECODING = [[(0, 6, 7), (1, 1, 2), (2, 3, 4)], [(1, 2, 3), (2, 4, 5), (0, 7, 8)]]
+# A size's second step is captured, so only its third shows a replay on other inputs. One row has kernels of its own.
+_REPLAYED = [_DECODING[0], [(0, 7, 8)], [(1, 2, 3)], [(2, 4, 5)]]
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 3e-4, 0.1
 
 
@@ -55,7 +57,7 @@ def find_fast_path_fault(
 ) -> str | None:
     """Returns what is wrong with the stage on its paged kernels, and given a mesh in CUDA graphs, or else None."""
     kv_cache, num_blocks = KVCache(_ROWS), [_ROWS] * len(model.cache_spec.windows)
-    graphs = DecodeGraphs(mesh, model, kv_cache, num_blocks, _ROWS + 1, 1) if mesh else None
+    graphs = DecodeGraphs(mesh, model, kv_cache, num_blocks, _ROWS + 1, 1, warns=False) if mesh else None
     try:
         with closing(graphs) if graphs else nullcontext():
             error = _relative_error(model, cut, first, low_precision, kv_cache, graphs)
@@ -129,8 +131,7 @@ def _token_errors(
     """Prefills and decodes `ids` with a KV cache, and returns each token's relative error against `expected`."""
     num_groups, errors = len(model.cache_spec.windows), []
     prefill = _UNCHUNKED_PREFILL if model.cache_spec.unchunked_prefill else _CHUNKED_PREFILL
-    # The second decode step is captured, and only later ones replay it on other inputs.
-    for spans in prefill + _DECODING * (3 if graphs else 1):
+    for spans in prefill + _DECODING + (_REPLAYED if graphs else []):
         rows = []
         for key, start, stop in spans:
             tokens, tables = tuple(ids[key, start:stop].tolist()), ((key,),) * num_groups

@@ -1,7 +1,7 @@
 """The pipeline as generation uses it: this rank's stages, and the executor that runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from fullpipe.generation.guard import check_cached_forward, find_fast_path_fault
 from fullpipe.generation.kv_cache.size import RankMemory
 from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.onednn import use_onednn_linears
+from fullpipe.kernel_guard import VERDICTS
 from fullpipe.launch import watchdog
 from fullpipe.runtime.engine import Engine
 from fullpipe.schedule import Instruction, cached_dataflow
@@ -29,6 +30,7 @@ class ModelRunner:
         self._executor, self._programs = engine.make_executor(), engine.programs
         self.cuts = cast(dict[int, LanguageModelCut], self._local_model.cuts)  # by stage
         self.model = ModelInfo(self._local_model.model, self.mesh.device)
+        self._may_compile = self.mesh.device.type == "cuda" and engine.uses_document_attention
         self.uses_graphs = False
         self.memory: RankMemory | None = None  # what a step takes, once it has been profiled
         with watchdog.named_phase("checking the model's KV cache"), self.inference_mode():
@@ -63,9 +65,15 @@ class ModelRunner:
             return f"this {model.model_type} model fails on paged attention ({fault})"
         if mesh.tp * mesh.ep > 1 and mesh.comm_device.type != "cuda":
             return "Gloo's collectives cannot be captured"
-        fault = self._find_fault(captured=True)
-        self.uses_graphs = fault is None
-        return fault
+        model.fuses_decoding = True
+        if fault := self._find_fault(captured=True):
+            model.fuses_decoding = False
+            if unfused_fault := self._find_fault(captured=True):
+                return unfused_fault
+            if not mesh.rank:
+                VERDICTS.warn_once(f"Decoding runs without fused kernels, and so more slowly: {fault}.")
+        self.uses_graphs = True
+        return None
 
     def _find_fault(self, captured: bool) -> str | None:
         """Returns, on every rank, the first fault that any rank's stages have on the fast path. Collective."""
@@ -80,12 +88,12 @@ class ModelRunner:
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
         """Puts the model in eval mode, without gradients and with unsharded weights. Training state is not changed."""
-        # Compiled blocks would be compiled anew for each length of the cache.
         with (
             torch.no_grad(),
             self._local_model.evaluating(),
             borrow_global_state(self.mesh.device, needs_seeds=False),
-            torch.compiler.set_stance("force_eager"),
+            # A model's own attention would be compiled anew for each length of the cache.
+            nullcontext() if self._may_compile else torch.compiler.set_stance("force_eager"),
             self._weights.unshard_vocabulary(),
         ):
             self._weights.begin_step(training=False, whole_stages=True)

@@ -19,8 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
+from fullpipe.errors import FullpipeError
 from fullpipe.generation.paged.arguments import Attend, AttentionShape, PagedBatch
 from fullpipe.generation.scheduled_batch import BLOCK_SIZE, blocks_for
 from fullpipe.models import compat
@@ -33,6 +35,8 @@ _QUERY_BYTES = 32768  # that a thread block holds at once, so that every card's 
 _THREAD_BLOCKS_PER_SM = 8  # enough loads in flight to fill the memory's bandwidth
 # A size of 1 would be compiled separately, so there are always two tiles and two splits.
 _MIN_TILES, _MIN_SPLITS, _MAX_SPLITS = 2, 2, 64
+_DECODE_HINTS, _PREFILL_HINTS = (8, 16), (128, 2)  # the tiles and splits that the merge is tuned for
+_INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True, "triton.autotune_pointwise": False}  # nothing is timed
 
 
 class _Mask(NamedTuple):
@@ -90,15 +94,20 @@ def _plan_tiles(shape: AttentionShape, batch: PagedBatch, rows: Tensor, tokens: 
     mask = _mask(batch, rows, batch.positions[tokens].int(), splits, group)
     kv_heads = torch.arange(shape.kv_heads, device=device)[:, None]
     picks = (tokens[:, None, None, :] * shape.kv_heads + kv_heads).expand(-1, splits, -1, -1).flatten()
-    kernel = _compiled(shape, size)
+    kernel, (tiles_hint, splits_hint) = _compiled(shape, size), _DECODE_HINTS if size == 1 else _PREFILL_HINTS
+    for by_split in mask[:-1]:
+        compat.mark_dynamic(by_split, 0, tiles_hint * splits_hint)
+    compat.mark_dynamic(mask.blocks, 3)
+    compat.mark_dynamic(mask.block_starts, 0)
 
     def attend(query: Tensor, key_pool: Tensor, value_pool: Tensor, sinks: Tensor | None) -> Tensor:
         queries = query.reshape(-1, group * shape.head_dim).index_select(0, picks)
         queries = queries.view(tiles, splits, shape.kv_heads, size * group, shape.head_dim)
-        for tensor, dim in ((queries, 0), (queries, 1), (key_pool, 0), (value_pool, 0)):
-            compat.mark_dynamic(tensor, dim)
-        with torch.compiler.set_stance("default"):
-            return kernel(queries, key_pool, value_pool, sinks, *mask)
+        compat.mark_dynamic(queries, 0, tiles_hint)
+        compat.mark_dynamic(queries, 1, splits_hint)
+        compat.mark_dynamic(key_pool, 0)
+        compat.mark_dynamic(value_pool, 0)
+        return kernel(queries, key_pool, value_pool, sinks, *mask)
 
     return attend
 
@@ -120,11 +129,7 @@ def _mask(batch: PagedBatch, rows: Tensor, positions: Tensor, splits: int, group
         return by_token[:, None, :, None].expand(-1, splits, -1, group).contiguous().view(-1, size * group)
 
     counts = is_seen.sum(-1, dtype=torch.int32).view(-1, 1, 1)
-    mask = _Mask(blocks.view(-1, 1, 1, per_split), counts, by_query(first_keys), by_query(positions), block_starts)
-    compat.mark_dynamic(mask.blocks, 3)
-    for tensor in mask:
-        compat.mark_dynamic(tensor, 0)
-    return mask
+    return _Mask(blocks.view(-1, 1, 1, per_split), counts, by_query(first_keys), by_query(positions), block_starts)
 
 
 @cache
@@ -135,7 +140,7 @@ def _compiled(shape: AttentionShape, tile_size: int) -> Callable[..., Tensor]:
     block_m = max(16, min(_power_of_two(queries), _QUERY_BYTES // _power_of_two(row_bytes), _PREFILL_QUERIES))
     options = {"BACKEND": "TRITON", "BLOCK_M": block_m, "BLOCK_N": BLOCK_SIZE}
     options |= {"num_warps": 8 if block_m == 128 else 4, "num_stages": 3 if row_bytes <= 512 else 2}
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
     return partial(compiled, tile_size, shape.scale, shape.softcap, options)
 
 
@@ -174,13 +179,18 @@ def _attend_and_merge(
         *inputs, cap if softcap else None, block_mask, scale, kernel_options=options, return_aux=AuxRequest(lse=True)
     )
     by_split = tiles, splits, kv_heads, tile_size, -1
-    assert aux.lse is not None
     lse = aux.lse.reshape(by_split)  # a split that sees no key has -inf, and a result of 0
     total = lse.logsumexp(1, keepdim=True)
     if sinks is not None:
         total = total.logaddexp(sinks.float().view(kv_heads, 1, -1))
-    merged = (results.reshape(*by_split, results.shape[-1]) * (lse - total).exp()[..., None]).sum(1)
+    merged: Tensor = (results.reshape(*by_split, results.shape[-1]) * (lse - total).exp()[..., None]).sum(1)
     return merged.to(queries.dtype).transpose(1, 2).reshape(tiles * tile_size, -1, results.shape[-1])
+
+
+def flex_attention(*arguments: Any, **options: Any) -> Any:
+    if not torch.compiler.is_compiling():  # it would ignore the lists of blocks, and read other requests' keys
+        raise FullpipeError("paged attention needs torch.compile, which has been turned off; turn it on again.")
+    return torch_flex.flex_attention(*arguments, **options)
 
 
 def _power_of_two(least: int) -> int:
