@@ -1,5 +1,6 @@
 """Counts one micro-batch of a training step, split into a block and the model's two ends."""
 
+import gc
 from typing import NamedTuple
 
 import fullpipe
@@ -41,6 +42,7 @@ def block_and_ends(length, config=models.llama_8b, **options):
 
 
 def _microbatch_work(config, length, options):
+    gc.collect()  # the previous pipeline would take the card's memory
     pipe = fullpipe.Pipeline(config, microbatches=_MICROBATCHES, **options)
     batch = models.rows(_MICROBATCHES, length)
     pipe.train_step(batch)
