@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.gpu.ranks import DEVICE, FreshRanks
+from tests.null_gpu import NullGpus
+from tests.null_gpu.ranks import ForkedRanks
+from tests.gpu.ranks import DEVICE, ON_NULL_GPU, FreshRanks
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +15,7 @@ def on_ranks():
         pytest.fail(f"FULLPIPE_TEST_DEVICE={DEVICE} is not a device; use cuda or cpu")
     if DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU; `make test-gpu DEVICE=cpu` runs the same tests on the CPU")
-    pool = FreshRanks(0)
+    pool = ForkedRanks(NullGpus(values=True)) if ON_NULL_GPU else FreshRanks(0)
 
     def run(size, function, *args, **kwargs):
         if size != pool.size:

@@ -17,11 +17,18 @@ ATTENTION = {
     "sinks": ("gpt_oss", _WINDOW | _EXPERTS),
     "mla": ("deepseek_v3", _LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2}),
 }
+# The published models' heads, whose size decides the kernel and its tiles.
+_REAL_HEADS = {
+    **{kind: {"head_dim": 128} for kind in ("plain", "grouped", "window")},
+    "soft_cap": {"head_dim": 256, "query_pre_attn_scalar": 64},
+    "sinks": {"head_dim": 64},
+    "mla": {"head_dim": 64, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+}
 
 
-def attention_model(kind):
+def attention_model(kind, real_heads=False):
     model_type, settings = ATTENTION[kind]
-    model = tiny(model_type, blocks=2, head_dim=16, **settings)
+    model = tiny(model_type, blocks=2, **settings | (_REAL_HEADS[kind] if real_heads else {"head_dim": 16}))
     if kind == "soft_cap":
         model.set_attn_implementation("eager")  # transformers' sdpa leaves the cap out
     if kind == "sinks":  # over two experts this gradient is one number, a sum that all but cancels and that bf16 loses

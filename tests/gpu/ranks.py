@@ -12,6 +12,7 @@ from tests.ranks import Ranks
 
 DEVICE = os.environ.get("FULLPIPE_TEST_DEVICE", "cuda")
 BACKEND = os.environ.get("FULLPIPE_TEST_BACKEND", "nccl" if DEVICE == "cuda" else "gloo")
+ON_NULL_GPU = "NULL_GPU_LIBRARY" in os.environ
 HOST = "127.0.0.1"
 # CUDA does not survive a fork, not even from a server whose imports only asked whether there is a GPU.
 CONTEXT = multiprocessing.get_context("spawn")
@@ -21,6 +22,9 @@ def serve(environment, pipe):
     os.environ.update(environment)
     import transformers
 
+    from fullpipe.kernel_guard import trial
+
+    trial.run_in_child = trial.run_here  # dozens of trials would each start a process; the benchmark's do
     torch.set_num_threads(1)
     torch.backends.fp32_precision = "ieee"  # no TF32
     transformers.logging.set_verbosity_error()

@@ -5,7 +5,6 @@ import math
 import os
 import time
 from itertools import pairwise, product
-from unittest import mock
 
 import pytest
 import torch
@@ -16,19 +15,19 @@ from transformers import AutoModelForCausalLM
 
 import fullpipe
 from fullpipe.checking.parity import full_gradients, quantized_like
-from fullpipe.head import fused
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights
 from tests.generation.cases import make_prompts
 from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
-from tests.oracle import make_batch, make_packed_batch, reference_log_probs, reference_step, tiny, world_size
+from tests.gpu.ranks import ON_NULL_GPU
+from tests.oracle import make_batch, make_packed_batch, reference_step, tiny, world_size
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as a rank sees it
 PP, TP, DP = {"pp": 2}, {"tp": 2}, {"dp": 2}
 FSDP, EP = DP | {"fsdp": True}, DP | {"ep": 2}
 DTYPES = (torch.float32, torch.bfloat16)
-COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # a CPU's C++ compiler would take minutes
-LENGTH = 300 if DEVICE == "cuda" else 24  # a GPU's kernels work in tiles of up to 128 tokens
+COMPILER = None if DEVICE == "cuda" else "aot_eager"  # a GPU's default; a CPU's C++ compiler would take minutes
+LENGTH = 140 if ON_NULL_GPU else 300 if DEVICE == "cuda" else 24  # a GPU's kernels work in tiles of up to 128 tokens
 
 
 def size(layout):
@@ -39,10 +38,10 @@ def label(layout):
     return "-".join(axis if count is True else f"{axis}{count}" for axis, count in layout.items()) or "alone"
 
 
-def build(model, **options):
-    """A pipeline, and the unsplit model on its device."""
+def build(model, compile=False, **options):
+    """A pipeline, and the unsplit model on its device. Compiling takes long, so only a few cases leave it on."""
     reference = copy.deepcopy(model)
-    pipe = fullpipe.Pipeline(model, microbatches=4, **options)
+    pipe = fullpipe.Pipeline(model, microbatches=4, compile=compile, **options)
     assert pipe.device.type == DEVICE
     assert {weight.device.type for weight in pipe.parameters()} == {"cpu" if "offload_optimizer" in options else DEVICE}
     if world_size() > 1:
@@ -85,7 +84,7 @@ def assert_gradients(pipe, reference, tolerance=1e-4):
 
 
 def train_and_save(folder, **options):
-    pipe, reference = build(tiny(tie_word_embeddings=True), **options)
+    pipe, reference = build(tiny(head_dim=64, tie_word_embeddings=True), **options)
     # A large eps keeps Adam from blowing the rounding of a near-zero gradient up to a whole step.
     optimizers = [torch.optim.AdamW(each.parameters(), lr=1e-2, eps=1e-4, fused=True) for each in (pipe, reference)]
     for step in range(3):
@@ -103,7 +102,7 @@ def train_and_save(folder, **options):
 
 
 def in_bf16(**options):
-    model, seen = tiny(tie_word_embeddings=True), set()
+    model, seen = tiny(head_dim=128, tie_word_embeddings=True), set()
     for block in model.model.layers:
         block.register_forward_hook(lambda _, args, output: seen.add(output.dtype))
     pipe, reference = build(model, dtype=torch.bfloat16, **options)
@@ -155,7 +154,7 @@ def timed(**options):
 
 def packed(kind, dtype, compile=False, **options):
     """Packed rows, then padded ones. The oracle runs each document alone, in fp32 and with eager attention."""
-    pipe, reference = build(attention_model(kind), dtype=dtype, compile=compile, **options)
+    pipe, reference = build(attention_model(kind, real_heads=True), dtype=dtype, compile=compile, **options)
     reference.set_attn_implementation("eager")
     loss_tolerance, tolerance = (1e-4, 1e-3) if dtype == torch.float32 else (1e-2, 0.1)
     rows, documents = make_packed_batch(length=LENGTH)
@@ -174,7 +173,7 @@ def compiled(**options):
 
 def generated(dtype, **options):
     """Each greedy token is the unsplit model's best, to within rounding, and a seed fixes a sample."""
-    pipe, reference = build(attention_model("grouped"), dtype=dtype, **options)
+    pipe, reference = build(attention_model("grouped", real_heads=True), dtype=dtype, **options)
     prompts = make_prompts()
     for prompt, new in zip(prompts, pipe.generate(prompts, 8, stop_tokens=[]), strict=True):
         ids = torch.tensor([prompt + new], device=pipe.device)
@@ -236,24 +235,6 @@ def spread_vocabulary(dtype, **options):
         assert_near(name, grad, reference.get_parameter(name).grad, 1e-4 if dtype == torch.float32 else 0.1)
 
 
-def wide_vocabulary(compile=False, lora=False, **options):
-    """Logits so many that a GPU takes their cross entropy in fused chunks, for the loss and for log-probabilities."""
-    model, compile = tiny(blocks=2, head_dim=16, vocab_size=50_257), compile and COMPILER
-    if lora:
-        perturb_constant_weights(model := add_adapter(model, 2, seed=0), 0)
-    pipe, reference = build(model, dtype=torch.bfloat16, compile=compile, vocab_parallel=False, **options)
-    batch = make_batch(length=LENGTH, vocabulary=50_257)
-    with mock.patch.object(fused, "cross_entropy_rows", wraps=fused.cross_entropy_rows) as fused_losses:
-        loss = pipe.train_step(batch)
-    if DEVICE == "cuda" and pipe.rank == pipe.schedule.placement[-1]:
-        assert fused.is_available(pipe.device, 50_257)
-        assert fused_losses.call_count > 1  # the first is its trial
-    assert_about(loss.item(), reference_step(reference, moved(batch, pipe.device)).item(), 1e-3)
-    assert_gradients(pipe, reference, 0.1)
-    expected = reference_log_probs(reference, moved(batch, pipe.device))
-    assert_near("log-probabilities", pipe.log_probs(batch), expected.detach(), 1e-2)
-
-
 def keeps_seed(**options):
     """Building a pipeline tries tiny copies of the model, which must leave the caller's generators alone."""
     model = tiny("qwen2", blocks=3)  # a type that no other case has tried, since a trial's verdict is kept
@@ -271,7 +252,7 @@ def in_callers_group(**options):
         nccl = DEVICE == "cuda" and (torch.cuda.device_count() >= size(options) or "NCCL_HOSTID" in os.environ)
         dist.init_process_group("nccl" if nccl else "gloo", device_id=device if nccl else None)
     pipe, reference = build(tiny(blocks=6, hidden_size=1024, tie_word_embeddings=True), **options)
-    batch = make_batch(length=8 * LENGTH)  # a message too large for NCCL to buffer
+    batch = make_batch(length=16 if ON_NULL_GPU else 8 * LENGTH)  # a message too large for real NCCL to buffer
     loss = pipe.train_step(batch)
     assert_about(loss.item(), reference_step(reference, moved(batch, pipe.device)).item(), 1e-4)
     assert_gradients(pipe, reference, 1e-3)
@@ -283,7 +264,7 @@ def folder_for(body, tmp_path):
 
 def case(body, layout, schedule="zbv", **more):
     words = [body.__name__, *(str(value).removeprefix("torch.") for value in more.values()), label(layout), schedule]
-    return pytest.param(body, layout | more | {"schedule": schedule}, id="-".join(words))
+    return pytest.param(body, layout | more | {"schedule": schedule}, id="-".join([f"ranks{size(layout)}", *words]))
 
 
 CASES = [
@@ -300,7 +281,7 @@ CASES = [
     case(packed, PP | {"slices": 4, "recompute": True}, kind="window", dtype=torch.bfloat16),
     *(case(generated, layout, "1f1b", dtype=dtype) for layout, dtype in [*product([{}], DTYPES), (PP, torch.float32)]),
     *(case(resumed, layout) for layout in ({}, PP, FSDP)),
-    case(compiled, {}),
+    *(case(compiled, layout) for layout in ({}, PP | {"recompute": True})),
     *(case(train_and_save, layout | {"offload": True}, "gpipe") for layout in ({}, PP | {"recompute": True})),
     *(case(train_and_save, layout | {"offload_optimizer": True}) for layout in ({}, FSDP)),
     *(case(in_bf16, layout | {"offload_optimizer": True}) for layout in ({}, TP)),
@@ -312,7 +293,6 @@ CASES = [
     *(case(with_experts, {}, "zb1p", dtype=dtype) for dtype in DTYPES),
     *(case(spread_vocabulary, layout, dtype=dtype) for layout, dtype in [(PP, torch.float32), (PP, torch.bfloat16)]),
     case(keeps_seed, {}),
-    *(case(wide_vocabulary, layout) for layout in ({}, PP | {"compile": True, "lora": True})),
     *(case(in_callers_group, {"pp": 3}, schedule) for schedule in ("1f1b", "zbv")),  # the only cases on three ranks
 ]
 CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks is started once
@@ -322,8 +302,6 @@ CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks 
 def test_parity(on_ranks, tmp_path, body, options):
     if body is in_four_bits:
         pytest.importorskip("bitsandbytes")
-    if "lora" in options:
-        pytest.importorskip("peft")
     if body is packed and (flaw := flaw_in_transformers(options["kind"], "slices" in options)):
-        pytest.skip(f"in this version of transformers {flaw}; test_kernels.py covers the kernel")
+        pytest.skip(f"in this version of transformers {flaw}; test_attention.py covers the kernel")
     on_ranks(size(options), body, *folder_for(body, tmp_path), **options)

@@ -12,13 +12,14 @@ class Counts:
 
     launches: int = 0  # kernels, copies, memsets and graph replays
     matmuls: int = 0  # the launches that are cuBLAS's
-    syncs: int = 0  # times that the host waited for a stream, an event or the device
+    syncs: int = 0  # times that the host waited for a stream, an event, the device or a copy to or from pageable memory
     mallocs: int = 0  # calls that reached the driver, past torch's caching allocator
     frees: int = 0
     devices: int = 0  # a bit for each device that was used
     event_syncs: int = 0  # the syncs that waited for an event
     kernel_loads: int = 0  # kernels that were made at run time, as Triton's are
     replays: int = 0  # of CUDA graphs
+    captures: int = 0  # what is captured counts as no launch
     compilations: int = 0  # graphs that Dynamo has traced, whether or not Inductor's cache had their code
 
 

@@ -6,7 +6,27 @@ import torch
 from torch.nn.attention.flex_attention import AuxOutput
 
 
-def flex_attention(query, key, value, score_mod, block_mask, scale, kernel_options, return_aux):
+def dense(query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, return_aux):
+    """Takes one sequence. It skips the blocks that the mask does not list, and does not mask those listed as full."""
+    key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    queries, keys = (torch.arange(each.shape[2], device=each.device) for each in (query, key))
+    query_block, key_block = block_mask.BLOCK_SIZE
+
+    def is_listed(counts, indices):
+        places = torch.arange(indices.shape[-1], device=indices.device)
+        listed = (indices[0, 0, :, :, None] == places) & (places < counts[0, 0, :, None])[:, :, None]
+        return listed.any(1)[queries[:, None] // query_block, keys // key_block]
+
+    indices = 0, 0, queries[:, None], keys
+    seen = is_listed(block_mask.kv_num_blocks, block_mask.kv_indices) & block_mask.mask_mod(*indices)
+    seen = seen | is_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    # With -inf, a query that sees no key would give NaN gradients.
+    scores = score_mod(query.float() @ key.mT * scale, *indices).masked_fill(~seen, -1e30)
+    lse = scores.logsumexp(-1).masked_fill(~seen.any(-1), -math.inf)
+    return (scores.softmax(-1) * seen @ value).to(query.dtype), AuxOutput(lse=lse)
+
+
+def paged(query, key, value, score_mod, block_mask, scale, kernel_options, return_aux):
     """Takes one block of queries for each entry of the batch, all on the same keys. It reads no value on the host."""
     (entries, heads, length, _), (query_block, key_block) = query.shape, block_mask.BLOCK_SIZE
     assert length <= query_block and len(key) == 1 and key.shape[1] == heads and block_mask.full_kv_indices is None

@@ -42,12 +42,11 @@ def _build(folder):
         raise SystemExit("the null GPU needs torch's CUDA build; `make test-cuda` makes a venv that has it")
     # NVIDIA's wheels lack the folder crt/, which their headers include and Triton's wheel has.
     includes = [*PACKAGES.glob("nvidia/cu[0-9]*/include"), PACKAGES / "triton/backends/nvidia/include"]
-    nccl_header = (PACKAGES / "nvidia/nccl/include/nccl.h").read_text()
-    nccl_version = re.search(r"#define NCCL_VERSION_CODE (\d+)", nccl_header)[1]
+    includes.append(PACKAGES / "nvidia/nccl/include")
     folder.mkdir()
-    rest = folder / "rest.s"
+    rest = folder / "rest.cpp"
     rest.write_text(_succeeding(_wanted_functions(includes[0] / "cuda.h")))
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-DNCCL_VERSION_CODE={nccl_version}", f"-Wl,-soname,{NAME}"]
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{NAME}"]
     flags += [f"-isystem{path}" for path in includes]
     subprocess.run([compiler, *flags, *sorted(SOURCES.glob("*.cpp")), rest, "-o", folder / NAME], check=True)
     (folder / "libcuda.so").symlink_to(NAME)
@@ -65,6 +64,6 @@ def _wanted_functions(driver_header):
 
 
 def _succeeding(names):
-    """Returns assembly that makes each name a weak alias of a function that reports success."""
-    stubs = "".join(f".weak {name}\n.type {name}, @function\n{name}:\n" for name in names)
-    return f'.text\n{stubs}xor %eax, %eax\nret\n.section .note.GNU-stack, "", @progbits\n'
+    """Returns C++ that makes each name a weak alias of a function that reports success."""
+    aliases = "".join(f'int {name}() __attribute__((weak, alias("succeed")));\n' for name in names)
+    return f'extern "C" {{\nstatic int succeed() {{ return 0; }}\n{aliases}}}\n'
