@@ -5,7 +5,7 @@ READY := .venv/.ready
 DEMO := runs/demo
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup lint test test-all test-every test-torch test-gpu demo bench bench-gpu pictures models
+.PHONY: setup lint test test-all test-every test-torch test-cuda test-gpu test-gpu-null demo bench bench-gpu pictures models
 
 setup: $(READY)
 
@@ -34,8 +34,7 @@ test-all test-every: lint
 	$(BIN)/pytest -m 'not alone' $(PARALLEL); status=$$?; $(BIN)/pytest -m alone && exit $$status
 
 # The parity tests on another torch, and perhaps another transformers: make test-torch TORCH=2.11.0 TRANSFORMERS=5.17.0
-PARITY := tests/test_combinations.py tests/attention tests/simulated/test_fake_cuda.py \
-	tests/features/tensor/test_sequence.py tests/release/test_stored.py
+PARITY := tests/test_combinations.py tests/attention tests/features/tensor/test_sequence.py tests/release/test_stored.py
 OTHER = .venv-torch-$(TORCH)
 
 test-torch:
@@ -45,15 +44,35 @@ test-torch:
 		-e '.[quantize]' pytest pytest-timeout hypothesis
 	$(OTHER)/bin/python -m pytest $(PARITY)
 
+# The CUDA path without a GPU: torch's CUDA build, in a venv of its own, over the stand-in in tests/null_gpu.
+CUDA_VENV := .venv-cuda
+CUDA_PIP := $(CUDA_VENV)/bin/python -m pip install -c $(CUDA_VENV)/constraints.txt
+
+$(CUDA_VENV)/.ready: pyproject.toml constraints.txt
+	@test "$$(uname)" = Linux && command -v $(CXX) >/dev/null || { echo "make test-cuda needs Linux and a C++20" \
+		"compiler, and no GPU or CUDA toolkit. On Debian or Ubuntu: apt-get install g++" >&2; exit 1; }
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_PIP) torch==2.14.1 -e '.[data,quantize,serve]' pytest pytest-timeout pytest-xdist hypothesis openai
+	$(CUDA_PIP) --no-deps liger-kernel==0.8.7
+	touch $@
+
+test-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m pytest $(or $(ARGS),tests/cuda --numprocesses 2 --dist loadfile --durations 10)
+
 # Installs nothing, so that it runs on a GPU machine with no network. DEVICE=cpu runs the same tests without a GPU.
 DEVICE := cuda
 IN_PLACE = PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-# The benchmark runs even after a failed test, since time on a GPU is scarce. With ARGS, only the tests run.
+# The benchmarks run even after a failure, since time on a GPU is scarce. With ARGS, only the tests run.
 test-gpu:
-	FULLPIPE_TEST_DEVICE=$(DEVICE) $(IN_PLACE) -m pytest tests/gpu -ra --durations 5 \
-		-W 'ignore:Unknown config option:pytest.PytestConfigWarning' $(ARGS); status=$$?; \
-		$(if $(ARGS),,$(IN_PLACE) -m benchmarks.gpu --device $(DEVICE) &&) exit $$status
+	FULLPIPE_TEST_DEVICE=$(DEVICE) $(IN_PLACE) -m tests.gpu $(ARGS); status=$$?; $(if $(ARGS),,\
+		$(IN_PLACE) -m benchmarks.gpu --device $(DEVICE) --minutes 3 || status=$$?; \
+		$(IN_PLACE) -m benchmarks.gpu_decoding --device $(DEVICE) || status=$$?;) exit $$status
+
+# The tests of test-gpu on the null GPU, with values. They are sized for an H100, so this takes long.
+test-gpu-null: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m pytest -p tests.cuda.conftest tests/gpu $(ARGS)
 
 bench-gpu:
 	$(IN_PLACE) -m benchmarks.gpu --device $(DEVICE) $(ARGS)

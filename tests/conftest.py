@@ -11,7 +11,6 @@ from tests.ranks import Ranks
 collect_ignore = ["cuda"]  # `make test-cuda` names it, and has the venv that it needs
 
 WIDE_SHARE = 24  # `make test-all` runs at least one case in so many
-RANK_FIXTURES = {"ranks", "strict_ranks"}
 RANK_BYTES = 3 << 30  # that the idle ranks of one pytest process may hold
 # The slow tests among these kill processes or hold them to a deadline, so `make test-all` runs them alone.
 ALONE = (
@@ -88,7 +87,7 @@ def sort_into_tiers(cases):
     wide = [case for case in cases if pytest.mark.sweep.mark in getattr(getattr(case, "callspec", None), "marks", ())]
     plain = [case for case in cases if case not in wide]
     marks = {mark.name for case in plain[:1] for mark in case.iter_markers()}
-    on_ranks = any(RANK_FIXTURES & {*case.fixturenames} for case in plain)
+    on_ranks = any("ranks" in case.fixturenames for case in plain)
     if "always" in marks or not (on_ranks or "sweep" in marks):
         return unsampled(wide)
     quick = [] if "sweep" in marks else most_varied(plain, 1)
