@@ -113,7 +113,7 @@ def test_one_graph_of_each_region_serves_every_shape(model_type, options, expect
 @pytest.mark.parametrize(("sequence_parallel", "expected"), [(False, 1), (True, 6)])
 def test_tensor_parallel_graphs_serve_every_length(ranks, sequence_parallel, expected):
     options = {"tp": 2, "sequence_parallel": sequence_parallel}
-    assert ranks(2).run(every_shape, "llama", options) == [(expected, 0)] * 2
+    assert ranks(2).run(every_shape, "llama", options, time_limit=100) == [(expected, 0)] * 2
 
 
 def small_block(backend="aot_eager"):

@@ -20,6 +20,7 @@ from fullpipe.models.tensors import iter_tensors
 
 Forward = Callable[..., Any]
 
+EXPERTS_ACTIVATION = "the experts' activation"
 # torch's 8 are soon used up by training and evaluation, with and without a mask, and by several kinds of layer.
 RECOMPILE_LIMIT = 32
 _INDUCTOR_OPTIONS = {
@@ -86,7 +87,9 @@ class Graphs:
     """The graphs of one kind of region. After a failure it keeps those that it has, and runs other cases eagerly."""
 
     def __init__(self, name: str, compiler: Compiler) -> None:
-        self._name, self._backend, self._all_agree = name, compiler.backend, compiler.all_agree
+        self._name, self._backend = name, compiler.backend
+        # Each rank's experts get tokens of their own, so the ranks may compile that region at different times.
+        self._all_agree: Callable[[bool], bool] = bool if name == EXPERTS_ACTIVATION else compiler.all_agree
         # torch caches graphs on a function's code. With a copy, those of other regions do not count to the limit.
         self._function = FunctionType(_call.__code__.replace(), _call.__globals__)
         dynamic = False if compiler.is_dynamic else None  # only the marked dimensions

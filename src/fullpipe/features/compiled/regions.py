@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from fullpipe.features.compiled.compiler import Forward
+from fullpipe.features.compiled.compiler import EXPERTS_ACTIVATION, Forward
 from fullpipe.features.compiled.linear import tap_linears
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import is_linear
@@ -52,7 +52,7 @@ def install(
     for module in all_blocks.modules():
         if "forward" not in vars(module) and _ROTARY in _global_names(type(module).forward):
             wrap(module, Around(_unless_traced, MethodType(with_rotary_region(type(module).forward), module)))
-        compat.wrap_expert_gate(module, lambda gate: _Region(compiler, "the experts' activation", gate).forward)
+        compat.wrap_expert_gate(module, lambda gate: _Region(compiler, EXPERTS_ACTIVATION, gate).forward)
     for module in dict.fromkeys(regions):
         parts = list(module.modules())
         # In a decode step attention keeps state in Python, and a 4-bit layer has a kernel that reads only the codes.

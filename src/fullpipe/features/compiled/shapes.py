@@ -69,6 +69,8 @@ def _outermost(tensor: Tensor, dims: range | list[int]) -> int:
 
 def _reshape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Reshapes to a tensor that autograd takes for no view, or torch.compile would trace its base's sizes as well."""
+    if tensor.storage_offset():  # kernels are compiled for their inputs' alignment
+        tensor = tensor.clone()
     result: Tensor = _apply_reshape(tensor, shape) if tensor.requires_grad else tensor.reshape(shape).detach()
     return result
 

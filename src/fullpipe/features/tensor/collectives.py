@@ -54,8 +54,7 @@ class _CompiledCollective(torch.autograd.Function):
 
 @torch.library.custom_op("fullpipe::exchange", mutates_args=())
 def _collective_op(tensor: Tensor, group_id: int, kind: str, width: int, local_width: int) -> Tensor:
-    result = _groups_by_id[group_id].run_collective(tensor.clone() if kind == "all_reduce" else tensor, kind, width)
-    return result.clone() if kind == "split" else result  # a custom op must not return a view of its input
+    return _groups_by_id[group_id].run_collective(tensor.clone() if kind == "all_reduce" else tensor, kind, width)
 
 
 @_collective_op.register_fake
@@ -147,7 +146,8 @@ class TensorParallelGroup:
         return shard
 
     def _local_shard(self, full: Tensor) -> Tensor:
-        return full.narrow(-1, *self.shard_range(full.shape[-1])).contiguous()
+        # A view would keep the whole alive, and would lie at another offset on each rank, on which graphs are guarded.
+        return full.narrow(-1, *self.shard_range(full.shape[-1])).clone(memory_format=torch.contiguous_format)
 
     def _all_gather(self, shard: Tensor, width: int) -> Tensor:
         lengths = [chunk_range(width, self._size, rank)[1] for rank in range(self._size)]
