@@ -1,6 +1,7 @@
 """Counts one micro-batch of a training step, split into a block and the model's two ends."""
 
 import gc
+import warnings
 from typing import NamedTuple
 
 import fullpipe
@@ -36,6 +37,7 @@ _NO_WORK = Work({}, 0, 0, 0, 0)
 def block_and_ends(length, config=models.llama_8b, **options):
     """Returns the work of one block, and of the embedding, head and loss, on a row of this length. Needs a rank."""
     models.weightless()
+    warnings.filterwarnings("ignore", "pipeline rank .* will need")  # for an optimizer, which is never made here
     few, many = (_microbatch_work(config(blocks), length, options) for blocks in _BLOCKS)
     block = _NO_WORK.plus(many.plus(few, -1), 1 / (_BLOCKS[1] - _BLOCKS[0]))
     return block, few.plus(block, -_BLOCKS[0])

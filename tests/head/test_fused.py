@@ -125,7 +125,15 @@ def compiled(monkeypatch, tmp_path):
 @pytest.mark.parametrize("capped", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_trial_passes_right_kernels(compiled, dtype, capped):
-    assert fused.is_compiled(CPU, 50_257, dtype, capped)
+    assert fused.is_compiled(CPU, 262_144, dtype, capped)
+
+
+def test_the_trial_sees_an_error_beside_the_targets(compiled):
+    def biased(logits, column, shift, weight, *others):
+        fused._overwrite(logits, column, shift, weight * 1.05, *others)
+
+    compiled.side_effect = lambda function: biased if function is fused._overwrite else function
+    assert not fused.is_compiled(CPU, 50_257, torch.bfloat16, True)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ _INDUCTOR_OPTIONS = {
     "split_reductions": False,
     "triton.autotune_pointwise": False,  # which would copy the logits, and make the host wait
 }
-_TRIAL_ROWS = 37
+_TRIAL_ROWS = 13
 
 _Pass = Callable[..., Any]
 
@@ -144,7 +144,7 @@ def _trial(device: torch.device, width: int, dtype: torch.dtype, capped: bool) -
     scale, cap = (0.2, 10.0) if capped else (0.7, None)
     logits = torch.randn(_TRIAL_ROWS, width, device=device, dtype=dtype).mul_(4)
     column = torch.randint(width, (_TRIAL_ROWS, 1), device=device)
-    weight = torch.rand(_TRIAL_ROWS, 1, device=device, dtype=torch.float32)
+    weight = torch.rand(_TRIAL_ROWS, 1, device=device, dtype=torch.float32).mul_(1000)  # or fp16 would underflow
     leaf = logits.to(torch.float32, copy=True).requires_grad_()
     final = leaf * scale if cap is None else torch.tanh(leaf * scale) * cap
     losses = torch.nn.functional.cross_entropy(final, column[:, 0], reduction="none")[:, None]
@@ -156,4 +156,7 @@ def _trial(device: torch.device, width: int, dtype: torch.dtype, capped: bool) -
         total = others + (target - largest).exp()
         _run_compiled(_overwrite, [logits, column, largest, weight / total, -weight * others / total], constants)
     assert_matches("the loss", total.log() + largest - target, losses, 1e-5)
-    assert_matches("the logits' gradient", logits, gradient, max(torch.finfo(dtype).eps, 1e-4))
+    # The targets' gradient is so much larger that it would hide an error in the others.
+    tolerance = max(torch.finfo(dtype).eps, 1e-4)
+    assert_matches("the targets' gradient", logits.gather(1, column), gradient.gather(1, column), tolerance)
+    assert_matches("the other gradients", logits.scatter_(1, column, 0), gradient.scatter_(1, column, 0), tolerance)
