@@ -37,6 +37,8 @@ def install(model: nn.Module) -> None:
         matmul = GroupedMatmul()
         if compat.is_experts_module(module):
             matmul = choose_grouped_matmul(module.num_experts, stacks, stacks[0].dtype, stacks[0].device)
+            if not matmul.loops_on_host:
+                compat.pin_grouped_experts(module)
         wrap(module, Within(_DeferGroupedMatmuls, context, matmul))
 
 

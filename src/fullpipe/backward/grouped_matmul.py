@@ -22,9 +22,10 @@ _TRIAL_ROWS = 340
 
 @dataclass(frozen=True)
 class GroupedMatmul:
-    """torch's grouped matmul. With `zeroes_idle`, it clears the gradient of each expert that has no token."""
+    """torch's grouped matmul."""
 
-    zeroes_idle: bool = False
+    loops_on_host: bool = False
+    zeroes_idle: bool = False  # whether to clear the gradient of each expert that has no token
 
     def multiply(self, input: Tensor, stack: Tensor, offs: Tensor) -> Tensor:
         """Returns each expert's rows of the input times its matrix."""
@@ -83,7 +84,7 @@ def choose_grouped_matmul(
 ) -> GroupedMatmul:
     """Returns the grouped matmul for one layer's stacks in `dtype`, after a trial if it is Triton's."""
     if device.type != "cuda":
-        return GroupedMatmul()
+        return GroupedMatmul(loops_on_host=True)
     major = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
     is_one_kernel = dtype == torch.bfloat16 and major in (9, 10)
     if not is_one_kernel and dtype != torch.float64 and can_compile_gpu_kernels(device):
@@ -95,7 +96,7 @@ def choose_grouped_matmul(
         if Kernel(name, "torch loops over the experts", _trial, (matmul, shapes, dtype)).is_usable(device):
             return matmul
     # Only Hopper's kernel is known to write the gradient of an empty group (pytorch/pytorch#172439).
-    return GroupedMatmul(zeroes_idle=major != 9)
+    return GroupedMatmul(loops_on_host=not is_one_kernel, zeroes_idle=major != 9)
 
 
 def _trial(

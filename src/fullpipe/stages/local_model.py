@@ -75,11 +75,6 @@ class LocalModel:
             name: torch.Size((rows, *self.shapes[name][1:])) for name, (_, rows) in self._row_ranges.items()
         }
 
-        # Trials need room on the GPU, so they come before the weights.
-        grouped.check_kernels(meta_model, device)
-        recurrent.choose_kernels(meta_model.model, meta_model.compute_dtype, device)
-        liger.kernels_pass(meta_model.model, meta_model.compute_dtype, device)
-
         local_names = [name for name, ranks in self.holders.items() if pp_rank in ranks]
         matrices = meta_model.read_quantized([name for name in local_names if name in self.quantized], device)
         self.matrices = matrices
@@ -187,6 +182,13 @@ class LocalModel:
             yield
 
 
+def check_kernels(meta_model: MetaModel, device: torch.device) -> None:
+    """Tries the kernels that `build_local_copy` would install, before weights take the GPU's memory."""
+    grouped.check_kernels(meta_model, device)
+    recurrent.kernels_pass(meta_model.model, meta_model.compute_dtype, device)
+    liger.kernels_pass(meta_model.model, meta_model.compute_dtype, device)
+
+
 def build_local_copy(
     meta_model: MetaModel, weights: dict[str, Tensor], matrices: Mapping[str, QuantizedMatrix], device: torch.device
 ) -> Any:
@@ -198,6 +200,7 @@ def build_local_copy(
     }
     model = copy_with_tensors(meta_model.model, placeholders | weights).to(device)
     install_quantized_linears(model, matrices)
+    recurrent.install(model, meta_model.compute_dtype, device)
     liger.install(model, meta_model.compute_dtype, device)
     deferred.install(model)
     grouped.install(model)

@@ -3,8 +3,7 @@
 A compiled block runs transformers' code in their place, which the compiler fuses across layers.
 """
 
-import re
-from collections.abc import Mapping
+import copy
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from fullpipe.kernel_guard import Kernel, assert_matches
 from fullpipe.models import compat
+from fullpipe.models.guard import random_input_ids
 from fullpipe.models.kernels import recurrent
 from fullpipe.models.kernels.routing import Function, route
 from fullpipe.models.kernels.unpatch import (
@@ -22,11 +22,8 @@ from fullpipe.models.kernels.unpatch import (
     may_be_patched,
     restore_plain_code,
 )
-from fullpipe.models.loading.source import build_model
-from fullpipe.models.tiny import shrink_config, truncate_layers
+from fullpipe.models.tiny import build_wide_copy
 from fullpipe.models.wrapping import Around, wrap
-
-_SHAPES_NO_KERNEL = re.compile(r".*(vocab_size|_token_id|_experts|vision_config|audio_config)|n_group|topk_group")
 
 
 def install(model: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -41,9 +38,8 @@ def kernels_pass(model: Any, dtype: torch.dtype, device: torch.device) -> bool:
         return False
     if not (liger_functions(model) or any(LIGER_FORWARD in vars(layer) for layer in model.modules())):
         return False
-    fields = _one_block_fields(model.config)
     name = f"Liger's patch of {model.config.model_type} in {str(dtype).removeprefix('torch.')}"
-    return Kernel(name, "transformers' own layers run", _trial, (type(model.config), fields, dtype)).is_usable(device)
+    return Kernel(name, "transformers' own layers run", _trial, (model.config, dtype)).is_usable(device)
 
 
 def _use_kernels(model: nn.Module, usable: bool) -> None:
@@ -65,28 +61,16 @@ def _run_layer(kernel: Function, layer: nn.Module, plain: Function, /, *args: An
     return plain(*args, **kwargs) if torch.compiler.is_compiling() else kernel(layer, *args, **kwargs)
 
 
-def _one_block_fields(config: PreTrainedConfig) -> dict[str, Any]:
-    """Returns the fields of a model with one block of the real widths, a tiny vocabulary and a few experts."""
-
-    def merge(real: Mapping[str, Any], tiny: Mapping[str, Any]) -> dict[str, Any]:
-        fields = {name: tiny[name] if _SHAPES_NO_KERNEL.fullmatch(name) else value for name, value in real.items()}
-        if real.get("text_config"):
-            fields["text_config"] = merge(real["text_config"], tiny["text_config"])
-        if experts := next(filter(None, map(fields.get, ("num_experts", "num_local_experts", "n_routed_experts"))), 0):
-            fields["num_experts_per_tok"] = experts  # or rounding could change a token's choice
-        return fields
-
-    real = {
-        name: value for name, value in config.to_dict().items() if name not in ("_name_or_path", "quantization_config")
-    }
-    return truncate_layers(merge(real, shrink_config(real)), 1)
-
-
-def _trial(device: torch.device, kind: type[PreTrainedConfig], fields: dict[str, Any], dtype: torch.dtype) -> None:
-    """Compares one block on Liger's kernels with the same block in transformers' code."""
-    with device:
-        model: Any = build_model(kind.from_dict(fields)).to(dtype).eval()
-        hidden = torch.randn(2, 67, model.get_input_embeddings().embedding_dim, dtype=dtype).mul_(0.02).requires_grad_()
+def _trial(device: torch.device, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    """Compares a model of the real widths on Liger's kernels with the same model in transformers' code."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for name in ("num_experts", "num_local_experts", "n_routed_experts"):
+        if experts := getattr(text, name, None):
+            text.num_experts_per_tok = experts  # or rounding could change a token's choice
+    model: Any = build_wide_copy(config)
+    model.to(device, dtype)
+    hidden = model.get_input_embeddings()(random_input_ids(model, 1, 19).to(device)).detach().requires_grad_()
     recurrent.use_torch_scans(model)
     vectors = [weight for weight in model.parameters() if weight.ndim == 1]
 

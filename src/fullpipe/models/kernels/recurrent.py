@@ -1,10 +1,11 @@
 """Chooses the kernels of linear attention and Mamba layers, which transformers takes from optional packages."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 
-from fullpipe.kernel_guard import VERDICTS, Kernel, assert_matches
+from fullpipe.kernel_guard import Kernel, assert_matches
 from fullpipe.models import compat
 from fullpipe.models.blocks import get_output_hidden
 from fullpipe.models.kernels import scans
@@ -50,30 +51,40 @@ def keep_kernels_off_cpu(model: nn.Module) -> None:
                 route(slot.source, slot.name, _plain(slot, slot.reference), slot.original)
 
 
-def choose_kernels(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Uses the installed packages' kernels on a GPU if they pass their trial, and says which package is missing."""
+def kernels_pass(model: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """Returns whether packages with kernels for this model are installed, and match plain torch on this GPU."""
     slots = _find_slots(model) if device.type == "cuda" else []
-    mixer = next(filter(_is_mixer, model.modules()), None) if slots else None
+    found = sorted({_DISTRIBUTIONS[slot.package] for slot in slots if slot.found})
+    mixer = next(filter(_is_mixer, model.modules()), None) if found else None
     if mixer is None:
+        return False
+    name = f"{type(mixer).__name__} on {' and '.join(found)} in {str(dtype).removeprefix('torch.')}"
+    arguments = type(mixer), model.config.get_text_config(), getattr(mixer, "layer_idx", 0), dtype
+    return Kernel(name, "it runs in plain torch", _trial, arguments).is_usable(device)
+
+
+def install(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Uses the installed packages' kernels on a GPU if they pass their trial, and says which package is missing."""
+    if device.type != "cuda" or not any(map(_is_mixer, model.modules())):
         return
-    config = model.config.get_text_config()
-    passes = False
-    if found := sorted({_DISTRIBUTIONS[slot.package] for slot in slots if slot.found}):
-        name = f"{type(mixer).__name__} on {' and '.join(found)} in {str(dtype).removeprefix('torch.')}"
-        arguments = type(mixer), config, getattr(mixer, "layer_idx", 0), dtype
-        passes = Kernel(name, "it runs in plain torch", _trial, arguments).is_usable(device)
-    _route(slots, passes)
+    slots = _find_slots(model)
+    _route(slots, kernels_pass(model, dtype, device))
     for package in sorted({slot.package for slot in slots if not slot.found} & _INSTALL.keys()):
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            VERDICTS.warn_once(
-                f"This {config.model_type} model's recurrent layers run in plain torch, which is slower and takes more "
-                f"memory than their kernels; run `pip install {_INSTALL[package]}`."
-            )
+        _advise_once(model.config.model_type, package)
 
 
 def use_torch_scans(model: nn.Module) -> None:
     """Makes the model's recurrent layers run in plain torch on a GPU, whatever is installed."""
     _route(_find_slots(model), use_packages=False)
+
+
+@cache
+def _advise_once(model_type: str, package: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        logging.getLogger("fullpipe").warning(
+            f"This {model_type} model's recurrent layers run in plain torch, which takes more time and memory than "
+            f"their kernels; run `pip install {_INSTALL[package]}`."
+        )
 
 
 def _find_slots(model: nn.Module) -> list[_Slot]:
@@ -86,6 +97,7 @@ def _find_slots(model: nn.Module) -> list[_Slot]:
 
 
 def _is_mixer(module: nn.Module) -> bool:
+    """Returns whether the module is a recurrent layer, each of which starts with a short convolution."""
     return hasattr(module, "layer_idx") and any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
@@ -93,9 +105,6 @@ def _route(slots: Iterable[_Slot], use_packages: bool) -> None:
     for slot in slots:
         uses_package = use_packages and slot.found and slot.name not in _WHOLE_LAYER
         on_gpu = slot.original if uses_package else _plain(slot, _SCANS.get(slot.name, slot.reference))
-        # torch.compile would unroll a scan, and so need a new graph for each length.
-        if uses_package or slot.package == "fla" or slot.name in _SCANS:
-            on_gpu = torch.compiler.disable(on_gpu)
         route(slot.source, slot.name, _plain(slot, slot.reference) if slot.found else slot.original, on_gpu)
 
 
