@@ -62,7 +62,7 @@ def test_an_operation_gets_one_line_with_its_faulty_or_slowest_link():
         LinkResult("tp all-reduce", (0, 1), True, 0.5),
         *[LinkResult("tp all-reduce", (2, 3), False, 0.001)] * 2,
     ]
-    assert list(machine_report.link_lines(results, "NCCL")) == [
+    assert list(machine_report.link_lines(results, 32 << 20, "NCCL")) == [
         "link      ok pp send of 33.6 MB over NCCL: 12.5 ms at most, between ranks 1, 3",
         "link      CORRUPT tp all-reduce of 33.6 MB over NCCL: wrong values between ranks 2-3; try NCCL_P2P_DISABLE=1",
     ]

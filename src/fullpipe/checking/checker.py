@@ -44,6 +44,8 @@ from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.training.trainer import pipeline_options
 
+LINK_BYTES = 32 << 20  # the hidden state of 4,096 tokens at width 4,096 in bf16
+
 
 def check(options: TrainOptions) -> tuple[list[str], bool]:
     """Runs this rank's part of `fullpipe check`. Returns the lines to print, and whether the gradients matched."""
@@ -61,8 +63,8 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     real, _, layout, split = resolve_layout(wanted, mesh)  # which tries the kernels at the model's real sizes
     if on_gpus:
         _print_now(kernel_lines(mesh), mesh)
-        links = try_links(mesh, dataflow(layout.schedule).links)
-        _print_now(link_lines(links, "NCCL" if mesh.comm_device.type == "cuda" else "Gloo"), mesh)
+        links = try_links(mesh, dataflow(layout.schedule).links, LINK_BYTES)
+        _print_now(link_lines(links, LINK_BYTES, "NCCL" if mesh.comm_device.type == "cuda" else "Gloo"), mesh)
         if not all(link.intact for link in links):
             return [*lines, "MISMATCH  a link changes the values that it carries"], False
     with mesh.sync_errors():

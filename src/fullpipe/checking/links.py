@@ -19,8 +19,6 @@ from fullpipe.launch import watchdog
 from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.schedule.instructions import Message
 
-MESSAGE_BYTES = 32 << 20  # the hidden state of 4,096 tokens at width 4,096 in bf16
-
 
 class LinkResult(NamedTuple):
     """What one rank saw of one exchange."""
@@ -31,8 +29,8 @@ class LinkResult(NamedTuple):
     seconds: float
 
 
-def try_links(mesh: Mesh, links: Sequence[tuple[int, int]], size: int = MESSAGE_BYTES) -> list[LinkResult]:
-    """Exchanges `size` bytes over the pipeline's `links` and in each tp, dp and ep group. Gives all results."""
+def try_links(mesh: Mesh, links: Sequence[tuple[int, int]], size: int) -> list[LinkResult]:
+    """Exchanges `size` bytes over the pipeline's `links` and in each tp, dp and ep group. Collective."""
     with watchdog.enforce_timeout("trying the links"):
         warm_up_links(mesh, links)
         results = [_try_pipeline_link(mesh, link, size // 4) for link in links if mesh.pp_rank in link]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from fullpipe.checking.links import MESSAGE_BYTES, LinkResult
+from fullpipe.checking.links import LinkResult
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.formatting import format_bytes
 from fullpipe.kernel_guard import VERDICTS
@@ -45,11 +45,11 @@ def kernel_lines(mesh: Mesh) -> list[str]:
     return _merge(mesh.all_gather_object([line.replace(f"{Path.home()}/", "~/") for line in lines]))
 
 
-def link_lines(results: Sequence[LinkResult], backend: str) -> Iterator[str]:
+def link_lines(results: Sequence[LinkResult], size: int, backend: str) -> Iterator[str]:
     """Yields a line for each operation: the ranks between which it corrupted data, or else its slowest link."""
     for operation in dict.fromkeys(result.operation for result in results):
         own = [result for result in results if result.operation == operation]
-        what = f"{operation} of {format_bytes(MESSAGE_BYTES)} over {backend}"
+        what = f"{operation} of {format_bytes(size)} over {backend}"
         if corrupt := dict.fromkeys(result.ranks for result in own if not result.intact):
             where = " and ".join(map(_name_ranks, corrupt))
             yield f"link      CORRUPT {what}: wrong values between {where}; try NCCL_P2P_DISABLE=1"
