@@ -43,7 +43,7 @@ from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.inspection.experts import find_expert_stacks
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.precision import choose_dtype
-from fullpipe.models.quantized.matrix import require_bitsandbytes
+from fullpipe.models.quantized.matrix import has_kernels, require_bitsandbytes
 from fullpipe.options import PipelineOptions
 from fullpipe.planner.layout import Layout
 from fullpipe.profiling.estimate import (
@@ -175,6 +175,8 @@ def _inspect_and_try_kernels(options: PipelineOptions, mesh: Mesh) -> tuple[Meta
     """Returns `_inspect`'s results, and the config with `compile` resolved, on which the layout depends."""
     with mesh.sync_errors():
         meta_model, plan = _inspect(options, mesh)
+        if meta_model.quantize:
+            has_kernels(mesh.device)
         if meta_model.uses_fullpipe_attention and not options.inference:  # the blocks' trial reads these verdicts
             attention_check.check_kernels(meta_model, mesh.device, mesh.tp, sliced=options.slices > 1)
     config = options.config

@@ -8,8 +8,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from tests.null_gpu import NullGpus, counted
-from tests.null_gpu.models import llama_8b, weightless
 
 import fullpipe
 from fullpipe.attention.kernels import Documents, attend, flex
@@ -17,6 +15,8 @@ from fullpipe.kernel_guard import VERDICTS
 from fullpipe.models import compat
 from tests.attention import stand_ins
 from tests.gpu import test_attention as on_gpu
+from tests.null_gpu import NullGpus, counted
+from tests.null_gpu.models import llama_8b, weightless
 
 FA2, FA3, FA4 = "flash-attn", "flash-attn-3", "flash-attn-4"
 EFFICIENT = "the memory-efficient kernel"

@@ -17,7 +17,7 @@ from fullpipe.features.compiled.shapes import TokenShape
 from fullpipe.kernel_guard.compare import KernelMismatchError
 from fullpipe.models import compat
 from fullpipe.models.op_context import op_context
-from fullpipe.models.tiny import build_tiny_copy, build_wide_copy
+from fullpipe.models.tiny import build_tiny_copy, build_wide_copy, perturb_constant_weights
 from tests.features.test_compiled import graphs, run_alone, start_counting
 from tests.oracle import assert_matches, make_batch, make_packed_batch, tiny
 
@@ -100,7 +100,7 @@ def every_shape(model_type, options):
 @pytest.mark.parametrize(
     ("model_type", "options", "expected"),
     [
-        ("llama", {"schedule": "zb1p", "recompute": True}, 1),
+        ("llama", {"schedule": "zb1p", "recompute": True}, 2),
         ("mixtral", {"schedule": "zb1p"}, 4),
         ("qwen3", {"slices": 2}, 8),  # the heads' norms and the rotary embedding have a graph for one row
     ],
@@ -110,10 +110,29 @@ def test_one_graph_of_each_region_serves_every_shape(model_type, options, expect
 
 
 @sweep
-@pytest.mark.parametrize(("sequence_parallel", "expected"), [(False, 1), (True, 6)])
+@pytest.mark.parametrize(("sequence_parallel", "expected"), [(False, 2), (True, 7)])  # the latter keeps rows apart
 def test_tensor_parallel_graphs_serve_every_length(ranks, sequence_parallel, expected):
     options = {"tp": 2, "sequence_parallel": sequence_parallel}
     assert ranks(2).run(every_shape, "llama", options, time_limit=100) == [(expected, 0)] * 2
+
+
+@sweep
+def test_qlora_gives_the_eager_gradients_with_biases_and_a_scale_that_rounds(tmp_path):
+    start_counting()
+    model, found = tiny(blocks=1, attention_bias=True), []
+    perturb_constant_weights(model, 0)
+    model.save_pretrained(tmp_path)
+    for compile in ("aot_eager", False):
+        options = {"lora_rank": 3, "lora_alpha": 4, "quantize": "nf4", "microbatches": 1}
+        with AS_ON_A_GPU:
+            pipe = fullpipe.Pipeline(tmp_path, compile=compile, **options)
+        for name, weight in pipe.named_parameters():
+            if "lora_B" in name:
+                weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+        loss = pipe.train_step(make_batch(2))
+        found.append([loss, *(weight.grad for weight in pipe.parameters() if weight.requires_grad)])
+    assert graphs() == 2
+    torch.testing.assert_close(*found)
 
 
 def small_block(backend="aot_eager"):
@@ -218,7 +237,7 @@ def run_trial(model_type="llama", lora_rank=None):
 
 
 @sweep
-@pytest.mark.parametrize(("model_type", "lora_rank", "expected"), [("llama", 4, 1), ("mixtral", None, 4)])
+@pytest.mark.parametrize(("model_type", "lora_rank", "expected"), [("llama", 4, 2), ("mixtral", None, 4)])
 def test_the_trial_passes(model_type, lora_rank, expected):
     assert run_trial(model_type, lora_rank) == expected
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.gpu.ranks import DEVICE, ON_NULL_GPU, FreshRanks
 from tests.null_gpu import NullGpus
 from tests.null_gpu.ranks import ForkedRanks
-from tests.gpu.ranks import DEVICE, ON_NULL_GPU, FreshRanks
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,17 @@ def test_an_unfinished_run_keeps_its_length(tmp_path, recorded, finished, length
     assert resumed() == length and resumed(steps=20) == (20, None) and resumed(epochs=5) == (None, 5)
 
 
+@pytest.mark.always
+@pytest.mark.parametrize(("recorded", "given", "expected"), [(False, None, False), (False, True, True), (None,) * 3])
+def test_a_run_that_was_not_compiled_resumes_so(tmp_path, recorded, given, expected):
+    state = json.loads((Path(__file__).parents[1] / "release/stored-9ab786e/sft/run.json").read_text())
+    state["launches"][-1]["options"]["compile"] = recorded
+    (tmp_path / "run.json").write_text(json.dumps(state))
+    lora_rank = state["launches"][-1]["options"]["lora_rank"]
+    options = TrainOptions("model", ("data",), tmp_path, resume=True, compile=given, lora_rank=lora_rank)
+    assert with_resumed_settings(options, []).compile is expected
+
+
 @pytest.mark.sweep
 def test_a_plans_default_length_cuts_no_row_unasked(ranks, inputs, tmp_path):
     planning = f"--model {inputs}/model --device h100 --gpus 2 --pp 2 --batch-size 1 --out {tmp_path}/plan.json"

@@ -84,6 +84,9 @@ def install(local_model: LocalModel, meta_model: MetaModel, config: PipelineConf
     if mesh.tp > 1:
         compiler.all_agree = partial(_all_agree, mesh.submesh("tp").get_group(), mesh.device)
     blocks = [local_model.blocks[index] for index in local_model.local_blocks]
+    if is_dynamic:
+        norms = regions.outer_norms(local_model.model, meta_model.structure.blocks_name)
+        blocks += [norm for name, norm in norms.items() if f"{name}.weight" in local_model.state]
     regions.install(blocks, compiler, setup.traces_attention, sublayers)
 
 

@@ -16,6 +16,7 @@ from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.blocks import find_blocks_name
 from fullpipe.models.classifiers import dummy_labels
 from fullpipe.models.guard import random_input_ids
+from fullpipe.models.kernels import recurrent
 from fullpipe.models.op_context import Job, op_context
 from fullpipe.models.precision import weight_dtypes
 from fullpipe.models.tensors import iter_tensors, map_tensors, state_tensors
@@ -49,12 +50,15 @@ def try_blocks(device: torch.device, config: Any, setup: BlockSetup, backend: st
     for name, tensor in state.items():
         tensor.data = tensor.data.to(setup.dtype if dtypes[name] == torch.bfloat16 else dtypes[name])
     model.to(device)
+    recurrent.use_torch_scans(model)  # other packages' kernels have a trial of their own
     deferred.install(model)
     grouped.install(model)
     compiler = _ComparingCompiler(op_context(model), backend, is_dynamic=True, flattens=setup.flattens)
     compiler.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     compiler.tolerance = _TOLERANCE_16_BITS if setup.dtype.itemsize == 2 else _TOLERANCE
-    regions.install(model.get_submodule(find_blocks_name(model)).children(), compiler, setup.traces_attention)
+    blocks_name = find_blocks_name(model)
+    parts = [*model.get_submodule(blocks_name).children(), *regions.outer_norms(model, blocks_name).values()]
+    regions.install(parts, compiler, setup.traces_attention)
     documents = Documents.from_lengths(_DOCUMENTS, device) if setup.has_documents else None
     AttentionSwitch(model).call(documents, model, input_ids=ids.to(device), use_cache=False)
 

@@ -60,11 +60,25 @@ def install(
         wrap(module, _Region(compiler, type(module).__name__, module.forward, parts[1:], decodes))
 
 
+def outer_norms(model: nn.Module, blocks_name: str) -> dict[str, nn.Module]:
+    """Returns by name the norms before and after the blocks, apart from torch's own, which are one kernel already."""
+    parent = blocks_name.rpartition(".")[0]
+    return {
+        f"{parent}.{name}".lstrip("."): module
+        for name, module in model.get_submodule(parent).named_children()
+        if type(module).__name__.endswith("Norm") and not _is_torchs(module)
+    }
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")
+
+
 def _nested_regions(
     module: nn.Module, block: nn.Module, traces_attention: bool, sublayers: Collection[nn.Module]
 ) -> Iterator[nn.Module]:
     """Yields each region in `module`, the outer ones first."""
-    is_plain_layer = is_linear(module) or type(module).__module__.startswith("torch.")  # one kernel, or a container
+    is_plain_layer = is_linear(module) or _is_torchs(module)  # one kernel, or a container
     if module is block or (not is_plain_layer and next(module.parameters(), None) is not None):
         parts = list(module.modules())
         is_eager = any(_runs_eagerly(part, part is block, traces_attention) for part in parts)
