@@ -42,18 +42,19 @@ def choose_backend(compile: bool | str | None, device: torch.device) -> str | No
 
 def resolve_compile(meta_model: MetaModel, config: PipelineConfig, mesh: Mesh) -> bool | str:
     """Returns the `compile` option with nothing left to choose, after a trial on each rank's GPU. Collective."""
-    asked = config.model.compile
-    if asked is False or mesh.device.type != "cuda" or meta_model.sequential:  # no trial can build a user's layers
+    asked, passes = config.model.compile, False
+    if mesh.device.type != "cuda":
         return asked or False
-    if asked is None and config.model.inference:
-        return False
     with mesh.sync_errors():
-        kernel = block_kernel(meta_model, config, choose_backend(asked, mesh.device) or "inductor")
-        if asked is None:
-            passes = kernel.is_usable(mesh.device)
-        elif _has_tiny_copy(meta_model) and (failure := kernel.failure(mesh.device)):
-            raise FullpipeError(f"compile={asked!r} fails on this GPU: {failure}; leave compile out.")
-    return asked or all(mesh.all_gather_object(passes))
+        # No trial can build a user's own layers, and a model that only infers is not worth the compiler's time.
+        if not meta_model.sequential and (asked or (asked is None and not config.model.inference)):
+            kernel = block_kernel(meta_model, config, choose_backend(asked, mesh.device) or "inductor")
+            if asked is None:
+                passes = kernel.is_usable(mesh.device)
+            elif (failure := kernel.failure(mesh.device)) and _has_tiny_copy(meta_model):
+                raise FullpipeError(f"compile={asked!r} fails on this GPU: {failure}; leave compile out.")
+    all_pass = all(mesh.all_gather_object(passes))
+    return asked or all_pass
 
 
 def block_kernel(meta_model: MetaModel, config: PipelineConfig, backend: str) -> Kernel:

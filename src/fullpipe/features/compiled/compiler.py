@@ -94,11 +94,11 @@ class Graphs:
         self._function = FunctionType(_call.__code__.replace(), _call.__globals__)
         dynamic = False if compiler.is_dynamic else None  # only the marked dimensions
         self._compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=dynamic)
-        self._was_traced = self._has_started = self._has_stopped = False
+        self._was_traced = self._has_started = self.has_stopped = False
         self.failure: str | None = None
 
     def run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._has_stopped:
+        if not self.has_stopped:
             self._has_started = False
             try:
                 with compat.patch_recompile_limit(RECOMPILE_LIMIT):
@@ -110,7 +110,7 @@ class Graphs:
         return self._compiled(forward, args, kwargs)
 
     def _stop_compiling(self, error: Exception) -> None:
-        self._has_stopped, self._compiled = True, compat.without_compiling(self._function)
+        self.has_stopped, self._compiled = True, compat.without_compiling(self._function)
         logger, reason = logging.getLogger("fullpipe"), summarize_error(getattr(error, "inner_exception", error))
         if self._was_traced:
             self.failure = reason

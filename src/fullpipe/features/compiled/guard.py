@@ -61,6 +61,8 @@ def try_blocks(device: torch.device, config: Any, setup: BlockSetup, backend: st
     regions.install(parts, compiler, setup.traces_attention)
     documents = Documents.from_lengths(_DOCUMENTS, device) if setup.has_documents else None
     AttentionSwitch(model).call(documents, model, input_ids=ids.to(device), use_cache=False)
+    if all(graphs.has_stopped for graphs in compiler.graphs.values()):
+        raise RuntimeError("torch.compile can trace no part of it")
 
 
 @dataclass(eq=False)
