@@ -58,7 +58,7 @@ from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.formats import ClassifierFormat, batch_format_of
 from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.stages.cut import LanguageModelCut
-from fullpipe.stages.local_model import LocalModel
+from fullpipe.stages.local_model import LocalModel, check_kernels
 from fullpipe.stages.recompute import has_gradient_checkpointing
 from fullpipe.unsupported import Features, check_features
 
@@ -115,7 +115,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
 def resolve_layout(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan, Layout, VocabPlan | None]:
     """Inspects the model, and chooses how it is sharded, cut and scheduled. Collective; it reads no weight.
 
-    On a GPU it also tries the kernels of the blocks, of attention and of the head.
+    On a GPU it also tries every kernel that the model will use.
     """
     capacity, device_name = _hardware(options.config, mesh)
     meta_model, plan, config = _inspect_and_try_kernels(options, mesh)
@@ -175,6 +175,7 @@ def _inspect_and_try_kernels(options: PipelineOptions, mesh: Mesh) -> tuple[Meta
     """Returns `_inspect`'s results, and the config with `compile` resolved, on which the layout depends."""
     with mesh.sync_errors():
         meta_model, plan = _inspect(options, mesh)
+        check_kernels(meta_model, mesh.device)
         if meta_model.quantize:
             has_kernels(mesh.device)
         if meta_model.uses_fullpipe_attention and not options.inference:  # the blocks' trial reads these verdicts
