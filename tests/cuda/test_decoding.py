@@ -11,6 +11,7 @@ import torch
 
 import fullpipe
 from fullpipe.generation import graphs
+from fullpipe.generation.kv_cache import profile
 from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.paged import choice, flex, gather
 from fullpipe.generation.paged.arguments import AttentionShape
@@ -28,8 +29,8 @@ long = pytest.mark.long
 
 
 def without_trial(function, *args, **options):
-    """The kernel's trial is slow with values, and has a test of its own."""
-    with mock.patch.object(choice, "_BATCHES", ()):
+    """The kernel's trial and memory profiling are slow with values, and have tests of their own."""
+    with mock.patch.object(choice, "Kernel"), mock.patch.object(profile, "_measure_step_peak", return_value=(0, 0, 0)):
         return function(*args, **options)
 
 
@@ -110,7 +111,8 @@ def decode_uncaptured(reason):
         model = tiny(blocks=1, head_dim=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     else:
         model = tiny(blocks=1, head_dim=64, **{"attn_implementation": "eager"} if reason == "own attention" else {})
-    if reason == "wrong kernel":
+    if reason == "wrong kernel":  # with sizes of its own, since the verdict is cached
+        model = tiny(blocks=1, head_dim=48, max_position_embeddings=64)
         mask = flex._mask
         flex._mask = lambda batch, *others: mask(batch._replace(window=None), *others)
     pipe = fullpipe.Pipeline(copy.deepcopy(model), inference=True)

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -22,11 +22,14 @@ def capture(function: Callable[[], Tensor], pool: Any, device: torch.device) -> 
     graph, stream, current = torch.cuda.CUDAGraph(), _capture_stream(device), torch.cuda.current_stream(device)
     stream.wait_stream(current)
     with exclude_other_threads(), torch.cuda.stream(stream), _protect_capture():
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
         try:
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
             output = function()
-        finally:
-            _end_capture(graph, pool, device)
+        except BaseException:
+            with suppress(RuntimeError):  # the first error is the cause
+                _end_capture(graph, pool, device)
+            raise
+        _end_capture(graph, pool, device)
     current.wait_stream(stream)
     return graph, output
 

@@ -107,8 +107,7 @@ class DecodeGraphs:
         size, groups = len(batch.rows), len(batch.num_blocks)
         tokens, every_row = self._tokens[: (2 + groups) * size], torch.arange(size, device=self._model.device)
         inputs = PackedInputs(tokens.view(-1, size), self._block_tables[:, :size], every_row)
-        with cut.context.override(decoding=self._model.fuses_decoding):
-            return PackedForward(self._model, self._kv_cache, batch, inputs).run(cut, hidden)
+        return PackedForward(self._model, self._kv_cache, batch, inputs).run(cut, hidden)
 
     def _capture(self, step: _Step, batch: ScheduledBatch, cut: LanguageModelCut) -> None:
         """Captures the step, or records a failure. NCCL needs all ranks of a collective to replay it, or none."""
@@ -116,8 +115,7 @@ class DecodeGraphs:
         try:
             step.graph, step.output = capture(partial(self._forward, batch, cut, step.hidden), self._pool, mesh.device)
         except Exception as error:  # a model's code may raise anything
-            first = error.__context__ if isinstance(error.__context__, Exception) else error
-            failure = f"a capture failed ({summarize_error(first)})"
+            failure = f"a capture failed ({summarize_error(error)})"
         if axes := [name for name, size in (("tp", mesh.tp), ("ep", mesh.ep)) if size > 1]:
             failures = torch.full((1,), int(failure is not None), device=mesh.device)
             for name in axes:

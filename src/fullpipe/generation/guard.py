@@ -30,7 +30,7 @@ _CHUNKED_PREFILL = [[(0, 0, 4)], [(0, 4, 6), (1, 0, 1), (2, 0, 3)]]
 _UNCHUNKED_PREFILL = [[(0, 0, 6), (1, 0, 1), (2, 0, 3)]]
 _DECODING = [[(0, 6, 7), (1, 1, 2), (2, 3, 4)], [(1, 2, 3), (2, 4, 5), (0, 7, 8)]]
 # A size's second step is captured, so only its third shows a replay on other inputs. One row has kernels of its own.
-_REPLAYED = [_DECODING[0], [(0, 7, 8)], [(1, 2, 3)], [(2, 4, 5)]]
+_MORE_DECODING = [_DECODING[0], [(0, 7, 8)], [(1, 2, 3)], [(2, 4, 5)]]
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 3e-4, 0.1
 
 
@@ -55,7 +55,7 @@ def check_cached_forward(model: ModelInfo, cut: LanguageModelCut, first: bool, l
 def find_fast_path_fault(
     model: ModelInfo, cut: LanguageModelCut, first: bool, low_precision: bool, mesh: Mesh | None
 ) -> str | None:
-    """Returns what is wrong with the stage on its paged kernels, and given a mesh in CUDA graphs, or else None."""
+    """Returns what is wrong with the stage on its fast kernels, and given a mesh in CUDA graphs, or else None."""
     kv_cache, num_blocks = KVCache(_ROWS), [_ROWS] * len(model.cache_spec.windows)
     graphs = DecodeGraphs(mesh, model, kv_cache, num_blocks, _ROWS + 1, 1, warns=False) if mesh else None
     try:
@@ -131,7 +131,7 @@ def _token_errors(
     """Prefills and decodes `ids` with a KV cache, and returns each token's relative error against `expected`."""
     num_groups, errors = len(model.cache_spec.windows), []
     prefill = _UNCHUNKED_PREFILL if model.cache_spec.unchunked_prefill else _CHUNKED_PREFILL
-    for spans in prefill + _DECODING + (_REPLAYED if graphs else []):
+    for spans in prefill + _DECODING + (_MORE_DECODING if model.cache_spec.paged else []):
         rows = []
         for key, start, stop in spans:
             tokens, tables = tuple(ids[key, start:stop].tolist()), ((key,),) * num_groups

@@ -55,7 +55,7 @@ class ModelInfo:
         self.cache_spec = KVCacheSpec(tuple(dict.fromkeys(windows.values())), bool(self.recurrent_layers))
         self.layer_groups = {index: self.cache_spec.windows.index(window) for index, window in windows.items()}
         self.uses_packed_forward = False
-        self.fuses_decoding = False  # whether CUDA graphs hold compiled norms, rotary embeddings and activations
+        self.is_fused = False  # whether norms, rotary embeddings and activations run compiled
         self.attention_shapes: dict[AttentionShape, None] = {}  # those that this rank's packed passes have met
         self._kernels: dict[AttentionShape, PagedKernel | None] = {}
 

@@ -53,7 +53,7 @@ class ModelRunner:
         return None
 
     def _enable_fast_paths(self) -> str | None:
-        """Turns on paged kernels and then CUDA graphs, if they work on all ranks. Returns why graphs are off."""
+        """Turns on paged attention, fusion and CUDA graphs, each if it works on all ranks. Returns why graphs are off."""
         mesh, model = self.mesh, self.model
         if not model.uses_packed_forward:
             return f"this {model.model_type} model keeps its own attention or cache"
@@ -63,17 +63,16 @@ class ModelRunner:
         if fault := self._find_fault(captured=False):
             model.cache_spec = model.cache_spec._replace(paged=False)
             return f"this {model.model_type} model fails on paged attention ({fault})"
+        model.is_fused = True
+        if fault := self._find_fault(captured=False):
+            model.is_fused = False
+            if not mesh.rank:
+                VERDICTS.warn_once(f"Generation runs without fused kernels, and so more slowly: {fault}.")
         if mesh.tp * mesh.ep > 1 and mesh.comm_device.type != "cuda":
             return "Gloo's collectives cannot be captured"
-        model.fuses_decoding = True
-        if fault := self._find_fault(captured=True):
-            model.fuses_decoding = False
-            if unfused_fault := self._find_fault(captured=True):
-                return unfused_fault
-            if not mesh.rank:
-                VERDICTS.warn_once(f"Decoding runs without fused kernels, and so more slowly: {fault}.")
-        self.uses_graphs = True
-        return None
+        fault = self._find_fault(captured=True)
+        self.uses_graphs = fault is None
+        return fault
 
     def _find_fault(self, captured: bool) -> str | None:
         """Returns, on every rank, the first fault that any rank's stages have on the fast path. Collective."""

@@ -51,7 +51,8 @@ class PackedForward:
 
     def run(self, cut: LanguageModelCut, hidden: Tensor | None) -> Tensor:
         """Runs one stage. Returns its hidden states, or on the last stage the logits that the sampler needs."""
-        output: Tensor = cut.infer(hidden, self._arguments, self._attend)
+        with cut.context.override(decoding=self._model.is_fused):
+            output: Tensor = cut.infer(hidden, self._arguments, self._attend)
         if not cut.last:
             return output
         return output[0] if "logits_to_keep" in self._arguments else output[0, self._inputs.logits_indices]
