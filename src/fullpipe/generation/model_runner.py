@@ -53,7 +53,7 @@ class ModelRunner:
         return None
 
     def _enable_fast_paths(self) -> str | None:
-        """Turns on paged attention, fusion and CUDA graphs, each if it works on all ranks. Returns why graphs are off."""
+        """Turns on paged attention, fusion and CUDA graphs where all ranks can. Returns why graphs are off."""
         mesh, model = self.mesh, self.model
         if not model.uses_packed_forward:
             return f"this {model.model_type} model keeps its own attention or cache"
