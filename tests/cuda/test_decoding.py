@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -24,12 +25,14 @@ from tests.null_gpu import NullGpus, counted
 from tests.null_gpu.models import llama_8b, weightless
 from tests.oracle import tiny
 
-WITH_VALUES = NullGpus(values=True)
+WITH_VALUES = NullGpus(values=True, time_limit=100)
+FALLING_BACK = replace(WITH_VALUES, may_fall_back=True)
 long = pytest.mark.long
 
 
 def without_trial(function, *args, **options):
     """The kernel's trial and memory profiling are slow with values, and have tests of their own."""
+    flex._MAX_SPLITS = 2
     with mock.patch.object(choice, "Kernel"), mock.patch.object(profile, "_measure_step_peak", return_value=(0, 0, 0)):
         return function(*args, **options)
 
@@ -58,11 +61,12 @@ def test_the_paged_kernel_matches_gathered_attention_with_a_soft_cap_and_sinks()
     ids=str,
 )
 def test_replayed_steps_give_the_unsplit_models_tokens(kind, layout):
-    NullGpus(ranks=2 if {"pp", "tp", "dp"} & set(layout) else 1, values=True).run(without_trial, decode, kind, **layout)
+    gpus = replace(WITH_VALUES, ranks=2 if {"pp", "tp", "dp"} & set(layout) else 1)
+    gpus.run(without_trial, decode, kind, **layout)
 
 
 def test_graphs_follow_weights_that_are_trained_and_gathered_anew():
-    NullGpus(ranks=2, values=True).run(without_trial, decode_around_a_step, dp=2, fsdp=True)
+    replace(WITH_VALUES, ranks=2).run(without_trial, decode_around_a_step, dp=2, fsdp=True)
 
 
 def decode_beside_faults():
@@ -98,7 +102,7 @@ def decode_beside_faults():
 
 
 def test_a_failed_capture_costs_only_speed_and_is_reported():
-    (on_another_rank, by_a_thread), of_second_rank = NullGpus(ranks=2, values=True).run(
+    (on_another_rank, by_a_thread), of_second_rank = replace(FALLING_BACK, ranks=2).run(
         without_trial, decode_beside_faults
     )
     assert "without CUDA graphs" in on_another_rank and "another rank" in on_another_rank
@@ -130,7 +134,7 @@ def decode_uncaptured(reason):
 )
 def test_a_model_that_cannot_take_the_fast_path_says_why(reason, message):
     arguments = (decode_uncaptured,) if reason == "wrong kernel" else (without_trial, decode_uncaptured)
-    (warnings,) = WITH_VALUES.run(*arguments, reason)
+    (warnings,) = FALLING_BACK.run(*arguments, reason)
     assert message in warnings and "without CUDA graphs" in warnings
 
 

@@ -33,6 +33,8 @@ _running: dict[torch.device, _RunningSteps] = {}
 
 def seed_dropout(device: torch.device, seed: int, segment: int) -> None:
     """Seeds the device's generator for one part of the model, unless steps on several threads are sharing it."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # which forbids it, and has no dropout
+        return
     with _lock:
         if device not in _running or not _running[device].overlapped:
             reseed(device, seed, segment)
