@@ -19,14 +19,14 @@ from fullpipe.models import compat
 from fullpipe.models.devices import can_compile_gpu_kernels
 
 _BLOCK = 128
-# Inductor would compile again for a sequence of one block. Under 128 tokens it would also pick its kernel for decoding,
-# which fails at 65 or more.
+# Appended to each sequence, so that the compiler knows it to be longer than a block. It would compile again for one of
+# a single block, and under 128 tokens pick its kernel for decoding, which fails at 65 or more.
 _EXTRA_TOKENS = _BLOCK
 # Past the limit torch would run it uncompiled, on every pair. Its own 8 would be used up by a few models.
 _RECOMPILE_LIMIT = 256
-# With heads of 256, the backward kernel's own tiles need this many bytes of shared memory. A 4090 has 101,376.
-_SHARED_MEMORY = 114_688
-_SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32)
+# With heads of 256, Inductor's own tiles need up to this many bytes of shared memory. A 4090 or 5090 has 101,376.
+_SHARED_MEMORY = 151_552
+_SMALL_TILES = dict.fromkeys(("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32) | {"fwd_num_stages": 2}
 _LSE = AuxRequest(lse=True)
 
 
@@ -109,15 +109,14 @@ def _attend_rows(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp for query, key and value."""
     rows, length = inputs[0].shape[:2]
-    tensors = *(_lengthen(t.flatten(0, 1), 0) for t in inputs), _lengthen(first, 0), _lengthen(last, -1)
+    tensors = [pad(t.flatten(0, 1), (0, 0, 0, 0, 0, _EXTRA_TOKENS)).contiguous() for t in inputs]
+    # Scattered, since torch 2.11 would inline a `pad` into the kernel's mask, and fail. The extra tokens see no key.
+    places = (torch.arange(rows * length, device=first.device),)
+    for bound, fill in ((first, 0), (last, -1)):
+        tensors.append(bound.new_full((rows * length + _EXTRA_TOKENS,), fill).index_put_(places, bound))
     run: Callable[..., Any] = _attend_sequence if torch.compiler.is_compiling() else _run_compiled
     out, lse = (t[: rows * length].unflatten(0, (rows, length)) for t in run(*tensors, params.scale, params.softcap))
     return out, lse
-
-
-def _lengthen(tokens: Tensor, fill: int) -> Tensor:
-    """Appends tokens that see no key, so that the compiler knows the sequence to be long without a guard."""
-    return pad(tokens, (0, 0) * (tokens.ndim - 1) + (0, _EXTRA_TOKENS), value=fill).contiguous()
 
 
 def _run_compiled(*arguments: Any) -> Any:
