@@ -1,6 +1,7 @@
 """Attention on the null GPU: its values, its guards, Gemma 2 within the limits of a card, and the counts of a step."""
 
 import logging
+import os
 import random
 from itertools import pairwise
 from unittest import mock
@@ -12,6 +13,7 @@ import transformers
 import fullpipe
 from fullpipe.attention.kernels import Documents, attend, flex
 from fullpipe.kernel_guard import VERDICTS
+from fullpipe.kernel_guard.environment import package_versions
 from fullpipe.models import compat
 from tests.attention import stand_ins
 from tests.gpu import test_attention as on_gpu
@@ -52,7 +54,6 @@ def chats(length, documents, padding=0):
 def test_each_kernel_gives_dense_attention_and_passes_its_trial(card, family, packages, kernels):
     def compare():
         stand_ins.install_packages(pytest.MonkeyPatch(), *packages)
-        stand_ins.install_flex(pytest.MonkeyPatch())
         return on_gpu.each_kernel(family)
 
     assert NullGpus(card, values=True).run(compare) == [kernels]
@@ -67,7 +68,7 @@ def test_a_wrong_kernel_costs_no_exactness_and_the_run_says_so():
         on_gpu.compare("the next kernel", on_gpu.SPECS["gpt_oss"]._replace(window=77), (150, -50, 200))
         return messages
 
-    ((message,),) = NullGpus(values=True).run(compare)
+    ((message,),) = NullGpus(values=True, may_fall_back=True).run(compare)
     assert message.startswith(
         "FlashAttention 2 (4/2 heads of 64, bfloat16, window 77) failed on this GPU, so attention runs on the "
         "memory-efficient kernel: "
@@ -93,7 +94,7 @@ def gemma_2_steps(batches, **options):
 
 @pytest.mark.parametrize(
     ("card", "compile"),
-    [("4090", False), *(pytest.param(*case, marks=pytest.mark.long) for case in [("4090", True), ("h100", False)])],
+    [("4090", False), *(pytest.param(*case, marks=pytest.mark.long) for case in [("4090", True), ("5090", False)])],
 )
 def test_gemma_2_trains_on_flex_attention_within_the_cards_shared_memory_and_on_rows_of_any_length(card, compile):
     shapes = [(2048, 3), (100, 2), (65, 1), (127, 1), (128, 9), (256, 1), (8192, 300), (7, 1)]
@@ -157,3 +158,27 @@ def test_a_models_kernel_is_tried_before_its_first_step_and_padding_is_not_gathe
     ((built, (packed, padded)),) = NullGpus().run(allocate)
     assert built["FlashAttention 2 (32/8 heads of 128, bfloat16)"] is None
     assert padded == pytest.approx(packed, rel=0.01)
+
+
+@pytest.mark.skipif(FA4 not in package_versions(), reason="needs flash-attn-4")
+@pytest.mark.parametrize(("card", "architecture"), [("h100", "sm_90a"), ("b200", "sm_100a")])
+def test_flash_attention_4_takes_our_arguments_and_compiles_nothing_for_later_packings(card, architecture):
+    """The package's own host code runs, with a compiler that only counts."""
+
+    def calls():
+        os.environ["CUTE_DSL_ARCH"] = architecture
+        from cutlass import cute
+
+        cute.compile, found = mock.Mock(), []
+        for length, count in [(4096, 5), (4096, 1), (4096, 2), (4096, 200), (7000, 1), (512, 60), (30, 2)]:
+            starts = (chats(length, count)["position_ids"][0] == 0).nonzero()[:, 0].tolist()
+            documents = Documents.from_lengths(tuple(b - a for a, b in pairwise([*starts, length])), "cuda:0")
+            tensors = [torch.empty(1, length, n, 128, dtype=torch.bfloat16, device="cuda") for n in (32, 8, 8)]
+            out = attend(*(t.requires_grad_().transpose(1, 2) for t in tensors), documents, scale=0.1)
+            out.backward(torch.empty_like(out))
+            found.append(cute.compile.call_count)
+        return verdicts(), found
+
+    ((tried, found),) = NullGpus(card).run(calls)
+    assert tried == {"FlashAttention 4 (32/8 heads of 128, bfloat16)": None}
+    assert len(set(found)) == 1 and found[0] > 0
