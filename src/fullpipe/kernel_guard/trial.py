@@ -19,7 +19,7 @@ import torch
 
 from fullpipe.errors import summarize_error
 
-TIME_LIMIT = 900  # seconds, for a kernel that hangs
+TIME_LIMIT = 600  # seconds, for a kernel that hangs; well under what the watchdog allows a starting rank
 _CHILD = f"import sys; from {__name__} import _serve; _serve(sys.argv[1])"
 
 
