@@ -126,7 +126,7 @@ def test_a_model_that_liger_patched_is_cut_and_sharded(layout):
     NullGpus(ranks=2, values=True).run(liger_matches, "llama", "class", {}, **layout)
 
 
-def test_a_model_that_liger_patched_compiles_to_one_graph_of_plain_code():
+def test_a_model_that_liger_patched_compiles_transformers_own_code():
     def run():
         from liger_kernel.ops import rms_norm
         from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -141,8 +141,8 @@ def test_a_model_that_liger_patched_compiles_to_one_graph_of_plain_code():
         return counts.compilations, spy.call_count
 
     ((graphs, norms),) = NullGpus().run(run)
-    assert norms == 1  # the final one, which is in no block
-    assert graphs <= 2
+    assert norms == 0
+    assert graphs == 2  # the blocks' and the final norm's
 
 
 @pytest.mark.parametrize(("kind", "package"), [("linear_attention", "flash-linear-attention"), ("mamba", "mamba-ssm")])
