@@ -39,6 +39,7 @@ def syncs_in_fit(config, length, fit=None, **options):
 
 def _at_real_size(config, length):
     models.weightless()
+    config.vocab_size = 32_000  # or AdamW's state for the embedding and the head would not fit a 4090
     return syncs_in_fit(config, length)
 
 
