@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.cuda import _sanitizer
 
 import fullpipe
 from fullpipe.features.offload import activations
@@ -11,6 +10,8 @@ from tests.oracle import make_batch, tiny
 
 
 def sanitized_steps(**options):
+    from torch.cuda import _sanitizer  # the import alone makes each allocation in the process record a traceback
+
     model = tiny(blocks=2, head_dim=128)
     pipe = fullpipe.Pipeline(model, microbatches=4, schedule="gpipe", dtype=torch.bfloat16, compile=False, **options)
     optimizer = torch.optim.AdamW(pipe.parameters(), fused=True)
@@ -37,5 +38,5 @@ def test_no_streams_race(options):
 
 def test_a_planted_race_is_found(monkeypatch):
     monkeypatch.setattr(activations.OffloadedActivations, "_wait", lambda self: None)
-    with pytest.raises(AssertionError, match="CSAN detected a possible data race"):
+    with pytest.raises(AssertionError, match="CUDASanitizerErrors"):
         NullGpus().run(sanitized_steps, offload=True)

@@ -9,21 +9,24 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _LIBRARY = ctypes.CDLL("libcuda.so.1")
 _ILLEGAL_ADDRESS, _LAUNCH_FAILURE = 700, 719
+_SEQUENCES = list, tuple
 _NODES = []  # a graph holds only their addresses
 
 
 def map_nested(function, value):
     """Applies a function to an op's arguments or results. torch's pytrees would double the cost of most ops."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map_nested(function, item) for item in value)
-    if isinstance(value, dict):
-        return {key: map_nested(function, item) for key, item in value.items()}
+    if isinstance(value, _SEQUENCES):
+        return [map_nested(function, item) for item in value]
     return function(value)
 
 
 def leaves(value):
+    """Returns the items of nested lists and tuples."""
+    if not isinstance(value, _SEQUENCES):
+        return [value]
     found = []
-    map_nested(found.append, value)
+    for item in value:
+        found += leaves(item) if isinstance(item, _SEQUENCES) else (item,)
     return found
 
 

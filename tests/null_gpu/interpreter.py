@@ -9,7 +9,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from tests.null_gpu.host import count_launch, is_muted, map_nested, on_host, run_in_stream
+from tests.null_gpu.host import count_launch, is_muted, on_host, run_in_stream
 
 
 def install():
@@ -31,5 +31,6 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
         return
     tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
     assert all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors), "a Triton kernel was given a host tensor"
-    run, (host_args, host_kwargs) = _interpreted(kernel.fn).run, map_nested(on_host, (args, kwargs))
+    run = _interpreted(kernel.fn).run
+    host_args, host_kwargs = list(map(on_host, args)), {name: on_host(value) for name, value in kwargs.items()}
     run_in_stream(device, lambda: run(*host_args, grid=grid, warmup=False, **host_kwargs), tensors)
