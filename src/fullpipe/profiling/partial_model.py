@@ -168,7 +168,7 @@ class _BlankMatrix(QuantizedMatrix):
     """A stand-in for a 4-bit weight, with the memory and traffic of dequantizing but no need of bitsandbytes."""
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return self.codes.new_zeros(self.rows, self.columns, dtype=dtype)
+        return self.codes.new_zeros(self.rows, self.columns, dtype=dtype)  # an op that the tracer does not fuse
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(input, self.dequantize(input.dtype), bias)

@@ -16,7 +16,7 @@ from fullpipe.models.tensors import iter_tensors, map_tensors
 _NEVER_RECOMPUTED = frozenset(split_list("cat stack constant_pad_nd native_dropout"))
 _FUSIBLE = _NEVER_RECOMPUTED.union(
     split_list(
-        """_to_copy clone copy_ fill_ zero_ zeros zeros_like new_zeros ones ones_like full full_like arange repeat flip
+        """_to_copy clone copy_ fill_ zero_ zeros zeros_like ones ones_like full full_like arange repeat flip
         masked_fill masked_fill_ tril triu slice_backward select_backward sum mean amax var var_mean linalg_vector_norm
         gelu gelu_backward softplus_backward _softmax _softmax_backward_data native_layer_norm
         native_layer_norm_backward native_dropout_backward"""
