@@ -1,8 +1,8 @@
 """The planner's step times against published runs: `python -m benchmarks.published [--fit]`.
 
 Each run is planned in its own layout. Memory is not limited, since Megatron-LM and Llama's trainer hold fewer
-activations than an unmodified Hugging Face model does. The A100 runs are priced as eager blocks, and the later ones,
-whose trainers fuse norms, rotary embeddings and activations, as compiled blocks.
+activations than an unmodified Hugging Face model does. The runs of 2021 are priced with torch's plain ops, as on a
+CPU: nothing is compiled, and a weight's gradient is written and then added. The later ones are priced as compiled.
 """
 
 import json
@@ -67,13 +67,12 @@ def gpt(name: str, folder: Path) -> Run:
     dp, schedule, cluster = gpus // tp // pp, "interleaved" if chunks > 1 else "1f1b", preset("a100")
     job = Job.of(str(path), gpus, 2048, batch, tp=tp, pp=pp, dp=dp, fsdp=False, recompute=True, slices=1)
     job = job.with_options(
-        compile=False,
         schedule=schedule,
         microbatches=batch // dp // rows,
         chunks=chunks,
         partition=even_partition(blocks, pp * chunks),
     )
-    cluster = replace(cluster, memory=10**15, between=replace(cluster.between, bandwidth=25e9))
+    cluster = replace(cluster, memory=10**15, gpu=False, between=replace(cluster.between, bandwidth=25e9))
     return Run(name, job, cluster, flops / (gpus * rate * 1e12), fitted)
 
 

@@ -68,30 +68,32 @@ def _unfused_operands(ops: Sequence[TracedOp]) -> set[Value]:
     return {value for op in ops if not op.fusible for value in (*op.reads, *op.writes)}
 
 
-def _fuse(ops: Sequence[TracedOp], ends: Sequence[int], saved: set[Value]) -> dict[float, TracedOp]:
+def _fuse(ops: Sequence[TracedOp], ends: Sequence[int], saved: set[Value]) -> dict[int, TracedOp]:
     """Returns the kernels that run, by their place among the ops.
 
-    The fusible ops that wait for the same unfused op are one kernel, which runs just after it.
+    The fusible ops that wait for the same unfused op are one kernel, which runs where the first of them writes.
     """
     in_memory = saved | _unfused_operands(ops)
-    kernels: dict[float, TracedOp] = {}
-    ready: dict[Value, float] = {}  # the place of the first fused kernel that can read each value
+    kernels: dict[int, TracedOp] = {}
+    awaited: dict[Value, int] = {}  # for each value in memory, the last unfused op on which it depends
     sources: dict[Value, frozenset[Value]] = {}  # what a kernel reads to compute a value that is not in memory
 
     def sources_of(op: TracedOp) -> frozenset[Value]:
         return frozenset(source for value in op.reads for source in sources.get(value, (value,)))
 
     for start, stop in pairwise([0, *ends]):
+        places: dict[int, int] = {}  # of the fused kernel that waits for each unfused op
         for index, op in enumerate(ops[start:stop], start):
             reads, writes = sources_of(op), op.writes & in_memory
             sources |= dict.fromkeys(op.writes - writes, reads)
             if not op.fusible:
                 kernels[index] = op
-                ready |= dict.fromkeys(writes, index + 0.5)
+                awaited |= dict.fromkeys(writes, index)
             elif writes:
-                place = max([start + 0.25, *(ready.get(value, 0) for value in reads)])
+                last = max([start - 1, *(awaited.get(value, -1) for value in reads)])
+                place = places.setdefault(last, index)
                 kernels[place] = _merged(kernels.get(place, TracedOp(reads)), reads, writes)
-                ready |= dict.fromkeys(writes, place)
+                awaited |= dict.fromkeys(writes, last)
         for op in () if start else ops[:stop]:  # what the forward pass wrote but did not save is computed again
             sources |= dict.fromkeys(op.writes - saved if op.fusible else (), sources_of(op))
     return kernels
@@ -103,7 +105,7 @@ def _merged(kernel: TracedOp, reads: frozenset[Value], writes: frozenset[Value])
     return TracedOp(reads, writes, PassWork(memory_bytes=sum(value.nbytes for value in reads | writes), ops=1))
 
 
-def _live_bytes(kernels: dict[float, TracedOp], places: Sequence[float]) -> tuple[list[int], list[int]]:
+def _live_bytes(kernels: dict[int, TracedOp], places: Sequence[int]) -> tuple[list[int], list[int]]:
     """Returns the bytes that are allocated during each kernel, and after it."""
     first: dict[Value, int] = {}
     last: dict[Value, int] = {}
