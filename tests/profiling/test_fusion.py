@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig
 
 from fullpipe.attention.choice import choose_attention
 from fullpipe.config import PipelineConfig
@@ -12,6 +13,7 @@ from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.devices import preset
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.tiny import build_tiny_copy
 from fullpipe.profiling.fusion import compile_passes
 from fullpipe.profiling.gpu import Gpu
 from fullpipe.profiling.local import scale_timing
@@ -22,6 +24,7 @@ from tests.oracle import tiny
 
 TOKENS, HIDDEN, MLP = 4096, 256, 1024
 MATRIX = 4 * 64 * 64  # bytes
+FAMILIES = "gpt2 gpt_neox gemma2 gemma3_text phi3 olmo2 falcon bloom opt mixtral gpt_oss deepseek_v3 mamba2 qwen3_next"
 
 
 def compiled(function):
@@ -90,3 +93,16 @@ def test_times_of_eager_blocks_shrink_for_compiled_ones_as_their_estimates_do():
     model = CostModel(preset("h100"), PipelineConfig.of(dtype="bf16"))
     embedding, block, _, head = scale_timing([[1.0] * 3] * 4, llama(False), llama(True), model)
     assert embedding == head == [1, 1, 1] and max(block[:2]) < 0.6 and block[2] == 1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", FAMILIES.split())
+def test_compiling_any_family_keeps_its_arithmetic_and_saves_ops_and_traffic(model_type):
+    meta_model = MetaModel(build_tiny_copy(AutoConfig.for_model(model_type), blocks=2).config, torch.bfloat16)
+    choose_attention(meta_model)
+    eager, fused = (Profiler(meta_model, ShardingPlan(), Gpu(80 * 10**9, on)).profile(2, 16) for on in (False, True))
+    assert fused.flops == eager.flops
+    for block, plain in zip(fused.segments[1:-1], eager.segments[1:-1], strict=True):
+        assert 0 < block.activations <= block.forward_peak
+        for work, before in zip(block.passes[:2], plain.passes, strict=False):
+            assert 0 < work.ops < before.ops and 0 < work.memory_bytes < before.memory_bytes

@@ -65,9 +65,9 @@ def planned_and_allocated(case):
     """Returns each rank's planned and allocated peak in bytes."""
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.config))
-        (plan,) = NullGpus().run(_plan, folder, case)  # a process that has run a backward pass cannot fork ranks
+        (plan,) = NullGpus(case.card).run(_plan, folder, case)  # a process that has run a backward pass cannot fork ranks
         ranks = plan.parallel.ranks
-        allocated = NullGpus(case.card, ranks, time_limit=900).run(_allocated_peak, plan)
+        allocated = NullGpus(case.card, ranks).run(_allocated_peak, plan)
     return [(plan.peak_memory[rank * case.pp // ranks], peak) for rank, peak in enumerate(allocated)]
 
 
@@ -78,7 +78,8 @@ def _plan(folder, case):
 
     pins = {"pp": case.pp, "tp": 1, "dp": 1, "microbatches": 2 * case.pp, "slices": 1} | case.pins
     job = Job.of(folder, case.pp * pins["tp"] * pins["dp"], case.seq_len, pins["microbatches"] * pins["dp"], **pins)
-    return make_plan(job, preset(_PRESETS[case.card])).plans[0]
+    # With `here`, the blocks' trial runs in this process, and leaves none of its tensors in one that is counted.
+    return make_plan(job, preset(_PRESETS[case.card]), here=True).plans[0]
 
 
 def _allocated_peak(plan):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -100,6 +101,8 @@ class StageCosts:
         if slices > 1:
             sizes = [sum(w.compute_bytes for w in self._weights_of[index]) for index in range(1, self.blocks + 2)]
             self._staged = sliced_profile(model, self._staged, [0, *sizes])
+            if model.cluster.gpu:
+                self._staged = _with_whole_head_chunks(self._staged, min(self.slice_shares.tokens))
         self.tied_bytes = sum(w.grad_bytes for w in self._weights_of[0] if self.blocks + 1 in w.owners)
         # These are indexed by whether blocks are recomputed, and then by segment.
         self._segments = self._staged.segments, self._staged.recomputed
@@ -256,6 +259,16 @@ class StageCosts:
             kv_grads=kv_grads,
             **weight_costs(model, weights, resharded, head if has_head else None),
         )
+
+
+def _with_whole_head_chunks(profile: Profile, share: float) -> Profile:
+    """Returns the profile with a head's peak that is right once it is scaled by a slice's `share` of the tokens.
+
+    On a GPU the head's chunks have a fixed size, so a slice needs as much as the whole row, unless all its logits fit.
+    """
+    head = profile.segments[-1]
+    head = head._replace(forward_peak=round(min(head.forward_peak / share, head.forward_peak + profile.logit_bytes)))
+    return replace(profile, segments=(*profile.segments[:-1], head), recomputed=(*profile.recomputed[:-1], head))
 
 
 def _map_runs(function: Callable[[Segment], _T], segments: Sequence[Segment]) -> list[_T]:

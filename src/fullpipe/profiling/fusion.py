@@ -94,8 +94,9 @@ def _fuse(ops: Sequence[TracedOp], ends: Sequence[int], saved: set[Value]) -> di
                 place = places.setdefault(last, index)
                 kernels[place] = _merged(kernels.get(place, TracedOp(reads)), reads, writes)
                 awaited |= dict.fromkeys(writes, last)
-        for op in () if start else ops[:stop]:  # what the forward pass wrote but did not save is computed again
-            sources |= dict.fromkeys(op.writes - saved if op.fusible else (), sources_of(op))
+        if start == 0:  # what the forward pass wrote but did not save is computed again
+            for op in (op for op in ops[:stop] if op.fusible):
+                sources |= dict.fromkeys(op.writes - saved, sources_of(op))
     return kernels
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fullpipe.costs.profile import PassWork
 from fullpipe.declaring import split_list
-from fullpipe.models.tensors import iter_tensors, map_tensors
+from fullpipe.models.tensors import iter_tensors
 
 # Inductor generates code for pointwise ops and for these. It calls a library for any other.
 _NEVER_RECOMPUTED = frozenset(split_list("cat stack constant_pad_nd native_dropout"))
@@ -94,7 +94,8 @@ class Tracer:
 
     def run(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls `forward`, and marks its ops and those of its backward pass as one compiled graph."""
-        args, kwargs = self._switch_in_backward(False, (args, kwargs))
+        args = self._switch_in_backward(False, args)
+        kwargs = {key: self._switch_in_backward(False, value) for key, value in kwargs.items()}
         self.in_graph = True
         try:
             result = forward(*args, **kwargs)
@@ -106,16 +107,17 @@ class Tracer:
         self._trace.ops.append(TracedOp(outputs))
         return self._switch_in_backward(True, result)
 
-    def _switch_in_backward(self, in_graph: bool, tensors: Any) -> Any:
-        """Returns views whose gradients set `in_graph`. Autograd runs its nodes in reverse order of their creation."""
+    def _switch_in_backward(self, in_graph: bool, value: Any) -> Any:
+        """Returns `value` with views for its tensors, whose gradients set `in_graph`.
 
-        def marked(tensor: Tensor) -> Tensor:
-            if tensor.requires_grad:
-                tensor = tensor.view_as(tensor)
-                tensor.register_hook(lambda grad: setattr(self, "in_graph", in_graph))
-            return tensor
-
-        return map_tensors(marked, tensors)
+        Autograd runs its nodes in reverse order of their creation, so the views enclose a region's backward pass.
+        """
+        if type(value) is tuple:  # any other container may be one that the model writes to, and must not be copied
+            return tuple(self._switch_in_backward(in_graph, item) for item in value)
+        if isinstance(value, Tensor) and value.requires_grad:
+            value = value.view_as(value)
+            value.register_hook(lambda grad: setattr(self, "in_graph", in_graph))
+        return value
 
     def _values_of(self, tensors: Any) -> frozenset[Value]:
         storages = (tensor.untyped_storage() for tensor in iter_tensors(tensors))
