@@ -92,7 +92,13 @@ def test_a_compiled_block_is_recomputed_whole():
 def test_times_of_eager_blocks_shrink_for_compiled_ones_as_their_estimates_do():
     model = CostModel(preset("h100"), PipelineConfig.of(dtype="bf16"))
     embedding, block, _, head = scale_timing([[1.0] * 3] * 4, llama(False), llama(True), model)
-    assert embedding == head == [1, 1, 1] and max(block[:2]) < 0.6 and block[2] == 1
+    assert embedding == [1, 1, 1] and max(block[:2]) < 0.6 and block[2] == 1 and head[0] < 1
+
+
+def test_the_final_norm_is_compiled_too():
+    head, eager = llama(True).segments[-1], llama(False).segments[-1]
+    assert 3 * llama(True).boundary_bytes <= head.forward_peak < eager.forward_peak
+    assert head.forward.flops == eager.forward.flops and head.activations == eager.activations
 
 
 @pytest.mark.sweep

@@ -65,7 +65,8 @@ def planned_and_allocated(case):
     """Returns each rank's planned and allocated peak in bytes."""
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.config))
-        (plan,) = NullGpus(case.card).run(_plan, folder, case)  # a process that has run a backward pass cannot fork ranks
+        # A process that has run a backward pass, as the profiler does, cannot fork ranks.
+        (plan,) = NullGpus(case.card).run(_plan, folder, case)
         ranks = plan.parallel.ranks
         allocated = NullGpus(case.card, ranks).run(_allocated_peak, plan)
     return [(plan.peak_memory[rank * case.pp // ranks], peak) for rank, peak in enumerate(allocated)]

@@ -22,7 +22,7 @@ class CompiledPass(NamedTuple):
 
 
 def compile_passes(trace: Trace) -> list[CompiledPass]:
-    """Returns the compiled forward and backward pass of a trace."""
+    """Returns the compiled form of each pass that has ended in a trace. The first is the forward."""
     ops, ends = trace
     saved = _saved_values(ops[: ends[0]], ops[ends[0] :])
     kernels = _fuse(ops, [*ends, len(ops)], saved)

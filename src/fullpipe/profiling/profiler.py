@@ -12,6 +12,7 @@ import torch
 from fullpipe.config import DataConfig
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.features.compiled import regions
 from fullpipe.features.slices.choice import estimate_effort
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.inspection.dataflow import PRELUDE
@@ -57,6 +58,10 @@ class Profiler:
         self._partial_model = PartialModel(meta_model, plan, set(self.kinds), fake_tensor, _CPU, compiler=self._tracer)
         if gpu:
             use_gpu_kernels(self._partial_model.model, gpu)
+        self._head_tracer = Tracer() if self._tracer else None
+        if self._head_tracer:
+            norms = regions.outer_norms(self._partial_model.model, meta_model.structure.blocks_name)
+            regions.install(norms.values(), self._head_tracer, traces_attention=False)
         self.profile = cache(self._profile)
 
     def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:
@@ -125,7 +130,7 @@ class Profiler:
     def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> _Measured:
         """Runs one micro-batch through F, B and W, and a second through F and BW."""
         partial_model, is_block = self._partial_model, segment in self._block_kinds
-        tracer = self._tracer if is_block else None
+        tracer = self._tracer if is_block else self._head_tracer if segment else None
         counter = OpCounter(tracer)
         stage = partial_model.stage(segment, ids, microbatches=2, recomputed=recomputed, opaque=True)
         prelude_storages: dict[int, int] = {}  # what the prelude has allocated
@@ -149,6 +154,8 @@ class Profiler:
                 if tracer:
                     traces.append(tracer.start(inputs))
 
+            if tracer and not is_block:
+                traces.append(tracer.start(inputs))
             hook = partial_model.blocks[segment - 1].register_forward_pre_hook(enter_block) if is_block else None
             with hook or nullcontext():
                 outputs = stage.forward(index, inputs)
@@ -182,7 +189,11 @@ class Profiler:
             level = counter.live_bytes
             backward(stage.backward, 1)
             _, fused_peak = take_above(level)
-        if tracer:
+        if tracer and not is_block:
+            *within_f, _ = compile_passes(traces[0])
+            f -= sum((each.saving for each in within_f), PassWork())
+            f_peak = max(each.peak for each in within_f)
+        elif tracer:
             (in_f, in_b), (_, in_bw) = map(compile_passes, traces)
             f, b, activations = f - in_f.saving, b - in_b.saving, in_f.level
             f_peak, b_peak, fused_peak = in_f.peak, in_b.peak - activations, in_bw.peak - activations

@@ -116,8 +116,13 @@ class Tracer:
             return tuple(self._switch_in_backward(in_graph, item) for item in value)
         if isinstance(value, Tensor) and value.requires_grad:
             value = value.view_as(value)
-            value.register_hook(lambda grad: setattr(self, "in_graph", in_graph))
+            value.register_hook(lambda grad: self._cross_in_backward(in_graph))
         return value
+
+    def _cross_in_backward(self, in_graph: bool) -> None:
+        if not self._trace.ends:  # the head runs backward within F
+            self.end_pass()
+        self.in_graph = in_graph
 
     def _values_of(self, tensors: Any) -> frozenset[Value]:
         storages = (tensor.untyped_storage() for tensor in iter_tensors(tensors))
