@@ -18,7 +18,7 @@ LLAMA = AttentionSpec(2, 1, 128, 128, torch.bfloat16)
 GEMMA2 = AttentionSpec(2, 1, 256, 256, torch.bfloat16, window=64, softcap=50.0)
 DEEPSEEK = AttentionSpec(1, 1, 192, 128, torch.bfloat16)
 FA2, FA3, FA4 = "flash-attn", "flash-attn-3", "flash-attn-4"
-ROUND = (4096, 4096)
+ROUND = 4096
 
 
 @pytest.fixture
@@ -44,43 +44,44 @@ def machine(monkeypatch, tmp_path):
     return set_up
 
 
-def chosen(spec, tile=None):
-    return "Flex" if selection.uses_flex(spec, GPU) else repr(selection.choose_kernel(spec, GPU, tile))
+def chosen(spec, length=0):
+    return "Flex" if selection.uses_flex(spec, GPU) else repr(selection.choose_kernel(spec, GPU, length))
 
 
 @pytest.mark.always
 @pytest.mark.parametrize(
-    ("capability", "packages", "spec", "tile", "kernel"),
+    ("capability", "packages", "spec", "length", "kernel"),
     [
         ((9, 0), (FA2, FA3, FA4), LLAMA, ROUND, "Flash3"),
-        ((9, 0), (FA4,), LLAMA, None, "Flash4"),
+        ((9, 0), (FA4,), LLAMA, 0, "Flash4"),
         ((10, 0), (FA3, FA4), LLAMA, ROUND, "Flash4"),
         ((8, 9), (FA2, FA3, FA4), LLAMA, ROUND, "TorchFlash"),
         ((12, 0), (FA3, FA4), LLAMA, ROUND, "TorchFlash"),
         ((9, 0), (), LLAMA, ROUND, "Cudnn"),
-        ((10, 0), (), LLAMA, (1024, 3072), "Cudnn"),
-        ((9, 0), (), LLAMA, (4000, 4000), "TorchFlash"),
-        ((9, 0), (), LLAMA, None, "TorchFlash"),
+        ((10, 0), (), LLAMA, 1024, "Cudnn"),
+        ((9, 0), (), LLAMA._replace(sliced=True), ROUND, "TorchFlash"),
+        ((9, 0), (), LLAMA, 4000, "TorchFlash"),
+        ((9, 0), (), LLAMA, 0, "TorchFlash"),
         ((9, 0), (), LLAMA._replace(window=128), ROUND, "TorchFlash"),
         ((9, 0), (), LLAMA._replace(deterministic=True), ROUND, "TorchFlash"),
         ((9, 0), (FA3, FA4), LLAMA._replace(dropout=0.1), ROUND, "TorchFlash"),
-        ((9, 0), (FA3,), GEMMA2, None, "Flash3"),
-        ((9, 0), (FA3,), GEMMA2._replace(deterministic=True), None, "Flex"),
-        ((8, 9), (FA2,), GEMMA2, None, "Flash2"),
-        ((8, 9), (), GEMMA2, None, "Flex"),
-        ((8, 9), (), GEMMA2._replace(sliced=True), None, "FlexTiles"),
-        ((9, 0), (FA3,), GEMMA2._replace(dtype=torch.float32), None, "None"),
-        ((10, 0), (FA4,), DEEPSEEK, None, "Flash4"),
-        ((10, 0), (FA4,), DEEPSEEK._replace(value_dim=192), None, "TorchFlash"),
-        ((9, 0), (FA3,), LLAMA._replace(head_dim=512, value_dim=512), None, "MemoryEfficient"),
+        ((9, 0), (FA3,), GEMMA2, 0, "Flash3"),
+        ((9, 0), (FA3,), GEMMA2._replace(deterministic=True), 0, "Flex"),
+        ((8, 9), (FA2,), GEMMA2, 0, "Flash2"),
+        ((8, 9), (), GEMMA2, 0, "Flex"),
+        ((8, 9), (), GEMMA2._replace(sliced=True), 0, "FlexTiles"),
+        ((9, 0), (FA3,), GEMMA2._replace(dtype=torch.float32), 0, "None"),
+        ((10, 0), (FA4,), DEEPSEEK, 0, "Flash4"),
+        ((10, 0), (FA4,), DEEPSEEK._replace(value_dim=192), 0, "TorchFlash"),
+        ((9, 0), (FA3,), LLAMA._replace(head_dim=512, value_dim=512), 0, "MemoryEfficient"),
         ((9, 0), (FA3,), LLAMA._replace(dtype=torch.float32), ROUND, "MemoryEfficient"),
-        ((7, 5), (), LLAMA._replace(dtype=torch.float16), None, "MemoryEfficient"),
-        ((7, 5), (), LLAMA, None, "None"),
+        ((7, 5), (), LLAMA._replace(dtype=torch.float16), 0, "MemoryEfficient"),
+        ((7, 5), (), LLAMA, 0, "None"),
     ],
 )
-def test_each_case_gets_the_fastest_kernel_that_can_take_it(machine, capability, packages, spec, tile, kernel):
+def test_each_case_gets_the_fastest_kernel_that_can_take_it(machine, capability, packages, spec, length, kernel):
     machine(capability, *packages)
-    assert chosen(spec, tile) == kernel
+    assert chosen(spec, length) == kernel
     assert len(machine.tried) == (kernel != "None")
 
 
@@ -104,7 +105,7 @@ def test_a_kernel_that_raises_in_mid_run_is_given_up_but_not_for_a_lack_of_memor
                 raise error
             return repr(kernel)
 
-        return selection.run_fastest(run, LLAMA, GPU, None)
+        return selection.run_fastest(run, LLAMA, GPU)
 
     machine((10, 0), FA4)
     with pytest.raises(torch.OutOfMemoryError):
@@ -128,9 +129,12 @@ def test_a_models_kernels_are_tried_at_its_own_sizes_without_weights(machine):
         "FlexAttention (4/2 heads of 256, bfloat16, window 4096, soft cap 50)",
         "FlexAttention (4/2 heads of 256, bfloat16, soft cap 50)",
     ]
-    assert tried(transformers.LlamaConfig(num_hidden_layers=1, num_key_value_heads=2), tp=4, sliced=True) == [
-        "cuDNN's attention (8/1 heads of 128, bfloat16, slices)",
-        "FlashAttention 2 (8/1 heads of 128, bfloat16, slices)",
+    assert tried(transformers.LlamaConfig(num_hidden_layers=1, num_key_value_heads=2), tp=4) == [
+        "cuDNN's attention (8/1 heads of 128, bfloat16)",
+        "FlashAttention 2 (8/1 heads of 128, bfloat16)",
+    ]
+    assert tried(transformers.LlamaConfig(num_hidden_layers=1), sliced=True) == [
+        "FlashAttention 2 (32/32 heads of 128, bfloat16, slices)"
     ]
     deepseek = transformers.DeepseekV3Config(num_hidden_layers=1)
     assert tried(deepseek) == ["FlashAttention 2 (128/128 heads of 192, bfloat16)"]
@@ -154,7 +158,7 @@ def test_a_models_kernels_are_tried_at_its_own_sizes_without_weights(machine):
 def test_a_sound_kernel_passes_its_trial(monkeypatch, kernel, spec):
     stand_ins.install_packages(monkeypatch)
     stand_ins.install_cudnn(monkeypatch)
-    trials.try_kernel(CPU, kernel, spec._replace(sliced=True))
+    trials.try_kernel(CPU, kernel, spec._replace(sliced=kernel.takes(0)))
     assert not torch.are_deterministic_algorithms_enabled()
 
 

@@ -63,15 +63,14 @@ def each_kernel(family):
     padded = selection.with_padded_heads(spec, DEVICE)
     kernels = {kernel: tried for tried in (padded, spec) for kernel, _ in selection.candidates(tried, DEVICE)}
     for kernel, tried in kernels.items():
-        trials.try_kernel(DEVICE, kernel, tried._replace(sliced=True))
+        trials.try_kernel(DEVICE, kernel, tried._replace(sliced=kernel.takes(0)))
         with forced(kernel):
-            if kernel.takes(None):
+            if kernel.takes(0):
                 for lengths in PACKINGS:
                     compare(kernel.name, spec, lengths, sinks=sinks)
                 compare(kernel.name, spec, (450, 150), rows=1, cuts=[0, 130, 380, 600], sinks=sinks)
             else:
                 compare(kernel.name, spec, (1024, 1024))
-                compare(kernel.name, spec, (2048,), rows=1, cuts=[0, 1024, 2048])
     if has_flex := flex.supports(spec, DEVICE):
         trials.try_flex(DEVICE, spec)
         with forced(None):

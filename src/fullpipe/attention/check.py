@@ -23,7 +23,7 @@ def check_kernels(meta_model: MetaModel, device: torch.device, tp: int = 1, slic
         spec = found._replace(sliced=sliced)
         if spec.head_dim == spec.value_dim or not selection.takes_unpadded(spec, device):
             spec = selection.with_padded_heads(spec, device)
-        selection.choose_kernel(spec, device, (LENGTH_MULTIPLE, LENGTH_MULTIPLE))
+        selection.choose_kernel(spec, device, LENGTH_MULTIPLE)
         selection.choose_kernel(spec, device)
         selection.uses_flex(spec, device)
 

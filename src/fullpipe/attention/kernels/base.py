@@ -8,8 +8,6 @@ from torch import Tensor
 
 from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, BackwardInputs
 
-TileShape = tuple[int, int]  # the numbers of queries and of keys
-
 
 class FusedKernel(ABC):
     """Attends within a tile, where each query sees all keys or, if it is causal, those up to its own position.
@@ -24,8 +22,8 @@ class FusedKernel(ABC):
     def supports(self, spec: AttentionSpec, device: torch.device) -> bool:
         """Returns whether the kernel is installed, and is meant to run this attention on this device."""
 
-    def takes(self, tile: TileShape | None) -> bool:
-        """Returns whether the kernel suits a tile of this shape. None asks about all shapes and packings."""
+    def takes(self, length: int) -> bool:
+        """Returns whether the kernel suits documents that all have this length. 0 asks about any packing."""
         return True
 
     @abstractmethod

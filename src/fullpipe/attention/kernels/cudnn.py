@@ -2,7 +2,7 @@
 
 cuDNN builds a plan for each shape, in about half a second, so it gets only rows of a few round lengths that each hold
 one document. Its varlen form would plan again for each number of documents and each longest one, and torch sizes its
-workspace by their product.
+workspace by their product. Slices have uneven lengths.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, BackwardInputs
-from fullpipe.attention.kernels.base import FusedKernel, TileShape, major_capability
+from fullpipe.attention.kernels.base import FusedKernel, major_capability
 from fullpipe.models import compat
 
 LENGTH_MULTIPLE = 1024
@@ -27,11 +27,11 @@ class Cudnn(FusedKernel):
             and major_capability(device) in (9, 10)
             and spec.is_16_bit
             and spec.head_dim == spec.value_dim <= 128
-            and not (spec.window or spec.softcap or spec.dropout or spec.deterministic)
+            and not (spec.window or spec.softcap or spec.dropout or spec.sliced or spec.deterministic)
         )
 
-    def takes(self, tile: TileShape | None) -> bool:
-        return tile is not None and not any(length % LENGTH_MULTIPLE for length in tile)
+    def takes(self, length: int) -> bool:
+        return length > 0 and length % LENGTH_MULTIPLE == 0
 
     def forward_tile(
         self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, causal: bool

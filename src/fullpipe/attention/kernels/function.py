@@ -16,7 +16,6 @@ from torch.nn.functional import pad
 
 from fullpipe.attention.kernels import dispatch, flex, selection, tiles
 from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, Documents
-from fullpipe.attention.kernels.base import TileShape
 from fullpipe.attention.kernels.prefix import PrefixAttention
 
 _Question = Callable[[AttentionSpec, torch.device], bool]
@@ -86,10 +85,6 @@ def _ask_untraced(question: _Question, device: torch.device, *fields: Any) -> bo
     return question(AttentionSpec(*fields), device)
 
 
-def _tile_shape(documents: Documents) -> TileShape | None:
-    return (documents.common_length,) * 2 if documents.common_length else None
-
-
 def _forward(
     inputs: Sequence[Any], documents: Documents, params: AttentionParams, prefix: PrefixAttention | None = None
 ) -> tuple[Tensor, ...]:
@@ -98,7 +93,7 @@ def _forward(
     spec = AttentionSpec.of(query, key, value, params, sliced=prefix is not None)
     run = partial(dispatch.forward, inputs=inputs[:3], documents=documents, params=params)
     with torch.autocast(query.device.type, enabled=False):
-        out, lse, state, seed = selection.run_fastest(run, spec, query.device, _tile_shape(documents))
+        out, lse, state, seed = selection.run_fastest(run, spec, query.device, documents.common_length)
         if prefix:
             out = prefix.forward(query, out, lse, params)
         if sinks is not None:
@@ -121,7 +116,7 @@ def _backward(
     spec = AttentionSpec.of(query, key, value, params, sliced=prefix is not None)
     run = partial(dispatch.backward, inputs=inputs, documents=documents, params=params, state=state, seed=seed)
     with torch.autocast(query.device.type, enabled=False):
-        grads = list(selection.run_fastest(run, spec, query.device, _tile_shape(documents)))
+        grads = list(selection.run_fastest(run, spec, query.device, documents.common_length))
         if prefix:
             grads = prefix.backward(grads, inputs, params, needs_kv_grad)
         if sinks is not None:

@@ -168,7 +168,7 @@ def _run_fastest(
 ) -> Sequence[Tensor]:
     """Runs a fused tile. It is left without a kernel only if the last one was given up since the tiles were cut."""
     spec = AttentionSpec.of(query, key, value, params, sliced=True)
-    return selection.run_fastest(run, spec, query.device, (query.shape[1], key.shape[1]))
+    return selection.run_fastest(run, spec, query.device)
 
 
 def _flip_triangle(tensors: Sequence[Tensor], tile: _Tile) -> Sequence[Tensor]:

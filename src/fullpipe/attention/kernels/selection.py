@@ -11,7 +11,7 @@ import torch
 
 from fullpipe.attention.kernels import flex, trials
 from fullpipe.attention.kernels.arguments import AttentionSpec
-from fullpipe.attention.kernels.base import FusedKernel, TileShape
+from fullpipe.attention.kernels.base import FusedKernel
 from fullpipe.attention.kernels.cudnn import Cudnn
 from fullpipe.attention.kernels.flash import Flash2, Flash3, Flash4, TorchFlash
 from fullpipe.attention.kernels.fused import CpuFlash, MemoryEfficient
@@ -33,20 +33,20 @@ _PLAIN = "plain matmuls"
 _T = TypeVar("_T")
 
 
-def choose_kernel(spec: AttentionSpec, device: torch.device, tile: TileShape | None = None) -> FusedKernel | None:
-    """Returns the kernel for one tile of this shape or, without one, for any documents. None means plain matmuls."""
+def choose_kernel(spec: AttentionSpec, device: torch.device, length: int = 0) -> FusedKernel | None:
+    """Returns the kernel for documents that all have this length or, without one, for any. None is plain matmuls."""
     if device.type == "cpu":
         return _CPU_KERNEL if _CPU_KERNEL.supports(spec, device) else None
     guarded = candidates(spec, device)
-    return next((kernel for kernel, guard in guarded if kernel.takes(tile) and guard.is_usable(device)), None)
+    return next((kernel for kernel, guard in guarded if kernel.takes(length) and guard.is_usable(device)), None)
 
 
 def run_fastest(
-    run: Callable[[FusedKernel | None], _T], spec: AttentionSpec, device: torch.device, tile: TileShape | None
+    run: Callable[[FusedKernel | None], _T], spec: AttentionSpec, device: torch.device, length: int = 0
 ) -> _T:
     """Returns `run(kernel)` for the chosen kernel. One that raises, on a shape that its trial lacked, is given up."""
     while True:
-        kernel = choose_kernel(spec, device, tile)
+        kernel = choose_kernel(spec, device, length)
         try:
             return run(kernel)
         except (torch.OutOfMemoryError, torch.AcceleratorError):  # no other kernel would fare better
@@ -95,7 +95,7 @@ def candidates(spec: AttentionSpec, device: torch.device) -> list[tuple[FusedKer
 
 
 def _describe_fallback(spec: AttentionSpec, device: torch.device, slower: list[FusedKernel]) -> str:
-    if name := next((kernel.name for kernel in slower if kernel.takes(None)), None):
+    if name := next((kernel.name for kernel in slower if kernel.takes(0)), None):
         return f"attention runs on {name}"
     if spec.head_dim != spec.value_dim:
         return "attention pads its values to the size of its keys"

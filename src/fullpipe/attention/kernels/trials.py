@@ -25,7 +25,7 @@ _Rows = Sequence[Sequence[int]]  # the lengths of each row's documents
 
 def try_kernel(device: torch.device, kernel: FusedKernel, spec: AttentionSpec) -> None:
     whole_rows = [(((LENGTH_MULTIPLE,),), None)]
-    for rows, window in _cases(spec) if kernel.takes(None) else whole_rows:
+    for rows, window in _cases(spec) if kernel.takes(0) else whole_rows:
         documents, params = _documents(rows, device), _params(spec, window)
         grad, *inputs = _random_tensors(spec, len(rows), len(documents.table) // len(rows), device)
         with _deterministic_if(spec.deterministic):
@@ -53,7 +53,7 @@ def try_flex(device: torch.device, spec: AttentionSpec) -> None:
 @torch.no_grad()
 def _try_rectangle(device: torch.device, kernel: FusedKernel, spec: AttentionSpec) -> None:
     """Tries the tile in which a slice's queries see all keys of an earlier slice."""
-    queries, keys = (130, 333) if kernel.takes(None) else (LENGTH_MULTIPLE, 2 * LENGTH_MULTIPLE)
+    queries, keys = 130, 333
     grad, query, key, value = _random_tensors(spec, 1, keys, device)
     grad, query, params = grad[:, :queries], query[:, :queries], _params(spec, None)
     out, lse = kernel.forward_tile(query, key, value, params, causal=False)
