@@ -14,12 +14,11 @@ from benchmarks.counts.step import block_and_ends
 from benchmarks.counts.subjects import blocks
 from fullpipe.cli import app
 from fullpipe.errors import FullpipeError
-from fullpipe.features.compiled import choice
+from fullpipe.features.compiled import choice, shapes
 from fullpipe.kernel_guard import Kernel
 from fullpipe.models import compat
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.training.output.recorder import Recorder
-from tests.cuda.test_commands import ON_THE_CPU, write_inputs
 from tests.null_gpu import NullGpus, counts, models
 from tests.oracle import make_batch, tiny
 from tests.training import jobs
@@ -43,13 +42,13 @@ def test_a_qlora_block_moves_4_gb():
     assert 2 < block.gigabytes <= 4 and not block.unseen_launches
 
 
-def generated_code(model_type, shapes, **sizes):
+def generated_code(model_type, batch_shapes, options=None, **sizes):
     """Returns the code of a pipeline's graphs, which a step of the first shape compiles, and the others must reuse."""
     from torch._inductor.utils import run_and_get_code
 
     model = tiny(model_type, 1, **{"hidden_size": 256, "intermediate_size": 384, "head_dim": 64} | sizes)
-    pipe = fullpipe.Pipeline(model, microbatches=1, dtype=torch.bfloat16)
-    first, *others = (models.rows(*shape) for shape in shapes)
+    pipe = fullpipe.Pipeline(model, microbatches=1, dtype=torch.bfloat16, **options or {})
+    first, *others = (models.rows(*shape) for shape in batch_shapes)
     first, *others = ({name: ids % 97 for name, ids in batch.items()} for batch in (first, *others))
     with (
         torch._functorch.config.patch(enable_autograd_cache=False),
@@ -75,6 +74,24 @@ def test_the_kernels_do_not_depend_on_the_first_shape():
 
     ((small, large),) = NullGpus("b200", time_limit=150).run(both)
     assert len(small) > 8 and small == large
+
+
+@long
+def test_a_very_long_microbatch_gets_kernels_with_64_bit_indices():
+    def code():
+        with mock.patch.object(Kernel, "is_usable", return_value=True), mock.patch.object(shapes, "_LARGE_NUMEL", 0):
+            return "".join(generated_code("llama", [(1, 300), (2, 5000)], intermediate_size=1024))
+
+    assert "tl.int64" in NullGpus(time_limit=100).run(code)[0]
+
+
+@long
+def test_tensor_parallel_ranks_compile_once():
+    def code():
+        with mock.patch.object(Kernel, "is_usable", return_value=True):
+            return generated_code("llama", [(1, 300), (1, 77)], {"tp": 2, "sequence_parallel": True})
+
+    assert all("reduce_scatter_tokens" in "".join(found) for found in NullGpus(ranks=2, time_limit=100).run(code))
 
 
 @long
@@ -115,7 +132,7 @@ def test_train_compiles_nothing_after_its_first_step_though_it_evaluates_later(t
         assert result.exit_code == 0, (result.output, result.exception)
         return compiled
 
-    ON_THE_CPU.run(write_inputs, tmp_path)
+    NullGpus(devices=0).run(jobs.write_inputs, tmp_path, blocks=2)
     (compiled,) = NullGpus(**TRACED).run(train)
     assert compiled[0] and compiled == compiled[:1] * 4
     assert ["eval_loss" in line for line in jobs.metrics(tmp_path / "run")] == [False, False, True, True]

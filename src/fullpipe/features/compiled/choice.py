@@ -119,6 +119,6 @@ def _has_tiny_copy(meta_model: MetaModel) -> bool:
 
 
 def _all_agree(group: torch.distributed.ProcessGroup, device: torch.device, vote: bool) -> bool:
-    objections = torch.full((1,), not vote, dtype=torch.int32, device=device)
+    objections = torch.tensor([not vote], dtype=torch.int32, device=device)
     torch.distributed.all_reduce(objections, group=group)
     return not objections.item()
