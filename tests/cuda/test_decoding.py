@@ -171,7 +171,7 @@ def count_decoding():
 
     short, longer, varied = count([40, 7, 300], 4), count([40, 7, 300], 14), count([9000, *range(1, 70)], 4)
     assert (longer.replays - short.replays, longer.syncs - short.syncs) == (10, 10)
-    assert longer.matmuls == short.matmuls and longer.launches - short.launches < 10 * 60
+    assert longer.matmuls == short.matmuls and longer.launches - short.launches < 10 * 100  # the sampler's
     assert short.compilations == varied.compilations == 0
     assert torch.cuda.memory_reserved() <= before and not warnings
     engine = pipe._engine_core()

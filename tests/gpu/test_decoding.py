@@ -10,6 +10,7 @@ import torch
 import fullpipe
 from fullpipe.generation.paged import choice
 from fullpipe.generation.paged.arguments import AttentionShape
+from fullpipe.kernel_guard import VERDICTS
 from tests.generation.cases import make_prompts
 from tests.gpu.ranks import DEVICE
 from tests.oracle import make_batch, reference_step, tiny
@@ -54,7 +55,7 @@ def assert_generates_like(pipe, model, new_tokens=6, captured=True, **options):
     pipe.generate([[3]], 1)  # the first call checks the model, which replays graphs too
     with replays() as seen:
         outputs = pipe.generate(PROMPTS, new_tokens, stop_tokens=[], **options)
-    assert bool(seen) == (captured and pipe.device.type == "cuda")
+    assert bool(seen) == (captured and pipe.device.type == "cuda"), VERDICTS._warnings
     for prompt, new in zip(PROMPTS, outputs, strict=True):
         logits = model(torch.tensor([prompt + new]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         behind = logits.max(1).values - logits[range(new_tokens), new]
