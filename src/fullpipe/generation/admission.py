@@ -102,6 +102,8 @@ class AdmissionControl:
 
     def preempt_to_grow(self, state: RequestState, num_tokens: int, scheduled: Container[int]) -> bool:
         """Preempts requests not in `scheduled` until `state` has blocks for more tokens. False means it must wait."""
+        if not state.needs_blocks(num_tokens):
+            return state.key in self.running
         while state.key in self.running and not self._has_free_blocks(state.num_missing_blocks(num_tokens)):
             unscheduled = [other for other in self.running.values() if other.key not in scheduled]
             outranked = [other for other in unscheduled if self._has_priority(state, other)]

@@ -44,6 +44,11 @@ class RequestState:
         """Whether the request cannot be scheduled until the grammar mask for its next token arrives."""
         return self.request.grammar_mask is not None and self.grammar_mask is None and not self.awaits_token
 
+    def needs_blocks(self, num_tokens: int) -> bool:
+        """Returns whether the next tokens reach past the request's last block. Most decoded tokens do not."""
+        tables = self._block_tables
+        return bool(tables) and self.num_computed_tokens + num_tokens > len(tables[0]) * BLOCK_SIZE
+
     def num_missing_blocks(self, num_tokens: int) -> list[int]:
         """Returns how many more blocks each cache group needs to compute `num_tokens` more tokens."""
         needed = blocks_for(self.num_computed_tokens + num_tokens)
@@ -75,36 +80,43 @@ class RequestState:
         """Allocates blocks for the next `num_tokens` tokens, and returns their row. Enough blocks must be free."""
         request, sampling = self.request, self.request.sampling
         start, stop = self.num_computed_tokens, self.num_computed_tokens + num_tokens
+        if self.needs_blocks(num_tokens) or start // BLOCK_SIZE < stop // BLOCK_SIZE:
+            self._extend_block_tables(num_tokens)
+        self.num_computed_tokens = stop
+        targets: tuple[int, ...] = ()
+        if request.prompt_logprobs and self._num_logprobs_scheduled < min(stop, len(request.prompt) - 1):
+            targets = request.prompt[start + 1 : stop + 1]
+            self._num_logprobs_scheduled = start + len(targets)
+        samples, mask = stop == len(self.tokens), None
+        if samples:
+            self.awaits_token = True
+            mask, self.grammar_mask = self.grammar_mask, None
+        bans_stops = samples and request.min_tokens and self.num_output_tokens < request.min_tokens
+        return ScheduledRow(
+            key=self.key,
+            num_computed_tokens=start,
+            tokens=tuple(self.tokens[start:stop]),
+            sampling=sampling if samples else None,
+            prompt_hash=self.prompt_hash,
+            block_tables=tuple(map(tuple, self._block_tables)),
+            slot=self.slot,
+            prompt=request.prompt if samples and sampling.repetition_penalty != 1 else (),
+            output=tuple(self.tokens[len(request.prompt) :]) if samples and sampling.has_penalties else (),
+            grammar_mask=mask,
+            num_logprobs=request.num_logprobs,
+            logprob_targets=targets,
+            banned_tokens=tuple(request.stop_tokens) if bans_stops else (),
+        )
+
+    def _extend_block_tables(self, num_tokens: int) -> None:
+        """Allocates the blocks that the next tokens need, and enters those that they fill in the prefix cache."""
+        start, stop = self.num_computed_tokens, self.num_computed_tokens + num_tokens
         filled = () if self._spec.recurrent else range(start // BLOCK_SIZE, stop // BLOCK_SIZE)
         missing = self.num_missing_blocks(num_tokens)
         for pool, table, count in zip(self._pools, self._block_tables, missing, strict=True):
             table += (pool.allocate() for _ in range(count))
             for index in filled:
                 pool.register_hash(table[index], self._block_hash(index))
-        self.num_computed_tokens = stop
-        row = ScheduledRow(
-            key=self.key,
-            num_computed_tokens=start,
-            tokens=tuple(self.tokens[start:stop]),
-            prompt_hash=self.prompt_hash,
-            block_tables=tuple(map(tuple, self._block_tables)),
-            slot=self.slot,
-            num_logprobs=request.num_logprobs,
-        )
-        if request.prompt_logprobs and self._num_logprobs_scheduled < min(stop, len(request.prompt) - 1):
-            row = row._replace(logprob_targets=request.prompt[start + 1 : stop + 1])
-            self._num_logprobs_scheduled = start + len(row.logprob_targets)
-        if self.num_uncomputed_tokens:
-            return row
-        self.awaits_token = True
-        mask, self.grammar_mask = self.grammar_mask, None
-        return row._replace(
-            sampling=sampling,
-            prompt=request.prompt if sampling.repetition_penalty != 1 else (),
-            output=tuple(self.tokens[len(request.prompt) :]) if sampling.has_penalties else (),
-            grammar_mask=mask,
-            banned_tokens=tuple(request.stop_tokens) if self.num_output_tokens < request.min_tokens else (),
-        )
 
     def free_blocks_outside_window(self) -> None:
         for pool, table, window in zip(self._pools, self._block_tables, self._spec.windows, strict=True):

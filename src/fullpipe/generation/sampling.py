@@ -4,7 +4,7 @@ import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, count, islice
+from itertools import accumulate, count, islice, pairwise, starmap
 
 import numpy as np
 import torch
@@ -35,12 +35,12 @@ def sample_batch(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[SamplerOu
 
     All results come to the host in one transfer, which is the only sync.
     """
-    ends = list(accumulate(len(logits_indices(row)) for row in rows))
-    sampled = {end - 1: row for row, end in zip(rows, ends, strict=True) if row.sampling}  # by index in `logits`
+    spans = list(starmap(range, pairwise(accumulate((len(logits_indices(row)) for row in rows), initial=0))))
+    sampled = {span[-1]: row for row, span in zip(rows, spans, strict=True) if row.sampling}  # by index in `logits`
     scored: dict[int, list[int]] = defaultdict(list)  # the indices that need logprobs, by how many top ones
-    for row, end in zip(rows, ends, strict=True):
+    for row, span in zip(rows, spans, strict=True):
         if row.num_logprobs is not None:
-            scored[min(row.num_logprobs, logits.shape[-1])] += range(end - len(logits_indices(row)), end)
+            scored[min(row.num_logprobs, logits.shape[-1])] += span
     if not sampled and not any(scored.values()):
         return [SamplerOutput()] * len(rows)
     if len(sampled) == len(logits):
@@ -53,10 +53,10 @@ def sample_batch(logits: Tensor, rows: Sequence[ScheduledRow]) -> list[SamplerOu
             tokens[indices] = _sample_tokens(logits[indices], list(sampled.values()))
     found, logprobs = _read_results(logits, tokens, scored)
     outputs = []
-    for row, end in zip(rows, ends, strict=True):
-        own = [logprobs[at] for at in range(end - len(logits_indices(row)), end) if at in logprobs]
+    for row, span in zip(rows, spans, strict=True):
+        own = [] if row.num_logprobs is None else [logprobs[at] for at in span]
         of_token = own.pop() if own and row.sampling else None
-        outputs.append(SamplerOutput(found[end - 1] if row.sampling else None, of_token, tuple(own)))
+        outputs.append(SamplerOutput(found[span[-1]] if row.sampling else None, of_token, tuple(own)))
     return outputs
 
 
@@ -91,6 +91,8 @@ def _process_logits(logits: Tensor, rows: Sequence[ScheduledRow]) -> Tensor:
     for start, row in zip(count(0, width), rows):
         params = row.sampling
         assert params
+        if not (params.logit_bias or params.has_penalties or row.banned_tokens):
+            continue
         biases.update((start + token, bias) for token, bias in params.logit_bias)
         if params.repetition_penalty != 1:
             factors.update((start + token, params.repetition_penalty) for token in {*row.prompt, *row.output})

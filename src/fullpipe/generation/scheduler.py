@@ -14,6 +14,7 @@ Within a client, the group with the fewest running requests is served first.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -105,7 +106,8 @@ class Scheduler:
         rows = self._schedule_rows(favoured)
         if not rows and len(favoured) < len(ready) and not any(state.awaits_token for state in favoured):
             rows = self._schedule_rows(ready)  # the favoured requests found no free blocks
-        for state in self._admission.running.values():  # only now, since this batch's rows still read those blocks
+        # Blocks leave a window only now, since this batch's rows still read them.
+        for state in self._admission.running.values() if any(self._spec.windows) else ():
             state.free_blocks_outside_window()
         if not rows:
             return None
@@ -164,7 +166,8 @@ class Scheduler:
                 break
             if self._remaining_share(state, lightest, spent) > 0 and self._try_add_row(state, 1, rows):
                 context_tokens += state.num_computed_tokens
-                spent.add(state.client, _service_cost(1, state.num_computed_tokens))
+                if self._limits.client_share < math.inf:
+                    spent.add(state.client, _service_cost(1, state.num_computed_tokens))
         return dict(sorted(rows.items(), key=lambda item: item[1].num_computed_tokens))
 
     def _schedule_prefills(
@@ -196,7 +199,7 @@ class Scheduler:
 
     def _remaining_share(self, state: RequestState, lightest: RequestState | None, spent: Usage) -> float:
         """Returns what a request's client may still spend in this batch, beside the least served decoding request."""
-        if lightest is None:
+        if lightest is None or state.client == lightest.client:
             return math.inf
         clients = state.client, lightest.client
         served, least = self._served.compare(*clients)
@@ -208,8 +211,11 @@ class Scheduler:
             cost = _service_cost(len(row.tokens), row.num_computed_tokens) + len(row.logprob_targets)
             served.append((self._unfinished[row.key], cost + _BATCH_COST / len(rows)))
         self._served.decay(0.5 ** (sum(cost for _, cost in served) / (_HALF_LIFE * self._chunk_size)))
+        by_client: dict[Client, float] = defaultdict(float)
         for state, cost in served:
-            self._served.add(state.client, cost)
+            by_client[state.client] += cost
+        for client, cost in by_client.items():
+            self._served.add(client, cost)
         self._admission.age_waiting_request(served)
 
     def _try_add_row(self, state: RequestState, num_tokens: int, rows: _Rows) -> bool:

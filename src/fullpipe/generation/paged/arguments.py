@@ -1,6 +1,7 @@
 """What all implementations of attention over the KV cache take."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +52,12 @@ def pack_rows(rows: Sequence[ScheduledRow]) -> tuple[NDArray[np.int64], NDArray[
     """
     width = max(len(table) for row in rows for table in row.block_tables)
     tables = np.zeros((len(rows[0].block_tables), len(rows), width), np.int32)
-    for index, row in enumerate(rows):
-        tables[:, index, : len(row.block_tables[0])] = row.block_tables
+    is_used = np.arange(width) < np.array([[len(row.block_tables[0])] for row in rows])
+    for group, table in enumerate(tables):
+        table[is_used] = np.fromiter(chain.from_iterable(row.block_tables[group] for row in rows), np.int32)
     tables.clip(min=0, out=tables)  # a kernel may load a freed block beside the window, and then mask it
     ids = np.array([token for row in rows for token in row.tokens], np.int64)
     positions = np.array([position for row in rows for position in row.positions], np.int64)
     row_of_token = np.arange(len(rows)).repeat([len(row.tokens) for row in rows])
     slots = tables[:, row_of_token, positions // BLOCK_SIZE].astype(np.int64) * BLOCK_SIZE + positions % BLOCK_SIZE
-    return np.vstack([ids, positions, slots]), tables
+    return np.ascontiguousarray(np.vstack([ids, positions, slots])), tables
