@@ -57,7 +57,7 @@ def test_serve_answers_as_transformers_does(tmp_path):
         return served.text(user("hello"), 8)
 
     (expected,) = ON_THE_CPU.run(plain_answer)
-    flags = [f"--model={tmp_path}", "--name=tiny", "--pp=2", "--port=0", "--dtype=float32", "--cache-tokens=4096"]
+    flags = [f"--model={tmp_path}", "--name=tiny", "--pp=2", "--port=0", "--dtype=fp32", "--cache-tokens=4096"]
     environment = os.environ | NullGpus("b200", values=True).environment()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, "serve", *flags], env=environment, **pipes) as server:

@@ -32,6 +32,7 @@ def install():
         TRITON_CACHE_DIR=str(library.parents[1] / "triton"),
         PYTHONPATH=os.pathsep.join(map(str, paths)),
     )
+    sys.path += map(str, paths[:2])  # a guard's child takes its path from here, and not from PYTHONPATH
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank would start a pool of workers
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     _load()

@@ -95,7 +95,11 @@ CUresult cuModuleLoadData(CUmodule *out, const void *) {
 }
 
 CUresult cuModuleLoad(CUmodule *out, const char *) { return cuModuleLoadData(out, nullptr); }
-CUresult cuModuleGetFunction(CUfunction *out, CUmodule, const char *) { *out = (CUfunction)&anything; return CUDA_SUCCESS; }
+
+CUresult cuModuleGetFunction(CUfunction *out, CUmodule, const char *) {
+    *out = (CUfunction)&anything;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuFuncGetAttribute(int *out, CUfunction_attribute which, CUfunction) {
     *out = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : which == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0;
@@ -108,8 +112,9 @@ CUresult cuLaunchKernel(CUfunction, unsigned grid_x, unsigned grid_y, unsigned g
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction, void **, void **) {
-    return cuLaunchKernel(nullptr, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                          config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, nullptr, nullptr);
+    dim3 grid(config->gridDimX, config->gridDimY, config->gridDimZ);
+    dim3 block(config->blockDimX, config->blockDimY, config->blockDimZ);
+    return (CUresult)launch_kernel({grid, block, config->sharedMemBytes, config->hStream});
 }
 
 // cuBLAS. Its functions are declared with only the leading arguments that are read.
@@ -130,8 +135,8 @@ int cublasLtMatmulAlgoGetHeuristic(Unread, Unread, Unread, Unread, Unread, Unrea
     return 0;
 }
 
-int cublasLtMatmul(Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread,
-                   Unread, size_t, cudaStream_t stream) {
+int cublasLtMatmul(Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread, Unread,
+                   Unread, Unread, size_t, cudaStream_t stream) {
     return launch_matmul(stream);
 }
 }

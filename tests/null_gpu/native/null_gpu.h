@@ -1,6 +1,6 @@
 // A GPU that computes nothing. The library answers for CUDA's runtime and driver, cuBLAS and NCCL, so that torch's CUDA
-// build runs all of its own host code. Device memory is host memory. Kernels are counted, held to the card's limits, and
-// skipped. Every function that these files do not define reports success (see library.py).
+// build runs all of its own host code. Device memory is host memory. Kernels are counted, held to the card's limits,
+// and skipped. Every function that these files do not define reports success (see library.py).
 #pragma once
 
 #include <cuda.h>
@@ -11,7 +11,9 @@
 #include <utility>
 
 // In the order of the fields of Counts, in counts.py.
-enum Counter { LAUNCHES, MATMULS, SYNCS, MALLOCS, FREES, DEVICES, EVENT_SYNCS, KERNEL_LOADS, REPLAYS, CAPTURES, COUNTERS };
+enum Counter {
+    LAUNCHES, MATMULS, SYNCS, MALLOCS, FREES, DEVICES, EVENT_SYNCS, KERNEL_LOADS, REPLAYS, CAPTURES, COUNTERS
+};
 extern "C" std::atomic<long> null_gpu_counters[COUNTERS];
 
 namespace null_gpu {
