@@ -66,7 +66,7 @@ def test_the_kernels_do_not_depend_on_the_first_shape():
     def kernels(shape):
         code = "".join(generated_code("llama", [shape]))
         assert "# reuse" not in code  # W may still read any buffer
-        return re.findall(r"async_compile\.triton\(.*?''', device_str", code, re.DOTALL)
+        return re.findall(r"@triton_heuristics\..*?def triton_.*?\n(?=[^ \n])", code, re.DOTALL)
 
     def both():
         with mock.patch.object(Kernel, "is_usable", return_value=True):

@@ -101,8 +101,8 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_input = torch.mm(grad_2d, weight.t() if ctx.transposed else weight)
             grad_input = grad_input if grad.ndim == 2 else grad_input.view(input.shape)
-        factors = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
-        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, *factors, as_cuda=ctx.context.as_cuda))
+        left, right = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
+        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, left, right, ctx.context.as_cuda))
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
