@@ -228,12 +228,6 @@ traced_assert = torch._check  # an assert that torch.compile turns into a guard
 assert_async = torch._assert_async  # checks a condition on the device, with no device-to-host sync
 
 
-def never_compile(*functions: Any) -> None:
-    """Makes torch.compile skip these functions' own frames, like `torch.compiler.disable` but at no cost per call."""
-    for function in functions:
-        torch._dynamo.eval_frame.skip_code(function.__code__)
-
-
 def strided_shard_placement(tp: int) -> Any:
     """Returns the placement that `fully_shard` gives to dimension 0 when it is already split `tp` ways."""
     from torch.distributed.tensor.placement_types import _StridedShard

@@ -80,7 +80,7 @@ class LocalExperts(Wrapper):
         return hidden.is_cuda and self._skips_sentinels
 
     def _is_local(self, expert_indices: Tensor) -> Tensor:
-        return (expert_indices >= self._first) & (expert_indices < self._first + self.num_local_experts)
+        return expert_indices.ge(self._first) & expert_indices.lt(self._first + self.num_local_experts)
 
     def _compute_assignments(self, routed: RoutedTokens, tokens: Tensor, choices: Tensor) -> Tensor:
         rows = routed.hidden[tokens]
