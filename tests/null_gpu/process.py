@@ -11,18 +11,20 @@ from pathlib import Path
 from tests.null_gpu import patches
 from tests.null_gpu.library import built_library
 
-_HERE = Path(__file__).parent
+_PATHS = [str(Path(__file__).parent / "site"), str(Path(__file__).parents[2])]  # of sitecustomize, and of this package
 
 
 def install():
     """Loads the stand-in ahead of NVIDIA's libraries. This process must then leave all use of CUDA to its ranks."""
+    # A guard's child takes its path from here and not from PYTHONPATH, which xdist's workers drop from theirs.
+    sys.path += _PATHS
     if "NULL_GPU_LIBRARY" in os.environ:
         return
     if "torch" in sys.modules:
         raise RuntimeError("call null_gpu.install() before torch is imported")
     library, folder = built_library(), tempfile.mkdtemp(prefix="null-gpu-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    paths = [_HERE / "site", _HERE.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [*_PATHS, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(
         NULL_GPU_LIBRARY=str(library),
         NULL_GPU_FOLDER=folder,
@@ -30,9 +32,8 @@ def install():
         # Code that was compiled or tuned without values must never run on a real card.
         TORCHINDUCTOR_CACHE_DIR=str(library.parents[1] / "inductor"),
         TRITON_CACHE_DIR=str(library.parents[1] / "triton"),
-        PYTHONPATH=os.pathsep.join(map(str, paths)),
+        PYTHONPATH=os.pathsep.join(paths),
     )
-    sys.path += map(str, paths[:2])  # a guard's child takes its path from here, and not from PYTHONPATH
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each rank would start a pool of workers
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     _load()
