@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from transformers import AutoConfig
 
 import fullpipe
 from fullpipe.backward import deferred
@@ -227,6 +228,13 @@ def test_the_trials_model_has_the_real_widths_and_a_block_of_each_kind():
     assert (len(wide.model.layers), wide.config.vocab_size) == (2, build_tiny_copy(config).config.vocab_size)
     assert wide.model.layers[0].self_attn.q_proj.weight.shape == (4 * 64, 96)
     assert wide.model.layers[0].mlp.up_proj.weight.shape == (200, 96)
+
+
+@sweep
+def test_the_trials_model_is_shallow_even_if_the_config_describes_each_block():
+    config = AutoConfig.for_model("gemma4_unified_text", hidden_size=32, intermediate_size=48, num_hidden_layers=12)
+    with mock.patch("fullpipe.models.tiny._MAX_WIDE_PARAMETERS", 0):
+        assert build_wide_copy(config).config.layer_types == config.layer_types[:6]
 
 
 def run_trial(model_type="llama", lora_rank=None):

@@ -223,7 +223,24 @@ def build_wide_copy(config: PreTrainedConfig) -> PreTrainedModel:
             fields = _drop_redundant_blocks(config, fields, _block_signatures(_build_from_fields(config, fields)), 1)
             if _build_from_fields(config, fields).num_parameters() <= _MAX_WIDE_PARAMETERS:
                 break
+        else:
+            if _config_depth(fields) == _config_depth(config.to_dict()):
+                fields = _drop_repeated_layer_types(config, fields)
     return _build_for_trials(config, fields, seed=0)
+
+
+def _drop_repeated_layer_types(config: PreTrainedConfig, fields: ConfigFields) -> ConfigFields:
+    """Returns the fields truncated by `layer_types` alone, for a model whose blocks also differ by their depth."""
+    with suppress(Exception):  # it may have no such list, or not build at another depth
+        types = (fields.get("text_config") or fields)["layer_types"]
+        depth = max(map(types.index, types)) + 1
+        truncated = truncate_layers(fields, depth)
+        text = truncated.get("text_config") or truncated
+        if overrides := text.get("per_layer_config"):
+            text["per_layer_config"] = {layer: values for layer, values in overrides.items() if int(layer) < depth}
+        _build_from_fields(config, truncated)
+        return truncated
+    return fields
 
 
 def _narrow_fields(fields: Mapping[str, Any], mlp_width: float, size: _TinySizes) -> ConfigFields:
