@@ -28,6 +28,7 @@ _HEAD_DIM, _ROTARY_DIM = 16, 8
 _MAX_PARAMETERS = 50_000_000
 _MAX_WIDE_PARAMETERS = 500_000_000
 _WIDE_MLP_WIDTHS = (math.inf, 2048, 256, 32)
+_WIDE_SCAN_CHUNK = 32  # Mamba 2's scan in plain torch may hold chunk² × heads × state values for each row
 _NOISE_STD = 0.1
 _NUM_EXPERTS = 8
 _MAX_POSITIONS = 4096
@@ -244,7 +245,7 @@ def _drop_repeated_layer_types(config: PreTrainedConfig, fields: ConfigFields) -
 
 
 def _narrow_fields(fields: Mapping[str, Any], mlp_width: float, size: _TinySizes) -> ConfigFields:
-    """Returns the fields with a tiny vocabulary and towers, no dropout, and no MLP wider than `mlp_width`."""
+    """Returns the fields with a tiny vocabulary and towers, no dropout, short scans, and no MLP over `mlp_width`."""
     narrow = dict(fields)
     for name, value in fields.items():
         if re.fullmatch(f"{_VOCAB_NAMES}|{_TOKEN_NAMES}|{_NOISE_NAMES}|(vision|audio)_config", str(name)):
@@ -253,6 +254,8 @@ def _narrow_fields(fields: Mapping[str, Any], mlp_width: float, size: _TinySizes
             narrow[name] = _narrow_fields(value, mlp_width, size)
         elif type(value) is int and re.fullmatch(_INTERMEDIATE_NAMES, str(name)):
             narrow[name] = min(value, mlp_width)
+        elif type(value) is int and name in ("chunk_size", "mamba_chunk_size"):
+            narrow[name] = min(value, _WIDE_SCAN_CHUNK)
     return narrow
 
 
