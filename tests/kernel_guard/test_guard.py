@@ -115,6 +115,14 @@ def test_running_out_of_memory_is_not_held_against_the_kernel(tmp_path):
     assert not list(tmp_path.rglob("*.json"))
 
 
+@pytest.mark.parametrize("message", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"])
+def test_nor_is_a_library_that_finds_no_memory(message):
+    def fails(device):
+        raise RuntimeError(message)
+
+    assert trial.run_here(fails, CPU) == (message, True)
+
+
 @pytest.mark.parametrize("damage", ["", "{", "[]", '{"failure": null}', '{"failure": null, "time": "x"}'])
 def test_a_damaged_verdict_is_made_again(damage, new_process, tmp_path):
     failing = kernel(trials.off_by, 0.5)

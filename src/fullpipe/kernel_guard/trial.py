@@ -20,6 +20,8 @@ import torch
 from fullpipe.errors import summarize_error
 
 TIME_LIMIT = 600  # seconds, for a kernel that hangs; well under what the watchdog allows a starting rank
+# The driver, cuBLAS, cuDNN, the compiler and the host's allocator raise no `OutOfMemoryError`.
+_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "can't allocate memory")
 _CHILD = f"import sys; from {__name__} import _serve; _serve(sys.argv[1])"
 
 
@@ -78,7 +80,8 @@ def run_here(trial: Trial, device: torch.device) -> Outcome:
             if on_gpu:
                 torch.cuda.synchronize(device)  # an error on the device shows only now
     except Exception as error:  # a kernel or its compiler may raise anything
-        return Outcome(summarize_error(error), isinstance(error, torch.OutOfMemoryError | OSError))
+        lacks_memory = any(words in str(error) for words in _NO_MEMORY)
+        return Outcome(summarize_error(error), lacks_memory or isinstance(error, torch.OutOfMemoryError | OSError))
     return Outcome(None)
 
 
