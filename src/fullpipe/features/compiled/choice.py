@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from fullpipe.attention.guard import check_attention
 from fullpipe.config import PipelineConfig
@@ -62,7 +63,9 @@ def block_kernel(meta_model: MetaModel, config: PipelineConfig, backend: str) ->
     setup = _block_setup(meta_model, config)
     name = f"the compiled {meta_model.structure.model_type} block in {str(setup.dtype).removeprefix('torch.')}"
     fallback = "the blocks run unfused, which takes more time and memory"
-    return Kernel(name, fallback, try_blocks, (meta_model.model.config, setup, backend))
+    model_config = meta_model.model.config
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model_config), None)
+    return Kernel(name, fallback, try_blocks, (model_config, setup, backend, model_class))
 
 
 def has_dynamic_shapes(meta_model: MetaModel, device: torch.device) -> bool:

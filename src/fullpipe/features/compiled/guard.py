@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from fullpipe.attention.interface import AttentionSwitch
 from fullpipe.attention.kernels import Documents
@@ -37,8 +38,10 @@ class BlockSetup(NamedTuple):
     flattens: bool
 
 
-def try_blocks(device: torch.device, config: Any, setup: BlockSetup, backend: str) -> None:
+def try_blocks(device: torch.device, config: Any, setup: BlockSetup, backend: str, model_class: Any = None) -> None:
     """Raises unless the regions of a model with this config's widths compile, and compute what they do eagerly."""
+    if model_class and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:  # a child has not run the user's script
+        MODEL_FOR_CAUSAL_LM_MAPPING.register(type(config), model_class)
     model = build_wide_copy(config)
     ids = random_input_ids(model, _ROWS, _LENGTH)
     dummy_labels(model, ids)  # gives a classifier a padding token
