@@ -138,6 +138,19 @@ def test_a_model_that_cannot_take_the_fast_path_says_why(reason, message):
     assert message in warnings and "without CUDA graphs" in warnings
 
 
+def decode_with_another_shape():
+    (pipe, model), warnings = build("dense", blocks=1), record_warnings()
+    pipe.generate([[3]], 1)
+    pipe._model_runner.model._kernels.clear()  # as if autocast had changed the attention's dtype since
+    assert_generates_like(pipe, model, new_tokens=4, captured=False)
+    return "\n".join(warnings)
+
+
+def test_gathered_attention_is_never_captured():
+    (warnings,) = FALLING_BACK.run(without_trial, decode_with_another_shape)
+    assert "without CUDA graphs" in warnings and "did not occur in the first call" in warnings
+
+
 def sample_with_every_option():
     penalized = SamplingParams(0.7, 5, 0.9, 1, repetition_penalty=1.3, presence_penalty=0.2, logit_bias=((3, 2.0),))
     rows = [

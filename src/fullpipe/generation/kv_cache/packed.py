@@ -88,6 +88,8 @@ class PackedForward:
     def _plan(self, shape: AttentionShape, group: int, window: int | None, pool: Tensor) -> Attend:
         model, rows = self._model, self._batch.rows
         if not (kernel := model.kernel_for(shape)):
+            if pool.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay would gather for these rows
+                raise FullpipeError(f"attention with {shape} did not occur in the first call, so it has no kernel")
             return gather.plan(shape, rows, group, window, model.device)
         lengths, tables = [len(row.tokens) for row in rows], self._inputs.block_tables[group]
         return kernel(shape, PagedBatch(tables, self._positions, lengths, len(pool) // BLOCK_SIZE, window))
