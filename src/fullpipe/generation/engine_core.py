@@ -9,7 +9,6 @@ for them. It needs a batch's tokens only once the pipeline is full of later ones
 
 import time
 from collections import deque
-from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from itertools import count
 
@@ -83,15 +82,15 @@ class EngineCore:
         self._preallocated = preallocate_kv_cache(self._runner, self.cache_size)
         self.mesh.all_gather_object(None)
 
-    def run(self, source: RequestSource | None, expected: Sequence[Request] | None = None) -> None:
+    def run(self, source: RequestSource | None, needed_blocks: int | None = None) -> None:
         """Generates for the requests of `source`, which only the driver has, until it is closed and all have ended.
 
         The source gives only requests that `check_request` accepts. If it raises, all ranks wind down and the driver
-        raises. If all its requests are known, `expected` keeps the KV cache from growing beyond what they need.
+        raises. If all its requests are known, `needed_blocks` bounds the KV cache. A replica's ranks give the same.
         """
         cache_size, max_blocks = self.cache_size, blocks_for(self.cache_tokens)
-        if expected is not None:
-            max_blocks = min(max_blocks, max(1, size.blocks_needed(expected, self.model.cache_spec)))
+        if needed_blocks is not None:
+            max_blocks = min(max_blocks, max(1, needed_blocks))
         if self._on_gpu and not cache_size.is_preallocated:  # a pool that grew would move under its CUDA graphs
             tokens = min(self.cache_tokens, max_blocks * BLOCK_SIZE)
             cache_size, max_blocks = cache_size._replace(tokens=tokens, is_preallocated=True), 0

@@ -9,6 +9,7 @@ from typing import Any
 from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError, check_count
 from fullpipe.generation.engine_core import EngineCore
+from fullpipe.generation.kv_cache.size import blocks_needed
 from fullpipe.generation.requests import Request, RequestUpdates, SamplingParams, TokenOutput, as_token_ids
 from fullpipe.generation.text_stream import TextOptions, TextStream, stop_strings
 from fullpipe.limits import MAX_ANSWERS
@@ -105,5 +106,5 @@ def generate_offline(engine: EngineCore, mesh: Mesh, source: OfflineSource) -> l
         start = sum(map(len, by_replica[: mesh.ep_rank]))
         merged = [replace(request, id=index) for index, request in enumerate(chain(*by_replica))]
         source = OfflineSource(merged, source.stop, source.tokenizer)
-    engine.run(source if mesh.rank == driver else None, source.requests)
+    engine.run(source if mesh.rank == driver else None, blocks_needed(source.requests, engine.model.cache_spec))
     return mesh.all_gather_object(source.outputs)[driver][start : start + count]

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
+from fullpipe.generation.kv_cache.size import blocks_needed
 from fullpipe.generation.offline import with_distinct_seeds
 from fullpipe.generation.requests import Request, RequestUpdates, TokenOutput
 from fullpipe.generation.text_stream import TextOptions
@@ -42,7 +43,8 @@ def generate(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt
                 engine.check_request(request)
             except FullpipeError as error:
                 raise FullpipeError(f"{prompt.where}: {error}") from None
-    engine.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None)
+    blocks = mesh.all_gather_object(blocks_needed(requests, engine.model.cache_spec))[0]
+    engine.run(_JsonLinesSource(prompts, requests, found.tokenizer, options, out) if mesh.rank == 0 else None, blocks)
 
 
 def _make_request(index: int, prompt: Prompt, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> Request:
