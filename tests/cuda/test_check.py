@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from transformers import LlamaConfig
+from transformers import LlamaConfig, MixtralConfig
 from typer.testing import CliRunner
 
 from fullpipe.checking import checker
@@ -70,6 +70,16 @@ def test_kernels_are_tried_afresh_and_the_step_is_exact_where_one_rank_falls_bac
     block = [line for line in lines_of("kernel", output) if "llama block" in line]
     assert block[0] == "ok the compiled llama block in bfloat16 [rank 0]"
     assert re.fullmatch(r"FAILED .*, so the blocks run unfused.*: cannot open ~/.triton \[rank 1\]", block[1])
+
+
+def test_the_experts_all_to_all_is_tried(tmp_path):
+    MixtralConfig(**SIZES, num_hidden_layers=2, num_local_experts=4, vocab_size=4096).save_pretrained(tmp_path)
+
+    def run():
+        return check(tmp_path, "--dp", "2", "--ep", "2", "--no-compile")
+
+    (_, output), _ = NullGpus(ranks=2, values=True).run(run)
+    assert lines_of("link", output)[-1].startswith("ok ep all-to-all of 1 MB"), output
 
 
 def test_a_link_that_corrupts_large_messages_fails_the_check(model):

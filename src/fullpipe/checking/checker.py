@@ -49,7 +49,7 @@ LINK_BYTES = 32 << 20  # the hidden state of 4,096 tokens at width 4,096 in bf16
 
 def check(options: TrainOptions) -> tuple[list[str], bool]:
     """Runs this rank's part of `fullpipe check`. Returns the lines to print, and whether the gradients matched."""
-    mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp, options.ep)
     on_gpus = all(mesh.all_gather_object(mesh.device.type == "cuda"))
     if on_gpus:
         VERDICTS.forget(before=time.time())

@@ -8,10 +8,10 @@ from fullpipe.launch import watchdog
 from fullpipe.models.library_output import quiet_libraries
 
 
-def init_command_mesh(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False) -> Mesh:
+def init_command_mesh(timeout: float, pp: int, tp: int, dp: int = 1, fsdp: bool = False, ep: int = 1) -> Mesh:
     """Sets the watchdog's timeout and returns this rank's mesh, without the warnings that `Pipeline` gives later."""
     quiet_libraries()
     watchdog.set_timeout(timeout)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* spans nodes|the ranks use (Gloo|NCCL)")
-        return Mesh(ParallelConfig(pp, tp, dp, fsdp))
+        return Mesh(ParallelConfig(pp, tp, dp, fsdp, ep=ep))
