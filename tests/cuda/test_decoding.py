@@ -151,6 +151,19 @@ def test_gathered_attention_is_never_captured():
     assert "without CUDA graphs" in warnings and "did not occur in the first call" in warnings
 
 
+def decode_with_a_hook():
+    (pipe, _), warnings, calls = build("dense", blocks=1), record_warnings(), []
+    pipe.generate([[3]], 1)
+    pipe.module.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    pipe.generate([[3]], 5, stop_tokens=[])
+    return len(calls), warnings
+
+
+def test_a_hook_sees_every_decode_step():
+    ((calls, (warning,)),) = FALLING_BACK.run(without_trial, decode_with_a_hook)
+    assert calls == 5 and "the model has hooks" in warning
+
+
 def sample_with_every_option():
     penalized = SamplingParams(0.7, 5, 0.9, 1, repetition_penalty=1.3, presence_penalty=0.2, logit_bias=((3, 2.0),))
     rows = [

@@ -88,6 +88,7 @@ class EngineCore:
         The source gives only requests that `check_request` accepts. If it raises, all ranks wind down and the driver
         raises. If all its requests are known, `needed_blocks` bounds the KV cache. A replica's ranks give the same.
         """
+        self._runner.make_way_for_hooks()
         cache_size, max_blocks = self.cache_size, blocks_for(self.cache_tokens)
         if needed_blocks is not None:
             max_blocks = min(max_blocks, max(1, needed_blocks))

@@ -14,11 +14,14 @@ from fullpipe.generation.model_info import ModelInfo
 from fullpipe.generation.onednn import use_onednn_linears
 from fullpipe.kernel_guard import VERDICTS
 from fullpipe.launch import watchdog
+from fullpipe.models import compat
 from fullpipe.runtime.engine import Engine
 from fullpipe.schedule import Instruction, cached_dataflow
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.global_state import borrow_global_state
 from fullpipe.stages.work import StageWork
+
+_HOOKS = "the model has hooks, which a replay would not call"
 
 
 class ModelRunner:
@@ -63,6 +66,8 @@ class ModelRunner:
         if fault := self._find_fault(captured=False):
             model.cache_spec = model.cache_spec._replace(paged=False)
             return f"this {model.model_type} model fails on paged attention ({fault})"
+        if self._has_hooks():
+            return _HOOKS
         model.is_fused = True
         if fault := self._find_fault(captured=False):
             model.is_fused = False
@@ -73,6 +78,16 @@ class ModelRunner:
         fault = self._find_fault(captured=True)
         self.uses_graphs = fault is None
         return fault
+
+    def make_way_for_hooks(self) -> None:
+        """Turns fusion and CUDA graphs off if any rank's model has been given a hook since. Collective."""
+        if (self.uses_graphs or self.model.is_fused) and self._has_hooks():
+            self.uses_graphs = self.model.is_fused = False
+            if not self.mesh.rank:
+                warn_uncaptured(_HOOKS)
+
+    def _has_hooks(self) -> bool:
+        return any(self.mesh.all_gather_object(any(map(compat.has_hooks, self._local_model.model.modules()))))
 
     def _find_fault(self, captured: bool) -> str | None:
         """Returns, on every rank, the first fault that any rank's stages have on the fast path. Collective."""
