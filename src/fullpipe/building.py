@@ -300,7 +300,7 @@ def _load(
             ep_rank=mesh.ep_rank,
             vocab_rows=vocab_rows,
         )
-        compiled.install(local_model, meta_model, config, mesh, asked_compile)
+        compiler = compiled.install(local_model, meta_model, config, mesh, asked_compile)
         if vocab_plan and (rows := find_head_rows(local_model.model.get_submodule(vocab_plan.layers.head))):
             rows.frozen_rows = meta_model.read_token_rows(vocab_plan.layers.matrices[0], rows.tokens).to(mesh.device)
     group = TensorParallelGroup(mesh.submesh("tp")) if mesh.tp > 1 else None
@@ -316,4 +316,5 @@ def _load(
     if not (meta_model.sequential or config.model.inference) and (stacks := find_expert_stacks(meta_model.model)):
         rate = config.training.router_bias_rate or 0.0
         expert_load = ExpertLoad(mesh, local_model, stacks, _router_biases(meta_model, config), rate)
-    return local_model, FeatureHooks(local_model, layout.schedule, mesh.device, vocabulary, dispatcher, expert_load)
+    hooks = FeatureHooks(local_model, layout.schedule, mesh.device, vocabulary, dispatcher, expert_load, compiler)
+    return local_model, hooks

@@ -1,5 +1,6 @@
 """What a GPU's blocks do by default, on a CPU: regions, dynamic shapes, the trial, and failures to compile."""
 
+import contextlib
 import copy
 import logging
 from unittest import mock
@@ -213,6 +214,22 @@ def fail_on_one_rank():
 @sweep
 def test_tensor_parallel_ranks_fall_back_together(ranks):
     assert ranks(2).run(fail_on_one_rank) == [["LlamaDecoderLayer", "LlamaAttention", "LlamaMLP"]] * 2
+
+
+def step_with_a_hook_on_one_rank():
+    start_counting()
+    pipe, calls = fullpipe.Pipeline(tiny(blocks=1), tp=2, compile="aot_eager", microbatches=1), []
+    with contextlib.ExitStack() as stack:
+        if torch.distributed.get_rank() == 0:
+            stack.enter_context(pipe.module.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1)))
+        hooked, before = pipe.train_step(make_batch(2)), graphs()
+    torch.testing.assert_close(pipe.train_step(make_batch(2)), hooked)
+    return len(calls), before, graphs()
+
+
+@sweep
+def test_a_hook_on_one_tensor_parallel_rank_makes_all_run_that_step_eagerly(ranks):
+    assert ranks(2).run(step_with_a_hook_on_one_rank) == [(1, 0, 1), (0, 0, 1)]
 
 
 def test_the_default_compiles_nothing_on_a_cpu():

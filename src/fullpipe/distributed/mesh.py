@@ -61,6 +61,12 @@ class Mesh:
         if self._nccl:
             self.control_group = _cached_group(dist.group.WORLD, tuple(range(self.size)), "gloo", "control")
             _extend_group_timeout(self.control_group)
+        self._tp_control_group = None
+        if tp > 1:
+            groups = (tuple(range(start, start + tp)) for start in range(0, self.size, tp))
+            found = [_cached_group(dist.group.WORLD, ranks, "gloo", "control") for ranks in groups]
+            self._tp_control_group = found[self.rank // tp]
+            _extend_group_timeout(self._tp_control_group)
         if tp * dp > 1:
             self._dense_mesh = _cached_device_mesh(dist.group.WORLD, self.device.type, (pp, dp, tp), _AXES, self._nccl)
             for name in (name for name, size in (("tp", tp), ("dp", dp)) if size > 1):
@@ -145,6 +151,13 @@ class Mesh:
             with watchdog.enforce_timeout("a sum over the ranks"):
                 dist.all_reduce(tensor, group=self.control_group if tensor.is_cpu else None)
         return tensor
+
+    def is_same_in_tp_group(self, number: int) -> bool:
+        """Returns whether all of this rank's tensor-parallel group give this number. It waits for no GPU."""
+        extremes = torch.tensor([number, -number], device="cpu")
+        if self._tp_control_group is not None:
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, self._tp_control_group)
+        return not extremes.sum()
 
     def all_reduce_async(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Starts summing a small CPU tensor over all ranks. Returns a function that waits and gives the sum."""

@@ -37,7 +37,7 @@ class _OpState:
     loss: "LossState | None" = None  # the head returns lazy logits while this is set
     weight_grad_jobs: list[Job] | None = None  # what B leaves to W; None if the backward pass is not split
     recomputing: bool = False  # whether a block's forward is running again, inside B
-    decoding: bool = False  # whether this is a decode step that a CUDA graph holds, or is about to
+    decoding: bool = False  # whether this is a step of generation that may run compiled regions
     saves_left: int = 0  # how many tensors that block has yet to save for its backward pass
     pack_activation: Callable[[Tensor], Any] | None = None  # saves a tensor so that it can be offloaded
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from fullpipe.features.compiled.compiler import Compiler
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad
 from fullpipe.features.offload.activations import Offloader
@@ -21,7 +22,7 @@ from fullpipe.stages.work import StageWork, Work
 
 
 class FeatureHooks:
-    """A rank's vocabulary parallelism, expert parallelism, expert load counters and activation offload."""
+    """A rank's vocabulary parallelism, expert parallelism, expert load counters, compiler and activation offload."""
 
     def __init__(
         self,
@@ -31,12 +32,14 @@ class FeatureHooks:
         vocabulary: VocabParallel | None = None,
         dispatcher: Dispatcher | None = None,
         expert_load: ExpertLoad | None = None,
+        compiler: Compiler | None = None,
     ) -> None:
         self._cuts = vocabulary.cuts if vocabulary else local_model.cuts
         self._schedule, self._device = schedule, device
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self.expert_load = expert_load
+        self._compiler = compiler
         self.offloader = Offloader(device, local_model.context)
         # A slice's T runs before its row's last F, so an objective's gradient then takes a forward pass of its own.
         self.objective_needs_extra_forward = vocabulary is not None and schedule.slices > 1
@@ -81,7 +84,7 @@ class FeatureHooks:
         """Readies the weights and the features for one run of `code`, and yields the work to run it with."""
         with borrow_global_state(self._device):
             weights.begin_step(training)
-            for feature in (self._dispatcher, self.expert_load):
+            for feature in (self._dispatcher, self.expert_load, self._compiler):
                 if feature is not None:
                     feature.begin_step(training)
             with self.offloader.step(code, work, weights.device_tensors) as step_work:

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 from contextlib import suppress
-from functools import partial
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -73,25 +72,28 @@ def has_dynamic_shapes(meta_model: MetaModel, device: torch.device) -> bool:
     return device.type in _DYNAMIC_DEVICES and not meta_model.sequential
 
 
-def install(local_model: LocalModel, meta_model: MetaModel, config: PipelineConfig, mesh: Mesh, asked: object) -> None:
+def install(
+    local_model: LocalModel, meta_model: MetaModel, config: PipelineConfig, mesh: Mesh, asked: object
+) -> Compiler | None:
     """Compiles this rank's blocks, if the resolved config says so. Call it before tp or ep wraps their layers.
 
-    `asked` is the option as it was given. If None, a model that only infers still has its decode steps compiled.
+    `asked` is the option as it was given. If None, a model that only infers is still compiled for generation.
     """
     only_decodes = asked is None and config.model.inference and mesh.device.type == "cuda"
     if not (backend := choose_backend(only_decodes or config.model.compile, mesh.device)):
-        return
+        return None
     setup = _block_setup(meta_model, config)
     sublayers = {local_model.model.get_submodule(name) for name in local_model.plan.sublayers or ()}
     is_dynamic = has_dynamic_shapes(meta_model, mesh.device)
     compiler = Compiler(local_model.context, backend, is_dynamic, setup.flattens and not sublayers, only_decodes)
-    if mesh.tp > 1:
-        compiler.all_agree = partial(_all_agree, mesh.submesh("tp").get_group(), mesh.device)
     blocks = [local_model.blocks[index] for index in local_model.local_blocks]
     if is_dynamic:
         norms = regions.outer_norms(local_model.model, meta_model.structure.blocks_name)
         blocks += [norm for name, norm in norms.items() if f"{name}.weight" in local_model.state]
     regions.install(blocks, compiler, setup.traces_attention, sublayers)
+    if mesh.tp > 1:
+        compiler.is_same_on_peers, compiler.modules = mesh.is_same_in_tp_group, [*torch.nn.ModuleList(blocks).modules()]
+    return compiler
 
 
 def traces_attention(meta_model: MetaModel, config: PipelineConfig) -> bool:
@@ -119,9 +121,3 @@ def _has_tiny_copy(meta_model: MetaModel) -> bool:
         build_tiny_copy(meta_model.model.config, blocks=1)
         return True
     return False
-
-
-def _all_agree(group: torch.distributed.ProcessGroup, device: torch.device, vote: bool) -> bool:
-    objections = torch.tensor([not vote], dtype=torch.int32, device=device)
-    torch.distributed.all_reduce(objections, group=group)
-    return not objections.item()

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
@@ -44,7 +45,9 @@ class Compiler:
     flattens: bool = False  # whether the model's results are the same if its documents all lie in one row
     only_decodes: bool = False
     # Tensor-parallel ranks must all run a graph or all not, or their collectives and dropout masks could differ.
-    all_agree: Callable[[bool], bool] = bool
+    is_same_on_peers: Callable[[int], bool] | None = None
+    modules: Sequence[torch.nn.Module] = ()  # all those in regions
+    _is_paused: bool = False
     graphs: dict[Hashable, "Graphs"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -53,12 +56,22 @@ class Compiler:
     def __deepcopy__(self, memo: object) -> "Compiler":
         return self
 
+    def begin_step(self, training: bool) -> None:
+        """Makes the step eager if the tensor-parallel ranks' hooks differ, since hooks decide which regions run."""
+        if self.is_same_on_peers:
+            hooked = zlib.crc32(bytes(map(compat.has_hooks, self.modules)))
+            self._is_paused = not self.is_same_on_peers(hooked)
+
+    def all_agree(self, vote: bool) -> bool:
+        """Returns whether this rank and its tensor-parallel peers all vote True. They all call it together."""
+        return (not self.is_same_on_peers or self.is_same_on_peers(vote)) and vote
+
     def is_active(self, decodes: bool) -> bool:
-        """Returns whether a region is compiled in the running op. Prefill and a direct call of the model stay eager."""
+        """Returns whether a region is compiled in the running op. A direct call of the model stays eager."""
         context = self.context
         if context.decoding:
             return decodes
-        return not self.only_decodes and (context.microbatch is not None or context.recomputing)
+        return not (self.only_decodes or self._is_paused) and (context.microbatch is not None or context.recomputing)
 
     def run(self, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns `forward(*args, **kwargs)`, for the region called `name`."""
