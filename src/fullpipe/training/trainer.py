@@ -40,7 +40,7 @@ def train(options: TrainOptions, console: Console, claimed: bool) -> int | None:
 
     `claimed` says that the launcher already holds the lock on the run's folder.
     """
-    mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp)
+    mesh = init_command_mesh(options.timeout, options.pp, options.tp, options.dp, options.fsdp, options.ep)
     folder, is_rank0 = RunFolder(options.out), mesh.rank == 0
     with mesh.sync_errors():
         recorded = folder.commits(options) if is_rank0 else None
