@@ -43,11 +43,10 @@ def choose_backend(compile: bool | str | None, device: torch.device) -> str | No
 def resolve_compile(meta_model: MetaModel, config: PipelineConfig, mesh: Mesh) -> bool | str:
     """Returns the `compile` option with nothing left to choose, after a trial on each rank's GPU. Collective."""
     asked, passes = config.model.compile, False
-    if mesh.device.type != "cuda":
-        return asked or False
+    can_try = mesh.device.type == "cuda" and not meta_model.sequential  # no trial can build a user's own layers
     with mesh.sync_errors():
-        # No trial can build a user's own layers, and a model that only infers is not worth the compiler's time.
-        if not meta_model.sequential and (asked or (asked is None and not config.model.inference)):
+        # A model that only infers is not worth the compiler's time.
+        if can_try and (asked or (asked is None and not config.model.inference)):
             kernel = block_kernel(meta_model, config, choose_backend(asked, mesh.device) or "inductor")
             if asked is None:
                 passes = kernel.is_usable(mesh.device)
