@@ -27,7 +27,6 @@ def check(model, *flags):
     checker.LINK_BYTES = 1_000_000
     arguments = ["check", "--model", str(model), "--microbatches", "2", "--schedule", "1f1b", *flags]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    print(result.stderr)
     return result.exit_code, result.stdout
 
 

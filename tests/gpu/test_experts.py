@@ -27,6 +27,10 @@ def matches_the_cpu(kind, length, **options):
     """The reference runs on the CPU, where it has none of the kernels under test."""
     model_type, settings = MODELS[kind]
     model = tiny(model_type, blocks=2, head_dim=64, **settings)
+    if kind == "linear_attention":
+        # As initialised it forgets within a token. No state would cross chunks, and in fp32 transformers' own gradient
+        # of the decay would be 5e-4 from the true one.
+        torch.nn.init.constant_(model.model.layers[0].linear_attn.A_log, -4.0)
     reference, batch = copy.deepcopy(model), make_batch(1, length, padded=False)
     pipe = fullpipe.Pipeline(model, microbatches=1, schedule="zb1p", compile=False, **options)
     for _ in range(2):  # the second adds to gradients that exist
