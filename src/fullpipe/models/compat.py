@@ -1,4 +1,4 @@
-"""All uses of names that are private, or may change between releases, in torch, transformers, peft and TRL."""
+"""All uses of names that are private, or may change between releases, in torch, transformers and other libraries."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +30,18 @@ flash_attention_backward = torch.ops.aten._flash_attention_backward
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
 cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
 grouped_mm = torch.ops.aten._grouped_mm
+
+
+def flash_attention_2(backward: bool = False) -> Any:
+    """Returns a varlen kernel of the package `flash-attn`, without its autograd function."""
+    package = import_module("flash_attn.flash_attn_interface")
+    return package._flash_attn_varlen_backward if backward else package._flash_attn_varlen_forward
+
+
+def flash_attention_4(backward: bool = False) -> Any:
+    """Returns a kernel of the package `flash-attn-4`, without its autograd function."""
+    package = import_module("flash_attn.cute.interface")
+    return package._flash_attn_bwd if backward else package._flash_attn_fwd
 
 
 def initialize_buffers(model: PreTrainedModel) -> None:

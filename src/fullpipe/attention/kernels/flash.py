@@ -61,14 +61,15 @@ class Flash2(VarlenKernel):
     def run_forward(
         self, inputs: Sequence[Tensor], layout: VarlenLayout, params: AttentionParams, causal: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        run = import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_forward
-        out, lse, *_ = run(*inputs, *layout, dropout_p=0.0, causal=causal, **_scoring(params, causal))
+        out, lse, *_ = compat.flash_attention_2()(
+            *inputs, *layout, dropout_p=0.0, causal=causal, **_scoring(params, causal)
+        )
         return out, lse, None
 
     def run_backward(
         self, inputs: Sequence[Tensor], layout: VarlenLayout, params: AttentionParams, causal: bool, rng_state: Tensor
     ) -> Sequence[Tensor]:
-        run, grads = import_module("flash_attn.flash_attn_interface")._flash_attn_varlen_backward, _empty_grads(inputs)
+        run, grads = compat.flash_attention_2(backward=True), _empty_grads(inputs)
         options = _scoring(params, causal) | _determinism()
         run(*inputs, *grads, *layout, dropout_p=0.0, causal=causal, alibi_slopes=None, **options)
         return grads
@@ -118,9 +119,7 @@ class Flash4(VarlenKernel):
         self, inputs: Sequence[Tensor], layout: VarlenLayout, params: AttentionParams, causal: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         options = self._options(inputs[0], inputs[1], layout, params, causal)
-        out, lse, *_ = _version_4()._flash_attn_fwd(
-            *inputs, return_lse=True, disable_scheduler_metadata=True, **options
-        )
+        out, lse, *_ = _version_4()(*inputs, return_lse=True, disable_scheduler_metadata=True, **options)
         return out, lse, None
 
     def run_backward(
@@ -128,7 +127,7 @@ class Flash4(VarlenKernel):
     ) -> Sequence[Tensor]:
         grad, query, key, value, out, lse = inputs
         options = self._options(query, key, layout, params, causal) | _determinism()
-        grads: Sequence[Tensor] = _version_4()._flash_attn_bwd(query, key, value, out, grad, lse, **options)
+        grads: Sequence[Tensor] = _version_4(backward=True)(query, key, value, out, grad, lse, **options)
         return grads
 
     @staticmethod
@@ -141,11 +140,11 @@ class Flash4(VarlenKernel):
         return layout._asdict() | _scoring(params, causal) | bounds | window | {"causal": causal}
 
 
-def _version_4() -> Any:
+def _version_4(backward: bool = False) -> Any:
     # Its backward takes no argument for these two choices.
     os.environ.setdefault("FLASH_ATTENTION_BWD_PACK_GQA", "0")
     os.environ.setdefault("FLASH_ATTENTION_BWD_HEAD_LOOP", "0")
-    return import_module("flash_attn.cute.interface")
+    return compat.flash_attention_4(backward)
 
 
 def _fits_version_2(spec: AttentionSpec, device: torch.device) -> bool:
