@@ -76,6 +76,7 @@ def test_each_layout_computes_what_peft_does_with_the_saved_adapter(ranks, tmp_p
     loss, grads, without_adapter, (generated,) = ranks(2).run(step_on, tmp_path, **options)[0]
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = opened(tmp_path, **{"quantization_config": four_bits, "device_map": "cpu"} if "quantize" in options else {})
+    model.train()  # in eval mode, bitsandbytes repacks its weights for a bf16 kernel on CPUs with AVX-512
     torch.testing.assert_close(loss, reference_step(model, batch_with_tokens()), rtol=1e-5, atol=0)
     expected = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     rows = [grad for name, grad in expected.items() if "trainable_tokens" in name]
