@@ -202,7 +202,7 @@ def count_decoding():
     assert torch.cuda.memory_reserved() <= before and not warnings
     engine = pipe._engine_core()
     engine.preallocate_kv_cache()
-    requests = [Request(id, (id,) * 64, 6, SamplingParams(1.0, 0, 0.9), frozenset(), 5) for id in range(300)]
+    requests = [Request(id, (id,) * 64, 9, SamplingParams(1.0, 0, 0.9), frozenset(), 5) for id in range(300)]
     with replays() as seen:
         engine.run(OfflineSource(requests))
     assert seen and not warnings
