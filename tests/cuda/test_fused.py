@@ -1,5 +1,6 @@
 """Blocks are compiled by default: their traffic, their graphs, their values, and what happens if they fail."""
 
+import gc
 import json
 import logging
 import re
@@ -40,6 +41,24 @@ def test_a_block_of_llama_8b_moves_3_gb_and_compiles_nothing_after_the_third_ste
 def test_a_qlora_block_moves_4_gb():
     ((block, _),) = NullGpus("4090").run(block_and_ends, 2048, schedule="zb1p", **blocks.QLORA)
     assert 2 < block.gigabytes <= 4 and not block.unseen_launches
+
+
+def test_a_deleted_pipeline_frees_its_memory():
+    def left_by_a_pipeline():
+        pipe = fullpipe.Pipeline(models.llama_8b(1), microbatches=1, schedule="zb1p")
+        pipe.train_step(models.rows(1, 64))
+        pipe.generate([[3]], 3, stop_tokens=[])
+        assert pipe.pipeline_config.model.compile
+        del pipe
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    def twice():
+        models.weightless()
+        return left_by_a_pipeline(), left_by_a_pipeline()
+
+    ((first, second),) = NullGpus().run(twice)
+    assert second == first < 200e6  # cuBLAS keeps its workspaces
 
 
 def generated_code(model_type, batch_shapes, options=None, **sizes):

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +107,9 @@ class Graphs:
         # torch caches graphs on a function's code. With a copy, those of other regions do not count to the limit.
         self._function = FunctionType(_call.__code__.replace(), _call.__globals__)
         dynamic = False if compiler.is_dynamic else None  # only the marked dimensions
-        self._compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=dynamic)
+        # torch keeps a backend and its results for good, so they must not keep the model's weights alive.
+        backend = partial(Graphs._compile, weakref.proxy(self))
+        self._compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=dynamic)
         self._was_traced = self._has_started = self.has_stopped = False
         self.failure: str | None = None
 
@@ -142,7 +145,7 @@ class Graphs:
             raise
         if not self._all_agree(True):
             raise RuntimeError("another tensor-parallel rank could not compile it")
-        return partial(self._start, compiled)
+        return partial(Graphs._start, self, compiled)  # a bound method would hold the proxy's target
 
     def _start(self, compiled: Forward, *inputs: Any) -> Any:
         self._has_started = True
