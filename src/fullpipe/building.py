@@ -19,8 +19,8 @@ from fullpipe.features.compiled import choice as compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
-from fullpipe.features.slices.choice import choose_slicer
-from fullpipe.features.slices.slicer import Slicer
+from fullpipe.features.prefixes.choice import choose_slicer
+from fullpipe.features.prefixes.slicer import Slicer
 from fullpipe.features.tensor import layers
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.features.tensor.plan import (

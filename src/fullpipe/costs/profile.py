@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from fullpipe.features.slices.cost import TokenCosts
+    from fullpipe.features.prefixes.cost import TokenCosts
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.features.experts.cost import all_to_all_bytes, all_to_all_seconds
 from fullpipe.features.fsdp.cost import reshard_cost
 from fullpipe.features.offload.cost import host_copy_seconds
-from fullpipe.features.slices.cost import shares_of_slices, sliced_profile
+from fullpipe.features.prefixes.cost import shares_of_slices, sliced_profile
 from fullpipe.features.tensor.cost import all_reduce_seconds, all_reduce_traffic
 from fullpipe.features.vocabulary.cost import vocabulary_op_seconds, vocabulary_shards, without_vocabulary
 from fullpipe.planner.weight_costs import weight_costs

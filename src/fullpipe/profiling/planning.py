@@ -14,8 +14,8 @@ from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError
 from fullpipe.features.compiled.choice import block_kernel
-from fullpipe.features.slices.choice import choose_slicer, estimate_effort
-from fullpipe.features.slices.cost import TokenCosts
+from fullpipe.features.prefixes.choice import choose_slicer, estimate_effort
+from fullpipe.features.prefixes.cost import TokenCosts
 from fullpipe.features.tensor.plan import (
     ShardingPlan,
     plan_tensor_parallel,

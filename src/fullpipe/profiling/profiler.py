@@ -13,7 +13,7 @@ from fullpipe.config import DataConfig
 from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.compiled import regions
-from fullpipe.features.slices.choice import estimate_effort
+from fullpipe.features.prefixes.choice import estimate_effort
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import TensorSpec

@@ -21,7 +21,7 @@ from fullpipe.backward.graph import surrogate_loss
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.objectives.loss_tracker import LossTracker, graph_nodes
 from fullpipe.features.objectives.objective import Metrics, Objective
-from fullpipe.features.slices.slicer import HostMicrobatch
+from fullpipe.features.prefixes.slicer import HostMicrobatch
 from fullpipe.head.log_probs import log_probs
 from fullpipe.models.devices import to_device, upload
 from fullpipe.models.tensors import map_tensors

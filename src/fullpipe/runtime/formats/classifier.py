@@ -9,7 +9,7 @@ from torch import Tensor
 from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.scoring import ObjectiveCall
-from fullpipe.features.slices.slicer import HostMicrobatch
+from fullpipe.features.prefixes.slicer import HostMicrobatch
 from fullpipe.runtime.formats.columns import checked_columns
 from fullpipe.runtime.formats.tokens import TokenFormat
 

@@ -11,7 +11,7 @@ from fullpipe.attention.boundaries import IGNORE_INDEX, TOKEN_COLUMNS, DocumentF
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
 from fullpipe.features.objectives.scoring import ObjectiveCall
-from fullpipe.features.slices.slicer import HostMicrobatch, Slicer
+from fullpipe.features.prefixes.slicer import HostMicrobatch, Slicer
 from fullpipe.runtime.formats.columns import check_spelling, checked_columns
 
 _MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a row twice

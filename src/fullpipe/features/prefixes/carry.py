@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fullpipe.attention.kernels import KVChunk, PrefixAttention
 from fullpipe.errors import FullpipeError
-from fullpipe.features.slices.balance import SlicedBalanceLoss
+from fullpipe.features.prefixes.balance import SlicedBalanceLoss
 from fullpipe.models.blocks import CACHE_NAMES, get_output_hidden, replace_output_hidden
 from fullpipe.models.op_context import op_context
 

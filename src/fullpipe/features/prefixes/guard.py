@@ -11,9 +11,9 @@ from fullpipe.attention.guard import MAX_POSITIONS, packed_batch, padded_batch, 
 from fullpipe.attention.interface import AttentionSwitch
 from fullpipe.attention.kernels import Documents
 from fullpipe.errors import summarize_error
-from fullpipe.features.slices.carry import Slice
-from fullpipe.features.slices.cost import TokenCosts
-from fullpipe.features.slices.slicer import HostMicrobatch, Slicer, SlicingMethod
+from fullpipe.features.prefixes.carry import Slice
+from fullpipe.features.prefixes.cost import TokenCosts
+from fullpipe.features.prefixes.slicer import HostMicrobatch, Slicer, SlicingMethod
 from fullpipe.models.balance import get_router_logits, has_balance_loss
 from fullpipe.models.blocks import InterceptedBlocks, find_blocks_name
 from fullpipe.models.guard import compute_gradients, gradients_differ, random_input_ids, run_on_tiny_copy

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from fullpipe.attention.boundaries import IGNORE_INDEX, DocumentFinder, Lengths, host_columns
-from fullpipe.features.slices.balance import SlicedBalanceLoss
-from fullpipe.features.slices.carry import Slice, SlicedBlock
-from fullpipe.features.slices.cost import Array, TokenCosts
+from fullpipe.features.prefixes.balance import SlicedBalanceLoss
+from fullpipe.features.prefixes.carry import Slice, SlicedBlock
+from fullpipe.features.prefixes.cost import Array, TokenCosts
 from fullpipe.limits import MIN_SLICE_TOKENS
 
 # [rows, length] arrays: the model's inputs, each token's target, and the columns where its document starts and stops.

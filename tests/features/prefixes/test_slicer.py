@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullpipe.attention.boundaries import DocumentFinder
-from fullpipe.features.slices.choice import estimate_effort
-from fullpipe.features.slices.cost import TokenCosts
-from fullpipe.features.slices.slicer import Slicer, SlicingMethod
+from fullpipe.features.prefixes.choice import estimate_effort
+from fullpipe.features.prefixes.cost import TokenCosts
+from fullpipe.features.prefixes.slicer import Slicer, SlicingMethod
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import tiny
 

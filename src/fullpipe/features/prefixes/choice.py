@@ -5,9 +5,9 @@ from collections import Counter
 from fullpipe.attention.choice import require_document_finder
 from fullpipe.attention.guard import describe_missing_copy
 from fullpipe.errors import FullpipeError
-from fullpipe.features.slices.cost import TokenCosts
-from fullpipe.features.slices.guard import find_slicing_method
-from fullpipe.features.slices.slicer import Slicer, SlicingMethod
+from fullpipe.features.prefixes.cost import TokenCosts
+from fullpipe.features.prefixes.guard import find_slicing_method
+from fullpipe.features.prefixes.slicer import Slicer, SlicingMethod
 from fullpipe.models.balance import has_balance_loss
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.models.tiny import NoTinyCopyError
