@@ -19,7 +19,7 @@ from fullpipe.features.compiled import choice as compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
-from fullpipe.features.prefixes.choice import choose_slicer
+from fullpipe.features.prefixes.choice import choose_slicer, install_sharer, sharing_method
 from fullpipe.features.prefixes.slicer import Slicer
 from fullpipe.features.tensor import layers
 from fullpipe.features.tensor.collectives import TensorParallelGroup
@@ -97,6 +97,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
             finder = replace(finder, repacks=False)
             slicer = slicer and replace(slicer, finder=finder)
         batch_format = batch_format_of(meta_model, finder, slicer)
+        sharing_method(meta_model, options.share_prefixes, announce=mesh.rank == 0 and not options.inference)
     flops = flops_per_token(meta_model, layout.stage_costs)
     if mesh.rank == 0:
         warn_of_overflow(layout)
@@ -107,6 +108,8 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
         local_model, hooks = _load(meta_model, layout, plan, vocab_plan, mesh, options.compile)
         if isinstance(batch_format, ClassifierFormat):
             batch_format = replace(batch_format, config=local_model.model.config)
+        profile, asked = layout.stage_costs.profile, options.share_prefixes
+        hooks.sharer = install_sharer(meta_model, local_model, config, profile, finder, asked, mesh.device.type)
         is_object = isinstance(options.model, nn.Module)
         engine = Engine(mesh, local_model, layout, batch_format, options.seed, is_object, hooks)
     return BuiltPipeline(engine, {**features, **_features_of(meta_model, options.config)}, flops, options.model)
@@ -153,6 +156,7 @@ def _check_ranks_agree(mesh: Mesh, layout: Layout, document_finder: object) -> N
     config = layout.config
     tokens = frozenset(config.lora.trainable_tokens or ())
     resolved = tokens, layout.partition, layout.schedule, document_finder, config.parallel.reshard
+    resolved += config.schedule.share_prefixes, config.data, config.recomputed_blocks  # by which each step is dealt
     dtypes, layouts = zip(*mesh.all_gather_object((config.model.dtype, resolved)), strict=True)
     if len(set(dtypes)) > 1:
         found = " and ".join(dict.fromkeys(map(str, dtypes)))
@@ -172,15 +176,18 @@ def _hardware(config: PipelineConfig, mesh: Mesh) -> tuple[int, str]:
 
 
 def _inspect_and_try_kernels(options: PipelineOptions, mesh: Mesh) -> tuple[MetaModel, ShardingPlan, PipelineConfig]:
-    """Returns `_inspect`'s results, and the config with `compile` resolved, on which the layout depends."""
+    """Returns `_inspect`'s results, and the config with `compile` and `share_prefixes` resolved, for the layout."""
     with mesh.sync_errors():
         meta_model, plan = _inspect(options, mesh)
         check_kernels(meta_model, mesh.device)
         if meta_model.quantize:
             has_kernels(mesh.device)
+        shares = sharing_method(meta_model, options.share_prefixes) is not None
         if meta_model.uses_fullpipe_attention and not options.inference:  # the blocks' trial reads these verdicts
-            attention_check.check_kernels(meta_model, mesh.device, mesh.tp, sliced=options.slices > 1)
-    config = options.config
+            attention_check.check_kernels(meta_model, mesh.device, mesh.tp)
+        if (shares or options.slices > 1) and not options.inference:
+            attention_check.check_kernels(meta_model, mesh.device, mesh.tp, sliced=True)
+    config = options.config.override(share_prefixes=shares)
     return meta_model, plan, config.override(compile=compiled.resolve_compile(meta_model, config, mesh))
 
 

@@ -52,7 +52,7 @@ LISTING_ORDER = split_list(
     balance_loss lora_rank microbatch_shape timeout inference resize_embeddings attention revision trust_remote_code
     labelled_share document_length vocab_parallel slices num_labels quantize offload offload_optimizer reshard
     optimizer ep sequence_parallel router_bias_rate lora_alpha lora_dropout lora_targets modules_to_save
-    trainable_tokens"""
+    trainable_tokens share_prefixes prefix_share"""
 )
 
 # These two declare an option that the planner chooses and a plan file stores.
@@ -135,6 +135,15 @@ class ScheduleConfig:
     )
     slices: int = _layout(
         1, "Slices along the sequence in which each micro-batch passes the pipeline.", check=at_least(1)
+    )
+    share_prefixes: bool | None = option(
+        None,
+        "Compute a prefix that several rows of a step start with only once.",
+        TUNING,
+        also=("plan",),
+        default_text="where that is exact and pays",
+        doc="Compute a prefix that several rows of a step start with only once. None does so wherever that is exact "
+        "and pays, and never with dropout. True refuses a model for which it is not exact.",
     )
 
     @property
@@ -316,14 +325,20 @@ class DataConfig:
         "attention and activations. Batches of other shapes still run.",
     )
     labelled_share: float = option(
-        1.0,
-        "The usual share of a batch's tokens that have a label. The cuts price the head by it.",
+        0.5,
+        "The usual share of the computed tokens that have a label. The cuts price the head by it. A half is never "
+        "far from the best cut.",
         check=within(lambda v: 0 < v <= 1, "a share above 0 and up to 1, such as 0.4"),
     )
     document_length: float | None = option(
         None,
         "The length of the document that the average token of a packed row lies in. The cuts price attention by it.",
         check=at_least(1),
+    )
+    prefix_share: float = option(
+        0.0,
+        "The usual share of a batch's tokens that repeat another row's prefix. Memory is planned for such a prefix.",
+        check=within(lambda v: 0 <= v < 1, "a share from 0 to below 1, such as 0.6"),
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from fullpipe.features.experts.lowering import join_pairs, pair_ops
 from fullpipe.features.offload.lowering import add_offload_copies
+from fullpipe.features.prefixes.lowering import add_trunk
 from fullpipe.schedule import Costs, Program, StepSpec, verify
 from fullpipe.schedule.collectives import add_lockstep, add_replica_collectives, add_tied_all_reduces, drop_microbatches
 from fullpipe.schedule.cross_step import add_post_validation, cut_window
@@ -26,6 +27,7 @@ def verify_step(program: Program, step: StepSpec) -> Program:
 
 
 PASSES: tuple[LoweringPass, ...] = (
+    add_trunk,
     drop_backward,
     add_timing,
     pair_ops,

@@ -10,6 +10,7 @@ Feature = Literal[
     "fsdp",
     "vocab_parallel",
     "slices",
+    "share_prefixes",
     "quantize",
     "offload",
     "offload_optimizer",
@@ -120,6 +121,13 @@ REFUSALS: dict[tuple[Feature, Feature], str] = {
     ("slices", "pipedream-2bw"): (
         "pipedream-2bw carries whole micro-batches into the next step, and has no bubble for slices to fill; "
         "use 1f1b with slices."
+    ),
+    ("nn.Sequential", "share_prefixes"): "an nn.Sequential has no tokens to share; leave share_prefixes out.",
+    ("share_prefixes", "loss_fn"): (
+        "a loss_fn takes the logits of whole rows, which shared prefixes never make; leave out one of the two."
+    ),
+    ("share_prefixes", "another attention"): (
+        "only fullpipe's attention sees the keys of a shared prefix, not {another attention}; leave attention out."
     ),
     ("nn.Sequential", "objective"): "an nn.Sequential has no log-probabilities for an objective; use its loss_fn.",
     ("nn.Sequential", "log_probs"): "an nn.Sequential has no log-probabilities; use a model of transformers.",

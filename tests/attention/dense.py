@@ -4,7 +4,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from fullpipe.attention.kernels import Documents, KVChunk, PrefixAttention, attend
+from fullpipe.attention.kernels import Documents, KVChunk, Link, PrefixAttention, Span, attend
+from fullpipe.models.op_context import OpContext
 
 
 def dense(query, key, value, lengths, scale, window=None, softcap=None, sinks=None):
@@ -52,16 +53,26 @@ def in_slices(tensors, sizes, cuts, scale=0.4, **options):
     for start, stop in pairwise(cuts):
         own = [range(max(one.start, start), min(one.stop, stop)) for one in documents]
 
-        def earlier(key, value, columns=range(start, stop)):
-            before.append(KVChunk(columns, key.detach(), value.detach()))
-            return PrefixAttention(before[:-1], before[-1], [one for one in documents if columns.start in one])
+        columns, context = range(start, stop), OpContext()
 
+        def earlier(key, value, columns=columns):
+            (document,) = (one for one in documents if columns.start in one)
+
+            def span(chunk):
+                first, last = max(chunk.start, document.start), min(chunk.stop, document.stop)
+                return Span(0, first - chunk.start, last - chunk.start, first - document.start)
+
+            links = [(kv, Link(span(chunk), (span(columns),))) for chunk, kv in before if chunk.stop > document.start]
+            before.append((columns, KVChunk(key.detach(), value.detach())))
+            return PrefixAttention(links, before[-1][1])
+
+        context.extend_prefix = earlier
         parts = {name: t if name == "sinks" else t[:, :, start:stop] for name, t in tensors.items()}
         yield attend(
             **parts,
-            documents=Documents.from_lengths(tuple(map(len, own)), parts["query"].device),
+            documents=Documents.from_lengths(tuple(map(len, own)), parts["query"].device, in_tree=True),
             scale=scale,
-            extend_prefix=earlier,
+            context=context,
             **options,
         )
 

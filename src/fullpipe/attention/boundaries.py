@@ -18,7 +18,7 @@ from torch import Tensor
 
 IGNORE_INDEX = -100
 TOKEN_COLUMNS = frozenset({"input_ids", "labels", "shift_labels", "attention_mask", "position_ids"})
-_REPACK_THRESHOLD = 0.75  # a micro-batch is repacked if the loss needs less than this fraction of its tokens
+REPACK_THRESHOLD = 0.95  # a micro-batch is repacked if the loss needs less than this fraction of its tokens
 
 Lengths = tuple[int, ...]
 _Array = NDArray[Any]
@@ -53,7 +53,7 @@ class DocumentFinder:
             # A document is needed up to its last token that has a target.
             ends = np.maximum.reduceat(np.where(has_target.ravel(), np.arange(1, ids.size + 1), 0), starts)
             needed = np.maximum(ends - starts, 0)
-            if 0 < needed.sum() < _REPACK_THRESHOLD * ids.size:
+            if 0 < needed.sum() < REPACK_THRESHOLD * ids.size:
                 kept = np.arange(ids.size) < ends[is_start.cumsum() - 1]
                 return self._repack(ids, positions, targets, kept), (*needed[needed > 0].tolist(), -1)
         lengths = np.diff(starts, append=ids.size)

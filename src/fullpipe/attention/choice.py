@@ -32,7 +32,7 @@ def choose_attention(meta_model: MetaModel, announce: bool = False) -> DocumentF
             )
         if announce:
             native = compat.get_attn_implementation(meta_model.model.config)
-            _warn_once(f"This {kind} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}.")
+            warn_once(f"This {kind} model keeps its {native} attention, as fullpipe's is not proved exact: {finder}.")
         return None
     meta_model.uses_fullpipe_attention = finder is not None
     return finder
@@ -44,7 +44,7 @@ def require_document_finder(meta_model: MetaModel) -> DocumentFinder | str:
     The feature must have a guard of its own, so a model that has no attention at all is accepted too.
     """
     finder = _finder_or_reason(meta_model, auto=False)
-    if _may_read_padding(meta_model.model):
+    if may_read_padding(meta_model.model):
         return "its own loss or hooks may read whole rows"
     assert finder is not None
     if finder == INTERFACE_NOT_CALLED:
@@ -66,25 +66,30 @@ def _finder_or_reason(meta_model: MetaModel, auto: bool) -> DocumentFinder | str
         return describe_missing_copy(error)
     if auto and native != verdict.default_attention:
         return None
-    for module in model.modules():  # the tiny copy is built from the config, so it vouches for nothing else
-        kind = type(module)
-        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
-        if not is_trusted and (kind not in verdict.module_classes or "forward" in vars(module)):
-            return f"its {kind.__name__} is not as its config would build it"
-    if verdict.fault:
-        return verdict.fault
-    skips_padding = verdict.skips_padding and meta_model.loss_fn is None and not _may_read_padding(model)
+    if fault := find_foreign_module(model, verdict.module_classes) or verdict.fault:
+        return fault
+    skips_padding = verdict.skips_padding and meta_model.loss_fn is None and not may_read_padding(model)
     has_hooks = any(map(compat.has_hooks, model.modules()))  # they would notice that rows are repacked
     repacks = skips_padding and verdict.repacks and not structure.routers and not has_hooks
     return DocumentFinder(structure.shifts_labels, skips_padding, repacks)
 
 
-def _may_read_padding(model: nn.Module) -> bool:
+def find_foreign_module(model: nn.Module, classes: frozenset[type]) -> str:
+    """Says which module a tiny copy with these `classes` cannot vouch for, or returns ""."""
+    for module in model.modules():
+        kind = type(module)
+        is_trusted = kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
+        if not is_trusted and (kind not in classes or "forward" in vars(module)):
+            return f"its {kind.__name__} is not as its config would build it"
+    return ""
+
+
+def may_read_padding(model: nn.Module) -> bool:
     """Returns whether a user's hook or loss function may add to the loss what it finds in any token's logits."""
     submodels = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     return any(compat.has_custom_loss_function(module) or compat.has_hooks(module) for module in (model, *submodels))
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logging.getLogger("fullpipe").warning(message)

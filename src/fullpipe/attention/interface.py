@@ -75,7 +75,7 @@ def _attention_forward(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": s_aux}
     if not isinstance(context.attention, Documents):
         return context.attention(module, query, key, value, sliding_window, **options), None
-    options |= {"window": sliding_window, "dropout": dropout, "extend_prefix": context.extend_prefix}
+    options |= {"window": sliding_window, "dropout": dropout, "context": context}
     return attend(query, key, value, context.attention, **options), None
 
 

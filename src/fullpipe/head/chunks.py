@@ -76,6 +76,8 @@ class LossState:
     loss_weight: float = 0.0  # the gradient that the model's mean loss is expected to get
     label_count: LabelCount | None = None
     accuracies: list[Tensor] | None = None  # if it is a list, it gets the first cross entropy's top-1 accuracy
+    # For each labelled token in order, how many rows share it. The cross entropy that applies them sets this to None.
+    label_counts: Tensor | None = None
     early_losses: list[Tensor] = field(default_factory=list)  # those whose backward has run on `loss_weight`
     actual_grad: tuple[Tensor, int] | None = None  # the gradient of the model's whole loss, and its version
 
@@ -112,7 +114,11 @@ def cross_entropy(
     if rows is not None:
         hidden, target, has_target = (tensor.index_select(0, rows) for tensor in (hidden, target, has_target))
     accuracies = None if state.accuracies else state.accuracies
-    chunks = ChunkedCrossEntropy(recipe, hidden, target, has_target, num_tokens, mean=mean, accuracies=accuracies)
+    counts = has_target
+    if state.label_counts is not None and mean:
+        counts = has_target * state.label_counts.index_select(0, (has_target.cumsum(0) - 1).clamp_(min=0))
+        state.label_counts = None
+    chunks = ChunkedCrossEntropy(recipe, hidden, target, counts, num_tokens, mean=mean, accuracies=accuracies)
     if not recipe.differentiable:
         return chunks.run(None)[0].to(dtype)
     # A sum is yet to be divided, by a number of the model's choice, so its gradients wait for the loss's backward.
@@ -192,27 +198,31 @@ class ChunkedCrossEntropy:
         recipe: LogitsRecipe,
         hidden: Tensor,
         target: Tensor,
-        has_target: Tensor,
+        counts: Tensor,
         num_tokens: int,
         *,
         mean: bool,
         accuracies: list[Tensor] | None = None,
     ) -> None:
-        """`hidden` is a selection of `num_tokens` rows. The first run appends its top-1 accuracy to `accuracies`."""
+        """`hidden` is a selection of `num_tokens` rows, and `counts` says how often each one's target counts.
+
+        The first run appends its top-1 accuracy to `accuracies`.
+        """
         self._recipe, self._accuracies = recipe, accuracies
         self._hidden, self._needs_hidden_grad = hidden.detach(), hidden.requires_grad
-        self._target, self._ignored = target.masked_fill(~has_target, 0)[:, None], ~has_target[:, None]
+        self._counts, self._ignored = counts[:, None], counts[:, None] == 0
+        self._target = target[:, None].masked_fill(self._ignored, 0)
         self._loss_dtype = torch.promote_types(recipe.dtype, torch.float32)
-        self._divisor = (has_target.sum() if mean else has_target.new_ones(())).to(self._loss_dtype)
+        self._divisor = (counts.sum() if mean else counts.new_ones(())).to(self._loss_dtype)
         fused_rows = recipe.fused_rows if recipe.scaling else None
         self._fused_scaling = recipe.scaling if fused_rows else None
         self._chunk_rows = fused_rows or _plain_chunk_rows(recipe, len(hidden), num_tokens)
 
     def run(self, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
         """Returns the loss, and the hidden state's gradient of `scale` times it. The weights' is added to `.grad`."""
-        weights = None if scale is None else torch.where(self._ignored, 0, scale / self._divisor)
+        weights = None if scale is None else torch.where(self._ignored, 0, scale / self._divisor * self._counts)
         losses, grad = self.run_per_row(weights)
-        return losses.masked_fill_(self._ignored, 0).sum() / self._divisor, grad
+        return losses.masked_fill_(self._ignored, 0).mul_(self._counts).sum() / self._divisor, grad
 
     def run_per_row(self, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Returns the [rows, 1] losses, and the hidden state's gradient of their sum by the [rows, 1] `weights`."""
@@ -221,8 +231,8 @@ class ChunkedCrossEntropy:
         losses = torch.cat([losses for losses, _, _ in chunks])
         grads = [grad for _, _, grad in chunks if grad is not None]
         if self._accuracies is not None:
-            is_top1, has_target = torch.cat([top1 for _, top1, _ in chunks if top1 is not None]), ~self._ignored
-            self._accuracies.append((is_top1 & has_target).sum() / has_target.sum().clamp(min=1))
+            is_top1 = torch.cat([top1 for _, top1, _ in chunks if top1 is not None])
+            self._accuracies.append((is_top1 * self._counts).sum() / self._counts.sum().clamp(min=1))
             self._accuracies = None
         return losses, torch.cat(grads) if len(grads) > 1 else next(iter(grads), None)
 

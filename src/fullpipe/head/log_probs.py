@@ -29,6 +29,13 @@ def log_probs(logits: Tensor, token_indices: Tensor, targets: Tensor) -> Tensor:
     return values
 
 
+def counted_cross_entropy(logits: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """Returns the mean cross entropy in which each token with a target, in order, counts as often as `counts` says."""
+    targets = targets.flatten()
+    labelled = (targets >= 0).to(torch.uint8).argsort(descending=True, stable=True)[: len(counts)]
+    return -(log_probs(logits, labelled, targets[labelled]) * counts).sum() / counts.sum()
+
+
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -1,7 +1,9 @@
 """Finds a model's list of transformer blocks, and intercepts the calls that the model's forward makes to them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +25,17 @@ def find_blocks_name(model: nn.Module) -> str:
             largest = max(lists, key=lambda module: sum(weight.numel() for weight in module.parameters()))
             return next(str(name) for name, module in model.named_modules() if module is largest)
     raise FullpipeError(f"{type(model).__name__} cannot be cut: it holds no nn.ModuleList of blocks.")
+
+
+def calls_attention(module: nn.Module) -> bool:
+    """Returns whether the module's own forward calls transformers' attention interface."""
+    return "ALL_ATTENTION_FUNCTIONS" in global_names(type(module).forward)
+
+
+@cache
+def global_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code.co_names if code else ()
 
 
 def get_input_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedConfig
 
 from fullpipe.errors import FullpipeError, check_count
+from fullpipe.models.devices import upload
 from fullpipe.models.parts import unwrap_peft
 
 _CLASS_SUFFIX = "ForSequenceClassification"
@@ -43,6 +44,23 @@ def check_num_labels(config: PreTrainedConfig, num_labels: int) -> None:
 def classifier_head_names(model: Any) -> list[str]:
     """Returns the names of a classifier's weights that the language model under it lacks."""
     return [name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")]
+
+
+def classify_tokens(model: Any, tokens: Tensor, *, input_ids: Tensor, position_ids: Tensor, **arguments: Any) -> Any:
+    """Runs a classifier on one row that holds several sequences, and scores them by these `tokens`.
+
+    Its backbone gets the row. The classifier's own pooling and loss get a row of one token for each sequence.
+    """
+    tokens, backbone = upload(tokens, input_ids.device), unwrap_peft(model).base_model
+
+    def give_row(module: object, args: object, kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
+        return (), kwargs | {"input_ids": input_ids, "position_ids": position_ids}
+
+    def take_tokens(module: object, args: object, output: Any) -> None:
+        output.last_hidden_state = output.last_hidden_state[0].index_select(0, tokens)[:, None]
+
+    with backbone.register_forward_pre_hook(give_row, with_kwargs=True), backbone.register_forward_hook(take_tokens):
+        return model(input_ids=input_ids[0].index_select(0, tokens)[:, None], **arguments)
 
 
 def dummy_labels(model: Any, ids: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ class _OpState:
 
     microbatch: "Microbatch | None" = None  # during an F
     attention: "Documents | PagedAttention | None" = None  # None while the model uses its native attention
-    # Stores an attention call's keys and values, and returns those of the micro-batches that this one continues.
-    extend_prefix: "Callable[[Tensor, Tensor], PrefixAttention] | None" = None
+    # Keeps an attention call's keys and values for later micro-batches, and returns its attention to its prefixes.
+    extend_prefix: "Callable[[Tensor, Tensor], PrefixAttention | None] | None" = None
     loss: "LossState | None" = None  # the head returns lazy logits while this is set
     weight_grad_jobs: list[Job] | None = None  # what B leaves to W; None if the backward pass is not split
     recomputing: bool = False  # whether a block's forward is running again, inside B
@@ -52,6 +53,7 @@ class OpContext(_OpState):
         self.compiled_linears: list[nn.Module] = []
         self.native_attention: list[str] | None = None  # each config's own implementation, while it is switched off
         self.number = next(_numbers)
+        self.number_on_host = torch.tensor(self.number, device="cpu")  # an input of a graph, and so no constant in it
         _contexts[self.number] = self
 
     @contextmanager

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.blocks import find_blocks_name
 from fullpipe.models.loading.source import DEPTH_NAMES, build_model
+from fullpipe.models.randomness import NOISE_NAMES
 
 ConfigFields = dict[str, Any]
 
@@ -42,7 +43,6 @@ _INTERMEDIATE_NAMES = r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|_ff_dim|m
 _OTHER_WIDTHS = r".*(_dim|_width|_channels?|(hidden|embedding|input|output|forward|proj)_size.*)"
 _VOCAB_NAMES = r"ngram_vocab_size_base|.*vocab_size.*|.*_vocab|vocab_offset|codebook_size"
 _TOKEN_NAMES = r".*token_(id|index)"
-_NOISE_NAMES = r".*(drop|jitter|noise).*"
 
 
 class _TinySizes(NamedTuple):
@@ -140,7 +140,7 @@ def _shrink_field(name: str, value: Any, known: Mapping[str, Any], size: _TinySi
         return value if name in ("id2label", "label2id") else _shrink_fields(value, known, size)
     if isinstance(value, list | tuple):
         return type(value)(_shrink_field(name, item, known, size) for item in value)
-    if type(value) in (int, float) and re.fullmatch(_NOISE_NAMES, name):
+    if type(value) in (int, float) and re.fullmatch(NOISE_NAMES, name):
         return type(value)(0)
     if type(value) is float and name in ("initializer_range", "init_std"):
         return _INIT_STD
@@ -248,7 +248,7 @@ def _narrow_fields(fields: Mapping[str, Any], mlp_width: float, size: _TinySizes
     """Returns the fields with a tiny vocabulary and towers, no dropout, short scans, and no MLP over `mlp_width`."""
     narrow = dict(fields)
     for name, value in fields.items():
-        if re.fullmatch(f"{_VOCAB_NAMES}|{_TOKEN_NAMES}|{_NOISE_NAMES}|(vision|audio)_config", str(name)):
+        if re.fullmatch(f"{_VOCAB_NAMES}|{_TOKEN_NAMES}|{NOISE_NAMES}|(vision|audio)_config", str(name)):
             narrow[name] = _shrink_field(name, value, fields, size)
         elif isinstance(value, dict):
             narrow[name] = _narrow_fields(value, mlp_width, size)

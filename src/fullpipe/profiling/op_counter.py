@@ -86,7 +86,7 @@ def _flops(op: Any, name: str, args: Any, kwargs: Any, result: Any) -> float:
         return float(2 * (1 + backward) * scores * (query.shape[-1] + value.shape[-1]))
     if name in ("attend", "attend_backward"):
         backward = name.endswith("backward")
-        query, (table, _, window, *_) = args[backward], args[-5:]
+        query, (table, _, window, *_) = args[backward], args[-6:]
         scores = sum(length * min(length, window or length) for length in table[table > 0].tolist())
         return float(4 * (1 + backward) * scores * math.prod(query.shape[2:]))
     if name == "_grouped_mm":

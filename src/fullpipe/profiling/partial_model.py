@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.attention.kernels import Documents
-from fullpipe.config import OPTIMIZERS, PipelineConfig
+from fullpipe.config import OPTIMIZERS
 from fullpipe.costs.optimizers import optimizer_memory
 from fullpipe.costs.profile import PassWork, WeightGroup
 from fullpipe.errors import FullpipeError
@@ -206,7 +206,7 @@ class PartialModel:
         if compiler:
             blocks = [block for segment, block in enumerate(self.blocks, start=1) if segment in segments]
             sublayers = {self.model.get_submodule(name) for name in plan.sublayers or ()}
-            regions.install(blocks, compiler, traces_attention(meta_model, PipelineConfig()), sublayers)
+            regions.install(blocks, compiler, traces_attention(meta_model), sublayers)
         group = group or self.counting_group
         self._sequence = layers.install(self.model, plan, group, working)
         for name, stack in plan.sharded_experts.items():

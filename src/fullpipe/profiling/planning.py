@@ -99,7 +99,7 @@ class ProfiledModel:
     def compiles_here(self) -> bool:
         """Returns whether the compiled blocks pass their trial on this process's GPU."""
         device = torch.device("cuda", torch.cuda.current_device())
-        return block_kernel(self._meta_model, self._job.config, "inductor").is_usable(device)
+        return block_kernel(self._meta_model, "inductor").is_usable(device)
 
     def check_cuts(self, partition: Sequence[int]) -> None:
         self._meta_model.structure.check_cuts(partition)

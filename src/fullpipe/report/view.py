@@ -27,7 +27,7 @@ class TimelineView:
 
     def microbatch_and_slice(self, unit: int) -> dict[str, int]:
         """Splits an op's `microbatch` index, which counts slices, into its named parts."""
-        microbatch, slice = divmod(unit, self.timeline.slices)
+        microbatch, slice = divmod(unit, self.timeline.slices) if unit >= 0 else (unit, 0)
         return {"microbatch": microbatch, "slice": slice} if self.timeline.slices > 1 else {"microbatch": microbatch}
 
     @cached_property

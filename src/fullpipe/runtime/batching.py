@@ -1,7 +1,7 @@
 """The splitting of a user's batch into micro-batches, each weighted by its share of the loss."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, repeat
 from typing import Any, NamedTuple
 
@@ -14,13 +14,17 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
-from fullpipe.features.objectives.scoring import ObjectiveCall, chain_unlabelled
-from fullpipe.models.devices import to_device
+from fullpipe.features.objectives.scoring import ObjectiveCall, ObjectiveInput, chain_unlabelled
+from fullpipe.features.prefixes.tree import Tree
+from fullpipe.features.prefixes.units import HostMicrobatch
+from fullpipe.models.devices import to_device, upload
 from fullpipe.models.randomness import derive_seed
 from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.runtime.checksum import checksum
 from fullpipe.runtime.formats import BatchFormat, TokenFormat
 from fullpipe.runtime.formats.columns import count_rows
+from fullpipe.runtime.hooks import FeatureHooks
+from fullpipe.runtime.programs import StepSize
 from fullpipe.stages.microbatch import Microbatch, MicrobatchObjective
 
 Batch = Mapping[str, Any] | Sequence[Any]
@@ -35,8 +39,10 @@ class BatchSummary(NamedTuple):
     checksum: Any
     loss_weight: Any  # for a language model, its labelled tokens
     microbatches: Any
+    trunk: Any  # its units of shared prefixes
     tokens: Any  # padding included
     real_tokens: Any
+    shared_tokens: Any
     has_data: Any
     has_failed: Any
 
@@ -58,6 +64,7 @@ class PendingBatch:
         objective: Objective | None,
         training: bool,
         has_failed: bool,
+        hooks: FeatureHooks,
     ) -> None:
         """Splits `batch` into at most `count` parts. None stands for data that has ended.
 
@@ -80,13 +87,26 @@ class PendingBatch:
         except FullpipeError as invalid:
             self._parts, self._error = [], invalid
         self._loss_weights = [batch_format.loss_weight(part) for part in self._parts]
+        self._tree = tree = hooks.sharer and hooks.sharer(
+            self._parts,
+            self._loss_weights,
+            keeps_parts=bool(objective and objective.function),
+            is_ready_made=batch_format.is_list(batch),
+            trunk_has_labels=hooks.trunk_takes_objective or not (objective and training),
+        )
+        self._size = StepSize(sum(map(bool, self._loss_weights)))
         content = [self._rows, self._parts if objective or batch_format.is_list(batch) else batch]
+        if tree:
+            self._size = StepSize(tree.microbatches, tree.deal.trunk_units)
+            content.append(tree.deal.homes)  # ranks whose models are in different modes would deal differently
         summary = BatchSummary(
             checksum=_INVALID if self._error else checksum(content),
             loss_weight=sum(self._loss_weights),
-            microbatches=sum(map(bool, self._loss_weights)),
+            microbatches=self._size.microbatches,
+            trunk=self._size.trunk,
             tokens=sum(map(batch_format.num_tokens, self._parts)),
             real_tokens=sum(map(batch_format.num_real_tokens, self._parts)),
+            shared_tokens=tree.shared_tokens if tree else 0,
             has_data=batch is not None,
             has_failed=has_failed,
         )
@@ -132,39 +152,61 @@ class PendingBatch:
 
         return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
 
-    def microbatches(self, tracker: LossTracker) -> tuple[list[Microbatch], int]:
-        """Returns this replica's micro-batches or slices on the device, and the most micro-batches of any replica.
+    def sizes(self) -> tuple[StepSize, StepSize]:
+        """Returns the size of this replica's step, and the most micro-batches and trunk units of any replica."""
+        return self._size, StepSize(int(self._summaries.microbatches.max()), int(self._summaries.trunk.max()))
+
+    def microbatches(self, tracker: LossTracker) -> list[Microbatch]:
+        """Returns this replica's units on the device, for one run. The trunk's come last: their numbers are negative.
 
         Parts without a label are left out: they add nothing to the loss, and their mean would be NaN.
         """
         self.raise_if_invalid()
-        total_weight, device = self.totals().loss_weight, self._mesh.device
-        microbatches, self.objective_calls = [], []
+        self.objective_calls, batch_format = [], self._format
+        if self.objective and isinstance(batch_format, TokenFormat):
+            call = partial(
+                ObjectiveCall, self.objective, device=self._mesh.device, training=self.training, tracker=tracker
+            )
+            self.objective_calls = list(map(call, self._rows, map(batch_format.values_shape, self._parts)))
+        units = list(self._units_of_tree(self._tree) if self._tree else self._units_of_parts())
+        chain_unlabelled(self.objective_calls)
+        return units[self._size.trunk :] + units[: self._size.trunk]
+
+    def _units_of_parts(self) -> Iterator[Microbatch]:
         for index, (part, weight) in enumerate(zip(self._parts, self._loss_weights, strict=True)):
             pieces = self._format.model_inputs(part, weight) if weight else []
             objectives: Iterable[MicrobatchObjective | None] = repeat(None)
-            if self.objective and isinstance(self._format, TokenFormat):
-                shape = self._format.values_shape(part)
-                call = ObjectiveCall(self.objective, self._rows[index], shape, device, self.training, tracker)
-                self.objective_calls.append(call)
-                if pieces:
-                    self._format.attach_objective(call, pieces)
-                objectives = call.inputs
-            for piece, objective in zip(pieces, objectives, strict=False):
-                microbatch = Microbatch(
-                    map_tensors(lambda tensor: to_device(tensor, device), piece.inputs),
-                    loss_weight=piece.weight / total_weight,
-                    seed=derive_seed(self._seed, index, *([piece.slice.columns.start] if piece.slice else [])),
-                    # A slice without any label gets a dummy one.
-                    num_labels=max(piece.weight, 1) if isinstance(piece.weight, int) else None,
-                    documents=Documents.from_lengths(piece.lengths, device) if piece.lengths else None,
-                    host_inputs=piece.inputs,
-                    continuation=piece.slice,
-                    objective=objective,
+            if pieces and self.objective and isinstance(self._format, TokenFormat):
+                objectives = self._format.attach_objective(self.objective_calls[index], pieces)
+            yield from map(partial(self._to_device, index), pieces, objectives)
+
+    def _units_of_tree(self, tree: Tree) -> Iterator[Microbatch]:
+        for index, (piece, values) in enumerate(tree.units()):
+            objective = None
+            if self.objective:
+                objective = ObjectiveInput.of(
+                    piece.inputs, tree.shifts_labels, is_classifier=tree.row_labels is not None
                 )
-                microbatches.append(microbatch)
-        chain_unlabelled(self.objective_calls)
-        return microbatches, int(self._summaries.microbatches.max())
+                for part, picks, origins in values:
+                    self.objective_calls[part].take_from(objective, picks, origins)
+            yield self._to_device(index, piece, objective)
+
+    def _to_device(self, index: int, piece: HostMicrobatch, objective: MicrobatchObjective | None) -> Microbatch:
+        total_weight, device, counts = self.totals().loss_weight, self._mesh.device, piece.label_counts
+        num_labels = piece.weight if counts is None else len(counts)
+        return Microbatch(
+            map_tensors(lambda tensor: to_device(tensor, device), piece.inputs),
+            loss_weight=piece.weight / total_weight,
+            seed=derive_seed(self._seed, index, *piece.seed),
+            num_labels=max(num_labels, 1) if isinstance(num_labels, int) else None,  # a unit without gets a dummy label
+            documents=Documents.from_lengths(piece.lengths, device, piece.unit is not None) if piece.lengths else None,
+            host_inputs=piece.inputs,
+            continuation=piece.unit,
+            objective=objective,
+            step_weight=total_weight,
+            label_counts=None if counts is None else upload(counts, device),
+            row_counts=None if piece.row_counts is None else torch.from_numpy(piece.row_counts),
+        )
 
     def _split_for_objective(self, objective: Objective, batch: Any, count: int) -> list[dict[str, Any]]:
         """Returns the model's columns of each part, and keeps each part with all its columns for the objective."""

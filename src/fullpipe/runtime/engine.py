@@ -139,6 +139,7 @@ class Engine:
             objective=objective,
             training=training,
             has_failed=has_failed,
+            hooks=self.hooks,
         )
 
     def run(self, pending: PendingBatch, commit: Callable[[], bool] | None = None) -> Tensor | None:
@@ -147,12 +148,11 @@ class Engine:
         With `commit`, the program post-validates the previous update. If `commit` returns False, the step is
         abandoned and the result is None.
         """
-        microbatches, max_count = pending.microbatches(self.loss_parameters.tracker)
-        count, training = len(microbatches) // self.layout.schedule.slices, pending.training
+        microbatches, training = pending.microbatches(self.loss_parameters.tracker), pending.training
         if training and pending.objective and self.hooks.objective_needs_extra_forward:
-            program = self.programs.step(count, max_count, training=False)
+            program = self.programs.step(*pending.sizes(), training=False)
             self.execute(self.make_executor(), program, self.hooks.make_work(microbatches, False), training=False)
-        program = self.programs.step(count, max_count, training=training, post_validation=commit is not None)
+        program = self.programs.step(*pending.sizes(), training=training, post_validation=commit is not None)
         self.last_schedule = program.schedule
         work = self.hooks.make_work(microbatches, training)
         is_complete = self.execute(self.make_executor(), program, work, training, commit)

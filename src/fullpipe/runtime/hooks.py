@@ -10,6 +10,7 @@ from fullpipe.features.compiled.compiler import Compiler
 from fullpipe.features.experts.dispatch import Dispatcher
 from fullpipe.features.experts.load import ExpertLoad
 from fullpipe.features.offload.activations import Offloader
+from fullpipe.features.prefixes.sharer import Sharer
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.runtime.executor import Handler, RunNested
 from fullpipe.runtime.weights import Weights
@@ -22,7 +23,9 @@ from fullpipe.stages.work import StageWork, Work
 
 
 class FeatureHooks:
-    """A rank's vocabulary parallelism, expert parallelism, expert load counters, compiler and activation offload."""
+    """A rank's vocabulary and expert parallelism, expert load counters, compiler, offload and shared prefixes."""
+
+    sharer: Sharer | None = None
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class FeatureHooks:
         self.offloader = Offloader(device, local_model.context)
         # A slice's T runs before its row's last F, so an objective's gradient then takes a forward pass of its own.
         self.objective_needs_extra_forward = vocabulary is not None and schedule.slices > 1
+        self.trunk_takes_objective = vocabulary is None or self.objective_needs_extra_forward  # the trunk's T does too
 
     def make_handlers(self, weights: Weights) -> dict[type, Handler]:
         """Returns the executor's handler for each type of instruction that it does not run itself."""

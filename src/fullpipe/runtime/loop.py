@@ -95,6 +95,7 @@ class TrainingLoop(ABC):
             labelled_tokens=round(counts.loss_weight),
             token_accuracy=totals.accuracy,
             busy_seconds=totals.busy_seconds,
+            shared_tokens=round(counts.shared_tokens),
         )
 
     def _drain(self, update: PendingUpdate | None = None) -> None:

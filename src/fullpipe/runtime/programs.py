@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from fullpipe.lowering import lower
 from fullpipe.planner.layout import Layout
@@ -10,6 +11,11 @@ from fullpipe.schedule import Program, StepSpec, Window
 from fullpipe.schedule.families.one_f_one_b import one_f_one_b
 
 _CACHE_SIZE = 64
+
+
+class StepSize(NamedTuple):
+    microbatches: int
+    trunk: int = 0  # the units of prefixes that they share
 
 
 class Programs:
@@ -36,13 +42,15 @@ class Programs:
         self.window = lru_cache(_CACHE_SIZE)(self._lower_window)
         self.all_gather_weights = lru_cache(1)(self._lower_all_gather)
 
-    def _lower_step(self, count: int, max_count: int, training: bool, post_validation: bool = False) -> Program:
-        """Returns the program of a replica with `count` micro-batches, when the fullest replica has `max_count`."""
-        max_count = max(max_count, 1)  # a step without any still reduces the gradients that are there
+    def _lower_step(self, own: StepSize, most: StepSize, training: bool, post_validation: bool = False) -> Program:
+        """Returns the program of a replica whose step has the size `own`, when no replica's is larger than `most`."""
+        most = StepSize(max(most.microbatches, 1), most.trunk)  # an empty step still reduces the gradients that exist
         step = replace(
             self._training if training else self._forward_only,
-            schedule=self._schedule_for(max_count),
-            num_microbatches=count if count < max_count else None,
+            schedule=self._schedule_for(most.microbatches),
+            num_microbatches=None if own == most else own.microbatches,
+            trunk=most.trunk,
+            own_trunk=own.trunk,
             post_validation=post_validation,
         )
         return lower(step)

@@ -22,6 +22,7 @@ class StepRecord:
     labelled_tokens: int = 0  # the targets that the loss is the mean over
     token_accuracy: float | None = None  # the share of them that the model ranks first, under its own loss
     busy_seconds: tuple[float, ...] = ()  # by global rank, within its ops
+    shared_tokens: int = 0  # those of `real_tokens` that were not computed, since another row has them too
 
     @property
     def tokens_per_second(self) -> float:

@@ -72,12 +72,12 @@ def drop_microbatches(program: Program, step: StepSpec) -> Program:
     """Drops the micro-batches that this replica lacks. It still joins every collective, in the same order."""
     if step.num_microbatches is None:
         return program
-    num_units = step.num_microbatches * program.schedule.slices
+    units = range(-step.own_trunk, step.num_microbatches * program.schedule.slices)
 
     def is_kept(instruction: Instruction) -> bool:
         if isinstance(instruction, Transfer):
-            return instruction.message.microbatch < num_units
-        return not isinstance(instruction, Op | Copy) or instruction.microbatch < num_units
+            return instruction.message.microbatch in units
+        return not isinstance(instruction, Op | Copy) or instruction.microbatch in units
 
-    program = replace(program, schedule=program.schedule.truncated(step.num_microbatches))
+    program = replace(program, schedule=program.schedule.truncated(step.num_microbatches, step.own_trunk))
     return program.map_ranks(lambda code: filter(is_kept, code))

@@ -43,12 +43,16 @@ class Schedule:
 
     With K `slices`, ops count slices: slice k of micro-batch m is number m × K + k. On each stage a slice's F follows
     that of the slice before, and its B that of the slice after.
+
+    The `trunk` holds prefixes that several micro-batches share, in units numbered from -`trunk` to -1. On each stage
+    they go forward in that order before all others, and backward in reverse after all others.
     """
 
     placement: tuple[int, ...]
     orders: tuple[tuple[Op, ...], ...]
     name: str = "custom"
     slices: int = 1
+    trunk: int = 0
 
     @property
     def weight_versions(self) -> int:
@@ -94,9 +98,9 @@ class Schedule:
     def vocab_parallel(self) -> bool:
         return not self.kinds.isdisjoint(VOCAB_KINDS)
 
-    def truncated(self, microbatches: int) -> "Schedule":
-        """Returns the schedule with only its first `microbatches` micro-batches. That cannot add a deadlock."""
-        return self._keep(lambda op: op.microbatch < microbatches * self.slices)
+    def truncated(self, microbatches: int, trunk: int = 0) -> "Schedule":
+        """Returns the schedule with only its first micro-batches and the end of its trunk. That adds no deadlock."""
+        return replace(self._keep(lambda op: -trunk <= op.microbatch < microbatches * self.slices), trunk=trunk)
 
     def forward_only(self) -> "Schedule":
         return self._keep(lambda op: op.kind in FORWARD_KINDS)

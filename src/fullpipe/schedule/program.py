@@ -27,6 +27,8 @@ class StepSpec:
     costs: Costs  # they decide how well transfers overlap compute, never whether the program is correct
     forward_only: bool = False
     num_microbatches: int | None = None  # of this replica, if it has fewer than the schedule
+    trunk: int = 0  # the most units of shared prefixes that any replica has
+    own_trunk: int = 0  # and this replica's, if `num_microbatches` is given
     tied_ranks: Sequence[Sequence[int]] = ()  # each entry lists pipeline ranks that share a weight
     all_gather_weights: bool = False  # FSDP
     reduce_gradients: bool = False  # over the replicas

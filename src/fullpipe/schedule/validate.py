@@ -28,7 +28,7 @@ def validate(schedule: Schedule) -> None:
             kind, stage, microbatch = op
             if kind in VOCAB_KINDS:
                 continue
-            if not 0 <= stage < stages or microbatch < 0 or kind not in _FOLLOWS:
+            if not 0 <= stage < stages or microbatch < -schedule.trunk or kind not in _FOLLOWS:
                 raise FullpipeError(
                     f"rank {rank} runs {op}, which does not exist; "
                     f"use kinds F, B, W and BW, stages 0 to {stages - 1}, and micro-batches from 0."
@@ -37,7 +37,9 @@ def validate(schedule: Schedule) -> None:
                 raise FullpipeError(f"rank {rank} runs {op}, but stage {stage} is placed on rank {placement[stage]}.")
             if latest.get((stage, microbatch)) != _FOLLOWS[kind]:
                 raise FullpipeError(f"rank {rank} runs {op} {_fault(order, position)}.")
-            if schedule.slices > 1 and (fault := _slice_fault(op, schedule.slices, latest)):
+            if schedule.slices > 1 and microbatch >= 0 and (fault := _slice_fault(op, schedule.slices, latest)):
+                raise FullpipeError(f"rank {rank} runs {op} {fault}.")
+            if schedule.trunk and (fault := _trunk_fault(op, schedule, latest)):
                 raise FullpipeError(f"rank {rank} runs {op} {fault}.")
             latest[stage, microbatch] = kind
     _check_complete(schedule, latest)
@@ -60,14 +62,26 @@ def _slice_fault(op: Op, slices: int, latest: dict[tuple[int, int], Kind]) -> st
     return ""
 
 
+def _trunk_fault(op: Op, schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> str:
+    """Says how `op` runs before an op of the shared prefixes that it needs, or of their readers, or returns ""."""
+    kind, stage, unit = op
+    if kind is Kind.F and unit > -schedule.trunk and (stage, min(unit, 0) - 1) not in latest:
+        return "before the F of a shared prefix that it may read"
+    readers = range(unit + 1, schedule.units) if unit < 0 and kind in (Kind.B, Kind.BW) else ()
+    if any(latest.get((stage, reader), Kind.F) is Kind.F for reader in readers):
+        return "before the backward of a micro-batch that may read it"
+    return ""
+
+
 def _check_vocabulary(schedule: Schedule) -> None:
     """Checks that each rank has each of its vocabulary ops once. A fault in their order is left to `simulate`."""
     if len(stages := first_stages(schedule.placement)) < schedule.pp:
         raise FullpipeError("under vocabulary parallelism every rank needs a stage.")
     kinds = [kind for kind in VOCAB_KINDS if kind is not Kind.C and (schedule.trains or kind in FORWARD_KINDS)]
+    units = range(-schedule.trunk, schedule.units)
     for rank, home in enumerate(stages):
         op_keys = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
-        wanted = Counter(Op(kind, stage, index) for index in range(schedule.units) for kind, stage in op_keys)
+        wanted = Counter(Op(kind, stage, index) for index in units for kind, stage in op_keys)
         found = Counter(op for op in schedule.orders[rank] if op.kind in VOCAB_KINDS)
         for op in found - wanted:
             where = "twice" if op in wanted else f"but C is the last stage's, and E, S, T and G are stage {home}'s here"
@@ -91,7 +105,7 @@ def _fault(order: tuple[Op, ...], position: int) -> str:
 def _check_complete(schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> None:
     """Checks that every micro-batch has finished on every stage. `latest` has the kind of its last op there."""
     finished = (Kind.BW, Kind.W) if schedule.trains else (Kind.F,)
-    for microbatch in range(schedule.units):
+    for microbatch in range(-schedule.trunk, schedule.units):
         for stage, rank in enumerate(schedule.placement):
             kind = latest.get((stage, microbatch))
             if kind in finished:

@@ -155,9 +155,10 @@ class LanguageModelCut:
     def _run_model(self, state: _ForwardPass, /, **arguments: Any) -> Any:
         """Returns the model's output on the last stage. Any other returns None, and leaves its result in `state`."""
         self._pass = state
+        model = state.continuation.bind_model(self._model) if state.continuation and self.last else self._model
         try:
             with self._blocks.intercept(after=self._after_blocks):
-                output = self._attention.call(state.attention, self._model, **arguments, return_dict=True)
+                output = self._attention.call(state.attention, model, **arguments, return_dict=True)
         except _EndOfStage:
             return None
         finally:
@@ -174,11 +175,12 @@ class LanguageModelCut:
         elif loss_fn:
             logits = materialize_logits(output.logits).float()
             return loss_fn(logits, labels) + scaled_balance_loss(self._model, output)
+        elif continuation and self.context.loss:
+            loss = continuation.loss(output, microbatch.inputs, self.context.loss.label_counts)
         else:
             loss = output.loss
         if state.has_balance_loss and continuation and continuation.shares_balance_loss:
-            mask, weight = microbatch.inputs["attention_mask"], microbatch.loss_weight
-            term = continuation.add_to_balance_loss(self._model, state.router_logits, mask, weight)
+            term = continuation.add_to_balance_loss(self._model, state.router_logits, microbatch.step_weight)
             loss = loss + state.enter_head(term).to(loss.dtype)  # the head goes backward at once; this must wait for B
         return self.context.loss.finalize(loss) if self.context.loss else loss
 

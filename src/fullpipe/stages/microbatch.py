@@ -28,16 +28,22 @@ class MicrobatchObjective(Protocol):
 
 
 class Continuation(Protocol):
-    """What ties a micro-batch to others that hold other tokens of the same rows."""
+    """What ties a micro-batch to the tokens that it continues, and to the micro-batches that continue it."""
 
     @property
     def shares_balance_loss(self) -> bool:
-        """Whether the routers' balance loss is taken over all those micro-batches, in place of the model's own."""
+        """Whether the routers' balance loss is taken over whole rows, in place of the model's own."""
 
     def bind_block(self, index: int, block: nn.Module) -> Callable[..., Any]:
         """Returns a function that runs the block with the keys, values and state that earlier tokens left in it."""
 
-    def add_to_balance_loss(self, model: nn.Module, routers: Sequence[Tensor], mask: Tensor, weight: float) -> Tensor:
+    def bind_model(self, model: nn.Module) -> Callable[..., Any]:
+        """Returns the function that the last stage calls in place of the model."""
+
+    def loss(self, output: Any, inputs: dict[str, Any], label_counts: Tensor | None) -> Tensor:
+        """Returns the model's mean loss, with the `label_counts` that its head has not applied."""
+
+    def add_to_balance_loss(self, model: nn.Module, routers: Sequence[Tensor], step_weight: float) -> Tensor:
         """Counts this micro-batch's router logits, and returns a surrogate loss that brings their gradient."""
 
     def pop_finished_losses(self) -> list[tuple[Tensor, float]]:
@@ -56,13 +62,19 @@ class Microbatch:
     host_inputs: dict[str, Any] | None = None  # the inputs before they went to the device
     continuation: Continuation | None = None  # if it holds only some tokens of its rows
     objective: MicrobatchObjective | None = None
+    step_weight: float = 1.0  # the labelled tokens of the whole step
+    # Where rows share tokens: how many rows have each label, in the labels' order, and how many have each token.
+    label_counts: Tensor | None = None
+    row_counts: Tensor | None = None
     # What the model passed to the blocks of this rank's later stages, by block.
     block_arguments: dict[int, BlockArguments] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
-    def token_mask(self) -> Tensor | None:
-        """A flat mask of the tokens that are not padding, or None if nothing marks any padding."""
+    def token_counts(self) -> Tensor | None:
+        """How often each token counts, flat: never if it is padding. None if each counts once."""
         ids, mask = self.inputs["input_ids"], self.inputs.get("attention_mask")
+        if self.row_counts is not None:
+            return upload(self.row_counts, ids.device)
         if self.documents and min(self.documents.lengths) < 0:
             lengths = torch.tensor(self.documents.lengths, device="cpu")
             return upload((lengths > 0).repeat_interleave(lengths.abs()), ids.device)

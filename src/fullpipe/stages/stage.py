@@ -98,6 +98,7 @@ class Stage:
         weight = microbatch.loss_weight
         accuracies: list[Tensor] = []
         loss_state = LossState(weight, expect_labels(microbatch.inputs, microbatch.num_labels), accuracies)
+        loss_state.label_counts = microbatch.label_counts
         with self.cut.context.override(microbatch=microbatch, loss=loss_state):
             outputs = self.cut(inputs, microbatch, graph.enter_head)
         if torch.is_grad_enabled():

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.features.prefixes.choice import estimate_effort
 from fullpipe.features.prefixes.cost import TokenCosts
-from fullpipe.features.prefixes.slicer import Slicer, SlicingMethod
+from fullpipe.features.prefixes.slicer import Slicer
+from fullpipe.features.prefixes.units import CuttingMethod
 from fullpipe.models.meta_model import MetaModel
 from tests.oracle import tiny
 
@@ -26,9 +27,9 @@ def packed(sizes):
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=5), st.integers(2, 9), st.booleans())
 def test_each_label_is_scored_once_after_the_token_before_it(sizes, count, recurrent):
     batch = packed(sizes)
-    pieces = Slicer(count, EFFORT, DocumentFinder(True), SlicingMethod(recurrent))(batch)
+    pieces = Slicer(count, EFFORT, DocumentFinder(True), CuttingMethod(recurrent))(batch)
     pairs = []
-    for inputs, weight, lengths, _ in pieces:
+    for inputs, weight, lengths, *_ in pieces:
         assert sum(map(abs, lengths)) == inputs["input_ids"].numel()
         assert recurrent or inputs["position_ids"].max() == max(sizes) - 1
         targets = inputs["shift_labels"] if recurrent else inputs["labels"][:, 1:]
@@ -42,10 +43,10 @@ def test_each_label_is_scored_once_after_the_token_before_it(sizes, count, recur
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.lists(st.integers(200, 3000), min_size=1, max_size=4), st.integers(2, 8))
 def test_slices_cost_the_same_to_within_two_tokens(sizes, count):
-    slicer = Slicer(count, EFFORT, DocumentFinder(True), SlicingMethod())
+    slicer = Slicer(count, EFFORT, DocumentFinder(True), CuttingMethod())
     work = [100 + 10 * (seen < size) + seen + 2 * min(seen, 50) for size in sizes for seen in range(1, size + 1)]
-    spans = [piece.slice.columns for piece in slicer(packed(sizes))]
-    costs = [sum(work[span.start : span.stop]) for span in spans]
+    spans = [piece.inputs["input_ids"][0, :-1] for piece in slicer(packed(sizes))]
+    costs = [sum(work[span[0] : span[-1] + 1]) for span in spans]
     assert max(costs) - min(costs) <= 2 * max(work)
 
 

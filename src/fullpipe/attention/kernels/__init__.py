@@ -2,6 +2,6 @@
 
 from fullpipe.attention.kernels.arguments import Documents
 from fullpipe.attention.kernels.function import attend
-from fullpipe.attention.kernels.prefix import KVChunk, PrefixAttention
+from fullpipe.attention.kernels.prefix import KVChunk, Link, PrefixAttention, Span
 
-__all__ = ["Documents", "KVChunk", "PrefixAttention", "attend"]
+__all__ = ["Documents", "KVChunk", "Link", "PrefixAttention", "Span", "attend"]

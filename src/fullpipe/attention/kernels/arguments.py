@@ -32,7 +32,7 @@ class AttentionSpec(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    sliced: bool = False  # whether queries also attend to the keys of earlier slices
+    sliced: bool = False  # whether queries also attend to an earlier slice or a shared prefix
     deterministic: bool = False  # whether `torch.use_deterministic_algorithms` is on
 
     @classmethod
@@ -53,7 +53,7 @@ class AttentionSpec(NamedTuple):
             str(self.dtype).removeprefix("torch."),
             self.window and f"window {self.window}",
             self.softcap and f"soft cap {self.softcap:g}",
-            self.sliced and "slices",
+            self.sliced and "prefixes",
             self.deterministic and "deterministic",
         )
         return ", ".join(part for part in parts if isinstance(part, str))
@@ -73,15 +73,16 @@ class Documents:
     table: Tensor  # on the host: the lengths, then zeros
     starts: Tensor  # on the device: the index of the first token of each token's document; for padding, past the end
     opaque: bool = False  # attention is one op, as it is to the compiler, so that a profiler prices it for any device
+    in_tree: bool = False  # whether documents may continue a prefix, or be one
 
     @classmethod
-    def from_lengths(cls, lengths: tuple[int, ...], device: torch.device | str) -> "Documents":
+    def from_lengths(cls, lengths: tuple[int, ...], device: torch.device | str, in_tree: bool = False) -> "Documents":
         lengths, device = tuple(filter(None, lengths)), torch.device(device)
         *firsts, tokens = accumulate(map(abs, lengths), initial=0)
         table = _host_int32(lengths + (0,) * (tokens - len(lengths)))
         starts = _host_int32(tuple(first if n > 0 else tokens for first, n in zip(firsts, lengths, strict=True)))
         starts = starts.repeat_interleave(table[: len(lengths)].abs(), output_size=tokens)
-        return cls(lengths, device, table, upload(starts, device))
+        return cls(lengths, device, table, upload(starts, device), in_tree=in_tree)
 
     def spans(self, length: int) -> Iterator[tuple[int, int, int]]:
         """Yields the row, start and signed length of each document or run of padding, in rows of this length."""

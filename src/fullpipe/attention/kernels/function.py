@@ -4,8 +4,10 @@ A sink is one more term in each softmax's denominator. So the kernels run withou
 their backward is exact when given that result and the larger denominator.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.nn.functional import pad
 from fullpipe.attention.kernels import dispatch, flex, selection, tiles
 from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec, Documents
 from fullpipe.attention.kernels.prefix import PrefixAttention
+from fullpipe.models.op_context import OpContext, context_by_number
 
 _Question = Callable[[AttentionSpec, torch.device], bool]
 
@@ -32,13 +35,13 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
-    extend_prefix: Callable[[Tensor, Tensor], PrefixAttention] | None = None,
+    context: OpContext | None = None,
 ) -> Tensor:
     """Runs causal attention within each document, from [rows, heads, length, d] to [rows, length, heads, dv].
 
     Key and value may have fewer heads. A query sees `window` keys at most, its own among them. `sinks` has a logit for
-    each head. Padding gives zeros. If the rows continue earlier tokens, `extend_prefix` stores this key and value, and
-    returns the earlier ones.
+    each head. Padding gives zeros. Documents that are `in_tree` also attend to their prefixes, which the running op's
+    `context` has.
     """
     rows, heads, length, _ = query.shape
     # In compiled code, this check would become a guard that ties the sizes together.
@@ -51,22 +54,25 @@ def attend(
     query, key, value = (t.transpose(1, 2).to(dtype) for t in (query, key, value))
     params = AttentionParams(scale, window, softcap, dropout)
     on_gpu = query.is_cuda and not documents.opaque
-    spec = AttentionSpec.of(query, key, value, params, sliced=extend_prefix is not None)
+    # Only a soft cap's kernel depends on the tree, so no other graph is compiled again for one.
+    spec = AttentionSpec.of(query, key, value, params, sliced=bool(softcap) and documents.in_tree)
     if not (on_gpu and spec.head_dim != spec.value_dim and _ask(selection.takes_unpadded, spec, query.device)):
         spec = selection.with_padded_heads(spec, query.device)
         query, key, value = (_pad_head_dim(t, spec.head_dim) for t in (query, key, value))
     query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
     out: Tensor
-    if extend_prefix:
-        key, value = key.contiguous(), value.contiguous()  # a view would keep all that it is part of
-        out = _Attend.apply(query, key, value, sinks, documents, params, extend_prefix(key, value))
-    elif on_gpu and softcap and sinks is None and _ask(selection.uses_flex, spec, query.device):
+    if on_gpu and softcap and sinks is None and _ask(selection.uses_flex, spec, query.device):
         out = flex.attend(query, key, value, documents, params)
     elif torch.compiler.is_compiling() or documents.opaque:
-        out = _forward_op(query, key, value, sinks, documents.table, *params)[0]
+        number = None if context is None or documents.opaque else context.number_on_host
+        out = _forward_op(query, key, value, sinks, documents.table, *params, number)[0]
     else:
-        out = _Attend.apply(query, key, value, sinks, documents, params, None)
+        out = _Attend.apply(query, key, value, sinks, documents, params, _find_prefix(context, key, value))
     return out if out.shape[-1] == value_width else out[..., :value_width].contiguous()
+
+
+def _find_prefix(context: OpContext | None, key: Tensor, value: Tensor) -> PrefixAttention | None:
+    return context.extend_prefix(key, value) if context and context.extend_prefix else None
 
 
 def _pad_head_dim(tensor: Tensor, width: int) -> Tensor:
@@ -95,7 +101,7 @@ def _forward(
     with torch.autocast(query.device.type, enabled=False):
         out, lse, state, seed = selection.run_fastest(run, spec, query.device, documents.common_length)
         if prefix:
-            out = prefix.forward(query, out, lse, params)
+            out = prefix.forward(inputs[:3], out, lse, params)
         if sinks is not None:
             total = torch.logaddexp(lse, sinks.to(lse.dtype))
             out, lse = out.mul_((lse - total).exp_()[..., None]), total
@@ -143,11 +149,14 @@ class _Attend(torch.autograd.Function):
 
 
 # To the compiler, the same two functions are opaque ops that take the documents as a tensor on the host. The
-# kernel and `max_seqlen` are chosen inside them, so no packing causes a recompilation.
+# kernel, `max_seqlen` and the prefixes are found inside them, so no packing and no tree causes a recompilation.
 _PARAMS = "Tensor table, float scale, SymInt? window, float? softcap, float dropout"
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
-_RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed"
+_RESULTS = "Tensor out, Tensor lse, Tensor state, Tensor seed, Tensor prefix"
 _cached_documents = lru_cache(maxsize=64)(Documents.from_lengths)
+# The forward op hands its `PrefixAttention` to the backward op by a number, and it lives as long as that tensor does.
+_prefixes: dict[int, PrefixAttention] = {}
+_prefix_numbers = count(1)
 
 
 def _documents_from_table(table: Tensor, device: torch.device) -> Documents:
@@ -155,24 +164,38 @@ def _documents_from_table(table: Tensor, device: torch.device) -> Documents:
     return _cached_documents(tuple(lengths[lengths != 0].tolist()), device)
 
 
-@torch.library.custom_op("fullpipe::attend", mutates_args=(), schema=f"({_INPUTS}, {_PARAMS}) -> ({_RESULTS})")
+@torch.library.custom_op(
+    "fullpipe::attend", mutates_args=(), schema=f"({_INPUTS}, {_PARAMS}, Tensor? context) -> ({_RESULTS})"
+)
 def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
-    table, *params = inputs[4:]
-    return _forward(inputs[:4], _documents_from_table(table, inputs[0].device), AttentionParams(*params))
+    table, *params, context = inputs[4:]
+    prefix = _find_prefix(None if context is None else context_by_number(int(context)), *inputs[1:3])
+    number = next(_prefix_numbers) if prefix else 0
+    handle = torch.full((), number, device="cpu")
+    if prefix:
+        _prefixes[number] = prefix
+        weakref.finalize(handle.untyped_storage(), _prefixes.pop, number, None)
+    documents = _documents_from_table(table, inputs[0].device)
+    return *_forward(inputs[:4], documents, AttentionParams(*params), prefix), handle
 
 
 @torch.library.custom_op(
-    "fullpipe::attend_backward", mutates_args=(), schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, {_PARAMS}) -> Tensor[]"
+    "fullpipe::attend_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, {_INPUTS}, {_RESULTS}, {_PARAMS}, bool needs_kv_grad) -> Tensor[]",
 )
 def _backward_op(grad: Tensor, *inputs: Any) -> list[Tensor]:
-    table, *params = inputs[8:]
-    return _backward(grad, inputs[:8], _documents_from_table(table, grad.device), AttentionParams(*params))
+    handle, table, *params, needs_kv_grad = inputs[8:]
+    prefix = _prefixes.pop(int(handle)) if int(handle) else None
+    documents = _documents_from_table(table, grad.device)
+    return _backward(grad, inputs[:8], documents, AttentionParams(*params), prefix, needs_kv_grad)
 
 
 @_forward_op.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
     lse = query.new_empty(query.shape[:-1], dtype=tiles.accumulation_dtype(query))
-    return query.new_empty(*query.shape[:-1], value.shape[-1]), lse, *dispatch.empty_dropout_state(query)
+    handle = torch.empty((), dtype=torch.long, device="cpu")
+    return query.new_empty(*query.shape[:-1], value.shape[-1]), lse, *dispatch.empty_dropout_state(query), handle
 
 
 @_backward_op.register_fake
@@ -183,12 +206,12 @@ def _(grad: Tensor, *inputs: Any) -> list[Tensor]:
 def _setup_op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], *output, inputs[4])
     ctx.mark_non_differentiable(*output[1:])
-    ctx.params = inputs[5:]
+    ctx.params = inputs[5:-1]
 
 
 def _op_backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    grads = _backward_op(grad, *ctx.saved_tensors, *ctx.params)
-    return *grads, *[None] * (9 - len(grads))
+    grads = _backward_op(grad, *ctx.saved_tensors, *ctx.params, any(ctx.needs_input_grad[1:3]))
+    return *grads, *[None] * (10 - len(grads))
 
 
 _forward_op.register_autograd(_op_backward, setup_context=_setup_op_context)

@@ -1,11 +1,11 @@
-"""Attention from a chunk of tokens to the chunks before it, whose keys and values are read where they lie.
+"""Attention from a micro-batch's documents to the tokens that they continue, whose keys are read where they lie.
 
-    keys ->  chunk 0   chunk 1   chunk 2
+    keys ->  earlier   earlier   own
              . t R R   R R R R   F            R, a rectangle, and t, the triangle that a window leaves, are tiles of
-             . . t R   R R R R   F F          the prefix. F is the chunk's attention to itself.
+             . . t R   R R R R   F F          the prefix. F is a document's attention to itself.
 
-Each tile's output is merged into the chunk's own by `lse`. Given the merged output, each tile's backward is exact.
-All tensors are [rows, length, heads, ...].
+The prefix may lie in the same micro-batch or in an earlier one. Each tile's output is merged into the document's own
+by `lse`. Given the merged output, each tile's backward is exact. All tensors are [rows, length, heads, ...].
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,100 +20,124 @@ from fullpipe.attention.kernels.arguments import AttentionParams, AttentionSpec,
 from fullpipe.attention.kernels.base import FusedKernel
 
 
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, and where they lie in a micro-batch."""
+
+    row: int
+    start: int
+    stop: int
+    depth: int  # how many tokens of the sequence come before them
+
+    @property
+    def depths(self) -> range:
+        return range(self.depth, self.depth + self.stop - self.start)
+
+    def index(self, depths: range) -> tuple[slice, slice]:
+        """Returns the micro-batch's row and columns that hold the tokens at these depths."""
+        shift = self.start - self.depth
+        return slice(self.row, self.row + 1), slice(depths.start + shift, depths.stop + shift)
+
+
+class Link(NamedTuple):
+    """Keys, and the documents that come after them. The documents are adjacent in one row, so one tile may do."""
+
+    keys: Span
+    queries: tuple[Span, ...]
+
+
 @dataclass(eq=False)
 class KVChunk:
-    """One chunk's keys and values in one layer, and the gradients that later chunks have given them."""
+    """One micro-batch's keys and values in one layer, and the gradients that later micro-batches have given them."""
 
-    columns: range  # of the row
     key: Tensor
     value: Tensor
     grads: list[Tensor] | None = None
 
 
 class _Tile(NamedTuple):
-    row: slice
-    queries: slice
+    queries: tuple[slice, slice]
     chunk: KVChunk
-    keys: slice
+    keys: tuple[slice, slice]
     shape: Literal["rectangle", "triangle", "block"]
     gap: int = 0  # how far a block's last query lies beyond its last key
 
 
 @dataclass(eq=False)
 class PrefixAttention:
-    """The part of one attention call that reads the keys and values of earlier chunks."""
+    """The part of one attention call that reads keys and values outside each query's own document."""
 
-    prefix: Sequence[KVChunk]
-    current: KVChunk
-    documents: Sequence[range]  # for each row, the columns of the document that reaches into the current chunk
+    links: Sequence[tuple[KVChunk | None, Link]]  # each with the chunk that holds its keys; None is the call's own
+    kept: KVChunk | None  # the call's own keys and values, if later micro-batches read them
     seed: Tensor | None = None
 
-    def forward(self, query: Tensor, out: Tensor, lse: Tensor, params: AttentionParams) -> Tensor:
-        """Returns the current chunk's `out` with the attention to the prefix merged in, and updates `lse` in place."""
+    def forward(self, inputs: Sequence[Tensor], out: Tensor, lse: Tensor, params: AttentionParams) -> Tensor:
+        """Returns `out` with the attention to the prefixes merged in, and updates `lse` in place."""
+        if not self.links:
+            return out
+        query, own = inputs[0], KVChunk(inputs[1], inputs[2])
         self.seed = tiles.draw_seed(query.device) if params.dropout else None
         generator, total = tiles.dropout_generator(self.seed, params, query.device), out.to(lse.dtype)
-        for tile in self._tiles(query, params):
-            query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
-            inputs = query[query_index], tile.chunk.key[key_index], tile.chunk.value[key_index]
+        for tile in self._tiles(query, own, params):
+            tile_inputs = query[tile.queries], tile.chunk.key[tile.keys], tile.chunk.value[tile.keys]
             if tile.shape == "block":
-                part, part_lse = tiles.block_forward(*inputs, params, generator, tile.gap)
+                part, part_lse = tiles.block_forward(*tile_inputs, params, generator, tile.gap)
             else:
-                part, part_lse = _forward_fused_tile(inputs, params, tile)
-            merged = torch.logaddexp(lse[query_index], part_lse)
-            total[query_index].lerp_(part.to(total.dtype), (part_lse - merged).exp_()[..., None])
-            lse[query_index] = merged
+                part, part_lse = _forward_fused_tile(tile_inputs, params, tile)
+            merged = torch.logaddexp(lse[tile.queries], part_lse)
+            total[tile.queries].lerp_(part.to(total.dtype), (part_lse - merged).exp_()[..., None])
+            lse[tile.queries] = merged
         return total.to(out.dtype)
 
     def backward(
         self, grads: list[Tensor], inputs: BackwardInputs, params: AttentionParams, needs_kv_grad: bool
     ) -> list[Tensor]:
-        """Returns `grads` of query, key and value, completed by the prefix's tiles and by what later chunks left.
+        """Returns `grads` of query, key and value, completed by the prefixes' tiles and by later micro-batches.
 
-        With `needs_kv_grad`, it also adds to the gradients that the prefix's chunks hold.
+        With `needs_kv_grad`, it also adds to the gradients that earlier micro-batches' chunks hold.
         """
-        grad, query, _, _, out, lse = inputs
-        generator, grad_query = tiles.dropout_generator(self.seed, params, query.device), grads[0].to(lse.dtype)
-        for tile in self._tiles(query, params):
-            query_index, key_index = (tile.row, tile.queries), (tile.row, tile.keys)
-            chunk = tile.chunk
-            key, value = chunk.key[key_index], chunk.value[key_index]
-            tile_inputs = grad[query_index], query[query_index], key, value, out[query_index], lse[query_index]
+        grad, query, key, value, out, lse = inputs
+        own = self.kept or KVChunk(key, value)
+        generator = tiles.dropout_generator(self.seed, params, query.device)
+        grad_query = grads[0].to(lse.dtype) if self.links else grads[0]
+        for tile in self._tiles(query, own, params):
+            queries, keys, chunk = tile.queries, tile.keys, tile.chunk
+            tile_inputs = grad[queries], query[queries], chunk.key[keys], chunk.value[keys], out[queries], lse[queries]
             if tile.shape == "block":
                 part, *parts = tiles.block_backward(tile_inputs, params, generator, tile.gap)
             else:
                 part, *parts = _backward_fused_tile(tile_inputs, params, tile)
-            grad_query[query_index].add_(part)
+            grad_query[queries].add_(part)
             if needs_kv_grad:
                 chunk.grads = chunk.grads or [t.new_zeros(t.shape, dtype=lse.dtype) for t in (chunk.key, chunk.value)]
                 for total, part in zip(chunk.grads, parts, strict=True):
-                    total[key_index].add_(part)
-        from_later_chunks, self.current.grads = self.current.grads, None
+                    total[keys].add_(part)
+        as_prefix, own.grads = own.grads, None
         kv_grads = grads[1:]
-        if from_later_chunks:
-            pairs = zip(from_later_chunks, kv_grads, strict=True)
-            kv_grads = [total.add_(part).to(part.dtype) for total, part in pairs]
+        if as_prefix:
+            kv_grads = [total.add_(part).to(part.dtype) for total, part in zip(as_prefix, kv_grads, strict=True)]
         return [grad_query.to(query.dtype), *kv_grads]
 
-    def _tiles(self, query: Tensor, params: AttentionParams) -> Iterator[_Tile]:
-        """Yields tiles that cover every pair of a current query and a prefix key that it sees."""
-        spec = AttentionSpec.of(query, self.current.key, self.current.value, params, sliced=True)
+    def _tiles(self, query: Tensor, own: KVChunk, params: AttentionParams) -> Iterator[_Tile]:
+        """Yields tiles that cover every pair of a query and a key of its prefix that it sees."""
+        spec = AttentionSpec.of(query, own.key, own.value, params, sliced=True)
         can_fuse = not params.dropout and selection.choose_kernel(spec, query.device) is not None
-        start = self.current.columns.start
-        window = params.window or self.current.columns.stop
-        for row, document in enumerate(self.documents):
-            for chunk in self.prefix:
-                # In columns of the row: the keys that the first query sees, and where the queries that see any end.
-                origin, end = chunk.columns.start, chunk.columns.stop
-                first = max(origin, document.start, start - window + 1)
-                stop = min(document.stop, self.current.columns.stop, end + window - 1)
-                if first >= end or stop <= start:
-                    continue
-                make_tiles = _fused_tiles if can_fuse else _block_tiles
-                for queries, keys, shape in make_tiles(range(start, stop), range(first, end), window):
-                    if queries and keys:
-                        query_slice = slice(queries.start - start, queries.stop - start)
-                        key_slice = slice(keys.start - origin, keys.stop - origin)
-                        yield _Tile(slice(row, row + 1), query_slice, chunk, key_slice, shape, queries.stop - keys.stop)
+        make_tiles = _fused_tiles if can_fuse else _block_tiles
+        for chunk, (keys, documents) in self.links:
+            reach = max(document.depths.stop for document in documents) - keys.depth
+            window = params.window or reach
+            if can_fuse and reach <= window:
+                row = slice(documents[0].row, documents[0].row + 1)
+                together = row, slice(documents[0].start, documents[-1].stop)
+                yield _Tile(together, chunk or own, keys.index(keys.depths), "rectangle")
+                continue
+            for document in documents:
+                # The keys that the first query sees, and the queries that see any.
+                seen = range(max(keys.depth, document.depth - window + 1), keys.depths.stop)
+                seeing = range(document.depth, min(document.depths.stop, seen.stop + window - 1))
+                for queries, tile_keys, shape in make_tiles(seeing, seen, window) if seen and seeing else ():
+                    if queries and tile_keys:
+                        gap = queries.stop - tile_keys.stop
+                        yield _Tile(document.index(queries), chunk or own, keys.index(tile_keys), shape, gap)
 
 
 def _fused_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:

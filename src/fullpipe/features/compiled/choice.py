@@ -47,7 +47,7 @@ def resolve_compile(meta_model: MetaModel, config: PipelineConfig, mesh: Mesh) -
     with mesh.sync_errors():
         # A model that only infers is not worth the compiler's time.
         if can_try and (asked or (asked is None and not config.model.inference)):
-            kernel = block_kernel(meta_model, config, choose_backend(asked, mesh.device) or "inductor")
+            kernel = block_kernel(meta_model, choose_backend(asked, mesh.device) or "inductor")
             if asked is None:
                 passes = kernel.is_usable(mesh.device)
             elif (failure := kernel.failure(mesh.device)) and _has_tiny_copy(meta_model):
@@ -56,9 +56,9 @@ def resolve_compile(meta_model: MetaModel, config: PipelineConfig, mesh: Mesh) -
     return asked or all_pass
 
 
-def block_kernel(meta_model: MetaModel, config: PipelineConfig, backend: str) -> Kernel:
+def block_kernel(meta_model: MetaModel, backend: str) -> Kernel:
     """Returns this model's compiled blocks, as a kernel to try on the device."""
-    setup = _block_setup(meta_model, config)
+    setup = _block_setup(meta_model)
     name = f"the compiled {meta_model.structure.model_type} block in {str(setup.dtype).removeprefix('torch.')}"
     fallback = "the blocks run unfused, which takes more time and memory"
     model_config = meta_model.model.config
@@ -81,7 +81,7 @@ def install(
     only_decodes = asked is None and config.model.inference and mesh.device.type == "cuda"
     if not (backend := choose_backend(only_decodes or config.model.compile, mesh.device)):
         return None
-    setup = _block_setup(meta_model, config)
+    setup = _block_setup(meta_model)
     sublayers = {local_model.model.get_submodule(name) for name in local_model.plan.sublayers or ()}
     is_dynamic = has_dynamic_shapes(meta_model, mesh.device)
     compiler = Compiler(local_model.context, backend, is_dynamic, setup.flattens and not sublayers, only_decodes)
@@ -95,22 +95,20 @@ def install(
     return compiler
 
 
-def traces_attention(meta_model: MetaModel, config: PipelineConfig) -> bool:
-    """Returns whether a graph can hold the model's attention. Slices keep state in it, and flash_attention_2 unpads."""
-    if meta_model.sequential:
+def traces_attention(meta_model: MetaModel) -> bool:
+    """Returns whether a graph can hold the model's attention. One such as flash_attention_2 unpads its inputs."""
+    if meta_model.sequential or meta_model.uses_fullpipe_attention:
         return True
-    if meta_model.uses_fullpipe_attention:
-        return config.schedule.slices == 1
     return compat.get_attn_implementation(meta_model.model.config) in ("sdpa", "eager")
 
 
-def _block_setup(meta_model: MetaModel, config: PipelineConfig) -> BlockSetup:
+def _block_setup(meta_model: MetaModel) -> BlockSetup:
     model, has_documents = meta_model.model, meta_model.uses_fullpipe_attention
     return BlockSetup(
         dtype=meta_model.compute_dtype,
         lora_rank=getattr(model.active_peft_config, "r", None) if is_peft(model) else None,
         has_documents=has_documents,
-        traces_attention=traces_attention(meta_model, config),
+        traces_attention=traces_attention(meta_model),
         flattens=has_documents and check_attention(model.config, meta_model.structure.shifts_labels).repacks,
     )
 

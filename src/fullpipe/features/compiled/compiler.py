@@ -76,37 +76,37 @@ class Compiler:
 
     def run(self, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns `forward(*args, **kwargs)`, for the region called `name`."""
-        if not self.is_dynamic:
-            return self._graphs_for(name, False).run(forward, args, kwargs)
+        documents = self.context.attention
+        if not (self.is_dynamic or (isinstance(documents, Documents) and documents.in_tree)):  # no two trees are alike
+            return self._graphs_for(name, is_dynamic=False).run(forward, args, kwargs)
         hidden = next(iter_tensors((args, kwargs)), None)
         if hidden is None or hidden.ndim < 2:
             return forward(*args, **kwargs)
         shape = TokenShape(hidden)
         if shape.length < 2 and not self.context.decoding:  # torch would compile again for this length
             return forward(*args, **kwargs)
-        documents = self.context.attention
         if isinstance(documents, Documents):
             for per_token in (documents.table, documents.starts):
                 compat.mark_dynamic(per_token, 0, hint=LENGTH_HINT)
         inputs = shape.mark((args, kwargs), self.flattens and isinstance(documents, Documents) and hidden.ndim == 3)
-        return shape.restore(self._graphs_for(name, shape.is_large).run(forward, *inputs))
+        return shape.restore(self._graphs_for(name, True, shape.is_large).run(forward, *inputs))
 
-    def _graphs_for(self, name: str, is_large: bool) -> "Graphs":
-        if (name, is_large) not in self.graphs:
-            self.graphs[name, is_large] = Graphs(name, self)
-        return self.graphs[name, is_large]
+    def _graphs_for(self, name: str, is_dynamic: bool, is_large: bool = False) -> "Graphs":
+        if (key := (name, is_dynamic, is_large)) not in self.graphs:
+            self.graphs[key] = Graphs(name, self, is_dynamic)
+        return self.graphs[key]
 
 
 class Graphs:
     """The graphs of one kind of region. After a failure it keeps those that it has, and runs other cases eagerly."""
 
-    def __init__(self, name: str, compiler: Compiler) -> None:
+    def __init__(self, name: str, compiler: Compiler, is_dynamic: bool) -> None:
         self._name, self._backend = name, compiler.backend
         # Each rank's experts get tokens of their own, so the ranks may compile that region at different times.
         self._all_agree: Callable[[bool], bool] = bool if name == EXPERTS_ACTIVATION else compiler.all_agree
         # torch caches graphs on a function's code. With a copy, those of other regions do not count to the limit.
         self._function = FunctionType(_call.__code__.replace(), _call.__globals__)
-        dynamic = False if compiler.is_dynamic else None  # only the marked dimensions
+        dynamic = False if is_dynamic else None  # only the marked dimensions
         # torch keeps a backend and its results for good, so they must not keep the model's weights alive.
         backend = partial(Graphs._compile, weakref.proxy(self))
         self._compiled = torch.compile(self._function, backend=backend, fullgraph=True, dynamic=dynamic)

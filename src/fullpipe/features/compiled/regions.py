@@ -3,7 +3,7 @@
     a dense block          the whole block
     a mixture's block      norms, attention, router, shared expert, and the gated activation of the routed experts
     a recurrent block      norms and MLP
-    a block in slices      norms, MLP and the rotary embedding
+    with flash-attn        norms, MLP and the rotary embedding
 
 Regions nest. An inner one is part of the outer one's graph, and has a graph of its own if the outer one runs eagerly.
 """
@@ -22,7 +22,7 @@ from fullpipe.features.compiled.compiler import EXPERTS_ACTIVATION, Forward
 from fullpipe.features.compiled.linear import tap_linears
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import is_linear
-from fullpipe.models.blocks import CACHE_NAMES
+from fullpipe.models.blocks import CACHE_NAMES, calls_attention, global_names
 from fullpipe.models.quantized.linear import is_quantized
 from fullpipe.models.wrapping import Around, Within, Wrapper, find_wrapper, own_forward, wrap
 
@@ -50,13 +50,13 @@ def install(
     tap_linears(all_blocks)
     with_rotary_region = cache(partial(_with_rotary_region, compiler))
     for module in all_blocks.modules():
-        if "forward" not in vars(module) and _ROTARY in _global_names(type(module).forward):
+        if "forward" not in vars(module) and _ROTARY in global_names(type(module).forward):
             wrap(module, Around(_unless_traced, MethodType(with_rotary_region(type(module).forward), module)))
         compat.wrap_expert_gate(module, lambda gate: _Region(compiler, EXPERTS_ACTIVATION, gate).forward)
     for module in dict.fromkeys(regions):
         parts = list(module.modules())
         # In a decode step attention keeps state in Python, and a 4-bit layer has a kernel that reads only the codes.
-        decodes = not any(_calls_attention(part) or is_quantized(part) for part in parts)
+        decodes = not any(calls_attention(part) or is_quantized(part) for part in parts)
         wrap(module, _Region(compiler, type(module).__name__, module.forward, parts[1:], decodes))
 
 
@@ -97,20 +97,10 @@ def _runs_eagerly(module: nn.Module, is_block: bool, traces_attention: bool) -> 
         return True
     if getattr(own_forward(module), "__func__", None) is not forward:
         return True  # a kernel library has patched it
-    if _calls_attention(module):
+    if calls_attention(module):
         return not traces_attention
     # Any other mixer of tokens, such as Mamba, may loop over them in Python, which would take a graph for each length.
     return not is_block and not _STATE_NAMES.isdisjoint(_parameter_names(forward))
-
-
-def _calls_attention(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in _global_names(type(module).forward)
-
-
-@cache
-def _global_names(forward: Forward) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return code.co_names if code else ()
 
 
 @cache

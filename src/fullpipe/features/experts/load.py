@@ -86,6 +86,6 @@ class ExpertLoad:
     def _count(self, counts: Tensor, expert_indices: Tensor) -> None:
         context = self._local_model.context
         if self._training and context.microbatch and not context.recomputing:
-            mask = context.microbatch.token_mask
-            ones = torch.ones_like(expert_indices) if mask is None else mask.view(-1, 1).expand_as(expert_indices)
-            counts.index_add_(0, expert_indices.flatten().long(), ones.flatten().long())
+            times = context.microbatch.token_counts
+            times = torch.ones_like(expert_indices) if times is None else times.view(-1, 1).expand_as(expert_indices)
+            counts.index_add_(0, expert_indices.flatten().long(), times.flatten().long())

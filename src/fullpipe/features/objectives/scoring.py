@@ -1,16 +1,17 @@
 """The call of an objective on one micro-batch, on the rank that has the head.
 
-    F of each slice    its values -> `take`                 after the last, the objective runs on them all
-    B of each slice    <- `gradient`
+    F of each unit    its values -> `take`                 after the last, the objective runs on them all
+    B of each unit    <- `gradient`
 
+A micro-batch's tokens may lie in several units, slices or the trunk, and the trunk's tokens in several micro-batches.
 A schedule runs a row's last F before its first B, so every gradient is there when it is asked for.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from fullpipe.backward.graph import surrogate_loss
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.objectives.loss_tracker import LossTracker, graph_nodes
 from fullpipe.features.objectives.objective import Metrics, Objective
-from fullpipe.features.prefixes.slicer import HostMicrobatch
+from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.head.log_probs import log_probs
 from fullpipe.models.devices import to_device, upload
 from fullpipe.models.tensors import map_tensors
@@ -37,38 +38,47 @@ class ObjectiveCall:
     device: torch.device
     training: bool
     tracker: LossTracker
-    inputs: Sequence["ObjectiveInput"] = ()  # a micro-batch without labels has none
+    inputs: list["_Source"] = field(default_factory=list)  # a micro-batch without labels has none
     unlabelled_before: Sequence["ObjectiveCall"] = ()
     unlabelled_after: Sequence["ObjectiveCall"] = ()
     has_gradient: bool = False  # whether the objective's result had one
 
-    def expect_scores(self) -> None:
-        """Sets up one input, which takes a classifier's scores for all rows."""
-        self.inputs = [ObjectiveInput(self, np.arange(self.shape[0] * self.shape[1]))]
+    def take_from(self, input: "ObjectiveInput", picks: Any, indices: Any) -> None:
+        """Takes the values `picks` of a unit for these flat `indices`. Of a classifier's scores, both count rows."""
+        if input.targets is None:
+            picks, indices = (
+                (rows[:, None] * self.shape[1] + np.arange(self.shape[1])).ravel() for rows in (picks, indices)
+            )
+        self.inputs.append(_Source(input, picks, indices))
+        input.calls.append(self)
 
-    def expect_log_probs(self, pieces: Sequence[HostMicrobatch], shifts: bool) -> None:
-        """Sets up an input for each piece of the micro-batch, and maps its labelled tokens to their places in the rows.
+    def expect_scores(self) -> list["ObjectiveInput"]:
+        """Returns one input, which takes a classifier's scores for all rows."""
+        self.take_from(input := ObjectiveInput(), np.arange(self.shape[0]), np.arange(self.shape[0]))
+        return [input]
+
+    def expect_log_probs(self, pieces: Sequence[HostMicrobatch], shifts: bool) -> list["ObjectiveInput"]:
+        """Returns an input for each piece of the micro-batch, and maps its labelled tokens to their places in the rows.
 
         Repacking and slicing move the labelled tokens, but each row keeps their order.
         """
         labelled = self.rows["labels"].cpu().numpy() != IGNORE_INDEX
         labelled[:, 0] = False
-        targets = [_targets(piece.inputs, shifts) for piece in pieces]
-        real = [(ids != IGNORE_INDEX) & bool(piece.weight) for ids, piece in zip(targets, pieces, strict=True)]
+        inputs = [ObjectiveInput.of(piece.inputs, shifts) for piece in pieces]
+        real = [(own.targets != IGNORE_INDEX) & bool(piece.weight) for own, piece in zip(inputs, pieces, strict=True)]
         ordinals = np.hstack(real).cumsum().reshape(len(real[0]), -1) - 1
         ordinals_by_piece = np.hsplit(ordinals, np.cumsum([ids.shape[1] for ids in real])[:-1])
-        self.inputs = [
-            ObjectiveInput(self, np.flatnonzero(labelled)[ordinal[scored]], ids)
-            for ordinal, scored, ids in zip(ordinals_by_piece, real, targets, strict=True)
-        ]
+        for input, ordinal, scored in zip(inputs, ordinals_by_piece, real, strict=True):
+            self.take_from(input, np.arange(scored.sum()), np.flatnonzero(labelled)[ordinal[scored]])
+        return inputs
 
     def values(self) -> Tensor:
         """Returns the log-probabilities or scores as the objective gets them, with 0 where there is no label."""
-        parts = [source.values for source in self.inputs if source.values is not None]
-        flat = torch.zeros(self.shape, dtype=parts[0].dtype if parts else None, device=self.device).view(-1)
-        if parts:
-            indices = upload(torch.from_numpy(np.concatenate([source.indices for source in self.inputs])), self.device)
-            flat = flat.index_copy(0, indices, torch.cat(parts))
+        given = [(input.values, picks, indices) for input, picks, indices in self.inputs if input.values is not None]
+        flat = torch.zeros(self.shape, dtype=given[0][0].dtype if given else None, device=self.device).view(-1)
+        for values, *places in given:
+            picks, indices = upload(torch.from_numpy(np.stack(places)), self.device)
+            flat = flat.index_copy(0, indices, values.index_select(0, picks))
         return flat.view(self.shape)
 
     @cached_property
@@ -76,7 +86,7 @@ class ObjectiveCall:
         """The micro-batch's terms of the loss and metrics. Read it once all values are in: it runs the objective."""
         for earlier in self.unlabelled_before:
             _ = earlier.result
-        leaves = [source.values.requires_grad_(self.training) for source in self.inputs if source.values is not None]
+        leaves = [input.values.requires_grad_(self.training) for input, _, _ in self.inputs if input.values is not None]
         try:
             outcome = self._call()
         except FullpipeError as error:
@@ -119,15 +129,23 @@ def chain_unlabelled(calls: Sequence[ObjectiveCall]) -> None:
         calls[labelled[-1]].unlabelled_after = calls[labelled[-1] + 1 :]
 
 
+class _Source(NamedTuple):
+    input: "ObjectiveInput"
+    picks: Any  # which of its values; none if its only label is a dummy
+    indices: Any  # and their places among the micro-batch's
+
+
 @dataclass(eq=False)
 class ObjectiveInput:
-    """The values that one micro-batch or slice gives the objective: scores, or its labels' log-probabilities."""
+    """The values that one unit gives the objective: its labels' log-probabilities, or without `targets` its scores."""
 
-    call: ObjectiveCall
-    indices: Any  # of the values among the micro-batch's. Empty if the slice's only label is a dummy.
     targets: Any = None
+    calls: list[ObjectiveCall] = field(default_factory=list)  # those that read them
     values: Tensor | None = None
-    _count: int = 0  # of the values that the head gave, a dummy label's included
+
+    @classmethod
+    def of(cls, inputs: dict[str, Any], shifts: bool, is_classifier: bool = False) -> "ObjectiveInput":
+        return cls(None if is_classifier else _targets(inputs, shifts))
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Takes the values from `logits`, and returns a loss of 0 whose backward brings the objective's gradient."""
@@ -142,15 +160,14 @@ class ObjectiveInput:
 
     def take(self, values: Tensor) -> None:
         """Stores the values for the objective. If a step runs forward twice, the first values count."""
-        self._count = len(values)
-        self.values = values[: len(self.indices)].detach() if self.values is None else self.values
+        self.values = values.detach() if self.values is None else self.values
 
     def gradient(self) -> Tensor:
-        """Returns the objective's gradient for these values, and runs the objective if it has not run yet."""
+        """Returns the objective's gradient for these values, and runs those of its calls that have not run yet."""
         assert self.values is not None
-        _ = self.call.result  # which leaves the gradients
-        grad = torch.zeros_like(self.values) if self.values.grad is None else self.values.grad
-        return torch.nn.functional.pad(grad, (0, self._count - len(grad)))
+        for call in self.calls:
+            _ = call.result  # which leaves the gradients
+        return torch.zeros_like(self.values) if self.values.grad is None else self.values.grad
 
 
 def _targets(inputs: dict[str, Any], shifts: bool) -> Any:

@@ -54,6 +54,8 @@ def _place_copies(events: Sequence[Event], seconds: Sequence[float]) -> Iterator
     """Yields the copies of the rank that runs `events`. `seconds` is the time of one copy, for each stage."""
     ops, starts, ends = zip(*events, strict=True)
     backwards = {op[1:]: index for index, op in enumerate(ops) if op.kind in (Kind.B, Kind.BW)}
+    # The trunk of shared prefixes stays on the device, or it would take the link's time from the copies of the plan.
+    backwards = {unit: index for unit, index in backwards.items() if unit[1] >= 0}
     forwards = {op[1:]: index for index, op in enumerate(ops) if op.kind is Kind.F and op[1:] in backwards}
     busy: list[_Span] = []
     for unit, forward in sorted(forwards.items()):  # a unit is a stage and a micro-batch

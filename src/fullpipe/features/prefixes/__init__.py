@@ -1,1 +1,4 @@
-"""Slices: a micro-batch passes through the pipeline in parts along the sequence, as in TeraPipe."""
+"""Trees of tokens. A prefix that rows share is a node with several children, and a slice is a node with one.
+
+`sharer.py` and `slicer.py` each cut a batch into pieces. `units.py` links those, and `carry.py` runs the result.
+"""

@@ -1,26 +1,45 @@
-"""Decides how a model is sliced, or refuses to slice it."""
+"""Decides how a model is sliced and how it shares prefixes, or refuses either."""
 
+import math
 from collections import Counter
+from typing import Any
 
-from fullpipe.attention.choice import require_document_finder
+from fullpipe.attention.boundaries import DocumentFinder
+from fullpipe.attention.choice import find_foreign_module, may_read_padding, require_document_finder, warn_once
 from fullpipe.attention.guard import describe_missing_copy
+from fullpipe.config import PipelineConfig
+from fullpipe.costs.profile import Profile, Segment
 from fullpipe.errors import FullpipeError
-from fullpipe.features.prefixes.cost import TokenCosts
-from fullpipe.features.prefixes.guard import find_slicing_method
-from fullpipe.features.prefixes.slicer import Slicer, SlicingMethod
+from fullpipe.features.prefixes.cost import StepModel, TokenCosts, TrunkMemory, prefix_bytes
+from fullpipe.features.prefixes.guard import check_sharing, find_slicing_method
+from fullpipe.features.prefixes.recurrent import install_forks
+from fullpipe.features.prefixes.sharer import Sharer
+from fullpipe.features.prefixes.slicer import Slicer
+from fullpipe.features.prefixes.trie import Worth
+from fullpipe.features.prefixes.units import CuttingMethod
+from fullpipe.models import compat
 from fullpipe.models.balance import has_balance_loss
+from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.randomness import dropout_watcher
 from fullpipe.models.tiny import NoTinyCopyError
+from fullpipe.schedule import Costs, Schedule, peak_memory
+from fullpipe.stages.local_model import LocalModel
 
 # Attention's F and B have 3.5 times the arithmetic of its F, and its kernels are slower than a matmul.
 _ATTENTION_PASSES = 5
+# The tokens whose arithmetic takes as long as a unit's reading the weights, adding to their gradients and launching.
+_OVERHEAD_TOKENS = {"cpu": 24, "cuda": 400}
+_SHORTEST_NODE, _SCAN_CHUNK = 8, 64  # a recurrent layer pads each node to whole chunks
+_UNPLANNED_MARGIN = 0.1
+_ACTIVATION_WIDTHS = 10  # about the fewest hidden states' worth that a block saves for its backward
 
 
 def choose_slicer(meta_model: MetaModel, count: int) -> Slicer:
     """Returns the model's slicer, and gives it fullpipe's attention. Raises FullpipeError if slices are not exact."""
     structure = meta_model.structure
     finder = require_document_finder(meta_model)
-    method: SlicingMethod | str = f"they need fullpipe's attention, and {finder}"
+    method: CuttingMethod | str = f"they need fullpipe's attention, and {finder}"
     if not isinstance(finder, str):
         try:
             method = find_slicing_method(meta_model.model.config, structure.shifts_labels)
@@ -31,8 +50,154 @@ def choose_slicer(meta_model: MetaModel, count: int) -> Slicer:
             f"slices={count} is not proved exact for this {structure.model_type} model: {method}; leave slices out."
         )
     meta_model.uses_fullpipe_attention = True
-    balanced = bool(structure.routers) and has_balance_loss(meta_model.model)
-    return Slicer(count, estimate_effort(meta_model), finder, method, has_balance_loss=balanced)
+    return Slicer(count, estimate_effort(meta_model), finder, method, _is_balanced(meta_model))
+
+
+def sharing_method(meta_model: MetaModel, asked: bool | None, announce: bool = False) -> CuttingMethod | None:
+    """Returns how the model shares prefixes, or None if it does not. Raises FullpipeError if it must and cannot."""
+    if (
+        asked is False
+        or meta_model.sequential
+        or meta_model.loss_fn
+        or meta_model.attention not in ("auto", "fullpipe")
+    ):
+        return None
+    method = _method_or_reason(meta_model, insists=bool(asked) or meta_model.attention != "auto")
+    if not isinstance(method, str):
+        return method
+    kind = meta_model.structure.model_type
+    if asked:
+        raise FullpipeError(
+            f"share_prefixes=True is not proved exact for this {kind} model: {method}; leave share_prefixes out."
+        )
+    if announce and meta_model.uses_fullpipe_attention:  # or else the run has said so of its attention
+        warn_once(f"This {kind} model computes a prefix again for each row, as sharing is not proved exact: {method}.")
+    return None
+
+
+def _method_or_reason(meta_model: MetaModel, insists: bool) -> CuttingMethod | str:
+    model = meta_model.model
+    if may_read_padding(model) or any(map(compat.has_hooks, model.modules())):
+        return "its hooks or its own loss may read whole rows"
+    if not is_classifier(model) and isinstance(finder := require_document_finder(meta_model), str):
+        return f"it needs fullpipe's attention, and {finder}"
+    try:
+        verdict = check_sharing(model.config, meta_model.structure.shifts_labels)
+    except NoTinyCopyError as error:
+        return describe_missing_copy(error)
+    if not insists and (native := compat.get_attn_implementation(model.config)) != verdict.default_attention:
+        return f"it was loaded with {native} attention"
+    return find_foreign_module(model, verdict.module_classes) or verdict.method
+
+
+def install_sharer(
+    meta_model: MetaModel,
+    local_model: LocalModel,
+    config: PipelineConfig,
+    profile: Profile,
+    finder: DocumentFinder | None,
+    asked: bool | None,
+    device_type: str,
+) -> Sharer | None:
+    """Returns what shares prefixes and deals rows under a resolved config, or None if neither is exact."""
+    method, schedule = sharing_method(meta_model, asked), config.schedule.schedule
+    assert isinstance(schedule, Schedule)
+    redeals = finder is not None and finder.repacks and schedule.slices == 1
+    if not (method or redeals):
+        return None
+    if method and method.recurrent:
+        install_forks([local_model.blocks[index] for index in local_model.local_blocks])
+    model, costs, overhead = local_model.model, estimate_effort(meta_model), _OVERHEAD_TOKENS[device_type]
+    worth = Worth(math.inf)
+    if method:
+        shortest = _SCAN_CHUNK if method.recurrent else _SHORTEST_NODE
+        worth = Worth(2) if asked else Worth(shortest, saving=overhead / 3)
+    step_model = StepModel(
+        schedule.microbatches,
+        schedule.slices,
+        schedule.pp,
+        bubble=(schedule.pp - 1) / schedule.chunks,
+        overhead=overhead * costs.token,
+        has_trunk=schedule.weight_versions == 1,
+        planned_tokens=math.prod(config.data.microbatch_shape or [0]),
+        memory=_trunk_memory(meta_model, config, schedule, profile),
+        margin=0.0 if config.data.microbatch_shape else _UNPLANNED_MARGIN,
+    )
+    has_routers = bool(meta_model.structure.routers)
+    return Sharer(
+        finder or DocumentFinder(meta_model.structure.shifts_labels, repacks=False),
+        method or CuttingMethod(),
+        costs,
+        step_model,
+        worth._replace(tail=2) if method and method.recurrent else worth,
+        insists=bool(asked),
+        redeals=redeals,
+        has_routers=has_routers,
+        has_balance_loss=_is_balanced(meta_model),
+        counts_tokens=has_routers or bool(config.training.router_bias_rate),
+        rope_length=_rope_length(model.config.get_text_config()),
+        classifier_config=model.config if is_classifier(model) else None,
+        has_dropout=dropout_watcher(model),
+    )
+
+
+def _trunk_memory(
+    meta_model: MetaModel, config: PipelineConfig, schedule: Schedule, profile: Profile
+) -> tuple[TrunkMemory, ...]:
+    """Returns what a trunk takes on each rank that has blocks: activations, keys, values and their gradients."""
+    plain, redone = profile.segments[1:-1], profile.recomputed[1:-1]
+    if not profile.boundary_bytes:
+        plain, redone = ((segment,) * profile.blocks for segment in _rough_blocks(meta_model))
+    partition, recomputed = config.schedule.partition or (), config.recomputed_blocks
+    ranks = [rank for rank, count in zip(schedule.placement, partition, strict=True) for _ in range(count)]
+    in_flight = peak_memory(schedule, Costs.uniform(schedule.placement, w_memory=0.0, slices=schedule.slices))
+    reserved = config.data.prefix_share * profile.seq_len
+    memory = []
+    for rank in set(ranks):
+        own = [index for index, home in enumerate(ranks) if home == rank]
+        blocks = [(redone if index in recomputed else plain)[index] for index in own]
+        extra = prefix_bytes(blocks) / max(1, sum(block.activations for block in blocks))
+        # Offload keeps fewer on the device, and a recomputed block holds far more for its W than for its B.
+        count = 1 if config.memory.offload or recomputed.intersection(own) else max(1, in_flight[rank])
+        memory.append(TrunkMemory((1 + extra) / count, extra * reserved / count))
+    return tuple(memory)
+
+
+def _rough_blocks(meta_model: MetaModel) -> tuple[Segment, Segment]:
+    """Returns the bytes that one token takes in a block, and in a recomputed one, for a model that has no profile."""
+    config, size = meta_model.model.config.get_text_config(), meta_model.compute_dtype.itemsize
+    hidden = math.prod(meta_model.structure.boundaries[0].spec(1, 1).shape)
+    heads, width = _heads(config)
+    kv_heads = getattr(config, "num_key_value_heads", None)
+    kv = 2 * width * (kv_heads if type(kv_heads) is int else heads)
+    plain = Segment(activations=size * (_ACTIVATION_WIDTHS * hidden + kv), kv_grad_bytes=4 * kv)
+    return plain, plain._replace(activations=size * hidden, kv_bytes=size * kv)
+
+
+def _heads(config: Any) -> tuple[int, int]:
+    """Returns the number of attention heads and their width, or zeros if the config does not say."""
+    heads = getattr(config, "num_attention_heads", None)
+    if type(heads) is not int:
+        return 0, 0
+    return heads, getattr(config, "qk_head_dim", None) or getattr(
+        config, "head_dim", None
+    ) or config.hidden_size // heads
+
+
+def _rope_length(config: Any) -> float:
+    """Returns the first position that changes the rotary embedding of all tokens in its micro-batch."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer = [parameters, *(value for value in parameters.values() if isinstance(value, dict))]
+    lengths = (
+        own.get("original_max_position_embeddings") or config.max_position_embeddings
+        for own in by_layer
+        if own.get("rope_type") in ("dynamic", "longrope")
+    )
+    return float(min(lengths, default=math.inf))
+
+
+def _is_balanced(meta_model: MetaModel) -> bool:
+    return bool(meta_model.structure.routers) and has_balance_loss(meta_model.model)
 
 
 def estimate_effort(meta_model: MetaModel) -> TokenCosts:
@@ -42,9 +207,5 @@ def estimate_effort(meta_model: MetaModel) -> TokenCosts:
     kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
     kinds = kinds or ["sliding" if window else "full"] * len(blocks)
     windows = Counter(window if "sliding" in kind else None for kind in kinds if "sliding" in kind or "full" in kind)
-    heads = getattr(config, "num_attention_heads", None)
-    if type(heads) is not int:
-        return TokenCosts(sum(map(sum, blocks)), sum(head))
-    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    pair = _ATTENTION_PASSES * 2 * heads * width
+    pair = _ATTENTION_PASSES * 2 * math.prod(_heads(config))
     return TokenCosts(sum(map(sum, blocks)), sum(head), tuple((size, count * pair) for size, count in windows.items()))

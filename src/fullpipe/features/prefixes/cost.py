@@ -1,5 +1,6 @@
-"""The cost of sequence slices, and cuts that even it out: later tokens attend to more, so go in shorter slices."""
+"""The cost of tokens, of slices and of shared prefixes. Later tokens attend to more, so go in shorter slices."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -61,6 +62,50 @@ class TokenCosts:
         attention = np.add.reduceat(self.attention(seen)[0], cuts[:-1])
         f, b, w = ((work / work.mean()).tolist() for work in (linear + attention, linear + 2 * attention, linear))
         return SliceShares(tuple((np.diff(cuts) / length).tolist()), tuple(zip(f, b, w, strict=True)))
+
+
+class TrunkMemory(NamedTuple):
+    """What a trunk takes on one rank, in tokens of a micro-batch: these are held once for each that is in flight."""
+
+    per_token: float = 1.0
+    reserved: float = 0.0  # by the plan, for the trunk's keys and values and their gradients
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """A rough model of a step's time and memory, by which its rows are dealt. An error in the time costs only time."""
+
+    microbatches: int
+    slices: int = 1
+    pp: int = 1
+    bubble: float = 0.0  # in units
+    overhead: float = 0.0  # what a unit costs beside its tokens, since it reads all the weights
+    has_trunk: bool = True
+    planned_tokens: int = 0  # of a micro-batch, if a shape was given
+    memory: tuple[TrunkMemory, ...] = (TrunkMemory(),)
+    margin: float = 0.0  # the share of a micro-batch's activations that a trunk may add
+
+    def time(self, costs: Array, trunk_cost: float = 0.0, trunk_units: int = 0) -> float:
+        """Returns the time of a step whose micro-batches have these `costs`."""
+        units = len(costs) * self.slices + trunk_units
+        longest = max(costs.max() / self.slices, trunk_cost / max(trunk_units, 1)) + self.overhead
+        return float(costs.sum() + trunk_cost + units * self.overhead + max(self.bubble, self.pp - units) * longest)
+
+    def fits(self, trunk: int, tokens: float, room: int) -> bool:
+        """Returns whether a trunk and micro-batches of `tokens` take no more than micro-batches of `room` tokens."""
+        most = max(trunk * per_token - reserved for per_token, reserved in self.memory)
+        return tokens <= room and tokens + most <= room * (1 + self.margin)
+
+    def trunk_units(self, tokens: int, cost: float, costs: Array, room: int) -> int:
+        """Returns the units to cut a trunk into: as long as the others, unless the overhead outweighs the bubble."""
+        even = cost * self.slices / costs.max()
+        worthwhile = math.sqrt(self.bubble * cost / self.overhead) if self.overhead else math.inf
+        return max(math.ceil(tokens * self.slices / room), round(min(even, worthwhile, tokens / MIN_SLICE_TOKENS)))
+
+
+def prefix_bytes(segments: Sequence[Segment]) -> int:
+    """Returns what these segments hold beyond their activations for a micro-batch that later ones continue."""
+    return sum(segment.kv_bytes + segment.kv_grad_bytes for segment in segments)
 
 
 def shares_of_slices(profile: Profile, slices: int) -> SliceShares:

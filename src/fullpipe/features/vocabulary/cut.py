@@ -137,7 +137,8 @@ class VocabParallelCut(WrappedCut):
     def _run_last(self, head: HeadBypass, inputs: list[Tensor], microbatch: Microbatch) -> list[Tensor]:
         head.targets = inputs[-1]
         try:
-            outputs = self.inner(inputs[:-1], replace(microbatch, objective=None), lambda hidden: hidden)
+            with self.context.override(loss=LossState()):  # the C pass applies the labels' counts
+                outputs = self.inner(inputs[:-1], replace(microbatch, objective=None), lambda hidden: hidden)
             if not head.features:
                 _refuse_full_logits(inputs[-1])
             return [*outputs, *head.features]

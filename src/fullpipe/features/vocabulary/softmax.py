@@ -141,8 +141,8 @@ def combine_softmax(
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     """Runs the C pass: merges all ranks' results of `local_softmax` into the softmax over the full vocabulary.
 
-    Returns each token's loss, the accuracy, the tensor to send to T, and the features' gradients. `loss_grad` maps the
-    tokens' losses to their gradients.
+    Returns each token's loss and whether its target ranks first, the tensor to send to T, and the features' gradients.
+    `loss_grad` maps the tokens' losses to their gradients.
     """
     statistics, *by_feature = zip(*rank_results, strict=True)
     maxes, sums = torch.stack([result[: 2 * num_tokens].view(2, num_tokens) for result in statistics], 1)
@@ -160,7 +160,7 @@ def combine_softmax(
         for result, scale in zip(results, scales, strict=True):
             grad.addcmul_(result[:num_tokens], scale[:, None])
         grads.append(grad.to(results[0].dtype))
-    return losses, (target_logits >= 0).sum() / num_tokens, torch.stack([global_max, exp_grads, target_grads]), grads
+    return losses, target_logits >= 0, torch.stack([global_max, exp_grads, target_grads]), grads
 
 
 def accumulate_head_grads(head: HeadShard, saved: LocalSoftmax, route: Route, combined: Tensor) -> None:

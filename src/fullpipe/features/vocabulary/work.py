@@ -146,12 +146,13 @@ class _VocabParallelWork(StageWork):
             case Kind.C:
                 weight, other_terms = self._microbatches[index].loss_weight, self._other_loss_terms.pop(index)
                 loss_grad = partial(self._loss_grad, index)
-                losses, accuracy, combined, grads = softmax.combine_softmax(given, len(targets.ids), loss_grad)
+                losses, is_top1, combined, grads = softmax.combine_softmax(given, len(targets.ids), loss_grad)
                 if self._microbatches[index].objective:
                     self._losses.append((other_terms, weight))
                 else:
-                    self._losses.append((losses.mean() + other_terms, weight))
-                    self._accuracies.append((accuracy, weight))
+                    shares = self._label_shares(index)
+                    self._losses.append(((losses * shares).sum() + other_terms, weight))
+                    self._accuracies.append(((is_top1 * shares).sum(), weight))
                 return [*[[combined]] * vocabulary.pp, [torch.full_like(other_terms, weight), *grads]]
             case Kind.T if index in self._saved_softmax:
                 softmax.accumulate_head_grads(vocabulary.head, self._saved_softmax.pop(index), targets, given[0][0])
@@ -159,11 +160,16 @@ class _VocabParallelWork(StageWork):
                 vocabulary.accumulate_embedding_grads(inputs, given[0][0])
         return []
 
+    def _label_shares(self, index: int) -> Tensor | float:
+        """Returns each sorted target's share in its micro-batch's mean loss."""
+        counts, order = self._microbatches[index].label_counts, self._routes[index].target_order
+        return 1 / len(order) if counts is None else counts.index_select(0, order) / counts.sum()
+
     def _loss_grad(self, index: int, losses: Tensor) -> Tensor | float:
         """Returns the gradient of the micro-batch's weighted loss or objective with respect to each target's loss."""
         microbatch, order = self._microbatches[index], self._routes[index].target_order
         if microbatch.objective is None:
-            return microbatch.loss_weight / len(losses)
+            return microbatch.loss_weight * self._label_shares(index)
         microbatch.objective.take(torch.empty_like(losses).index_copy_(0, order, -losses))
         return -microbatch.objective.gradient()[order] if self._training else 0.0
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from fullpipe.attention.boundaries import IGNORE_INDEX, DocumentFinder
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
-from fullpipe.features.prefixes.slicer import HostMicrobatch, Slicer
+from fullpipe.features.prefixes.slicer import Slicer
+from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.runtime.formats.classifier import ClassifierFormat

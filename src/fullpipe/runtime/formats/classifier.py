@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
-from fullpipe.features.objectives.scoring import ObjectiveCall
-from fullpipe.features.prefixes.slicer import HostMicrobatch
+from fullpipe.features.objectives.scoring import ObjectiveCall, ObjectiveInput
+from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.runtime.formats.columns import checked_columns
 from fullpipe.runtime.formats.tokens import TokenFormat
 
@@ -51,8 +51,8 @@ class ClassifierFormat(TokenFormat):
     def values_shape(self, part: Mapping[str, Any]) -> tuple[int, int]:
         return len(part["input_ids"]), self.config.num_labels
 
-    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
-        call.expect_scores()
+    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> list[ObjectiveInput]:
+        return call.expect_scores()
 
     def _unlabelled(self, batch: Any) -> dict[str, Any]:
         """Validates a batch's columns other than its labels, and returns the batch with `input_ids` first."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from fullpipe.attention.boundaries import IGNORE_INDEX
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
-from fullpipe.features.prefixes.slicer import HostMicrobatch
+from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.models.tensors import iter_tensors
 from fullpipe.runtime.formats.columns import count_rows
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fullpipe.attention.boundaries import IGNORE_INDEX, TOKEN_COLUMNS, DocumentFinder
 from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_fn import UserLoss
-from fullpipe.features.objectives.scoring import ObjectiveCall
-from fullpipe.features.prefixes.slicer import HostMicrobatch, Slicer
+from fullpipe.features.objectives.scoring import ObjectiveCall, ObjectiveInput
+from fullpipe.features.prefixes.slicer import Slicer
+from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.runtime.formats.columns import check_spelling, checked_columns
 
 _MOST_PADDING_LABELS = 64  # that are tried, since any token may happen to end a row twice
@@ -60,9 +61,9 @@ class TokenFormat:
         rows, length = part["input_ids"].shape
         return rows, length
 
-    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> None:
-        """Sets up the objective's call to take its values from these pieces of a micro-batch."""
-        call.expect_log_probs(pieces, self.shifts_labels)
+    def attach_objective(self, call: ObjectiveCall, pieces: list[HostMicrobatch]) -> list[ObjectiveInput]:
+        """Makes the objective's call take its values from these pieces of a micro-batch, and returns their inputs."""
+        return call.expect_log_probs(pieces, self.shifts_labels)
 
     def loss_weight(self, part: Mapping[str, Any]) -> float:
         labels = part.get("shift_labels")
