@@ -140,6 +140,7 @@ class ScheduleConfig:
         None,
         "Compute a prefix that several rows of a step start with only once.",
         TUNING,
+        Check(lambda v: isinstance(v, bool), "is no switch; use True, False or None"),
         also=("plan",),
         default_text="where that is exact and pays",
         doc="Compute a prefix that several rows of a step start with only once. None does so wherever that is exact "

@@ -232,7 +232,7 @@ class PartialModel:
         spec = StageSpec(blocks, segment == 0, segment > count, self._device, redone, loss_fn)
         cut = LanguageModelCut(self.model, spec, self._meta_model.structure)
         cut.sequence_parallel = self._sequence
-        return Stage(cut, [microbatch] * microbatches)
+        return Stage(cut, dict.fromkeys(range(microbatches), microbatch))
 
     def boundary_tensors(self, stage: Stage, output: bool) -> list[Tensor]:
         """Returns zeros for a stage's inputs, or with `output` for the gradients of its outputs."""

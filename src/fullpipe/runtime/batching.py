@@ -15,6 +15,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.features.objectives.scoring import ObjectiveCall, ObjectiveInput, chain_unlabelled
+from fullpipe.features.prefixes.lowering import common_trunk, place_trunk
 from fullpipe.features.prefixes.tree import Tree
 from fullpipe.features.prefixes.units import HostMicrobatch
 from fullpipe.models.devices import to_device, upload
@@ -25,6 +26,7 @@ from fullpipe.runtime.formats import BatchFormat, TokenFormat
 from fullpipe.runtime.formats.columns import count_rows
 from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.runtime.programs import StepSize
+from fullpipe.schedule.ops import trunk_units
 from fullpipe.stages.microbatch import Microbatch, MicrobatchObjective
 
 Batch = Mapping[str, Any] | Sequence[Any]
@@ -39,7 +41,6 @@ class BatchSummary(NamedTuple):
     checksum: Any
     loss_weight: Any  # for a language model, its labelled tokens
     microbatches: Any
-    trunk: Any  # its units of shared prefixes
     tokens: Any  # padding included
     real_tokens: Any
     shared_tokens: Any
@@ -97,22 +98,25 @@ class PendingBatch:
         self._size = StepSize(sum(map(bool, self._loss_weights)))
         content = [self._rows, self._parts if objective or batch_format.is_list(batch) else batch]
         if tree:
-            self._size = StepSize(tree.microbatches, tree.deal.trunk_units)
+            self._size = StepSize(tree.microbatches, tree.trunk)
             content.append(tree.deal.homes)  # ranks whose models are in different modes would deal differently
         summary = BatchSummary(
             checksum=_INVALID if self._error else checksum(content),
             loss_weight=sum(self._loss_weights),
             microbatches=self._size.microbatches,
-            trunk=self._size.trunk,
             tokens=sum(map(batch_format.num_tokens, self._parts)),
             real_tokens=sum(map(batch_format.num_real_tokens, self._parts)),
             shared_tokens=tree.shared_tokens if tree else 0,
             has_data=batch is not None,
             has_failed=has_failed,
         )
-        summaries = torch.zeros(mesh.pp, mesh.dp, mesh.tp, len(summary), dtype=torch.float64, device="cpu")
-        summaries[mesh.pp_rank, mesh.dp_rank, mesh.tp_rank] = summaries.new_tensor(summary)
-        self.wait = mesh.all_reduce_async(summaries)
+        summaries = np.zeros((mesh.pp, mesh.dp, mesh.tp, len(summary)))
+        summaries[mesh.pp_rank, mesh.dp_rank, mesh.tp_rank] = summary
+        trunks = np.zeros((mesh.dp, hooks.sharer.model.max_trunk_units if hooks.sharer else 0, 2))
+        for unit, readers in enumerate(() if mesh.pp_rank or mesh.tp_rank else self._size.trunk):
+            trunks[mesh.dp_rank, unit] = readers.start, readers.stop
+        self._shapes = summaries.shape, trunks.shape
+        self.wait = mesh.all_reduce_async(torch.from_numpy(np.append(summaries, trunks)))
 
     def is_runnable(self) -> bool:
         """Returns whether there is a step to take: some replica has data, and no rank's batch is invalid."""
@@ -153,11 +157,14 @@ class PendingBatch:
         return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
 
     def sizes(self) -> tuple[StepSize, StepSize]:
-        """Returns the size of this replica's step, and the most micro-batches and trunk units of any replica."""
-        return self._size, StepSize(int(self._summaries.microbatches.max()), int(self._summaries.trunk.max()))
+        """Returns the size of this replica's step, and of one that has room for any replica's."""
+        bounds = self._reduced[1].astype(int).tolist()
+        common = common_trunk([tuple(range(start, stop) for start, stop in own if stop) for own in bounds])
+        own = self._size._replace(trunk=place_trunk(self._size.trunk, common))
+        return own, StepSize(int(self._summaries.microbatches.max()), common)
 
-    def microbatches(self, tracker: LossTracker) -> list[Microbatch]:
-        """Returns this replica's units on the device, for one run. The trunk's come last: their numbers are negative.
+    def microbatches(self, tracker: LossTracker) -> dict[int, Microbatch]:
+        """Returns this replica's units on the device by their numbers in the schedule, for one run.
 
         Parts without a label are left out: they add nothing to the loss, and their mean would be NaN.
         """
@@ -170,7 +177,7 @@ class PendingBatch:
             self.objective_calls = list(map(call, self._rows, map(batch_format.values_shape, self._parts)))
         units = list(self._units_of_tree(self._tree) if self._tree else self._units_of_parts())
         chain_unlabelled(self.objective_calls)
-        return units[self._size.trunk :] + units[: self._size.trunk]
+        return dict(zip([*trunk_units(self.sizes()[0].trunk), *range(len(units))], units, strict=False))
 
     def _units_of_parts(self) -> Iterator[Microbatch]:
         for index, (part, weight) in enumerate(zip(self._parts, self._loss_weights, strict=True)):
@@ -225,8 +232,14 @@ class PendingBatch:
 
     @cached_property
     def _summaries(self) -> BatchSummary:
-        """All ranks' summaries, as arrays indexed by (pp, dp, tp) rank. The first access waits for them."""
-        return BatchSummary(*self.wait().numpy().transpose(3, 0, 1, 2))
+        """All ranks' summaries, as arrays indexed by (pp, dp, tp) rank."""
+        return BatchSummary(*self._reduced[0].transpose(3, 0, 1, 2))
+
+    @cached_property
+    def _reduced(self) -> list[Any]:
+        """The summaries and each replica's trunk. The first access waits for their all-reduce."""
+        parts = np.split(self.wait().numpy(), [np.prod(self._shapes[0])])
+        return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     @cached_property
     def _is_invalid(self) -> bool:

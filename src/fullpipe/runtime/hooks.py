@@ -1,6 +1,6 @@
 """The one place where optional features hook into a step, so that the engine and the executor need not name them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -76,7 +76,7 @@ class FeatureHooks:
             AllReduceTied: lambda tied, _: weights.all_reduce_tied(tied.ranks),
         }
 
-    def make_work(self, microbatches: Sequence[Microbatch], training: bool) -> StageWork:
+    def make_work(self, microbatches: Mapping[int, Microbatch], training: bool) -> StageWork:
         flow = cached_dataflow(self._schedule.placement, self._schedule.vocab_parallel, training)
         stages = {index: Stage(cut, microbatches) for index, cut in self._cuts.items()}
         if self._vocabulary:

@@ -66,7 +66,7 @@ class PipeDreamLoop(TrainingLoop):
         return True
 
     def _prepare_step(self, batch: PendingBatch) -> _Step:
-        microbatches = batch.microbatches(self._engine.loss_parameters.tracker) if batch.is_runnable() else []
+        microbatches = batch.microbatches(self._engine.loss_parameters.tracker) if batch.is_runnable() else {}
         work = self._engine.hooks.make_work(microbatches, training=True)
         return _Step(work, len(microbatches), next(self._versions), batch)
 

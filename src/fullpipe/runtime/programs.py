@@ -9,13 +9,14 @@ from fullpipe.lowering import lower
 from fullpipe.planner.layout import Layout
 from fullpipe.schedule import Program, StepSpec, Window
 from fullpipe.schedule.families.one_f_one_b import one_f_one_b
+from fullpipe.schedule.ops import Trunk
 
 _CACHE_SIZE = 64
 
 
 class StepSize(NamedTuple):
     microbatches: int
-    trunk: int = 0  # the units of prefixes that they share
+    trunk: Trunk = ()
 
 
 class Programs:
@@ -43,7 +44,7 @@ class Programs:
         self.all_gather_weights = lru_cache(1)(self._lower_all_gather)
 
     def _lower_step(self, own: StepSize, most: StepSize, training: bool, post_validation: bool = False) -> Program:
-        """Returns the program of a replica whose step has the size `own`, when no replica's is larger than `most`."""
+        """Returns the program of a replica whose step has the size `own`, within the `most` of all replicas."""
         most = StepSize(max(most.microbatches, 1), most.trunk)  # an empty step still reduces the gradients that exist
         step = replace(
             self._training if training else self._forward_only,

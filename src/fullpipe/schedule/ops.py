@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 PIPEDREAM_2BW = "pipedream-2bw"  # 1F1B's order, but the steps run into each other, and gradients are one step old
 
+# For each unit of shared prefixes, the micro-batches that may read it. None do if this replica lacks the unit.
+Trunk = tuple[range, ...]
+
 
 class Kind(StrEnum):
     F = "F"  # forward
@@ -44,15 +47,15 @@ class Schedule:
     With K `slices`, ops count slices: slice k of micro-batch m is number m × K + k. On each stage a slice's F follows
     that of the slice before, and its B that of the slice after.
 
-    The `trunk` holds prefixes that several micro-batches share, in units numbered from -`trunk` to -1. On each stage
-    they go forward in that order before all others, and backward in reverse after all others.
+    The `trunk` holds prefixes that several micro-batches share, in units whose numbers are negative indices into it.
+    On each stage such a unit goes forward before its readers, and backward after them.
     """
 
     placement: tuple[int, ...]
     orders: tuple[tuple[Op, ...], ...]
     name: str = "custom"
     slices: int = 1
-    trunk: int = 0
+    trunk: Trunk = ()
 
     @property
     def weight_versions(self) -> int:
@@ -98,15 +101,20 @@ class Schedule:
     def vocab_parallel(self) -> bool:
         return not self.kinds.isdisjoint(VOCAB_KINDS)
 
-    def truncated(self, microbatches: int, trunk: int = 0) -> "Schedule":
-        """Returns the schedule with only its first micro-batches and the end of its trunk. That adds no deadlock."""
-        return replace(self._keep(lambda op: -trunk <= op.microbatch < microbatches * self.slices), trunk=trunk)
+    def truncated(self, microbatches: int, trunk: Trunk = ()) -> "Schedule":
+        """Returns the schedule with only its first micro-batches, and this part of its trunk. That adds no deadlock."""
+        units = {*trunk_units(trunk), *range(microbatches * self.slices)}
+        return replace(self._keep(lambda op: op.microbatch in units), trunk=trunk)
 
     def forward_only(self) -> "Schedule":
         return self._keep(lambda op: op.kind in FORWARD_KINDS)
 
     def _keep(self, is_kept: Callable[[Op], bool]) -> "Schedule":
         return replace(self, orders=tuple(tuple(filter(is_kept, order)) for order in self.orders))
+
+
+def trunk_units(trunk: Trunk) -> list[int]:
+    return [unit for unit, readers in enumerate(trunk, -len(trunk)) if readers]
 
 
 def nth_backward_unit(n: int, slices: int) -> int:

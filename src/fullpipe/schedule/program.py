@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.instructions import AwaitReceive, Instruction, Send
-from fullpipe.schedule.ops import Op, Schedule
+from fullpipe.schedule.ops import Op, Schedule, Trunk
 from fullpipe.schedule.timeline import Event
 
 Code = tuple[Instruction, ...]  # one rank's instructions
@@ -27,8 +27,8 @@ class StepSpec:
     costs: Costs  # they decide how well transfers overlap compute, never whether the program is correct
     forward_only: bool = False
     num_microbatches: int | None = None  # of this replica, if it has fewer than the schedule
-    trunk: int = 0  # the most units of shared prefixes that any replica has
-    own_trunk: int = 0  # and this replica's, if `num_microbatches` is given
+    trunk: Trunk = ()  # the units of shared prefixes that any replica has
+    own_trunk: Trunk = ()  # and those that this one has, if `num_microbatches` is given
     tied_ranks: Sequence[Sequence[int]] = ()  # each entry lists pipeline ranks that share a weight
     all_gather_weights: bool = False  # FSDP
     reduce_gradients: bool = False  # over the replicas

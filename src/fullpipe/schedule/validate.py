@@ -4,7 +4,7 @@ from collections import Counter
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.dataflow import first_stages
-from fullpipe.schedule.ops import FORWARD_KINDS, VOCAB_KINDS, Kind, Op, Schedule
+from fullpipe.schedule.ops import FORWARD_KINDS, VOCAB_KINDS, Kind, Op, Schedule, trunk_units
 
 # The life of one micro-batch on one stage is F, BW or F, B, W.
 _FOLLOWS = {Kind.F: None, Kind.B: Kind.F, Kind.BW: Kind.F, Kind.W: Kind.B}
@@ -28,7 +28,7 @@ def validate(schedule: Schedule) -> None:
             kind, stage, microbatch = op
             if kind in VOCAB_KINDS:
                 continue
-            if not 0 <= stage < stages or microbatch < -schedule.trunk or kind not in _FOLLOWS:
+            if not 0 <= stage < stages or microbatch < -len(schedule.trunk) or kind not in _FOLLOWS:
                 raise FullpipeError(
                     f"rank {rank} runs {op}, which does not exist; "
                     f"use kinds F, B, W and BW, stages 0 to {stages - 1}, and micro-batches from 0."
@@ -39,7 +39,7 @@ def validate(schedule: Schedule) -> None:
                 raise FullpipeError(f"rank {rank} runs {op} {_fault(order, position)}.")
             if schedule.slices > 1 and microbatch >= 0 and (fault := _slice_fault(op, schedule.slices, latest)):
                 raise FullpipeError(f"rank {rank} runs {op} {fault}.")
-            if schedule.trunk and (fault := _trunk_fault(op, schedule, latest)):
+            if microbatch < 0 and (fault := _trunk_fault(op, schedule, latest)):
                 raise FullpipeError(f"rank {rank} runs {op} {fault}.")
             latest[stage, microbatch] = kind
     _check_complete(schedule, latest)
@@ -63,12 +63,14 @@ def _slice_fault(op: Op, slices: int, latest: dict[tuple[int, int], Kind]) -> st
 
 
 def _trunk_fault(op: Op, schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> str:
-    """Says how `op` runs before an op of the shared prefixes that it needs, or of their readers, or returns ""."""
+    """Says how an op of the trunk breaks the order between a prefix and its readers, or returns ""."""
     kind, stage, unit = op
-    if kind is Kind.F and unit > -schedule.trunk and (stage, min(unit, 0) - 1) not in latest:
-        return "before the F of a shared prefix that it may read"
-    readers = range(unit + 1, schedule.units) if unit < 0 and kind in (Kind.B, Kind.BW) else ()
-    if any(latest.get((stage, reader), Kind.F) is Kind.F for reader in readers):
+    own, slices = schedule.trunk[unit], schedule.slices
+    inner = [later for later in range(unit + 1, 0) if schedule.trunk[later] and {*schedule.trunk[later]} <= {*own}]
+    readers = [latest.get((stage, reader)) for reader in (*inner, *range(own.start * slices, own.stop * slices))]
+    if kind is Kind.F and any(readers):
+        return "after the F of a micro-batch that may read it"
+    if kind in (Kind.B, Kind.BW) and any(last in (None, Kind.F) for last in readers):
         return "before the backward of a micro-batch that may read it"
     return ""
 
@@ -78,7 +80,7 @@ def _check_vocabulary(schedule: Schedule) -> None:
     if len(stages := first_stages(schedule.placement)) < schedule.pp:
         raise FullpipeError("under vocabulary parallelism every rank needs a stage.")
     kinds = [kind for kind in VOCAB_KINDS if kind is not Kind.C and (schedule.trains or kind in FORWARD_KINDS)]
-    units = range(-schedule.trunk, schedule.units)
+    units = [*trunk_units(schedule.trunk), *range(schedule.units)]
     for rank, home in enumerate(stages):
         op_keys = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
         wanted = Counter(Op(kind, stage, index) for index in units for kind, stage in op_keys)
@@ -105,7 +107,7 @@ def _fault(order: tuple[Op, ...], position: int) -> str:
 def _check_complete(schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> None:
     """Checks that every micro-batch has finished on every stage. `latest` has the kind of its last op there."""
     finished = (Kind.BW, Kind.W) if schedule.trains else (Kind.F,)
-    for microbatch in range(-schedule.trunk, schedule.units):
+    for microbatch in (*trunk_units(schedule.trunk), *range(schedule.units)):
         for stage, rank in enumerate(schedule.placement):
             kind = latest.get((stage, microbatch))
             if kind in finished:

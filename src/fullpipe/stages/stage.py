@@ -1,6 +1,6 @@
 """F, B and W of one stage, and what a micro-batch holds in between."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -79,7 +79,7 @@ class _StageGraph:
 class Stage:
     """Runs a `Cut` forward and backward over the micro-batches of one step, which its methods take by index."""
 
-    def __init__(self, cut: Cut, microbatches: Sequence[Microbatch]) -> None:
+    def __init__(self, cut: Cut, microbatches: Mapping[int, Microbatch]) -> None:
         self.cut = cut
         self._microbatches = microbatches
         self.losses: list[tuple[Tensor, float]] = []  # each mean loss with its weight in the step

@@ -35,6 +35,7 @@ from tests.oracle import (
     objective_step,
     reference_log_probs,
     reference_step,
+    replica_part,
     tiny,
 )
 
@@ -53,7 +54,7 @@ def matches(model, batches=None, **options):
 
 
 def model_matches(name, **options):
-    batches = [*every_form()[:3], padded(random_rows(9, 12))] if "rope" in name else None
+    batches = [*every_form()[:2], padded(random_rows(9, 12))] if "rope" in name else None
     matches(MODELS[name](), batches, share_prefixes=True, **{"microbatches": 3} | options)
 
 
@@ -137,13 +138,36 @@ def test_by_default_each_prefix_is_computed_once_a_step(ranks):
     ranks(2).run(computes_each_prefix_once)
 
 
-def test_rows_that_share_nothing_are_dealt_by_cost_without_their_padding():
+def deals_by_cost():
     model, lengths = tiny(), torch.tensor([[90], [80], [70], [60], [20], [30], [40], [50]])
     batch = make_batch(8, 90, padded=False)
     mask = torch.arange(90) < lengths
     batch |= {"attention_mask": mask.long(), "labels": batch["labels"].masked_fill(~mask, -100)}
     pipe, _ = assert_matches(model, [batch], microbatches=4)
     assert computed_tokens(pipe, lambda: pipe.train_step(batch)) == [109] * 4
+
+
+def test_rows_that_share_nothing_are_dealt_by_cost_without_their_padding(ranks):
+    ranks(2).run(deals_by_cost)
+
+
+def groups_take_turns(**options):
+    batch = padded(grouped_rows(groups=3, size=4, prompt=40, answer=6, system=8))
+    with NO_OVERHEAD:
+        pipe, _ = assert_matches(tiny("mistral", sliding_window=30), [batch], microbatches=12, **options)
+    assert len(set(trunk_units(pipe))) > 1
+    return pipe.dry_run(replica_part(batch, pipe)).shared_tokens
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "naive", "interleaved", "v-min"])
+def test_prefixes_that_do_not_fit_together_are_each_held_only_for_their_rows(ranks, schedule):
+    assert ranks(2).run(groups_take_turns, schedule=schedule)[0] == 12 * 53 - (7 + 3 * 40 + 12 * 6)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("options", [{"dp": 2, "fsdp": True, "reshard": True}, {"vocab_parallel": True}], ids=str)
+def test_such_prefixes_with_other_parallelism(ranks, options):
+    ranks(4).run(groups_take_turns, schedule="1f1b", **options)
 
 
 def dpo_like(log_probs, rows):

@@ -73,8 +73,8 @@ def every_form(seed=0):
 
 
 def trunk_units(pipe):
-    """The units of the latest step that ran before all micro-batches."""
-    return pipe._engine.last_schedule.trunk
+    """The readers of each unit of shared prefixes in the latest step."""
+    return list(filter(None, pipe._engine.last_schedule.trunk))
 
 
 def computed_tokens(pipe, step):

@@ -88,7 +88,8 @@ class Compiler:
         if isinstance(documents, Documents):
             for per_token in (documents.table, documents.starts):
                 compat.mark_dynamic(per_token, 0, hint=LENGTH_HINT)
-        inputs = shape.mark((args, kwargs), self.flattens and isinstance(documents, Documents) and hidden.ndim == 3)
+        has_free_rows = isinstance(documents, Documents) and not documents.in_tree  # a prefix is found by its row
+        inputs = shape.mark((args, kwargs), self.flattens and has_free_rows and hidden.ndim == 3)
         return shape.restore(self._graphs_for(name, True, shape.is_large).run(forward, *inputs))
 
     def _graphs_for(self, name: str, is_dynamic: bool, is_large: bool = False) -> "Graphs":

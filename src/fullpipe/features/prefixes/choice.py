@@ -1,7 +1,9 @@
 """Decides how a model is sliced and how it shares prefixes, or refuses either."""
 
+import copy
 import math
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 from fullpipe.attention.boundaries import DocumentFinder
@@ -21,9 +23,10 @@ from fullpipe.models import compat
 from fullpipe.models.balance import has_balance_loss
 from fullpipe.models.classifiers import is_classifier
 from fullpipe.models.meta_model import MetaModel
+from fullpipe.models.parts import unwrap_peft
 from fullpipe.models.randomness import dropout_watcher
 from fullpipe.models.tiny import NoTinyCopyError
-from fullpipe.schedule import Costs, Schedule, peak_memory
+from fullpipe.schedule import Costs, Kind, Schedule, peak_memory
 from fullpipe.stages.local_model import LocalModel
 
 # Attention's F and B have 3.5 times the arithmetic of its F, and its kernels are slower than a matmul.
@@ -32,6 +35,7 @@ _ATTENTION_PASSES = 5
 _OVERHEAD_TOKENS = {"cpu": 24, "cuda": 400}
 _SHORTEST_NODE, _SCAN_CHUNK = 8, 64  # a recurrent layer pads each node to whole chunks
 _UNPLANNED_MARGIN = 0.1
+_SPARE_TRUNK_UNITS = 8  # beyond one for each unit of the schedule
 _ACTIVATION_WIDTHS = 10  # about the fewest hidden states' worth that a block saves for its backward
 
 
@@ -81,8 +85,11 @@ def _method_or_reason(meta_model: MetaModel, insists: bool) -> CuttingMethod | s
         return "its hooks or its own loss may read whole rows"
     if not is_classifier(model) and isinstance(finder := require_document_finder(meta_model), str):
         return f"it needs fullpipe's attention, and {finder}"
+    config = copy.deepcopy(model.config)
+    if is_classifier(model):  # the config of a model object need not say so
+        config.architectures = [type(unwrap_peft(model)).__name__]
     try:
-        verdict = check_sharing(model.config, meta_model.structure.shifts_labels)
+        verdict = check_sharing(config, meta_model.structure.shifts_labels)
     except NoTinyCopyError as error:
         return describe_missing_copy(error)
     if not insists and (native := compat.get_attn_implementation(model.config)) != verdict.default_attention:
@@ -118,7 +125,8 @@ def install_sharer(
         schedule.pp,
         bubble=(schedule.pp - 1) / schedule.chunks,
         overhead=overhead * costs.token,
-        has_trunk=schedule.weight_versions == 1,
+        max_trunk_units=(schedule.units + _SPARE_TRUNK_UNITS) * (schedule.weight_versions == 1),
+        runs_in_order=_runs_in_order(schedule),
         planned_tokens=math.prod(config.data.microbatch_shape or [0]),
         memory=_trunk_memory(meta_model, config, schedule, profile),
         margin=0.0 if config.data.microbatch_shape else _UNPLANNED_MARGIN,
@@ -141,6 +149,17 @@ def install_sharer(
     )
 
 
+def _runs_in_order(schedule: Schedule) -> bool:
+    """Returns whether each stage takes its micro-batches in order, forward and backward."""
+    latest: dict[tuple[bool, int], int] = {}
+    for kind, stage, unit in chain.from_iterable(schedule.orders):
+        if kind in (Kind.F, Kind.B, Kind.BW):
+            if unit // schedule.slices < latest.get((kind is Kind.F, stage), 0):
+                return False
+            latest[kind is Kind.F, stage] = unit // schedule.slices
+    return True
+
+
 def _trunk_memory(
     meta_model: MetaModel, config: PipelineConfig, schedule: Schedule, profile: Profile
 ) -> tuple[TrunkMemory, ...]:
@@ -159,8 +178,8 @@ def _trunk_memory(
         extra = prefix_bytes(blocks) / max(1, sum(block.activations for block in blocks))
         # Offload keeps fewer on the device, and a recomputed block holds far more for its W than for its B.
         count = 1 if config.memory.offload or recomputed.intersection(own) else max(1, in_flight[rank])
-        memory.append(TrunkMemory((1 + extra) / count, extra * reserved / count))
-    return tuple(memory)
+        memory.append(TrunkMemory(1 + extra, count, extra * reserved))
+    return tuple(sorted(set(memory)))
 
 
 def _rough_blocks(meta_model: MetaModel) -> tuple[Segment, Segment]:

@@ -65,10 +65,11 @@ class TokenCosts:
 
 
 class TrunkMemory(NamedTuple):
-    """What a trunk takes on one rank, in tokens of a micro-batch: these are held once for each that is in flight."""
+    """What a trunk takes on one rank, where 1 is a token's activations."""
 
-    per_token: float = 1.0
-    reserved: float = 0.0  # by the plan, for the trunk's keys and values and their gradients
+    per_token: float = 1.0  # with its keys and values, and their gradients
+    in_flight: float = 1.0  # the micro-batches that the rank holds at its peak
+    reserved: float = 0.0  # by the plan
 
 
 @dataclass(frozen=True)
@@ -80,24 +81,31 @@ class StepModel:
     pp: int = 1
     bubble: float = 0.0  # in units
     overhead: float = 0.0  # what a unit costs beside its tokens, since it reads all the weights
-    has_trunk: bool = True
+    max_trunk_units: int = 8
+    runs_in_order: bool = True  # so that a prefix is held only while one of its micro-batches is
     planned_tokens: int = 0  # of a micro-batch, if a shape was given
     memory: tuple[TrunkMemory, ...] = (TrunkMemory(),)
     margin: float = 0.0  # the share of a micro-batch's activations that a trunk may add
 
-    def time(self, costs: Array, trunk_cost: float = 0.0, trunk_units: int = 0) -> float:
-        """Returns the time of a step whose micro-batches have these `costs`."""
-        units = len(costs) * self.slices + trunk_units
-        longest = max(costs.max() / self.slices, trunk_cost / max(trunk_units, 1)) + self.overhead
-        return float(costs.sum() + trunk_cost + units * self.overhead + max(self.bubble, self.pp - units) * longest)
+    def time(self, costs: Array, trunk: Sequence[float] = ()) -> float:
+        """Returns the time of a step whose micro-batches have these `costs`, and whose trunk's units have those."""
+        units = len(costs) * self.slices + len(trunk)
+        longest = max((costs.max() / self.slices, *trunk)) + self.overhead
+        return float(costs.sum() + sum(trunk) + units * self.overhead + max(self.bubble, self.pp - units) * longest)
 
-    def fits(self, trunk: int, tokens: float, room: int) -> bool:
-        """Returns whether a trunk and micro-batches of `tokens` take no more than micro-batches of `room` tokens."""
-        most = max(trunk * per_token - reserved for per_token, reserved in self.memory)
-        return tokens <= room and tokens + most <= room * (1 + self.margin)
+    def fits(self, tokens: Array, held: Array, trunk: int, room: int) -> bool:
+        """Returns whether a step takes no more memory than one whose micro-batches each have `room` tokens.
+
+        Its own have `tokens`, and while each is in flight, `held` of the `trunk`'s tokens are too.
+        """
+        longest, limit = tokens.max(), room * (1 + self.margin)
+        return bool(longest <= room) and all(
+            min((tokens + held * size).max(), longest + trunk * size / in_flight) <= limit + reserved / in_flight
+            for size, in_flight, reserved in self.memory
+        )
 
     def trunk_units(self, tokens: int, cost: float, costs: Array, room: int) -> int:
-        """Returns the units to cut a trunk into: as long as the others, unless the overhead outweighs the bubble."""
+        """Returns the units to cut prefixes into: as long as the others, unless the overhead outweighs the bubble."""
         even = cost * self.slices / costs.max()
         worthwhile = math.sqrt(self.bubble * cost / self.overhead) if self.overhead else math.inf
         return max(math.ceil(tokens * self.slices / room), round(min(even, worthwhile, tokens / MIN_SLICE_TOKENS)))

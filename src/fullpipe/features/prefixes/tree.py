@@ -8,6 +8,7 @@ A token is shared only by rows that agree on the token after it too. So a branch
 serves the branch's first label, and every token has one target, which counts once for each row that has a label there.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from fullpipe.features.prefixes.balance import BalanceLoss, BalanceTerms
 from fullpipe.features.prefixes.carry import Run, Unit
 from fullpipe.features.prefixes.cost import Array
 from fullpipe.features.prefixes.dealing import Deal
+from fullpipe.features.prefixes.lowering import in_forward_order
 from fullpipe.features.prefixes.trie import Node
 from fullpipe.features.prefixes.units import HostMicrobatch, Piece, link_pieces, model_inputs, read_from
 
@@ -72,17 +74,27 @@ class Tree:
         return int(self.deal.homes.max()) + 1
 
     @property
+    def trunk(self) -> tuple[range, ...]:
+        """For each of the trunk's units, the micro-batches that may read it."""
+        return in_forward_order(Counter(self.deal.units).elements())
+
+    @property
     def shared_tokens(self) -> int:
         """How many of the sequences' tokens are not computed, because another sequence has them too."""
-        homes, trunk = self.deal.homes, self.deal.trunk
+        homes = self.deal.homes
         copies = {node: len(np.unique(homes[node.sequences])) for node in self.nodes if node.children}
-        return sum(n.length * (len(n.sequences) - c) + trunk.get(n, 0) * (c - 1) for n, c in copies.items())
+        return sum(n.length * (len(n.sequences) - c) + self._in_trunk(n) * (c - 1) for n, c in copies.items())
 
     def units(self) -> list[tuple[HostMicrobatch, list[Values]]]:
         """Returns new units in the order in which they go forward: the trunk's, and then each micro-batch's slices."""
         layout, edges = _Layout(self.shifts_labels), self.sequences.edges
-        trunk = [_Stretch(n, n.start, n.start + self.deal.trunk[n]) for n in self.nodes if n in self.deal.trunk]
-        layout.add(self._cut(trunk, self.deal.trunk_units), in_trunk=True)
+        prefixes: dict[range, list[_Stretch]] = {readers: [] for readers in self.trunk}
+        for node in filter(self._in_trunk, self.nodes):
+            prefixes[self.deal.trunk[node].readers].append(
+                _Stretch(node, node.start, node.start + self._in_trunk(node))
+            )
+        for readers, stretches in prefixes.items():
+            layout.add(self._cut(stretches, self.deal.units[readers]), in_trunk=True)
         by_home: list[list[Node]] = [[] for _ in range(self.microbatches)]
         for leaf in (node for node in self.nodes if not node.children):
             by_home[self.deal.homes[leaf.sequences[0]]].append(leaf)
@@ -104,12 +116,15 @@ class Tree:
             for pieces, own, tokens in zip(layout.units, lengths, by_unit[1:], strict=True)
         ]
 
+    def _in_trunk(self, node: Node) -> int:
+        return self.deal.trunk[node].tokens if node in self.deal.trunk else 0
+
     def _stretches(self, leaves: Sequence[Node]) -> Iterator[_Stretch]:
         """Yields, depth first, what these leaves' sequences need beside the trunk."""
         seen = set[Node]()
         for leaf in leaves:
             path, node = [], leaf
-            while node not in seen and (taken := self.deal.trunk.get(node, 0)) < node.length:
+            while node not in seen and (taken := self._in_trunk(node)) < node.length:
                 seen.add(node)
                 path.append(_Stretch(node, node.start + taken, node.stop))
                 node = node.parent or node

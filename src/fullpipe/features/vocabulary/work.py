@@ -56,11 +56,14 @@ class VocabParallel:
             self.cuts[stage] = VocabParallelCut(self.cuts[stage], head if stage else embedding)
 
     def work(
-        self, stages: Mapping[int, Stage], flow: Dataflow, microbatches: Sequence[Microbatch], training: bool
+        self, stages: Mapping[int, Stage], flow: Dataflow, microbatches: Mapping[int, Microbatch], training: bool
     ) -> StageWork:
         """Returns the object that computes one step's ops on these micro-batches, vocabulary passes included."""
         shards, device = (self._embedding_shard, self._head_shard), self.embedding.device
-        routes = [Routes.from_microbatch(batch, self._shifts_labels, *shards, device) for batch in microbatches]
+        routes = {
+            index: Routes.from_microbatch(batch, self._shifts_labels, *shards, device)
+            for index, batch in microbatches.items()
+        }
         return _VocabParallelWork(stages, flow, self, microbatches, routes, training)
 
     def lookup(self, route: Route) -> Tensor:
@@ -89,8 +92,8 @@ class _VocabParallelWork(StageWork):
         stages: Mapping[int, Stage],
         flow: Dataflow,
         vocabulary: VocabParallel,
-        microbatches: Sequence[Microbatch],
-        routes: Sequence[Routes],
+        microbatches: Mapping[int, Microbatch],
+        routes: Mapping[int, Routes],
         training: bool,
     ) -> None:
         super().__init__(stages, flow)
