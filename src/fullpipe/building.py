@@ -19,7 +19,7 @@ from fullpipe.features.compiled import choice as compiled
 from fullpipe.features.experts import placement as experts
 from fullpipe.features.experts.load import ExpertLoad, find_router_biases
 from fullpipe.features.fsdp.replicas import check_shardable
-from fullpipe.features.prefixes.choice import choose_slicer, install_sharer, sharing_method
+from fullpipe.features.prefixes.choice import choose_slicer, install_sharer, shared_in_training, sharing_method
 from fullpipe.features.prefixes.slicer import Slicer
 from fullpipe.features.tensor import layers
 from fullpipe.features.tensor.collectives import TensorParallelGroup
@@ -98,7 +98,7 @@ def build_engine(options: PipelineOptions) -> BuiltPipeline:
             slicer = slicer and replace(slicer, finder=finder)
         batch_format = batch_format_of(meta_model, finder, slicer)
         sharing_method(meta_model, options.share_prefixes, announce=mesh.rank == 0 and not options.inference)
-    flops = flops_per_token(meta_model, layout.stage_costs)
+    flops = flops_per_token(meta_model, layout.stage_costs, options.labelled_share or 1.0)
     if mesh.rank == 0:
         warn_of_overflow(layout)
         warn_of_idle_offload(layout)
@@ -155,8 +155,8 @@ def _check_ranks_agree(mesh: Mesh, layout: Layout, document_finder: object) -> N
     """Raises FullpipeError on all ranks unless they have resolved the same dtype, layout and attention."""
     config = layout.config
     tokens = frozenset(config.lora.trainable_tokens or ())
-    resolved = tokens, layout.partition, layout.schedule, document_finder, config.parallel.reshard
-    resolved += config.schedule.share_prefixes, config.data, config.recomputed_blocks  # by which each step is dealt
+    dealing = config.schedule.share_prefixes, repr(config.data), config.recomputed_blocks
+    resolved = tokens, layout.partition, layout.schedule, document_finder, config.parallel.reshard, dealing
     dtypes, layouts = zip(*mesh.all_gather_object((config.model.dtype, resolved)), strict=True)
     if len(set(dtypes)) > 1:
         found = " and ".join(dict.fromkeys(map(str, dtypes)))
@@ -183,11 +183,12 @@ def _inspect_and_try_kernels(options: PipelineOptions, mesh: Mesh) -> tuple[Meta
         if meta_model.quantize:
             has_kernels(mesh.device)
         shares = sharing_method(meta_model, options.share_prefixes) is not None
+        prefix_share = shared_in_training(meta_model, options.config)
         if meta_model.uses_fullpipe_attention and not options.inference:  # the blocks' trial reads these verdicts
             attention_check.check_kernels(meta_model, mesh.device, mesh.tp)
         if (shares or options.slices > 1) and not options.inference:
             attention_check.check_kernels(meta_model, mesh.device, mesh.tp, sliced=True)
-    config = options.config.override(share_prefixes=shares)
+    config = options.config.override(share_prefixes=shares, prefix_share=prefix_share)
     return meta_model, plan, config.override(compile=compiled.resolve_compile(meta_model, config, mesh))
 
 
@@ -267,6 +268,7 @@ def _layout(
         num_labels=model.config.num_labels if is_classifier(model) else None,
         recompute=config.memory.recompute or has_gradient_checkpointing(model),
         vocab_parallel=False,
+        labelled_share=config.data.labelled_share or _usual_labelled_share(meta_model),
     )
     if config.model.inference and config.schedule.schedule == "auto":
         filled = filled.override(schedule="1f1b")  # decoding needs one stage on each rank
@@ -278,6 +280,11 @@ def _layout(
         return layout
 
     return choose_layout(build_layout, meta_model, config, _features_of(meta_model, config))
+
+
+def _usual_labelled_share(meta_model: MetaModel) -> float:
+    """Returns the share for which the cut is least wrong at its worst. A loss_fn takes the logits of all tokens."""
+    return 1.0 if meta_model.loss_fn or meta_model.frozen else 0.5
 
 
 def _load(

@@ -325,10 +325,10 @@ class DataConfig:
         "The usual (rows, length) of a micro-batch. It lets the cuts, and the warning that a rank will not fit, count "
         "attention and activations. Batches of other shapes still run.",
     )
-    labelled_share: float = option(
-        0.5,
-        "The usual share of the computed tokens that have a label. The cuts price the head by it. A half is never "
-        "far from the best cut.",
+    labelled_share: float | None = option(
+        None,
+        "The usual share of a batch's tokens that have a label. The cuts price the head by it. None takes a half, "
+        "which is never far from the best cut.",
         check=within(lambda v: 0 < v <= 1, "a share above 0 and up to 1, such as 0.4"),
     )
     document_length: float | None = option(
@@ -338,9 +338,15 @@ class DataConfig:
     )
     prefix_share: float = option(
         0.0,
-        "The usual share of a batch's tokens that repeat another row's prefix. Memory is planned for such a prefix.",
+        "The usual share of a batch's tokens that repeat another row's prefix. The cuts price the blocks by it, "
+        "and keep memory for the keys and values of such prefixes.",
         check=within(lambda v: 0 <= v < 1, "a share from 0 to below 1, such as 0.6"),
     )
+
+    @property
+    def head_share(self) -> float:
+        """The share of a batch's tokens that pass the head: those that have a label and are computed."""
+        return min(self.labelled_share or 1.0, 1 - self.prefix_share)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,21 @@ def replica_batches(replicas: int, microbatches: int, seed: int = 0) -> list[dic
     return [padded_batch((microbatches + 1) * (1 + index % 2), seed + index) for index in range(replicas)]
 
 
+def with_common_prefix(batches: Sequence[Mapping[str, Tensor]], seed: int = 0) -> list[dict[str, Tensor]]:
+    """Puts one prefix before all rows, whose second half has labels in every other row."""
+    prefix, longer = padded_batch(2, seed - 1)["input_ids"].flatten(), []
+    for batch in batches:
+        ids = prefix.expand(len(batch["labels"]), -1)
+        labelled = (torch.arange(len(ids))[:, None] % 2 == 0) & (torch.arange(len(prefix)) >= LENGTH)
+        columns = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "labels": ids.where(labelled, IGNORE_INDEX),
+        }
+        longer.append({name: torch.cat([columns[name], column], 1) for name, column in batch.items()})
+    return longer
+
+
 def as_preference_pairs(batches: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
     """Pairs each row with a similar one, and adds the columns that the dpo, kto and reward objectives read.
 

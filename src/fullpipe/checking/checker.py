@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fullpipe.building import resolve_layout
-from fullpipe.checking.batches import as_preference_pairs, replica_batches
+from fullpipe.checking.batches import as_preference_pairs, replica_batches, with_common_prefix
 from fullpipe.checking.compare import Comparison
 from fullpipe.checking.links import try_links
 from fullpipe.checking.machine_report import environment_lines, kernel_lines, link_lines
@@ -86,11 +86,14 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         batches = replica_batches(options.dp, schedule.microbatches, options.seed)
         objective = "reward" if is_classifier(real.model) else options.preferences
         arguments = objective_arguments(objective, options.beta) if objective else {}
+        shares = bool(layout.config.schedule.share_prefixes)
+        batches = with_common_prefix(batches, options.seed) if shares else batches
         batches = as_preference_pairs(batches) if objective else batches
     # The schedule and the tiny copy already embody these options.
     unset: dict[str, Any] = dict.fromkeys(("microbatches", "chunks", "memory_limit", "microbatch_shape"))
     unset |= dict.fromkeys(("lora_rank", *LORA_SETTINGS, "resize_embeddings"))
     resolved: dict[str, Any] = {"vocab_parallel": split is not None, "quantize": "nf4" if real.quantize else None}
+    resolved["share_prefixes"] = shares  # its rows are too short for sharing to pay
     tiny = replace(wanted, model=tiny_copy, schedule=schedule, partition=partition, **resolved, **unset)
     pipe = Pipeline(**vars(tiny))
     with mesh.sync_errors():
@@ -116,6 +119,8 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
     ]
     if quantized:
         lines.append(f"4 bits    {len(quantized)} matrices, against the unsplit model with the same rounding")
+    if shares:
+        lines.append("prefixes  shared, on rows that start alike")
     if objective:
         lines.append(f"objective {objective}, on made-up pairs")
     size = f"tiny copy {tiny_copy.num_parameters():,} parameters, {sum(partition)} blocks cut as {list(partition)}"

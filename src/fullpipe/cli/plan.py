@@ -44,6 +44,13 @@ _FLAGS = {
         default_text="the row's",
     ),
     "labelled_share": Option("The share of the tokens that have a label.", DATA, kind=float, default=1),
+    "prefix_share": Option(
+        "The share of a replica's tokens that repeat another row's prefix.", DATA, kind=float, default=0
+    ),
+    "data": JOB_FLAGS["data"]._replace(
+        help="Take the three figures above, and --seq-len, from this data as train reads it.", panel=DATA, default=None
+    ),
+    "objective": JOB_FLAGS["objective"]._replace(help="What --data is for. A pair counts as two rows.", panel=DATA),
 }
 _FLAGS |= {name: option._replace(panel=METHOD) for name, option in _FLAGS.items() if option.panel in (LORA, OPTIMIZER)}
 _FLAGS["dtype"] = _FLAGS["dtype"]._replace(default_text="bf16; for local, as in train")

@@ -6,8 +6,9 @@ import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ from fullpipe.planner.plan import SEARCHED, Job, SearchResult
 from fullpipe.progress import status_line
 from fullpipe.schedule import families as schedules
 from fullpipe.schedule.families.custom import is_custom
+from fullpipe.training.options import TrainOptions
 
 # The options that --inference refuses. It takes those of `serve`, the number of servers, and their micro-batches.
 _FOR_TRAINING = [name for name in SEARCHED if name not in ("dp", "microbatches", "schedule", *options_used_by("serve"))]
-_FOR_TRAINING += ["document_length", "labelled_share", "optimizer"]
+_FOR_TRAINING += ["document_length", "labelled_share", "prefix_share", "share_prefixes", "data", "optimizer"]
+_FROM_DATA = ("document_length", "labelled_share", "prefix_share")
 
 
 def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int | tuple[int, ...] | None:
@@ -57,7 +60,31 @@ def run_planner(
         cluster, filled["gpus"], filled["dtype"] = _hardware(given, spec, refresh)
         from fullpipe.profiling.planning import make_plan
 
-        return make_plan(Job.of(**filled), cluster, compare, report)
+        planner = partial(make_plan, cluster=cluster, compare=compare, report=report)
+        if "data" in given:
+            report("reading the data")
+            return _plan_for_data(given, filled, planner)
+        return planner(Job.of(**filled))
+
+
+def _plan_for_data(
+    given: dict[str, Any], filled: dict[str, Any], planner: Callable[[Job], SearchResult]
+) -> SearchResult:
+    """Tokenises --data as `train` would, and plans for its length, labels, documents and shared prefixes."""
+    from fullpipe.training.data.inputs import DataReader
+    from fullpipe.training.data.statistics import data_hints, plan_for_data
+
+    objective = given.get("objective", "sft")
+    group = 1 + (objective in ("dpo", "reward"))
+    if given["batch_size"] % group:
+        raise FullpipeError(f"--batch-size {given['batch_size']} counts rows, and each pair has two; make it even.")
+    names = "seq_len", "dp", "share_prefixes", "revision", "trust_remote_code"
+    passed = {name: given[name] for name in names if name in given} | {"batch_size": given["batch_size"] // group}
+    options = TrainOptions(filled["model"], tuple(given["data"]), Path(), objective=objective, **passed)
+    corpus = DataReader(options).read(Console(stderr=True, markup=False, highlight=False)).corpus
+    job = {name: value for name, value in filled.items() if name not in ("data", "objective")}
+    job |= {"seq_len": corpus.seq_len, "group_size": group, **data_hints(options, corpus)}
+    return plan_for_data(Job.of(**job), options, corpus, planner)
 
 
 def show_result(
@@ -89,6 +116,12 @@ def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tup
         raise FullpipeError(f"--refresh measures this machine, but the device is {spec.device}; add --device local.")
     if given["inference"]:
         _check_inference_flags(given)
+    if "objective" in given and "data" not in given:
+        raise FullpipeError("--objective says how to read --data; add that, or leave --objective out.")
+    for name in (name for name in _FROM_DATA if name in given and "data" in given):
+        raise FullpipeError(f"{flag(name)} is taken from --data; leave one of the two out.")
+    if given.get("prefix_share") and given.get("share_prefixes") is False:
+        raise FullpipeError("--prefix-share saves nothing under --no-share-prefixes; leave one of the two out.")
     if not is_custom(schedule) and schedule != "auto":
         schedules.placement(schedule, 1, given.get("chunks"))  # refuses an unknown name, or chunks that do not fit it
     for name, blocks in (("--partition", given.get("partition")), *(("--compare", cut) for cut in compare)):

@@ -26,6 +26,11 @@ class PassWork:
     def __sub__(self, other: "PassWork") -> "PassWork":
         return self.plus(other, -1)
 
+    def scaled(self, share: float) -> "PassWork":
+        """Returns the work on this share of the tokens, which takes as many ops and collectives."""
+        scaled = PassWork().plus(self, share)
+        return self if share == 1 else replace(scaled, ops=self.ops, all_reduces=self.all_reduces)
+
     def plus(self, other: "PassWork", times: float) -> "PassWork":
         """Returns this work plus `times` × `other`, without a measured time."""
         return PassWork(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fullpipe.data.corpus import Corpus
+from fullpipe.data.prefixes import find_kin
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.runtime.formats import IGNORE_INDEX
 
@@ -42,19 +43,24 @@ class SequenceCosts(NamedTuple):
         return self.token * len(sequence) + self.pair * pairs + self.label * int((sequence >= LABEL_BIT).sum())
 
 
-def partition_by_cost(costs: Sequence[float], parts: int) -> list[list[int]]:
+def partition_by_cost(costs: Sequence[float], parts: int, kin: Sequence[Sequence[int]] = ()) -> list[list[int]]:
     """Divides the indices of `costs` into `parts` lists of about equal total cost, greedily from the largest.
 
-    The lists' lengths differ by at most one, as in a consecutive split, so none needs more memory.
+    The lists' lengths differ by at most one, as in a consecutive split, so none needs more memory. Each group of `kin`,
+    which cover all indices if given, stays together wherever a list has room for it.
     """
     size, extra = divmod(len(costs), parts)
     groups: list[list[int]] = [[] for _ in range(parts)]
-    totals = [0.0] * parts
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        with_room = (part for part in range(parts) if len(groups[part]) < size + (part < extra))
-        cheapest = min(with_room, key=totals.__getitem__)
-        groups[cheapest].append(index)
-        totals[cheapest] += costs[index]
+    rooms, totals = [size + (part < extra) for part in range(parts)], [0.0] * parts
+    alone = [[index] for index in range(len(costs))]
+    for members in sorted(kin or alone, key=lambda members: (-len(members), -sum(costs[index] for index in members))):
+        left = list(members)
+        while left:
+            cheapest = min(range(parts), key=lambda part: (-min(rooms[part], len(left)), totals[part]))
+            taken, left = left[: rooms[cheapest]], left[rooms[cheapest] :]
+            groups[cheapest] += taken
+            rooms[cheapest] -= len(taken)
+            totals[cheapest] += sum(costs[index] for index in taken)
     return [sorted(group) for group in groups]
 
 
@@ -81,18 +87,21 @@ def iter_batches(
     microbatches: int = 1,
     prices: SequenceCosts | None = None,
     trim: bool = False,
+    keeps_kin: bool = False,
 ) -> Iterator[list[dict[str, Tensor]]]:
     """Yields this replica's micro-batches for each step.
 
     `start` and `stop` count sequences over all replicas and epochs. Each epoch is a permutation set by the seed and the
     epoch alone; without a seed it is the stored order. With `prices` the sequences are balanced by cost, and otherwise
-    split consecutively. With `trim` a packed micro-batch ends at its longest sequence, as a padded one does.
+    split consecutively. With `trim` a packed micro-batch ends at its longest sequence, as a padded one does. With
+    `keeps_kin` and `prices`, sequences that share a long prefix go to one replica.
     """
 
     def step(first: int) -> list[dict[str, Tensor]]:
         end = first + batch_size if stop is None else min(first + batch_size, stop)
         global_batch = [corpus[corpus.index_at(position, seed)] for position in range(first, end)]
-        local_batch = _split_sequences(global_batch, replicas, prices)[replica]
+        kin = find_kin(global_batch, math.ceil(len(global_batch) / replicas)) if keeps_kin and replicas > 1 else ()
+        local_batch = _split_sequences(global_batch, replicas, prices, kin)[replica]
         if prices and not corpus.packed:  # a micro-batch is as long as its longest row
             parts = _split_sequences(sorted(local_batch, key=len, reverse=True), microbatches, None)
         else:
@@ -102,9 +111,11 @@ def iter_batches(
     return map(step, count(start, batch_size) if stop is None else range(start, stop, batch_size))
 
 
-def _split_sequences(sequences: list[Tokens], parts: int, prices: SequenceCosts | None) -> list[list[Tokens]]:
+def _split_sequences(
+    sequences: list[Tokens], parts: int, prices: SequenceCosts | None, kin: Sequence[Sequence[int]] = ()
+) -> list[list[Tokens]]:
     if prices and parts > 1:
-        groups: Any = partition_by_cost(list(map(prices.cost, sequences)), parts)
+        groups: Any = partition_by_cost(list(map(prices.cost, sequences)), parts, kin)
     else:
         groups = np.array_split(range(len(sequences)), parts)
     return [[sequences[index] for index in group] for group in groups]

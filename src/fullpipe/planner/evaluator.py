@@ -210,6 +210,7 @@ def _memory_terms(table: Any) -> Iterator[tuple[str, int, Array]]:
     yield "activations", _DEFERRED, table.deferred_activations
     yield "activations", _OFFLOADED, -table.offloadable
     yield "activations", _KV_GRADS, table.kv_grads
+    yield "activations", _ALWAYS, table.prefixes
     yield "activations", _RUNNING, saved
     yield "logits", _RUNNING, table.logits
     yield "logits", _LOGIT_SHARD, table.logit_shard

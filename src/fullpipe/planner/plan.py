@@ -35,7 +35,7 @@ class Job:
     def of(cls, model: str, gpus: int, seq_len: int, batch_size: int, **options: Any) -> "Job":
         """Builds a job from flat options, as `with_options` takes them. `dtype` is a name, and defaults to bf16."""
         job_fields = {name: options.pop(name) for name in ("group_size", "balance") if name in options}
-        job = cls(model, gpus, seq_len, batch_size, PipelineConfig.of(dtype="bf16"), **job_fields)
+        job = cls(model, gpus, seq_len, batch_size, PipelineConfig.of(dtype="bf16", labelled_share=1.0), **job_fields)
         return job.with_options(**options)
 
     def with_options(self, **options: Any) -> "Job":

@@ -23,7 +23,7 @@ _REWRITE = "write it again with `fullpipe plan --out`"
 # The options that a file has under "job". Those that the planner chooses are at its top level.
 _JOB_OPTIONS = (
     *split_list("dtype lora_rank inference revision trust_remote_code labelled_share document_length optimizer"),
-    *split_list("lora_dropout lora_targets modules_to_save attention"),
+    *split_list("lora_dropout lora_targets modules_to_save attention prefix_share"),
     *(name for name in options_used_by("plan file") if name not in SEARCHED),
 )
 

@@ -13,7 +13,7 @@ from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
 from fullpipe.features.experts.cost import all_to_all_bytes, all_to_all_seconds
 from fullpipe.features.fsdp.cost import reshard_cost
 from fullpipe.features.offload.cost import host_copy_seconds
-from fullpipe.features.prefixes.cost import shares_of_slices, sliced_profile
+from fullpipe.features.prefixes.cost import prefix_bytes, shares_of_slices, sliced_profile
 from fullpipe.features.tensor.cost import all_reduce_seconds, all_reduce_traffic
 from fullpipe.features.vocabulary.cost import vocabulary_op_seconds, vocabulary_shards, without_vocabulary
 from fullpipe.planner.weight_costs import weight_costs
@@ -63,6 +63,7 @@ class StageCost(NamedTuple):
     logits: float  # the part of `forward_peak` that is the head's
     logit_shard: float  # a rank's part of the logits, which waits from S until T
     kv_grads: float  # that a micro-batch's later slices give to the earlier ones
+    prefixes: float  # the keys and values of shared prefixes and their gradients, for the data's share of them
     on_host: float  # master weights, gradients and the optimizer's state
 
     @property
@@ -257,6 +258,7 @@ class StageCosts:
             logits=segments[-1].forward_peak if head_peak == forward_peak > 0 else 0,
             logit_shard=profile.logit_bytes / parallel.pp * has_shards,
             kv_grads=kv_grads,
+            prefixes=prefix_bytes(segments) * self.config.data.prefix_share,
             **weight_costs(model, weights, resharded, head if has_head else None),
         )
 

@@ -65,14 +65,19 @@ def _cost_model(cluster: Cluster, meta_model: MetaModel, config: PipelineConfig)
     return CostModel(replace(cluster, flops=peak, fp32_flops=peak), config)
 
 
-def flops_per_token(meta_model: MetaModel, stage_costs: StageCosts) -> float:
+def flops_per_token(meta_model: MetaModel, stage_costs: StageCosts, labelled_share: float) -> float:
     """Returns the unsplit model's arithmetic for training on one token. Attention counts only with a known shape."""
-    shape, profile = stage_costs.config.data.microbatch_shape, stage_costs.profile
+    data, profile = stage_costs.config.data, stage_costs.profile
+    shape = data.microbatch_shape
     if shape is None:
         return 2 * sum(map(sum, meta_model.structure.work))
     if stage_costs.config.parallel.tp > 1:  # its ranks may each repeat some work, so theirs does not add up
-        profile = Profiler(meta_model, ShardingPlan(), gpu=None).profile(*shape)
-    return profile.flops / math.prod(shape)
+        whole = Profiler(meta_model, ShardingPlan(), gpu=None).profile(*shape)
+        return whole.flops * (1 - data.prefix_share) / math.prod(shape)
+    head = sum(work.flops for work in profile.segments[-1].passes)
+    return (
+        profile.flops + head * (replace(data, labelled_share=labelled_share).head_share / data.head_share - 1)
+    ) / math.prod(shape)
 
 
 def find_overflow(layout: Layout) -> tuple[int, int] | None:
@@ -110,7 +115,8 @@ def warn_of_idle_offload(layout: Layout) -> None:
 def _costs_from_weights(meta_model: MetaModel, plan: ShardingPlan, model: CostModel) -> StageCosts:
     """Returns costs in which each segment's time is proportional to the size of its weights."""
     embedding, *blocks, head = (w._replace(backward=0.0) if meta_model.frozen else w for w in meta_model.structure.work)
-    labelled = model.config.data.labelled_share * (_DECODE_SHARE if meta_model.frozen else 1)
+    data = model.config.data
+    labelled = data.head_share / (1 - data.prefix_share) * (_DECODE_SHARE if meta_model.frozen else 1)
     block = sum(times.forward for times in blocks) / len(blocks)
 
     def segment(*seconds: float) -> Segment:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fullpipe.config import DataConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment
@@ -74,8 +75,8 @@ def cached_timings(
     return {pair: [flat[i : i + 3] for i in range(0, len(flat), 3)] for pair, flat in found.items() if flat}
 
 
-def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Profile:
-    """Returns the profile with measured times, the head's scaled by the `labelled` share of tokens.
+def with_timings(profile: Profile, timing: Timing, data: DataConfig) -> Profile:
+    """Returns the profile with measured times, each scaled by the share of the tokens that pass the segment.
 
     Each timed forward includes the prelude, which is the embedding's forward.
     """
@@ -85,7 +86,8 @@ def with_timings(profile: Profile, timing: Timing, labelled: float = 1.0) -> Pro
         result = []
         for index, (segment, (f, b, w)) in enumerate(zip(segments, timing, strict=True)):
             f = max(f - prelude, f / 2) if index else f
-            f *= labelled if index > profile.blocks else 1
+            share = data.head_share if index > profile.blocks else 1 - data.prefix_share
+            f, b, w = f * share, b * share, w * share
             redone_flops = segment.backward.flops - profile.segments[index].backward.flops
             b += f * (redone_flops / (segment.forward.flops or 1))
             passes = (replace(work, seconds=seconds) for work, seconds in zip(segment.passes, (f, b, w), strict=True))

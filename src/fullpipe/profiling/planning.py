@@ -14,7 +14,7 @@ from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.profile import Profile, Segment, WeightGroup
 from fullpipe.errors import FullpipeError
 from fullpipe.features.compiled.choice import block_kernel
-from fullpipe.features.prefixes.choice import choose_slicer, estimate_effort
+from fullpipe.features.prefixes.choice import choose_slicer, estimate_effort, shared_in_training
 from fullpipe.features.prefixes.cost import TokenCosts
 from fullpipe.features.tensor.plan import (
     ShardingPlan,
@@ -53,6 +53,7 @@ def make_plan(
     """Returns the best plans. One for the GPUs `here`, or for measured ones, compiles only if that passes its trial."""
     report("reading the model")
     model = ProfiledModel(job, cluster)
+    job = job.with_options(prefix_share=model.prefix_share)
     if (here or cluster.measured) and cluster.gpu and not job.inference and job.pin("compile") is None:
         report("trying the compiled blocks")
         job = job.with_options(compile=model.compiles_here())
@@ -77,6 +78,8 @@ class ProfiledModel:
         self._variants = {(job.config.lora.lora_rank, self.quantized): self}
         if not job.inference:
             choose_attention(meta_model)
+        self.prefix_share = shared_in_training(meta_model, job.config)
+        self._job = job = job.with_options(prefix_share=self.prefix_share)
         if base:  # it is timed as a new adapter of its rank
             self._job = job.with_options(lora_rank=meta_model.model.active_peft_config.r)
         self.blocks = meta_model.structure.blocks
@@ -172,7 +175,7 @@ class ProfiledModel:
         if compiled and timing:
             model = CostModel(self._cluster, job.config.override(tp=tp, pp=1, dp=1))
             timing = scale_timing(timing, self.profile(tp, rows), profile, model)
-        return with_timings(profile, timing, job.config.data.labelled_share) if timing else profile
+        return with_timings(profile, timing, job.config.data) if timing else profile
 
 
 def _with_traffic_of(compiled: Profile, eager: Profile, share: float) -> Profile:

@@ -74,10 +74,11 @@ class Profiler:
             usual = self.profile(rows * documents, length // documents)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
-            times = [segment.passes for segment in for_time]
-            f, b, w = (PassWork(ops=work.ops).plus(replace(work, ops=0), data.labelled_share) for work in times.pop())
-            times.append((f, b, w))
-            return tuple(Segment(*time, *sizes[3:]) for sizes, time in zip(for_memory, times, strict=True))
+            shares = [*[1 - data.prefix_share] * (len(for_time) - 1), data.head_share]
+            return tuple(
+                Segment._make((*(work.scaled(share) for work in times.passes), *sizes[3:]))
+                for sizes, times, share in zip(for_memory, for_time, shares, strict=True)
+            )
 
         return replace(
             worst,

@@ -29,7 +29,7 @@ _CHARTS: dict[str, tuple[Callable[[float], str], dict[str, str]]] = {
     "Accuracy": (_percent, {"accuracy": "training", "eval_accuracy": "held out"}),
     "Gradient norm": (format_number, {"grad_norm": ""}),
     "Learning rate": ("{:.3g}".format, {"lr": ""}),
-    "Tokens a step": (format_count, {"real_tokens": "real", "labelled_tokens": "labelled"}),
+    "Tokens a step": (format_count, {"real_tokens": "real", "labelled_tokens": "labelled", "shared_tokens": "shared"}),
     "Tokens a second": (format_count, {"tokens_per_second": ""}),
     "MFU": (_percent, {"mfu": ""}),
     "Bubble": (_percent, {"bubble": ""}),

@@ -38,6 +38,8 @@ def notes(result: SearchResult) -> list[str]:
         f"{model}; {format_bytes(best.capacity)} a device; {batch}.",
         f"These figures are predictions, from {source}{blocks if cluster.gpu and not job.inference else ''}.",
     ]
+    if share := job.config.data.prefix_share:
+        sentences.append(f"{share:.0%} of the tokens repeat a prefix of another row, and are not computed again.")
     if result.chose_quantize:
         sentences.append(_CHOSE_QUANTIZE)
     host = cluster.host_memory_per_device(job.gpus)

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from rich.console import Console
 
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.devices import preset, preset_for
-from fullpipe.data.batches import sample_statistics
 from fullpipe.declaring import split_list
 from fullpipe.distributed.startup import init_command_mesh
 from fullpipe.errors import FullpipeError
@@ -31,6 +31,7 @@ from fullpipe.progress import status_line
 from fullpipe.report import plan_text
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.data.inputs import DataReader
+from fullpipe.training.data.statistics import data_hints, plan_for_data
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 
@@ -59,12 +60,11 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
     base = resolve_base_model(model) or model
     config = read_config(base)
     seq_len = options.seq_len_without_data(max_positions(config))
-    labelled, document = 1.0, None
+    corpus = None
     rows_run_alone, whole_modules = False, options.modules_to_save
     if options.data:  # `check` may have none
         inputs = DataReader(replace(options, model=model)).read(console)
-        seq_len = inputs.corpus.seq_len
-        labelled, document = sample_statistics(inputs.corpus)
+        corpus, seq_len = inputs.corpus, inputs.corpus.seq_len
         rows_run_alone = inputs.isolation.rows == "alone"
     if options.resize_embeddings and options.lora_rank and base == model:  # new tokens train embedding and head
         whole_modules = [*split_list(whole_modules), *embedding_and_head_names(build_meta_model(base))]
@@ -75,8 +75,8 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
         seq_len,
         options.batch_size * group,
         dtype="bf16" if choose_dtype(options.dtype) == torch.bfloat16 else "fp32",
-        labelled_share=labelled,
-        document_length=document,
+        share_prefixes=options.share_prefixes,
+        **data_hints(options, corpus),
         group_size=group,
         modules_to_save=",".join(split_list(whole_modules)) or None,
         attention="eager" if options.attention.strip().lower() == "eager" else "auto",  # only that holds all scores
@@ -85,7 +85,9 @@ def _plan_layout(options: TrainOptions, commits: dict[str, str] | None, ranks: i
     )
     with status_line(console.quiet) as report:
         report("measuring the devices")
-        result = make_plan(job, _cluster(ranks), report=report, here=True)
+        result = plan_for_data(
+            job, options, corpus, partial(make_plan, cluster=_cluster(ranks), report=report, here=True)
+        )
     plan = result.plans[0]
     if result.chose_quantize:
         raise FullpipeError(

@@ -35,7 +35,7 @@ class PreferenceTraining:
     def __init__(self, options: TrainOptions, pipe: Pipeline, mesh: Mesh, data: TrainingData) -> None:
         self._options, self._data = options, data
         self._pipe, self._mesh = pipe, mesh
-        self._builder = MicrobatchBuilder(pipe, data.isolation)
+        self._builder = MicrobatchBuilder(pipe, data.isolation, options.objective)
         self._kind = options.objective
         self.objective = objective_arguments(options.objective, options.beta)
         self._trained_sides = (0,) if self._kind == "kto" else (0, 1)

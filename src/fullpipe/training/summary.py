@@ -1,5 +1,8 @@
 """What a run prints before its first step: the model and layout, the data, and each choice with its flag."""
 
+from dataclasses import replace
+
+from fullpipe.data.corpus import Corpus
 from fullpipe.declaring import flag, to_argv
 from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
@@ -7,6 +10,7 @@ from fullpipe.models.loading.source import is_config_only
 from fullpipe.pipeline import Pipeline
 from fullpipe.report.plan_text import schedule_notes
 from fullpipe.training.data.inputs import TrainingData
+from fullpipe.training.data.statistics import prefix_share
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.disk_space import SavedBytes
 from fullpipe.training.state import TrainState
@@ -36,7 +40,24 @@ def summary_lines(
     if options.warmup > progress.steps:
         lines.append(f"the run ends within --warmup {options.warmup:.0f}, so the learning rate never reaches --lr")
     lines += corpus.describe_mix(range(progress.end_position), options.seed)
+    lines += _prefix_lines(options, pipe, corpus)
     return lines + _balance_loss_lines(options, pipe) + _default_lines(options, pipe, inputs, saved)
+
+
+def describe_prefixes(share: float) -> str:
+    return f"about {share:.0%} of a step's tokens repeat a prefix of another row"
+
+
+def _prefix_lines(options: TrainOptions, pipe: Pipeline, corpus: Corpus) -> list[str]:
+    """Returns a line on the tokens that rows have in common, and whether they are computed once, if there are any."""
+    if not (share := prefix_share(replace(options, share_prefixes=None), corpus, options.dp)):
+        return []
+    if not pipe.pipeline_config.schedule.share_prefixes:
+        reason = "under --no-share-prefixes" if options.share_prefixes is False else "with this model and attention"
+        return [f"{describe_prefixes(share)}, and {reason} are computed for each"]
+    if not (pipe.pipeline_config.data.prefix_share or options.preferences):
+        return [f"{describe_prefixes(share)}; --share-prefixes would compute them once, with one dropout mask for all"]
+    return [f"{describe_prefixes(share)}, and are computed once"]
 
 
 def _balance_loss_lines(options: TrainOptions, pipe: Pipeline) -> list[str]:

@@ -8,7 +8,6 @@ import torch
 from rich.console import Console
 
 from fullpipe.building import longest_row_that_fits
-from fullpipe.data.batches import sample_statistics
 from fullpipe.data.corpus import Corpus
 from fullpipe.distributed.commits import pin_commit_on_all_ranks
 from fullpipe.distributed.mesh import Mesh
@@ -23,6 +22,7 @@ from fullpipe.progress import progress
 from fullpipe.schedule.families.custom import DEFAULT_MICROBATCHES, has_fixed_size
 from fullpipe.training.data.inputs import DataReader, TrainingData
 from fullpipe.training.data.model_setup import set_special_tokens, verify_next_token_loss
+from fullpipe.training.data.statistics import data_hints
 from fullpipe.training.data.untrained_tokens import describe_trained_tokens, tokens_to_train
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.disk_space import check_disk_space, saved_bytes
@@ -143,11 +143,9 @@ def pipeline_options(
         if vocab_parallel is None and options.preferences:
             vocab_parallel = False  # it would take a second forward pass, which the cost model does not count
     pairs = options.objective in ("dpo", "reward")
-    labelled_share, document_length = (1.0, None) if corpus is None else sample_statistics(corpus)
     return options.for_pipeline(
         vocab_parallel=vocab_parallel,
-        labelled_share=labelled_share,
-        document_length=document_length,
+        **data_hints(options, corpus),
         microbatches=microbatches,
         dtype=choose_dtype(options.dtype),
         microbatch_shape=(math.ceil(rows / (microbatches or DEFAULT_MICROBATCHES)) * (1 + pairs), seq_len),

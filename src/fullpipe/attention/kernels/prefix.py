@@ -32,7 +32,7 @@ class Span(NamedTuple):
     def depths(self) -> range:
         return range(self.depth, self.depth + self.stop - self.start)
 
-    def index(self, depths: range) -> tuple[slice, slice]:
+    def locate(self, depths: range) -> tuple[slice, slice]:
         """Returns the micro-batch's row and columns that hold the tokens at these depths."""
         shift = self.start - self.depth
         return slice(self.row, self.row + 1), slice(depths.start + shift, depths.stop + shift)
@@ -128,7 +128,7 @@ class PrefixAttention:
             if can_fuse and reach <= window:
                 row = slice(documents[0].row, documents[0].row + 1)
                 together = row, slice(documents[0].start, documents[-1].stop)
-                yield _Tile(together, chunk or own, keys.index(keys.depths), "rectangle")
+                yield _Tile(together, chunk or own, keys.locate(keys.depths), "rectangle")
                 continue
             for document in documents:
                 # The keys that the first query sees, and the queries that see any.
@@ -137,7 +137,7 @@ class PrefixAttention:
                 for queries, tile_keys, shape in make_tiles(seeing, seen, window) if seen and seeing else ():
                     if queries and tile_keys:
                         gap = queries.stop - tile_keys.stop
-                        yield _Tile(document.index(queries), chunk or own, keys.index(tile_keys), shape, gap)
+                        yield _Tile(document.locate(queries), chunk or own, keys.locate(tile_keys), shape, gap)
 
 
 def _fused_tiles(queries: range, keys: range, window: int) -> Iterator[tuple[range, range, Any]]:

@@ -111,7 +111,7 @@ class BoundBlock:
         self.attention_calls += 1
         if unit.readers and call == len(chunks):  # or else the block is being recomputed
             chunks.append(KVChunk(key.detach().contiguous(), value.detach().contiguous()))  # a view would keep more
-        links = [(source and self.sources[source].kv_chunks[call], link) for source, link in unit.links]
+        links = [(self.sources[source].kv_chunks[call] if source else None, link) for source, link in unit.links]
         return PrefixAttention(links, chunks[call] if unit.readers else None) if links or unit.readers else None
 
     def _call_with_state(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from fullpipe.features.prefixes.guard import check_sharing, find_slicing_method
 from fullpipe.features.prefixes.recurrent import install_forks
 from fullpipe.features.prefixes.sharer import Sharer
 from fullpipe.features.prefixes.slicer import Slicer
-from fullpipe.features.prefixes.trie import Worth
+from fullpipe.features.prefixes.trie import SHORTEST_NODE, Worth
 from fullpipe.features.prefixes.units import CuttingMethod
 from fullpipe.models import compat
 from fullpipe.models.balance import has_balance_loss
@@ -33,7 +33,7 @@ from fullpipe.stages.local_model import LocalModel
 _ATTENTION_PASSES = 5
 # The tokens whose arithmetic takes as long as a unit's reading the weights, adding to their gradients and launching.
 _OVERHEAD_TOKENS = {"cpu": 24, "cuda": 400}
-_SHORTEST_NODE, _SCAN_CHUNK = 8, 64  # a recurrent layer pads each node to whole chunks
+_SCAN_CHUNK = 64  # a recurrent layer pads each node to whole chunks
 _UNPLANNED_MARGIN = 0.1
 _SPARE_TRUNK_UNITS = 8  # beyond one for each unit of the schedule
 _ACTIVATION_WIDTHS = 10  # about the fewest hidden states' worth that a block saves for its backward
@@ -79,6 +79,14 @@ def sharing_method(meta_model: MetaModel, asked: bool | None, announce: bool = F
     return None
 
 
+def shared_in_training(meta_model: MetaModel, config: PipelineConfig) -> float:
+    """Returns the config's `prefix_share`, or 0 if the model would compute those tokens again while it trains."""
+    asked, share = config.schedule.share_prefixes, config.data.prefix_share
+    if not (asked or share) or sharing_method(meta_model, asked) is None:
+        return 0.0
+    return share if asked or not dropout_watcher(meta_model.model)() else 0.0
+
+
 def _method_or_reason(meta_model: MetaModel, insists: bool) -> CuttingMethod | str:
     model = meta_model.model
     if may_read_padding(model) or any(map(compat.has_hooks, model.modules())):
@@ -117,7 +125,7 @@ def install_sharer(
     model, costs, overhead = local_model.model, estimate_effort(meta_model), _OVERHEAD_TOKENS[device_type]
     worth = Worth(math.inf)
     if method:
-        shortest = _SCAN_CHUNK if method.recurrent else _SHORTEST_NODE
+        shortest = _SCAN_CHUNK if method.recurrent else SHORTEST_NODE
         worth = Worth(2) if asked else Worth(shortest, saving=overhead / 3)
     step_model = StepModel(
         schedule.microbatches,
@@ -170,7 +178,7 @@ def _trunk_memory(
     partition, recomputed = config.schedule.partition or (), config.recomputed_blocks
     ranks = [rank for rank, count in zip(schedule.placement, partition, strict=True) for _ in range(count)]
     in_flight = peak_memory(schedule, Costs.uniform(schedule.placement, w_memory=0.0, slices=schedule.slices))
-    reserved = config.data.prefix_share * profile.seq_len
+    reserved = config.data.prefix_share * math.prod(config.data.microbatch_shape or [0])
     memory = []
     for rank in set(ranks):
         own = [index for index, home in enumerate(ranks) if home == rank]

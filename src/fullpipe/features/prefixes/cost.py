@@ -108,7 +108,8 @@ class StepModel:
         """Returns the units to cut prefixes into: as long as the others, unless the overhead outweighs the bubble."""
         even = cost * self.slices / costs.max()
         worthwhile = math.sqrt(self.bubble * cost / self.overhead) if self.overhead else math.inf
-        return max(math.ceil(tokens * self.slices / room), round(min(even, worthwhile, tokens / MIN_SLICE_TOKENS)))
+        most = min(2 * self.pp * self.slices, tokens / MIN_SLICE_TOKENS)
+        return max(math.ceil(tokens * self.slices / room), round(min(even, worthwhile, most)))
 
 
 def prefix_bytes(segments: Sequence[Segment]) -> int:

@@ -116,7 +116,9 @@ class Sharer:
         kept = places[places < ends.repeat(sizes)]
         last_position = table["position_ids"].max() if part.get("position_ids") is not None else width - 1
         return Sequences(
-            *(table[name][kept] for name in ("input_ids", "position_ids", "targets")),
+            ids=table["input_ids"][kept],
+            positions=table["position_ids"][kept],
+            targets=table["targets"][kept],
             part=np.full(len(kept), index),
             origin=kept // width if self.classifier_config else kept + 1,
             edges=np.append(0, (ends - starts)[ends > starts].cumsum()),

@@ -211,7 +211,7 @@ class _Layout:
         for stretches in parts:
             unit, column, pieces = Unit(self._shifts_labels), 0, []
             for node, start, stop in stretches:
-                parent = self._last_piece(node) or (node.parent and self._last_piece(node.parent))
+                parent = self._last_piece(node) or self._last_piece(node.parent)
                 self._latest[node] = Piece(unit, Span(0, column, column + stop - start, start), parent)
                 pieces.append(self._latest[node])
                 column += stop - start
@@ -227,8 +227,8 @@ class _Layout:
             places[depths.start : depths.stop] = np.arange(start + piece.span.start, start + piece.span.stop)
             piece = piece.parent
 
-    def _last_piece(self, node: Node) -> Piece | None:
-        return self._latest.get(node) or self._in_trunk.get(node)
+    def _last_piece(self, node: Node | None) -> Piece | None:
+        return self._latest.get(node) or self._in_trunk.get(node) if node else None
 
 
 def _link_runs(units: Sequence[Sequence[Piece]]) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 
 from fullpipe.features.prefixes.cost import Array
 
+SHORTEST_NODE = 8  # that is shared by default
+
 
 class Worth(NamedTuple):
     """Which prefixes get a node. Each node costs a call of the attention kernel, and one of each recurrent layer."""

@@ -8,10 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fullpipe.data.batches import SequenceCosts, collate, iter_batches
+from fullpipe.data.batches import SequenceCosts, collate, iter_batches, partition_by_cost
 from fullpipe.data.corpus import Corpus
 from fullpipe.data.examples import split_example
 from fullpipe.data.isolation import Isolation
+from fullpipe.data.prefixes import find_kin
 from fullpipe.pipeline import Pipeline
 from fullpipe.runtime.formats import IGNORE_INDEX
 
@@ -24,6 +25,7 @@ class MicrobatchBuilder:
 
     pipe: Pipeline
     isolation: Isolation
+    objective: str = "dpo"  # of preference examples
 
     def steps(self, corpus: Corpus, batch_size: int, seed: int | None, positions: range) -> Iterator[list[Microbatch]]:
         """Yields each step's micro-batches for these positions in the data. Without a seed the data is not shuffled."""
@@ -38,6 +40,7 @@ class MicrobatchBuilder:
             stop=positions.stop,
             prices=None if seed is None else SequenceCosts.from_model(pipe.config, pipe.model_info.shapes),
             trim=bool(has_balance_loss or pipe.pipeline_config.training.router_bias_rate),
+            keeps_kin=bool(pipe.pipeline_config.schedule.share_prefixes),
             replica=pipe.dp_rank,
             replicas=pipe.dp_size,
             microbatches=self._microbatch_count(math.ceil(batch_size / pipe.dp_size)),
@@ -47,8 +50,20 @@ class MicrobatchBuilder:
         return ([{**part, "labels": shift_labels(part["labels"])} for part in step] for step in steps)
 
     def microbatch_indices(self, corpus: Corpus, indices: Sequence[int]) -> list[list[int]]:
-        """Splits this replica's share of a step's preference examples into micro-batches of similar length."""
-        local = sorted(indices, key=lambda index: -len(corpus[index]))[self.pipe.dp_rank :: self.pipe.dp_size]
+        """Splits this replica's share of a step's preference examples into micro-batches of similar length.
+
+        Examples that share a long prefix go to one replica, and there into neighbouring micro-batches.
+        """
+        pipe, ordered = self.pipe, sorted(indices, key=lambda index: -len(corpus[index]))
+        local = ordered[pipe.dp_rank :: pipe.dp_size]
+        # A balance loss depends on which rows run together.
+        has_balance_loss = getattr(pipe.config.get_text_config(), "output_router_logits", False)
+        if pipe.pipeline_config.schedule.share_prefixes and not has_balance_loss:
+            examples = [corpus[index] for index in ordered]
+            kin = find_kin(examples, math.ceil(len(examples) / pipe.dp_size), self.objective)
+            if len(kin) < len(examples):
+                own = set(partition_by_cost(list(map(len, examples)), pipe.dp_size, kin)[pipe.dp_rank])
+                local = [ordered[place] for group in kin for place in group if place in own]
         count = min(self._microbatch_count(len(local)), len(local))
         return [group.tolist() for group in np.array_split(local, count)] if local else []
 

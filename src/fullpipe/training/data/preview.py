@@ -17,9 +17,11 @@ from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
 from fullpipe.models.adapters.sources import pin_revisions
 from fullpipe.models.library_output import quiet_libraries
 from fullpipe.training.data.inputs import DataReader
+from fullpipe.training.data.statistics import prefix_share
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import run_console
 from fullpipe.training.output.folder import RunFolder
+from fullpipe.training.summary import describe_prefixes
 
 _MAX_ROWS = 3
 _MAX_SEQUENCES = 8  # that are shown of one chat
@@ -50,7 +52,9 @@ def preview(options: TrainOptions) -> None:
                 for title, tokens in _rows_with_titles(document.tokens, options.objective):
                     console.print(Text(title, "bold") + _mark_labels(tokens, setup.tokenizer, marks))
     mix = data.corpus.describe_mix(range(options.end_position(len(data.corpus))), options.seed)
-    console.print("\n".join(["", *data.notes, *mix]))
+    share = prefix_share(options, data.corpus, options.dp)
+    shared = [f"{describe_prefixes(share)}, and need computing only once"] if share else []
+    console.print("\n".join(["", *data.notes, *mix, *shared]))
 
 
 def _first_rows(documents: Iterator[Document]) -> list[list[Document]]:

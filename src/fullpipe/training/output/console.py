@@ -91,6 +91,7 @@ def _describe_step(record: StepRecord, steps: int, epoch: float) -> str:
         f"grad norm {record.grad_norm:.2f}  lr {record.lr:.2e}  {record.tokens_per_second:,.0f} tokens/s  "
         f"bubble {record.bubble:.1%}  memory {format_bytes(max(record.peak_memory))}"
     )
+    line += f"  shared {record.shared_tokens / record.real_tokens:.0%}" if record.shared_tokens else ""
     line += f"  expert imbalance {record.expert_imbalance:.2f}" if record.expert_imbalance else ""
     line += "".join(f"  {name} {value:.3f}" for name, value in record.metrics.items())
     return f"{line}  skipped: not finite" if record.skipped else line
