@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import fullpipe
-from fullpipe.checking.batches import LENGTH, padded_batch
+from fullpipe.checking.batches import LENGTH, padded_batch, with_common_prefix
 from fullpipe.checking.parity import step_and_compare, unsplit_step
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.models.tiny import NoTinyCopyError, build_tiny_copy, count_blocks
@@ -31,6 +31,7 @@ NAMED = [
 OTHERS = [model_type for model_type in ALL if model_type not in NAMED]
 VARIANTS = ["packed", "recompute", "bf16", "bf16 and the model's attention", "saved", "balance", "vocabulary"]
 SLICED = {"slices": "", "slices, packed": "packed", "slices, balance": "balance"}
+SHARED = {"shared": "", "shared, balance": "balance"}
 EXACT, REFUSED, NO_TINY_COPY, WRONG, NOT_APPLICABLE = "exact", "refused", "no tiny copy", "wrong", "not applicable"
 
 STATED = {"is_decoder": True, "head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -70,6 +71,7 @@ def default_config(model_type):
 def try_type(model_type, variant="plain"):
     """Runs on each rank. Only building the pipeline may refuse: an error within a step is a failure."""
     warnings.simplefilter("ignore")
+    shares, variant = (True, SHARED[variant]) if variant in SHARED else (None, variant)
     slices, variant = (SLICES, SLICED[variant]) if variant in SLICED else (1, variant)
     try:
         config = default_config(model_type)
@@ -81,6 +83,7 @@ def try_type(model_type, variant="plain"):
             return Result(NOT_APPLICABLE)
         text.output_router_logits = True
     batch = packed_batch(ROWS) if variant == "packed" else padded_batch(ROWS)
+    batch = with_common_prefix([batch])[0] if shares else batch
     dtype = torch.bfloat16 if "bf16" in variant else torch.float32
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -94,7 +97,7 @@ def try_type(model_type, variant="plain"):
             attention = tiny_copy.config._attn_implementation if "attention" in variant else "auto"
             expected = unsplit_step(tiny_copy, batch, MICROBATCHES, dtype, other_attention=attention == "auto")
             options = {"dtype": dtype, "partition": spread(tiny_copy), "recompute": variant == "recompute"}
-            options |= {"vocab_parallel": variant == "vocabulary", "slices": slices}
+            options |= {"vocab_parallel": variant == "vocabulary", "slices": slices, "share_prefixes": shares}
             pipe = fullpipe.Pipeline(
                 source, pp=PP, schedule="zbv", microbatches=MICROBATCHES, attention=attention, **options
             )
@@ -104,6 +107,7 @@ def try_type(model_type, variant="plain"):
                 NO_TINY_COPY if isinstance(error, NoTinyCopyError) else REFUSED, reason.split(". ")[0].rstrip(".")
             )
     comparison = step_and_compare(pipe, batch, expected, dtype)
+    assert not shares or pipe._engine.last_schedule.trunk
     name, error = comparison.worst
     return Result(WRONG if comparison.mismatched else EXACT, name, error, attention_of(pipe))
 
@@ -124,7 +128,7 @@ def run_type(ranks, model_type, variant="plain"):
     return ranks.run(try_type, model_type, variant, time_limit=TIME_LIMIT)[0]
 
 
-def table(results, sliced):
+def table(results, sliced, shared):
     """Returns the page's generated part, in which types with the same verdicts share a row."""
     counts = Counter(result.verdict for result in results.values())
     worst = max(result.error for result in results.values() if result.verdict == EXACT)
@@ -134,15 +138,19 @@ def table(results, sliced):
         f"**{counts[EXACT]} are exact**, {counts[REFUSED]} are refused,",
         f"{counts[NO_TINY_COPY]} have no tiny copy and {counts[WRONG]} are wrong. "
         f"fullpipe's attention runs {sum(result.attention not in ('', 'no') for result in results.values())} of them,",
-        f"and **{sum(result.verdict == EXACT for result in sliced.values())} are exact in slices**. "
+        f"**{sum(result.verdict == EXACT for result in sliced.values())} are exact in slices**, and "
+        f"**{sum(result.verdict == EXACT for result in shared.values())} with shared prefixes**. "
         f"The largest error of an exact type is {worst:.0e}.",
     ]
-    columns = {EXACT: ["fullpipe's attention", "Slices"], REFUSED: ["Reason"], NO_TINY_COPY: [], WRONG: ["Where"]}
+    features = ["fullpipe's attention", "Slices", "Shared prefixes"]
+    columns = {EXACT: features, REFUSED: ["Reason"], NO_TINY_COPY: [], WRONG: ["Where"]}
     for verdict, titles in columns.items():
         rows = defaultdict(list)
         for name, result in results.items():
             if result.verdict == verdict:
-                cells = (result.attention, sliced[name].verdict) if verdict == EXACT else (generic(result.detail),)
+                cells = (generic(result.detail),)
+                if verdict == EXACT:
+                    cells = result.attention, sliced[name].verdict, shared[name].verdict
                 rows[cells[: len(titles)]].append(f"`{name}`")
         if rows:
             body = [[*cells, ", ".join(names)] for cells, names in sorted(rows.items(), key=lambda row: -len(row[1]))]
@@ -182,23 +190,29 @@ def documented_in_slices():
     return {name: row[2] for name, row in documented_rows().items() if row[0] == EXACT}
 
 
+def documented_with_sharing():
+    return {name: row[3] for name, row in documented_rows().items() if row[0] == EXACT}
+
+
 def main():
     from tests import architectures  # the ranks find `try_type` by this name
 
-    ranks, results, sliced = Ranks(PP), {}, {}
+    ranks, results, sliced, shared = Ranks(PP), {}, {}, {}
     for model_type in ALL:
         results[model_type] = architectures.run_type(ranks, model_type)
         print(model_type, *results[model_type], flush=True)
         if results[model_type].verdict == EXACT:
             sliced[model_type] = architectures.run_type(ranks, model_type, "slices")
             print("  in slices", *sliced[model_type], flush=True)
+            shared[model_type] = architectures.run_type(ranks, model_type, "shared")
+            print("  with shared prefixes", *shared[model_type], flush=True)
     by_variant = {}
     for variant in ("balance", "vocabulary"):
         verdicts = {model_type: architectures.run_type(ranks, model_type, variant).verdict for model_type in OTHERS}
         by_variant[variant] = {name: verdict for name, verdict in verdicts.items() if verdict != NOT_APPLICABLE}
     ranks.stop()
     FEATURE_VERDICTS.write_text(json.dumps(by_variant, indent=1) + "\n")
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + table(results, sliced))
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + table(results, sliced, shared))
 
 
 if __name__ == "__main__":

@@ -93,6 +93,10 @@ def draw(seed):
     options["sequence_parallel"] = tp > 1 and saving.random() < 0.5
     options["dtype"] = Random(f"dtype {seed}").choice([None, None, torch.bfloat16])
     options |= draw_the_rest(Random(f"rest {seed}"), options, model)
+    sharing = Random(f"prefixes {seed}")
+    may_share = options["attention"] != "eager" and not options["loss_fn"]
+    options["share_prefixes"] = sharing.choice([None, False, may_share, may_share])
+    options["prefix_share"] = sharing.choice([0.0, 0.5])
     return Draw(
         seed=seed,
         model=model,
@@ -163,6 +167,7 @@ def features_of(case):
         "sequence parallel": options["sequence_parallel"],
         "objective": case.objective,
         "slices": options["slices"] > 1,
+        "shared prefixes": bool(options["share_prefixes"]),
         "own attention": options["attention"] == "fullpipe",
         "eager attention": options["attention"] == "eager",
         "recompute": bool(options["recompute"]),

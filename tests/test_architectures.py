@@ -21,6 +21,7 @@ from tests.architectures import (
     documented,
     documented_attention,
     documented_in_slices,
+    documented_with_sharing,
     run_type,
 )
 
@@ -95,9 +96,18 @@ def test_a_type_has_its_documented_verdict_in_slices(ranks, model_type):
     assert_verdict(run_type(ranks(PP), model_type, "slices"), IN_SLICES[model_type])
 
 
+SHARING = documented_with_sharing()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", SHARING)
+def test_a_type_has_its_documented_verdict_with_shared_prefixes(ranks, model_type):
+    assert_verdict(run_type(ranks(PP), model_type, "shared"), SHARING[model_type])
+
+
 @pytest.mark.parametrize("model_type", [*EXPERTS, "qwen3_5_moe_text"])
-@pytest.mark.parametrize("variant", ["slices, packed", "slices, balance"])
-def test_experts_are_exact_in_slices(ranks, model_type, variant):
+@pytest.mark.parametrize("variant", ["slices, packed", "slices, balance", "shared, balance"])
+def test_experts_are_exact_in_slices_and_with_shared_prefixes(ranks, model_type, variant):
     assert run_type(ranks(PP), model_type, variant).verdict == EXACT
 
 
@@ -105,7 +115,9 @@ def test_the_table_has_every_type_and_counts_them_right():
     exact = [name for name, verdict in VERDICTS.items() if verdict == EXACT]
     assert set(NAMED) <= set(exact) == IN_SLICES.keys()
     assert f"**{list(IN_SLICES.values()).count(EXACT)} are exact in slices" in PAGE.read_text(encoding="utf-8")
+    assert f"**{list(SHARING.values()).count(EXACT)} with shared prefixes" in PAGE.read_text(encoding="utf-8")
     assert re.search(rf"of {len(VERDICTS)} types \*\*{len(exact)} are exact", PAGE.read_text(encoding="utf-8"))
     assert list(BY_VARIANT["vocabulary"]) == [name for name in VERDICTS if name not in NAMED]
-    assert WRONG not in [verdict for table in (VERDICTS, IN_SLICES, *BY_VARIANT.values()) for verdict in table.values()]
+    tables = VERDICTS, IN_SLICES, SHARING, *BY_VARIANT.values()
+    assert WRONG not in [verdict for table in tables for verdict in table.values()]
     assert sorted(VERDICTS) == ALL or transformers.__version__ != VERSION

@@ -34,6 +34,7 @@ from tests.combinations import (
     draw,
     features_of,
 )
+from tests.features.prefixes.trees import NO_OVERHEAD
 from tests.host_pool import use_late_pool
 from tests.oracle import VOCABULARY, gather, joined, make_batch, objective_step, reference_step, tiny
 
@@ -81,6 +82,16 @@ def make_rows(random, shape, size=None):
     return batch if (batch["labels"][:, 2:] != -100).any() else make_rows(random, shape, size)
 
 
+def start_alike(random, batch):
+    """Makes each document's first tokens, of which there may be none or all, the same as any other's."""
+    ids = batch["input_ids"]
+    counted = batch.get("attention_mask", torch.ones_like(ids)).cumsum(1) - 1
+    positions = batch.get("position_ids", counted)
+    shared = positions < torch.tensor([[random.choice([0, 4, 6, 6, 11])] for _ in ids])
+    ids[shared] = 20 + positions[shared]
+    batch["labels"] = ids.where(batch["labels"] != -100, -100)
+
+
 def make_steps(case):
     """For each step its batches, each with one entry a replica. Sizes differ everywhere."""
     random, dp = Random(case.seed), case.options["dp"]
@@ -88,7 +99,11 @@ def make_steps(case):
 
     def batch():
         empty = random.randrange(dp) if case.empty_replica else None
-        return [[] if replica == empty else make_rows(random, case.shape, size) for replica in range(dp)]
+        replicas = [[] if replica == empty else make_rows(random, case.shape, size) for replica in range(dp)]
+        for rows in replicas if case.options["share_prefixes"] else ():
+            for part in rows if isinstance(rows, list) else [rows]:
+                start_alike(random, part)
+        return replicas
 
     return [[batch() for _ in range(2 if case.loop == "accumulate" else 1)] for _ in range(STEPS)]
 
@@ -177,7 +192,8 @@ def make_pipeline(case, folder):
     if case.from_folder:
         model.save_pretrained(folder)  # only rank 0 writes
         model = gather(folder)[0]
-    return fullpipe.Pipeline(model, **case.options)
+    with NO_OVERHEAD:
+        return fullpipe.Pipeline(model, **case.options)
 
 
 def assert_stepped(before, after, grads):
@@ -294,8 +310,8 @@ def test_the_sweep_reaches_every_model_and_grid():
 APART = {
     "quantize": ("tp", "fsdp", "reshard", "sequence parallel"),
     "pipedream-2bw": ("fsdp", "reshard", "offload", "offload_optimizer", "ep", "slices"),
-    "loss_fn": ("vocabulary parallel", "slices", "objective"),
-    "eager attention": ("slices", "own attention"),
+    "loss_fn": ("vocabulary parallel", "slices", "objective", "shared prefixes"),
+    "eager attention": ("slices", "own attention", "shared prefixes"),
     "balance loss": ("objective",),
     "packed": ("ready-made",),
 }

@@ -26,11 +26,11 @@ METHODS = {
     "__init__": "(model, pp=1, tp=1, dp=1, fsdp=False, schedule='auto', microbatches=None, chunks=None, "
     "partition=None, *, recompute=False, compile=None, dtype=None, seed=0, memory_limit=None, loss_fn=None, "
     "balance_loss=None, lora_rank=None, microbatch_shape=None, timeout=None, inference=False, "
-    "resize_embeddings=None, attention='auto', revision=None, trust_remote_code=False, labelled_share=1.0, "
+    "resize_embeddings=None, attention='auto', revision=None, trust_remote_code=False, labelled_share=None, "
     "document_length=None, vocab_parallel=False, slices=1, num_labels=None, quantize=None, offload=False, "
     "offload_optimizer=False, reshard=False, optimizer='adamw', ep=1, sequence_parallel=False, "
     "router_bias_rate=None, lora_alpha=None, lora_dropout=None, lora_targets=None, modules_to_save=None, "
-    "trainable_tokens=None)",
+    "trainable_tokens=None, share_prefixes=None, prefix_share=0.0)",
     "named_parameters": "()",
     "parameters": "()",
     "local_shards": "(*, saved=False)",
@@ -70,12 +70,14 @@ RECORD = [
     "labelled_tokens",
     "token_accuracy",
     "busy_seconds",
+    "shared_tokens",
 ]
 
 LAYOUT = """--pp --tp --dp --fsdp --no-fsdp --schedule --microbatches --chunks --memory-limit --partition --recompute
     --no-recompute --recompute-blocks --dtype --lora-rank --vocab-parallel --no-vocab-parallel --compile --no-compile
     --slices --quantize --offload --no-offload --offload-optimizer --no-offload-optimizer --reshard --no-reshard
-    --optimizer --ep --sequence-parallel --no-sequence-parallel --lora-dropout --lora-targets --modules-to-save"""
+    --optimizer --ep --sequence-parallel --no-sequence-parallel --lora-dropout --lora-targets --modules-to-save
+    --share-prefixes --no-share-prefixes"""
 SOURCE = "--revision --trust-remote-code --no-trust-remote-code"
 JOB = f"""{LAYOUT} {SOURCE} --attention
     --model --data --out --job --plan --seed --batch-size --seq-len --pack --no-pack --cache --eval-data
@@ -93,7 +95,8 @@ FLAGS = {
         --model --device --gpus --seq-len --batch-size --inference --balance --cluster --memory --flops
         --fp32-flops --memory-bandwidth --gpus-per-node --inside-bandwidth --inside-latency --between-bandwidth
         --node-bandwidth --host-bandwidth --host-memory
-        --between-latency --refresh --compare --json --out --html --force --document-length --labelled-share""",
+        --between-latency --refresh --compare --json --out --html --force --document-length --labelled-share
+        --prefix-share --data --objective""",
     "simulate": """--schedule --pp --microbatches --chunks --steps --costs --memory-limit --w-memory --json --html --svg
         --trace --csv --force --head --vocab-parallel --slices""",
     "export": "--checkpoint --out --dtype --merge --best --force --base --trust-remote-code --no-trust-remote-code "

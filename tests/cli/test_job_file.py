@@ -31,7 +31,7 @@ def load(folder, text, **flags):
 
 def test_every_option_has_a_flag():
     of_scripts = {"loss_fn", "microbatch_shape", "inference", "labelled_share", "document_length", "num_labels"}
-    of_scripts.add("trainable_tokens")
+    of_scripts |= {"trainable_tokens", "prefix_share"}
     names = {field.name for field in fields(TrainOptions)} - of_scripts - {"command", "given", "kept", "job_ids"}
     assert names == JOB_FLAGS.keys() - {"job", "plan", "recompute_blocks"}
 

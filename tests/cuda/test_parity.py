@@ -14,6 +14,7 @@ QUICK = {
         "ranks1-train_and_save-offload-gpipe",
         "ranks1-packed-soft_cap-bfloat16-alone-zbv",
         "ranks1-packed-window-float32-slices3-zbv",
+        "ranks1-shared-soft_cap-bfloat16-alone-zbv",
         "ranks1-in_four_bits-alone-1f1b",
         "ranks1-keeps_seed-alone-zbv",
         "ranks2-train_and_save-tp2-sequence_parallel-zbv",
@@ -23,6 +24,8 @@ QUICK = {
     "h100": (
         "ranks1-packed-grouped-bfloat16-alone-zbv",
         "ranks1-packed-mla-bfloat16-alone-zbv",
+        "ranks1-shared-mla-bfloat16-alone-zbv",
+        "ranks1-shared_compiled-alone-zbv",
         "ranks1-with_dropout-alone-zbv",
         "ranks2-train_and_save-pp2-dualpipev",
         "ranks2-resumed-pp2-zbv",
@@ -38,6 +41,7 @@ QUICK = {
         "ranks1-with_experts-bfloat16-alone-zb1p",
         "ranks1-compiled-alone-zbv",
         "ranks2-packed-window-bfloat16-pp2-recompute-zbv",
+        "ranks2-shared-window-float32-pp2-recompute-zbv",
         "ranks2-in_bf16-dp2-fsdp-zbv",
     ),
 }
@@ -50,7 +54,9 @@ def on_cards():
     for case, next_card in zip(parity.CASES, cycle(QUICK)):
         body, options = case.values
         card, marks = quick.get(case.id, next_card), [] if case.id in quick else [pytest.mark.long]
-        gpus = NullGpus(card, ranks=parity.size(options), values=True, traced=body is parity.compiled)
+        gpus = NullGpus(
+            card, ranks=parity.size(options), values=True, traced=body in (parity.compiled, parity.shared_compiled)
+        )
         placed.append(pytest.param(gpus, body, options, id=f"{card}-{case.id}", marks=marks))
     return sorted(placed, key=lambda case: repr(case.values[0]))
 

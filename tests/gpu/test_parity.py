@@ -17,6 +17,7 @@ import fullpipe
 from fullpipe.checking.parity import full_gradients, quantized_like
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights
+from tests.features.prefixes.trees import NO_OVERHEAD, grouped_rows, padded, random_rows, trunk_units
 from tests.generation.cases import make_prompts
 from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
 from tests.gpu.ranks import ON_NULL_GPU
@@ -158,13 +159,34 @@ def packed(kind, dtype, compile=False, **options):
     reference.set_attn_implementation("eager")
     loss_tolerance, tolerance = (1e-4, 1e-3) if dtype == torch.float32 else (1e-2, 0.1)
     rows, documents = make_packed_batch(length=LENGTH)
-    padded = make_batch(length=LENGTH)
-    for batch, parts in [(rows, documents), (padded, [padded])]:
+    uneven = make_batch(length=LENGTH)
+    for batch, parts in [(rows, documents), (uneven, [uneven])]:
         expected = reference_step(reference, [moved(part, pipe.device) for part in parts])
         assert_about(pipe.train_step(batch).item(), expected.item(), loss_tolerance)
         assert_gradients(pipe, reference, tolerance)
         for weight in (*pipe.parameters(), *reference.parameters()):
             weight.grad = None
+
+
+def shared(kind, dtype, compile=False, **options):
+    """A trunk with trees in the micro-batches, and then other trees, for which nothing is compiled again."""
+    with NO_OVERHEAD:
+        model = attention_model(kind, real_heads=True)
+        pipe, reference = build(model, dtype=dtype, compile=compile, share_prefixes=True, **options)
+    reference.set_attn_implementation("eager")
+    loss_tolerance, tolerance = (1e-4, 1e-3) if dtype == torch.float32 else (1e-2, 0.1)
+    for step, rows in enumerate([grouped_rows(4, 2, 20, 9, LENGTH), random_rows(0, 10, LENGTH // 2, 30)]):
+        expected = reference_step(reference, moved(padded(rows), pipe.device))
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert_about(pipe.train_step(padded(rows)).item(), expected.item(), loss_tolerance)
+        assert trunk_units(pipe)
+        assert_gradients(pipe, reference, tolerance)
+        for weight in (*pipe.parameters(), *reference.parameters()):
+            weight.grad = None
+
+
+def shared_compiled(**options):
+    shared("grouped", torch.bfloat16, compile=COMPILER, **options)
 
 
 def compiled(**options):
@@ -279,6 +301,9 @@ CASES = [
     *(case(packed, layout, kind="window", dtype=torch.bfloat16) for layout in (PP | {"recompute": True}, TP)),
     *(case(packed, {"slices": 3}, kind=kind, dtype=dtype) for kind in ATTENTION for dtype in DTYPES),
     case(packed, PP | {"slices": 4, "recompute": True}, kind="window", dtype=torch.bfloat16),
+    *(case(shared, {}, kind=kind, dtype=torch.bfloat16) for kind in ATTENTION),
+    case(shared, PP | {"recompute": True}, kind="window", dtype=torch.float32),
+    *(case(shared_compiled, layout) for layout in ({}, PP | {"recompute": True})),
     *(case(generated, layout, "1f1b", dtype=dtype) for layout, dtype in [*product([{}], DTYPES), (PP, torch.float32)]),
     *(case(resumed, layout) for layout in ({}, PP, FSDP)),
     *(case(compiled, layout) for layout in ({}, PP | {"recompute": True})),
@@ -302,6 +327,8 @@ CASES.sort(key=lambda case: size(case.values[1]))  # so that each pool of ranks 
 def test_parity(on_ranks, tmp_path, body, options):
     if body is in_four_bits:
         pytest.importorskip("bitsandbytes")
-    if body is packed and (flaw := flaw_in_transformers(options["kind"], "slices" in options)):
+    if body in (packed, shared) and (
+        flaw := flaw_in_transformers(options["kind"], body is shared or "slices" in options)
+    ):
         pytest.skip(f"in this version of transformers {flaw}; test_attention.py covers the kernel")
     on_ranks(size(options), body, *folder_for(body, tmp_path), **options)

@@ -47,10 +47,8 @@ _FLAGS = {
     "prefix_share": Option(
         "The share of a replica's tokens that repeat another row's prefix.", DATA, kind=float, default=0
     ),
-    "data": JOB_FLAGS["data"]._replace(
-        help="Take the three figures above, and --seq-len, from this data as train reads it.", panel=DATA, default=None
-    ),
-    "objective": JOB_FLAGS["objective"]._replace(help="What --data is for. A pair counts as two rows.", panel=DATA),
+    "data": JOB_FLAGS["data"]._replace(panel=DATA, default=None, default_text="the three figures above"),
+    "objective": JOB_FLAGS["objective"]._replace(panel=DATA),
 }
 _FLAGS |= {name: option._replace(panel=METHOD) for name, option in _FLAGS.items() if option.panel in (LORA, OPTIMIZER)}
 _FLAGS["dtype"] = _FLAGS["dtype"]._replace(default_text="bf16; for local, as in train")

@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,9 @@ def run_planner(
         cluster, filled["gpus"], filled["dtype"] = _hardware(given, spec, refresh)
         from fullpipe.profiling.planning import make_plan
 
-        planner = partial(make_plan, cluster=cluster, compare=compare, report=report)
+        def planner(job: Job) -> SearchResult:
+            return make_plan(job, cluster, compare, report)
+
         if "data" in given:
             report("reading the data")
             return _plan_for_data(given, filled, planner)

@@ -56,6 +56,7 @@ def load_engine(found: FoundModel, options: ModelOptions) -> EngineCore:
     """Loads this rank's stages, and returns an engine whose KV cache is sized for the free memory. Collective."""
     dtype = choose_dtype(options.dtype)
     config = options.for_pipeline(model=found.model, schedule="1f1b", microbatches=None, dtype=dtype, inference=True)
+    config = replace(config, share_prefixes=False)  # of training's rows; the KV cache has its own way
     with progress(f"loading {options.model}"):
         with watchdog.named_phase("loading the model"):
             built = build_engine(config)

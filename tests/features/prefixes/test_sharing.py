@@ -3,7 +3,6 @@
 import copy
 import gc
 import logging
-from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from fullpipe.schedule import families as schedules
 from tests.architectures import default_config
 from tests.features.prefixes.test_slices import LONGROPE, MODELS
 from tests.features.prefixes.trees import (
+    NO_OVERHEAD,
     computed_tokens,
     every_form,
     grouped_rows,
@@ -39,8 +39,6 @@ from tests.oracle import (
     tiny,
 )
 
-# A tiny model's units are all overhead, so it would hardly ever get a trunk.
-NO_OVERHEAD = mock.patch.dict(choice._OVERHEAD_TOKENS, cpu=0)
 MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 BALANCED = MIXTURE | {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 
