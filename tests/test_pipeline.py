@@ -70,7 +70,8 @@ def test_stages_without_a_block(ranks, partition):
 
 def test_the_default_partition_prices_the_head(ranks):
     model = {"blocks": 8, "vocab_size": 1000}  # the head costs about four blocks
-    assert ranks(2).run(matches, model=model, schedule="1f1b")[0] == [6, 2]
+    assert ranks(2).run(matches, model=model, schedule="1f1b")[0] == [5, 3]  # for labels on half the tokens
+    assert ranks(2).run(matches, model=model, schedule="1f1b", labelled_share=1)[0] == [6, 2]
 
 
 def block_owners():

@@ -56,7 +56,8 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_each_kind_of_row_has_the_models_own_gradients(model_type, calls):
+def test_each_kind_of_row_has_the_models_own_gradients(model_type, calls, monkeypatch):
+    monkeypatch.setattr("fullpipe.attention.boundaries.REPACK_THRESHOLD", 0.75)  # for rows this short to stay in place
     model = tiny(model_type, 2, **copy.deepcopy(MODELS[model_type]))
     before = model.config._attn_implementation
     batches = [[batch] for batch in (packed(7, 11), FULL, SPARSE, make_batch(2, LENGTH, padded=False))]
@@ -144,7 +145,7 @@ def test_one_graph_serves_every_packing():
     ],
 )
 def test_a_mismatch_falls_back_and_says_so_once_or_is_refused(model_type, options, reason, caplog):
-    choice._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
     model = tiny(model_type, 2, **options)
     for _ in range(2):
         assert_matches(copy.deepcopy(model), [[FULL]])

@@ -134,7 +134,7 @@ def test_a_models_kernels_are_tried_at_its_own_sizes_without_weights(machine):
         "FlashAttention 2 (8/1 heads of 128, bfloat16)",
     ]
     assert tried(transformers.LlamaConfig(num_hidden_layers=1), sliced=True) == [
-        "FlashAttention 2 (32/32 heads of 128, bfloat16, slices)"
+        "FlashAttention 2 (32/32 heads of 128, bfloat16, prefixes)"
     ]
     deepseek = transformers.DeepseekV3Config(num_hidden_layers=1)
     assert tried(deepseek) == ["FlashAttention 2 (128/128 heads of 192, bfloat16)"]

@@ -104,7 +104,7 @@ def every_shape(model_type, options):
     [
         ("llama", {"schedule": "zb1p", "recompute": True}, 2),
         ("mixtral", {"schedule": "zb1p"}, 4),
-        ("qwen3", {"slices": 2}, 8),  # the heads' norms and the rotary embedding have a graph for one row
+        ("qwen3", {"slices": 2}, 2),
     ],
 )
 def test_one_graph_of_each_region_serves_every_shape(model_type, options, expected):
@@ -112,7 +112,9 @@ def test_one_graph_of_each_region_serves_every_shape(model_type, options, expect
 
 
 @sweep
-@pytest.mark.parametrize(("sequence_parallel", "expected"), [(False, 2), (True, 7)])  # the latter keeps rows apart
+@pytest.mark.parametrize(
+    ("sequence_parallel", "expected"), [(False, 2), (True, 3)]
+)  # the latter's blocks are not whole
 def test_tensor_parallel_graphs_serve_every_length(ranks, sequence_parallel, expected):
     options = {"tp": 2, "sequence_parallel": sequence_parallel}
     assert ranks(2).run(every_shape, "llama", options, time_limit=100) == [(expected, 0)] * 2

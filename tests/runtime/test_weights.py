@@ -194,7 +194,7 @@ def test_collectives_run_once_a_step_and_start_before_it_ends(ranks, fsdp):
 def bytes_sent(**options):
     pipe = build(tiny(blocks=8), microbatches=4, **options)
     with counting("isend") as isend:
-        pipe.train_step(make_batch(rows=8, length=9, padded=False))
+        pipe.train_step(make_batch(rows=8, length=29, padded=False))
     return sum(call.args[0].nbytes for call in isend.call_args_list)
 
 
@@ -203,7 +203,7 @@ def bytes_sent(**options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_boundary_tensor_crosses_the_link_once(ranks, tp, chunks, dtype):
     sent = ranks(2 * tp).run(bytes_sent, tp=tp, schedule="interleaved", chunks=chunks, dtype=dtype)
-    each_way = 4 * (2 * 9 * 32 * dtype.itemsize) * (2 * chunks - 1)
+    each_way = 4 * (2 * 29 * 32 * dtype.itemsize) * (2 * chunks - 1)
     assert (sum(sent[:tp]), sum(sent[tp:])) == (each_way, each_way)
 
 

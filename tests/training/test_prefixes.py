@@ -9,11 +9,15 @@ import torch
 from typer.testing import CliRunner
 
 from fullpipe.cli import app
+from fullpipe.cli.planned import train_options
 from fullpipe.data.batches import SequenceCosts, iter_batches, partition_by_cost
 from fullpipe.data.prefixes import estimate_prefix_share
+from fullpipe.data.preparing import prepare_corpus
+from fullpipe.training.data.statistics import data_hints
 from tests.cli.test_check import run_here
 from tests.data.tools import prepared
 from tests.training.jobs import arguments, assert_same_run, metrics, weights, write_inputs
+from tests.training.tiny import byte_tokenizer
 
 SYSTEM = "You call tools, and never guess what they return. " * 2
 
@@ -90,8 +94,18 @@ def test_the_planner_takes_the_share_from_the_data(inputs, monkeypatch, tmp_path
     flags = f"--model {inputs / 'model'} --pp 2 --json --data {inputs / name}.jsonl --objective {objective}".split()
     on, off = (json.loads(command("plan", *flags, *more)) for more in ([], ["--no-share-prefixes"]))
     assert 0.5 < on["job"]["prefix_share"] < 0.8 and not off["job"]["prefix_share"]
-    assert on["job"]["seq_len"] == 256 and on["job"]["labelled_share"] == off["job"]["labelled_share"] < 0.2
+    assert on["job"]["seq_len"] <= 256 and on["job"]["labelled_share"] == off["job"]["labelled_share"] < 0.2
     assert on["mfu"] * on["step_seconds"] < 0.5 * off["mfu"] * off["step_seconds"]
+
+
+@pytest.mark.sweep
+def test_a_run_keeps_no_more_memory_for_prefixes_than_its_plan_did(inputs, tmp_path):
+    corpus = prepare_corpus(str(inputs / "sft.jsonl"), byte_tokenizer(), 256, cache=inputs / "cache")[0]
+    for planned in (0.0, 0.25):
+        flags = f"--model {inputs / 'model'} --gpus 1 --prefix-share {planned} --out {tmp_path / 'plan.json'} --force"
+        command("plan", *flags.split())
+        options = train_options(tmp_path / "plan.json", data=("sft.jsonl",), out=tmp_path)
+        assert data_hints(options, corpus)["prefix_share"] == planned
 
 
 def test_the_estimate_counts_what_one_replicas_rows_repeat(tmp_path):

@@ -51,6 +51,7 @@ def _options_from_plan(plan: SavedPlan, path: Path, given: dict[str, Any]) -> Tr
         typer.echo(f"warning: {path} is for compiled blocks, and with --no-compile they need more memory.", err=True)
     # The order was searched under the limit already, with the planner's costs.
     fixed = plan.pinned | {"schedule": plan.schedule, "memory_limit": None}
+    fixed["prefix_share"] = plan.job.config.data.prefix_share
     # A resumed run's own do not displace these. Nobody has asked for the planner's default length.
     chosen = plan.pinned.keys() - ({"seq_len"} if plan.job.seq_len == DEFAULT_SEQ_LEN else set())
     fixed["given"] = frozenset([*given.get("given", ()), *chosen, "plan"])

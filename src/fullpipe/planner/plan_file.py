@@ -156,6 +156,7 @@ _NAME: _Kind = ("a name in quotes", lambda v: isinstance(v, str) and v != "")
 _DTYPE: _Kind = ('"bf16" or "fp32"', lambda v: v in ("bf16", "fp32"))
 _RANK: _Kind = ("null or a whole number, 1 or more", lambda v: v is None or (type(v) is int and v >= 1))
 _LIMIT: _Kind = ("null or a number above 0", lambda v: v is None or (type(v) in (int, float) and v > 0))
+_SHARE: _Kind = ("a share from 0 to below 1", lambda v: type(v) in (int, float) and 0 <= v < 1)
 _BLOCKS: _Kind = ("a list of block counts", _is_count_list)
 _RECOMPUTE: _Kind = (
     "true, false, a count or a list of them",
@@ -214,6 +215,7 @@ def _parse_plan(content: dict[str, Any]) -> SavedPlan:
     given = {name: value for name, value in pinned.items() if name not in SEARCHED}
     # `trust_remote_code` is stored for the printed command, and never read back.
     given["revision"] = _read_option(content, "revision", options_used_by("plan")["revision"])
+    given["prefix_share"] = get("job.prefix_share", _SHARE) if "prefix_share" in content["job"] else 0.0
     job = Job.of(get("job.model", _NAME), gpus, seq_len, batch_size, **given)
     by_stage = len(pinned["recompute"]) if isinstance(pinned["recompute"], tuple) else schedule.stages
     for name, stated, found in (

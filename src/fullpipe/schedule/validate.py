@@ -1,6 +1,7 @@
 """Checks that a schedule holds every op once, on the right rank, after the ops that it follows there."""
 
 from collections import Counter
+from itertools import chain
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.dataflow import first_stages
@@ -107,7 +108,7 @@ def _fault(order: tuple[Op, ...], position: int) -> str:
 def _check_complete(schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> None:
     """Checks that every micro-batch has finished on every stage. `latest` has the kind of its last op there."""
     finished = (Kind.BW, Kind.W) if schedule.trains else (Kind.F,)
-    for microbatch in (*trunk_units(schedule.trunk), *range(schedule.units)):
+    for microbatch in chain(trunk_units(schedule.trunk), range(schedule.units)):
         for stage, rank in enumerate(schedule.placement):
             kind = latest.get((stage, microbatch))
             if kind in finished:

@@ -58,22 +58,32 @@ class PreferenceTraining:
                 self._reference[key] = values
         corpus, held_out = self._data.corpus, self._data.held_out
         with progress_on(console):
-            self._fill_reference(corpus, corpus.indices_in(positions, self._options.seed))
+            self._fill_reference(
+                corpus, corpus.indices_in(positions, self._options.seed), self._options.seed, positions.stop
+            )
             if held_out:
-                self._fill_reference(held_out, range(len(held_out)))
+                self._fill_reference(held_out, range(len(held_out)), None, len(held_out))
 
-    def _fill_reference(self, corpus: Corpus, needed: Iterable[int]) -> None:
-        reference, batch_size = self._reference[_corpus_key(corpus)], self._options.batch_size
-        missing = sorted((i for i in needed if np.isnan(reference[i, 0])), key=lambda i: (-len(corpus[i]), i))
+    def _fill_reference(self, corpus: Corpus, needed: Iterable[int], seed: int | None, stop: int) -> None:
+        """Computes the `needed` examples that are missing, each with the others that are new in its first step.
+
+        Rows that share a prefix round each other's results, so a longer run must find them in the same company.
+        """
+        reference = self._reference[_corpus_key(corpus)]
+        missing = {index for index in needed if np.isnan(reference[index, 0])}
         if not missing:
             return
         title = f"computing the reference's log-probabilities of {pluralize(len(missing), 'example')}"
-        tokens = np.cumsum([len(corpus[index]) for index in missing])  # the time left follows these
-        with progress(title, int(tokens[-1]), announce=True) as update:
-            for first in range(0, len(missing), batch_size):
-                indices = missing[first : first + batch_size]
-                reference[indices] = self._sequence_log_probs(corpus, indices, (0, 1))
-                update(int(tokens[first + len(indices) - 1]))
+        steps, seen, done = step_indices(corpus, self._options.batch_size, seed, range(stop)), set[int](), 0
+        with progress(title, sum(len(corpus[index]) for index in missing), announce=True) as update:
+            while missing:
+                new = [index for index in dict.fromkeys(next(steps)) if index not in seen]
+                seen.update(new)
+                if wanted := [index for index in new if index in missing]:
+                    reference[wanted] = self._sequence_log_probs(corpus, new, (0, 1))[np.isin(new, wanted)]
+                    missing.difference_update(wanted)
+                    done += sum(len(corpus[index]) for index in wanted)  # the time left follows the tokens
+                    update(done)
 
     def store_reference(self, path: Path) -> None:
         if self._kind != "reward":

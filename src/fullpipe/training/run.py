@@ -206,7 +206,10 @@ class Run:
 
     def _step_metrics(self, record: StepRecord) -> dict[str, Any]:
         speed = record.tokens_per_second
-        mfu = speed * self.pipe.flops_per_token / self.peak_flops
+        # `flops_per_token` allows for the usual share of tokens that are not computed, and this step has its own.
+        computed = 1 - record.shared_tokens / max(1, record.real_tokens)
+        computed /= 1 - self.pipe.pipeline_config.data.prefix_share
+        mfu = speed * computed * self.pipe.flops_per_token / self.peak_flops
         values = {name: value for name, value in asdict(record).items() if name != "metrics" and value is not None}
         derived = {"epoch": self._epochs_after(record.step), "tokens_per_second": speed, "mfu": mfu}
         return values | record.metrics | derived

@@ -7,6 +7,7 @@ from fullpipe.declaring import flag, to_argv
 from fullpipe.formatting import format_bytes, pluralize
 from fullpipe.models.balance import balance_coefficient, has_balance_loss
 from fullpipe.models.loading.source import is_config_only
+from fullpipe.models.randomness import dropout_watcher
 from fullpipe.pipeline import Pipeline
 from fullpipe.report.plan_text import schedule_notes
 from fullpipe.training.data.inputs import TrainingData
@@ -55,7 +56,7 @@ def _prefix_lines(options: TrainOptions, pipe: Pipeline, corpus: Corpus) -> list
     if not pipe.pipeline_config.schedule.share_prefixes:
         reason = "under --no-share-prefixes" if options.share_prefixes is False else "with this model and attention"
         return [f"{describe_prefixes(share)}, and {reason} are computed for each"]
-    if not (pipe.pipeline_config.data.prefix_share or options.preferences):
+    if not (options.share_prefixes or options.preferences) and dropout_watcher(pipe.module)():
         return [f"{describe_prefixes(share)}; --share-prefixes would compute them once, with one dropout mask for all"]
     return [f"{describe_prefixes(share)}, and are computed once"]
 

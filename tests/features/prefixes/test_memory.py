@@ -19,18 +19,20 @@ TREES = {
 
 
 def peaks(prefix_share, **options):
-    """Returns the plan's bytes beside the weights' and their gradients, and each tree's, with what it shared."""
+    """Returns the bytes that a step may add, by the plan or by rows that share nothing, and those of each tree."""
     model = tiny(blocks=6, num_key_value_heads=4, max_position_embeddings=LENGTH)
     hints = {"microbatch_shape": (1, LENGTH), "prefix_share": prefix_share, "labelled_share": 1}
     pipe = fullpipe.Pipeline(model, pp=2, microbatches=ROWS, **hints, **options)
     pipe.train_step(make_batch(1, 16))  # makes the gradients
     found = {}
     for name, sizes in TREES.items():
+        batch = padded(grouped_rows(*sizes))
         with LiveBytes() as live:
-            pipe.train_step(padded(grouped_rows(*sizes)))
+            pipe.train_step(batch)
         found[name] = live.peak, bool(trunk_units(pipe))
+    batch = make_batch(ROWS, LENGTH, padded=False) | {"attention_mask": batch["attention_mask"]}
     with LiveBytes() as live:
-        pipe.train_step(make_batch(ROWS, LENGTH, padded=False))
+        pipe.train_step(batch)
     planned = pipe._engine.layout.peak_memory()[pipe.rank]
     return max(live.peak, planned.activations + planned.logits + planned.buffers), found
 
@@ -51,5 +53,7 @@ def peaks(prefix_share, **options):
 def test_no_tree_passes_the_plan(ranks, prefix_share, options):
     for allowed, found in ranks(2).run(peaks, prefix_share, **options):
         assert max(peak for peak, _ in found.values()) <= allowed, (allowed, found)
-        if prefix_share:  # the plan then has room for the keys and values of a row that is nearly all prefix
-            assert all(has_trunk for _, has_trunk in found.values()), found
+        if prefix_share:  # the plan then has room for keys and values, but slices may hold two groups' at once
+            assert all(
+                has_trunk for name, (_, has_trunk) in found.items() if name != "pairs" or "slices" not in options
+            )

@@ -34,7 +34,8 @@ _ATTENTION_PASSES = 5
 # The tokens whose arithmetic takes as long as a unit's reading the weights, adding to their gradients and launching.
 _OVERHEAD_TOKENS = {"cpu": 24, "cuda": 400}
 _SCAN_CHUNK = 64  # a recurrent layer pads each node to whole chunks
-_UNPLANNED_MARGIN = 0.1
+# Under a plan some room is left for the tiles' temporaries. Without one, there is none reserved for keys and values.
+_PLANNED_MARGIN, _UNPLANNED_MARGIN = -0.02, 0.1
 _SPARE_TRUNK_UNITS = 8  # beyond one for each unit of the schedule
 _ACTIVATION_WIDTHS = 10  # about the fewest hidden states' worth that a block saves for its backward
 
@@ -137,7 +138,7 @@ def install_sharer(
         runs_in_order=_runs_in_order(schedule),
         planned_tokens=math.prod(config.data.microbatch_shape or [0]),
         memory=_trunk_memory(meta_model, config, schedule, profile),
-        margin=0.0 if config.data.microbatch_shape else _UNPLANNED_MARGIN,
+        margin=_PLANNED_MARGIN if config.data.microbatch_shape else _UNPLANNED_MARGIN,
     )
     has_routers = bool(meta_model.structure.routers)
     return Sharer(

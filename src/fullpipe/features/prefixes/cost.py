@@ -85,7 +85,7 @@ class StepModel:
     runs_in_order: bool = True  # so that a prefix is held only while one of its micro-batches is
     planned_tokens: int = 0  # of a micro-batch, if a shape was given
     memory: tuple[TrunkMemory, ...] = (TrunkMemory(),)
-    margin: float = 0.0  # the share of a micro-batch's activations that a trunk may add
+    margin: float = 0.0  # the share of a micro-batch's activations that a trunk may add, or must leave
 
     def time(self, costs: Array, trunk: Sequence[float] = ()) -> float:
         """Returns the time of a step whose micro-batches have these `costs`, and whose trunk's units have those."""
@@ -99,10 +99,12 @@ class StepModel:
         Its own have `tokens`, and while each is in flight, `held` of the `trunk`'s tokens are too.
         """
         longest, limit = tokens.max(), room * (1 + self.margin)
-        return bool(longest <= room) and all(
-            min((tokens + held * size).max(), longest + trunk * size / in_flight) <= limit + reserved / in_flight
-            for size, in_flight, reserved in self.memory
-        )
+        for size, in_flight, reserved in self.memory if trunk else ():
+            straddled = 1 + (self.slices > 1) / in_flight  # a single slice in flight needs all of its prefix
+            needed = min((tokens + held * size * straddled).max(), longest + trunk * size / in_flight)
+            if needed > limit + reserved / in_flight:
+                return False
+        return bool(longest <= room)
 
     def trunk_units(self, tokens: int, cost: float, costs: Array, room: int) -> int:
         """Returns the units to cut prefixes into: as long as the others, unless the overhead outweighs the bubble."""

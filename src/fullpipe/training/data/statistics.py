@@ -18,6 +18,8 @@ def data_hints(options: TrainOptions, corpus: Corpus | None) -> dict[str, Any]:
         return {"labelled_share": 1.0, "document_length": None, "prefix_share": 0.0}
     labelled_share, document_length = sample_statistics(corpus)
     shared = prefix_share(options, corpus, options.dp)
+    if "plan" in options.given:  # which has memory only for the prefixes that it was told of
+        shared = min(shared, options.prefix_share)
     return {"labelled_share": labelled_share, "document_length": document_length, "prefix_share": shared}
 
 
