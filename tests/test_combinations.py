@@ -34,7 +34,6 @@ from tests.combinations import (
     draw,
     features_of,
 )
-from tests.features.prefixes.trees import NO_OVERHEAD
 from tests.host_pool import use_late_pool
 from tests.oracle import VOCABULARY, gather, joined, make_batch, objective_step, reference_step, tiny
 
@@ -192,8 +191,7 @@ def make_pipeline(case, folder):
     if case.from_folder:
         model.save_pretrained(folder)  # only rank 0 writes
         model = gather(folder)[0]
-    with NO_OVERHEAD:
-        return fullpipe.Pipeline(model, **case.options)
+    return fullpipe.Pipeline(model, **case.options)
 
 
 def assert_stepped(before, after, grads):

@@ -17,7 +17,7 @@ import fullpipe
 from fullpipe.checking.parity import full_gradients, quantized_like
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.tiny import perturb_constant_weights
-from tests.features.prefixes.trees import NO_OVERHEAD, grouped_rows, padded, random_rows, trunk_units
+from tests.features.prefixes.trees import grouped_rows, padded, random_rows, trunk_units
 from tests.generation.cases import make_prompts
 from tests.gpu.models import ATTENTION, attention_model, flaw_in_transformers
 from tests.gpu.ranks import ON_NULL_GPU
@@ -170,9 +170,8 @@ def packed(kind, dtype, compile=False, **options):
 
 def shared(kind, dtype, compile=False, **options):
     """A trunk with trees in the micro-batches, and then other trees, for which nothing is compiled again."""
-    with NO_OVERHEAD:
-        model = attention_model(kind, real_heads=True)
-        pipe, reference = build(model, dtype=dtype, compile=compile, share_prefixes=True, **options)
+    model = attention_model(kind, real_heads=True)
+    pipe, reference = build(model, dtype=dtype, compile=compile, share_prefixes=True, **options)
     reference.set_attn_implementation("eager")
     loss_tolerance, tolerance = (1e-4, 1e-3) if dtype == torch.float32 else (1e-2, 0.1)
     for step, rows in enumerate([grouped_rows(4, 2, 20, 9, LENGTH), random_rows(0, 10, LENGTH // 2, 30)]):

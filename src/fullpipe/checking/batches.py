@@ -29,10 +29,10 @@ def replica_batches(replicas: int, microbatches: int, seed: int = 0) -> list[dic
 
 def with_common_prefix(batches: Sequence[Mapping[str, Tensor]], seed: int = 0) -> list[dict[str, Tensor]]:
     """Puts one prefix before all rows, whose second half has labels in every other row."""
-    prefix, longer = padded_batch(2, seed - 1)["input_ids"].flatten(), []
+    prefix, longer = padded_batch(1, seed - 1)["input_ids"].flatten(), []
     for batch in batches:
         ids = prefix.expand(len(batch["labels"]), -1)
-        labelled = (torch.arange(len(ids))[:, None] % 2 == 0) & (torch.arange(len(prefix)) >= LENGTH)
+        labelled = (torch.arange(len(ids))[:, None] % 2 == 0) & (torch.arange(len(prefix)) >= LENGTH // 2)
         columns = {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),

@@ -19,22 +19,21 @@ TREES = {
 
 
 def peaks(prefix_share, **options):
-    """Returns the bytes that a step may add, by the plan or by rows that share nothing, and those of each tree."""
+    """Returns the bytes that a step may add, by the plan or without sharing, and those of each tree."""
     model = tiny(blocks=6, num_key_value_heads=4, max_position_embeddings=LENGTH)
-    hints = {"microbatch_shape": (1, LENGTH), "prefix_share": prefix_share, "labelled_share": 1}
-    pipe = fullpipe.Pipeline(model, pp=2, microbatches=ROWS, **hints, **options)
+    options |= {"microbatch_shape": (1, LENGTH), "prefix_share": prefix_share, "labelled_share": 1}
+    pipe = fullpipe.Pipeline(model, pp=2, microbatches=ROWS, **options)
     pipe.train_step(make_batch(1, 16))  # makes the gradients
-    found = {}
-    for name, sizes in TREES.items():
+
+    def peak(sizes):
         batch = padded(grouped_rows(*sizes))
         with LiveBytes() as live:
             pipe.train_step(batch)
-        found[name] = live.peak, bool(trunk_units(pipe))
-    batch = make_batch(ROWS, LENGTH, padded=False) | {"attention_mask": batch["attention_mask"]}
-    with LiveBytes() as live:
-        pipe.train_step(batch)
+        return live.peak
+
+    found = {name: (peak(sizes), bool(trunk_units(pipe))) for name, sizes in TREES.items()}
     planned = pipe._engine.layout.peak_memory()[pipe.rank]
-    return max(live.peak, planned.activations + planned.logits + planned.buffers), found
+    return max(peak((8, 1, 30, 354, 0)), planned.activations + planned.logits + planned.buffers), found
 
 
 @pytest.mark.sweep

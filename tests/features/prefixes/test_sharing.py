@@ -17,7 +17,6 @@ from fullpipe.schedule import families as schedules
 from tests.architectures import default_config
 from tests.features.prefixes.test_slices import LONGROPE, MODELS
 from tests.features.prefixes.trees import (
-    NO_OVERHEAD,
     computed_tokens,
     every_form,
     grouped_rows,
@@ -45,8 +44,7 @@ BALANCED = MIXTURE | {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 def matches(model, batches=None, **options):
     """Compares each batch's step with the unsplit model's. The last must have had a trunk."""
-    with NO_OVERHEAD:
-        pipe, _ = assert_matches(model, batches or [*every_form(), padded(random_rows(9, 12))], **options)
+    pipe, _ = assert_matches(model, batches or [*every_form(), padded(random_rows(9, 12))], **options)
     assert any(gather(trunk_units(pipe)))
     return pipe
 
@@ -111,10 +109,9 @@ def test_experts_on_replicas_whose_trees_differ(ranks):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_trees(seed):
     batches = [form(random_rows(f"{seed} {form}", 5 + 3 * seed)) for form in (packed, padded)]
-    with NO_OVERHEAD:
-        assert_matches(
-            tiny("mistral", 2, sliding_window=[5, 17, 99][seed % 3]), batches, share_prefixes=True, microbatches=3
-        )
+    assert_matches(
+        tiny("mistral", 2, sliding_window=[5, 17, 99][seed % 3]), batches, share_prefixes=True, microbatches=3
+    )
 
 
 def computes_each_prefix_once():
@@ -151,8 +148,9 @@ def test_rows_that_share_nothing_are_dealt_by_cost_without_their_padding(ranks):
 
 def groups_take_turns(**options):
     batch = padded(grouped_rows(groups=3, size=4, prompt=40, answer=6, system=8))
-    with NO_OVERHEAD:
-        pipe, _ = assert_matches(tiny("mistral", sliding_window=30), [batch], microbatches=12, **options)
+    pipe, _ = assert_matches(
+        tiny("mistral", sliding_window=30), [batch], microbatches=12, share_prefixes=True, **options
+    )
     assert len(set(trunk_units(pipe))) > 1
     return pipe.dry_run(replica_part(batch, pipe)).shared_tokens
 
@@ -184,8 +182,7 @@ def objective_matches(**options):
             calls.append((log_probs.detach(), rows))
             return dpo_like(log_probs, rows), {"rows": len(log_probs)}
 
-        with NO_OVERHEAD:
-            pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, microbatches=3, share_prefixes=shares, **options)
+        pipe = fullpipe.Pipeline(copy.deepcopy(model), pp=2, microbatches=3, share_prefixes=shares, **options)
         torch.testing.assert_close(pipe.train_step(batch, objective, group_size=2), expected)
         assert_same_gradients(pipe, reference)
         assert (pipe.metrics == {"rows": 12} and bool(trunk_units(pipe)) == shares) or options.get("vocab_parallel")
@@ -206,10 +203,7 @@ def evaluates_alike(vocab_parallel):
         reference_step(model, batch)
         torch.optim.SGD(model.parameters(), lr=0.3).step()
         model.zero_grad()
-    with NO_OVERHEAD:
-        on, off = (
-            fullpipe.Pipeline(model, pp=2, share_prefixes=s, vocab_parallel=vocab_parallel) for s in (True, False)
-        )
+    on, off = (fullpipe.Pipeline(model, pp=2, share_prefixes=s, vocab_parallel=vocab_parallel) for s in (True, False))
     found = on.evaluate([batch])
     assert found == pytest.approx(off.evaluate([batch])) and 0.1 < found["token_accuracy"] < 1
 
@@ -252,8 +246,7 @@ def classifier_matches(model_type):
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_config(tiny(model_type, pad_token_id=0, num_labels=3).config)
     reference = copy.deepcopy(model)
-    with NO_OVERHEAD:
-        pipe = fullpipe.Pipeline(model, pp=2, microbatches=3, share_prefixes=True)
+    pipe = fullpipe.Pipeline(model, pp=2, microbatches=3, share_prefixes=True)
     rows = padded(random_rows(7, 12)) | {"labels": torch.tensor([0, 1, -100, 2] * 3)}
     output = reference(**rows)
     torch.testing.assert_close(pipe.scores(rows), output.logits.detach())
@@ -277,8 +270,7 @@ def fit_matches(**options):
     batches, weights = [padded(random_rows(seed, 12)) for seed in range(4)], []
     validating = options.pop("post_validation", None)
     for shares in (True, False):
-        with NO_OVERHEAD:
-            pipe = fullpipe.Pipeline(tiny(), pp=2, microbatches=3, share_prefixes=shares, **options)
+        pipe = fullpipe.Pipeline(tiny(), pp=2, microbatches=3, share_prefixes=shares, **options)
         optimizer = torch.optim.SGD(pipe.parameters(), lr=0.1)
         records = list(pipe.fit(batches, optimizer, max_grad_norm=0.5, post_validation=validating))
         assert all(bool(record.shared_tokens) == shares for record in records)
@@ -338,9 +330,8 @@ def test_micro_batches_with_different_rotary_scalings_stay_apart():
 
 @pytest.mark.sweep
 def test_no_tree_compiles_a_block_again():
-    with NO_OVERHEAD:
-        model = tiny(blocks=2)
-        pipe, reference = assert_matches(model, every_form()[:1], compile="aot_eager", recompute=1, share_prefixes=True)
+    model = tiny(blocks=2)
+    pipe, reference = assert_matches(model, every_form()[:1], compile="aot_eager", recompute=1, share_prefixes=True)
     assert trunk_units(pipe) and pipe._engine.hooks._compiler.graphs
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch in every_form(seed=5):

@@ -1,15 +1,10 @@
 """Seeded rows that start alike, and the forms in which a user may pass them."""
 
 from random import Random
-from unittest import mock
 
 import torch
 
-from fullpipe.features.prefixes import choice
 from tests.oracle import VOCABULARY
-
-# A tiny model's units are all overhead, so it would hardly ever get a trunk.
-NO_OVERHEAD = mock.patch.dict(choice._OVERHEAD_TOKENS, cpu=0, cuda=0)
 
 
 def random_rows(seed, count=8, trunk=14, branch=6):

@@ -123,7 +123,11 @@ def install_sharer(
         return None
     if method and method.recurrent:
         install_forks([local_model.blocks[index] for index in local_model.local_blocks])
-    model, costs, overhead = local_model.model, estimate_effort(meta_model), _OVERHEAD_TOKENS[device_type]
+    model, costs, overhead = (
+        local_model.model,
+        estimate_effort(meta_model),
+        0 if asked else _OVERHEAD_TOKENS[device_type],
+    )
     worth = Worth(math.inf)
     if method:
         shortest = _SCAN_CHUNK if method.recurrent else SHORTEST_NODE
