@@ -60,15 +60,13 @@ class Sharer:
         if not shares and (keeps_parts or is_ready_made or has_dropout or not self.redeals):
             return None
         depths, has_target = np.arange(sizes.sum()) - firsts.repeat(sizes), sequences.targets != IGNORE_INDEX
-        work = np.append(
-            0, (self.costs.token + self.costs.label * has_target + self.costs.attention(depths + 1)).cumsum()
-        )
-        trunk_depths = (
-            sizes if trunk_has_labels else np.minimum.reduceat(np.where(has_target, depths, sizes.max()), firsts)
-        )
+        token_costs = self.costs.token + self.costs.label * has_target + self.costs.attention(depths + 1)
+        work = np.append(0, token_costs.cumsum())
+        first_labels = np.minimum.reduceat(np.where(has_target, depths, sizes.max()), firsts)
         room = max(self.model.planned_tokens, *(part["input_ids"].numel() for part in parts))
+        trunk_depths = sizes if trunk_has_labels else first_labels
         dealer = Dealer(nodes, _node_costs(nodes, firsts, work), self.model, room, trunk_depths)
-        most = min(len(firsts), max(self.model.microbatches, len(parts)))
+        most = min(len(firsts), max(self.model.microbatches, sum(map(bool, weights))))
         counts = [most >> halvings for halvings in range(most.bit_length() if shares else 1)]
         deal = dealer.best(sequences.part[firsts], [] if keeps_parts else counts)
         if deal is None:
@@ -84,12 +82,10 @@ class Sharer:
         """Returns the tokens that the step needs, or None if a micro-batch is not exactly a set of sequences."""
         found = [self._part_sequences(part, index) for index, part in enumerate(parts) if weights[index]]
         complete = [sequences for sequences in found if sequences is not None]
+        if not found or len(complete) < len(found):
+            return None
         last_positions = {sequences.last_position for sequences in complete}
-        if (
-            not found
-            or len(complete) < len(found)
-            or (len(last_positions) > 1 and max(last_positions) >= self.rope_length)
-        ):
+        if len(last_positions) > 1 and max(last_positions) >= self.rope_length:
             return None
         columns = (np.concatenate([sequences[field] for sequences in complete]) for field in range(5))
         sizes = np.concatenate([np.diff(sequences.edges) for sequences in complete])
@@ -127,11 +123,8 @@ class Sharer:
 
     def _last_tokens(self, part: Part) -> torch.Tensor | None:
         """Returns labels that mark the token by which a classifier scores each row that has a label, if it has one."""
-        ids, labels, padding = (
-            part["input_ids"].cpu(),
-            part.get("labels"),
-            self.classifier_config.get_text_config().pad_token_id,
-        )
+        ids, labels = part["input_ids"].cpu(), part.get("labels")
+        padding = self.classifier_config.get_text_config().pad_token_id
         if padding is None or not (ids != padding).any(1).all():
             return None
         last = ((ids != padding) * torch.arange(ids.shape[1], device="cpu")).argmax(1, keepdim=True)

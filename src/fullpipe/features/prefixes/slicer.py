@@ -59,7 +59,7 @@ class Slicer:
                 unit.balance = BalanceTerms([balance], is_token.reshape(1, -1))
             if inputs.get("attention_mask") is None:
                 del part["attention_mask"]
-            arguments = model_inputs(part, self.finder.shifts_labels, last_position)
+            arguments = model_inputs(part, self.finder.shifts_labels, last_position, table["targets"].max())
             slices.append(HostMicrobatch(arguments, int(has_target[:, start:stop].sum()), lengths, unit, (start,)))
         return slices
 

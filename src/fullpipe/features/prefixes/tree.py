@@ -1,8 +1,8 @@
 """One step's sequences as a tree, and its units: each lays its nodes out in one row, depth first.
 
-    rows    a b c d      trunk  a b        unit 0   c d d' e       each token at its own position
-            a b c d' e                     unit 1   f g
-            a b f g
+    rows    a b c d e f      trunk   a b      unit 0   c d e f d g h       each token at its own position
+            a b c d g h                       unit 1   c i j
+            a b c i j
 
 A token is shared only by rows that agree on the token after it too. So a branch repeats its prefix's last token, which
 serves the branch's first label, and every token has one target, which counts once for each row that has a label there.
@@ -11,6 +11,7 @@ serves the branch's first label, and every token has one target, which counts on
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -90,9 +91,8 @@ class Tree:
         layout, edges = _Layout(self.shifts_labels), self.sequences.edges
         prefixes: dict[range, list[_Stretch]] = {readers: [] for readers in self.trunk}
         for node in filter(self._in_trunk, self.nodes):
-            prefixes[self.deal.trunk[node].readers].append(
-                _Stretch(node, node.start, node.start + self._in_trunk(node))
-            )
+            tokens, readers = self.deal.trunk[node]
+            prefixes[readers].append(_Stretch(node, node.start, node.start + tokens))
         for readers, stretches in prefixes.items():
             layout.add(self._cut(stretches, self.deal.units[readers]), in_trunk=True)
         by_home: list[list[Node]] = [[] for _ in range(self.microbatches)]
@@ -104,9 +104,7 @@ class Tree:
             for leaf in leaves:
                 layout.locate(leaf, places[edges[leaf.sequences[0]] :])
         order = places.argsort(kind="stable")
-        by_unit = np.split(
-            order, places[order].searchsorted([layout.starts[pieces[0].unit] for pieces in layout.units])
-        )
+        by_unit = np.split(order, places[order].searchsorted(list(layout.starts.values())))
         balances = [BalanceLoss(weight) for weight in self.balance_weights or ()]
         lengths = list(map(link_pieces, layout.units))
         if self.is_recurrent:
@@ -115,6 +113,10 @@ class Tree:
             self._microbatch(pieces[0].unit, own, tokens, places[tokens] - layout.starts[pieces[0].unit], balances)
             for pieces, own, tokens in zip(layout.units, lengths, by_unit[1:], strict=True)
         ]
+
+    @cached_property
+    def _any_label(self) -> int:
+        return int(self.sequences.targets.max())
 
     def _in_trunk(self, node: Node) -> int:
         return self.deal.trunk[node].tokens if node in self.deal.trunk else 0
@@ -142,10 +144,10 @@ class Tree:
         parts: list[list[_Stretch]] = [[]]
         for (node, first, stop), work in zip(stretches, works, strict=True):
             start = first
-            while (
-                len(parts) < count
-                and (cut := first + int(work.searchsorted(work[0] + len(parts) * share - done))) < stop
-            ):
+            while len(parts) < count:
+                cut = first + int(work.searchsorted(work[0] + len(parts) * share - done))
+                if cut >= stop:
+                    break
                 cut = stop if stop - cut < 2 else start if cut - start < 2 else cut
                 parts[-1] += [_Stretch(node, start, cut)] * (cut > start)
                 parts.append([])
@@ -160,10 +162,8 @@ class Tree:
         """Returns a unit's inputs. It computes the sequences' `tokens` in its `columns`, which are sorted."""
         sequences, width = self.sequences, sum(map(abs, lengths))
         table = {name: np.zeros((1, width - 1), np.int64) for name in ("input_ids", "position_ids")}
-        table["input_ids"][0, columns], table["position_ids"][0, columns] = (
-            sequences.ids[tokens],
-            sequences.positions[tokens],
-        )
+        table["input_ids"][0, columns] = sequences.ids[tokens]
+        table["position_ids"][0, columns] = sequences.positions[tokens]
         if balances:
             parts, indices = np.unique(sequences.part[tokens], return_inverse=True)
             counts = np.bincount(indices * width + columns, minlength=len(parts) * width).reshape(-1, width)
@@ -176,10 +176,11 @@ class Tree:
         scored, picks, label_counts = np.unique(columns, return_inverse=True, return_counts=True)
         parts, origins = sequences.part[tokens], sequences.origin[tokens]
         values = [Values(part, picks[parts == part], origins[parts == part]) for part in np.unique(parts).tolist()]
-        inputs = model_inputs(table, self.shifts_labels, sequences.last_position)
+        inputs = model_inputs(table, self.shifts_labels, sequences.last_position, self._any_label)
         weight: float = len(tokens)
         if self.row_labels is not None:
-            unit.scored, weight = scored if len(scored) else np.zeros(1, int), float(weight)
+            unit.scored = scored if len(scored) else np.zeros(1, int)
+            weight = float(weight)  # which counts rows, and no tokens for the head to select
             inputs["labels"] = self._labels_of_rows(parts, origins)
         is_tree = len(self.nodes) > len(self.deal.homes)
         counted = label_counts if len(scored) < len(tokens) else None
@@ -228,7 +229,7 @@ class _Layout:
             piece = piece.parent
 
     def _last_piece(self, node: Node | None) -> Piece | None:
-        return self._latest.get(node) or self._in_trunk.get(node) if node else None
+        return (self._latest.get(node) or self._in_trunk.get(node)) if node else None
 
 
 def _link_runs(units: Sequence[Sequence[Piece]]) -> None:

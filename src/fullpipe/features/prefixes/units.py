@@ -109,15 +109,15 @@ def read_from(unit: Unit, source: Unit) -> Unit | None:
     return source
 
 
-def model_inputs(table: TokenTable, shifts_labels: bool, last_position: int | None) -> dict[str, Any]:
+def model_inputs(table: TokenTable, shifts_labels: bool, last_position: int | None, dummy: int) -> dict[str, Any]:
     """Returns the model's arguments for a unit. Its rows end in padding at `last_position`, unless that is None.
 
-    A mean over nothing is NaN, even at a weight of 0, so a unit without a label gets a dummy one.
+    A mean over nothing is NaN, even at a weight of 0, so a unit without a label gets the label `dummy`.
     """
     targets = table["targets"]
     if (targets == IGNORE_INDEX).all():
         targets = targets.copy()
-        targets[0, 0] = 0
+        targets[0, 0] = dummy
     names = [name for name in ("input_ids", "position_ids", "attention_mask") if name in table]
     labels = np.insert(targets, 0 if shifts_labels else targets.shape[1], IGNORE_INDEX, 1)
     if last_position is None:
