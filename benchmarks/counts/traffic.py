@@ -72,6 +72,9 @@ class Traffic(TorchDispatchMode):
         else:
             with self:
                 result = op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
+        # Autograd runs the host's ops on another thread than the GPU's, whose launches meanwhile are not theirs.
+        if not _on_gpu((args, kwargs, result)):
+            return result
         launched = self._unseen_launches() - unseen
         self.seen_launches += launched
         if name in _MATMULS:

@@ -100,8 +100,9 @@ def test_gemma_2_trains_on_flex_attention_within_the_cards_shared_memory_and_on_
     shapes = [(2048, 3), (100, 2), (65, 1), (127, 1), (128, 9), (256, 1), (8192, 300), (7, 1)]
     ((built, steps),) = NullGpus(card).run(gemma_2_steps, [chats(*shape) for shape in shapes], compile=compile)
     assert {name: failure for name, failure in built.items() if "heads of" in name} == {
-        "FlexAttention (8/4 heads of 256, bfloat16, window 4096, soft cap 50)": None,
-        "FlexAttention (8/4 heads of 256, bfloat16, soft cap 50)": None,
+        f"FlexAttention (8/4 heads of 256, bfloat16, {window}soft cap 50{use})": None
+        for window in ("window 4096, ", "")
+        for use in ("", ", prefixes")
     }
     assert not any(built.values())
     assert [step.compilations for step in steps[1:]] == [0] * (len(shapes) - 1)
@@ -111,7 +112,7 @@ def test_gemma_2_trains_on_flex_attention_within_the_cards_shared_memory_and_on_
 def test_gemma_2_trains_in_slices_on_flex_attention():
     batches = [chats(*shape) for shape in [(2048, 1), (2048, 3), (200, 2), (6000, 1)]]
     ((built, steps),) = NullGpus("4090").run(gemma_2_steps, batches, compile=False, slices=2)
-    assert built["FlexAttention (8/4 heads of 256, bfloat16, soft cap 50, slices)"] is None
+    assert built["FlexAttention (8/4 heads of 256, bfloat16, soft cap 50, prefixes)"] is None
     assert not any(built.values())
     assert [step.compilations for step in steps[1:]] == [0, 0, 0]
 

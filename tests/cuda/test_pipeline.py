@@ -38,10 +38,10 @@ def test_a_guard_tries_its_kernel_in_a_real_child_process(tmp_path, monkeypatch)
 
 
 def syncs_in_steps(**options):
-    """The first step is left out, since it may set things up."""
+    """The first step is left out. It has tokens without a label, whose count is read back once."""
     model = tiny(blocks=2, head_dim=64, tie_word_embeddings=True)
     pipe = fullpipe.Pipeline(model, microbatches=2, schedule="zb1p", compile=False, **options)
-    pipe.train_step(replica_part(make_batch(4), pipe))
+    pipe.train_step(replica_part(make_packed_batch(seed=1)[0], pipe))
     with counted() as counts:
         for batch in (make_batch(4, seed=1), make_packed_batch()[0], make_batch(4, padded=False)):
             pipe.train_step(replica_part(batch, pipe))

@@ -174,7 +174,7 @@ def shared(kind, dtype, compile=False, **options):
     pipe, reference = build(model, dtype=dtype, compile=compile, share_prefixes=True, **options)
     reference.set_attn_implementation("eager")
     loss_tolerance, tolerance = (1e-4, 1e-3) if dtype == torch.float32 else (1e-2, 0.1)
-    for step, rows in enumerate([grouped_rows(4, 2, 20, 9, LENGTH), random_rows(0, 10, LENGTH // 2, 30)]):
+    for step, rows in enumerate([grouped_rows(4, 2, 20, LENGTH // 4, LENGTH), random_rows(0, 10, LENGTH // 2, 30)]):
         expected = reference_step(reference, moved(padded(rows), pipe.device))
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_about(pipe.train_step(padded(rows)).item(), expected.item(), loss_tolerance)
