@@ -194,7 +194,7 @@ def test_collectives_run_once_a_step_and_start_before_it_ends(ranks, fsdp):
 def bytes_sent(**options):
     pipe = build(tiny(blocks=8), microbatches=4, **options)
     with counting("isend") as isend:
-        pipe.train_step(make_batch(rows=8, length=29, padded=False))
+        pipe.train_step([make_batch(rows=2, length=29, seed=seed, padded=False) for seed in range(4)])
     return sum(call.args[0].nbytes for call in isend.call_args_list)
 
 
