@@ -57,4 +57,9 @@ class LabelledRows:
         if not self._keeps_to_count[key]:
             return None
         compat.assert_async(within_count, _TOO_MANY)
-        return has_target.to(torch.uint8).argsort(descending=True, stable=True)[: count.num_labels]
+        return first_labelled(has_target, count.num_labels)
+
+
+def first_labelled(has_target: Tensor, count: int) -> Tensor:
+    """Returns `count` indices without a sync: those of the rows with a target, in order, and then others."""
+    return has_target.to(torch.uint8).argsort(descending=True, stable=True)[:count]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fullpipe.backward.graph import ANCHOR
 from fullpipe.head.chunks import ChunkedCrossEntropy, LogitsRecipe, snapshot_rng
+from fullpipe.head.labelled import first_labelled
 from fullpipe.head.logits import LazyLogits
 
 
@@ -32,7 +33,7 @@ def log_probs(logits: Tensor, token_indices: Tensor, targets: Tensor) -> Tensor:
 def counted_cross_entropy(logits: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
     """Returns the mean cross entropy in which each token with a target, in order, counts as often as `counts` says."""
     targets = targets.flatten()
-    labelled = (targets >= 0).to(torch.uint8).argsort(descending=True, stable=True)[: len(counts)]
+    labelled = first_labelled(targets >= 0, len(counts))
     return -(log_probs(logits, labelled, targets[labelled]) * counts).sum() / counts.sum()
 
 
