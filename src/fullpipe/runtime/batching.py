@@ -26,7 +26,7 @@ from fullpipe.runtime.formats import BatchFormat, TokenFormat
 from fullpipe.runtime.formats.columns import count_rows
 from fullpipe.runtime.hooks import FeatureHooks
 from fullpipe.runtime.programs import StepSize
-from fullpipe.schedule.ops import trunk_units
+from fullpipe.schedule.ops import unit_numbers
 from fullpipe.stages.microbatch import Microbatch, MicrobatchObjective
 
 Batch = Mapping[str, Any] | Sequence[Any]
@@ -156,8 +156,9 @@ class PendingBatch:
 
         return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
 
+    @cached_property
     def sizes(self) -> tuple[StepSize, StepSize]:
-        """Returns the size of this replica's step, and of one that has room for any replica's."""
+        """The size of this replica's step, and of one that has room for any replica's."""
         bounds = self._reduced[1].astype(int).tolist()
         common = common_trunk([tuple(range(start, stop) for start, stop in own if stop) for own in bounds])
         own = self._size._replace(trunk=place_trunk(self._size.trunk, common))
@@ -177,7 +178,7 @@ class PendingBatch:
             self.objective_calls = list(map(call, self._rows, map(batch_format.values_shape, self._parts)))
         units = list(self._units_of_tree(self._tree) if self._tree else self._units_of_parts())
         chain_unlabelled(self.objective_calls)
-        return dict(zip([*trunk_units(self.sizes()[0].trunk), *range(len(units))], units, strict=False))
+        return dict(zip(unit_numbers(self.sizes[0].trunk, len(units)), units, strict=False))
 
     def _units_of_parts(self) -> Iterator[Microbatch]:
         for index, (part, weight) in enumerate(zip(self._parts, self._loss_weights, strict=True)):

@@ -150,9 +150,9 @@ class Engine:
         """
         microbatches, training = pending.microbatches(self.loss_parameters.tracker), pending.training
         if training and pending.objective and self.hooks.objective_needs_extra_forward:
-            program = self.programs.step(*pending.sizes(), training=False)
+            program = self.programs.step(*pending.sizes, training=False)
             self.execute(self.make_executor(), program, self.hooks.make_work(microbatches, False), training=False)
-        program = self.programs.step(*pending.sizes(), training=training, post_validation=commit is not None)
+        program = self.programs.step(*pending.sizes, training=training, post_validation=commit is not None)
         self.last_schedule = program.schedule
         work = self.hooks.make_work(microbatches, training)
         is_complete = self.execute(self.make_executor(), program, work, training, commit)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.instructions import Action, AllReduceTied, Collective, Copy, Instruction, Transfer
-from fullpipe.schedule.ops import VOCAB_KINDS, Op, trunk_units
+from fullpipe.schedule.ops import VOCAB_KINDS, Op, unit_numbers
 from fullpipe.schedule.program import Code, Program, StepSpec, index_after_outputs, index_before_inputs, insert_before
 
 
@@ -72,7 +72,7 @@ def drop_microbatches(program: Program, step: StepSpec) -> Program:
     """Drops the micro-batches that this replica lacks. It still joins every collective, in the same order."""
     if step.num_microbatches is None:
         return program
-    units = {*trunk_units(step.own_trunk), *range(step.num_microbatches * program.schedule.slices)}
+    units = set(unit_numbers(step.own_trunk, step.num_microbatches * program.schedule.slices))
 
     def is_kept(instruction: Instruction) -> bool:
         if isinstance(instruction, Transfer):

@@ -1,6 +1,6 @@
 """A schedule as data: the rank of each stage, and the order in which each rank runs its ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -103,7 +103,7 @@ class Schedule:
 
     def truncated(self, microbatches: int, trunk: Trunk = ()) -> "Schedule":
         """Returns the schedule with only its first micro-batches, and this part of its trunk. That adds no deadlock."""
-        units = {*trunk_units(trunk), *range(microbatches * self.slices)}
+        units = set(unit_numbers(trunk, microbatches * self.slices))
         return replace(self._keep(lambda op: op.microbatch in units), trunk=trunk)
 
     def forward_only(self) -> "Schedule":
@@ -113,8 +113,10 @@ class Schedule:
         return replace(self, orders=tuple(tuple(filter(is_kept, order)) for order in self.orders))
 
 
-def trunk_units(trunk: Trunk) -> list[int]:
-    return [unit for unit, readers in enumerate(trunk, -len(trunk)) if readers]
+def unit_numbers(trunk: Trunk, units: int) -> Iterator[int]:
+    """Yields the numbers of the trunk's units that have readers, and then those of `units` others."""
+    yield from (unit for unit, readers in enumerate(trunk, -len(trunk)) if readers)
+    yield from range(units)  # which a faulty schedule may make too many for a list
 
 
 def nth_backward_unit(n: int, slices: int) -> int:

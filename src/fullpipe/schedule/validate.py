@@ -1,11 +1,10 @@
 """Checks that a schedule holds every op once, on the right rank, after the ops that it follows there."""
 
 from collections import Counter
-from itertools import chain
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.dataflow import first_stages
-from fullpipe.schedule.ops import FORWARD_KINDS, VOCAB_KINDS, Kind, Op, Schedule, trunk_units
+from fullpipe.schedule.ops import FORWARD_KINDS, VOCAB_KINDS, Kind, Op, Schedule, unit_numbers
 
 # The life of one micro-batch on one stage is F, BW or F, B, W.
 _FOLLOWS = {Kind.F: None, Kind.B: Kind.F, Kind.BW: Kind.F, Kind.W: Kind.B}
@@ -81,7 +80,7 @@ def _check_vocabulary(schedule: Schedule) -> None:
     if len(stages := first_stages(schedule.placement)) < schedule.pp:
         raise FullpipeError("under vocabulary parallelism every rank needs a stage.")
     kinds = [kind for kind in VOCAB_KINDS if kind is not Kind.C and (schedule.trains or kind in FORWARD_KINDS)]
-    units = [*trunk_units(schedule.trunk), *range(schedule.units)]
+    units = list(unit_numbers(schedule.trunk, schedule.units))
     for rank, home in enumerate(stages):
         op_keys = [(kind, home) for kind in kinds] + [(Kind.C, schedule.stages - 1)] * (rank == schedule.placement[-1])
         wanted = Counter(Op(kind, stage, index) for index in units for kind, stage in op_keys)
@@ -108,7 +107,7 @@ def _fault(order: tuple[Op, ...], position: int) -> str:
 def _check_complete(schedule: Schedule, latest: dict[tuple[int, int], Kind]) -> None:
     """Checks that every micro-batch has finished on every stage. `latest` has the kind of its last op there."""
     finished = (Kind.BW, Kind.W) if schedule.trains else (Kind.F,)
-    for microbatch in chain(trunk_units(schedule.trunk), range(schedule.units)):
+    for microbatch in unit_numbers(schedule.trunk, schedule.units):
         for stage, rank in enumerate(schedule.placement):
             kind = latest.get((stage, microbatch))
             if kind in finished:
