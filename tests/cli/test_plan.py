@@ -39,21 +39,6 @@ def test_defaults_and_json_when_nothing_fits(asked):
     assert asked == [(Job.of("llama3-8b", 8, 512, 8), preset("h100"), [])]
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("--objective dpo", "says how to read --data"),
-        ("--data a.jsonl --prefix-share 0.5", "--prefix-share is taken from --data"),
-        ("--prefix-share 0.5 --no-share-prefixes", "saves nothing"),
-        ("--prefix-share 1", "out of range"),
-        ("--inference --data a.jsonl", "--data is for training"),
-    ],
-)
-def test_flags_on_the_data_that_would_be_ignored_are_refused(asked, flags, cause):
-    result = plan(flags)
-    assert result.exit_code == 2 and cause in result.stderr and not asked
-
-
 @pytest.mark.parametrize(("flags", "gpus"), [("--pp 2 --tp 2", 4), ("--tp 2", 8), ("--tp 8 --dp 4", 32)])
 def test_pins_give_the_number_of_gpus(asked, flags, gpus):
     plan(f"--json {flags}")
@@ -94,6 +79,11 @@ def test_files_are_written_once(asked, tmp_path):
         ("--compare a,b", "--compare 'a,b'"),
         ("--no-recompute --recompute-blocks 2", "give one of them"),
         ("--refresh", "add --device local"),
+        ("--objective dpo", "says how to read --data"),
+        ("--data a.jsonl --prefix-share 0.5", "--prefix-share is taken from --data"),
+        ("--prefix-share 0.5 --no-share-prefixes", "saves nothing"),
+        ("--prefix-share 1", "out of range"),
+        ("--inference --data a.jsonl", "--data is for training"),
     ],
 )
 def test_refusals(asked, flags, message):
