@@ -18,6 +18,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 import fullpipe
+from benchmarks.matmul import same_matmul
 from benchmarks.timing import hide_gpus, positive, print_table, ratios, spread, verdict
 from fullpipe.generation.offline import OfflineSource
 from fullpipe.generation.requests import Request, SamplingParams
@@ -85,8 +86,6 @@ def ours(args: argparse.Namespace, name: str, requests: list[Request]) -> tuple[
 
 def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, list]:
     """One process, with the threads of both ranks and the matmul that they use."""
-    from fullpipe.generation.onednn import use_onednn_linears  # which a baseline may lack
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     page = 16
@@ -94,7 +93,7 @@ def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, li
     greedy, threads = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=200), torch.get_num_threads()
     torch.set_num_threads(RANKS * threads)
     batching = model.continuous_batching_context_manager(greedy, continuous_batching_config=config)
-    with use_onednn_linears(model), batching as manager:
+    with same_matmul(), batching as manager:
         start = time.perf_counter()
         for one in requests:
             manager.add_request(list(one.prompt), str(one.id), one.max_new_tokens)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models import compat
+from fullpipe.models import compat, matmul
 from fullpipe.models.op_context import Job, OpContext, find_deferring_context, op_context
 from fullpipe.models.precision import add_gradient, get_master
 from fullpipe.models.wrapping import Wrapper, wrap
@@ -54,8 +54,11 @@ def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor, as_cuda:
     master = get_master(weight)
     grad = master.grad
     widens = left.dtype.itemsize == 2 and master.dtype == torch.float32
-    if grad is not None and grad.dtype == left.dtype:
-        grad.addmm_(left.t(), right)
+    has_kernel = matmul.choose_kernel(left.t(), right) is not None
+    if has_kernel and grad is None:
+        grad = master.grad = torch.zeros_like(master, memory_format=torch.contiguous_format)
+    if grad is not None and (has_kernel or grad.dtype == left.dtype):
+        matmul.add_product(grad, left.t(), right)
     elif not (widens and (as_cuda or _has_fp32_output_matmul(left.device))):
         add_gradient(weight, torch.mm(left.t(), right))
     elif grad is None:
@@ -79,47 +82,57 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, context: OpContext
     ) -> Tensor:
-        ctx.save_for_backward(input, weight)
+        trains = ctx.needs_input_grad[1]
+        ctx.save_for_backward(input if trains else None, weight)
         ctx.weight, ctx.transposed = weight, transposed
         ctx.context = context
-        # A recomputed block needs no output of the op that saves its last two tensors. torch's own checkpoint stops
+        # A recomputed block needs no output of the op that saves its last tensors. torch's own checkpoint stops
         # there by raising, which would cut the model's hooks short.
-        if context.saves_left == 2:
+        if context.saves_left == 1 + trains and any(ctx.needs_input_grad):
             return input.new_zeros(*input.shape[:-1], weight.shape[transposed])
-        output = nn.functional.linear(input, weight.t() if transposed else weight, bias)
+        output = matmul.linear(input, weight.t() if transposed else weight, bias)
         return output.detach()  # no longer a view, so the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        if not input.dtype == weight.dtype == grad.dtype:  # under autocast
-            input, weight = input.to(grad.dtype), weight.to(grad.dtype)
-        grad_2d, input_2d = grad, input.detach()
-        if grad.ndim != 2:
-            grad_2d, input_2d = grad.reshape(-1, grad.shape[-1]), input_2d.reshape(-1, input.shape[-1])
-        grad_input = None
+        grad_2d, grad_input = _as_matrix(grad), None
         if ctx.needs_input_grad[0]:
-            grad_input = torch.mm(grad_2d, weight.t() if ctx.transposed else weight)
-            grad_input = grad_input if grad.ndim == 2 else grad_input.view(input.shape)
-        left, right = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
-        ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, left, right, ctx.context.as_cuda))
+            weight = weight if weight.dtype == grad.dtype else weight.to(grad.dtype)  # they differ under autocast
+            grad_input = matmul.mm(grad_2d, weight.t() if ctx.transposed else weight)
+            grad_input = grad_input if grad.ndim == 2 else grad_input.view(*grad.shape[:-1], grad_input.shape[1])
+        if input is not None:
+            input_2d = _as_matrix(input.detach() if input.dtype == grad.dtype else input.detach().to(grad.dtype))
+            left, right = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
+            ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, left, right, ctx.context.as_cuda))
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
 _linear = compat.fast_apply(_Linear)
 
 
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 @dataclass(eq=False)
 class DeferredLinear(Wrapper):
-    """The forward of a linear layer whose weight gradient waits for W."""
+    """The forward of a linear layer whose weight gradient waits for W, and whose matmuls are the CPU's fastest."""
 
     context: OpContext
 
     def forward(self, input: Tensor) -> Any:
         layer, weight = self.module, self.module.weight
-        if torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf:
-            return _linear(input, weight, layer.bias, isinstance(layer, Conv1D), self.context)
-        return self.inner(input)
+        transposed, has_grad = isinstance(layer, Conv1D), torch.is_grad_enabled()
+        if has_grad and weight.requires_grad:
+            is_ours = weight.is_leaf
+        else:
+            is_ours = not torch.compiler.is_compiling() and matmul.choose_kernel(input, weight) is not None
+        if not is_ours:
+            return self.inner(input)
+        if has_grad:
+            return _linear(input, weight, layer.bias, transposed, self.context)
+        return matmul.linear(input, weight.t() if transposed else weight, layer.bias)
 
 
 def install(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.kernel_guard import Kernel, assert_matches
+from fullpipe.models import matmul as cpu
 from fullpipe.models.devices import can_compile_gpu_kernels
 from fullpipe.models.precision import add_gradient, get_master
 
@@ -41,6 +42,33 @@ class GroupedMatmul:
     def accumulate_weight_grad(self, weight: Tensor, left: Tensor, right: Tensor, offs: Tensor) -> None:
         # Unlike `addmm`, the grouped matmul can neither add to its output nor widen it.
         add_gradient(weight, self.weight_grad(left, right, offs))
+
+
+@dataclass(frozen=True)
+class CpuGroupedMatmul(GroupedMatmul):
+    """A loop over the experts on the CPU's fastest matmul, or torch's own loop where that has none faster."""
+
+    loops_on_host: bool = True
+
+    def multiply(self, input: Tensor, stack: Tensor, offs: Tensor) -> Tensor:
+        if not cpu.choose_kernel(input, stack[0]):
+            return super().multiply(input, stack, offs)
+        output = input.new_zeros(len(input), stack.shape[2])
+        for rows, matrix in zip(_groups(offs.tolist()), stack, strict=True):
+            output[rows] = cpu.mm(input[rows], matrix)
+        return output
+
+    def weight_grad(self, left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+        if not cpu.choose_kernel(left.t(), right):
+            return super().weight_grad(left, right, offs)
+        grad = left.new_empty(len(offs), left.shape[1], right.shape[1])
+        for rows, matrix in zip(_groups(offs.tolist()), grad, strict=True):
+            matrix.copy_(cpu.mm(left[rows].t(), right[rows]))
+        return grad
+
+
+def _groups(offsets: Iterable[int]) -> list[slice]:
+    return [slice(*span) for span in pairwise((0, *offsets))]
 
 
 @dataclass(frozen=True)
@@ -84,7 +112,7 @@ def choose_grouped_matmul(
 ) -> GroupedMatmul:
     """Returns the grouped matmul for one layer's stacks in `dtype`, after a trial if it is Triton's."""
     if device.type != "cuda":
-        return GroupedMatmul(loops_on_host=True)
+        return CpuGroupedMatmul()
     major = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
     is_one_kernel = dtype == torch.bfloat16 and major in (9, 10)
     if not is_one_kernel and dtype != torch.float64 and can_compile_gpu_kernels(device):
@@ -104,7 +132,7 @@ def _trial(
 ) -> None:
     """Compares all three products of each stack, the weight's in both dtypes, with one fp32 matmul per expert."""
     offs = torch.tensor(_TRIAL_OFFSETS, dtype=torch.int32, device=device)
-    groups = [slice(*span) for span in pairwise((0, *_TRIAL_OFFSETS))]
+    groups = _groups(_TRIAL_OFFSETS)
     tolerance = 1e-2 if dtype.itemsize == 2 else 2e-3  # the latter allows for TF32
     for height, width in shapes:
         stack = torch.randn(len(groups), height, width, dtype=dtype, device=device)

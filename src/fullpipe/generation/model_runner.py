@@ -11,7 +11,6 @@ from fullpipe.generation.graphs import warn_uncaptured
 from fullpipe.generation.guard import check_cached_forward, find_fast_path_fault
 from fullpipe.generation.kv_cache.size import RankMemory
 from fullpipe.generation.model_info import ModelInfo
-from fullpipe.generation.onednn import use_onednn_linears
 from fullpipe.kernel_guard import VERDICTS
 from fullpipe.launch import watchdog
 from fullpipe.models import compat
@@ -115,8 +114,7 @@ class ModelRunner:
                 if self.mesh.fsdp:
                     with watchdog.enforce_timeout("gathering the weights"):
                         self.execute(self._programs.all_gather_weights().instructions[self.mesh.pp_rank], {})
-                with use_onednn_linears(self._local_model.model):
-                    yield
+                yield
             finally:
                 self._weights.end_step()
 

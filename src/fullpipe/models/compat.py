@@ -231,9 +231,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns `F.linear` computed by oneDNN, which torch does not choose by itself in fp32."""
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return output
+
+
+def onednn_has_bf16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 traced_assert = torch._check  # an assert that torch.compile turns into a guard

@@ -21,6 +21,7 @@ from fullpipe.features.vocabulary.routes import Route
 from fullpipe.head import fused
 from fullpipe.head.chunks import VocabParallelGroup
 from fullpipe.head.scaling import LogitScaling, slope_at
+from fullpipe.models import matmul
 from fullpipe.models.precision import add_gradient
 
 LogitOps = Sequence[Callable[[Tensor], Tensor]]
@@ -63,7 +64,7 @@ def local_softmax(
     The first tensor holds each token's largest logit, each token's sum of exponentials, and the logits of the targets
     in this shard. In training, one more for each feature holds the gradients of those sums and target logits.
     """
-    logits = torch.nn.functional.linear(features[0], head.matrices[0], head.bias)
+    logits = matmul.linear(features[0], head.matrices[0], head.bias)
     for feature, matrix in zip(features[1:], head.matrices[1:], strict=True):
         logits.addmm_(feature.to(logits.dtype), matrix.t().to(logits.dtype))
     num_tokens = len(logits)
@@ -79,7 +80,8 @@ def local_softmax(
 
     results = [with_targets(sums, target_logits)]
     for matrix in head.matrices if training else ():
-        results.append(with_targets(logits.to(matrix.dtype) @ matrix, matrix[route.local_ids] * slopes[:, None]))
+        per_token = matmul.mm(logits.to(matrix.dtype), matrix)
+        results.append(with_targets(per_token, matrix[route.local_ids] * slopes[:, None]))
     group_maxes = maxes
     if head.group:
         group_maxes = head.group.all_reduce(maxes.clone(), dist.ReduceOp.MAX)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fullpipe.models import compat
+from fullpipe.models import compat, matmul
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
@@ -65,11 +65,11 @@ class _DequantizingLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, bias: Tensor | None, matrix: QuantizedMatrix) -> Tensor:
         ctx.matrix = matrix
-        return nn.functional.linear(input, matrix.dequantize(input.dtype), bias).detach()  # no longer a view
+        return matmul.linear(input, matrix.dequantize(input.dtype), bias).detach()  # no longer a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        input_grad = grad @ ctx.matrix.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None
+        input_grad = matmul.linear(grad, ctx.matrix.dequantize(grad.dtype).t()) if ctx.needs_input_grad[0] else None
         return input_grad, _bias_grad(ctx, grad), None
 
 

@@ -1,0 +1,105 @@
+"""The matmuls of linear layers, on the fastest kernel that a CPU has. Other devices use torch's own.
+
+    fp32, on an AMD CPU with AVX-512     oneDNN, as MKL leaves half of such a CPU's vector width unused
+    bf16, where oneDNN has no kernel     in fp32, tile by tile, as torch's fallback is a scalar loop
+
+The choice follows from the CPU's kind and the shapes, never from a timing, so a resumed run stays bit-equal.
+`torch.backends.mkldnn.enabled = False` leaves every matmul to torch. Autograd cannot differentiate these functions.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from fullpipe.models import compat
+
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # returns `left @ right + bias`
+
+_MIN_PRODUCTS = 1 << 20  # below which the call or the conversion costs more than it gains
+_TILE = 1024  # rows and columns, so that the fp32 copies take 12 MB however large the matrices are
+_PLAIN_TYPES = (Tensor, nn.Parameter)  # unlike the fake tensors on which the planner counts a GPU's matmuls
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Returns whether oneDNN is faster than torch's BLAS in fp32 on this CPU. With AVX2 alone it is a little slower."""
+    is_amd = torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD")
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
+
+@cache
+def lacks_bf16() -> bool:
+    """Returns whether torch has no fast bf16 matmul on this CPU."""
+    return not (torch.backends.mkldnn.is_available() and compat.onednn_has_bf16())
+
+
+def choose_kernel(left: Tensor, right: Tensor) -> Kernel | None:
+    """Returns a faster kernel than torch's for `left` times `right` or its transpose, if there is one."""
+    if not left.is_cpu:
+        return None
+    kernel: Kernel
+    if left.dtype == torch.float32 and prefers_onednn():
+        kernel = _onednn
+    elif left.dtype == torch.bfloat16 and lacks_bf16():
+        kernel = _widened
+    else:
+        return None
+    is_plain = type(left) in _PLAIN_TYPES and type(right) in _PLAIN_TYPES and left.dtype == right.dtype
+    if not (is_plain and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
+        return None
+    rows = left.numel() // max(left.shape[-1], 1)
+    return kernel if rows > 1 and rows * right.numel() >= _MIN_PRODUCTS else None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `F.linear(input, weight, bias)`."""
+    if kernel := choose_kernel(input, weight):
+        return kernel(input.reshape(-1, input.shape[-1]), weight.t(), bias).view(*input.shape[:-1], len(weight))
+    return nn.functional.linear(input, weight, bias)
+
+
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `torch.mm(left, right)`."""
+    kernel = choose_kernel(left, right)
+    return kernel(left, right, None) if kernel else torch.mm(left, right)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to `total` in place, with no large temporary. Only a kernel of ours can widen bf16."""
+    kernel = choose_kernel(left, right)
+    if kernel is None:
+        total.addmm_(left, right)
+    elif kernel is _widened:
+        for rows, columns in product(_tiles(len(left)), _tiles(right.shape[1])):
+            total[rows, columns] += _fp32_product(left[rows], right[:, columns])
+    else:
+        for rows in _tiles(len(left)):  # oneDNN cannot add to its output
+            total[rows] += kernel(left[rows], right, None)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    weight = right.t()
+    is_dense = weight.is_contiguous() or right.is_contiguous()  # other strides would get its reference kernel
+    return compat.onednn_linear(left, weight if is_dense else weight.contiguous(), bias)
+
+
+def _widened(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    output = left.new_empty(len(left), right.shape[1])
+    for rows, columns in product(_tiles(len(left)), _tiles(right.shape[1])):
+        tile = _fp32_product(left[rows], right[:, columns])
+        output[rows, columns] = tile if bias is None else tile.add_(bias[columns])
+    return output
+
+
+def _fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    for inner in _tiles(len(right)):
+        total.addmm_(left[:, inner].float(), right[inner].float())
+    return total
+
+
+def _tiles(length: int) -> list[slice]:
+    return [slice(start, start + _TILE) for start in range(0, length, _TILE)]
