@@ -57,6 +57,7 @@ from fullpipe.profiling.machine import memory_per_rank
 from fullpipe.runtime.engine import Engine
 from fullpipe.runtime.formats import ClassifierFormat, batch_format_of
 from fullpipe.runtime.hooks import FeatureHooks
+from fullpipe.stages import selective
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import LocalModel, check_kernels
 from fullpipe.stages.recompute import has_gradient_checkpointing
@@ -155,7 +156,7 @@ def _check_ranks_agree(mesh: Mesh, layout: Layout, document_finder: object) -> N
     """Raises FullpipeError on all ranks unless they have resolved the same dtype, layout and attention."""
     config = layout.config
     tokens = frozenset(config.lora.trainable_tokens or ())
-    dealing = config.schedule.share_prefixes, repr(config.data), config.recomputed_blocks
+    dealing = config.schedule.share_prefixes, repr(config.data), config.memory.recompute
     resolved = tokens, layout.partition, layout.schedule, document_finder, config.parallel.reshard, dealing
     dtypes, layouts = zip(*mesh.all_gather_object((config.model.dtype, resolved)), strict=True)
     if len(set(dtypes)) > 1:
@@ -324,6 +325,9 @@ def _load(
     if mesh.device.type == "cuda":
         lazy.use_gpu_chunks(local_model.model, layout.capacity)
     dispatcher = experts.install(local_model, mesh, group, config.recomputed_blocks)
+    dispatching = [layer.module for layer in dispatcher.block_of] if dispatcher else []
+    for index in config.selective_blocks.intersection(local_model.local_blocks):
+        selective.install(local_model.blocks[index], whole=dispatching)
     vocabulary = expert_load = None
     if vocab_plan:
         vocabulary = VocabParallel(local_model, vocab_plan, mesh.pp_rank, group, meta_model.structure.shifts_labels)

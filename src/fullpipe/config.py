@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from itertools import accumulate, pairwise, starmap
+from typing import TYPE_CHECKING, Any, Final, Literal, get_args
 
 from fullpipe.declaring import (
     DATA,
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 OptimizerName = Literal["adamw", "adamw-8bit", "adafactor", "muon"]
 OPTIMIZERS: tuple[str, ...] = get_args(OptimizerName)
+SELECTIVE: Final = "selective"
 LORA_SETTINGS = ("lora_alpha", "lora_dropout", "lora_targets", "modules_to_save")  # they shape a new adapter
 _NAMES = Check(
     lambda v: isinstance(v, str | list | tuple) and bool(split_list(v)), "names no layer; write it like q_proj"
@@ -157,11 +158,12 @@ class ScheduleConfig:
 class MemoryConfig:
     """Activation checkpointing, and offload to host memory."""
 
-    recompute: bool | int | Sequence[int] = _tuning(
+    recompute: bool | int | str | Sequence[int | str] = _tuning(
         False,
         "Recompute every block's activations in the backward.",
         kind=bool,
-        doc="True for all blocks, or how many of each stage's blocks run again in B to save memory.",
+        doc='Activation checkpointing: True for all blocks, how many of each stage\'s, or "selective" to repeat no '
+        'matmul and no attention. A list has a count or "selective" for each stage.',
     )
     offload: bool = _tuning(False, "Let activations wait in host memory, where their wait hides the trip.")
     offload_optimizer: bool = _tuning(
@@ -354,7 +356,7 @@ class PipelineConfig:
     """All options of a pipeline except the model itself.
 
     The runtime gets a *resolved* config, `Layout.config`, in which nothing is left to choose: `schedule` is a
-    `Schedule`, `partition` and `recompute` have a block count for each stage, and `vocab_parallel` is True or False.
+    `Schedule`, `partition` and `recompute` have an entry for each stage, and `vocab_parallel` is True or False.
     """
 
     parallel: ParallelConfig = ParallelConfig()
@@ -400,12 +402,19 @@ class PipelineConfig:
 
     @property
     def recomputed_blocks(self) -> frozenset[int]:
-        """The indices of the blocks whose activations are recomputed. The config must be resolved."""
+        """The indices of the blocks that are fully recomputed. The config must be resolved."""
+        return frozenset(block for blocks, n in self._recomputation if n != SELECTIVE for block in blocks[:n])
+
+    @property
+    def selective_blocks(self) -> frozenset[int]:
+        """The indices of the blocks that are selectively recomputed. The config must be resolved."""
+        return frozenset(block for blocks, n in self._recomputation if n == SELECTIVE for block in blocks)
+
+    @property
+    def _recomputation(self) -> list[tuple[range, Any]]:
         partition, counts = self.schedule.partition, self.memory.recompute
         assert partition is not None and isinstance(counts, tuple)
-        starts = accumulate(partition, initial=0)
-        spans = zip(starts, map(min, counts, partition), strict=False)
-        return frozenset(block for start, count in spans for block in range(start, start + count))
+        return list(zip(starmap(range, pairwise(accumulate(partition, initial=0))), counts, strict=True))
 
     @property
     def features(self) -> Features:

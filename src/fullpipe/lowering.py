@@ -15,6 +15,7 @@ from fullpipe.schedule import Costs, Program, StepSpec, verify
 from fullpipe.schedule.collectives import add_lockstep, add_replica_collectives, add_tied_all_reduces, drop_microbatches
 from fullpipe.schedule.cross_step import add_post_validation, cut_window
 from fullpipe.schedule.messages import add_messages, add_timing, drop_backward
+from fullpipe.schedule.recompute import add_recompute
 
 LoweringPass = Callable[[Program, StepSpec], Program]
 
@@ -39,6 +40,7 @@ PASSES: tuple[LoweringPass, ...] = (
     add_lockstep,
     drop_microbatches,
     add_post_validation,
+    add_recompute,
     join_pairs,
     verify_step,
 )

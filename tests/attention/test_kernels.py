@@ -11,7 +11,7 @@ from fullpipe.attention.kernels import Documents, attend, tiles
 from fullpipe.models.op_context import OpContext
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.profiling.op_counter import OpCounter
-from fullpipe.stages.recompute import run_block
+from fullpipe.stages.blocks import run_block
 from fullpipe.stages.stage import StageSpec
 from tests.attention.dense import assert_exact, inputs, with_gradients
 

@@ -15,7 +15,7 @@ from fullpipe.models import compat
 from fullpipe.models.adapters.lora import add_adapter
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tiny import perturb_constant_weights
-from fullpipe.stages.recompute import run_block
+from fullpipe.stages.blocks import run_block
 from fullpipe.stages.stage import StageSpec
 from tests.oracle import assert_matches, assert_same_gradients, make_batch, make_packed_batch, tiny
 

@@ -76,7 +76,7 @@ def _attention_forward(
     if not isinstance(context.attention, Documents):
         return context.attention(module, query, key, value, sliding_window, **options), None
     options |= {"window": sliding_window, "dropout": dropout, "context": context}
-    return attend(query, key, value, context.attention, **options), None
+    return context.keep(attend, query, key, value, context.attention, **options), None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention_forward)

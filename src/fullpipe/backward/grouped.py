@@ -61,7 +61,7 @@ class _DeferGroupedMatmuls(TorchFunctionMode):
             return (args[0] == 0).sum().view(1)
         is_plain = [key for key, value in kwargs.items() if value is not None] == ["offs"] and len(args) == 2
         if is_plain and getattr(func, "__name__", "") in _GROUPED_MM and (args[0].ndim, args[1].ndim) == (2, 3):
-            return self._multiply(args[0], args[1], kwargs["offs"])
+            return self._context.keep(self._multiply, args[0], args[1], kwargs["offs"])
         return func(*args, **kwargs)
 
     def _multiply(self, input: Tensor, stack: Tensor, offs: Tensor) -> Any:

@@ -409,12 +409,18 @@ def mark_dynamic(tensor: Tensor, dim: int, hint: int | None = None) -> None:
         vars(tensor).setdefault("_dynamo_hint_overrides", {})[dim] = hint
 
 
-def compile_graph(graph: Any, inputs: Sequence[Any], backend: str, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """Compiles a graph that torch.compile has traced, and its backward at once. `options` are Inductor's."""
+def compile_graph(
+    graph: Any, inputs: Sequence[Any], backend: str, options: Mapping[str, Any], saves_least: bool = False
+) -> Callable[..., Any]:
+    """Compiles a graph that torch.compile has traced, and its backward at once. `options` are Inductor's.
+
+    With `saves_least`, the backward recomputes cheap ops wherever that saves memory, and not only where it is free.
+    """
     from torch._functorch import config
 
     compiler: Any = torch._dynamo.lookup_backend(backend)
-    with config.patch(force_non_lazy_backward_lowering=True):
+    bans = ("materialized_backward", "used_far_apart", "long_fusible_chains") if saves_least else ()
+    with config.patch({"force_non_lazy_backward_lowering": True} | {f"ban_recompute_{ban}": False for ban in bans}):
         return cast(Any, compiler(graph, inputs, **({"config_patches": options} if backend == "inductor" else {})))  # type: ignore[no-any-return]
 
 

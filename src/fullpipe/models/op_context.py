@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakMethod, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +37,13 @@ class _OpState:
     extend_prefix: "Callable[[Tensor, Tensor], PrefixAttention | None] | None" = None
     loss: "LossState | None" = None  # the head returns lazy logits while this is set
     weight_grad_jobs: list[Job] | None = None  # what B leaves to W; None if the backward pass is not split
-    recomputing: bool = False  # whether a block's forward is running again, inside B
+    recomputing: bool = False  # whether a block's forward is running again, in R or B
     decoding: bool = False  # whether this is a step of generation that may run compiled regions
     saves_left: int = 0  # how many tensors that block has yet to save for its backward pass
+    recomputations: list[WeakMethod[Job]] | None = None  # to which an F adds each checkpointed block's second run
+    blocks_ahead: int = 0  # how many of those an R runs
+    selective: bool = False  # whether the running block is under selective recomputation
+    keeper: Callable[..., Any] | None = None  # then it makes or skips each outermost call that is given to `keep`
     pack_activation: Callable[[Tensor], Any] | None = None  # saves a tensor so that it can be offloaded
 
 
@@ -69,6 +73,12 @@ class OpContext(_OpState):
     def suspend(self) -> AbstractContextManager[None]:
         """Puts the running op's state aside for the length of a `with` block, in which another op may run."""
         return self.override(**vars(_OpState()))
+
+    def keep(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Returns `function(*args, **kwargs)`, a costly call whose result selective recomputation keeps."""
+        if torch.compiler.is_compiling() or self.keeper is None:
+            return function(*args, **kwargs)
+        return self.keeper(function, args, kwargs)
 
     def defer(self, job: Job) -> None:
         """Runs `job` in the stage's W, or at once if the backward pass is not split."""

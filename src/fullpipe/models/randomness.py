@@ -19,10 +19,13 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def reseed(device: torch.device, *parts: int | str) -> None:
     """Seeds the device's generator from `parts`. Unlike `torch.manual_seed`, this is quick enough for every block."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(derive_seed(*parts))
+    generator_of(device).manual_seed(derive_seed(*parts))
 
 
 def dropout_watcher(model: nn.Module) -> Callable[[], bool]:

@@ -11,6 +11,7 @@ _OPS = {
     Kind.B: ("input gradient", (230, 159, 0)),
     Kind.W: ("weight gradient", (0, 158, 115)),
     Kind.BW: ("both gradients", (213, 94, 0)),
+    Kind.R: ("recomputation", (117, 81, 168)),
     Kind.E: ("embedding", (86, 180, 233)),
     Kind.S: ("softmax", (204, 121, 167)),
     Kind.C: ("loss", (70, 70, 70)),

@@ -14,7 +14,17 @@ from fullpipe.features.prefixes.sharer import Sharer
 from fullpipe.features.vocabulary.work import VocabParallel
 from fullpipe.runtime.executor import Handler, RunNested
 from fullpipe.runtime.weights import Weights
-from fullpipe.schedule import Action, AllReduceTied, Collective, Copy, Instruction, PairedOps, Schedule, cached_dataflow
+from fullpipe.schedule import (
+    Action,
+    AllReduceTied,
+    Collective,
+    Copy,
+    Instruction,
+    PairedOps,
+    Recompute,
+    Schedule,
+    cached_dataflow,
+)
 from fullpipe.stages.global_state import borrow_global_state
 from fullpipe.stages.local_model import LocalModel
 from fullpipe.stages.microbatch import Microbatch
@@ -38,7 +48,7 @@ class FeatureHooks:
         compiler: Compiler | None = None,
     ) -> None:
         self._cuts = vocabulary.cuts if vocabulary else local_model.cuts
-        self._schedule, self._device = schedule, device
+        self._schedule, self._device, self._context = schedule, device, local_model.context
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self.expert_load = expert_load
@@ -69,7 +79,12 @@ class FeatureHooks:
             assert self._dispatcher is not None
             self._dispatcher.run_paired(partial(run, pair.forward), partial(run, pair.backward))
 
+        def run_recompute(recompute: Recompute, run: RunNested) -> None:
+            with self._context.override(blocks_ahead=recompute.blocks):
+                run([recompute.op])
+
         return {
+            Recompute: run_recompute,
             Collective: run_collective,
             PairedOps: run_pair,
             Copy: lambda copy, _: self.offloader.run(copy),

@@ -4,7 +4,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from fullpipe.schedule.costs import Costs
+from fullpipe.schedule.costs import Costs, Rebuild
 from fullpipe.schedule.dataflow import Dataflow, cached_dataflow, dataflow, first_stages
 from fullpipe.schedule.instructions import (
     Action,
@@ -19,6 +19,7 @@ from fullpipe.schedule.instructions import (
     Message,
     PairedOps,
     Receive,
+    Recompute,
     Send,
 )
 from fullpipe.schedule.memory import memory_over_time, peak_memory

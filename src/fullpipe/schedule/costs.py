@@ -4,9 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.ops import VOCAB_KINDS, Kind
+
+
+class Rebuild(NamedTuple):
+    """The memory that recomputation takes on one stage, beyond what the one block that is running needs."""
+
+    blocks: int = 0  # the recomputed blocks that an R may rebuild
+    size: float = 0.0  # what each of them adds
+    is_last: bool = False  # whether the stage's last block is one of them
+    split_peak: float = 0.0  # the most that a B adds before its last block, in what it leaves to W
+    deferred: float = 0.0  # what stays from B until W, which may be more than F held
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,24 @@ class Costs:
     # Slices of equal work differ in its make-up: `skew[k]` is slice k's F, B and W as multiples of the mean slice's.
     skew: tuple[tuple[float, float, float], ...] = ()
     offload: tuple[float, ...] = ()  # the time to copy a stage's activations to the host or back; empty for no offload
+    # These two are empty if nothing is recomputed.
+    recompute: tuple[float, ...] = ()  # the part of `backward` that is recomputation
+    rebuilds: tuple[Rebuild, ...] = ()  # their `deferred` takes the place of `w_memory`
+    memory_limit: float = 0.0  # up to which an R may raise its rank's peak
+
+    @property
+    def deferred(self) -> tuple[float, ...]:
+        """The activations that each stage holds from its B to its W."""
+        return tuple(each.deferred for each in self.rebuilds) or tuple(self.w_memory * size for size in self.memory)
+
+    @property
+    def split_peaks(self) -> tuple[float, ...]:
+        """How far each stage's B rises above the memory that it starts with."""
+        return tuple(each.split_peak for each in self.rebuilds) or (0.0,) * len(self.memory)
+
+    def recompute_time(self, stage: int, blocks: int) -> float:
+        """Returns the time of an R that rebuilds this many of the stage's blocks."""
+        return self.recompute[stage] * (blocks / self.rebuilds[stage].blocks) if blocks else 0.0
 
     def for_slice(self, index: int) -> "Costs":
         """Returns the costs of slice `index` of a micro-batch, which are the mean slice's scaled by `skew`."""
@@ -39,7 +68,8 @@ class Costs:
             return tuple((time - self.op) * factor + self.op for time in times)
 
         forward, backward = scaled(self.forward, f), scaled(self.backward, b)
-        return replace(self, forward=forward, backward=backward, weight=scaled(self.weight, w), skew=())
+        weight, recompute = scaled(self.weight, w), tuple(time * b for time in self.recompute)
+        return replace(self, forward=forward, backward=backward, weight=weight, recompute=recompute, skew=())
 
     def durations(self) -> dict[Kind, tuple[float, ...]]:
         """Returns, for each kind of op, its duration on each stage."""
@@ -69,6 +99,7 @@ class Costs:
         """Raises FullpipeError unless these are possible costs for that many stages."""
         per_stage = {"forward": self.forward, "backward": self.backward, "weight": self.weight, "memory": self.memory}
         per_stage |= {"offload": self.offload} if self.offload else {}
+        per_stage |= {"recompute": self.recompute} if self.rebuilds else {}
         for name, values in per_stage.items():
             if len(values) != stages:
                 raise FullpipeError(f"there are {len(values)} {name} costs for {stages} stages; give one for each.")

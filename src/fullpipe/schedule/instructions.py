@@ -105,6 +105,17 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
+class Recompute:
+    """Runs an R, which rebuilds the activations of a stage's last `blocks` recomputed blocks ahead of its B."""
+
+    op: Op
+    blocks: int
+
+    def __str__(self) -> str:
+        return str(self.op)
+
+
+@dataclass(frozen=True, slots=True)
 class CommitUpdate:
     """Waits for the previous step's gradient norm, and commits that step's update.
 
@@ -132,5 +143,15 @@ class PairedOps:
 
 
 Instruction = (
-    Op | Send | Receive | AwaitReceive | FreeSend | AllReduceTied | Collective | Copy | CommitUpdate | PairedOps
+    Op
+    | Send
+    | Receive
+    | AwaitReceive
+    | FreeSend
+    | AllReduceTied
+    | Collective
+    | Copy
+    | Recompute
+    | CommitUpdate
+    | PairedOps
 )

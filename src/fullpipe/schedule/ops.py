@@ -17,6 +17,7 @@ class Kind(StrEnum):
     B = "B"  # the gradient of a stage's input
     W = "W"  # the gradient of a stage's weights
     BW = "BW"  # both at once
+    R = "R"  # the part of a B's recomputation that runs before its gradient is there. No order lists it.
     # Under vocabulary parallelism. C counts as the last stage's, and each rank runs the others as its first stage's.
     E = "E"  # look up the rows of the rank's part of the embedding
     S = "S"  # its part of the logits, their softmax, and that one's input gradient

@@ -9,6 +9,7 @@ from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.dataflow import dataflow
 from fullpipe.schedule.instructions import Message
 from fullpipe.schedule.ops import Kind, Op, Schedule
+from fullpipe.schedule.recompute import blocks_ahead
 from fullpipe.schedule.timeline import Event, Timeline
 from fullpipe.schedule.validate import validate
 
@@ -20,13 +21,21 @@ def simulate(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> 
     each rank is free, if not at 0.
     """
     events: list[list[Event]] = [[] for _ in schedule.orders]
-    for event in causal_events(schedule, costs, starts):
-        events[schedule.placement[event.op.stage]].append(event)
+    timed, ahead = causal_events(schedule, costs, starts), _time_ahead(schedule, costs)
+    for event in timed:
+        rank_events, (op, start, end) = events[schedule.placement[event.op.stage]], event
+        if op in ahead:
+            rank_events += Event(op._replace(kind=Kind.R), start, start + ahead[op]), Event(op, start + ahead[op], end)
+        else:
+            rank_events.append(event)
     return Timeline(schedule.placement, tuple(map(tuple, events)), schedule.slices)
 
 
 def causal_events(schedule: Schedule, costs: Costs, starts: Sequence[float] = ()) -> Iterator[Event]:
-    """Validates the schedule, and yields the timed ops of all ranks, each after every op that it waits for."""
+    """Validates the schedule, and yields the timed ops of all ranks, each after every op that it waits for.
+
+    A B's event includes its R, which runs as late as it can.
+    """
     validate(schedule)
     costs.check(schedule.stages)
     return time_ops(schedule, costs, {stage: starts[rank] for stage, rank in enumerate(schedule.placement) if starts})
@@ -39,7 +48,7 @@ def time_ops(
 
     No branch depends on a time. So with `maximum=numpy.maximum` each cost may be an array, to time many cases at once.
     """
-    flow, unstarted = dataflow(schedule), dict(ready)
+    flow, unstarted, ahead = dataflow(schedule), dict(ready), _time_ahead(schedule, costs)
     # A message is known by a number: its place among those of one micro-batch, and so on through the micro-batches.
     numbers = {message: number for number, message in enumerate(flow.producers)}
     by_slice = [costs.for_slice(index).durations() for index in range(schedule.slices if costs.skew else 1)]
@@ -70,7 +79,8 @@ def time_ops(
                 waiting[offset + absent[0]] = rank
                 break
             for number in inputs:
-                start = maximum(start, arrivals.pop(offset + number))
+                arrival = arrivals.pop(offset + number)
+                start = maximum(start, arrival - ahead[op] if op in ahead else arrival)
             if op.stage in unstarted:
                 start = maximum(start, unstarted.pop(op.stage))
             clocks[rank] = end = start + times[op.microbatch % len(times)]
@@ -87,6 +97,13 @@ def time_ops(
         stuck = {rank: schedule.orders[rank][positions[rank]] for rank in waiting.values()}
         awaited = {rank: list(numbers)[key % len(numbers)] for key, rank in waiting.items()}
         raise FullpipeError(_describe_cycle(schedule, stuck, awaited))
+
+
+def _time_ahead(schedule: Schedule, costs: Costs) -> dict[Op, Any]:
+    """Returns the time of the R that runs ahead of each B that has one."""
+    blocks = blocks_ahead(schedule, costs)
+    by_slice = [costs.for_slice(index) for index in range(schedule.slices if blocks else 0)]
+    return {op: by_slice[op.microbatch % schedule.slices].recompute_time(op.stage, n) for op, n in blocks.items()}
 
 
 def _describe_cycle(schedule: Schedule, stuck: dict[int, Op], awaited: dict[int, Message]) -> str:

@@ -20,6 +20,7 @@ from fullpipe.schedule.instructions import (
     Message,
     PairedOps,
     Receive,
+    Recompute,
     Send,
     Transfer,
 )
@@ -55,6 +56,7 @@ def _check_replica(program: Program) -> None:
         _check_collectives(schedule, rank, code)
         _check_lockstep(rank, code)
         _check_copies(rank, code)
+        _check_recompute(rank, code)
     if program.prologue:
         for rank, code in enumerate(program.instructions):
             _find_commit(rank, code)
@@ -205,6 +207,15 @@ def _check_copies(rank: int, code: Code) -> None:
                 f"rank {rank} runs {', '.join(life)} for stage {stage}, micro-batch {microbatch}; "
                 f"the order is F, {', '.join(CopyPhase)}, B."
             )
+
+
+def _check_recompute(rank: int, code: Code) -> None:
+    """Checks that only the wait for a gradient stands between an R and its B, whose weights and inputs it needs."""
+    for index, instruction in enumerate(code):
+        if isinstance(instruction, Recompute):
+            later = (code[at] for at in range(index + 1, len(code)) if not isinstance(code[at], AwaitReceive))
+            if next(later, None) not in [instruction.op._replace(kind=kind) for kind in (Kind.B, Kind.BW)]:
+                raise _error(rank, code, index, "must come right before its B and the wait for its gradient")
 
 
 def _check_rollback(program: Program) -> None:

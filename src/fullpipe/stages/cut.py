@@ -34,9 +34,9 @@ from fullpipe.models.inspection.dataflow import PRELUDE
 from fullpipe.models.inspection.structure import ModelStructure, TensorSpec
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tensors import iter_tensors
+from fullpipe.stages.blocks import run_block
 from fullpipe.stages.global_state import seed_dropout
 from fullpipe.stages.microbatch import BlockArguments, Continuation, Microbatch
-from fullpipe.stages.recompute import run_block
 from fullpipe.stages.stage import StageSpec
 
 

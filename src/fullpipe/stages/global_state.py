@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from fullpipe.errors import FullpipeError
-from fullpipe.models.randomness import reseed
+from fullpipe.models.randomness import generator_of, reseed
 
 
 @dataclass
@@ -46,7 +46,7 @@ def borrow_global_state(device: torch.device, needs_seeds: bool = True) -> Itera
 
     With `needs_seeds`, it raises FullpipeError if random numbers were drawn while a step on another thread overlapped.
     """
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = generator_of(device)
     step, restore_nested = object(), ExitStack()
     with _lock:
         steps = _running.setdefault(device, _RunningSteps())

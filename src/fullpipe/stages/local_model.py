@@ -99,7 +99,9 @@ class LocalModel:
         self.cuts: dict[int, Cut] = {}
         for stage, blocks in self.blocks_by_stage.items():
             last = stage == len(spans) - 1
-            spec = StageSpec(blocks, stage == 0, last, device, config.recomputed_blocks, meta_model.loss_fn)
+            is_selective = not config.selective_blocks.isdisjoint(blocks)
+            recomputed = config.selective_blocks if is_selective else config.recomputed_blocks
+            spec = StageSpec(blocks, stage == 0, last, device, recomputed, meta_model.loss_fn, is_selective)
             if meta_model.sequential:
                 self.cuts[stage] = SequentialCut(self.model, spec, meta_model.dtype)
             else:

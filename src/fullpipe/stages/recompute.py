@@ -1,7 +1,8 @@
-"""Activation checkpointing: a recomputed block keeps only its input, and runs its forward again in B."""
+"""Activation checkpointing: a recomputed block keeps only its input, and runs its forward again in R or B."""
 
 import weakref
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,21 +14,9 @@ from fullpipe.models import compat
 from fullpipe.models.op_context import OpContext
 from fullpipe.models.tensors import iter_tensors, map_tensors
 from fullpipe.stages.global_state import seed_dropout
-from fullpipe.stages.stage import StageSpec
 
-_PLACEHOLDER = torch.empty(0)  # stands for each tensor of a block's input
-
-
-def run_block(
-    block: Callable[[Any], Any], input: Any, context: OpContext, stage: StageSpec, seed: int, index: int
-) -> Any:
-    """Returns `block(input)`, with dropout seeded by `seed` and `index`, and checkpointed if the stage says so."""
-    seed_dropout(stage.device, seed, index)
-    if not (index in stage.recomputed and torch.is_grad_enabled()):
-        return block(input)
-    checkpoint = _Checkpoint(block, input, context, stage.device, seed, index)
-    with saved_tensors_hooks(checkpoint.pack, checkpoint.unpack):
-        return block(input)
+_PLACEHOLDER = torch.empty(0)  # stands for each tensor of a saved value
+_unpack = methodcaller("unpack")
 
 
 class SavedTensor:
@@ -49,64 +38,105 @@ class SavedTensor:
         return self.rebuild() if self.tensor is None else self.tensor
 
 
-class _Slot:
+class SavedValue:
+    """A tensor, or a nest of them, that a block's second run starts from."""
+
+    def __init__(self, value: Any, save: Callable[[Tensor], SavedTensor]) -> None:
+        tensors = list(iter_tensors(value))
+        self._structure = map_tensors(lambda tensor: _PLACEHOLDER, value)
+        self._saved = list(map(save, tensors))
+        self._likes = [(tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
+
+    @property
+    def is_modified(self) -> bool:
+        return any(saved.is_modified for saved in self._saved)
+
+    def forget(self) -> None:
+        """Frees the tensors. Zeros then stand in for them."""
+        self._saved = []
+
+    def restore(self) -> Any:
+        """Returns the value as part of a new graph."""
+        zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device, _ in self._likes)
+        tensors = zip(map(_unpack, self._saved) if self._saved else zeros, self._likes, strict=True)
+        restored = (_as_non_leaf(tensor.requires_grad_()) if like[-1] else tensor for tensor, like in tensors)
+        return map_tensors(lambda placeholder: next(restored), self._structure)
+
+
+class Slot:
     """What autograd holds in place of a saved tensor. Recomputation gives it its `value`."""
 
     value: Tensor
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape_and_dtype = tensor.shape, tensor.dtype
+    def __init__(self, tensor: Tensor, checkpoint: "Checkpoint") -> None:
+        self.shape_and_dtype, self._checkpoint = (tensor.shape, tensor.dtype), checkpoint
+
+    def unpack(self) -> Tensor:
+        if not hasattr(self, "value"):
+            self._checkpoint.recompute()
+        if not hasattr(self, "value") or (self.value.shape, self.value.dtype) != self.shape_and_dtype:
+            raise self._checkpoint.other_work_error()
+        return self.value
 
 
-class _Checkpoint:
-    """The saved-tensor hooks of one call of a block: they drop its activations, and recompute them on first use."""
+class Checkpoint:
+    """One call of a block, whose activations are dropped and recomputed on demand. Its graph keeps it alive."""
 
     def __init__(
-        self, block: Callable[[Any], Any], input: Any, context: OpContext, device: torch.device, seed: int, index: int
+        self, block: Callable[[Any], Any], context: OpContext, device: torch.device, seed: int, index: int
     ) -> None:
         self._block, self._index = block, index
         self._device, self._seed = device, seed
         self._context = context
-        save = context.pack_activation or SavedTensor
-        self._saved_inputs = [(save(tensor), tensor.requires_grad) for tensor in iter_tensors(input)]
-        self._input_structure = map_tensors(lambda tensor: _PLACEHOLDER, input)
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        self._slots: list[weakref.ref[_Slot]] = []
+        self._input: SavedValue | None = None
+        self._slots: list[weakref.ref[Slot]] = []
 
-    def pack(self, tensor: Tensor) -> _Slot:
-        slot = _Slot(tensor)
-        self._slots.append(weakref.ref(slot))
-        return slot
+    def run(self, input: Any) -> Any:
+        """Runs the block for the first time."""
+        self._input = SavedValue(input, self._save)
+        with saved_tensors_hooks(self._pack, _unpack):
+            return self._block(input)
 
-    def unpack(self, slot: _Slot) -> Tensor:
-        if not hasattr(slot, "value"):
-            self._recompute()
-        if not hasattr(slot, "value") or (slot.value.shape, slot.value.dtype) != slot.shape_and_dtype:
-            raise FullpipeError(f"block {self._index} did other work when it ran again; do not recompute it.")
-        return slot.value
-
-    def _recompute(self) -> None:
-        saved_inputs, self._saved_inputs = self._saved_inputs, []
-        if any(saved.is_modified for saved, _ in saved_inputs):
+    def recompute(self) -> None:
+        """Runs the block for the second time, unless it has."""
+        input, self._input = self._input, None
+        if input is None:
+            return
+        if input.is_modified:
             raise FullpipeError(f"the input of block {self._index} was changed in place; do not recompute that block.")
         seed_dropout(self._device, self._seed, self._index)  # for the same dropout masks
-        tensors = (saved.unpack().requires_grad_(requires_grad) for saved, requires_grad in saved_inputs)
         with (
             self._context.override(recomputing=True, saves_left=len(self._slots)),
             torch.enable_grad(),
             torch.autocast(self._device.type, *self._autocast),
             saved_tensors_hooks(self._fill_next_slot, lambda tensor: tensor),
         ):
-            self._block(map_tensors(lambda placeholder: _as_non_leaf(next(tensors)), self._input_structure))
+            self._run_again(input.restore())
+
+    def other_work_error(self) -> FullpipeError:
+        return FullpipeError(f"block {self._index} did other work when it ran again; do not recompute it.")
+
+    def _run_again(self, input: Any) -> None:
+        self._block(input)
+
+    def _save(self, tensor: Tensor) -> SavedTensor:
+        saved: SavedTensor = (self._context.pack_activation or SavedTensor)(tensor)
+        return saved
+
+    def _pack(self, tensor: Tensor) -> Slot | SavedTensor:
+        slot = Slot(tensor, self)
+        self._slots.append(weakref.ref(slot))
+        return slot
 
     def _fill_next_slot(self, tensor: Tensor) -> Tensor:
-        context = self._context
+        context, value = self._context, tensor.detach()
         if context.saves_left:
             slot = self._slots[-context.saves_left]()
             context.saves_left -= 1
             if slot is not None:
-                slot.value = tensor.detach()
-        return tensor.detach()
+                slot.value = value
+        return value
 
 
 class _NonLeaf(torch.autograd.Function):

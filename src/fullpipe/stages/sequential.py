@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fullpipe.errors import FullpipeError
 from fullpipe.models.op_context import op_context
 from fullpipe.models.tensors import iter_tensors, map_tensors
+from fullpipe.stages.blocks import run_block
 from fullpipe.stages.microbatch import Microbatch
-from fullpipe.stages.recompute import run_block
 from fullpipe.stages.stage import StageSpec
 
 # A boundary's structure goes ahead of its tensors, as one code an item. A code from 0 up is a tuple of that length.

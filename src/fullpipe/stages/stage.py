@@ -1,8 +1,9 @@
-"""F, B and W of one stage, and what a micro-batch holds in between."""
+"""F, R, B and W of one stage, and what a micro-batch holds in between."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class StageSpec:
     device: torch.device
     recomputed: frozenset[int] = frozenset()  # the blocks under activation checkpointing
     loss_fn: LossFunction | None = None
+    selective: bool = False  # whether the recomputed blocks keep the results of their matmuls and attention
 
 
 class Cut(Protocol):
@@ -68,6 +70,7 @@ class _StageGraph:
     inputs: list[GraphInput]
     output_edges: list[GradientEdge | None] = field(default_factory=list)
     head_inputs: list[GraphInput] = field(default_factory=list)  # on the last stage, they get the outputs' gradients
+    recomputations: list[WeakMethod[Job]] = field(default_factory=list)  # one for each checkpointed block
 
     def enter_head(self, tensor: Tensor) -> Tensor:
         """Ends the stage's graph at `tensor`, and returns it as an input of the head's own graph."""
@@ -99,7 +102,7 @@ class Stage:
         accuracies: list[Tensor] = []
         loss_state = LossState(weight, expect_labels(microbatch.inputs, microbatch.num_labels), accuracies)
         loss_state.label_counts = microbatch.label_counts
-        with self.cut.context.override(microbatch=microbatch, loss=loss_state):
+        with self.cut.context.override(microbatch=microbatch, loss=loss_state, recomputations=graph.recomputations):
             outputs = self.cut(inputs, microbatch, graph.enter_head)
         if torch.is_grad_enabled():
             self._graphs[index] = graph
@@ -118,6 +121,12 @@ class Stage:
             # The head goes backward at once, weights and all, so that no logits wait for B or W.
             compat.run_backward([loss], [torch.full_like(loss, weight)])
         return []
+
+    def recompute(self, index: int) -> None:
+        """Runs R: recomputes the activations of as many of the last checkpointed blocks as the context says."""
+        for reference in self._graphs[index].recomputations[::-1][: self.cut.context.blocks_ahead]:
+            if recompute := reference():  # or else no gradient depends on that block
+                recompute()
 
     def backward(self, index: int, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Runs BW: returns the gradients of the inputs, and adds those of the weights to `.grad`."""

@@ -24,7 +24,7 @@ class Work(Protocol):
 
 
 class StageWork:
-    """The `Work` that runs F, B and W on a rank's stages. `stages` are `Stage`s, or act like them."""
+    """The `Work` that runs F, R, B and W on a rank's stages. `stages` are `Stage`s, or act like them."""
 
     def __init__(self, stages: Mapping[int, Any], flow: Dataflow) -> None:
         self.stages, self.flow = stages, flow
@@ -43,8 +43,8 @@ class StageWork:
         tensors = inputs[0] if inputs else []
         if kind is Kind.F:
             return [stage.forward(op.microbatch, tensors)]
-        if kind is Kind.W:
-            stage.backward_weights(op.microbatch)
+        if kind is Kind.W or kind is Kind.R:
+            (stage.backward_weights if kind is Kind.W else stage.recompute)(op.microbatch)
             return []
         return [(stage.backward_input if kind is Kind.B else stage.backward)(op.microbatch, tensors)]
 

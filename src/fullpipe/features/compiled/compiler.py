@@ -93,7 +93,7 @@ class Compiler:
         return shape.restore(self._graphs_for(name, True, shape.is_large).run(forward, *inputs))
 
     def _graphs_for(self, name: str, is_dynamic: bool, is_large: bool = False) -> "Graphs":
-        if (key := (name, is_dynamic, is_large)) not in self.graphs:
+        if (key := (name, is_dynamic, is_large, self.context.selective)) not in self.graphs:
             self.graphs[key] = Graphs(name, self, is_dynamic)
         return self.graphs[key]
 
@@ -103,6 +103,7 @@ class Graphs:
 
     def __init__(self, name: str, compiler: Compiler, is_dynamic: bool) -> None:
         self._name, self._backend = name, compiler.backend
+        self._saves_least = compiler.context.selective
         # Each rank's experts get tokens of their own, so the ranks may compile that region at different times.
         self._all_agree: Callable[[bool], bool] = bool if name == EXPERTS_ACTIVATION else compiler.all_agree
         # torch caches graphs on a function's code. With a copy, those of other regions do not count to the limit.
@@ -140,7 +141,7 @@ class Graphs:
         options = _INDUCTOR_OPTIONS | options_that_keep_operands()
         try:
             with warnings.catch_warnings(action="ignore"):  # Inductor's advice is for whoever called torch.compile
-                compiled = compat.compile_graph(graph, inputs, self._backend, options)
+                compiled = compat.compile_graph(graph, inputs, self._backend, options, self._saves_least)
         except Exception:
             self._all_agree(False)
             raise

@@ -23,6 +23,7 @@ from fullpipe.features.compiled.linear import tap_linears
 from fullpipe.models import compat
 from fullpipe.models.adapters.layers import is_linear
 from fullpipe.models.blocks import CACHE_NAMES, calls_attention, global_names
+from fullpipe.models.op_context import OpContext, op_context
 from fullpipe.models.quantized.linear import is_quantized
 from fullpipe.models.wrapping import Around, Within, Wrapper, find_wrapper, own_forward, wrap
 
@@ -57,7 +58,8 @@ def install(
         parts = list(module.modules())
         # In a decode step attention keeps state in Python, and a 4-bit layer has a kernel that reads only the codes.
         decodes = not any(calls_attention(part) or is_quantized(part) for part in parts)
-        wrap(module, _Region(compiler, type(module).__name__, module.forward, parts[1:], decodes))
+        context = op_context(module) if any(weight.ndim > 1 for weight in module.parameters()) else None
+        wrap(module, _Region(compiler, type(module).__name__, module.forward, parts[1:], decodes, context))
 
 
 def outer_norms(model: nn.Module, blocks_name: str) -> dict[str, nn.Module]:
@@ -135,6 +137,7 @@ class _Region(Wrapper):
     inner: Forward
     submodules: Sequence[nn.Module] = ()
     decodes: bool = True  # whether it is compiled in a decode step too
+    context: OpContext | None = None  # if it holds a matmul, which selective recomputation must not repeat
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.compiler.is_active(self.decodes):
@@ -142,4 +145,6 @@ class _Region(Wrapper):
         # A graph would miss hooks that were added after it was traced, or to another block that shares it.
         if any(map(compat.has_hooks, self.submodules)):
             return self.inner(*args, **kwargs)
+        if self.context:
+            return self.context.keep(self.compiler.run, self.name, self.inner, args, kwargs)
         return self.compiler.run(self.name, self.inner, args, kwargs)

@@ -118,7 +118,7 @@ class _VocabParallelWork(StageWork):
         if kind in VOCAB_KINDS:
             with torch.no_grad(), torch.autocast(routes.input_order.device.type, enabled=False):
                 return self._compute_vocab_op(kind, index, given)
-        if kind is Kind.W or 0 < stage < self._vocabulary.last_stage:
+        if kind in (Kind.W, Kind.R) or 0 < stage < self._vocabulary.last_stage:
             return super().compute(op, given)
         if kind is Kind.F and stage == 0:  # the ranks' embedding rows arrive sorted by token id
             rows = torch.cat([rank_rows for (rank_rows,) in given])
