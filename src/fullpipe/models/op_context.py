@@ -6,8 +6,8 @@ wrappers are given it at install, its autograd functions keep it on `ctx`, and t
 module that transformers passes. Two models share none of it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,20 @@ class _OpState:
     pack_activation: Callable[[Tensor], Any] | None = None  # saves a tensor so that it can be offloaded
 
 
+class _Override:
+    """A context manager that swaps values into a dict and back. Each op enters several, so it is no generator."""
+
+    def __init__(self, state: dict[str, Any], fields: dict[str, Any]) -> None:
+        self._state, self._fields = state, fields
+
+    def __enter__(self) -> None:
+        self._previous = {name: self._state[name] for name in self._fields}
+        self._state.update(self._fields)
+
+    def __exit__(self, *error: object) -> None:
+        self._state.update(self._previous)
+
+
 class OpContext(_OpState):
     """The state of one model's running op. Get it with `op_context`, and change it with `override`."""
 
@@ -60,15 +74,9 @@ class OpContext(_OpState):
         self.number_on_host = torch.tensor(self.number, device="cpu")  # an input of a graph, and so no constant in it
         _contexts[self.number] = self
 
-    @contextmanager
-    def override(self, **fields: Any) -> Iterator[None]:
+    def override(self, **fields: Any) -> AbstractContextManager[None]:
         """Sets these fields for the length of a `with` block."""
-        previous = {name: getattr(self, name) for name in fields}
-        vars(self).update(fields)
-        try:
-            yield
-        finally:
-            vars(self).update(previous)
+        return _Override(vars(self), fields)
 
     def suspend(self) -> AbstractContextManager[None]:
         """Puts the running op's state aside for the length of a `with` block, in which another op may run."""

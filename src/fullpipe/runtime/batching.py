@@ -135,8 +135,9 @@ class PendingBatch:
             "and choose a replica's data by pipe.dp_rank and pipe.dp_size, not by the global rank."
         )
 
+    @cached_property
     def totals(self) -> BatchSummary:
-        """Returns the sums over the replicas."""
+        """The sums over the replicas."""
         return BatchSummary(*(float(by_rank[0, :, 0].sum()) for by_rank in self._summaries))
 
     def has_background_failure(self) -> bool:
@@ -154,7 +155,7 @@ class PendingBatch:
             rows = count_rows(part.get("labels", part.get("targets")))
             return self._format.loss_weight(part) / rows, self._format.num_tokens(part) / rows
 
-        return user_loss.split_error(rows_weigh_alike=self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
+        return user_loss.split_error(rows_weigh_alike=lambda: self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
 
     @cached_property
     def sizes(self) -> tuple[StepSize, StepSize]:
@@ -200,7 +201,7 @@ class PendingBatch:
             yield self._to_device(index, piece, objective)
 
     def _to_device(self, index: int, piece: HostMicrobatch, objective: MicrobatchObjective | None) -> Microbatch:
-        total_weight, device, counts = self.totals().loss_weight, self._mesh.device, piece.label_counts
+        total_weight, device, counts = self.totals.loss_weight, self._mesh.device, piece.label_counts
         num_labels = piece.weight if counts is None else len(counts)
         return Microbatch(
             map_tensors(lambda tensor: to_device(tensor, device), piece.inputs),

@@ -14,7 +14,7 @@ from fullpipe.errors import FullpipeError
 from fullpipe.features.objectives.loss_tracker import LossTracker
 from fullpipe.features.objectives.objective import Objective
 from fullpipe.launch import watchdog
-from fullpipe.models.devices import download
+from fullpipe.models.devices import download, upload
 from fullpipe.models.randomness import derive_seed
 from fullpipe.planner.layout import Layout
 from fullpipe.runtime.batching import Batch, PendingBatch
@@ -102,9 +102,13 @@ class Engine:
         report, has_metrics = self.loss_report(pending), False
         metrics = self.local_metrics(pending)
         used = self.weights.used_flags() if training else []
+        wait_for_flags = None
         if used or self.loss_functions(objective):
             flags = torch.tensor([bool(report), bool(metrics), *used], dtype=torch.int32)
-            has_report, has_metrics, *use_counts = self.mesh.all_reduce(flags).tolist()
+            wait_for_flags = self.mesh.all_reduce_async(flags)
+        sums = self.mesh.all_reduce(sums)
+        if wait_for_flags:
+            has_report, has_metrics, *use_counts = wait_for_flags().tolist()
             self.weights.drop_unused_grads(use_counts)
             if has_report:
                 self._sync_loss_report(report, training)
@@ -112,8 +116,8 @@ class Engine:
         self.sum_metrics([(name, float(value)) for (name, _), value in zip(metrics, values, strict=True)], has_metrics)
         if training and (load := self.hooks.expert_load) and load.updates_biases:
             load.update_biases(self.mesh.all_reduce(load.counts.clone()))
-        self.loss_sums = self.mesh.all_reduce(sums)
-        self.labelled_tokens = round(pending.totals().loss_weight)
+        self.loss_sums = sums
+        self.labelled_tokens = round(pending.totals.loss_weight)
         return self.loss_sums[0].clone()
 
     def objective_inputs(self, batch: Batch) -> list[Tensor]:
@@ -182,8 +186,10 @@ class Engine:
             return zero.repeat(3)
 
         def weighted_sum(pairs: list[tuple[Tensor, float]]) -> Tensor:
-            # A tensor of the weights would be copied from the host, which would wait there for the whole step.
-            return torch.stack([value.float() * weight for value, weight in pairs]).sum() if pairs else zero
+            if not pairs:
+                return zero
+            values, weights = zip(*pairs, strict=True)
+            return (torch.stack(values).float() * upload(weights, zero.device)).sum()
 
         loss, accuracies = weighted_sum([*work.losses, *objective_losses]), work.accuracies
         return torch.stack([loss, weighted_sum(accuracies), zero + sum(weight for _, weight in accuracies)])

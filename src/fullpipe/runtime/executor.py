@@ -9,7 +9,8 @@ import torch
 
 from fullpipe.distributed.transport import Transport
 from fullpipe.launch.watchdog import ACTIVITY, NOTE_PREFIX
-from fullpipe.schedule import AwaitReceive, CommitUpdate, Event, FreeSend, Instruction, Message, Op, Receive, Send
+from fullpipe.schedule import AwaitReceive, CommitUpdate, Event, Instruction, Message, Op, Receive, Send
+from fullpipe.schedule.instructions import Transfer
 from fullpipe.stages.work import Tensors, Work
 
 RunNested = Callable[[Sequence[Instruction]], object]
@@ -34,35 +35,37 @@ class Executor:
         return self._walk(instructions, work, commit)
 
     def _walk(self, instructions: Sequence[Instruction], work: Work, commit: Callable[[], bool] | None) -> bool:
-        transport, mailbox = self._transport, self.mailbox
         run_nested = partial(self._walk, work=work, commit=commit)
         for instruction in instructions:
             ACTIVITY.op = instruction
             try:
-                match instruction:
-                    case Op():
-                        started = self.timer.start()
-                        self._compute(instruction, work)
-                        self.timer.stop(instruction, started)
-                    case Send(message):
-                        transport.send(message, mailbox.pop(message), work.specs(message, sending=True))
-                    case Receive(message):
-                        transport.receive(message, work.specs(message, sending=False))
-                    case AwaitReceive(message):
-                        mailbox[message] = transport.await_receive(message)
-                    case FreeSend(message):
-                        transport.free_send(message)
-                    case CommitUpdate(on_rollback):
-                        if commit and not commit() and on_rollback is not None:
-                            self.run(on_rollback, work)
-                            mailbox.clear()
-                            return False
-                    case _:
-                        self._handlers[type(instruction)](instruction, run_nested)
+                if isinstance(instruction, Op):
+                    started = self.timer.start()
+                    self._compute(instruction, work)
+                    self.timer.stop(instruction, started)
+                elif isinstance(instruction, Transfer):
+                    self._transfer(instruction, work)
+                elif not isinstance(instruction, CommitUpdate):
+                    self._handlers[type(instruction)](instruction, run_nested)
+                elif commit and not commit() and instruction.on_rollback is not None:
+                    self.run(instruction.on_rollback, work)
+                    self.mailbox.clear()
+                    return False
             except Exception as error:
                 error.add_note(f"{NOTE_PREFIX}{instruction}")
                 raise
         return True
+
+    def _transfer(self, instruction: Transfer, work: Work) -> None:
+        kind, message = type(instruction), instruction.message
+        if kind is Send:
+            self._transport.send(message, self.mailbox.pop(message), work.specs(message, sending=True))
+        elif kind is Receive:
+            self._transport.receive(message, work.specs(message, sending=False))
+        elif kind is AwaitReceive:
+            self.mailbox[message] = self._transport.await_receive(message)
+        else:
+            self._transport.free_send(message)
 
     def _compute(self, op: Op, work: Work) -> None:
         inputs, outputs = work.flow.messages_of(op)

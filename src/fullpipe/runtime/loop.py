@@ -78,7 +78,7 @@ class TrainingLoop(ABC):
         engine.step += 1
         batch = self._prefetched.popleft()
         engine.sum_metrics(update.local_metrics, totals.has_metrics)
-        counts, expert_load = batch.totals(), engine.hooks.expert_load
+        counts, expert_load = batch.totals, engine.hooks.expert_load
         return StepRecord(
             step=engine.step,
             loss=totals.loss,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class UserLoss:
         self.mean_over = "labelled tokens"  # what it must be the mean over
         self._evidence: str | None = None  # that it is no such mean
         self._is_mean_over_rows = True  # in each probe that gave such evidence
+        self._is_torchs = getattr(function, "__module__", None) == "torch.nn.functional"  # and so has no collective
         self._is_probed = False
         self._weigh: Callable[[Tensor], float] | None = None  # a micro-batch's weight, by its targets
 
@@ -33,7 +34,7 @@ class UserLoss:
             self._probe_real_row(outputs, targets)
         inputs = graph_nodes(outputs)
         try:
-            with self.tracker.checking_collectives("loss_fn"):
+            with nullcontext() if self._is_torchs else self.tracker.checking_collectives("loss_fn"):
                 loss: object = self.function(outputs, targets)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise FullpipeError("the loss must be a tensor that holds one number; make loss_fn return its mean.")
@@ -58,12 +59,12 @@ class UserLoss:
 
         return loss
 
-    def split_error(self, rows_weigh_alike: bool) -> FullpipeError | None:
+    def split_error(self, rows_weigh_alike: Callable[[], bool]) -> FullpipeError | None:
         """Returns the error for using the function on a split batch if a probe found it to be no mean, or else None.
 
-        Where `rows_weigh_alike`, all rows have as many tokens and labels, so a mean over rows is right too.
+        Where `rows_weigh_alike()`, all rows have as many tokens and labels, so a mean over rows is right too.
         """
-        if self._evidence is None or (rows_weigh_alike and self._is_mean_over_rows):
+        if self._evidence is None or (self._is_mean_over_rows and rows_weigh_alike()):
             return None
         return FullpipeError(
             f"loss_fn is not a mean over {self.mean_over}, by which micro-batches are weighted: {self._evidence}. Sum "
