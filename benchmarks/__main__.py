@@ -17,6 +17,7 @@ from benchmarks.measure import Measurement, measure
 from benchmarks.timing import hide_gpus, positive, print_table, ratios, spread, verdict
 from benchmarks.workloads import WORKLOADS
 from fullpipe.launch.launcher import launch
+from fullpipe.models.matmul import prefers_onednn
 
 _GOAL_COLUMNS = ("Work", "Against", "Which is", "Round by round: median (quartiles)", "Goal")
 
@@ -33,14 +34,17 @@ def main() -> None:
     parser.add_argument(
         "--entrants", nargs="+", metavar="PATTERN", help="time just these beside ours, and drop none: 'torch zbv*'"
     )
+    parser.add_argument("--as-installed", action="store_true", help="leave the peers on torch's own CPU matmul")
     args = parser.parse_args()
     fields = {name: _field(parser, name, args.entrants) for name in args.workloads if name in WORKLOADS}
     on_gpus = torch.cuda.device_count() >= max(WORKLOADS.get(name, chats.CHATS).ranks for name in args.workloads)
     if not on_gpus:
         hide_gpus()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "deepspeed") if find_spec(name))
-    print(f"{torch.cuda.get_device_name() if on_gpus else 'CPU'}, {libraries}, {args.rounds} rounds", flush=True)
-    rows = [row for name, field in fields.items() for row in _run(name, field, args.rounds, drop=not args.entrants)]
+    kernel = "torch's matmul for all" if not prefers_onednn() else f"oneDNN for {OURS if args.as_installed else 'all'}"
+    device = torch.cuda.get_device_name() if on_gpus else f"CPU, {kernel}"
+    print(f"{device}, {libraries}, {args.rounds} rounds", flush=True)
+    rows = [row for name, field in fields.items() for row in _run(name, field, args)]
     if len(fields) > 1:
         print_table(_GOAL_COLUMNS, rows)
     if fields:
@@ -62,14 +66,14 @@ def _field(parser: argparse.ArgumentParser, workload: str, patterns: list[str] |
     return field
 
 
-def _run(name: str, field: dict[str, Builder], rounds: int, drop: bool) -> list[tuple[str, ...]]:
+def _run(name: str, field: dict[str, Builder], args: argparse.Namespace) -> list[tuple[str, ...]]:
     workload = WORKLOADS[name]
     print(
         f"\n{name}: {workload.microbatches} micro-batches of {workload.microbatch_size}×{workload.seq_len} tokens, "
         f"{workload.ranks} ranks × {workload.threads} thread",
         flush=True,
     )
-    job = partial(measure, workload, field, GOALS[name] if drop else None, rounds)
+    job = partial(measure, workload, field, None if args.entrants else GOALS[name], args.rounds, args.as_installed)
     results, resident = launch(job, workload.ranks, workload.threads)
     print_table(
         ("Entrant", "Step in ms: median (quartiles)", "Over ours", "Largest gradient error"),

@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 import fullpipe
+from benchmarks.matmul import same_matmul
 from benchmarks.measure import check_errors, relative_errors
 from benchmarks.timing import alternate, hide_gpus, join, positive, print_table, rank_seconds, ratios, spread
 from benchmarks.workloads import Workload, llama
@@ -96,7 +97,7 @@ def _measure(rounds: int, workloads: list[str], unshared: bool) -> list[tuple]:
         ideal = _Ideal(device)
         ideal.backward(first)
         check_errors(IDEAL, relative_errors(_gradients(ideal.model), expected), expected)
-        timers = {IDEAL: _timer(workload, ideal.step, mean)}
+        timers = {IDEAL: _timer(workload, same_matmul()(ideal.step), mean)}
         for name, options in builds.items():
             pipe = fullpipe.Pipeline(CHATS.model(), pp=CHATS.ranks, **options)
             record = pipe.dry_run(padded(first))

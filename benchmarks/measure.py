@@ -5,7 +5,7 @@ import itertools
 import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import mean
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from benchmarks.entrants import ALONE, OURS, Builder, Entrant
 from benchmarks.goals import Goal
+from benchmarks.matmul import same_matmul
 from benchmarks.timing import alternate, gather, join, rank_seconds
 from benchmarks.workloads import Workload
 
@@ -31,7 +32,7 @@ class Measurement:
 
 
 def measure(
-    workload: Workload, builders: Mapping[str, Builder], goals: Sequence[Goal] | None, rounds: int
+    workload: Workload, builders: Mapping[str, Builder], goals: Sequence[Goal] | None, rounds: int, as_installed: bool
 ) -> tuple[dict[str, Measurement], int]:
     """Runs on every rank. Also returns the sum of the ranks' peak resident bytes. Without goals, none is dropped.
 
@@ -41,7 +42,11 @@ def measure(
     expected = _plain_gradients(workload, device)
     results, timers = {}, {}
     for name, build in builders.items():
-        results[name], timers[name] = _try_out(name, build(workload, device), workload, expected)
+        entrant = build(workload, device)
+        if not (as_installed or name.startswith(OURS)):
+            entrant = replace(entrant, step=same_matmul()(entrant.step))
+        results[name], timers[name] = _try_out(name, entrant, workload, expected)
+        del entrant
         _say(f"{name}: {1000 * results[name].trial:.0f} ms in its trial")
         if goals is not None:
             timers = {kept: timers[kept] for kept in _contenders(list(timers), results, goals, workload.finalists)}

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -14,13 +14,16 @@ from torch import Tensor, nn
 import fullpipe
 from benchmarks import torch_schedules
 from benchmarks.timing import gather
-from fullpipe.schedule import Costs, Schedule
+from fullpipe.schedule import BlockMemory, Costs, Rebuild, Schedule
 from fullpipe.schedule import families as schedules
 
 # The 6.2B model on 8 GPUs with 24 micro-batches, as profiled in Zero Bubble Pipeline Parallelism (Qi et al., 2024;
 # Tables 5 and 9). Seconds per rank and micro-batch, and the share of the activations that stays until W.
 FORWARD, BACKWARD, WEIGHT, HOP = 29.718e-3, 29.444e-3, 19.927e-3, 0.527e-3
 W_MEMORY = 0.432432
+# Under recomputation: a rank's share of that model's 30 blocks, and a block's input as a share of its activations,
+# which is 2sbh of 34sbh (Korthikanti et al., 2022).
+BLOCKS, INPUT_SHARE = 4, 1 / 17
 
 _MOST_OWED = 2e-3  # a longer stall is a disturbance, and is left to show
 
@@ -34,20 +37,34 @@ class Emulation:
     scale: float = 1.0  # multiplies every cost
     width: int = 4096  # fp32 numbers in a message
     op: float = 0.0  # the seconds that an op costs the host
+    recompute: bool = False
 
-    def costs(self, placement: Sequence[int], hop: float | None = None) -> Costs:
-        """In seconds. Without `hop`, a message takes the paper's time."""
+    def costs(self, placement: Sequence[int], hop: float | None = None) -> Costs | None:
+        """In seconds. Without `hop`, a message takes the paper's time. None if the blocks do not divide."""
         times = (self.scale * cost for cost in (FORWARD, BACKWARD, WEIGHT))
-        return Costs.uniform(placement, *times, self.scale * HOP if hop is None else hop, W_MEMORY, self.op)
+        costs = Costs.uniform(placement, *times, self.scale * HOP if hop is None else hop, W_MEMORY, self.op)
+        if not self.recompute:
+            return costs
+        blocks, left_over = divmod(BLOCKS * self.ranks, len(placement))
+        block = BlockMemory(INPUT_SHARE / BLOCKS, W_MEMORY / BLOCKS, (1 - INPUT_SHARE) / BLOCKS)
+        seconds, stages = costs.forward[0] - self.op, len(placement)
+        recomputed = replace(
+            costs,
+            backward=(costs.backward[0] + seconds,) * stages,
+            memory=(blocks * block.held,) * stages,
+            recompute=(seconds,) * stages,
+            rebuilds=(Rebuild.of([block] * blocks),) * stages,
+        )
+        return None if left_over else recomputed
 
     def schedule(self, name: str) -> Schedule:
         return schedules.build(name, self.ranks, self.microbatches, price=self.costs)
 
-    def layers(self, stages: int, deferred: bool = True) -> nn.Sequential:
-        """One a stage. A rank's layers share its costs equally."""
-        sleeper, share = Sleeper(), self.scale * self.ranks / stages
+    def layers(self, count: int, deferred: bool = True) -> nn.Sequential:
+        """A rank's layers share its costs equally."""
+        sleeper, share = Sleeper(), self.scale * self.ranks / count
         times = share * FORWARD, share * BACKWARD, share * WEIGHT
-        return nn.Sequential(*(SleepingLayer(self.width, *times, sleeper, deferred, i == 0) for i in range(stages)))
+        return nn.Sequential(*(SleepingLayer(self.width, *times, sleeper, deferred, i == 0) for i in range(count)))
 
     def batch(self) -> tuple[Tensor, Tensor]:
         inputs, targets = torch.randn(2, self.microbatches, self.width, generator=torch.Generator().manual_seed(0))
@@ -56,12 +73,14 @@ class Emulation:
     def pipeline(self, schedule: Schedule | str) -> fullpipe.Pipeline:
         """Pass a Schedule for an order that follows from costs: the layers' sizes do not tell their sleeps."""
         stages = len(schedules.placement(schedule, self.ranks)) if isinstance(schedule, str) else schedule.stages
+        each = BLOCKS * self.ranks // stages if self.recompute else 1
         return fullpipe.Pipeline(
-            self.layers(stages),
+            self.layers(each * stages),
             pp=self.ranks,
             schedule=schedule,
             microbatches=self.microbatches,
-            partition=[1] * stages,
+            partition=[each] * stages,
+            recompute=self.recompute,
             loss_fn=loss_fn,
         )
 
@@ -133,10 +152,12 @@ class _InputPath(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: SleepingLayer) -> Tensor:
         ctx.layer = layer
+        ctx.save_for_backward(inputs)
         return inputs.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors  # makes a recomputed layer run again
         with ctx.layer.sleeper.lasting(ctx.layer.backward_seconds):
             return grad, None
 

@@ -4,7 +4,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from fullpipe.schedule.costs import Costs, Rebuild
+from fullpipe.schedule.costs import BlockMemory, Costs, Rebuild
 from fullpipe.schedule.dataflow import Dataflow, cached_dataflow, dataflow, first_stages
 from fullpipe.schedule.instructions import (
     Action,

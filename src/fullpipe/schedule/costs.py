@@ -4,10 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.ops import VOCAB_KINDS, Kind
+
+
+class BlockMemory(NamedTuple):
+    held: float  # from F to B
+    deferred: float  # from B to W
+    rebuilt: float = 0.0  # what its second run adds, if it is recomputed
 
 
 class Rebuild(NamedTuple):
@@ -18,6 +25,14 @@ class Rebuild(NamedTuple):
     is_last: bool = False  # whether the stage's last block is one of them
     split_peak: float = 0.0  # the most that a B adds before its last block, in what it leaves to W
     deferred: float = 0.0  # what stays from B until W, which may be more than F held
+
+    @classmethod
+    def of(cls, blocks: Sequence[BlockMemory]) -> "Rebuild":
+        """Returns the figures of a stage with these blocks."""
+        sizes = [block.rebuilt for block in blocks if block.rebuilt]
+        split_peak = max(accumulate((block.deferred - block.held for block in blocks[:0:-1]), initial=0.0))
+        is_last = bool(sizes and blocks[-1].rebuilt)
+        return cls(len(sizes), max(sizes, default=0.0), is_last, split_peak, sum(block.deferred for block in blocks))
 
 
 @dataclass(frozen=True)
