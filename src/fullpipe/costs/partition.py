@@ -1,6 +1,7 @@
 """Partitions, which say how many blocks each stage gets. The first stage also has the embedding, the last the head."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise, permutations
 from typing import Any, NamedTuple
 
@@ -54,12 +55,19 @@ def balanced_partition(times: Sequence[PassTimes], placement: Sequence[int]) -> 
 
     `times` are those of the embedding, each block and the head, and `placement` has each stage's rank.
     """
-    totals = [sum(segment) for segment in times]
+    return _balanced_partition(tuple(map(sum, times)), tuple(placement))
+
+
+@lru_cache(maxsize=256)
+def _balanced_partition(totals: tuple[float, ...], placement: tuple[int, ...]) -> tuple[int, ...]:
     before = [0.0, *accumulate(totals[1:-1])]  # the cost of the blocks before each cut
     blocks, stages = len(before) - 1, range(len(placement))
 
     def stage_loads(of_blocks: Sequence[float]) -> list[float]:
-        return [load + totals[0] * (s == 0) + totals[-1] * (s == stages[-1]) for s, load in enumerate(of_blocks)]
+        loads = list(of_blocks)
+        loads[0] += totals[0]
+        loads[-1] += totals[-1]
+        return loads
 
     def unevenness(partition: list[int]) -> tuple[list[float], float]:
         loads = stage_loads([before[stop] - before[start] for start, stop in pairwise([0, *accumulate(partition)])])
@@ -76,7 +84,9 @@ def balanced_partition(times: Sequence[PassTimes], placement: Sequence[int]) -> 
     while improved:
         improved = False
         for giver, taker in permutations(stages, 2):
-            moved = [count - (stage == giver) + (stage == taker) for stage, count in enumerate(partition)]
-            if partition[giver] and (score := unevenness(moved)) < best:
-                partition, best, improved = moved, score, True
+            if partition[giver]:
+                moved = partition.copy()
+                moved[giver], moved[taker] = moved[giver] - 1, moved[taker] + 1
+                if (score := unevenness(moved)) < best:
+                    partition, best, improved = moved, score, True
     return tuple(partition)

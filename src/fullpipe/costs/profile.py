@@ -1,5 +1,6 @@
 """A model's profile: the work and memory that one micro-batch takes on one device, by segment. Sizes are in bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +20,11 @@ class PassWork:
     all_reduces: float = 0
     seconds: float | None = None  # if it was timed
     routed_bytes: float = 0.0  # the hidden states that each dispatch and combine carries
+
+    @classmethod
+    def total(cls, parts: Sequence["PassWork"]) -> "PassWork":
+        """Returns the arithmetic, memory traffic and ops of all `parts`, which have no collectives."""
+        return cls(sum(p.flops for p in parts), sum(p.memory_bytes for p in parts), sum(p.ops for p in parts))
 
     def __add__(self, other: "PassWork") -> "PassWork":
         return self.plus(other, 1)
@@ -99,22 +105,26 @@ class Profile:
 
     def interpolate(self, other: "Profile", share: float) -> "Profile":
         """Returns a profile whose work and sizes lie `share` of the way to `other`'s. A share above 1 extrapolates."""
+        return self.shifted(self, other, share)
 
-        def size(start: int, end: int) -> int:
-            return round(start + share * (end - start))
+    def shifted(self, start: "Profile", end: "Profile", times: float) -> "Profile":
+        """Returns this profile with `times` the change from `start` to `end` added to its work and sizes."""
+
+        def size(own: int, start: int, end: int) -> int:
+            return round(own + times * (end - start))
 
         @cache
-        def segment(start: Segment, end: Segment) -> Segment:
-            work = (a.plus(b - a, share) for a, b in zip(start.passes, end.passes, strict=True))
-            return Segment._make((*work, *map(size, start[3:], end[3:])))
+        def segment(own: Segment, start: Segment, end: Segment) -> Segment:
+            work = (w.plus(b - a, times) for w, a, b in zip(own.passes, start.passes, end.passes, strict=True))
+            return Segment._make((*work, *map(size, own[3:], start[3:], end[3:])))
 
         return replace(
             self,
-            segments=tuple(map(segment, self.segments, other.segments)),
-            recomputed=tuple(map(segment, self.recomputed, other.recomputed)),
-            prelude=segment(self.prelude, other.prelude),
-            boundary_bytes=size(self.boundary_bytes, other.boundary_bytes),
-            logit_bytes=size(self.logit_bytes, other.logit_bytes),
+            segments=tuple(map(segment, self.segments, start.segments, end.segments)),
+            recomputed=tuple(map(segment, self.recomputed, start.recomputed, end.recomputed)),
+            prelude=segment(self.prelude, start.prelude, end.prelude),
+            boundary_bytes=size(self.boundary_bytes, start.boundary_bytes, end.boundary_bytes),
+            logit_bytes=size(self.logit_bytes, start.logit_bytes, end.logit_bytes),
         )
 
     @property

@@ -15,8 +15,9 @@ def forecast(job: Job, layout: Layout, rows: int, flops: float) -> Plan:
     schedule, costs, table = layout.schedule, layout.costs, layout.cost_table
     parallel, cluster = layout.config.parallel, layout.stage_costs.cost_model.cluster
     step, timeline = layout.evaluator.step_time(table), simulate(schedule, costs)
+    units, busy = schedule.units, timeline.busy
     tp_seconds, recomputation, resharding, ep_seconds = (
-        float(seconds.sum()) * schedule.units / parallel.pp
+        float(seconds.sum()) * units / parallel.pp
         for seconds in (table.tp_seconds, table.recomputation, table.reshard_seconds, table.ep_seconds)
     )
     steady = step_overlap(layout) or StepOverlap(timeline.makespan, 0.0, layout.peak_memory())
@@ -25,13 +26,14 @@ def forecast(job: Job, layout: Layout, rows: int, flops: float) -> Plan:
         schedule = replace(schedule.forward_only(), name="decoding")
         round_trip = sum(costs.forward) + costs.comm * parallel.pp * (parallel.pp > 1)
         timeline = simulate(schedule, costs)
-        steady = StepOverlap(max(round_trip, layout.schedule.units * max(costs.forward)), 0.0, layout.peak_memory())
+        busy = timeline.busy
+        steady = StepOverlap(max(round_trip, units * max(costs.forward)), 0.0, layout.peak_memory())
     reduces_grads = parallel.dp > 1 and not job.inference
     time = {
-        "compute": timeline.busy - tp_seconds - recomputation - resharding - ep_seconds,
+        "compute": busy - tp_seconds - recomputation - resharding - ep_seconds,
         "recomputation": recomputation,
         "tensor-parallel traffic": tp_seconds,
-        "pipeline bubble": max(0.0, steady.pipeline_seconds - timeline.busy),
+        "pipeline bubble": max(0.0, steady.pipeline_seconds - busy),
         "data-parallel traffic": max(0.0, float(step.pipeline[0]) - timeline.makespan) * reduces_grads + resharding,
         "tied weights": float(step.tied),
         "optimizer": float(step.update[0]) + steady.copy_seconds,
@@ -64,14 +66,14 @@ def _traffic(layout: Layout) -> dict[str, int]:
     flow, messages = dataflow(schedule), [0.0] * parallel.pp
     for message in flow.producers:
         messages[message.source] += flow.relative_size(message) * (message.source != message.target)
-    ranks = layout.evaluator.stages_of
+    ranks, units = layout.evaluator.stages_of, schedule.units
     traffic = {
-        "tp": max(table.tp_bytes[stages].sum() for stages in ranks) * schedule.units,
+        "tp": max(table.tp_bytes[stages].sum() for stages in ranks) * units,
         "pp": max(messages) * schedule.microbatches * layout.stage_costs.profile.boundary_bytes / parallel.tp,
-        "dp": max((table.dp_bytes + table.reshard_bytes * schedule.units)[stages].sum() for stages in ranks),
+        "dp": max((table.dp_bytes + table.reshard_bytes * units)[stages].sum() for stages in ranks),
     }
     if parallel.ep > 1:
-        traffic["ep"] = max(table.ep_bytes[stages].sum() for stages in ranks) * schedule.units
+        traffic["ep"] = max(table.ep_bytes[stages].sum() for stages in ranks) * units
     return {axis: round(size) for axis, size in traffic.items()}
 
 

@@ -51,13 +51,13 @@ class Layout:
             )
         self.partition, self.recompute_counts = initial
         self._without_vocabulary = self.schedule
-        self.schedule = self.with_vocabulary_passes(self.schedule)
+        self.schedule = self.with_vocabulary_passes(self.schedule, quick=True)
         self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
         self.partition, self.recompute_counts = self._best_cuts(choose_recompute)
-        if (self.partition, self.recompute_counts) != initial:
-            self._reschedule()
-            if config.memory.offload:  # which activations are offloaded follows from the costs
-                self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
+        has_new_costs = (self.partition, self.recompute_counts) != initial
+        self._reschedule(has_new_costs)
+        if has_new_costs and config.memory.offload:  # which activations are offloaded follows from the costs
+            self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
         self.recompute_counts = tuple(map(min, self.recompute_counts, self.partition))
         self.config = config.override(
             schedule=self.schedule,
@@ -90,10 +90,10 @@ class Layout:
         """The share of two paired ops' time that overlapping their all-to-alls hides, or None if none are paired."""
         return overlap_gain(self.config, self.cost_table, has_shape=self.stage_costs.profile.boundary_bytes > 0)
 
-    def with_vocabulary_passes(self, schedule: Schedule) -> Schedule:
+    def with_vocabulary_passes(self, schedule: Schedule, quick: bool = False) -> Schedule:
         """Returns `schedule` with the ops of vocabulary parallelism added, if that is on and they are missing."""
         if self.stage_costs.config.parallel.vocab_parallel and not schedule.vocab_parallel:
-            return add_vocabulary(schedule, self.costs, self._requested.memory_limit, self._quick)
+            return add_vocabulary(schedule, self.costs, self._requested.memory_limit, quick or self._quick)
         return schedule
 
     def schedule_for(self, microbatches: int) -> Schedule:
@@ -153,6 +153,8 @@ class Layout:
                 start = even
         candidates = [(start, counts)]
         if choose_recompute and any(least := search.least_recomputation(start)):
+            if self._quick:
+                return start, least
             candidates.append((start, least))
         if is_movable and not self._quick:
             candidates = [(search.best_partition(*candidate), candidate[1]) for candidate in candidates]
@@ -161,10 +163,13 @@ class Layout:
                 candidates.append((moved, search.least_recomputation(moved)))
         return min(candidates, key=lambda cuts: search.score(*cuts)) if len(candidates) > 1 else candidates[0]
 
-    def _reschedule(self) -> None:
-        """Makes a cost-dependent schedule again for the final cuts, and keeps it if it is better."""
+    def _reschedule(self, has_new_costs: bool) -> None:
+        """Makes a cost-dependent schedule again for the final cuts, and keeps it if it is better.
+
+        Only now are several orders of the ops of vocabulary parallelism tried.
+        """
         name = self._requested.schedule
-        is_fixed = is_custom(name) or isinstance(family_of(str(name)), FixedFamily)
+        is_fixed = not has_new_costs or is_custom(name) or isinstance(family_of(str(name)), FixedFamily)
         if is_fixed and self.schedule is self._without_vocabulary:
             return
         if self._quick or self.schedule.ops > _SEARCH_TWICE_UP_TO:

@@ -1,10 +1,10 @@
 """The time and memory of any stage, from a model's profile and a cost model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate, groupby, pairwise
+from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from fullpipe.costs.cost_model import CostModel
@@ -107,8 +107,11 @@ class StageCosts:
         self.tied_bytes = sum(w.grad_bytes for w in self._weights_of[0] if self.blocks + 1 in w.owners)
         # These are indexed by whether blocks are recomputed, and then by segment.
         self._segments = self._staged.segments, self._staged.recomputed
-        self.segment_times = [_map_runs(self._pass_times, segments) for segments in self._segments]
-        self._tp_times = [_map_runs(self._tp_seconds, segments) for segments in self._segments]
+        self.segment_times = [_map_kinds(self._pass_times, segments) for segments in self._segments]
+        self._tp_times = [_map_kinds(self._tp_seconds, segments) for segments in self._segments]
+        self._ep_times = [_map_kinds(self._ep_seconds, segments) for segments in self._segments]
+        self._prelude_times = self._pass_times(self._staged.prelude)
+        self._weight_costs = cache(partial(weight_costs, model))
         self.stage, self.all_blocks = cache(self._stage), cache(self._all_blocks)
         self.vocabulary = Costs.vocabulary
         if vocab_parallel:
@@ -177,13 +180,21 @@ class StageCosts:
         return host_copy_seconds(self.cost_model.cluster, stage.activations / self.config.schedule.slices)
 
     def _all_blocks(self, recomputed: bool) -> StageCost:
-        """Returns the cost of all blocks as one stage. Equal blocks are extrapolated from the first two."""
-        blocks = self.profile.segments[1:-1]
-        if self.blocks < 3 or blocks.count(blocks[0]) < self.blocks:
+        """Returns the cost of all blocks as one stage. What a block adds to a stage is found once for each kind."""
+        if self.blocks < 3:
             return self.stage(1, self.blocks + 1, self.blocks * recomputed, False)
-        single, double = (self.stage(1, count + 1, count * recomputed, False) for count in (1, 2))
-        total = StageCost._make(a + (self.blocks - 1) * (b - a) for a, b in zip(single, double, strict=True))
-        return total._replace(fused_peak=double.fused_peak)
+
+        def cost(start: int, stop: int) -> StageCost:
+            return self.stage(start, stop, (stop - start) * recomputed, False)
+
+        total, fused_peak = list(cost(1, 2)), 0.0
+        kinds = [id(block) for block in self.profile.segments[:-1]]
+        for kind, count in Counter(kinds[2:]).items():
+            index = kinds.index(kind, 2)
+            single, double = cost(index - 1, index), cost(index - 1, index + 1)
+            total = [so_far + count * (b - a) for so_far, a, b in zip(total, single, double, strict=True)]
+            fused_peak = max(fused_peak, double.fused_peak)
+        return StageCost._make(total)._replace(fused_peak=fused_peak)
 
     def _pass_times(self, segment: Segment) -> PassTimes:
         """Returns the times of a segment's F, B and W with their collectives. A measured time includes those of tp."""
@@ -198,9 +209,8 @@ class StageCosts:
     def _tp_seconds(self, segment: Segment) -> float:
         return sum(all_reduce_seconds(self.cost_model, work) for work in segment.passes)
 
-    def _ep_seconds(self, segments: Sequence[Segment]) -> float:
-        top_k = self.profile.experts_per_token
-        return sum(all_to_all_seconds(self.cost_model, work, top_k) for segment in segments for work in segment.passes)
+    def _ep_seconds(self, segment: Segment) -> float:
+        return sum(all_to_all_seconds(self.cost_model, work, self.profile.experts_per_token) for work in segment.passes)
 
     def _stage(self, start: int, stop: int, recompute: int, ends_meet: bool, has_shards: bool = False) -> StageCost:
         """Returns the cost of the segments in range(start, stop), with the first `recompute` blocks recomputed.
@@ -215,7 +225,8 @@ class StageCosts:
         segments: Sequence[Segment] = [self._segments[redone][index] for redone, index in keys]
         times = [self.segment_times[redone][index] for redone, index in keys]
         prelude = profile.prelude if segments else Segment()
-        prelude_times = self._pass_times(prelude._replace(forward=PassWork()) if start == 0 else prelude)
+        prelude_times = self._prelude_times if segments else PassTimes(0, 0, 0)
+        prelude_times = prelude_times._replace(forward=0) if start == 0 else prelude_times
         forward, backward, weight = map(sum, zip(prelude_times, [self.launch_seconds] * 3, *times, strict=True))
 
         # A weight that the embedding shares with a head on the same rank counts as the head's.
@@ -223,13 +234,13 @@ class StageCosts:
         weights = [w for w in used_here if has_head or not (ends_meet and head in w.owners)]
         if has_shards:
             weights += vocabulary_shards(self.profile, parallel.pp)
-        resharded = [w for w in weights if parallel.reshard and len(w.owners) == 1 and 0 < w.owners[0] < head]
+        resharded = [w for w in weights if parallel.reshard and _is_of_one_block(w, head)]
         by_segment = [[w for w in resharded if w.owners == (index,)] for index in range(start, stop)]
         segments, waits, reshard_bytes = reshard_cost(model, by_segment, segments, times)
 
         passes = [work for segment in segments for work in segment.passes]
-        ep_seconds = self._ep_seconds(segments)
-        repeated_ep_seconds = ep_seconds - self._ep_seconds(profile.segments[start:stop])
+        ep_seconds = sum(self._ep_times[redone][index] for redone, index in keys)
+        repeated_ep_seconds = ep_seconds - sum(self._ep_times[False][start:stop])
         levels = list(accumulate((segment.activations for segment in segments), initial=0))
         peaks = [level + segment.forward_peak for level, segment in zip(levels, segments, strict=False)]
         head_peak = peaks.pop() if has_head else 0
@@ -259,7 +270,7 @@ class StageCosts:
             logit_shard=profile.logit_bytes / parallel.pp * has_shards,
             kv_grads=kv_grads,
             prefixes=prefix_bytes(segments) * self.config.data.prefix_share,
-            **weight_costs(model, weights, resharded, head if has_head else None),
+            **self._weight_costs(_anonymous(weights, head), _anonymous(resharded, head), head if has_head else None),
         )
 
 
@@ -273,9 +284,19 @@ def _with_whole_head_chunks(profile: Profile, share: float) -> Profile:
     return replace(profile, segments=(*profile.segments[:-1], head), recomputed=(*profile.recomputed[:-1], head))
 
 
-def _map_runs(function: Callable[[Segment], _T], segments: Sequence[Segment]) -> list[_T]:
-    """Maps `function` over the segments, calling it once for each run of equal ones."""
-    return [value for segment, run in groupby(segments) for value in [function(segment)] * len(list(run))]
+def _anonymous(weights: Sequence[WeightGroup], head: int) -> tuple[WeightGroup, ...]:
+    """Returns the weights sorted, and with each block's given to the first, so that like stages have equal ones."""
+    return tuple(sorted(WeightGroup((1,), *w[1:]) if _is_of_one_block(w, head) else w for w in weights))
+
+
+def _is_of_one_block(weight: WeightGroup, head: int) -> bool:
+    return len(weight.owners) == 1 and 0 < weight.owners[0] < head
+
+
+def _map_kinds(function: Callable[[Segment], _T], segments: Sequence[Segment]) -> list[_T]:
+    """Maps `function` over the segments, calling it once for those that are the same object, as like blocks are."""
+    values = {key: function(segment) for key, segment in {id(segment): segment for segment in segments}.items()}
+    return [values[id(segment)] for segment in segments]
 
 
 def _backward_peak(segments: Sequence[tuple[int, int]]) -> int:

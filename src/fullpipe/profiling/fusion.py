@@ -4,13 +4,18 @@ As in AOTAutograd's partitioner, a minimum cut picks the values to save, and the
 As in Inductor, a value is written to memory only if it is saved, or if an op that cannot be fused reads or writes it.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from fullpipe.costs.profile import PassWork
 from fullpipe.profiling.tracing import Trace, TracedOp, Value
+
+_Edges = dict[Hashable, dict[Hashable, float]]  # the capacity of the edge from one node to another
+_FORWARD, _BACKWARD = "forward", "backward"
 
 
 class CompiledPass(NamedTuple):
@@ -31,37 +36,62 @@ def compile_passes(trace: Trace) -> list[CompiledPass]:
     passes = []
     for start, stop in pairwise([0, *ends]):
         own = range(bisect_left(places, start), bisect_left(places, stop))
-        eager = sum((op.work for op in ops[start:stop]), PassWork())
-        fused = sum((kernels[places[index]].work for index in own), PassWork())
+        eager = PassWork.total([op.work for op in ops[start:stop]])
+        fused = PassWork.total([kernels[places[index]].work for index in own])
         passes.append(CompiledPass(eager - fused, max(during[own.start : own.stop], default=0), after[own.stop - 1]))
     return passes
 
 
 def _saved_values(forward: Sequence[TracedOp], backward: Sequence[TracedOp]) -> set[Value]:
     """Returns the cheapest set of the forward pass's values from which the backward pass can compute all it reads."""
-    import networkx  # only plans for GPUs need it
-
     producers = {value: op for op in forward for value in op.writes}
     in_memory, in_backward = _unfused_operands(forward), _unfused_operands(backward)
     needed = [value for op in backward for value in op.reads if value in producers]
-    # A value is two nodes, and saving it cuts the edge between them. An edge with no capacity cannot be cut.
-    graph = networkx.DiGraph([(("saved", value), "backward") for value in needed])
-    graph.add_nodes_from(("forward", "backward"))
+    # A value is two nodes, (value, False) as computed and (value, True) as saved. Saving it cuts the edge between them.
+    edges: _Edges = defaultdict(dict)
+    edges[_BACKWARD] = {(value, True): math.inf for value in needed}
     while needed:
         value = needed.pop()
-        if ("computed", value) in graph:
+        if (value, True) in edges:
             continue
         # The backward pass reads it, and the forward pass writes it, unless it had to anyway.
-        cost = value.allocated * (1 if value in in_memory else 2)
-        graph.add_edge(("computed", value), ("saved", value), capacity=cost)
+        edges[value, True][value, False] = value.allocated * (1 if value in in_memory else 2)
         if value.recomputable and value not in in_backward:
             inputs = [read for read in producers[value].reads if read in producers]
-            graph.add_edges_from((("saved", read), ("computed", value)) for read in inputs)
+            edges[value, False] = {(read, True): math.inf for read in inputs}
             needed += inputs
         else:
-            graph.add_edge("forward", ("computed", value))
-    _, (early, late) = networkx.minimum_cut(graph, "forward", "backward")
-    return {value for value in producers if ("computed", value) in early and ("saved", value) in late}
+            edges[value, False][_FORWARD] = math.inf
+    late = _minimum_cut(edges, _BACKWARD, _FORWARD)
+    return {value for value in producers if (value, True) in late and (value, False) not in late}
+
+
+def _minimum_cut(edges: _Edges, source: Hashable, sink: Hashable) -> set[Hashable]:
+    """Returns the fewest nodes on the source's side of a minimum cut, by augmenting paths. It uses `edges` up.
+
+    The source's own edges must have no limit.
+    """
+    stuck = {source}  # no path leads from these to the sink, and no later flow opens one
+    for first in list(edges[source]):
+        while first not in stuck:
+            parents, queue = {first: source}, [first]
+            for node in queue:
+                reached = [to for to, room in edges[node].items() if room and to not in parents and to not in stuck]
+                parents |= dict.fromkeys(reached, node)
+                queue += reached
+                if sink in parents:
+                    break
+            else:
+                stuck.update(parents)
+                break
+            path = [sink]
+            while path[-1] != first:
+                path.append(parents[path[-1]])
+            flow = min(edges[start][end] for end, start in pairwise(path))
+            for end, start in pairwise(path):
+                edges[start][end] -= flow
+                edges[end][start] = edges[end].get(start, 0) + flow
+    return stuck
 
 
 def _unfused_operands(ops: Sequence[TracedOp]) -> set[Value]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -64,39 +64,54 @@ class ProfiledModel:
     """A model as the search sees it, profiled on demand. It needs only the model's config, and an adapter's files.
 
     `sharding_plan(tp, sequence_parallel)` and `slicer(slices)` raise FullpipeError for what it cannot do.
+    A variant of an `original` model is built with only as many blocks as stand for the original's.
     """
 
-    def __init__(self, job: Job, cluster: Cluster, quantize: bool = False) -> None:
+    def __init__(
+        self, job: Job, cluster: Cluster, quantize: bool = False, original: "ProfiledModel | None" = None
+    ) -> None:
         base = resolve_base_model(job.model)
         self._job = job = job.with_options(quantize="nf4" if quantize else None)
         self._cluster, self._hf_config = cluster, read_config(base or job.model)
-        self._build = partial(MetaModel, dtype=DTYPES[job.dtype], config=job.config)
-        self._meta_model = meta_model = self._build(AdapterSource(base, job.model) if base else self._hf_config)
-        self._can_shorten = not (base or job.inference)
+        build = partial(_build, job=job)
+        self._short: ShortModel
+        self._token_costs: TokenCosts
+        short = original._short if original else None
+        if original and short and short.config:
+            meta_model = build(short.config)
+            self._short, self._token_costs = replace(short, model=meta_model), original._token_costs
+        else:
+            meta_model = build(AdapterSource(base, job.model) if base else self._hf_config)
+            can_shorten = not (base or job.inference)
+            self._short = (
+                ShortModel.of(meta_model, self._hf_config, build) if can_shorten else ShortModel.whole(meta_model)
+            )
+            self._token_costs = estimate_effort(meta_model)
+        self._meta_model = meta_model
         self.quantized, self.adapted = meta_model.quantize, bool(base or job.config.lora.lora_rank)
         self.only_adapters = self.adapted and not trains_embeddings_or_experts(meta_model.model)
         self._variants = {(job.config.lora.lora_rank, self.quantized): self}
-        if not job.inference:
-            choose_attention(meta_model)
         self.prefix_share = shared_in_training(meta_model, job.config)
         self._job = job = job.with_options(prefix_share=self.prefix_share)
         if base:  # it is timed as a new adapter of its rank
             self._job = job.with_options(lora_rank=meta_model.model.active_peft_config.r)
-        self.blocks = meta_model.structure.blocks
-        self.parameters = sum(weight.numel() for weight in meta_model.model.parameters())
-        self.weight_bytes = sum(w.compute_bytes or w.master_bytes for w in weight_groups(meta_model, ShardingPlan()))
-        self.experts = math.gcd(*(stack.count for stack in find_expert_stacks(meta_model.model).values()))
         self._timings: dict[tuple[int, int], Timing] = {}
         self._profiler, self._profiles = cache(self._make_profiler), cache(self._make_profile)
-        self.sharding_plan, self._weights = cache(self._make_plan), cache(self._make_weights)
+        self.rough_profile = cache(self._make_rough_profile)
+        self._expert_profiles: dict[bool, tuple[Profile, Profile, int]] = {}
+        self.sharding_plan, self.weights = cache(self._make_plan), cache(self._make_weights)
         self.slicer = _cache_with_refusals(partial(choose_slicer, meta_model))
-        self._vocab_plan = _cache_with_refusals(partial(plan_vocab_parallel, meta_model))
+        self._vocab_plan = _cache_with_refusals(partial(plan_vocab_parallel, self._short.model))
+        self.blocks = len(self._short.segment_map) - 2
+        self.weight_bytes = sum(weight.compute_bytes or weight.master_bytes for weight in self.weights(1, 1))
+        self.experts = math.gcd(*(stack.count for stack in find_expert_stacks(self._short.model.model).values()))
+        self.parameters: int = original.parameters if original else sum(map(torch.numel, meta_model.model.parameters()))
 
     def variant(self, job: Job, quantize: bool) -> "ProfiledModel":
         """Returns the same model with the LoRA rank of `job`, and in 4 bits if `quantize`."""
         key = job.config.lora.lora_rank, quantize
         if key not in self._variants:
-            self._variants[key] = ProfiledModel(job, self._cluster, quantize)
+            self._variants[key] = ProfiledModel(job, self._cluster, quantize, original=self)
         return self._variants[key]
 
     def compiles_here(self) -> bool:
@@ -105,7 +120,8 @@ class ProfiledModel:
         return block_kernel(self._meta_model, "inductor").is_usable(device)
 
     def check_cuts(self, partition: Sequence[int]) -> None:
-        self._meta_model.structure.check_cuts(partition)
+        if self._meta_model.structure.constraints:  # then it has all its blocks
+            self._meta_model.structure.check_cuts(partition)
 
     def check_vocab_parallel(self, tp: int, pp: int) -> None:
         check_vocab_size(self._meta_model, self._vocab_plan().layers, pp, tp)
@@ -118,28 +134,13 @@ class ProfiledModel:
             profiles = {pair: self.profile(*pair) for pair in new}
             self._timings |= cached_timings(job, self._hf_config, profiles, self._cluster)
             self._profiles.cache_clear()
+            self.rough_profile.cache_clear()
 
     def profile(
         self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False, compiled: bool = False
     ) -> Profile:
         """Returns the model's profile on one rank, for a micro-batch of this many rows."""
         return self._profiles(tp, rows, ep, sequence_parallel, compiled and self._cluster.gpu)
-
-    @cached_property
-    def _token_costs(self) -> TokenCosts:
-        return estimate_effort(self._meta_model)
-
-    @cached_property
-    def _short(self) -> ShortModel:
-        """The first few blocks, if they can stand for all."""
-
-        def build(config: Any) -> MetaModel:
-            meta_model = self._build(config)
-            choose_attention(meta_model)
-            return meta_model
-
-        whole = self._meta_model
-        return ShortModel.of(whole, self._hf_config, build) if self._can_shorten else ShortModel.whole(whole)
 
     def _make_plan(self, tp: int, sequence_parallel: bool) -> ShardingPlan:
         model = self._short.model.model
@@ -158,12 +159,27 @@ class ProfiledModel:
             return DecodeProfiler(meta_model, plan, self._cluster.memory)
         return Profiler(meta_model, plan, Gpu(self._cluster.memory, compiled) if self._cluster.gpu else None)
 
-    def _make_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profile:
+    def _make_rough_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profile:
+        """Returns a profile for estimates, from few runs: all is linear in the rows, and in a rank's experts.
+
+        A rank holds whole experts, so what one more adds is measured once, and taken for every tp.
+        """
+        if self._cluster.measured:
+            return self.profile(tp, rows, ep, sequence_parallel, compiled)
+        if rows > 2:
+            one, two = (self.rough_profile(tp, count, ep, sequence_parallel, compiled) for count in (1, 2))
+            return one.interpolate(two, rows - 1)
         widest = self.experts // tp
-        if 2 < ep < widest and not (widest % 2 or self._cluster.measured):  # all is linear in a rank's experts
-            few, many = (self.profile(tp, rows, size, sequence_parallel, compiled) for size in (2, widest))
-            between = few.interpolate(many, (1 / 2 - 1 / ep) / (1 / 2 - 1 / widest))
-            return replace(between, weights=self._weights(tp, ep))
+        if ep == widest or widest < 4 or widest % 2 or self.experts % tp or self._job.pin("ep") or self._job.inference:
+            return self.profile(tp, rows, ep, sequence_parallel, compiled)
+        if compiled not in self._expert_profiles:
+            few, many = (self.profile(tp, 1, size, sequence_parallel, compiled) for size in (widest, 2))
+            self._expert_profiles[compiled] = few, many, widest // 2 - 1
+        few, many, added = self._expert_profiles[compiled]
+        with_one = self.profile(tp, rows, widest, sequence_parallel, compiled)
+        return replace(with_one.shifted(few, many, (widest // ep - 1) / added), weights=self.weights(tp, ep))
+
+    def _make_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profile:
         profiler, job = self._profiler(tp, ep, sequence_parallel, compiled), self._job
         if isinstance(profiler, DecodeProfiler):
             return profiler.profile(rows, job.seq_len)
@@ -176,6 +192,14 @@ class ProfiledModel:
             model = CostModel(self._cluster, job.config.override(tp=tp, pp=1, dp=1))
             timing = scale_timing(timing, self.profile(tp, rows), profile, model)
         return with_timings(profile, timing, job.config.data) if timing else profile
+
+
+def _build(source: Any, job: Job) -> MetaModel:
+    """Returns the model of a config or an adapter, with the attention that it would train with."""
+    meta_model = MetaModel(source, dtype=DTYPES[job.dtype], config=job.config)
+    if not job.inference:
+        choose_attention(meta_model)
+    return meta_model
 
 
 def _with_traffic_of(compiled: Profile, eager: Profile, share: float) -> Profile:

@@ -74,11 +74,11 @@ class Profiler:
             usual = self.profile(rows * documents, length // documents)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
-            shares = [*[1 - data.prefix_share] * (len(for_time) - 1), data.head_share]
-            return tuple(
-                Segment._make((*(work.scaled(share) for work in times.passes), *sizes[3:]))
-                for sizes, times, share in zip(for_memory, for_time, shares, strict=True)
-            )
+            def segment(kind: int) -> Segment:
+                share = data.head_share if kind == self.kinds[-1] else 1 - data.prefix_share
+                return Segment._make((*(work.scaled(share) for work in for_time[kind].passes), *for_memory[kind][3:]))
+
+            return tuple(map(cache(segment), self.kinds))
 
         return replace(
             worst,
@@ -165,7 +165,7 @@ class Profiler:
 
         def backward(run: Callable[..., object], index: int) -> None:
             grads = partial_model.boundary_tensors(stage, output=True)
-            counter.counted = PassWork()
+            counter.forget_work()
             input_grads = run(index, grads)
             if tracer:
                 tracer.end_pass(grads, input_grads)

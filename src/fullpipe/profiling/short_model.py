@@ -18,6 +18,7 @@ class ShortModel:
 
     model: MetaModel
     segment_map: Sequence[int]  # for each segment of the whole model, the one here that is built like it
+    config: Any = None  # from which `model` was built, unless it is the whole
 
     @classmethod
     def whole(cls, model: MetaModel) -> "ShortModel":
@@ -30,8 +31,9 @@ class ShortModel:
         depth = max([1, *kinds[1:-1]]) + 1
         if 2 * depth <= model.structure.blocks and not (model.structure.constraints or model.structure.routers):
             with suppress(Exception):  # a config raises what it likes
-                short = build(type(config).from_dict(truncate_layers(config.to_dict(), depth)))
-                found = cls(short, [*kinds[:-1], depth + 1])
+                truncated = type(config).from_dict(truncate_layers(config.to_dict(), depth))
+                short = build(truncated)
+                found = cls(short, [*kinds[:-1], depth + 1], truncated)
                 expanded = found.expand_weights(weight_groups(short, ShardingPlan()))
                 same_weights = set(expanded) == set(weight_groups(model, ShardingPlan()))
                 if segment_kinds(short) == [*kinds[: depth + 1], depth + 1] and same_weights:

@@ -75,19 +75,18 @@ class Tracer:
         self._trace.ends.append(len(self._trace.ops))
 
     def record(self, op: Any, inputs: list[Tensor], outputs: list[Tensor], work: PassWork) -> None:
-        name, reads = op.overloadpacket.__name__, self._values_of(inputs)
-        fusible = self.in_graph and (torch.Tag.pointwise in op.tags or name in _FUSIBLE)
+        name, reads = op.overloadpacket.__name__, frozenset(map(self._value_of, inputs))
+        fusible = self.in_graph and (name in _FUSIBLE or torch.Tag.pointwise in op.tags)
         for tensor in outputs:
             storage = tensor.untyped_storage()
-            if storage in self._values and not (fusible and self._values[storage].owned):
+            if (old := self._values.get(storage)) and not (fusible and old.owned):
                 fusible = False  # the compiler turns a write in place into a new value only within the block's own
                 continue
-            is_reduction = _REDUCTION * tensor.nbytes < sum(input.nbytes for input in inputs)
-            recomputable = fusible and not (is_reduction or name in _NEVER_RECOMPUTED)
-            self._values[storage] = Value(storage.nbytes(), recomputable=recomputable)
+            recomputable = fusible and name not in _NEVER_RECOMPUTED and not _is_reduction(inputs, tensor)
+            self._values[storage] = value = Value(storage.nbytes(), recomputable=recomputable)
             if not self.in_graph:
-                weakref.finalize(storage, _note_end, self._values[storage], self._trace.ops)
-        self._trace.ops.append(TracedOp(reads, self._values_of(outputs), work, fusible))
+                weakref.finalize(storage, _note_end, value, self._trace.ops)
+        self._trace.ops.append(TracedOp(reads, frozenset(map(self._value_of, outputs)), work, fusible))
 
     def is_active(self, decodes: bool) -> bool:
         return not self.in_graph  # a region within another is part of that one's graph
@@ -125,8 +124,15 @@ class Tracer:
         self.in_graph = in_graph
 
     def _values_of(self, tensors: Any) -> frozenset[Value]:
-        storages = (tensor.untyped_storage() for tensor in iter_tensors(tensors))
-        return frozenset(self._values.setdefault(each, Value(each.nbytes(), owned=False)) for each in storages)
+        return frozenset(map(self._value_of, iter_tensors(tensors)))
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        storage = tensor.untyped_storage()
+        return self._values.get(storage) or self._values.setdefault(storage, Value(storage.nbytes(), owned=False))
+
+
+def _is_reduction(inputs: list[Tensor], output: Tensor) -> bool:
+    return _REDUCTION * output.nbytes < sum(input.nbytes for input in inputs)
 
 
 def _note_end(value: Value, ops: list[TracedOp]) -> None:

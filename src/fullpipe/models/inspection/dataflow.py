@@ -18,6 +18,8 @@ from fullpipe.models.tensors import iter_tensors, map_tensors
 PRELUDE = -1
 
 _LARGE_NUMEL = 1 << 20  # elements
+_MATMULS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum", "conv1d"}
+_LARGE_OPERAND, _LARGE_EXPANDED_OPERAND = 1 << 17, 1 << 12  # a CPU multiplies by an expanded matrix element by element
 # These take only the shape, type or device of their arguments; the second set, of all but the first.
 _READS_NO_VALUES = {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
 _READS_NO_VALUES |= {f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")}
@@ -44,6 +46,20 @@ def _zeros_from_meta(like: Tensor) -> Tensor:
         return like
     zeros = torch.zeros((), dtype=like.dtype).expand(like.shape)
     return zeros if like.numel() > _LARGE_NUMEL else zeros.contiguous()
+
+
+def _is_large(function: str, inputs: list[Tensor]) -> bool:
+    """Returns whether the torch function of this name would take long: on a large placeholder, or as a large matmul."""
+    if function in _MATMULS:
+        return any(t.numel() > (_LARGE_OPERAND if any(t.stride()) else _LARGE_EXPANDED_OPERAND) for t in inputs)
+    return function != "__get__" and any(t.numel() > _LARGE_NUMEL and not any(t.stride()) for t in inputs)
+
+
+def _is_plain_linear(name: str, args: Any) -> bool:
+    """Returns whether a call is of `linear`, on an input and a weight that fit each other."""
+    if name != "linear" or len(args) < 2:
+        return False
+    return bool(args[0].shape[-1:] == args[1].shape[1:] and args[0].dtype == args[1].dtype)
 
 
 def _call_for_shapes(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -83,10 +99,12 @@ class DataflowTracer(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         inputs = list(iter_tensors((args, kwargs)))
-        large = name != "__get__" and any(t.numel() > _LARGE_NUMEL and not any(t.stride()) for t in inputs)
+        large = _is_large(name, inputs)
         written = mutated_inputs(name, inputs)
         if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):  # it rejects zero strides
             result = args[0].new_zeros(len(args[0]), args[1].shape[-1])
+        elif large and _is_plain_linear(name, args):  # meta tensors would take several times as long
+            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
         elif written and inputs[0].numel() > 1 and not any(inputs[0].stride()):
             result = inputs[0]  # an expanded placeholder cannot be written to
         else:

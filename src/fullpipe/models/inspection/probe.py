@@ -90,7 +90,9 @@ def _boundary_templates(first_pass: "_ProbePass", run_pass: Callable[..., "_Prob
     if all(shape[:-1] in _LEADING_DIMS for shape, _ in specs):  # the last size is the model's width, even if it is 7
         return [ShapeTemplate((*_LEADING_DIMS[shape[:-1]], shape[-1]), dtype) for shape, dtype in specs]
     templates = []
-    for (shape, dtype), (second, _) in zip(specs, run_pass(_SECOND_SHAPE).boundary_specs, strict=True):
+    are_alike = len(set(specs)) == len(set(first_pass.result_lengths)) == 1 and not first_pass.router_blocks
+    second_pass = run_pass(_SECOND_SHAPE, one_block=are_alike)
+    for (shape, dtype), (second, _) in zip(specs, second_pass.boundary_specs, strict=True):
         # Each size must be constant or the micro-batch's rows, length or tokens. Padding and extra tokens are neither.
         sizes = tuple(a if a == b else _DIM_NAMES.get((a, b), "") for a, b in zip(shape, second, strict=False))
         follows_batch = "tokens" in sizes or ("rows" in sizes and "length" in sizes)
@@ -133,9 +135,21 @@ def _estimate_work(
 
 
 class _ProbePass:
-    """One forward pass with every block intercepted, and what it showed."""
+    """One forward pass with every block intercepted, and what it showed.
 
-    def __init__(self, model: nn.Module, blocks_name: str, weights: dict[str, Tensor], shape: tuple[int, int]) -> None:
+    With `one_block` only the first block runs, and each later one returns the same result.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks_name: str,
+        weights: dict[str, Tensor],
+        shape: tuple[int, int],
+        one_block: bool = False,
+    ) -> None:
+        self._one_block = one_block
+        self._result: Any = None
         self.tracer = DataflowTracer(weights)
         self.model_type: str = getattr(model.config, "model_type", "") or type(model).__name__
         self.result_lengths: list[int | None] = []
@@ -175,7 +189,10 @@ class _ProbePass:
             self.refuse(f"block {index} does not run on the very tensor that block {index - 1} returned")
         self.boundary_specs.append(_spec_of(hidden))
         self.tracer.segment = index
-        result = call_with_hidden(self._blocks.blocks[index], self.tracer.new_boundary_tensor(hidden), args, kwargs)
+        if not (index and self._one_block):
+            received = self.tracer.new_boundary_tensor(hidden)
+            self._result = call_with_hidden(self._blocks.blocks[index], received, args, kwargs)
+        result = self._result
         self._hidden = get_output_hidden(result)
         if not isinstance(self._hidden, Tensor):
             self.refuse(f"block {index} returns no tensor")

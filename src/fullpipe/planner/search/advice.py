@@ -34,7 +34,7 @@ def fewest_gpus(searcher: Searcher) -> Plan | None:
         return None
     counts = [*range(1, node), *range(max(node, ceiling // 2 // node * node), 4 * ceiling + 1, node)]
     for promising in islice(filter(Searcher.may_fit, map(search_on, counts)), _MOST_COUNTS_TRIED):
-        if (plan := promising.plans(OP_BUDGET / 8)[0]).fits:
+        if plan := promising.fitting_plan(OP_BUDGET / 8):
             return plan
     return None
 

@@ -41,7 +41,7 @@ def search(
     best = plans[0]
     partitions = {",".join(map(str, partition)): partition for partition in compare}
     even = even_partition(model.blocks, len(best.partition))
-    if even not in (best.partition, *compare) and best.schedule.ops < OP_BUDGET / 4:
+    if even not in (best.partition, *compare) and best.schedule.ops < OP_BUDGET / 8:
         partitions = {"even": even} | partitions
     fewest = None if best.fits else fewest_gpus(searcher)
     return SearchResult(

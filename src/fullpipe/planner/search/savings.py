@@ -89,7 +89,7 @@ def _search_exact_savings(base: Searcher, op_budget: float) -> tuple[Searcher, l
         for variant in _variants(base, combined=not plans[0].fits):
             with suppress(FullpipeError):
                 if variant != first and _is_promising(variant, base, chosen, plans[0]):
-                    new = variant.plans(op_budget)
+                    new = variant.plans(op_budget / (2 if plans[0].fits else 1), rival=plans[0])
                     if _fits_device_and_host(new[0], variant) and _beats(new[0], plans[0]):
                         chosen, plans = variant, new
     return chosen, plans
@@ -102,7 +102,7 @@ def _variants(searcher: Searcher, combined: bool) -> Iterator[Searcher]:
     can_offload = has_host and not (job.inference or job.config.schedule.is_pipedream)
     is_possible = {
         "sequence_parallel": any(estimate.candidate.tp > 1 for estimate in searcher.shortlist) and not job.inference,
-        "reshard": any(estimate.candidate.fsdp for estimate in searcher.shortlist),
+        "reshard": any(candidate.fsdp for candidate in searcher.candidates),
         "offload": can_offload,
         "offload_optimizer": can_offload and not searcher.model.adapted,
     }

@@ -1,12 +1,16 @@
 """Lists every way to lay a job over its GPUs, with a closed-form estimate of each, so that few need simulating."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from fullpipe.costs.cost_model import CostModel
+from fullpipe.costs.profile import WeightGroup
 from fullpipe.planner.plan import Job
 from fullpipe.planner.stage_costs import StageCost, StageCosts
+from fullpipe.planner.weight_costs import weight_costs
 from fullpipe.schedule import Costs
 from fullpipe.schedule.families import MAX_OPS, lower_bound
 from fullpipe.schedule.families.custom import is_custom, resolve_schedule
@@ -49,6 +53,18 @@ class Estimate(NamedTuple):
     schedule: str
     chunks: int  # 0 leaves it to the schedule
     recompute_seconds: float = 0.0
+
+    @property
+    def work(self) -> float:
+        """What it takes to simulate, in ops. Those of vocabulary parallelism are scheduled and then simulated."""
+        ops = (2 + _splits_backward(self.schedule)) * (self.chunks or 4) + 4 * self.candidate.vocab_parallel
+        units = self.candidate.microbatches * self.candidate.slices
+        return self.candidate.pp * units * ops * (1.5 if self.candidate.vocab_parallel else 1)
+
+
+def _splits_backward(schedule: str) -> bool:
+    family = family_of(schedule)
+    return not isinstance(family, FixedFamily) or family.splits_backward
 
 
 def divisors(number: int) -> list[int]:
@@ -125,6 +141,26 @@ def estimates(stage_costs: StageCosts, candidate: Candidate, job: Job, capacity:
             yield _estimate(stage_costs, candidate, job, capacity, name, chunks)
 
 
+def least_state_bytes(model: CostModel, weights: Sequence[WeightGroup]) -> float:
+    """Returns the least that the fullest device holds of a whole model's weights, gradients and optimizer state."""
+    parallel = model.config.parallel
+    sizes = weight_costs(model, weights, weights if parallel.reshard else (), None)
+    held = ("weights", "optimizer", "forward_grads", "backward_grads", "weight_grads", "stale_grads")
+    return sum(sizes[name] for name in held) / (parallel.tp * parallel.pp)
+
+
+@lru_cache(maxsize=1 << 14)
+def _even_bound(
+    placement: tuple[int, ...],
+    microbatches: int,
+    times: tuple[float, float, float, float],
+    limit: float | None = None,
+    slices: int = 1,
+) -> float:
+    """Returns `lower_bound` for ranks that all have these times of F, B, W and a message."""
+    return lower_bound(placement, microbatches, Costs.uniform(placement, *times), limit, slices, even=True)
+
+
 def _in_flight_on_device(stage_costs: StageCosts, blocks: StageCost, in_flight: float, chunks: int) -> float:
     """Returns how many of the micro-batches in flight have their activations on the device.
 
@@ -151,7 +187,7 @@ def _estimate(
     v, units = chunks or 2, candidate.microbatches * slices
     family = family_of(name)
     placement = family.place(pp, v)
-    splits_backward = not isinstance(family, FixedFamily) or family.splits_backward
+    splits_backward = _splits_backward(name)
     plain, recomputed = stage_costs.all_blocks(False), stage_costs.all_blocks(True)
     first = stage_costs.stage(0, 1, 0, False, candidate.vocab_parallel)
     last = stage_costs.stage(blocks + 1, blocks + 2, 0, pp == 1)
@@ -188,11 +224,11 @@ def _estimate(
     load = max((f + b + w) * share, (f + b + w) * beside_head / blocks + head)
     f = (f + head) / pp
     b, w = (b / pp, w / pp) if splits_backward else ((b + w) / pp, 0.0)
-    costs = Costs.uniform(placement, f, b, w, stage_costs.p2p_seconds)
+    times = f, b, w, stage_costs.p2p_seconds
     if family.weight_versions > 1:  # the pipeline never drains, but only so many steps are under way
-        pipeline = max(units * load, lower_bound(placement, 1, costs) / family.weight_versions)
+        pipeline = max(units * load, _even_bound(placement, 1, times) / family.weight_versions)
     else:
-        pipeline = lower_bound(placement, candidate.microbatches, costs, held_units, slices, even=True)
+        pipeline = _even_bound(placement, candidate.microbatches, times, held_units, slices)
         pipeline += (units - 1) * max(0.0, load - f - b - w)
     pipeline += units * (sum(stage_costs.vocabulary) + v * (2 + splits_backward) * launch)
     seconds = pipeline + (plain.gather + plain.reduce) * share / v + first.reduce + plain.update * share
