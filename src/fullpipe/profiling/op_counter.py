@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry
 
@@ -26,7 +27,10 @@ _KNOWN_CALLS: dict[Hashable, tuple[FakeOp, PassWork | None]] = {}
 
 
 class OpCounter(TorchDispatchMode):
-    """A dispatch mode that counts work and live bytes, and only pretends to run ops on large tensors."""
+    """A dispatch mode that counts work and live bytes, and only pretends to run ops on large tensors.
+
+    It turns oneDNN off, so that a matmul is one op whatever kernel this machine's CPU would get.
+    """
 
     def __init__(self, tracer: Tracer | None = None) -> None:
         super().__init__()
@@ -38,6 +42,15 @@ class OpCounter(TorchDispatchMode):
         self.kv_sizes: list[tuple[int, int]] = []  # the elements and item size of each key and value given to attention
         self._serials = count()
         self._watched: dict[int, weakref.ref[UntypedStorage]] = {}
+
+    def __enter__(self) -> "OpCounter":
+        self._had_onednn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        torch.backends.mkldnn.enabled = self._had_onednn
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
