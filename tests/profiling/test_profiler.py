@@ -2,10 +2,13 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import LlamaConfig, MambaConfig
 
-from fullpipe.features.tensor.plan import plan_tensor_parallel
+from fullpipe.features.tensor.plan import ShardingPlan, plan_tensor_parallel
+from fullpipe.models import matmul
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling import fake
+from fullpipe.profiling.gpu import Gpu
 from fullpipe.profiling.profiler import Profiler
 from tests.oracle import make_batch, tiny
 
@@ -65,3 +68,18 @@ def test_a_recomputed_block_holds_its_input_alone():
 
 def test_a_terabyte_takes_no_memory():
     assert float(fake.fake_tensor((1 << 20, 1 << 19), torch.bfloat16)[5, 7]) == 0
+
+
+def test_a_profile_does_not_depend_on_the_cpus_matmul(monkeypatch):
+    meta_model = MetaModel(LlamaConfig(num_hidden_layers=1), torch.bfloat16)
+    profiles = []
+    for lacks_bf16 in (False, True):
+        monkeypatch.setattr(matmul, "lacks_bf16", lambda lacks=lacks_bf16: lacks)
+        profiles.append(Profiler(meta_model, ShardingPlan(), gpu=None).profile(1, 128))
+    assert profiles[0] == profiles[1] and torch.backends.mkldnn.enabled
+
+
+def test_a_gpus_scan_takes_no_op_for_each_token():
+    meta_model = MetaModel(MambaConfig(num_hidden_layers=1), torch.bfloat16)
+    profiler = Profiler(meta_model, ShardingPlan(), Gpu(80 * 10**9))
+    assert profiler.profile(1, 1024).segments[1].forward.ops < 256

@@ -56,7 +56,8 @@ class FakeOp:
         self._op = op
         on_meta = _on_meta(op, args, kwargs)
         self.needs_values = on_meta is None  # to know the shape of its result
-        self._result, written = on_meta or (None, {})
+        self._result: Any = on_meta[0] if on_meta else None
+        written = on_meta[1] if on_meta else {}
         # For each output, the index of the input that it is, or else its layout.
         self._outputs = {id(t): written.get(id(t), _Layout.of(t)) for t in iter_tensors(self._result)}
         are_floats = [tensor.is_floating_point() for tensor in iter_tensors(self._result)]

@@ -1,5 +1,7 @@
 """Makes a model on fake CPU tensors run the ops that it would run on a GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 
 from fullpipe.head.lazy import use_gpu_chunks
 from fullpipe.models import compat
+from fullpipe.models.kernels.recurrent import _SCANS
+from fullpipe.models.kernels.routing import source_modules
 from fullpipe.models.op_context import op_context
 from fullpipe.models.wrapping import Around, wrap
 
@@ -26,6 +30,20 @@ def use_gpu_kernels(model: Any, gpu: Gpu) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout) and module.p:
             wrap(module, Around(_fused_dropout, module))
+
+
+@contextmanager
+def parallel_scans(model: nn.Module) -> Iterator[None]:
+    """Gives recurrent layers the scans that a GPU runs without their packages, for a CPU's loop over the tokens."""
+    namespaces = [vars(source) for source in source_modules(model)]
+    replaced = [(names, name, names[name]) for names in namespaces for name in _SCANS if name in names]
+    for names, name, _ in replaced:
+        names[name] = _SCANS[name]
+    try:
+        yield
+    finally:
+        for names, name, function in replaced:
+            names[name] = function
 
 
 def _fused_dropout(module: nn.Dropout, inner: object, input: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ class OpCounter(TorchDispatchMode):
         self._watched: dict[int, weakref.ref[UntypedStorage]] = {}
 
     def __enter__(self) -> "OpCounter":
-        self._had_onednn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+        self._had_onednn = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         super().__enter__()
         return self
 
@@ -106,7 +107,7 @@ class OpCounter(TorchDispatchMode):
 
 def _signature(values: Sequence[Any], tensors: list[Tensor]) -> Hashable:
     """Returns an op's arguments without the values of their tensors, and appends those tensors to `tensors`."""
-    found: list[Hashable] = []
+    found: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)

@@ -20,7 +20,7 @@ from fullpipe.models.inspection.structure import TensorSpec
 from fullpipe.models.meta_model import MetaModel
 from fullpipe.profiling.fake import fake_tensor
 from fullpipe.profiling.fusion import compile_passes
-from fullpipe.profiling.gpu import Gpu, use_gpu_kernels
+from fullpipe.profiling.gpu import Gpu, parallel_scans, use_gpu_kernels
 from fullpipe.profiling.op_counter import OpCounter
 from fullpipe.profiling.partial_model import PartialModel, documents_per_row, segment_kinds, weight_groups
 from fullpipe.profiling.tracing import Tracer
@@ -50,7 +50,7 @@ class Profiler:
     """
 
     def __init__(self, meta_model: MetaModel, plan: ShardingPlan, gpu: Gpu | None) -> None:
-        self._meta_model, self._tp = meta_model, plan.tp
+        self._meta_model, self._tp, self._gpu = meta_model, plan.tp, gpu
         self.kinds = segment_kinds(meta_model)
         self._block_kinds = set(self.kinds[1:-1])
         self._weights: tuple[WeightGroup, ...] = weight_groups(meta_model, plan)
@@ -91,8 +91,9 @@ class Profiler:
 
     def _profile(self, rows: int, length: int) -> Profile:
         ids = torch.zeros(rows, length, dtype=torch.int64)
+        scans = parallel_scans(self._partial_model.model) if self._gpu else nullcontext()
         try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            with torch.random.fork_rng(devices=[]), torch.enable_grad(), scans:
                 plain = {kind: self._measure(kind, ids, recomputed=False) for kind in dict.fromkeys(self.kinds)}
                 eager_blocks = () if self._tracer else self._block_kinds
                 redone = {kind: self._measure(kind, ids, recomputed=True) for kind in eager_blocks}

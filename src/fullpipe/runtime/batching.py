@@ -155,7 +155,9 @@ class PendingBatch:
             rows = count_rows(part.get("labels", part.get("targets")))
             return self._format.loss_weight(part) / rows, self._format.num_tokens(part) / rows
 
-        return user_loss.split_error(rows_weigh_alike=lambda: self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1)
+        return user_loss.split_error(
+            rows_weigh_alike=lambda: self._mesh.dp == 1 and len(set(map(per_row, self._parts))) == 1
+        )
 
     @cached_property
     def sizes(self) -> tuple[StepSize, StepSize]:
