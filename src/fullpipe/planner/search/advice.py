@@ -10,7 +10,7 @@ from itertools import islice
 from fullpipe.declaring import flag, to_argv
 from fullpipe.errors import FullpipeError
 from fullpipe.planner.plan import SEARCHED, Job, Plan, Remedy
-from fullpipe.planner.search.savings import SAVINGS, search_with_savings
+from fullpipe.planner.search.savings import SAVINGS, search_with_savings, states_fit_with_savings
 from fullpipe.planner.search.searcher import OP_BUDGET, Searcher
 from fullpipe.schedule.families.custom import is_custom
 
@@ -44,7 +44,7 @@ def smallest_change(searcher: Searcher, given: Job) -> Remedy | None:
     for job, quantize in _changed_jobs(searcher, given):
         with suppress(FullpipeError):
             other = replace(searcher, job=job, model=searcher.model.variant(job, quantize))
-            if not other.weights_fit():
+            if not states_fit_with_savings(other):
                 continue
             _, (plan, *_) = search_with_savings(other, False, OP_BUDGET / 8)
             changed = [name for name in ("optimizer", "lora_rank") if job.config.get(name) != given.config.get(name)]

@@ -7,6 +7,7 @@ Quantizing to 4 bits changes the model, and comes last.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from fullpipe.config import optimizer_features
 from fullpipe.errors import FullpipeError
@@ -35,6 +36,12 @@ def search_with_savings(
                 if plans[0].fits:
                     return quantized, plans
     return found or (base, base.plans(op_budget))
+
+
+def states_fit_with_savings(searcher: Searcher) -> bool:
+    """Returns whether some layout has room for weights, gradients and the optimizer's state, with any exact savings."""
+    base = apply_constraints(searcher)
+    return base.weights_fit() and any(each.states_fit for each in chain([base], _variants(base, combined=True)))
 
 
 def apply_constraints(searcher: Searcher) -> Searcher:
@@ -101,7 +108,7 @@ def _variants(searcher: Searcher, combined: bool) -> Iterator[Searcher]:
     has_host = searcher.cluster.host_memory_per_device(job.gpus) > 0
     can_offload = has_host and not (job.inference or job.config.schedule.is_pipedream)
     is_possible = {
-        "sequence_parallel": any(estimate.candidate.tp > 1 for estimate in searcher.shortlist) and not job.inference,
+        "sequence_parallel": not job.inference and searcher.can_shard_tensors(),
         "reshard": any(candidate.fsdp for candidate in searcher.candidates),
         "offload": can_offload,
         "offload_optimizer": can_offload and not searcher.model.adapted,

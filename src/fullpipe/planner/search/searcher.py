@@ -94,7 +94,13 @@ class Searcher:
 
     def may_fit(self) -> bool:
         """Returns whether any candidate is estimated to fit, or nearly."""
-        return self._states_fit and any(e.overflow < _MOST_GAIN * self.cluster.memory for e in self.shortlist)
+        return self.states_fit and any(e.overflow < _MOST_GAIN * self.cluster.memory for e in self.shortlist)
+
+    def can_shard_tensors(self) -> bool:
+        """Returns whether some candidate has a tp above 1 that the model supports."""
+        sizes = {candidate.tp for candidate in self.candidates} - {1}
+        within_node = {tp for tp in sizes if tp <= self.cluster.gpus_per_node}
+        return any(map(self._allows_tp, sorted(within_node or sizes, reverse=True)))
 
     def fitting_plan(self, op_budget: float) -> Plan | None:
         """Returns a plan that fits, if the search finds one. Cuts are searched only to make a plan fit."""
@@ -114,7 +120,7 @@ class Searcher:
         return [candidate for tp in sizes for candidate in candidates(job, tp, model.blocks, model.experts, node)]
 
     @cached_property
-    def _states_fit(self) -> bool:
+    def states_fit(self) -> bool:
         """Whether any candidate has room for weights, gradients and the optimizer's state, which takes no profile."""
         by_mesh = {candidate.mesh: candidate for candidate in self.candidates}
         return any(
@@ -134,7 +140,7 @@ class Searcher:
         """All estimates, the best first. Tensor parallelism leaves a node only if pinned, or if nothing else fits."""
         node, sizes = self.cluster.gpus_per_node, sorted({candidate.tp for candidate in self.candidates})
         found = self._estimate_tp_sizes([tp for tp in sizes if tp <= node])
-        if not found or (self._states_fit and all(estimate.overflow for estimate in found)):
+        if not found or (self.states_fit and all(estimate.overflow for estimate in found)):
             found += self._estimate_tp_sizes([tp for tp in sizes if tp > node][: 2 if found else None])
         return sorted(found)
 
@@ -190,7 +196,7 @@ class Searcher:
             new = self._estimate_growing_rows(candidate for candidate in self.candidates if candidate.tp == tp)
             best = min(found, default=None)
             found += new
-            if new and not self._states_fit:
+            if new and not self.states_fit:
                 break
             if new and best and _is_clearly_worse(min(new), best, self.cluster.memory):
                 break
@@ -242,7 +248,7 @@ class Searcher:
         best = min(tried.values(), key=Plan.sort_key)
         same_mesh = [plan for other, plan in tried.items() if other.candidate.mesh == estimate.candidate.mesh]
         meshes = len({other.candidate.mesh for other in tried})
-        if not self._states_fit:
+        if not self.states_fit:
             return bool(same_mesh) or meshes >= MAX_PLANS
         if not best.fits:
             return len(same_mesh) >= _TRIES_PER_MESH + 2
