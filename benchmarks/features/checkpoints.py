@@ -43,13 +43,20 @@ class _Library(NamedTuple):
     load: Callable[[_Trained, Path], object]
 
 
+def _load_with_torch(trained: _Trained, path: Path) -> None:
+    for weight in trained.pipe.parameters():  # it loads in place, so the state must exist
+        moments = {name: torch.empty_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        trained.optimizer.state[weight] = {"step": torch.empty(()), **moments}
+    dcp.load(trained.tensors(), checkpoint_id=path)
+
+
 _OURS = _Library(
     lambda trained, path: trained.pipe.save_checkpoint(path, trained.optimizer),
     lambda trained, path: trained.pipe.load_checkpoint(path, trained.optimizer),
 )
 _TORCH = _Library(
     lambda trained, path: dcp.save(trained.tensors(), checkpoint_id=path),
-    lambda trained, path: dcp.load(trained.tensors(), checkpoint_id=path),
+    _load_with_torch,
 )
 
 
@@ -71,8 +78,9 @@ def _round_trip(inputs: Inputs, name: str, saving: bool, library: _Library) -> R
         trained = _after_one_step(model)
         saved = timed(partial(library.save, trained, folder))
         before = trained.checksums()
-        for tensor in trained.tensors().values():
-            tensor.zero_()
+        for weight in trained.pipe.parameters():
+            weight.detach().zero_()
+        trained.optimizer.state.clear()  # as in a new process
         loaded = timed(partial(library.load, trained, folder))
         require_equal("saved and loaded tensors", before, trained.checksums())
         return Run((saved if saving else loaded).seconds, before)

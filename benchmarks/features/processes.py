@@ -49,9 +49,15 @@ class Command(NamedTuple):
     arguments: Sequence[object]
     ranks: int = 1
 
+    @property
+    def starts_own_ranks(self) -> bool:
+        return self.module == "fullpipe"
+
     def main(self) -> None:
         """Runs the module as this process's main program."""
         sys.argv = [self.module, *map(str, self.arguments)]
+        if self.starts_own_ranks and self.ranks == 1:  # or it would start a new Python
+            os.environ.update(_rank_variables(0, 1, free_port()))
         try:
             runpy.run_module(self.module, run_name="__main__")
         except SystemExit as stop:
@@ -134,8 +140,8 @@ def _captured_output() -> Iterator[IO[str]]:
 
 
 def _run_new_python(command: Command, output: IO[str]) -> float:
-    starts_own_ranks = command.module == "fullpipe" or command.ranks == 1
-    launcher = () if starts_own_ranks else (*_TORCHRUN, f"--nproc-per-node={command.ranks}")
+    needs_torchrun = command.ranks > 1 and not command.starts_own_ranks
+    launcher = (*_TORCHRUN, f"--nproc-per-node={command.ranks}") if needs_torchrun else ()
     words = [sys.executable, *launcher, "-m", command.module, *map(str, command.arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": str(CORES // command.ranks)}
     os.sched_setaffinity(0, _cores())
@@ -172,8 +178,7 @@ def _run_rank(function: Callable[[], Any], rank: int, ranks: int, port: int, out
     torch.set_num_threads(CORES // ranks)
     os.environ.update(OMP_NUM_THREADS=str(CORES // ranks), GLOO_SOCKET_IFNAME="lo")
     if ranks > 1:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-        os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR=HOST, MASTER_PORT=str(port))
+        os.environ.update(_rank_variables(rank, ranks, port))
     try:
         outcome = function(), None
     except BaseException:
@@ -181,6 +186,11 @@ def _run_rank(function: Callable[[], Any], rank: int, ranks: int, port: int, out
     sys.stdout.flush()
     link.send(outcome)
     time.sleep(3600)  # until it is killed, since a peer may still be talking to it
+
+
+def _rank_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
+    return {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": HOST}
 
 
 def _results(links: list[Connection]) -> list[Any]:

@@ -122,13 +122,13 @@ def test_what_does_not_fit_is_refused(ranks, tmp_path):
         save(path)
     flip(path)
     ranks(2).run(assert_refused, path, "checksum", pp=2)
-    edit_manifest(path, format=2)
-    assert_refused(tmp_path, "format 2")
+    edit_manifest(path, format=folder.FORMAT + 1)
+    assert_refused(tmp_path, f"format {folder.FORMAT + 1}")
 
 
 def test_pruning_counts_only_whole_checkpoints_and_leaves_what_is_not_ours(tmp_path):
     paths = [shutil.copytree(FIXTURE, folder.step_path(tmp_path, step)) for step in range(7)]
-    edit_manifest(paths[0], format=2)
+    edit_manifest(paths[0], format=folder.FORMAT + 1)
     (paths[1] / "notes.txt").touch()
     flip(paths[4])
     (paths[6] / folder.MANIFEST).unlink()

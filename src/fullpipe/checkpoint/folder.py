@@ -8,16 +8,21 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from fullpipe.errors import FullpipeError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "fullpipe-manifest.json"
 
+# The checksums guard against damage, not forgery. Format 1 has SHA-256, which takes longer than reading the file.
+_CHECKSUM = "xxh3_128"
+_HASHES: dict[str, Callable[[], Any]] = {_CHECKSUM: xxhash.xxh3_128, "sha256": hashlib.sha256}
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 _CHECKPOINT_FILE = re.compile(r"fullpipe-(\d+(\.b)?\.safetensors|metadata(\.b)?\.json|manifest\.part)")
 
@@ -91,7 +96,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
                 "upgrade fullpipe."
             )
         files = manifest["files"]
-        has_checksums = all({"size", "sha256"} <= entry.keys() for entry in files.values())
+        has_checksums = all("size" in entry and entry.keys() & _HASHES.keys() for entry in files.values())
         if has_checksums and all(map(_CHECKPOINT_FILE.fullmatch, files)) and manifest["metadata"] in files:
             return manifest
     except FullpipeError:
@@ -159,15 +164,15 @@ def prepare_for_save(path: Path, overwrite: bool) -> str:
 
 
 def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    """Writes and fsyncs a file, and returns its size and SHA-256 as an entry for the manifest."""
-    digest = hashlib.sha256()
+    """Writes and fsyncs a file, and returns its size and checksum as an entry for the manifest."""
+    digest = _HASHES[_CHECKSUM]()
     with file.open("wb") as stream:
         for block in blocks:
             stream.write(block)
             digest.update(block)
         stream.flush()
         os.fsync(stream.fileno())
-        return {"size": stream.tell(), "sha256": digest.hexdigest()}
+        return {"size": stream.tell(), _CHECKSUM: digest.hexdigest()}
 
 
 def commit(path: Path, suffix: str, metadata: dict[str, Any], files: dict[str, Any]) -> None:
@@ -208,14 +213,15 @@ def _is_newer_format(path: Path) -> bool:
 
 def _verify_file(path: Path, name: str, manifest: dict[str, Any]) -> None:
     entry = manifest["files"][name]
+    kind = next(kind for kind in _HASHES if kind in entry)
     try:
         if (size := (path / name).stat().st_size) != entry["size"]:
             raise InvalidCheckpointError(path, f"{name} has {size} bytes instead of {entry['size']}")
         with (path / name).open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256")
+            digest = hashlib.file_digest(stream, _HASHES[kind])
     except OSError as error:
         raise InvalidCheckpointError(path, f"{name} cannot be read ({error.strerror})") from error
-    if digest.hexdigest() != entry["sha256"]:
+    if digest.hexdigest() != entry[kind]:
         raise InvalidCheckpointError(path, f"{name} does not match its checksum")
 
 

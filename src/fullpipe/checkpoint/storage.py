@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from fullpipe.checkpoint import folder
 from fullpipe.checkpoint.values import dtype_name, parse_dtype
 from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models.loading.shards import StoredTensor, read_header
 
 _SAFETENSORS_DTYPES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -38,6 +39,13 @@ class TensorShard:
     @classmethod
     def unsharded(cls, tensor: Tensor) -> "TensorShard":
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
+
+
+class _Overlap(NamedTuple):
+    """Where the part that a stored chunk and a shard have in common lies in each."""
+
+    in_chunk: tuple[slice, ...]
+    in_shard: tuple[slice, ...]
 
 
 def check_storable(shards: Mapping[str, TensorShard]) -> None:
@@ -71,11 +79,14 @@ def merge_indexes(indexes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def read(path: Path, tensors: Mapping[str, Any], shards: Mapping[str, TensorShard]) -> None:
     """Reads into `shards`, resharding as needed. `tensors` is the index of stored tensors from the metadata."""
+    header = cache(read_header)
     try:
         for key, shard in shards.items():
             for chunk in tensors[key]["chunks"] if shard.tensor.numel() else ():
-                _read_overlap(path, key, chunk, shard)
-    except Exception as error:  # safetensors has its own kind
+                if overlap := _find_overlap(chunk, shard):
+                    stored = replace(header(path / chunk["file"])[key], dtype=parse_dtype(tensors[key]["dtype"]))
+                    _read_part(stored, overlap.in_chunk, shard.tensor.detach()[overlap.in_shard])
+    except Exception as error:  # a damaged header may raise anything
         raise FullpipeError(f"cannot read {path} ({summarize_error(error)}); use an earlier checkpoint.") from error
 
 
@@ -86,19 +97,29 @@ def read_full(path: Path, tensors: Mapping[str, Any], key: str) -> Tensor:
     return tensor
 
 
-def _read_overlap(path: Path, key: str, chunk: Mapping[str, Any], shard: TensorShard) -> None:
-    """Copies the part of a stored chunk that lies within `shard`, if there is one."""
+def _find_overlap(chunk: Mapping[str, Any], shard: TensorShard) -> _Overlap | None:
     in_chunk, in_shard = [], []
     for dim, (chunk_start, shard_start) in enumerate(zip(chunk["offsets"], shard.offsets, strict=True)):
         start = max(chunk_start, shard_start)
         stop = min(chunk_start + chunk["sizes"][dim], shard_start + shard.tensor.shape[dim])
         if start >= stop:
-            return
+            return None
         in_chunk.append(slice(start - chunk_start, stop - chunk_start))
         in_shard.append(slice(start - shard_start, stop - shard_start))
-    # Opened anew for each tensor, since the pages of a mapped file count as memory until it is closed.
-    with safe_open(path / chunk["file"], "pt") as file, torch.no_grad():
-        shard.tensor[tuple(in_shard)].copy_(file.get_tensor(key)[tuple(in_chunk)])
+    return _Overlap(tuple(in_chunk), tuple(in_shard))
+
+
+def _read_part(stored: StoredTensor, part: tuple[slice, ...], target: Tensor) -> None:
+    """Reads a part of a stored tensor into `target`. Whole rows go straight there, if it can take their bytes."""
+    window = (0, part[0].start, len(target)) if part else None
+    is_plain = type(target) is Tensor and target.is_cpu and target.is_contiguous()
+    if is_plain and target.dtype == stored.dtype and target.shape[1:] == stored.shape[1:]:
+        stored.read_into(target, window)
+        torch.autograd.graph.increment_version(target)
+        return
+    assert stored.dtype is not None
+    rows = stored.read(stored.dtype, window)
+    target.copy_(rows[:, *part[1:]] if part else rows)
 
 
 def _stream_safetensors(shards: Mapping[str, TensorShard]) -> Iterator[bytes | memoryview]:

@@ -12,7 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fullpipe.checkpoint.pretrained.writing import DtypeCaster, StagingFolder, gather_lazily, write_safetensors
+from fullpipe.checkpoint.pretrained.writing import (
+    DtypeCaster,
+    StagingFolder,
+    fsync_file,
+    gather_lazily,
+    write_safetensors,
+)
 from fullpipe.distributed.dtensors import local_tensor
 from fullpipe.errors import FullpipeError
 from fullpipe.models.adapters.lora import BaseChanges, base_weight_name, import_peft
@@ -112,6 +118,7 @@ def _merge_parts(staging: Path, model: Any, base: Provenance) -> None:
     padding = model.config.get_text_config().pad_token_id if is_classifier(model) else None
     metadata = base.to_metadata() | ({} if padding is None else {PAD_TOKEN_KEY: str(padding)})
     write_safetensors(staging / ADAPTER_FILE, entries, **metadata)
+    fsync_file(staging / ADAPTER_FILE)
     config.inference_mode = True
     config.base_model_name_or_path = base.name or config.base_model_name_or_path or None
     config.save_pretrained(staging)

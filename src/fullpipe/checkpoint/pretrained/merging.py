@@ -62,7 +62,7 @@ class MergedModel:
 
     def _read_as_fp32(self, meta_tensor: Tensor) -> Tensor:
         value = self._reader.read(self._names[id(meta_tensor)])
-        value = value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)  # peft adds in place
+        value = value.float() if value.is_floating_point() else value
         return nn.Parameter(value, requires_grad=False) if isinstance(meta_tensor, nn.Parameter) else value
 
     def _find_adapted(self, name: str) -> _AdaptedWeight:

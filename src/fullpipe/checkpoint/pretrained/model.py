@@ -10,6 +10,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,13 @@ from fullpipe.checkpoint.pretrained.source import (
     SourceWeights,
     is_missing_folder,
 )
-from fullpipe.checkpoint.pretrained.writing import DtypeCaster, StagingFolder, gather_lazily, write_safetensors
+from fullpipe.checkpoint.pretrained.writing import (
+    DtypeCaster,
+    StagingFolder,
+    fsync_file,
+    gather_lazily,
+    write_safetensors,
+)
 from fullpipe.distributed.dtensors import is_sharded
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat
@@ -220,19 +227,33 @@ def _group_by_block(
 
 
 def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_ShardFile]:
+    """Writes the entries as shards. A thread waits for the disk to take each, while the next one is made."""
     staging.check_shared()
     shards: list[_ShardFile] = []
+    with ThreadPoolExecutor(1) as syncer:
+        syncs = []
+        for batch in _group_into_shards(entries, max_bytes):
+            path = staging.path / f"{staging.rank}-{len(shards)}"
+            shards.append(_write_shard(path, batch))
+            syncs.append(syncer.submit(fsync_file, path))
+        for sync in syncs:
+            sync.result()
+    return shards
+
+
+def _group_into_shards(entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Yields each shard's tensors in turn, in one dict that is emptied in between, so that only one shard is held."""
     batch: dict[str, Tensor] = {}
     size = 0
     for key, tensor in entries:
         if batch and size + tensor.nbytes > max_bytes:
-            shards.append(_write_shard(staging.path / f"{staging.rank}-{len(shards)}", batch))
-            batch, size = {}, 0
+            yield batch
+            batch.clear()
+            size = 0
         batch[key] = tensor.contiguous()
         size += tensor.nbytes
     if batch:
-        shards.append(_write_shard(staging.path / f"{staging.rank}-{len(shards)}", batch))
-    return shards
+        yield batch
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> _ShardFile:

@@ -86,7 +86,7 @@ class CheckpointReader:
         check_same_model(path, description["shapes"], self.shapes)
 
     def read(self, name: str) -> Tensor:
-        """Returns the named weight in full, from the checkpoint or, if it is frozen, from the base model."""
+        """Returns a new tensor with the named weight in full: from the checkpoint or, if frozen, from the base."""
         if weight_key(name) not in self._tensors:
             return self._read_from_source(base_weight_name(name) or name)
         return storage.read_full(self._path, self._tensors, weight_key(name))

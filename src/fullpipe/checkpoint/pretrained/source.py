@@ -187,7 +187,8 @@ class SourceWeights:
             shape, names = self._stored[conversion.keys[0]].shape, conversion.targets
             is_untrained = all(any(alias in untrained for alias in self._tied[name]) for name in names)
             for key, tensor in conversion.revert(self._model, values, shape).items():
-                if is_untrained and key not in self._keys_in_4bit and self._stored[key].equals(tensor.contiguous()):
+                was_cast = key not in self._keys_in_4bit and self._stored[key].dtype != tensor.dtype
+                if is_untrained and was_cast and self._stored[key].equals(tensor.contiguous()):
                     yield key, cast(key, self._read_source_tensor(key), None, names)
                 else:
                     yield key, cast(key, tensor, self._source_dtype(key) if source_dtypes else None, names)

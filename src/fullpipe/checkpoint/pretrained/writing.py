@@ -110,13 +110,16 @@ class StagingFolder:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    """Writes and fsyncs a safetensors file. The tensors may share memory."""
+    """Writes a safetensors file. The tensors may share memory."""
     disjoint, pointers = {}, set()
     for key, tensor in tensors.items():
         # A tied weight may be stored under several keys, and safetensors refuses tensors that overlap.
         disjoint[key] = (tensor.clone() if tensor.data_ptr() in pointers else tensor).contiguous()
         pointers.add(tensor.data_ptr())
     save_file(disjoint, path, metadata={"format": "pt", **metadata})
+
+
+def fsync_file(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

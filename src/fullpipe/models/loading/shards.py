@@ -44,37 +44,44 @@ class StoredTensor:
 
     def chunks(self, window: Window | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Yields (range, values) for successive chunks of the flattened window. The values' buffer is reused."""
-        assert self.dtype is not None
-        total, itemsize = prod(window_shape(self.shape, window)), self.dtype.itemsize
-        if not total:
+        total = prod(window_shape(self.shape, window))
+        buffer = torch.empty(min(total, _CHUNK_ELEMENTS), dtype=self.dtype, device="cpu")
+        for start in range(0, total, _CHUNK_ELEMENTS):
+            chunk = buffer[: total - start]
+            self.read_into(chunk, window, start)
+            yield slice(start, start + len(chunk)), chunk
+
+    def read(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
+        """Returns the tensor, or only its window, as a new CPU tensor of `dtype`."""
+        tensor = torch.empty(window_shape(self.shape, window), dtype=dtype, device="cpu")
+        if dtype == self.dtype:
+            self.read_into(tensor, window)
+            return tensor
+        for part, chunk in self.chunks(window):
+            tensor.view(-1)[part] = chunk
+        return tensor
+
+    def read_into(self, target: Tensor, window: Window | None = None, start: int = 0) -> None:
+        """Fills a contiguous CPU tensor of the stored dtype from the flattened window, from its element `start` on."""
+        assert target.dtype == self.dtype and target.is_contiguous()
+        if not target.numel():
             return
-        first, run, stride = 0, total, 0  # in the file, a window is a series of equal runs of elements
+        first, run, stride = 0, prod(self.shape), 0  # in the file, a window is a series of equal runs of elements
         if window is not None:
             dim, offset, length = window
             stride = prod(self.shape[dim:])
             inner = stride // self.shape[dim]
             first, run = offset * inner, length * inner
-        buffer = torch.empty(min(total, _CHUNK_ELEMENTS), dtype=self.dtype, device="cpu")
-        memory = buffer.view(torch.uint8).numpy().data
+        memory = target.as_strided((target.numel(),), (1,)).view(torch.uint8).numpy().data
+        itemsize, filled = target.element_size(), 0
         with FileIO(self.path) as file:  # a buffer would read on into other ranks' columns
-            for start in range(0, total, _CHUNK_ELEMENTS):
-                chunk, filled = buffer[: total - start], 0
-                size = chunk.nbytes
-                while filled < size:
-                    row, column = divmod(start * itemsize + filled, run * itemsize)
-                    file.seek(self.offset + (first + row * stride) * itemsize + column)
-                    count = file.readinto(memory[filled : min(size, filled + run * itemsize - column)])
-                    if not count:
-                        raise _damaged_error(self.path)
-                    filled += count
-                yield slice(start, start + len(chunk)), chunk
-
-    def read(self, dtype: torch.dtype, window: Window | None = None) -> Tensor:
-        """Returns the tensor, or only its window, as a new CPU tensor of `dtype`."""
-        tensor = torch.empty(window_shape(self.shape, window), dtype=dtype, device="cpu")
-        for part, chunk in self.chunks(window):
-            tensor.view(-1)[part] = chunk
-        return tensor
+            while filled < len(memory):
+                row, column = divmod(start * itemsize + filled, run * itemsize)
+                file.seek(self.offset + (first + row * stride) * itemsize + column)
+                count = file.readinto(memory[filled : filled + run * itemsize - column])
+                if not count:
+                    raise _damaged_error(self.path)
+                filled += count
 
     def equals(self, tensor: Tensor, window: Window | None = None) -> bool:
         """Returns whether `read(tensor.dtype, window)` would equal `tensor`, without allocating a second copy."""
@@ -140,7 +147,7 @@ class SafetensorsCheckpoint:
         if shard not in self._headers:
             path = self._fetch(shard)
             try:
-                self._headers[shard] = _read_header(path)
+                self._headers[shard] = read_header(path)
             except OSError as error:
                 raise FullpipeError(f"cannot read {path} ({error.strerror}); check its permissions.") from error
             except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -154,7 +161,8 @@ def checkpoint_keys(files: ModelFiles) -> frozenset[str]:
     return frozenset((single and files.remote_keys(WEIGHTS_NAME)) or SafetensorsCheckpoint(files))
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors in one safetensors file, by key."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
