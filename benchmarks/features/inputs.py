@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
+from string import ascii_lowercase
 from tempfile import mkdtemp
 
 import peft
@@ -31,15 +32,21 @@ _LENGTH_SPREAD = 0.6  # the standard deviation of a length's logarithm
 
 
 class Prose:
-    """Passages from Python's manual, whose lengths are log-normal. They start at random, so they share no prefix."""
+    """Passages from Python's manual, whose lengths are log-normal. They start at random, so they share no prefix.
 
-    def __init__(self) -> None:
-        self.random = Random(0)
+    The manual has few distinct words. So with `varied`, one word in twelve is made up, and new words keep coming.
+    """
+
+    def __init__(self, varied: bool = False) -> None:
+        self.random, self._varied = Random(0), varied
 
     def passage(self, median_words: int) -> str:
         count = math.ceil(median_words * self.random.lognormvariate(0, _LENGTH_SPREAD))
         start = self.random.randrange(len(_WORDS) - count)
-        return " ".join(_WORDS[start : start + count])
+        words = _WORDS[start : start + count]
+        for place in range(self.random.randrange(12), count, 12) if self._varied else ():
+            words[place] += "".join(self.random.choices(ascii_lowercase, k=3))
+        return " ".join(words)
 
     def message(self, role: str, median_words: int) -> dict[str, str]:
         return {"role": role, "content": self.passage(median_words)}

@@ -34,14 +34,14 @@ def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
 
 
 def _chats(count: int) -> Iterator[dict]:
-    prose = Prose()
+    prose = Prose(varied=True)
     for _ in range(count):
         turns = [("user", 30), ("assistant", 90)] * prose.random.choice((1, 1, 2, 3, 4))
         yield {"messages": [prose.message(*turn) for turn in turns]}
 
 
 def _texts(count: int) -> Iterator[dict]:
-    prose = Prose()
+    prose = Prose(varied=True)
     return ({"text": prose.passage(250)} for _ in range(count))
 
 

@@ -15,6 +15,7 @@ from fullpipe.data.chat.labels import LabelledText, Span, TurnFormat
 from fullpipe.data.chat.template import TemplateError
 from fullpipe.data.rows import ChatRow, CompletionRow, Row, TextRow, TokenizedRow
 from fullpipe.data.store import LABEL_BIT, START_BIT, Tokens
+from fullpipe.data.tokenizing import Place, Tokenized, WordCache, tokenize_texts
 from fullpipe.errors import FullpipeError
 
 # A tokenizer needs about a hundred times a text's size in memory, so it gets the text in chunks.
@@ -23,7 +24,7 @@ _BATCH_CHARACTERS, _BATCH_CHUNKS = 1 << 18, 512
 _LONGEST_TOKEN = 256
 _LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
-_Offsets = list[tuple[int, int]] | None  # each token's range of characters, if the tokenizer is a fast one
+_Locate = Callable[[int], Place] | None
 
 
 class Document(NamedTuple):
@@ -68,6 +69,7 @@ class Encoder:
                 f"a sequence of {seq_len} token(s) has nothing to predict; use a --seq-len of 2 or more."
             )
         self._tokenizer = tokenizer
+        self._tokenize_texts: Callable[[list[str], bool], list[Tokenized]] = partial(tokenize_texts, tokenizer)
         self.seq_len = seq_len
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
@@ -76,12 +78,17 @@ class Encoder:
         self._bos = np.array([bos] if tokenizer.encode("")[:1] == [bos] else [], np.uint32)
         self._eos = np.array([] if eos is None else [eos | LABEL_BIT], np.uint32)
 
+    def cache_words(self) -> None:
+        """Tokenizes each distinct word only once from now on, which is the faster way on a single thread."""
+        self._tokenize_texts = WordCache(self._tokenizer).tokenize
+
     def tokenize(self, rows: Iterable[Row]) -> Iterator[Document]:
         """Yields the rows' documents, truncated at `seq_len`. Plain text comes in chunks, for `split` to divide."""
         starts_row, row_documents = True, list[Document]()
-        for chunk, tokens, offsets in self._encode_in_batches(chunk for row in rows for chunk in self._row_chunks(row)):
+        chunks = (chunk for row in rows for chunk in self._row_chunks(row))
+        for chunk, (tokens, locate) in self._encode_in_batches(chunks):
             if not isinstance(chunk.row, TextRow):
-                row_documents.append(self._unsplit_document(chunk, tokens, offsets))
+                row_documents.append(self._unsplit_document(chunk, tokens, locate))
                 if chunk.last:
                     yield from _link_row_documents(row_documents)
                     row_documents = []
@@ -123,12 +130,12 @@ class Encoder:
                     notes=() if number else first.notes,
                 )
 
-    def _unsplit_document(self, chunk: _TextChunk, tokens: Tokens, offsets: _Offsets) -> Document:
+    def _unsplit_document(self, chunk: _TextChunk, tokens: Tokens, locate: _Locate) -> Document:
         """Returns the labelled and truncated document of a chat, a prompt with completion, or a pre-tokenized row."""
         row = chunk.row
         notes = [*row.notes, *chunk.notes]
         stops = set[int]()
-        for span, first, last in self._token_ranges(chunk, offsets):
+        for span, first, last in self._token_ranges(chunk, locate):
             if first >= self.seq_len:
                 break
             tokens[first:last] |= LABEL_BIT
@@ -151,13 +158,11 @@ class Encoder:
         self._check_vocabulary(tokens, chunk)
         return Document(row.where, tokens, True, True, overflow, list(dict.fromkeys(notes)), sorted(stops))
 
-    def _token_ranges(self, chunk: _TextChunk, offsets: _Offsets) -> Iterator[tuple[Span, int, int]]:
+    def _token_ranges(self, chunk: _TextChunk, locate: _Locate) -> Iterator[tuple[Span, int, int]]:
         """Yields each labelled span with the start and end of the tokens that it touches."""
-        if offsets is not None:
-            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T.copy()
+        if locate:
             for span in chunk.spans:
-                stop = max(starts.searchsorted(span.end), ends.searchsorted(span.end, "right"))
-                yield span, int(ends.searchsorted(span.start, "right")), int(stop)
+                yield span, locate(span.start).ended, max(locate(span.end))
             return
         # A slow tokenizer has no offsets. Counting tokens span by span keeps the time linear.
         previous, done = Span(0, 0), 0
@@ -239,7 +244,7 @@ class Encoder:
         except TemplateError as error:
             raise FullpipeError(f"{chat.where}: the chat template refuses the row: {error}.") from None
 
-    def _encode_in_batches(self, chunks: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
+    def _encode_in_batches(self, chunks: Iterator[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokenized]]:
         batch, size = [], 0
         for chunk in chunks:
             batch.append(chunk)
@@ -250,18 +255,9 @@ class Encoder:
         if batch:
             yield from self._encode_batch(batch)
 
-    def _encode_batch(self, chunks: list[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokens, _Offsets]]:
-        offsets = self._tokenizer.is_fast and any(chunk.spans for chunk in chunks)
-        encoded = self._tokenizer(
-            [chunk.text for chunk in chunks],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            return_offsets_mapping=offsets,
-            verbose=False,
-        )
-        for index, chunk in enumerate(chunks):
-            tokens = np.array(encoded["input_ids"][index], np.uint32)
-            yield chunk, tokens, encoded["offset_mapping"][index] if offsets else None
+    def _encode_batch(self, chunks: list[_TextChunk]) -> Iterator[tuple[_TextChunk, Tokenized]]:
+        results = self._tokenize_texts([chunk.text for chunk in chunks], any(chunk.spans for chunk in chunks))
+        return zip(chunks, results, strict=True)
 
     def _count_tokens(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

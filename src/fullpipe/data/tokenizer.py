@@ -68,11 +68,11 @@ def _read_template(name: str) -> tuple[Any, list[str]]:
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Returns a hash of everything in the tokenizer that decides which tokens a row becomes."""
+    # Encoding comes first, as it clears the truncation and padding that the last call left in the backend.
+    special = [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer.encode("")]
     if backend := getattr(tokenizer, "backend_tokenizer", None):
-        # Truncation and padding are left over from the last call.
-        rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+        rules = backend.to_str()
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs | {"name_or_path": None}]
-    special = [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer.encode("")]
     described = json.dumps([rules, special, tokenizer.chat_template], sort_keys=True, default=str)
     return hashlib.sha256(described.encode()).hexdigest()

@@ -78,6 +78,7 @@ def _init_worker(encoder: Encoder) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork lacks the tokenizer's threads
+    encoder.cache_words()
 
 
 def _tokenize_task(task: list[bytes]) -> list[Document]:

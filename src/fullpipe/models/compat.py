@@ -13,11 +13,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers.base import get_keys_to_not_convert as get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module as should_convert_module
+from transformers.utils import chat_template_utils
 
 _INITIALIZED = "_is_hf_initialized"
 
@@ -300,6 +301,33 @@ def mark_as_continuing(layer: Any, tokens: int) -> None:
         layer.cumulative_length_linear.fill_(tokens)
     before = layer.has_previous_state
     layer.has_previous_state = dict.fromkeys(before, True) if isinstance(before, dict) else True
+
+
+def plain_chat_renderer(tokenizer: Any, source: str) -> Callable[[list[dict[str, str]], bool], str] | None:
+    """Returns a function that renders messages and `add_generation_prompt`, or None if the class has its own way.
+
+    For messages of only a role and a text it equals `apply_chat_template`, which spends longer on converting richer
+    inputs than on rendering.
+    """
+    if type(tokenizer).apply_chat_template is not PreTrainedTokenizerFast.apply_chat_template:
+        return None
+    template = chat_template_utils._compile_jinja_template(source)
+    fixed = {**template.globals, **tokenizer.special_tokens_map, "tools": None, "documents": None}
+
+    def render(messages: list[dict[str, str]], prompt: bool) -> str:
+        variables = {**fixed, "messages": messages, "add_generation_prompt": prompt}
+        return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+
+    return render
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """Returns the `tokenizers.Tokenizer` that a plain call uses, or None if the class does more than call one."""
+    kind, plain = type(tokenizer), PreTrainedTokenizerFast
+    if kind._encode_plus is not plain._encode_plus or kind.__call__ is not plain.__call__:
+        return None
+    tokenizer("")  # each call leaves its truncation and padding in the backend
+    return tokenizer.backend_tokenizer
 
 
 def transformers_response_templates() -> list[dict[str, Any]]:

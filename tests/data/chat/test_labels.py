@@ -298,3 +298,11 @@ def test_a_call_that_gains_an_id_once_it_is_answered_is_learned_without():
     template = CALLING.replace("{% for c in", "{% set answered = not loop.last %}{% for c in")
     seen = Seen(AGENT, template.replace("</call>", "{% if answered %} id=1{% endif %}</call>"))
     assert seen.learned == [CALLED + "<|end|>", "Wet<|end|>"] and " id=1</call>" in seen.text
+
+
+@pytest.mark.parametrize("prompt", [False, True])
+def test_plain_messages_render_as_by_transformers(prompt):
+    source = "{{ bos_token }}{{ tools is none }}{{ documents is none }}{% set n = namespace(a=1) %}{{ n.a }}" + THINKING
+    tokenizer, chat = using(source), [user("Why?"), answer("R</think>A"), user("é")]
+    wanted = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt)
+    assert ChatTemplate(tokenizer).render(chat, {}, prompt) == wanted

@@ -17,6 +17,7 @@ from fullpipe.errors import FullpipeError
 
 Message = dict[str, Any]
 
+_USUAL_ROLES = ("system", "user", "assistant")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLE_ALIASES = {
     "human": "user",
@@ -44,6 +45,10 @@ def read_messages(given: object, where: str) -> ParsedMessages:
     legacy = False  # whether OpenAI's old `function_call` has occurred
     for index, record in enumerate(records):
         location = f"{where}, message {index + 1}"
+        if is_plain(record) and record["role"] in _USUAL_ROLES:
+            content = read_string(record["content"], "content", location)
+            parsed.messages.append({"role": record["role"], "content": content})
+            continue
         fields = normalize_keys(record, location, ("role", "content"))
         # Parquet gives every message the fields of all others, as nulls.
         fields = {key: value for key, value in fields.items() if value is not None}
@@ -64,6 +69,11 @@ def read_messages(given: object, where: str) -> ParsedMessages:
             parsed.notes.append(f"a {message['role']} message is marked to be learned, but only answers are")
         parsed.messages.append(message)
     return parsed
+
+
+def is_plain(message: Message) -> bool:
+    """Returns whether a message has a role and a text, and nothing else."""
+    return len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str
 
 
 def as_function(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from fullpipe.data.chat.loops import with_early_exits
-from fullpipe.data.chat.messages import REASONING_FIELDS, Message, as_function
+from fullpipe.data.chat.messages import REASONING_FIELDS, Message, as_function, is_plain
 from fullpipe.data.fields import maybe_parse_json
 from fullpipe.errors import FullpipeError, summarize_error
+from fullpipe.models import compat
 
 # The arguments of apply_chat_template that are not variables of the template.
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
@@ -71,16 +72,8 @@ class ChatTemplate:
         if self._needs_content_parts:
             messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._rewritten,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                continue_final_message=continues,
-                **variables,
-            )
-            text = str(text).replace(_HIDDEN_END_THINK, _END_THINK)
-            return text.encode().decode()  # a tool call may hold half of a character
+            text = self._apply(messages, variables, prompt, continues).replace(_HIDDEN_END_THINK, _END_THINK)
+            return text if text.isascii() else text.encode().decode()  # a tool call may hold half of a character
         except Exception as error:  # a template may raise anything
             raise TemplateError(summarize_error(error)) from None
 
@@ -118,6 +111,23 @@ class ChatTemplate:
         if bos and isinstance(first, str) and first.startswith(bos) and self.probe([PROBE_QUESTION]).startswith(bos):
             adapted[0]["content"] = first.removeprefix(bos)
         return adapted
+
+    def _apply(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool, continues: bool) -> str:
+        if messages and not (variables or continues) and all(map(is_plain, messages)) and self._render_plain:
+            return self._render_plain(messages, prompt)
+        text = self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._rewritten,
+            tokenize=False,
+            add_generation_prompt=prompt,
+            continue_final_message=continues,
+            **variables,
+        )
+        return str(text)
+
+    @cached_property
+    def _render_plain(self) -> Callable[[list[Message], bool], str] | None:
+        return compat.plain_chat_renderer(self._tokenizer, self._rewritten)
 
     @cached_property
     def _reasoning_fields(self) -> list[str]:

@@ -23,8 +23,8 @@ TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
 RESULT_FIELD = re.compile("response|result|output|observation")  # fields of an answer that hold a tool's result
 
 # Letters and digits pass through any escaping. Templates cut content at tags such as </think>, so each piece gets one.
-_MARKER = re.compile(r"zq7x(\d{1,9})xq7z", re.IGNORECASE)
-_PIECE_END = re.compile(rf"{TAG}|\Z")
+_MARKER = re.compile(r"[zZ][qQ]7[xX](\d{1,9})[xX][qQ]7[zZ]")  # IGNORECASE would make the search slower
+_TAG = re.compile(TAG)
 _CALLS = re.compile(r"(tool|function)_?(call|use)s?")
 _NOT_TEXT = ("role", "type", "id", "tool_call_id", "index")
 
@@ -205,10 +205,10 @@ class ChatTrace:
         if not isinstance(value, str) or not value.strip() or (keys is not None and key not in keys):
             return value
         ends, start = [], 0
-        for tag in _PIECE_END.finditer(value):
-            if length := len(value[start : tag.start()].rstrip()):
+        for tag_start, tag_end in (*(tag.span() for tag in _TAG.finditer(value)), (len(value), len(value))):
+            if length := len(value[start:tag_start].rstrip()):
                 ends.append(start + length)
-            start = tag.end()
+            start = tag_end
         parts, start = [], 0
         for end in ends or [len(value.rstrip())]:
             found, number = piece._replace(text=value, end=end), len(self.pieces)

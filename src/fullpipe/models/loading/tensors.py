@@ -71,7 +71,8 @@ class TensorLoader:
         if unknown := [name for name in names if name not in self.tied]:
             raise FullpipeError(f"{self.source} has no weight called {unknown[0]}; use the keys of its state_dict().")
         stored = {name: [alias for alias in self.tied[name] if alias in self.conversions] for name in names}
-        loaded = self._default_buffers([name for name in names if not stored[name]])
+        absent = [name for name in names if not stored[name]]
+        loaded = self._default_buffers(absent) if absent else {}
         wanted = dict.fromkeys(aliases[0] for aliases in stored.values() if aliases)
         # Conversions need scratch memory, so they go first and largest first, while little else is held.
         for name in sorted(wanted, key=lambda n: (self.conversions[n].converter is None, -self.state[n].numel())):

@@ -133,7 +133,8 @@ class RunFolder:
         """Writes model/README.md, and records its digest so that it is later known as the run's file."""
         draft = self.path / f".{_CARD}.new"
         with self.writing():
-            known = write_file(draft, [text.encode(errors="replace")])["sha256"]
+            write_file(draft, [text.encode(errors="replace")])
+            known = file_sha256(draft)
             (self.model / _CARD).unlink(missing_ok=True)
             self._write_state({**self.state(), "side_files": self._side_files() | {_CARD: known}})
             shutil.move(draft, self.model / _CARD)
