@@ -37,7 +37,7 @@ class Matmuls(TorchDispatchMode):
         self.seen = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if (name := func.overloadpacket.__name__) in ("mm", "addmm", "addmm_", "_linear_pointwise"):
+        if (name := func.overloadpacket.__name__) in ("mm", "bmm", "addmm", "addmm_", "_linear_pointwise"):
             self.seen.add((name, args[0].dtype))
         return func(*args, **kwargs or {})
 
@@ -116,4 +116,24 @@ def test_disabling_mkldnn_leaves_the_matmul_to_torch(dtype, monkeypatch):
 def test_the_choice_follows_from_the_kind_of_cpu(monkeypatch, name, vectors, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(matmul, "is_amd", matmul.is_amd.__wrapped__)
     assert prefers_onednn.__wrapped__() == expected
+
+
+@pytest.mark.parametrize(
+    ("threads", "rows", "splits"),
+    [(1, 1, False), (1, 3, True), (1, 5, False), (4, 1, True), (4, 64, True), (4, 65, False)],
+)
+def test_few_rows_are_multiplied_by_parts_of_the_weight(monkeypatch, threads, rows, splits):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(matmul, "is_amd", lambda: True)
+    monkeypatch.setattr(matmul, "_MIN_SPLIT_WEIGHT", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    layer, input = nn.Linear(6, 9), torch.randn(1, rows, 6)  # four threads get three parts
+    wanted = layer(input)
+    deferred.install(layer)
+    with Matmuls() as matmuls, torch.no_grad():
+        output = layer(input)
+    assert matmuls.seen == {("bmm" if splits else "addmm", torch.float32)} and output.is_contiguous()
+    torch.testing.assert_close(output, wanted)

@@ -127,7 +127,7 @@ class DeferredLinear(Wrapper):
         if has_grad and weight.requires_grad:
             is_ours = weight.is_leaf
         else:
-            is_ours = not torch.compiler.is_compiling() and matmul.choose_kernel(input, weight) is not None
+            is_ours = not torch.compiler.is_compiling() and matmul.choose_linear_kernel(input, weight) is not None
         if not is_ours:
             return self.inner(input)
         if has_grad:

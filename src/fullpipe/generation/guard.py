@@ -1,7 +1,7 @@
 """The guard that compares a stage with the KV cache against the same stage without, so no model is silently wrong.
 
 Three rows of different lengths are prefilled, one of them in two chunks, and then decode together. Every output must be
-that of the model's plain forward over the row alone. The rounding of bf16 hides all but gross faults, so a model that
+that of the model's plain forward over the whole rows. The rounding of bf16 hides all but gross faults, so a model that
 computes in it is also checked as a tiny copy in fp32.
 """
 
@@ -97,11 +97,9 @@ def _relative_error(
     # The hidden states are small, so that what the layers add stands out.
     hidden = None if first else (0.05 * torch.randn(shape, generator=generator)).to(device, dtype)
     try:
-        expected = []
-        for key in range(_ROWS):
-            row = ids[[key]].to(device)
-            arguments = {"input_ids": row, "attention_mask": torch.ones_like(row), "use_cache": False}
-            expected.append(cut.infer(None if hidden is None else hidden[[key]], arguments)[0].float())
+        rows = ids.to(device)
+        arguments = {"input_ids": rows, "attention_mask": torch.ones_like(rows), "use_cache": False}
+        expected = list(cut.infer(None if hidden is None else hidden.clone(), arguments).float())
         errors = _token_errors(model, cut, kv_cache, graphs, ids, hidden, expected)
     except Exception as error:
         reason = error if isinstance(error, FullpipeError) else f"{type(error).__name__}: {summarize_error(error)}"

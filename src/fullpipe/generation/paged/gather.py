@@ -19,7 +19,7 @@ class _AttentionGroup(NamedTuple):
     """Adjacent rows with equally many new tokens, which share one attention call."""
 
     tokens: slice  # of the packed row
-    blocks: Tensor  # the rows' block tables, padded to one length and concatenated
+    blocks: Tensor | slice  # the rows' block tables, padded to one length and concatenated, or the tokens of a run
     mask: Tensor  # [rows, 1, query heads per KV head × tokens, keys]
 
 
@@ -39,7 +39,7 @@ def plan(
             queries = queries.reshape(count, shape.kv_heads, -1, shape.head_dim)
             result = _attention(queries, keys, values, mask, shape.scale, shape.softcap, sinks)
             results.append(result.reshape(count, shape.heads, -1, shape.value_dim).transpose(1, 2).flatten(0, 1))
-        return torch.cat(results)
+        return torch.cat(results) if len(results) > 1 else results[0].contiguous()
 
     return attend
 
@@ -59,14 +59,21 @@ def _attention_groups(
         distance = queries[:, None, :, None] - torch.arange(width * BLOCK_SIZE, device=device)
         masked = (distance < 0) | (distance >= window) if window else distance < 0
         mask = torch.zeros(masked.shape, dtype=shape.dtype, device=device).masked_fill_(masked, -torch.inf)
-        yield _AttentionGroup(slice(done, done + len(rows) * length), upload(blocks, device), mask)
+        yield _AttentionGroup(slice(done, done + len(rows) * length), _as_run(blocks) or upload(blocks, device), mask)
         done += len(rows) * length
 
 
-def _gather_blocks(pool: Tensor, blocks: Tensor, rows: int) -> Tensor:
+def _as_run(blocks: list[int]) -> slice | None:
+    """Returns the blocks' tokens in a pool if they are adjacent, as a lone request's are, and so need no copy."""
+    first, stop = blocks[0], blocks[0] + len(blocks)
+    return slice(first * BLOCK_SIZE, stop * BLOCK_SIZE) if blocks == list(range(first, stop)) else None
+
+
+def _gather_blocks(pool: Tensor, blocks: Tensor | slice, rows: int) -> Tensor:
     """Returns the keys or values in `blocks`, as [rows, KV heads, tokens, head size]."""
-    gathered = pool.view(-1, BLOCK_SIZE, *pool.shape[1:]).index_select(0, blocks)
-    return gathered.view(rows, -1, *pool.shape[1:]).transpose(1, 2)
+    head = pool.shape[1:]
+    gathered = pool[blocks] if isinstance(blocks, slice) else pool.view(-1, BLOCK_SIZE, *head).index_select(0, blocks)
+    return gathered.view(rows, -1, *head).transpose(1, 2)
 
 
 def _first_block_in_window(row: ScheduledRow, window: int | None) -> int:
