@@ -87,8 +87,9 @@ def measure(plans: list[Plan]) -> tuple[list[tuple[float, list[int]]], dict[tupl
 
 
 def _repriced(plan: Plan, model: ProfiledModel, cluster: Cluster, timing: Timing) -> float:
-    profile = with_timings(model.profile(plan.parallel.tp, plan.microbatch_size), timing, plan.job.config.data)
-    layout = Layout(StageCosts(profile, CostModel(cluster, plan.config)))
+    costs = CostModel(cluster, plan.config)
+    profile = with_timings(model.profile(plan.parallel.tp, plan.microbatch_size), timing, costs)
+    layout = Layout(StageCosts(profile, costs))
     return forecast(plan.job, layout, plan.microbatch_size, 0.0).step_seconds
 
 

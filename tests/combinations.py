@@ -93,6 +93,11 @@ def draw(seed):
     options["sequence_parallel"] = tp > 1 and saving.random() < 0.5
     options["dtype"] = Random(f"dtype {seed}").choice([None, None, torch.bfloat16])
     options |= draw_the_rest(Random(f"rest {seed}"), options, model)
+    selective = Random(f"selective {seed}")
+    if options["recompute"] and selective.random() < 0.5:
+        given = options["recompute"]
+        by_stage = isinstance(given, list) and [selective.choice([count, "selective"]) for count in given]
+        options["recompute"] = by_stage or "selective"
     sharing = Random(f"prefixes {seed}")
     may_share = options["attention"] != "eager" and not options["loss_fn"]
     options["share_prefixes"] = sharing.choice([None, False, may_share, may_share])
@@ -170,7 +175,8 @@ def features_of(case):
         "shared prefixes": bool(options["share_prefixes"]),
         "own attention": options["attention"] == "fullpipe",
         "eager attention": options["attention"] == "eager",
-        "recompute": bool(options["recompute"]),
+        "recompute": bool(options["recompute"]) and options["recompute"] != "selective",
+        "selective": options["recompute"] == "selective",
         "empty stage": 0 in (options["partition"] or ()),
         "lora": case.trained.startswith("lora"),
         "tied": case.tied,

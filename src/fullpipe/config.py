@@ -99,6 +99,11 @@ class ParallelConfig:
         return self.pp * self.tp * self.dp
 
     @property
+    def has_lockstep(self) -> bool:
+        """Whether ops hold collectives among the replicas."""
+        return self.reshard or self.ep > 1
+
+    @property
     def has_collectives_within_step(self) -> bool:
         """Whether replicas meet in collectives during a step, and not only at its end."""
         return self.fsdp or self.ep > 1
@@ -160,7 +165,7 @@ class MemoryConfig:
 
     recompute: bool | int | str | Sequence[int | str] = _tuning(
         False,
-        "Recompute every block's activations in the backward.",
+        "Recompute every block's activations in the backward. --recompute selective repeats no matmul.",
         kind=bool,
         doc='Activation checkpointing: True for all blocks, how many of each stage\'s, or "selective" to repeat no '
         'matmul and no attention. A list has a count or "selective" for each stage.',
@@ -171,6 +176,11 @@ class MemoryConfig:
         "Keep the fp32 weights and the optimizer's state in host memory, and step there.",
         doc="Keep the trained parameters() in host memory, and so their gradients and an optimizer's state.",
     )
+
+    @property
+    def is_selective(self) -> bool:
+        """Whether any stage recomputes selectively."""
+        return SELECTIVE in (self.recompute if isinstance(self.recompute, list | tuple) else [self.recompute])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,9 +26,9 @@ def test_each_partition_of_a_batch_takes_what_it_takes_when_simulated_alone(name
     schedule, stages = layout.schedule, layout.schedule.stages
     homes = st.lists(st.integers(0, stages - 1), min_size=len(blocks), max_size=len(blocks))
     partitions = [tuple(map(data.draw(homes).count, range(stages))) for _ in range(3)]
-    together = layout.evaluator.step_time(layout.evaluator.cost_table(partitions, layout.recompute_counts)).pipeline
+    together = layout.evaluator.step_time(layout.evaluator.cost_table(partitions, [layout.recompute] * 3)).pipeline
     alone = [
-        simulate(schedule, priced.simulator_costs(one, schedule.placement, layout.recompute_counts)).makespan
+        simulate(schedule, priced.simulator_costs(one, schedule.placement, layout.recompute)).makespan
         for one in partitions
     ]
     assert list(together) == pytest.approx(alone)

@@ -95,5 +95,5 @@ def test_as_few_blocks_are_recomputed_as_fit():
     priced = prices([2] * 8, 0, 2)
     roomy = outcome(layout_of(priced, "1f1b", 4, partition=(4, 4)))[0]
     layout = layout_of(priced, "1f1b", 4, partition=(4, 4), choose_recompute=True, capacity=roomy - 50)
-    assert layout.recompute_counts == (2, 0) and outcome(layout)[0] <= roomy - 50
+    assert layout.recompute == (2, 0) and outcome(layout)[0] <= roomy - 50
     assert outcome(layout_of(priced, "1f1b", 4, partition=(4, 4), recompute=(1, 0)))[0] > roomy - 50

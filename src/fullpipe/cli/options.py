@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from fullpipe.config import SELECTIVE
+from fullpipe.costs.partition import Recompute
 from fullpipe.declaring import GENERAL, PANELS, TUNING, Option, declared_options, flag, split_list
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import joined_world_size
@@ -34,7 +36,7 @@ JOB_FLAGS = {
     "job": Option("A TOML file with any of these options as keys. Flags win over it.", GENERAL, kind=Path),
     "plan": Option("Run the model, layout and order of ops that `fullpipe plan --out` wrote.", GENERAL, kind=Path),
     "recompute_blocks": Option(
-        "Blocks to recompute in each stage: one number, or a list such as 4,0.", TUNING, kind=str
+        "Blocks to recompute in each stage: a number, selective, or a list such as 4,selective,0.", TUNING, kind=str
     ),
 }
 _FIRST = ("model", "data", "out", "layout", "batch_size", "seq_len", "steps", "epochs", "lr", "objective")
@@ -118,15 +120,16 @@ def parse_partition(text: str | None, flag: str = "--partition") -> tuple[int, .
         raise FullpipeError(f"{flag} {text!r} is not a list of block counts; write it like 18,12.") from None
 
 
-def parse_recompute(everything: bool, blocks: str | None) -> bool | int | tuple[int, ...]:
+def parse_recompute(everything: bool, blocks: str | None) -> Recompute:
     """Returns `Pipeline`'s `recompute` for the flags `--recompute` and `--recompute-blocks`."""
     if blocks is None:
         return everything
     if everything:
         raise FullpipeError(f"--recompute means all blocks, but --recompute-blocks says {blocks}; give one of the two.")
-    counts = split_list(blocks)
-    if not counts or not all(count.isdecimal() for count in counts):
+    words = split_list(blocks.lower())
+    if not words or not all(word.isdecimal() or word == SELECTIVE for word in words):
         raise FullpipeError(
-            f"--recompute-blocks {blocks!r} is not a count of blocks; write it like 4, or 4,0 by stage."
+            f"--recompute-blocks {blocks!r} is not a count of blocks; write it like 4 or {SELECTIVE}, or 4,0 by stage."
         )
-    return int(counts[0]) if len(counts) == 1 else tuple(map(int, counts))
+    entries = tuple(word if word == SELECTIVE else int(word) for word in words)
+    return entries[0] if len(entries) == 1 else entries

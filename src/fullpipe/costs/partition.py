@@ -5,6 +5,8 @@ from functools import lru_cache
 from itertools import accumulate, pairwise, permutations
 from typing import Any, NamedTuple
 
+from fullpipe.config import SELECTIVE
+from fullpipe.costs.profile import Variant
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.families.placements import sum_by_rank
 
@@ -29,20 +31,35 @@ def check_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
     return tuple(partition)
 
 
-Recompute = bool | int | Sequence[int]
+StageRecompute = int | str  # the most of a stage's first blocks that are recomputed, or SELECTIVE for all of them
+Recompute = bool | StageRecompute | Sequence[StageRecompute]
 
 
-def recompute_counts(recompute: Recompute, stages: int, blocks: int) -> tuple[int, ...]:
-    """Returns, for each stage, the most of its first blocks whose activations the option `recompute` drops."""
+def recompute_by_stage(recompute: Recompute, stages: int, blocks: int) -> tuple[StageRecompute, ...]:
+    """Returns the option `recompute` with an entry for each stage."""
     if isinstance(recompute, bool):
         return (blocks * recompute,) * stages
-    counts: Any = recompute if isinstance(recompute, list | tuple) else [recompute] * stages
-    if len(counts) != stages or not all(type(count) is int and count >= 0 for count in counts):
+    entries: Any = recompute if isinstance(recompute, list | tuple) else [recompute] * stages
+    if len(entries) != stages or not all(each == SELECTIVE or (type(each) is int and each >= 0) for each in entries):
         raise FullpipeError(
-            f"recompute={recompute!r} does not fit {stages} stages; "
-            "use True, a number of blocks per stage, or a list with a number for each stage."
+            f'recompute={recompute!r} does not fit {stages} stages; use True, "{SELECTIVE}", '
+            "a number of blocks per stage, or a list with one of the last two for each stage."
         )
-    return tuple(counts)
+    return tuple(entries)
+
+
+def limit_recompute(recompute: StageRecompute, blocks: int) -> StageRecompute:
+    """Returns what an entry of `recompute` comes to on a stage with this many blocks."""
+    if isinstance(recompute, str):
+        return recompute if blocks else 0
+    return min(recompute, blocks)
+
+
+def block_variants(recompute: StageRecompute, blocks: int) -> list[Variant]:
+    """Returns how each of a stage's blocks is run."""
+    if isinstance(recompute, str):
+        return [Variant.SELECTIVE] * blocks
+    return [Variant.RECOMPUTED if index < recompute else Variant.PLAIN for index in range(blocks)]
 
 
 def even_partition(blocks: int, stages: int) -> tuple[int, ...]:

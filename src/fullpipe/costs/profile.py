@@ -1,12 +1,25 @@
 """A model's profile: the work and memory that one micro-batch takes on one device, by segment. Sizes are in bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from fullpipe.features.prefixes.cost import TokenCosts
+
+
+class Variant(IntEnum):
+    """How a block is run."""
+
+    PLAIN, RECOMPUTED, SELECTIVE = range(3)
+
+
+# What a block holds, where that is not measured, as a share of its activations. Its input is 2sbh of 34sbh bytes
+# (Korthikanti et al., 2022), and selective recomputation keeps 0.53 of a Llama's.
+ROUGH_SHARES = {Variant.PLAIN: 1.0, Variant.RECOMPUTED: 1 / 17, Variant.SELECTIVE: 0.55}
+ROUGH_SELECTIVE_TIME = 0.15  # of a block's forward
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +111,18 @@ class Profile:
     seq_len: int = 0  # of a row
     document_length: int = 0  # of the usual document in a row
     experts_per_token: int = 0
+    selective: tuple[Segment, ...] = ()  # `segments` under selective recomputation, if that was measured
+
+    @property
+    def variants(self) -> tuple[tuple[Segment, ...], ...]:
+        """The segments as they are, recomputed and selectively recomputed. `Variant` indexes them."""
+        return self.segments, self.recomputed, self.selective or self.segments
+
+    def map_variants(self, function: Callable[..., tuple[Segment, ...]], *others: "Profile") -> "Profile":
+        """Returns the profile with each variant replaced by `function` of it and of that variant of the `others`."""
+        count = 3 if self.selective else 2
+        variants = map(function, self.variants[:count], *(other.variants for other in others))
+        return replace(self, **dict(zip(("segments", "recomputed", "selective"), variants, strict=False)))  # type: ignore[arg-type]
 
     @property
     def blocks(self) -> int:
@@ -119,9 +144,7 @@ class Profile:
             return Segment._make((*work, *map(size, own[3:], start[3:], end[3:])))
 
         return replace(
-            self,
-            segments=tuple(map(segment, self.segments, start.segments, end.segments)),
-            recomputed=tuple(map(segment, self.recomputed, start.recomputed, end.recomputed)),
+            self.map_variants(lambda *variants: tuple(map(segment, *variants)), start, end),
             prelude=segment(self.prelude, start.prelude, end.prelude),
             boundary_bytes=size(self.boundary_bytes, start.boundary_bytes, end.boundary_bytes),
             logit_bytes=size(self.logit_bytes, start.logit_bytes, end.logit_bytes),

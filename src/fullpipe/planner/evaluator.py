@@ -6,16 +6,17 @@ Arrays have the partitions along their last axis.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fullpipe.costs.partition import StageRecompute
 from fullpipe.lowering import lower_unverified
 from fullpipe.planner.plan import Memory
 from fullpipe.planner.stage_costs import StageCost, StageCosts
 from fullpipe.schedule import VOCAB_KINDS, CommitUpdate, Costs, Instruction, Kind, Op, Schedule, StepSpec, dataflow
-from fullpipe.schedule.instructions import AwaitReceive, Copy, CopyPhase, FreeSend, Receive, Send, Transfer
+from fullpipe.schedule.instructions import AwaitReceive, Copy, CopyPhase, FreeSend, Receive, Recompute, Send, Transfer
 from fullpipe.schedule.memory import IN_FLIGHT_CHANGE
 from fullpipe.schedule.simulate import time_ops
 
@@ -25,7 +26,7 @@ _KINDS = (Kind.F, Kind.B, Kind.W, Kind.BW)
 # A rank's memory state is a vector with these slots for each of its stages: the micro-batches in flight, the
 # gradients that exist, and the op that runs. A slice counts for its share of the tokens.
 _ALWAYS, _IN_FLIGHT, _DEFERRED, _GRADS, _RUNNING, _FIRST_RUNNING = 0, 1, 2, 3, 6, 10
-_REDUCING, _ROLLBACK, _LOGIT_SHARD, _KV_GRADS, _OFFLOADED, _WIDTH = 14, 15, 16, 17, 18, 19
+_REDUCING, _ROLLBACK, _LOGIT_SHARD, _KV_GRADS, _OFFLOADED, _REBUILT, _WIDTH = 14, 15, 16, 17, 18, 19, 20
 _MAKES_GRADS = {Kind.F: (0,), Kind.B: (1,), Kind.W: (2,), Kind.BW: (1, 2)}
 _BUFFER_CHANGE: dict[type, int] = {Send: 1, Receive: 1, AwaitReceive: 0, FreeSend: -1}
 _OFFLOAD_CHANGE = {CopyPhase.AWAIT_OFFLOAD: 1, CopyPhase.RELOAD: -1}
@@ -57,14 +58,9 @@ class ScheduleEvaluator:
         placement = schedule.placement
         self.stages_of = [[s for s, home in enumerate(placement) if home == rank] for rank in range(schedule.pp)]
 
-    def cost_table(self, partitions: Sequence[Sequence[int]], recompute: Array) -> Any:
-        """Returns a `StageCost` whose fields are arrays indexed by (stage, partition).
-
-        `recompute` has a count for each stage, or a row of those for each partition.
-        """
-        placement = self.schedule.placement
-        counts = np.broadcast_to(recompute, (len(partitions), len(placement))).tolist()
-        rows = [self.stage_costs.stages(cut, placement, count) for cut, count in zip(partitions, counts, strict=True)]
+    def cost_table(self, partitions: Sequence[Sequence[int]], recompute: Sequence[Sequence[StageRecompute]]) -> Any:
+        """Returns a `StageCost` of arrays indexed by (stage, partition). Each partition has its row of `recompute`."""
+        rows = list(map(self.stage_costs.stages, partitions, repeat(self.schedule.placement), recompute))
         distinct: dict[int, StageCost] = {id(cost): cost for row in rows for cost in row}
         places = {key: index for index, key in enumerate(distinct)}
         indices = np.array([[places[id(cost)] for cost in row] for row in rows])
@@ -83,6 +79,7 @@ class ScheduleEvaluator:
 
         f, b, w = map(by_stage, table[:3])
         costs = replace(self._costs, forward=f, backward=b, weight=w)
+        costs = replace(costs, recompute=by_stage(table.recomputation)) if costs.rebuilds else costs
         ready: dict[int, Array] = {}
         for stages in self.stages_of:
             ready.update(zip(stages, by_stage(table.gather[stages].cumsum(0)), strict=True))
@@ -176,6 +173,11 @@ class ScheduleEvaluator:
                 moved = _OFFLOAD_CHANGE.get(op.phase, 0) * shares[op.microbatch % slices]
                 state[offsets[op.stage] + _OFFLOADED] += moved
                 record()
+            elif isinstance(op, Recompute):  # its B then starts beside the blocks that are rebuilt already
+                at, share = offsets[op.op.stage], shares[op.op.microbatch % slices]
+                state[at + _REBUILT] = (op.blocks - self._costs.rebuilds[op.op.stage].free_blocks) * share
+                record(at + _RUNNING + _KINDS.index(Kind.BW), share)
+                state[at + _REBUILT] = 0
             if not isinstance(op, Op):
                 continue
             share = shares[op.microbatch % slices]
@@ -208,6 +210,7 @@ def _memory_terms(table: Any) -> Iterator[tuple[str, int, Array]]:
     yield "optimizer", _ROLLBACK, ROLLBACK_COPIES * table.grads
     yield "activations", _IN_FLIGHT, table.activations
     yield "activations", _DEFERRED, table.deferred_activations
+    yield "activations", _REBUILT, table.rebuilt
     yield "activations", _OFFLOADED, -table.offloadable
     yield "activations", _KV_GRADS, table.kv_grads
     yield "activations", _ALWAYS, table.prefixes

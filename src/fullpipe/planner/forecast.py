@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fullpipe.costs.partition import Recompute
+from fullpipe.costs.partition import Recompute, StageRecompute, limit_recompute
 from fullpipe.features.experts.lowering import find_pairs
 from fullpipe.planner.layout import Layout
 from fullpipe.planner.overlap import StepOverlap, step_overlap
@@ -43,7 +43,7 @@ def forecast(job: Job, layout: Layout, rows: int, flops: float) -> Plan:
         pairing = None if gain is None else find_pairs(schedule, costs, gain)
         hidden = timeline.makespan - pairing.makespan if pairing else 0.0
         time["expert-parallel traffic"] = ep_seconds - min(ep_seconds, max(0.0, hidden))
-    recompute = _simplest_recompute(layout.recompute_counts, layout.partition)
+    recompute = _simplest_recompute(layout.recompute, layout.partition)
     return Plan(
         job=job,
         config=layout.config.override(schedule=schedule, recompute=recompute),
@@ -77,8 +77,9 @@ def _traffic(layout: Layout) -> dict[str, int]:
     return {axis: round(size) for axis, size in traffic.items()}
 
 
-def _simplest_recompute(counts: tuple[int, ...], partition: tuple[int, ...]) -> Recompute:
-    """Returns the shortest value of `recompute` that gives these counts: a bool, one number, or the counts."""
-    if counts == partition or not any(counts):
-        return any(counts)
-    return max(counts) if counts == tuple(min(max(counts), blocks) for blocks in partition) else counts
+def _simplest_recompute(by_stage: tuple[StageRecompute, ...], partition: tuple[int, ...]) -> Recompute:
+    """Returns the shortest value of `recompute` that gives these entries: a bool, one entry for all, or each one."""
+    if by_stage == partition or not any(by_stage):
+        return any(by_stage)
+    alike = (each for each in by_stage if by_stage == tuple(limit_recompute(each, blocks) for blocks in partition))
+    return next(alike, by_stage)

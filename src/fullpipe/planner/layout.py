@@ -5,7 +5,15 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from fullpipe.costs.partition import balanced_partition, check_partition, even_partition, recompute_counts
+from fullpipe.costs.partition import (
+    StageRecompute,
+    balanced_partition,
+    check_partition,
+    even_partition,
+    limit_recompute,
+    recompute_by_stage,
+)
+from fullpipe.costs.profile import Variant
 from fullpipe.errors import FullpipeError
 from fullpipe.features.experts.cost import overlap_gain
 from fullpipe.features.vocabulary.lowering import add_vocabulary
@@ -18,6 +26,7 @@ from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve
 from fullpipe.schedule.families.registry import FixedFamily, family_of
 
 _SEARCH_TWICE_UP_TO = 20_000  # ops
+_Cuts = tuple[Partition, tuple[StageRecompute, ...]]
 
 
 class Layout:
@@ -26,7 +35,7 @@ class Layout:
     The schedule is made for evenly loaded ranks, and then the cuts are moved to suit it and `capacity`, a rank's
     memory. The ops of vocabulary parallelism load all ranks alike, and are added once the schedule is made.
 
-    With `choose_recompute`, as few blocks are recomputed as lets every rank fit. A `quick` layout is for ranking
+    With `choose_recompute`, each rank gets the quickest recomputation that fits. A `quick` layout is for ranking
     candidates: its schedule is made once and its cuts are not searched, so it may be slower.
     """
 
@@ -43,39 +52,41 @@ class Layout:
         self.stage_costs, self.capacity = stage_costs, capacity
         self._goal, self._quick = goal, quick
         self._requested = config.schedule
+        # A named schedule's own limit is a number of micro-batches, however little each holds.
+        self._counts_microbatches = config.schedule.memory_limit is None and config.schedule.schedule != "auto"
         self.schedule, initial = self._initial_schedule_and_cuts()
         if self.schedule.vocab_parallel and not config.parallel.vocab_parallel:
             raise FullpipeError(
                 f"the schedule {self.schedule.name} has the passes of vocabulary parallelism; turn vocab_parallel on, "
                 "or take its E, S, C, T and G out."
             )
-        self.partition, self.recompute_counts = initial
+        self.partition, self.recompute = initial
         self._without_vocabulary = self.schedule
         self.schedule = self.with_vocabulary_passes(self.schedule, quick=True)
         self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
-        self.partition, self.recompute_counts = self._best_cuts(choose_recompute)
-        has_new_costs = (self.partition, self.recompute_counts) != initial
+        self.partition, self.recompute = self._best_cuts(choose_recompute)
+        has_new_costs = (self.partition, self.recompute) != initial
         self._reschedule(has_new_costs)
-        if has_new_costs and config.memory.offload:  # which activations are offloaded follows from the costs
+        if has_new_costs and (config.memory.offload or any(self.recompute)):  # copies and R ops follow from the costs
             self.evaluator = ScheduleEvaluator(self.schedule, self.costs, stage_costs)
-        self.recompute_counts = tuple(map(min, self.recompute_counts, self.partition))
+        self.recompute = tuple(map(limit_recompute, self.recompute, self.partition))
         self.config = config.override(
             schedule=self.schedule,
             microbatches=self.schedule.microbatches,
             chunks=self.schedule.chunks,
             partition=self.partition,
-            recompute=self.recompute_counts,
+            recompute=self.recompute,
         )
 
     @property
     def costs(self) -> Costs:
         """The stages' costs, as the schedule simulator takes them."""
-        return self.stage_costs.simulator_costs(self.partition, self.schedule.placement, self.recompute_counts)
+        return self.stage_costs.simulator_costs(self.partition, self.schedule.placement, self.recompute)
 
     @property
     def cost_table(self) -> Any:
         """A `StageCost` whose fields are arrays indexed by (stage, 0)."""
-        return self.evaluator.cost_table([self.partition], self.recompute_counts)
+        return self.evaluator.cost_table([self.partition], [self.recompute])
 
     def peak_memory(self) -> tuple[Memory, ...]:
         """Returns what each pipeline rank holds at its peak."""
@@ -109,7 +120,7 @@ class Layout:
             f"{self.schedule.microbatches}; pass at most that many."
         )
 
-    def _initial_schedule_and_cuts(self) -> tuple[Schedule, tuple[Partition, tuple[int, ...]]]:
+    def _initial_schedule_and_cuts(self) -> tuple[Schedule, _Cuts]:
         """Returns the schedule, and the given or balanced partition and recompute counts that it was made for."""
         stage_costs, requested = self.stage_costs, self._requested
         blocks, pp = stage_costs.blocks, stage_costs.config.parallel.pp
@@ -120,30 +131,31 @@ class Layout:
             chunks = max(1, len(per_stage) // pp)
 
         @cache
-        def cuts_for(placement: tuple[int, ...]) -> tuple[Partition, tuple[int, ...]]:
+        def cuts_for(placement: tuple[int, ...]) -> _Cuts:
             if given and len(given) != len(placement):
                 raise FullpipeError(
                     f"partition {list(given)} has {len(given)} stages, but this schedule at pp={pp} has "
                     f"{len(placement)}; give one number for each stage."
                 )
-            counts = recompute_counts(recompute or False, len(placement), blocks)
-            return given or balanced_partition(stage_costs.segment_times[recompute is True], placement), counts
+            counts = recompute_by_stage(recompute or False, len(placement), blocks)
+            variant = Variant.RECOMPUTED if recompute is True else Variant.PLAIN
+            return given or balanced_partition(stage_costs.segment_times[variant], placement), counts
 
         def costs_for(placement: tuple[int, ...]) -> Costs | None:
             if requested.schedule == "auto" and chunks is None and len(placement) > max(pp, blocks + 1):
                 return None  # more stages than there is work to put on them
             partition, counts = cuts_for(placement)
-            return stage_costs.simulator_costs(partition, placement, counts)
+            return stage_costs.simulator_costs(partition, placement, counts, self._counts_microbatches)
 
         schedule = resolve_schedule(
             requested.schedule, pp, requested.microbatches, chunks, costs_for, requested.memory_limit, requested.slices
         )
         return schedule, cuts_for(schedule.placement)
 
-    def _best_cuts(self, choose_recompute: bool) -> tuple[Partition, tuple[int, ...]]:
+    def _best_cuts(self, choose_recompute: bool) -> _Cuts:
         """Returns the partition and recompute counts that score best under the current schedule."""
         search = Partitioner(self.evaluator, self.capacity, self._goal)
-        start, counts = self.partition, self.recompute_counts
+        start, counts = self.partition, self.recompute
         is_movable = self._requested.partition is None and len(start) > 1 and search.keeps_bonds(start)
         even = even_partition(self.stage_costs.blocks, len(start))
         if is_movable and self.schedule.chunks > 1 and even != start and search.keeps_bonds(even):
@@ -180,14 +192,15 @@ class Layout:
             self.schedule, self.evaluator = evaluator.schedule, evaluator
 
     def _score(self, evaluator: ScheduleEvaluator) -> Score:
-        return Partitioner(evaluator, self.capacity, self._goal).score(self.partition, self.recompute_counts)
+        return Partitioner(evaluator, self.capacity, self._goal).score(self.partition, self.recompute)
 
     def _build_schedule(self, microbatches: int) -> Schedule:
         """Builds the requested schedule for the current costs. The placement stays, as weights may be loaded."""
         current, requested = self.schedule, self._requested
 
         def costs_for(placement: tuple[int, ...]) -> Costs | None:
-            return self.costs if placement == current.placement else None
+            cuts = self.partition, current.placement, self.recompute
+            return self.stage_costs.simulator_costs(*cuts, self._counts_microbatches) if placement == cuts[1] else None
 
         limit = requested.memory_limit
         return resolve_schedule(

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fullpipe.planner.evaluator import Array, ScheduleEvaluator
+from fullpipe.config import SELECTIVE
+from fullpipe.costs.partition import StageRecompute, limit_recompute
+from fullpipe.planner.evaluator import ScheduleEvaluator
 from fullpipe.planner.plan import Balance
 from fullpipe.schedule import peak_memory
 
 Partition = tuple[int, ...]
+ByStage = Sequence[StageRecompute]
 
 # Work is counted, not timed, so that all ranks agree.
 _ALL_UP_TO = 3000  # partitions
@@ -36,9 +39,9 @@ class Partitioner:
     capacity: float = math.inf
     balance: Balance = "time"
 
-    def scores(self, partitions: Sequence[Partition], recompute: Array) -> list[Score]:
-        """Scores many partitions at once, each with up to `recompute[stage]` blocks recomputed."""
-        table = self.evaluator.cost_table(partitions, recompute)
+    def scores(self, partitions: Sequence[Partition], recompute: ByStage) -> list[Score]:
+        """Scores many partitions at once under the same recomputation."""
+        table = self.evaluator.cost_table(partitions, [recompute] * len(partitions))
         if self.balance == "memory":
             memory = self.evaluator.peak_bytes(table).max(0)
         elif math.isfinite(self.capacity):
@@ -51,10 +54,10 @@ class Partitioner:
         columns = [[float(f"{x:.9g}") for x in column] for column in (memory, seconds, (table.load**2).sum(0))]
         return list(map(Score, *columns))
 
-    def score(self, partition: Partition, recompute: Sequence[int]) -> Score:
+    def score(self, partition: Partition, recompute: ByStage) -> Score:
         return self.scores([partition], recompute)[0]
 
-    def best_partition(self, start: Partition, recompute: Sequence[int]) -> Partition:
+    def best_partition(self, start: Partition, recompute: ByStage) -> Partition:
         """Returns the best partition that a search from `start` finds.
 
         If none fits, it is the fastest: time given up for a smaller overflow would buy nothing.
@@ -64,11 +67,11 @@ class Partitioner:
             return replace(self, capacity=math.inf)._search(start, recompute)
         return found
 
-    def _overflows(self, partition: Partition, recompute: Sequence[int]) -> bool:
-        table = self.evaluator.cost_table([partition], recompute)
+    def _overflows(self, partition: Partition, recompute: ByStage) -> bool:
+        table = self.evaluator.cost_table([partition], [recompute])
         return math.isfinite(self.capacity) and bool(self.evaluator.peak_bytes(table).max() > self.capacity)
 
-    def _search(self, start: Partition, recompute: Sequence[int]) -> Partition:
+    def _search(self, start: Partition, recompute: ByStage) -> Partition:
         """Tries all partitions if they are few, and otherwise moves blocks from `start` while that helps."""
         blocks, stages = sum(start), len(start)
         exhaustive = math.comb(blocks + stages - 1, stages - 1) <= _ALL_UP_TO
@@ -83,15 +86,18 @@ class Partitioner:
             start = best
         return start
 
-    def least_recomputation(self, partition: Partition) -> tuple[int, ...]:
-        """Returns how few blocks each stage can recompute for its rank to fit, or else to peak lowest."""
+    def least_recomputation(self, partition: Partition) -> tuple[StageRecompute, ...]:
+        """Returns for each stage the quickest recomputation with which its rank fits, or else peaks lowest."""
         none = (0,) * len(partition)
         if not self._overflows(partition, none):
             return none
-        placement, counts = self.evaluator.schedule.placement, np.arange(max(partition) + 1)
-        table = self.evaluator.cost_table([partition] * len(counts), counts[:, None])
-        chosen = np.maximum(self.evaluator.peak_bytes(table), self.capacity).argmin(1)
-        return tuple(min(int(chosen[rank]), blocks) for rank, blocks in zip(placement, partition, strict=True))
+        evaluator = self.evaluator
+        options: list[StageRecompute] = [*range(max(partition) + 1)]
+        options += [SELECTIVE] if evaluator.stage_costs.profile.selective else []
+        table = evaluator.cost_table([partition] * len(options), [[option] * len(partition) for option in options])
+        seconds = np.array([table.load[stages].sum(0) for stages in evaluator.stages_of])
+        chosen = np.lexsort((seconds, np.maximum(evaluator.peak_bytes(table), self.capacity)))[:, 0]
+        return tuple(map(limit_recompute, (options[chosen[rank]] for rank in evaluator.schedule.placement), partition))
 
     def keeps_bonds(self, partition: Partition) -> bool:
         """Returns whether the partition separates no segments that must share a stage."""
@@ -99,7 +105,7 @@ class Partitioner:
         cuts = accumulate(partition[:-1]) if bonds else ()
         return not any(min(bond) <= cut < max(bond) for cut in cuts for bond in bonds)
 
-    def within_limit(self, partition: Partition, recompute: Sequence[int]) -> bool:
+    def within_limit(self, partition: Partition, recompute: ByStage) -> bool:
         """Returns whether every rank's activations stay within the user's `memory_limit`."""
         schedule, stage_costs = self.evaluator.schedule, self.evaluator.stage_costs
         if (limit := stage_costs.config.schedule.memory_limit) is None:
@@ -108,10 +114,10 @@ class Partitioner:
             max(peak_memory(schedule, stage_costs.simulator_costs(partition, schedule.placement, recompute))) <= limit
         )
 
-    def _neighbours(self, partition: Partition, recompute: Sequence[int]) -> Iterator[Partition]:
+    def _neighbours(self, partition: Partition, recompute: ByStage) -> Iterator[Partition]:
         """Yields partitions with a block moved from a full rank to an empty one, or with a few such moves."""
         placement = self.evaluator.schedule.placement
-        table = self.evaluator.cost_table([partition], recompute)
+        table = self.evaluator.cost_table([partition], [recompute])
         loads = table.load[:, 0]
         pressure = np.array([loads[stages].sum() for stages in self.evaluator.stages_of])
         if self.balance == "memory" or math.isfinite(self.capacity):

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from fullpipe.config import SELECTIVE
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.declaring import Option, flag, split_list, to_argv
 from fullpipe.errors import FullpipeError
@@ -159,8 +160,8 @@ _LIMIT: _Kind = ("null or a number above 0", lambda v: v is None or (type(v) in 
 _SHARE: _Kind = ("a share from 0 to below 1", lambda v: type(v) in (int, float) and 0 <= v < 1)
 _BLOCKS: _Kind = ("a list of block counts", _is_count_list)
 _RECOMPUTE: _Kind = (
-    "true, false, a count or a list of them",
-    lambda v: type(v) is bool or _is_count_list(v) or _is_count_list([v]),
+    f'true, false, "{SELECTIVE}", a count or a list of the last two',
+    lambda v: type(v) is bool or _is_count_list([0 if n == SELECTIVE else n for n in (v if type(v) is list else [v])]),
 )
 _ROWS: _Kind = ("a row of ops for each rank", lambda v: isinstance(v, list) and all(isinstance(r, str) for r in v))
 # The options that every plan file has.

@@ -1,5 +1,6 @@
 """The time and memory of any stage, from a model's profile and a cost model."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,8 +9,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from fullpipe.costs.cost_model import CostModel
-from fullpipe.costs.partition import PassTimes
-from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
+from fullpipe.costs.partition import PassTimes, StageRecompute, block_variants, limit_recompute
+from fullpipe.costs.profile import ROUGH_SHARES, PassWork, Profile, Segment, Variant, WeightGroup
 from fullpipe.features.experts.cost import all_to_all_bytes, all_to_all_seconds
 from fullpipe.features.fsdp.cost import reshard_cost
 from fullpipe.features.offload.cost import host_copy_seconds
@@ -17,9 +18,7 @@ from fullpipe.features.prefixes.cost import prefix_bytes, shares_of_slices, slic
 from fullpipe.features.tensor.cost import all_reduce_seconds, all_reduce_traffic
 from fullpipe.features.vocabulary.cost import vocabulary_op_seconds, vocabulary_shards, without_vocabulary
 from fullpipe.planner.weight_costs import weight_costs
-from fullpipe.schedule import Costs, first_stages
-from fullpipe.schedule.families.custom import is_custom
-from fullpipe.schedule.families.registry import FixedFamily, family_of
+from fullpipe.schedule import PIPEDREAM_2BW, BlockMemory, Costs, Rebuild, first_stages
 
 _T = TypeVar("_T")
 _OPS_TO_START = 20  # the executor, autograd and a message take the host as long as this many of torch's ops
@@ -54,6 +53,7 @@ class StageCost(NamedTuple):
     stale_grads: float  # of the step before, while its update waits
     activations: float
     deferred_activations: float  # from B until W
+    rebuilt: float  # by the second run of one block
     offloadable: float  # the part of `activations` that offload frees
     forward_peak: float
     backward_peak: float
@@ -105,8 +105,8 @@ class StageCosts:
             if model.cluster.gpu:
                 self._staged = _with_whole_head_chunks(self._staged, min(self.slice_shares.tokens))
         self.tied_bytes = sum(w.grad_bytes for w in self._weights_of[0] if self.blocks + 1 in w.owners)
-        # These are indexed by whether blocks are recomputed, and then by segment.
-        self._segments = self._staged.segments, self._staged.recomputed
+        # These are indexed by `Variant`, and then by segment.
+        self._segments = self._staged.variants
         self.segment_times = [_map_kinds(self._pass_times, segments) for segments in self._segments]
         self._tp_times = [_map_kinds(self._tp_seconds, segments) for segments in self._segments]
         self._ep_times = [_map_kinds(self._ep_seconds, segments) for segments in self._segments]
@@ -124,46 +124,45 @@ class StageCosts:
         model = CostModel(self.cost_model.cluster, self.config.override(**options))
         return StageCosts(self.profile, model, *self._overrides)
 
-    def stages(self, partition: Sequence[int], placement: Sequence[int], recompute: Sequence[int]) -> list[StageCost]:
-        """Returns the cost of each stage of a partition, with up to `recompute[stage]` of its blocks recomputed."""
+    def stages(
+        self, partition: Sequence[int], placement: Sequence[int], recompute: Sequence[StageRecompute]
+    ) -> list[StageCost]:
+        """Returns the cost of each stage of a partition, each under its entry of `recompute`."""
         last, ends_meet = len(partition) - 1, placement[0] == placement[-1]
         with_shards = set(first_stages(tuple(placement))) if self.config.parallel.vocab_parallel else ()
         costs = []
         for stage, (start, stop) in enumerate(pairwise([0, *accumulate(partition)])):
             segments = start + (stage > 0), stop + 1 + (stage == last)
-            costs.append(self.stage(*segments, min(recompute[stage], stop - start), ends_meet, stage in with_shards))
+            entry = limit_recompute(recompute[stage], stop - start)
+            costs.append(self.stage(*segments, entry, ends_meet, stage in with_shards))
         return costs
 
-    def simulator_costs(self, partition: Sequence[int], placement: Sequence[int], recompute: Sequence[int]) -> Costs:
+    def simulator_costs(
+        self,
+        partition: Sequence[int],
+        placement: Sequence[int],
+        recompute: Sequence[StageRecompute],
+        counts_microbatches: bool = False,
+    ) -> Costs:
         """Returns a partition's costs as the schedule simulator takes them.
 
-        A memory of 1 is one micro-batch's activations on all of a rank's stages, without recomputation. A schedule's
-        own limit counts micro-batches, whatever their size. A user's `memory_limit` is an amount of memory, so under it
-        a recomputed block counts only for what it holds; until W, that is more than its input.
+        A memory of 1 is one micro-batch's activations on all of a rank's stages, without recomputation. A recomputed
+        block counts for what it holds, but with `counts_microbatches`, as a named schedule's own limit does, in full.
         """
         stages, blocks = self.stages(partition, placement, recompute), self.profile.segments[1:-1]
         spans, slices = list(pairwise([0, *accumulate(partition)])), self.config.schedule.slices
         sizes = [block.activations or 1 for block in blocks]
-        total = sum(sizes)
-        if self.config.schedule.memory_limit is not None and blocks[0].activations:
-            name = self.config.schedule.schedule
-            family = None if is_custom(name) else family_of(str(name))
-            splits_backward = not isinstance(family, FixedFamily) or family.splits_backward
-            redone = {i for (start, stop), n in zip(spans, recompute, strict=True) for i in range(start, stop)[:n]}
-            blocks = tuple(self._staged.recomputed[i + 1] if i in redone else block for i, block in enumerate(blocks))
-            sizes = [
-                max(block.activations, block.deferred_activations * (splits_backward and i in redone))
-                for i, block in enumerate(blocks)
-            ]
+        total, pp = sum(sizes), max(placement) + 1
+        unit = pp / total / slices
         w_memory = Costs.w_memory
         if blocks[0].activations:
-            w_memory = min(1.0, sum(block.deferred_activations for block in blocks) / sum(sizes))
+            w_memory = min(1.0, sum(block.deferred_activations for block in blocks) / total)
         forward, backward, weight = zip(*(stage[:3] for stage in stages), strict=True)
-        return Costs(
+        costs = Costs(
             forward,
             backward,
             weight,
-            memory=tuple((max(placement) + 1) * sum(sizes[start:stop]) / total / slices for start, stop in spans),
+            memory=tuple(pp * sum(sizes[start:stop]) / total / slices for start, stop in spans),
             comm=self.p2p_seconds,
             w_memory=w_memory,
             transfer=min(self.p2p_seconds, self.cost_model.link_busy_seconds(self.profile.boundary_bytes / slices)),
@@ -172,6 +171,41 @@ class StageCosts:
             skew=self.slice_shares.skew,
             offload=tuple(map(self.offload_seconds, stages)) if self.config.memory.offload else Costs.offload,
         )
+        if not any(map(limit_recompute, recompute, partition)):
+            return costs
+
+        def block_memory(index: int, variant: Variant) -> BlockMemory:
+            size, segment = unit * sizes[index], self._segments[variant][index + 1]
+            if counts_microbatches or variant is Variant.PLAIN:
+                return BlockMemory(size, w_memory * size, math.inf if variant else 0.0)
+            if not blocks[0].activations:
+                return BlockMemory(ROUGH_SHARES[variant] * size, w_memory * size, (1 - ROUGH_SHARES[variant]) * size)
+            rebuilt = max(1, self._rebuilt(variant, index + 1))
+            return BlockMemory(unit * segment.activations, unit * segment.deferred_activations, unit * rebuilt)
+
+        by_stage = [
+            list(map(block_memory, range(start, stop), block_variants(entry, stop - start)))
+            for (start, stop), entry in zip(spans, recompute, strict=True)
+        ]
+        return replace(
+            costs,
+            memory=tuple(sum(block.held for block in own) for own in by_stage),
+            recompute=tuple(max(0.0, stage.recomputation) for stage in stages),
+            rebuilds=tuple(map(self._rebuild, by_stage)),
+            memory_limit=self.config.schedule.memory_limit or 0.0,
+        )
+
+    def _rebuild(self, blocks: Sequence[BlockMemory]) -> Rebuild:
+        """Returns a stage's `Rebuild`, with no more room for an R than the config leaves."""
+        config, rebuild = self.config, Rebuild.of(blocks)
+        name = getattr(config.schedule.schedule, "name", config.schedule.schedule)
+        if config.parallel.has_lockstep or name == PIPEDREAM_2BW:
+            return rebuild._replace(blocks=0)
+        return rebuild._replace(size=math.inf) if config.memory.offload else rebuild  # what B frees was on the host
+
+    def _rebuilt(self, variant: Variant, index: int) -> int:
+        """Returns the bytes that a segment's second run adds to what it has held."""
+        return max(0, self._segments[Variant.PLAIN][index].activations - self._segments[variant][index].activations)
 
     def offload_seconds(self, stage: StageCost) -> float:
         """Returns the time to copy a mean slice's activations to the host, or half a forward if they are not known."""
@@ -212,8 +246,10 @@ class StageCosts:
     def _ep_seconds(self, segment: Segment) -> float:
         return sum(all_to_all_seconds(self.cost_model, work, self.profile.experts_per_token) for work in segment.passes)
 
-    def _stage(self, start: int, stop: int, recompute: int, ends_meet: bool, has_shards: bool = False) -> StageCost:
-        """Returns the cost of the segments in range(start, stop), with the first `recompute` blocks recomputed.
+    def _stage(
+        self, start: int, stop: int, recompute: StageRecompute, ends_meet: bool, has_shards: bool = False
+    ) -> StageCost:
+        """Returns the cost of the segments in range(start, stop), under one stage's entry of `recompute`.
 
         `ends_meet` says that the embedding and the head share a rank, and `has_shards` that this stage holds its
         rank's shards of the vocabulary. The head runs backward within F, so all its work counts there.
@@ -221,7 +257,9 @@ class StageCosts:
         profile, model, parallel = self._staged, self.cost_model, self.config.parallel
         head = self.blocks + 1
         has_head = stop > head
-        keys = [(index < max(start, 1) + recompute, index) for index in range(start, stop)]
+        first_block = max(start, 1)
+        variants = dict(enumerate(block_variants(recompute, min(stop, head) - first_block), first_block))
+        keys = [(variants.get(index, Variant.PLAIN), index) for index in range(start, stop)]
         segments: Sequence[Segment] = [self._segments[redone][index] for redone, index in keys]
         times = [self.segment_times[redone][index] for redone, index in keys]
         prelude = profile.prelude if segments else Segment()
@@ -240,14 +278,14 @@ class StageCosts:
 
         passes = [work for segment in segments for work in segment.passes]
         ep_seconds = sum(self._ep_times[redone][index] for redone, index in keys)
-        repeated_ep_seconds = ep_seconds - sum(self._ep_times[False][start:stop])
+        repeated_ep_seconds = ep_seconds - sum(self._ep_times[Variant.PLAIN][start:stop])
         levels = list(accumulate((segment.activations for segment in segments), initial=0))
         peaks = [level + segment.forward_peak for level, segment in zip(levels, segments, strict=False)]
         head_peak = peaks.pop() if has_head else 0
         forward_peak = max(max(peaks, default=0) + prelude.forward_peak, head_peak)
         activations = levels[-1] + prelude.activations
         kv_grads = sum(segment.kv_grad_bytes for segment in segments) * (self.config.schedule.slices > 1)
-        plain_seconds = sum(map(sum, self.segment_times[False][start:stop]))
+        plain_seconds = sum(map(sum, self.segment_times[Variant.PLAIN][start:stop]))
         return StageCost(
             forward=forward + waits.forward,
             backward=backward + waits.backward,
@@ -261,6 +299,7 @@ class StageCosts:
             ep_bytes=sum(all_to_all_bytes(model, work, profile.experts_per_token) for work in passes),
             activations=activations,
             deferred_activations=sum(segment.deferred_activations for segment in segments),
+            rebuilt=max((self._rebuilt(*key) for key in keys), default=0),
             offloadable=max(0, activations - kv_grads - (segments[-1].activations if has_head else 0)),
             forward_peak=forward_peak,
             backward_peak=_backward_peak([(s.backward_peak, s.deferred_activations - s.activations) for s in segments]),
@@ -281,7 +320,7 @@ def _with_whole_head_chunks(profile: Profile, share: float) -> Profile:
     """
     head = profile.segments[-1]
     head = head._replace(forward_peak=round(min(head.forward_peak / share, head.forward_peak + profile.logit_bytes)))
-    return replace(profile, segments=(*profile.segments[:-1], head), recomputed=(*profile.recomputed[:-1], head))
+    return profile.map_variants(lambda segments: (*segments[:-1], head))
 
 
 def _anonymous(weights: Sequence[WeightGroup], head: int) -> tuple[WeightGroup, ...]:

@@ -10,7 +10,7 @@ from fullpipe.config import PipelineConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, preset
-from fullpipe.costs.profile import PassWork, Profile, Segment
+from fullpipe.costs.profile import ROUGH_SELECTIVE_TIME, PassWork, Profile, Segment
 from fullpipe.errors import FullpipeError
 from fullpipe.features.tensor.plan import ShardingPlan
 from fullpipe.formatting import format_bytes
@@ -52,7 +52,7 @@ def estimate_stage_costs(
         case (int(rows), int(length)) if min(rows, length) > 0 and not meta_model.sequential:
             cluster = preset(device_name) if torch.cuda.is_available() else _CPU
             gpu = Gpu(capacity or cluster.memory, bool(config.model.compile)) if cluster.gpu else None
-            profile = Profiler(meta_model, plan, gpu).profile_for_data(rows, length, data)
+            profile = Profiler(meta_model, plan, gpu).profile_for_data(rows, length, data, config.memory.is_selective)
             return StageCosts(profile, _cost_model(cluster, meta_model, config))
     raise FullpipeError(
         f"microbatch_shape={data.microbatch_shape!r} must be (rows, length) of a language model's input_ids, or None."
@@ -125,5 +125,7 @@ def _costs_from_weights(meta_model: MetaModel, plan: ShardingPlan, model: CostMo
     first, last = segment(*embedding), segment(labelled * sum(head))
     plain = (first, *(segment(*times) for times in blocks), last)
     recomputed = (first, *(segment(f, f + b, w) for f, b, w in blocks), last)
-    profile = Profile(plain, recomputed, Segment(), weight_groups(meta_model, plan), 0, bonds_of(meta_model))
+    selective = (first, *(segment(f, ROUGH_SELECTIVE_TIME * f + b, w) for f, b, w in blocks), last)
+    weights, bonds = weight_groups(meta_model, plan), bonds_of(meta_model)
+    profile = Profile(plain, recomputed, Segment(), weights, 0, bonds, selective=selective)
     return StageCosts(profile, model, _P2P_SHARE * block, _LAUNCH_SHARE * block)

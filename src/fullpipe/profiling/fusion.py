@@ -26,10 +26,13 @@ class CompiledPass(NamedTuple):
     level: int  # at its end
 
 
-def compile_passes(trace: Trace) -> list[CompiledPass]:
-    """Returns the compiled form of each pass that has ended in a trace. The first is the forward."""
+def compile_passes(trace: Trace, saves_least: bool = False) -> list[CompiledPass]:
+    """Returns the compiled form of each pass that has ended in a trace. The first is the forward.
+
+    With `saves_least`, as under selective recomputation, even what a matmul reads in the backward is computed again.
+    """
     ops, ends = trace
-    saved = _saved_values(ops[: ends[0]], ops[ends[0] :])
+    saved = _saved_values(ops[: ends[0]], ops[ends[0] :], saves_least)
     kernels = _fuse(ops, [*ends, len(ops)], saved)
     places = sorted(kernels)
     during, after = _live_bytes(kernels, places)
@@ -42,10 +45,10 @@ def compile_passes(trace: Trace) -> list[CompiledPass]:
     return passes
 
 
-def _saved_values(forward: Sequence[TracedOp], backward: Sequence[TracedOp]) -> set[Value]:
+def _saved_values(forward: Sequence[TracedOp], backward: Sequence[TracedOp], saves_least: bool) -> set[Value]:
     """Returns the cheapest set of the forward pass's values from which the backward pass can compute all it reads."""
     producers = {value: op for op in forward for value in op.writes}
-    in_memory, in_backward = _unfused_operands(forward), _unfused_operands(backward)
+    in_memory, in_backward = _unfused_operands(forward), _unfused_operands(() if saves_least else backward)
     needed = [value for op in backward for value in op.reads if value in producers]
     # A value is two nodes, (value, False) as computed and (value, True) as saved. Saving it cuts the edge between them.
     edges: _Edges = defaultdict(dict)

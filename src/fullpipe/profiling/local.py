@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from fullpipe.config import DataConfig
 from fullpipe.costs.cost_model import CostModel
 from fullpipe.costs.hardware.cluster import Cluster, Link
 from fullpipe.costs.profile import PassWork, Profile, Segment
@@ -75,12 +74,12 @@ def cached_timings(
     return {pair: [flat[i : i + 3] for i in range(0, len(flat), 3)] for pair, flat in found.items() if flat}
 
 
-def with_timings(profile: Profile, timing: Timing, data: DataConfig) -> Profile:
+def with_timings(profile: Profile, timing: Timing, model: CostModel) -> Profile:
     """Returns the profile with measured times, each scaled by the share of the tokens that pass the segment.
 
     Each timed forward includes the prelude, which is the embedding's forward.
     """
-    prelude = timing[0][0]
+    prelude, data = timing[0][0], model.config.data
 
     def timed(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
         result = []
@@ -88,14 +87,14 @@ def with_timings(profile: Profile, timing: Timing, data: DataConfig) -> Profile:
             f = max(f - prelude, f / 2) if index else f
             share = data.head_share if index > profile.blocks else 1 - data.prefix_share
             f, b, w = f * share, b * share, w * share
-            redone_flops = segment.backward.flops - profile.segments[index].backward.flops
-            b += f * (redone_flops / (segment.forward.flops or 1))
+            redone = model.compute_seconds(segment.backward) - model.compute_seconds(profile.segments[index].backward)
+            b += f * max(0.0, redone) / (model.compute_seconds(segment.forward) or 1)
             passes = (replace(work, seconds=seconds) for work, seconds in zip(segment.passes, (f, b, w), strict=True))
             result.append(Segment._make((*passes, *segment[3:])))
         return tuple(result)
 
     starting = profile.prelude._replace(forward=PassWork(seconds=prelude))
-    return replace(profile, segments=timed(profile.segments), recomputed=timed(profile.recomputed), prelude=starting)
+    return replace(profile.map_variants(timed), prelude=starting)
 
 
 def scale_timing(timing: Timing, timed: Profile, other: Profile, model: CostModel) -> Timing:

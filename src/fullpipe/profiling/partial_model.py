@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from fullpipe.attention.kernels import Documents
 from fullpipe.config import OPTIMIZERS
 from fullpipe.costs.optimizers import optimizer_memory
-from fullpipe.costs.profile import PassWork, WeightGroup
+from fullpipe.costs.profile import PassWork, Variant, WeightGroup
 from fullpipe.errors import FullpipeError
 from fullpipe.features.compiled import regions
 from fullpipe.features.compiled.choice import traces_attention
@@ -36,6 +36,7 @@ from fullpipe.models.op_context import op_context
 from fullpipe.models.quantized.matrix import QuantizedMatrix, quantized_nbytes
 from fullpipe.models.wrapping import wrap
 from fullpipe.profiling.fake import fake_tensor
+from fullpipe.stages import selective
 from fullpipe.stages.cut import LanguageModelCut
 from fullpipe.stages.local_model import build_local_copy
 from fullpipe.stages.microbatch import Microbatch
@@ -203,8 +204,8 @@ class PartialModel:
         if device.type == "cpu":
             use_cpu_attention(self.model)
         self.blocks = list(self.model.get_submodule(meta_model.structure.blocks_name))
+        blocks = [block for segment, block in enumerate(self.blocks, start=1) if segment in segments]
         if compiler:
-            blocks = [block for segment, block in enumerate(self.blocks, start=1) if segment in segments]
             sublayers = {self.model.get_submodule(name) for name in plan.sublayers or ()}
             regions.install(blocks, compiler, traces_attention(meta_model), sublayers)
         group = group or self.counting_group
@@ -213,9 +214,12 @@ class PartialModel:
             if stack.weights <= working.keys():
                 module = self.model.get_submodule(name)
                 wrap(module, _BalancedExperts(module, plan.ep, self.counting_group, group if plan.tp > 1 else None))
+        dispatching = [self.model.get_submodule(name) for name in plan.sharded_experts if plan.ep > 1]
+        for block in blocks:
+            selective.install(block, whole=dispatching)
 
     def stage(
-        self, segment: int, ids: Tensor, microbatches: int = 1, recomputed: bool = False, opaque: bool = False
+        self, segment: int, ids: Tensor, microbatches: int = 1, variant: Variant = Variant.PLAIN, opaque: bool = False
     ) -> Stage:
         """Returns one segment as a stage, for `ids` with one document a row. `opaque` makes attention one op."""
         documents = None
@@ -228,8 +232,8 @@ class PartialModel:
         blocks = range(max(segment - 1, 0), min(segment, count))
         loss_fn = self._meta_model.loss_fn
         loss_fn = loss_fn.profiling_copy() if isinstance(loss_fn, UserLoss) and segment > count else loss_fn
-        redone = frozenset(blocks if recomputed else ())
-        spec = StageSpec(blocks, segment == 0, segment > count, self._device, redone, loss_fn)
+        redone, is_selective = frozenset(blocks if variant else ()), variant is Variant.SELECTIVE
+        spec = StageSpec(blocks, segment == 0, segment > count, self._device, redone, loss_fn, is_selective)
         cut = LanguageModelCut(self.model, spec, self._meta_model.structure)
         cut.sequence_parallel = self._sequence
         return Stage(cut, dict.fromkeys(range(microbatches), microbatch))

@@ -137,10 +137,16 @@ class ProfiledModel:
             self.rough_profile.cache_clear()
 
     def profile(
-        self, tp: int, rows: int, ep: int = 1, sequence_parallel: bool = False, compiled: bool = False
+        self,
+        tp: int,
+        rows: int,
+        ep: int = 1,
+        sequence_parallel: bool = False,
+        compiled: bool = False,
+        selective: bool = False,
     ) -> Profile:
-        """Returns the model's profile on one rank, for a micro-batch of this many rows."""
-        return self._profiles(tp, rows, ep, sequence_parallel, compiled and self._cluster.gpu)
+        """Returns one rank's profile for a micro-batch of this many rows. `selective` adds that variant."""
+        return self._profiles(tp, rows, ep, sequence_parallel, compiled and self._cluster.gpu, selective)
 
     def _make_plan(self, tp: int, sequence_parallel: bool) -> ShardingPlan:
         model = self._short.model.model
@@ -179,19 +185,23 @@ class ProfiledModel:
         with_one = self.profile(tp, rows, widest, sequence_parallel, compiled)
         return replace(with_one.shifted(few, many, (widest // ep - 1) / added), weights=self.weights(tp, ep))
 
-    def _make_profile(self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool) -> Profile:
+    def _make_profile(
+        self, tp: int, rows: int, ep: int, sequence_parallel: bool, compiled: bool, selective: bool
+    ) -> Profile:
         profiler, job = self._profiler(tp, ep, sequence_parallel, compiled), self._job
         if isinstance(profiler, DecodeProfiler):
             return profiler.profile(rows, job.seq_len)
-        profile = self._short.expand_profile(profiler.profile_for_data(rows, job.seq_len, job.config.data))
+        profile = self._short.expand_profile(profiler.profile_for_data(rows, job.seq_len, job.config.data, selective))
         profile = replace(profile, token_costs=self._token_costs)
         timing = self._timings.get((tp, rows))
         if compiled and self._cluster.unfused < 1:
-            profile = _with_traffic_of(profile, self.profile(tp, rows, ep, sequence_parallel), self._cluster.unfused)
-        if compiled and timing:
-            model = CostModel(self._cluster, job.config.override(tp=tp, pp=1, dp=1))
-            timing = scale_timing(timing, self.profile(tp, rows), profile, model)
-        return with_timings(profile, timing, job.config.data) if timing else profile
+            eager = self.profile(tp, rows, ep, sequence_parallel, selective=selective)
+            profile = _with_traffic_of(profile, eager, self._cluster.unfused)
+        if not timing:
+            return profile
+        model = CostModel(self._cluster, job.config.override(tp=tp, pp=1, dp=1))
+        timing = scale_timing(timing, self.profile(tp, rows), profile, model) if compiled else timing
+        return with_timings(profile, timing, model)
 
 
 def _build(source: Any, job: Job) -> MetaModel:
@@ -213,8 +223,7 @@ def _with_traffic_of(compiled: Profile, eager: Profile, share: float) -> Profile
             blocks.append(Segment._make((*passes, *block[3:])))
         return own[0], *blocks, own[-1]
 
-    segments, recomputed = blended(compiled.segments, eager.segments), blended(compiled.recomputed, eager.recomputed)
-    return replace(compiled, segments=segments, recomputed=recomputed)
+    return compiled.map_variants(blended, eager)
 
 
 def _cache_with_refusals(function: Callable[..., T]) -> Callable[..., T]:

@@ -1,7 +1,7 @@
 """Profiles a model by running one segment of each kind through the code that trains it, on fake tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fullpipe.config import DataConfig
-from fullpipe.costs.profile import PassWork, Profile, Segment, WeightGroup
+from fullpipe.costs.profile import PassWork, Profile, Segment, Variant, WeightGroup
 from fullpipe.errors import FullpipeError, summarize_error
 from fullpipe.features.compiled import regions
 from fullpipe.features.prefixes.choice import estimate_effort
@@ -44,7 +44,7 @@ class _Measured(NamedTuple):
 
 
 class Profiler:
-    """A source of training profiles for one tensor-parallel rank. `profile(rows, length)` is cached.
+    """A source of training profiles for one tensor-parallel rank. Each measurement is cached.
 
     With a `gpu` it is of the kernels that would run there, and otherwise of a CPU's.
     """
@@ -62,16 +62,16 @@ class Profiler:
         if self._head_tracer:
             norms = regions.outer_norms(self._partial_model.model, meta_model.structure.blocks_name)
             regions.install(norms.values(), self._head_tracer, traces_attention=False)
-        self.profile = cache(self._profile)
+        self._measured = cache(self._measure)
 
-    def profile_for_data(self, rows: int, length: int, data: DataConfig) -> Profile:
+    def profile_for_data(self, rows: int, length: int, data: DataConfig, selective: bool = False) -> Profile:
         """Returns a profile with the time of the usual micro-batch and the memory of the worst.
 
         The worst has one document a row, with every token labelled.
         """
-        worst = usual = self.profile(rows, length)
+        worst = usual = self.profile(rows, length, selective)
         if (documents := documents_per_row(self._meta_model, length, data.document_length)) > 1:
-            usual = self.profile(rows * documents, length // documents)
+            usual = self.profile(rows * documents, length // documents, selective)
 
         def mixed(for_memory: tuple[Segment, ...], for_time: tuple[Segment, ...]) -> tuple[Segment, ...]:
             def segment(kind: int) -> Segment:
@@ -81,22 +81,24 @@ class Profiler:
             return tuple(map(cache(segment), self.kinds))
 
         return replace(
-            worst,
-            segments=mixed(worst.segments, usual.segments),
-            recomputed=mixed(worst.recomputed, usual.recomputed),
+            worst.map_variants(mixed, usual),
             token_costs=estimate_effort(self._meta_model),
             seq_len=length,
             document_length=length // documents,
         )
 
-    def _profile(self, rows: int, length: int) -> Profile:
-        ids = torch.zeros(rows, length, dtype=torch.int64)
+    def profile(self, rows: int, length: int, selective: bool = False) -> Profile:
+        """Returns the profile of one document a row. Only with `selective` is selective recomputation measured."""
+
+        def measure(kinds: Iterable[int], variant: Variant) -> dict[int, _Measured]:
+            return {kind: self._measured(kind, rows, length, variant) for kind in kinds}
+
         scans = parallel_scans(self._partial_model.model) if self._gpu else nullcontext()
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad(), scans:
-                plain = {kind: self._measure(kind, ids, recomputed=False) for kind in dict.fromkeys(self.kinds)}
-                eager_blocks = () if self._tracer else self._block_kinds
-                redone = {kind: self._measure(kind, ids, recomputed=True) for kind in eager_blocks}
+                plain = measure(dict.fromkeys(self.kinds), Variant.PLAIN)
+                redone = measure(() if self._tracer else self._block_kinds, Variant.RECOMPUTED)
+                partly_redone = measure(self._block_kinds if selective else (), Variant.SELECTIVE)
         except (RuntimeError, IndexError, ValueError, OSError) as error:
             raise FullpipeError(
                 f"this {self._meta_model.structure.model_type} model does not run on {rows} × {length} tokens "
@@ -115,6 +117,7 @@ class Profiler:
         recomputed = segments | {kind: net(kind, measured) for kind, measured in redone.items()}
         for kind in self._block_kinds - redone.keys():
             recomputed[kind] = _recomputed_graph(segments[kind], plain[kind])
+        partly = segments | {kind: net(kind, measured) for kind, measured in partly_redone.items()}
         templates = self._meta_model.structure.boundary_templates(len(self.kinds) // 2 - 1)
         specs = [template.spec(rows, length) for template in templates]
         logits = rows * length * self._meta_model.vocab_size * specs[0].dtype.itemsize // self._tp
@@ -127,14 +130,16 @@ class Profiler:
             bonds_of(self._meta_model),
             logits,
             experts_per_token=self._partial_model.counting_group.experts_per_token,
+            selective=tuple(partly[kind] for kind in self.kinds) if selective else (),
         )
 
-    def _measure(self, segment: int, ids: torch.Tensor, recomputed: bool) -> _Measured:
+    def _measure(self, segment: int, rows: int, length: int, variant: Variant) -> _Measured:
         """Runs one micro-batch through F, B and W, and a second through F and BW."""
         partial_model, is_block = self._partial_model, segment in self._block_kinds
         tracer = self._tracer if is_block else self._head_tracer if segment else None
         counter = OpCounter(tracer)
-        stage = partial_model.stage(segment, ids, microbatches=2, recomputed=recomputed, opaque=True)
+        ids = torch.zeros(rows, length, dtype=torch.int64)
+        stage = partial_model.stage(segment, ids, microbatches=2, variant=variant, opaque=True)
         prelude_storages: dict[int, int] = {}  # what the prelude has allocated
         traces = []
 
@@ -167,6 +172,8 @@ class Profiler:
         def backward(run: Callable[..., object], index: int) -> None:
             grads = partial_model.boundary_tensors(stage, output=True)
             counter.forget_work()
+            with stage.cut.context.override(blocks_ahead=1):  # so that the tracer sees it outside any region
+                stage.recompute(index)
             input_grads = run(index, grads)
             if tracer:
                 tracer.end_pass(grads, input_grads)
@@ -196,12 +203,12 @@ class Profiler:
             f -= sum((each.saving for each in within_f), PassWork())
             f_peak = max(each.peak for each in within_f)
         elif tracer:
-            (in_f, in_b), (_, in_bw) = map(compile_passes, traces)
+            (in_f, in_b), (_, in_bw) = (compile_passes(trace, variant is Variant.SELECTIVE) for trace in traces)
             f, b, activations = f - in_f.saving, b - in_b.saving, in_f.level
             f_peak, b_peak, fused_peak = in_f.peak, in_b.peak - activations, in_bw.peak - activations
         b += PassWork(routed_bytes=f.routed_bytes)
         peaks = f_peak - freed // 2, b_peak + freed, w_peak, fused_peak + freed // 2
-        found = Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes * recomputed, kv_grad_bytes)
+        found = Segment(f, b, w, activations - freed, deferred, *peaks, kv_bytes * bool(variant), kv_grad_bytes)
         input_bytes = _nbytes((stage.specs(0, output=False) or [])[:1]) if is_block else 0
         return _Measured(found, prelude, input_bytes, kv_bytes, freed)
 

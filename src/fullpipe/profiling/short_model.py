@@ -56,6 +56,5 @@ class ShortModel:
 
     def expand_profile(self, profile: Profile) -> Profile:
         """Returns the whole model's profile, given the short model's."""
-        plain = tuple(profile.segments[place] for place in self.segment_map)
-        recomputed = tuple(profile.recomputed[place] for place in self.segment_map)
-        return replace(profile, segments=plain, recomputed=recomputed, weights=self.expand_weights(profile.weights))
+        expanded = profile.map_variants(lambda segments: tuple(segments[place] for place in self.segment_map))
+        return replace(expanded, weights=self.expand_weights(profile.weights))

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from fullpipe.costs.partition import recompute_counts
+from fullpipe.config import SELECTIVE
+from fullpipe.costs.partition import limit_recompute, recompute_by_stage
 from fullpipe.formatting import byte_unit, format_bytes, format_count, format_rough_duration, pluralize
 from fullpipe.planner.plan import Memory, Plan, Remedy, SearchResult
 from fullpipe.schedule import Schedule
@@ -79,7 +80,7 @@ def table_legend(plans: Sequence[Plan]) -> str:
     parts += ["dp/n: n replicas share the experts."] if any(plan.parallel.ep > 1 for plan in plans) else []
     parts += ["v: vocabulary parallel."] if any(plan.parallel.vocab_parallel for plan in plans) else []
     parts += ["/K: slices of each micro-batch."] if any(plan.schedule.slices > 1 for plan in plans) else []
-    parts += ["M: micro-batches. recomp: blocks recomputed in a stage."]
+    parts += ["M: micro-batches. recomp: blocks recomputed in a stage, or sel for selective."]
     parts += ["bubble: idle share of the pipeline's own time. memory: the fullest device's peak."]
     return " ".join(parts if all(plan.fits for plan in plans) else [*parts, "!: does not fit."])
 
@@ -121,7 +122,7 @@ def details(plan: Plan, unsliced: Plan | None = None) -> dict[str, str]:
     return rows
 
 
-def format_per_stage(values: Sequence[int]) -> str:
+def format_per_stage(values: Sequence[int | str]) -> str:
     """Returns a number for each stage as the flags take them, or with runs folded if that is too long to read."""
     listed = ",".join(map(str, values))
     if len(values) <= _MOST_LISTED:
@@ -221,7 +222,13 @@ def _advise_gpus(fewest: Plan | None, best: Plan, held: Memory) -> str:
 def _recomputation(plan: Plan) -> tuple[str, str]:
     """Returns how many blocks each stage recomputes, as a table's cell and as a phrase."""
     partition = plan.partition
-    counts = tuple(map(min, recompute_counts(plan.config.memory.recompute, len(partition), sum(partition)), partition))
+    given = recompute_by_stage(plan.config.memory.recompute, len(partition), sum(partition))
+    entries = tuple(map(limit_recompute, given, partition))
+    counts = tuple(entry for entry in entries if isinstance(entry, int))
+    if set(given) == {SELECTIVE}:
+        return "sel", "selective, in every block"
+    if SELECTIVE in entries:
+        return f"sel/{max(counts, default=0)}", f"{format_per_stage(entries)} by stage"
     if not any(counts):
         return "none", "no blocks"
     if counts == partition:

@@ -31,7 +31,7 @@ class Programs:
             tied_ranks=tied_ranks,
             all_gather_weights=parallel.fsdp,
             reduce_gradients=True,
-            lockstep=parallel.reshard or parallel.ep > 1,
+            lockstep=parallel.has_lockstep,
             lockstep_spans_messages=parallel.ep == 1,
             overlap_gain=layout.overlap_gain,
         )

@@ -26,6 +26,11 @@ class Rebuild(NamedTuple):
     split_peak: float = 0.0  # the most that a B adds before its last block, in what it leaves to W
     deferred: float = 0.0  # what stays from B until W, which may be more than F held
 
+    @property
+    def free_blocks(self) -> int:
+        """How many blocks an R can rebuild with no memory to spare: the one that its B would start with."""
+        return min(self.blocks, int(self.is_last))
+
     @classmethod
     def of(cls, blocks: Sequence[BlockMemory]) -> "Rebuild":
         """Returns the figures of a stage with these blocks."""

@@ -34,7 +34,7 @@ def blocks_ahead(schedule: Schedule, costs: Costs) -> dict[Op, int]:
             if op.kind in (Kind.B, Kind.BW) and waits[op.stage]:
                 rebuild = costs.rebuilds[op.stage]
                 fitting = math.floor((budget - level) / rebuild.size + _ROUNDING) if rebuild.size else rebuild.blocks
-                found[op] = min(rebuild.blocks, rebuild.is_last + fitting)
+                found[op] = min(rebuild.blocks, rebuild.free_blocks + fitting)
     return {op: blocks for op, blocks in found.items() if blocks}
 
 

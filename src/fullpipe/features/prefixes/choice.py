@@ -10,7 +10,7 @@ from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.attention.choice import find_foreign_module, may_read_padding, require_document_finder, warn_once
 from fullpipe.attention.guard import describe_missing_copy
 from fullpipe.config import PipelineConfig
-from fullpipe.costs.profile import Profile, Segment
+from fullpipe.costs.profile import ROUGH_SHARES, Profile, Segment, Variant
 from fullpipe.errors import FullpipeError
 from fullpipe.features.prefixes.cost import StepModel, TokenCosts, TrunkMemory, prefix_bytes
 from fullpipe.features.prefixes.guard import check_sharing, find_slicing_method
@@ -177,17 +177,18 @@ def _trunk_memory(
     meta_model: MetaModel, config: PipelineConfig, schedule: Schedule, profile: Profile
 ) -> tuple[TrunkMemory, ...]:
     """Returns what a trunk takes on each rank that has blocks: activations, keys, values and their gradients."""
-    plain, redone = profile.segments[1:-1], profile.recomputed[1:-1]
+    by_variant = [segments[1:-1] for segments in profile.variants]
     if not profile.boundary_bytes:
-        plain, redone = ((segment,) * profile.blocks for segment in _rough_blocks(meta_model))
+        by_variant = [(segment,) * profile.blocks for segment in _rough_blocks(meta_model)]
     partition, recomputed = config.schedule.partition or (), config.recomputed_blocks
+    variants = dict.fromkeys(recomputed, Variant.RECOMPUTED) | dict.fromkeys(config.selective_blocks, Variant.SELECTIVE)
     ranks = [rank for rank, count in zip(schedule.placement, partition, strict=True) for _ in range(count)]
     in_flight = peak_memory(schedule, Costs.uniform(schedule.placement, w_memory=0.0, slices=schedule.slices))
     reserved = config.data.prefix_share * math.prod(config.data.microbatch_shape or [0])
     memory = []
     for rank in set(ranks):
         own = [index for index, home in enumerate(ranks) if home == rank]
-        blocks = [(redone if index in recomputed else plain)[index] for index in own]
+        blocks = [by_variant[variants.get(index, Variant.PLAIN)][index] for index in own]
         extra = prefix_bytes(blocks) / max(1, sum(block.activations for block in blocks))
         # Offload keeps fewer on the device, and a recomputed block holds far more for its W than for its B.
         count = 1 if config.memory.offload or recomputed.intersection(own) else max(1, in_flight[rank])
@@ -195,15 +196,16 @@ def _trunk_memory(
     return tuple(sorted(set(memory)))
 
 
-def _rough_blocks(meta_model: MetaModel) -> tuple[Segment, Segment]:
-    """Returns the bytes that one token takes in a block, and in a recomputed one, for a model that has no profile."""
+def _rough_blocks(meta_model: MetaModel) -> tuple[Segment, ...]:
+    """Returns the bytes that one token takes in each `Variant` of a block, for a model that has no profile."""
     config, size = meta_model.model.config.get_text_config(), meta_model.compute_dtype.itemsize
     hidden = math.prod(meta_model.structure.boundaries[0].spec(1, 1).shape)
     heads, width = _heads(config)
     kv_heads = getattr(config, "num_key_value_heads", None)
     kv = 2 * width * (kv_heads if type(kv_heads) is int else heads)
     plain = Segment(activations=size * (_ACTIVATION_WIDTHS * hidden + kv), kv_grad_bytes=4 * kv)
-    return plain, plain._replace(activations=size * hidden, kv_bytes=size * kv)
+    held = size * hidden, round(ROUGH_SHARES[Variant.SELECTIVE] * plain.activations)
+    return plain, *(plain._replace(activations=each, kv_bytes=size * kv) for each in held)
 
 
 def _heads(config: Any) -> tuple[int, int]:

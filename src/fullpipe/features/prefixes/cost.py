@@ -154,9 +154,5 @@ def sliced_profile(model: CostModel, profile: Profile, weight_bytes: Sequence[fl
         f, b, w = (slice_work(work, weights * n) for work, n in zip(segment.passes, _WEIGHT_PASSES, strict=True))
         return segment._replace(forward=f, backward=b, weight=w, activations=segment.activations + segment.kv_bytes)
 
-    return replace(
-        profile,
-        segments=tuple(map(slice_segment, profile.segments, weight_bytes)),
-        recomputed=tuple(map(slice_segment, profile.recomputed, weight_bytes)),
-        prelude=slice_segment(profile.prelude, 0),
-    )
+    sliced = profile.map_variants(lambda segments: tuple(map(slice_segment, segments, weight_bytes)))
+    return replace(sliced, prelude=slice_segment(profile.prelude, 0))

@@ -13,9 +13,8 @@ def without_vocabulary(profile: Profile) -> Profile:
     The embedding's forward stays, since it includes the prelude. The final norm is left out.
     """
     first, last = Segment(profile.segments[0].forward), Segment(activations=2 * profile.boundary_bytes)
-    segments, recomputed = ((first, *whole[1:-1], last) for whole in (profile.segments, profile.recomputed))
     weights = tuple(weight for weight in profile.weights if not weight.vocabulary)
-    return replace(profile, segments=segments, recomputed=recomputed, weights=weights)
+    return replace(profile.map_variants(lambda whole: (first, *whole[1:-1], last)), weights=weights)
 
 
 def vocabulary_shards(profile: Profile, pp: int) -> list[WeightGroup]:

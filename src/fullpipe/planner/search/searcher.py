@@ -269,11 +269,13 @@ class Searcher:
         self.report(f"simulating tp={candidate.tp}, pp={candidate.pp}, dp={candidate.dp} under {name}")
         chunks = None if is_custom(name) else estimate.chunks or None
         config = self._config_for(candidate).override(schedule=name, chunks=chunks)
+        chooses = self.job.pin("recompute") is None
+        is_tight = bool(estimate.overflow or estimate.recompute_seconds) or memory_share < 1
         layout = Layout(
-            self._stage_costs(config, candidate.rows),
+            self._stage_costs(config, candidate.rows, selective=chooses and is_tight),
             capacity=self.cluster.memory * memory_share,
             goal=self.job.balance,
-            choose_recompute=self.job.pin("recompute") is None,
+            choose_recompute=chooses,
             quick=quick,
         )
         self.model.check_cuts(layout.partition)
@@ -284,11 +286,16 @@ class Searcher:
         del options["rows"]
         return self.job.config.override(**options).normalized()
 
-    def _stage_costs(self, config: PipelineConfig, rows: int, rough: bool = False) -> StageCosts:
-        """Returns the costs for micro-batches of `rows`. `rough` ones are from an extrapolated profile."""
-        parallel = config.parallel
-        profile = self.model.rough_profile if rough else self.model.profile
-        found = profile(parallel.tp, rows, parallel.ep, parallel.sequence_parallel, bool(config.model.compile))
+    def _stage_costs(
+        self, config: PipelineConfig, rows: int, rough: bool = False, selective: bool = False
+    ) -> StageCosts:
+        """Returns the costs for micro-batches of `rows`. `rough` ones are from an extrapolated profile.
+
+        Selective recomputation takes a measurement of its own, so it is priced only if the config or `selective` asks.
+        """
+        parallel, model = config.parallel, self.model
+        case = parallel.tp, rows, parallel.ep, parallel.sequence_parallel, bool(config.model.compile)
+        found = model.rough_profile(*case) if rough else model.profile(*case, selective or config.memory.is_selective)
         return StageCosts(found, CostModel(self.cluster, config))
 
     def _forecast(self, layout: Layout, rows: int) -> Plan:

@@ -6,8 +6,9 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from fullpipe.config import SELECTIVE
 from fullpipe.costs.cost_model import CostModel
-from fullpipe.costs.profile import WeightGroup
+from fullpipe.costs.profile import ROUGH_SELECTIVE_TIME, ROUGH_SHARES, Variant, WeightGroup
 from fullpipe.planner.plan import Job
 from fullpipe.planner.stage_costs import StageCost, StageCosts
 from fullpipe.planner.weight_costs import weight_costs
@@ -211,12 +212,18 @@ def _estimate(
     kept = max(recomputed.activations, recomputed.deferred_activations * splits_backward)
     least = fixed + kept * share * _in_flight_on_device(stage_costs, recomputed, in_flight, v)
     least += plain.activations / blocks / slices
+    selective = most - (1 - ROUGH_SHARES[Variant.SELECTIVE]) * (most - fixed)
+    redone = partly = 0.0  # the shares of the blocks that are recomputed in full and selectively
     if recompute is None:
         redone = min(1.0, max(0.0, most - capacity) / (most - least)) if most > least else 0.0
+        if selective <= capacity < most + min(redone, ROUGH_SELECTIVE_TIME) * (least - most) - 1:
+            redone, partly = 0.0, 1.0  # recomputing in full would take longer
     else:
-        counts = recompute if isinstance(recompute, tuple) else (int(recompute),) * pp * v
-        redone = 1.0 if recompute is True else min(1.0, sum(counts) / blocks)
-    peak = most + redone * (least - most)
+        entries = recompute if isinstance(recompute, tuple) else (recompute,) * pp * v
+        partly = entries.count(SELECTIVE) / len(entries)
+        redone = 1.0 if recompute is True else min(1 - partly, sum(n for n in entries if n != SELECTIVE) / blocks)
+    peak = most + redone * (least - most) + partly * (selective - most)
+    redone += partly * ROUGH_SELECTIVE_TIME
 
     # The step time.
     f, b, w = (seconds - launch for seconds in plain[:3])

@@ -8,7 +8,7 @@ from fullpipe.limits import MAX_OPS
 from fullpipe.schedule import PIPEDREAM_2BW, Costs, Schedule, peak_memory
 from fullpipe.schedule.families import auto, limits
 from fullpipe.schedule.families.limits import CostFunction, CostsByPlacement
-from fullpipe.schedule.families.registry import FAMILIES, SYNCHRONOUS, FixedFamily, family_of
+from fullpipe.schedule.families.registry import FAMILIES, SYNCHRONOUS, FixedFamily, SearchedFamily, family_of
 from fullpipe.schedule.search.bound import lower_bound
 from fullpipe.schedule.search.problem import SearchProblem
 from fullpipe.schedule.search.shortest import search
@@ -39,7 +39,7 @@ def build(
     candidates = _costs_by_placement(name, pp, microbatches, chunks, price, slices)
     default = _default_limit(name, pp, microbatches, candidates, slices)
     limit = default if memory_limit is None else memory_limit
-    limits.check_memory_limit(limit, candidates, slices)
+    limits.check_memory_limit(limit, candidates, slices, splits=isinstance(FAMILIES.get(name), SearchedFamily))
     if name == "auto":
         return auto.auto(microbatches, candidates, limit, slices)
     ((place, costs),) = candidates.items()
@@ -79,7 +79,7 @@ def _default_limit(name: str, pp: int, microbatches: int, priced: CostsByPlaceme
     family = family_of(name)
     if isinstance(family, FixedFamily):
         return float("inf")
-    return limits.limit_for_in_flight(family.in_flight(pp, family.chunks), priced, slices)
+    return limits.limit_for_in_flight(family.in_flight(pp, family.chunks), priced, slices, splits=True)
 
 
 def _costs_by_placement(

@@ -42,10 +42,13 @@ def one_f_one_b_peak(pp: int, microbatches: int, priced: CostsByPlacement, slice
 def auto(microbatches: int, priced: CostsByPlacement, limit: float, slices: int = 1) -> Schedule:
     """Returns the fastest schedule that the search finds within the memory `limit`. Ties go to fewer chunks.
 
-    The placements that fit are tried, the most promising first, until no other can do better.
+    The placements that fit are tried, the most promising first, until no other can do better. Under recomputation
+    each is also tried with a fused backward.
     """
     problems = [SearchProblem(place, microbatches * slices, costs, limit, slices) for place, costs in priced.items()]
-    searches = [Search(p) for p in problems if limit_for_in_flight(1, {p.placement: p.costs}, slices) <= limit]
+    problems += [problem.fused for problem in problems if problem.costs.rebuilds]
+    fitting = (p for p in problems if limit_for_in_flight(1, {p.placement: p.costs}, slices, splits=True) <= limit)
+    searches = list(map(Search, fitting))
     candidates = _search_placements([searcher for searcher in searches if not _has_searched_family(searcher.problem)])
     for searcher in sorted(searches, key=lambda searcher: searcher.bound):
         if searcher.bound <= _tie_threshold(candidates):
@@ -68,9 +71,9 @@ def _search_placements(searches: list[Search]) -> list[_Candidate]:
 
 
 def _candidate(problem: SearchProblem, found: SearchResult) -> _Candidate:
-    """Times a search result. The search takes links to be free and slices alike, so the simulator may be needed."""
+    """Times a search result. The search takes links to be free, slices alike and each R to be short."""
     makespan, orders = found
-    if problem.costs.transfer or problem.costs.skew:
+    if problem.costs.transfer or problem.costs.skew or problem.costs.rebuilds:
         makespan = simulate(problem.to_schedule(orders, ""), problem.costs).makespan
     return _Candidate(makespan, problem, orders)
 
@@ -83,7 +86,7 @@ def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> 
     limits = [problem.limit] if _has_searched_family(problem) else []
     for family in _families(problem):
         if isinstance(family, SearchedFamily):
-            limits.append(limit_for_in_flight(family.in_flight(pp, family.chunks), {place: costs}, slices))
+            limits.append(limit_for_in_flight(family.in_flight(pp, family.chunks), {place: costs}, slices, splits=True))
     for limit in dict.fromkeys(limits):
         if shortest >= bound and lower_bound(place, microbatches, costs, min(limit, problem.limit), slices) <= shortest:
             found = search(replace(problem, limit=limit))
@@ -93,6 +96,8 @@ def _named_candidates(problem: SearchProblem, bound: float, shortest: float) -> 
                 shortest = min(shortest, candidate.makespan * (1 - 2 * TOLERANCE))
     for family in reversed(_families(problem)):
         if isinstance(family, FixedFamily) and (shortest > bound or pp == 1):
+            if costs.rebuilds and family.splits_backward == problem.is_fused:
+                continue  # it belongs to this problem's twin
             schedule = family.build(pp, microbatches, problem.stages // pp, slices)
             if max(peak_memory(schedule, costs)) <= problem.limit:
                 yield _Candidate(simulate(schedule, costs).makespan, problem, schedule)

@@ -37,10 +37,10 @@ def check_costs(costs: Costs, stages: int, microbatches: int) -> None:
         raise FullpipeError("the costs are too large to add up; give them in a larger unit.")
 
 
-def check_memory_limit(limit: float, priced: CostsByPlacement, slices: int = 1) -> None:
+def check_memory_limit(limit: float, priced: CostsByPlacement, slices: int = 1, splits: bool = False) -> None:
     """Raises FullpipeError if `limit` cannot hold one micro-batch under any of the placements."""
-    least = slices * min_unit_memory(priced)
-    if not limit >= round(least, 9):
+    least = limit_for_in_flight(1, priced, slices, splits)
+    if not limit >= least:
         enough = math.ceil(round(least * 1e4, 5)) / 1e4
         raise FullpipeError(f"memory_limit={limit:.10g} cannot hold one micro-batch; use {enough:.10g} or more.")
 
@@ -50,6 +50,10 @@ def min_unit_memory(priced: CostsByPlacement) -> float:
     return min(max(sum_by_rank(placement, costs.memory)) for placement, costs in priced.items())
 
 
-def limit_for_in_flight(count: float, priced: CostsByPlacement, slices: int = 1) -> float:
-    """Returns the memory limit for `count` micro-batches in flight, or with slices for one and `count` - 1 slices."""
-    return round((count + slices - 1) * min_unit_memory(priced), 9)
+def limit_for_in_flight(count: float, priced: CostsByPlacement, slices: int = 1, splits: bool = False) -> float:
+    """Returns the memory limit for `count` micro-batches in flight, or with slices for one and `count` - 1 slices.
+
+    With `splits` there is also room for what a B of recomputed blocks leaves to its W.
+    """
+    room = min(max(costs.split_peaks) for costs in priced.values()) * splits
+    return round((count + slices - 1) * min_unit_memory(priced) + room, 9)

@@ -48,7 +48,7 @@ def _work_bound(problem: SearchProblem, stages: list[int], starts: list[float], 
     early = _most_work(problem, [(f[s], memory[s]) for s in stages])
     others = problem.slices - 1  # of the first row and of the last, which all pass before it turns and after
     warmup = max(starts[stages[0]], starts[problem.backward_stream(top)] + others * max(f) - early)
-    held = [(b[s] + w[s], memory[s]) for s in stages] + [(w[s], memory[s] * costs.w_memory) for s in stages]
+    held = [(b[s] + w[s], memory[s]) for s in stages] + [(w[s], costs.deferred[s]) for s in stages]
     late = min(_most_work(problem, held), problem.microbatches * sum(b[s] + w[s] for s in stages))
     cooldown = max(0.0, path - starts[top] - f[top] + others * max(b) - late)
     # The two spans are apart only if the rank cannot hold all micro-batches at once.

@@ -13,7 +13,7 @@ def fill_weight_ops(problem: SearchProblem, skeleton: Orders, target: float, cut
     skeleton deadlocks or cannot end before `cutoff`.
     """
     stages, durations = problem.stages, problem.durations
-    changes, capacity = problem.changes, problem.capacity
+    changes, rises, ceiling = problem.changes, problem.rises, problem.ceiling
     ranks, hops = (*problem.ranks, 0), problem.hops
     arrivals: list[deque[float]] = [deque() for _ in ranks]
     arrivals[0].extend([0.0] * problem.microbatches)
@@ -41,9 +41,8 @@ def fill_weight_ops(problem: SearchProblem, skeleton: Orders, target: float, cut
                 awaited[stream] = True
                 break
             ready = arrivals[stream].popleft()
-            memory += changes[stream]
             while pending and (
-                memory > capacity
+                memory + rises[stream] > ceiling
                 or (wait := ready - clock) >= durations[pending[0]]
                 or (wait > 0 and finish + wait > target)
             ):
@@ -56,6 +55,7 @@ def fill_weight_ops(problem: SearchProblem, skeleton: Orders, target: float, cut
                 if finish >= cutoff:
                     return None
             clock += durations[stream]
+            memory += changes[stream]
             order.append(stream)
             if stream >= stages:
                 pending.append(stream + stages)

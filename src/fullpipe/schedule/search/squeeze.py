@@ -39,7 +39,7 @@ class _Rank:
 def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchResult | None:
     """Closes a skeleton's idle gaps by running later ops and W ops in them. Returns None if the skeleton deadlocks."""
     stages, durations = problem.stages, problem.durations
-    changes, capacity = problem.changes, problem.capacity
+    changes, rises, ceiling = problem.changes, problem.rises, problem.ceiling
     stream_ranks, hops = problem.ranks, problem.hops
     slices, num_forwarded = problem.slices, 0
     ranks = [_Rank(problem, index, todo) for index, todo in enumerate(skeleton)]
@@ -63,7 +63,7 @@ def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchR
                 if rank.wake < math.inf:
                     heappush(wakeups, (rank.wake, index))
                 continue
-        if stream >= 2 * stages or (rank.level + changes[stream] > capacity and rank.weights):
+        if stream >= 2 * stages or (rank.level + rises[stream] > ceiling and rank.weights):
             stream = rank.weights.popleft()
         rank.finish += now - rank.clock
         rank.order.append(stream)
@@ -82,8 +82,8 @@ def squeeze(problem: SearchProblem, skeleton: Orders, policy: Policy) -> SearchR
             arrivals[stream + 1].append(ready := now + hops[stream])
             other = ranks[stream_ranks[stream + 1]]
             if other.wake > ready and other.wake > other.clock:
-                other.wake = ready
-                heappush(wakeups, (ready, stream_ranks[stream + 1]))
+                other.wake = max(ready, other.clock)  # an R may start before the op that it waits for does
+                heappush(wakeups, (other.wake, stream_ranks[stream + 1]))
     if any(rank.head < len(rank.todo) for rank in ranks):
         return None
     return SearchResult(max(rank.finish for rank in ranks), [[*rank.order, *rank.weights] for rank in ranks])
