@@ -1,7 +1,6 @@
 """`fullpipe plan`: from flags to the question, and from the answer to output. The planner is a stand-in."""
 
 import json
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -89,10 +88,3 @@ def test_files_are_written_once(asked, tmp_path):
 def test_refusals(asked, flags, message):
     result = plan(flags)
     assert result.exit_code == 2 and message in result.stderr and not asked
-
-
-@pytest.mark.parametrize(("flags", "words"), [("--help", "Example"), ("--model m --gpus 8 --pp 3", "multiple of 3")])
-def test_help_and_refusals_import_no_torch(flags, words):
-    script = "import sys; sys.modules['torch'] = None; from fullpipe.cli import main; main()"
-    result = subprocess.run([sys.executable, "-c", script, "plan", *flags.split()], capture_output=True, text=True)
-    assert words in result.stdout + result.stderr

@@ -102,7 +102,7 @@ def test_training_follows_a_plain_loop_and_is_never_overwritten(inputs, referenc
     result = train(inputs, tmp_path, flags, torchrun)
     assert result.returncode == 0, result.stderr
     assert torchrun or result.stderr == ""
-    assert torchrun or re.match(r"starting \d ranks?, and importing torch and transformers \.\.\.\n", result.stdout)
+    assert re.match(r"training \S+ on \d ranks?; importing torch and transformers \.\.\.\n", result.stdout)
     assert result.stdout.count("tokens/s") == STEPS
     assert_follows(tmp_path, reference)
 

@@ -2,8 +2,11 @@
 
 from functools import partial
 
+from fullpipe.formatting import pluralize
 from fullpipe.launch.launcher import launch
+from fullpipe.launch.preflight import announce, first_line
 from fullpipe.progress import importing
+from fullpipe.training.job import check_job
 from fullpipe.training.options import TrainOptions
 from fullpipe.unsupported import check_features
 
@@ -11,9 +14,12 @@ from fullpipe.unsupported import check_features
 def run_check(options: TrainOptions) -> tuple[list[str], bool]:
     """Checks a job's layout on local ranks. Returns the lines to print, and whether it passed."""
     check_features({**options.features, "fullpipe check": True})
+    check_job(options)
+    ranks = "" if options.layout else f" on {pluralize(options.ranks, 'rank')}"
+    announce(first_line(f"checking a tiny copy of {options.model}{ranks}"))
     if options.layout:
-        from fullpipe.training.auto_layout import choose_layout
-
+        with importing(announce=False):
+            from fullpipe.training.auto_layout import choose_layout
         options = choose_layout(options)
     return launch(partial(_run_rank, options), options.ranks)
 

@@ -16,22 +16,27 @@ from rich.console import Console
 
 from fullpipe.cli.files import write_output
 from fullpipe.cli.options import parse_recompute
+from fullpipe.config import SECTION_OF
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.cluster_file import ClusterSpec
-from fullpipe.costs.hardware.devices import LOCAL, preset
+from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, LOCAL, preset
+from fullpipe.data.files.sources import locate_data
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
+from fullpipe.launch.preflight import announce, check_model_path, check_schedule, first_line
 from fullpipe.options import DEFAULT_SEQ_LEN, options_used_by
 from fullpipe.planner import plan_file
 from fullpipe.planner.plan import SEARCHED, Job, SearchResult
-from fullpipe.progress import status_line
-from fullpipe.schedule import families as schedules
+from fullpipe.planner.search.answer import _with_implied_pins
+from fullpipe.progress import IMPORTING, status_line
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.options import TrainOptions
+from fullpipe.unsupported import check_features
 
 # The options that --inference refuses. It takes those of `serve`, the number of servers, and their micro-batches.
 _FOR_TRAINING = [name for name in SEARCHED if name not in ("dp", "microbatches", "schedule", *options_used_by("serve"))]
 _FOR_TRAINING += ["document_length", "labelled_share", "prefix_share", "share_prefixes", "data", "optimizer"]
+_PAIRED = ("dpo", "reward")  # the objectives whose rows come in pairs
 _FROM_DATA = ("document_length", "labelled_share", "prefix_share")
 
 
@@ -49,12 +54,13 @@ def run_planner(
 ) -> SearchResult:
     """Returns the best plans for the flags that were `given`, which are arguments of `Job.of`."""
     _check_flags(given, spec, compare, refresh)
+    announce(first_line(f"planning {given['model']} on {'this machine' if spec.device == LOCAL else spec.device}"))
     atexit.register(gc.freeze)  # or Python would spend seconds on collecting as it exits
     if spec.device != LOCAL and "torch" not in sys.modules:  # on a busy machine, more threads only wait for each other
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # imports and the search make millions of small objects that are no garbage
     with redirect_stdout(sys.stderr), status_line() as report:  # whatever a library prints must not spoil --json
-        report("loading torch and transformers")
+        report(IMPORTING)
         filled = given | _read_model(given)  # before measuring, so that a wrong model is refused early
         cluster, filled["gpus"], filled["dtype"] = _hardware(given, spec, refresh)
         from fullpipe.profiling.planning import make_plan
@@ -76,9 +82,7 @@ def _plan_for_data(
     from fullpipe.training.data.statistics import data_hints, plan_for_data
 
     objective = given.get("objective", "sft")
-    group = 1 + (objective in ("dpo", "reward"))
-    if given["batch_size"] % group:
-        raise FullpipeError(f"--batch-size {given['batch_size']} counts rows, and each pair has two; make it even.")
+    group = 1 + (objective in _PAIRED)
     names = "seq_len", "dp", "share_prefixes", "revision", "trust_remote_code"
     passed = {name: given[name] for name in names if name in given} | {"batch_size": given["batch_size"] // group}
     options = TrainOptions(filled["model"], tuple(given["data"]), Path(), objective=objective, **passed)
@@ -123,8 +127,9 @@ def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tup
         raise FullpipeError(f"{flag(name)} is taken from --data; leave one of the two out.")
     if given.get("prefix_share") and given.get("share_prefixes") is False:
         raise FullpipeError("--prefix-share saves nothing under --no-share-prefixes; leave one of the two out.")
-    if not is_custom(schedule) and schedule != "auto":
-        schedules.placement(schedule, 1, given.get("chunks"))  # refuses an unknown name, or chunks that do not fit it
+    if given.get("objective") in _PAIRED and given["batch_size"] % 2:
+        raise FullpipeError(f"--batch-size {given['batch_size']} counts rows, and each pair has two; make it even.")
+    check_schedule(schedule, given.get("chunks"))
     for name, blocks in (("--partition", given.get("partition")), *(("--compare", cut) for cut in compare)):
         if blocks is not None and (not blocks or min(blocks) < 0):
             raise FullpipeError(f"{name} {list(blocks)} is not a list of block counts; write it like 18,12.")
@@ -134,6 +139,18 @@ def _check_flags(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tup
         pinned = " ".join(f"{flag(name)} {size}" for name, size in sizes.items())
         fitting = ranks if pins_all else f"a multiple of {ranks}"
         raise FullpipeError(f"--gpus {gpus} does not fit {pinned}; make it {fitting}, or change the pins.")
+    _check_pins(given, spec, compare)
+    check_model_path(given["model"])
+    for source in given.get("data", ()):
+        locate_data(source)
+
+
+def _check_pins(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tuple[int, ...]]) -> None:
+    """Raises FullpipeError for pins that do not combine, whatever the model and the sizes that are left free."""
+    job = Job.of(given["model"], 1, 1, 1, **{name: value for name, value in given.items() if name in SECTION_OF})
+    cluster = preset(DEFAULT_DEVICE) if spec.device == LOCAL else spec.apply(preset(spec.device))
+    _with_implied_pins(job, cluster, compare)
+    check_features({**job.config.features, "no fsdp": job.pin("fsdp") is False, "no tp": job.pin("tp") == 1})
 
 
 def _check_inference_flags(given: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from fullpipe.cli.files import check_outputs
 from fullpipe.cli.options import JOB_FLAGS
 from fullpipe.declaring import check_flags
 from fullpipe.errors import FullpipeError
+from fullpipe.launch.preflight import announce
 from fullpipe.schedule.families import custom
 from fullpipe.schedule.families.limits import check_num_ops
 
@@ -82,4 +83,5 @@ def simulate(
         setting = SimulationSettings(
             pp, microbatches, chunks, times, w_memory, memory_limit, steps, head, vocab_parallel, slices
         )
+        announce(f"simulating {', '.join(names) or 'every schedule'} with {setting} ...")
         simulation.run(names, setting, json, paths, force)

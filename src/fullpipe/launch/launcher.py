@@ -55,6 +55,15 @@ def joined_world_size(wanted: int | None = None) -> int | None:
     return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
+def check_local_ranks(ranks: int) -> None:
+    """Raises FullpipeError if `launch` would have to start this many ranks, and they are too many."""
+    if joined_world_size(ranks) is None and ranks > max(_MAX_RANKS, available_cores()):
+        raise FullpipeError(
+            f"{ranks:,} ranks are too many to start on one machine; lower --pp, --tp or --dp, or start the job on "
+            "several with torchrun."
+        )
+
+
 def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *, graceful: bool = False) -> T:
     """Runs a picklable `function` on `ranks` new local processes, and returns rank 0's result.
 
@@ -68,11 +77,7 @@ def launch(function: Callable[[], T], ranks: int, threads: int | None = None, *,
     """
     if joined_world_size(ranks) is not None:
         return _run_as_rank(function, graceful)
-    if ranks > max(_MAX_RANKS, available_cores()):
-        raise FullpipeError(
-            f"{ranks:,} ranks are too many to start on one machine; lower --pp, --tp or --dp, or start the job on "
-            "several with torchrun."
-        )
+    check_local_ranks(ranks)
     job = pickle.dumps(function)
     with ExitStack() as stack:
         signal_pipe = stack.enter_context(closing(signals.SignalPipe()))

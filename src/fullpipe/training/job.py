@@ -1,13 +1,17 @@
 """Starts a training job. Whatever can be checked without torch is checked before any rank starts."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
 from fullpipe.data.files.sources import locate_data
+from fullpipe.errors import FullpipeError
 from fullpipe.extras import require_extra
 from fullpipe.formatting import pluralize
 from fullpipe.launch.launcher import joined_world_size, launch
-from fullpipe.progress import IMPORTING, importing, progress_on
+from fullpipe.launch.preflight import check_layout, check_model_path, check_schedule, first_line
+from fullpipe.progress import importing, progress_on
+from fullpipe.text import expand_user
 from fullpipe.training.options import TrainOptions
 from fullpipe.training.output.console import rank0_console
 from fullpipe.training.output.folder import RunFolder
@@ -20,28 +24,49 @@ def run_job(options: TrainOptions) -> int | None:
         require_extra(name, f"--report-to {name}", name)
     if options.lora_rank:
         require_extra("lora", "LoRA", "peft")
-    for source in (*options.data, *options.eval_data):
-        locate_data(source)
-    if joined_world_size() is not None and not options.preview:
+    check_job(options)
+    console, world = rank0_console(), joined_world_size()
+    if world is not None and not options.preview:
+        console.print(first_line(f"training {options.model} on {pluralize(world, 'rank')}"))
         return launch(partial(_join_job, options), options.ranks, graceful=True)
     options = with_resumed_settings(options, [job_ids(options.command)])
     if options.preview:
-        with progress_on(rank0_console()):
-            with importing():
+        console.print(first_line(f"previewing the data for {options.model}"))
+        with progress_on(console):
+            with importing(announce=False):
                 from fullpipe.training.data.preview import preview
             preview(options)
         return None
     with RunFolder(options.out).claim(options):
-        with progress_on(console := rank0_console()):
+        if options.layout:
+            console.print(first_line(f"choosing a layout for {options.model}"))
+        with progress_on(console):
             options = _with_auto_layout(options)
-        console.print(f"starting {pluralize(options.ranks, 'rank')}, and {IMPORTING} ...")
+        console.print(first_line(f"training {options.model} on {pluralize(options.ranks, 'rank')}"))
         return launch(partial(_run_rank, options), options.ranks, graceful=True)
+
+
+def check_job(options: TrainOptions) -> None:
+    """Raises FullpipeError for a missing file, or for a layout that would suit no model. It imports no torch."""
+    for source in (*options.data, *options.eval_data):
+        locate_data(source)
+    if isinstance(options.schedule, str):
+        check_schedule(options.schedule, options.chunks)
+    if options.resume:  # the run's own settings may yet replace the flags' defaults
+        return
+    check_model_path(options.model)
+    template = options.chat_template or ""
+    is_path = template.startswith((".", "~", os.sep)) or template.lower().endswith((".jinja", ".json"))
+    if is_path and not os.path.lexists(expand_user(template)):
+        raise FullpipeError(f"--chat-template {template} does not exist; give a Jinja file or an instruct model.")
+    if isinstance(options.schedule, str) and not (options.layout or options.preview):
+        check_layout(options, options.schedule)
 
 
 def _with_auto_layout(options: TrainOptions) -> TrainOptions:
     if not options.layout:
         return options
-    with importing():
+    with importing(announce=False):
         from fullpipe.training.auto_layout import choose_layout
     return choose_layout(options, RunFolder(options.out).commits(options))
 
@@ -57,7 +82,7 @@ def _run_rank(options: TrainOptions) -> int | None:
 def _join_job(options: TrainOptions) -> int | None:
     """Trains as one of torchrun's ranks. Rank 0 reads the run's folder for all ranks, and locks it."""
     with progress_on(console := rank0_console()):
-        with importing():
+        with importing(announce=False):
             from fullpipe.distributed.startup import init_command_mesh
             from fullpipe.training.trainer import train
         mesh = init_command_mesh(options.timeout, joined_world_size() or 1, 1)

@@ -51,12 +51,17 @@ def describe_prefixes(share: float) -> str:
 
 def _prefix_lines(options: TrainOptions, pipe: Pipeline, corpus: Corpus) -> list[str]:
     """Returns a line on the tokens that rows have in common, and whether they are computed once, if there are any."""
-    if not (share := prefix_share(replace(options, share_prefixes=None), corpus, options.dp)):
+    config = pipe.pipeline_config
+    has_dropout = not options.share_prefixes and dropout_watcher(pipe.module)()
+    share = config.data.prefix_share
+    if not config.schedule.share_prefixes or has_dropout or "plan" in options.given:  # then that is not the data's
+        share = prefix_share(replace(options, share_prefixes=None), corpus, options.dp)
+    if not share:
         return []
-    if not pipe.pipeline_config.schedule.share_prefixes:
+    if not config.schedule.share_prefixes:
         reason = "under --no-share-prefixes" if options.share_prefixes is False else "with this model and attention"
         return [f"{describe_prefixes(share)}, and {reason} are computed for each"]
-    if not (options.share_prefixes or options.preferences) and dropout_watcher(pipe.module)():
+    if has_dropout and not options.preferences:
         return [f"{describe_prefixes(share)}; --share-prefixes would compute them once, with one dropout mask for all"]
     return [f"{describe_prefixes(share)}, and are computed once"]
 

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fullpipe.attention.boundaries import DocumentFinder
 from fullpipe.attention.choice import find_foreign_module, may_read_padding, require_document_finder, warn_once
@@ -39,6 +40,8 @@ _PLANNED_MARGIN, _UNPLANNED_MARGIN = -0.02, 0.1
 _SPARE_TRUNK_UNITS = 8  # beyond one for each unit of the schedule
 _ACTIVATION_WIDTHS = 10  # about the fewest hidden states' worth that a block saves for its backward
 
+_verdicts: WeakKeyDictionary[MetaModel, dict[bool, CuttingMethod | str]] = WeakKeyDictionary()  # of `_method_or_reason`
+
 
 def choose_slicer(meta_model: MetaModel, count: int) -> Slicer:
     """Returns the model's slicer, and gives it fullpipe's attention. Raises FullpipeError if slices are not exact."""
@@ -67,7 +70,10 @@ def sharing_method(meta_model: MetaModel, asked: bool | None, announce: bool = F
         or meta_model.attention not in ("auto", "fullpipe")
     ):
         return None
-    method = _method_or_reason(meta_model, insists=bool(asked) or meta_model.attention != "auto")
+    insists, verdicts = bool(asked) or meta_model.attention != "auto", _verdicts.setdefault(meta_model, {})
+    if insists not in verdicts:
+        verdicts[insists] = _method_or_reason(meta_model, insists)
+    method = verdicts[insists]
     if not isinstance(method, str):
         return method
     kind = meta_model.structure.model_type
