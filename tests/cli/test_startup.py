@@ -13,7 +13,7 @@ import io, json, os, subprocess, sys
 import fullpipe.cli
 
 def end(how):
-    os.write(1, (json.dumps([how, sys.stdout.getvalue(), sys.stderr.getvalue()]) + "\\n").encode())
+    os.write(results, (json.dumps([how, out.getvalue(), err.getvalue()]) + "\\n").encode())
     os._exit(0)
 
 class Finder:
@@ -27,7 +27,8 @@ subprocess.Popen.__init__ = lambda *args, **kwargs: end("torch")
 for arguments, environment in json.load(sys.stdin):
     if not os.fork():
         os.environ.update(environment)
-        sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+        results = os.dup(1)
+        sys.stdout, sys.stderr = out, err = io.StringIO(), io.StringIO()
         try:
             fullpipe.cli.app(arguments, prog_name="fullpipe")
         except SystemExit as error:
@@ -118,8 +119,8 @@ def test_only_the_first_of_another_launchers_ranks_prints_it(run, rank):
         assert how == "torch" and (out + err).count("on 2 ranks") == len((out + err).splitlines()) == 1 - rank, command
 
 
-def test_simulate_says_what_it_does_beside_its_json(run):
-    ((how, out, err),) = run(["simulate --schedule 1f1b --json"]).values()
+def test_a_large_simulation_says_what_it_does_beside_its_json(run):
+    ((how, out, err),) = run(["simulate --schedule 1f1b --pp 8 --json"]).values()
     assert how == 0 and json.loads(out) and err.startswith("simulating 1f1b with ")
 
 

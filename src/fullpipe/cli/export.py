@@ -13,7 +13,6 @@ from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.preflight import check_model_path, first_line
 from fullpipe.options import PipelineOptions
-from fullpipe.progress import importing
 
 EXAMPLE = "Example: fullpipe export runs/first --out my-model --dtype bf16"
 _DTYPES = ("fp32", "bf16", "fp16")
@@ -44,6 +43,8 @@ def export(
             raise FullpipeError("name one checkpoint, as in `fullpipe export runs/first --out my-model`.")
         _check_flags(chosen, out, dtype, force, base)
         typer.echo(first_line(f"exporting {chosen} to {out}"))
+        from fullpipe.progress import importing
+
         with importing(announce=False):
             from fullpipe.checkpoint.pretrained.export import best_checkpoint
             from fullpipe.checkpoint.pretrained.export import export as write

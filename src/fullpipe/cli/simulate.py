@@ -17,6 +17,7 @@ from fullpipe.schedule.families.limits import check_num_ops
 
 EXAMPLE = "Example: fullpipe simulate --schedule zbv --pp 4 --microbatches 8 --html zbv.html"
 
+_AT_ONCE = 32  # ranks × micro-batches, up to which the result comes as soon as a first line would
 _DEFAULT_PP = 4
 _HELP = {name: flag.help for name, flag in JOB_FLAGS.items()}
 _cost, _output = partial(Option, rich_help_panel="Costs"), partial(Option, rich_help_panel="Output")
@@ -83,5 +84,6 @@ def simulate(
         setting = SimulationSettings(
             pp, microbatches, chunks, times, w_memory, memory_limit, steps, head, vocab_parallel, slices
         )
-        announce(f"simulating {', '.join(names) or 'every schedule'} with {setting} ...")
+        if pp * microbatches * slices * steps > _AT_ONCE:
+            announce(f"simulating {', '.join(names) or 'every schedule'} with {setting} ...")
         simulation.run(names, setting, json, paths, force)

@@ -8,7 +8,6 @@ from fullpipe.costs.partition import check_partition
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import check_local_ranks
 from fullpipe.options import CommandOptions
-from fullpipe.progress import IMPORTING
 from fullpipe.schedule.families import placement
 from fullpipe.schedule.families.custom import has_fixed_size, is_custom, resolve_schedule
 from fullpipe.text import expand_user
@@ -23,6 +22,8 @@ def announce(line: str) -> None:
 
 def first_line(doing: str) -> str:
     """Returns the first line of a command that needs torch, such as for `doing="planning llama3-8b"`."""
+    from fullpipe.progress import IMPORTING  # and with it rich, which `simulate` does without
+
     return f"{doing}; {IMPORTING} ..."
 
 
