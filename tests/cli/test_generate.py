@@ -51,7 +51,9 @@ def test_standard_input_gives_json_lines_and_nothing_else(tiny):
     rows = [{"id": "x", "prompt": "long" * 200}, {"messages": user("hi")}, {"prompt": "a"}]
     command = [sys.executable, "-m", "fullpipe", "generate", "--model", tiny.folder, "--pp=2", "--max-new-tokens=6"]
     done = subprocess.run(command, input="\n".join(map(json.dumps, rows)), capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0 and all(line.endswith(" so far") for line in done.stderr.splitlines()), done.stderr
+    first, *progress = done.stderr.splitlines()
+    assert done.returncode == 0 and all(line.endswith(" so far") for line in progress), done.stderr
+    assert first.startswith("answering 3 prompts")
     for index, (row, line) in enumerate(zip(rows, done.stdout.splitlines(), strict=True)):
         prompt = row.get("prompt") or row["messages"]
         answer = {"text": tiny.text(prompt, 6), "tokens": tiny.tokens(prompt, 6), "finish_reason": "length"}

@@ -68,7 +68,7 @@ REFUSALS = {
     f"{TRAIN} --pp 2 --schedule 1f1b --partition 1,2,3": "has 3 stages",
     f"{TRAIN} --pp 2 --partition 3,-1": "0 or more each",
     f"{TRAIN} --pp 1000": "too many",
-    "check --model a/b --data none.txt": "none.txt does not exist",
+    "check --model ./none": "does not exist",
     "check --model a/b --schedule zvb": "unknown schedule",
     "plan --model ./none": "does not exist",
     "plan --model a/b --gpus 8 --pp 3": "multiple of 3",

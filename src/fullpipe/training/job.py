@@ -24,7 +24,8 @@ def run_job(options: TrainOptions) -> int | None:
         require_extra(name, f"--report-to {name}", name)
     if options.lora_rank:
         require_extra("lora", "LoRA", "peft")
-    check_job(options)
+    _check_data_files(options)
+    check_model_and_layout(options)
     console, world = rank0_console(), joined_world_size()
     if world is not None and not options.preview:
         console.print(first_line(f"training {options.model} on {pluralize(world, 'rank')}"))
@@ -46,21 +47,24 @@ def run_job(options: TrainOptions) -> int | None:
         return launch(partial(_run_rank, options), options.ranks, graceful=True)
 
 
-def check_job(options: TrainOptions) -> None:
-    """Raises FullpipeError for a missing file, or for a layout that would suit no model. It imports no torch."""
-    for source in (*options.data, *options.eval_data):
-        locate_data(source)
-    if isinstance(options.schedule, str):
+def check_model_and_layout(options: TrainOptions) -> None:
+    """Raises FullpipeError for a model that is missing, or a layout that would suit none. It imports no torch."""
+    if isinstance(options.schedule, str):  # a plan's is built already
         check_schedule(options.schedule, options.chunks)
     if options.resume:  # the run's own settings may yet replace the flags' defaults
         return
     check_model_path(options.model)
+    if isinstance(options.schedule, str) and not (options.layout or options.preview):
+        check_layout(options, options.schedule)
+
+
+def _check_data_files(options: TrainOptions) -> None:
+    for source in (*options.data, *options.eval_data):
+        locate_data(source)
     template = options.chat_template or ""
     is_path = template.startswith((".", "~", os.sep)) or template.lower().endswith((".jinja", ".json"))
     if is_path and not os.path.lexists(expand_user(template)):
         raise FullpipeError(f"--chat-template {template} does not exist; give a Jinja file or an instruct model.")
-    if isinstance(options.schedule, str) and not (options.layout or options.preview):
-        check_layout(options, options.schedule)
 
 
 def _with_auto_layout(options: TrainOptions) -> TrainOptions:
