@@ -30,6 +30,8 @@ NAMED = [
 ]
 OTHERS = [model_type for model_type in ALL if model_type not in NAMED]
 VARIANTS = ["packed", "recompute", "bf16", "bf16 and the model's attention", "saved", "balance", "vocabulary"]
+VARIANTS += ["selective"]
+RECOMPUTE = {"recompute": True, "selective": "selective"}
 SLICED = {"slices": "", "slices, packed": "packed", "slices, balance": "balance"}
 SHARED = {"shared": "", "shared, balance": "balance"}
 EXACT, REFUSED, NO_TINY_COPY, WRONG, NOT_APPLICABLE = "exact", "refused", "no tiny copy", "wrong", "not applicable"
@@ -96,7 +98,7 @@ def try_type(model_type, variant="plain"):
                 tiny_copy = AutoModelForCausalLM.from_pretrained(source).train()
             attention = tiny_copy.config._attn_implementation if "attention" in variant else "auto"
             expected = unsplit_step(tiny_copy, batch, MICROBATCHES, dtype, other_attention=attention == "auto")
-            options = {"dtype": dtype, "partition": spread(tiny_copy), "recompute": variant == "recompute"}
+            options = {"dtype": dtype, "partition": spread(tiny_copy), "recompute": RECOMPUTE.get(variant, False)}
             options |= {"vocab_parallel": variant == "vocabulary", "slices": slices, "share_prefixes": shares}
             pipe = fullpipe.Pipeline(
                 source, pp=PP, schedule="zbv", microbatches=MICROBATCHES, attention=attention, **options

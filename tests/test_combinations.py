@@ -312,6 +312,7 @@ APART = {
     "eager attention": ("slices", "own attention", "shared prefixes"),
     "balance loss": ("objective",),
     "packed": ("ready-made",),
+    "selective": ("recompute",),
 }
 
 

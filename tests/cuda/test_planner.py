@@ -11,7 +11,9 @@ from tests.null_gpu import NullGpus
 from tests.null_gpu.models import llama_8b
 
 
-@pytest.mark.parametrize("pins", [{}, {"compile": False}, {"schedule": "zb1p"}, {"recompute": True}], ids=str)
+@pytest.mark.parametrize(
+    "pins", [{}, {"compile": False}, {"schedule": "zb1p"}, {"recompute": True}, {"recompute": "selective"}], ids=str
+)
 def test_memory_is_planned_within_2_percent_where_most_of_it_is_activations(pins):
     config = LLAMA | {"num_hidden_layers": 2, "vocab_size": 8192}
     case = Case(config, 1, 32768, {"schedule": "gpipe", "recompute": False} | pins)

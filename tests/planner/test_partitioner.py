@@ -1,6 +1,7 @@
 """The partitioner against brute force, where each partition is simulated on its own."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -89,6 +90,17 @@ def test_a_heavy_head_gets_a_stage_of_its_own():
 def test_bonded_segments_stay_together():
     assert layout_of(prices([1] * 6, 0, 2, bonds=((2, 3),)), "1f1b", 8, goal="memory").partition == (3, 3)
     assert layout_of(prices([1] * 6, 0, 2), "1f1b", 8, goal="memory").partition == (2, 4)
+
+
+@pytest.mark.parametrize(("lacking", "expected"), [(0, (0, 0)), (50, ("selective", 0)), (100, (4, "selective"))])
+def test_each_stage_gets_the_quickest_recomputation_that_fits(lacking, expected):
+    priced = prices([2] * 8, 0, 2)
+    partly = Segment(*(PassWork(seconds=seconds) for seconds in (2, 2.2, 2)), 10, 10, 10, 10, 0, 10)
+    profile = replace(priced.profile, selective=(Segment(), *[partly] * 8, priced.profile.segments[-1]))
+    priced = StageCosts(profile, priced.cost_model, 0.5)
+    capacity = outcome(layout_of(priced, "1f1b", 4, partition=(4, 4)))[0] - lacking
+    layout = layout_of(priced, "1f1b", 4, partition=(4, 4), choose_recompute=True, capacity=capacity)
+    assert layout.recompute == expected and outcome(layout)[0] <= capacity
 
 
 def test_as_few_blocks_are_recomputed_as_fit():

@@ -83,3 +83,12 @@ def test_a_gpus_scan_takes_no_op_for_each_token():
     meta_model = MetaModel(MambaConfig(num_hidden_layers=1), torch.bfloat16)
     profiler = Profiler(meta_model, ShardingPlan(), Gpu(80 * 10**9))
     assert profiler.profile(1, 1024).segments[1].forward.ops < 256
+
+
+@pytest.mark.parametrize("gpu", [None, Gpu(1 << 36, compiled=True)], ids=["eager", "compiled"])
+def test_a_selectively_recomputed_block_holds_less_for_no_more_arithmetic(gpu):
+    meta_model = MetaModel(tiny().config, None)
+    described = Profiler(meta_model, ShardingPlan(), gpu).profile(2, 16, selective=True)
+    plain, full, partly = (variant[1] for variant in described.variants)
+    assert full.activations < partly.activations < 0.8 * plain.activations
+    assert [work.flops for work in partly.passes] == [work.flops for work in plain.passes]

@@ -37,18 +37,21 @@ class Case(NamedTuple):
 _PLAIN = {"schedule": "1f1b", "recompute": False, "vocab_parallel": False}
 _LORA = _PLAIN | {"lora_rank": 16}
 _EAGER = {"compile": False}
+_SELECTIVE = {"recompute": "selective"}
 _HALF = LLAMA | {"num_hidden_layers": 16}
 CASES = {
     "Llama-3-8B, pp=4, 8,192 tokens, the planner's layout": Case(LLAMA, 4, 8192, {}),
     "Llama-3-8B, 16 blocks, pp=2, 8,192 tokens, 1F1B": Case(_HALF, 2, 8192, _PLAIN),
     "the same, not compiled": Case(_HALF, 2, 8192, _PLAIN | _EAGER),
     "the same, compiled, ZBV": Case(_HALF, 2, 8192, _PLAIN | {"schedule": "zbv"}),
+    "the same, 1F1B, selective": Case(_HALF, 2, 8192, _PLAIN | _SELECTIVE),
     "Llama-3-8B, LoRA, 8,192 tokens": Case(LLAMA, 1, 8192, _LORA),
     "the same, recomputed": Case(LLAMA, 1, 8192, _LORA | {"recompute": True}),
     "Llama-3-8B, QLoRA, 2,048 tokens, RTX 4090": Case(LLAMA, 1, 2048, _LORA | {"quantize": "nf4"}, "4090"),
     "Qwen3-4B, pp=2, 8,192 tokens, ZB1P": Case(_QWEN, 2, 8192, _PLAIN | {"schedule": "zb1p"}),
     "Gemma-3-1B, 8,192 tokens": Case(_GEMMA, 1, 8192, _PLAIN),
     "Qwen3-30B-A3B, 4 blocks, 8,192 tokens": Case(_MIXTURE, 1, 8192, _PLAIN),
+    "the same, selective": Case(_MIXTURE, 1, 8192, _PLAIN | _SELECTIVE),
 }
 
 

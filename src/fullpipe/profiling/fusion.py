@@ -33,6 +33,7 @@ def compile_passes(trace: Trace, saves_least: bool = False) -> list[CompiledPass
     """
     ops, ends = trace
     saved = _saved_values(ops[: ends[0]], ops[ends[0] :], saves_least)
+    ops, ends = _with_rewrites(trace, saved) if saves_least else trace
     kernels = _fuse(ops, [*ends, len(ops)], saved)
     places = sorted(kernels)
     during, after = _live_bytes(kernels, places)
@@ -67,6 +68,28 @@ def _saved_values(forward: Sequence[TracedOp], backward: Sequence[TracedOp], sav
             edges[value, False][_FORWARD] = math.inf
     late = _minimum_cut(edges, _BACKWARD, _FORWARD)
     return {value for value in producers if (value, True) in late and (value, False) not in late}
+
+
+def _with_rewrites(trace: Trace, saved: set[Value]) -> Trace:
+    """Returns the trace with an op that writes again each unsaved value of the forward that an unfused op reads later.
+
+    It stands before the first such op, or at the end of the backward pass if only W reads the value.
+    """
+    ops, (forward_end, backward_end) = trace
+    producers = {value: op for op in ops[:forward_end] for value in op.writes if value.recomputable}
+    places = {value: place for place, value in enumerate(producers)}  # so that all ranks take them in one order
+    copies: dict[Value, Value] = {}
+    backward: list[TracedOp] = []
+    weight: list[TracedOp] = []
+    for index, op in enumerate(ops[forward_end:], forward_end):
+        lacking = [value for value in op.reads if value in producers and value not in saved and value not in copies]
+        for value in () if op.fusible else sorted(lacking, key=places.__getitem__):
+            copies[value] = Value(value.nbytes)
+            rewrite = TracedOp(producers[value].reads, frozenset([copies[value]]), fusible=True)
+            backward.insert(len(backward) - (index >= backward_end), rewrite)
+        renamed = op._replace(reads=frozenset(copies.get(value, value) for value in op.reads))
+        (backward if index < backward_end else weight).append(renamed)
+    return Trace([*ops[:forward_end], *backward, *weight], [forward_end, forward_end + len(backward)])
 
 
 def _minimum_cut(edges: _Edges, source: Hashable, sink: Hashable) -> set[Hashable]:
