@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -31,19 +31,23 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Contest:
-    """`compare` gets two results, raises unless they show the same work, and says how well they agree."""
+    """`compare` gets two results, raises unless they show the same work, and says how well they agree.
+
+    `peers` has the peer at each of its settings. To save time only those in `fastest` run, if it names any.
+    """
 
     size: str
     input: str
     rows: Sequence[Row]
     peers: Mapping[str, Entrant]
     compare: Callable[[Any, Any], str]
-    slower_peers: Mapping[str, Entrant] = field(default_factory=dict)
+    fastest: Sequence[str] = ()
 
 
 def run_contest(contest: Contest, rows: Sequence[Row], rounds: int, every_setting: bool) -> list[tuple[str, ...]]:
     """Runs the entrants in turn, and returns the table's line for each row, against the peer that is fastest there."""
-    peers = {**contest.peers, **(contest.slower_peers if every_setting else {})}
+    names = contest.peers if every_setting or not contest.fastest else contest.fastest
+    peers = {name: contest.peers[name] for name in names}
     entrants = {f"fullpipe, {row.interface}": row.ours for row in rows} | peers
     title = f"{rows[0].feature}, {contest.size}"
     runs = alternate(

@@ -52,7 +52,7 @@ def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
         "transformers' generate": partial(_transformers, inputs, load, clock, "generate"),
         "transformers' continuous batching": partial(_transformers, inputs, load, clock, "continuous"),
     }
-    yield Contest(size, load.description, rows, peers, partial(require_equal, "tokens"))
+    yield Contest(size, load.description, rows, peers, partial(require_equal, "tokens"), [list(peers)[load.count > 1]])
 
 
 def _pipeline(inputs: Inputs, load: Load) -> Run:

@@ -32,7 +32,7 @@ def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
         ),
     }
     rows = [Row("generating", "server", WORK, partial(entrant, ours))]
-    yield Contest(size, load.description, rows, peers, partial(require_equal, "texts"))
+    yield Contest(size, load.description, rows, peers, partial(require_equal, "texts"), list(peers)[load.count > 1 :])
 
 
 def _time_requests(inputs: Inputs, load: Load, server: Command) -> Run:

@@ -30,7 +30,8 @@ def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
             "datasets, 1 process": partial(_datasets, inputs, data, clock, 1),
             f"datasets, {CORES} processes": partial(_datasets, inputs, data, clock, CORES),
         }
-        yield Contest(size, f"{count:,} rows", rows, peers, partial(require_equal, "tokens and labels"))
+        fastest = list(peers) if size == "large" and kind == "chats" else list(peers)[:1]
+        yield Contest(size, f"{count:,} rows", rows, peers, partial(require_equal, "tokens and labels"), fastest)
 
 
 def _chats(count: int) -> Iterator[dict]:

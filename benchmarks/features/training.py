@@ -27,7 +27,7 @@ FEATURES = {
     "QLoRA": ("sft", True, True),
 }
 # The model, the steps, the batch size, and the median words of a message.
-_SIZES = {"tiny": ("1M", 2, 4, 4), "small": ("38M", 2, 4, 15), "large": ("38M", 3, 8, 60)}
+_SIZES = {"tiny": ("1M", 2, 4, 4), "small": ("38M", 2, 4, 15), "large": ("38M", 2, 8, 55)}
 _TOLERANCE = 0.05
 
 Steps = list[tuple[float, float]]  # each step's loss and gradient norm
@@ -73,12 +73,15 @@ def contest(feature: str, size: str, description: str, job: Job) -> Contest:
         Row(feature, "command", clock, partial(_command, job, clock)),
     ]
     fewest = 2 if job.objective == "kto" else 1  # TRL's KTO takes its mismatched answers from the micro-batch
-    peers = {}
-    for ranks in (1, CORES):
-        for microbatch in {fewest, job.batch_size // ranks}:
-            processes = "DDP" if ranks > 1 else f"{CORES} threads"
-            peers[f"TRL, {processes}, {microbatch} at a time"] = partial(_trl, job, clock, ranks, microbatch)
-    return Contest(size, description, rows, peers, _compare)
+    settings = [(ranks, microbatch) for ranks in (1, CORES) for microbatch in (fewest, job.batch_size // ranks)]
+    peers = {_trl_name(*setting): partial(_trl, job, clock, *setting) for setting in settings}
+    # Padding costs more than a larger micro-batch gains, except on short rows with no head.
+    fastest = [(1, job.batch_size if job.objective == "reward" else fewest)] if size == "small" else [(CORES, fewest), (1, fewest)]
+    return Contest(size, description, rows, peers, _compare, [_trl_name(*setting) for setting in fastest])
+
+
+def _trl_name(ranks: int, microbatch: int) -> str:
+    return f"TRL, {'DDP' if ranks > 1 else f'{CORES} threads'}, {microbatch} at a time"
 
 
 def _rows(objective: str, count: int, words: int) -> list[dict]:
