@@ -18,6 +18,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 import fullpipe
+from benchmarks.features.scripts.transformers_generate import answer_all
 from benchmarks.matmul import same_matmul
 from benchmarks.timing import hide_gpus, positive, print_table, ratios, spread, verdict
 from fullpipe.generation.offline import OfflineSource
@@ -95,12 +96,10 @@ def theirs(args: argparse.Namespace, requests: list[Request]) -> tuple[float, li
     batching = model.continuous_batching_context_manager(greedy, continuous_batching_config=config)
     with same_matmul(), batching as manager:
         start = time.perf_counter()
-        for one in requests:
-            manager.add_request(list(one.prompt), str(one.id), one.max_new_tokens)
-        outputs = {int((got := manager.get_result(timeout=3600)).request_id): got.generated_tokens for _ in requests}
+        outputs = answer_all(manager, [(list(one.prompt), one.max_new_tokens) for one in requests])
         seconds = time.perf_counter() - start
     torch.set_num_threads(threads)
-    return seconds, [outputs[one.id] for one in requests]
+    return seconds, outputs
 
 
 def one_round(args: argparse.Namespace) -> dict:

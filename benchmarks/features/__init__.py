@@ -2,5 +2,5 @@
 
 import os
 
-# No entrant gets a GPU or reports its use. The libraries read these when they are imported.
-os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1")
+# No entrant reports its use or looks for updates. The hub's client reads these when it is imported.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1")

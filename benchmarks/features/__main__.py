@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.features import checkpoints, generation, merging, serving, tokenising, training
 from benchmarks.features.contest import HEADER, run_contest
 from benchmarks.features.inputs import Inputs
-from benchmarks.timing import positive, print_table
+from benchmarks.timing import hide_gpus, positive, print_table
 
 SUBJECTS = (training, tokenising, checkpoints, merging, generation, serving)
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=("tiny", "small", "large"), default=["small", "large"])
     parser.add_argument("--every-setting", action="store_true", help="also run the peers' slower settings")
     args = parser.parse_args()
+    hide_gpus()
     wanted, table = re.compile(args.only, re.IGNORECASE), []
     with TemporaryDirectory() as folder:
         inputs = Inputs(Path(folder))

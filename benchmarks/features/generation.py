@@ -14,6 +14,8 @@ from benchmarks.features.contest import WORK, Contest, Row, Run, require_equal
 from benchmarks.features.inputs import Inputs, Prose
 from benchmarks.features.processes import CORES, Command, command_clock, forked, run_command, timed
 
+_METHODS = ("generate", "continuous batching")
+
 
 class Load(NamedTuple):
     """Chats that each get `new_tokens`. One chat cannot fill a pipeline, so it runs on one rank with both cores."""
@@ -44,15 +46,13 @@ LOADS = {"tiny": Load("1M", 3, 4, 3), "small": Load("135M", 1, 15, 32), "large":
 
 def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
     load, clock = LOADS[size], command_clock(size)
-    rows = [
+    for row in (
         Row("generating", "Pipeline", WORK, partial(_pipeline, inputs, load)),
         Row("generating", "command", clock, partial(_command, inputs, load, clock)),
-    ]
-    peers = {
-        "transformers' generate": partial(_transformers, inputs, load, clock, "generate"),
-        "transformers' continuous batching": partial(_transformers, inputs, load, clock, "continuous"),
-    }
-    yield Contest(size, load.description, rows, peers, partial(require_equal, "tokens"), [list(peers)[load.count > 1]])
+    ):
+        peers = {f"transformers' {name}": partial(_transformers, inputs, load, row.clock, name) for name in _METHODS}
+        fastest = list(peers)[load.count > 1]
+        yield Contest(size, load.description, [row], peers, partial(require_equal, "tokens"), [fastest])
 
 
 def _pipeline(inputs: Inputs, load: Load) -> Run:
@@ -74,10 +74,10 @@ def _command(inputs: Inputs, load: Load, clock: str) -> Run:
 
 
 def _transformers(inputs: Inputs, load: Load, clock: str, method: str) -> Run:
-    arguments = [inputs.model(load.model), load.file(inputs), load.new_tokens, method]
+    arguments = [inputs.model(load.model), load.file(inputs), load.new_tokens, method, int(clock == WORK)]
     seconds, output = run_command(Command("benchmarks.features.scripts.transformers_generate", arguments), clock)
     (result,) = _json_lines(output)
-    return Run({clock: seconds, WORK: result["seconds"]}, result["tokens"])
+    return Run({clock: result["seconds"] if clock == WORK else seconds}, result["tokens"])
 
 
 def _json_lines(output: str) -> list[dict]:

@@ -28,7 +28,7 @@ FEATURES = {
 }
 # The model, the steps, the batch size, and the median words of a message.
 _SIZES = {"tiny": ("1M", 2, 4, 4), "small": ("38M", 2, 4, 15), "large": ("38M", 2, 8, 55)}
-_TOLERANCE = 0.05
+_TOLERANCE, _KTO_TOLERANCE = 1e-3, 0.05  # each estimates KTO's KL term from other mismatched answers
 
 Steps = list[tuple[float, float]]  # each step's loss and gradient norm
 
@@ -76,8 +76,13 @@ def contest(feature: str, size: str, description: str, job: Job) -> Contest:
     settings = [(ranks, microbatch) for ranks in (1, CORES) for microbatch in (fewest, job.batch_size // ranks)]
     peers = {_trl_name(*setting): partial(_trl, job, clock, *setting) for setting in settings}
     # Padding costs more than a larger micro-batch gains, except on short rows with no head.
-    fastest = [(1, job.batch_size if job.objective == "reward" else fewest)] if size == "small" else [(CORES, fewest), (1, fewest)]
-    return Contest(size, description, rows, peers, _compare, [_trl_name(*setting) for setting in fastest])
+    fastest = (
+        [(1, job.batch_size if job.objective == "reward" else fewest)]
+        if size == "small"
+        else [(CORES, fewest), (1, fewest)]
+    )
+    compare = partial(_compare, _KTO_TOLERANCE if job.objective == "kto" else _TOLERANCE)
+    return Contest(size, description, rows, peers, compare, [_trl_name(*setting) for setting in fastest])
 
 
 def _trl_name(ranks: int, microbatch: int) -> str:
@@ -164,9 +169,9 @@ def _kto_batches(pipe: fullpipe.Pipeline, matched: list[dict], mismatched: list[
         yield batch | {"reference": reference, "kl": kl, "share": torch.tensor(1 / len(reference))}
 
 
-def _compare(ours: Steps, theirs: Steps) -> str:
+def _compare(tolerance: float, ours: Steps, theirs: Steps) -> str:
     pairs = [pair for steps in zip(ours, theirs, strict=True) for pair in zip(*steps, strict=True)]
     error = max(abs(own / other - 1) for own, other in pairs)
-    if not error < _TOLERANCE:
+    if not error < tolerance:
         raise AssertionError(f"the losses and gradient norms differ: {ours} against {theirs}")
     return f"losses and norms within {error:.0e}"

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -227,29 +227,36 @@ def _group_by_block(
 
 
 def _write_shards(staging: StagingFolder, entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> list[_ShardFile]:
-    """Writes the entries as shards. A thread waits for the disk to take each, while the next one is made."""
+    """Writes the entries as shards. Threads write and sync each while the next is made, if there is room for two."""
     staging.check_shared()
-    shards: list[_ShardFile] = []
-    with ThreadPoolExecutor(1) as syncer:
-        syncs = []
-        for batch in _group_into_shards(entries, max_bytes):
-            path = staging.path / f"{staging.rank}-{len(shards)}"
-            shards.append(_write_shard(path, batch))
+    writes: list[Future[_ShardFile]] = []
+    syncs: list[Future[None]] = []
+    with ThreadPoolExecutor(1) as syncer, ThreadPoolExecutor(1) as writer:
+
+        def write(path: Path, batch: dict[str, Tensor]) -> _ShardFile:
+            shard = _write_shard(path, batch)
+            batch.clear()
             syncs.append(syncer.submit(fsync_file, path))
-        for sync in syncs:
-            sync.result()
-    return shards
+            return shard
+
+        for batch in _group_into_shards(entries, max_bytes):
+            if writes:
+                writes[-1].result()
+            writes.append(writer.submit(write, staging.path / f"{staging.rank}-{len(writes)}", batch))
+            if 2 * max_bytes > MAX_SHARD_BYTES:
+                writes[-1].result()
+    for sync in syncs:
+        sync.result()
+    return [each.result() for each in writes]
 
 
 def _group_into_shards(entries: Iterator[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """Yields each shard's tensors in turn, in one dict that is emptied in between, so that only one shard is held."""
     batch: dict[str, Tensor] = {}
     size = 0
     for key, tensor in entries:
         if batch and size + tensor.nbytes > max_bytes:
             yield batch
-            batch.clear()
-            size = 0
+            batch, size = {}, 0
         batch[key] = tensor.contiguous()
         size += tensor.nbytes
     if batch:

@@ -50,8 +50,10 @@ def profile_memory(runner: ModelRunner) -> size.MemoryBudget:
 def _measure_rank(runner: ModelRunner) -> size.RankMemory:
     model, device = runner.model, runner.mesh.device
     on_gpu = device.type == "cuda"
-    gc.collect()
-    before = torch.cuda.memory_allocated(device) if on_gpu else 0
+    before = 0
+    if on_gpu:
+        gc.collect()
+        before = torch.cuda.memory_allocated(device)
     with runner.inference_mode():
         # These are the weights that FSDP or vocabulary parallelism has gathered.
         unsharded = max(0, torch.cuda.memory_allocated(device) - before) if on_gpu else 0
