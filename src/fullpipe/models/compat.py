@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -225,6 +225,12 @@ def run_backward(edges: Sequence[Any], grads: Sequence[torch.Tensor]) -> None:
     torch.autograd.graph._engine_run_backward(
         tuple(edges), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def suspend_function_mode(mode: Any) -> AbstractContextManager[object]:
+    """Returns a context without this `TorchFunctionMode`, if it is the innermost one."""
+    overrides: Any = torch.overrides
+    return overrides._pop_mode_temporarily() if overrides._get_current_function_mode() is mode else nullcontext()
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fullpipe.models import compat
 from fullpipe.models.adapters.layers import is_linear
 from fullpipe.models.op_context import OpContext, op_context
 from fullpipe.models.randomness import generator_of
@@ -107,18 +108,25 @@ class SelectiveCheckpoint(Checkpoint):
         self._calls.clear()
 
     @contextmanager
-    def _keeping(self, keeper: Callable[..., Any]) -> Iterator[None]:
-        with self._context.override(selective=True, keeper=keeper), _KeepMatmuls(self._context):
+    def _keeping(self, handle: Callable[..., Any]) -> Iterator[None]:
+        """Passes each outermost kept call to `handle`. Within one, nothing is watched, which would only cost time."""
+        context, mode = self._context, _KeepMatmuls(self._context)
+
+        def keeper(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with context.override(keeper=None), compat.suspend_function_mode(mode):
+                return handle(function, args, kwargs)
+
+        with context.override(selective=True, keeper=keeper), mode:
             yield
 
     def _record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs, generator = list(iter_tensors((args, kwargs))), generator_of(self._device)
         call, before = _KeptCall(_layouts(inputs)), generator.get_state()
-        self._running, self._context.keeper = (call, inputs), None
+        self._running = call, inputs
         try:
             result = function(*args, **kwargs)
         finally:
-            self._running, self._context.keeper = None, self._record
+            self._running = None
         after = generator.get_state()
         call.result = SavedValue(result, self._save)
         call.rng_state = None if before.equal(after) else after
@@ -134,7 +142,7 @@ class SelectiveCheckpoint(Checkpoint):
             if slot := reference():
                 slot.fill_from(inputs[index])
         if call.result.is_modified:  # the model has overwritten it, as `ReLU(inplace=True)` does
-            with self._context.override(keeper=None, saves_left=0):
+            with self._context.override(saves_left=0):
                 return function(*args, **kwargs)
         if call.rng_state is not None:  # so that later dropout draws the same masks
             generator_of(self._device).set_state(call.rng_state)
@@ -143,7 +151,9 @@ class SelectiveCheckpoint(Checkpoint):
 
 def _is_view_of(view: Tensor, tensor: Tensor) -> bool:
     """Returns whether `view` is `tensor` reshaped or transposed. The queries and keys of one projection are not."""
-    is_alike = (view.dtype, view.layout, view.numel()) == (tensor.dtype, torch.strided, tensor.numel())
+    if view is tensor:
+        return view.layout == torch.strided
+    is_alike = (view.numel(), view.dtype, view.layout) == (tensor.numel(), tensor.dtype, torch.strided)
     if not is_alike or tensor.layout != torch.strided or view.storage_offset() != tensor.storage_offset():
         return False
     return view.untyped_storage() is tensor.untyped_storage()
