@@ -48,17 +48,18 @@ class _OpState:
 
 
 class _Override:
-    """A context manager that swaps values into a dict and back. Each op enters several, so it is no generator."""
+    """A context manager that sets fields and restores them. Each op enters several, so it is no generator."""
 
-    def __init__(self, state: dict[str, Any], fields: dict[str, Any]) -> None:
+    def __init__(self, state: _OpState, fields: dict[str, Any]) -> None:
         self._state, self._fields = state, fields
 
     def __enter__(self) -> None:
-        self._previous = {name: self._state[name] for name in self._fields}
-        self._state.update(self._fields)
+        values = vars(self._state)
+        self._previous = {name: values[name] for name in self._fields}
+        values.update(self._fields)
 
     def __exit__(self, *error: object) -> None:
-        self._state.update(self._previous)
+        vars(self._state).update(self._previous)
 
 
 class OpContext(_OpState):
@@ -76,7 +77,7 @@ class OpContext(_OpState):
 
     def override(self, **fields: Any) -> AbstractContextManager[None]:
         """Sets these fields for the length of a `with` block."""
-        return _Override(vars(self), fields)
+        return _Override(self, fields)
 
     def suspend(self) -> AbstractContextManager[None]:
         """Puts the running op's state aside for the length of a `with` block, in which another op may run."""
