@@ -385,7 +385,8 @@ def test_a_signal_lets_requests_finish_and_ends_cleanly(tiny, number, flags):
         server.process.send_signal(number)
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.text("on", 30)
         code, errors = server.end()
-        errors = re.sub(r".* so far\n", "", errors)  # a slow start reports its progress
+        first, errors = re.sub(r".* so far\n", "", errors).split("\n", 1)  # a slow start reports its progress
+        assert first.startswith("starting a server for ")
         assert code == 0 and re.fullmatch(r"reserved a KV cache of 32,768 tokens \([\d.]+ MB\)\n", errors)
 
 

@@ -41,11 +41,14 @@ def inputs_read(function: str, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _zeros_from_meta(like: Tensor) -> Tensor:
-    """Returns zeros in place of a meta tensor, as one expanded value if it is large. Other tensors pass through."""
-    if not like.is_meta:
-        return like
-    zeros = torch.zeros((), dtype=like.dtype).expand(like.shape)
-    return zeros if like.numel() > _LARGE_NUMEL else zeros.contiguous()
+    """Returns zeros in place of a meta tensor. Other tensors pass through."""
+    return _zeros(like.shape, like.dtype) if like.is_meta else like
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Returns zeros, as one expanded value if they are many."""
+    zeros = torch.zeros((), dtype=dtype).expand(shape)
+    return zeros if zeros.numel() > _LARGE_NUMEL else zeros.contiguous()
 
 
 def _is_large(function: str, inputs: list[Tensor]) -> bool:
@@ -104,7 +107,7 @@ class DataflowTracer(TorchFunctionMode):
         if name.endswith("grouped_mm") and (args[0].ndim, args[1].ndim) == (2, 3):  # it rejects zero strides
             result = args[0].new_zeros(len(args[0]), args[1].shape[-1])
         elif large and _is_plain_linear(name, args):  # meta tensors would take several times as long
-            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+            result = _zeros((*args[0].shape[:-1], len(args[1])), args[0].dtype)
         elif written and inputs[0].numel() > 1 and not any(inputs[0].stride()):
             result = inputs[0]  # an expanded placeholder cannot be written to
         else:
