@@ -60,7 +60,7 @@ def variants() -> dict[str, Builder]:
     """Ours under a named schedule or another method. They run only when asked for."""
     named = {name: {"schedule": name} for name in ("1f1b", "interleaved", "zb1p", "zb2p", "zbv", "dualpipev")}
     others = {"compiled": {"compile": True}, "whole vocabulary": {"vocab_parallel": False}}
-    others |= {"selective": {"recompute": "selective"}}
+    others |= {"sharded vocabulary": {"vocab_parallel": True}, "selective": {"recompute": "selective"}}
     return {f"{OURS} {name}": partial(ours, **options) for name, options in (named | others).items()}
 
 

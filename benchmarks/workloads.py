@@ -20,7 +20,7 @@ class Workload:
     ranks: int = 2
     threads: int = 1
     recompute: bool = False
-    vocab_parallel: bool = False  # for fullpipe
+    vocab_parallel: bool | None = None  # for fullpipe
     # Hand-picked blocks per stage for the peers, beside the even split: one stage a rank, two looped, and two in a V.
     linear: tuple[Split, ...] = ()
     looped: tuple[Split, ...] = ()

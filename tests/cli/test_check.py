@@ -93,6 +93,7 @@ def test_it_starts_its_own_ranks(tmp_path):
     [
         ("llama", "--schedule 1f1b --partition 5,1 --recompute-blocks 3,0"),
         ("llama", "--schedule zbv --lora-rank 4 --recompute"),
+        ("llama", "--recompute selective"),
         ("llama", "--schedule zbv --dtype bf16"),
         ("mixtral", "--schedule zbv --balance-loss 0.5"),
     ],

@@ -71,7 +71,8 @@ def check(options: TrainOptions) -> tuple[list[str], bool]:
         dtype = choose_dtype(options.dtype)
         schedule = layout.schedule.truncated(min(layout.schedule.microbatches, options.rows_per_replica))
         # Where it matters which blocks share a stage, the tiny copy is cut at the very same places.
-        same_cuts = options.partition or real.structure.constraints or not isinstance(options.recompute, bool) or base
+        is_by_block = not isinstance(options.recompute, bool | str)
+        same_cuts = options.partition or real.structure.constraints or is_by_block or base
         blocks = None if same_cuts else len(layout.partition)
         tiny_copy: Any = build_tiny_copy(real.model.config, blocks, options.seed, options.tp, ep=options.ep)
         partition, config = _shrink_partition(layout.partition, count_blocks(tiny_copy)), tiny_copy.config

@@ -1,11 +1,13 @@
 """What other trainers and servers call fullpipe's flags, so that an error can name the right one."""
 
 from collections.abc import Collection
+from itertools import zip_longest
 from typing import Any
 
 from typer.core import TyperCommand
 
 from fullpipe.cli.errors import one_line_errors
+from fullpipe.config import SELECTIVE
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 
@@ -22,7 +24,8 @@ _FOREIGN_NAMES = (
     ("seq_len", "", "max_length max_seq_length max_seq_len sequence_len seq_length cutoff_len block_size"),
     ("batch_size", "", "global_batch_size"),
     ("batch_size", _WHOLE_STEP, "gradient_accumulation_steps per_device_train_batch_size micro_batch_size"),
-    ("recompute", "", "gradient_checkpointing activation_checkpointing recompute_activations recompute_granularity"),
+    ("recompute", "", "gradient_checkpointing activation_checkpointing recompute_granularity"),
+    ("recompute", " selective", "recompute_activations"),
     ("epochs", "", "num_train_epochs num_epochs"),
     ("steps", "", "max_steps train_iters"),
     ("warmup", "", "warmup_steps warmup_ratio lr_warmup_iters lr_warmup_fraction"),
@@ -69,7 +72,7 @@ class FlagHintingCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, _with_selective_as_blocks(args))
         except Exception as error:  # typer has its own copy of click's NoSuchOption in some releases only
             typed = getattr(error, "option_name", "")
             flags = {spelling for parameter in self.params for spelling in (*parameter.opts, *parameter.secondary_opts)}
@@ -78,6 +81,13 @@ class FlagHintingCommand(TyperCommand):
                 with one_line_errors():
                     raise FullpipeError(f"fullpipe {self.name} has no {typed}; use {equivalent}.") from None
             raise
+
+
+def _with_selective_as_blocks(args: list[str]) -> list[str]:
+    """Spells `--recompute selective` as `--recompute-blocks selective`, since click's switches take no value."""
+    words = [part for arg in args for part in (arg.split("=") if arg.lower() == f"--recompute={SELECTIVE}" else [arg])]
+    pairs = zip_longest(words, words[1:], fillvalue="")
+    return [f"{word}-blocks" if (word, after.lower()) == ("--recompute", SELECTIVE) else word for word, after in pairs]
 
 
 def _option_name(typed: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from fullpipe.cli.foreign_flags import equivalent_flag
 from fullpipe.cli.options import JOB_FLAGS, LISTS, given_flags, parse_partition, parse_recompute
 from fullpipe.cli.planned import train_options
+from fullpipe.config import SELECTIVE
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
 from fullpipe.schedule.families.custom import is_custom
@@ -61,6 +62,8 @@ def read_job(path: Path) -> dict[str, Any]:
     table = read_toml_settings(path, _KEYS, former=["tensorboard"], hint=_hint)
     _checked_value(path, "tensorboard", table.get("tensorboard", False), bool)
     table = migrate_tensorboard_option(table)
+    if str(table.get("recompute")).lower() == SELECTIVE and "recompute_blocks" not in table:
+        table["recompute_blocks"] = table.pop("recompute")
     version = _checked_value(path, "version", table.pop("version", VERSION), int)
     if version != VERSION:
         raise FullpipeError(
@@ -85,7 +88,7 @@ def _checked_value(path: Path, key: str, value: Any, kind: Any = None) -> Any:
         ]
     if key in _COUNTS and not isinstance(value, str):
         counts = value if isinstance(value, list) else [value]
-        if counts and all(type(count) is int for count in counts):
+        if counts and all(type(count) is int or count == SELECTIVE for count in counts):
             return ",".join(map(str, counts))
         wanted = "counts of blocks, such as [18, 12]"
     elif key in ("betas", *LISTS) and isinstance(value, list) and value:

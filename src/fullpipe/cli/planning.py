@@ -20,6 +20,7 @@ from fullpipe.config import SECTION_OF
 from fullpipe.costs.hardware.cluster import Cluster
 from fullpipe.costs.hardware.cluster_file import ClusterSpec
 from fullpipe.costs.hardware.devices import DEFAULT_DEVICE, LOCAL, preset
+from fullpipe.costs.partition import Recompute
 from fullpipe.data.files.sources import locate_data
 from fullpipe.declaring import flag
 from fullpipe.errors import FullpipeError
@@ -40,7 +41,7 @@ _PAIRED = ("dpo", "reward")  # the objectives whose rows come in pairs
 _FROM_DATA = ("document_length", "labelled_share", "prefix_share")
 
 
-def pinned_recompute(everything: bool | None, blocks: str | None) -> bool | int | tuple[int, ...] | None:
+def pinned_recompute(everything: bool | None, blocks: str | None) -> Recompute | None:
     """Returns the value that `--recompute` and `--recompute-blocks` pin, or None if neither was given."""
     if blocks is None:
         return everything
