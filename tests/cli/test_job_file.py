@@ -47,6 +47,14 @@ def test_paths_start_at_the_file(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [('recompute = "Selective"', "selective"), ('recompute-blocks = ["selective", 2]', ("selective", 2))],
+)
+def test_recomputation_may_be_selective(tmp_path, line, expected):
+    assert load(tmp_path, JOB.replace("recompute-blocks = 1", line)).recompute == expected
+
+
 def test_flags_win_and_displace_their_rivals(tmp_path):
     found = load(tmp_path, JOB, lr=0.0, pack=True, epochs=2.0, force=True, recompute=True, seed=None)
     assert (found.lr, found.pack, found.steps, found.epochs, found.resume) == (0.0, True, None, 2.0, False)

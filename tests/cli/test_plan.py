@@ -51,6 +51,12 @@ def test_flags_reach_the_planner(asked):
     assert job == Job.of("llama3-8b", 8, 512, 8, fsdp=False, recompute=False, balance="memory")
 
 
+@pytest.mark.parametrize("flags", ["--recompute selective", "--recompute=Selective", "--recompute-blocks selective"])
+def test_recompute_takes_the_word_selective(asked, flags):
+    plan(f"{flags} --json")
+    assert asked[0][0].pin("recompute") == "selective"
+
+
 def test_local_is_measured(asked, monkeypatch):
     local = SimpleNamespace(local_cluster=lambda gpus, refresh: preset("l40s") if refresh and gpus == 2 else None)
     monkeypatch.setitem(sys.modules, "fullpipe.profiling.local", local)

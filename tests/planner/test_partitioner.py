@@ -92,7 +92,7 @@ def test_bonded_segments_stay_together():
     assert layout_of(prices([1] * 6, 0, 2), "1f1b", 8, goal="memory").partition == (2, 4)
 
 
-@pytest.mark.parametrize(("lacking", "expected"), [(0, (0, 0)), (50, ("selective", 0)), (100, (4, "selective"))])
+@pytest.mark.parametrize(("lacking", "expected"), [(0, (0, 0)), (50, ("selective", 0)), (100, (3, "selective"))])
 def test_each_stage_gets_the_quickest_recomputation_that_fits(lacking, expected):
     priced = prices([2] * 8, 0, 2)
     partly = Segment(*(PassWork(seconds=seconds) for seconds in (2, 2.2, 2)), 10, 10, 10, 10, 0, 10)

@@ -44,6 +44,16 @@ def savings(plan):
 
 
 @pytest.mark.sweep
+def test_selective_recomputation_is_chosen_where_it_suffices_and_the_plan_file_keeps_it(ask, tmp_path):
+    pins = {"pp": 4, "partition": (3, 3, 3, 3), "microbatches": 4, "compile": False}
+    fullest = ask(24, **pins).plans[0].memory[0]
+    answer = ask((sum(fullest) - 0.4 * fullest.activations) / 1e9, **pins)
+    plan = answer.plans[0]
+    assert plan.fits and plan.config.memory.is_selective
+    (tmp_path / "plan.json").write_text(plan_file.dumps(answer))
+    assert train_options(tmp_path / "plan.json", data=tmp_path, out=tmp_path).recompute == plan.config.memory.recompute
+
+
 def test_nothing_is_saved_where_there_is_room(ask):
     assert not savings(ask(24).plans[0]) and not savings(ask(24, 8).plans[0])
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import fullpipe
+from fullpipe.launch.watchdog import ACTIVITY
+from fullpipe.schedule import Kind
 from fullpipe.schedule import families as schedules
 from tests.live_bytes import LiveBytes
 from tests.oracle import assert_same_gradients, gather, make_batch, reference_step, tiny, world_size
@@ -43,6 +45,28 @@ def test_which_blocks(ranks, options, expected):
     assert ranks(2).run(forward_calls, schedule="zb1p", partition=[4, 2], **options)[0] == expected
 
 
+def blocks_recomputed_in_r(**options):
+    """Returns the blocks that each R of this rank ran, and checks that the timeline has those ops."""
+    model, seen = tiny(blocks=6), {}
+    reference = copy.deepcopy(model)
+    for index, block in enumerate(model.model.layers):
+        block.register_forward_pre_hook(lambda *_, index=index: seen.setdefault(ACTIVITY.op, []).append(index))
+    pipe = fullpipe.Pipeline(model, pp=2, microbatches=4, schedule="1f1b", partition=[3, 3], **options)
+    pipe.train_step(make_batch())
+    reference_step(reference, make_batch())
+    assert_same_gradients(pipe, reference)
+    timed = [event.op for event in pipe.timeline().events[pipe.rank] if event.op.kind is Kind.R]
+    return [seen[op] for op in timed]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"recompute": True}, [[2]] * 4), ({"recompute": "selective", "memory_limit": 2}, [[2, 1, 0]] * 4)],
+)
+def test_r_recomputes_the_last_blocks_while_the_gradient_is_on_its_way(ranks, options, expected):
+    assert ranks(2).run(blocks_recomputed_in_r, **options) == [expected, []]
+
+
 @pytest.mark.sweep
 def test_it_saves_memory():
     peaks = []
@@ -52,6 +76,21 @@ def test_it_saves_memory():
             pipe.train_step(make_batch(16, 32))
         peaks.append(live.peak)
     assert peaks[1] < peaks[0] / 4
+
+
+def peak_of(schedule):
+    pipe = fullpipe.Pipeline(tiny(blocks=16), pp=2, microbatches=8, schedule=schedule, recompute=True)
+    batch = make_batch(16, 64, padded=False)
+    pipe.train_step(batch)
+    with LiveBytes() as live:
+        pipe.train_step(batch)
+    return live.peak
+
+
+@pytest.mark.sweep
+def test_auto_holds_about_as_much_as_a_recomputed_1f1b(ranks):
+    auto, plain, split = (max(ranks(2).run(peak_of, schedule)) for schedule in ("auto", "1f1b", "zbv"))
+    assert auto < 1.15 * plain and 2 * auto < split
 
 
 def test_a_list_must_fit_the_stages():

@@ -23,6 +23,7 @@ _AUTO_UP_TO = 64  # ranks × micro-batches: "auto" tries every placement, which 
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_TOKENS = 1 << 15  # in a micro-batch of several rows: more would make no device faster
 _SLICES, _SHORTEST_SLICE = (2, 4, 8, 16, 32), 512  # the counts that are tried, and their least mean length
+_COMPILED_SELECTIVE_SHARE = 0.7  # of a block's activations: the compiler already drops some of what it would
 _LONG_ROW, _FEW_ROWS = 1 << 14, 32
 
 
@@ -212,7 +213,8 @@ def _estimate(
     kept = max(recomputed.activations, recomputed.deferred_activations * splits_backward)
     least = fixed + kept * share * _in_flight_on_device(stage_costs, recomputed, in_flight, v)
     least += plain.activations / blocks / slices
-    selective = most - (1 - ROUGH_SHARES[Variant.SELECTIVE]) * (most - fixed)
+    kept_share = _COMPILED_SELECTIVE_SHARE if stage_costs.config.model.compile else ROUGH_SHARES[Variant.SELECTIVE]
+    selective = max(least, fixed + kept_share * (most - fixed))
     redone = partly = 0.0  # the shares of the blocks that are recomputed in full and selectively
     if recompute is None:
         redone = min(1.0, max(0.0, most - capacity) / (most - least)) if most > least else 0.0
