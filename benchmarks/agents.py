@@ -5,6 +5,7 @@ The entrants and the clocks are those of `benchmarks.features`.
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -34,6 +35,8 @@ def main() -> None:
             rows = _rows(objective, args.steps * _BATCH_SIZE)
             job = training.Job(Inputs(Path(folder)), objective, lambda: args.model, rows, _BATCH_SIZE, objective)
             contest = training.contest(objective.upper(), "large", f"{args.steps} steps of {_BATCH_SIZE}", job)
+            # On rows of one length, DDP can be the faster.
+            contest = replace(contest, fastest=[name for name in contest.peers if "1 at a time" in name])
             table += run_contest(contest, contest.rows, args.rounds, every_setting=False)
     print_table(HEADER, table)
 

@@ -76,13 +76,9 @@ def contest(feature: str, size: str, description: str, job: Job) -> Contest:
     settings = [(ranks, microbatch) for ranks in (1, CORES) for microbatch in (fewest, job.batch_size // ranks)]
     peers = {_trl_name(*setting): partial(_trl, job, clock, *setting) for setting in settings}
     # Padding costs more than a larger micro-batch gains, except on short rows with no head.
-    fastest = (
-        [(1, job.batch_size if job.objective == "reward" else fewest)]
-        if size == "small"
-        else [(CORES, fewest), (1, fewest)]
-    )
+    fastest = _trl_name(1, job.batch_size if (size, job.objective) == ("small", "reward") else fewest)
     compare = partial(_compare, _KTO_TOLERANCE if job.objective == "kto" else _TOLERANCE)
-    return Contest(size, description, rows, peers, compare, [_trl_name(*setting) for setting in fastest])
+    return Contest(size, description, rows, peers, compare, [fastest])
 
 
 def _trl_name(ranks: int, microbatch: int) -> str:
