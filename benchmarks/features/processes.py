@@ -4,6 +4,7 @@ Importing takes longer than most of the work. So this process imports everything
 are forked from it. Only a whole command starts a new Python.
 """
 
+import compileall
 import gc
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+import fullpipe
 from benchmarks.features.contest import AFTER_IMPORTS, COMMAND, WORK, Run
 from fullpipe.launch.watchdog import die_with_parent
 
@@ -144,6 +146,7 @@ def _run_new_python(command: Command, output: IO[str]) -> float:
     launcher = (*_TORCHRUN, f"--nproc-per-node={command.ranks}") if needs_torchrun else ()
     words = [sys.executable, *launcher, "-m", command.module, *map(str, command.arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": str(CORES // command.ranks)}
+    compileall.compile_dir(fullpipe.__path__[0], quiet=2)  # as pip did for the peers
     os.sched_setaffinity(0, _cores())
     start = time.perf_counter()
     subprocess.run(words, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, check=True)
