@@ -38,6 +38,7 @@ MAX_OPS = 1_000_000  # in a step's schedule, counted as 3 × stages × micro-bat
 MAX_STEP_TOKENS = 1 << 28  # four times the largest published batch. Every rank holds its replica's part.
 MAX_ANSWERS = _ROWS  # of one call of `generate`: its prompts × n
 MAX_IN_FLIGHT = 1024  # micro-batches, while generating
+MAX_TOKEN_ID = (1 << 30) - 1  # the token cache keeps two flags in the bits above it
 MIN_SLICE_TOKENS = 2  # given a single token, recurrent layers take a path that has no backward
 
 

@@ -18,8 +18,8 @@ from fullpipe.data.fields import (
     read_string,
 )
 from fullpipe.data.media import has_placeholder, refuse_media_fields
-from fullpipe.data.store import START_BIT
 from fullpipe.errors import FullpipeError
+from fullpipe.limits import MAX_TOKEN_ID
 
 MAX_RECORD_CHARACTERS = 1 << 24
 EXPECTED_COLUMNS = (
@@ -260,7 +260,9 @@ def _read_tokenized(fields: Fields, where: str) -> TokenizedRow:
     def pop_mask(name: str) -> list[int]:
         return pop_integers(name, lambda _, value: value in (0, 1), "0 or 1") or [1] * len(ids)
 
-    ids = pop_integers("input_ids", lambda _, value: type(value) is not bool and 0 <= value < START_BIT, "a token's id")
+    ids = pop_integers(
+        "input_ids", lambda _, value: type(value) is not bool and 0 <= value <= MAX_TOKEN_ID, "a token's id"
+    )
     present = pop_mask("attention_mask")
     labels = pop_integers(
         "labels",

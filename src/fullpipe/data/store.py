@@ -10,10 +10,13 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from fullpipe.limits import MAX_TOKEN_ID
+
 Tokens = NDArray[np.uint32]
 
 # A stored token's two highest bits say that it is a label, and that it starts a document.
-LABEL_BIT, START_BIT = 1 << 31, 1 << 30
+START_BIT = MAX_TOKEN_ID + 1
+LABEL_BIT = START_BIT << 1
 _OPEN_SEQUENCES = 64  # that a packer may still add to
 
 

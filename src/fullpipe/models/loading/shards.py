@@ -6,6 +6,7 @@ copy. Plain reads cost only the tensor itself. A file is an 8-byte length, a JSO
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from io import FileIO
@@ -20,6 +21,7 @@ from fullpipe.models.loading.files import PICKLED_WEIGHTS_NAMES, WEIGHTS_INDEX_N
 from fullpipe.models.loading.window import Window, window_shape
 
 _CHUNK_ELEMENTS = 1 << 18
+_MAX_THREADS, _MIN_BYTES_PER_THREAD = 8, 1 << 20
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {
     "F64": torch.float64,
@@ -62,9 +64,26 @@ class StoredTensor:
         return tensor
 
     def read_into(self, target: Tensor, window: Window | None = None, start: int = 0) -> None:
-        """Fills a contiguous CPU tensor of the stored dtype from the flattened window, from its element `start` on."""
+        """Fills a contiguous CPU tensor of the stored dtype from the flattened window, from its element `start` on.
+
+        Most of the time goes into touching new pages, so the rank's threads share a large tensor.
+        """
         assert target.dtype == self.dtype and target.is_contiguous()
-        if not target.numel():
+        flat = target.as_strided((target.numel(),), (1,))
+        threads = min(torch.get_num_threads(), _MAX_THREADS, flat.nbytes // _MIN_BYTES_PER_THREAD)
+        if threads < 2:
+            return self._fill(flat, window, start)
+        size = -(-len(flat) // threads)
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = [
+                pool.submit(self._fill, flat[at : at + size], window, start + at) for at in range(size, len(flat), size)
+            ]
+            self._fill(flat[:size], window, start)
+        for other in others:
+            other.result()
+
+    def _fill(self, target: Tensor, window: Window | None, start: int) -> None:
+        if not len(target):
             return
         first, run, stride = 0, prod(self.shape), 0  # in the file, a window is a series of equal runs of elements
         if window is not None:
@@ -72,7 +91,7 @@ class StoredTensor:
             stride = prod(self.shape[dim:])
             inner = stride // self.shape[dim]
             first, run = offset * inner, length * inner
-        memory = target.as_strided((target.numel(),), (1,)).view(torch.uint8).numpy().data
+        memory = target.view(torch.uint8).numpy().data
         itemsize, filled = target.element_size(), 0
         with FileIO(self.path) as file:  # a buffer would read on into other ranks' columns
             while filled < len(memory):
