@@ -22,16 +22,17 @@ def contests(inputs: Inputs, size: str) -> Iterator[Contest]:
     clock, count = command_clock(size), _ROWS[size]
     for kind, make in (("chats", _chats), ("texts", _texts)):
         data = partial(inputs.rows, f"{kind}-{size}", partial(make, count))
-        rows = [
+        # Each row has a run of the peer to itself, since a new Python would import lazily within the work.
+        for row in (
             Row(f"tokenising {kind}", "Pipeline", WORK, partial(_load_batches, inputs, data)),
             Row(f"tokenising {kind}", "command", clock, partial(_preview, inputs, data, clock)),
-        ]
-        peers = {
-            "datasets, 1 process": partial(_datasets, inputs, data, clock, 1),
-            f"datasets, {CORES} processes": partial(_datasets, inputs, data, clock, CORES),
-        }
-        fastest = list(peers) if size == "large" and kind == "chats" else list(peers)[:1]
-        yield Contest(size, f"{count:,} rows", rows, peers, partial(require_equal, "tokens and labels"), fastest)
+        ):
+            peers = {
+                "datasets, 1 process": partial(_datasets, inputs, data, row.clock, 1),
+                f"datasets, {CORES} processes": partial(_datasets, inputs, data, row.clock, CORES),
+            }
+            fastest = list(peers) if size == "large" and kind == "chats" else list(peers)[:1]
+            yield Contest(size, f"{count:,} rows", [row], peers, partial(require_equal, "tokens and labels"), fastest)
 
 
 def _chats(count: int) -> Iterator[dict]:
@@ -71,7 +72,7 @@ def _datasets(inputs: Inputs, data: partial[Path], clock: str, processes: int) -
         tables = [datasets.Dataset.from_file(str(file)) for file in cache.glob("tokens*.arrow")]
         rows = (row for table in tables for row in table.with_format("numpy"))
         digest = _digest((row["input_ids"], row.get("assistant_masks", 1)) for row in rows)
-        return Run({clock: seconds, WORK: float(output.split()[-1])}, digest)
+        return Run({clock: float(output.split()[-1]) if clock == WORK else seconds}, digest)
 
 
 def _cached_digest(cache: Path) -> str:
