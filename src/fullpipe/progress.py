@@ -108,7 +108,7 @@ def _displayed(phase: _Phase, console: Console) -> Iterator[_Phase]:
 
 
 @contextmanager
-def importing(announce: bool = True) -> Iterator[None]:
+def importing() -> Iterator[None]:
     """Wraps a command's first import of torch, which takes seconds, and minutes on a network file system.
 
     The import makes a million long-lived objects. Pausing the garbage collector saves a quarter of its time.
@@ -118,7 +118,7 @@ def importing(announce: bool = True) -> Iterator[None]:
         return
     gc.disable()
     try:
-        with progress(IMPORTING, announce=announce):
+        with progress(IMPORTING, announce=False):
             yield
     finally:
         gc.freeze()

@@ -37,7 +37,7 @@ def strike(fault, folder):
 def train(fault, folder, stoppable):
     rank = int(os.environ["RANK"])
     (folder / f"pid{rank}").write_text(str(os.getpid()))
-    with importing(announce=False):
+    with importing():
         import torch
         from torch import nn
 

@@ -45,9 +45,10 @@ def savings(plan):
 
 @pytest.mark.sweep
 def test_selective_recomputation_is_chosen_where_it_suffices_and_the_plan_file_keeps_it(ask, tmp_path):
-    pins = {"pp": 4, "partition": (3, 3, 3, 3), "microbatches": 4, "compile": False}
-    fullest = ask(24, **pins).plans[0].memory[0]
-    answer = ask((sum(fullest) - 0.4 * fullest.activations) / 1e9, **pins)
+    job = Job.of(ask(24).plans[0].job.model, 4, 8192, 8, pp=4, partition=(3, 3, 3, 3), slices=1, offload=False, **QUICK)
+    model = ProfiledModel(job, CARD)
+    fullest = search(job, CARD, model).plans[0].memory[0]
+    answer = search(job, replace(CARD, memory=int(sum(fullest) - 0.2 * fullest.activations)), model)
     plan = answer.plans[0]
     assert plan.fits and plan.config.memory.is_selective
     (tmp_path / "plan.json").write_text(plan_file.dumps(answer))

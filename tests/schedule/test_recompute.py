@@ -11,7 +11,7 @@ from fullpipe.lowering import lower
 from fullpipe.schedule import BlockMemory, Costs, Kind, Rebuild, Recompute, StepSpec, peak_memory, simulate, verify
 from fullpipe.schedule.families import NAMES, build
 from fullpipe.schedule.memory import levels_and_peaks
-from fullpipe.schedule.recompute import blocks_ahead
+from fullpipe.schedule.recompute import blocks_ahead, memory_over_time
 
 BLOCKS = 12  # of a rank
 
@@ -37,6 +37,7 @@ def test_with_memory_to_spare_the_way_back_through_the_pipeline_holds_no_recompu
     timeline = simulate(schedule, costs)
     assert timeline.makespan == 4 * 8 + 3 * 3
     assert [event.op.kind for event in timeline.events[0][-2:]] == [Kind.R, Kind.BW]
+    assert max(level for _, level in memory_over_time(timeline, costs)[0]) == pytest.approx(4 / 16 + 11 / 12 * 15 / 16)
     assert Kind.R not in {event.op.kind for event in timeline.events[-1]}  # the last stage waits for no gradient
 
 

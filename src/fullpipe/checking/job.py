@@ -18,13 +18,13 @@ def run_check(options: TrainOptions) -> tuple[list[str], bool]:
     ranks = "" if options.layout else f" on {pluralize(options.ranks, 'rank')}"
     announce(first_line(f"checking a tiny copy of {options.model}{ranks}"))
     if options.layout:
-        with importing(announce=False):
+        with importing():
             from fullpipe.training.auto_layout import choose_layout
         options = choose_layout(options)
     return launch(partial(_run_rank, options), options.ranks)
 
 
 def _run_rank(options: TrainOptions) -> tuple[list[str], bool]:
-    with importing(announce=False):
+    with importing():
         from fullpipe.checking.checker import check
     return check(options)

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from fullpipe.checkpoint import folder
+from fullpipe.checkpoint.export_flags import check_export_flags
 from fullpipe.cli.errors import one_line_errors
 from fullpipe.declaring import declared_options
 from fullpipe.errors import FullpipeError
@@ -15,7 +16,6 @@ from fullpipe.launch.preflight import check_model_path, first_line
 from fullpipe.options import PipelineOptions
 
 EXAMPLE = "Example: fullpipe export runs/first --out my-model --dtype bf16"
-_DTYPES = ("fp32", "bf16", "fp16")
 _PATH_HELP = "A run's folder, a checkpoint, or an adapter's folder or hub name."
 _DTYPE_HELP = "The type to store the weights in: fp32, bf16 or fp16."
 _BASE_HELP = "Where the base model is now, or other weights to merge into."
@@ -45,7 +45,7 @@ def export(
         typer.echo(first_line(f"exporting {chosen} to {out}"))
         from fullpipe.progress import importing
 
-        with importing(announce=False):
+        with importing():
             from fullpipe.checkpoint.pretrained.export import best_checkpoint
             from fullpipe.checkpoint.pretrained.export import export as write
 
@@ -56,16 +56,7 @@ def export(
 
 def _check_flags(path: Path, out: Path, dtype: str | None, force: bool, base: str | None) -> None:
     """Raises FullpipeError for what can be refused without waiting for torch."""
-    if dtype is not None and dtype.lower() not in _DTYPES:
-        raise FullpipeError(f"--dtype {dtype!r} is not supported; use {', '.join(_DTYPES)}.")
-    out = out.expanduser()
-    try:
-        if out.exists() and not out.is_dir():
-            raise FullpipeError(f"--out {out} is a file; name a folder.")
-        if out.is_dir() and not force and any(out.iterdir()):
-            raise FullpipeError(f"--out {out} is not empty; use another folder, or --force to replace a model in it.")
-    except OSError as error:
-        raise FullpipeError(f"cannot read --out {out} ({error.strerror}); use another folder.") from error
+    check_export_flags(out.expanduser(), dtype and dtype.lower(), force)
     check_model_path(base)
     path = path.expanduser()
     may_be_on_hub = len(path.parts) == 2 and not os.path.lexists(path.parts[0])

@@ -28,7 +28,7 @@ from fullpipe.launch.preflight import announce, check_model_path, check_schedule
 from fullpipe.options import DEFAULT_SEQ_LEN, options_used_by
 from fullpipe.planner import plan_file
 from fullpipe.planner.plan import SEARCHED, Job, SearchResult
-from fullpipe.planner.search.answer import _with_implied_pins
+from fullpipe.planner.search.answer import with_implied_pins
 from fullpipe.progress import IMPORTING, status_line
 from fullpipe.schedule.families.custom import is_custom
 from fullpipe.training.options import TrainOptions
@@ -150,7 +150,7 @@ def _check_pins(given: dict[str, Any], spec: ClusterSpec, compare: Sequence[tupl
     """Raises FullpipeError for pins that do not combine, whatever the model and the sizes that are left free."""
     job = Job.of(given["model"], 1, 1, 1, **{name: value for name, value in given.items() if name in SECTION_OF})
     cluster = preset(DEFAULT_DEVICE) if spec.device == LOCAL else spec.apply(preset(spec.device))
-    _with_implied_pins(job, cluster, compare)
+    with_implied_pins(job, cluster, compare)
     check_features({**job.config.features, "no fsdp": job.pin("fsdp") is False, "no tp": job.pin("tp") == 1})
 
 

@@ -31,6 +31,14 @@ def check_partition(partition: Sequence[int], blocks: int) -> tuple[int, ...]:
     return tuple(partition)
 
 
+def check_stage_count(partition: Sequence[int], stages: int, pp: int) -> None:
+    if len(partition) != stages:
+        raise FullpipeError(
+            f"partition {list(partition)} has {len(partition)} stages, but this schedule at pp={pp} has {stages}; "
+            "give one number for each stage."
+        )
+
+
 StageRecompute = int | str  # the most of a stage's first blocks that are recomputed, or SELECTIVE for all of them
 Recompute = bool | StageRecompute | Sequence[StageRecompute]
 

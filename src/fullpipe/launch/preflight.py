@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from fullpipe.costs.partition import check_partition
+from fullpipe.costs.partition import check_partition, check_stage_count
 from fullpipe.errors import FullpipeError
 from fullpipe.launch.launcher import check_local_ranks
 from fullpipe.options import CommandOptions
@@ -58,8 +58,4 @@ def check_layout(options: CommandOptions, schedule: str) -> None:
     if partition is None:
         return
     check_partition(partition, sum(partition))
-    if stages not in (None, len(partition)):
-        raise FullpipeError(
-            f"partition {list(partition)} has {len(partition)} stages, but this schedule at pp={pp} has {stages}; "
-            "give one number for each stage."
-        )
+    check_stage_count(partition, stages or len(partition), pp)

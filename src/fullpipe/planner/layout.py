@@ -9,6 +9,7 @@ from fullpipe.costs.partition import (
     StageRecompute,
     balanced_partition,
     check_partition,
+    check_stage_count,
     even_partition,
     limit_recompute,
     recompute_by_stage,
@@ -132,11 +133,8 @@ class Layout:
 
         @cache
         def cuts_for(placement: tuple[int, ...]) -> _Cuts:
-            if given and len(given) != len(placement):
-                raise FullpipeError(
-                    f"partition {list(given)} has {len(given)} stages, but this schedule at pp={pp} has "
-                    f"{len(placement)}; give one number for each stage."
-                )
+            if given:
+                check_stage_count(given, len(placement), pp)
             counts = recompute_by_stage(recompute or False, len(placement), blocks)
             variant = Variant.RECOMPUTED if recompute is True else Variant.PLAIN
             return given or balanced_partition(stage_costs.segment_times[variant], placement), counts

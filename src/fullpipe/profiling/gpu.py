@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fullpipe.head.lazy import use_gpu_chunks
 from fullpipe.models import compat
-from fullpipe.models.kernels.recurrent import _SCANS
+from fullpipe.models.kernels.recurrent import SCANS
 from fullpipe.models.kernels.routing import source_modules
 from fullpipe.models.op_context import op_context
 from fullpipe.models.wrapping import Around, wrap
@@ -36,9 +36,9 @@ def use_gpu_kernels(model: Any, gpu: Gpu) -> None:
 def parallel_scans(model: nn.Module) -> Iterator[None]:
     """Gives recurrent layers the scans that a GPU runs without their packages, for a CPU's loop over the tokens."""
     namespaces = [vars(source) for source in source_modules(model)]
-    replaced = [(names, name, names[name]) for names in namespaces for name in _SCANS if name in names]
+    replaced = [(names, name, names[name]) for names in namespaces for name in SCANS if name in names]
     for names, name, _ in replaced:
-        names[name] = _SCANS[name]
+        names[name] = SCANS[name]
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from fullpipe.schedule import Costs, Kind, Schedule, Timeline, dataflow, peak_memory
+from fullpipe.schedule import Costs, Kind, Schedule, Timeline, dataflow, memory_over_time, peak_memory
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ class TimelineView:
     @cached_property
     def peak_memory(self) -> tuple[float, ...]:
         """Each rank's peak of activations, where 1 is one micro-batch's on all of the rank's stages."""
-        return peak_memory(self.schedule, self.costs)
+        curves = memory_over_time(self.timeline, self.costs)
+        drawn = (max((level for _, level in curve), default=0.0) for curve in curves)
+        return tuple(map(max, peak_memory(self.schedule, self.costs), drawn))
 
     @cached_property
     def messages(self) -> dict[tuple[int, int], int]:

@@ -22,9 +22,10 @@ from fullpipe.schedule.instructions import (
     Recompute,
     Send,
 )
-from fullpipe.schedule.memory import memory_over_time, peak_memory
+from fullpipe.schedule.memory import peak_memory
 from fullpipe.schedule.ops import PIPEDREAM_2BW, VOCAB_KINDS, Kind, Op, Schedule, nth_backward_unit
 from fullpipe.schedule.program import Program, StepSpec, Window
+from fullpipe.schedule.recompute import memory_over_time
 from fullpipe.schedule.simulate import simulate
 from fullpipe.schedule.timeline import Event, Timeline
 from fullpipe.schedule.verify import verify

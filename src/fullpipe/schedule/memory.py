@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 
 from fullpipe.schedule.costs import Costs
 from fullpipe.schedule.ops import VOCAB_KINDS, Kind, Op, Schedule
-from fullpipe.schedule.timeline import Timeline
 
 # What an op adds to the micro-batches of its stage that wait for their B, and to those that wait for their W.
 IN_FLIGHT_CHANGE = {Kind.F: (1, 0), Kind.B: (-1, 1), Kind.W: (0, -1), Kind.BW: (-1, 0)}
@@ -27,17 +26,6 @@ def memory_changes(costs: Costs) -> dict[Kind, tuple[float, ...]]:
 def peak_memory(schedule: Schedule, costs: Costs) -> tuple[float, ...]:
     """Returns each rank's peak activation memory. It depends on the rank's order alone, not on timing."""
     return tuple(max((peak for _, peak in levels_and_peaks(order, costs)), default=0.0) for order in schedule.orders)
-
-
-def memory_over_time(timeline: Timeline, costs: Costs) -> tuple[tuple[tuple[float, float], ...], ...]:
-    """Returns each rank's (time, memory) after each op. Memory rises as F starts, and falls as B or W ends."""
-    return tuple(
-        tuple(
-            (event.start if event.op.kind == Kind.F else event.end, level)
-            for event, (level, _) in zip(events, levels_and_peaks((event.op for event in events), costs), strict=True)
-        )
-        for events in timeline.events
-    )
 
 
 def levels_and_peaks(order: Iterable[Op], costs: Costs) -> Iterator[tuple[float, float]]:

@@ -16,6 +16,7 @@ from fullpipe.schedule.instructions import Recompute
 from fullpipe.schedule.memory import levels_and_peaks
 from fullpipe.schedule.ops import Kind, Op, Schedule
 from fullpipe.schedule.program import Code, Program, StepSpec, index_before_inputs, insert_before
+from fullpipe.schedule.timeline import Timeline
 
 _ROUNDING = 1e-9  # lets a block fit a gap of just its size
 
@@ -36,6 +37,23 @@ def blocks_ahead(schedule: Schedule, costs: Costs) -> dict[Op, int]:
                 fitting = math.floor((budget - level) / rebuild.size + _ROUNDING) if rebuild.size else rebuild.blocks
                 found[op] = min(rebuild.blocks, rebuild.free_blocks + fitting)
     return {op: blocks for op, blocks in found.items() if blocks}
+
+
+def memory_over_time(timeline: Timeline, costs: Costs) -> tuple[tuple[tuple[float, float], ...], ...]:
+    """Returns each rank's (time, memory) after each op. Memory rises as F or R starts, and falls as B or W ends."""
+    orders = tuple(tuple(event.op for event in events) for events in timeline.events)
+    rebuilt = {}
+    for op, blocks in blocks_ahead(Schedule(timeline.placement, orders), costs).items():
+        rebuild = costs.rebuilds[op.stage]
+        if blocks > rebuild.free_blocks:
+            rebuilt[op._replace(kind=Kind.R)] = (blocks - rebuild.free_blocks) * rebuild.size
+    return tuple(
+        tuple(
+            (start if op.kind in (Kind.F, Kind.R) else end, level + rebuilt.get(op, 0.0))
+            for (op, start, end), (level, _) in zip(events, levels_and_peaks(order, costs), strict=True)
+        )
+        for events, order in zip(timeline.events, orders, strict=True)
+    )
 
 
 def add_recompute(program: Program, step: StepSpec) -> Program:

@@ -48,13 +48,13 @@ def _describe(model: ModelOptions) -> str:
 
 def _generate_on_rank(model: ModelOptions, options: GenerateOptions, prompts: list[Prompt]) -> None:
     with _exclusive_stdout() as out:
-        with importing(announce=False):
+        with importing():
             from fullpipe.serving.offline import generate
         generate(model, options, prompts, out)
 
 
 def _serve_on_rank(model: ModelOptions, options: ServeOptions) -> None:
-    with importing(announce=False):
+    with importing():
         from fullpipe.serving.server import serve
     serve(model, options)
 

@@ -34,7 +34,7 @@ def run_job(options: TrainOptions) -> int | None:
     if options.preview:
         console.print(first_line(f"previewing the data for {options.model}"))
         with progress_on(console):
-            with importing(announce=False):
+            with importing():
                 from fullpipe.training.data.preview import preview
             preview(options)
         return None
@@ -70,7 +70,7 @@ def _check_data_files(options: TrainOptions) -> None:
 def _with_auto_layout(options: TrainOptions) -> TrainOptions:
     if not options.layout:
         return options
-    with importing(announce=False):
+    with importing():
         from fullpipe.training.auto_layout import choose_layout
     return choose_layout(options, RunFolder(options.out).commits(options))
 
@@ -78,7 +78,7 @@ def _with_auto_layout(options: TrainOptions) -> TrainOptions:
 def _run_rank(options: TrainOptions) -> int | None:
     """Trains as a rank of fullpipe's launcher, which has resolved the options and locked the folder."""
     with progress_on(console := rank0_console()):
-        with importing(announce=False):
+        with importing():
             from fullpipe.training.trainer import train
         return train(options, console, claimed=True)
 
@@ -86,7 +86,7 @@ def _run_rank(options: TrainOptions) -> int | None:
 def _join_job(options: TrainOptions) -> int | None:
     """Trains as one of torchrun's ranks. Rank 0 reads the run's folder for all ranks, and locks it."""
     with progress_on(console := rank0_console()):
-        with importing(announce=False):
+        with importing():
             from fullpipe.distributed.startup import init_command_mesh
             from fullpipe.training.trainer import train
         mesh = init_command_mesh(options.timeout, joined_world_size() or 1, 1)

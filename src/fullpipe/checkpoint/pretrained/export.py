@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from fullpipe.checkpoint import folder
+from fullpipe.checkpoint.export_flags import DTYPE_NAMES, check_export_flags
 from fullpipe.checkpoint.pretrained.adapter import adapter_names
 from fullpipe.checkpoint.pretrained.merging import MergedModel
 from fullpipe.checkpoint.pretrained.model import MAX_SHARD_BYTES, save_pretrained
@@ -32,7 +33,7 @@ from fullpipe.models.loading.source import read_config
 from fullpipe.models.tensors import state_tensors
 from fullpipe.progress import progress
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {short: getattr(torch, name) for short, name in DTYPE_NAMES.items()}
 # A shard is held until it is written, so all but small models go out in at least this many.
 _MIN_SHARDS, _MIN_SHARD_BYTES = 8, 32 * 1024**2
 _NO_TOKENIZER = "no tokenizer was written: {}; add one with tokenizer.save_pretrained()"
@@ -49,10 +50,8 @@ def export(
     without_source: bool = False,
 ) -> list[str]:
     """Writes the model or adapter at `path` to `out`, and returns the lines to print. The arguments are the flags."""
-    if dtype is not None and dtype not in _DTYPES:
-        raise FullpipeError(f"--dtype {dtype!r} is not supported; use {', '.join(_DTYPES)}.")
     out = out.expanduser()
-    _check_output_folder(out, force)
+    check_export_flags(out, dtype, force)
     base_path = None if base is None else str(absolute_source(base))
     if base_path is not None:
         read_config(PinnedSource(base_path, None, trusted))
@@ -128,16 +127,6 @@ def _recorded_step(run: Path, event: str) -> int | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads((run / "run.json").read_bytes())[event]["step"])
     return None
-
-
-def _check_output_folder(out: Path, force: bool) -> None:
-    try:
-        if out.exists() and not out.is_dir():
-            raise FullpipeError(f"--out {out} is a file; name a folder.")
-        if out.is_dir() and not force and any(out.iterdir()):
-            raise FullpipeError(f"--out {out} is not empty; use another folder, or --force to replace a model in it.")
-    except OSError as error:
-        raise FullpipeError(f"cannot read --out {out} ({error.strerror}); use another folder.") from error
 
 
 def _resolve_base(found: Path, reader: CheckpointReader, base: str | None, merge: bool) -> list[str]:

@@ -22,7 +22,7 @@ from fullpipe.models.kernels.routing import Function, is_routed, original_global
 _DISTRIBUTIONS = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 # A convolution is one launch without its package too, so that one is not asked for.
 _INSTALL = {"fla": "flash-linear-attention", "mamba_ssm": "--no-build-isolation mamba-ssm causal-conv1d"}
-_SCANS: dict[str, Function] = {
+SCANS: dict[str, Function] = {
     "torch_chunk_gated_delta_rule": scans.gated_delta_rule,
     "mamba_selective_scan": scans.selective_scan,
 }
@@ -104,7 +104,7 @@ def _is_mixer(module: nn.Module) -> bool:
 def _route(slots: Iterable[_Slot], use_packages: bool) -> None:
     for slot in slots:
         uses_package = use_packages and slot.found and slot.name not in _WHOLE_LAYER
-        on_gpu = slot.original if uses_package else _plain(slot, _SCANS.get(slot.name, slot.reference))
+        on_gpu = slot.original if uses_package else _plain(slot, SCANS.get(slot.name, slot.reference))
         route(slot.source, slot.name, _plain(slot, slot.reference) if slot.found else slot.original, on_gpu)
 
 

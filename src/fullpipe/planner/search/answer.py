@@ -30,7 +30,7 @@ def search(
 ) -> SearchResult:
     """Returns the best plans for a job, the best one's forecast under the partitions in `compare`, and any advice."""
     _check_sizes(job, model.blocks, compare)
-    given, job = job, _with_implied_pins(job, cluster, compare)
+    given, job = job, with_implied_pins(job, cluster, compare)
     if job.pin("quantize") == "none" and model.quantized:
         raise FullpipeError("--quantize none was given for a model that is stored in 4 bits; use its 16-bit release.")
     initial = Searcher(job, cluster, model.variant(job, True) if job.pin("quantize") == "nf4" else model, report)
@@ -67,7 +67,7 @@ def _check_sizes(job: Job, blocks: int, compare: Sequence[tuple[int, ...]]) -> N
         check_partition(partition, blocks)
 
 
-def _with_implied_pins(job: Job, cluster: Cluster, compare: Sequence[tuple[int, ...]]) -> Job:
+def with_implied_pins(job: Job, cluster: Cluster, compare: Sequence[tuple[int, ...]]) -> Job:
     """Returns the job with the pins added that follow from inference, its schedule, its partitions and the device."""
 
     def pin_if_free(**options: object) -> Job:

@@ -206,11 +206,13 @@ def _estimate(
     fixed += 2 * first.logit_shard / slices + plain.kv_grads * share
     fixed += max(plain.fused_peak, last.forward_peak * (pp == 1 or v == 2), first.fused_peak) / slices
     limit, recompute = job.pin("memory_limit"), job.pin("recompute")
+    kept = max(recomputed.activations, recomputed.deferred_activations * splits_backward)
+    if limit and recompute is True and kept:  # the limit counts what a recomputed micro-batch holds
+        limit = min(limit * plain.activations / kept, max(limit, family.in_flight(pp, v)))
     held_units = min(units, limit * slices if limit else family.in_flight(pp, v) + slices - 1)
     rows, more = divmod(held_units, slices)  # the slices that are held beyond whole rows are a row's first and longest
     in_flight = rows + sum(stage_costs.slice_shares.tokens[: int(more)]) + more % 1 / slices
     most = fixed + plain.activations * share * _in_flight_on_device(stage_costs, plain, in_flight, v)
-    kept = max(recomputed.activations, recomputed.deferred_activations * splits_backward)
     least = fixed + kept * share * _in_flight_on_device(stage_costs, recomputed, in_flight, v)
     least += plain.activations / blocks / slices
     kept_share = _COMPILED_SELECTIVE_SHARE if stage_costs.config.model.compile else ROUGH_SHARES[Variant.SELECTIVE]
