@@ -1,12 +1,18 @@
-"""Gives a peer the CPU matmul that fullpipe uses, so that a comparison shows everything else."""
+"""Gives a peer the CPU matmul that fullpipe uses, so that a comparison shows everything else.
 
+`python -m benchmarks.matmul` times the kernels.
+"""
+
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
 from torch import nn
 
+from benchmarks.timing import print_table
 from fullpipe.models import matmul
 
 
@@ -42,3 +48,26 @@ class _Linear(torch.autograd.Function):
             matmul.mm(rows.t(), input.reshape(len(rows), -1)) if to_weight else None,
             rows.sum(0) if to_bias else None,
         )
+
+
+def main(tokens: int = 256, hidden: int = 512, width: int = 1408) -> None:
+    torch.set_num_threads(1)
+    rows = []
+    for name, dtype, is_ours in (
+        ("fp32, torch", torch.float32, False),
+        ("fp32, oneDNN", torch.float32, True),
+        ("bf16, torch", torch.bfloat16, False),
+        ("bf16, in fp32 tiles", torch.bfloat16, True),
+    ):
+        shapes = (tokens, hidden), (width, hidden), (tokens, width)
+        input, weight, grad = (torch.randn(shape).to(dtype) for shape in shapes)
+        calls = [partial(matmul.mm, *pair) for pair in ((input, weight.t()), (grad, weight))]
+        calls.append(partial(matmul.add_product, torch.zeros_like(weight), grad.t(), input))
+        with mock.patch.multiple(matmul, prefers_onednn=partial(bool, is_ours), lacks_bf16=partial(bool, is_ours)):
+            seconds = [min(timeit.repeat(call, number=1, repeat=9)) for call in calls]
+        rows.append((name, *(f"{2e-9 * tokens * hidden * width / each:.0f}" for each in seconds)))
+    print_table(("Kernel", "Forward", "Input gradient", "Weight gradient"), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,7 @@ from fullpipe.stages.blocks import run_block
 from fullpipe.stages.stage import StageSpec
 from tests.combinations import MODELS
 from tests.live_bytes import LiveBytes
-from tests.oracle import assert_matches, make_batch, tiny
+from tests.oracle import assert_matches, assert_same_gradients, make_batch, tiny
 
 
 class Costly(TorchDispatchMode):
@@ -114,6 +114,16 @@ def run_selectively(block, input):
     selective.install(block)
     stage = StageSpec(range(1), False, False, torch.device("cpu"), frozenset([0]), selective=True)
     return run_block(block, input, op_context(block), stage, seed=0, index=0)
+
+
+def test_the_layers_of_a_sequential():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+    reference, (inputs, targets) = copy.deepcopy(model), torch.randn(2, 3, 5, 4)
+    pipe = fullpipe.Pipeline(model, microbatches=1, loss_fn=nn.functional.mse_loss, recompute="selective")
+    pipe.train_step((inputs, targets))
+    nn.functional.mse_loss(reference(inputs), targets).backward()
+    assert_same_gradients(pipe, reference)
 
 
 def test_a_result_that_the_model_overwrites_is_computed_again():

@@ -189,7 +189,8 @@ class Engine:
             if not pairs:
                 return zero
             values, weights = zip(*pairs, strict=True)
-            return (torch.stack(values).float() * upload(weights, zero.device)).sum()
+            scales = upload(torch.tensor(weights, dtype=torch.float32, device="cpu"), zero.device)
+            return (torch.stack(values).flatten().float() * scales).sum()
 
         loss, accuracies = weighted_sum([*work.losses, *objective_losses]), work.accuracies
         return torch.stack([loss, weighted_sum(accuracies), zero + sum(weight for _, weight in accuracies)])

@@ -25,7 +25,7 @@ class UserLoss:
         self.mean_over = "labelled tokens"  # what it must be the mean over
         self._evidence: str | None = None  # that it is no such mean
         self._is_mean_over_rows = True  # in each probe that gave such evidence
-        self._is_torchs = getattr(function, "__module__", None) == "torch.nn.functional"  # and so has no collective
+        self._is_torchs = any(function is own for own in vars(torch.nn.functional).values())  # it has no collective
         self._is_probed = False
         self._weigh: Callable[[Tensor], float] | None = None  # a micro-batch's weight, by its targets
 
