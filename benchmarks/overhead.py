@@ -32,7 +32,7 @@ from fullpipe.stages.stage import Stage
 RANKS, WIDTH, PASSED_OVER = 2, 8, 120
 # An op is an F, a B, a W or a fused BW. Both sides' steps are divided by the same count: this many a stage.
 OPS = {"gpipe": 2, "1f1b": 2, "interleaved": 2, "zbv": 3, "dualpipev": 2}
-OP_RATIO = 0.6
+OP_RATIO = 0.8
 
 
 def main() -> None:
