@@ -83,6 +83,7 @@ def test_files_are_written_once(asked, tmp_path):
         ("--memory 80", "--memory '80' has no unit"),
         ("--compare a,b", "--compare 'a,b'"),
         ("--no-recompute --recompute-blocks 2", "give one of them"),
+        ("--recompute selective --recompute-blocks 2", "give one of the two"),
         ("--refresh", "add --device local"),
         ("--objective dpo", "says how to read --data"),
         ("--data a.jsonl --prefix-share 0.5", "--prefix-share is taken from --data"),

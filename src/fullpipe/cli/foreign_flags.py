@@ -87,7 +87,13 @@ def _with_selective_as_blocks(args: list[str]) -> list[str]:
     """Spells `--recompute selective` as `--recompute-blocks selective`, since click's switches take no value."""
     words = [part for arg in args for part in (arg.split("=") if arg.lower() == f"--recompute={SELECTIVE}" else [arg])]
     pairs = zip_longest(words, words[1:], fillvalue="")
-    return [f"{word}-blocks" if (word, after.lower()) == ("--recompute", SELECTIVE) else word for word, after in pairs]
+    spelled = [
+        f"{word}-blocks" if (word, after.lower()) == ("--recompute", SELECTIVE) else word for word, after in pairs
+    ]
+    if spelled != words and any(word.startswith("--recompute-blocks") for word in words):
+        with one_line_errors():
+            raise FullpipeError(f"--recompute {SELECTIVE} contradicts --recompute-blocks; give one of the two.")
+    return spelled
 
 
 def _option_name(typed: str) -> str:

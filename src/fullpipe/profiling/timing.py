@@ -19,6 +19,7 @@ from fullpipe.distributed.mesh import Mesh
 from fullpipe.features.tensor.collectives import TensorParallelGroup
 from fullpipe.features.tensor.plan import plan_tensor_parallel
 from fullpipe.head.lazy import use_gpu_chunks
+from fullpipe.models import matmul
 from fullpipe.models.adapters.sources import resolve_base_model
 from fullpipe.models.loading.source import read_config
 from fullpipe.models.meta_model import MetaModel
@@ -122,7 +123,7 @@ def time_machine(ranks: int) -> dict[str, float]:
     def rate(dtype: torch.dtype) -> float:
         side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
         matrix = torch.rand(side, side, dtype=dtype, device=device)
-        return float(2 * side**3 / seconds(lambda: matrix @ matrix))
+        return float(2 * side**3 / seconds(lambda: matmul.mm(matrix, matrix)))
 
     weights = [torch.zeros(_LARGE // 8, device=device, requires_grad=True) for _ in range(32)]
     optimizer = torch.optim.AdamW(weights, fused=True)

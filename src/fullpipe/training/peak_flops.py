@@ -6,6 +6,7 @@ import time
 import torch
 
 from fullpipe.costs.hardware import devices
+from fullpipe.models import matmul
 
 _MEASURE_SECONDS = 0.1
 
@@ -23,6 +24,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> tu
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < _MEASURE_SECONDS:  # the first call sets the library up
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        matmul.mm(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times), "a measured matmul rate"
