@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fullpipe.errors import FullpipeError
 from fullpipe.models import compat, matmul
+from fullpipe.models.matmul import as_matrix
 from fullpipe.models.op_context import Job, OpContext, find_deferring_context, op_context
 from fullpipe.models.precision import add_gradient, get_master
 from fullpipe.models.wrapping import Wrapper, wrap
@@ -96,23 +97,19 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        grad_2d, grad_input = _as_matrix(grad), None
+        grad_2d, grad_input = as_matrix(grad), None
         if ctx.needs_input_grad[0]:
             weight = weight if weight.dtype == grad.dtype else weight.to(grad.dtype)  # they differ under autocast
             grad_input = matmul.mm(grad_2d, weight.t() if ctx.transposed else weight)
             grad_input = grad_input if grad.ndim == 2 else grad_input.view(*grad.shape[:-1], grad_input.shape[1])
         if input is not None:
-            input_2d = _as_matrix(input.detach() if input.dtype == grad.dtype else input.detach().to(grad.dtype))
+            input_2d = as_matrix(input.detach() if input.dtype == grad.dtype else input.detach().to(grad.dtype))
             left, right = (input_2d, grad_2d) if ctx.transposed else (grad_2d, input_2d)
             ctx.context.defer(partial(accumulate_weight_grad, ctx.weight, left, right, ctx.context.as_cuda))
         return grad_input, None, grad_2d.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
 _linear = compat.fast_apply(_Linear)
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 @dataclass(eq=False)

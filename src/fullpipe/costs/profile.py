@@ -18,7 +18,7 @@ class Variant(IntEnum):
 
 # What a block holds, where that is not measured, as a share of its activations. Its input is 2sbh of 34sbh bytes
 # (Korthikanti et al., 2022), and selective recomputation keeps 0.53 of a Llama's.
-ROUGH_SHARES = {Variant.PLAIN: 1.0, Variant.RECOMPUTED: 1 / 17, Variant.SELECTIVE: 0.55}
+ROUGH_SHARES = {Variant.RECOMPUTED: 1 / 17, Variant.SELECTIVE: 0.55}
 ROUGH_SELECTIVE_TIME = 0.15  # of a block's forward
 
 

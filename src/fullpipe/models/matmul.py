@@ -23,7 +23,7 @@ _MIN_PRODUCTS = 1 << 20  # below which the call or the conversion costs more tha
 _MIN_SPLIT_WEIGHT = 1 << 16  # values, below which splitting it costs more than it gains
 _FEW_ROWS, _FEW_ROWS_ON_ONE_THREAD = range(1, 65), range(2, 5)
 _TILE = 1024  # rows and columns, so that the fp32 copies take 12 MB however large the matrices are
-_PLAIN_TYPES = (Tensor, nn.Parameter)  # unlike the fake tensors on which the planner counts a GPU's matmuls
+_PLAIN_TYPES = (Tensor, nn.Parameter)  # a subclass, such as a DTensor, has matmuls of its own
 
 
 @cache
@@ -72,7 +72,7 @@ def choose_linear_kernel(input: Tensor, weight: Tensor) -> Kernel | None:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `F.linear(input, weight, bias)`."""
     if kernel := choose_linear_kernel(input, weight):
-        return kernel(input.reshape(-1, input.shape[-1]), weight.t(), bias).view(*input.shape[:-1], len(weight))
+        return kernel(as_matrix(input), weight.t(), bias).view(*input.shape[:-1], len(weight))
     return nn.functional.linear(input, weight, bias)
 
 
@@ -93,6 +93,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     else:
         for rows in _tiles(len(left)):  # oneDNN cannot add to its output
             total[rows] += kernel(left[rows], right, None)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Returns the tensor with all its leading dimensions as one."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 def _count_rows(tensor: Tensor) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fullpipe.models import compat, matmul
+from fullpipe.models.matmul import as_matrix
 from fullpipe.models.quantized.matrix import QuantizedMatrix
 from fullpipe.models.wrapping import Wrapper, find_wrapper, wrap
 
@@ -77,7 +78,7 @@ _linear = compat.fast_apply(_DequantizingLinear)
 
 
 def _bias_grad(ctx: Any, grad: Tensor) -> Tensor | None:
-    return _as_matrix(grad).sum(0) if ctx.needs_input_grad[1] else None
+    return as_matrix(grad).sum(0) if ctx.needs_input_grad[1] else None
 
 
 # A custom op, since a compiler that saw the dequantized weight would keep it for the backward pass.
@@ -97,20 +98,16 @@ def _product(
 ) -> Tensor:
     """Returns `input @ weight.T + bias + low_rank @ lora_b.T`, or with `backward` the gradient `input @ weight`."""
     weight = QuantizedMatrix(codes, scales, rows, columns, block_size, quant_type).dequantize(input.dtype)
-    weight, tokens = weight if backward else weight.t(), _as_matrix(input)
+    weight, tokens = weight if backward else weight.t(), as_matrix(input)
     if low_rank is None or lora_b is None:
         output = _matmul(tokens, weight, bias)
     else:  # the large matmul comes second, since its arithmetic hides the time that it takes to read the output
-        output = _matmul(_as_matrix(low_rank).to(input.dtype), lora_b.t(), bias).to(input.dtype).addmm_(tokens, weight)
+        output = _matmul(as_matrix(low_rank).to(input.dtype), lora_b.t(), bias).to(input.dtype).addmm_(tokens, weight)
     return output.view(*input.shape[:-1], weight.shape[1])
 
 
 def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
 
 
 @_product.register_fake
@@ -128,7 +125,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (low_rank, lora_b, *matrix), needs_grad = ctx.saved_tensors, ctx.needs_input_grad
     input_grad = _product(grad, None, None, None, *matrix, *ctx.layout, True) if needs_grad[0] else None
     low_rank_grad = grad @ lora_b if needs_grad[2] else None
-    lora_b_grad = _as_matrix(grad).t() @ _as_matrix(low_rank).to(grad.dtype) if needs_grad[3] else None
+    lora_b_grad = as_matrix(grad).t() @ as_matrix(low_rank).to(grad.dtype) if needs_grad[3] else None
     return input_grad, _bias_grad(ctx, grad), low_rank_grad, lora_b_grad, *[None] * 7
 
 

@@ -44,11 +44,11 @@ def lower_bound(
 def _work_bound(problem: SearchProblem, stages: list[int], starts: list[float], path: float) -> float:
     """Returns a rank's work plus the time that it must idle before its first B and after its last F."""
     costs, top = problem.costs, stages[-1]
-    f, b, w, memory = costs.forward, costs.backward, costs.weight, costs.memory
+    f, b, w, memory, deferred = costs.forward, costs.backward, costs.weight, costs.memory, costs.deferred
     early = _most_work(problem, [(f[s], memory[s]) for s in stages])
     others = problem.slices - 1  # of the first row and of the last, which all pass before it turns and after
     warmup = max(starts[stages[0]], starts[problem.backward_stream(top)] + others * max(f) - early)
-    held = [(b[s] + w[s], memory[s]) for s in stages] + [(w[s], costs.deferred[s]) for s in stages]
+    held = [(b[s] + w[s], memory[s]) for s in stages] + [(w[s], deferred[s]) for s in stages]
     late = min(_most_work(problem, held), problem.microbatches * sum(b[s] + w[s] for s in stages))
     cooldown = max(0.0, path - starts[top] - f[top] + others * max(b) - late)
     # The two spans are apart only if the rank cannot hold all micro-batches at once.
